@@ -1,0 +1,1 @@
+"""Compare traces of two training runs. This package never imports torch."""

@@ -1,0 +1,1 @@
+"""Traces in, one result model out."""

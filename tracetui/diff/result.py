@@ -1,0 +1,163 @@
+"""The result of a comparison. The UI and the exports render this and decide nothing."""
+
+from dataclasses import dataclass
+from enum import Enum
+
+from tracetui.store.metadata import Setting
+from tracetui.store.records import Level, Phase
+
+
+class Verdict(str, Enum):
+    IDENTICAL = "identical"
+    DIVERGED = "diverged"
+    INCONCLUSIVE = "inconclusive"
+
+
+class CauseKind(str, Enum):
+    DATA = "data"
+    RNG = "rng"
+    INIT = "init"
+    STATE = "state"
+    CONFIG = "config"
+    NONDETERMINISTIC_OP = "nondeterministic-op"
+    CORRUPTION = "corruption"
+    CONTROL_FLOW = "control-flow"
+    COLLECTIVE = "collective"
+    UNKNOWN = "unknown"
+
+
+class Confidence(str, Enum):
+    SHOWN = "shown"  # the traces hold the cause itself
+    LIKELY = "likely"  # a guess that fits the evidence
+    NONE = "none"
+
+
+class Status(str, Enum):
+    """Of a step or of a row in its tree."""
+
+    EQUAL = "equal"
+    ORIGIN = "origin"  # the origin, or a row that holds it
+    DOWNSTREAM = "downstream"
+    HEALED = "healed"  # a step that differs inside and ends with equal state
+    NOTE = "note"  # differs, and training does not depend on it
+    WAIVED = "waived"  # differs, and matches --ignore
+    ONLY_A = "only-a"
+    ONLY_B = "only-b"
+    UNREADABLE = "unreadable"  # damaged
+    RECORDED = "recorded"  # one trace alone: nothing to compare with
+
+
+@dataclass(frozen=True)
+class Cell:
+    """One side of a tensor or value."""
+
+    type: str  # "float32[16, 32] cpu", or "float"
+    value: str  # the digest in hex, the value itself where it is known, or "not read"
+
+
+@dataclass(frozen=True)
+class Row:
+    """A tensor or value, A beside B. A side that lacks it is None."""
+
+    name: str
+    is_output: bool
+    a: Cell | None
+    b: Cell | None
+    differs: bool
+
+
+@dataclass(frozen=True)
+class Finding:
+    """Where bits parted. A field that the recorded level cannot know is None."""
+
+    step: int  # in A's numbering
+    rank: int | None
+    phase: Phase | None
+    model: str | None
+    module: str | None  # "" is the root
+    tensor: str | None
+    op: str | None
+    kernels: tuple[str, ...]
+    source: str | None
+    inputs_match: bool | None
+    healed: bool  # the difference did not reach the state
+    explanation: str  # a sentence or two: what was equal, what was not, and any gap
+    rows: tuple[Row, ...]
+
+
+@dataclass(frozen=True)
+class Cause:
+    kind: CauseKind
+    confidence: Confidence
+    evidence: str
+    fix: str
+
+
+@dataclass(frozen=True)
+class SettingDifference:
+    key: str
+    a: Setting
+    b: Setting
+
+
+@dataclass(frozen=True)
+class Coverage:
+    steps: int  # complete steps compared
+    ranks: int
+    level: Level  # the closest level at which any step was compared
+    first_step: int | None
+    last_step: int | None  # inclusive
+    offset: int  # B's step number plus this is A's
+    description: str  # all of the above in a sentence, with any narrowing
+
+
+@dataclass(frozen=True)
+class Run:
+    path: str
+    steps: int
+    ranks: int
+    level: Level
+    ending: str  # "finished", "cut short", "raised ValueError", ...
+
+
+@dataclass(frozen=True)
+class Summary:
+    verdict: Verdict
+    headline: str  # the verdict in one plain sentence
+    first: Finding | None
+    lasting: Finding | None  # when `first` healed: the first difference that did not
+    cause: Cause | None
+    fingerprint: tuple[SettingDifference, ...]
+    compared: Coverage
+    runs: tuple[Run, ...]  # A and B, or A alone
+    problems: tuple[str, ...]  # damage, missing ranks, a perturbed run: what limits the proof
+    notes: tuple[str, ...]  # differences that decide nothing, and what was not seen
+    waived: tuple[str, ...]  # what --ignore set aside
+
+
+@dataclass(frozen=True)
+class Stretch:
+    """Consecutive steps of one status, in A's numbering."""
+
+    start: int
+    stop: int  # exclusive
+    status: Status
+
+
+class NodeKind(str, Enum):
+    STEP = "step"
+    PHASE = "phase"
+    LAYER = "layer"
+    RECORD = "record"  # an op, or a batch, tensor or module boundary
+
+
+@dataclass(frozen=True, eq=False)
+class Node:
+    """A row of one step's tree. A parent has the gravest status among its children."""
+
+    kind: NodeKind
+    label: str
+    status: Status
+    children: tuple["Node", ...] = ()
+    facts: tuple[tuple[str, str], ...] = ()  # ("module", "blocks.1.attn"), ("source", ...)
+    rows: tuple[Row, ...] = ()

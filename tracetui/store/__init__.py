@@ -1,0 +1,1 @@
+"""The trace format: the only code that knows the bytes."""

@@ -1,0 +1,111 @@
+"""What a step is made of. Records and slots are tuples: the recorder builds thousands a step."""
+
+from dataclasses import dataclass
+from enum import Enum, IntEnum
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+
+class Level(IntEnum):
+    """How closely a step was recorded. Each level holds the ones before it."""
+
+    STEP = 0
+    LAYER = 1
+    KERNEL = 2
+
+    @property
+    def label(self) -> str:
+        return self.name.lower()
+
+
+class Phase(str, Enum):
+    INIT = "init"
+    DATA = "data"
+    FORWARD = "forward"
+    BACKWARD = "backward"
+    REDUCE = "reduce"
+    OPTIMIZER = "optimizer"
+
+
+class Kind(str, Enum):
+    STATE = "state"  # a weight, a buffer or a loss scale, at the start of a run or end of a step
+    OPTIMIZER_STATE = "optimizer-state"  # one parameter's, at the same moments
+    BATCH = "batch"
+    INPUT = "input"  # a module is called
+    OUTPUT = "output"  # and returns
+    LOSS = "loss"
+    GRAD_OUTPUT = "grad-output"  # a gradient enters a module
+    GRAD_INPUT = "grad-input"  # and one leaves it
+    GRAD_PARAMETER = "grad-parameter"  # what one backward pass adds to a parameter's gradient
+    GRADIENT = "gradient"  # a parameter's gradient as the optimizer gets it
+    UPDATE = "update"  # one parameter before and after optimizer.step()
+    MARK = "mark"
+    CONTEXT = "context"  # RNG states, settings, hyperparameters: evidence, never the verdict
+    OP = "op"
+
+
+class Role(str, Enum):
+    TENSOR = "tensor"
+    HELD = "held"  # a module's own parameter or buffer, beside its arguments or results
+    VALUE = "value"  # a Python value or a generator's state
+    UNREAD = "unread"  # a tensor whose bits were not read: a view, fresh memory, a meta tensor
+
+
+class Slot(NamedTuple):
+    """One tensor or value of a record. Its 64 bits are in the step's digest array.
+
+    A VALUE slot's dtype is `float`, `int` or `bool` (the 64 bits are the value), `text` (the
+    value is `text`), or `hash`. Links count slots backwards through the step; 0 is no link.
+    """
+
+    name: str
+    role: Role
+    dtype: str
+    shape: tuple[int, ...] = ()
+    device: str = ""
+    strides: tuple[int, ...] = ()  # empty when contiguous
+    text: str = ""
+    writer: int = 0  # the op output that last wrote or viewed this memory
+    seen: int = 0  # the module boundary that last saw this very tensor, with no op on it since
+
+
+class Record(NamedTuple):
+    kind: Kind
+    phase: Phase
+    level: Level  # the lowest level that holds this record
+    name: str  # the op, the module's class, the tensor's name in its module, the mark
+    model: str | None = None
+    module: str | None = None
+    caller: str | None = None  # the module whose code handed over an INPUT or a GRAD_OUTPUT
+    source: str | None = None  # the user's "path:line"
+    nested: bool = False  # continues the module call or backward pass that an earlier record began
+    live: bool = True  # false for an op whose results reach no record but other such ops
+    inputs: tuple[Slot, ...] = ()
+    outputs: tuple[Slot, ...] = ()
+
+
+STATE_KINDS = frozenset({Kind.STATE, Kind.OPTIMIZER_STATE})
+ENTRY_KINDS = frozenset({Kind.INPUT, Kind.GRAD_OUTPUT})
+_KINDS_WITH_DECIDING_VALUES = STATE_KINDS | {Kind.MARK, Kind.UPDATE}
+
+
+def decides(record: Record, slot: Slot, *, is_output: bool) -> bool:
+    """Whether a difference in this slot can make two runs `diverged`."""
+    if slot.role is Role.UNREAD or record.kind is Kind.CONTEXT:
+        return False
+    if record.kind is Kind.OP:
+        return record.live and slot.role is Role.TENSOR
+    if not is_output:
+        return record.kind in ENTRY_KINDS and slot.role is Role.TENSOR
+    return slot.role is not Role.VALUE or record.kind in _KINDS_WITH_DECIDING_VALUES
+
+
+@dataclass(frozen=True)
+class Step:
+    number: int
+    level: Level
+    complete: bool  # false for what followed the last update: a final eval, or a crash
+    records: tuple[Record, ...]  # in execution order; steps of one structure share the tuple
+    digests: NDArray[np.uint64]  # one per slot: each record's inputs, then its outputs
