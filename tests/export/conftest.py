@@ -1,0 +1,63 @@
+import pytest
+
+from tracetui.diff.result import (
+    Cause,
+    CauseKind,
+    Cell,
+    Confidence,
+    Coverage,
+    Finding,
+    Row,
+    Run,
+    SettingDifference,
+    Summary,
+    Verdict,
+)
+from tracetui.store.records import Level, Phase
+
+
+@pytest.fixture(scope="session")
+def diverged() -> Summary:
+    def tensor(digest: str) -> Cell:
+        return Cell("float32[16, 32] cpu", digest)
+
+    same = tensor("95fee1747a568000")
+    return Summary(
+        verdict=Verdict.DIVERGED,
+        headline="The runs part at step 3, in the backward pass of blocks.1.attn.",
+        first=Finding(
+            step=3,
+            rank=0,
+            phase=Phase.BACKWARD,
+            model="GPT",
+            module="blocks.1.attn",
+            tensor="output 0",
+            op="aten.index_put",
+            kernels=(),
+            source="train.py:41",
+            inputs_match=True,
+            healed=False,
+            explanation="Its inputs are equal and its output is not.",
+            rows=(
+                Row("self", False, same, same, False),
+                Row("accumulate", False, Cell("bool", "True"), Cell("bool", "True"), False),
+                Row("output 0", True, tensor("0123456789abcdef"), tensor("fedcba9876543210"), True),
+            ),
+        ),
+        lasting=None,
+        cause=Cause(
+            CauseKind.NONDETERMINISTIC_OP,
+            Confidence.LIKELY,
+            "On CPU, threads race in index_put.",
+            "Before the first step, in both runs, call `torch.use_deterministic_algorithms(True)`.",
+        ),
+        fingerprint=(SettingDifference("torch.num_threads", 1, 2),),
+        compared=Coverage(12, 1, Level.KERNEL, 0, 11, 0, "Steps 0 to 11 at kernel level."),
+        runs=(
+            Run("a.trace", 12, 1, Level.KERNEL, "finished"),
+            Run("b.trace", 12, 1, Level.KERNEL, "finished"),
+        ),
+        problems=(),
+        notes=(),
+        waived=(),
+    )

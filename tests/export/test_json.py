@@ -1,0 +1,67 @@
+import json
+from dataclasses import replace
+
+import pytest
+
+from tracetui.diff.result import SettingDifference, Verdict
+from tracetui.export import render
+
+
+def test_the_fields_that_scripts_rely_on(diverged):
+    assert json.loads(render(diverged, "json")) == {
+        "schema": 1,
+        "verdict": "diverged",
+        "headline": diverged.headline,
+        "first": {
+            "step": 3,
+            "rank": 0,
+            "phase": "backward",
+            "model": "GPT",
+            "module": "blocks.1.attn",
+            "tensor": "output 0",
+            "op": "aten.index_put",
+            "kernels": [],
+            "source": "train.py:41",
+            "inputs_match": True,
+            "healed": False,
+            "explanation": diverged.first.explanation,
+        },
+        "lasting": None,
+        "cause": {
+            "kind": "nondeterministic-op",
+            "confidence": "likely",
+            "evidence": diverged.cause.evidence,
+            "fix": diverged.cause.fix,
+        },
+        "fingerprint": [{"key": "torch.num_threads", "a": 1, "b": 2}],
+        "compared": {
+            "steps": 12,
+            "ranks": 1,
+            "level": "kernel",
+            "first_step": 0,
+            "last_step": 11,
+            "offset": 0,
+        },
+        "problems": [],
+        "notes": [],
+        "waived": [],
+    }
+
+
+@pytest.mark.parametrize("verdict", [Verdict.IDENTICAL, Verdict.INCONCLUSIVE])
+def test_first_and_cause_are_null_unless_diverged(diverged, verdict):
+    document = json.loads(render(replace(diverged, verdict=verdict), "json"))
+    assert (document["first"], document["lasting"], document["cause"]) == (None, None, None)
+
+
+def test_the_root_module_is_empty_and_what_is_not_known_is_null(diverged):
+    first = replace(diverged.first, module="", phase=None, op=None, healed=True)
+    document = json.loads(render(replace(diverged, first=first, lasting=diverged.first), "json"))
+    assert [document["first"][key] for key in ("module", "phase", "op")] == ["", None, None]
+    assert document["lasting"].keys() == document["first"].keys()
+
+
+def test_settings_that_json_has_no_number_for_become_strings(diverged):
+    clip = SettingDifference("clip", float("nan"), float("-inf"))
+    document = json.loads(render(replace(diverged, fingerprint=(clip,)), "json"))
+    assert document["fingerprint"] == [{"key": "clip", "a": "nan", "b": "-inf"}]

@@ -1,0 +1,111 @@
+"""The Markdown summary, ready to paste into a bug report. Text from a trace stays text."""
+
+import re
+from collections.abc import Iterable, Sequence
+
+from tracetui.diff.result import Cause, Cell, Finding, Summary
+
+from . import wording
+
+_ROWS = 12
+# An underscore inside a word is no emphasis, and escaping it would spoil most names in the source.
+_INLINE_SYNTAX = re.compile(r"[\\`*\[\]<>~&$]|(?<![^\W_])_|_(?![^\W_])")
+_BLOCK_SYNTAX = re.compile(r"^(?:[0-9]+(?=[.)](?: |$))|(?=[-+=#]))")
+
+
+def render(summary: Summary) -> str:
+    blocks = [f"## tracetui: {summary.verdict.value}", _prose(summary.headline)]
+    for title, finding in wording.findings(summary):
+        blocks += [f"### {title}", *_finding(finding, summary)]
+    if summary.cause:
+        blocks += _cause(summary.cause)
+    if summary.fingerprint:
+        settings = (
+            (_code(each.key), _code(wording.setting(each.a)), _code(wording.setting(each.b)))
+            for each in summary.fingerprint
+        )
+        blocks += ["### Settings that differ", _table(("Setting", "A", "B"), settings)]
+    runs = (
+        f"{name}: {_code(run.path)} ({_escape(wording.about_run(run))})"
+        for name, run in zip("AB", summary.runs, strict=False)
+    )
+    blocks += ["### What was covered", _prose(summary.compared.description), _list(runs)]
+    remarks = {"Problems": summary.problems, "Notes": summary.notes, "Waived": summary.waived}
+    for title, texts in remarks.items():
+        if texts:
+            blocks += [f"### {title}", _list(map(_prose, texts))]
+    return "\n\n".join(block for block in blocks if block) + "\n"
+
+
+def _finding(finding: Finding, summary: Summary) -> list[str]:
+    place = wording.place(finding, summary)
+    blocks = [
+        _list(f"{name.capitalize()}: {_code(value)}" for name, value in place),
+        _prose(finding.explanation),
+        f"**Healed.** {wording.HEALED}" if finding.healed else "",
+    ]
+    shown, rest = wording.leading_rows(finding.rows, _ROWS)
+    if shown:
+        sides = len(summary.runs)
+        rows = (
+            (
+                "**differs**" if row.differs else "equal" if row.a and row.b else "",
+                f"{'out' if row.is_output else 'in'} {_code(row.name)}",
+                *map(_cell, (row.a, row.b)[:sides]),
+            )
+            for row in shown
+        )
+        blocks.append(_table(("", "Tensor or value", *"AB"[:sides]), rows))
+    return [*blocks, f"... {rest}." if rest else ""]
+
+
+def _cause(cause: Cause) -> list[str]:
+    blocks = [
+        "### Cause",
+        f"**{cause.kind.value}** ({wording.confidence(cause)}). {_escape(cause.evidence)}",
+    ]
+    if cause.fix:
+        # The fix is what gets copied, so its commands are set as code.
+        parts = re.split(f"({wording.CODE_SPAN.pattern})", cause.fix)
+        fix = (
+            _code(part[1:-1]) if index % 2 else _escape(part) for index, part in enumerate(parts)
+        )
+        blocks += ["### Fix", _unblock("".join(fix))]
+    return blocks
+
+
+def _cell(cell: Cell | None) -> str:
+    return f"{_code(cell.value)} {_escape(cell.type)}" if cell else wording.ABSENT
+
+
+def _list(items: Iterable[str]) -> str:
+    return "\n".join(f"- {item}" for item in items)
+
+
+def _table(heading: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    lines = (heading, ["---"] * len(heading), *rows)
+    # A pipe ends a cell even inside a code span.
+    return "\n".join(
+        "| " + " | ".join(cell.replace("|", "\\|") for cell in line) + " |" for line in lines
+    )
+
+
+def _code(text: str) -> str:
+    if not text:
+        return ""
+    fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
+    pad = " " if text.strip() and (text[0] in "` " or text[-1] in "` ") else ""
+    return f"{fence}{pad}{text}{pad}{fence}"
+
+
+def _escape(text: str) -> str:
+    return _INLINE_SYNTAX.sub(r"\\\g<0>", text)
+
+
+def _unblock(text: str) -> str:
+    """Keep the start of a paragraph from opening a heading, a list or a code block."""
+    return _BLOCK_SYNTAX.sub(r"\g<0>\\", text.strip())
+
+
+def _prose(text: str) -> str:
+    return _unblock(_escape(text))

@@ -1,0 +1,124 @@
+"""The text summary: one 80-column screen in the usual case. The UI shows its blocks in colour."""
+
+from collections.abc import Sequence
+
+from tracetui.diff.result import Cause, Confidence, Finding, Summary, Verdict
+
+from . import wording
+from .lines import (
+    LABEL_WIDTH,
+    Line,
+    Span,
+    Tone,
+    fill,
+    hanging,
+    labelled,
+    paragraphs,
+    plain,
+    words,
+    wrap,
+)
+from .table import side_by_side
+
+WIDTH = 80
+VERDICT_TONES = {
+    Verdict.IDENTICAL: Tone.GOOD,
+    Verdict.DIVERGED: Tone.BAD,
+    Verdict.INCONCLUSIVE: Tone.WARNING,
+}
+_ROWS = 6
+
+
+def render(summary: Summary) -> str:
+    return "".join(f"{plain(line).rstrip()}\n" for line in summary_lines(summary, WIDTH))
+
+
+def summary_lines(summary: Summary, width: int, mark: str = "!") -> list[Line]:
+    verdict = Span(f"{summary.verdict.value.upper()} ".ljust(LABEL_WIDTH))
+    headline = wrap(summary.headline, width - len(verdict.text), Tone.STRONG, _paths(summary))
+    blocks = [hanging(verdict._replace(tone=VERDICT_TONES[summary.verdict]), headline)]
+    for title, finding in wording.findings(summary):
+        blocks.append(
+            _finding(title, finding, summary, width)
+            + side_by_side(
+                finding.rows, width, limit=_ROWS, alone=len(summary.runs) == 1, mark=mark
+            )
+        )
+    return paragraphs(
+        *blocks,
+        cause_lines(summary.cause, width, _paths(summary)) if summary.cause else [],
+        _settings(summary, width) + coverage_lines(summary, width),
+        remark_lines(summary, width),
+    )
+
+
+def fact_lines(facts: Sequence[tuple[str, str]], width: int) -> list[Line]:
+    """Names and values, as many to a line as fit."""
+    pairs = [[Span(f"{name} ", Tone.MUTED), Span(value)] for name, value in facts]
+    for pair in pairs[:-1]:
+        pair.append(Span(",", Tone.MUTED))
+    return fill(pairs, width)
+
+
+def cause_lines(cause: Cause, width: int, whole: Sequence[str] = ()) -> list[Line]:
+    room = width - LABEL_WIDTH
+    doubt = Tone.MUTED if cause.confidence is Confidence.SHOWN else Tone.WARNING
+    because = [
+        [Span(cause.kind.value, Tone.STRONG)],
+        *words(f"({wording.confidence(cause)}).", doubt),
+        *words(cause.evidence, whole=whole),
+    ]
+    fix = wrap(cause.fix, room, whole=whole)
+    return labelled("Cause", fill(because, room)) + labelled("Fix", fix)
+
+
+def coverage_lines(summary: Summary, width: int) -> list[Line]:
+    room = width - LABEL_WIDTH
+    alone = len(summary.runs) == 1
+    lines = labelled("Covered" if alone else "Compared", wrap(summary.compared.description, room))
+    for name, run in zip(["Trace"] if alone else ["Run A", "Run B"], summary.runs, strict=True):
+        about = words(f"({wording.about_run(run)})", Tone.MUTED)
+        lines += labelled(name, fill([[Span(run.path)], *about], room))
+    return lines
+
+
+def remark_lines(summary: Summary, width: int) -> list[Line]:
+    remarks = (
+        ("Problem", summary.problems, Tone.WARNING),
+        ("Note", summary.notes, Tone.LABEL),
+        ("Waived", summary.waived, Tone.LABEL),
+    )
+    return [
+        line
+        for label, texts, tone in remarks
+        for text in texts
+        for line in labelled(label, wrap(text, width - LABEL_WIDTH, whole=_paths(summary)), tone)
+    ]
+
+
+def _finding(title: str, finding: Finding, summary: Summary, width: int) -> list[Line]:
+    room = width - LABEL_WIDTH
+    place = fact_lines(wording.place(finding, summary), room)
+    lines = labelled(title, place + wrap(finding.explanation, room, whole=_paths(summary)))
+    if finding.healed:
+        lines += labelled("Healed", wrap(wording.HEALED, room))
+    return lines
+
+
+def _settings(summary: Summary, width: int) -> list[Line]:
+    lines: list[Line] = []
+    for each in summary.fingerprint:
+        parts = [
+            [Span(f"{each.key}:")],
+            [Span("A ", Tone.LABEL), Span(wording.setting(each.a), Tone.WARNING), Span(",")],
+            [Span("B ", Tone.LABEL), Span(wording.setting(each.b), Tone.WARNING)],
+        ]
+        first, *rest = fill(parts, width - LABEL_WIDTH - 2)
+        lines += [first, *([Span("  "), *line] for line in rest)]
+    return labelled("Settings", lines)
+
+
+def _paths(summary: Summary) -> list[str]:
+    """Paths that a sentence may hold. One with a space in it must not be wrapped there."""
+    sources = [finding.source for _, finding in wording.findings(summary) if finding.source]
+    return [run.path for run in summary.runs] + sources
