@@ -1,0 +1,140 @@
+"""`tracetui dump TRACE`: everything a trace holds, as JSON lines."""
+
+import json
+import math
+import struct
+from argparse import Namespace
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict
+from itertools import islice
+
+from tracetui.store.digest import recover
+from tracetui.store.errors import DamagedStep
+from tracetui.store.metadata import Setting
+from tracetui.store.reader import RankTrace
+from tracetui.store.records import Role, Slot, Step
+from tracetui.store.trace import open_trace
+from tracetui.store.window import Window, in_window
+
+from .console import emit, say
+from .exits import Exit
+from .parsing import Parser, nonempty, window
+
+Line = dict[str, object]
+
+LINES_PER_WRITE = 256
+VALUE_FORMATS = {"float": "<d", "int": "<q", "bool": "<?7x"}
+
+DESCRIPTION = """\
+Print a trace as JSON lines. For each rank: the header, the fingerprint, the
+caveats, every record in execution order, and the ending; "type" says which.
+If a part of the trace is lost, the rest is printed and the exit code is 3."""
+
+EPILOG = """\
+examples:
+  tracetui dump a.trace | head -2
+  tracetui dump a.trace --steps 3 | jq 'select(.module == "blocks.1.attn")'
+  tracetui dump a.trace | jq 'select(.kind == "loss") | .outputs[0].value'"""
+
+
+def parse(arguments: Sequence[str]) -> Namespace:
+    parser = Parser("tracetui dump", "tracetui dump TRACE [--steps FROM:TO]", DESCRIPTION, EPILOG)
+    parser.add_argument(
+        "trace", metavar="TRACE", type=nonempty, help="a file, or a folder of ranks"
+    )
+    parser.add_argument(
+        "--steps", metavar="FROM:TO", type=window, help="print these steps only; TO is left out"
+    )
+    return parser.parse(arguments)
+
+
+def run(options: Namespace) -> int:
+    trace = open_trace(options.trace)
+    lines = (line for rank in trace.ranks.values() for line in _lines(rank, options.steps))
+    while batch := list(islice(lines, LINES_PER_WRITE)):
+        if not emit("".join(json.dumps(line, allow_nan=False) + "\n" for line in batch)):
+            return Exit.PIPE_CLOSED
+
+    losses = list(trace.damage)
+    if len(trace.ranks) < trace.world_size:
+        losses.append(f"{trace.path} holds {len(trace.ranks)} of {trace.world_size} ranks.")
+    for number, rank in trace.ranks.items():
+        where = trace.path if trace.world_size == 1 else f"{trace.path}, rank {number}"
+        losses += [f"{where}: {sentence}" for sentence in rank.damage]
+        if rank.ending is None and not rank.damage:
+            losses.append(f"{where}: The trace has no ending: its run was killed or still goes on.")
+    for loss in losses:
+        say(loss)
+    steps = (int(step) for rank in trace.ranks.values() for step in rank.index["step"])
+    if options.steps and not any(in_window(step, options.steps) for step in steps):
+        say(f"{trace.path} holds none of the steps that --steps names")
+    return Exit.INCONCLUSIVE if losses else Exit.OK
+
+
+def _lines(trace: RankTrace, steps: Window | None) -> Iterator[Line]:
+    rank = trace.header.rank
+    header = {**asdict(trace.header), "level": trace.header.level.label}
+    yield {"type": "header", "rank": rank, **header, "started": _strict(trace.header.started)}
+    settings = {key: _strict(value) for key, value in trace.fingerprint.items()}
+    yield {"type": "fingerprint", "rank": rank, "settings": settings}
+    for caveat in trace.caveats:
+        yield {"type": "caveat", "rank": rank, "kind": caveat.kind.value, "text": caveat.text}
+    for number in map(int, trace.index["step"]):
+        if in_window(number, steps):
+            try:
+                yield from _records(rank, trace.read(number))
+            except DamagedStep:
+                continue  # the reader has added it to `damage`
+    if ending := trace.ending:
+        yield {"type": "ending", "rank": rank, "kind": ending.kind.value, "detail": ending.detail}
+
+
+def _records(rank: int, step: Step) -> Iterator[Line]:
+    digests = map(int, step.digests)
+    for record in step.records:
+        yield {
+            "type": "record",
+            "rank": rank,
+            "step": step.number,
+            "complete": step.complete,
+            "phase": record.phase.value,
+            "kind": record.kind.value,
+            "name": record.name,
+            "model": record.model,
+            "module": record.module,
+            "source": record.source,
+            "inputs": [_slot(slot, next(digests)) for slot in record.inputs],
+            "outputs": [_slot(slot, next(digests)) for slot in record.outputs],
+        }
+
+
+def _slot(slot: Slot, digest: int) -> Line:
+    is_tensor = slot.role is not Role.VALUE
+    line: Line = {
+        "name": slot.name,
+        "role": slot.role.value,
+        "dtype": slot.dtype,
+        "shape": slot.shape if is_tensor else None,
+        "device": slot.device if is_tensor else None,
+        "digest": None if slot.role is Role.UNREAD else f"0x{digest:016x}",
+    }
+    value = _value(slot, digest)
+    if value is not None:
+        line["value"] = _strict(value)
+    return line
+
+
+def _value(slot: Slot, digest: int) -> Setting:
+    if slot.role is Role.UNREAD:
+        return None
+    if slot.role is not Role.VALUE:
+        return recover(digest, slot.dtype, slot.shape)
+    if slot.dtype not in VALUE_FORMATS:
+        return slot.text if slot.dtype == "text" else None
+    value: Setting = struct.unpack(VALUE_FORMATS[slot.dtype], digest.to_bytes(8, "little"))[0]
+    return value
+
+
+def _strict(value: Setting) -> Setting:
+    """JSON has no NaN or infinity."""
+    return repr(value) if isinstance(value, float) and not math.isfinite(value) else value

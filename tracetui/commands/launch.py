@@ -1,0 +1,73 @@
+"""What a command needs in order to be recorded with no edit."""
+
+import json
+import os
+import shutil
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+
+from tracetui.store.window import Window
+
+from .exits import CommandError
+
+BOOT = Path(__file__).absolute().parent.parent / "boot"
+OPTIONS_VARIABLE = "TRACETUI_RECORD"  # read by boot/_tracetui_hook.py
+
+
+@dataclass(frozen=True)
+class Recording:
+    """The options of `recorder.attach.attach`."""
+
+    path: str  # absolute, as the command may change its working directory
+    level: str
+    steps: Window | None = None
+    only: tuple[str, ...] = ()
+    first_step: int | None = None
+    max_steps: int | None = None
+    run_id: str = field(default_factory=lambda: os.urandom(8).hex())
+
+    def environment(self, inherited: Mapping[str, str]) -> dict[str, str]:
+        if os.pathsep in str(BOOT):
+            raise CommandError(f"cannot put {BOOT} on PYTHONPATH: its name holds a {os.pathsep!r}")
+        # An empty entry would add the working directory.
+        search = os.pathsep.join(filter(None, (str(BOOT), inherited.get("PYTHONPATH"))))
+        return {**inherited, "PYTHONPATH": search, OPTIONS_VARIABLE: json.dumps(asdict(self))}
+
+
+def check_launchable(program: str) -> None:
+    found = shutil.which(program)
+    if found is None:
+        raise CommandError(f"cannot run {program}: {_why_not(program)}")
+    interpreter = _interpreter_of(found)
+    if interpreter and shutil.which(interpreter) is None:
+        raise CommandError(f"cannot run {program}: its interpreter {interpreter!r} is not found")
+
+
+def _why_not(program: str) -> str:
+    if os.path.isfile(program):
+        if program.endswith(".py"):
+            return f"write 'python {program}'"
+        return f"write './{program}'" if os.access(program, os.X_OK) else "it is not executable"
+    name, equals, _ = program.partition("=")
+    if equals and name.isidentifier():
+        return f"to set a variable, write 'env {program} ...'"
+    if " " in program:
+        return "command not found; write the command and its arguments without quotes"
+    return "it is a folder" if os.path.isdir(program) else "command not found"
+
+
+def _interpreter_of(program: str) -> str | None:
+    try:
+        with open(program, "rb") as file:
+            line = file.readline(256)
+    except OSError:
+        return None
+    if not line.startswith(b"#!"):
+        return None
+    # As the kernel splits it: a carriage return belongs to the name.
+    words = os.fsdecode(line[2:]).rstrip("\n").replace("\t", " ").split(" ")
+    words = [word for word in words if word]
+    if len(words) == 2 and words[0] == "/usr/bin/env" and not words[1].startswith("-"):
+        return words[1]
+    return words[0] if words else None

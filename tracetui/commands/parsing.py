@@ -1,0 +1,90 @@
+"""argparse, with one-line errors and suggestions."""
+
+import argparse
+from collections.abc import Callable, Iterable, Sequence
+from difflib import get_close_matches
+from typing import Any, NoReturn
+
+from tracetui.store.window import Window, parse_window
+
+from .console import emit
+from .exits import CommandError
+
+
+class Parser(argparse.ArgumentParser):
+    def __init__(self, prog: str, usage: str, description: str, epilog: str) -> None:
+        super().__init__(
+            prog,
+            usage,
+            description,
+            epilog,
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+            allow_abbrev=False,  # an abbreviation in a script would break with the next new option
+        )
+
+    def parse(self, arguments: Sequence[str]) -> argparse.Namespace:
+        self._refuse_unknown_options(arguments)
+        # Intermixed parsing lets an option stand between two traces, but mishandles "--".
+        if "--" in arguments:
+            return self.parse_args(arguments)
+        return self.parse_intermixed_args(arguments)
+
+    def error(self, message: str) -> NoReturn:
+        raise CommandError(f"{message} (see '{self.prog} --help')")
+
+    def _print_message(self, message: str, file: Any = None) -> None:
+        emit(message)
+
+    def _refuse_unknown_options(self, arguments: Sequence[str]) -> None:
+        """Checked first, or a mistyped option is reported as a missing or surplus argument."""
+        known = list(self._option_string_actions)
+        for argument in arguments:
+            name = argument.partition("=")[0]
+            if argument == "--" or name in ("-h", "--help"):
+                return
+            if name.startswith("--") and name not in known:
+                meant = closest(name, known)
+                self.error(f"unknown option {name}" + (f"; did you mean {meant}?" if meant else ""))
+
+
+def closest(word: str, known: Iterable[str]) -> str | None:
+    """The known word that was most likely meant. Dashes and case count for nothing."""
+    bare = word.lstrip("-").lower()
+    by_bare = {each.lstrip("-"): each for each in known}
+    matches = [each for each in by_bare if len(bare) > 1 and each.startswith(bare)]
+    matches += get_close_matches(bare, by_bare, n=1, cutoff=0.65)
+    return by_bare[matches[0]] if matches else None
+
+
+def window(text: str) -> Window:
+    try:
+        return parse_window(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+
+
+def one_of(choices: Sequence[str]) -> Callable[[str], str]:
+    def read(text: str) -> str:
+        if text in choices:
+            return text
+        meant = closest(text, choices)
+        hint = f"; did you mean {meant}?" if meant else ""
+        raise argparse.ArgumentTypeError(f"{text!r} is not one of {', '.join(choices)}{hint}")
+
+    return read
+
+
+def at_least(minimum: int) -> Callable[[str], int]:
+    def read(text: str) -> int:
+        if text.isascii() and text.isdigit() and len(text) <= 18 and int(text) >= minimum:
+            return int(text)
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of {minimum} or more")
+
+    return read
+
+
+def nonempty(text: str) -> str:
+    """An unset shell variable must not come to mean the working directory."""
+    if not text:
+        raise argparse.ArgumentTypeError("it is empty")
+    return text

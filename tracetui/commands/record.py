@@ -1,0 +1,97 @@
+"""`tracetui record -o TRACE -- COMMAND...`"""
+
+import os
+from argparse import Namespace
+from collections.abc import Sequence
+from pathlib import Path
+
+from tracetui.store.paths import check_free, remove_trace
+from tracetui.store.records import Level
+
+from .aftermath import report
+from .launch import Recording, check_launchable
+from .parsing import Parser, at_least, nonempty, one_of, window
+from .supervise import supervise
+
+LEVELS = [level.label for level in Level]
+
+USAGE = "tracetui record -o TRACE [options] -- COMMAND..."
+
+DESCRIPTION = """\
+Run a training command, unmodified, and write a trace of it. The command keeps
+its stdin, stdout and signals, and its exit code becomes that of tracetui.
+
+levels (each holds the ones before it):
+  step      batches, RNG states, the loss, gradients, weights, optimizer state
+  layer     every module's inputs and outputs, forward and backward
+  kernel    every ATen op, with its module and source line"""
+
+EPILOG = """\
+examples:
+  tracetui record -o a.trace -- python train.py --epochs 1
+  tracetui record -o a.trace --level step -- ./launch.sh
+  tracetui record -o a.trace --level kernel --steps 100:110 --max-steps 110 \\
+      --only 'blocks.1*' -- python -m project.train"""
+
+
+def parse(arguments: Sequence[str]) -> Namespace:
+    parser = Parser("tracetui record", USAGE, DESCRIPTION, EPILOG)
+    add = parser.add_argument
+    add("-o", "--output", metavar="TRACE", type=nonempty, help="where the trace goes")
+    add(
+        "--level",
+        metavar="|".join(LEVELS),
+        type=one_of(LEVELS),
+        default="layer",
+        help="how closely to record (default: layer)",
+    )
+    add(
+        "--steps",
+        metavar="FROM:TO",
+        type=window,
+        help="record these steps at --level, and the rest at step level; TO is left out",
+    )
+    add(
+        "--only",
+        metavar="GLOB",
+        type=nonempty,
+        action="append",
+        default=[],
+        help="record matching modules at --level, and the rest at step level; may be repeated",
+    )
+    add("--first-step", metavar="N", type=at_least(0), help="number the first step N, not 0")
+    add("--max-steps", metavar="N", type=at_least(1), help="end the run after N steps")
+    add("--force", action="store_true", help="replace an existing TRACE")
+
+    own = list(arguments[: arguments.index("--")] if "--" in arguments else arguments)
+    if "--" not in arguments and not {"-h", "--help"} & set(own):
+        parser.error("put the command after '--': tracetui record -o a.trace -- python train.py")
+    options = parser.parse(own)
+    options.command = list(arguments[len(own) + 1 :])
+    if options.output is None:
+        parser.error("name the trace to write with -o TRACE")
+    if options.output == "-":
+        parser.error("a trace cannot go to stdout, which belongs to the command")
+    if not options.command or not options.command[0]:
+        parser.error("there is no command after '--'")
+    return options
+
+
+def run(options: Namespace) -> int:
+    path = Path(options.output)
+    recording = Recording(
+        str(path.absolute()),
+        options.level,
+        options.steps,
+        tuple(options.only),
+        options.first_step,
+        options.max_steps,
+    )
+    environment = recording.environment(os.environ)
+    check_launchable(options.command[0])
+    if options.force:
+        remove_trace(path)
+    check_free(path)
+    code = supervise(options.command, environment)
+    report(recording, options.output, succeeded=code == 0)
+    return code

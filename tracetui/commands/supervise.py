@@ -1,0 +1,86 @@
+"""Run a command as if nothing stood between it and the caller, and wait for it."""
+
+import errno
+import os
+import signal
+import subprocess
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from types import FrameType
+
+from .exits import CommandError
+
+FORWARDED = frozenset(
+    {signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2, signal.SIGINT, signal.SIGQUIT}
+)
+KEYBOARD = frozenset({signal.SIGINT, signal.SIGQUIT})
+WATCHED = FORWARDED | {signal.SIGCHLD}
+POLL_SECONDS = 0.5  # only matters when a library's thread takes the SIGCHLD
+
+
+def supervise(command: Sequence[str], environment: Mapping[str, str]) -> int:
+    """Return the command's exit code, or 128+n if signal n ended it.
+
+    The forwarded signals stay harmless afterwards, so that a late one cannot replace that code.
+    """
+    relay = _Relay()
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, WATCHED)
+    inherited = {number: signal.signal(number, relay.on_signal) for number in WATCHED}
+
+    def restore() -> None:
+        for number, handler in inherited.items():
+            signal.signal(number, signal.SIG_IGN if handler is signal.SIG_IGN else signal.SIG_DFL)
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+    try:
+        child = relay.child = _start(command, environment, restore)
+        if sys.platform == "linux" and hasattr(signal, "sigtimedwait"):
+            while child.poll() is None:
+                info = signal.sigtimedwait(WATCHED, POLL_SECONDS)
+                if info is not None and info.si_signo in FORWARDED and info.si_pid != child.pid:
+                    relay.forward(info.si_signo, from_terminal=info.si_code > 0)
+        else:
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, WATCHED)
+            child.wait()
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+    return child.returncode if child.returncode >= 0 else 128 - child.returncode
+
+
+def _start(
+    command: Sequence[str], environment: Mapping[str, str], prepare: Callable[[], None]
+) -> subprocess.Popen[bytes]:
+    try:
+        return subprocess.Popen(command, env=environment, close_fds=False, preexec_fn=prepare)
+    except OSError as error:
+        if error.errno == errno.ENOEXEC:  # a script with no #! line, run as a shell runs it
+            return _start(["/bin/sh", "-c", 'exec "$@"', "sh", *command], environment, prepare)
+        raise CommandError(f"cannot run {command[0]}: {error.strerror}") from None
+
+
+class _Relay:
+    child: subprocess.Popen[bytes] | None = None
+
+    def on_signal(self, number: int, frame: FrameType | None) -> None:
+        """Without sigtimedwait the sender is unknown, and a key is the likely one."""
+        if number in FORWARDED:
+            self.forward(number, from_terminal=number in KEYBOARD and _in_foreground())
+
+    def forward(self, number: int, *, from_terminal: bool) -> None:
+        child = self.child
+        if child is None or child.returncode is not None:
+            return
+        # A terminal signals the whole process group, but a hang-up goes to the session's leader.
+        only_to_us = number == signal.SIGHUP and os.getsid(0) == os.getpid()
+        with suppress(ProcessLookupError, PermissionError):
+            if not from_terminal or only_to_us or os.getpgid(child.pid) != os.getpgrp():
+                os.kill(child.pid, number)
+
+
+def _in_foreground() -> bool:
+    try:
+        with open("/dev/tty", "rb", buffering=0) as terminal:
+            return os.tcgetpgrp(terminal.fileno()) == os.getpgrp()
+    except OSError:
+        return False
