@@ -1,0 +1,48 @@
+# Every target sets up what it needs in .venv, at the versions in constraints.txt.
+
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALL := $(BIN)/python -m pip install --disable-pip-version-check --constraint constraints.txt
+INPUTS := pyproject.toml constraints.txt $(wildcard recorder/digest/*.c)
+WORKERS ?= 2
+
+.PHONY: help demo test test-full lint
+
+help:
+	@echo "make demo       record two runs that diverge, and open them"
+	@echo "make test       lint, types, import rules and the fast tests"
+	@echo "make test-full  the slow tests too; downloads distilgpt2"
+	@echo "make lint       lint, types and import rules alone"
+
+demo: .venv/installed
+	$(BIN)/tracetui demo
+
+test: lint
+	$(BIN)/pytest -m "not slow" -n $(WORKERS)
+
+test-full: .venv/installed-test-full lint
+	$(BIN)/pytest -n $(WORKERS)
+
+lint: .venv/installed-test
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# Keyed on pip, so that an environment whose creation failed half-way is made again.
+$(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 10) and \
+		"tracetui needs Python 3.10 or newer: run, for example, make demo PYTHON=python3.12")'
+	$(PYTHON) -m venv .venv
+
+.venv/installed: $(INPUTS) | $(BIN)/pip
+	$(INSTALL) --editable .
+	@touch $@
+
+.venv/installed-test: $(INPUTS) | $(BIN)/pip
+	$(INSTALL) --editable ".[test]"
+	@touch .venv/installed $@
+
+.venv/installed-test-full: $(INPUTS) | $(BIN)/pip
+	$(INSTALL) --editable ".[test,test-full]"
+	@touch .venv/installed .venv/installed-test $@
