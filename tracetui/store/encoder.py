@@ -1,0 +1,184 @@
+"""Turns steps and notes into chunks. Runs on the writer's thread, in bounded memory."""
+
+from dataclasses import dataclass, field
+from hashlib import blake2b
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from . import limits, notes
+from .cache import Cache
+from .chunks import ChunkKind, ChunkSink
+from .layout import Layout, encode_layout, layout_of, within_limits
+from .metadata import Caveat, Ending, Fingerprint
+from .payload import Payload, pack
+from .records import Level, Record
+from .rollups import RollupPlan, Rollups
+from .rows import INDEX_ROW, PART_ROW, encode_batch, encode_rows, index_rows
+
+_BATCH_BYTES = 256 << 10
+_BATCH_PARTS = 1024
+_RECENT_LAYOUTS = 32
+_RECENT_ITEMS = 200_000
+_KNOWN_LAYOUTS = 4096
+
+
+@dataclass(frozen=True)
+class _StoredLayout:
+    layout: Layout
+    offset: int
+    plan: RollupPlan
+
+
+@dataclass
+class _OpenStep:
+    number: int
+    level: Level
+    rollups: Rollups = field(default_factory=Rollups)
+    parts: int = 0
+    records: int = 0
+    slots: int = 0
+    chunk: int = 0  # of its latest part; 0 while that part is still in the batch
+
+
+class Encoder:
+    def __init__(self, sink: ChunkSink) -> None:
+        self._sink = sink
+        self._recent: list[_StoredLayout] = []  # newest first
+        self._offsets: Cache[int] = Cache(_KNOWN_LAYOUTS)  # by content, for those not recent
+        self._step: _OpenStep | None = None
+        self._parts: list[tuple[Any, ...]] = []
+        self._digests = bytearray()
+        self._page_rows = bytearray()
+        self._page_notes: list[int] = []
+        self._last_page = 0
+        self._steps = 0
+
+    @property
+    def holds_steps(self) -> bool:
+        return bool(self._parts)
+
+    def add_part(
+        self,
+        number: int,
+        level: Level,
+        records: tuple[Record, ...],
+        digests: NDArray[np.uint64],
+        *,
+        last: bool,
+        complete: bool,
+    ) -> None:
+        if self._step and self._step.number != number:
+            self._end_open_step()
+        stored = self._store(records)
+        if stored is None:
+            half = len(records) // 2
+            if not half:
+                raise ValueError(f"a record of step {number} is larger than a trace can hold")
+            cut = layout_of(records[:half]).slots
+            self.add_part(number, level, records[:half], digests[:cut], last=False, complete=False)
+            self.add_part(
+                number, level, records[half:], digests[cut:], last=last, complete=complete
+            )
+            return
+
+        step = self._step or _OpenStep(number, level)
+        _check(step, stored.layout, digests)
+        step.rollups.add(stored.plan, digests)
+        summary = number, level, complete, *step.rollups.values()
+        place = last, step.parts, step.chunk, stored.offset, len(records), len(digests)
+        self._parts.append((*summary, *place))
+        self._digests += digests.tobytes()
+        step.level = level
+        step.parts += 1
+        step.records += len(records)
+        step.slots += len(digests)
+        step.chunk = 0
+        self._step = None if last else step
+        if len(self._digests) >= _BATCH_BYTES or len(self._parts) >= _BATCH_PARTS:
+            self.flush()
+
+    def add_fingerprint(self, fingerprint: Fingerprint) -> None:
+        for payload in notes.encode_fingerprint(fingerprint):
+            self._add_note(ChunkKind.FINGERPRINT, payload)
+
+    def add_caveat(self, caveat: Caveat) -> None:
+        self._add_note(ChunkKind.CAVEAT, notes.encode_caveat(caveat))
+
+    def flush(self) -> None:
+        if not self._parts:
+            return
+        parts, digests = np.array(self._parts, PART_ROW), bytes(self._digests)
+        self._parts, self._digests = [], bytearray()
+        chunk = self._sink.append(ChunkKind.STEPS, pack(encode_batch(parts, digests)))
+        if self._step:
+            self._step.chunk = chunk
+        rows = index_rows(parts[parts["last"]], chunk)
+        if len(self._page_rows) + rows.nbytes > limits.ROWS * INDEX_ROW.itemsize:
+            self._write_page()
+        self._page_rows += rows.tobytes()
+        self._steps += len(rows)
+
+    def finish(self, ending: Ending) -> None:
+        self._end_open_step()
+        self.flush()
+        self._write_page()
+        footer = {**notes.encode_ending(ending), "page": self._last_page, "steps": self._steps}
+        self._sink.point_at(self._sink.append(ChunkKind.FOOTER, pack(footer)))
+
+    def _end_open_step(self) -> None:
+        if step := self._step:
+            nothing = np.empty(0, np.uint64)
+            self.add_part(step.number, step.level, (), nothing, last=True, complete=False)
+
+    def _add_note(self, kind: ChunkKind, payload: Payload) -> None:
+        if len(self._page_notes) == limits.ROWS:
+            self._write_page()
+        self._page_notes.append(self._sink.append(kind, pack(payload)))
+
+    def _write_page(self) -> None:
+        # Each page points at the one before, so nothing here grows with the run.
+        page = {
+            "rows": encode_rows(np.frombuffer(bytes(self._page_rows), INDEX_ROW)),
+            "notes": np.array(self._page_notes, "<u8").tobytes(),
+            "previous": self._last_page,
+        }
+        self._last_page = self._sink.append(ChunkKind.PAGE, pack(page))
+        self._page_rows, self._page_notes = bytearray(), []
+
+    def _store(self, records: tuple[Record, ...]) -> _StoredLayout | None:
+        """Find or write the layout of these records. None if they are too many for one."""
+        # Comparing beats hashing: it passes shared records at once, and stops at a difference.
+        for position, stored in enumerate(self._recent):
+            known = stored.layout.records
+            if known is records or (len(known) == len(records) and known == records):
+                self._recent.insert(0, self._recent.pop(position))
+                return stored
+        payload = encode_layout(records)
+        if not within_limits(payload):
+            return None
+        packed = pack(payload)
+        key = blake2b(packed, digest_size=16).digest()
+        offset = self._offsets.get(key)
+        if offset is None:
+            offset = self._offsets.put(key, self._sink.append(ChunkKind.LAYOUT, packed))
+        stored = _StoredLayout(layout_of(records), offset, RollupPlan(records))
+        del self._recent[_RECENT_LAYOUTS - 1 :]
+        while sum(each.layout.items for each in self._recent) > _RECENT_ITEMS:
+            self._recent.pop()
+        self._recent.insert(0, stored)
+        return stored
+
+
+def _check(step: _OpenStep, layout: Layout, digests: NDArray[np.uint64]) -> None:
+    """Refuse what a reader would call damage."""
+    if not -(1 << 63) <= step.number < 1 << 63:
+        raise ValueError(f"step {step.number} is out of range")
+    if digests.shape != (layout.slots,):
+        raise ValueError(f"step {step.number} has {layout.slots} slots but {digests.size} digests")
+    if layout.reach > step.slots:
+        raise ValueError(f"a link of step {step.number} points before its first slot")
+    items = step.records + step.slots + layout.items
+    if items > limits.STEP_ITEMS or step.parts >= limits.STEP_PARTS:
+        raise ValueError(f"step {step.number} is larger than a trace can hold")

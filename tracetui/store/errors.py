@@ -1,0 +1,37 @@
+"""How the store fails. Every `TraceError` reads as one line that names the path and the cause."""
+
+from .text import clean
+
+
+class TraceError(Exception):
+    def __init__(self, message: str) -> None:
+        super().__init__(clean(message))
+
+
+class TraceExists(TraceError):
+    """Something is in the way of a new trace."""
+
+
+class TraceWriteError(TraceError):
+    """The trace cannot be written any further."""
+
+
+class DamagedStep(TraceError):
+    """One step cannot be read; the others may be sound."""
+
+
+class Unsound(Exception):
+    """Bytes break the format. Stays inside the store, which adds the path and the loss."""
+
+
+class TooNew(Exception):
+    """Sound bytes hold a value that this release does not know. Stays inside the store."""
+
+    def about(self, path: object) -> TraceError:
+        return TraceError(f"{path}: written by a newer release ({self}); upgrade tracetui")
+
+
+def reason(error: BaseException) -> str:
+    if isinstance(error, OSError) and error.strerror:
+        return error.strerror[0].lower() + error.strerror[1:]
+    return str(error) or type(error).__name__

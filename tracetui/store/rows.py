@@ -1,0 +1,83 @@
+"""Index rows and the parts of steps, to and from packed columns."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from . import limits
+from .errors import Unsound
+from .payload import Payload, column, field, member
+from .records import Level
+
+Rows = NDArray[np.void]
+
+_SUMMARY: list[Any] = [
+    ("step", "<i8"),
+    ("level", "u1"),
+    ("complete", "?"),
+    ("rollups", "<u8", (len(Level),)),
+    ("state", "<u8"),
+    ("everything", "<u8"),
+]
+# `chunk` is the offset of the steps chunk that holds the step's last part.
+INDEX_ROW = np.dtype([*_SUMMARY, ("chunk", "<u8")])
+# A part sums up its step so far, so that the index can be rebuilt from the parts alone.
+PART_ROW = np.dtype(
+    [
+        *_SUMMARY,
+        ("last", "?"),
+        ("number", "<u4"),  # within the step, from 0
+        ("previous", "<u8"),  # the chunk of the part before, or 0 if that is in this chunk
+        ("layout", "<u8"),
+        ("records", "<u4"),
+        ("slots", "<u4"),
+    ]
+)
+SUMMARY_FIELDS = [entry[0] for entry in _SUMMARY]
+
+
+def encode_rows(rows: Rows) -> Payload:
+    return {name: rows[name].tobytes() for name in rows.dtype.names or ()}
+
+
+def decode_rows(columns: Payload, dtype: np.dtype[np.void]) -> Rows:
+    rows = np.empty(len(column(columns, "step", "<i8", most=limits.ROWS)), dtype)
+    for name in dtype.names or ():
+        stored = np.dtype("u1") if dtype[name].kind == "b" else dtype[name]
+        rows[name] = column(columns, name, stored, rows=len(rows))
+    member(Level, int(rows["level"].max(initial=0)))
+    return rows
+
+
+def index_rows(parts: Rows, chunk: int) -> Rows:
+    rows = np.empty(len(parts), INDEX_ROW)
+    for name in SUMMARY_FIELDS:
+        rows[name] = parts[name]
+    rows["chunk"] = chunk
+    return rows
+
+
+@dataclass(frozen=True)
+class Batch:
+    """The content of one steps chunk."""
+
+    parts: Rows
+    digests: NDArray[np.uint64]
+    starts: list[int]  # where each part's digests begin, and where the last one's end
+    positions: dict[int, int]  # of each step's latest part
+
+
+def encode_batch(parts: Rows, digests: bytes) -> Payload:
+    return {"parts": encode_rows(parts), "digests": digests}
+
+
+def decode_batch(payload: Payload) -> Batch:
+    parts = decode_rows(field(payload, "parts", dict), PART_ROW)
+    if not len(parts):
+        raise Unsound("a steps chunk holds no step")
+    starts = [0, *np.cumsum(parts["slots"], dtype=np.int64).tolist()]
+    digests = column(payload, "digests", "<u8", rows=starts[-1])
+    positions = {step: position for position, step in enumerate(parts["step"].tolist())}
+    return Batch(parts, digests, starts, positions)

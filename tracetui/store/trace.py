@@ -1,0 +1,129 @@
+"""Opens what the user names: a file or a directory of ranks, and one attempt of it."""
+
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from .errors import TraceError, reason
+from .metadata import Header
+from .names import RankFile, header_of, later_attempts, list_directory, peek_header, split_attempt
+from .reader import RankTrace
+from .text import clean
+
+
+@dataclass
+class Trace:
+    path: str  # as typed
+    ranks: dict[int, RankTrace]  # those that could be opened, in order; never empty
+    world_size: int
+    attempt: int = 1
+    attempts: int = 1
+    damage: list[str] = field(default_factory=list)  # files that could not be used
+
+
+def open_trace(path: str | Path) -> Trace:
+    """Open the latest attempt, or the one that `TRACE@N` names."""
+    typed = str(path)
+    if not typed or "\0" in typed:
+        raise TraceError(f"{typed!r}: not a path")
+    try:
+        base, attempt = _locate(Path(typed))
+        if base.is_dir():
+            return _open_directory(typed, base, attempt)
+        if not os.path.lexists(base):
+            os.stat(base)  # says why: missing, or in a directory that is closed to us
+        return _open_file(typed, base, attempt)
+    except OSError as error:
+        cause = reason(error)
+        if not isinstance(error, FileNotFoundError):
+            cause = f"cannot be read: {cause}"
+        raise TraceError(f"{typed}: {cause}") from error
+
+
+def _locate(path: Path) -> tuple[Path, int | None]:
+    split = split_attempt(path)
+    if split is None or not split[0].exists():
+        return path, None
+    if not path.exists():
+        return split
+    first, later = peek_header(split[0]), peek_header(path)
+    return split if first and later and _follows(first, later) else (path, None)
+
+
+def _follows(first: Header, later: Header) -> bool:
+    # An older sibling was left behind when the first attempt was deleted and recorded anew.
+    return later.run_id == first.run_id and later.started >= first.started
+
+
+def _choose(typed: str, attempts: set[int], wanted: int | None) -> int:
+    if wanted is None:
+        return max(attempts)
+    if wanted not in attempts:
+        known = ", ".join(map(str, sorted(attempts)))
+        raise TraceError(f"{typed}: there is no attempt {wanted}; the trace has {known}")
+    return wanted
+
+
+def _open_file(typed: str, file: Path, wanted: int | None) -> Trace:
+    first = header_of(file)
+    files = {1: file}
+    unreadable = {}
+    for number, sibling in later_attempts(file).items():
+        try:
+            if _follows(first, header_of(sibling)):
+                files[number] = sibling
+        except TraceError as error:
+            unreadable[number] = f"{error}."
+    attempt = _choose(typed, set(files), wanted)
+    damage = [line for number, line in unreadable.items() if wanted is None and number > attempt]
+    rank = RankTrace(files[attempt])
+    header = rank.header
+    return Trace(typed, {header.rank: rank}, header.world_size, attempt, max(files), damage)
+
+
+def _open_directory(typed: str, directory: Path, wanted: int | None) -> Trace:
+    files, _ = list_directory(directory)
+    if not files:
+        raise TraceError(f"{typed}: not a trace: the directory holds no rank-NNNNN.trace file")
+    headers: dict[RankFile, Header] = {}
+    problems: dict[RankFile, str] = {}
+    for file in files:
+        try:
+            headers[file] = header_of(file.path)
+        except TraceError as error:
+            problems[file] = str(error)
+    if not headers:
+        raise TraceError(problems[files[0]])
+
+    # Ranks replace their files one by one under --force, so the newest job is the one meant.
+    run_id = max(headers.values(), key=lambda header: header.started).run_id
+    attempts = {file.attempt for file, header in headers.items() if header.run_id == run_id}
+    attempt = _choose(typed, attempts, wanted)
+    chosen = {file: header for file, header in headers.items() if file.attempt == attempt}
+    world_size = next(each.world_size for each in chosen.values() if each.run_id == run_id)
+    ranks = {}
+    for file, header in chosen.items():
+        try:
+            _check_belongs(file, header, run_id, world_size)
+            ranks[file.rank] = RankTrace(file.path)
+        except TraceError as error:
+            problems[file] = str(error)
+    damage = [
+        problem
+        for file, problem in sorted(problems.items())
+        if file.attempt == attempt or (wanted is None and file.attempt > attempt)
+    ]
+    if not ranks:
+        raise TraceError(damage[0])
+    sentences = [f"{clean(problem)}." for problem in damage]
+    return Trace(typed, ranks, world_size, attempt, max(attempts), sentences)
+
+
+def _check_belongs(file: RankFile, header: Header, run_id: str, world_size: int) -> None:
+    if header.run_id != run_id:
+        raise TraceError(f"{file.path}: belongs to another job ({header.run_id}, not {run_id})")
+    if (header.rank, header.world_size) != (file.rank, world_size):
+        raise TraceError(
+            f"{file.path}: holds rank {header.rank} of {header.world_size}, "
+            f"not rank {file.rank} of {world_size}"
+        )
