@@ -47,7 +47,7 @@ def summary_lines(summary: Summary, width: int, mark: str = "!") -> list[Line]:
     return paragraphs(
         *blocks,
         cause_lines(summary.cause, width, _paths(summary)) if summary.cause else [],
-        _settings(summary, width) + coverage_lines(summary, width),
+        setting_lines(summary, width) + coverage_lines(summary, width),
         remark_lines(summary, width),
     )
 
@@ -105,7 +105,7 @@ def _finding(title: str, finding: Finding, summary: Summary, width: int) -> list
     return lines
 
 
-def _settings(summary: Summary, width: int) -> list[Line]:
+def setting_lines(summary: Summary, width: int) -> list[Line]:
     lines: list[Line] = []
     for each in summary.fingerprint:
         parts = [

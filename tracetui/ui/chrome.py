@@ -1,0 +1,73 @@
+"""The lines around the tree and the pane: the verdict, the rules and the key hints."""
+
+from collections.abc import Sequence
+
+from rich.cells import cell_len
+
+from tracetui.diff.result import Summary
+from tracetui.export.lines import Line, Span, Tone, hanging, plain, wrap
+from tracetui.export.wording import counted
+
+from .entries import Entry, Fold, Steps
+from .glyphs import ELLIPSIS, PATH
+from .views import shorten
+
+_PROBLEM_LINES = 3
+
+
+def verdict_lines(summary: Summary, width: int) -> list[Line]:
+    headline = wrap(summary.headline, width, Tone.STRONG)
+    lead = Span("! ", Tone.WARNING)
+    problems = [
+        line for problem in summary.problems for line in hanging(lead, wrap(problem, width - 2))
+    ]
+    if len(problems) > _PROBLEM_LINES:
+        rest = f"{ELLIPSIS} press s to read {counted(len(summary.problems), 'problem')} in full"
+        problems[_PROBLEM_LINES - 1 :] = [[Span(f"  {rest}", Tone.WARNING)]]
+    return headline + problems
+
+
+def rule(title: Line, hint: str, width: int, *, focused: bool) -> list[Line]:
+    """A title over a panel. The panel that has the keys gets the heavy line."""
+    bar, tone = ("━", Tone.LABEL) if focused else ("─", Tone.MUTED)
+    hint = f" {hint} " if hint else ""
+    gap = max(0, width - cell_len(plain(title)) - len(hint) - 4)
+    line = [Span(f"{bar} ", tone), *title, Span(f" {bar * gap}", tone)]
+    line += [Span(hint, Tone.MUTED), Span(bar, tone)]
+    return [line if cell_len(plain(line)) <= width else [Span(bar * width, tone)]]
+
+
+def title_room(hint: str, width: int) -> int:
+    return width - len(hint) - 7
+
+
+def runs_title(summary: Summary, room: int) -> Line:
+    if len(summary.runs) == 1:
+        return [Span(shorten(summary.runs[0].path, room))]
+    a, b = (shorten(run.path, (room - 6) // 2) for run in summary.runs)
+    return [Span("A ", Tone.LABEL), Span(f"{a}  "), Span("B ", Tone.LABEL), Span(b)]
+
+
+def path_title(entry: Entry | None, room: int) -> Line:
+    """The way to a row. Outer layers go first when it is too long: the inner names imply them."""
+    if entry is None:
+        return [Span("summary", Tone.STRONG)]
+    names = [each.label for each in entry.lineage()[:-1] if not isinstance(each, Steps | Fold)]
+    names.append(entry.label)
+    while len(names) > 3 and cell_len(PATH.join(names)) > room:
+        del names[2]
+    return [Span(shorten(PATH.join(names), room), Tone.STRONG)]
+
+
+def hints(pairs: Sequence[tuple[str, str]], width: int) -> list[Line]:
+    """Keys and what they do. The last two always stay; others go, from the right, to fit."""
+    pairs = list(pairs)
+    while True:
+        line = [
+            span
+            for index, (key, action) in enumerate(pairs)
+            for span in (Span("  " * bool(index) + key, Tone.LABEL), Span(f" {action}"))
+        ]
+        if len(pairs) <= 2 or len(plain(line)) <= width:
+            return [line]
+        del pairs[-3]

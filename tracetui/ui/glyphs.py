@@ -1,0 +1,40 @@
+"""How each status looks and reads, and the ASCII twin of every glyph."""
+
+from typing import NamedTuple
+
+from tracetui.diff.result import Status
+from tracetui.export.lines import Span, Tone
+
+
+class Look(NamedTuple):
+    glyph: str
+    tone: Tone
+    word: str
+    meaning: str
+
+    @property
+    def mark(self) -> Span:
+        return Span(self.glyph, self.tone)
+
+
+# Gravest first.
+LOOKS = {
+    Status.ORIGIN: Look("●", Tone.BAD, "origin", "where the bits part, or a row that holds it"),
+    Status.DOWNSTREAM: Look("≠", Tone.WARNING, "downstream", "differs, after the origin"),
+    Status.HEALED: Look("≈", Tone.CODE, "healed", "differs inside, and ends with equal state"),
+    Status.UNREADABLE: Look("?", Tone.WARNING, "unreadable", "damaged, so not compared"),
+    Status.ONLY_A: Look("A", Tone.LABEL, "only in A", "B has no counterpart"),
+    Status.ONLY_B: Look("B", Tone.LABEL, "only in B", "A has no counterpart"),
+    Status.NOTE: Look("i", Tone.CODE, "note", "differs, and training does not depend on it"),
+    Status.WAIVED: Look("w", Tone.CODE, "waived", "differs, and matches --ignore"),
+    Status.EQUAL: Look("=", Tone.GOOD, "equal", "the same bits in A and B"),
+    Status.RECORDED: Look("·", Tone.MUTED, "recorded", "one trace alone: nothing to compare with"),
+}
+
+DIFFERS = "≠"
+OPEN = "▾"
+CLOSED = "▸"
+PATH = " › "  # noqa: RUF001
+ELLIPSIS = "…"
+
+ASCII = str.maketrans("●≠≈·▾▸›…─━│↑↓←→", "*!~.-+>~-=|^v<>")  # noqa: RUF001

@@ -1,0 +1,153 @@
+"""Widgets that show toned lines. No text here is ever parsed as markup."""
+
+from collections.abc import Callable, Sequence
+from itertools import zip_longest
+from typing import ClassVar
+
+from rich.cells import cell_len, chop_cells
+from rich.segment import Segment
+from textual.binding import Binding, BindingType
+from textual.geometry import Region, Size
+from textual.reactive import var
+from textual.strip import Strip
+from textual.widget import Widget
+
+from tracetui.export.lines import Line, Span, Tone, plain
+
+from .glyphs import ELLIPSIS
+
+Layout = Callable[[int], Sequence[Line]]  # the lines for a width
+TONE_CLASSES = {f"tone--{tone.value}" for tone in Tone}
+
+
+def paint(widget: Widget, line: Line) -> Strip:
+    """A line in the widget's styles, padded or cut to its width."""
+    segments = (
+        Segment(text, widget.get_component_rich_style(f"tone--{tone.value}", partial=True))
+        for text, tone in line
+    )
+    width = widget.size.width
+    strip = Strip(segments)
+    if strip.cell_length > width:
+        strip = Strip([*strip.crop(0, width - 1), Segment(ELLIPSIS)])
+    return strip.adjust_cell_length(width).simplify()
+
+
+def fold(lines: Sequence[Line], width: int) -> list[Line]:
+    """Continue on the next line whatever is too wide: a long path is shown, not cut."""
+    folded: list[Line] = []
+    for line in lines:
+        if cell_len(plain(line)) <= width:
+            folded.append(line)
+            continue
+        folded.append([])
+        for text, tone in line:
+            while (room := width - cell_len(plain(folded[-1]))) < cell_len(text):
+                head = chop_cells(text, room)[0] if room > 1 or not folded[-1] else ""
+                folded[-1].append(Span(head, tone))
+                folded.append([])
+                text = text[len(head) :]
+            folded[-1].append(Span(text, tone))
+    return folded
+
+
+def shorten(text: str, width: int) -> str:
+    """Keep the end, which is the telling part of a path or a dotted name."""
+    if cell_len(text) <= width:
+        return text
+    while text and cell_len(text) >= width:
+        text = text[max(1, len(text) - width) :]
+    return ELLIPSIS + text if width > 0 else ""
+
+
+class Caption(Widget):
+    """A few lines, as tall as they need to be."""
+
+    COMPONENT_CLASSES: ClassVar[set[str]] = TONE_CLASSES
+
+    def __init__(self, layout: Layout = lambda width: [[]], *, id: str) -> None:
+        super().__init__(id=id)
+        self._layout_for = layout
+        self._lines: Sequence[Line] = []
+
+    def show(self, layout: Layout) -> None:
+        self._layout_for = layout
+        before, self._lines = self._lines, self._lay_out(self.size.width)
+        if before != self._lines:
+            self.refresh(layout=len(before) != len(self._lines))
+
+    def on_resize(self) -> None:
+        self._lines = self._lay_out(self.size.width)
+        self.refresh()
+
+    def get_content_height(self, container: Size, viewport: Size, width: int) -> int:
+        return len(self._lay_out(width))
+
+    def render_line(self, y: int) -> Strip:
+        return paint(self, self._lines[y] if y < len(self._lines) else [])
+
+    def _lay_out(self, width: int) -> list[Line]:
+        return fold(self._layout_for(width), width) if width else [[]]
+
+
+class Scroller(Widget, can_focus=True):
+    """Any number of lines, of which only those that change on screen are sent.
+
+    Not a ScrollView: that repaints whole when its length changes, as the pane's does on most keys.
+    """
+
+    COMPONENT_CLASSES: ClassVar[set[str]] = TONE_CLASSES
+    BINDINGS: ClassVar[list[BindingType]] = [
+        Binding("up,k", "move(-1)"),
+        Binding("down,j", "move(1)"),
+        Binding("pageup,ctrl+b", "page(-1)"),
+        Binding("pagedown,ctrl+f,space", "page(1)"),
+        Binding("g,home", "first"),
+        Binding("G,end", "last"),
+    ]
+
+    lines_below = var(0)
+
+    def __init__(self, layout: Layout = lambda width: [], *, id: str) -> None:
+        super().__init__(id=id)
+        self._layout_for = layout
+        self._lines: list[Line] = []
+        self._in_view: list[Line] = []
+        self._top = 0
+
+    def show(self, layout: Layout) -> None:
+        self._layout_for = layout
+        self._top = 0
+        self.on_resize()
+
+    def on_resize(self) -> None:
+        if width := self.size.width:
+            self._lines = fold(self._layout_for(width), width)
+            self.action_move(0)
+
+    def on_mouse_scroll_up(self) -> None:
+        self.action_move(-2)
+
+    def on_mouse_scroll_down(self) -> None:
+        self.action_move(2)
+
+    def action_move(self, lines: int) -> None:
+        height = self.size.height
+        self._top = max(0, min(self._top + lines, len(self._lines) - height))
+        self.lines_below = max(0, len(self._lines) - self._top - height)
+        before, self._in_view = self._in_view, self._lines[self._top : self._top + height]
+        for y, (old, new) in enumerate(zip_longest(before, self._in_view)):
+            if (old or []) != (new or []):
+                self.refresh(Region(0, y, self.size.width, 1))
+
+    def action_page(self, pages: int) -> None:
+        self.action_move(pages * max(1, self.size.height - 1))
+
+    def action_first(self) -> None:
+        self.action_move(-len(self._lines))
+
+    def action_last(self) -> None:
+        self.action_move(len(self._lines))
+
+    def render_line(self, y: int) -> Strip:
+        return paint(self, self._in_view[y] if y < len(self._in_view) else [])
