@@ -21,7 +21,7 @@ test: lint
 	$(BIN)/pytest -m "not slow" -n $(WORKERS)
 
 test-full: .venv/installed-test-full lint
-	$(BIN)/pytest -n $(WORKERS)
+	$(BIN)/pytest -n $(WORKERS) --dist loadgroup
 
 lint: .venv/installed-test
 	$(BIN)/ruff check .

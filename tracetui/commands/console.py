@@ -29,6 +29,9 @@ def emit(text: str) -> bool:
     try:
         sys.stdout.write(text)
         sys.stdout.flush()
+    except KeyboardInterrupt:
+        _discard(sys.stdout)
+        raise
     except OSError as error:
         _discard(sys.stdout)
         if isinstance(error, BrokenPipeError):
@@ -49,6 +52,6 @@ def say(message: str) -> None:
 
 
 def _discard(stream: TextIO) -> None:
-    """Python flushes again at exit, and would turn a second failure into exit code 120."""
+    """Python flushes again at exit, where it would block, or fail and exit 120."""
     with suppress(OSError), open(os.devnull, "wb") as nowhere:
         os.dup2(nowhere.fileno(), stream.fileno())

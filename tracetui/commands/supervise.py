@@ -7,6 +7,7 @@ import subprocess
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from threading import Thread, get_ident
 from types import FrameType
 
 from .exits import CommandError
@@ -16,7 +17,6 @@ FORWARDED = frozenset(
 )
 KEYBOARD = frozenset({signal.SIGINT, signal.SIGQUIT})
 WATCHED = FORWARDED | {signal.SIGCHLD}
-POLL_SECONDS = 0.5  # only matters when a library's thread takes the SIGCHLD
 
 
 def supervise(command: Sequence[str], environment: Mapping[str, str]) -> int:
@@ -35,10 +35,11 @@ def supervise(command: Sequence[str], environment: Mapping[str, str]) -> int:
 
     try:
         child = relay.child = _start(command, environment, restore)
-        if sys.platform == "linux" and hasattr(signal, "sigtimedwait"):
-            while child.poll() is None:
-                info = signal.sigtimedwait(WATCHED, POLL_SECONDS)
-                if info is not None and info.si_signo in FORWARDED and info.si_pid != child.pid:
+        if sys.platform == "linux" and hasattr(signal, "sigwaitinfo"):
+            Thread(target=_wake_at_exit, args=(child, get_ident()), daemon=True).start()
+            while child.returncode is None:
+                info = signal.sigwaitinfo(WATCHED)
+                if info.si_signo in FORWARDED and info.si_pid != child.pid:
                     relay.forward(info.si_signo, from_terminal=info.si_code > 0)
         else:
             signal.pthread_sigmask(signal.SIG_UNBLOCK, WATCHED)
@@ -59,11 +60,17 @@ def _start(
         raise CommandError(f"cannot run {command[0]}: {error.strerror}") from None
 
 
+def _wake_at_exit(child: subprocess.Popen[bytes], thread: int) -> None:
+    """The kernel's own SIGCHLD may go to a thread that numpy started."""
+    child.wait()
+    signal.pthread_kill(thread, signal.SIGCHLD)
+
+
 class _Relay:
     child: subprocess.Popen[bytes] | None = None
 
     def on_signal(self, number: int, frame: FrameType | None) -> None:
-        """Without sigtimedwait the sender is unknown, and a key is the likely one."""
+        """Without sigwaitinfo the sender is unknown, and a key is the likely one."""
         if number in FORWARDED:
             self.forward(number, from_terminal=number in KEYBOARD and _in_foreground())
 
