@@ -1,0 +1,21 @@
+"""The hooks: one module for each thing that a training loop does."""
+
+from tracetui.store.records import Level
+
+from ..session import Session
+from .backward import BackwardCapture
+from .batches import BatchCapture
+from .modules import ModuleCapture
+from .ops import OpCapture
+from .updates import UpdateCapture
+
+
+def install(session: Session) -> None:
+    # A dispatch mode changes how some ops run, so there is none below kernel level.
+    ops = OpCapture(session) if session.options.level is Level.KERNEL else None
+    ModuleCapture(session).install()
+    BatchCapture(session, ops).install()
+    BackwardCapture(session, ops).install()
+    UpdateCapture(session).install()
+    if ops is not None:
+        ops.install()

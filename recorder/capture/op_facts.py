@@ -1,0 +1,100 @@
+"""What each ATen op reads and writes: its schema, corrected where the schema does not tell."""
+
+import functools
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from .. import private
+
+# Bookkeeping, and the detach calls that autograd makes only because a mode is active.
+_IGNORED_NAMESPACES = frozenset({"profiler", "prim"})
+_IGNORED = frozenset({"detach", "detach_", "record_stream", "is_pinned", "is_same_size"})
+
+# Their results are not ready when they return.
+_ASYNCHRONOUS_NAMESPACES = frozenset({"c10d", "_c10d_functional", "c10d_functional", "fsdp"})
+
+_ALLOCATORS = frozenset(
+    {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"}
+    | {"_efficientzerotensor", "resize_", "resize_as_", "_resize_output_"}
+)
+_UNDECLARED_VIEWS = frozenset({"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes"})
+
+# They overwrite `self` without reading it.
+_PURE_WRITERS = frozenset(
+    {"bernoulli_", "cauchy_", "exponential_", "geometric_", "log_normal_", "normal_", "random_"}
+    | {"uniform_", "copy_", "fill_", "zero_", "_foreach_copy_", "_foreach_zero_"}
+)
+
+_STATISTICS = frozenset({"running_mean", "running_var"})
+_UNDECLARED_WRITES = {
+    "native_batch_norm": _STATISTICS,
+    "cudnn_batch_norm": _STATISTICS,
+    "miopen_batch_norm": _STATISTICS,
+}
+
+# Outputs that hold workspace, padding or addresses beside what the backward pass needs.
+_SCRATCH_OUTPUTS = {
+    "_ctc_loss": {1},
+    "mkldnn_rnn_layer": {3},
+    "_embedding_bag": {1, 2, 3},
+    "_embedding_bag_forward_only": {1, 2, 3},
+    "_batch_norm_with_update": {3},
+    "cudnn_batch_norm": {3},
+    "_cudnn_rnn": {3, 4},
+    "_cudnn_init_dropout_state": {0},
+    "miopen_rnn": {3, 4},
+    "_scaled_dot_product_flash_attention": {2, 3, 6, 7, 8},
+    "_scaled_dot_product_efficient_attention": {1, 2, 3},
+    "_scaled_dot_product_cudnn_attention": {2, 3, 6, 7, 8},
+    "_flash_attention_forward": {2, 3, 4},
+    "_efficient_attention_forward": {1, 2, 3},
+}
+
+
+@dataclass(frozen=True)
+class OpFacts:
+    name: str
+    arguments: tuple[str, ...] = ()
+    unread: frozenset[str] = frozenset()  # arguments whose bits do not matter
+    written: frozenset[str] = frozenset()
+    scratch_outputs: frozenset[int] = frozenset()
+    is_view: bool = False
+    reads_nothing: bool = False  # neither its tensors nor its results may be read
+    is_random: bool = False
+
+
+@functools.lru_cache(maxsize=8192)
+def facts_about(op: Any) -> OpFacts | None:
+    """None for an op that is not recorded."""
+    schema = private.schema(op)
+    if schema is None:  # a higher-order op, such as flex_attention
+        return OpFacts(f"higher_order.{op.name()}")
+    namespace, _, name = schema.name.partition("::")
+    if namespace in _IGNORED_NAMESPACES or (namespace == "aten" and name in _IGNORED):
+        return None
+    full_name = f"{namespace}.{name}"
+    arguments = tuple(argument.name for argument in schema.arguments)
+    if namespace != "aten":
+        name = ""
+    if name == "lift_fresh":  # torch.tensor(...): the data enters here
+        return OpFacts(full_name, arguments, unread=frozenset(arguments))
+
+    written = [a for a in schema.arguments if a.alias_info is not None and a.alias_info.is_write]
+    unread = {argument.name for argument in written if argument.is_out}
+    if name in _PURE_WRITERS or name.endswith("_like") or name.startswith("new_"):
+        unread.add("self")
+    reshapes = torch.Tag.inplace_view in op.tags and name not in _ALLOCATORS
+    is_view = op.is_view or reshapes or name in _UNDECLARED_VIEWS
+    return OpFacts(
+        full_name,
+        arguments,
+        frozenset(unread),
+        frozenset(argument.name for argument in written)
+        | _UNDECLARED_WRITES.get(name, frozenset()),
+        frozenset(_SCRATCH_OUTPUTS.get(name, ())),
+        is_view,
+        is_view or name in _ALLOCATORS or namespace in _ASYNCHRONOUS_NAMESPACES,
+        torch.Tag.nondeterministic_seeded in op.tags,
+    )

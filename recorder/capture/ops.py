@@ -1,0 +1,232 @@
+"""ATen ops, through a dispatch mode that is on only while kernel level is wanted."""
+
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import torch
+
+from tracetui.store.records import Kind, Level, Phase
+
+from .. import context, private
+from ..calls import ThreadTimelines
+from ..entries import Entry, Reading
+from ..provenance import Owner
+from ..reading import describe, read_value
+from ..session import Session, guarded
+from ..sources import source_line
+from .mode_effects import SENSITIVE_COMPOSITES, SENSITIVE_NODES
+from .op_facts import OpFacts, facts_about
+from .patching import Function
+
+# Given the chance, these turn into ops on plain tensors, which the mode then sees.
+_SELF_UNWRAPPING = frozenset({"DTensor", "AsyncCollectiveTensor"})
+
+Named = list[tuple[str, Any]]
+Begun = tuple[Entry | None, OpFacts, Named]
+
+
+class _Mode(private.DispatchMode):  # type: ignore[misc]
+    supports_higher_order_operators = True
+
+    def __init__(self, capture: "OpCapture") -> None:
+        super().__init__()
+        self._capture = capture
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True  # otherwise torch.compile silently runs eagerly
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # that would import Dynamo; the frame is hidden below instead
+
+    def __torch_dispatch__(
+        self, op: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        if types and any(kind.__name__ in _SELF_UNWRAPPING for kind in types):
+            return NotImplemented
+        return self._capture.run(op, op, args, kwargs or {})
+
+    private.hide_from_dynamo(__torch_dispatch__.__code__, callees_too=True)
+
+
+class OpCapture:
+    def __init__(self, session: Session) -> None:
+        self.session = session
+        self.muted = False
+        self.graph: ThreadTimelines | None = None  # of the backward pass that is running
+        self._mode = _Mode(self)
+
+    def install(self) -> None:
+        session = self.session
+        session.undo.append(private.override_composite(SENSITIVE_COMPOSITES, self._outside_mode))
+        session.undo.append(partial(private.place_mode, self._mode, present=False))
+        session.follow_level = self._follow_level
+        self._follow_level()
+
+    def _follow_level(self) -> None:
+        observer = self.session.observer
+        wanted = self.session.steps.level is Level.KERNEL
+        private.place_mode(self._mode, present=wanted)
+        if observer.follows_ops and not wanted:
+            observer.writers.clear()
+        observer.follows_ops = wanted
+
+    def run(self, op: Any, function: Function, args: Any, kwargs: dict[str, Any]) -> Any:
+        begun = self._before(op, args, kwargs)
+        result = function(*args, **kwargs)
+        if begun is not None:
+            self._after(begun, result)
+        return result
+
+    def _outside_mode(self, op: Any, original: Function) -> Function:
+        def composite(*args: Any, **kwargs: Any) -> Any:
+            if self._mode not in private.mode_stack():
+                return original(*args, **kwargs)
+            private.place_mode(self._mode, present=False)
+            try:
+                return self.run(op, original, args, kwargs)
+            finally:
+                private.place_mode(self._mode, present=not self.session.closed)
+
+        private.hide_from_dynamo(composite.__code__, callees_too=True)
+        return composite
+
+    def run_outside_mode(self, node: Any) -> list[Any]:
+        """Hook a backward node so that its formula sees no mode. Returns the hooks' handles."""
+        facts = OpFacts(SENSITIVE_NODES[type(node).__name__])
+        begun: list[Begun | None] = []
+
+        def before(gradients: Any) -> None:
+            if self._mode in private.mode_stack():
+                private.place_mode(self._mode, present=False)
+                begun.append(self._before_node(facts, gradients))
+
+        def after(results: Any, _: Any) -> None:
+            if begun:
+                if (found := begun.pop()) is not None:
+                    self._after(found, results)
+                private.place_mode(self._mode, present=not self.session.closed)
+
+        return [node.register_prehook(before), node.register_hook(after)]
+
+    @guarded
+    def _before_node(self, facts: OpFacts, gradients: Any) -> Begun:
+        return self._begin(facts, [("grad", list(gradients))])
+
+    @guarded
+    def _before(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Begun | None:
+        facts = facts_about(op)
+        if facts is None or self.muted or not self.session.is_mine() or private.is_faking():
+            return None
+        names = facts.arguments or [f"input {at}" for at in range(len(args))]
+        return self._begin(facts, [*zip(names, args, strict=False), *kwargs.items()])
+
+    def _begin(self, facts: OpFacts, arguments: Named) -> Begun:
+        session = self.session
+        entry = self._locate(facts.name, arguments)
+        if not session.wants(entry.module, Level.KERNEL):
+            return None, facts, arguments
+        writers = session.observer.writers
+        generators = None
+        for argument, value in arguments:
+            if isinstance(value, torch.Generator):
+                generators = [value]
+            elif _holds_tensors(value):
+                for name, tensor in _tensors(argument, value):
+                    if argument in facts.unread:
+                        entry.inputs.append(describe(name, tensor))
+                    elif facts.reads_nothing or writers.is_scratch(tensor):
+                        entry.inputs.append(describe(name, tensor))
+                        entry.inputs[-1].writer = writers.last(tensor)
+                    else:
+                        entry.inputs += session.observer.tensor(name, tensor)
+            elif isinstance(value, list | tuple) and value and isinstance(value[0], float):
+                entry.inputs += [read_value(f"{argument}[{at}]", v) for at, v in enumerate(value)]
+            elif value is not None:
+                entry.inputs.append(read_value(argument, value))
+        if facts.is_random:
+            generators = generators or context.default_generators()
+            entry.inputs.append(context.generator_state("rng", generators))
+        return entry, facts, arguments
+
+    def _locate(self, name: str, arguments: Named) -> Entry:
+        session = self.session
+        entry = Entry(Kind.OP, session.phase, Level.KERNEL, name)
+        call = session.call
+        entry.nested = call is not None or session.backward_depth > 0
+        node = private.current_node() if self.graph is not None and call is None else None
+        if node is not None and self.graph is not None:
+            call, entry.source = self.graph.calls.at(node), self.graph.sources.at(node)
+        entry.source = entry.source or source_line()
+        # Autograd has just made this op's node, if it needs one.
+        newest = private.next_sequence_number() - 1
+        sources = session.timelines.here().sources
+        if not sources.has(newest):
+            sources.note(newest, entry.source)
+        if call is not None:
+            entry.model, entry.module = call.model, call.module
+        elif node is not None and hasattr(node, "variable"):
+            entry.model, entry.module = session.graph_owners.get(id(node.variable), (None,) * 3)[:2]
+        elif session.in_update and session.phase is Phase.OPTIMIZER:
+            entry.model, entry.module = self._owner(arguments) or (None, None)
+        return entry
+
+    def _owner(self, arguments: Named) -> Owner | None:
+        """The one module whose parameter, gradient or state an optimizer op works on."""
+        writers = self.session.observer.writers
+        owners = {writers.owner(t) for name, value in arguments for _, t in _tensors(name, value)}
+        owners.discard(None)
+        return owners.pop() if len(owners) == 1 else None
+
+    @guarded
+    def _after(self, begun: Begun, result: Any) -> None:
+        entry, facts, arguments = begun
+        session = self.session
+        writers = session.observer.writers
+        results = result if isinstance(result, tuple) else (result,)
+        outputs = [
+            (name, tensor, at in facts.scratch_outputs)
+            for at, value in enumerate(results)
+            for name, tensor in _tensors(f"output {at}", value)
+        ]
+        for argument, value in arguments if facts.written else ():
+            if argument in facts.written and not any(value is each for each in results):
+                outputs += [(name, tensor, False) for name, tensor in _tensors(argument, value)]
+
+        if entry is None:
+            for _, tensor, scratch in () if facts.is_view else outputs:
+                writers.wrote(tensor, None, scratch=scratch)
+            return
+        for name, tensor, scratch in outputs:
+            readings: list[Reading]
+            if facts.reads_nothing or scratch:
+                readings = [describe(name, tensor)]
+            else:
+                readings = session.observer.untraced(name, tensor)
+            entry.outputs += readings
+            if facts.is_view and readings:
+                writers.viewed(tensor, readings[0])
+            elif readings:
+                writers.wrote(tensor, readings[0], scratch=scratch)
+                if session.in_update and entry.module is not None:
+                    writers.assign(tensor, (entry.model, entry.module))
+        if isinstance(result, int | float | complex):
+            entry.outputs.append(read_value("output 0", result))
+        session.add(entry)
+
+
+def _holds_tensors(value: object) -> bool:
+    if isinstance(value, list | tuple):
+        return any(isinstance(each, torch.Tensor) for each in value)
+    return isinstance(value, torch.Tensor)
+
+
+def _tensors(name: str, value: object) -> Iterator[tuple[str, torch.Tensor]]:
+    if isinstance(value, torch.Tensor):
+        yield name, value
+    elif isinstance(value, list | tuple):
+        for at, each in enumerate(value):
+            if isinstance(each, torch.Tensor):
+                yield f"{name}[{at}]", each

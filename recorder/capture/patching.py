@@ -1,0 +1,24 @@
+"""Replace an attribute for as long as a session lasts."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from .. import private
+from ..session import Session
+
+Function = Callable[..., Any]
+
+
+def patch(session: Session, owner: object, name: str, wrap: Callable[[Function], Function]) -> None:
+    original = getattr(owner, name)
+    wrapper = functools.wraps(original)(wrap(original))
+    private.hide_from_dynamo(wrapper.__code__, callees_too=False)  # type: ignore[attr-defined]
+    setattr(owner, name, wrapper)
+
+    def undo() -> None:
+        # If someone has wrapped ours since, it stays, and passes calls through.
+        if getattr(owner, name) is wrapper:
+            setattr(owner, name, original)
+
+    session.undo.append(undo)

@@ -1,0 +1,3 @@
+def digest(
+    address: int, item_size: int, shape: tuple[int, ...], strides: tuple[int, ...], /
+) -> int: ...

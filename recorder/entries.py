@@ -1,0 +1,74 @@
+"""Records while their step is still open: mutable, and linked by reference."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING
+
+from tracetui.store.records import Kind, Level, Phase, Role
+
+if TYPE_CHECKING:
+    import torch
+
+
+@dataclass(slots=True, eq=False)
+class Reading:
+    """A slot and its digest."""
+
+    name: str
+    role: Role
+    dtype: str
+    shape: tuple[int, ...] = ()
+    device: str = ""
+    strides: tuple[int, ...] = ()
+    text: str = ""
+    digest: int | torch.Tensor = 0  # a tensor while it is still on the device
+    writer: Reading | None = None
+    seen: Reading | None = None
+    entry: Entry | None = None  # None once written or dropped
+
+    def seen_again(self, name: str) -> Reading:
+        """The same bits at the next boundary, without reading them twice."""
+        return replace(self, name=name, seen=self, entry=None)
+
+
+@dataclass(slots=True, eq=False)
+class Entry:
+    kind: Kind
+    phase: Phase
+    level: Level
+    name: str
+    model: str | None = None
+    module: str | None = None
+    caller: str | None = None
+    source: str | None = None
+    nested: bool = False
+    inputs: list[Reading] = field(default_factory=list)
+    outputs: list[Reading] = field(default_factory=list)
+    before_start: bool = False  # an op that ran before the first batch or forward
+
+    def readings(self) -> list[Reading]:
+        return self.inputs + self.outputs
+
+    def writers(self) -> list[Entry]:
+        """The ops of the open step whose results this one uses."""
+        links = (reading.writer for reading in self.readings())
+        return [link.entry for link in links if link is not None and link.entry is not None]
+
+    def release(self) -> None:
+        """Cut the links, or each step would keep every step before it alive."""
+        for reading in self.readings():
+            reading.entry = reading.writer = reading.seen = None
+
+
+def ancestry(entries: Iterable[Entry]) -> set[Entry]:
+    """These entries and every op that feeds them."""
+    found = set(entries)
+    pending = list(found)
+    while pending:
+        for writer in pending.pop().writers():
+            if writer not in found:
+                found.add(writer)
+                pending.append(writer)
+    return found

@@ -1,0 +1,132 @@
+"""The entries of the open step, and how they are shared out when the next step begins."""
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from tracetui.store.records import Kind, Level, Phase, Record, Slot
+
+from . import private
+from .digest.device import fetch
+from .entries import Entry, Reading, ancestry
+
+
+class Journal:
+    def __init__(self) -> None:
+        self.entries: list[Entry] = []
+
+    def add(self, entry: Entry) -> None:
+        for reading in entry.inputs:
+            reading.entry = entry
+        for reading in entry.outputs:
+            reading.entry = entry
+        self.entries.append(entry)
+
+    def take(self, count: int) -> list[Entry]:
+        taken, self.entries = self.entries[:count], self.entries[count:]
+        return taken
+
+    def split_tail(self, start: int) -> int:
+        """Order what followed the update: the old step's part first. Returns where that ends.
+
+        The old step keeps its state and marks, the ops that wrote them, and ops that only look
+        at its results. The other ops prepare the next step's data.
+        """
+        tail = self.entries[start:]
+        kept = ancestry(entry for entry in tail if entry.kind is not Kind.OP)
+        old: list[Entry] = []
+        new: list[Entry] = []
+        for entry in tail:
+            if entry in kept or _follows_training(entry):
+                old.append(entry)
+            else:
+                entry.phase, entry.model, entry.module = Phase.DATA, None, None
+                new.append(entry)
+        self.entries[start:] = old + new
+        return start + len(old)
+
+    def relabel_data(self, arrival: Entry) -> None:
+        """The loose ops before a batch or an outermost call are `data` if they lead up to it."""
+        loose: list[Entry] = []
+        for entry in reversed(self.entries):
+            if entry.nested or entry.kind not in (Kind.OP, Kind.MARK):
+                break
+            if entry.kind is Kind.OP and entry.phase is not Phase.DATA:
+                loose.append(entry)
+        if not loose:
+            return
+        feeding = ancestry([arrival])
+        for entry in reversed(loose):
+            leads_up = entry in feeding or entry.phase is Phase.OPTIMIZER
+            if leads_up and not _follows_training(entry):
+                entry.phase = Phase.DATA
+
+    def relabel_forward(self) -> None:
+        """With no module call before a backward pass, the loose ops were the forward pass."""
+        for entry in reversed(self.entries):
+            if entry.kind is Kind.OP and not entry.nested:
+                entry.phase = Phase.FORWARD
+            elif entry.kind not in (Kind.MARK, Kind.CONTEXT):
+                break
+
+
+def _follows_training(entry: Entry) -> bool:
+    return any(writer.phase is not Phase.DATA for writer in entry.writers())
+
+
+def freeze(entries: list[Entry], level: Level) -> tuple[tuple[Record, ...], NDArray[np.uint64]]:
+    """Turn entries into records of at most this level, and release them."""
+    within = [entry for entry in entries if entry.level <= level]
+    live = ancestry(entry for entry in within if entry.kind is not Kind.OP)
+    kept = [entry for entry in within if not entry.before_start or entry in live]
+    # A model's starting state is read when it first runs, which may be in mid-step.
+    kept.sort(key=lambda entry: entry.phase is not Phase.INIT)
+
+    positions: dict[Reading | None, int] = {}
+    digests: list[int | torch.Tensor] = []
+
+    def slot(reading: Reading) -> Slot:
+        position = len(digests)
+        writer = position - positions.get(reading.writer, position)
+        seen = position - positions.get(reading.seen, position)
+        positions[reading] = position
+        digests.append(reading.digest)
+        return Slot(
+            reading.name,
+            reading.role,
+            reading.dtype,
+            reading.shape,
+            reading.device,
+            reading.strides,
+            reading.text,
+            writer,
+            seen,
+        )
+
+    records = tuple(
+        Record(
+            entry.kind,
+            entry.phase,
+            entry.level,
+            entry.name,
+            entry.model,
+            entry.module,
+            entry.caller,
+            entry.source,
+            entry.nested,
+            entry in live,
+            tuple(map(slot, entry.inputs)),
+            tuple(map(slot, entry.outputs)),
+        )
+        for entry in kept
+    )
+    for entry in entries:
+        entry.release()
+    return records, np.array(on_host(digests), dtype=np.uint64)
+
+
+def on_host(digests: list[int | torch.Tensor]) -> list[int]:
+    pending = [each for each in digests if not isinstance(each, int)]
+    with private.unobserved():
+        fetched = iter(fetch(pending))
+    return [each if isinstance(each, int) else next(fetched) for each in digests]

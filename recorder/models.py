@@ -1,0 +1,163 @@
+"""Find the model that a module belongs to, and the module's name in it."""
+
+import gc
+import weakref
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from torch import nn
+
+from . import private
+
+MOST_SCANS = 16
+
+
+class Place(NamedTuple):
+    model: "Model"
+    name: str
+    is_wrapper: bool  # it shares its name with the module that it wraps
+
+
+@dataclass(eq=False)
+class Model:
+    root: "weakref.ref[nn.Module]"
+    name: str
+    started: bool = False  # its starting state is recorded
+
+
+def wrapped_by(module: nn.Module) -> nn.Module | None:
+    """The module inside DDP, torch.compile, a checkpoint wrapper or the like."""
+    children = private.children(module)
+    if len(children) != 1:
+        return None
+    ((attribute, child),) = children.items()
+    if attribute in private.WRAPPED_ATTRIBUTES:
+        return child  # type: ignore[no-any-return]
+    is_shell = not private.own_parameters(module) and not private.own_buffers(module)
+    is_container = isinstance(module, nn.Sequential | nn.ModuleDict)
+    return child if attribute == "module" and is_shell and not is_container else None
+
+
+def named_modules(root: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+    """Like `root.named_modules()`, without the prefixes that wrappers add."""
+    seen: set[int] = set()
+    pending: list[tuple[str, nn.Module]] = [("", root)]
+    while pending:
+        name, module = pending.pop()
+        if id(module) in seen:
+            continue
+        seen.add(id(module))
+        yield name, module
+        inner = wrapped_by(module)
+        if inner is not None:
+            pending.append((name, inner))
+            continue
+        for attribute, child in reversed(list(private.children(module).items())):
+            if child is not None:
+                pending.append((f"{name}.{attribute}" if name else attribute, child))
+
+
+def has_state(root: nn.Module) -> bool:
+    return any(
+        tensor is not None
+        for _, module in named_modules(root)
+        for tensors in (private.own_parameters(module), private.own_buffers(module))
+        for tensor in tensors.values()
+    )
+
+
+def _unwrapped(module: nn.Module) -> nn.Module:
+    while (inner := wrapped_by(module)) is not None:
+        module = inner
+    return module
+
+
+class Models:
+    """Holds modules weakly and by identity: some define `__eq__`, and none may be kept alive."""
+
+    def __init__(self) -> None:
+        self.known: list[Model] = []
+        self._places: dict[int, tuple[weakref.ref[nn.Module], Place]] = {}
+        self._roots: list[weakref.ref[nn.Module]] = []  # of every module tree in the process
+        self._scans = 0
+
+    def get(self, module: nn.Module) -> Place | None:
+        found = self._places.get(id(module))
+        return found[1] if found is not None and found[0]() is module else None
+
+    def find(self, module: nn.Module) -> Place | None:
+        """Place a module that has state, or that is part of a model which has."""
+        core = _unwrapped(module)
+        if self.get(core) is None:
+            for model in self.known:
+                self._index(model)
+        if self.get(core) is None:
+            # A script may call only the parts of its model, so look for the whole.
+            root = self._root_of(core)
+            if root is None and self._scans < MOST_SCANS and (has_state(core) or not self._scans):
+                self._scan()
+                root = self._root_of(core)
+            root = core if root is None else root
+            if not has_state(root):
+                return None
+            self.add(root)
+        place = self.get(core)
+        if place is not None and module is not core:
+            place = self._remember(module, Place(place.model, place.name, is_wrapper=True))
+        return place
+
+    def add(self, root: nn.Module, name: str | None = None) -> Model:
+        root = _unwrapped(root)
+        self.known = [model for model in self.known if model.root() is not None]
+        for model in self.known:
+            if model.root() is root:
+                return model
+        taken = {model.name for model in self.known}
+        stem = name or type(root).__name__
+        candidates = (stem if count == 1 else f"{stem}#{count}" for count in range(1, 2**31))
+        model = Model(weakref.ref(root), next(each for each in candidates if each not in taken))
+        self.known.append(model)
+        self._index(model)
+        return model
+
+    def strangers(self) -> list[nn.Module]:
+        """The models that were alive at the last scan and have not run."""
+        if not self._scans:
+            self._scan()
+        roots = (reference() for reference in self._roots)
+        return [root for root in roots if root is not None and self.get(root) is None]
+
+    def _index(self, model: Model) -> None:
+        root = model.root()
+        if root is not None:
+            for name, module in named_modules(root):
+                if self.get(module) is None:
+                    self._remember(module, Place(model, name, wrapped_by(module) is not None))
+
+    def _remember(self, module: nn.Module, place: Place) -> Place:
+        key, forget = id(module), self._places.pop
+        self._places[key] = weakref.ref(module, lambda _: forget(key, None)), place
+        return place
+
+    def _root_of(self, module: nn.Module) -> nn.Module | None:
+        """The largest tree that holds the module."""
+        best: tuple[int, str] = (0, "")
+        found = None
+        for reference in self._roots:
+            root = reference()
+            members = [] if root is None else [each for _, each in named_modules(root)]
+            rank = (len(members), type(root).__name__)
+            if rank > best and any(each is module for each in members):
+                best, found = rank, root
+        return found
+
+    def _scan(self) -> None:
+        self._scans += 1
+        # type(), because isinstance() runs the `__class__` property of lazy proxies.
+        objects = gc.get_objects()
+        kinds = {kind for kind in set(map(type, objects)) if issubclass(kind, nn.Module)}
+        modules = [each for each in objects if type(each) in kinds and "_modules" in vars(each)]
+        inside = {id(child) for module in modules for child in private.children(module).values()}
+        roots = {id(core): core for m in modules if id(m) not in inside for core in [_unwrapped(m)]}
+        self._roots = [weakref.ref(root) for root in roots.values()]

@@ -1,0 +1,188 @@
+"""Every private PyTorch name that the recorder uses. tests/recorder/test_private.py pins them."""
+
+import contextlib
+import sys
+from collections.abc import Callable, Iterator
+from types import CodeType
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.data.dataloader import _BaseDataLoaderIter
+
+_C: Any = torch._C
+_autograd: Any = torch.autograd
+
+DispatchMode: Any = TorchDispatchMode
+LoaderIterator: Any = _BaseDataLoaderIter
+ENGINE_ENTRY = "_engine_run_backward"  # in torch.autograd; both backward() and grad() call it
+WRAPPED_ATTRIBUTES = frozenset(
+    {"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"},
+)
+
+next_sequence_number: Callable[[], int] = _C._autograd._get_sequence_nr
+current_node: Callable[[], Any] = _C._current_autograd_node
+
+
+def sequence_number(node: Any) -> int:
+    return int(node._sequence_nr())
+
+
+def in_backward() -> bool:
+    return bool(_C._current_graph_task_id() != -1)
+
+
+def is_faking() -> bool:
+    return _C._get_dispatch_mode(_C._TorchDispatchModeKey.FAKE) is not None
+
+
+def is_tracing() -> bool:
+    """Whether modules are running on stand-ins: fake tensors, proxies, or vmap's wrappers."""
+    fx = sys.modules.get("torch.fx._symbolic_trace")
+    return bool(
+        is_faking()
+        or _C._get_tracing_state()
+        or _C._functorch.peek_interpreter_stack() is not None
+        or getattr(fx, "_is_fx_tracing_flag", False)
+    )
+
+
+@contextlib.contextmanager
+def unobserved() -> Iterator[None]:
+    """Run our own ops where no mode, subclass or autograd graph sees them."""
+    with _C._DisableTorchDispatch(), _C.DisableTorchFunction(), torch.no_grad():
+        yield
+
+
+def hide_from_dynamo(code: CodeType, *, callees_too: bool) -> None:
+    """Keep Dynamo from compiling this frame, without importing Dynamo or breaking a graph."""
+    frames = _C._dynamo.eval_frame
+    if hasattr(frames, "set_code_exec_strategy"):
+        action = frames._FrameAction
+        callees = action.SKIP if callees_too else action.DEFAULT
+        frames.set_code_exec_strategy(code, frames._FrameExecStrategy(action.SKIP, callees))
+    else:
+        frames.skip_code(code)
+
+
+def mode_stack() -> list[Any]:
+    return [_C._get_dispatch_stack_at(at) for at in range(_C._len_torch_dispatch_stack())]
+
+
+def place_mode(mode: Any, *, present: bool) -> None:
+    """Put the mode under this thread's other modes, or take it out, leaving those in order."""
+    stack = mode_stack()
+    # A guard such as inference_mode restores the dispatch keys without restoring the stack.
+    keyed = _C._dispatch_tls_is_dispatch_key_included(_C.DispatchKey.Python)
+    if (mode in stack) == present and keyed == bool(stack):
+        return
+    for _ in stack:
+        _C._pop_torch_dispatch_stack(None)
+    others = [each for each in stack if each is not mode]
+    for each in [mode, *others] if present else others:
+        _C._push_on_torch_dispatch_stack(each)
+    if not present and not others:
+        _C._dispatch_tls_set_dispatch_key_included(_C.DispatchKey.Python, False)
+        _C._dispatch_tls_set_dispatch_key_included(_C.DispatchKey.PythonTLSSnapshot, False)
+
+
+def schema(op: Any) -> Any:
+    return getattr(op, "_schema", None)
+
+
+def override_composite(
+    names: tuple[str, ...], wrap: Callable[[Any, Callable[..., Any]], Callable[..., Any]]
+) -> Callable[[], None]:
+    """Wrap ATen ops that decompose before any mode sees them. Returns the undo."""
+    library: Any = torch.library.Library("aten", "IMPL")  # type: ignore[no-untyped-call]
+    composite = _C.DispatchKey.CompositeImplicitAutograd
+    for name in names:
+        packet, _, overload = name.partition(".")
+        op = getattr(getattr(torch.ops.aten, packet, None), overload or "default", None)
+        if op is None or not _C._dispatch_has_kernel_for_dispatch_key(op.name(), composite):
+            continue
+
+        def original(*args: Any, _op: Any = op, **kwargs: Any) -> Any:
+            return _op._op_dk(composite, *args, **kwargs)
+
+        hide_from_dynamo(original.__code__, callees_too=True)
+        for key in ("AutogradCPU", "AutogradCUDA"):
+            if not _C._dispatch_has_kernel_for_dispatch_key(op.name(), key):
+                library.impl(name, wrap(op, original), key)
+    undo: Callable[[], None] = library._destroy
+    return undo
+
+
+def version(tensor: torch.Tensor) -> int:
+    return -1 if tensor.is_inference() else int(tensor._version)
+
+
+def own_parameters(module: torch.nn.Module) -> dict[str, Any]:
+    return module._parameters
+
+
+def own_buffers(module: torch.nn.Module) -> dict[str, Any]:
+    return module._buffers
+
+
+def children(module: torch.nn.Module) -> dict[str, Any]:
+    # A module whose __init__ is still running, or failed, has no such attribute yet.
+    found: dict[str, Any] = getattr(module, "_modules", {})
+    return found
+
+
+def unsaved_buffers(module: torch.nn.Module) -> set[str]:
+    return getattr(module, "_non_persistent_buffers_set", set())
+
+
+def loader_has_workers(iterator: Any) -> bool:
+    return bool(getattr(iterator, "_num_workers", 0))
+
+
+def scaler_state(scaler: Any) -> tuple[object, object]:
+    """The scale and its growth count as tensors, though the scaler makes them on first use."""
+    if scaler._scale is not None:
+        return scaler._scale, scaler._growth_tracker
+    with unobserved():
+        scale = torch.tensor(scaler._init_scale, dtype=torch.float32, device="cpu")
+        return scale, torch.tensor(scaler._init_growth_tracker, dtype=torch.int32, device="cpu")
+
+
+def coo_parts(tensor: torch.Tensor) -> dict[str, torch.Tensor]:
+    return {"indices": tensor._indices(), "values": tensor._values()}
+
+
+def is_pending_collective(tensor: torch.Tensor) -> bool:
+    return type(tensor).__name__ == "AsyncCollectiveTensor" and not getattr(tensor, "completed", 0)
+
+
+def is_fake(tensor: torch.Tensor) -> bool:
+    return isinstance(tensor, torch._subclasses.FakeTensor)
+
+
+def inner_tensors(tensor: Any) -> dict[str, Any] | None:
+    """What a wrapper subclass such as DTensor holds; None for any other tensor."""
+    if not hasattr(tensor, "__tensor_flatten__"):
+        return None
+    return {name: getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]}
+
+
+def has_python_dispatch(tensor: torch.Tensor) -> bool:
+    return bool(_C._dispatch_keys(tensor).has(_C.DispatchKey.Python))
+
+
+def is_transformed(tensor: torch.Tensor) -> bool:
+    functorch = _C._functorch
+    return bool(
+        functorch.is_functorch_wrapped_tensor(tensor) or functorch.is_legacy_batchedtensor(tensor)
+    )
+
+
+def loader_is_spent(iterator: Any) -> bool:
+    """Whether the next fetch should end the epoch. A dataset without a length cannot say."""
+    sampler = getattr(iterator, "_index_sampler", None)
+    batches = getattr(sampler, "sampler", sampler)
+    if type(sampler).__module__.startswith("torch.") and hasattr(batches, "__len__"):
+        with contextlib.suppress(Exception):
+            return bool(iterator._num_yielded >= len(sampler))  # type: ignore[arg-type]
+    return False

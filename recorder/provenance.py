@@ -1,0 +1,108 @@
+"""Remember who last wrote each tensor, so that a difference can be followed to its origin."""
+
+import weakref
+from dataclasses import dataclass, field
+
+import torch
+
+from . import private
+from .entries import Reading
+from .reading import is_dense
+
+MOST_VIEWS = 256
+
+Owner = tuple[str | None, str | None]  # model, module
+Geometry = tuple[int, tuple[int, ...], tuple[int, ...]]
+
+
+@dataclass(slots=True)
+class _Memory:
+    storage: "weakref.ref[torch.UntypedStorage]"
+    writer: Reading | None = None
+    views: dict[Geometry, Reading] = field(default_factory=dict)  # made since the last write
+    is_scratch: bool = False
+    owner: Owner | None = None
+
+
+def _geometry(tensor: torch.Tensor) -> Geometry:
+    return int(tensor.storage_offset()), tensor.shape, tensor.stride()
+
+
+class Writers:
+    """The last op on each storage. Only weak references are held."""
+
+    def __init__(self) -> None:
+        self._memories: dict[int, _Memory] = {}
+
+    def _memory(self, tensor: torch.Tensor) -> _Memory | None:
+        if not is_dense(tensor):
+            return None
+        storage = tensor.untyped_storage()
+        key = id(storage)
+        memory = self._memories.get(key)
+        if memory is None:
+            forget = self._memories.pop
+            memory = _Memory(weakref.ref(storage, lambda _: forget(key, None)))
+            self._memories[key] = memory
+        return memory
+
+    def last(self, tensor: torch.Tensor) -> Reading | None:
+        memory = self._memory(tensor)
+        if memory is None:
+            return None
+        return (memory.views and memory.views.get(_geometry(tensor))) or memory.writer
+
+    def wrote(
+        self, tensor: torch.Tensor, reading: Reading | None, *, scratch: bool = False
+    ) -> None:
+        memory = self._memory(tensor)
+        if memory is None:
+            return
+        if reading is not None and tensor.nbytes < tensor.untyped_storage().nbytes():
+            reading.writer = memory.writer  # the rest of the storage is still that op's
+        memory.writer = reading
+        memory.is_scratch = scratch
+        memory.views.clear()
+
+    def viewed(self, tensor: torch.Tensor, reading: Reading) -> None:
+        memory = self._memory(tensor)
+        if memory is not None:
+            if len(memory.views) >= MOST_VIEWS:
+                memory.views.clear()
+            memory.views[_geometry(tensor)] = reading
+
+    def is_scratch(self, tensor: torch.Tensor) -> bool:
+        memory = self._memory(tensor)
+        return memory is not None and memory.is_scratch
+
+    def owner(self, tensor: torch.Tensor) -> Owner | None:
+        memory = self._memory(tensor)
+        return None if memory is None else memory.owner
+
+    def assign(self, tensor: torch.Tensor, owner: Owner) -> None:
+        memory = self._memory(tensor)
+        if memory is not None:
+            memory.owner = owner
+
+    def clear(self) -> None:
+        self._memories.clear()
+
+
+class Sightings:
+    """The last module boundary that each tensor crossed, while no op has changed it since."""
+
+    def __init__(self) -> None:
+        self._seen: dict[int, tuple[weakref.ref[torch.Tensor], int, Reading]] = {}
+
+    def link(self, tensor: torch.Tensor, reading: Reading) -> None:
+        # A weak reference to a parameter would make torch.utils.swap_tensors refuse it.
+        if type(tensor) is not torch.Tensor:
+            return
+        version = private.version(tensor)
+        earlier = self._seen.get(id(tensor))
+        if earlier is not None and earlier[0]() is tensor and earlier[1] == version:
+            reading.seen = earlier[2]
+        self._seen[id(tensor)] = weakref.ref(tensor), version, reading
+
+    def clear(self) -> None:
+        self._seen.clear()

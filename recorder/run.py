@@ -1,0 +1,87 @@
+"""`recorder.record(...)` and the object it returns."""
+
+from __future__ import annotations
+
+import os
+import uuid
+from collections.abc import Iterable
+from types import TracebackType
+from typing import TYPE_CHECKING
+
+from .messages import warn
+from .options import Options, Steps, checked_options
+
+if TYPE_CHECKING:
+    from .session import Session
+
+
+class Run:
+    """A recording, active inside its `with` block."""
+
+    def __init__(self, options: Options, model: object, optimizer: object) -> None:
+        self._options = options
+        self._subjects = (model, optimizer)
+        self._session: Session | None = None
+
+    def __enter__(self) -> Run:
+        from . import lifecycle
+
+        (model, optimizer), self._subjects = self._subjects, (None, None)
+        self._session = lifecycle.start(self._options, model, optimizer)
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        from . import lifecycle
+
+        session, self._session = self._session, None
+        if session is not None and session.options is self._options:
+            lifecycle.finish(session, error)
+
+    def mark(self, name: str, value: object) -> None:
+        """Record a tensor, a module's state, a Python value, or a container of them."""
+        if self._session is None:
+            warn(f"mark {name!r} is outside the `with` block and is not recorded")
+        else:
+            self._session.mark(name, value)
+
+    def step(self) -> None:
+        """End a step by hand. From the first call on, optimizers no longer end steps."""
+        if self._session is not None:
+            self._session.end_step_by_hand()
+
+
+def record(
+    path: str | os.PathLike[str],
+    model: object = None,
+    optimizer: object = None,
+    *,
+    level: str = "layer",
+    steps: Steps = None,
+    only: str | Iterable[str] | None = None,
+    first_step: int | None = None,
+    max_steps: int | None = None,
+    force: bool = False,
+) -> Run:
+    """Record the training inside the `with` block to `path`.
+
+    `model` and `optimizer` are found as they run; pass them (alone, in a list, or in a dict of
+    names) to name them, or to cover one that never runs. Bad arguments and an existing trace
+    raise before the block starts. After that the recorder never raises, except for the
+    `SystemExit(0)` that ends the run at `max_steps`.
+    """
+    options = checked_options(
+        path,
+        level=level,
+        steps=steps,
+        only=only,
+        first_step=first_step,
+        max_steps=max_steps,
+        force=force,
+        run_id=uuid.uuid4().hex,
+    )
+    return Run(options, model, optimizer)

@@ -1,0 +1,219 @@
+"""One recording: the state that every hook shares, and the guard that keeps hooks harmless."""
+
+import functools
+import sys
+import threading
+from collections.abc import Callable
+from types import FrameType
+from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar
+
+import torch
+
+from tracetui.store.errors import TraceError
+from tracetui.store.metadata import CaveatKind, Ending, EndKind
+from tracetui.store.records import Kind, Level, Phase
+from tracetui.store.window import name_matches
+
+from . import private
+from .calls import Call, Timelines
+from .entries import Entry
+from .messages import warn
+from .models import Model, Models
+from .observer import Observer
+from .options import Options
+from .sink import Sink
+from .sources import source_line
+from .state import State
+from .steps import RunLimitReached, Steps
+
+
+class _InSession(Protocol):
+    @property
+    def session(self) -> "Session": ...
+
+
+P = ParamSpec("P")
+R = TypeVar("R")
+S = TypeVar("S", bound=_InSession)
+
+
+def guarded(hook: Callable[Concatenate[S, P], R]) -> Callable[Concatenate[S, P], R | None]:
+    """A hook's failure stops the recording and never reaches the training code."""
+
+    @functools.wraps(hook)
+    def run_hook(owner: S, /, *args: P.args, **kwargs: P.kwargs) -> R | None:
+        if torch.compiler.is_compiling():
+            return None
+        session = owner.session
+        if session.closed:
+            return None
+        try:
+            return hook(owner, *args, **kwargs)
+        except RunLimitReached:
+            session.close(Ending(EndKind.MAX_STEPS))
+            raise SystemExit(0) from None
+        except Exception as error:
+            session.fail(error)
+            return None
+
+    private.hide_from_dynamo(run_hook.__code__, callees_too=True)
+    return run_hook
+
+
+class Session:
+    def __init__(self, options: Options, sink: Sink) -> None:
+        self.options = options
+        self.sink = sink
+        self.closed = False
+        self.observer = Observer(lambda text: sink.caveat(CaveatKind.UNREAD, text))
+        self.models = Models()
+        self.state = State(self.models, self.observer)
+        self.steps = Steps(options, sink, self.state)
+        self.timelines = Timelines()
+        self.thread = threading.get_ident()
+        self.phase = Phase.DATA
+        self.call: Call | None = None  # the innermost module that is running
+        self.backward_depth = 0
+        self.has_trained = False
+        self.graph_owners: dict[int, tuple[str, str, str]] = {}  # as of the last backward pass
+        self.update_frame: FrameType | None = None  # of the optimizer.step() that is running
+        self.in_loader = False
+        self.undo: list[Callable[[], object]] = []
+        self.follow_level: Callable[[], None] = lambda: None  # turns op capture on and off
+        self._introduced: list[Any] = []
+        self._wanted: dict[str | None, bool] = {}
+
+    @property
+    def session(self) -> "Session":
+        return self
+
+    @property
+    def in_update(self) -> bool:
+        return self.update_frame is not None
+
+    def forget_failed_update(self) -> None:
+        """A step() that raised fires no post hook, but its frame has left the stack."""
+        frame: FrameType | None = sys._getframe()
+        while self.update_frame is not None and frame is not None:
+            if frame is self.update_frame:
+                return
+            frame = frame.f_back
+        self.update_frame = None
+
+    def is_mine(self) -> bool:
+        """Other threads run in no fixed order, so only the trainer and autograd's are heard."""
+        return threading.get_ident() == self.thread or (
+            self.backward_depth > 0 and private.in_backward()
+        )
+
+    def wants(self, module: str | None, level: Level) -> bool:
+        if self.steps.level < level:
+            return False
+        if not self.options.only:
+            return True
+        if module not in self._wanted:
+            self._wanted[module] = module is not None and name_matches(module, self.options.only)
+        return self._wanted[module]
+
+    def add(self, *entries: Entry) -> None:
+        for entry in entries:
+            self.steps.add(entry)
+
+    def work_begins(self, *, new_batch: bool = False) -> None:
+        self.forget_failed_update()
+        if self.in_update:
+            return
+        self.observer.sightings.clear()
+        written = self.steps.written
+        self.steps.work_begins(new_batch=new_batch)
+        if self.steps.written != written:
+            self.timelines.age()
+        self.follow_level()
+        self.start_introduced()
+
+    def start_model(self, model: Model) -> None:
+        if not model.started:
+            self.add(*self.state.start_model(model))
+            self.state.watch_copies(model)
+
+    def start_introduced(self) -> None:
+        while self._introduced:
+            self.start_model(self._introduced.pop(0))
+
+    @guarded
+    def introduce(
+        self,
+        models: list[tuple[str | None, torch.nn.Module]],
+        optimizers: list[tuple[str | None, object]],
+    ) -> None:
+        self._introduced += [self.models.add(model, name) for name, model in models]
+        for name, optimizer in optimizers:
+            if name is not None:
+                self.state.label(optimizer, name)
+
+    @guarded
+    def mark(self, name: str, value: object) -> None:
+        if not self.is_mine():
+            self.sink.caveat(CaveatKind.UNSEEN, f"mark {name!r} came from another thread")
+            return
+        entry = Entry(Kind.MARK, self.phase, Level.STEP, str(name), source=source_line())
+        if self.call is not None:
+            entry.model, entry.module = self.call.model, self.call.module
+        entry.nested = self.call is not None or self.backward_depth > 0
+        entry.outputs = self.observer.read("value", value, thorough=True)
+        if not entry.outputs:
+            self.sink.caveat(CaveatKind.UNSEEN, f"mark {name!r} held no tensor or value")
+        self.add(entry)
+
+    @guarded
+    def end_step_by_hand(self) -> None:
+        self.start_introduced()
+        self.steps.end_by_hand()
+        self.timelines.age()
+        self.phase = Phase.DATA
+        self.follow_level()
+
+    def close(self, ending: Ending) -> None:
+        if self.closed:
+            return
+        try:
+            self._unhook()
+            if ending.kind is not EndKind.MAX_STEPS:
+                self.steps.finish()
+            self.sink.close(ending)
+        except Exception as error:
+            self._give_up(error)
+            return
+        if not self.steps.written and not self.sink.lazy and ending.kind is EndKind.FINISHED:
+            warn(
+                f"{self.options.path} holds no step: no optimizer stepped. "
+                "A loop without one ends its steps with run.step()."
+            )
+
+    def fail(self, error: Exception) -> None:
+        if not self.closed:
+            self._unhook()
+            self._give_up(error)
+
+    def _give_up(self, error: Exception) -> None:
+        reason = str(error) if isinstance(error, TraceError) else f"a bug in tracetui: {error!r}"
+        warn(f"recording stopped at step {self.steps.number}, and training goes on: {reason}")
+        self.steps.journal.entries.clear()
+        try:
+            self.sink.close(Ending(EndKind.RECORDER_FAILED, reason))
+        except Exception:
+            self.sink.abandon()
+
+    def abandon(self) -> None:
+        """In a forked child: the trace belongs to the parent."""
+        self._unhook()
+        self.sink.abandon()
+
+    def _unhook(self) -> None:
+        self.closed = True
+        while self.undo:
+            try:
+                self.undo.pop()()
+            except Exception:  # a hook that stays is inert
+                continue
+        self.observer.sightings.clear()

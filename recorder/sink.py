@@ -1,0 +1,110 @@
+"""Where a recording goes: claims the trace file and hands it what the session made."""
+
+import os
+import socket
+import time
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from tracetui.store.metadata import Caveat, CaveatKind, Ending, Fingerprint, Header
+from tracetui.store.paths import claim
+from tracetui.store.records import Level, Record
+from tracetui.store.version import VERSION
+from tracetui.store.writer import StepEnd, TraceWriter
+
+from .messages import warn
+from .options import Options
+
+MOST_CAVEATS = 100
+
+
+class Sink:
+    def __init__(self, options: Options, *, lazy: bool) -> None:
+        self.lazy = lazy
+        self.fingerprint: Fingerprint = {}
+        self._options = options
+        self._writer: TraceWriter | None = None
+        self._caveats: dict[Caveat, bool] = {}  # whether each is written yet
+        self._started = time.time()
+        self._wrote = False
+        self._place: tuple[int, int] | None = None
+
+    def note_place(self) -> tuple[int, int]:
+        """The rank and world size, remembered: the process group may be gone by the end."""
+        if torch.distributed.is_available() and torch.distributed.is_initialized():
+            self._place = torch.distributed.get_rank(), torch.distributed.get_world_size()
+        if self._place is not None:
+            return self._place
+        rank, world_size = os.environ.get("RANK", ""), os.environ.get("WORLD_SIZE", "")
+        if rank.isdecimal() and world_size.isdecimal() and int(rank) < int(world_size):
+            return int(rank), int(world_size)
+        return 0, 1
+
+    @property
+    def is_alone(self) -> bool:
+        return self._place is None or self._place[1] == 1
+
+    def open(self) -> TraceWriter:
+        if self._writer is None:
+            options = self._options
+            rank, world_size = self.note_place()
+            header = Header(
+                run_id=options.run_id,
+                level=options.level,
+                rank=rank,
+                world_size=world_size,
+                first_step=options.first_step,
+                steps=options.steps,
+                only=options.only,
+                host=socket.gethostname(),
+                started=self._started,
+                version=VERSION,
+            )
+            self._writer = claim(options.path, header, force=options.force)
+        return self._writer
+
+    def caveat(self, kind: CaveatKind, text: str) -> None:
+        caveat = Caveat(kind, text)
+        if caveat in self._caveats:
+            return
+        if sum(each.kind is kind for each in self._caveats) < MOST_CAVEATS:
+            self._caveats[caveat] = False
+            if kind is not CaveatKind.UNSEEN:
+                warn(text)
+
+    def write(
+        self,
+        step: int,
+        level: Level,
+        records: tuple[Record, ...],
+        digests: NDArray[np.uint64],
+        end: StepEnd,
+    ) -> None:
+        # A stepless helper process must not hide the trace of the one that trains.
+        stepless = end is not StepEnd.COMPLETE and not self._wrote
+        if stepless and self.lazy and self._is_taken():
+            return
+        writer = self.open()
+        if not self._wrote:
+            self._wrote = True
+            writer.fingerprint(self.fingerprint)
+        for caveat, written in self._caveats.items():
+            if not written:
+                self._caveats[caveat] = True
+                writer.caveat(caveat)
+        writer.write(step, level, records, digests, end)
+
+    def _is_taken(self) -> bool:
+        return self._options.path.is_file()
+
+    def close(self, ending: Ending) -> None:
+        writer, self._writer = self._writer, None
+        if writer is not None:
+            writer.close(ending)
+
+    def abandon(self) -> None:
+        writer, self._writer = self._writer, None
+        if writer is not None:
+            writer.abandon()

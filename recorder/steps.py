@@ -1,0 +1,177 @@
+"""Decide where one step ends and the next begins, and write each step out."""
+
+import weakref
+from typing import Any
+
+from tracetui.store.records import Kind, Level, Phase
+from tracetui.store.writer import StepEnd
+
+from . import context
+from .entries import Entry
+from .journal import Journal, freeze
+from .options import Options
+from .sink import Sink
+from .state import State
+
+# A longer step is written in parts, at the next outermost call or, failing that, at once.
+PART_ENTRIES = 20_000
+MOST_ENTRIES = 60_000
+
+
+class RunLimitReached(BaseException):
+    """`max_steps` steps are written."""
+
+
+class Steps:
+    """A step ends at the first batch or forward after its update.
+
+    With several optimizers that may be too early: a GAN runs a forward between its two updates.
+    The end is then only pencilled in. It is rubbed out when another optimizer steps, and inked
+    when the same one steps again.
+    """
+
+    def __init__(self, options: Options, sink: Sink, state: State) -> None:
+        self.journal = Journal()
+        self.number = options.first_step or 0
+        self.written = 0
+        self.untouched = True  # no batch, forward or update yet
+        self.by_hand = False
+        self._options = options
+        self._sink = sink
+        self._state = state
+        self._optimizers: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._stepped: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._tail: int | None = None  # where the entries after the last update start
+        self._pencilled: int | None = None
+        self._has_parts = False
+        self._needs_context = True
+
+    @property
+    def level(self) -> Level:
+        """What to capture now. Near a step's end that may turn out to belong to the next."""
+        level = self._options.level_at(self.number)
+        if self._tail is None and self._pencilled is None:
+            return level
+        return max(level, self._options.level_at(self.number + 1))
+
+    def add(self, entry: Entry) -> None:
+        entry.before_start = self.untouched and entry.kind is Kind.OP
+        self.journal.add(entry)
+        if len(self.journal.entries) < MOST_ENTRIES:
+            return
+        if self.untouched:
+            self._forget_oldest_ops()
+        else:
+            self._write_part()
+
+    def _forget_oldest_ops(self) -> None:
+        oldest = self.journal.take(MOST_ENTRIES // 2)
+        for entry in oldest:
+            if entry.before_start:
+                entry.release()
+        self.journal.entries[:0] = [entry for entry in oldest if not entry.before_start]
+
+    def work_begins(self, *, new_batch: bool = False) -> None:
+        """A batch is about to be fetched, or an outermost forward or backward to run."""
+        if self._tail is not None:
+            # The first step also waits: optimizers and run.step() are met only as they are used.
+            others_may_step = not self.written or len(self._stepped) < len(self._optimizers)
+            self._pencil()
+            if new_batch or not others_may_step:
+                self._ink()
+        elif self._pencilled is not None and new_batch:
+            self._ink()
+        elif len(self.journal.entries) >= PART_ENTRIES and not self.untouched:
+            self._write_part()
+        self._open()
+
+    def update_begins(self, optimizer: object) -> None:
+        if optimizer in self._stepped:
+            if self._tail is not None:
+                self._pencil()
+            self._ink()
+        self._pencilled = self._tail = None
+        self._open()
+
+    def update_ended(self, optimizer: object) -> None:
+        self._optimizers.add(optimizer)
+        if not self.by_hand:
+            self._stepped.add(optimizer)
+            self._tail = len(self.journal.entries)
+
+    def end_by_hand(self) -> None:
+        self.by_hand = True
+        self._open()
+        self._tail = None
+        self._add_snapshot()
+        self._pencilled = len(self.journal.entries)
+        self._needs_context = True
+        self._ink()
+
+    def finish(self) -> None:
+        if self._tail is not None:
+            self._pencil()
+        self._ink(may_stop=False)
+        entries = self.journal.entries
+        ran = any(
+            e.kind not in (Kind.OP, Kind.CONTEXT) and e.phase is not Phase.INIT for e in entries
+        )
+        if ran or self._has_parts:
+            self._write(len(entries), StepEnd.PARTIAL)
+
+    def restart(self) -> None:
+        """The weights were loaded after a trial forward: the run starts only now."""
+        for entry in self.journal.take(len(self.journal.entries)):
+            is_data = entry.phase is Phase.DATA and entry.kind is not Kind.INPUT
+            if is_data or entry.kind is Kind.MARK:
+                entry.before_start = entry.kind is Kind.OP
+                self.journal.entries.append(entry)
+            else:
+                entry.release()
+
+    def _open(self) -> None:
+        if self.untouched:
+            self.untouched = False
+            self._sink.note_place()
+            self._sink.fingerprint = context.fingerprint()
+        if self._needs_context:
+            self._needs_context = False
+            for name, values in ("rng", context.rng_states()), ("settings", context.settings()):
+                self.journal.add(Entry(Kind.CONTEXT, Phase.DATA, Level.STEP, name, inputs=values))
+
+    def _add_snapshot(self) -> None:
+        for entry in self._state.snapshot():
+            self.journal.add(entry)
+
+    def _pencil(self) -> None:
+        assert self._tail is not None
+        self._add_snapshot()
+        self._pencilled = self.journal.split_tail(self._tail)
+        self._tail = None
+        self._needs_context = True
+
+    def _ink(self, *, may_stop: bool = True) -> None:
+        if self._pencilled is None:
+            return
+        count, self._pencilled = self._pencilled, None
+        self._write(count, StepEnd.COMPLETE)
+        self._stepped.clear()
+        self.number += 1
+        self.written += 1
+        if self.written == self._options.max_steps:
+            self.journal.entries.clear()
+            if may_stop:
+                raise RunLimitReached
+
+    def _write_part(self) -> None:
+        if self._pencilled is not None:
+            self._ink()
+            return
+        self._write(len(self.journal.entries), StepEnd.MORE)
+        if self._tail is not None:
+            self._tail = 0
+
+    def _write(self, count: int, end: StepEnd) -> None:
+        level = self._options.level_at(self.number)
+        self._has_parts = end is StepEnd.MORE
+        self._sink.write(self.number, level, *freeze(self.journal.take(count), level), end)
