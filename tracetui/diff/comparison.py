@@ -1,0 +1,91 @@
+"""The entry point: compare two traces, or look at one."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from tracetui.store.errors import DamagedStep
+from tracetui.store.reader import RankTrace
+from tracetui.store.trace import Trace
+from tracetui.store.window import Window
+
+from .align import align
+from .events import events_of
+from .notes import Notes
+from .rank import RankDiff, code, fold, steps_of
+from .result import Node, NodeKind, Status, Stretch, Summary
+from .resume import Resume, find_resume
+from .summary import summarise, summarise_alone
+from .tree import diff_tree, step_tree
+
+
+class Comparison:
+    summary: Summary
+    ranks: tuple[int, ...]
+
+    def __init__(
+        self,
+        a: Trace,
+        b: Trace | None = None,
+        *,
+        steps: Window | None = None,
+        ignore: Sequence[str] = (),
+        verify: bool = False,
+    ) -> None:
+        self._a, self._b, self._window = a, b, steps
+        theirs = {} if b is None else b.ranks
+        self.ranks = tuple(sorted({*a.ranks, *theirs}))
+        for trace in [*a.ranks.values(), *theirs.values()] if verify else ():
+            trace.verify()
+
+        shared = [rank for rank in self.ranks if rank in a.ranks and rank in theirs]
+        self._resume = find_resume(a.ranks[shared[0]], theirs[shared[0]]) if shared else Resume()
+        notes = Notes()
+        self._diffs = {
+            rank: RankDiff(a.ranks[rank], theirs[rank], self._resume.offset, steps, ignore, notes)
+            for rank in shared
+        }
+        if b is None:
+            self.summary = summarise_alone(a, steps)
+        else:
+            self.summary = summarise(a, b, self._diffs, self._resume, steps, notes, ignore)
+
+    def stretches(self, rank: int) -> tuple[Stretch, ...]:
+        """Every step of either side, in order, with runs of one status folded."""
+        if rank in self._diffs:
+            return self._diffs[rank].stretches()
+        status = self._lone_status(is_a=rank in self._a.ranks)
+        trace, offset = self._side(status, rank)
+        steps = steps_of(trace, self._window, offset)["step"]
+        return fold(steps, np.full(len(steps), code(status)))
+
+    def tree(self, step: int, rank: int) -> Node:
+        """Decode one step. Damage gives an UNREADABLE node, never an exception."""
+        status = next(
+            each.status for each in self.stretches(rank) if each.start <= step < each.stop
+        )
+        try:
+            if status in (Status.ONLY_A, Status.ONLY_B, Status.RECORDED):
+                return self._lone_tree(step, rank, status)
+            diff = self._diffs[rank].step(step)
+        except DamagedStep as error:
+            facts = (("damage", str(error)),)
+            return Node(NodeKind.STEP, f"step {step}", Status.UNREADABLE, facts=facts)
+        return diff_tree(diff, is_downstream=status is Status.DOWNSTREAM)
+
+    def _lone_status(self, *, is_a: bool) -> Status:
+        if self._b is None:
+            return Status.RECORDED
+        return Status.ONLY_A if is_a else Status.ONLY_B
+
+    def _side(self, status: Status, rank: int) -> tuple[RankTrace, int]:
+        if status is Status.ONLY_B and self._b is not None:
+            return self._b.ranks[rank], self._resume.offset
+        return self._a.ranks[rank], 0
+
+    def _lone_tree(self, number: int, rank: int, status: Status) -> Node:
+        trace, offset = self._side(status, rank)
+        step = trace.read(number - offset)
+        events = events_of(step)
+        pairs = align([], events) if status is Status.ONLY_B else align(events, [])
+        return step_tree(number, step.level, pairs, lambda _: status)

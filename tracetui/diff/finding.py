@@ -1,0 +1,236 @@
+"""Say what an origin means: its place, as far as the level knows it, and what was seen there."""
+
+from dataclasses import dataclass, replace
+
+from tracetui.store.records import STATE_KINDS, Kind, Level, Phase, Record
+
+from .align import Pair
+from .origin import Birth, Origin
+from .result import Finding, Row
+from .step import StepDiff, full_name
+from .words import change, count, module_words, row, rows
+
+
+@dataclass(frozen=True)
+class _Account:
+    phase: Phase | None
+    module: str | None
+    inputs_match: bool | None
+    explanation: str
+
+
+def finding(diff: StepDiff, origin: Origin, rank: int, ranks: int, *, healed: bool) -> Finding:
+    record = origin.pair.record
+    account = _account(diff, origin)
+    if ranks > 1 and (record.kind is Kind.GRADIENT or record.name.startswith("c10d.")):
+        # Collectives are not followed, so the reduce cannot be told from what surrounds it.
+        seen = f"First seen on rank {rank}; it may have come from any rank, or from the reduce."
+        account = replace(account, phase=None, inputs_match=None, explanation=seen)
+        known_rank = None
+    else:
+        known_rank = rank
+    return Finding(
+        step=diff.number,
+        rank=known_rank,
+        phase=account.phase,
+        model=record.model,
+        module=account.module,
+        tensor=_tensor_name(origin),
+        op=record.name if record.kind is Kind.OP else None,
+        kernels=(),
+        source=record.source,
+        inputs_match=account.inputs_match,
+        healed=healed,
+        explanation=account.explanation,
+        rows=origin_rows(diff, origin),
+    )
+
+
+def origin_rows(diff: StepDiff, origin: Origin) -> tuple[Row, ...]:
+    found = rows(origin.pair)
+    entry = diff.entry_of(origin.pair) if origin.pair.record.kind is Kind.OUTPUT else None
+    if entry is not None:
+        found = (*rows(entry), *found)
+    if origin.reader is not None:
+        found = (*found, replace(row(origin.reader, "when next read"), is_output=True))
+    return found
+
+
+def _tensor_name(origin: Origin) -> str | None:
+    record = origin.pair.record
+    slot = origin.value.slot.name if origin.value else None
+    if record.kind is Kind.STATE:
+        return record.name
+    if record.kind is Kind.MARK:
+        return record.name + (slot or "").removeprefix("value")
+    if record.kind in (Kind.OPTIMIZER_STATE, Kind.UPDATE, Kind.GRADIENT, Kind.GRAD_PARAMETER):
+        return record.name if slot in (None, "parameter") else f"{record.name} {slot}"
+    if record.kind in (Kind.INPUT, Kind.GRAD_OUTPUT) and record.nested and origin.reader is None:
+        return f"{slot} of {module_words(record.model, record.module)}"
+    return slot
+
+
+def subject(record: Record) -> str:
+    """The record, as a sentence names it."""
+    if record.kind is Kind.OP:
+        return record.name
+    if record.kind is Kind.BATCH:
+        return "the loader"
+    if record.kind in (Kind.INPUT, Kind.OUTPUT, Kind.GRAD_INPUT, Kind.GRAD_OUTPUT):
+        return module_words(record.model, record.module)
+    if record.kind is Kind.GRAD_PARAMETER:
+        return f"the backward pass of {full_name(record)}"
+    if record.kind in (Kind.MARK, Kind.LOSS):
+        return f"mark {record.name}" if record.kind is Kind.MARK else "the loss"
+    is_loose = record.module is None and record.model
+    return f"{record.model}'s {record.name}" if is_loose else full_name(record)
+
+
+def _account(diff: StepDiff, origin: Origin) -> _Account:
+    pair, record = origin.pair, origin.pair.record
+    name = subject(record)
+    tensor = origin.value.slot.name if origin.value else "its result"
+    module = record.module
+    if module is None and record.kind is Kind.OP and record.name.startswith("aten._foreach"):
+        module = _first_reached(diff, origin)
+
+    if origin.birth is Birth.COMPUTED:
+        arguments = [change(values) for values in pair.differing_arguments()[:2]]
+        but = f", but {' and '.join(arguments)}" if arguments else " and arguments"
+        return _Account(
+            record.phase, module, True, f"{name} got equal tensors{but}. Its results differ."
+        )
+    if origin.birth is Birth.GAP and origin.reader is not None:
+        reader = origin.reader[0].event.record
+        text = (
+            f"The bits of {tensor} were equal at {name}, and differed when next read, "
+            f"{_reading_place(reader)}. No recorded op wrote them in between."
+        )
+        return _Account(record.phase, module, False, text)
+    if origin.birth is Birth.UNWRITTEN:
+        text = f"Memory from {name} differed when it was read, and no recorded op had filled it."
+        return _Account(record.phase, module, False, text)
+    if origin.birth is Birth.INHERITED:
+        text = f"Input {tensor} of {name} already differed, and no op in this step made it so."
+        return _Account(record.phase, module, False, text)
+    if origin.birth is Birth.ONE_SIDED:
+        side = "A" if pair.a else "B"
+        if record.kind in (Kind.OP, Kind.OUTPUT):
+            text = f"Only {side} ran {name} here, and its result feeds the first difference."
+        else:
+            what = "a gradient for " if record.kind is Kind.GRADIENT else ""
+            text = f"Only {side} has {what}{name}."
+        phase = Phase.BACKWARD if record.kind is Kind.GRADIENT else record.phase
+        return _Account(phase, module, None, text)
+    return _observed(diff, origin)
+
+
+def _reading_place(reader: Record) -> str:
+    if reader.kind in (Kind.OUTPUT, Kind.GRAD_INPUT):
+        return f"on the way out of {subject(reader)}"
+    if reader.kind in (Kind.INPUT, Kind.GRAD_OUTPUT):
+        return f"on the way into {subject(reader)}"
+    if reader.kind in STATE_KINDS:
+        return "at the end of the step"
+    if reader.kind in (Kind.GRADIENT, Kind.UPDATE):
+        return "at the optimizer"
+    return f"by {subject(reader)}"
+
+
+def _first_reached(diff: StepDiff, origin: Origin) -> str | None:
+    """An op over all parameters at once is placed by the first parameter that it changed."""
+    reached = (p.record for p, found in diff.counted.items() if found.pair is origin.pair)
+    return next((record.module for record in reached if record.kind is not Kind.OP), None)
+
+
+def _observed(diff: StepDiff, origin: Origin) -> _Account:
+    pair, record = origin.pair, origin.pair.record
+    name, kind, phase = subject(record), record.kind, record.phase
+    tensor = _tensor_name(origin)
+    if phase is Phase.INIT:
+        others = sum(each.record.phase is Phase.INIT for each in diff.counted) - 1
+        also = f", and {count(others, 'other tensor')} too" if others else ""
+        what = f"The optimizer's state for {name}" if kind is Kind.OPTIMIZER_STATE else name
+        return _Account(phase, record.module, None, f"{what} differs before the step begins{also}.")
+    if kind is Kind.BATCH:
+        return _Account(phase, None, None, f"The loader gave different data in {tensor}.")
+    if kind is Kind.MARK:
+        return _Account(phase, record.module, None, f"The marked value {tensor} differs.")
+    if kind is Kind.INPUT and not record.nested:
+        module = record.module if phase is Phase.DATA else None
+        return _Account(phase, module, None, f"{name} was called with a different {tensor}.")
+    if kind in (Kind.INPUT, Kind.GRAD_OUTPUT):
+        if not diff.covers(record.caller):
+            return _Account(
+                phase, None, None, f"{tensor} differs, from code outside the modules recorded."
+            )
+        caller = module_words(record.model, record.caller)
+        text = f"The first to differ is {tensor}, which the code of {caller} computed."
+        return _Account(phase, record.caller, True, text)
+    if kind is Kind.LOSS:
+        where = "every module's output is equal" if diff.covers("") else "the batch is equal"
+        return _Account(phase, None, None, f"The loss differs, though {where}.")
+    if kind is Kind.UPDATE:
+        return _through(pair, pair, f"The update of {name}")
+    if not diff.covers(record.module):
+        return _unseen(diff, origin)
+    if kind is Kind.OUTPUT:
+        return _through(diff.entry_of(pair), pair, name)
+    if kind is Kind.GRADIENT:
+        text = f"The gradient of {name} was equal in backward, and differs at the optimizer."
+        return _Account(phase, record.module, None, text)
+    if kind in (Kind.GRAD_INPUT, Kind.GRAD_PARAMETER):
+        module = module_words(record.model, record.module)
+        text = f"Equal gradients went into {module}, and its {tensor} differs."
+        return _Account(phase, record.module, True, text)
+    return _Account(
+        phase, record.module, False, f"{name} was changed outside the optimizer's update."
+    )
+
+
+def _through(entry: Pair | None, pair: Pair, name: str) -> _Account:
+    record = pair.record
+    if entry is None:
+        return _Account(record.phase, record.module, None, f"{name} gave a different result.")
+    unequal = [a for a, _ in entry.differing_tensors(outputs=False)]
+    unequal += [value for value in entry.unshared if value.is_tensor and not value.is_output]
+    if unequal:
+        text = f"{name} gave a different result, and its {unequal[0].slot.name} already differed."
+    else:
+        text = f"{name} got equal tensors and gave a different result."
+    return _Account(record.phase, record.module, not unequal, text)
+
+
+def _unseen(diff: StepDiff, origin: Origin) -> _Account:
+    """At step level, the first tensor to differ need not be where the difference began."""
+    record = origin.pair.record
+    name = subject(record)
+    if record.kind is Kind.OUTPUT:
+        return _Account(record.phase, None, None, f"The result of {name} differs.")
+    if record.kind is Kind.GRADIENT:
+        text = f"The loss is equal, and the gradient of {name} differs."
+        return _Account(record.phase if record.nested else None, None, None, text)
+    is_buffer = origin.value is not None and "buffer" in origin.value.slot.name
+    phase = None if is_buffer and diff.level is Level.STEP else record.phase
+    text = f"The gradients are equal, and {name} differs at the end of the step."
+    if record.kind is Kind.OPTIMIZER_STATE:
+        text = f"The gradients are equal, and the optimizer's state for {name} differs."
+    return _Account(phase, record.module, None, text)
+
+
+def headline(first: Finding, ranks: int) -> str:
+    place = module_words(first.model, first.module) if first.module is not None else None
+    on_rank = f" on rank {first.rank}" if ranks > 1 and first.rank is not None else ""
+    if first.phase is Phase.INIT:
+        tensor = ".".join(part for part in (first.module or first.model, first.tensor) if part)
+        where = f", starting from different state in {tensor}"
+    elif first.phase is Phase.DATA:
+        where = ", in the data"
+    elif first.phase is None:
+        where = ""
+    else:
+        stage = "optimizer step" if first.phase is Phase.OPTIMIZER else f"{first.phase.value} pass"
+        where = f", in the {stage}" + (f" of {place}" if place else "")
+    op = f" ({first.op})" if first.op else ""
+    healed = ", but the difference healed" if first.healed else ""
+    return f"The runs diverge at step {first.step}{on_rank}{where}{op}{healed}."

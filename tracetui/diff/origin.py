@@ -1,0 +1,135 @@
+"""Follow a difference back through the step to the record where it was born."""
+
+import math
+from dataclasses import dataclass
+from enum import Enum, auto
+
+from tracetui.store.records import Kind, Role
+
+from .align import Pair
+from .events import Event, Value
+
+# Where both sides ran ops of their own, these say least about why the bits differ.
+_COPIES = frozenset({"aten.clone", "aten._to_copy", "aten.copy_"})
+
+
+class Birth(Enum):
+    COMPUTED = auto()  # the op got equal tensors and gave different ones
+    ONE_SIDED = auto()  # only one run has this record
+    GAP = auto()  # this record wrote equal bits, and they differed when next read
+    UNWRITTEN = auto()  # memory that no recorded op filled
+    INHERITED = auto()  # the op's input differed, and nothing in this step wrote it
+    OBSERVED = auto()  # first seen at this boundary; the ops before it were not recorded
+
+
+@dataclass(frozen=True)
+class Origin:
+    pair: Pair
+    birth: Birth
+    value: Value | None = None  # the tensor in question
+    reader: tuple[Value, Value] | None = None  # for a gap: where the change was seen
+
+
+def earliest(origins: list[Origin | None]) -> Origin | None:
+    found = [origin for origin in origins if origin is not None]
+    return min(found, key=lambda origin: origin.pair.position, default=None)
+
+
+class Origins:
+    """The origin of every differing value, worked out in one pass in execution order."""
+
+    def __init__(self, pairs: list[Pair]) -> None:
+        self._pairs = {event: pair for pair in pairs for event in (pair.a, pair.b) if event}
+        self._twins = {
+            value: twin
+            for pair in pairs
+            for a, b in pair.differing
+            for value, twin in ((a, b), (b, a))
+        }
+        self._of_op: dict[Pair, Origin | None] = {}
+        self._of_value: dict[Value, Origin] = {}
+        for pair in pairs:
+            if pair.record.kind is not Kind.OP:
+                for a, b in pair.differing:
+                    self._of_value[a] = self._of_value[b] = self._observed(pair, a, b)
+            elif not pair.is_shared:
+                self._of_op[pair] = self._passed_on(pair.event)
+            elif pair.differing:
+                self._of_op[pair] = self._computed(pair)
+
+    def of_boundary(self, value: Value) -> Origin:
+        return self._of_value[value]
+
+    def of_input(self, a: Value, b: Value) -> Origin | None:
+        """Where an op's or a boundary's differing tensor got its difference."""
+        views: list[Pair] = []
+        writer_a, writer_b = self._past_views(a.writer, views), self._past_views(b.writer, views)
+        odd_views = [view for view in views if not view.is_shared or view.differing_arguments()]
+        odd_views.sort(key=lambda view: not view.is_shared)
+        by_view = None
+        if odd_views:
+            birth = Birth.COMPUTED if odd_views[0].is_shared else Birth.ONE_SIDED
+            by_view = Origin(odd_views[0], birth)
+
+        gap = None
+        while writer_a and writer_b and self._pairs[writer_a.event].b is writer_b.event:
+            pair = self._pairs[writer_a.event]
+            if writer_a.slot.name != writer_b.slot.name:
+                return by_view
+            if writer_a.slot.role is Role.UNREAD:
+                return by_view or Origin(pair, Birth.UNWRITTEN, writer_a, (a, b))
+            if writer_a.differs_from(writer_b):
+                return self._of_op.get(pair)
+            if gap is None and math.prod(writer_a.slot.shape) >= math.prod(a.slot.shape):
+                gap = Origin(pair, Birth.GAP, writer_a, (a, b))
+            # It may have written only a part of the memory.
+            writer_a, writer_b = writer_a.writer, writer_b.writer
+
+        writers = [writer for writer in (writer_a, writer_b) if writer is not None]
+        upstream = earliest([self._carried_by(writer) for writer in writers])
+        if upstream or (by_view and by_view.birth is Birth.COMPUTED):
+            return upstream or by_view
+        lone = [writer for writer in writers if not self._pairs[writer.event].is_shared]
+        if not lone:
+            return by_view or gap
+        chosen = min(lone, key=lambda writer: writer.event.record.name in _COPIES)
+        return Origin(self._pairs[chosen.event], Birth.ONE_SIDED, chosen)
+
+    def _past_views(self, writer: Value | None, views: list[Pair]) -> Value | None:
+        while writer is not None and writer.event.is_view:
+            views.append(self._pairs[writer.event])
+            writer = writer.event.values[0].writer
+        return writer
+
+    def _carried_by(self, writer: Value) -> Origin | None:
+        pair = self._pairs[writer.event]
+        return self._of_op.get(pair) if writer in self._twins or not pair.is_shared else None
+
+    def _passed_on(self, event: Event) -> Origin | None:
+        """An op of one side may only hand on a difference that was born before it."""
+        writers = [self._past_views(value.writer, []) for value in event.values]
+        return earliest([self._carried_by(writer) for writer in writers if writer is not None])
+
+    def _computed(self, pair: Pair) -> Origin:
+        inputs = pair.differing_tensors(outputs=False)
+        if not inputs:
+            output = next((a for a, _ in pair.differing if a.is_output), None)
+            return Origin(pair, Birth.COMPUTED, output)
+        found = earliest([self.of_input(a, b) for a, b in inputs])
+        return found or Origin(pair, Birth.INHERITED, inputs[0][0])
+
+    def _observed(self, pair: Pair, a: Value, b: Value) -> Origin:
+        found = self.of_input(a, b)
+        if found is not None:
+            return found
+        earlier = [value for value in (a.seen, b.seen) if value is not None]
+        for value in earlier:
+            if value in self._of_value:
+                return self._of_value[value]
+        for value in earlier:
+            before = self._pairs[value.event]
+            if not before.is_shared and before.record.kind is Kind.OUTPUT:
+                return Origin(before, Birth.ONE_SIDED, value)
+        if a.seen and b.seen and (a.seen, b.seen) in self._pairs[a.seen.event].values:
+            return Origin(self._pairs[a.seen.event], Birth.GAP, a.seen, (a, b))
+        return Origin(pair, Birth.OBSERVED, a)

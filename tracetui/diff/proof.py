@@ -1,0 +1,95 @@
+"""What stands between "no difference was found" and `identical`."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from tracetui.store.metadata import CaveatKind, EndKind
+from tracetui.store.reader import RankTrace
+from tracetui.store.trace import Trace
+from tracetui.store.window import Window
+
+from .rank import RankDiff
+from .words import count, steps_words
+
+
+def ending_words(trace: RankTrace) -> str:
+    ending = trace.ending
+    if ending is None:
+        return "cut short"
+    return {
+        EndKind.FINISHED: "finished",
+        EndKind.MAX_STEPS: "stopped by --max-steps",
+        EndKind.EXCEPTION: f"raised {ending.detail}",
+        EndKind.RECORDER_FAILED: "recording failed",
+    }[ending.kind]
+
+
+def label(side: str, trace: Trace, rank: int) -> str:
+    return f"{side} (rank {rank})" if trace.world_size > 1 else side
+
+
+def missing_ranks(side: str, trace: Trace) -> Iterator[str]:
+    for text in trace.damage:
+        yield f"{side}: {text}"
+    missing = trace.world_size - len(trace.ranks)
+    if missing > 0:
+        candidates = range(min(trace.world_size, len(trace.ranks) + 8))
+        absent = [str(rank) for rank in candidates if rank not in trace.ranks]
+        more = f" and {missing - len(absent)} more" if missing > len(absent) else ""
+        yield f"{side} has no trace of rank {', '.join(absent)}{more}."
+
+
+def losses(side: str, trace: RankTrace) -> Iterator[str]:
+    """What is missing from one rank's file."""
+    for text in trace.damage:
+        yield f"{side} is damaged: {text[:1].lower()}{text[1:].rstrip('.')}."
+    steps = trace.index["step"][trace.index["complete"]]
+    after = f"after step {steps[-1]}" if len(steps) else "before its first step"
+    if trace.ending is None:
+        yield f"{side} is cut short {after}: it was killed, or is still running."
+    elif trace.ending.kind is EndKind.RECORDER_FAILED:
+        yield f"The recording of {side} stopped {after}: {trace.ending.detail}."
+
+
+def caveats(side: str, trace: RankTrace, kind: CaveatKind) -> Iterator[str]:
+    lead = {
+        CaveatKind.UNSEEN: f"Not seen in {side}",
+        CaveatKind.UNREAD: f"Not read in {side}",
+        CaveatKind.PERTURBED: f"{side} may be perturbed by the recording",
+    }[kind]
+    return (f"{lead}: {caveat.text}." for caveat in trace.caveats if caveat.kind is kind)
+
+
+def holds_whole(diff: RankDiff, window: Window | None) -> bool:
+    """Whether --steps names a range that both sides hold, so that nothing outside it matters."""
+    if window is None or window[1] is None:
+        return False
+    return len(diff.compared) == window[1] - window[0]
+
+
+def gaps(diff: RankDiff, a: str, b: str, window: Window | None) -> Iterator[str]:
+    """Steps that a proof needs, and that one side lacks."""
+    steps_a, steps_b = (rows["step"][rows["complete"]] for rows in (diff.rows_a, diff.rows_b))
+    if not len(steps_a) or not len(steps_b):
+        empty = [side for side, steps in ((a, steps_a), (b, steps_b)) if not len(steps)]
+        inside = "" if window is None else " inside --steps"
+        yield f"{' and '.join(empty)} {'holds' if len(empty) == 1 else 'hold'} no step{inside}."
+        return
+    start, stop = max(steps_a[0], steps_b[0]), min(steps_a[-1], steps_b[-1]) + 1
+    if start >= stop:
+        yield (
+            f"No step is in both: {a} holds {steps_words(steps_a.tolist())}, "
+            f"and {b} {steps_words(steps_b.tolist())}."
+        )
+        return
+    if steps_a[-1] != steps_b[-1]:
+        yield (
+            f"{a} ends at step {steps_a[-1]} and {b} at step {steps_b[-1]}; "
+            f"`--steps {start}:{stop}` compares what both hold."
+        )
+    lost = int(stop - start) - int(np.count_nonzero(diff.compared < stop))
+    if lost:
+        yield f"{count(lost, 'step')} of {a} or {b} could not be compared."
+    if not diff.has_proof and not lost:
+        yield f"{a} and {b} have no tensor in common."

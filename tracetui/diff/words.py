@@ -1,0 +1,78 @@
+"""How values and places are spelled, everywhere."""
+
+import struct
+from collections.abc import Collection
+
+from tracetui.store.digest import recover
+from tracetui.store.records import Role
+
+from .align import Pair, Values
+from .events import Value
+from .result import Cell, Row
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def steps_words(steps: Collection[int]) -> str:
+    first, last = min(steps), max(steps)
+    if first == last:
+        return f"step {first}"
+    if last - first + 1 == len(steps):
+        return f"steps {first} to {last}"
+    return f"{len(steps):,} steps from {first} to {last}"
+
+
+def module_words(model: str | None, module: str | None) -> str:
+    return module or model or "the model"
+
+
+def shown(value: Value | None) -> str:
+    if value is None:
+        return "not set"
+    slot, digest = value.slot, value.digest
+    if slot.role is Role.UNREAD:
+        return "not read"
+    if slot.role is Role.VALUE and slot.dtype != "hash":
+        raw = digest.to_bytes(8, "little")
+        spellings = {
+            "float": repr(struct.unpack("<d", raw)[0]),
+            "int": str(struct.unpack("<q", raw)[0]),
+            "bool": str(bool(digest)),
+        }
+        return spellings.get(slot.dtype, slot.text)
+    number = recover(digest, slot.dtype, slot.shape) if slot.role is not Role.VALUE else None
+    # Two NaNs can differ, and would read the same.
+    if number is None or number != number:
+        return f"{digest:016x}" if number is None else f"nan {digest:016x}"
+    return f"{number:.9g}" if isinstance(number, float) and slot.dtype != "float64" else str(number)
+
+
+def change(values: Values) -> str:
+    a, b = values
+    either = a or b
+    assert either is not None
+    return f"{either.slot.name} is {shown(a)} in A and {shown(b)} in B"
+
+
+def _cell(value: Value | None) -> Cell | None:
+    if value is None:
+        return None
+    slot = value.slot
+    if slot.role is Role.VALUE:
+        return Cell(slot.dtype, shown(value))
+    return Cell(f"{slot.dtype}[{', '.join(map(str, slot.shape))}] {slot.device}", shown(value))
+
+
+def row(values: Values, name: str | None = None, *, lone_differs: bool = True) -> Row:
+    a, b = values
+    either = a or b
+    assert either is not None
+    differs = a.differs_from(b) if a and b else lone_differs
+    return Row(name or either.slot.name, either.is_output, _cell(a), _cell(b), differs)
+
+
+def rows(pair: Pair) -> tuple[Row, ...]:
+    found = [row(values, lone_differs=pair.is_shared) for values in pair.values]
+    return tuple(sorted(found, key=lambda each: each.is_output))
