@@ -118,7 +118,11 @@ def test_the_command_starts_with_the_mask_and_dispositions_it_would_have_had(rec
 @linux_only
 def test_pythons_own_ignored_signals_do_not_leak_into_the_command(record):
     command = ["grep", "^Sig[BI]", "/proc/self/status"]
-    assert subprocess.check_output([*record, *command]) == subprocess.check_output(command)
+    # preexec_fn rules out posix_spawn, which leaves two of glibc's own signals ignored.
+    plain, recorded = (
+        subprocess.check_output(each, preexec_fn=os.getpid) for each in (command, record + command)
+    )
+    assert recorded == plain
 
 
 def on_terminal(record, prelude=""):

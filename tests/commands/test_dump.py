@@ -1,0 +1,117 @@
+import json
+import signal
+import struct
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from tracetui.store.digest import digest_bytes
+from tracetui.store.metadata import Caveat, CaveatKind, Ending, EndKind, Header
+from tracetui.store.paths import claim
+from tracetui.store.records import Kind, Level, Phase, Record, Role, Slot
+
+
+def parse(text):
+    return [json.loads(line, parse_constant=pytest.fail) for line in text.splitlines()]
+
+
+def steps_of(outcome):
+    return [line["step"] for line in parse(outcome.out) if line["type"] == "record"]
+
+
+def bits(value):
+    return struct.unpack("<Q", struct.pack("<d", value))[0]
+
+
+def test_what_a_trace_says_about_its_run_is_printed_in_order(call):
+    writer = claim(Path("a"), Header("job", Level.KERNEL, steps=(2, None)), force=False)
+    writer.fingerprint({"threads": 4, "clip": float("inf")})
+    writer.caveat(Caveat(CaveatKind.UNSEEN, "a compiled graph"))
+    writer.close(Ending(EndKind.EXCEPTION, "ValueError"))
+    outcome = call("dump", "a")
+    header, fingerprint, caveat, ending = parse(outcome.out)
+    assert (outcome.code, outcome.err) == (0, "")
+    assert (header["type"], header["level"], header["steps"]) == ("header", "kernel", [2, None])
+    assert fingerprint["settings"] == {"threads": 4, "clip": "inf"}
+    assert caveat == {"type": "caveat", "rank": 0, "kind": "unseen", "text": "a compiled graph"}
+    assert ending == {"type": "ending", "rank": 0, "kind": "exception", "detail": "ValueError"}
+
+
+def test_a_record_shows_its_digests_and_the_values_that_are_known(call, write_trace):
+    loss = digest_bytes(np.array([2.5], np.float32).view(np.uint8))
+    slots = [
+        (Slot("self", Role.TENSOR, "float32", (2, 3), "cpu"), 255, None),
+        (Slot("out", Role.UNREAD, "float32", (), "cpu"), 0, None),
+        (Slot("alpha", Role.VALUE, "float"), bits(-0.25), -0.25),
+        (Slot("fill", Role.VALUE, "float"), bits(float("nan")), "nan"),
+        (Slot("dim", Role.VALUE, "int"), 2**64 - 1, -1),
+        (Slot("keepdim", Role.VALUE, "bool"), 1, True),
+        (Slot("mode", Role.VALUE, "text", text="floor"), 7, "floor"),
+        (Slot("generator", Role.VALUE, "hash"), 9, None),
+        (Slot("output", Role.TENSOR, "float32", (), "cpu"), loss, 2.5),
+    ]
+    kinds, digests, values = zip(*slots, strict=True)
+    place = {"name": "aten.sum", "model": "Net", "module": "head", "source": "train.py:9"}
+    op = Record(Kind.OP, Phase.FORWARD, Level.STEP, **place, inputs=kinds[:-1], outputs=kinds[-1:])
+    record = parse(call("dump", write_trace("a", 1, (op,), digests)).out)[2]
+    assert record.items() >= {**place, "step": 0, "phase": "forward", "kind": "op"}.items()
+    assert tuple(slot.get("value") for slot in record["inputs"] + record["outputs"]) == values
+    assert record["inputs"][0] == {
+        "name": "self",
+        "role": "tensor",
+        "dtype": "float32",
+        "shape": [2, 3],
+        "device": "cpu",
+        "digest": "0x00000000000000ff",
+    }
+    assert record["inputs"][1]["digest"] is None
+
+
+def test_steps_narrow_the_records(call, write_trace):
+    assert steps_of(call("dump", write_trace("a", 9), "--steps", "2:4")) == [2, 3]
+    assert "none of the steps" in call("dump", "a", "--steps", "20:").err
+
+
+def test_a_cut_trace_is_printed_as_far_as_it_is_sound(call, write_trace):
+    trace = write_trace("a")
+    trace.write_bytes(trace.read_bytes()[:-40])
+    outcome = call("dump", trace)
+    assert (outcome.code, steps_of(outcome)) == (3, [0, 1, 2])
+    assert "cut off" in outcome.err
+
+
+def test_a_damaged_step_is_stated(call, pair):
+    trace = Path(pair("bit-flip")[0])
+    data = bytearray(trace.read_bytes())
+    data[len(data) * 3 // 4] ^= 1
+    trace.write_bytes(data)
+    outcome = call("dump", trace)
+    assert (outcome.code, parse(outcome.out)[-1]["type"]) == (3, "ending")
+    assert "damaged" in outcome.err
+
+
+def test_every_rank_is_printed_and_a_missing_one_is_stated(call, write_trace):
+    for rank in (0, 2):
+        write_trace("a", 1, rank=rank, world_size=3)
+    outcome = call("dump", "a")
+    assert [line["rank"] for line in parse(outcome.out) if line["type"] == "record"] == [0, 2]
+    assert (outcome.code, outcome.err) == (3, "tracetui: a holds 2 of 3 ranks.\n")
+
+
+@pytest.mark.parametrize(("stop", "code"), [("close", 141), ("interrupt", 130)])
+def test_a_dump_that_is_stopped_ends_quietly(program, write_trace, monkeypatch, stop, code):
+    monkeypatch.delenv("PYTHONUNBUFFERED", raising=False)
+    with subprocess.Popen(
+        [*program, "dump", write_trace("a", 5000)],
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    ) as process:
+        assert json.loads(process.stdout.readline())["type"] == "header"
+        if stop == "close":
+            process.stdout.close()
+        else:
+            process.send_signal(signal.SIGINT)
+        assert (process.wait(120), process.stderr.read()) == (code, b"")

@@ -1,0 +1,144 @@
+"""`tracetui record` as a wrapper. These commands do not train, so none imports torch."""
+
+import json
+import os
+import sys
+from pathlib import Path
+
+import pytest
+
+from tracetui.store.trace import open_trace
+
+PRINT_OPTIONS = ("sh", "-c", 'echo "$TRACETUI_RECORD"')
+
+# Writes what the recorder would: argv is the number of steps, then how each run ends.
+WRITE_TRACE = """
+import json, os, pathlib, sys
+from tracetui.store.metadata import Ending, EndKind, Header
+from tracetui.store.paths import claim
+from tracetui.store.records import Level
+from tracetui.store.writer import StepEnd
+options = json.loads(os.environ["TRACETUI_RECORD"])
+header = Header(options["run_id"], Level.LAYER)
+for ending in sys.argv[2:]:
+    writer = claim(pathlib.Path(options["path"]), header, force=False)
+    for step in range(int(sys.argv[1])):
+        writer.write(step, Level.LAYER, (), [], StepEnd.COMPLETE)
+    writer.close(Ending(EndKind(ending), "disk full"))
+"""
+
+
+def script(name, text):
+    Path(name).write_text(text)
+    Path(name).chmod(0o755)
+    return f"./{name}"
+
+
+@pytest.mark.parametrize(("command", "code"), [("exit 0", 0), ("exit 7", 7), ("kill -9 $$", 137)])
+def test_the_exit_code_is_the_commands(spawn, command, code):
+    assert spawn("record", "-o", "a", "--", "sh", "-c", command).code == code
+
+
+def test_streams_descriptors_and_arguments_belong_to_the_command(spawn):
+    with open("side", "w") as side:
+        code = f"import os, sys; print(input(), sys.argv[1:]); os.write({side.fileno()}, b'kept')"
+        command = [sys.executable, "-c", code, "--", "--help", ""]
+        outcome = spawn("record", "-o", "a", "--", *command, input="hi", pass_fds=[side.fileno()])
+    assert outcome.out == "hi ['--', '--help', '']\n"
+    assert Path("side").read_text() == "kept"
+
+
+def test_options_reach_the_command_with_a_fresh_run_id(spawn, tmp_path):
+    options = "--level kernel --steps 4: --only a* --only b --first-step 2 --max-steps 9"
+    first = json.loads(spawn("record", "-o", "new/a", *options.split(), "--", *PRINT_OPTIONS).out)
+    second = json.loads(spawn("record", "-o", "b", "--", *PRINT_OPTIONS).out)
+    assert first.pop("run_id") != second["run_id"]
+    assert first == {
+        "path": str(tmp_path / "new" / "a"),
+        "level": "kernel",
+        "steps": [4, None],
+        "only": ["a*", "b"],
+        "first_step": 2,
+        "max_steps": 9,
+    }
+    assert second["level"] == "layer"
+
+
+def test_an_existing_output_is_refused_before_the_command_starts(call, write_trace):
+    assert "--force" in call("record", "-o", write_trace("a"), "--", "touch", "ran").error
+    assert not Path("ran").exists()
+
+
+def test_force_replaces_the_output(spawn, write_trace):
+    assert spawn("record", "-o", write_trace("a"), "--force", "--", "true").code == 0
+    assert len(open_trace("a").ranks[0].index) == 0
+
+
+def test_force_spares_a_folder_that_is_not_a_trace(call):
+    Path("runs").mkdir()
+    Path("runs/model.pt").touch()
+    assert "model.pt" in call("record", "-o", "runs", "--force", "--", "true").error
+    assert os.listdir("runs") == ["model.pt"]
+
+
+@pytest.mark.parametrize(
+    ("program", "expected"),
+    [
+        ("no-such-program", "command not found"),
+        ("train.py", "write 'python train.py'"),
+        ("orphan", "write './orphan'"),
+        ("./orphan", "'/no/such/python' is not found"),
+        ("./dos", r"'sh\r' is not found"),
+        ("SEED=1", "write 'env SEED=1 ...'"),
+        ("python train.py", "without quotes"),
+    ],
+)
+def test_a_command_that_cannot_start_costs_no_trace(call, write_trace, program, expected):
+    Path("train.py").touch()
+    script("orphan", "#!/no/such/python\n")
+    script("dos", "#!/usr/bin/env sh\r\n")
+    before = write_trace("a").read_bytes()
+    assert expected in call("record", "-o", "a", "--force", "--", program).error
+    assert Path("a").read_bytes() == before
+
+
+def test_a_script_with_no_interpreter_line_runs_as_in_a_shell(spawn):
+    assert spawn("record", "-o", "a", "--", script("plain", 'echo "$1"'), "x y").out == "x y\n"
+
+
+def test_a_command_that_never_trains_is_explained_and_never_identical(spawn, call):
+    for name in "ab":
+        outcome = spawn("record", "-o", name, "--", "true")
+    assert (outcome.code, outcome.out) == (0, "")
+    for words in ("no step was recorded", "optimizer.step()", "run.step()", "-I", "container"):
+        assert words in outcome.err
+    assert call("a", "b").code == 3
+
+
+def test_a_command_that_fails_at_once_leaves_nothing_in_the_way(spawn):
+    assert "no step was recorded" in spawn("record", "-o", "a", "--", "false").err
+    assert not Path("a").exists()
+
+
+@pytest.mark.parametrize(
+    ("options", "run", "expected"),
+    [
+        ("", "5 finished", ["recorded 5 steps of 1 rank at layer level in a ("]),
+        ("--steps 4:9", "5 finished", ["at layer level"]),
+        ("--steps 5:9", "5 finished", ["at step level", "5:9 was never reached"]),
+        ("", "1 recorder-failed", ["the recorder stopped early (disk full)"]),
+        ("", "0 recorder-failed", ["no step was recorded in a: the recorder stopped early"]),
+        ("", "2 finished finished", ["the last of 2 runs"]),
+    ],
+)
+def test_what_was_recorded_is_said_afterwards(spawn, options, run, expected):
+    command = [sys.executable, "-c", WRITE_TRACE, *run.split()]
+    outcome = spawn("record", "-o", "a", *options.split(), "--", *command)
+    assert (outcome.code, outcome.out) == (0, "")
+    for line, words in zip(outcome.err.splitlines(), expected, strict=True):
+        assert words in line
+
+
+def test_an_unreadable_result_does_not_replace_the_exit_code(spawn):
+    outcome = spawn("record", "-o", "a", "--", "sh", "-c", "echo rubbish > a; exit 5")
+    assert (outcome.code, outcome.err.count("\n")) == (5, 1)
