@@ -1,6 +1,5 @@
 """One recording: the state that every hook shares, and the guard that keeps hooks harmless."""
 
-import functools
 import sys
 import threading
 from collections.abc import Callable
@@ -40,7 +39,6 @@ S = TypeVar("S", bound=_InSession)
 def guarded(hook: Callable[Concatenate[S, P], R]) -> Callable[Concatenate[S, P], R | None]:
     """A hook's failure stops the recording and never reaches the training code."""
 
-    @functools.wraps(hook)
     def run_hook(owner: S, /, *args: P.args, **kwargs: P.kwargs) -> R | None:
         if torch.compiler.is_compiling():
             return None
@@ -93,8 +91,11 @@ class Session:
 
     def forget_failed_update(self) -> None:
         """A step() that raised fires no post hook, but its frame has left the stack."""
-        frame: FrameType | None = sys._getframe()
-        while self.update_frame is not None and frame is not None:
+        if self.update_frame is None:
+            return
+        # Not this frame: held in its own local, it would keep the whole stack's tensors alive.
+        frame: FrameType | None = sys._getframe(1)
+        while frame is not None:
             if frame is self.update_frame:
                 return
             frame = frame.f_back

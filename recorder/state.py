@@ -159,11 +159,13 @@ class State:
 
     def parameters(self, optimizer: Any) -> list[Parameter]:
         owners, label = self.owners(), self.label(optimizer)
-        return [
-            Parameter(*owners.get(id(tensor), (label, None, f"group {at} parameter {n}")), tensor)
-            for at, group in enumerate(optimizer.param_groups)
-            for n, tensor in enumerate(group["params"])
-        ]
+        found = []
+        for at, group in enumerate(optimizer.param_groups):
+            for position, tensor in enumerate(group["params"]):
+                loose = (label, None, f"group {at} parameter {position}")
+                model, module, name = owners.get(id(tensor), loose)
+                found.append(Parameter(model, module, name, tensor))
+        return found
 
     def optimizer_readings(self, state: Any, tensor: torch.Tensor) -> list[Reading]:
         # .get(): indexing the defaultdict would add an entry to the user's checkpoint.

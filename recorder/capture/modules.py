@@ -168,8 +168,8 @@ class ModuleCapture:
             return
         level = Level.STEP if stands_for_loss else Level.LAYER
         entry = self._entry(Kind.OUTPUT, call, level, nested=True)
-        results = result if type(result) in (tuple, list) else (result,)
-        for at, value in enumerate(results):  # type: ignore[arg-type]
+        results: Any = result if type(result) in (tuple, list) else (result,)
+        for at, value in enumerate(results):
             entry.outputs += session.observer.read(f"output {at}", value, at_boundary=True)
         if wanted:
             entry.outputs += self._held(private.own_buffers(module))

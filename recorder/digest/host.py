@@ -18,6 +18,10 @@ CHUNK_ELEMENTS = 1 << 18
 MemoryDigest = Callable[[int, int, tuple[int, ...], tuple[int, ...]], int]
 
 
+def _memory(address: int, size: int) -> memoryview:
+    return memoryview((ctypes.c_ubyte * size).from_address(address))
+
+
 def numpy_digest(
     address: int, item_size: int, shape: tuple[int, ...], strides: tuple[int, ...]
 ) -> int:
@@ -27,11 +31,11 @@ def numpy_digest(
         return 0
     wide = item_size == 8
     if not strides:
-        memory = (ctypes.c_char * (count * item_size)).from_address(address)
+        memory = _memory(address, count * item_size)
         return digest_bytes(np.frombuffer(memory, np.uint8), wide=wide)
 
     span = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
-    memory = (ctypes.c_char * (span * item_size)).from_address(address)
+    memory = _memory(address, span * item_size)
     dtype = np.dtype(f"u{item_size}" if item_size <= 8 else f"V{item_size}")
     view = np.ndarray(shape, dtype, memory, strides=[each * item_size for each in strides])
     total = 0
