@@ -31,6 +31,7 @@ class Case:
     origin: Origin
     finding: Finding
     resumed: bool
+    both_ran_before: bool  # steps that --steps left out, or that could not be read
     fingerprint: tuple[SettingDifference, ...]
 
     @property
@@ -54,6 +55,10 @@ def name_cause(case: Case) -> Cause:
 def _starting_state(case: Case) -> Cause | None:
     if case.finding.phase is not Phase.INIT:
         return None
+    if case.both_ran_before:
+        step = case.finding.step
+        evidence = f"The state already differed before step {step}."
+        return Cause(CauseKind.UNKNOWN, Confidence.NONE, evidence, "Compare the earlier steps.")
     if case.resumed:
         return Cause(
             CauseKind.STATE,

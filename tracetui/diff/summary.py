@@ -44,7 +44,9 @@ def summarise(
         lasted = _earliest((rank, diff.lasting) for rank, diff in diffs.items())
         first, lasting = _findings(born, lasted, a.world_size)
         starts = diffs[rank].a.index["step"][0], diffs[rank].b.index["step"][0] + resume.offset
-        cause = name_cause(Case(diff, origin, first, bool(starts[0] != starts[1]), fingerprint))
+        resumed = bool(starts[0] != starts[1])
+        skipped = bool(max(starts) < diffs[rank].common[0] == diff.number)
+        cause = name_cause(Case(diff, origin, first, resumed, skipped, fingerprint))
         verdict, sentence = Verdict.DIVERGED, headline(first, a.world_size)
         if diffs[rank].has_hole_before(diff.number):
             other.insert(0, "A step before this one could not be read, and may hold the origin.")
