@@ -1,0 +1,38 @@
+import pytest
+
+
+@pytest.fixture
+def recorded(tmp_path):
+    """Record `script(run)` from a fixed seed, and return the trace's path."""
+    import torch
+
+    import recorder
+    from tracetui.store.metadata import EndKind
+    from tracetui.store.trace import open_trace
+
+    def record(script, level="layer", name="a", **options):
+        path = tmp_path / f"{name}.trace"
+        torch.manual_seed(0)
+        with recorder.record(path, level=level, force=True, **options) as run:
+            script(run)
+        ending = open_trace(path).ranks[0].ending
+        assert ending.kind is EndKind.FINISHED, ending.detail
+        return path
+
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield record
+    torch.set_num_threads(threads)
+
+
+@pytest.fixture
+def compared(recorded):
+    """Record `script(is_b, run)` as A and as B, and return the summary."""
+    from tests.training import summary_of
+
+    def compare(script, level="layer", *, record=None, **options):
+        a = recorded(lambda run: script(False, run), level, "a", **(record or {}))
+        b = recorded(lambda run: script(True, run), level, "b", **(record or {}))
+        return summary_of(a, b, **options)
+
+    return compare

@@ -1,0 +1,114 @@
+"""Every way to compute the digest agrees, and every kind of tensor is read."""
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from recorder.digest import device, host
+from recorder.reading import read_tensor, read_value
+from tracetui.store.digest import digest_bytes
+from tracetui.store.records import Role
+
+DTYPES = [
+    *(torch.float64, torch.float32, torch.float16, torch.bfloat16),
+    *(torch.float8_e4m3fn, torch.float8_e5m2, torch.complex64, torch.complex128),
+    *(torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.uint16, torch.bool),
+]
+
+
+def random_bits(shape, dtype):
+    generator = torch.Generator().manual_seed(0)
+    size = (*shape[:-1], shape[-1] * dtype.itemsize)
+    top = 2 if dtype is torch.bool else 256
+    return torch.randint(top, size, dtype=torch.uint8, generator=generator).view(dtype)
+
+
+def reference(tensor):
+    copy = torch.empty(tensor.numel(), dtype=tensor.dtype)
+    copy.view(tensor.shape).copy_(tensor)
+    return digest_bytes(copy.view(torch.uint8).numpy(), wide=tensor.element_size() == 8)
+
+
+def every_digest(tensor):
+    strides = () if tensor.is_contiguous() else tensor.stride()
+    memory = tensor.data_ptr(), tensor.element_size(), tuple(tensor.shape), strides
+    (on_device,) = device.fetch([device.digest_on_device(tensor)])
+    return {host.digest_memory(*memory), host.numpy_digest(*memory), on_device}
+
+
+def readings(tensor):
+    found = read_tensor("x", tensor, Role.TENSOR, pytest.fail)
+    return [(each.name, each.role, each.dtype, each.shape, each.digest) for each in found]
+
+
+def test_the_published_value():
+    assert every_digest(torch.arange(5000.0)) == {0x95FEE1747A568000}
+
+
+def test_the_c_loop_is_the_one_in_use():
+    native = pytest.importorskip("recorder.digest._native", reason="built without a compiler")
+    assert host.digest_memory is native.digest
+
+
+@settings(max_examples=150, derandomize=True, deadline=None, database=None)
+@given(st.sampled_from(DTYPES), st.lists(st.integers(1, 23), min_size=1, max_size=3), st.data())
+def test_any_layout_digests_as_its_row_major_copy(dtype, shape, data):
+    tensor = random_bits(shape, dtype).permute(data.draw(st.permutations(range(len(shape)))))
+    tensor = tensor[data.draw(st.integers(0, 2)) :: data.draw(st.integers(1, 3))]
+    if data.draw(st.booleans()):
+        tensor = tensor.expand(3, *tensor.shape)
+    assert every_digest(tensor) == {reference(tensor)}
+
+
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.float32, torch.int64])
+def test_chunks_add_up(monkeypatch, dtype):
+    monkeypatch.setattr(host, "CHUNK_ELEMENTS", 1000)
+    monkeypatch.setattr(device, "CHUNK_WORDS", 1024)
+    tensor = random_bits((131, 77), dtype).t()
+    assert every_digest(tensor) == {reference(tensor)}
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize(
+    "convert",
+    [
+        torch.Tensor.to_sparse,
+        torch.Tensor.to_sparse_csr,
+        torch.Tensor.to_sparse_csc,
+        lambda dense: dense.to_sparse_bsr((2, 2)),
+        lambda dense: torch.nested.nested_tensor([dense[0], dense[1, :2]]),
+        lambda dense: torch.nested.nested_tensor([dense[0], dense[1, :2]], layout=torch.jagged),
+        lambda dense: torch.quantize_per_tensor(dense, 0.5, 0, torch.qint8),
+        lambda dense: dense.as_subclass(type("Subclass", (torch.Tensor,), {})),
+        lambda dense: (dense * 1j).conj(),
+    ],
+)
+def test_a_change_shows_in_every_layout(convert):
+    changed = torch.eye(4)
+    changed[0, 0] = 2
+    assert readings(convert(torch.eye(4))) == readings(convert(torch.eye(4)))
+    assert readings(convert(torch.eye(4))) != readings(convert(changed))
+
+
+def test_a_lazy_conjugate_is_read_as_its_value():
+    numbers = torch.tensor([1 + 2j])
+    assert readings(numbers.conj()) == readings(torch.tensor([1 - 2j]))
+
+
+def test_tensors_without_bits_keep_their_type():
+    freed = torch.ones(4)[1:]
+    freed.untyped_storage().resize_(0)
+    assert readings(torch.empty(0, 3)) == [("x", Role.TENSOR, "float32", (0, 3), 0)]
+    for tensor in torch.empty(3, device="meta"), freed:
+        assert readings(tensor) == [("x", Role.UNREAD, "float32", (3,), 0)]
+
+
+def test_values_differ_by_their_bits_and_never_by_their_address():
+    def bits(value):
+        reading = read_value("x", value)
+        return reading.dtype, reading.text, reading.digest
+
+    values = [0.0, -0.0, 0, False, 2**70, "0", b"0", [0], None, "long " * 99, "long " * 98]
+    assert len({bits(value) for value in values}) == len(values)
+    assert bits(object()) == bits(object())
