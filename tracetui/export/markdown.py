@@ -49,7 +49,7 @@ def _finding(finding: Finding, summary: Summary) -> list[str]:
         sides = len(summary.runs)
         rows = (
             (
-                "**differs**" if row.differs else "equal" if row.a and row.b else "",
+                "**differs**" if row.differs else "",
                 f"{'out' if row.is_output else 'in'} {_code(row.name)}",
                 *map(_cell, (row.a, row.b)[:sides]),
             )
@@ -75,7 +75,7 @@ def _cause(cause: Cause) -> list[str]:
 
 
 def _cell(cell: Cell | None) -> str:
-    return f"{_code(cell.value)} {_escape(cell.type)}" if cell else wording.ABSENT
+    return f"{_code(cell.value)} {_code(cell.type)}" if cell else wording.ABSENT
 
 
 def _list(items: Iterable[str]) -> str:

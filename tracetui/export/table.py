@@ -13,9 +13,9 @@ _NAME_COLUMN = len("! out ")
 
 
 def side_by_side(
-    rows: Sequence[Row], width: int, *, limit: int, alone: bool, mark: str = "!"
+    rows: Sequence[Row], width: int, *, limit: int, alone: bool, mark: str = "!", types: bool = True
 ) -> list[Line]:
-    """One line a row where it fits. `alone` leaves B out, for a single trace."""
+    """One line a row where it fits. `alone` leaves B out. Types that differ are always shown."""
     shown, rest = leading_rows(rows, limit)
     if not shown:
         return []
@@ -25,17 +25,19 @@ def side_by_side(
     column = max([_DIGEST_WIDTH, *(size for size in values if size <= widest_value)])
     room = width - sides * (column + _GAP)
 
+    shared = [_shared_type(row) if types else "" for row in shown]
     names = max(len(row.name) for row in shown)
-    if _NAME_COLUMN + names + _GAP + max(len(_shared_type(row)) for row in shown) > room:
-        names = 0  # lining the types up would cost lines
-    subjects = [_subject(row, names, mark) for row in shown]
-    left = max((size for size in map(len, map(plain, subjects)) if size <= room), default=room)
-    left = max(left, 0)
+    left = _NAME_COLUMN + names + (_GAP + max(map(len, shared)) if any(shared) else 0)
+    if left > room:
+        left, names = max(room, 0), 0  # lining the types up would cost lines
 
     heading = [Span("value", Tone.MUTED)] if alone else [Span(side, Tone.LABEL) for side in "AB"]
-    lines = [_columns([], left, heading, column)]
-    for row, subject in zip(shown, subjects, strict=True):
-        lead = subject
+    lines = [_columns([], left, heading, column)] if room >= 0 else []
+    for row, type in zip(shown, shared, strict=True):
+        name = _name(row, names, mark)
+        lead, after = [*name, Span(" " * _GAP + type if type else "", Tone.MUTED)], []
+        if len(plain(name)) <= left < len(plain(lead)):
+            lead, after = name, [[Span(" " * _NAME_COLUMN + type, Tone.MUTED)]]
         for cells in _contents(row, sides):
             fits = room >= 0 and all(len(cell.text) <= column for cell in cells)
             if lead and (not fits or len(plain(lead)) > left):
@@ -43,9 +45,10 @@ def side_by_side(
                 lead = []
             lines += [_columns(lead, left, cells, column)] if fits else _stacked(cells)
             lead = []
+        lines += after
     if rest:
         lines.append([Span(" " * _NAME_COLUMN + rest, Tone.MUTED)])
-    return lines if room >= 0 else lines[1:]
+    return lines
 
 
 def _shared_type(row: Row) -> str:
@@ -54,13 +57,11 @@ def _shared_type(row: Row) -> str:
     return types.pop() if len(types) == 1 else ""
 
 
-def _subject(row: Row, names: int, mark: str) -> Line:
-    shared = _shared_type(row)
+def _name(row: Row, names: int, mark: str) -> Line:
     return [
         Span(f"{mark} ", Tone.BAD) if row.differs else Span("  "),
         Span("out " if row.is_output else "in  ", Tone.MUTED),
         Span(row.name.ljust(names), Tone.STRONG if row.differs else Tone.PLAIN),
-        Span(" " * _GAP + shared if shared else "", Tone.MUTED),
     ]
 
 

@@ -1,6 +1,8 @@
 """The lines around the tree and the pane: the verdict, the rules and the key hints."""
 
 from collections.abc import Sequence
+from itertools import pairwise
+from os.path import basename, dirname
 
 from rich.cells import cell_len
 
@@ -18,9 +20,8 @@ _PROBLEM_LINES = 3
 def verdict_lines(summary: Summary, width: int) -> list[Line]:
     headline = wrap(summary.headline, width, Tone.STRONG)
     lead = Span("! ", Tone.WARNING)
-    problems = [
-        line for problem in summary.problems for line in hanging(lead, wrap(problem, width - 2))
-    ]
+    unsaid = [each for each in summary.problems if each not in summary.headline]
+    problems = [line for problem in unsaid for line in hanging(lead, wrap(problem, width - 2))]
     if len(problems) > _PROBLEM_LINES:
         rest = f"{ELLIPSIS} press s to read {counted(len(summary.problems), 'problem')} in full"
         problems[_PROBLEM_LINES - 1 :] = [[Span(f"  {rest}", Tone.WARNING)]]
@@ -42,21 +43,29 @@ def title_room(hint: str, width: int) -> int:
 
 
 def runs_title(summary: Summary, room: int) -> Line:
-    if len(summary.runs) == 1:
-        return [Span(shorten(summary.runs[0].path, room))]
-    a, b = (shorten(run.path, (room - 6) // 2) for run in summary.runs)
+    paths = [run.path for run in summary.runs]
+    if len(paths) == 1:
+        return [Span(_path_end(paths[0], room))]
+    half = (room - len("A   B ")) // 2
+    a, b = (_path_end(path, half) for path in paths)
+    if a == b and paths[0] != paths[1]:  # run-1/out/x.trace and run-2/out/x.trace
+        while basename(paths[0]) == basename(paths[1]) != "":
+            paths = [dirname(path) for path in paths]
+        a, b = (f"{_path_end(path, half - 2)}/{ELLIPSIS}" for path in paths)
     return [Span("A ", Tone.LABEL), Span(f"{a}  "), Span("B ", Tone.LABEL), Span(b)]
 
 
 def path_title(entry: Entry | None, room: int) -> Line:
-    """The way to a row. Outer layers go first when it is too long: the inner names imply them."""
+    """The way to a row, without the layers that the next one's dotted name implies."""
     if entry is None:
         return [Span("summary", Tone.STRONG)]
-    names = [each.label for each in entry.lineage()[:-1] if not isinstance(each, Steps | Fold)]
-    names.append(entry.label)
-    while len(names) > 3 and cell_len(PATH.join(names)) > room:
-        del names[2]
-    return [Span(shorten(PATH.join(names), room), Tone.STRONG)]
+    above = [each.label for each in entry.lineage()[:-1] if not isinstance(each, Steps | Fold)]
+    names = [
+        name for name, inner in pairwise([*above, entry.label]) if not inner.startswith(f"{name}.")
+    ]
+    lead = "".join(name + PATH for name in names[:2])
+    rest = PATH.join([*names[2:], entry.label])
+    return [Span(shorten(lead + shorten(rest, max(room - len(lead), 12)), room), Tone.STRONG)]
 
 
 def hints(pairs: Sequence[tuple[str, str]], width: int) -> list[Line]:
@@ -71,3 +80,9 @@ def hints(pairs: Sequence[tuple[str, str]], width: int) -> list[Line]:
         if len(pairs) <= 2 or len(plain(line)) <= width:
             return [line]
         del pairs[-3]
+
+
+def _path_end(path: str, room: int) -> str:
+    """As many of the last folders as fit whole."""
+    end = shorten(path, room)
+    return end if end == path or "/" not in end else ELLIPSIS + end[end.index("/") :]

@@ -1,6 +1,7 @@
 """What the pane says about a row of the tree."""
 
 from collections.abc import Sequence
+from itertools import product
 
 from tracetui.diff.result import Finding, Node, Row, Status, Summary
 from tracetui.export import wording
@@ -26,14 +27,14 @@ from tracetui.export.text import (
 
 from .entries import Entry, Fold, Part, Step, Steps
 from .glyphs import DIFFERS, LOOKS
-from .tree import is_origin
 
 _MOST_ROWS = 2000
+_LONGEST_PROSE = 100
 
 
 def details(entry: Entry | None, summary: Summary, width: int, height: int) -> list[Line]:
     if entry and (finding := _finding_at(entry, summary)):
-        return origin_details(finding, summary, width, height)
+        return _origin(finding, summary, width, height)
     node = entry.node if isinstance(entry, Part | Step) else None
     if entry and (node or isinstance(entry, Fold)):
         return paragraphs(
@@ -48,25 +49,28 @@ def details(entry: Entry | None, summary: Summary, width: int, height: int) -> l
     )
 
 
-def origin_details(finding: Finding, summary: Summary, width: int, height: int) -> list[Line]:
+def _origin(finding: Finding, summary: Summary, width: int, height: int) -> list[Line]:
     """The fullest layout that keeps the fix in view. What it leaves out follows below."""
-    story = wrap(finding.explanation, width)
-    outcome = _outcome(finding, summary, width)
+    prose = min(width, _LONGEST_PROSE)
+    story = wrap(finding.explanation, prose)
+    outcome = _outcome(finding, summary, prose)
     if summary.cause and finding is summary.first:
-        outcome = cause_lines(summary.cause, width) + outcome
-    in_the_path = ("step", "rank", "phase")
-    place = [fact for fact in wording.place(finding, summary) if fact[0] not in in_the_path]
-    facts = fact_lines(place, width)
+        outcome = cause_lines(summary.cause, prose) + outcome
+    in_the_title = ("step", "rank", "phase")
+    place = [fact for fact in wording.place(finding, summary) if fact[0] not in in_the_title]
+    facts = fact_lines(place, prose)
     table = _table(finding.rows, summary, width, _MOST_ROWS)
-    settings = setting_lines(summary, width)
+    settings = setting_lines(summary, prose)
 
     for rows in (table, _table(finding.rows, summary, width, 8)):
         lines = paragraphs(story, facts, rows, outcome)
         if len(lines) <= height:
-            return paragraphs(lines, settings, [] if rows is table else table)
+            lines = paragraphs(lines, settings, [] if rows is table else table)
+            whole = paragraphs(lines, coverage_lines(summary, prose), remark_lines(summary, prose))
+            return whole if len(whole) <= height else lines
     source = labelled("Source", [[Span(finding.source)]]) if finding.source else []
-    for limit in (6, 5, 4, 3, 2, 1):
-        rows = _table(finding.rows, summary, width, limit)
+    for limit, types in product(range(8, 0, -1), (True, False)):
+        rows = _table(finding.rows, summary, width, limit, types=types)
         lines = story + rows + source + outcome
         if len(lines) <= height:
             break
@@ -74,10 +78,18 @@ def origin_details(finding: Finding, summary: Summary, width: int, height: int) 
 
 
 def _finding_at(entry: Entry, summary: Summary) -> Finding | None:
-    if not is_origin(entry):
+    """A step may hold two origins: one that healed, and after it the one that lasts."""
+    if not entry.is_origin:
         return None
-    step = next(each.number for each in entry.lineage() if isinstance(each, Step))
-    return next((each for _, each in wording.findings(summary) if each.step == step), None)
+    step = next(each for each in entry.lineage() if isinstance(each, Step))
+    for finding, end in ((summary.first, 0), (summary.lasting, -1)):
+        if finding and finding.step == step.number and finding.rank in (None, step.rank):
+            leaf: Entry = step
+            while origins := [each for each in leaf.children if each.status is Status.ORIGIN]:
+                leaf = origins[end]
+            if leaf is entry:
+                return finding
+    return None
 
 
 def _outcome(finding: Finding, summary: Summary, width: int) -> list[Line]:
@@ -92,17 +104,19 @@ def _outcome(finding: Finding, summary: Summary, width: int) -> list[Line]:
 
 def _status(entry: Entry, width: int) -> list[Line]:
     look = LOOKS[entry.status]
+    meaning = look.meaning
     if entry.status is Status.ORIGIN:
-        word, meaning = "holds the origin", "press o to go there"
-    else:
-        word, meaning = look.word, look.meaning
+        meaning = "the bits part here" if entry.is_origin else "the bits part inside this row"
     unopened = isinstance(entry, Step | Steps) and not entry.is_open
     sentence = f"{meaning}. Enter opens it." if unopened else f"{meaning}."
-    return fill([[Span(f"{look.glyph} {word}:", look.tone)], *words(sentence)], width)
+    return fill([[Span(f"{look.glyph} {look.word}:", look.tone)], *words(sentence)], width)
 
 
-def _table(rows: Sequence[Row], summary: Summary, width: int, limit: int) -> list[Line]:
-    return side_by_side(rows, width, limit=limit, alone=len(summary.runs) == 1, mark=DIFFERS)
+def _table(
+    rows: Sequence[Row], summary: Summary, width: int, limit: int, *, types: bool = True
+) -> list[Line]:
+    alone = len(summary.runs) == 1
+    return side_by_side(rows, width, limit=limit, alone=alone, mark=DIFFERS, types=types)
 
 
 def _contents(nodes: Sequence[Node]) -> list[Line]:

@@ -1,5 +1,6 @@
 """The rows of the tree. Each makes its children when asked, so cost follows what is opened."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from itertools import groupby
 
@@ -12,7 +13,7 @@ DIVERGENT = frozenset({Status.ORIGIN, Status.DOWNSTREAM, Status.HEALED})
 _FAN_OUT = 100
 
 
-class Entry:
+class Entry(ABC):
     def __init__(self, parent: "Entry | None", label: str, status: Status) -> None:
         self.parent = parent
         self.label = label
@@ -31,6 +32,11 @@ class Entry:
         return self.status in DIVERGENT
 
     @property
+    def is_origin(self) -> bool:
+        """Whether this is an origin itself, not a row that holds one."""
+        return self.status is Status.ORIGIN and not self.can_open
+
+    @property
     def children(self) -> list["Entry"]:
         if self._children is None:
             self._children = list(self._make_children())
@@ -43,8 +49,8 @@ class Entry:
         """From the top row down to this one."""
         return [*self.parent.lineage(), self] if self.parent else []
 
-    def _make_children(self) -> Iterator["Entry"]:
-        raise NotImplementedError
+    @abstractmethod
+    def _make_children(self) -> Iterator["Entry"]: ...
 
 
 class Steps(Entry):
@@ -86,9 +92,9 @@ class Step(Entry):
     ) -> None:
         super().__init__(parent, f"step {number}", status)
         self.number = number
+        self.rank = rank
         self.node: Node | None = None
         self._comparison = comparison
-        self._rank = rank
 
     def close(self) -> None:
         """Let go of the decoded step, so that memory stays flat over a long walk."""
@@ -96,7 +102,7 @@ class Step(Entry):
         self.node = self._children = None
 
     def _make_children(self) -> Iterator[Entry]:
-        self.node = self._comparison.tree(self.number, self._rank)
+        self.node = self._comparison.tree(self.number, self.rank)
         if self.node.status is Status.UNREADABLE:
             self.status = Status.UNREADABLE
         return _folded(self, self.node.children)
@@ -125,9 +131,9 @@ class Fold(Entry):
     """Equal siblings in one row."""
 
     def __init__(self, parent: Entry, nodes: Sequence[Node]) -> None:
-        nouns = [_noun(node) for node in nodes]
-        label = " and ".join(nouns[index] for index in sorted(map(nouns.index, set(nouns))))
-        super().__init__(parent, f"{len(nodes):,} equal {label}", Status.EQUAL)
+        nouns = set(map(_noun, nodes))
+        noun = nouns.pop() if len(nouns) == 1 else "rows"
+        super().__init__(parent, f"{len(nodes):,} equal {noun}", Status.EQUAL)
         self.nodes = nodes
 
     def _make_children(self) -> Iterator[Entry]:
@@ -148,7 +154,9 @@ def _holds_divergence(node: Node) -> bool:
 
 
 def _noun(node: Node) -> str:
-    return "layers" if node.kind is NodeKind.LAYER else "records"
+    if node.kind is NodeKind.LAYER:
+        return "layers"
+    return "ops" if node.label.startswith("aten.") else "rows"
 
 
 def _folded(parent: Entry, nodes: Sequence[Node]) -> Iterator[Entry]:

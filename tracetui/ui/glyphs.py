@@ -28,7 +28,7 @@ LOOKS = {
     Status.NOTE: Look("i", Tone.CODE, "note", "differs, and training does not depend on it"),
     Status.WAIVED: Look("w", Tone.CODE, "waived", "differs, and matches --ignore"),
     Status.EQUAL: Look("=", Tone.GOOD, "equal", "the same bits in A and B"),
-    Status.RECORDED: Look("·", Tone.MUTED, "recorded", "one trace alone: nothing to compare with"),
+    Status.RECORDED: Look("·", Tone.MUTED, "recorded", "there is no other trace to compare with"),
 }
 
 DIFFERS = "≠"

@@ -20,8 +20,13 @@ def run(comparison: Comparison) -> None:
     app = TraceApp(comparison, ascii_only=not terminal_is_utf8())
     # Textual reports a crash here, with every local variable.
     app.error_console = Console(file=io.StringIO())
-    with _drawing_on_the_terminal():
-        terminated = asyncio.run(_run_until_terminated(app))
+    # Even where the parent ignores hang-ups, a dropped connection must leave no process behind.
+    on_hang_up = signal.signal(signal.SIGHUP, signal.SIG_DFL)
+    try:
+        with _drawing_on_the_terminal():
+            terminated = asyncio.run(_run_until_terminated(app))
+    finally:
+        signal.signal(signal.SIGHUP, on_hang_up)
     if terminated:
         signal.raise_signal(signal.SIGTERM)
     if app.crash:

@@ -14,12 +14,14 @@ from tracetui.diff.result import Status
 from tracetui.export.lines import Line, Span, Tone, plain
 from tracetui.export.wording import counted
 
-from .entries import Entry, Fold, Part, Step, Steps
-from .glyphs import CLOSED, LOOKS, OPEN
+from .entries import Entry, Fold, Step, Steps
+from .glyphs import CLOSED, ELLIPSIS, LOOKS, OPEN
 from .outline import Outline
 from .views import TONE_CLASSES, paint, shorten
 
 _INDENT = "│ "
+_NAMES_IN_A_FOLD = 3
+_SHORTEST_REMARK = 12
 
 
 class StepTree(ScrollView, can_focus=True, inherit_bindings=False):
@@ -127,7 +129,7 @@ class StepTree(ScrollView, can_focus=True, inherit_bindings=False):
         line = _row(entry, self.size.width)
         if index != self.outline.index:
             return paint(self, line)
-        name = "tree--origin" if is_origin(entry) else "tree--cursor"
+        name = "tree--origin" if entry.is_origin else "tree--cursor"
         style = self.get_component_rich_style(name, partial=True)
         return paint(self, [Span(plain(line))]).apply_style(style)
 
@@ -143,13 +145,6 @@ class StepTree(ScrollView, can_focus=True, inherit_bindings=False):
         self.scroll_to(y=top, animate=False, force=True)
 
 
-def is_origin(entry: Entry) -> bool:
-    """Whether this is the origin itself, not a row that holds it."""
-    if not isinstance(entry, Part) or entry.status is not Status.ORIGIN:
-        return False
-    return all(child.status is not Status.ORIGIN for child in entry.node.children)
-
-
 def _row(entry: Entry, width: int) -> Line:
     arrow = (OPEN if entry.is_open else CLOSED) if entry.can_open else " "
     lead = [
@@ -159,9 +154,9 @@ def _row(entry: Entry, width: int) -> Line:
     ]
     tone = Tone.STRONG if entry.status is Status.ORIGIN else Tone.PLAIN
     room = width - len(plain(lead))
-    label = Span(shorten(entry.label, room), Tone.BAD if is_origin(entry) else tone)
-    remark = _remark(entry)
-    if remark.text and cell_len(label.text) + 2 + cell_len(remark.text) <= room:
+    label = Span(shorten(entry.label, room), Tone.BAD if entry.is_origin else tone)
+    remark, room = _remark(entry), room - cell_len(label.text) - 2
+    if remark.text and room >= min(cell_len(remark.text), _SHORTEST_REMARK):
         return [*lead, label, Span("  "), remark]
     return [*lead, label]
 
@@ -169,10 +164,11 @@ def _row(entry: Entry, width: int) -> Line:
 def _remark(entry: Entry) -> Span:
     """What a row says after its label, when there is room."""
     look = LOOKS[entry.status]
-    if is_origin(entry):
+    if entry.is_origin:
         return Span("← origin", Tone.BAD)
     if isinstance(entry, Fold):
-        return Span(f"{entry.nodes[0].label} to {entry.nodes[-1].label}", Tone.MUTED)
+        names = ", ".join(node.label for node in entry.nodes[:_NAMES_IN_A_FOLD])
+        return Span(f"{names}, {ELLIPSIS}" if entry.nodes[_NAMES_IN_A_FOLD:] else names, Tone.MUTED)
     if isinstance(entry, Steps):
         words = ", ".join(LOOKS[status].word for status in LOOKS if status in entry.statuses)
         return Span(f"{counted(entry.stop - entry.start, 'step')}, {words}", Tone.MUTED)
