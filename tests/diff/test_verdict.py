@@ -242,7 +242,7 @@ def test_the_tree_leads_to_the_origin_and_shows_the_rest_as_downstream(recorded)
         (child,) = [each for each in path[-1].children if each.status is Status.ORIGIN]
         path.append(child)
     assert [node.label for node in path] == ["step 2", "forward", "act", "aten.tanh"]
-    assert [node.kind for node in path] == list(NodeKind)
+    assert [node.kind for node in path] == list(NodeKind)[:4]
     assert path[0].children[-1].status is Status.DOWNSTREAM
     assert comparison.tree(1, 0).status is Status.EQUAL
     assert comparison.tree(3, 0).status is Status.DOWNSTREAM

@@ -118,14 +118,13 @@ def _data(case: Case) -> Cause | None:
 def _hyperparameters(case: Case) -> Cause | None:
     changes = [change(values) for values in case.arguments(rng=False)]
     if case.finding.phase is Phase.OPTIMIZER and case.origin.pair.record.kind is not Kind.GRADIENT:
-        groups = [p for p in case.diff.pairs if p.record.kind is Kind.CONTEXT and p.is_shared]
-        groups = [pair for pair in groups if pair.record.phase is Phase.OPTIMIZER]
-        changes = [change(values) for pair in groups for values in pair.differing] or changes
+        changes = [change(values) for values in case.diff.hyperparameter_changes()] or changes
     if not changes:
         return None
     evidence = "; ".join(list(dict.fromkeys(changes))[:3]) + "."
-    # A module's arguments, or another group's settings, need not be what changed the result.
-    sure = Confidence.SHOWN if case.origin.birth is Birth.COMPUTED else Confidence.LIKELY
+    # A module's arguments need not be what changed its result.
+    is_exact = case.origin.pair.record.kind in (Kind.OP, Kind.UPDATE) and case.finding.inputs_match
+    sure = Confidence.SHOWN if is_exact else Confidence.LIKELY
     if case.resumed:
         fix = "Restore whatever sets this value, such as the scheduler, from the checkpoint."
         return Cause(CauseKind.STATE, sure, evidence, fix)

@@ -33,6 +33,7 @@ class Comparison:
         verify: bool = False,
     ) -> None:
         self._a, self._b, self._window = a, b, steps
+        self._stretches: dict[int, tuple[Stretch, ...]] = {}
         theirs = {} if b is None else b.ranks
         self.ranks = tuple(sorted({*a.ranks, *theirs}))
         for trace in [*a.ranks.values(), *theirs.values()] if verify else ():
@@ -52,6 +53,11 @@ class Comparison:
 
     def stretches(self, rank: int) -> tuple[Stretch, ...]:
         """Every step of either side, in order, with runs of one status folded."""
+        if rank not in self._stretches:
+            self._stretches[rank] = self._fold(rank)
+        return self._stretches[rank]
+
+    def _fold(self, rank: int) -> tuple[Stretch, ...]:
         if rank in self._diffs:
             return self._diffs[rank].stretches()
         status = self._lone_status(is_a=rank in self._a.ranks)

@@ -51,8 +51,10 @@ def origin_rows(diff: StepDiff, origin: Origin) -> tuple[Row, ...]:
     entry = diff.entry_of(origin.pair) if origin.pair.record.kind is Kind.OUTPUT else None
     if entry is not None:
         found = (*rows(entry), *found)
+    if origin.pair.record.kind is Kind.UPDATE:
+        found = (*(row(values) for values in diff.hyperparameter_changes()), *found)
     if origin.reader is not None:
-        found = (*found, replace(row(origin.reader, "when next read"), is_output=True))
+        found = (*found, replace(row(origin.reader, "at its next read"), is_output=True))
     return found
 
 
@@ -218,7 +220,7 @@ def _unseen(diff: StepDiff, origin: Origin) -> _Account:
     return _Account(phase, record.module, None, text)
 
 
-def headline(first: Finding, ranks: int) -> str:
+def headline(first: Finding, birth: Birth, ranks: int) -> str:
     place = module_words(first.model, first.module) if first.module is not None else None
     on_rank = f" on rank {first.rank}" if ranks > 1 and first.rank is not None else ""
     if first.phase is Phase.INIT:
@@ -229,8 +231,9 @@ def headline(first: Finding, ranks: int) -> str:
     elif first.phase is None:
         where = ""
     else:
-        stage = "optimizer step" if first.phase is Phase.OPTIMIZER else f"{first.phase.value} pass"
-        where = f", in the {stage}" + (f" of {place}" if place else "")
-    op = f" ({first.op})" if first.op else ""
+        is_update = first.phase is Phase.OPTIMIZER
+        where = ", in the optimizer phase" if is_update else f", in the {first.phase.value} pass"
+        where += f"{', at' if is_update else ' of'} {place}" if place else ""
+    op = f" ({'just after ' if birth is Birth.GAP else ''}{first.op})" if first.op else ""
     healed = ", but the difference healed" if first.healed else ""
     return f"The runs diverge at step {first.step}{on_rank}{where}{op}{healed}."

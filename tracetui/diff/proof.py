@@ -54,11 +54,11 @@ def losses(side: str, trace: RankTrace) -> Iterator[str]:
 
 def caveats(side: str, trace: RankTrace, kind: CaveatKind) -> Iterator[str]:
     lead = {
-        CaveatKind.UNSEEN: f"Not seen in {side}",
-        CaveatKind.UNREAD: f"Not read in {side}",
-        CaveatKind.PERTURBED: f"{side} may be perturbed by the recording",
+        CaveatKind.UNSEEN: f"Not seen in {side}:",
+        CaveatKind.UNREAD: f"In {side},",
+        CaveatKind.PERTURBED: f"{side} may be perturbed by the recording:",
     }[kind]
-    return (f"{lead}: {caveat.text}." for caveat in trace.caveats if caveat.kind is kind)
+    return (f"{lead} {caveat.text}." for caveat in trace.caveats if caveat.kind is kind)
 
 
 def holds_whole(diff: RankDiff, window: Window | None) -> bool:

@@ -109,6 +109,11 @@ class RankDiff:
                 self._codes[at] = code(self._examine(int(self.common[at]), notes))
                 healed += self._codes[at] != code(Status.EQUAL)
 
+        # The index alone would prove these equal, but known damage is shown as that.
+        for at in np.flatnonzero(equal).tolist() if self.a.damage or self.b.damage else ():
+            if not self._can_read(int(self.common[at])):
+                self._codes[at] = code(Status.UNREADABLE)
+
         noteworthy = equal & (ours["everything"] != theirs["everything"]) & (rows > 0)
         if self.lasting is not None:
             noteworthy &= self.common < self.lasting.number
@@ -122,6 +127,14 @@ class RankDiff:
             records += len(diff.pairs)
             if records > RECORDS_READ_FOR_NOTES:
                 break
+
+    def _can_read(self, number: int) -> bool:
+        try:
+            self.a.read(number)
+            self.b.read(number - self.offset)
+        except DamagedStep:
+            return False
+        return True
 
     def _examine(self, number: int, notes: Notes) -> Status:
         try:

@@ -148,7 +148,8 @@ class NodeKind(str, Enum):
     STEP = "step"
     PHASE = "phase"
     LAYER = "layer"
-    RECORD = "record"  # an op, or a batch, tensor or module boundary
+    OP = "op"
+    RECORD = "record"  # a batch, a tensor or a module's boundary
 
 
 @dataclass(frozen=True, eq=False)

@@ -73,6 +73,10 @@ class StepDiff:
         named = (p for p in self.pairs if p.record.kind is Kind.CONTEXT and p.record.name == name)
         return next((pair for pair in named if pair.is_shared), None)
 
+    def hyperparameter_changes(self) -> list[tuple[Value, Value]]:
+        groups = (pair for pair in self.pairs if pair.record.kind is Kind.CONTEXT)
+        return [each for p in groups if p.record.phase is Phase.OPTIMIZER for each in p.differing]
+
     def entry_of(self, exit_pair: Pair) -> Pair | None:
         """The INPUT of the call that an OUTPUT ends."""
         place = exit_pair.record.model, exit_pair.record.module

@@ -1,5 +1,6 @@
 """Put the ranks' results together into one verdict."""
 
+import re
 from collections.abc import Iterable, Sequence
 
 from tracetui.store.metadata import CaveatKind, EndKind
@@ -47,15 +48,12 @@ def summarise(
         resumed = bool(starts[0] != starts[1])
         skipped = bool(max(starts) < diffs[rank].common[0] == diff.number)
         cause = name_cause(Case(diff, origin, first, resumed, skipped, fingerprint))
-        verdict, sentence = Verdict.DIVERGED, headline(first, a.world_size)
+        verdict, sentence = Verdict.DIVERGED, headline(first, origin.birth, a.world_size)
         if diffs[rank].has_hole_before(diff.number):
             other.insert(0, "A step before this one could not be read, and may hold the origin.")
     elif blocking:
         verdict = Verdict.INCONCLUSIVE
-        found = f"no difference in {count(coverage.steps, 'step')}, but " if coverage.steps else ""
-        reason = blocking[0].partition(";")[0].rstrip(".")
-        reason = reason if reason[1:2] in (" ", ":") else reason[0].lower() + reason[1:]
-        sentence = f"Inconclusive: {found}{reason}."
+        sentence = _inconclusive(blocking[0], coverage.steps)
     else:
         verdict = Verdict.IDENTICAL
         apart = ", apart from what --ignore waived" if notes.has_waived else ""
@@ -87,19 +85,27 @@ def summarise_alone(trace: Trace, window: Window | None) -> Summary:
     first, last = (steps[0], steps[-1]) if steps else (None, None)
     return Summary(
         verdict=Verdict.INCONCLUSIVE,
-        headline=f"Inconclusive: one trace, of {holds}, has nothing to be compared with.",
+        headline=f"One trace alone is inconclusive. This one holds {holds}.",
         first=None,
         lasting=None,
         cause=None,
         fingerprint=(),
         compared=Coverage(
-            len(steps), run.ranks, run.level, first, last, 0, f"{holds}, in A alone."
+            len(steps), run.ranks, run.level, first, last, 0, f"Nothing; A holds {holds}."
         ),
         runs=(run,),
         problems=_capped(problems),
         notes=_remarks("A", trace),
         waived=(),
     )
+
+
+def _inconclusive(problem: str, steps: int) -> str:
+    reason = re.split(r"; |: (?=[a-z])", problem)[0].rstrip(".")
+    reason = reason if reason[1:2] in (" ", ":") else reason[0].lower() + reason[1:]
+    if not steps:
+        return f"The comparison is inconclusive: {reason}."
+    return f"The runs agree in {count(steps, 'step')}, but that is inconclusive: {reason}."
 
 
 def _earliest(steps: Iterable[tuple[int, StepDiff | None]]) -> Located | None:
@@ -151,9 +157,8 @@ def _coverage(diffs: dict[int, RankDiff], resume: Resume) -> Coverage:
     steps = least.compared.tolist()
     level = Level(int(least.levels.max()))
     closely = least.common[(least.levels == level) & least.complete].tolist()
-    text = (
-        f"{steps_words(steps).capitalize()} of {count(len(diffs), 'rank')}, at {level.label} level"
-    )
+    ranks = f" on {len(diffs):,} ranks" if len(diffs) > 1 else ""
+    text = f"{steps_words(steps).capitalize()}{ranks}, at {level.label} level"
     only = [*least.a.header.only, *least.b.header.only]
     narrowing = [f"in {steps_words(closely)}"] if 0 < len(closely) < len(steps) else []
     if only and level > Level.STEP:

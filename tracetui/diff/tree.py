@@ -32,6 +32,12 @@ _LABELS = {
     Kind.UPDATE: "{} update",
     Kind.MARK: "mark {}",
 }
+_SECTIONS = {
+    Kind.GRADIENT: "gradients",
+    Kind.UPDATE: "updates",
+    Kind.STATE: "state at the step's end",
+    Kind.OPTIMIZER_STATE: "optimizer state",
+}
 
 Leaf = tuple[tuple[str, ...], Node]  # the path of layers down to a record, and the record
 
@@ -52,7 +58,7 @@ def diff_tree(diff: StepDiff, *, is_downstream: bool) -> Node:
         if not pair.is_shared:
             return Status.ONLY_A if pair.a else Status.ONLY_B
         differing = [a for a, _ in pair.differing]
-        if pair.position > start and any(value.decides for value in differing):
+        if pair.position > start and pair.record.live and any(v.is_tensor for v in differing):
             return Status.DOWNSTREAM
         # Generators differ between identical runs; that is worth a row, not a mark.
         is_rng = pair.record.kind is Kind.CONTEXT and pair.record.name == "rng"
@@ -75,12 +81,21 @@ def step_tree(
     several_models = len({p.record.model for p in pairs if p.record.module is not None}) > 1
     phases = []
     for phase, members in groupby(pairs, key=lambda pair: pair.record.phase):
-        leaves = [
-            (_path(pair, several_models), _leaf(pair, phase, status(pair), rows_of(pair)))
-            for pair in members
-        ]
-        phases.append(_parent(NodeKind.PHASE, phase.value, _layers(leaves, 0)))
+        children: list[Node] = []
+        for section, group in groupby(members, key=_section):
+            leaves = [
+                (_path(pair, several_models), _leaf(pair, phase, status(pair), rows_of(pair)))
+                for pair in group
+            ]
+            layers = _layers(leaves, 0)
+            children += [_parent(NodeKind.LAYER, section, layers)] if section else layers
+        phases.append(_parent(NodeKind.PHASE, phase.value, children))
     return _parent(NodeKind.STEP, f"step {number}", phases, (("level", level.label),))
+
+
+def _section(pair: Pair) -> str | None:
+    """The optimizer phase passes over every layer several times."""
+    return _SECTIONS.get(pair.record.kind) if pair.record.phase is Phase.OPTIMIZER else None
 
 
 def _path(pair: Pair, several_models: bool) -> tuple[str, ...]:
@@ -103,7 +118,8 @@ def _leaf(pair: Pair, phase: Phase, status: Status, found: tuple[Row, ...]) -> N
     }
     known = tuple((name, text) for name, text in facts.items() if text)
     label = _LABELS.get(record.kind, "{}").format(record.name)
-    return Node(NodeKind.RECORD, label, status, facts=known, rows=found)
+    kind = NodeKind.OP if record.kind is Kind.OP else NodeKind.RECORD
+    return Node(kind, label, status, facts=known, rows=found)
 
 
 def _layers(leaves: list[Leaf], depth: int) -> list[Node]:

@@ -156,7 +156,7 @@ def _holds_divergence(node: Node) -> bool:
 def _noun(node: Node) -> str:
     if node.kind is NodeKind.LAYER:
         return "layers"
-    return "ops" if node.label.startswith("aten.") else "rows"
+    return "ops" if node.kind is NodeKind.OP else "rows"
 
 
 def _folded(parent: Entry, nodes: Sequence[Node]) -> Iterator[Entry]:
