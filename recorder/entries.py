@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
-from tracetui.store.records import Kind, Level, Phase, Role
+from tracetui.store.records import Kind, Launch, Level, Phase, Role
 
 if TYPE_CHECKING:
     import torch
@@ -46,6 +46,7 @@ class Entry:
     nested: bool = False
     inputs: list[Reading] = field(default_factory=list)
     outputs: list[Reading] = field(default_factory=list)
+    kernels: tuple[Launch, ...] = ()
     before_start: bool = False  # an op that ran before the first batch or forward
 
     def readings(self) -> list[Reading]:

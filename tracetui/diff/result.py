@@ -48,11 +48,28 @@ class Status(str, Enum):
 
 
 @dataclass(frozen=True)
+class TensorDifference:
+    """How two kept tensors of one dtype and shape differ. Complex parts count as elements."""
+
+    dtype: str
+    shape: tuple[int, ...]
+    elements: int
+    differing: int
+    box: tuple[tuple[int, int], ...]  # per dimension, the half-open range that holds them all
+    first_index: tuple[int, ...]
+    most_ulps: int | None  # for integers, the largest difference; None if only NaNs differ
+    median_ulps: int | None
+    values: tuple[str, str]  # of the first differing element, in A and B
+    bits: tuple[str, str]  # the same in binary, with spaces between sign, exponent and fraction
+
+
+@dataclass(frozen=True)
 class Cell:
     """One side of a tensor or value."""
 
     type: str  # "float32[16, 32] cpu", or "float"
     value: str  # the digest in hex, the value itself where it is known, or "not read"
+    stats: str = ""  # with --stats: "norm 3.1, max 0.52, 2 NaN"
 
 
 @dataclass(frozen=True)
@@ -64,6 +81,7 @@ class Row:
     a: Cell | None
     b: Cell | None
     differs: bool
+    difference: TensorDifference | None = None  # when both sides were kept
 
 
 @dataclass(frozen=True)
@@ -83,6 +101,21 @@ class Finding:
     healed: bool  # the difference did not reach the state
     explanation: str  # a sentence or two: what was equal, what was not, and any gap
     rows: tuple[Row, ...]
+
+    @property
+    def difference(self) -> TensorDifference | None:
+        found = [row for row in self.rows if row.difference is not None]
+        return min(found, key=lambda row: not row.is_output).difference if found else None
+
+
+@dataclass(frozen=True)
+class Unstable:
+    """An op that disagreed with itself under --replay. A and B are the run and the replay."""
+
+    side: str  # the trace that caught it: "A" or "B"
+    finding: Finding  # the first time
+    calls: int
+    mismatches: int
 
 
 @dataclass(frozen=True)
@@ -133,6 +166,7 @@ class Summary:
     problems: tuple[str, ...]  # damage, missing ranks, a perturbed run: what limits the proof
     notes: tuple[str, ...]  # differences that decide nothing, and what was not seen
     waived: tuple[str, ...]  # what --ignore set aside
+    unstable: tuple[Unstable, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -149,6 +183,7 @@ class NodeKind(str, Enum):
     PHASE = "phase"
     LAYER = "layer"
     OP = "op"
+    KERNEL = "kernel"  # a device kernel, under the op that launched it
     RECORD = "record"  # a batch, a tensor or a module's boundary
 
 

@@ -71,6 +71,15 @@ class Slot(NamedTuple):
     seen: int = 0  # the module boundary that last saw this very tensor, with no op on it since
 
 
+class Launch(NamedTuple):
+    """A device kernel that an op launched. What the profiler did not report is empty."""
+
+    name: str
+    grid: tuple[int, ...] = ()
+    block: tuple[int, ...] = ()
+    stream: int | None = None
+
+
 class Record(NamedTuple):
     kind: Kind
     phase: Phase
@@ -84,8 +93,10 @@ class Record(NamedTuple):
     live: bool = True  # false for an op whose results reach no record but other such ops
     inputs: tuple[Slot, ...] = ()
     outputs: tuple[Slot, ...] = ()
+    kernels: tuple[Launch, ...] = ()
 
 
+STATISTICS = ("norm", "largest", "nans", "infs")  # norm and largest are over the finite elements
 STATE_KINDS = frozenset({Kind.STATE, Kind.OPTIMIZER_STATE})
 ENTRY_KINDS = frozenset({Kind.INPUT, Kind.GRAD_OUTPUT})
 _KINDS_WITH_DECIDING_VALUES = STATE_KINDS | {Kind.MARK, Kind.UPDATE}
@@ -109,3 +120,4 @@ class Step:
     complete: bool  # false for what followed the last update: a final eval, or a crash
     records: tuple[Record, ...]  # in execution order; steps of one structure share the tuple
     digests: NDArray[np.uint64]  # one per slot: each record's inputs, then its outputs
+    stats: NDArray[np.float64] | None = None  # with --stats: a row per slot, all NaN where none
