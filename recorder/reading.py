@@ -12,7 +12,7 @@ import torch
 from tracetui.store.records import Role
 
 from . import private
-from .digest.device import digest_on_device
+from .digest.deferred import defer, defers_on_host
 from .digest.host import digest_memory
 from .entries import Reading
 
@@ -111,12 +111,10 @@ def _read_dense(name: str, tensor: torch.Tensor, role: Role) -> Reading:
         return describe(name, tensor)
     strides = () if tensor.is_contiguous() else tensor.stride()
     dtype = _DTYPE_NAMES[tensor.dtype]
-    if on_host:
+    if on_host and not defers_on_host():
         digest = digest_memory(address, item_size, shape, strides)
         return Reading(name, role, dtype, shape, "cpu", strides, "", digest)
-    with private.unobserved():
-        pending = digest_on_device(tensor)
-    return Reading(name, role, dtype, shape, str(tensor.device), strides, "", pending)
+    return Reading(name, role, dtype, shape, str(tensor.device), strides, "", defer(tensor))
 
 
 def _is_capturing_graph(tensor: torch.Tensor) -> bool:

@@ -1,0 +1,91 @@
+"""Digests that stay on their device until the step is over, so that nothing waits for them."""
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterator
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from .launch import Job, launch
+from .slots import Page, Pending, Stream, reserve
+from .transfer import start_transfer
+
+__all__ = ["Digest", "Pending", "batched", "collect", "defer", "defer_on_host", "defers_on_host"]
+
+Digest = int | Pending
+
+
+class _Batch(threading.local):
+    def __init__(self) -> None:
+        self.depth = 0
+        self.jobs: dict[tuple[Page, Stream], list[Job]] = {}
+
+
+_batch = _Batch()
+_on_host = False
+
+
+def defer_on_host(enabled: bool) -> None:
+    """Send CPU tensors the way of device tensors, to test that way without a device."""
+    global _on_host
+    _on_host = enabled
+
+
+def defers_on_host() -> bool:
+    return _on_host
+
+
+def defer(tensor: torch.Tensor, offset: int = 0) -> Digest:
+    """Start a dense tensor's digest on the current stream.
+
+    `offset` is the row-major index of a shard's first element in the whole tensor.
+    """
+    if not tensor.numel():
+        return 0
+    device = tensor.device
+    stream = torch.cuda.current_stream(device) if tensor.is_cuda else None
+    pending = reserve(device)
+    job = Job(tensor, offset, pending.index)
+    if _batch.depth:
+        _batch.jobs.setdefault((pending.page, stream), []).append(job)
+    else:
+        launch(pending.page, stream, [job])
+    return pending
+
+
+@contextlib.contextmanager
+def batched() -> Iterator[None]:
+    """Put this thread's digests off, to share one launch. Nothing may write the tensors inside."""
+    _batch.depth += 1
+    try:
+        yield
+    finally:
+        _batch.depth -= 1
+        if not _batch.depth:
+            _flush()
+
+
+def _flush() -> None:
+    waiting, _batch.jobs = _batch.jobs, {}
+    for (page, stream), jobs in waiting.items():
+        launch(page, stream, jobs)
+
+
+def collect(digests: list[Digest]) -> Callable[[], NDArray[np.uint64]]:
+    """Start copying digests to the host. Calling the result, on any thread, waits for them."""
+    _flush()
+    values = np.array([each if isinstance(each, int) else 0 for each in digests], dtype=np.uint64)
+    by_device: dict[torch.device, dict[int, Pending]] = {}
+    for at, each in enumerate(digests):
+        if isinstance(each, Pending):
+            by_device.setdefault(each.page.device, {})[at] = each
+    transfers = [(list(some), start_transfer(list(some.values()))) for some in by_device.values()]
+
+    def wait() -> NDArray[np.uint64]:
+        for places, arrival in transfers:
+            values[places] = arrival()
+        return values
+
+    return wait
