@@ -58,6 +58,10 @@ def rewrite(file, edit, extra=()) -> None:
             payload["previous"] = moved[payload["previous"]]
         elif kind == b"FOOT":
             payload["page"] = moved[payload["page"]]
+            payload["replays"] = moved[payload.get("replays", 0)]
+        elif kind == b"KEPT":
+            for tensor in payload["tensors"]:
+                move(tensor, "pieces")
         last = moved[offset] = len(data)
         data += chunk(kind, edit(kind, payload) or compress(msgpack.packb(payload)), len(data))
         for extra_kind, extra_payload in extra if kind == b"HEAD" else ():

@@ -14,7 +14,7 @@ from tests.store.building import FINISHED, HEADER, TENSOR, facts, op, put, rank_
 from tests.store.crafting import chunks_of
 from tracetui.store import limits
 from tracetui.store.metadata import Caveat, CaveatKind, Ending, EndKind, Header
-from tracetui.store.records import Kind, Level, Phase, Record, Role, Slot
+from tracetui.store.records import Kind, Launch, Level, Phase, Record, Role, Slot
 from tracetui.store.text import clean
 from tracetui.store.writer import StepEnd, TraceWriter
 
@@ -26,6 +26,7 @@ slots = st.lists(
     ),
     max_size=3,
 ).map(tuple)
+kernels = st.builds(Launch, names, shapes, shapes, st.none() | st.integers(-1, 1 << 62))
 records = st.builds(
     Record,
     *map(st.sampled_from, (Kind, Phase, Level)),
@@ -34,6 +35,7 @@ records = st.builds(
     *[st.booleans()] * 2,
     slots,
     slots,
+    st.lists(kernels, max_size=2).map(tuple),
 )
 
 

@@ -39,6 +39,9 @@ class ChunkKind(bytes, Enum):
     STEPS = b"STEP"
     FINGERPRINT = b"FING"
     CAVEAT = b"CAVE"
+    PIECE = b"PIEC"
+    KEPT = b"KEPT"
+    REPLAYS = b"RPLY"
     PAGE = b"PAGE"
     FOOTER = b"FOOT"
 

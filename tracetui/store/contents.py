@@ -9,6 +9,8 @@ from . import limits, notes, payload
 from .chunks import FIRST_CHUNK, TRAILER_SIZE, Chunk, ChunkKind, ChunkSource
 from .errors import Unsound
 from .metadata import Caveat, Ending, Fingerprint
+from .replay_notes import decode_replays
+from .replays import Replays
 from .rows import INDEX_ROW, Rows, decode_batch, decode_rows, index_rows
 
 _LISTED_DAMAGE = 20
@@ -18,6 +20,9 @@ _LOSSES: dict[bytes, str] = {
     ChunkKind.LAYOUT: "the steps that share the structure stored there cannot be read",
     ChunkKind.FINGERPRINT: "settings of the fingerprint are lost",
     ChunkKind.CAVEAT: "a caveat of the recorder is lost",
+    ChunkKind.PIECE: "a kept tensor is lost",
+    ChunkKind.KEPT: "some kept tensors are lost",
+    ChunkKind.REPLAYS: "one report of what --replay found is lost",
     ChunkKind.PAGE: "they held a part of the index, which is rebuilt from the steps",
     ChunkKind.FOOTER: "how the run ended is lost",
 }
@@ -29,6 +34,8 @@ class Contents:
     fingerprint: Fingerprint = field(default_factory=dict)
     caveats: list[Caveat] = field(default_factory=list)
     ending: Ending | None = None
+    kept: list[Chunk] = field(default_factory=list)  # decoded when a tensor is asked for
+    replays: Replays | None = None
     damage: list[str] = field(default_factory=list)
     note_size: int = 0
 
@@ -42,6 +49,8 @@ class Contents:
         elif chunk.kind == ChunkKind.CAVEAT:
             self.caveats.append(notes.decode_caveat(source.payload(chunk)))
             self.note_size += len(self.caveats[-1].text)
+        elif chunk.kind == ChunkKind.KEPT:
+            self.kept.append(chunk)
 
 
 def load_contents(source: ChunkSource) -> Contents:
@@ -86,6 +95,8 @@ def _from_index(source: ChunkSource, footer_offset: int) -> Contents:
         if chunk is None:
             raise Unsound("a note is missing")
         contents.add_note(source, chunk)
+    if replays := payload.optional(footer, "replays", int):
+        contents.replays = decode_replays(source.payload(source.find(replays, ChunkKind.REPLAYS)))
     return contents
 
 
@@ -112,6 +123,7 @@ class _Scan:
         self._unfinished = b""  # the row of a step whose last part has not been seen
         self._last_step: int | None = None
         self._footer: int | None = None
+        self._replays: Chunk | None = None
         self._unlisted = 0
 
     def run(self) -> Contents:
@@ -129,6 +141,7 @@ class _Scan:
                 offset = following
             else:
                 break
+        self._take_replays()
         if self._footer is not None:
             if pointer != self._footer or offset < end:
                 self._note("The end of the file is cut off or damaged; no step is lost to that.")
@@ -155,6 +168,10 @@ class _Scan:
                 self._contents.add_note(self._source, chunk)
             else:
                 self._source.frame(chunk)
+                if chunk.kind == ChunkKind.KEPT:
+                    self._contents.kept.append(chunk)
+                elif chunk.kind == ChunkKind.REPLAYS:
+                    self._replays = chunk
         except Unsound:
             self._report(chunk.offset, chunk.end, _LOSSES.get(chunk.kind))
 
@@ -169,12 +186,21 @@ class _Scan:
         if len(finished):
             self._last_step = int(finished["step"][-1])
 
+    def _take_replays(self) -> None:
+        if chunk := self._replays:
+            try:
+                self._contents.replays = decode_replays(self._source.payload(chunk))
+            except Unsound:
+                self._report(chunk.offset, chunk.end, "what --replay found is lost")
+
     def _place(self) -> str:
         return "from the start" if self._last_step is None else f"after step {self._last_step}"
 
     def _report(self, start: int, end: int, loss: str | None) -> None:
         self._unfinished = b""
-        loss = loss or f"what they held of the run {self._place()} is lost"
+        if loss is None:
+            place = "near its start" if self._last_step is None else self._place()
+            loss = f"a part of the run {place} is lost"
         self._note(f"Bytes {start:,} to {end - 1:,} are damaged: {loss}.")
 
     def _note(self, sentence: str) -> None:

@@ -10,10 +10,13 @@ from numpy.typing import NDArray
 from . import limits, notes
 from .cache import Cache
 from .chunks import ChunkKind, ChunkSink
+from .kept import KEYS_PER_CHUNK, encode_kept
 from .layout import Layout, encode_layout, layout_of, within_limits
 from .metadata import Caveat, Ending, Fingerprint
 from .payload import Payload, pack
-from .records import Level, Record
+from .records import STATISTICS, Level, Record
+from .replay_notes import encode_replays
+from .replays import Replays, TensorKey
 from .rollups import RollupPlan, Rollups
 from .rows import INDEX_ROW, PART_ROW, encode_batch, encode_rows, index_rows
 
@@ -50,14 +53,18 @@ class Encoder:
         self._step: _OpenStep | None = None
         self._parts: list[tuple[Any, ...]] = []
         self._digests = bytearray()
+        self._measured = bytearray()  # a flag for each part
+        self._stats = bytearray()
+        self._kept: list[tuple[TensorKey, list[int]]] = []
+        self._replays = 0
         self._page_rows = bytearray()
         self._page_notes: list[int] = []
         self._last_page = 0
         self._steps = 0
 
     @property
-    def holds_steps(self) -> bool:
-        return bool(self._parts)
+    def needs_flush(self) -> bool:
+        return bool(self._parts or self._kept)
 
     def add_part(
         self,
@@ -65,6 +72,7 @@ class Encoder:
         level: Level,
         records: tuple[Record, ...],
         digests: NDArray[np.uint64],
+        stats: NDArray[np.float64] | None = None,
         *,
         last: bool,
         complete: bool,
@@ -77,26 +85,33 @@ class Encoder:
             if not half:
                 raise ValueError(f"a record of step {number} is larger than a trace can hold")
             cut = layout_of(records[:half]).slots
-            self.add_part(number, level, records[:half], digests[:cut], last=False, complete=False)
-            self.add_part(
-                number, level, records[half:], digests[cut:], last=last, complete=complete
-            )
+            front = records[:half], digests[:cut], None if stats is None else stats[:cut]
+            back = records[half:], digests[cut:], None if stats is None else stats[cut:]
+            self.add_part(number, level, *front, last=False, complete=False)
+            self.add_part(number, level, *back, last=last, complete=complete)
             return
 
         step = self._step or _OpenStep(number, level)
         _check(step, stored.layout, digests)
+        if stats is not None and stats.shape != (len(digests), len(STATISTICS)):
+            raise ValueError(f"step {number} has {len(digests)} slots but statistics {stats.shape}")
         step.rollups.add(stored.plan, digests)
         summary = number, level, complete, *step.rollups.values()
         place = last, step.parts, step.chunk, stored.offset, len(records), len(digests)
         self._parts.append((*summary, *place))
         self._digests += digests.tobytes()
+        self._measured.append(stats is not None)
+        self._stats += b"" if stats is None else stats.tobytes()
         step.level = level
         step.parts += 1
         step.records += len(records)
         step.slots += len(digests)
         step.chunk = 0
         self._step = None if last else step
-        if len(self._digests) >= _BATCH_BYTES or len(self._parts) >= _BATCH_PARTS:
+        if (
+            len(self._digests) + len(self._stats) >= _BATCH_BYTES
+            or len(self._parts) >= _BATCH_PARTS
+        ):
             self.flush()
 
     def add_fingerprint(self, fingerprint: Fingerprint) -> None:
@@ -106,12 +121,28 @@ class Encoder:
     def add_caveat(self, caveat: Caveat) -> None:
         self._add_note(ChunkKind.CAVEAT, notes.encode_caveat(caveat))
 
+    def add_piece(self, pieces: list[int], data: bytes) -> None:
+        """Write a piece of a tensor, and add its offset to `pieces`."""
+        pieces.append(self._sink.append(ChunkKind.PIECE, pack({"bytes": data})))
+
+    def add_kept(self, key: TensorKey, pieces: list[int]) -> None:
+        self._kept.append((key, pieces))
+        if len(self._kept) == KEYS_PER_CHUNK:
+            self._write_kept()
+
+    def add_replays(self, replays: Replays) -> None:
+        self._write_kept()  # after a kill, replays must not name inputs that cannot be found
+        self._replays = self._sink.append(ChunkKind.REPLAYS, pack(encode_replays(replays)))
+
     def flush(self) -> None:
+        self._write_kept()
         if not self._parts:
             return
-        parts, digests = np.array(self._parts, PART_ROW), bytes(self._digests)
-        self._parts, self._digests = [], bytearray()
-        chunk = self._sink.append(ChunkKind.STEPS, pack(encode_batch(parts, digests)))
+        parts = np.array(self._parts, PART_ROW)
+        batch = encode_batch(parts, bytes(self._digests), bytes(self._measured), bytes(self._stats))
+        for held in (self._parts, self._digests, self._measured, self._stats):
+            held.clear()
+        chunk = self._sink.append(ChunkKind.STEPS, pack(batch))
         if self._step:
             self._step.chunk = chunk
         rows = index_rows(parts[parts["last"]], chunk)
@@ -125,6 +156,8 @@ class Encoder:
         self.flush()
         self._write_page()
         footer = {**notes.encode_ending(ending), "page": self._last_page, "steps": self._steps}
+        if self._replays:
+            footer["replays"] = self._replays
         self._sink.point_at(self._sink.append(ChunkKind.FOOTER, pack(footer)))
 
     def _end_open_step(self) -> None:
@@ -136,6 +169,11 @@ class Encoder:
         if len(self._page_notes) == limits.ROWS:
             self._write_page()
         self._page_notes.append(self._sink.append(kind, pack(payload)))
+
+    def _write_kept(self) -> None:
+        if kept := self._kept:
+            self._kept = []
+            self._add_note(ChunkKind.KEPT, encode_kept(kept))
 
     def _write_page(self) -> None:
         # Each page points at the one before, so nothing here grows with the run.

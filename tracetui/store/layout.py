@@ -11,7 +11,7 @@ import numpy as np
 from . import limits
 from .errors import Unsound
 from .payload import Payload, column, field, member, text
-from .records import Kind, Level, Phase, Record, Role, Slot
+from .records import Kind, Launch, Level, Phase, Record, Role, Slot
 from .text import fit
 
 _CELL = "<u4"
@@ -71,6 +71,15 @@ def encode_layout(records: tuple[Record, ...]) -> Payload:
         **{name: numbered(shapes, slots, name) for name in ("shape", "strides")},
         **{name: plain(slots, name) for name in ("writer", "seen")},
     }
+    tables = {"records": record_columns, "slots": slot_columns}
+    if kernels := [kernel for record in records for kernel in record.kernels]:
+        record_columns["kernels"] = _cells(len(record.kernels) for record in records)
+        streams = (() if kernel.stream is None else (kernel.stream,) for kernel in kernels)
+        tables["kernels"] = {
+            "name": numbered(texts, kernels, "name"),
+            **{name: numbered(shapes, kernels, name) for name in ("grid", "block")},
+            "stream": _cells(shapes.setdefault(stream, len(shapes)) for stream in streams),
+        }
     if any(len(shape) > limits.DIMENSIONS for shape in shapes):
         raise ValueError(f"a tensor has more than {limits.DIMENSIONS} dimensions")
     encoded = [fit(each).encode() for each in texts if each is not None]
@@ -80,8 +89,7 @@ def encode_layout(records: tuple[Record, ...]) -> Payload:
             "lengths": _cells(map(len, shapes)),
             "values": np.fromiter(chain.from_iterable(shapes), "<i8").tobytes(),
         },
-        "records": record_columns,
-        "slots": slot_columns,
+        **tables,
     }
 
 
@@ -107,7 +115,7 @@ def _decode_shapes(table: Payload) -> list[tuple[int, ...]]:
 
 
 class _Columns:
-    """The columns of the records, or of the slots, checked as they are read."""
+    """The columns of the records, the slots or the kernels, checked as they are read."""
 
     def __init__(self, columns: Payload, rows: int, texts: list[str | None]) -> None:
         self._columns = columns
@@ -134,6 +142,26 @@ class _Columns:
         values = self.numbers(name) if kind is Level else self.texts(name)
         known = {value: member(kind, value) for value in set(values)}
         return [known[value] for value in values]
+
+
+def _decode_kernels(
+    payload: Payload, records: int, texts: list[str | None], shapes: list[tuple[int, ...]]
+) -> list[tuple[Launch, ...]]:
+    """Each record's kernels."""
+    if "kernels" not in payload:
+        return [()] * records
+    counts = column(payload["records"], "kernels", _CELL, rows=records)
+    if counts.sum() > limits.PART_KERNELS:
+        raise Unsound("more kernels than the format allows")
+    of_kernels = _Columns(field(payload, "kernels", dict), int(counts.sum()), texts)
+    kernels = map(
+        Launch,
+        of_kernels.texts("name"),
+        of_kernels.entries("grid", shapes),
+        of_kernels.entries("block", shapes),
+        (stream[0] if stream else None for stream in of_kernels.entries("stream", shapes)),
+    )
+    return [tuple(islice(kernels, count)) for count in counts.tolist()]
 
 
 def decode_layout(payload: Payload) -> Layout:
@@ -176,6 +204,7 @@ def decode_layout(payload: Payload) -> Layout:
         # These two take turns at the one iterator of slots.
         (tuple(islice(slots, count)) for count in inputs.tolist()),
         (tuple(islice(slots, count)) for count in outputs.tolist()),
+        _decode_kernels(payload, len(inputs), texts, shapes),
     )
     return Layout(tuple(records), slot_count, _reach(writers, seen))
 
@@ -185,8 +214,10 @@ def within_limits(payload: Payload) -> bool:
     size = sum(len(packed) for table in payload.values() for packed in table.values())
     entries = max(len(payload[table]["lengths"]) for table in ("texts", "shapes")) // 4
     items = (len(payload["records"]["name"]) + len(payload["slots"]["name"])) // 4
+    kernels = len(payload["kernels"]["name"]) // 4 if "kernels" in payload else 0
     return (
         size < limits.FRAME_BYTES - 1024  # room for the keys
         and entries <= limits.TABLE_ENTRIES
         and items <= limits.PART_ITEMS
+        and kernels <= limits.PART_KERNELS
     )

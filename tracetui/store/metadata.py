@@ -21,6 +21,9 @@ class Header:
     host: str = ""
     started: float = 0.0  # Unix time
     version: str = ""  # of the recorder
+    stats: bool = False
+    keep: tuple[str, ...] = ()  # globs of the modules whose tensors are kept
+    replay: bool = False
 
 
 class CaveatKind(str, Enum):

@@ -29,6 +29,9 @@ def encode_header(header: Header) -> Payload:
         "host": fit(header.host),
         "started": float(header.started),
         "version": fit(header.version),
+        "stats": bool(header.stats),
+        "keep": [fit(glob) for glob in header.keep[: limits.CONTAINER_LENGTH]],
+        "replay": bool(header.replay),
     }
 
 
@@ -49,6 +52,9 @@ def decode_header(payload: Payload) -> Header:
         host=text(payload.get("host")),
         started=field(payload, "started", float),
         version=text(payload.get("version")),
+        stats=optional(payload, "stats", bool) or False,
+        keep=tuple(text(glob) for glob in optional(payload, "keep", list) or ()),
+        replay=optional(payload, "replay", bool) or False,
     )
     if not 0 <= header.rank < header.world_size <= limits.WORLD_SIZE:
         raise Unsound(f"rank {header.rank} of {header.world_size} is out of range")

@@ -76,6 +76,13 @@ def optional(payload: Payload, key: str, kind: type[Value]) -> Value | None:
     return None if payload.get(key) is None else field(payload, key, kind)
 
 
+def maps(payload: Payload, key: str) -> list[Payload]:
+    entries = field(payload, key, list)
+    if not all(isinstance(entry, dict) for entry in entries):
+        raise Unsound(f"{key} holds something that is not a map")
+    return entries
+
+
 def text(value: object) -> str:
     if not isinstance(value, str) or len(value) > limits.TEXT_LENGTH:
         raise Unsound("a text is missing or too long")

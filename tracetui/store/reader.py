@@ -8,9 +8,11 @@ import numpy as np
 from .chunks import open_source
 from .contents import load_contents, scan_contents
 from .errors import DamagedStep, TooNew, Unsound
+from .kept import KeptTensors
 from .metadata import Caveat, Ending, Fingerprint, Header
 from .notes import read_header
 from .records import Step
+from .replays import Replays, TensorKey
 from .rows import Rows
 from .steps import StepLoader
 
@@ -32,7 +34,10 @@ class RankTrace:
         self.ending: Ending | None = contents.ending
         self.damage: list[str] = contents.damage
         self.index: Rows = contents.index
+        self.replays: Replays | None = contents.replays
+        self.keeps_tensors = bool(contents.kept)
         self._salt = source.salt
+        self._kept = KeptTensors(self.file, self._name, self._salt, contents.kept, self.damage)
         self._loader = StepLoader(self.file, self._name, self._salt)
         self._lost = _LostSteps(self.damage)
 
@@ -48,8 +53,16 @@ class RankTrace:
         except Unsound as error:
             raise DamagedStep(f"{self._name}: step {step} is damaged ({error})") from error
 
+    def keeps(self, key: TensorKey) -> bool:
+        """Whether the trace lists this tensor. Its bytes are not read."""
+        return key in self._kept
+
+    def tensor(self, key: TensorKey) -> bytes | None:
+        """Its row-major bytes. None if it was not kept, or is damaged, which `damage` notes."""
+        return self._kept.read(key)
+
     def verify(self) -> None:
-        """Check every byte of the file, and that every step decodes. Adds to `damage`."""
+        """Check every byte of the file, and that steps and tensors decode. Adds to `damage`."""
         with open_source(self.file, self._name) as source:
             if source.salt != self._salt:
                 found = ["The file was replaced after it was opened."]
@@ -59,6 +72,7 @@ class RankTrace:
                 except TooNew as error:
                     raise error.about(self._name) from error
         self.damage.extend(sentence for sentence in found if sentence not in self.damage)
+        self._kept.verify()
         self._loader.forget()
         for row in self.index:
             try:

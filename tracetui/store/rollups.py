@@ -34,8 +34,8 @@ class _Identities(dict[tuple[tuple[str | None, ...], tuple[int, ...]], bytes]):
 class RollupPlan:
     """What is known from the layout alone: each item's identity, and the hashes that cover it.
 
-    An item is a record or a slot. Hashing items one by one makes the result independent of
-    where a step was split into parts.
+    An item is a record, a slot or a kernel. Hashing items one by one makes the result
+    independent of where a step was split into parts.
     """
 
     def __init__(self, records: tuple[Record, ...]) -> None:
@@ -62,6 +62,11 @@ class RollupPlan:
                     else:
                         covers.append(_EVERYTHING)
             is_slot += b"\0" + b"\1" * (len(covers) - own - 1)
+            for kernel in record.kernels:
+                launch = len(kernel.grid), *kernel.grid, *kernel.block
+                identities += known[(kernel.name,), launch]
+                covers.append(_EVERYTHING)
+                is_slot.append(False)
         self.identities = np.frombuffer(identities, "<u8")
         self.is_slot = np.frombuffer(is_slot, np.bool_)
         bits = np.frombuffer(covers, np.uint8)

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from . import limits
 from .errors import Unsound
 from .payload import Payload, column, field, member
-from .records import Level
+from .records import STATISTICS, Level
 
 Rows = NDArray[np.void]
 
@@ -67,10 +67,16 @@ class Batch:
     digests: NDArray[np.uint64]
     starts: list[int]  # where each part's digests begin, and where the last one's end
     positions: dict[int, int]  # of each step's latest part
+    stats: dict[int, NDArray[np.float64]]  # by position, for the parts that have them
+
+    @property
+    def size(self) -> int:
+        return self.digests.nbytes + sum(rows.nbytes for rows in self.stats.values())
 
 
-def encode_batch(parts: Rows, digests: bytes) -> Payload:
-    return {"parts": encode_rows(parts), "digests": digests}
+def encode_batch(parts: Rows, digests: bytes, measured: bytes, stats: bytes) -> Payload:
+    payload = {"parts": encode_rows(parts), "digests": digests}
+    return {**payload, "measured": measured, "stats": stats} if any(measured) else payload
 
 
 def decode_batch(payload: Payload) -> Batch:
@@ -80,4 +86,14 @@ def decode_batch(payload: Payload) -> Batch:
     starts = [0, *np.cumsum(parts["slots"], dtype=np.int64).tolist()]
     digests = column(payload, "digests", "<u8", rows=starts[-1])
     positions = {step: position for position, step in enumerate(parts["step"].tolist())}
-    return Batch(parts, digests, starts, positions)
+    return Batch(parts, digests, starts, positions, _decode_stats(payload, parts))
+
+
+def _decode_stats(payload: Payload, parts: Rows) -> dict[int, NDArray[np.float64]]:
+    if "measured" not in payload:
+        return {}
+    measured = np.flatnonzero(column(payload, "measured", "u1", rows=len(parts)))
+    starts = [0, *np.cumsum(parts["slots"][measured], dtype=np.int64).tolist()]
+    rows = column(payload, "stats", ("<f8", (len(STATISTICS),)), rows=starts[-1])
+    spans = zip(measured.tolist(), starts, starts[1:], strict=False)
+    return {position: rows[start:end] for position, start, end in spans}

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from . import limits
 from .cache import Cache
@@ -13,7 +14,7 @@ from .chunks import ChunkKind, decompress, open_source
 from .errors import Unsound
 from .layout import Layout, decode_layout
 from .payload import unpack
-from .records import Level, Record, Step
+from .records import STATISTICS, Level, Record, Step
 from .rows import Batch, decode_batch
 
 # Shared by all open traces, so that a thousand ranks take no more memory than one. Layouts are
@@ -46,7 +47,7 @@ class StepLoader:
 
     def load(self, row: np.void) -> Step:
         parts = self._parts(row)
-        keys, layouts, digests = [], [], []
+        keys, layouts, digests, stats = [], [], [], []
         slots = 0
         for part in parts:
             key, layout = self._layout(part.layout)
@@ -58,6 +59,7 @@ class StepLoader:
             batch = self._batch(part.chunk)
             start = batch.starts[part.position]
             digests.append(batch.digests[start : start + part.slots])
+            stats.append(batch.stats.get(part.position))
             if layout.records:
                 keys.append(key)
                 layouts.append(layout)
@@ -67,6 +69,7 @@ class StepLoader:
             complete=bool(row["complete"]),
             records=_join(tuple(keys), layouts),
             digests=np.concatenate(digests, dtype=np.uint64),
+            stats=_join_stats(parts, stats),
         )
 
     def _parts(self, row: np.void) -> list[_Part]:
@@ -105,7 +108,7 @@ class StepLoader:
             return batch
         with open_source(*self._place) as source:
             batch = decode_batch(source.payload(source.find(offset, ChunkKind.STEPS)))
-        return _BATCHES.put(key, batch, batch.digests.nbytes + _ENTRY_WEIGHT * len(batch.starts))
+        return _BATCHES.put(key, batch, batch.size + _ENTRY_WEIGHT * len(batch.starts))
 
     def _layout(self, offset: int) -> tuple[bytes, Layout]:
         key = _LAYOUT_KEYS.get((self._identity, offset))
@@ -120,6 +123,18 @@ class StepLoader:
         layout = decode_layout(unpack(packed))
         weight = max(layout.items, len(packed) // 64, _ENTRY_WEIGHT)
         return key, _LAYOUTS.put(key, layout, weight)
+
+
+def _join_stats(
+    parts: list[_Part], stats: list[NDArray[np.float64] | None]
+) -> NDArray[np.float64] | None:
+    if all(rows is None for rows in stats):
+        return None
+    filled = [
+        np.full((part.slots, len(STATISTICS)), np.nan) if rows is None else rows
+        for part, rows in zip(parts, stats, strict=True)
+    ]
+    return np.concatenate(filled, dtype=np.float64)
 
 
 def _join(keys: tuple[bytes, ...], layouts: list[Layout]) -> tuple[Record, ...]:

@@ -1,43 +1,39 @@
 """Writes one trace file, with the packing and the waiting for the disk on a thread of its own."""
 
 import os
-import threading
-import time
-from collections import deque
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from enum import Enum
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from . import limits
 from .chunks import ChunkKind, ChunkSink
 from .encoder import Encoder
 from .errors import TraceExists, TraceWriteError, Unsound, reason
+from .kept import fits
 from .metadata import Caveat, Ending, Fingerprint, Header
 from .notes import decode_header, encode_header
 from .payload import pack
 from .records import Level, Record
+from .replays import Replays, TensorKey
+from .worker import LEAST_WEIGHT, Job, Worker
 
-_FLUSH_SECONDS = 0.25
-_QUEUE_WEIGHT = 200_000  # records and slots
-_LEAST_WEIGHT = 100  # bounds the number of small jobs
-_SLOW_WEIGHT = 20_000  # a job this heavy may outlast the flush interval
+Digests = NDArray[np.uint64] | Callable[[], NDArray[np.uint64]]
+Stats = NDArray[np.float64] | Callable[[], NDArray[np.float64] | None] | None
+
+_SLOTS_PER_RECORD = 3  # a guess, for weighing a part whose digests have not arrived
+_BYTES_PER_WEIGHT = 256  # so a full queue holds about 50 MB of kept tensors
 
 
 class StepEnd(Enum):
     MORE = "more"  # further parts of this step follow
     COMPLETE = "complete"
     PARTIAL = "partial"  # the step is over, and no update ended it
-
-
-class _Job(NamedTuple):
-    run: Callable[[], None]
-    weight: int = _LEAST_WEIGHT
-    is_final: bool = False
 
 
 class TraceWriter:
@@ -49,127 +45,95 @@ class TraceWriter:
 
     def __init__(self, file: Path, header: Header) -> None:
         self.file = file
-        self._sink = _create(file, header)
-        self._encoder = Encoder(self._sink)
+        sink = _create(file, header)
+        self._encoder = Encoder(sink)
+        self._worker = Worker(file, sink, self._encoder)
         self._process: int | None = os.getpid()
-        self._changed = threading.Condition()
-        self._jobs: deque[_Job] = deque()
-        self._weight = 0
-        self._closed = False
-        self._stopped = False
-        self._failure: BaseException | None = None
-        threading.Thread(target=self._work, name="tracetui-writer", daemon=True).start()
+        self._kept: set[TensorKey] = set()
 
     def write(
         self,
         step: int,
         level: Level,
         records: tuple[Record, ...],
-        digests: NDArray[np.uint64],
+        digests: Digests,
         end: StepEnd,
+        stats: Stats = None,
     ) -> None:
-        """Add a step, or a part of one. The caller may reuse `digests` afterwards."""
-        add = partial(
-            self._encoder.add_part,
-            step,
-            level,
-            records,
-            np.array(digests, "<u8"),
-            last=end is not StepEnd.MORE,
-            complete=end is StepEnd.COMPLETE,
-        )
-        self._submit(_Job(add, max(len(records) + len(digests), _LEAST_WEIGHT)))
+        """Add a step, or a part of one. The caller may reuse the arrays afterwards.
+
+        A callable is called once on the writer's thread, `digests` before `stats`, and its
+        result is copied at once.
+        """
+        slots = _SLOTS_PER_RECORD * len(records) if callable(digests) else len(digests)
+        is_deferred = callable(digests) or callable(stats)
+        get_digests, get_stats = _getter(digests, "<u8"), _getter(stats, "<f8")
+
+        def add() -> None:
+            with self._worker.waiting() if is_deferred else nullcontext():
+                try:
+                    arrays = get_digests(), get_stats()
+                except Exception as error:
+                    message = f"the results of step {step} did not arrive: {reason(error)}"
+                    raise ValueError(message) from error
+            last, complete = end is not StepEnd.MORE, end is StepEnd.COMPLETE
+            self._encoder.add_part(step, level, records, *arrays, last=last, complete=complete)
+
+        self._submit(Job(add, max(len(records) + slots, LEAST_WEIGHT)))
+
+    def keep(self, key: TensorKey, data: bytes) -> bool:
+        """Store a tensor's row-major bytes, once. False if that would pass the format's limits."""
+        if key in self._kept:
+            return True
+        if len(data) > limits.TENSOR_BYTES or len(self._kept) >= limits.KEPT_TENSORS:
+            return False
+        if not fits(key, len(data)):
+            tensor = f"{key.dtype}{list(key.shape)}"
+            raise TraceWriteError(f"{self.file}: {len(data):,} bytes are not a {tensor} tensor")
+        self._kept.add(key)
+        pieces: list[int] = []
+        for start in range(0, len(data), limits.TENSOR_PIECE_BYTES):
+            piece = bytes(data[start : start + limits.TENSOR_PIECE_BYTES])
+            weight = max(len(piece) // _BYTES_PER_WEIGHT, LEAST_WEIGHT)
+            self._submit(Job(partial(self._encoder.add_piece, pieces, piece), weight))
+        self._submit(Job(partial(self._encoder.add_kept, key, pieces)))
+        return True
+
+    def replays(self, replays: Replays) -> None:
+        """Say what --replay has found so far. The latest call stands."""
+        self._submit(Job(partial(self._encoder.add_replays, replays)))
 
     def fingerprint(self, fingerprint: Fingerprint) -> None:
         """Add settings. A key that was given before takes the new value."""
-        self._submit(_Job(partial(self._encoder.add_fingerprint, dict(fingerprint))))
+        self._submit(Job(partial(self._encoder.add_fingerprint, dict(fingerprint))))
 
     def caveat(self, caveat: Caveat) -> None:
-        self._submit(_Job(partial(self._encoder.add_caveat, caveat)))
+        self._submit(Job(partial(self._encoder.add_caveat, caveat)))
 
     def close(self, ending: Ending) -> None:
         """Write all that is queued, then the index and the footer. Later calls do nothing."""
-        if self._process != os.getpid():
-            return
-        with self._changed:
-            is_first = not self._closed
-            if is_first:
-                self._jobs.append(_Job(partial(self._encoder.finish, ending), 0, is_final=True))
-                self._closed = True
-                self._changed.notify_all()
-            # Unlike a join, this lets go of the lock when a signal handler interrupted `write`.
-            self._changed.wait_for(lambda: self._stopped)
-        if is_first:
-            self._raise_failure()
+        if self._process == os.getpid():
+            self._worker.finish(partial(self._encoder.finish, ending))
 
     def abandon(self) -> None:
         """Make every later call do nothing. Safe in a forked child, whose locks may be held."""
         self._process = None
 
-    def _submit(self, job: _Job) -> None:
-        if self._process != os.getpid():
-            return
-        with self._changed:
-            while self._jobs and self._weight + job.weight > _QUEUE_WEIGHT and not self._stopped:
-                self._changed.wait()
-            self._raise_failure()
-            if self._closed:
-                raise TraceWriteError(f"{self.file}: the trace is already closed")
-            self._jobs.append(job)
-            self._weight += job.weight
-            self._changed.notify_all()
+    def _submit(self, job: Job) -> None:
+        if self._process == os.getpid():
+            self._worker.submit(job)
 
-    def _raise_failure(self) -> None:
-        if failure := self._failure:
-            raise TraceWriteError(f"{self.file}: cannot be written: {reason(failure)}") from failure
 
-    def _work(self) -> None:
-        failure: BaseException | None = None
-        try:
-            self._run_jobs()
-        except BaseException as error:
-            failure = error
-            if not isinstance(error, OSError):
-                with suppress(Exception):  # the file is sound, so keep the steps before the bad one
-                    self._encoder.flush()
-        try:
-            self._sink.close()
-        except OSError as error:  # a network file system may report a full disk only now
-            failure = failure or error
-        with self._changed:
-            self._failure = failure
-            self._stopped = True
-            self._jobs.clear()
-            self._changed.notify_all()
+def _getter(source: Digests | Stats, dtype: str) -> Callable[[], Any]:
+    """Copies an array now, and a callable's array when it is asked for."""
+    if callable(source):
+        return lambda: _copy(source(), dtype)
+    copy = _copy(source, dtype)
+    return lambda: copy
 
-    def _run_jobs(self) -> None:
-        due: float | None = None
-        while True:
-            job = self._next_job(due)
-            if due is not None and (
-                job is None or job.weight >= _SLOW_WEIGHT or time.monotonic() >= due
-            ):
-                self._encoder.flush()
-                due = None
-            if job is None:
-                continue
-            job.run()
-            if job.is_final:
-                return
-            if not self._encoder.holds_steps:
-                due = None
-            elif due is None:
-                due = time.monotonic() + _FLUSH_SECONDS
 
-    def _next_job(self, due: float | None) -> _Job | None:
-        with self._changed:
-            timeout = None if due is None else due - time.monotonic()
-            if not self._changed.wait_for(lambda: self._jobs, timeout):
-                return None
-            job = self._jobs.popleft()
-            self._weight -= job.weight
-            self._changed.notify_all()
-            return job
+def _copy(array: NDArray[Any] | None, dtype: str) -> NDArray[Any] | None:
+    return None if array is None else np.array(array, dtype)
 
 
 def _create(file: Path, header: Header) -> ChunkSink:
