@@ -25,6 +25,8 @@ def test_the_fields_that_scripts_rely_on(diverged):
             "inputs_match": True,
             "healed": False,
             "explanation": diverged.first.explanation,
+            "difference": None,
+            "stats": [],
         },
         "lasting": None,
         "cause": {
@@ -33,6 +35,7 @@ def test_the_fields_that_scripts_rely_on(diverged):
             "evidence": diverged.cause.evidence,
             "fix": diverged.cause.fix,
         },
+        "unstable": [],
         "fingerprint": [{"key": "torch.num_threads", "a": 1, "b": 2}],
         "compared": {
             "steps": 12,

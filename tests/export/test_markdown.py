@@ -1,3 +1,4 @@
+import shlex
 from dataclasses import replace
 
 import pytest
@@ -5,7 +6,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 
-from tracetui.diff.result import Cell, Row, SettingDifference
+from tracetui.diff.result import Cell, Row, SettingDifference, Unstable
+from tracetui.diff.tensors import tensor_difference
 from tracetui.export import render
 
 PARSER = MarkdownIt("commonmark").enable(["table", "strikethrough"])
@@ -24,14 +26,15 @@ def parse(summary):
 
 
 def with_text_everywhere(summary, text):
-    cell = Cell(text, text)
+    cell = Cell(text, text, text)
     names = dict.fromkeys(("model", "module", "tensor", "op", "source", "explanation"), text)
+    row = Row(text, True, cell, cell, True, tensor_difference(b"a", b"b", "int8", (1,)))
+    finding = replace(summary.first, kernels=(text,), rows=(row,), **names)
     return replace(
         summary,
         headline=text,
-        first=replace(
-            summary.first, kernels=(text,), rows=(Row(text, True, cell, cell, True),), **names
-        ),
+        first=finding,
+        unstable=(Unstable("A", finding, 2, 1),),
         cause=replace(summary.cause, evidence=text),
         fingerprint=(SettingDifference(text, text, text),),
         compared=replace(summary.compared, description=text),
@@ -44,7 +47,8 @@ def with_text_everywhere(summary, text):
 
 def assert_stays_text(summary, text):
     structure, shown = parse(with_text_everywhere(summary, "NAME"))
-    assert parse(with_text_everywhere(summary, text)) == (structure, shown.replace("NAME", text))
+    shown = shown.replace("repro NAME", f"repro {shlex.quote(text)}").replace("NAME", text)
+    assert parse(with_text_everywhere(summary, text)) == (structure, shown)
 
 
 def test_the_report_holds_what_a_bug_report_needs(diverged):

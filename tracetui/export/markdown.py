@@ -2,10 +2,14 @@
 
 import re
 from collections.abc import Iterable, Sequence
+from itertools import compress
 
 from tracetui.diff.result import Cause, Cell, Finding, Summary
 
 from . import wording
+from .difference import bit_lines, extent, measured
+from .lines import plain
+from .text import WIDTH
 
 _ROWS = 12
 # An underscore inside a word is no emphasis, and escaping it would spoil most names in the source.
@@ -19,6 +23,8 @@ def render(summary: Summary) -> str:
         blocks += [f"### {title}", *_finding(finding, summary)]
     if summary.cause:
         blocks += _cause(summary.cause)
+    if summary.unstable:
+        blocks += _unstable(summary)
     if summary.fingerprint:
         settings = (
             (_code(each.key), _code(wording.setting(each.a)), _code(wording.setting(each.b)))
@@ -39,24 +45,59 @@ def render(summary: Summary) -> str:
 
 def _finding(finding: Finding, summary: Summary) -> list[str]:
     place = wording.place(finding, summary)
+    facts = [f"{name.capitalize()}: {_code(value)}" for name, value in place]
     blocks = [
-        _list(f"{name.capitalize()}: {_code(value)}" for name, value in place),
+        _list([*facts, *(f"Kernel: {kernel}" for kernel in _kernels(finding))]),
         _prose(finding.explanation),
         f"**Healed.** {wording.HEALED}" if finding.healed else "",
     ]
     shown, rest = wording.leading_rows(finding.rows, _ROWS)
+    sides = wording.sides(finding.rows, summary)
     if shown:
-        sides = len(summary.runs)
         rows = (
             (
                 "**differs**" if row.differs else "",
                 f"{'out' if row.is_output else 'in'} {_code(row.name)}",
-                *map(_cell, (row.a, row.b)[:sides]),
+                *map(_cell, (row.a, row.b)[: len(sides)]),
             )
             for row in shown
         )
-        blocks.append(_table(("", "Tensor or value", *"AB"[:sides]), rows))
-    return [*blocks, f"... {rest}." if rest else ""]
+        blocks.append(_table(("", "Tensor or value", *sides), rows))
+    blocks.append(f"... {rest}." if rest else "")
+    for row in measured(finding):
+        if row.difference:
+            bits = (plain(line).rstrip() for line in bit_lines(row.difference, sides, WIDTH))
+            blocks.append(f"**Size.** {_code(row.name)}: {_escape(extent(row.difference))}")
+            blocks.append("\n".join(("```text", *bits, "```")))
+    return blocks
+
+
+def _kernels(finding: Finding) -> list[str]:
+    return [f"{_code(name)}{count}" for name, count in wording.kernels(finding)]
+
+
+def _unstable(summary: Summary) -> list[str]:
+    rows = []
+    for each in summary.unstable:
+        finding = each.finding
+        place = dict(wording.place(finding, summary))
+        when = (f"{name} {place[name]}" for name in ("step", "rank", "phase") if name in place)
+        rows.append(
+            (
+                _code(place.get("op", "")),
+                wording.how_often(each, summary),
+                _code(place.get("module", "")),
+                _code(place.get("source", "")),
+                ", ".join(when),
+                _escape(extent(finding.difference)) if finding.difference else "",
+                ", ".join(_kernels(finding)),
+            )
+        )
+    heading = ("Op", "Disagreed with its replay", "Module", "Source", "First at", "Size", "Kernels")
+    used = [any(column) for column in zip(*rows, strict=True)]
+    heads, *cells = (list(compress(line, used)) for line in (heading, *rows))
+    hints = (f"{_code(command)} {wording.REPRO}" for command in wording.repro_commands(summary))
+    return ["### Unstable ops", _table(heads, cells), *hints]
 
 
 def _cause(cause: Cause) -> list[str]:
@@ -75,7 +116,10 @@ def _cause(cause: Cause) -> list[str]:
 
 
 def _cell(cell: Cell | None) -> str:
-    return f"{_code(cell.value)} {_code(cell.type)}" if cell else wording.ABSENT
+    if cell is None:
+        return wording.ABSENT
+    stats = f" ({_escape(cell.stats)})" if cell.stats else ""
+    return f"{_code(cell.value)} {_code(cell.type)}{stats}"
 
 
 def _list(items: Iterable[str]) -> str:

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from tracetui.diff.result import Cell, Row
 
-from .lines import Line, Span, Tone, plain
-from .wording import ABSENT, leading_rows
+from .lines import Line, Span, Tone, fill, plain
+from .wording import ABSENT, REPLAY, leading_rows
 
 _DIGEST_WIDTH = 16
 _GAP = 2
@@ -13,25 +13,33 @@ _NAME_COLUMN = len("! out ")
 
 
 def side_by_side(
-    rows: Sequence[Row], width: int, *, limit: int, alone: bool, mark: str = "!", types: bool = True
+    rows: Sequence[Row],
+    sides: Sequence[str],
+    width: int,
+    *,
+    limit: int,
+    mark: str = "!",
+    brief: bool = False,
 ) -> list[Line]:
-    """One line a row where it fits. `alone` leaves B out. Types that differ are always shown."""
+    """One line a row where it fits. `brief` leaves out statistics, and the types that agree."""
     shown, rest = leading_rows(rows, limit)
     if not shown:
         return []
-    sides = 1 if alone else 2
     values = [len(cell.value) for row in shown for cell in (row.a, row.b) if cell]
-    widest_value = max(_DIGEST_WIDTH, (width - 32) // sides - _GAP)
+    widest_value = max(_DIGEST_WIDTH, (width - 32) // len(sides) - _GAP)
     column = max([_DIGEST_WIDTH, *(size for size in values if size <= widest_value)])
-    room = width - sides * (column + _GAP)
+    room = width - len(sides) * (column + _GAP)
 
-    shared = [_shared_type(row) if types else "" for row in shown]
+    shared = ["" if brief else _shared_type(row) for row in shown]
     names = max(len(row.name) for row in shown)
     left = _NAME_COLUMN + names + (_GAP + max(map(len, shared)) if any(shared) else 0)
     if left > room:
         left, names = max(room, 0), 0  # lining the types up would cost lines
+    stats = [len(cell.stats) for row in shown for cell in (row.a, row.b) if cell and not brief]
+    if left + len(sides) * (max(stats, default=0) + _GAP) <= width:
+        column = max([column, *stats])
 
-    heading = [Span("value", Tone.MUTED)] if alone else [Span(side, Tone.LABEL) for side in "AB"]
+    heading = [Span(side, Tone.LABEL if sides[1:] else Tone.MUTED) for side in sides]
     lines = [_columns([], left, heading, column)] if room >= 0 else []
     for row, type in zip(shown, shared, strict=True):
         name = _name(row, names, mark)
@@ -43,9 +51,13 @@ def side_by_side(
             if lead and (not fits or len(plain(lead)) > left):
                 lines.append(lead)
                 lead = []
-            lines += [_columns(lead, left, cells, column)] if fits else _stacked(cells)
+            lines += [_columns(lead, left, cells, column)] if fits else _stacked(cells, sides)
             lead = []
-        lines += after
+        remarks = [] if brief else _stats(row, sides)
+        if remarks and room >= 0 and all(len(each.text) <= column for each in remarks):
+            lines += [_columns([], left, remarks, column), *after]
+        else:
+            lines += after + _stats_apart(remarks, sides, width)
     if rest:
         lines.append([Span(" " * _NAME_COLUMN + rest, Tone.MUTED)])
     return lines
@@ -65,20 +77,40 @@ def _name(row: Row, names: int, mark: str) -> Line:
     ]
 
 
-def _contents(row: Row, sides: int) -> list[list[Span]]:
+def _contents(row: Row, sides: Sequence[str]) -> list[list[Span]]:
     """The row's values, after its types if those differ."""
 
     def value(cell: Cell | None, other: Cell | None) -> Span:
         if cell is None:
-            return Span(ABSENT, Tone.WARNING)
+            unreplayed = sides == REPLAY and not row.differs
+            return Span("" if unreplayed else ABSENT, Tone.WARNING)
         lit = row.differs and (other is None or other.value != cell.value)
         return Span(cell.value, Tone.BAD if lit else Tone.PLAIN)
 
-    values = [value(row.a, row.b), value(row.b, row.a)][:sides]
+    values = [value(row.a, row.b), value(row.b, row.a)][: len(sides)]
     if row.a and row.b and row.a.type != row.b.type:
         tone = Tone.BAD if row.differs else Tone.MUTED
         return [[Span(row.a.type, tone), Span(row.b.type, tone)], values]
     return [values]
+
+
+def _stats(row: Row, sides: Sequence[str]) -> list[Span]:
+    texts = [cell.stats if cell else "" for cell in (row.a, row.b)][: len(sides)]
+    tone = Tone.WARNING if all(texts) and len(set(texts)) > 1 else Tone.MUTED
+    return [Span(text, tone) for text in texts] if any(texts) else []
+
+
+def _stats_apart(stats: list[Span], sides: Sequence[str], width: int) -> list[Line]:
+    """For statistics too wide for their columns. Equal ones are said once."""
+    indent = Span(" " * _NAME_COLUMN)
+    if len(set(stats)) == 1:
+        return [[indent, stats[0]]]
+    named = [
+        [Span(f"{side} ", Tone.LABEL), each, Span(" ")]
+        for side, each in zip(sides, stats, strict=False)
+        if each.text
+    ]
+    return [[indent, *line[:-1]] for line in fill(named, width - _NAME_COLUMN)]
 
 
 def _columns(lead: Line, left: int, cells: list[Span], column: int) -> Line:
@@ -89,10 +121,12 @@ def _columns(lead: Line, left: int, cells: list[Span], column: int) -> Line:
     return line
 
 
-def _stacked(cells: list[Span]) -> list[Line]:
+def _stacked(cells: list[Span], sides: Sequence[str]) -> list[Line]:
     indent = Span(" " * (_NAME_COLUMN + _GAP))
     if len(cells) == 1:
         return [[indent, cells[0]]]
+    size = max(map(len, sides))
     return [
-        [indent, Span(f"{side} ", Tone.LABEL), cell] for side, cell in zip("AB", cells, strict=True)
+        [indent, Span(f"{side:{size}} ", Tone.LABEL), cell]
+        for side, cell in zip(sides, cells, strict=True)
     ]

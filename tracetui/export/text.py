@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from tracetui.diff.result import Cause, Confidence, Finding, Summary, Verdict
 
 from . import wording
+from .difference import difference_lines, extent, measured
 from .lines import (
     LABEL_WIDTH,
     Line,
@@ -38,15 +39,16 @@ def summary_lines(summary: Summary, width: int, mark: str = "!") -> list[Line]:
     headline = wrap(summary.headline, width - len(verdict.text), Tone.STRONG, _paths(summary))
     blocks = [hanging(verdict._replace(tone=VERDICT_TONES[summary.verdict]), headline)]
     for title, finding in wording.findings(summary):
-        blocks.append(
+        sides = wording.sides(finding.rows, summary)
+        blocks += [
             _finding(title, finding, summary, width)
-            + side_by_side(
-                finding.rows, width, limit=_ROWS, alone=len(summary.runs) == 1, mark=mark
-            )
-        )
+            + side_by_side(finding.rows, sides, width, limit=_ROWS, mark=mark),
+            difference_lines(measured(finding), sides, width),
+        ]
     return paragraphs(
         *blocks,
         cause_lines(summary.cause, width, _paths(summary)) if summary.cause else [],
+        unstable_lines(summary, width),
         setting_lines(summary, width) + coverage_lines(summary, width),
         remark_lines(summary, width),
     )
@@ -70,6 +72,40 @@ def cause_lines(cause: Cause, width: int, whole: Sequence[str] = ()) -> list[Lin
     ]
     fix = wrap(cause.fix, room, whole=whole)
     return labelled("Cause", fill(because, room)) + labelled("Fix", fix)
+
+
+def kernel_lines(finding: Finding) -> list[Line]:
+    """Names stay whole, however long, so that they can be searched for."""
+    launches = wording.kernels(finding)
+    lines = [[Span(name), Span(count, Tone.MUTED)] for name, count in launches]
+    return labelled("Kernels" if lines[1:] else "Kernel", lines)
+
+
+def unstable_lines(summary: Summary, width: int) -> list[Line]:
+    room = width - LABEL_WIDTH
+    lines: list[Line] = []
+    for each in summary.unstable:
+        finding = each.finding
+        title = [
+            [Span(finding.op or "An op", Tone.STRONG)],
+            *words("disagreed with its replay in"),
+            [Span(wording.how_often(each, summary), Tone.BAD)],
+        ]
+        place = [
+            ("first at step" if name == "step" else name, value)
+            for name, value in wording.place(finding, summary)
+            if name not in ("model", "op", "tensor")
+        ]
+        about = fill(title, room) + fact_lines(place, room)
+        if finding == summary.first:
+            lines += labelled("Unstable", about)
+        else:
+            size = wrap(extent(finding.difference), room) if finding.difference else []
+            lines += labelled("Unstable", about + size) + kernel_lines(finding)
+    for command in wording.repro_commands(summary):
+        hint = [[Span(f"`{command}`", Tone.CODE)], *words(wording.REPRO)]
+        lines += labelled("Repro", fill(hint, room))
+    return lines
 
 
 def coverage_lines(summary: Summary, width: int) -> list[Line]:
@@ -100,6 +136,7 @@ def _finding(title: str, finding: Finding, summary: Summary, width: int) -> list
     room = width - LABEL_WIDTH
     place = fact_lines(wording.place(finding, summary), room)
     lines = labelled(title, place + wrap(finding.explanation, room, whole=_paths(summary)))
+    lines += kernel_lines(finding)
     if finding.healed:
         lines += labelled("Healed", wrap(wording.HEALED, room))
     return lines

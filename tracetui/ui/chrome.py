@@ -12,7 +12,7 @@ from tracetui.export.wording import counted
 
 from .entries import Entry, Fold, Steps
 from .glyphs import ELLIPSIS, PATH
-from .views import shorten
+from .views import clip, shorten
 
 _PROBLEM_LINES = 3
 
@@ -59,6 +59,8 @@ def path_title(entry: Entry | None, room: int) -> Line:
     """The way to a row, without the layers that the next one's dotted name implies."""
     if entry is None:
         return [Span("summary", Tone.STRONG)]
+    if entry.is_kernel and entry.parent:
+        return [Span(clip(f"{entry.parent.label}{PATH}{entry.label}", room), Tone.STRONG)]
     above = [each.label for each in entry.lineage()[:-1] if not isinstance(each, Steps | Fold)]
     names = [
         name for name, inner in pairwise([*above, entry.label]) if not inner.startswith(f"{name}.")

@@ -32,9 +32,18 @@ class Entry(ABC):
         return self.status in DIVERGENT
 
     @property
+    def holds_origin(self) -> bool:
+        return self.status is Status.ORIGIN and not self.is_kernel
+
+    @property
     def is_origin(self) -> bool:
         """Whether this is an origin itself, not a row that holds one."""
-        return self.status is Status.ORIGIN and not self.can_open
+        return False
+
+    @property
+    def is_kernel(self) -> bool:
+        """A kernel has no tensors of its own, so what diverges is the op that launched it."""
+        return False
 
     @property
     def children(self) -> list["Entry"]:
@@ -109,7 +118,7 @@ class Step(Entry):
 
 
 class Part(Entry):
-    """A phase, a layer or a record."""
+    """A phase, a layer, an op, a kernel or a record."""
 
     def __init__(self, parent: Entry, node: Node) -> None:
         super().__init__(parent, node.label, node.status)
@@ -122,6 +131,14 @@ class Part(Entry):
     @property
     def holds_divergence(self) -> bool:
         return _holds_divergence(self.node)
+
+    @property
+    def is_origin(self) -> bool:
+        return self.holds_origin and all(map(_is_kernel, self.node.children))
+
+    @property
+    def is_kernel(self) -> bool:
+        return _is_kernel(self.node)
 
     def _make_children(self) -> Iterator[Entry]:
         return _folded(self, self.node.children)
@@ -147,8 +164,12 @@ def _part_size(count: int) -> int:
     return size
 
 
+def _is_kernel(node: Node) -> bool:
+    return node.kind is NodeKind.KERNEL
+
+
 def _holds_divergence(node: Node) -> bool:
-    if node.status is Status.EQUAL:
+    if node.status is Status.EQUAL or _is_kernel(node):
         return False
     return node.status in DIVERGENT or any(map(_holds_divergence, node.children))
 
@@ -160,10 +181,10 @@ def _noun(node: Node) -> str:
 
 
 def _folded(parent: Entry, nodes: Sequence[Node]) -> Iterator[Entry]:
-    """Phases stay apart: that `forward` is equal is worth a row. So do a row's only children."""
+    """Phases and kernels are each worth a row. So are a row's children when all are equal."""
 
     def folds(node: Node) -> bool:
-        return node.status is Status.EQUAL and node.kind is not NodeKind.PHASE
+        return node.status is Status.EQUAL and node.kind not in (NodeKind.PHASE, NodeKind.KERNEL)
 
     for equal, group in groupby(nodes, folds):
         run = list(group)

@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterable, Iterator
 from itertools import chain
 
 from tracetui.diff.comparison import Comparison
-from tracetui.diff.result import Status
 
 from .entries import Entry, Step, Steps
 
@@ -71,6 +70,9 @@ class Outline:
         return self._jump(_landing(_first(self.root.children, holds, _is_step, forward=True)))
 
     def go_to_divergence(self, *, forward: bool) -> bool:
+        op = self.cursor.parent if self.cursor and self.cursor.is_kernel else None
+        if op and op.holds_divergence and not forward:
+            return self._jump(op)
         is_leaf = _is_deepest(_holds_divergence)
         return self._jump(_next(self.cursor, _holds_divergence, is_leaf, forward))
 
@@ -148,7 +150,7 @@ def _is_step(entry: Entry) -> bool:
 
 
 def _holds_origin(entry: Entry) -> bool:
-    return entry.status is Status.ORIGIN
+    return entry.holds_origin
 
 
 def _holds_divergence(entry: Entry) -> bool:

@@ -17,7 +17,7 @@ from tracetui.export.wording import counted
 from .entries import Entry, Fold, Step, Steps
 from .glyphs import CLOSED, ELLIPSIS, LOOKS, OPEN
 from .outline import Outline
-from .views import TONE_CLASSES, paint, shorten
+from .views import TONE_CLASSES, elide, paint, shorten
 
 _INDENT = "│ "
 _NAMES_IN_A_FOLD = 3
@@ -152,9 +152,10 @@ def _row(entry: Entry, width: int) -> Line:
         LOOKS[entry.status].mark,
         Span(" "),
     ]
-    tone = Tone.STRONG if entry.status is Status.ORIGIN else Tone.PLAIN
+    tone = Tone.STRONG if entry.holds_origin else Tone.PLAIN
     room = width - len(plain(lead))
-    label = Span(shorten(entry.label, room), Tone.BAD if entry.is_origin else tone)
+    fit = elide if entry.is_kernel else shorten
+    label = Span(fit(entry.label, room), Tone.BAD if entry.is_origin else tone)
     remark, room = _remark(entry), room - cell_len(label.text) - 2
     if remark.text and room >= min(cell_len(remark.text), _SHORTEST_REMARK):
         return [*lead, label, Span("  "), remark]

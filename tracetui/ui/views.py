@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from itertools import zip_longest
 from typing import ClassVar
 
-from rich.cells import cell_len, chop_cells
+from rich.cells import cell_len, chop_cells, set_cell_size
 from rich.segment import Segment
 from textual.binding import Binding, BindingType
 from textual.geometry import Region, Size
@@ -58,6 +58,21 @@ def shorten(text: str, width: int) -> str:
     while text and cell_len(text) >= width:
         text = text[max(1, len(text) - width) :]
     return ELLIPSIS + text if width > 0 else ""
+
+
+def clip(text: str, width: int) -> str:
+    """Keep the start, which is the telling part of a kernel's name."""
+    if cell_len(text) <= width:
+        return text
+    return set_cell_size(text, width - 1) + ELLIPSIS if width > 0 else ""
+
+
+def elide(text: str, width: int) -> str:
+    """Keep both ends: a kernel's row starts with its name and ends with its launch shape."""
+    if cell_len(text) <= width:
+        return text
+    end = shorten(text, width * 4 // 9)
+    return set_cell_size(text, max(0, width - cell_len(end))) + end
 
 
 class Caption(Widget):
