@@ -91,11 +91,12 @@ def schema(op: Any) -> Any:
 
 
 def override_composite(
-    names: tuple[str, ...], wrap: Callable[[Any, Callable[..., Any]], Callable[..., Any]]
+    names: tuple[str, ...], wrap: Callable[[str, Any, Callable[..., Any]], Callable[..., Any]]
 ) -> Callable[[], None]:
     """Wrap ATen ops that decompose before any mode sees them. Returns the undo."""
     library: Any = torch.library.Library("aten", "IMPL")  # type: ignore[no-untyped-call]
     composite = _C.DispatchKey.CompositeImplicitAutograd
+    overridden = []
     for name in names:
         packet, _, overload = name.partition(".")
         op = getattr(getattr(torch.ops.aten, packet, None), overload or "default", None)
@@ -103,13 +104,22 @@ def override_composite(
             continue
 
         def original(*args: Any, _op: Any = op, **kwargs: Any) -> Any:
+            # The compiler prefers an op's Python decomposition, which the override would hide.
+            if _C._dispatch_tls_is_dispatch_key_included(_C.DispatchKey.PythonDispatcher):
+                return _op.decompose(*args, **kwargs)
             return _op._op_dk(composite, *args, **kwargs)
 
         hide_from_dynamo(original.__code__, callees_too=True)
+        overridden.append(op)
         for key in ("AutogradCPU", "AutogradCUDA"):
             if not _C._dispatch_has_kernel_for_dispatch_key(op.name(), key):
-                library.impl(name, wrap(op, original), key)
-    undo: Callable[[], None] = library._destroy
+                library.impl(name, wrap(name, op, original), key)
+
+    def undo() -> None:
+        library._destroy()
+        for op in overridden:
+            op._dispatch_cache.clear()
+
     return undo
 
 

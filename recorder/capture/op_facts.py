@@ -27,29 +27,51 @@ _PURE_WRITERS = frozenset(
     | {"uniform_", "copy_", "fill_", "zero_", "_foreach_copy_", "_foreach_zero_"}
 )
 
+# They write, or read, only some elements of `self`. In-place variants are included.
+_SCATTERS = frozenset(
+    {"index_put", "_index_put_impl", "index_copy", "index_fill", "put", "scatter"}
+    | {"masked_fill", "masked_scatter"}
+)
+_GATHERS = frozenset({"index", "index_select", "gather", "take", "masked_select"})
+
 _STATISTICS = frozenset({"running_mean", "running_var"})
 _UNDECLARED_WRITES = {
     "native_batch_norm": _STATISTICS,
     "cudnn_batch_norm": _STATISTICS,
     "miopen_batch_norm": _STATISTICS,
+    "batch_norm_update_stats": _STATISTICS,
+    "batch_norm_gather_stats": _STATISTICS,
+    "batch_norm_gather_stats_with_counts": _STATISTICS,
 }
 
 # Outputs that hold workspace, padding or addresses beside what the backward pass needs.
 _SCRATCH_OUTPUTS = {
     "_ctc_loss": {1},
     "mkldnn_rnn_layer": {3},
-    "_embedding_bag": {1, 2, 3},
-    "_embedding_bag_forward_only": {1, 2, 3},
+    "_embedding_bag": {1},  # on CUDA, not written past the last bag
+    "_embedding_bag_forward_only": {1},
     "_batch_norm_with_update": {3},
+    "_batch_norm_no_update": {3},
     "cudnn_batch_norm": {3},
-    "_cudnn_rnn": {3, 4},
+    "_cudnn_rnn": {3},
     "_cudnn_init_dropout_state": {0},
-    "miopen_rnn": {3, 4},
-    "_scaled_dot_product_flash_attention": {2, 3, 6, 7, 8},
+    "miopen_rnn": {3},
+    "_scaled_dot_product_flash_attention": {6, 7, 8},
     "_scaled_dot_product_efficient_attention": {1, 2, 3},
-    "_scaled_dot_product_cudnn_attention": {2, 3, 6, 7, 8},
+    "_scaled_dot_product_cudnn_attention": {6, 7, 8},
+    "_scaled_dot_product_fused_attention_overrideable": {6, 7, 8},
+    "_cudnn_attention_forward": {6, 7, 8},
     "_flash_attention_forward": {2, 3, 4},
     "_efficient_attention_forward": {1, 2, 3},
+}
+
+# Such memory as an argument: its making may have gone unseen. RReLU fills its noise only to train.
+_SCRATCH_ARGUMENTS = {
+    "_ctc_loss_backward": {"log_alpha"},
+    "mkldnn_rnn_layer_backward": {"workspace"},
+    "rrelu_with_noise": {"noise"},
+    "rrelu_with_noise_": {"noise"},
+    "rrelu_with_noise_backward": {"noise"},
 }
 
 
@@ -63,6 +85,9 @@ class OpFacts:
     is_view: bool = False
     reads_nothing: bool = False  # neither its tensors nor its results may be read
     is_random: bool = False
+    allocates: bool = False
+    scatters: bool = False
+    gathers: bool = False
 
 
 @functools.lru_cache(maxsize=8192)
@@ -83,6 +108,8 @@ def facts_about(op: Any) -> OpFacts | None:
 
     written = [a for a in schema.arguments if a.alias_info is not None and a.alias_info.is_write]
     unread = {argument.name for argument in written if argument.is_out}
+    scratch = _SCRATCH_ARGUMENTS.get(name, ())
+    unread.update(scratch)
     if name in _PURE_WRITERS or name.endswith("_like") or name.startswith("new_"):
         unread.add("self")
     reshapes = torch.Tag.inplace_view in op.tags and name not in _ALLOCATORS
@@ -91,10 +118,13 @@ def facts_about(op: Any) -> OpFacts | None:
         full_name,
         arguments,
         frozenset(unread),
-        frozenset(argument.name for argument in written)
+        frozenset(argument.name for argument in written).difference(scratch)
         | _UNDECLARED_WRITES.get(name, frozenset()),
         frozenset(_SCRATCH_OUTPUTS.get(name, ())),
         is_view,
         is_view or name in _ALLOCATORS or namespace in _ASYNCHRONOUS_NAMESPACES,
         torch.Tag.nondeterministic_seeded in op.tags,
+        allocates=name in _ALLOCATORS,
+        scatters=name.removesuffix("_") in _SCATTERS,
+        gathers=name in _GATHERS,
     )

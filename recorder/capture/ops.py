@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from tracetui.store.metadata import CaveatKind
 from tracetui.store.records import Kind, Level, Phase
 
 from .. import context, private
@@ -15,40 +16,14 @@ from ..provenance import Owner
 from ..reading import describe, read_value
 from ..session import Session, guarded
 from ..sources import source_line
-from .mode_effects import SENSITIVE_COMPOSITES, SENSITIVE_NODES
+from .dispatch_keys import has_tangent
+from .mode import Mode
+from .mode_effects import SENSITIVE_TANGENTS
 from .op_facts import OpFacts, facts_about
-from .patching import Function
-
-# Given the chance, these turn into ops on plain tensors, which the mode then sees.
-_SELF_UNWRAPPING = frozenset({"DTensor", "AsyncCollectiveTensor"})
+from .unfilled import Unfilled, stand_ins
 
 Named = list[tuple[str, Any]]
 Begun = tuple[Entry | None, OpFacts, Named]
-
-
-class _Mode(private.DispatchMode):  # type: ignore[misc]
-    supports_higher_order_operators = True
-
-    def __init__(self, capture: "OpCapture") -> None:
-        super().__init__()
-        self._capture = capture
-
-    @classmethod
-    def ignore_compile_internals(cls) -> bool:
-        return True  # otherwise torch.compile silently runs eagerly
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # that would import Dynamo; the frame is hidden below instead
-
-    def __torch_dispatch__(
-        self, op: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        if types and any(kind.__name__ in _SELF_UNWRAPPING for kind in types):
-            return NotImplemented
-        return self._capture.run(op, op, args, kwargs or {})
-
-    private.hide_from_dynamo(__torch_dispatch__.__code__, callees_too=True)
 
 
 class OpCapture:
@@ -56,11 +31,12 @@ class OpCapture:
         self.session = session
         self.muted = False
         self.graph: ThreadTimelines | None = None  # of the backward pass that is running
-        self._mode = _Mode(self)
+        self._mode = Mode(self)
+        self._unfilled = Unfilled()
 
     def install(self) -> None:
         session = self.session
-        session.undo.append(private.override_composite(SENSITIVE_COMPOSITES, self._outside_mode))
+        session.undo.append(self._mode.divert_composites())
         session.undo.append(partial(private.place_mode, self._mode, present=False))
         session.follow_level = self._follow_level
         self._follow_level()
@@ -73,53 +49,30 @@ class OpCapture:
             observer.writers.clear()
         observer.follows_ops = wanted
 
-    def run(self, op: Any, function: Function, args: Any, kwargs: dict[str, Any]) -> Any:
-        begun = self._before(op, args, kwargs)
-        result = function(*args, **kwargs)
-        if begun is not None:
-            self._after(begun, result)
-        return result
-
-    def _outside_mode(self, op: Any, original: Function) -> Function:
-        def composite(*args: Any, **kwargs: Any) -> Any:
-            if self._mode not in private.mode_stack():
-                return original(*args, **kwargs)
-            private.place_mode(self._mode, present=False)
-            try:
-                return self.run(op, original, args, kwargs)
-            finally:
-                private.place_mode(self._mode, present=not self.session.closed)
-
-        private.hide_from_dynamo(composite.__code__, callees_too=True)
-        return composite
-
     def run_outside_mode(self, node: Any) -> list[Any]:
-        """Hook a backward node so that its formula sees no mode. Returns the hooks' handles."""
-        facts = OpFacts(SENSITIVE_NODES[type(node).__name__])
-        begun: list[Begun | None] = []
-
-        def before(gradients: Any) -> None:
-            if self._mode in private.mode_stack():
-                private.place_mode(self._mode, present=False)
-                begun.append(self._before_node(facts, gradients))
-
-        def after(results: Any, _: Any) -> None:
-            if begun:
-                if (found := begun.pop()) is not None:
-                    self._after(found, results)
-                private.place_mode(self._mode, present=not self.session.closed)
-
-        return [node.register_prehook(before), node.register_hook(after)]
+        return self._mode.divert_node(node)
 
     @guarded
-    def _before_node(self, facts: OpFacts, gradients: Any) -> Begun:
-        return self._begin(facts, [("grad", list(gradients))])
+    def claim_nodes(self, first: int) -> None:
+        """The nodes from this number on were made by the op that has just run."""
+        last = private.next_sequence_number() - 1
+        if first <= last:
+            sources, source = self.session.timelines.here().sources, source_line()
+            sources.note(first, source)
+            sources.note(last, source)
 
     @guarded
-    def _before(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Begun | None:
+    def before_node(self, name: str, gradients: Any) -> Begun:
+        return self._begin(OpFacts(name), [("grad", list(gradients))])
+
+    @guarded
+    def before(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Begun | None:
         facts = facts_about(op)
         if facts is None or self.muted or not self.session.is_mine() or private.is_faking():
             return None
+        if facts.name in SENSITIVE_TANGENTS and has_tangent(self._mode, args):
+            text = f"at kernel level, the forward-mode derivative of {facts.name} rounds otherwise"
+            self.session.sink.caveat(CaveatKind.PERTURBED, text)
         names = facts.arguments or [f"input {at}" for at in range(len(args))]
         return self._begin(facts, [*zip(names, args, strict=False), *kwargs.items()])
 
@@ -130,6 +83,7 @@ class OpCapture:
             return None, facts, arguments
         writers = session.observer.writers
         generators = None
+        holed = self._unfilled.holed(facts, arguments)
         for argument, value in arguments:
             if isinstance(value, torch.Generator):
                 generators = [value]
@@ -137,7 +91,7 @@ class OpCapture:
                 for name, tensor in _tensors(argument, value):
                     if argument in facts.unread:
                         entry.inputs.append(describe(name, tensor))
-                    elif facts.reads_nothing or writers.is_scratch(tensor):
+                    elif facts.reads_nothing or tensor is holed or writers.is_scratch(tensor):
                         entry.inputs.append(describe(name, tensor))
                         entry.inputs[-1].writer = writers.last(tensor)
                     else:
@@ -181,7 +135,7 @@ class OpCapture:
         return owners.pop() if len(owners) == 1 else None
 
     @guarded
-    def _after(self, begun: Begun, result: Any) -> None:
+    def after(self, begun: Begun, result: Any) -> None:
         entry, facts, arguments = begun
         session = self.session
         writers = session.observer.writers
@@ -195,11 +149,17 @@ class OpCapture:
             if argument in facts.written and not any(value is each for each in results):
                 outputs += [(name, tensor, False) for name, tensor in _tensors(argument, value)]
 
+        has_holes = not facts.gathers and self._unfilled.holed(facts, arguments) is not None
+        for _, tensor, _ in () if facts.is_view else outputs:
+            self._unfilled.wrote(facts, tensor, has_holes=has_holes)
         if entry is None:
             for _, tensor, scratch in () if facts.is_view else outputs:
                 writers.wrote(tensor, None, scratch=scratch)
             return
         for name, tensor, scratch in outputs:
+            if has_holes:
+                entry.outputs += stand_ins(name, tensor, entry.inputs, writers)
+                continue
             readings: list[Reading]
             if facts.reads_nothing or scratch:
                 readings = [describe(name, tensor)]

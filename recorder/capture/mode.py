@@ -1,0 +1,103 @@
+"""The dispatch mode, and the detours around it for the ops whose bits it would change."""
+
+from collections import deque
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from .. import private
+from .dispatch_keys import call_as_without
+from .mode_effects import SENSITIVE_COMPOSITES, SENSITIVE_NODES, VIEW_WRITE_NODE
+from .patching import Function
+
+if TYPE_CHECKING:
+    from .ops import Begun, OpCapture
+
+MOST_FILLS = 4096
+
+# Given the chance, these turn into ops on plain tensors, which the mode then sees.
+_SELF_UNWRAPPING = frozenset({"DTensor", "AsyncCollectiveTensor"})
+_FILL_WITH_TENSOR = torch.ops.aten.masked_fill_.Tensor
+
+
+class Mode(private.DispatchMode):  # type: ignore[misc]
+    supports_higher_order_operators = True
+
+    def __init__(self, capture: "OpCapture") -> None:
+        super().__init__()
+        self._capture = capture
+        self._fills: deque[int] = deque(maxlen=MOST_FILLS)  # the number of each one's next node
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True  # otherwise torch.compile silently runs eagerly
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # that would import Dynamo; the frame is hidden below instead
+
+    def __torch_dispatch__(
+        self, op: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        if types and any(kind.__name__ in _SELF_UNWRAPPING for kind in types):
+            return NotImplemented
+        if op is _FILL_WITH_TENSOR and args[2].requires_grad:
+            self._fills.append(private.next_sequence_number())
+        kwargs = kwargs or {}
+        begun = self._capture.before(op, args, kwargs)
+        result = call_as_without(self, op, args, kwargs)
+        if begun is not None:
+            self._capture.after(begun, result)
+        return result
+
+    private.hide_from_dynamo(__torch_dispatch__.__code__, callees_too=True)
+
+    def divert_composites(self) -> Callable[[], None]:
+        """Returns the undo."""
+        return private.override_composite(tuple(SENSITIVE_COMPOSITES), self._diverted)
+
+    def _diverted(self, name: str, op: Any, original: Function) -> Function:
+        is_sensitive = SENSITIVE_COMPOSITES[name]
+
+        def composite(*args: Any, **kwargs: Any) -> Any:
+            is_watched = self in private.mode_stack() and not private.is_faking()
+            if not (is_watched and is_sensitive(*args, **kwargs)):
+                return original(*args, **kwargs)
+            private.place_mode(self, present=False)
+            try:
+                first_node = private.next_sequence_number()
+                begun = self._capture.before(op, args, kwargs)
+                result = original(*args, **kwargs)
+                if begun is not None:
+                    self._capture.claim_nodes(first_node)
+                    self._capture.after(begun, result)
+                return result
+            finally:
+                self._return()
+
+        private.hide_from_dynamo(composite.__code__, callees_too=True)
+        return composite
+
+    def divert_node(self, node: Any) -> list[Any]:
+        """Hook a backward node so that its formula sees no mode. Returns the hooks' handles."""
+        kind = type(node).__name__
+        if kind == VIEW_WRITE_NODE and private.sequence_number(node) not in self._fills:
+            return []
+        begun: list[Begun | None] = []
+
+        def before(gradients: Any) -> None:
+            if self in private.mode_stack():
+                private.place_mode(self, present=False)
+                begun.append(self._capture.before_node(SENSITIVE_NODES[kind], gradients))
+
+        def after(results: Any, _: Any) -> None:
+            if begun:
+                if (found := begun.pop()) is not None:
+                    self._capture.after(found, results)
+                self._return()
+
+        return [node.register_prehook(before), node.register_hook(after)]
+
+    def _return(self) -> None:
+        private.place_mode(self, present=not self._capture.session.closed)
