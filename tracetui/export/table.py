@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from tracetui.diff.result import Cell, Row
 
-from .lines import Line, Span, Tone, fill, plain
+from .lines import Line, Span, Tone, plain
 from .wording import ABSENT, REPLAY, leading_rows
 
 _DIGEST_WIDTH = 16
@@ -53,11 +53,8 @@ def side_by_side(
                 lead = []
             lines += [_columns(lead, left, cells, column)] if fits else _stacked(cells, sides)
             lead = []
-        remarks = [] if brief else _stats(row, sides)
-        if remarks and room >= 0 and all(len(each.text) <= column for each in remarks):
-            lines += [_columns([], left, remarks, column), *after]
-        else:
-            lines += after + _stats_apart(remarks, sides, width)
+        stats_lines = [] if brief else _stats(row, sides, column)
+        lines += _under_the_digests(stats_lines, after, left + _GAP, width)
     if rest:
         lines.append([Span(" " * _NAME_COLUMN + rest, Tone.MUTED)])
     return lines
@@ -94,23 +91,27 @@ def _contents(row: Row, sides: Sequence[str]) -> list[list[Span]]:
     return [values]
 
 
-def _stats(row: Row, sides: Sequence[str]) -> list[Span]:
+def _stats(row: Row, sides: Sequence[str], column: int) -> list[Line]:
+    """In columns if they fit. Otherwise a side to a line, or once if the sides agree."""
     texts = [cell.stats if cell else "" for cell in (row.a, row.b)][: len(sides)]
-    tone = Tone.WARNING if all(texts) and len(set(texts)) > 1 else Tone.MUTED
-    return [Span(text, tone) for text in texts] if any(texts) else []
+    if not any(texts):
+        return []
+    agree = len(set(texts)) == 1
+    cells = [Span(text, Tone.MUTED if agree else Tone.WARNING) for text in texts]
+    if max(map(len, texts)) <= column:
+        return [_columns([], -_GAP, cells, column)]
+    return [cells[:1]] if agree else [line[1:] for line in _stacked(cells, sides) if line[-1].text]
 
 
-def _stats_apart(stats: list[Span], sides: Sequence[str], width: int) -> list[Line]:
-    """For statistics too wide for their columns. Equal ones are said once."""
-    indent = Span(" " * _NAME_COLUMN)
-    if len(set(stats)) == 1:
-        return [[indent, stats[0]]]
-    named = [
-        [Span(f"{side} ", Tone.LABEL), each, Span(" ")]
-        for side, each in zip(sides, stats, strict=False)
-        if each.text
-    ]
-    return [[indent, *line[:-1]] for line in fill(named, width - _NAME_COLUMN)]
+def _under_the_digests(stats: list[Line], after: list[Line], start: int, width: int) -> list[Line]:
+    """The statistics, sharing a line with the type when that was moved down."""
+    if not stats:
+        return after
+    start = max(_NAME_COLUMN, min(start, width - max(len(plain(line)) for line in stats)))
+    lines = [[Span(" " * start), *line] for line in stats]
+    if after and (gap := start - len(plain(after[0]))) >= _GAP:
+        return [[*after[0], Span(" " * gap), *stats[0]], *lines[1:]]
+    return after + lines
 
 
 def _columns(lead: Line, left: int, cells: list[Span], column: int) -> Line:

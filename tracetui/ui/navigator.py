@@ -61,7 +61,9 @@ class Navigator(Screen[None]):
         with Horizontal(id="banner"):
             yield Static(Content(f" {verdict.upper()} "), id="badge", classes=verdict)
             yield Caption(partial(chrome.verdict_lines, self._summary), id="verdict")
-        with Container(id="panels"):
+        first = self._summary.first
+        more_to_say = first and (first.difference or first.kernels)
+        with Container(id="panels", classes="more-to-say" if more_to_say else ""):
             yield Vertical(self._tree_rule, self._tree, id="tree-panel")
             yield Vertical(self._pane_rule, self._pane, id="pane-panel")
         yield self._footer

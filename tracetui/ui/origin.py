@@ -34,8 +34,8 @@ def origin_lines(
     `kernel` is the row under the cursor, when that is one of the op's kernels.
     """
     prose = min(width, _LONGEST_PROSE)
-    story = wrap(finding.explanation, prose)
-    outcome = _outcome(finding, summary, prose)
+    story = fold(wrap(finding.explanation, prose), width)
+    outcome = fold(_outcome(finding, summary, prose), width)
     in_the_title = ("step", "rank", "phase")
     place = [fact for fact in wording.place(finding, summary) if fact[0] not in in_the_title]
     facts = fact_lines(place, prose) + fold(
