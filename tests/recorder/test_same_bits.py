@@ -1,7 +1,7 @@
 """Recording changes no bit of a run, even for the ops that a bare dispatch mode does change."""
 
 import contextlib
-from functools import partial
+from functools import cache, partial
 
 import pytest
 import torch
@@ -237,10 +237,15 @@ def train_around(function, context):
     return train(partial(Around, function), (SIZE, SIZE), context)
 
 
+@cache
+def unrecorded(name):
+    return train_around(FUNCTIONS[name], contextlib.nullcontext())
+
+
 @pytest.mark.parametrize("level", LEVELS)
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_recording_leaves_a_sensitive_op_alone(name, level, tmp_path):
-    expected = train_around(FUNCTIONS[name], contextlib.nullcontext())
+    expected = unrecorded(name)
     assert train_around(FUNCTIONS[name], recorder.record(tmp_path / "a", level=level)) == expected
     recorded = {op.name for op in ops_of(finished_trace(tmp_path / "a"))}
     if level == "kernel" and name in DIVERTED:
@@ -249,7 +254,7 @@ def test_recording_leaves_a_sensitive_op_alone(name, level, tmp_path):
 
 @pytest.mark.parametrize("name", sorted(FUNCTIONS.keys() - MAY_AGREE))
 def test_a_bare_mode_does_change_a_sensitive_op(name):
-    expected = train_around(FUNCTIONS[name], contextlib.nullcontext())
+    expected = unrecorded(name)
     assert train_around(FUNCTIONS[name], BareMode()) != expected
 
 
