@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from tracetui.store.records import Kind, Launch, Level, Phase, Role
 
 if TYPE_CHECKING:
     import torch
+
+    from .digest.deferred import Digest
 
 
 @dataclass(slots=True, eq=False)
@@ -23,14 +25,12 @@ class Reading:
     device: str = ""
     strides: tuple[int, ...] = ()
     text: str = ""
-    digest: int | torch.Tensor = 0  # a tensor while it is still on the device
+    digest: Digest = 0
     writer: Reading | None = None
     seen: Reading | None = None
+    stats: torch.Tensor | list[float] | None = None
+    tensor: torch.Tensor | None = None  # under --keep, until the entry is added
     entry: Entry | None = None  # None once written or dropped
-
-    def seen_again(self, name: str) -> Reading:
-        """The same bits at the next boundary, without reading them twice."""
-        return replace(self, name=name, seen=self, entry=None)
 
 
 @dataclass(slots=True, eq=False)

@@ -1,14 +1,22 @@
 """The entries of the open step, and how they are shared out when the next step begins."""
 
+from collections.abc import Callable
+from typing import NamedTuple
+
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
 from tracetui.store.records import Kind, Level, Phase, Record, Slot
 
-from . import private
-from .digest.device import fetch
+from .digest.deferred import Digest, collect
 from .entries import Entry, Reading, ancestry
+from .magnitudes import Stats, table
+
+
+class Frozen(NamedTuple):
+    records: tuple[Record, ...]
+    digests: Callable[[], NDArray[np.uint64]]  # waits for the device, so the writer calls it
+    stats: NDArray[np.float64] | None
 
 
 class Journal:
@@ -74,7 +82,7 @@ def _follows_training(entry: Entry) -> bool:
     return any(writer.phase is not Phase.DATA for writer in entry.writers())
 
 
-def freeze(entries: list[Entry], level: Level) -> tuple[tuple[Record, ...], NDArray[np.uint64]]:
+def freeze(entries: list[Entry], level: Level) -> Frozen:
     """Turn entries into records of at most this level, and release them."""
     within = [entry for entry in entries if entry.level <= level]
     live = ancestry(entry for entry in within if entry.kind is not Kind.OP)
@@ -83,7 +91,8 @@ def freeze(entries: list[Entry], level: Level) -> tuple[tuple[Record, ...], NDAr
     kept.sort(key=lambda entry: entry.phase is not Phase.INIT)
 
     positions: dict[Reading | None, int] = {}
-    digests: list[int | torch.Tensor] = []
+    digests: list[Digest] = []
+    stats: list[Stats | None] = []
 
     def slot(reading: Reading) -> Slot:
         position = len(digests)
@@ -91,6 +100,7 @@ def freeze(entries: list[Entry], level: Level) -> tuple[tuple[Record, ...], NDAr
         seen = position - positions.get(reading.seen, position)
         positions[reading] = position
         digests.append(reading.digest)
+        stats.append(reading.stats)
         return Slot(
             reading.name,
             reading.role,
@@ -117,16 +127,10 @@ def freeze(entries: list[Entry], level: Level) -> tuple[tuple[Record, ...], NDAr
             entry in live,
             tuple(map(slot, entry.inputs)),
             tuple(map(slot, entry.outputs)),
+            entry.kernels,
         )
         for entry in kept
     )
     for entry in entries:
         entry.release()
-    return records, np.array(on_host(digests), dtype=np.uint64)
-
-
-def on_host(digests: list[int | torch.Tensor]) -> list[int]:
-    pending = [each for each in digests if not isinstance(each, int)]
-    with private.unobserved():
-        fetched = iter(fetch(pending))
-    return [each if isinstance(each, int) else next(fetched) for each in digests]
+    return Frozen(records, collect(digests), table(stats))

@@ -3,8 +3,8 @@
 import dataclasses
 import enum
 import types
-from collections import deque
-from collections.abc import Iterator, Mapping
+from collections import UserDict, deque
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 import torch
@@ -40,7 +40,7 @@ def _walk(
         return
     if depth >= MOST_DEPTH or id(value) in visiting:
         return
-    known = is_sequence or isinstance(value, Mapping) or dataclasses.is_dataclass(value)
+    known = is_sequence or _entries(value) is not None or dataclasses.is_dataclass(value)
     # Two levels of objects reach a key-value cache's layers, but not a whole trainer.
     if not known and in_object and depth > 3 and not thorough:
         return
@@ -51,9 +51,16 @@ def _walk(
         visiting.discard(id(value))
 
 
+def _entries(value: object) -> Iterable[tuple[object, object]] | None:
+    """Past any `__getitem__` of the user's, which may load data or draw random numbers."""
+    if isinstance(value, UserDict):
+        value = value.data
+    return dict.items(value) if isinstance(value, dict) else None
+
+
 def _parts(value: object, thorough: bool) -> list[Leaf]:
-    if isinstance(value, Mapping):
-        return [(f".{_key(key, at)}", part) for at, (key, part) in enumerate(value.items())]
+    if (entries := _entries(value)) is not None:
+        return [(f".{_key(key, at)}", part) for at, (key, part) in enumerate(entries)]
     if isinstance(value, list | tuple | deque):
         fields = getattr(value, "_fields", None)
         return [(f".{fields[at]}" if fields else f"[{at}]", part) for at, part in enumerate(value)]

@@ -26,17 +26,18 @@ class Model:
     started: bool = False  # its starting state is recorded
 
 
-def wrapped_by(module: nn.Module) -> nn.Module | None:
+def wrapped_by(module: nn.Module, *, is_root: bool) -> nn.Module | None:
     """The module inside DDP, torch.compile, a checkpoint wrapper or the like."""
     children = private.children(module)
     if len(children) != 1:
         return None
     ((attribute, child),) = children.items()
-    if attribute in private.WRAPPED_ATTRIBUTES:
-        return child  # type: ignore[no-any-return]
-    is_shell = not private.own_parameters(module) and not private.own_buffers(module)
-    is_container = isinstance(module, nn.Sequential | nn.ModuleDict)
-    return child if attribute == "module" and is_shell and not is_container else None
+    # Inside a model, `module` may be a name that the user chose.
+    is_shell = isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel) or (
+        is_root and not private.own_parameters(module)
+    )
+    wraps = attribute in private.WRAPPED_ATTRIBUTES or (attribute == "module" and is_shell)
+    return child if wraps else None
 
 
 def named_modules(root: nn.Module) -> Iterator[tuple[str, nn.Module]]:
@@ -49,7 +50,7 @@ def named_modules(root: nn.Module) -> Iterator[tuple[str, nn.Module]]:
             continue
         seen.add(id(module))
         yield name, module
-        inner = wrapped_by(module)
+        inner = wrapped_by(module, is_root=not name)
         if inner is not None:
             pending.append((name, inner))
             continue
@@ -68,7 +69,7 @@ def has_state(root: nn.Module) -> bool:
 
 
 def _unwrapped(module: nn.Module) -> nn.Module:
-    while (inner := wrapped_by(module)) is not None:
+    while (inner := wrapped_by(module, is_root=True)) is not None:
         module = inner
     return module
 
@@ -81,12 +82,14 @@ class Models:
         self._places: dict[int, tuple[weakref.ref[nn.Module], Place]] = {}
         self._roots: list[weakref.ref[nn.Module]] = []  # of every module tree in the process
         self._scans = 0
+        self.module_names: set[str] = set()
+        self.absorbed: list[Model] = []  # met alone, and since found to be parts of another
 
     def get(self, module: nn.Module) -> Place | None:
         found = self._places.get(id(module))
         return found[1] if found is not None and found[0]() is module else None
 
-    def find(self, module: nn.Module) -> Place | None:
+    def find(self, module: nn.Module, *, absorb: bool) -> Place | None:
         """Place a module that has state, or that is part of a model which has."""
         core = _unwrapped(module)
         if self.get(core) is None:
@@ -101,11 +104,13 @@ class Models:
             root = core if root is None else root
             if not has_state(root):
                 return None
+            if absorb:
+                self._absorb_parts(root)
             self.add(root)
         place = self.get(core)
-        if place is not None and module is not core:
-            place = self._remember(module, Place(place.model, place.name, is_wrapper=True))
-        return place
+        if place is not None and self.get(module) is None:
+            self._remember(module, Place(place.model, place.name, is_wrapper=True))
+        return self.get(module)
 
     def add(self, root: nn.Module, name: str | None = None) -> Model:
         root = _unwrapped(root)
@@ -121,9 +126,19 @@ class Models:
         self._index(model)
         return model
 
-    def strangers(self) -> list[nn.Module]:
+    def _absorb_parts(self, root: nn.Module) -> None:
+        """A part may run while the model is built, as a parametrization does."""
+        inside = {id(module) for _, module in named_modules(root)}
+        parts = [model for model in self.known if model.started and id(model.root()) in inside]
+        self.absorbed += parts
+        self.known = [model for model in self.known if model not in parts]
+        for key, (_, place) in list(self._places.items()):
+            if place.model in parts:
+                del self._places[key]
+
+    def strangers(self, *, look_again: bool = False) -> list[nn.Module]:
         """The models that were alive at the last scan and have not run."""
-        if not self._scans:
+        if not self._scans or (look_again and self._scans < MOST_SCANS // 2):
             self._scan()
         roots = (reference() for reference in self._roots)
         return [root for root in roots if root is not None and self.get(root) is None]
@@ -133,9 +148,11 @@ class Models:
         if root is not None:
             for name, module in named_modules(root):
                 if self.get(module) is None:
-                    self._remember(module, Place(model, name, wrapped_by(module) is not None))
+                    is_wrapper = wrapped_by(module, is_root=not name) is not None
+                    self._remember(module, Place(model, name, is_wrapper))
 
     def _remember(self, module: nn.Module, place: Place) -> Place:
+        self.module_names.add(place.name)
         key, forget = id(module), self._places.pop
         self._places[key] = weakref.ref(module, lambda _: forget(key, None)), place
         return place

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
+from dataclasses import replace
 
 import torch
 
@@ -9,23 +10,37 @@ from tracetui.store.records import Role
 
 from .entries import Reading
 from .leaves import leaves
+from .magnitudes import measure
 from .provenance import Sightings, Writers
-from .reading import Complaint, read_tensor, read_value
+from .reading import Complaint, is_dense, read_tensor, read_value
 
 
 class Observer:
-    def __init__(self, complain: Complaint) -> None:
+    def __init__(self, complain: Complaint, *, stats: bool, keeps: bool) -> None:
         self.writers = Writers()
         self.sightings = Sightings()
         self.follows_ops = False
         self._complain = complain
+        self._stats = stats
+        self._keeps = keeps
         self._forgetting = False
 
-    def untraced(self, name: str, tensor: torch.Tensor) -> list[Reading]:
-        return read_tensor(name, tensor, Role.TENSOR, self._complain)
+    def untraced(self, name: str, tensor: torch.Tensor, role: Role = Role.TENSOR) -> list[Reading]:
+        readings = read_tensor(name, tensor, role, self._complain)
+        if (self._stats or self._keeps) and is_dense(tensor) and readings[0].role is role:
+            readings[0].stats = measure(tensor) if self._stats else None
+            readings[0].tensor = tensor if self._keeps else None
+        return readings
+
+    def again(self, reading: Reading, name: str, tensor: torch.Tensor) -> Reading:
+        """The same bits at the next boundary, without reading them twice."""
+        twin = replace(reading, name=name, entry=None)
+        twin.tensor = tensor if self._keeps and is_dense(tensor) else None
+        self.sightings.link(tensor, twin)
+        return twin
 
     def tensor(self, name: str, tensor: torch.Tensor, role: Role = Role.TENSOR) -> list[Reading]:
-        readings = read_tensor(name, tensor, role, self._complain)
+        readings = self.untraced(name, tensor, role)
         if self._forgetting and self.follows_ops:
             self.writers.wrote(tensor, None)
         elif self.follows_ops and len(readings) == 1:

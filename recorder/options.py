@@ -19,6 +19,9 @@ class Options:
     only: tuple[str, ...]
     first_step: int | None
     max_steps: int | None
+    stats: bool
+    keep: tuple[str, ...]
+    replay: bool
     force: bool
     run_id: str
 
@@ -29,31 +32,46 @@ class Options:
 def checked_options(
     path: str | os.PathLike[str],
     *,
-    level: str,
+    level: str | None,
     steps: Steps,
     only: str | Iterable[str] | None,
     first_step: int | None,
     max_steps: int | None,
     run_id: str,
+    stats: bool = False,
+    keep: str | Iterable[str] | None = None,
+    replay: bool = False,
     force: bool = False,
 ) -> Options:
     levels = {each.label: each for each in Level}
+    level = ("kernel" if replay else "layer") if level is None else level
     if level not in levels:
         raise ValueError(f"level must be 'step', 'layer' or 'kernel', not {level!r}")
-    globs = (only,) if isinstance(only, str) else tuple(only or ())
-    if not all(isinstance(glob, str) for glob in globs):
-        raise TypeError("only takes module names or globs, such as 'blocks.*.attn'")
+    if replay and level != "kernel":
+        raise ValueError(f"replay needs level 'kernel', not {level!r}")
+    if keep and level == "step":
+        raise ValueError("keep needs level 'layer' or 'kernel'")
     return Options(
         # Absolute, as the script may change directory before the trace is opened.
         path=Path(path).absolute(),
         level=levels[level],
         steps=_window(steps),
-        only=globs,
+        only=_globs("only", only),
         first_step=_count("first_step", first_step, least=0),
         max_steps=_count("max_steps", max_steps, least=1),
+        stats=bool(stats),
+        keep=_globs("keep", keep),
+        replay=bool(replay),
         force=force,
         run_id=run_id,
     )
+
+
+def _globs(name: str, given: str | Iterable[str] | None) -> tuple[str, ...]:
+    globs = (given,) if isinstance(given, str) else tuple(given or ())
+    if not all(isinstance(glob, str) for glob in globs):
+        raise TypeError(f"{name} takes module names or globs, such as 'blocks.*.attn'")
+    return globs
 
 
 def _count(name: str, value: int | None, *, least: int) -> int | None:

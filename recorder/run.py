@@ -60,14 +60,19 @@ def record(
     model: object = None,
     optimizer: object = None,
     *,
-    level: str = "layer",
+    level: str | None = None,
     steps: Steps = None,
     only: str | Iterable[str] | None = None,
     first_step: int | None = None,
     max_steps: int | None = None,
+    stats: bool = False,
+    keep: str | Iterable[str] | None = None,
+    replay: bool = False,
     force: bool = False,
 ) -> Run:
     """Record the training inside the `with` block to `path`.
+
+    `level` is "layer" unless given, or "kernel" with `replay`.
 
     `model` and `optimizer` are found as they run; pass them (alone, in a list, or in a dict of
     names) to name them, or to cover one that never runs. Bad arguments and an existing trace
@@ -81,6 +86,9 @@ def record(
         only=only,
         first_step=first_step,
         max_steps=max_steps,
+        stats=stats,
+        keep=keep,
+        replay=replay,
         force=force,
         run_id=uuid.uuid4().hex,
     )

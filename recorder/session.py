@@ -16,6 +16,7 @@ from tracetui.store.window import name_matches
 from . import private
 from .calls import Call, Timelines
 from .entries import Entry
+from .launches import LaunchRecorder
 from .messages import warn
 from .models import Model, Models
 from .observer import Observer
@@ -63,10 +64,16 @@ class Session:
         self.options = options
         self.sink = sink
         self.closed = False
-        self.observer = Observer(lambda text: sink.caveat(CaveatKind.UNREAD, text))
+        self.observer = Observer(
+            lambda text: sink.caveat(CaveatKind.UNREAD, text),
+            stats=options.stats,
+            keeps=bool(options.keep),
+        )
         self.models = Models()
         self.state = State(self.models, self.observer)
         self.steps = Steps(options, sink, self.state)
+        self.launches = LaunchRecorder(lambda text: sink.caveat(CaveatKind.UNSEEN, text))
+        self.steps.before_write.append(lambda *_: self.launches.settle())
         self.timelines = Timelines()
         self.thread = threading.get_ident()
         self.phase = Phase.DATA
@@ -76,7 +83,7 @@ class Session:
         self.graph_owners: dict[int, tuple[str, str, str]] = {}  # as of the last backward pass
         self.update_frame: FrameType | None = None  # of the optimizer.step() that is running
         self.in_loader = False
-        self.undo: list[Callable[[], object]] = []
+        self.undo: list[Callable[[], object]] = [self.launches.close]
         self.follow_level: Callable[[], None] = lambda: None  # turns op capture on and off
         self._introduced: list[Any] = []
         self._wanted: dict[str | None, bool] = {}
@@ -135,7 +142,7 @@ class Session:
     def start_model(self, model: Model) -> None:
         if not model.started:
             self.add(*self.state.start_model(model))
-            self.state.watch_copies(model)
+            self.state.twins.watch()
 
     def start_introduced(self) -> None:
         while self._introduced:
@@ -179,6 +186,7 @@ class Session:
             return
         try:
             self._unhook()
+            self._warn_of_idle_globs()
             if ending.kind is not EndKind.MAX_STEPS:
                 self.steps.finish()
             self.sink.close(ending)
@@ -190,6 +198,14 @@ class Session:
                 f"{self.options.path} holds no step: no optimizer stepped. "
                 "A loop without one ends its steps with run.step()."
             )
+
+    def _warn_of_idle_globs(self) -> None:
+        names = self.models.module_names
+        for option, globs in ("--only", self.options.only), ("--keep", self.options.keep):
+            for glob in globs if names else ():
+                if not any(name_matches(name, [glob]) for name in names):
+                    some = ", ".join(sorted(filter(None, names), key=len)[:4])
+                    warn(f"{option} {glob!r} matched no module; their names are like {some}")
 
     def fail(self, error: Exception) -> None:
         if not self.closed:

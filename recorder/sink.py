@@ -4,16 +4,16 @@ import os
 import socket
 import time
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 
 from tracetui.store.metadata import Caveat, CaveatKind, Ending, Fingerprint, Header
 from tracetui.store.paths import claim
-from tracetui.store.records import Level, Record
+from tracetui.store.records import Level
+from tracetui.store.replays import Replays, TensorKey
 from tracetui.store.version import VERSION
 from tracetui.store.writer import StepEnd, TraceWriter
 
+from .journal import Frozen
 from .messages import warn
 from .options import Options
 
@@ -24,7 +24,10 @@ class Sink:
     def __init__(self, options: Options, *, lazy: bool) -> None:
         self.lazy = lazy
         self.fingerprint: Fingerprint = {}
+        self.replays: Replays | None = None
         self._options = options
+        self._kept: list[tuple[TensorKey, bytes]] = []
+        self._unstable_written = 0
         self._writer: TraceWriter | None = None
         self._caveats: dict[Caveat, bool] = {}  # whether each is written yet
         self._started = time.time()
@@ -58,6 +61,9 @@ class Sink:
                 first_step=options.first_step,
                 steps=options.steps,
                 only=options.only,
+                stats=options.stats,
+                keep=options.keep,
+                replay=options.replay,
                 host=socket.gethostname(),
                 started=self._started,
                 version=VERSION,
@@ -74,14 +80,10 @@ class Sink:
             if kind is not CaveatKind.UNSEEN:
                 warn(text)
 
-    def write(
-        self,
-        step: int,
-        level: Level,
-        records: tuple[Record, ...],
-        digests: NDArray[np.uint64],
-        end: StepEnd,
-    ) -> None:
+    def keep(self, key: TensorKey, data: bytes) -> None:
+        self._kept.append((key, data))
+
+    def write(self, step: int, level: Level, frozen: Frozen, end: StepEnd) -> None:
         # A stepless helper process must not hide the trace of the one that trains.
         stepless = end is not StepEnd.COMPLETE and not self._wrote
         if stepless and self.lazy and self._is_taken():
@@ -94,7 +96,13 @@ class Sink:
             if not written:
                 self._caveats[caveat] = True
                 writer.caveat(caveat)
-        writer.write(step, level, records, digests, end)
+        while self._kept:
+            writer.keep(*self._kept.pop())
+        writer.write(step, level, frozen.records, frozen.digests, end, frozen.stats)
+        # New findings go out at once, in case the job is killed; the counts can wait.
+        if self.replays is not None and len(self.replays.unstable) > self._unstable_written:
+            self._unstable_written = len(self.replays.unstable)
+            writer.replays(self.replays)
 
     def _is_taken(self) -> bool:
         return self._options.path.is_file()
@@ -102,6 +110,8 @@ class Sink:
     def close(self, ending: Ending) -> None:
         writer, self._writer = self._writer, None
         if writer is not None:
+            if self.replays is not None:
+                writer.replays(self.replays)
             writer.close(ending)
 
     def abandon(self) -> None:

@@ -11,10 +11,13 @@ from torch import nn
 from tracetui.store.records import Kind, Level, Phase, Role
 
 from . import private
+from .digest.deferred import batched
 from .entries import Entry, Reading
-from .journal import on_host
 from .models import Model, Models, named_modules
 from .observer import Observer
+from .twins import Twins
+
+Capture = Callable[[Any], Callable[[Phase], list[Entry]]]
 
 
 class Held(NamedTuple):
@@ -38,8 +41,9 @@ class _Source:
     """Something with state, which may be freed before its last state was asked for."""
 
     subject: "weakref.ref[Any]"
-    capture: Callable[[Any], Callable[[Phase], list[Entry]]]
+    capture: Capture
     farewell: "weakref.ref[Any] | None" = None
+    failure: Exception | None = None
     last: list[Entry] = field(default_factory=list)
 
 
@@ -58,7 +62,7 @@ class State:
         self._observer = observer
         self._sources: list[_Source] = []
         self._labels: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
-        self._copies: dict[weakref.ref[nn.Module], list[int]] | None = None
+        self.twins = Twins(models, self._read_twin)
 
     def label(self, subject: object, name: str | None = None) -> str:
         """The name of an optimizer or a scaler."""
@@ -69,11 +73,15 @@ class State:
         return self._labels[subject]
 
     def start_model(self, model: Model) -> list[Entry]:
+        source = self._follow(model)
+        return [] if source is None else self._starting(source)
+
+    def _follow(self, model: Model) -> _Source | None:
         model.started = True
         root = model.root()
         if root is None:
-            return []
-        return self._start(root, lambda root: self._model_reader(model.name, _holdings(root)))
+            return None
+        return self._source(root, lambda root: self._model_reader(model.name, _holdings(root)))
 
     def start_optimizer(self, optimizer: Any) -> list[Entry]:
         self.label(optimizer)
@@ -83,7 +91,7 @@ class State:
         for root in self._models.strangers() if strays else ():
             if any(id(parameter) in strays for parameter in root.parameters()):
                 entries += self.start_model(self._models.add(root))
-        return entries + self._start(optimizer, self._optimizer_reader)
+        return entries + self._starting(self._source(optimizer, self._optimizer_reader))
 
     def start_scaler(self, scaler: Any) -> list[Entry]:
         label = self.label(scaler)
@@ -96,15 +104,18 @@ class State:
                 for name, value in values.items()
             ]
 
-        return self._start(scaler, reader)
+        return self._starting(self._source(scaler, reader))
 
-    def _start(
-        self, subject: object, capture: Callable[[Any], Callable[[Phase], list[Entry]]]
-    ) -> list[Entry]:
-        if not any(source.subject() is subject for source in self._sources):
-            self._sources.append(_Source(weakref.ref(subject), capture))
-        with self._observer.forgetting_writers():
-            return capture(subject)(Phase.INIT)
+    def _source(self, subject: object, capture: Capture) -> _Source:
+        source = next((each for each in self._sources if each.subject() is subject), None)
+        if source is None:
+            source = _Source(weakref.ref(subject), capture)
+            self._sources.append(source)
+        return source
+
+    def _starting(self, source: _Source) -> list[Entry]:
+        with self._observer.forgetting_writers(), batched():
+            return source.capture(source.subject())(Phase.INIT)
 
     def expect_snapshot(self) -> None:
         """After an update: read whatever is freed before the snapshot, as `main()` returns."""
@@ -114,37 +125,47 @@ class State:
                 source.farewell = weakref.ref(subject, _farewell(source, source.capture(subject)))
 
     def snapshot(self) -> list[Entry]:
-        self._follow_copies()
         entries: list[Entry] = []
-        for source in self._sources:
-            subject = source.subject()
-            entries += source.last if subject is None else source.capture(subject)(Phase.OPTIMIZER)
-            source.farewell, source.last = None, []
+        for twin, before in self.twins.woken():
+            model = self._models.add(twin)
+            self._follow(model)
+            for entry in before:
+                entry.model = model.name
+            entries += before
+        with batched():
+            for source in self._sources:
+                if source.failure is not None:
+                    raise source.failure
+                subject = source.subject()
+                entries += (
+                    source.last if subject is None else source.capture(subject)(Phase.OPTIMIZER)
+                )
+                source.farewell, source.last = None, []
         self._sources = [source for source in self._sources if source.subject() is not None]
         return entries
 
-    def watch_copies(self, model: Model) -> None:
-        """Note the idle twins of the first model: one that starts to change is an average."""
-        root = model.root()
-        if self._copies is None and root is not None:
-            shapes = _shapes(root)
-            twins = [
-                each for each in self._models.strangers() if shapes and _shapes(each) == shapes
-            ]
-            self._copies = {weakref.ref(twin): self._digests(twin) for twin in twins}
+    def forget_models(self) -> None:
+        self._sources = [
+            each for each in self._sources if not isinstance(each.subject(), nn.Module)
+        ]
+        self.twins.forget()
 
-    def _follow_copies(self) -> None:
-        for reference, digests in list((self._copies or {}).items()):
-            twin = reference()
-            if twin is not None and self._models.get(twin) is None:
-                if self._digests(twin) == digests:
-                    continue
-                self.start_model(self._models.add(twin))
-            del self._copies[reference]  # type: ignore[union-attr]
+    def _read_twin(self, root: nn.Module) -> list[Entry]:
+        with batched():
+            entries = self._model_reader("", _holdings(root))(Phase.INIT)
+        for reading in (each for entry in entries for each in entry.outputs):
+            reading.tensor = reading.writer = None
+        return entries
 
-    def _digests(self, root: nn.Module) -> list[int]:
-        readings = self._observer.read("", list(root.parameters()))
-        return on_host([reading.digest for reading in readings])
+    def trainable(self) -> set[int]:
+        """The ids of the parameters that some optimizer may be about to update."""
+        found: set[int] = set()
+        for subject in (source.subject() for source in self._sources):
+            if isinstance(subject, nn.Module):
+                found.update(id(each) for each in subject.parameters() if each.requires_grad)
+            elif isinstance(subject, torch.optim.Optimizer):
+                found |= parameter_ids(subject)
+        return found
 
     def owners(self) -> dict[int, tuple[str, str, str]]:
         """The model, module and name of every parameter, by its id."""
@@ -216,10 +237,13 @@ class State:
 def _farewell(source: _Source, read: Callable[[Phase], list[Entry]]) -> Callable[[object], None]:
     def callback(_: object) -> None:
         source.farewell = None
-        source.last = read(Phase.OPTIMIZER)
+        try:
+            source.last = read(Phase.OPTIMIZER)
+        except Exception as error:  # raised by the next snapshot, where it stops the recording
+            source.failure = error
 
     return callback
 
 
-def _shapes(root: nn.Module) -> list[tuple[int, ...]]:
-    return [tuple(each.shape) for each in root.parameters() if not nn.parameter.is_lazy(each)]
+def parameter_ids(optimizer: Any) -> set[int]:
+    return {id(each) for group in optimizer.param_groups for each in group["params"]}

@@ -1,17 +1,20 @@
 """Decide where one step ends and the next begins, and write each step out."""
 
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 from tracetui.store.records import Kind, Level, Phase
+from tracetui.store.window import name_matches
 from tracetui.store.writer import StepEnd
 
 from . import context
 from .entries import Entry
 from .journal import Journal, freeze
+from .keeping import Keeper
 from .options import Options
 from .sink import Sink
-from .state import State
+from .state import State, parameter_ids
 
 # A longer step is written in parts, at the next outermost call or, failing that, at once.
 PART_ENTRIES = 20_000
@@ -36,11 +39,13 @@ class Steps:
         self.written = 0
         self.untouched = True  # no batch, forward or update yet
         self.by_hand = False
+        self.before_write: list[Callable[[int, list[Entry]], None]] = []
+        self._keeper = Keeper(sink, "--keep")
         self._options = options
         self._sink = sink
         self._state = state
-        self._optimizers: weakref.WeakSet[Any] = weakref.WeakSet()
-        self._stepped: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._stepped: list[weakref.ref[Any]] = []
+        self._updated: set[int] = set()  # the ids of their parameters
         self._tail: int | None = None  # where the entries after the last update start
         self._pencilled: int | None = None
         self._has_parts = False
@@ -56,13 +61,22 @@ class Steps:
 
     def add(self, entry: Entry) -> None:
         entry.before_start = self.untouched and entry.kind is Kind.OP
-        self.journal.add(entry)
+        self._append(entry)
         if len(self.journal.entries) < MOST_ENTRIES:
             return
         if self.untouched:
             self._forget_oldest_ops()
         else:
             self._write_part()
+
+    def _append(self, entry: Entry) -> None:
+        if self._options.keep:
+            is_named = entry.module is not None and name_matches(entry.module, self._options.keep)
+            if is_named and self.level > Level.STEP:
+                self._keeper.keep_all(entry)
+            for reading in entry.readings():
+                reading.tensor = None
+        self.journal.add(entry)
 
     def _forget_oldest_ops(self) -> None:
         oldest = self.journal.take(MOST_ENTRIES // 2)
@@ -75,7 +89,7 @@ class Steps:
         """A batch is about to be fetched, or an outermost forward or backward to run."""
         if self._tail is not None:
             # The first step also waits: optimizers and run.step() are met only as they are used.
-            others_may_step = not self.written or len(self._stepped) < len(self._optimizers)
+            others_may_step = not self.written or bool(self._state.trainable() - self._updated)
             self._pencil()
             if new_batch or not others_may_step:
                 self._ink()
@@ -85,18 +99,26 @@ class Steps:
             self._write_part()
         self._open()
 
-    def update_begins(self, optimizer: object) -> None:
-        if optimizer in self._stepped:
+    def update_begins(self, optimizer: Any) -> None:
+        if self._repeats(optimizer):
             if self._tail is not None:
                 self._pencil()
             self._ink()
         self._pencilled = self._tail = None
         self._open()
 
-    def update_ended(self, optimizer: object) -> None:
-        self._optimizers.add(optimizer)
+    def _repeats(self, optimizer: Any) -> bool:
+        stepped = [reference() for reference in self._stepped]
+        if any(each is optimizer for each in stepped):
+            return True
+        # After a forward, a new optimizer may have taken an earlier one's place.
+        replaces = None in stepped or not self._updated.isdisjoint(parameter_ids(optimizer))
+        return self._pencilled is not None and replaces
+
+    def update_ended(self, optimizer: Any) -> None:
         if not self.by_hand:
-            self._stepped.add(optimizer)
+            self._stepped.append(weakref.ref(optimizer))
+            self._updated |= parameter_ids(optimizer)
             self._tail = len(self.journal.entries)
 
     def end_by_hand(self) -> None:
@@ -117,17 +139,20 @@ class Steps:
             e.kind not in (Kind.OP, Kind.CONTEXT) and e.phase is not Phase.INIT for e in entries
         )
         if ran or self._has_parts:
+            self._add_snapshot()
             self._write(len(entries), StepEnd.PARTIAL)
 
     def restart(self) -> None:
-        """The weights were loaded after a trial forward: the run starts only now."""
+        """The model was rebuilt or reloaded after a trial forward: the run starts only now."""
         for entry in self.journal.take(len(self.journal.entries)):
-            is_data = entry.phase is Phase.DATA and entry.kind is not Kind.INPUT
-            if is_data or entry.kind is Kind.MARK:
-                entry.before_start = entry.kind is Kind.OP
+            if entry.kind is Kind.OP and not entry.nested:
+                entry.phase, entry.before_start = Phase.DATA, True
+            if entry.before_start or entry.kind in (Kind.BATCH, Kind.MARK):
                 self.journal.entries.append(entry)
             else:
                 entry.release()
+        self.untouched = self._needs_context = True
+        self._open()
 
     def _open(self) -> None:
         if self.untouched:
@@ -141,7 +166,7 @@ class Steps:
 
     def _add_snapshot(self) -> None:
         for entry in self._state.snapshot():
-            self.journal.add(entry)
+            self._append(entry)
 
     def _pencil(self) -> None:
         assert self._tail is not None
@@ -156,6 +181,7 @@ class Steps:
         count, self._pencilled = self._pencilled, None
         self._write(count, StepEnd.COMPLETE)
         self._stepped.clear()
+        self._updated.clear()
         self.number += 1
         self.written += 1
         if self.written == self._options.max_steps:
@@ -174,4 +200,7 @@ class Steps:
     def _write(self, count: int, end: StepEnd) -> None:
         level = self._options.level_at(self.number)
         self._has_parts = end is StepEnd.MORE
-        self._sink.write(self.number, level, *freeze(self.journal.take(count), level), end)
+        entries = self.journal.take(count)
+        for hook in self.before_write:
+            hook(self.number, entries)
+        self._sink.write(self.number, level, freeze(entries, level), end)

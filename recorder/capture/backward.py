@@ -13,11 +13,12 @@ from typing import Any
 
 import torch
 
-from tracetui.store.records import Kind, Level, Phase
+from tracetui.store.records import ADDS_TO_EARLIER, Kind, Level, Phase
 
 from .. import private
 from ..calls import Call, ThreadTimelines
 from ..entries import Entry, Reading
+from ..reading import read_value
 from ..session import Session, guarded
 from ..sources import source_line
 from .mode_effects import SENSITIVE_NODES
@@ -138,9 +139,13 @@ class BackwardCapture:
                 if self._ops is not None and type(target).__name__ in SENSITIVE_NODES:
                     handles += self._ops.run_outside_mode(target)
             outer, inner = chains[node], chains[target]
-            if outer[:1] == inner[:1] or isinstance(
-                getattr(target, "variable", 0), torch.nn.Parameter
-            ):
+            owner = owners.get(id(getattr(target, "variable", None)))
+            if owner is not None:
+                # A tied weight's gradient has a share from each module that borrows it.
+                if outer and (outer[0].model, outer[0].module) != owner[:2]:
+                    leaving[node].append(_Crossing(Kind.GRAD_INPUT, outer[0], index))
+                continue
+            if outer[:1] == inner[:1]:
                 continue
             for call in outer:
                 if call not in inner:
@@ -169,8 +174,7 @@ class BackwardCapture:
                 continue
             same = previous.get(crossing.index, [])
             if len(same) == 1:  # one edge may cross several nested modules
-                readings = [same[0].seen_again(crossing.name)]
-                session.observer.sightings.link(gradient, readings[0])
+                readings = [session.observer.again(same[0], crossing.name, gradient)]
             else:
                 readings = session.observer.read(crossing.name, gradient, at_boundary=True)
             previous[crossing.index] = readings
@@ -192,7 +196,9 @@ class BackwardCapture:
         entry = Entry(Kind.GRAD_PARAMETER, Phase.BACKWARD, Level.LAYER, name, model, module)
         entry.nested = True
         entry.outputs = self.session.observer.read("gradient", gradients[0])
-        started.accumulated += [(parameter, reading) for reading in entry.outputs[:1]]
+        entry.inputs = [read_value(ADDS_TO_EARLIER, parameter.grad is not None)]
+        if parameter.grad is None:
+            started.accumulated += [(parameter, reading) for reading in entry.outputs[:1]]
         self.session.add(entry)
 
 

@@ -46,9 +46,12 @@ class Mode(private.DispatchMode):  # type: ignore[misc]
             self._fills.append(private.next_sequence_number())
         kwargs = kwargs or {}
         begun = self._capture.before(op, args, kwargs)
-        result = call_as_without(self, op, args, kwargs)
-        if begun is not None:
-            self._capture.after(begun, result)
+        if begun is None:
+            return call_as_without(self, op, args, kwargs)
+        rehearsal = self._capture.rehearse(begun, op, len(args)) if self._capture.replayer else None
+        with self._capture.launching(begun):
+            result = call_as_without(self, op, args, kwargs)
+        self._capture.after(begun, result, rehearsal)
         return result
 
     private.hide_from_dynamo(__torch_dispatch__.__code__, callees_too=True)
@@ -68,7 +71,8 @@ class Mode(private.DispatchMode):  # type: ignore[misc]
             try:
                 first_node = private.next_sequence_number()
                 begun = self._capture.before(op, args, kwargs)
-                result = original(*args, **kwargs)
+                with self._capture.launching(begun):
+                    result = original(*args, **kwargs)
                 if begun is not None:
                     self._capture.claim_nodes(first_node)
                     self._capture.after(begun, result)

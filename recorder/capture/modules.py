@@ -50,7 +50,16 @@ class ModuleCapture:
 
             return call_module
 
+        def wrap_restore(original: Function) -> Function:
+            def restore(module: nn.Module, state: Any) -> None:
+                twins.may_have_grown = True  # deepcopy, as an EMA is made
+                original(module, state)
+
+            return restore
+
+        twins = self.session.state.twins
         patch(self.session, nn.Module, "__call__", wrap)
+        patch(self.session, nn.Module, "__setstate__", wrap_restore)
 
     @guarded
     def _enter(
@@ -69,12 +78,13 @@ class ModuleCapture:
 
         if outermost:
             session.work_begins()
-        place = self._place(module, parent)
+        is_early = outermost and not session.has_trained and not session.steps.written
+        place = self._place(module, parent, is_early=is_early)
         call = self._call(module, place, parent)
         if call is None:
             return None
         if place is not None:
-            if outermost and not session.has_trained:
+            if is_early:
                 self._restart_if_reloaded(place.model)
             session.start_model(place.model)
 
@@ -98,11 +108,11 @@ class ModuleCapture:
             session.sink.caveat(CaveatKind.UNSEEN, "modules that ran on other threads")
         return False
 
-    def _place(self, module: nn.Module, parent: Call | None) -> Place | None:
+    def _place(self, module: nn.Module, parent: Call | None, *, is_early: bool) -> Place | None:
         models = self.session.models
         place = models.get(module)
         if place is None and (parent is None or has_state(module)):
-            place = models.find(module)
+            place = models.find(module, absorb=is_early)
         return place
 
     def _call(self, module: nn.Module, place: Place | None, parent: Call | None) -> Call | None:
@@ -194,9 +204,13 @@ class ModuleCapture:
         """Scripts often try one forward pass and only then load their checkpoint."""
         session = self.session
         before = self._trial_weights.get(model)
-        if before is None or session.steps.written or before == _weight_versions(model):
+        reloaded = before is not None and before != _weight_versions(model)
+        if not (reloaded or session.models.absorbed):
             return
+        session.models.absorbed.clear()
+        self._trial_weights.clear()
         session.steps.restart()
+        session.state.forget_models()
         for known in session.models.known:
             if known.started:
                 known.started = False

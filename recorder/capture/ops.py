@@ -1,6 +1,7 @@
 """ATen ops, through a dispatch mode that is on only while kernel level is wanted."""
 
 from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -14,9 +15,10 @@ from ..calls import ThreadTimelines
 from ..entries import Entry, Reading
 from ..provenance import Owner
 from ..reading import describe, read_value
+from ..replay.replayer import Rehearsal, Replayer
 from ..session import Session, guarded
 from ..sources import source_line
-from .dispatch_keys import has_tangent
+from .dispatch_keys import call_as_without, has_tangent
 from .mode import Mode
 from .mode_effects import SENSITIVE_TANGENTS
 from .op_facts import OpFacts, facts_about
@@ -31,6 +33,7 @@ class OpCapture:
         self.session = session
         self.muted = False
         self.graph: ThreadTimelines | None = None  # of the backward pass that is running
+        self.replayer = Replayer(session.sink, _outputs) if session.options.replay else None
         self._mode = Mode(self)
         self._unfilled = Unfilled()
 
@@ -38,6 +41,8 @@ class OpCapture:
         session = self.session
         session.undo.append(self._mode.divert_composites())
         session.undo.append(partial(private.place_mode, self._mode, present=False))
+        if self.replayer is not None:
+            session.steps.before_write.append(self.replayer.report)
         session.follow_level = self._follow_level
         self._follow_level()
 
@@ -48,6 +53,7 @@ class OpCapture:
         if observer.follows_ops and not wanted:
             observer.writers.clear()
         observer.follows_ops = wanted
+        self.session.launches.follow(wanted and not self.session.steps.untouched)
 
     def run_outside_mode(self, node: Any) -> list[Any]:
         return self._mode.divert_node(node)
@@ -134,21 +140,24 @@ class OpCapture:
         owners.discard(None)
         return owners.pop() if len(owners) == 1 else None
 
+    def launching(self, begun: Begun | None) -> AbstractContextManager[None]:
+        entry = begun[0] if begun else None
+        return nullcontext() if entry is None else self.session.launches.around(entry)
+
     @guarded
-    def after(self, begun: Begun, result: Any) -> None:
+    def rehearse(self, begun: Begun, op: Any, positional: int) -> Rehearsal | None:
+        entry, facts, arguments = begun
+        if entry is None or self.replayer is None or self.session.steps.untouched:
+            return None
+        run = partial(call_as_without, self._mode, op)
+        return self.replayer.rehearse(op, run, facts, arguments, positional)
+
+    @guarded
+    def after(self, begun: Begun, result: Any, rehearsal: Rehearsal | None = None) -> None:
         entry, facts, arguments = begun
         session = self.session
         writers = session.observer.writers
-        results = result if isinstance(result, tuple) else (result,)
-        outputs = [
-            (name, tensor, at in facts.scratch_outputs)
-            for at, value in enumerate(results)
-            for name, tensor in _tensors(f"output {at}", value)
-        ]
-        for argument, value in arguments if facts.written else ():
-            if argument in facts.written and not any(value is each for each in results):
-                outputs += [(name, tensor, False) for name, tensor in _tensors(argument, value)]
-
+        outputs = _outputs(facts, arguments, result)
         has_holes = not facts.gathers and self._unfilled.holed(facts, arguments) is not None
         for _, tensor, _ in () if facts.is_view else outputs:
             self._unfilled.wrote(facts, tensor, has_holes=has_holes)
@@ -174,7 +183,25 @@ class OpCapture:
                     writers.assign(tensor, (entry.model, entry.module))
         if isinstance(result, int | float | complex):
             entry.outputs.append(read_value("output 0", result))
+        if self.replayer is not None and rehearsal is not None:
+            self.replayer.check(rehearsal, entry, facts, arguments, result)
+        elif self.replayer is not None and not (facts.reads_nothing or session.steps.untouched):
+            self.replayer.skip(facts.name)
         session.add(entry)
+
+
+def _outputs(facts: OpFacts, arguments: Named, result: Any) -> list[tuple[str, torch.Tensor, bool]]:
+    """What the op returned or wrote, and whether each is scratch memory."""
+    results = result if isinstance(result, tuple) else (result,)
+    outputs = [
+        (name, tensor, at in facts.scratch_outputs)
+        for at, value in enumerate(results)
+        for name, tensor in _tensors(f"output {at}", value)
+    ]
+    for argument, value in arguments if facts.written else ():
+        if argument in facts.written and not any(value is each for each in results):
+            outputs += [(name, tensor, False) for name, tensor in _tensors(argument, value)]
+    return outputs
 
 
 def _holds_tensors(value: object) -> bool:

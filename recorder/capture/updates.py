@@ -2,7 +2,7 @@
 
 import sys
 import weakref
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from types import FrameType
 from typing import Any
 
@@ -16,6 +16,7 @@ from tracetui.store.metadata import CaveatKind
 from tracetui.store.records import Kind, Level, Phase, Role
 
 from .. import private
+from ..digest.deferred import batched
 from ..entries import Entry, Reading
 from ..reading import read_value
 from ..session import Session, guarded
@@ -82,6 +83,7 @@ class UpdateCapture:
         return self._updates
 
     @guarded
+    @batched()
     def _count_if_skipped(self, optimizer: Any, updates_before: int | None) -> None:
         if updates_before == self._updates:
             self._begin(optimizer)
@@ -134,6 +136,7 @@ class UpdateCapture:
         self._meet(optimizer)
 
     @guarded
+    @batched()
     def _gradients_ready(self, update: _Update) -> None:
         session = self.session
         session.has_trained = True
@@ -149,7 +152,7 @@ class UpdateCapture:
             entry = Entry(Kind.UPDATE, Phase.OPTIMIZER, Level.LAYER, name, model, module)
             entry.source = gradient.source
             entry.inputs = self._weight_and_state(update.optimizer, tensor)
-            entry.inputs += [each.seen_again(each.name) for each in gradient.outputs]
+            entry.inputs += [replace(each, seen=each) for each in gradient.outputs]
             update.before.append((parameter, entry))
             if session.observer.follows_ops:
                 own = update.optimizer.state.get(tensor)
@@ -186,6 +189,7 @@ class UpdateCapture:
         return weight + self.session.state.optimizer_readings(optimizer.state, tensor)
 
     @guarded
+    @batched()
     def _after(self, frame: FrameType) -> None:
         update = self._update
         if update is None or self.session.update_frame is not frame:

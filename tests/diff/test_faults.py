@@ -298,7 +298,8 @@ def test_a_parameter_frozen_on_one_side(compared, level):
         model.fc2.bias.requires_grad_(not is_b)
         train(model)
 
-    assert place(compared(script, level).first) == (0, "backward", "fc2")
+    phase = None if level == "step" else "backward"
+    assert place(compared(script, level).first) == (0, phase, "fc2")
 
 
 def test_step_level_leaves_out_what_it_cannot_know(compared):

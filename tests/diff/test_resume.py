@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import nn
 
-from tests.training import LEVELS, batches, mlp, place, summary_of
+from tests.training import LEVELS, batches, mlp, place, summary_of, update
 
 RESUME_AT = 4
 
@@ -168,3 +168,84 @@ def test_another_seed_is_not_taken_for_a_resume(compared):
 
     summary = compared(script)
     assert (summary.first.step, summary.compared.offset, summary.cause.kind) == (0, 0, "init")
+
+
+def test_weights_that_never_loaded_are_found_at_the_step_of_the_resume(resumed):
+    summary = summary_of(*resumed(lambda job, saved: None, "layer"))
+    assert (*place(summary.first), summary.cause.kind) == (4, "init", "student.fc1", "state")
+
+
+@pytest.fixture
+def resumed_loop(recorded):
+    """Compare `loop(parts, steps)` run whole, and resumed through each part's state_dict."""
+
+    def compare(build, loop, level, lose=()):
+        torch.manual_seed(0)
+        parts = build()
+        loop(parts, range(RESUME_AT))
+        saved = {name: part.state_dict() for name, part in parts.items() if name not in lose}
+        saved = copy.deepcopy(saved)
+        del parts
+
+        def second_half(_):
+            parts = build()
+            for name, state in saved.items():
+                parts[name].load_state_dict(state)
+            loop(parts, range(RESUME_AT, 8))
+
+        a = recorded(lambda _: loop(build(), range(8)), level, "a")
+        return summary_of(a, recorded(second_half, level, "b"))
+
+    return compare
+
+
+def with_optimizer(model, **others):
+    return {"model": model, "optimizer": torch.optim.Adam(model.parameters()), **others}
+
+
+@pytest.mark.parametrize("level", LEVELS)
+def test_a_module_that_runs_while_the_model_is_built_is_not_the_start(resumed_loop, level):
+    def build():
+        return with_optimizer(
+            mlp(normed=nn.utils.parametrizations.spectral_norm(nn.Linear(16, 16)))
+        )
+
+    def loop(parts, steps):
+        for step in steps:
+            update(parts["model"], parts["optimizer"], batches(8)[step])
+
+    assert resumed_loop(build, loop, level).verdict == "identical"
+
+
+@pytest.mark.parametrize("level", LEVELS)
+def test_an_average_that_never_runs_is_part_of_the_starting_state(resumed_loop, level):
+    def build():
+        model = mlp()
+        return with_optimizer(model, average=torch.optim.swa_utils.AveragedModel(model))
+
+    def loop(parts, steps):
+        for step in steps:
+            update(parts["model"], parts["optimizer"], batches(8)[step])
+            parts["average"].update_parameters(parts["model"])
+
+    assert resumed_loop(build, loop, level).verdict == "identical"
+    assert place(resumed_loop(build, loop, level, lose=["average"]).first) == (4, "init", "fc1")
+
+
+def test_a_generator_that_steps_now_and_then_keeps_its_place(resumed_loop):
+    def build():
+        generator = nn.Linear(8, 8)
+        return with_optimizer(
+            mlp(), generator=generator, forge=torch.optim.Adam(generator.parameters())
+        )
+
+    def loop(parts, steps):
+        for step in steps:
+            noise, targets = batches(8)[step]
+            update(
+                parts["model"], parts["optimizer"], (parts["generator"](noise).detach(), targets)
+            )
+            if step % 3 == 0:
+                update(parts["model"], parts["forge"], (parts["generator"](noise), targets))
+
+    assert resumed_loop(build, loop, "layer").verdict == "identical"

@@ -45,6 +45,14 @@ class Pair:
         """The values that only one side has."""
         return [value for both in self.values if None in both for value in both if value]
 
+    @property
+    def ran_other_kernels(self) -> bool:
+        """Streams are numbered anew in each process, and a side may not have been profiled."""
+        if self.a is None or self.b is None:
+            return False
+        ours, theirs = ([k[:3] for k in side.record.kernels] for side in (self.a, self.b))
+        return bool(ours and theirs) and ours != theirs
+
     def differing_tensors(self, *, outputs: bool) -> list[tuple[Value, Value]]:
         return [(a, b) for a, b in self.differing if a.is_output == outputs and a.is_tensor]
 

@@ -6,9 +6,10 @@ from dataclasses import dataclass
 from tracetui.store.records import Kind, Level, Phase
 
 from .align import Pair, Values
-from .finding import subject
+from .finding import kernel_change, subject
 from .origin import Birth, Origin
-from .result import Cause, CauseKind, Confidence, Finding, SettingDifference
+from .replays import proven_race
+from .result import Cause, CauseKind, Confidence, Finding, SettingDifference, Unstable
 from .step import StepDiff
 from .words import change
 
@@ -33,6 +34,7 @@ class Case:
     resumed: bool
     both_ran_before: bool  # steps that --steps left out, or that could not be read
     fingerprint: tuple[SettingDifference, ...]
+    unstable: tuple[Unstable, ...]
 
     @property
     def entry(self) -> Pair | None:
@@ -131,6 +133,32 @@ def _hyperparameters(case: Case) -> Cause | None:
     return Cause(CauseKind.CONFIG, sure, evidence, "Give both runs the same value.")
 
 
+def _other_kernels(case: Case) -> Cause | None:
+    pair = case.origin.pair
+    configs = [
+        both for both in case.arguments(rng=False) if both[0] and both[0].slot.name == "config"
+    ]
+    evidence = kernel_change(pair) or (f"The kernel's {change(configs[0])}." if configs else "")
+    if case.origin.birth is not Birth.COMPUTED or not evidence:
+        return None
+    return Cause(
+        CauseKind.CONFIG,
+        Confidence.SHOWN,
+        f"{evidence} That is autotuning or a library change, not a race.",
+        "Set `torch.backends.cudnn.benchmark = False`, pin or cache autotuned configs, "
+        "and use the same library versions.",
+    )
+
+
+def _caught_by_replay(case: Case) -> Cause | None:
+    first = case.finding
+    for each in case.unstable if case.origin.birth is Birth.COMPUTED else ():
+        there = each.finding
+        if (there.op, there.module, there.phase) == (first.op, first.module, first.phase):
+            return proven_race(each)
+    return None
+
+
 def _settings(case: Case) -> Cause | None:
     if case.finding.inputs_match is False:
         return None
@@ -192,8 +220,10 @@ _RULES: tuple[Callable[[Case], Cause | None], ...] = (
     _starting_state,
     _unrecorded_write,
     _generator,
+    _other_kernels,
     _data,
     _hyperparameters,
+    _caught_by_replay,
     _settings,
     _other_code,
     _race,

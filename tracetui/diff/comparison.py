@@ -13,6 +13,7 @@ from .align import align
 from .events import events_of
 from .notes import Notes
 from .rank import RankDiff, code, fold, steps_of
+from .replays import disagreed
 from .result import Node, NodeKind, Status, Stretch, Summary
 from .resume import Resume, find_resume
 from .summary import summarise, summarise_alone
@@ -63,7 +64,9 @@ class Comparison:
         status = self._lone_status(is_a=rank in self._a.ranks)
         trace, offset = self._side(status, rank)
         steps = steps_of(trace, self._window, offset)["step"]
-        return fold(steps, np.full(len(steps), code(status)))
+        caught = [each.finding.step for each in self.summary.unstable if each.finding.rank == rank]
+        is_origin = np.isin(steps, caught if self._b is None else [])
+        return fold(steps, np.where(is_origin, code(Status.ORIGIN), code(status)))
 
     def tree(self, step: int, rank: int) -> Node:
         """Decode one step. Damage gives an UNREADABLE node, never an exception."""
@@ -71,7 +74,7 @@ class Comparison:
             each.status for each in self.stretches(rank) if each.start <= step < each.stop
         )
         try:
-            if status in (Status.ONLY_A, Status.ONLY_B, Status.RECORDED):
+            if self._b is None or status in (Status.ONLY_A, Status.ONLY_B):
                 return self._lone_tree(step, rank, status)
             diff = self._diffs[rank].step(step)
         except DamagedStep as error:
@@ -92,6 +95,13 @@ class Comparison:
     def _lone_tree(self, number: int, rank: int, status: Status) -> Node:
         trace, offset = self._side(status, rank)
         step = trace.read(number - offset)
-        events = events_of(step)
+        events = events_of(trace, step)
         pairs = align([], events) if status is Status.ONLY_B else align(events, [])
-        return step_tree(number, step.level, pairs, lambda _: status)
+        if status is not Status.ORIGIN:
+            return step_tree(number, step.level, pairs, lambda _: status)
+        return step_tree(
+            number,
+            step.level,
+            pairs,
+            lambda pair: Status.ORIGIN if disagreed(pair.record) else Status.RECORDED,
+        )

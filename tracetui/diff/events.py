@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from tracetui.store.reader import RankTrace
 from tracetui.store.records import STATE_KINDS, Kind, Phase, Record, Role, Slot, Step, decides
 
 
@@ -16,6 +18,7 @@ class Value:
     event: Event
     writer: Value | None = None
     seen: Value | None = None
+    stats: list[float] | None = None
 
     @property
     def is_tensor(self) -> bool:
@@ -39,6 +42,7 @@ class Value:
 @dataclass(slots=True, eq=False)
 class Event:
     record: Record
+    trace: RankTrace
     values: list[Value] = field(default_factory=list)
 
     @property
@@ -55,21 +59,26 @@ class Event:
         )
 
 
-def events_of(step: Step, wanted: Callable[[Record], bool] = lambda _: True) -> list[Event]:
+def events_of(
+    trace: RankTrace, step: Step, wanted: Callable[[Record], bool] = lambda _: True
+) -> list[Event]:
     digests = step.digests.tolist()
+    stats = None if step.stats is None else step.stats.tolist()
     events: list[Event] = []
     values: list[Value | None] = []
     for record in step.records:
         if not wanted(record):
             values += [None] * (len(record.inputs) + len(record.outputs))
             continue
-        event = Event(record)
+        event = Event(record, trace)
         events.append(event)
         for is_output, slots in (False, record.inputs), (True, record.outputs):
             for slot in slots:
                 value = Value(slot, digests[len(values)], is_output, event)
                 value.writer = values[-slot.writer] if slot.writer else None
                 value.seen = values[-slot.seen] if slot.seen else None
+                if stats is not None and not math.isnan(stats[len(values)][-1]):
+                    value.stats = stats[len(values)]
                 values.append(value)
                 event.values.append(value)
     return events
@@ -79,41 +88,10 @@ def is_end_state(record: Record) -> bool:
     return record.kind in STATE_KINDS and record.phase is not Phase.INIT
 
 
-def as_starting_state(step: Step) -> list[Event]:
+def as_starting_state(trace: RankTrace, step: Step) -> list[Event]:
     """The state that a step ended with, which the next one starts from."""
     latest = {}
-    for event in events_of(step, is_end_state):
+    for event in events_of(trace, step, is_end_state):
         record = event.record = event.record._replace(phase=Phase.INIT)
         latest[record.kind, record.model, record.module, record.name] = event
     return list(latest.values())
-
-
-def match_model_names(a: list[Event], b: list[Event]) -> None:
-    """Give B's models the names of their twins in A.
-
-    Ordinals follow the order of first use, which an extra eval pass can change.
-    """
-    theirs, ours = _contents(a), _contents(b)
-    unmatched = [name for name in theirs if ours.get(name) != theirs[name]]
-    names: dict[str | None, str | None] = {}
-    for name, contents in ours.items():
-        twin = next((each for each in unmatched if theirs[each] == contents), None)
-        if theirs.get(name) != contents and twin is not None:
-            unmatched.remove(twin)
-            names[name] = twin
-    for name in ours:
-        if name not in names and name in names.values():
-            names[name] = f"{name} of B"
-    for event in b if names else ():
-        if event.record.model in names:
-            event.record = event.record._replace(model=names[event.record.model])
-
-
-def _contents(events: Iterable[Event]) -> dict[str | None, set[tuple[object, ...]]]:
-    found: dict[str | None, set[tuple[object, ...]]] = {}
-    for event in events:
-        record = event.record
-        if record.kind is Kind.STATE:
-            shapes = tuple(slot.shape for slot in record.outputs)
-            found.setdefault(record.model, set()).add((record.module, record.name, shapes))
-    return found

@@ -1,6 +1,7 @@
 """Say what an origin means: its place, as far as the level knows it, and what was seen there."""
 
 from dataclasses import dataclass, replace
+from itertools import zip_longest
 
 from tracetui.store.records import STATE_KINDS, Kind, Level, Phase, Record
 
@@ -8,7 +9,7 @@ from .align import Pair
 from .origin import Birth, Origin
 from .result import Finding, Row
 from .step import StepDiff, full_name
-from .words import change, count, module_words, row, rows
+from .words import change, count, launch_words, module_words, row, rows
 
 
 @dataclass(frozen=True)
@@ -33,17 +34,26 @@ def finding(diff: StepDiff, origin: Origin, rank: int, ranks: int, *, healed: bo
         step=diff.number,
         rank=known_rank,
         phase=account.phase,
-        model=record.model,
+        model=_owner(diff, origin).model,
         module=account.module,
         tensor=_tensor_name(origin),
         op=record.name if record.kind is Kind.OP else None,
-        kernels=(),
+        kernels=tuple(kernel.name for kernel in record.kernels),
         source=record.source,
         inputs_match=account.inputs_match,
         healed=healed,
-        explanation=account.explanation,
+        explanation=f"{kernel_change(origin.pair)} {account.explanation}".lstrip(),
         rows=origin_rows(diff, origin),
     )
+
+
+def kernel_change(pair: Pair) -> str:
+    if not pair.ran_other_kernels or pair.a is None or pair.b is None:
+        return ""
+    both = zip_longest(pair.a.record.kernels, pair.b.record.kernels)
+    first = next((a, b) for a, b in both if a is None or b is None or a[:3] != b[:3])
+    ours, theirs = (launch_words(kernel) if kernel else "nothing more" for kernel in first)
+    return f"The runs launched different kernels: A {ours}, and B {theirs}."
 
 
 def origin_rows(diff: StepDiff, origin: Origin) -> tuple[Row, ...]:
@@ -89,15 +99,13 @@ def subject(record: Record) -> str:
 
 
 def _account(diff: StepDiff, origin: Origin) -> _Account:
-    pair, record = origin.pair, origin.pair.record
+    record = origin.pair.record
     name = subject(record)
     tensor = origin.value.slot.name if origin.value else "its result"
-    module = record.module
-    if module is None and record.kind is Kind.OP and record.name.startswith("aten._foreach"):
-        module = _first_reached(diff, origin)
+    module = _owner(diff, origin).module
 
     if origin.birth is Birth.COMPUTED:
-        arguments = [change(values) for values in pair.differing_arguments()[:2]]
+        arguments = [change(values) for values in origin.pair.differing_arguments()[:2]]
         but = f", but {' and '.join(arguments)}" if arguments else " and arguments"
         return _Account(
             record.phase, module, True, f"{name} got equal tensors{but}. Its results differ."
@@ -116,15 +124,26 @@ def _account(diff: StepDiff, origin: Origin) -> _Account:
         text = f"Input {tensor} of {name} already differed, and no op in this step made it so."
         return _Account(record.phase, module, False, text)
     if origin.birth is Birth.ONE_SIDED:
-        side = "A" if pair.a else "B"
-        if record.kind in (Kind.OP, Kind.OUTPUT):
+        side = _side(origin)
+        phase: Phase | None = record.phase
+        if record.kind is Kind.GRAD_INPUT:
+            text = f"The runs' backward graphs differ in {name}: only {side} has its {tensor}."
+        elif record.kind in (Kind.OP, Kind.OUTPUT):
             text = f"Only {side} ran {name} here, and its result feeds the first difference."
+        elif record.kind is not Kind.GRADIENT:
+            text = f"Only {side} has {name}."
+        elif any(share.is_shared for share in _backward_shares(diff, record)):
+            text = f"Both runs computed a gradient for {name}, and only {side}'s optimizer got it."
         else:
-            what = "a gradient for " if record.kind is Kind.GRADIENT else ""
-            text = f"Only {side} has {what}{name}."
-        phase = Phase.BACKWARD if record.kind is Kind.GRADIENT else record.phase
+            text = f"Only {side}'s optimizer got a gradient for {name}."
+            phase = Phase.BACKWARD if diff.covers(record.module) else None
         return _Account(phase, module, None, text)
     return _observed(diff, origin)
+
+
+def _side(origin: Origin) -> str:
+    event = origin.value.event if origin.value else origin.pair.event
+    return "A" if event is origin.pair.a else "B"
 
 
 def _reading_place(reader: Record) -> str:
@@ -139,10 +158,27 @@ def _reading_place(reader: Record) -> str:
     return f"by {subject(reader)}"
 
 
-def _first_reached(diff: StepDiff, origin: Origin) -> str | None:
-    """An op over all parameters at once is placed by the first parameter that it changed."""
-    reached = (p.record for p, found in diff.counted.items() if found.pair is origin.pair)
-    return next((record.module for record in reached if record.kind is not Kind.OP), None)
+def _owner(diff: StepDiff, origin: Origin) -> Record:
+    """An op of the optimizer phase belongs to the module whose tensors it changed."""
+    record = origin.pair.record
+    if record.kind is not Kind.OP or record.module is not None:
+        return record
+    reached = [
+        pair.record
+        for pair, found in diff.counted.items()
+        if found.pair is origin.pair and pair.record.kind is not Kind.OP
+    ]
+    # An op over all parameters at once is placed by the first of them.
+    is_one = len({each.module for each in reached}) == 1 or record.name.startswith("aten._foreach")
+    return reached[0] if reached and is_one and record.phase is Phase.OPTIMIZER else record
+
+
+def _backward_shares(diff: StepDiff, record: Record) -> list[Pair]:
+    """What each backward pass added to this parameter's gradient."""
+    wanted = Kind.GRAD_PARAMETER, record.model, record.module, record.name
+    return [
+        p for p in diff.pairs for r in [p.record] if (r.kind, r.model, r.module, r.name) == wanted
+    ]
 
 
 def _observed(diff: StepDiff, origin: Origin) -> _Account:
@@ -178,6 +214,11 @@ def _observed(diff: StepDiff, origin: Origin) -> _Account:
         return _unseen(diff, origin)
     if kind is Kind.OUTPUT:
         return _through(diff.entry_of(pair), pair, name)
+    if kind is Kind.GRADIENT and any(
+        p.differing_arguments() for p in _backward_shares(diff, record) if p.is_shared
+    ):
+        text = f"One run added to an earlier gradient of {name}, and the other had cleared it."
+        return _Account(Phase.BACKWARD, record.module, False, text)
     if kind is Kind.GRADIENT:
         text = f"The gradient of {name} was equal in backward, and differs at the optimizer."
         return _Account(phase, record.module, None, text)

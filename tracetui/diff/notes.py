@@ -51,7 +51,7 @@ class Notes:
 
 def _notes(diff: StepDiff, pairs: list[Pair]) -> Iterator[str]:
     idle = set(diff.idle)
-    inside_extra_pass = False
+    inside_extra_pass = said_idle = False
     starts = any(pair.record.phase is Phase.INIT for pair in pairs)
     for pair in pairs:
         record = pair.record
@@ -61,8 +61,11 @@ def _notes(diff: StepDiff, pairs: list[Pair]) -> Iterator[str]:
             continue
         at = f" at {record.source}" if record.source else ""
         if pair in idle:
-            if record.kind is Kind.STATE:
-                yield f"Buffer {full_name(record)} differs, and nothing depended on it"
+            if record.kind is Kind.STATE and not said_idle:
+                said_idle = True
+                more = len({full_name(p.record) for p in idle if p.record.kind is Kind.STATE}) - 1
+                others = f", like {count(more, 'other tensor')}," if more else ""
+                yield f"State in {full_name(record)}{others} differs, and training never read it"
         elif not pair.is_shared:
             side = "A" if pair.a else "B"
             inside_extra_pass = not record.nested and record.kind in (Kind.INPUT, Kind.LOSS)
@@ -73,6 +76,8 @@ def _notes(diff: StepDiff, pairs: list[Pair]) -> Iterator[str]:
         elif record.kind is Kind.OP and pair.differing_tensors(outputs=True):
             if not pair.differing_tensors(outputs=False):
                 yield f"{record.name}{at} differs, and training did not depend on it"
+        elif pair.ran_other_kernels:
+            yield f"{record.name}{at} launched different kernels, with equal results"
         elif record.kind is Kind.BATCH:
             for value, _ in pair.differing:
                 if value.slot.role is Role.VALUE:

@@ -29,6 +29,10 @@ class Origin:
     value: Value | None = None  # the tensor in question
     reader: tuple[Value, Value] | None = None  # for a gap: where the change was seen
 
+    @property
+    def is_garbage(self) -> bool:
+        return self.birth is Birth.UNWRITTEN and "empty" in self.pair.record.name
+
 
 def earliest(origins: list[Origin | None]) -> Origin | None:
     found = [origin for origin in origins if origin is not None]
@@ -48,6 +52,10 @@ class Origins:
         }
         self._of_op: dict[Pair, Origin | None] = {}
         self._of_value: dict[Value, Origin] = {}
+        self._of_number: dict[tuple[int, int], Origin] = {}  # what .item() took out of a tensor
+        # Many gradients changed at once is the script's doing, through `.data`, and not a fault.
+        gradients = sum(p.record.kind is Kind.GRADIENT and bool(p.differing) for p in pairs)
+        self._follows_gradients = gradients == 1
         for pair in pairs:
             if pair.record.kind is not Kind.OP:
                 for a, b in pair.differing:
@@ -55,7 +63,10 @@ class Origins:
             elif not pair.is_shared:
                 self._of_op[pair] = self._passed_on(pair.event)
             elif pair.differing:
-                self._of_op[pair] = self._computed(pair)
+                origin = self._of_op[pair] = self._computed(pair)
+                for a, b in pair.differing:
+                    if a.is_output and a.slot.role is Role.VALUE:
+                        self._of_number[a.digest, b.digest] = origin
 
     def of_boundary(self, value: Value) -> Origin:
         return self._of_value[value]
@@ -114,7 +125,8 @@ class Origins:
         inputs = pair.differing_tensors(outputs=False)
         if not inputs:
             output = next((a for a, _ in pair.differing if a.is_output), None)
-            return Origin(pair, Birth.COMPUTED, output)
+            numbers = [self._of_number.get((a.digest, b.digest)) for a, b in pair.differing]
+            return earliest(numbers) or Origin(pair, Birth.COMPUTED, output)
         found = earliest([self.of_input(a, b) for a, b in inputs])
         return found or Origin(pair, Birth.INHERITED, inputs[0][0])
 
@@ -128,8 +140,10 @@ class Origins:
                 return self._of_value[value]
         for value in earlier:
             before = self._pairs[value.event]
-            if not before.is_shared and before.record.kind is Kind.OUTPUT:
+            if before.record.kind in (Kind.OUTPUT, Kind.GRAD_INPUT) and value in before.unshared:
                 return Origin(before, Birth.ONE_SIDED, value)
+        if pair.record.kind is Kind.GRADIENT and not self._follows_gradients:
+            return Origin(pair, Birth.OBSERVED, a)
         if a.seen and b.seen and (a.seen, b.seen) in self._pairs[a.seen.event].values:
             return Origin(self._pairs[a.seen.event], Birth.GAP, a.seen, (a, b))
         return Origin(pair, Birth.OBSERVED, a)

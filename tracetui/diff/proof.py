@@ -4,11 +4,15 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from tracetui.store.errors import DamagedStep
 from tracetui.store.metadata import CaveatKind, EndKind
 from tracetui.store.reader import RankTrace
+from tracetui.store.records import Kind, Step
 from tracetui.store.trace import Trace
 from tracetui.store.window import Window
 
+from .align import align
+from .events import as_starting_state
 from .rank import RankDiff
 from .words import count, steps_words
 
@@ -88,8 +92,54 @@ def gaps(diff: RankDiff, a: str, b: str, window: Window | None) -> Iterator[str]
             f"{a} ends at step {steps_a[-1]} and {b} at step {steps_b[-1]}; "
             f"`--steps {start}:{stop}` compares what both hold."
         )
+    else:
+        yield from _loose_ends(diff, a, b, window)
     lost = int(stop - start) - int(np.count_nonzero(diff.compared < stop))
     if lost:
         yield f"{count(lost, 'step')} of {a} or {b} could not be compared."
     if not diff.has_proof and not lost:
         yield f"{a} and {b} have no tensor in common."
+
+
+def _loose_ends(diff: RankDiff, a: str, b: str, window: Window | None) -> Iterator[str]:
+    """After the last update, an eval pass on one side is a note. Anything more is unmatched."""
+    if (
+        window is not None
+        and window[1] is not None
+        and window[1] <= diff.compared.max(initial=0) + 1
+    ):
+        return
+    sides = (a, diff.a), (b, diff.b)
+    endings = [ending_words(trace) for _, trace in sides]
+    passes = [_backward_passes_left(trace) for _, trace in sides]
+    for at, (side, trace) in enumerate(sides):
+        other = sides[1 - at][1]
+        has_raised = trace.ending is not None and trace.ending.kind is EndKind.EXCEPTION
+        if passes[at] > passes[1 - at]:
+            yield f"{side} went on training after the last step that both finished."
+        elif has_raised and endings[0] != endings[1]:
+            yield f"{side} {endings[at]} after the last step that both finished."
+        elif other.index["complete"][-1] and _changed_state_after_its_steps(trace):
+            yield f"{side} changed its state after the last step that both finished."
+
+
+def _last_part(trace: RankTrace, back: int = 1) -> Step | None:
+    if trace.index["complete"][-1] or len(trace.index) < back:
+        return None
+    try:
+        return trace.read(int(trace.index["step"][-back]))
+    except DamagedStep:
+        return None
+
+
+def _backward_passes_left(trace: RankTrace) -> int:
+    step = _last_part(trace)
+    return sum(record.kind is Kind.LOSS for record in step.records) if step else 0
+
+
+def _changed_state_after_its_steps(trace: RankTrace) -> bool:
+    after, before = _last_part(trace), _last_part(trace, back=2)
+    if after is None or before is None:
+        return False
+    pairs = align(as_starting_state(trace, before), as_starting_state(trace, after))
+    return any(a.slot.name != "unsaved buffer" for pair in pairs for a, _ in pair.differing)

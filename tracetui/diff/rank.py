@@ -79,6 +79,7 @@ class RankDiff:
         self.first: StepDiff | None = None
         self.lasting: StepDiff | None = None
         self.has_proof = False
+        self._undone: set[int] = set()
         self._walk(notes)
 
     @property
@@ -141,6 +142,9 @@ class RankDiff:
             diff = self.step(number)
         except DamagedStep:
             return Status.UNREADABLE
+        if self.lasting is None and diff.first and self._is_undone(diff):
+            self._undone.add(number)
+            diff.set_aside()
         self.has_proof = self.has_proof or diff.has_proof
         if self.lasting is None:
             notes.take(diff)
@@ -154,6 +158,18 @@ class RankDiff:
         self.lasting = diff
         return Status.ORIGIN
 
+    def _is_undone(self, diff: StepDiff) -> bool:
+        """Other weights were loaded for an eval pass, and put back before training went on."""
+        following = diff.number + 1
+        if not diff.only_ends_differently or following not in self.common[self.complete]:
+            return False
+        try:
+            after = self.step(following)
+        except DamagedStep:
+            return False
+        has_eval = any(p.record.kind is Kind.INPUT and not p.is_shared for p in after.pairs)
+        return has_eval and after.first is None
+
     def step(self, number: int) -> StepDiff:
         a, b = self.a.read(number), self.b.read(number - self.offset)
         level = min(a.level, b.level)
@@ -166,16 +182,19 @@ class RankDiff:
                 for globs in self._only
             )
 
-        ours, theirs = events_of(a, shared), events_of(b, shared)
+        ours, theirs = events_of(self.a, a, shared), events_of(self.b, b, shared)
         everything = number == self.common[0]
         ours, theirs = (
             _carried_in(self.a, a, ours, theirs, everything=everything) + ours,
             _carried_in(self.b, b, theirs, ours, everything=everything) + theirs,
         )
         whole = a.complete and b.complete
-        return StepDiff(
+        diff = StepDiff(
             number, level, ours, theirs, whole=whole, only=self._only, ignore=self._ignore
         )
+        if number in self._undone:
+            diff.set_aside()
+        return diff
 
     def stretches(self) -> tuple[Stretch, ...]:
         steps = np.union1d(self.rows_a["step"], self.rows_b["step"])
@@ -208,7 +227,7 @@ def _carried_in(
         return []
     return [
         event
-        for event in as_starting_state(before)
+        for event in as_starting_state(trace, before)
         for key in [(event.record.kind, event.record.model)]
         if key in needed or (everything and key not in has)
     ]

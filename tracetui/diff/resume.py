@@ -71,9 +71,16 @@ def _search(original: RankTrace, resumed: RankTrace) -> Resume | None:
         previous = moment
     if best is not first:
         return Resume(best.step - start.step)
-    if by_batches is not None and by_batches is not first and not best_score[0]:
-        return Resume(by_batches.step - start.step, by_batches=True)
-    return None
+    if by_batches is None or by_batches is first:
+        return None
+    # With the seeded weights still in place, only its length tells a failed load from a new run.
+    offset = by_batches.step - start.step
+    ends_alike = _last_step(resumed) + offset == _last_step(original)
+    return Resume(offset, by_batches=True) if ends_alike or not best_score[0] else None
+
+
+def _last_step(trace: RankTrace) -> int:
+    return int(trace.index["step"][trace.index["complete"]].max(initial=-1))
 
 
 def _moments(trace: RankTrace) -> Iterator[_Moment]:

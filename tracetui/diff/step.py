@@ -6,7 +6,8 @@ from tracetui.store.records import STATE_KINDS, Kind, Level, Phase, Record, Role
 from tracetui.store.window import name_matches
 
 from .align import Pair, align
-from .events import Event, Value, is_end_state, match_model_names
+from .events import Event, Value, is_end_state
+from .model_names import match_model_names
 from .origin import Birth, Origin, Origins, earliest
 
 _WHOLE_KINDS = STATE_KINDS | {Kind.MARK}  # a part that one side lacks is a difference
@@ -43,9 +44,12 @@ class StepDiff:
         self.pairs = align(a, b)
         self.counted: dict[Pair, Origin] = {}
         self.waived: dict[Pair, str] = {}  # and by which glob
-        self.idle: list[Pair] = []  # buffers that differ and that nothing depended on
+        self.idle: list[Pair] = []  # state that differs and that nothing depended on
         self._origins = Origins(self.pairs)
         self._judge()
+        ends = any(pair.is_shared and is_end_state(pair.record) for pair in self.pairs)
+        if whole and ends and all(pair.record.phase is Phase.INIT for pair in self.counted):
+            self.set_aside()  # it was all overwritten before anything read it
         self.first = earliest(list(self.counted.values()))
         self._weigh_idle_buffers()
 
@@ -55,8 +59,19 @@ class StepDiff:
             if is_end_state(pair.record) or pair.record.kind is Kind.MARK
         ]
         updated = any(pair.is_shared and pair.record.kind is Kind.GRADIENT for pair in self.pairs)
-        self.healed = self.first is not None and not outcome and updated and whole
+        # A batch may be fetched in one step and used in a later one.
+        fetched = any(pair.record.kind is Kind.BATCH for pair in self.counted)
+        self.healed = self.first is not None and updated and whole and not (outcome or fetched)
         self.lasting = self._other_lasting(earliest(list(outcome)))
+
+    def set_aside(self) -> None:
+        """Turn the differences in state into notes: training never saw them."""
+        self.idle += self.counted
+        self.counted, self.first, self.lasting = {}, None, None
+
+    @property
+    def only_ends_differently(self) -> bool:
+        return all(is_end_state(pair.record) and pair.is_shared for pair in self.counted)
 
     @property
     def has_proof(self) -> bool:
@@ -95,9 +110,9 @@ class StepDiff:
         for pair in self.pairs:
             record = pair.record
             if not pair.is_shared:
-                is_lost = record.kind is Kind.STATE or (
-                    record.kind is Kind.GRADIENT and self._whole
-                )
+                # A gradient of zeros and a missing one are the same until they move a weight.
+                has_gradient = record.kind is Kind.GRADIENT and any(v.digest for v in pair.unshared)
+                is_lost = record.kind is Kind.STATE or (has_gradient and self._whole)
                 if not is_lost or (record.model, record.phase is Phase.INIT) not in shared_models:
                     continue
                 found = [(value, Origin(pair, Birth.ONE_SIDED, value)) for value in pair.unshared]
@@ -109,6 +124,8 @@ class StepDiff:
                     for a, b in pair.differing
                     if a.decides or b.decides
                 ]
+                if record.kind in (Kind.INPUT, Kind.OUTPUT):  # garbage, unless it goes further
+                    found = [(a, origin) for a, origin in found if not origin.is_garbage]
                 if record.kind in _WHOLE_KINDS:
                     found += [(v, Origin(pair, Birth.OBSERVED, v)) for v in pair.unshared]
 

@@ -12,13 +12,15 @@ from tracetui.store.window import Window
 from . import proof
 from .causes import Case, name_cause
 from .finding import finding, headline
+from .nans import first_nan
 from .notes import Notes
 from .origin import Origin
 from .rank import RankDiff, steps_of
-from .result import Coverage, Finding, Run, SettingDifference, Summary, Verdict
+from .replays import proven_race, replayed_calls, skipped_note, unstable_ops
+from .result import Coverage, Finding, Run, SettingDifference, Summary, Unstable, Verdict
 from .resume import Resume
 from .step import StepDiff
-from .words import count, steps_words
+from .words import count, module_words, steps_words
 
 MOST_PROBLEMS = 12
 
@@ -39,6 +41,7 @@ def summarise(
     born = _earliest((rank, diff.first) for rank, diff in diffs.items())
     example = diffs[born[0]] if born else next(iter(diffs.values()), None)
     fingerprint = _fingerprint(example.a, example.b) if example else ()
+    unstable = (*unstable_ops("A", a), *unstable_ops("B", b, resume.offset))
     first = lasting = cause = None
     if born is not None:
         rank, diff, origin = born
@@ -47,7 +50,7 @@ def summarise(
         starts = diffs[rank].a.index["step"][0], diffs[rank].b.index["step"][0] + resume.offset
         resumed = bool(starts[0] != starts[1])
         skipped = bool(max(starts) < diffs[rank].common[0] == diff.number)
-        cause = name_cause(Case(diff, origin, first, resumed, skipped, fingerprint))
+        cause = name_cause(Case(diff, origin, first, resumed, skipped, fingerprint, unstable))
         verdict, sentence = Verdict.DIVERGED, headline(first, origin.birth, a.world_size)
         if diffs[rank].has_hole_before(diff.number):
             other.insert(0, "A step before this one could not be read, and may hold the origin.")
@@ -58,7 +61,12 @@ def summarise(
         verdict = Verdict.IDENTICAL
         apart = ", apart from what --ignore waived" if notes.has_waived else ""
         steps = steps_words(range(coverage.first_step or 0, (coverage.last_step or 0) + 1))
-        sentence = f"The runs are identical in {steps}, at {coverage.level.label} level{apart}."
+        only = dict.fromkeys(
+            glob for t in (a, b) for r in t.ranks.values() for glob in r.header.only
+        )
+        narrowed = f" for {', '.join(only)}" if only and coverage.level > Level.STEP else ""
+        level = f"at {coverage.level.label} level{narrowed}"
+        sentence = f"The runs are identical in {steps}, {level}{apart}."
     return Summary(
         verdict=verdict,
         headline=sentence,
@@ -69,8 +77,9 @@ def summarise(
         compared=coverage,
         runs=(_run(a), _run(b)),
         problems=_capped(blocking + other),
-        notes=(*_remarks("A", a), *_remarks("B", b), *notes.lines()),
+        notes=(*_remarks("A", a), *_remarks("B", b, resume.offset), *notes.lines()),
         waived=tuple(notes.waived(ignore)),
+        unstable=unstable,
     )
 
 
@@ -83,20 +92,41 @@ def summarise_alone(trace: Trace, window: Window | None) -> Summary:
     steps = rows["step"][rows["complete"]].tolist()
     holds = f"{count(len(steps), 'step')} at {run.level.label} level"
     first, last = (steps[0], steps[-1]) if steps else (None, None)
+    unstable = tuple(unstable_ops("A", trace))
+    calls = replayed_calls(trace)
+    checked = f"{count(calls, 'op call')}, each with its replay" if calls else "Nothing"
+    if unstable:
+        verdict, sentence = Verdict.DIVERGED, _unstable_headline(unstable)
+    elif calls and steps and not problems:
+        verdict = Verdict.IDENTICAL
+        sentence = f"All {count(calls, 'replayed op call')} gave identical results twice."
+    else:
+        verdict = Verdict.INCONCLUSIVE
+        sentence = f"One trace alone is inconclusive. This one holds {holds}."
+    description = f"{checked}; A holds {holds}."
     return Summary(
-        verdict=Verdict.INCONCLUSIVE,
-        headline=f"One trace alone is inconclusive. This one holds {holds}.",
-        first=None,
+        verdict=verdict,
+        headline=sentence,
+        first=unstable[0].finding if unstable else None,
         lasting=None,
-        cause=None,
+        cause=proven_race(unstable[0]) if unstable else None,
         fingerprint=(),
-        compared=Coverage(
-            len(steps), run.ranks, run.level, first, last, 0, f"Nothing; A holds {holds}."
-        ),
+        compared=Coverage(len(steps), run.ranks, run.level, first, last, 0, description),
         runs=(run,),
         problems=_capped(problems),
         notes=_remarks("A", trace),
         waived=(),
+        unstable=unstable,
+    )
+
+
+def _unstable_headline(unstable: tuple[Unstable, ...]) -> str:
+    first = unstable[0].finding
+    place = f" in {module_words(first.model, first.module)}" if first.module is not None else ""
+    others = f", as {'does' if len(unstable) == 2 else 'do'} {count(len(unstable) - 1, 'other op')}"
+    return (
+        f"{first.op}{place} disagrees with itself, first at step {first.step}"
+        f"{others if len(unstable) > 1 else ''}."
     )
 
 
@@ -185,13 +215,14 @@ def _run(trace: Trace) -> Run:
     return Run(trace.path, steps, len(ranks), ranks[0].header.level, proof.ending_words(worst))
 
 
-def _remarks(side: str, trace: Trace) -> tuple[str, ...]:
-    remarks = []
+def _remarks(side: str, trace: Trace, offset: int = 0) -> tuple[str, ...]:
+    remarks = skipped_note(side, trace)
     if trace.attempts > 1:
         remarks.append(
             f"{side} is attempt {trace.attempt} of {trace.attempts}; TRACE@N names another."
         )
-    for each in trace.ranks.values():
+    for rank, each in trace.ranks.items():
+        remarks += first_nan(proof.label(side, trace, rank), each, offset)
         if each.ending is not None and each.ending.kind is EndKind.EXCEPTION:
             remarks.append(f"{side} {proof.ending_words(each)}.")
         remarks += proof.caveats(side, each, CaveatKind.UNSEEN)

@@ -9,7 +9,7 @@ from .align import Pair
 from .finding import origin_rows
 from .result import Node, NodeKind, Row, Status
 from .step import StepDiff
-from .words import rows
+from .words import launch_words, rows
 
 _GRAVEST_FIRST = (
     Status.ORIGIN,
@@ -63,7 +63,7 @@ def diff_tree(diff: StepDiff, *, is_downstream: bool) -> Node:
         # Generators differ between identical runs; that is worth a row, not a mark.
         is_rng = pair.record.kind is Kind.CONTEXT and pair.record.name == "rng"
         matters = any(v.slot.name != "rng" or v.slot.role is not Role.VALUE for v in differing)
-        return Status.NOTE if matters and not is_rng else Status.EQUAL
+        return Status.NOTE if (matters and not is_rng) or pair.ran_other_kernels else Status.EQUAL
 
     def rows_of(pair: Pair) -> tuple[Row, ...]:
         return origin_rows(diff, origins[pair]) if pair in origins else rows(pair)
@@ -119,7 +119,20 @@ def _leaf(pair: Pair, phase: Phase, status: Status, found: tuple[Row, ...]) -> N
     known = tuple((name, text) for name, text in facts.items() if text)
     label = _LABELS.get(record.kind, "{}").format(record.name)
     kind = NodeKind.OP if record.kind is Kind.OP else NodeKind.RECORD
-    return Node(kind, label, status, facts=known, rows=found)
+    return Node(kind, label, status, _kernels(pair, status), known, found)
+
+
+def _kernels(pair: Pair, status: Status) -> tuple[Node, ...]:
+    """Digests are taken around the whole op, so its kernels share its status."""
+    sides = [(pair.event, status)]
+    if pair.ran_other_kernels and pair.a and pair.b:
+        sides = [(pair.a, Status.ONLY_A), (pair.b, Status.ONLY_B)]
+    return tuple(
+        Node(NodeKind.KERNEL, launch_words(kernel), own, facts=facts)
+        for event, own in sides
+        for kernel in event.record.kernels
+        for facts in [() if kernel.stream is None else (("stream", str(kernel.stream)),)]
+    )
 
 
 def _layers(leaves: list[Leaf], depth: int) -> list[Node]:

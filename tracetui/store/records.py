@@ -97,6 +97,7 @@ class Record(NamedTuple):
 
 
 STATISTICS = ("norm", "largest", "nans", "infs")  # norm and largest are over the finite elements
+ADDS_TO_EARLIER = "adds to an earlier gradient"  # a GRAD_PARAMETER's input
 STATE_KINDS = frozenset({Kind.STATE, Kind.OPTIMIZER_STATE})
 ENTRY_KINDS = frozenset({Kind.INPUT, Kind.GRAD_OUTPUT})
 _KINDS_WITH_DECIDING_VALUES = STATE_KINDS | {Kind.MARK, Kind.UPDATE}

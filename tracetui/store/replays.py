@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 
 from .records import Phase
 
+REPLAY_SLOT = "replay"  # an extra output of each op call that disagreed with its replay
+
 
 class TensorKey(NamedTuple):
     """Kept tensors are found by their content, so one that many records saw is stored once."""

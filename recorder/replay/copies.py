@@ -1,0 +1,77 @@
+"""Copy an op's arguments so that it can run on them exactly as on the real ones."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from .. import private
+from ..reading import is_dense
+
+# Kernels choose their vector path by alignment, so a copy keeps its place within this many bytes.
+ALIGNMENT = 256
+
+
+def tensors_in(value: object) -> Iterator[torch.Tensor]:
+    if isinstance(value, torch.Tensor):
+        yield value
+    elif isinstance(value, list | tuple):
+        for each in value:
+            yield from tensors_in(each)
+
+
+def can_copy(tensor: torch.Tensor) -> bool:
+    if not is_dense(tensor) or tensor.is_meta or tensor.is_conj() or tensor.is_neg():
+        return False
+    if tensor.is_cuda and torch.cuda.is_current_stream_capturing():
+        return False
+    return not tensor.numel() or bool(tensor.untyped_storage().data_ptr())
+
+
+def copy_of(values: list[Any]) -> list[Any]:
+    """Strides and aliasing are kept, and even read-only tensors are copied: some ops write
+    without declaring it."""
+    spans: dict[torch.UntypedStorage, tuple[int, int]] = {}
+    for tensor in tensors_in(values):
+        start, stop = _span(tensor)
+        known = spans.get(tensor.untyped_storage(), (start, stop))
+        spans[tensor.untyped_storage()] = min(start, known[0]), max(stop, known[1])
+
+    with private.unobserved():
+        copies = {}
+        for storage, (start, stop) in spans.items():
+            memory = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+            copies[storage] = memory[start:stop].clone().untyped_storage(), start
+        return [_moved(value, copies) for value in values]
+
+
+def _moved(value: Any, copies: dict[torch.UntypedStorage, tuple[torch.UntypedStorage, int]]) -> Any:
+    if isinstance(value, list | tuple):
+        return [_moved(each, copies) for each in value]
+    if not isinstance(value, torch.Tensor):
+        return value
+    storage, start = copies[value.untyped_storage()]
+    offset = int(value.storage_offset()) - start // value.element_size()
+    twin = torch.empty(0, dtype=value.dtype, device=value.device)
+    twin.set_(storage, offset, value.shape, value.stride())
+    # Some kernels save less, or take another path, when no gradient is wanted.
+    return twin.requires_grad_(value.requires_grad)
+
+
+def _span(tensor: torch.Tensor) -> tuple[int, int]:
+    first = int(tensor.storage_offset())
+    reach = zip(tensor.shape, tensor.stride(), strict=True)
+    elements = 1 + sum((size - 1) * stride for size, stride in reach) if tensor.numel() else 0
+    start = first * tensor.element_size()
+    return start - start % ALIGNMENT, (first + elements) * tensor.element_size()
+
+
+def same_bits(a: torch.Tensor, b: torch.Tensor) -> bool:
+    if (a.dtype, a.shape) != (b.dtype, b.shape):
+        return False
+    with private.unobserved():
+        flat = (
+            each.resolve_conj().resolve_neg().contiguous().as_strided((each.numel(),), (1,))
+            for each in (a, b)
+        )
+        return torch.equal(*(each.view(torch.uint8) for each in flat))

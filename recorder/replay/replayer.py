@@ -1,0 +1,124 @@
+"""Rehearse an op on copies of its inputs, then hold the real result against the rehearsal's."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from tracetui.store.records import Role
+from tracetui.store.replays import REPLAY_SLOT, Replays, UnstableOp
+
+from .. import context
+from ..capture.op_facts import OpFacts
+from ..entries import Entry, Reading
+from ..keeping import Keeper
+from ..reading import is_dense
+from ..sink import Sink
+from .copies import can_copy, copy_of, same_bits, tensors_in
+from .recipe import recipe
+
+MOST_UNSTABLE = 200
+MOST_SKIPPED = 100
+
+Named = list[tuple[str, Any]]
+Site = tuple[object, ...]
+Outputs = Callable[[OpFacts, Named, Any], list[tuple[str, torch.Tensor, bool]]]
+
+
+@dataclass
+class Rehearsal:
+    op: Any
+    positional: int
+    arguments: Named  # as they were before either run
+    outputs: dict[str, torch.Tensor]
+
+
+class Replayer:
+    def __init__(self, sink: Sink, outputs_of: Outputs) -> None:
+        self._sink = sink
+        self._outputs_of = outputs_of
+        self._keeper = Keeper(sink, "--replay")
+        self._calls: dict[Site, int] = {}
+        self._unstable: dict[Site, UnstableOp] = {}
+        self._unnumbered: dict[Entry, Site] = {}  # first mismatches whose step is still open
+        self._skipped: set[str] = set()
+
+    def skip(self, name: str) -> None:
+        if len(self._skipped) < MOST_SKIPPED:
+            self._skipped.add(name)
+
+    def rehearse(
+        self, op: Any, run: Callable[..., Any], facts: OpFacts, arguments: Named, positional: int
+    ) -> Rehearsal | None:
+        """None for an op that is not run twice."""
+        if facts.reads_nothing:
+            return None
+        names, values = [name for name, _ in arguments], [value for _, value in arguments]
+        # An op from elsewhere may be a collective, or have effects that its schema leaves out.
+        is_pure = facts.name.startswith("aten.") and not facts.name.startswith(
+            ("aten._assert", "aten._print")
+        )
+        if not is_pure or not all(map(can_copy, tensors_in(values))):
+            return None
+
+        generators = [each for each in values if isinstance(each, torch.Generator)]
+        generators += context.default_generators()
+        states = [generator.get_state() for generator in generators]
+        try:
+            before = copy_of(values) if facts.written else values
+            copies = list(zip(names, copy_of(values), strict=True))
+            result = run([value for _, value in copies[:positional]], dict(copies[positional:]))
+        except Exception:  # out of memory, or an error that the real op is about to raise
+            return None
+        finally:
+            for generator, state in zip(generators, states, strict=True):
+                generator.set_state(state)
+        outputs = {name: tensor for name, tensor, _ in self._outputs_of(facts, copies, result)}
+        return Rehearsal(op, positional, list(zip(names, before, strict=True)), outputs)
+
+    def check(
+        self, rehearsal: Rehearsal, entry: Entry, facts: OpFacts, arguments: Named, result: Any
+    ) -> None:
+        was_read = {reading.name for reading in entry.outputs if reading.role is Role.TENSOR}
+        pairs = [
+            (name, real, rehearsal.outputs[name])
+            for name, real, _ in self._outputs_of(facts, arguments, result)
+            if name in was_read and name in rehearsal.outputs and is_dense(real)
+        ]
+        if not pairs:
+            return
+        site = entry.name, entry.phase, entry.model, entry.module, entry.source
+        self._calls[site] = self._calls.get(site, 0) + 1
+        unequal = next((pair for pair in pairs if not same_bits(pair[1], pair[2])), None)
+        if unequal is None:
+            return
+        name, real, again = unequal
+        entry.outputs.append(Reading(REPLAY_SLOT, Role.VALUE, "text", text="differs", entry=entry))
+        known = self._unstable.get(site)
+        if known is not None:
+            self._unstable[site] = replace(known, mismatches=known.mismatches + 1)
+        elif len(self._unstable) < MOST_UNSTABLE:
+            call = recipe(
+                rehearsal.op, facts, rehearsal.arguments, rehearsal.positional, self._keeper
+            )
+            ours, theirs = self._keeper.keep(real), self._keeper.keep(again)
+            results = (ours, theirs) if ours and theirs else None
+            self._unstable[site] = UnstableOp(*site, 0, 1, 0, name, results, call)
+            self._unnumbered[entry] = site
+
+    def report(self, step: int, entries: list[Entry]) -> None:
+        """Called as a step is written, which is when its entries' step and phase are final."""
+        for entry in entries if self._unnumbered else ():
+            if (site := self._unnumbered.pop(entry, None)) is not None:
+                self._unstable[site] = replace(
+                    self._unstable[site], first_step=step, phase=entry.phase
+                )
+        open_sites = set(self._unnumbered.values())
+        unstable = tuple(
+            replace(each, calls=self._calls[site])
+            for site, each in self._unstable.items()
+            if site not in open_sites
+        )
+        total = sum(self._calls.values())
+        self._sink.replays = Replays(total, unstable, tuple(sorted(self._skipped)))

@@ -1,0 +1,80 @@
+"""What --replay found: the self-check that gives one trace alone a verdict."""
+
+from tracetui.store.errors import DamagedStep
+from tracetui.store.reader import RankTrace
+from tracetui.store.records import Record
+from tracetui.store.replays import REPLAY_SLOT, UnstableOp
+from tracetui.store.trace import Trace
+
+from .result import Cause, CauseKind, Cell, Confidence, Finding, Row, Unstable
+from .words import count, kept_difference, type_words
+
+
+def disagreed(record: Record) -> bool:
+    return any(slot.name == REPLAY_SLOT for slot in record.outputs)
+
+
+def unstable_ops(side: str, trace: Trace, offset: int = 0) -> list[Unstable]:
+    found = [
+        Unstable(side, _finding(each, op, rank, offset), op.calls, op.mismatches)
+        for rank, each in trace.ranks.items()
+        for op in (each.replays.unstable if each.replays else ())
+    ]
+    return sorted(found, key=lambda each: each.finding.step)
+
+
+def replayed_calls(trace: Trace) -> int:
+    """0 unless every rank replayed something."""
+    calls = [each.replays.calls if each.replays else 0 for each in trace.ranks.values()]
+    return sum(calls) if all(calls) else 0
+
+
+def skipped_note(side: str, trace: Trace) -> list[str]:
+    names = sorted({n for t in trace.ranks.values() if t.replays for n in t.replays.skipped})
+    more = f" and {len(names) - 5} more" if len(names) > 5 else ""
+    return [f"Not replayed in {side}: {', '.join(names[:5])}{more}."] if names else []
+
+
+def proven_race(unstable: Unstable) -> Cause:
+    return Cause(
+        CauseKind.NONDETERMINISTIC_OP,
+        Confidence.SHOWN,
+        f"Run twice on the same inputs, {unstable.finding.op} gave two results in "
+        f"{unstable.mismatches:,} of {count(unstable.calls, 'call')}.",
+        "Call `torch.use_deterministic_algorithms(True)` before training. "
+        "`tracetui repro TRACE -o DIR` writes a script for the op's owner.",
+    )
+
+
+def _finding(trace: RankTrace, op: UnstableOp, rank: int, offset: int) -> Finding:
+    rows: tuple[Row, ...] = ()
+    if op.results is not None:
+        a, b = (Cell(type_words(key.dtype, key.shape), f"{key.digest:016x}") for key in op.results)
+        difference = kept_difference(trace, op.results[0], trace, op.results[1])
+        rows = (Row(op.tensor, True, a, b, True, difference),)
+    return Finding(
+        step=op.first_step + offset,
+        rank=rank,
+        phase=op.phase,
+        model=op.model,
+        module=op.module,
+        tensor=op.tensor,
+        op=op.op,
+        kernels=_kernels(trace, op),
+        source=op.source,
+        inputs_match=True,
+        healed=False,
+        explanation=f"{op.op} ran twice on the same inputs, and its results differ.",
+        rows=rows,
+    )
+
+
+def _kernels(trace: RankTrace, op: UnstableOp) -> tuple[str, ...]:
+    try:
+        records = trace.read(op.first_step).records
+    except (KeyError, DamagedStep):
+        return ()
+    for record in records:
+        if (record.name, record.module) == (op.op, op.module) and disagreed(record):
+            return tuple(kernel.name for kernel in record.kernels)
+    return ()
