@@ -55,17 +55,3 @@ def digest_on_device(tensor: torch.Tensor, offset: int = 0) -> torch.Tensor:
         block = first_block + (start + lead) // block_size
         total += (sums * _keys(BLOCK + block, blocks, device)).sum()
     return total
-
-
-def fetch(digests: list[torch.Tensor]) -> list[int]:
-    """Bring digests to the host with one copy per device."""
-    values = [0] * len(digests)
-    for device in {each.device for each in digests}:
-        if device.type == "cuda":
-            torch.cuda.synchronize(device)  # they may come from several streams
-        places = [at for at, each in enumerate(digests) if each.device == device]
-        for at, value in zip(
-            places, torch.stack([digests[at] for at in places]).tolist(), strict=True
-        ):
-            values[at] = value % 2**64
-    return values

@@ -17,11 +17,12 @@ Stream = Any  # a torch.cuda.Stream, or None on a device whose work we take to r
 @contextlib.contextmanager
 def working_on(stream: Stream) -> Iterator[None]:
     """Run our own ops, unseen, on this stream and its device."""
-    with private.unobserved(), contextlib.ExitStack() as stack:
-        if stream is not None:
-            stack.enter_context(torch.cuda.device(stream.device))
-            stack.enter_context(torch.cuda.stream(stream))
-        yield
+    if stream is None or stream == torch.cuda.current_stream():
+        with private.unobserved():
+            yield
+    else:
+        with private.unobserved(), torch.cuda.device(stream.device), torch.cuda.stream(stream):
+            yield
 
 
 class Page:

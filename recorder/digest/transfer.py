@@ -29,14 +29,13 @@ def start_transfer(handles: list[Pending]) -> Arrival:
         length += span.stop - span.start
     places = [shifts[handle.page] + handle.index for handle in handles]
 
+    device = handles[0].page.device
     streams = {stream for page in spans for stream in tuple(page.streams)}
-    if handles[0].page.device.type == "cuda":
-        streams_in_play = {*streams, torch.cuda.current_stream(handles[0].page.device)}
-        if _capturing(streams_in_play):
-            late = _copy_after_capture(spans, streams, streams_in_play)
-            return lambda: late()[places]
-    arrival = _copy(spans, streams)
-    top_up(handles[0].page.device)
+    if streams and _capturing(watched := {*streams, torch.cuda.current_stream(device)}):
+        arrival = _copy_after_capture(spans, streams, watched)
+    else:
+        arrival = _copy(spans, streams)
+        top_up(device)
     return lambda: arrival()[places]
 
 
@@ -48,7 +47,9 @@ def _copy(spans: dict[Page, slice], streams: set[Stream]) -> Arrival:
         gathered = torch.cat([page.slots[span] for page, span in spans.items()])
         if own_stream is None:
             return lambda: _as_array(gathered)
-        landing = torch.zeros(len(gathered) + 1, dtype=torch.int64, device="cpu", pin_memory=True)
+        landing = torch.zeros(
+            len(gathered) + 1, dtype=torch.int64, device="cpu", pin_memory=gathered.is_cuda
+        )
         landing[:-1].copy_(gathered, non_blocking=True)
         landing[-1:].copy_(gathered.new_ones(1), non_blocking=True)
     values = _as_array(landing)

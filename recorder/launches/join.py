@@ -25,9 +25,9 @@ def join(
         if event.get("ph") != "X":
             continue
         if event.get("cat") == "kernel":
-            if _correlation(event) is not None and not event["name"].startswith(OWN_PREFIX):
+            if _correlation(event) is not None and not _is_ours(event):
                 kernels.setdefault(_correlation(event), []).append(event)
-        elif _is_call(event) or is_range(event):
+        elif _is_call(event) or is_range(event) or _is_ours(event):
             threads.setdefault((event.get("pid"), event.get("tid")), []).append(event)
 
     found: dict[int, tuple[Event, list[Event]]] = {}
@@ -42,7 +42,16 @@ def join(
                 # One call launches many kernels when it replays a graph.
                 launched = sorted(kernels.pop(_correlation(event)), key=lambda each: each["ts"])
                 found.setdefault(id(around[-1]), (around[-1], []))[1].extend(launched)
-    return [(owner, tuple(map(_launch, launched))) for owner, launched in found.values()]
+    return [
+        (owner, tuple(map(_launch, launched)))
+        for owner, launched in found.values()
+        if not _is_ours(owner)
+    ]
+
+
+def _is_ours(event: Event) -> bool:
+    """A kernel of the recorder's, or a range that holds only such kernels."""
+    return str(event.get("name")).startswith(OWN_PREFIX)
 
 
 def _is_call(event: Event) -> bool:

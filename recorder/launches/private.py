@@ -55,7 +55,7 @@ def _quietly() -> Iterator[None]:
 
 def start(*, on_device: bool) -> None:
     with _quietly():
-        settings: Any = torch.autograd.profiler.profile(  # type: ignore[no-untyped-call]
+        settings: Any = torch.autograd.profiler.profile(
             use_device="cuda" if on_device else None, use_kineto=True
         )
         config, activities = settings.config(), settings.kineto_activities
@@ -67,6 +67,11 @@ def stop() -> Callable[[str], None]:
     """Returns what saves the chrome trace to a path."""
     save: Callable[[str], None] = _autograd._disable_profiler().save
     return save
+
+
+def mute() -> None:
+    """Stop this thread's events without touching the profiler or the device."""
+    _autograd._enable_record_function(False)
 
 
 def in_compiled_call() -> bool:

@@ -2,8 +2,10 @@
 
 import functools
 import json
+import os
 import tempfile
 import threading
+import weakref
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -25,6 +27,7 @@ class Profiler:
         self._lent = False
         self._has_run = False
         self._undo: list[Callable[[], None]] = []
+        _profilers.add(self)
         self._watch(private.PREPARE, self._other_prepares)
         self._watch(private.ENABLE, self._other_enables)
         self._watch(private.DISABLE, self._other_disables)
@@ -101,6 +104,21 @@ class Profiler:
 
         setattr(owner, name, wrapper)
         self._undo.append(undo)
+
+
+_profilers: weakref.WeakSet[Profiler] = weakref.WeakSet()
+
+
+def _after_fork() -> None:
+    """A DataLoader worker inherits the profiler, and would pile up events that nobody reads."""
+    for profiler in _profilers:
+        if profiler.running:
+            profiler.running = False
+            private.mute()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
 
 
 def cuda_in_use() -> bool:

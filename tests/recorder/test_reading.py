@@ -7,33 +7,14 @@ from hypothesis import strategies as st
 
 from recorder.digest import device, host
 from recorder.reading import read_tensor, read_value
-from tracetui.store.digest import digest_bytes
+from tests.gpu.layouts import DTYPES, random_bits, reference
 from tracetui.store.records import Role
-
-DTYPES = [
-    *(torch.float64, torch.float32, torch.float16, torch.bfloat16),
-    *(torch.float8_e4m3fn, torch.float8_e5m2, torch.complex64, torch.complex128),
-    *(torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.uint16, torch.bool),
-]
-
-
-def random_bits(shape, dtype):
-    generator = torch.Generator().manual_seed(0)
-    size = (*shape[:-1], shape[-1] * dtype.itemsize)
-    top = 2 if dtype is torch.bool else 256
-    return torch.randint(top, size, dtype=torch.uint8, generator=generator).view(dtype)
-
-
-def reference(tensor):
-    copy = torch.empty(tensor.numel(), dtype=tensor.dtype)
-    copy.view(tensor.shape).copy_(tensor)
-    return digest_bytes(copy.view(torch.uint8).numpy(), wide=tensor.element_size() == 8)
 
 
 def every_digest(tensor):
     strides = () if tensor.is_contiguous() else tensor.stride()
     memory = tensor.data_ptr(), tensor.element_size(), tuple(tensor.shape), strides
-    (on_device,) = device.fetch([device.digest_on_device(tensor)])
+    on_device = device.digest_on_device(tensor).item() % 2**64
     return {host.digest_memory(*memory), host.numpy_digest(*memory), on_device}
 
 
@@ -67,6 +48,7 @@ def test_chunks_add_up(monkeypatch, dtype):
     monkeypatch.setattr(device, "CHUNK_WORDS", 1024)
     tensor = random_bits((131, 77), dtype).t()
     assert every_digest(tensor) == {reference(tensor)}
+    assert device.digest_on_device(tensor, 4099).item() % 2**64 == reference(tensor, 4099)
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")

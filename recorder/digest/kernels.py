@@ -1,0 +1,190 @@
+# mypy: disable-error-code="import-not-found,import-untyped,untyped-decorator"
+"""The digest in Triton. Importing this needs Triton.
+
+The whole tensor's words form rows of 1024 that share a row key. A program takes a tile of rows,
+and ends with one atomic add. Memory comes as an address, so one build serves every dtype.
+"""
+
+import triton
+import triton.language as tl
+
+from .tiling import TILE_ROWS
+
+COLUMNS = tl.constexpr(1024)
+ROWS = tl.constexpr(TILE_ROWS)
+
+
+@triton.jit
+def _mix(z: tl.tensor) -> tl.tensor:
+    z = (z ^ (z >> 30)) * 0xBF58476D1CE4E5B9
+    z = (z ^ (z >> 27)) * 0x94D049BB133111EB
+    return z ^ (z >> 31)
+
+
+@triton.jit
+def _key(ordinal: tl.tensor) -> tl.tensor:
+    return _mix((ordinal + 1).to(tl.uint64) * 0x9E3779B97F4A7C15) | 1
+
+
+@triton.jit
+def _pointer(address: tl.tensor, UNIT: tl.constexpr) -> tl.tensor:
+    if UNIT == 1:
+        pointer = address.to(tl.pointer_type(tl.uint8))
+    elif UNIT == 2:
+        pointer = address.to(tl.pointer_type(tl.uint16))
+    elif UNIT == 4:
+        pointer = address.to(tl.pointer_type(tl.uint32))
+    else:
+        pointer = address.to(tl.pointer_type(tl.uint64))
+    return pointer
+
+
+@triton.jit
+def _weigh_columns(sums: tl.tensor) -> tl.tensor:
+    return tl.sum(sums * _key(tl.arange(0, COLUMNS)), axis=0)
+
+
+@triton.jit
+def _whole_tile(address: tl.tensor, row: tl.tensor) -> tl.tensor:
+    """Nearly all bytes come this way: no masks, 16 bytes a load."""
+    words = tl.multiple_of(address.to(tl.pointer_type(tl.uint32)), 16) + tl.arange(0, COLUMNS)
+    sums = tl.zeros((COLUMNS,), tl.uint64)
+    for at in tl.static_range(ROWS):
+        sums += tl.load(words + at * COLUMNS).to(tl.uint64) * _key(row + (COLUMNS + at))
+    return _weigh_columns(sums)
+
+
+@triton.jit
+def _any_tile(
+    address: tl.tensor,
+    count: tl.tensor,
+    first: tl.tensor,
+    tile: tl.tensor,
+    sizes: tl.tuple,
+    strides: tl.tuple,
+    UNIT: tl.constexpr,
+    RANK: tl.constexpr,
+) -> tl.tensor:
+    """Build words out of `count` units of UNIT bytes, which start at `first` in the whole tensor.
+
+    Dimensions come innermost first. A RANK of 0 is contiguous memory.
+    """
+    units = _pointer(address, UNIT)
+    per_word = (3 + UNIT) // UNIT
+    per_row = per_word * COLUMNS
+    row = first // per_row + tile * ROWS
+    end = tl.minimum(row + ROWS, (first + count - 1) // per_row + 1)
+    sums = tl.zeros((COLUMNS,), tl.uint64)
+    while row < end:
+        words = tl.zeros((COLUMNS,), tl.uint64)
+        for lane in tl.static_range((3 + UNIT) // UNIT):
+            index = row * per_row - first + (tl.arange(0, COLUMNS) * per_word + lane)
+            inside = (index >= 0) & (index < count)
+            place = index
+            if RANK > 0:
+                place = tl.zeros((COLUMNS,), tl.int64)
+                for dim in tl.static_range(RANK - 1):
+                    place += index % sizes[dim] * strides[dim]
+                    index = index // sizes[dim]
+                place += index * strides[RANK - 1]
+            unit = tl.load(units + place, mask=inside, other=0)
+            words |= unit.to(tl.uint64) << (8 * UNIT * lane)
+        if UNIT == 8:
+            words = _mix(words)
+        sums += words * _key(row + COLUMNS)
+        row += 1
+    return _weigh_columns(sums)
+
+
+@triton.jit
+def _contiguous_tile(
+    address: tl.tensor, size: tl.tensor, first: tl.tensor, wide: tl.tensor, tile: tl.tensor
+) -> tl.tensor:
+    """`size` and `first` count bytes. Takes the widest load that the alignment allows."""
+    row = first // (4 * COLUMNS) + tile * ROWS
+    start = row * (4 * COLUMNS) - first
+    is_whole = (start >= 0) & (start + 4 * COLUMNS * ROWS <= size)
+    low_bits = address | size | first
+    if wide != 0:
+        total = _any_tile(address, size // 8, first // 8, tile, (), (), 8, 0)
+    elif is_whole & ((address + start) % 16 == 0):
+        total = _whole_tile(address + start, row)
+    elif low_bits % 4 == 0:
+        total = _any_tile(address, size // 4, first // 4, tile, (), (), 4, 0)
+    elif low_bits % 2 == 0:
+        total = _any_tile(address, size // 2, first // 2, tile, (), (), 2, 0)
+    else:
+        total = _any_tile(address, size, first, tile, (), (), 1, 0)
+    return total
+
+
+@triton.jit
+def _add(slot: tl.tensor, total: tl.tensor) -> None:
+    tl.atomic_add(slot, total.to(tl.int64, bitcast=True), sem="relaxed")
+
+
+@triton.jit(do_not_specialize=range(1, 6))
+def tracetui_digest(
+    slots: tl.tensor,
+    slot: tl.int64,
+    address: tl.int64,
+    size: tl.int64,
+    first: tl.int64,
+    wide: tl.int64,
+) -> None:
+    tile = tl.program_id(0).to(tl.int64)
+    total = _contiguous_tile(
+        address.to(tl.int64), size.to(tl.int64), first.to(tl.int64), wide, tile
+    )
+    _add(slots + slot, total)
+
+
+@triton.jit(do_not_specialize=["count"])
+def tracetui_digest_many(slots: tl.tensor, table: tl.tensor, count: tl.int32) -> None:
+    """A row of `table` is a tensor's first tile, then the arguments of `tracetui_digest`."""
+    tile = tl.program_id(0).to(tl.int64)
+    low = count * 0
+    high = count
+    while high - low > 1:
+        middle = (low + high) // 2
+        reached = tl.load(table + middle * 6) <= tile
+        low = tl.where(reached, middle, low)
+        high = tl.where(reached, high, middle)
+    row = table + low * 6
+    total = _contiguous_tile(
+        tl.load(row + 2), tl.load(row + 3), tl.load(row + 4), tl.load(row + 5), tile - tl.load(row)
+    )
+    _add(slots + tl.load(row + 1), total)
+
+
+@triton.jit(do_not_specialize=range(1, 12))
+def tracetui_digest_strided(
+    slots: tl.tensor,
+    slot: tl.int64,
+    address: tl.int64,
+    count: tl.int64,
+    first: tl.int64,
+    size0: tl.int64,
+    size1: tl.int64,
+    size2: tl.int64,
+    stride0: tl.int64,
+    stride1: tl.int64,
+    stride2: tl.int64,
+    stride3: tl.int64,
+    UNIT: tl.constexpr,
+    RANK: tl.constexpr,
+) -> None:
+    total = _any_tile(
+        address.to(tl.int64),
+        count.to(tl.int64),
+        first.to(tl.int64),
+        tl.program_id(0).to(tl.int64),
+        (size0.to(tl.int64), size1.to(tl.int64), size2.to(tl.int64)),
+        (stride0.to(tl.int64), stride1.to(tl.int64), stride2.to(tl.int64), stride3.to(tl.int64)),
+        UNIT,
+        RANK,
+    )
+    _add(slots + slot, total)
+
+
+INTERPRETED = not isinstance(tracetui_digest, triton.JITFunction)

@@ -1,0 +1,168 @@
+"""The way that digests take on a device, with CPU tensors and torch ops."""
+
+import contextlib
+import threading
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+from recorder.digest import deferred, slots
+from recorder.digest.deferred import Pending, batched, collect, defer
+from recorder.digest.launch import Job, launch
+from recorder.reading import read_tensor
+from tests.gpu import layouts
+from tests.training import LEVELS, steps_in, train
+from tracetui.store.records import Role
+
+CPU = torch.device("cpu")
+
+
+@pytest.fixture(autouse=True)
+def small_pages(monkeypatch):
+    monkeypatch.setattr(slots, "PAGE_SLOTS", 32)
+    monkeypatch.setattr(slots, "_open_pages", {})
+    yield
+    deferred.defer_on_host(False)
+
+
+@pytest.mark.parametrize("check", layouts.CHECKS)
+def test_torch_ops_agree_with_the_host(check):
+    check("cpu")
+
+
+@pytest.mark.parametrize("level", LEVELS)
+def test_a_trace_is_the_same_either_way(recorded, level):
+    direct = steps_in(recorded(lambda _: train(steps=2), level, "a"))
+    assert not slots._open_pages
+    deferred.defer_on_host(True)
+    put_off = steps_in(recorded(lambda _: train(steps=2), level, "b"))
+    assert slots._open_pages
+    assert [step.digests.tolist() for step in put_off] == [step.digests.tolist() for step in direct]
+
+
+def test_a_reading_holds_the_bits_of_its_moment_and_not_the_tensor():
+    deferred.defer_on_host(True)
+    tensor = torch.ones(5)
+    expected, alive = layouts.reference(tensor), weakref.ref(tensor)
+    (reading,) = read_tensor("x", tensor, Role.TENSOR, pytest.fail)
+    tensor.zero_()
+    del tensor
+    assert isinstance(reading.digest, Pending)
+    assert alive() is None
+    assert collect([reading.digest, 2**63, reading.digest])().tolist() == [
+        expected,
+        2**63,
+        expected,
+    ]
+
+
+def test_the_next_steps_digests_outlast_this_steps_collection():
+    tensors = [torch.full((3,), float(at)) for at in range(100)]
+    digests = [defer(tensor) for tensor in tensors]
+    wait = collect(digests[::2])
+    layouts.assert_right(tensors[1::2], digests[1::2])
+    with ThreadPoolExecutor(1) as writer:
+        assert writer.submit(wait).result().tolist() == list(map(layouts.reference, tensors[::2]))
+
+
+def test_dropped_digests_give_their_memory_back():
+    pages = [weakref.ref(defer(torch.ones(1)).page) for _ in range(200)]
+    assert len({page() for page in pages} - {None}) == 1
+
+
+def test_batches_nest_and_belong_to_one_thread(monkeypatch):
+    sizes = []
+    monkeypatch.setattr(deferred, "launch", lambda page, stream, jobs: sizes.append(len(jobs)))
+    with batched(), ThreadPoolExecutor(1) as other:
+        defer(torch.ones(1))
+        with batched():
+            defer(torch.ones(1))
+        other.submit(defer, torch.ones(1)).result()
+        assert sizes == [1]
+    assert sizes == [1, 2]
+
+
+def test_collecting_inside_a_batch_launches_it():
+    with batched():
+        layouts.assert_right([torch.ones(3)], [defer(torch.ones(3))])
+
+
+def test_threads_never_share_a_slot():
+    tensors = [torch.full((3,), float(at)) for at in range(200)]
+    with ThreadPoolExecutor(4) as threads:
+        layouts.assert_right(tensors, list(threads.map(defer, tensors)))
+
+
+def test_a_page_from_inference_mode_serves_training():
+    with torch.inference_mode():
+        first = defer(torch.ones(2))
+    weight = torch.ones(3, requires_grad=True)
+    layouts.assert_right([torch.ones(2), weight.detach()], [first, defer(weight)])
+
+
+class FakeStream:
+    """Notes what it is made to wait for."""
+
+    device = CPU
+
+    def __init__(self):
+        self.awaited = []
+        self.capturing = False
+
+    def record_event(self):
+        return self
+
+    def wait_event(self, event):
+        self.awaited.append(event)
+
+    wait_stream = wait_event
+
+
+@pytest.fixture
+def streams(monkeypatch):
+    """Ours, the current one and a side stream, and a digest from each of the last two."""
+    ours, main, side = FakeStream(), FakeStream(), FakeStream()
+    local = threading.local()
+
+    def current(device=None):
+        return getattr(local, "stream", main)
+
+    @contextlib.contextmanager
+    def switch(stream):
+        before, local.stream = current(), stream
+        yield
+        local.stream = before
+
+    monkeypatch.setattr(torch.cuda, "current_stream", current)
+    monkeypatch.setattr(torch.cuda, "stream", switch)
+    monkeypatch.setattr(torch.cuda, "device", contextlib.nullcontext)
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: current().capturing)
+    monkeypatch.setattr(torch.Tensor, "record_stream", lambda *_: None)
+    slots._open_pages[CPU] = slots.Page(CPU, ours)
+    digests = [slots.reserve(CPU), slots.reserve(CPU)]
+    for digest, stream in zip(digests, (main, side), strict=True):
+        launch(digest.page, stream, [Job(torch.ones(3), 0, digest.index)])
+    return ours, main, side, digests
+
+
+def test_the_copy_follows_every_stream_and_they_follow_only_the_zeroing(streams):
+    ours, main, side, digests = streams
+    layouts.assert_right([torch.ones(3)] * 2, digests)
+    assert set(ours.awaited) == {main, side}
+    assert main.awaited == side.awaited == [ours]
+
+
+def test_a_step_that_ends_in_a_graph_capture_is_copied_after_it(streams):
+    ours, main, _, digests = streams
+    main.capturing = True
+    wait = collect(digests)
+    with pytest.raises(RuntimeError, match="during a CUDA graph capture"):
+        wait()
+    with ThreadPoolExecutor(1) as writer:
+        values = writer.submit(wait)
+        touched = list(ours.awaited)
+        main.capturing = False
+        assert values.result().tolist() == [layouts.reference(torch.ones(3))] * 2
+    assert not touched

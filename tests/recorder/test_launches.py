@@ -1,0 +1,235 @@
+"""Device kernels find their ops, and the profiler is shared politely."""
+
+import gzip
+import json
+import os
+from pathlib import Path
+
+import pytest
+import torch
+from torch.profiler import profile, schedule
+
+from recorder import launches
+from recorder.digest import launch
+from recorder.digest.deferred import defer
+from recorder.entries import Entry
+from recorder.launches import private, profiling
+from recorder.launches.join import join
+from tracetui.store.records import Kind, Launch, Level, Phase
+
+KINETO = Path(__file__).resolve().parents[3] / "shared" / "kineto"
+
+
+def event(category, name, start, length=1, thread=1, **args):
+    return {"ph": "X", "cat": category, "name": name, "pid": 1, "tid": thread, "ts": start} | {
+        "dur": length,
+        "args": args,
+    }
+
+
+def launched(name, start, correlation, thread=1, call="cuda_runtime", **args):
+    return [
+        event(call, "launch", start, 0, thread, correlation=correlation),
+        event("kernel", name, start + 1000, thread=7, correlation=correlation, **args),
+    ]
+
+
+def is_op(each):
+    return each.get("cat") == "cpu_op"
+
+
+def test_a_kernel_belongs_to_the_innermost_range_on_its_thread():
+    events = [
+        *launched("first", 0, 1, grid=[2, 1, 1], block=[128, 1, 1], stream=7),
+        *launched("nested", 12, 2, call="cuda_driver"),
+        *launched("last", 30, 3),
+        *launched("tracetui_digest", 31, 4),
+        *launched("backward", 13, 5, thread=2),
+        *launched("stray", 90, 6),
+        event("kernel", "launched before the profiler began", 5, correlation=7),
+        event("cpu_op", "inner", 10, 5),
+        event("cpu_op", "outer", 0, 50),
+        event("cpu_op", "other thread", 0, 50, thread=2),
+        {"ph": "M", "name": "process_name"},
+    ]
+    assert {owner["name"]: kernels for owner, kernels in join(events, is_op)} == {
+        "outer": (Launch("first", (2, 1, 1), (128, 1, 1), 7), Launch("last")),
+        "inner": (Launch("nested"),),
+        "other thread": (Launch("backward"),),
+    }
+
+
+@pytest.mark.skipif(not KINETO.is_dir(), reason="needs the real GPU traces in ../shared/kineto")
+def test_every_kernel_of_real_gpu_traces_finds_its_op():
+    found = {}
+    for name in "alexnet_a100", "triton_a100", "train_mi250":
+        events = json.loads(gzip.decompress((KINETO / f"{name}.json.gz").read_bytes()))
+        events = events["traceEvents"]
+        pairs = [(op["name"], each) for op, kernels in join(events, is_op) for each in kernels]
+        expected = [each["name"] for each in events if each.get("cat") == "kernel"]
+        assert sorted(kernel.name for _, kernel in pairs) == sorted(expected)
+        found[name] = pairs
+    assert sum(map(len, found.values())) == 94
+    for op, kernel in found["alexnet_a100"]:
+        assert len(kernel.grid) == len(kernel.block) == 3
+        assert kernel.stream is not None
+        assert ("max_pool" in op) == ("max_pool" in kernel.name)
+        assert ("dropout" in op) == ("dropout" in kernel.name)
+    assert all(op.startswith("triton") for op, _ in found["triton_a100"])
+
+
+@pytest.fixture
+def unseen():
+    return []
+
+
+@pytest.fixture
+def follower(monkeypatch, unseen):
+    """On the real profiler. With no device, each `neg` that it saw is given a made-up kernel."""
+    stop = profiling.Profiler.stop
+
+    def stop_with_kernels(self):
+        events = stop(self)
+        for at, op in enumerate([each for each in events if each.get("name") == "aten::neg"]):
+            call, kernel = launched("neg_kernel", op["ts"], at, op["tid"])
+            events += [call | {"pid": op["pid"]}, kernel]
+        return events
+
+    monkeypatch.setattr(profiling.Profiler, "stop", stop_with_kernels)
+    launches.profile_on_host(True)
+    follower = launches.LaunchRecorder(unseen.append)
+    yield follower
+    follower.close()
+    launches.profile_on_host(False)
+    assert not private.any_profiler_runs()
+
+
+def run_op(follower, times=1):
+    entry = Entry(Kind.OP, Phase.FORWARD, Level.KERNEL, "aten.neg")
+    with follower.around(entry):
+        for _ in range(times):
+            torch.ones(2).neg()
+    return entry
+
+
+def kernel_counts(*entries):
+    return [len(entry.kernels) for entry in entries]
+
+
+def names(users):
+    return [each.name for each in users.events()]
+
+
+def test_entries_get_their_own_kernels_step_after_step(follower, unseen):
+    before = run_op(follower)
+    follower.follow(True)
+    once, twice = run_op(follower), run_op(follower, 2)
+    torch.ones(2).neg()
+    follower.settle()
+    next_step = run_op(follower)
+    follower.follow(False)
+    after = run_op(follower)
+    follower.settle()
+    assert kernel_counts(before, once, twice, next_step, after) == [0, 1, 2, 1, 0]
+    assert once.kernels == (Launch("neg_kernel"),)
+    assert not unseen
+
+
+def test_torch_ops_that_take_a_digest_are_left_out(follower, monkeypatch):
+    monkeypatch.setattr(launch, "digest_on_device", lambda tensor, _: tensor.neg())
+    follower.follow(True)
+    entry = run_op(follower)
+    with follower.around(entry):
+        defer(torch.tensor(1))
+    follower.settle()
+    assert kernel_counts(entry) == [1]
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="CUDA may be in use")
+def test_nothing_starts_without_cuda(follower):
+    launches.profile_on_host(False)
+    follower.follow(True)
+    assert not private.any_profiler_runs()
+
+
+def test_it_stays_out_of_a_running_profiler(follower, unseen):
+    with profile() as users:
+        follower.follow(True)
+        entry = run_op(follower)
+        follower.settle()
+    assert names(users).count("aten::neg") == 1
+    assert not entry.kernels
+    assert set(unseen) == {launches.GAVE_WAY}
+
+
+def test_it_gives_way_to_a_later_profiler_and_then_resumes(follower, unseen):
+    follower.follow(True)
+    before = run_op(follower)
+    with profile() as users:
+        during = run_op(follower)
+        follower.settle()
+    follower.settle()
+    after = run_op(follower)
+    follower.settle()
+    assert kernel_counts(before, during, after) == [1, 0, 1]
+    assert names(users).count("aten::neg") == 1
+    assert set(unseen) == {launches.GAVE_WAY}
+
+
+@pytest.mark.parametrize("seen_warming_up", [True, False])
+def test_a_scheduled_profiler_keeps_its_steps(follower, seen_warming_up):
+    with profile(schedule=schedule(wait=0, warmup=2, active=2, repeat=1)) as users:
+        if not seen_warming_up:
+            follower.close()
+            follower = launches.LaunchRecorder(lambda _: None)
+        for _ in range(5):
+            follower.follow(True)
+            run_op(follower)
+            follower.settle()
+            users.step()
+        follower.close()
+    assert names(users).count("aten::neg") == 2
+
+
+def test_a_step_that_ends_in_backward_leaves_the_profiler_alone(follower, unseen):
+    follower.follow(True)
+    leaf = torch.ones((), requires_grad=True)
+    leaf.register_hook(lambda _: follower.settle())
+    (leaf * 2).backward()
+    entry = run_op(follower)
+    follower.settle()
+    assert entry.kernels
+    assert set(unseen) == {launches.MISSED}
+
+
+@pytest.mark.slow
+def test_compiled_code_is_recognised():
+    inside = torch.compiler.disable(private.in_compiled_call)
+    assert torch.compile(lambda x: (x + 1, inside()), backend="eager")(torch.ones(1))[1]
+    assert not private.in_compiled_call()
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_forked_worker_does_not_profile(follower):
+    follower.follow(True)
+    child = os.fork()
+    if not child:
+        os._exit(follower._profiler.running)
+    assert os.waitpid(child, 0)[1] == 0
+
+
+def test_a_failing_profiler_is_reported_once(follower, unseen, monkeypatch):
+    def refuse(**_):
+        raise RuntimeError("CUPTI is in use")
+
+    monkeypatch.setattr(private, "start", refuse)
+    follower.follow(True)
+    follower.settle()
+    assert unseen == ["device kernels were not named: the profiler failed (CUPTI is in use)"]
+
+
+def test_closing_restores_torch():
+    targets = private.PREPARE, private.ENABLE, private.DISABLE, private.ENABLE_LEGACY
+    before = [getattr(*target) for target in targets]
+    launches.LaunchRecorder(pytest.fail).close()
+    assert [getattr(*target) for target in targets] == before
