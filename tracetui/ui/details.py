@@ -78,7 +78,7 @@ def _origins(entry: Entry) -> Iterator[Part]:
 
 def _is_call_of(op: Part, finding: Finding) -> bool:
     """By digests, since one op may be unstable in several modules."""
-    cells = {row.a.value for row in op.node.rows if row.a}
+    cells = {row.a.value for row in op.node.rows if row.a and row.is_output}
     return op.label == finding.op and all(row.a.value in cells for row in finding.rows if row.a)
 
 

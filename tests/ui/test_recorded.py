@@ -1,0 +1,100 @@
+"""The UI on runs recorded here with statistics, kept tensors and replay."""
+
+import itertools
+import warnings
+
+import pytest
+import torch
+from torch import nn
+
+from tests.training import flip, mlp, train
+
+
+class Sinc(nn.Module):
+    def forward(self, x):
+        return x.sinc()
+
+
+@pytest.fixture
+def kept(recorded):
+    def script(is_b):
+        model = mlp()
+        train(model, 3, lambda step: is_b and step == 2 and flip(model.fc2.weight))
+
+    options = {"stats": True, "keep": "fc*"}
+    return [recorded(lambda _, n=n: script(n == "b"), "kernel", n, **options) for n in "ab"]
+
+
+@pytest.fixture
+def replayed(recorded):
+    """A real race cannot be relied on, so aten.sinc is given a kernel that wobbles by one ULP."""
+    calls = itertools.count()
+
+    def wobble(x):
+        result = x.cos()
+        result.view(torch.int32)[1, 2] ^= next(calls) % 2
+        return result
+
+    library = torch.library.Library("aten", "IMPL")
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # that a kernel is overridden
+        library.impl("sinc", wobble, "CPU")
+    try:
+        model = mlp(first=Sinc(), second=Sinc())
+        return recorded(lambda _: train(model, 3), "kernel", replay=True)
+    finally:
+        library._destroy()
+
+
+def test_a_kept_tensor_shows_the_flipped_bit_with_the_fix_in_view(use, kept, size):
+    @use(*kept, size=size)
+    async def _(user):
+        difference = user.summary.first.difference
+        a, b = difference.bits
+        for text in ("1 of 64 elements differs", "by 4,096 ULPs", user.summary.cause.fix):
+            assert user.reads(text, "#pane")
+        y = next(y for y, line in enumerate(user.lines) if f"B {b}" in line)
+        assert f"A {a}" in user.lines[y - 1]
+        assert user.lines[y + 1].index("^") == user.lines[y].index(b) + len(b) - 1 - 12
+
+
+def test_statistics_and_sizes_follow_the_cursor_downstream(use, kept):
+    @use(*kept, size=(200, 50))
+    async def _(user):
+        await user.press("}")
+        while not any(row.difference for row in user.cursor.node.rows):
+            await user.press("]")
+        row = next(row for row in user.cursor.node.rows if row.difference)
+        assert row.a.stats.startswith("norm")
+        for text in (row.a.stats, row.b.stats, *row.difference.bits):
+            assert user.reads(text, "#pane")
+
+
+def test_one_replayed_trace_opens_on_the_unstable_op(use, replayed, size):
+    @use(replayed, size=size)
+    async def _(user):
+        assert user.lines[0].startswith(" DIVERGED")
+        assert "first" in user.path
+        assert "aten.sinc  ← origin" in user.cursor_line
+        run, replay = user.summary.first.difference.bits
+        for text in ("at [1, 2], by 1 ULP", f"run {run}", f"replay {replay}", "3 of 3 calls"):
+            assert user.reads(text, "#pane")
+        assert user.reads(user.summary.cause.fix, "#pane")
+
+
+def test_the_next_unstable_op_has_its_own_finding_and_the_summary_lists_both(use, replayed):
+    @use(replayed, size=(200, 50))
+    async def _(user):
+        await user.press("]")
+        assert "second" in user.path
+        assert user.reads(f"replay {user.summary.unstable[1].finding.difference.bits[1]}", "#pane")
+        await user.press("s")
+        assert user.screen.count("disagreed with its replay in 3 of 3 calls") == 2
+        assert f"tracetui repro {replayed} -o DIR" in user.screen
+
+
+def test_a_replayed_trace_with_no_mismatch_is_identical(use, recorded):
+    @use(recorded(lambda _: train(steps=2), "kernel", replay=True))
+    async def _(user):
+        assert user.lines[0].startswith(" IDENTICAL")
+        assert user.reads(user.summary.compared.description, "#pane")
