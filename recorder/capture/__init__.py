@@ -7,15 +7,16 @@ from .backward import BackwardCapture
 from .batches import BatchCapture
 from .modules import ModuleCapture
 from .ops import OpCapture
-from .updates import UpdateCapture
 
 
 def install(session: Session) -> None:
+    from ..compiled import hooks  # which builds on this package
+
     # A dispatch mode changes how some ops run, so there is none below kernel level.
     ops = OpCapture(session) if session.options.level is Level.KERNEL else None
     ModuleCapture(session).install()
     BatchCapture(session, ops).install()
     BackwardCapture(session, ops).install()
-    UpdateCapture(session).install()
+    hooks.install(session, ops)  # optimizer steps too, since they may be compiled
     if ops is not None:
         ops.install()

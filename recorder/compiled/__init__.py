@@ -1,0 +1,1 @@
+"""Compiled code and custom kernels. Nothing here imports Dynamo, Inductor or Triton."""
