@@ -6,12 +6,13 @@ INSTALL := $(BIN)/python -m pip install --disable-pip-version-check --constraint
 INPUTS := pyproject.toml constraints.txt $(wildcard recorder/digest/*.c)
 WORKERS ?= 2
 
-.PHONY: help demo test test-full lint
+.PHONY: help demo test test-full test-gpu lint
 
 help:
 	@echo "make demo       record two runs that diverge, and open them"
 	@echo "make test       lint, types, import rules and the fast tests"
 	@echo "make test-full  the slow tests too; downloads distilgpt2"
+	@echo "make test-gpu   the GPU tests and benchmark; they skip without a GPU"
 	@echo "make lint       lint, types and import rules alone"
 
 demo: .venv/installed
@@ -22,6 +23,10 @@ test: lint
 
 test-full: .venv/installed-test-full lint
 	$(BIN)/pytest -n $(WORKERS) --dist loadgroup
+
+test-gpu: .venv/installed-test
+	$(BIN)/pytest tests/gpu
+	$(BIN)/python benchmarks/gpu.py
 
 lint: .venv/installed-test
 	$(BIN)/ruff check .

@@ -59,6 +59,10 @@ def _cuda_is_up() -> bool:
     return bool(torch.cuda.is_initialized())  # type: ignore[no-untyped-call]
 
 
+def is_capturing_graph() -> bool:
+    return _cuda_is_up() and torch.cuda.is_current_stream_capturing()
+
+
 def _setting(getter: Callable[[], Any]) -> Setting:
     # Some getters raise once their newer twin was used, and some releases lack them.
     try:
@@ -89,7 +93,7 @@ def generator_state(name: str, generators: list[torch.Generator]) -> Reading:
 
 
 def default_generators() -> list[torch.Generator]:
-    if _cuda_is_up() and not torch.cuda.is_current_stream_capturing():
+    if _cuda_is_up() and not is_capturing_graph():
         return [torch.default_generator, torch.cuda.default_generators[torch.cuda.current_device()]]
     return [torch.default_generator]
 

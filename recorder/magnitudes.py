@@ -17,7 +17,7 @@ def measure(tensor: torch.Tensor) -> Stats | None:
     """None for a dtype that torch stores but cannot compute with."""
     with private.unobserved():
         squares, largest, nans, infs = torch.zeros(4, dtype=torch.float64, device=tensor.device)
-        for chunk in tensor.reshape(-1).split(CHUNK_ELEMENTS) if tensor.numel() else ():
+        for chunk in torch.split(tensor.reshape(-1), CHUNK_ELEMENTS) if tensor.numel() else ():
             try:
                 sizes = chunk.to(torch.complex128 if chunk.is_complex() else torch.float64).abs()
             except (NotImplementedError, RuntimeError):

@@ -1,5 +1,6 @@
 """One recording: the state that every hook shares, and the guard that keeps hooks harmless."""
 
+import contextlib
 import sys
 import threading
 from collections.abc import Callable
@@ -183,6 +184,8 @@ class Session:
 
     def close(self, ending: Ending) -> None:
         if self.closed:
+            with contextlib.suppress(Exception):
+                self.launches.close()  # after a failure inside backward, it could not stop then
             return
         try:
             self._unhook()

@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 from torch import nn
 
+from .context import is_capturing_graph
 from .digest.deferred import collect
 from .entries import Entry
 from .models import Models
@@ -28,7 +29,9 @@ class Twins:
 
     def woken(self) -> list[tuple[nn.Module, list[Entry]]]:
         """Those that have changed, each with the state that it had until now."""
-        found = []
+        found: list[tuple[nn.Module, list[Entry]]] = []
+        if self._idle and is_capturing_graph():
+            return found  # comparing digests waits for the device
         for key, (reference, before) in list(self._idle.items()):
             twin = reference()
             if twin is not None and self._models.get(twin) is None:

@@ -53,7 +53,7 @@ def test_statistics_leave_out_what_is_not_finite(recorded, dtype):
         run.step()
 
     (step,) = steps_in(recorded(script, stats=True))
-    assert step.stats[-1].tolist() == [5, 4, 1, 2]
+    assert [row for row in step.stats.tolist() if not math.isnan(row[0])] == [[5, 4, 1, 2]]
 
 
 def test_statistics_find_the_first_nan(recorded):
@@ -126,7 +126,7 @@ def test_one_replayed_run_names_the_op_that_disagrees_with_itself(recorded, flak
     )
     assert first.difference.differing == 80
     assert (summary.cause.kind, summary.cause.confidence) == ("nondeterministic-op", "shown")
-    assert comparison.tree(1, 0).status is Status.ORIGIN
+    assert comparison.tree(1, 0).status is comparison.tree(5, 0).status is Status.ORIGIN
     assert comparison.tree(2, 0).status is Status.RECORDED
 
 

@@ -84,7 +84,7 @@ def test_weights_swapped_in_for_an_eval_pass_are_a_note(compared, level):
 
     summary = compared(script, level)
     assert summary.verdict == "identical"
-    assert "training never read it" in summary.notes[0]
+    assert any("training never read it" in note for note in summary.notes)
 
 
 @close_levels
@@ -188,3 +188,14 @@ def test_a_glob_that_matches_no_module_gets_a_warning(recorded, capsys):
     recorded(lambda _: train(), only=["fc1", "blocks.*"])
     (warning,) = capsys.readouterr().err.splitlines()
     assert "'blocks.*' matched no module" in warning
+
+
+def test_the_proof_may_come_after_an_empty_first_step(compared):
+    def script(is_b, run, marks):
+        run.step()
+        for value in marks:
+            run.mark("x", value)
+        run.step()
+
+    assert compared(lambda *args: script(*args, [torch.ones(2)])).verdict == "identical"
+    assert compared(lambda *args: script(*args, [])).verdict == "inconclusive"

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 from tracetui.store.records import Kind, Level, Phase
 
+from .accounts import subject
 from .align import Pair, Values
-from .finding import kernel_change, subject
 from .origin import Birth, Origin
 from .replays import proven_race
 from .result import Cause, CauseKind, Confidence, Finding, SettingDifference, Unstable
@@ -138,7 +138,9 @@ def _other_kernels(case: Case) -> Cause | None:
     configs = [
         both for both in case.arguments(rng=False) if both[0] and both[0].slot.name == "config"
     ]
-    evidence = kernel_change(pair) or (f"The kernel's {change(configs[0])}." if configs else "")
+    evidence = f"The kernel's {change(configs[0])}." if configs else ""
+    if pair.ran_other_kernels:
+        evidence = "The op launched other kernels, or other launch shapes."
     if case.origin.birth is not Birth.COMPUTED or not evidence:
         return None
     return Cause(

@@ -13,7 +13,7 @@ from .align import align
 from .events import events_of
 from .notes import Notes
 from .rank import RankDiff, code, fold, steps_of
-from .replays import disagreed
+from .replays import disagreed, steps_caught
 from .result import Node, NodeKind, Status, Stretch, Summary
 from .resume import Resume, find_resume
 from .summary import summarise, summarise_alone
@@ -64,8 +64,7 @@ class Comparison:
         status = self._lone_status(is_a=rank in self._a.ranks)
         trace, offset = self._side(status, rank)
         steps = steps_of(trace, self._window, offset)["step"]
-        caught = [each.finding.step for each in self.summary.unstable if each.finding.rank == rank]
-        is_origin = np.isin(steps, caught if self._b is None else [])
+        is_origin = np.isin(steps, steps_caught(trace) if self._b is None else [])
         return fold(steps, np.where(is_origin, code(Status.ORIGIN), code(status)))
 
     def tree(self, step: int, rank: int) -> Node:

@@ -6,8 +6,8 @@ from tracetui.store.errors import DamagedStep
 from tracetui.store.reader import RankTrace
 from tracetui.store.records import STATISTICS, Kind
 
+from .accounts import subject
 from .events import events_of
-from .finding import subject
 
 _NANS = STATISTICS.index("nans")
 

@@ -110,6 +110,11 @@ class RankDiff:
                 self._codes[at] = code(self._examine(int(self.common[at]), notes))
                 healed += self._codes[at] != code(Status.EQUAL)
 
+        for at in np.flatnonzero(equal)[1:STEPS_READ_FOR_NOTES].tolist():
+            if self.has_proof:
+                break
+            self._codes[at] = code(self._examine(int(self.common[at]), notes))
+
         # The index alone would prove these equal, but known damage is shown as that.
         for at in np.flatnonzero(equal).tolist() if self.a.damage or self.b.damage else ():
             if not self._can_read(int(self.common[at])):

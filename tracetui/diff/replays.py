@@ -1,17 +1,33 @@
 """What --replay found: the self-check that gives one trace alone a verdict."""
 
+import contextlib
+
 from tracetui.store.errors import DamagedStep
 from tracetui.store.reader import RankTrace
-from tracetui.store.records import Record
+from tracetui.store.records import Level, Record
 from tracetui.store.replays import REPLAY_SLOT, UnstableOp
 from tracetui.store.trace import Trace
 
 from .result import Cause, CauseKind, Cell, Confidence, Finding, Row, Unstable
 from .words import count, kept_difference, type_words
 
+MOST_STEPS_READ = 200
+
 
 def disagreed(record: Record) -> bool:
     return any(slot.name == REPLAY_SLOT for slot in record.outputs)
+
+
+def steps_caught(trace: RankTrace) -> list[int]:
+    """The steps in which an op disagreed with its replay."""
+    unstable = trace.replays.unstable if trace.replays else ()
+    caught = {each.first_step for each in unstable}
+    replayed = trace.index["step"][trace.index["level"] == Level.KERNEL]
+    for number in replayed[:MOST_STEPS_READ].tolist() if unstable else ():
+        with contextlib.suppress(DamagedStep):
+            if any(map(disagreed, trace.read(number).records)):
+                caught.add(number)
+    return sorted(caught)
 
 
 def unstable_ops(side: str, trace: Trace, offset: int = 0) -> list[Unstable]:
@@ -41,8 +57,7 @@ def proven_race(unstable: Unstable) -> Cause:
         Confidence.SHOWN,
         f"Run twice on the same inputs, {unstable.finding.op} gave two results in "
         f"{unstable.mismatches:,} of {count(unstable.calls, 'call')}.",
-        "Call `torch.use_deterministic_algorithms(True)` before training. "
-        "`tracetui repro TRACE -o DIR` writes a script for the op's owner.",
+        "Call `torch.use_deterministic_algorithms(True)` before training.",
     )
 
 

@@ -1,6 +1,5 @@
 """Put the ranks' results together into one verdict."""
 
-import re
 from collections.abc import Iterable, Sequence
 
 from tracetui.store.metadata import CaveatKind, EndKind
@@ -9,18 +8,18 @@ from tracetui.store.records import Level
 from tracetui.store.trace import Trace
 from tracetui.store.window import Window
 
-from . import proof
+from . import headline, proof
 from .causes import Case, name_cause
-from .finding import finding, headline
+from .finding import finding
 from .nans import first_nan
 from .notes import Notes
 from .origin import Origin
 from .rank import RankDiff, steps_of
 from .replays import proven_race, replayed_calls, skipped_note, unstable_ops
-from .result import Coverage, Finding, Run, SettingDifference, Summary, Unstable, Verdict
+from .result import Coverage, Finding, Run, SettingDifference, Summary, Verdict
 from .resume import Resume
 from .step import StepDiff
-from .words import count, module_words, steps_words
+from .words import count, steps_words
 
 MOST_PROBLEMS = 12
 
@@ -51,12 +50,12 @@ def summarise(
         resumed = bool(starts[0] != starts[1])
         skipped = bool(max(starts) < diffs[rank].common[0] == diff.number)
         cause = name_cause(Case(diff, origin, first, resumed, skipped, fingerprint, unstable))
-        verdict, sentence = Verdict.DIVERGED, headline(first, origin.birth, a.world_size)
+        verdict, sentence = Verdict.DIVERGED, headline.diverged(first, origin.birth, a.world_size)
         if diffs[rank].has_hole_before(diff.number):
             other.insert(0, "A step before this one could not be read, and may hold the origin.")
     elif blocking:
         verdict = Verdict.INCONCLUSIVE
-        sentence = _inconclusive(blocking[0], coverage.steps)
+        sentence = headline.inconclusive(blocking[0], coverage.steps)
     else:
         verdict = Verdict.IDENTICAL
         apart = ", apart from what --ignore waived" if notes.has_waived else ""
@@ -96,14 +95,15 @@ def summarise_alone(trace: Trace, window: Window | None) -> Summary:
     calls = replayed_calls(trace)
     checked = f"{count(calls, 'op call')}, each with its replay" if calls else "Nothing"
     if unstable:
-        verdict, sentence = Verdict.DIVERGED, _unstable_headline(unstable)
+        verdict, sentence = Verdict.DIVERGED, headline.self_disagreement(unstable)
     elif calls and steps and not problems:
         verdict = Verdict.IDENTICAL
-        sentence = f"All {count(calls, 'replayed op call')} gave identical results twice."
+        sentence = f"All {count(calls, 'replayed op call')} gave identical results twice"
+        sentence += "; some ops were not replayed." if skipped_note("A", trace) else "."
     else:
         verdict = Verdict.INCONCLUSIVE
         sentence = f"One trace alone is inconclusive. This one holds {holds}."
-    description = f"{checked}; A holds {holds}."
+    description = f"{checked}; the trace holds {holds}."
     return Summary(
         verdict=verdict,
         headline=sentence,
@@ -118,24 +118,6 @@ def summarise_alone(trace: Trace, window: Window | None) -> Summary:
         waived=(),
         unstable=unstable,
     )
-
-
-def _unstable_headline(unstable: tuple[Unstable, ...]) -> str:
-    first = unstable[0].finding
-    place = f" in {module_words(first.model, first.module)}" if first.module is not None else ""
-    others = f", as {'does' if len(unstable) == 2 else 'do'} {count(len(unstable) - 1, 'other op')}"
-    return (
-        f"{first.op}{place} disagrees with itself, first at step {first.step}"
-        f"{others if len(unstable) > 1 else ''}."
-    )
-
-
-def _inconclusive(problem: str, steps: int) -> str:
-    reason = re.split(r"; |: (?=[a-z])", problem)[0].rstrip(".")
-    reason = reason if reason[1:2] in (" ", ":") else reason[0].lower() + reason[1:]
-    if not steps:
-        return f"The comparison is inconclusive: {reason}."
-    return f"The runs agree in {count(steps, 'step')}, but that is inconclusive: {reason}."
 
 
 def _earliest(steps: Iterable[tuple[int, StepDiff | None]]) -> Located | None:
