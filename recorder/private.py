@@ -20,7 +20,16 @@ WRAPPED_ATTRIBUTES = frozenset(
     {"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"},
 )
 
+CAN_HIDE_CALLEES = hasattr(_C._dynamo.eval_frame, "set_code_exec_strategy")
+MODES_ALLOW_COMPILING = hasattr(TorchDispatchMode, "ignore_compile_internals")
+
 next_sequence_number: Callable[[], int] = _C._autograd._get_sequence_nr
+# Where a frame cannot hide its callees from Dynamo, as in torch 2.6, Dynamo is switched off.
+switch_dynamo: Callable[[Any], Any] = (
+    id  # does nothing, and has no frame
+    if CAN_HIDE_CALLEES
+    else _C._dynamo.eval_frame.set_eval_frame
+)
 current_node: Callable[[], Any] = _C._current_autograd_node
 
 
@@ -57,7 +66,7 @@ def unobserved() -> Iterator[None]:
 def hide_from_dynamo(code: CodeType, *, callees_too: bool) -> None:
     """Keep Dynamo from compiling this frame, without importing Dynamo or breaking a graph."""
     frames = _C._dynamo.eval_frame
-    if hasattr(frames, "set_code_exec_strategy"):
+    if CAN_HIDE_CALLEES:
         action = frames._FrameAction
         callees = action.SKIP if callees_too else action.DEFAULT
         frames.set_code_exec_strategy(code, frames._FrameExecStrategy(action.SKIP, callees))

@@ -47,6 +47,7 @@ def guarded(hook: Callable[Concatenate[S, P], R]) -> Callable[Concatenate[S, P],
         session = owner.session
         if session.closed:
             return None
+        dynamo = private.switch_dynamo(None)
         try:
             return hook(owner, *args, **kwargs)
         except RunLimitReached:
@@ -55,6 +56,8 @@ def guarded(hook: Callable[Concatenate[S, P], R]) -> Callable[Concatenate[S, P],
         except Exception as error:
             session.fail(error)
             return None
+        finally:
+            private.switch_dynamo(dynamo)
 
     private.hide_from_dynamo(run_hook.__code__, callees_too=True)
     return run_hook

@@ -35,7 +35,7 @@ class Mode(private.DispatchMode):  # type: ignore[misc]
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
-        return False  # that would import Dynamo; the frame is hidden below instead
+        return not private.CAN_HIDE_CALLEES  # that imports Dynamo, so the frame is hidden below
 
     def __torch_dispatch__(
         self, op: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None

@@ -127,6 +127,9 @@ class ModuleCapture:
             return None
         if type(module).__name__ == "OptimizedModule":
             self.session.sink.caveat(CaveatKind.UNSEEN, f"the inside of compiled code in {model}")
+            if self.session.observer.follows_ops and not private.MODES_ALLOW_COMPILING:
+                text = "this release of torch compiles otherwise under kernel-level recording"
+                self.session.sink.caveat(CaveatKind.PERTURBED, text)
         return Call(model, place.name, class_name, parent, is_wrapper=place.is_wrapper)
 
     def _record_inputs(

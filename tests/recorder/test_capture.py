@@ -11,6 +11,7 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoi
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, TensorDataset
 
+from recorder import private
 from tests.training import (
     CLOSE_LEVELS,
     LEVELS,
@@ -220,6 +221,9 @@ def test_training_on_another_thread_is_recorded(recorded, level):
 
 @levels
 def test_compiled_code_keeps_its_graphs_and_bits(recorded, level):
+    if level == "kernel" and not private.MODES_ALLOW_COMPILING:
+        pytest.skip("this torch does not compile under a dispatch mode")
+
     def run(_=None):
         torch.compiler.reset()
         torch.manual_seed(0)

@@ -61,5 +61,13 @@ def origin_rows(diff: StepDiff, origin: Origin) -> tuple[Row, ...]:
     if origin.pair.record.kind is Kind.UPDATE:
         found = (*(row(values) for values in diff.hyperparameter_changes()), *found)
     if origin.reader is not None:
-        found = (*found, replace(row(origin.reader, "at its next read"), is_output=True))
+        found = (
+            *found,
+            replace(
+                row(
+                    origin.reader, f"{origin.value.slot.name if origin.value else 'it'}, next read"
+                ),
+                is_output=True,
+            ),
+        )
     return found

@@ -1,0 +1,46 @@
+"""All that format version 1 holds, in few enough bytes to keep beside a golden trace."""
+
+import hashlib
+import json
+
+from tracetui.store.replays import TensorKey
+from tracetui.store.trace import open_trace
+
+RECORD_FIELDS = ("kind", "phase", "level", "name", "model", "module", "caller", "source")
+SLOT_FIELDS = ("name", "role", "dtype", "shape", "device", "strides", "text", "writer", "seen")
+
+
+def contents(path):
+    trace = open_trace(path).ranks[0]
+    trace.verify()
+    return {
+        "damage": trace.damage,
+        "ending": trace.ending.kind.value,
+        "window": list(trace.header.steps),
+        "fingerprint": trace.fingerprint,
+        "replayed": trace.replays.calls,
+        "steps": [_step(trace, trace.read(number)) for number in trace.index["step"].tolist()],
+    }
+
+
+def _step(trace, step):
+    slots = [slot for record in step.records for slot in (*record.inputs, *record.outputs)]
+    structure = [
+        [
+            [getattr(record, name) for name in (*RECORD_FIELDS, "nested", "live")]
+            for record in step.records
+        ],
+        [[getattr(slot, name) for name in SLOT_FIELDS] for slot in slots],
+    ]
+    keys = (
+        TensorKey(digest, slot.dtype, slot.shape)
+        for slot, digest in zip(slots, step.digests.tolist(), strict=True)
+    )
+    parts = {
+        "structure": json.dumps(structure).encode(),
+        "digests": step.digests.tobytes(),
+        "stats": json.dumps(step.stats.tolist()).encode(),
+        "kept": b"".join(trace.tensor(key) or b"" for key in keys),
+    }
+    hashes = {name: hashlib.sha256(data).hexdigest()[:16] for name, data in parts.items()}
+    return {"number": step.number, "records": len(step.records), **hashes}

@@ -1,0 +1,27 @@
+"""A trace written by any release opens whole, and means the same."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from tests.golden.contents import contents
+from tracetui.diff.comparison import Comparison
+from tracetui.store.trace import open_trace
+
+versions = pytest.mark.parametrize("folder", [Path(__file__).parent / "v1"], ids=lambda p: p.name)
+
+
+@versions
+def test_every_field_reads_back(folder):
+    expected = json.loads((folder / "contents.json").read_text())
+    assert {side: contents(folder / f"{side}.trace") for side in "ab"} == expected
+
+
+@versions
+def test_the_pair_gives_the_same_origin(folder):
+    a, b = (open_trace(folder / f"{side}.trace") for side in "ab")
+    first = Comparison(a, b).summary.first
+    assert (first.step, first.module, first.op) == (2, "act", "aten.tanh")
+    assert (first.difference.differing, first.difference.most_ulps) == (1, 1 << 12)
+    assert Comparison(a, a).summary.verdict == Comparison(a).summary.verdict == "identical"
