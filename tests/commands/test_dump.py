@@ -2,15 +2,18 @@ import json
 import signal
 import struct
 import subprocess
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pytest
 
+from tests.commands.replayed import ONES, caught, key_of, write_replayed
 from tracetui.store.digest import digest_bytes
 from tracetui.store.metadata import Caveat, CaveatKind, Ending, EndKind, Header
 from tracetui.store.paths import claim
-from tracetui.store.records import Kind, Level, Phase, Record, Role, Slot
+from tracetui.store.records import Kind, Launch, Level, Phase, Record, Role, Slot
+from tracetui.store.writer import StepEnd
 
 
 def parse(text):
@@ -67,6 +70,35 @@ def test_a_record_shows_its_digests_and_the_values_that_are_known(call, write_tr
         "digest": "0x00000000000000ff",
     }
     assert record["inputs"][1]["digest"] is None
+
+
+def test_a_record_shows_its_kernels_statistics_and_what_is_kept(call):
+    slot = Slot("x", Role.TENSOR, "float32", ONES.shape, "cuda:0")
+    kernels = (Launch("gemm", (2, 1, 1), (128, 1, 1), 7),)
+    op = Record(Kind.OP, Phase.FORWARD, Level.KERNEL, "mm", outputs=(slot, slot), kernels=kernels)
+    digests = np.array([key_of(ONES).digest, 5], np.uint64)
+    stats = np.array([[np.inf, 1, 0, 2], [np.nan] * 4])
+    writer = claim(Path("a"), Header("job", Level.KERNEL), force=False)
+    writer.keep(key_of(ONES), ONES.tobytes())
+    writer.write(0, Level.KERNEL, (op,), digests, StepEnd.COMPLETE, stats)
+    writer.close(Ending(EndKind.FINISHED))
+    record = parse(call("dump", "a").out)[2]
+    first, second = record["outputs"]
+    assert record["kernels"] == [
+        {"name": "gemm", "grid": [2, 1, 1], "block": [128, 1, 1], "stream": 7}
+    ]
+    assert first["stats"] == {"norm": "inf", "largest": 1, "nans": 0, "infs": 2}
+    assert (first["kept"], second["kept"], "stats" in second) == (True, False, False)
+
+
+def test_what_replay_found_is_one_line(call):
+    op = replace(caught("aten.mul.Scalar", [float("nan")]), results=(key_of(ONES),) * 2)
+    line = parse(call("dump", write_replayed([op])).out)[-2]
+    assert (line["type"], line["calls"], line["skipped"]) == ("replays", 40, [])
+    (unstable,) = line["unstable"]
+    assert unstable.items() >= {"op": "aten.mul", "phase": "forward", "mismatches": 3}.items()
+    assert unstable["results"][0]["digest"] == f"0x{key_of(ONES).digest:016x}"
+    assert unstable["call"]["args"] == ["nan"]
 
 
 def test_steps_narrow_the_records(call, write_trace):

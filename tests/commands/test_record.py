@@ -50,6 +50,7 @@ def test_streams_descriptors_and_arguments_belong_to_the_command(spawn):
 
 def test_options_reach_the_command_with_a_fresh_run_id(spawn, tmp_path):
     options = "--level kernel --steps 4: --only a* --only b --first-step 2 --max-steps 9"
+    options += " --stats --keep c* --keep d"
     first = json.loads(spawn("record", "-o", "new/a", *options.split(), "--", *PRINT_OPTIONS).out)
     second = json.loads(spawn("record", "-o", "b", "--", *PRINT_OPTIONS).out)
     assert first.pop("run_id") != second["run_id"]
@@ -60,8 +61,43 @@ def test_options_reach_the_command_with_a_fresh_run_id(spawn, tmp_path):
         "only": ["a*", "b"],
         "first_step": 2,
         "max_steps": 9,
+        "stats": True,
+        "keep": ["c*", "d"],
+        "replay": False,
     }
     assert second["level"] == "layer"
+
+
+def test_replay_implies_kernel_level(spawn):
+    options = json.loads(spawn("record", "-o", "a", "--replay", "--", *PRINT_OPTIONS).out)
+    assert (options["level"], options["replay"]) == ("kernel", True)
+    assert open_trace("a").ranks[0].header.replay
+
+
+@pytest.mark.parametrize(
+    ("unstable", "expected"),
+    [
+        (None, "no op was replayed"),
+        (0, "0 ops disagreed with themselves in 40 replayed calls; a rare race may need more"),
+        (1, "1 op disagreed with itself: run `tracetui 'a b'` to see it, and `tracetui repro"),
+        (2, "2 ops disagreed with themselves: run `tracetui 'a b'` to see them"),
+    ],
+)
+def test_a_replay_run_closes_with_what_it_caught(spawn, unstable, expected):
+    report = f"""
+    from tracetui.store.records import Phase
+    from tracetui.store.replays import Replays, UnstableOp
+    rest = Phase.FORWARD, None, None, None, 2, 1, 0, "0", None, dict(op="x")
+    writer.replays(Replays(40, tuple(UnstableOp(str(n), *rest) for n in range({unstable})), ()))
+    writer.close("""
+    code = WRITE_TRACE if unstable is None else WRITE_TRACE.replace("    writer.close(", report)
+    command = sys.executable, "-c", code, 2, "finished"
+    assert expected in spawn("record", "-o", "a b", "--replay", "--", *command).err.splitlines()[1]
+
+
+def test_a_keep_that_stored_nothing_is_warned_of(spawn):
+    command = sys.executable, "-c", WRITE_TRACE, 2, "finished"
+    assert "--keep stored no" in spawn("record", "-o", "a", "--keep", "x", "--", *command).err
 
 
 def test_an_existing_output_is_refused_before_the_command_starts(call, write_trace):

@@ -60,6 +60,8 @@ def test_the_reference_names_every_option(call, command):
         ("record -o a python train.py --lr 1", "put the command after '--'"),
         ("record -o a --", "no command after '--'"),
         ("record -o - -- true", "cannot go to stdout"),
+        ("record -o a --replay --level layer -- true", "--replay needs --level kernel"),
+        ("record -o a --keep head --level step -- true", "--keep needs --level layer or kernel"),
         ("record -- true", "-o TRACE"),
         ("dump", "TRACE"),
         ("demo now", "unrecognized arguments: now"),

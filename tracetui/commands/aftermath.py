@@ -1,6 +1,7 @@
 """What `tracetui record` says once its command has ended."""
 
 import os
+import shlex
 import time
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from tracetui.store.version import VERSION
 
 from .console import say
 from .launch import Recording
+from .repro import unstable_sites
 
 NO_STEP_REASONS = (
     "it never called optimizer.step(); an inference loop marks its steps with run.step()",
@@ -51,6 +53,8 @@ def _report(recording: Recording, name: str, *, succeeded: bool) -> None:
             _explain_no_step(name, NO_STEP_REASONS[:1])
         else:
             say(f"no step was recorded in {name}: {_how_it_ended(trace) or 'the command failed'}")
+        if unstable_sites(trace):
+            say(_replay_findings(trace, name))
         return
 
     first, last = int(rows["step"][0]), int(rows["step"][-1])
@@ -69,6 +73,28 @@ def _report(recording: Recording, name: str, *, succeeded: bool) -> None:
             f"warning: --steps {start}:{stop or ''} was never reached: "
             f"the run had steps {first} to {last}"
         )
+    elif recording.keep and not any(each.keeps_tensors for each in trace.ranks.values()):
+        say("warning: --keep stored no tensor: no recorded module matches, or none fits in 256 MiB")
+    if recording.replay:
+        say(_replay_findings(trace, name))
+
+
+def _replay_findings(trace: Trace, name: str) -> str:
+    sites = unstable_sites(trace)
+    if not sites:
+        calls = sum(rank.replays.calls for rank in trace.ranks.values() if rank.replays)
+        if not calls:
+            return "no op was replayed"
+        return (
+            f"0 ops disagreed with themselves in {_count(calls, 'replayed call')}; "
+            "a rare race may need more steps, or a second run to compare with"
+        )
+    typed = shlex.quote(name)
+    who, them = ("itself", "it") if len(sites) == 1 else ("themselves", "them")
+    line = f"{_count(len(sites), 'op')} disagreed with {who}: run `tracetui {typed}` to see {them}"
+    if any(op.call for sightings in sites for _, op in sightings):
+        line += f", and `tracetui repro {typed} -o repro` for a script"
+    return line
 
 
 def _write_empty(recording: Recording) -> None:
@@ -81,6 +107,9 @@ def _write_empty(recording: Recording) -> None:
         only=recording.only,
         started=time.time(),
         version=VERSION,
+        stats=recording.stats,
+        keep=recording.keep,
+        replay=recording.replay,
     )
     claim(Path(recording.path), header, force=False).close(Ending(EndKind.FINISHED))
 

@@ -25,6 +25,7 @@ EXIT_CODES = {
 USAGE = """\
 tracetui A [B] [options]
        tracetui record -o TRACE [options] -- COMMAND...
+       tracetui repro TRACE -o DIR
        tracetui dump TRACE [--steps FROM:TO]
        tracetui demo"""
 
@@ -35,6 +36,7 @@ ops; otherwise the summary is printed.
 
 commands (each has its own --help):
   record    run a training command, unmodified, and write its trace
+  repro     write a standalone script for an op that record --replay caught
   dump      print every record of a trace as JSON lines
   demo      record two small runs that diverge, and open them"""
 

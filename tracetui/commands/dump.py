@@ -6,13 +6,14 @@ import struct
 from argparse import Namespace
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
-from itertools import islice
+from itertools import islice, repeat
 
 from tracetui.store.digest import recover
 from tracetui.store.errors import DamagedStep
 from tracetui.store.metadata import Setting
 from tracetui.store.reader import RankTrace
-from tracetui.store.records import Role, Slot, Step
+from tracetui.store.records import STATISTICS, Role, Slot, Step
+from tracetui.store.replays import TensorKey, UnstableOp
 from tracetui.store.trace import open_trace
 from tracetui.store.window import Window, in_window
 
@@ -27,7 +28,8 @@ VALUE_FORMATS = {"float": "<d", "int": "<q", "bool": "<?7x"}
 
 DESCRIPTION = """\
 Print a trace as JSON lines. For each rank: the header, the fingerprint, the
-caveats, every record in execution order, and the ending; "type" says which.
+caveats, every record in execution order, what --replay found, and the ending;
+"type" says which.
 If a part of the trace is lost, the rest is printed and the exit code is 3."""
 
 EPILOG = """\
@@ -82,19 +84,28 @@ def _lines(trace: RankTrace, steps: Window | None) -> Iterator[Line]:
     for number in map(int, trace.index["step"]):
         if in_window(number, steps):
             try:
-                yield from _records(rank, trace.read(number))
+                yield from _records(trace, trace.read(number))
             except DamagedStep:
                 continue  # the reader has added it to `damage`
+    if replays := trace.replays:
+        yield {
+            "type": "replays",
+            "rank": rank,
+            "calls": replays.calls,
+            "unstable": [_unstable(op) for op in replays.unstable],
+            "skipped": replays.skipped,
+        }
     if ending := trace.ending:
         yield {"type": "ending", "rank": rank, "kind": ending.kind.value, "detail": ending.detail}
 
 
-def _records(rank: int, step: Step) -> Iterator[Line]:
-    digests = map(int, step.digests)
+def _records(trace: RankTrace, step: Step) -> Iterator[Line]:
+    stats = repeat(None) if step.stats is None else (row.tolist() for row in step.stats)
+    readings = zip(map(int, step.digests), stats, strict=False)
     for record in step.records:
         yield {
             "type": "record",
-            "rank": rank,
+            "rank": trace.header.rank,
             "step": step.number,
             "complete": step.complete,
             "phase": record.phase.value,
@@ -103,12 +114,13 @@ def _records(rank: int, step: Step) -> Iterator[Line]:
             "model": record.model,
             "module": record.module,
             "source": record.source,
-            "inputs": [_slot(slot, next(digests)) for slot in record.inputs],
-            "outputs": [_slot(slot, next(digests)) for slot in record.outputs],
+            "inputs": [_slot(trace, slot, *next(readings)) for slot in record.inputs],
+            "outputs": [_slot(trace, slot, *next(readings)) for slot in record.outputs],
+            "kernels": [kernel._asdict() for kernel in record.kernels],
         }
 
 
-def _slot(slot: Slot, digest: int) -> Line:
+def _slot(trace: RankTrace, slot: Slot, digest: int, stats: list[float] | None) -> Line:
     is_tensor = slot.role is not Role.VALUE
     line: Line = {
         "name": slot.name,
@@ -121,7 +133,18 @@ def _slot(slot: Slot, digest: int) -> Line:
     value = _value(slot, digest)
     if value is not None:
         line["value"] = _strict(value)
+    if stats and not all(map(math.isnan, stats)):
+        line["stats"] = dict(zip(STATISTICS, map(_strict, stats), strict=True))
+    if trace.keeps_tensors and slot.role in (Role.TENSOR, Role.HELD):
+        line["kept"] = trace.keeps(TensorKey(digest, slot.dtype, slot.shape))
     return line
+
+
+def _unstable(op: UnstableOp) -> Line:
+    results = op.results and [
+        {**key._asdict(), "digest": f"0x{key.digest:016x}"} for key in op.results
+    ]
+    return {**vars(op), "phase": op.phase.value, "results": results, "call": _strict(op.call)}
 
 
 def _value(slot: Slot, digest: int) -> Setting:
@@ -135,6 +158,10 @@ def _value(slot: Slot, digest: int) -> Setting:
     return value
 
 
-def _strict(value: Setting) -> Setting:
+def _strict(value: object) -> object:
     """JSON has no NaN or infinity."""
+    if isinstance(value, dict):
+        return {key: _strict(each) for key, each in value.items()}
+    if isinstance(value, list):
+        return [_strict(each) for each in value]
     return repr(value) if isinstance(value, float) and not math.isfinite(value) else value

@@ -25,6 +25,9 @@ class Recording:
     only: tuple[str, ...] = ()
     first_step: int | None = None
     max_steps: int | None = None
+    stats: bool = False
+    keep: tuple[str, ...] = ()
+    replay: bool = False
     run_id: str = field(default_factory=lambda: os.urandom(8).hex())
 
     def environment(self, inherited: Mapping[str, str]) -> dict[str, str]:

@@ -30,6 +30,8 @@ EPILOG = """\
 examples:
   tracetui record -o a.trace -- python train.py --epochs 1
   tracetui record -o a.trace --level step -- ./launch.sh
+  tracetui record -o a.trace --replay --max-steps 20 -- python train.py
+  tracetui record -o a.trace --stats --keep head --steps 7 -- python train.py
   tracetui record -o a.trace --level kernel --steps 100:110 --max-steps 110 \\
       --only 'blocks.1*' -- python -m project.train"""
 
@@ -42,8 +44,7 @@ def parse(arguments: Sequence[str]) -> Namespace:
         "--level",
         metavar="|".join(LEVELS),
         type=one_of(LEVELS),
-        default="layer",
-        help="how closely to record (default: layer)",
+        help="how closely to record (default: layer, or kernel with --replay)",
     )
     add(
         "--steps",
@@ -59,6 +60,16 @@ def parse(arguments: Sequence[str]) -> Namespace:
         default=[],
         help="record matching modules at --level, and the rest at step level; may be repeated",
     )
+    add("--stats", action="store_true", help="add each tensor's norm, largest value, NaNs and Infs")
+    add(
+        "--keep",
+        metavar="GLOB",
+        type=nonempty,
+        action="append",
+        default=[],
+        help="store the tensors of matching modules, up to 256 MiB a rank; may be repeated",
+    )
+    add("--replay", action="store_true", help="run each op twice, to catch those that disagree")
     add("--first-step", metavar="N", type=at_least(0), help="number the first step N, not 0")
     add("--max-steps", metavar="N", type=at_least(1), help="end the run after N steps")
     add("--force", action="store_true", help="replace an existing TRACE")
@@ -74,6 +85,11 @@ def parse(arguments: Sequence[str]) -> Namespace:
         parser.error("a trace cannot go to stdout, which belongs to the command")
     if not options.command or not options.command[0]:
         parser.error("there is no command after '--'")
+    options.level = options.level or ("kernel" if options.replay else "layer")
+    if options.replay and options.level != "kernel":
+        parser.error(f"--replay needs --level kernel, as {options.level} level records no ops")
+    if options.keep and options.level == "step":
+        parser.error("--keep needs --level layer or kernel, as step level records no module calls")
     return options
 
 
@@ -86,6 +102,9 @@ def run(options: Namespace) -> int:
         tuple(options.only),
         options.first_step,
         options.max_steps,
+        stats=options.stats,
+        keep=tuple(options.keep),
+        replay=options.replay,
     )
     environment = recording.environment(os.environ)
     check_launchable(options.command[0])
