@@ -16,6 +16,7 @@ from ..capture.patching import Function
 from ..entries import Entry
 from ..provenance import Owner
 from ..reading import is_dense
+from ..sources import source_line
 from . import private
 from .access import Access, triton_access
 from .launcher import Argument, Launcher, Plan
@@ -25,6 +26,7 @@ from .program import Holds, Program, Site
 @dataclass(frozen=True)
 class _Graph:
     filename: str
+    caller: str | None  # the user's line, for what Inductor has none for
     program: Program
     owners: dict[int, tuple[str, str]]  # of the inputs that are parameters
 
@@ -51,7 +53,9 @@ class GeneratedKernels:
         """The generated module calls our stand-ins for its C++ kernels, for this one run."""
         entries = self._launcher.session.steps.journal.entries
         newest = entries[-1] if entries else None
-        current = _Graph(f"{private.graph_key(graph)}.py", program, self._owners_of(inputs))
+        current = _Graph(
+            f"{private.graph_key(graph)}.py", source_line(), program, self._owners_of(inputs)
+        )
         del inputs, entries  # the graph frees its inputs as it goes
         originals = [
             (namespace, name, namespace[name])
@@ -102,7 +106,9 @@ class GeneratedKernels:
             name = names[at] if at < len(names) else f"argument {at}"
             holds = site.arguments[at] if at < len(site.arguments) else Holds.LEFTOVERS
             arguments.append(_argument(name, private.pointed_at(value), access, holds))
-        return Plan(kernel, _without_own_results(arguments), graph.owner(site), site.source)
+        return Plan(
+            kernel, _without_own_results(arguments), graph.owner(site), site.source or graph.caller
+        )
 
     def _owners_of(self, inputs: Sequence[object]) -> dict[int, tuple[str, str]]:
         session = self._launcher.session
@@ -123,7 +129,7 @@ class GeneratedKernels:
             filename, _, line = (entry.source or "").rpartition(":")
             if filename.endswith(graph.filename):
                 site = graph.program.sites.get(int(line), Site())
-                entry.source = site.source
+                entry.source = site.source or graph.caller
                 entry.model, entry.module = graph.owner(site) or (entry.model, entry.module)
 
 

@@ -11,9 +11,10 @@ import torch
 from tracetui.store.metadata import CaveatKind
 from tracetui.store.records import Level, Phase
 
+from .. import context
 from ..capture.patching import Function
 from ..entries import Entry, Reading
-from ..private import hide_from_dynamo, is_tracing
+from ..private import hide_from_dynamo, is_tracing, next_sequence_number
 from ..reading import describe, read_value
 from ..session import guarded
 from . import private
@@ -90,8 +91,13 @@ class GraphCapture:
         hidden = self._why_hidden(graph)
         if is_wanted:
             entry.inputs = self._read_inputs(inputs)
+            if program.is_random:
+                entry.inputs.append(context.generator_state("rng", context.default_generators()))
             if hidden:
                 session.sink.caveat(CaveatKind.UNSEEN, hidden)
+        if session.observer.follows_ops and private.saves_for_backward(graph):
+            # One node stands for the whole backward graph, whose ops have lines of their own.
+            session.timelines.here().sources.note(next_sequence_number() - 1, None)
         # The graph frees its inputs as it goes, so only those that it changes are held.
         mutated = [(f"input {at}", inputs[at]) for at in private.mutated_inputs(graph)]
         with contextlib.ExitStack() as scope:

@@ -22,7 +22,7 @@ TRIALS = (
     ("torch._inductor.codegen.multi_kernel", "MultiKernelCall", "benchmark_sub_kernels"),
 )
 
-WORKSPACES = ("ws_ptr", "semaphores_ptr")  # how Inductor names a kernel's scratch arguments
+WORKSPACES = ("ws_ptr", "sem_ptr")  # how Inductor names a kernel's scratch arguments
 
 
 def graph_key(graph: Any) -> str:

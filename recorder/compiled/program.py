@@ -46,6 +46,7 @@ class Program:
         self.cpp_kernels: dict[str, Access] = {}
         self.sites: dict[int, Site] = {}
         self.returned: list[Holds] = []
+        self.is_random = False
         self._lines = source.split("\n")
         self._starts = [line for line, _ in stack_traces]
         self._sources = [_users_line(trace) for _, trace in stack_traces]
@@ -114,6 +115,8 @@ class Program:
         callee = ast.unparse(call.func)
         if callee.startswith(_CHECKS):
             return
+        facts = _facts(callee)
+        self.is_random |= facts is not None and facts.is_random
         names = [node.id for node in ast.walk(call) if isinstance(node, ast.Name)]
         self.sites[call.lineno] = Site(
             tuple(map(self._held_by, call.args)),

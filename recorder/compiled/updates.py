@@ -22,6 +22,7 @@ class CompiledUpdates(UpdateCapture):
         super().__init__(session)
         self._known: list[weakref.ref[Any]] = []
         self._searched: set[str] = set()
+        self._saw_graph = False
 
     def install(self) -> None:
         super().install()
@@ -31,6 +32,7 @@ class CompiledUpdates(UpdateCapture):
     def graph_begins(self, graph: Any, inputs: Sequence[object], frame: FrameType) -> list[Any]:
         """Begins an update if the graph is one. Returns the optimizers that it steps."""
         session = self.session
+        self._saw_graph = True
         mutated = private.mutated_inputs(graph)
         if not mutated or not session.is_mine():
             return []
@@ -80,8 +82,8 @@ class CompiledUpdates(UpdateCapture):
 
     def _explain_if_stepless(self) -> None:
         session = self.session
-        is_stepless = session.has_trained and not (self._updates or session.steps.by_hand)
-        if is_stepless and private.has_compiled():
+        ran_compiled = self._saw_graph or (session.has_trained and private.has_compiled())
+        if ran_compiled and not (self._updates or session.steps.by_hand):
             session.sink.caveat(CaveatKind.UNSEEN, UNCOUNTED)
 
 

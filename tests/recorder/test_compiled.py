@@ -3,6 +3,7 @@
 import contextlib
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -15,6 +16,8 @@ from samples import train_gpt
 from tests.training import LEVELS, batches, flip, records_in, steps_in, summary_of, train
 from tracetui.store.records import Kind, Level, Phase, Role
 from tracetui.store.trace import open_trace
+
+ROOT = Path(__file__).parents[2]
 
 slow = pytest.mark.slow
 
@@ -113,11 +116,12 @@ def test_kernels_of_code_compiled_before_the_recording_have_their_places(recorde
     before, step, after = steps_in(path)
     assert not records_in(before, Kind.OP) and not records_in(after, Kind.OP)
     assert {each.phase for each in ops(step, "cpp_fused")} == {Phase.FORWARD, Phase.BACKWARD}
-    first = ops(step, "aten.addmm")[0]
-    assert first.module == "blocks.0.attn.qkv"
-    with open(train_gpt.__file__) as script:
-        assert "self.qkv(x)" in script.readlines()[int(first.source.rpartition(":")[2]) - 1]
-    for kernel in ops(step, "cpp_fused"):
+    linears = ops(step, "aten.addmm")
+    inside = ["attn.qkv", "attn.proj", "mlp.up", "mlp.down"]
+    assert [each.module for each in linears] == [*(f"blocks.0.{name}" for name in inside), "head"]
+    qkv, proj, up, _, head = (int(each.source.rpartition(":")[2]) for each in linears)
+    assert qkv < proj < up < head  # not the numbers: a cached graph keeps those of its day
+    for kernel in ops(step, "cpp_fused") + ops(step, "aten.mm"):
         assert kernel.outputs and "train_gpt.py" in kernel.source
     # Its in_out pointers are fresh memory, while the ReLU works in place.
     assert all(slot.name.startswith("in_ptr") for slot in ops(step, "cpp_fused")[0].inputs)
@@ -139,11 +143,37 @@ def test_a_fault_in_compiled_code_is_traced_to_it(recorded, monkeypatch, level, 
 
 
 @slow
-def test_equal_runs_are_identical_whatever_fresh_memory_holds(tmp_path, monkeypatch):
-    for byte in "17", "201":
-        monkeypatch.setenv("MALLOC_PERTURB_", byte)
-        command = [sys.executable, "-m", "tests.scripts.compiled_gpt", str(tmp_path / byte)]
-        subprocess.run(command, check=True)
+@pytest.mark.parametrize("level", ["layer", "kernel"])
+def test_dropout_in_compiled_code_points_to_the_generator(compared, level):
+    def script(is_b, run):
+        train_gpt_compiled(lambda step: is_b and step == 1 and torch.rand(1))
+
+    summary = compared(script, level)
+    assert (summary.first.step, summary.cause.kind.value) == (1, "rng")
+
+
+@slow
+def test_inductors_triton_kernels_are_named_with_their_config(tmp_path):
+    pytest.importorskip("triton", reason="Triton is not installed")
+    command = [sys.executable, "-m", "tests.scripts.inductor_triton", str(tmp_path / "run")]
+    subprocess.run(command, check=True, cwd=ROOT)
+    good, same, bad = (tmp_path / f"run-{name}.trace" for name in ("good", "same", "bad"))
+    assert summary_of(good, same).verdict.value == "identical"
+    first = summary_of(good, bad).first
+    assert (first.step, first.op, first.inputs_match) == (1, "triton_poi_fused_relu_0", True)
+    (relu,) = ops(steps_in(good)[1], "triton_poi_fused_relu")
+    assert [slot.name for slot in relu.inputs] == ["in_out_ptr0", "xnumel", "config"]
+    assert "XBLOCK=" in relu.inputs[-1].text
+
+
+@slow
+def test_equal_runs_are_identical_whatever_fresh_memory_holds(tmp_path):
+    script = [sys.executable, "-m", "tests.scripts.compiled_gpt"]
+    runs = [
+        subprocess.Popen(["env", f"MALLOC_PERTURB_={byte}", *script, tmp_path / byte], cwd=ROOT)
+        for byte in ("17", "201")
+    ]
+    assert [run.wait() for run in runs] == [0, 0]
     for level in "layer", "kernel":
         a, b = (tmp_path / f"{byte}-{level}.trace" for byte in ("17", "201"))
         assert summary_of(a, b).verdict.value == "identical"
