@@ -19,14 +19,14 @@ def source_line() -> str | None:
         filename = frame.f_code.co_filename
         shown = _shown.get(filename)
         if shown is None:
-            shown = _shown[filename] = _short_path(filename)
+            shown = _shown[filename] = short_path(filename)
         if shown:
             return f"{shown}:{frame.f_lineno}"
         frame = frame.f_back
     return None
 
 
-def _short_path(filename: str) -> str:
+def short_path(filename: str) -> str:
     """A path that reads the same in another checkout; empty for a file to pass over."""
     if filename.startswith(_NOT_THE_USERS) or filename.startswith("<frozen"):
         return ""

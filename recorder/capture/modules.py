@@ -126,7 +126,7 @@ class ModuleCapture:
         if parent and parent.is_wrapper and (parent.model, parent.module) == (model, place.name):
             return None
         if type(module).__name__ == "OptimizedModule":
-            self.session.sink.caveat(CaveatKind.UNSEEN, f"the inside of compiled code in {model}")
+            self.session.sink.caveat(CaveatKind.UNSEEN, f"modules inside compiled code in {model}")
             if self.session.observer.follows_ops and not private.MODES_ALLOW_COMPILING:
                 text = "this release of torch compiles otherwise under kernel-level recording"
                 self.session.sink.caveat(CaveatKind.PERTURBED, text)

@@ -9,7 +9,7 @@ from typing import Any
 
 from ..capture.patching import Function
 from ..private import hide_from_dynamo
-from ..sources import _short_path
+from ..sources import short_path
 from . import extensions, private
 from .access import Access, triton_access
 from .launcher import Argument, Launcher, Plan
@@ -96,7 +96,7 @@ def _launching_line() -> str | None:
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
         is_tritons = str(frame.f_globals.get("__name__")).startswith("triton.")
-        if not is_tritons and (shown := _short_path(frame.f_code.co_filename)):
+        if not is_tritons and (shown := short_path(frame.f_code.co_filename)):
             return f"{shown}:{frame.f_lineno}"
         frame = frame.f_back
     return None

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 import torch
 
 from ..capture.op_facts import OpFacts, facts_about
-from ..sources import _short_path
+from ..sources import short_path
 from .access import Access, cpp_access
 
 _FRAME = re.compile(r'File "([^"]+)", line (\d+)')
@@ -165,6 +165,6 @@ def _result_of(facts: OpFacts, position: object) -> Holds:
 
 def _users_line(stack_trace: str) -> str | None:
     for filename, line in reversed(_FRAME.findall(stack_trace)):
-        if shown := _short_path(filename):
+        if shown := short_path(filename):
             return f"{shown}:{line}"
     return None

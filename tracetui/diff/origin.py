@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from enum import Enum, auto
 
-from tracetui.store.records import Kind, Role
+from tracetui.store.records import Kind, Level, Role
 
 from .align import Pair
 from .events import Event, Value
@@ -65,7 +65,7 @@ class Origins:
             elif pair.differing:
                 origin = self._of_op[pair] = self._computed(pair)
                 for a, b in pair.differing:
-                    if a.is_output and a.slot.role is Role.VALUE:
+                    if origin and a.is_output and a.slot.role is Role.VALUE:
                         self._of_number[a.digest, b.digest] = origin
 
     def of_boundary(self, value: Value) -> Origin:
@@ -121,13 +121,15 @@ class Origins:
         writers = [self._past_views(value.writer, []) for value in event.values]
         return earliest([self._carried_by(writer) for writer in writers if writer is not None])
 
-    def _computed(self, pair: Pair) -> Origin:
+    def _computed(self, pair: Pair) -> Origin | None:
         inputs = pair.differing_tensors(outputs=False)
         if not inputs:
             output = next((a for a, _ in pair.differing if a.is_output), None)
             numbers = [self._of_number.get((a.digest, b.digest)) for a, b in pair.differing]
             return earliest(numbers) or Origin(pair, Birth.COMPUTED, output)
         found = earliest([self.of_input(a, b) for a, b in inputs])
+        if found is None and pair.record.level < Level.KERNEL:
+            return None  # a compiled graph, after eager ops that this level does not record
         return found or Origin(pair, Birth.INHERITED, inputs[0][0])
 
     def _observed(self, pair: Pair, a: Value, b: Value) -> Origin:
