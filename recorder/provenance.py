@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 
 import torch
 
+from tracetui.store.records import Role
+
 from . import private
 from .entries import Reading
 from .reading import is_dense
@@ -74,6 +76,16 @@ class Writers:
     def is_scratch(self, tensor: torch.Tensor) -> bool:
         memory = self._memory(tensor)
         return memory is not None and memory.is_scratch
+
+    def is_blank(self, tensor: torch.Tensor) -> bool:
+        """Whether nothing has filled it since it was allocated."""
+        reading = self.last(tensor)
+        while reading is not None and reading.role is Role.UNREAD and reading.entry is not None:
+            entry = reading.entry
+            if entry.name.startswith(("aten.empty", "aten.new_empty")):
+                return True
+            reading = entry.inputs[0].writer if entry.inputs else None  # behind a view
+        return False
 
     def owner(self, tensor: torch.Tensor) -> Owner | None:
         memory = self._memory(tensor)

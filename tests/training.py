@@ -48,8 +48,8 @@ def flip(tensor, bit=12, where="argmax"):
     memory.view("uint32").flat[getattr(memory, where)()] ^= 1 << bit
 
 
-def summary_of(a, b, **options):
-    return Comparison(open_trace(a), open_trace(b), **options).summary
+def summary_of(*paths, **options):
+    return Comparison(*map(open_trace, paths), **options).summary
 
 
 def place(finding):

@@ -128,3 +128,14 @@ def facts_about(op: Any) -> OpFacts | None:
         scatters=name.removesuffix("_") in _SCATTERS,
         gathers=name in _GATHERS,
     )
+
+
+def lands_later(facts: OpFacts, arguments: list[tuple[str, Any]]) -> bool:
+    """A non-blocking copy to the host returns before its result is there."""
+    if facts.name not in ("aten._to_copy", "aten.copy_"):
+        return False
+    given = dict(arguments)
+    source = given.get("src", given["self"])
+    target = given.get("device") or given["self"].device
+    from_device = isinstance(source, torch.Tensor) and not source.is_cpu
+    return bool(given.get("non_blocking")) and from_device and torch.device(target).type == "cpu"

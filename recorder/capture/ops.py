@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -21,7 +22,7 @@ from ..sources import source_line
 from .dispatch_keys import call_as_without, has_tangent
 from .mode import Mode
 from .mode_effects import SENSITIVE_TANGENTS
-from .op_facts import OpFacts, facts_about
+from .op_facts import OpFacts, facts_about, lands_later
 from .unfilled import Unfilled, stand_ins
 
 Named = list[tuple[str, Any]]
@@ -80,7 +81,10 @@ class OpCapture:
             text = f"at kernel level, the forward-mode derivative of {facts.name} rounds otherwise"
             self.session.sink.caveat(CaveatKind.PERTURBED, text)
         names = facts.arguments or [f"input {at}" for at in range(len(args))]
-        return self._begin(facts, [*zip(names, args, strict=False), *kwargs.items()])
+        arguments = [*zip(names, args, strict=False), *kwargs.items()]
+        if lands_later(facts, arguments):
+            facts = replace(facts, reads_nothing=True)
+        return self._begin(facts, arguments)
 
     def _begin(self, facts: OpFacts, arguments: Named) -> Begun:
         session = self.session
@@ -90,12 +94,16 @@ class OpCapture:
         writers = session.observer.writers
         generators = None
         holed = self._unfilled.holed(facts, arguments)
+        # A custom op's schema does not say whether it reads the buffer that it fills.
+        may_be_blank = () if facts.name.startswith("aten.") else facts.written
         for argument, value in arguments:
             if isinstance(value, torch.Generator):
                 generators = [value]
             elif _holds_tensors(value):
                 for name, tensor in _tensors(argument, value):
-                    if argument in facts.unread:
+                    if argument in facts.unread or (
+                        argument in may_be_blank and writers.is_blank(tensor)
+                    ):
                         entry.inputs.append(describe(name, tensor))
                     elif facts.reads_nothing or tensor is holed or writers.is_scratch(tensor):
                         entry.inputs.append(describe(name, tensor))

@@ -49,7 +49,12 @@ class CustomKernels:
         access = self._accesses[kernel.fn]
         given = dict(zip(access.names, args, strict=False)) | kwargs
         arguments = [
-            self._argument(name, private.pointed_at(value), access.reads(name), access.writes(name))
+            self._argument(
+                name,
+                private.pointed_at(value),
+                name in access.loads or access.reads(name),
+                access.writes(name),
+            )
             for name, value in given.items()
             if name not in ("grid", "warmup")
         ]
@@ -87,7 +92,9 @@ class CustomKernels:
 
     def _argument(self, name: str, value: object, is_read: bool, is_written: bool) -> Argument:
         tensors = [tensor for _, tensor in Argument(name, value).tensors()]
-        is_blank = bool(tensors) and all(map(self._launcher.is_blank, tensors))
+        is_blank = bool(tensors) and all(
+            map(self._launcher.session.observer.writers.is_blank, tensors)
+        )
         return Argument(name, value, is_read and not is_blank, is_written)
 
 

@@ -107,7 +107,11 @@ class GeneratedKernels:
             holds = site.arguments[at] if at < len(site.arguments) else Holds.LEFTOVERS
             arguments.append(_argument(name, private.pointed_at(value), access, holds))
         return Plan(
-            kernel, _without_own_results(arguments), graph.owner(site), site.source or graph.caller
+            kernel,
+            _without_own_results(arguments),
+            graph.owner(site),
+            site.source or graph.caller,
+            is_pure=True,
         )
 
     def _owners_of(self, inputs: Sequence[object]) -> dict[int, tuple[str, str]]:

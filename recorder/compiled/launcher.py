@@ -3,13 +3,15 @@
 import contextlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
 
-from tracetui.store.records import Kind, Level, Role
+from tracetui.store.records import Kind, Level
 
 from .. import private
+from ..capture.op_facts import OpFacts
 from ..capture.ops import OpCapture
 from ..capture.patching import Function
 from ..entries import Entry
@@ -42,6 +44,7 @@ class Plan:
     owner: Owner | None = None
     source: str | None = None
     returns_results: bool = False
+    is_pure: bool = False  # it does nothing but write its arguments, so --replay may run it twice
     settled: Callable[[], dict[str, object]] = field(default=dict)  # known only after the launch
 
 
@@ -50,6 +53,7 @@ class _Begun:
     plan: Plan
     entry: Entry | None
     running: contextlib.ExitStack
+    check_replay: Callable[[Entry], None]
 
 
 class Launcher:
@@ -62,7 +66,7 @@ class Launcher:
     def call(
         self, plan: Callable[[], Plan | None], kernel: Function, args: Any, kwargs: dict[str, Any]
     ) -> Any:
-        begun = self._begin(plan)
+        begun = self._begin(plan, partial(kernel, **kwargs), args)
         if begun is None:
             return kernel(*args, **kwargs)
         try:
@@ -108,18 +112,10 @@ class Launcher:
         entry.source = source_line()
         return entry
 
-    def is_blank(self, tensor: torch.Tensor) -> bool:
-        """Whether nothing has filled it since it was allocated."""
-        reading = self.session.observer.writers.last(tensor)
-        while reading is not None and reading.role is Role.UNREAD and reading.entry is not None:
-            entry = reading.entry
-            if entry.name.startswith(("aten.empty", "aten.new_empty")):
-                return True
-            reading = entry.inputs[0].writer if entry.inputs else None  # behind a view
-        return False
-
     @guarded
-    def _begin(self, make_plan: Callable[[], Plan | None]) -> _Begun | None:
+    def _begin(
+        self, make_plan: Callable[[], Plan | None], kernel: Function, args: Any
+    ) -> _Begun | None:
         session = self.session
         if not self.is_watching or private.is_tracing() or (plan := make_plan()) is None:
             return None
@@ -132,9 +128,30 @@ class Launcher:
             self._read_inputs(plan, entry)
         with contextlib.ExitStack() as running:
             running.enter_context(self.muted())
+            check = self._rehearse(plan, kernel, args) if is_wanted else _no_check
             if is_wanted:
                 running.enter_context(session.launches.around(entry))
-            return _Begun(plan, entry if is_wanted else None, running.pop_all())
+            return _Begun(plan, entry if is_wanted else None, running.pop_all(), check)
+
+    def _rehearse(self, plan: Plan, kernel: Function, args: Any) -> Callable[[Entry], None]:
+        """Under --replay, run the kernel on copies. Returns what compares the real results."""
+        replayer = self._ops.replayer if self._ops else None
+        if replayer is None or self.session.steps.untouched:
+            return _no_check
+        tensors = {id(each.value): each for each in plan.arguments if list(each.tensors())}
+        written = {id(each.value) for each in plan.arguments if each.is_written}
+        named = [(tensors[id(each)].name if id(each) in tensors else "", each) for each in args]
+        facts = OpFacts(plan.name, written=frozenset(n for n, v in named if n and id(v) in written))
+        rehearsal = None
+        # Memory behind a descriptor would not be copied, and so would be written twice.
+        if plan.is_pure and tensors.keys() <= set(map(id, args)):
+            rehearsal = replayer.rehearse(
+                None, lambda copies, _: kernel(*copies), facts, named, len(named)
+            )
+        if rehearsal is None:
+            replayer.skip(plan.name)
+            return _no_check
+        return lambda entry: replayer.check(rehearsal, entry, facts, named, None)
 
     def _read_inputs(self, plan: Plan, entry: Entry) -> None:
         observer = self.session.observer
@@ -176,4 +193,9 @@ class Launcher:
                 entry.outputs += readings
         if entry is not None:
             entry.inputs += [read_value(name, value) for name, value in plan.settled().items()]
+            begun.check_replay(entry)
             self.session.add(entry)
+
+
+def _no_check(entry: Entry) -> None:
+    """For a launch that was not rehearsed."""

@@ -6,7 +6,6 @@ from typing import Any
 import torch
 
 from .. import private
-from ..context import is_capturing_graph
 from ..reading import is_dense
 
 # Kernels choose their vector path by alignment, so a copy keeps its place within this many bytes.
@@ -23,8 +22,6 @@ def tensors_in(value: object) -> Iterator[torch.Tensor]:
 
 def can_copy(tensor: torch.Tensor) -> bool:
     if not is_dense(tensor) or tensor.is_meta or tensor.is_conj() or tensor.is_neg():
-        return False
-    if is_capturing_graph():
         return False
     return not tensor.numel() or bool(tensor.untyped_storage().data_ptr())
 

@@ -13,7 +13,6 @@ from .. import context
 from ..capture.op_facts import OpFacts
 from ..entries import Entry, Reading
 from ..keeping import Keeper
-from ..reading import is_dense
 from ..sink import Sink
 from .copies import can_copy, copy_of, same_bits, tensors_in
 from .recipe import recipe
@@ -32,6 +31,8 @@ class Rehearsal:
     positional: int
     arguments: Named  # as they were before either run
     outputs: dict[str, torch.Tensor]
+    generators: list[torch.Generator]
+    drawn: object  # the digest of their states afterwards
 
 
 class Replayer:
@@ -51,42 +52,45 @@ class Replayer:
     def rehearse(
         self, op: Any, run: Callable[..., Any], facts: OpFacts, arguments: Named, positional: int
     ) -> Rehearsal | None:
-        """None for an op that is not run twice."""
-        if facts.reads_nothing:
-            return None
+        """None for an op that is not run twice. `op` is None for a generated kernel."""
         names, values = [name for name, _ in arguments], [value for _, value in arguments]
-        # An op from elsewhere may be a collective, or have effects that its schema leaves out.
-        is_pure = facts.name.startswith("aten.") and not facts.name.startswith(
-            ("aten._assert", "aten._print")
-        )
-        if not is_pure or not all(map(can_copy, tensors_in(values))):
+        generators = _generators(facts, arguments)
+        if facts.reads_nothing or generators is None or context.is_capturing_graph():
+            return None
+        if not ((op is None or _is_pure(facts)) and all(map(can_copy, tensors_in(values)))):
             return None
 
-        generators = [each for each in values if isinstance(each, torch.Generator)]
-        generators += context.default_generators()
         states = [generator.get_state() for generator in generators]
         try:
             before = copy_of(values) if facts.written else values
             copies = list(zip(names, copy_of(values), strict=True))
             result = run([value for _, value in copies[:positional]], dict(copies[positional:]))
+            drawn = context.generator_state("rng", generators).digest
         except Exception:  # out of memory, or an error that the real op is about to raise
             return None
         finally:
             for generator, state in zip(generators, states, strict=True):
                 generator.set_state(state)
         outputs = {name: tensor for name, tensor, _ in self._outputs_of(facts, copies, result)}
-        return Rehearsal(op, positional, list(zip(names, before, strict=True)), outputs)
+        return Rehearsal(
+            op, positional, list(zip(names, before, strict=True)), outputs, generators, drawn
+        )
 
     def check(
         self, rehearsal: Rehearsal, entry: Entry, facts: OpFacts, arguments: Named, result: Any
     ) -> None:
-        was_read = {reading.name for reading in entry.outputs if reading.role is Role.TENSOR}
+        # Holes in a result are compared too: the copy had the same leftover bytes.
         pairs = [
             (name, real, rehearsal.outputs[name])
-            for name, real, _ in self._outputs_of(facts, arguments, result)
-            if name in was_read and name in rehearsal.outputs and is_dense(real)
+            for name, real, is_scratch in self._outputs_of(facts, arguments, result)
+            if name in rehearsal.outputs and not is_scratch and can_copy(real)
         ]
+        # Another thread may have drawn from the generator in between.
+        if context.generator_state("rng", rehearsal.generators).digest != rehearsal.drawn:
+            return
         if not pairs:
+            if rehearsal.outputs:
+                self.skip(facts.name)
             return
         site = entry.name, entry.phase, entry.model, entry.module, entry.source
         self._calls[site] = self._calls.get(site, 0) + 1
@@ -99,9 +103,11 @@ class Replayer:
         if known is not None:
             self._unstable[site] = replace(known, mismatches=known.mismatches + 1)
         elif len(self._unstable) < MOST_UNSTABLE:
-            call = recipe(
-                rehearsal.op, facts, rehearsal.arguments, rehearsal.positional, self._keeper
-            )
+            call = None
+            if rehearsal.op is not None:
+                call = recipe(
+                    rehearsal.op, facts, rehearsal.arguments, rehearsal.positional, self._keeper
+                )
             ours, theirs = self._keeper.keep(real), self._keeper.keep(again)
             results = (ours, theirs) if ours and theirs else None
             self._unstable[site] = UnstableOp(*site, 0, 1, 0, name, results, call)
@@ -122,3 +128,34 @@ class Replayer:
         )
         total = sum(self._calls.values())
         self._sink.replays = Replays(total, unstable, tuple(sorted(self._skipped)))
+
+
+def _is_pure(facts: OpFacts) -> bool:
+    """An op from elsewhere may be a collective, or have effects that its schema leaves out."""
+    name = facts.name
+    return name.startswith("aten.") and not name.startswith(("aten._assert", "aten._print"))
+
+
+def _generators(facts: OpFacts, arguments: Named) -> list[torch.Generator] | None:
+    """Those that the op may draw from, or None if one cannot be rewound.
+
+    No other is touched: rewinding it would undo what another thread has drawn.
+    """
+    given = dict(arguments)
+    if not facts.is_random or ("dropout_p" in facts.arguments and not given.get("dropout_p")):
+        return []
+    if isinstance(given.get("generator"), torch.Generator):
+        return [given["generator"]]
+    devices = {tensor.device for tensor in tensors_in(list(given.values()))}
+    if given.get("device") is not None:
+        devices.add(torch.device(given["device"]))
+    generators = []
+    for device in devices or {torch.device("cpu")}:
+        if device.type == "cpu":
+            generators.append(torch.default_generator)
+        elif device.type == "cuda" and torch.cuda.default_generators:
+            index = torch.cuda.current_device() if device.index is None else device.index
+            generators.append(torch.cuda.default_generators[index])
+        else:
+            return None
+    return generators

@@ -1,4 +1,4 @@
-"""--stats, --keep, --replay and device kernels, from the recording to the summary."""
+"""--stats, --keep and device kernels, from the recording to the summary."""
 
 import math
 
@@ -7,8 +7,9 @@ import torch
 from torch import nn
 
 from recorder import keeping
+from recorder.capture.op_facts import facts_about, lands_later
 from recorder.digest import deferred
-from tests.training import CLOSE_LEVELS, LEVELS, flip, mlp, steps_in, train
+from tests.training import CLOSE_LEVELS, LEVELS, flip, mlp, steps_in, summary_of, train
 from tracetui.diff.comparison import Comparison
 from tracetui.diff.result import NodeKind, Status
 from tracetui.store.metadata import Ending, EndKind
@@ -21,10 +22,6 @@ def flipping(is_b, _):
     model = mlp()
     model.fc1.register_forward_hook(lambda *args: flip(args[2], bit=3) if is_b else None)
     train(model, steps=2)
-
-
-def alone(path):
-    return Comparison(open_trace(path)).summary
 
 
 @pytest.mark.parametrize("level", CLOSE_LEVELS)
@@ -67,7 +64,7 @@ def test_statistics_find_the_first_nan(recorded):
         model = mlp(root=Root())
         train(model, before_step=lambda step: setattr(model.root, "shift", -2 if step > 2 else 2))
 
-    (note,) = alone(recorded(script, "kernel", stats=True)).notes
+    (note,) = summary_of(recorded(script, "kernel", stats=True)).notes
     assert "step 3, forward: output 0 of aten.sqrt in root" in note
 
 
@@ -87,71 +84,7 @@ def test_looking_closer_changes_no_bit(recorded, options):
     torch.manual_seed(0)
     script(None)
     assert states[0] == states[1]
-    assert alone(path).verdict == ("identical" if "replay" in options else "inconclusive")
-
-
-@pytest.fixture
-def flaky_sign():
-    """Make aten.sign disagree with itself in every other recorded call."""
-    calls = []
-
-    def sign(tensor):
-        calls.append(None)
-        return (tensor > 0).float() + (len(calls) % 4 == 3)
-
-    library = torch.library.Library("aten", "IMPL")
-    library.impl("sign", sign, "CPU")
-    yield
-    library._destroy()
-
-
-class Signed(nn.Module):
-    def forward(self, x):
-        return x * x.detach().sign()
-
-
-@pytest.mark.filterwarnings("ignore::UserWarning")
-def test_one_replayed_run_names_the_op_that_disagrees_with_itself(recorded, flaky_sign):
-    path = recorded(lambda _: train(mlp(signed=Signed())), "kernel", replay=True)
-    comparison = Comparison(open_trace(path))
-    summary = comparison.summary
-    (caught,) = summary.unstable
-    assert (caught.calls, caught.mismatches) == (6, 3)
-    first = summary.first
-    assert (summary.verdict, first.step, first.module, first.op) == (
-        "diverged",
-        1,
-        "signed",
-        "aten.sign",
-    )
-    assert first.difference.differing == 80
-    assert (summary.cause.kind, summary.cause.confidence) == ("nondeterministic-op", "shown")
-    assert comparison.tree(1, 0).status is comparison.tree(5, 0).status is Status.ORIGIN
-    assert comparison.tree(2, 0).status is Status.RECORDED
-
-
-def test_an_op_that_may_have_effects_is_not_run_twice(recorded):
-    calls = []
-
-    @torch.library.custom_op("tracetui_tests::count", mutates_args=())
-    def count(x: torch.Tensor) -> torch.Tensor:
-        calls.append(None)
-        return x.clone()
-
-    def script(_):
-        model = mlp()
-        model.register_forward_pre_hook(lambda _, inputs: count(inputs[0]))
-        train(model)
-
-    summary = alone(recorded(script, "kernel", replay=True))
-    assert len(calls) == 6
-    assert "Not replayed in A: tracetui_tests.count." in summary.notes
-
-
-def test_a_replayed_run_that_was_cut_short_proves_nothing(recorded):
-    path = recorded(lambda _: train(), "kernel", replay=True)
-    path.write_bytes(path.read_bytes()[:-60])
-    assert alone(path).verdict == "inconclusive"
+    assert summary_of(path).verdict == ("identical" if "replay" in options else "inconclusive")
 
 
 @pytest.mark.parametrize("level", LEVELS)
@@ -205,3 +138,38 @@ def test_other_kernels_for_one_op_are_said_first(recorded):
         (NodeKind.KERNEL, Status.ONLY_A),
         (NodeKind.KERNEL, Status.ONLY_B),
     ]
+
+
+def test_a_custom_op_that_fills_a_fresh_buffer_is_the_origin(compared):
+    factor = []
+
+    @torch.library.custom_op("tracetui_tests::fill", mutates_args=["out"])
+    def fill(x: torch.Tensor, out: torch.Tensor) -> None:
+        out.copy_(x * factor[-1])
+
+    def script(is_b, run):
+        factor.append(1 + is_b)
+        out = torch.empty(4)
+        out.numpy().fill(is_b)
+        fill(torch.ones(4), out)
+        run.mark("out", out)
+        run.step()
+
+    first = compared(script, "kernel").first
+    assert (first.op, first.inputs_match) == ("tracetui_tests.fill", True)
+
+
+@pytest.mark.parametrize(
+    ("source", "non_blocking", "later"),
+    [("meta", True, True), ("meta", False, False), ("cpu", True, False)],
+)
+def test_a_copy_that_is_still_on_its_way_to_the_host_is_not_read(source, non_blocking, later):
+    tensor, aten, flag = (
+        torch.ones(1, device=source),
+        torch.ops.aten,
+        ("non_blocking", non_blocking),
+    )
+    moved = [("self", tensor), ("device", torch.device("cpu")), flag]
+    assert lands_later(facts_about(aten._to_copy.default), moved) == later
+    copied = [("self", torch.ones(1)), ("src", tensor), flag]
+    assert lands_later(facts_about(aten.copy_.default), copied) == later

@@ -1,6 +1,7 @@
 """Code that Inductor compiled. The tests that run its C++ compiler are slow."""
 
 import contextlib
+import itertools
 import subprocess
 import sys
 from pathlib import Path
@@ -14,6 +15,7 @@ from recorder.compiled.access import cpp_access
 from recorder.compiled.program import Holds, Program
 from samples import train_gpt
 from tests.training import LEVELS, batches, flip, records_in, steps_in, summary_of, train
+from tracetui.diff.comparison import Comparison
 from tracetui.store.records import Kind, Level, Phase, Role
 from tracetui.store.trace import open_trace
 
@@ -83,6 +85,29 @@ def caveats(path):
 
 def ops(step, prefix):
     return [record for record in records_in(step, Kind.OP) if record.name.startswith(prefix)]
+
+
+@slow
+def test_replay_runs_generated_kernels_twice_and_keeps_the_bits(recorded, monkeypatch):
+    results = []
+    path = recorded(lambda run: results.append(outcome(train_gpt_compiled)), "kernel", replay=True)
+    assert results[0] == outcome(train_gpt_compiled)
+    summary = Comparison(open_trace(path)).summary
+    assert (summary.verdict, open_trace(path).ranks[0].replays.skipped) == ("identical", ())
+
+    def unsettle(step):
+        for namespace, name in generated_kernels() if step == 1 else ():
+            if "softmax" in name or "layer_norm" in name:
+
+                def racing(*args, kernel=namespace[name], calls=itertools.count()):  # noqa: B008
+                    kernel(*args)
+                    if next(calls) % 2:
+                        flip([each for each in args if torch.is_tensor(each)][-1])
+
+                monkeypatch.setitem(namespace, name, racing)
+
+    path = recorded(lambda run: train_gpt_compiled(unsettle), "kernel", replay=True)
+    assert Comparison(open_trace(path)).summary.first.op.startswith("cpp_fused")
 
 
 @slow

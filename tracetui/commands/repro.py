@@ -125,7 +125,9 @@ def _first_repeatable(sightings: Sightings, stem: str) -> dict[str, bytes]:
 
 def _files(rank: RankTrace, op: UnstableOp, stem: str) -> dict[str, bytes]:
     if op.call is None:
-        raise Unrepeatable("its inputs were not kept, being too large or not plain data")
+        raise Unrepeatable(
+            "it is a generated kernel, or its inputs were not kept: too large, or not plain data"
+        )
     call = script_call(op.call, stem)
     files = {}
     for key, name in call.inputs.items():
