@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from tracetui.store.records import Kind, Launch, Level, Phase, Role
+from tracetui.store.records import Kind, Launch, Level, Phase, Placement, Role
 
 if TYPE_CHECKING:
     import torch
@@ -30,6 +30,7 @@ class Reading:
     seen: Reading | None = None
     stats: torch.Tensor | list[float] | None = None
     tensor: torch.Tensor | None = None  # under --keep, until the entry is added
+    placement: Placement | None = None
     entry: Entry | None = None  # None once written or dropped
 
 

@@ -111,6 +111,7 @@ def freeze(entries: list[Entry], level: Level) -> Frozen:
             reading.text,
             writer,
             seen,
+            reading.placement,
         )
 
     records = tuple(

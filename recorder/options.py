@@ -5,6 +5,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
+from tracetui.store.groups import parse_ranks
+from tracetui.store.metadata import Guarantee
 from tracetui.store.records import Level
 from tracetui.store.window import Window, in_window, parse_window
 
@@ -24,6 +26,11 @@ class Options:
     replay: bool
     force: bool
     run_id: str
+    ranks: tuple[int, ...] | None = None
+    guarantee: Guarantee | None = None
+    deterministic: bool = False
+    against: Path | None = None
+    stop_on_divergence: bool = False
 
     def level_at(self, step: int) -> Level:
         return self.level if in_window(step, self.steps) else Level.STEP
@@ -42,6 +49,11 @@ def checked_options(
     keep: str | Iterable[str] | None = None,
     replay: bool = False,
     force: bool = False,
+    ranks: str | int | Iterable[int] | None = None,
+    guarantee: str | None = None,
+    deterministic: bool = False,
+    against: str | os.PathLike[str] | None = None,
+    stop_on_divergence: bool = False,
 ) -> Options:
     levels = {each.label: each for each in Level}
     level = ("kernel" if replay else "layer") if level is None else level
@@ -51,6 +63,8 @@ def checked_options(
         raise ValueError(f"replay needs level 'kernel', not {level!r}")
     if keep and level == "step":
         raise ValueError("keep needs level 'layer' or 'kernel'")
+    if stop_on_divergence and against is None:
+        raise ValueError("stop_on_divergence needs a trace to compare with, in `against`")
     return Options(
         # Absolute, as the script may change directory before the trace is opened.
         path=Path(path).absolute(),
@@ -64,7 +78,26 @@ def checked_options(
         replay=bool(replay),
         force=force,
         run_id=run_id,
+        ranks=_ranks(ranks),
+        guarantee=None if guarantee is None else checked_guarantee(guarantee),
+        deterministic=bool(deterministic),
+        against=None if against is None else Path(against).absolute(),
+        stop_on_divergence=bool(stop_on_divergence),
     )
+
+
+def checked_guarantee(name: str) -> Guarantee:
+    try:
+        return Guarantee(name)
+    except ValueError:
+        known = ", ".join(repr(each.value) for each in Guarantee)
+        raise ValueError(f"guarantee must be one of {known}, not {name!r}") from None
+
+
+def _ranks(given: str | int | Iterable[int] | None) -> tuple[int, ...] | None:
+    if given is None:
+        return None
+    return parse_ranks(str(given) if isinstance(given, str | int) else ",".join(map(str, given)))
 
 
 def _globs(name: str, given: str | Iterable[str] | None) -> tuple[str, ...]:

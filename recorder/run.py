@@ -68,6 +68,12 @@ def record(
     stats: bool = False,
     keep: str | Iterable[str] | None = None,
     replay: bool = False,
+    ranks: str | int | Iterable[int] | None = None,
+    against: str | os.PathLike[str] | None = None,
+    stop_on_divergence: bool = False,
+    guarantee: str | None = None,
+    deterministic: bool = False,
+    run_id: str | None = None,
     force: bool = False,
 ) -> Run:
     """Record the training inside the `with` block to `path`.
@@ -77,7 +83,7 @@ def record(
     `model` and `optimizer` are found as they run; pass them (alone, in a list, or in a dict of
     names) to name them, or to cover one that never runs. Bad arguments and an existing trace
     raise before the block starts. After that the recorder never raises, except for the
-    `SystemExit(0)` that ends the run at `max_steps`.
+    `SystemExit` that ends the run: 0 at `max_steps`, and 1 under `stop_on_divergence`.
     """
     options = checked_options(
         path,
@@ -90,6 +96,11 @@ def record(
         keep=keep,
         replay=replay,
         force=force,
-        run_id=uuid.uuid4().hex,
+        ranks=ranks,
+        against=against,
+        stop_on_divergence=stop_on_divergence,
+        guarantee=guarantee,
+        deterministic=deterministic,
+        run_id=run_id or uuid.uuid4().hex,
     )
     return Run(options, model, optimizer)

@@ -25,7 +25,7 @@ from .options import Options
 from .sink import Sink
 from .sources import source_line
 from .state import State
-from .steps import RunLimitReached, Steps
+from .steps import Steps, StopRun
 
 
 class _InSession(Protocol):
@@ -50,9 +50,9 @@ def guarded(hook: Callable[Concatenate[S, P], R]) -> Callable[Concatenate[S, P],
         dynamo = private.switch_dynamo(None)
         try:
             return hook(owner, *args, **kwargs)
-        except RunLimitReached:
-            session.close(Ending(EndKind.MAX_STEPS))
-            raise SystemExit(0) from None
+        except StopRun as stop:
+            session.close(stop.ending)
+            raise SystemExit(stop.exit_code) from None
         except Exception as error:
             session.fail(error)
             return None
@@ -87,6 +87,7 @@ class Session:
         self.graph_owners: dict[int, tuple[str, str, str]] = {}  # as of the last backward pass
         self.update_frame: FrameType | None = None  # of the optimizer.step() that is running
         self.in_loader = False
+        self.collective: tuple[str, str, int] | None = None  # the latest: name, group and number
         self.undo: list[Callable[[], object]] = [self.launches.close]
         self.follow_level: Callable[[], None] = lambda: None  # turns op capture on and off
         self._introduced: list[Any] = []
@@ -193,7 +194,7 @@ class Session:
         try:
             self._unhook()
             self._warn_of_idle_globs()
-            if ending.kind is not EndKind.MAX_STEPS:
+            if ending.kind not in (EndKind.MAX_STEPS, EndKind.DIVERGED):
                 self.steps.finish()
             self.sink.close(ending)
         except Exception as error:

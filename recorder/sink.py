@@ -3,6 +3,7 @@
 import os
 import socket
 import time
+from collections.abc import Callable
 
 import torch
 
@@ -25,6 +26,7 @@ class Sink:
         self.lazy = lazy
         self.fingerprint: Fingerprint = {}
         self.replays: Replays | None = None
+        self.watchers: list[Callable[[int, Level, Frozen, StepEnd], None]] = []
         self._options = options
         self._kept: list[tuple[TensorKey, bytes]] = []
         self._unstable_written = 0
@@ -64,6 +66,7 @@ class Sink:
                 stats=options.stats,
                 keep=options.keep,
                 replay=options.replay,
+                guarantee=options.guarantee,
                 host=socket.gethostname(),
                 started=self._started,
                 version=VERSION,
@@ -79,6 +82,12 @@ class Sink:
             self._caveats[caveat] = False
             if kind is not CaveatKind.UNSEEN:
                 warn(text)
+
+    def describe(self, settings: Fingerprint) -> None:
+        """Add to the fingerprint, at any time."""
+        self.fingerprint.update(settings)
+        if self._wrote and self._writer is not None:
+            self._writer.fingerprint(settings)
 
     def keep(self, key: TensorKey, data: bytes) -> None:
         self._kept.append((key, data))
@@ -99,6 +108,8 @@ class Sink:
         while self._kept:
             writer.keep(*self._kept.pop())
         writer.write(step, level, frozen.records, frozen.digests, end, frozen.stats)
+        for watcher in self.watchers:
+            watcher(step, level, frozen, end)
         # New findings go out at once, in case the job is killed; the counts can wait.
         if self.replays is not None and len(self.replays.unstable) > self._unstable_written:
             self._unstable_written = len(self.replays.unstable)

@@ -4,6 +4,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
+from tracetui.store.metadata import Ending, EndKind
 from tracetui.store.records import Kind, Level, Phase
 from tracetui.store.window import name_matches
 from tracetui.store.writer import StepEnd
@@ -21,8 +22,11 @@ PART_ENTRIES = 20_000
 MOST_ENTRIES = 60_000
 
 
-class RunLimitReached(BaseException):
-    """`max_steps` steps are written."""
+class StopRun(BaseException):
+    """The user asked for the run to end here."""
+
+    def __init__(self, ending: Ending, exit_code: int) -> None:
+        self.ending, self.exit_code = ending, exit_code
 
 
 class Steps:
@@ -40,6 +44,8 @@ class Steps:
         self.untouched = True  # no batch, forward or update yet
         self.by_hand = False
         self.before_write: list[Callable[[int, list[Entry]], None]] = []
+        # Told of each complete step, and of whether raising StopRun can still end the run.
+        self.after_step: list[Callable[[int, bool], None]] = []
         self._keeper = Keeper(sink, "--keep")
         self._options = options
         self._sink = sink
@@ -158,7 +164,7 @@ class Steps:
         if self.untouched:
             self.untouched = False
             self._sink.note_place()
-            self._sink.fingerprint = context.fingerprint()
+            self._sink.describe(context.fingerprint())
         if self._needs_context:
             self._needs_context = False
             for name, values in ("rng", context.rng_states()), ("settings", context.settings()):
@@ -184,10 +190,12 @@ class Steps:
         self._updated.clear()
         self.number += 1
         self.written += 1
+        for hook in self.after_step:
+            hook(self.number - 1, may_stop)
         if self.written == self._options.max_steps:
             self.journal.entries.clear()
             if may_stop:
-                raise RunLimitReached
+                raise StopRun(Ending(EndKind.MAX_STEPS), 0)
 
     def _write_part(self) -> None:
         if self._pencilled is not None:

@@ -14,15 +14,25 @@ from tests.store.building import FINISHED, HEADER, TENSOR, facts, op, put, rank_
 from tests.store.crafting import chunks_of
 from tracetui.store import limits
 from tracetui.store.metadata import Caveat, CaveatKind, Ending, EndKind, Header
-from tracetui.store.records import Kind, Launch, Level, Phase, Record, Role, Slot
+from tracetui.store.records import Kind, Launch, Level, Phase, Placement, Record, Role, Slot
 from tracetui.store.text import clean
 from tracetui.store.writer import StepEnd, TraceWriter
 
 names = st.text("ab.[]/é字 ", max_size=4)
 shapes = st.lists(st.integers(0, 1 << 40), max_size=3).map(tuple)
+placements = st.none() | st.builds(Placement, shapes, shapes, st.sampled_from(["0", "0-7"]))
 slots = st.lists(
     st.builds(
-        Slot, names, st.sampled_from(Role), names, shapes, names, shapes, names, *[st.just(0)] * 2
+        Slot,
+        names,
+        st.sampled_from(Role),
+        names,
+        shapes,
+        names,
+        shapes,
+        names,
+        *[st.just(0)] * 2,
+        placements,
     ),
     max_size=3,
 ).map(tuple)

@@ -28,6 +28,11 @@ class Recording:
     stats: bool = False
     keep: tuple[str, ...] = ()
     replay: bool = False
+    ranks: tuple[int, ...] | None = None
+    guarantee: str | None = None
+    deterministic: bool = False
+    against: str | None = None  # absolute
+    stop_on_divergence: bool = False
     run_id: str = field(default_factory=lambda: os.urandom(8).hex())
 
     def environment(self, inherited: Mapping[str, str]) -> dict[str, str]:

@@ -5,6 +5,8 @@ from collections.abc import Callable, Iterable, Sequence
 from difflib import get_close_matches
 from typing import Any, NoReturn
 
+from tracetui.store.groups import parse_ranks
+from tracetui.store.metadata import Guarantee
 from tracetui.store.window import Window, parse_window
 
 from .console import emit
@@ -61,6 +63,18 @@ def window(text: str) -> Window:
         return parse_window(text)
     except ValueError as error:
         raise argparse.ArgumentTypeError(str(error)) from None
+
+
+def ranks(text: str) -> tuple[int, ...]:
+    try:
+        return parse_ranks(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+
+
+def add_guarantee(parser: Parser, help: str) -> None:
+    names = [each.value for each in Guarantee]
+    parser.add_argument("--guarantee", metavar="|".join(names), type=one_of(names), help=help)
 
 
 def one_of(choices: Sequence[str]) -> Callable[[str], str]:

@@ -10,7 +10,7 @@ from tracetui.store.records import Level
 
 from .aftermath import report
 from .launch import Recording, check_launchable
-from .parsing import Parser, at_least, nonempty, one_of, window
+from .parsing import Parser, add_guarantee, at_least, nonempty, one_of, ranks, window
 from .supervise import supervise
 
 LEVELS = [level.label for level in Level]
@@ -60,6 +60,12 @@ def parse(arguments: Sequence[str]) -> Namespace:
         default=[],
         help="record matching modules at --level, and the rest at step level; may be repeated",
     )
+    add(
+        "--ranks",
+        metavar="0,8",
+        type=ranks,
+        help="record these ranks at --level, and the rest at step level",
+    )
     add("--stats", action="store_true", help="add each tensor's norm, largest value, NaNs and Infs")
     add(
         "--keep",
@@ -72,6 +78,21 @@ def parse(arguments: Sequence[str]) -> Namespace:
     add("--replay", action="store_true", help="run each op twice, to catch those that disagree")
     add("--first-step", metavar="N", type=at_least(0), help="number the first step N, not 0")
     add("--max-steps", metavar="N", type=at_least(1), help="end the run after N steps")
+    add(
+        "--against",
+        metavar="TRACE",
+        type=nonempty,
+        help="compare with this trace while training, and warn at the first differing step",
+    )
+    add("--stop-on-divergence", action="store_true", help="end the run there, with exit code 1")
+    add_guarantee(parser, "which runs are meant to match (default: rerun)")
+    add("--deterministic", action="store_true", help="set what the guarantee needs")
+    add(
+        "--run-id",
+        metavar="ID",
+        type=nonempty,
+        help="tasks with one id share TRACE (default: the scheduler's job id)",
+    )
     add("--force", action="store_true", help="replace an existing TRACE")
 
     own = list(arguments[: arguments.index("--")] if "--" in arguments else arguments)
@@ -90,6 +111,8 @@ def parse(arguments: Sequence[str]) -> Namespace:
         parser.error(f"--replay needs --level kernel, as {options.level} level records no ops")
     if options.keep and options.level == "step":
         parser.error("--keep needs --level layer or kernel, as step level records no module calls")
+    if options.stop_on_divergence and options.against is None:
+        parser.error("--stop-on-divergence needs --against TRACE")
     return options
 
 
@@ -105,6 +128,11 @@ def run(options: Namespace) -> int:
         stats=options.stats,
         keep=tuple(options.keep),
         replay=options.replay,
+        ranks=options.ranks,
+        guarantee=options.guarantee,
+        deterministic=options.deterministic,
+        against=options.against and str(Path(options.against).absolute()),
+        stop_on_divergence=options.stop_on_divergence,
     )
     environment = recording.environment(os.environ)
     check_launchable(options.command[0])

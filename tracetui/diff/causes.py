@@ -3,11 +3,13 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from tracetui.store.metadata import Guarantee
 from tracetui.store.records import Kind, Level, Phase
 
 from .accounts import subject
 from .align import Pair, Values
 from .origin import Birth, Origin
+from .rank import RankDiff
 from .replays import proven_race
 from .result import Cause, CauseKind, Confidence, Finding, SettingDifference, Unstable
 from .step import StepDiff
@@ -28,6 +30,7 @@ _IRRELEVANT_SETTINGS = ("env.PYTHONHASHSEED", "version.python", "version.numpy")
 
 @dataclass(frozen=True)
 class Case:
+    rank: RankDiff
     diff: StepDiff
     origin: Origin
     finding: Finding
@@ -35,6 +38,7 @@ class Case:
     both_ran_before: bool  # steps that --steps left out, or that could not be read
     fingerprint: tuple[SettingDifference, ...]
     unstable: tuple[Unstable, ...]
+    guarantee: Guarantee
 
     @property
     def entry(self) -> Pair | None:

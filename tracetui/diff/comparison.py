@@ -1,10 +1,11 @@
 """The entry point: compare two traces, or look at one."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from tracetui.store.errors import DamagedStep
+from tracetui.store.metadata import Guarantee
 from tracetui.store.reader import RankTrace
 from tracetui.store.trace import Trace
 from tracetui.store.window import Window
@@ -16,8 +17,11 @@ from .rank import RankDiff, code, fold, steps_of
 from .replays import disagreed, steps_caught
 from .result import Node, NodeKind, Status, Stretch, Summary
 from .resume import Resume, find_resume
+from .step import StepDiff
 from .summary import summarise, summarise_alone
 from .tree import diff_tree, step_tree
+
+Progress = Callable[[int, int], None]  # it may raise, to cancel
 
 
 class Comparison:
@@ -32,6 +36,8 @@ class Comparison:
         steps: Window | None = None,
         ignore: Sequence[str] = (),
         verify: bool = False,
+        guarantee: Guarantee | None = None,
+        progress: Progress = lambda done, total: None,
     ) -> None:
         self._a, self._b, self._window = a, b, steps
         self._stretches: dict[int, tuple[Stretch, ...]] = {}
@@ -50,7 +56,17 @@ class Comparison:
         if b is None:
             self.summary = summarise_alone(a, steps)
         else:
-            self.summary = summarise(a, b, self._diffs, self._resume, steps, notes, ignore)
+            self.summary = summarise(
+                a, b, self._diffs, self._resume, steps, notes, ignore, guarantee or Guarantee.RERUN
+            )
+
+    def traces(self, rank: int) -> tuple[RankTrace | None, RankTrace | None]:
+        """A's and B's. B's step number plus `summary.compared.offset` is A's."""
+        return self._a.ranks.get(rank), self._b.ranks.get(rank) if self._b else None
+
+    def step_diff(self, step: int, rank: int) -> StepDiff:
+        """Raises KeyError unless both sides hold the step, and DamagedStep."""
+        return self._diffs[rank].step(step)
 
     def stretches(self, rank: int) -> tuple[Stretch, ...]:
         """Every step of either side, in order, with runs of one status folded."""

@@ -24,6 +24,8 @@ def ending_words(trace: RankTrace) -> str:
     return {
         EndKind.FINISHED: "finished",
         EndKind.MAX_STEPS: "stopped by --max-steps",
+        EndKind.DIVERGED: "stopped by --stop-on-divergence",
+        EndKind.SIGNAL: f"was ended by {ending.detail}",
         EndKind.EXCEPTION: f"raised {ending.detail}",
         EndKind.RECORDER_FAILED: "recording failed",
     }[ending.kind]

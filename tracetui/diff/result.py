@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from enum import Enum
 
-from tracetui.store.metadata import Setting
+from tracetui.store.metadata import Guarantee, Setting
 from tracetui.store.records import Level, Phase
 
 
@@ -38,6 +38,7 @@ class Status(str, Enum):
     EQUAL = "equal"
     ORIGIN = "origin"  # the origin, or a row that holds it
     DOWNSTREAM = "downstream"
+    RECEIVED = "received"  # on this rank, the difference came in through a collective
     HEALED = "healed"  # a step that differs inside and ends with equal state
     NOTE = "note"  # differs, and training does not depend on it
     WAIVED = "waived"  # differs, and matches --ignore
@@ -124,6 +125,15 @@ class Cause:
     confidence: Confidence
     evidence: str
     fix: str
+    snippet: str = ""  # the fix as lines of Python or shell, to paste
+
+
+class Relevance(str, Enum):
+    """What a differing setting means under the guarantee, gravest first."""
+
+    CHANGES_BITS = "changes-bits"
+    MAY_CHANGE_BITS = "may-change-bits"
+    HARMLESS = "harmless"  # or allowed by the guarantee; shown folded
 
 
 @dataclass(frozen=True)
@@ -131,6 +141,26 @@ class SettingDifference:
     key: str
     a: Setting
     b: Setting
+    relevance: Relevance = Relevance.MAY_CHANGE_BITS
+    why: str = ""
+
+
+class RankRole(str, Enum):
+    ORIGIN = "origin"  # the difference was born here
+    RECEIVED = "received"
+    EQUAL = "equal"
+    LAGGING = "lagging"  # its trace ends before the others'
+    MISSING = "missing"
+
+
+@dataclass(frozen=True)
+class RankRow:
+    """Ranks with the same finding."""
+
+    ranks: tuple[int, ...]
+    role: RankRole
+    hosts: tuple[str, ...]
+    text: str  # what they show, in a sentence
 
 
 @dataclass(frozen=True)
@@ -151,6 +181,8 @@ class Run:
     ranks: int
     level: Level
     ending: str  # "finished", "cut short", "raised ValueError", ...
+    command: str = ""  # as a shell would take it, with secrets masked
+    recorded_with: str = ""  # the flags of `tracetui record` that give this trace
 
 
 @dataclass(frozen=True)
@@ -167,6 +199,9 @@ class Summary:
     notes: tuple[str, ...]  # differences that decide nothing, and what was not seen
     waived: tuple[str, ...]  # what --ignore set aside
     unstable: tuple[Unstable, ...] = ()
+    guarantee: Guarantee = Guarantee.RERUN
+    ranks: tuple[RankRow, ...] = ()  # of a distributed run, origins first
+    spread: str = ""  # whether one rank, one host or all show the origin, and what that suggests
 
 
 @dataclass(frozen=True)

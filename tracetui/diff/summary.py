@@ -2,8 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
-from tracetui.store.metadata import CaveatKind, EndKind
-from tracetui.store.reader import RankTrace
+from tracetui.store.metadata import CaveatKind, EndKind, Guarantee
 from tracetui.store.records import Level
 from tracetui.store.trace import Trace
 from tracetui.store.window import Window
@@ -11,12 +10,13 @@ from tracetui.store.window import Window
 from . import headline, proof
 from .causes import Case, name_cause
 from .finding import finding
+from .fingerprint import setting_differences
 from .nans import first_nan
 from .notes import Notes
 from .origin import Origin
 from .rank import RankDiff, steps_of
 from .replays import proven_race, replayed_calls, skipped_note, unstable_ops
-from .result import Coverage, Finding, Run, SettingDifference, Summary, Verdict
+from .result import Coverage, Finding, Run, Summary, Verdict
 from .resume import Resume
 from .step import StepDiff
 from .words import count, steps_words
@@ -34,12 +34,13 @@ def summarise(
     window: Window | None,
     notes: Notes,
     ignore: Sequence[str],
+    guarantee: Guarantee,
 ) -> Summary:
     blocking, other = _problems(a, b, diffs, window)
     coverage = _coverage(diffs, resume)
     born = _earliest((rank, diff.first) for rank, diff in diffs.items())
     example = diffs[born[0]] if born else next(iter(diffs.values()), None)
-    fingerprint = _fingerprint(example.a, example.b) if example else ()
+    fingerprint = setting_differences(example.a, example.b, guarantee) if example else ()
     unstable = (*unstable_ops("A", a), *unstable_ops("B", b, resume.offset))
     first = lasting = cause = None
     if born is not None:
@@ -49,7 +50,11 @@ def summarise(
         starts = diffs[rank].a.index["step"][0], diffs[rank].b.index["step"][0] + resume.offset
         resumed = bool(starts[0] != starts[1])
         skipped = bool(max(starts) < diffs[rank].common[0] == diff.number)
-        cause = name_cause(Case(diff, origin, first, resumed, skipped, fingerprint, unstable))
+        cause = name_cause(
+            Case(
+                diffs[rank], diff, origin, first, resumed, skipped, fingerprint, unstable, guarantee
+            )
+        )
         verdict, sentence = Verdict.DIVERGED, headline.diverged(first, origin.birth, a.world_size)
         if diffs[rank].has_hole_before(diff.number):
             other.insert(0, "A step before this one could not be read, and may hold the origin.")
@@ -78,6 +83,7 @@ def summarise(
         problems=_capped(blocking + other),
         notes=(*_remarks("A", a), *_remarks("B", b, resume.offset), *notes.lines()),
         waived=tuple(notes.waived(ignore)),
+        guarantee=guarantee,
         unstable=unstable,
     )
 
@@ -181,13 +187,6 @@ def _coverage(diffs: dict[int, RankDiff], resume: Resume) -> Coverage:
         by = "a guess from its batches" if resume.by_batches else "found by its state"
         text += f" B's step {start - resume.offset} is A's step {start} ({by})."
     return Coverage(len(steps), len(diffs), level, steps[0], steps[-1], resume.offset, text)
-
-
-def _fingerprint(a: RankTrace, b: RankTrace) -> tuple[SettingDifference, ...]:
-    ours, theirs = a.fingerprint, b.fingerprint
-    keys = dict.fromkeys([*ours, *theirs]) if ours and theirs else {}
-    found = (SettingDifference(key, ours.get(key), theirs.get(key)) for key in keys)
-    return tuple(each for each in found if each.a != each.b)
 
 
 def _run(trace: Trace) -> Run:

@@ -28,6 +28,8 @@ _LABELS = {
     Kind.GRAD_OUTPUT: "gradient in",
     Kind.GRAD_INPUT: "gradient out",
     Kind.GRAD_PARAMETER: "{} gradient",
+    Kind.LOCAL_GRADIENT: "{} local gradient",
+    Kind.REDUCTION: "{} reduce",
     Kind.GRADIENT: "{} gradient",
     Kind.UPDATE: "{} update",
     Kind.MARK: "mark {}",

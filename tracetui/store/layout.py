@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from enum import Enum
-from itertools import chain, islice
+from itertools import chain, islice, repeat
 from typing import Any
 
 import numpy as np
@@ -11,10 +11,11 @@ import numpy as np
 from . import limits
 from .errors import Unsound
 from .payload import Payload, column, field, member, text
-from .records import Kind, Launch, Level, Phase, Record, Role, Slot
+from .records import Kind, Launch, Level, Phase, Placement, Record, Role, Slot
 from .text import fit
 
 _CELL = "<u4"
+_NOWHERE = Placement((), (), "")
 
 
 @dataclass(frozen=True)
@@ -71,6 +72,12 @@ def encode_layout(records: tuple[Record, ...]) -> Payload:
         **{name: numbered(shapes, slots, name) for name in ("shape", "strides")},
         **{name: plain(slots, name) for name in ("writer", "seen")},
     }
+    if any(slot.placement for slot in slots):
+        placements = [slot.placement or _NOWHERE for slot in slots]
+        slot_columns["group"] = _cells(
+            texts.setdefault(each.group or None, len(texts)) for each in placements
+        )
+        slot_columns |= {name: numbered(shapes, placements, name) for name in ("whole", "offsets")}
     tables = {"records": record_columns, "slots": slot_columns}
     if kernels := [kernel for record in records for kernel in record.kernels]:
         record_columns["kernels"] = _cells(len(record.kernels) for record in records)
@@ -164,6 +171,16 @@ def _decode_kernels(
     return [tuple(islice(kernels, count)) for count in counts.tolist()]
 
 
+def _decode_placements(of_slots: _Columns, shapes: list[tuple[int, ...]]) -> list[Placement | None]:
+    columns = of_slots.entries("whole", shapes), of_slots.entries("offsets", shapes)
+    return [
+        None if group is None else Placement(whole, offsets, group)
+        for whole, offsets, group in zip(
+            *columns, of_slots.texts("group", optional=True), strict=True
+        )
+    ]
+
+
 def decode_layout(payload: Payload) -> Layout:
     record_columns, slot_columns = field(payload, "records", dict), field(payload, "slots", dict)
     inputs = column(record_columns, "inputs", _CELL, most=limits.PART_ITEMS)
@@ -187,6 +204,7 @@ def decode_layout(payload: Payload) -> Layout:
         of_slots.texts("text"),
         writers,
         seen,
+        _decode_placements(of_slots, shapes) if "group" in slot_columns else repeat(None),
     )
     of_records = _Columns(record_columns, len(inputs), texts)
     records = map(

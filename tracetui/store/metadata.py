@@ -3,10 +3,19 @@
 from dataclasses import dataclass
 from enum import Enum
 
-from .records import Level
+from .records import Level, Phase
 
 Setting = str | int | float | bool | None
 Fingerprint = dict[str, Setting]
+
+
+class Guarantee(str, Enum):
+    """Which runs are meant to match."""
+
+    RERUN = "rerun"  # the same job twice on the same machines
+    RESUME = "resume"  # a run restored from a checkpoint, and the uninterrupted one
+    CLUSTER = "cluster"  # the same job on other nodes of the same kind
+    RESHARD = "reshard"  # a checkpoint under another world size or sharding: its state alone
 
 
 @dataclass(frozen=True)
@@ -24,6 +33,7 @@ class Header:
     stats: bool = False
     keep: tuple[str, ...] = ()  # globs of the modules whose tensors are kept
     replay: bool = False
+    guarantee: Guarantee | None = None
 
 
 class CaveatKind(str, Enum):
@@ -41,8 +51,22 @@ class Caveat:
 class EndKind(str, Enum):
     FINISHED = "finished"
     MAX_STEPS = "max-steps"
+    DIVERGED = "diverged"  # --stop-on-divergence
     EXCEPTION = "exception"
+    SIGNAL = "signal"  # the detail names it
     RECORDER_FAILED = "recorder-failed"  # training went on unrecorded
+
+
+@dataclass(frozen=True)
+class Whereabouts:
+    """Where the open step stood when the writer last looked: in a hung job, where it hangs."""
+
+    step: int
+    phase: Phase
+    module: str | None = None
+    collective: str | None = None  # in flight, or the last one launched in this step
+    group: str | None = None
+    number: int | None = None  # as in a COLLECTIVE record
 
 
 @dataclass(frozen=True)

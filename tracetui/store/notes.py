@@ -6,7 +6,7 @@ from numbers import Integral
 from . import limits
 from .chunks import FIRST_CHUNK, PREFIX_SIZE, ChunkKind, ChunkSource
 from .errors import TooNew, TraceError, Unsound
-from .metadata import Caveat, CaveatKind, Ending, EndKind, Fingerprint, Header, Setting
+from .metadata import Caveat, CaveatKind, Ending, EndKind, Fingerprint, Guarantee, Header, Setting
 from .payload import Payload, field, member, optional, text
 from .records import Level
 from .text import fit
@@ -32,6 +32,7 @@ def encode_header(header: Header) -> Payload:
         "stats": bool(header.stats),
         "keep": [fit(glob) for glob in header.keep[: limits.CONTAINER_LENGTH]],
         "replay": bool(header.replay),
+        "guarantee": header.guarantee and header.guarantee.value,
     }
 
 
@@ -41,6 +42,7 @@ def _int_or_none(number: int | None) -> int | None:
 
 def decode_header(payload: Payload) -> Header:
     start = optional(payload, "steps_start", int)
+    guarantee = optional(payload, "guarantee", str)
     header = Header(
         run_id=text(payload.get("run_id")),
         level=member(Level, field(payload, "level", int)),
@@ -55,6 +57,7 @@ def decode_header(payload: Payload) -> Header:
         stats=optional(payload, "stats", bool) or False,
         keep=tuple(text(glob) for glob in optional(payload, "keep", list) or ()),
         replay=optional(payload, "replay", bool) or False,
+        guarantee=None if guarantee is None else member(Guarantee, guarantee),
     )
     if not 0 <= header.rank < header.world_size <= limits.WORLD_SIZE:
         raise Unsound(f"rank {header.rank} of {header.world_size} is out of range")

@@ -9,7 +9,7 @@ from .chunks import open_source
 from .contents import load_contents, scan_contents
 from .errors import DamagedStep, TooNew, Unsound
 from .kept import KeptTensors
-from .metadata import Caveat, Ending, Fingerprint, Header
+from .metadata import Caveat, Ending, Fingerprint, Header, Whereabouts
 from .notes import read_header
 from .records import Step
 from .replays import Replays, TensorKey
@@ -32,6 +32,7 @@ class RankTrace:
         self.fingerprint: Fingerprint = contents.fingerprint
         self.caveats: tuple[Caveat, ...] = tuple(contents.caveats)
         self.ending: Ending | None = contents.ending
+        self.whereabouts: Whereabouts | None = None
         self.damage: list[str] = contents.damage
         self.index: Rows = contents.index
         self.replays: Replays | None = contents.replays

@@ -39,6 +39,9 @@ class Kind(str, Enum):
     GRAD_OUTPUT = "grad-output"  # a gradient enters a module
     GRAD_INPUT = "grad-input"  # and one leaves it
     GRAD_PARAMETER = "grad-parameter"  # what one backward pass adds to a parameter's gradient
+    LOCAL_GRADIENT = "local-gradient"  # this rank's own, as it goes into the reduce
+    REDUCTION = "reduction"  # one parameter's gradient before and after the reduce
+    COLLECTIVE = "collective"  # or a send or receive: evidence of which rank, never the verdict
     GRADIENT = "gradient"  # a parameter's gradient as the optimizer gets it
     UPDATE = "update"  # one parameter before and after optimizer.step()
     MARK = "mark"
@@ -51,6 +54,17 @@ class Role(str, Enum):
     HELD = "held"  # a module's own parameter or buffer, beside its arguments or results
     VALUE = "value"  # a Python value or a generator's state
     UNREAD = "unread"  # a tensor whose bits were not read: a view, fresh memory, a meta tensor
+
+
+class Placement(NamedTuple):
+    """Where a tensor lies in one that a group of ranks holds. Equal boxes are replicas.
+
+    The slot's digest is taken at these offsets, so distinct boxes add up to the whole's digest.
+    """
+
+    whole: tuple[int, ...]
+    offsets: tuple[int, ...]
+    group: str  # as groups.py spells it
 
 
 class Slot(NamedTuple):
@@ -69,6 +83,7 @@ class Slot(NamedTuple):
     text: str = ""
     writer: int = 0  # the op output that last wrote or viewed this memory
     seen: int = 0  # the module boundary that last saw this very tensor, with no op on it since
+    placement: Placement | None = None  # of state that is sharded or replicated
 
 
 class Launch(NamedTuple):
@@ -98,6 +113,11 @@ class Record(NamedTuple):
 
 STATISTICS = ("norm", "largest", "nans", "infs")  # norm and largest are over the finite elements
 ADDS_TO_EARLIER = "adds to an earlier gradient"  # a GRAD_PARAMETER's input
+# The VALUE inputs of a COLLECTIVE, and the first of a REDUCTION.
+GROUP = "group"  # text: its ranks, as groups.py spells them
+NUMBER = "number"  # int: how many this rank had launched in the group, or to this peer, before
+PEER = "peer"  # int: the other end of a send or receive, or the root
+BUCKETS = "buckets"  # a CONTEXT record of the reduce phase: how gradients were laid out for it
 STATE_KINDS = frozenset({Kind.STATE, Kind.OPTIMIZER_STATE})
 ENTRY_KINDS = frozenset({Kind.INPUT, Kind.GRAD_OUTPUT})
 _KINDS_WITH_DECIDING_VALUES = STATE_KINDS | {Kind.MARK, Kind.UPDATE}
@@ -105,7 +125,7 @@ _KINDS_WITH_DECIDING_VALUES = STATE_KINDS | {Kind.MARK, Kind.UPDATE}
 
 def decides(record: Record, slot: Slot, *, is_output: bool) -> bool:
     """Whether a difference in this slot can make two runs `diverged`."""
-    if slot.role is Role.UNREAD or record.kind is Kind.CONTEXT:
+    if slot.role is Role.UNREAD or record.kind in (Kind.CONTEXT, Kind.COLLECTIVE):
         return False
     if record.kind is Kind.OP:
         return record.live and slot.role is Role.TENSOR

@@ -21,6 +21,7 @@ class Look(NamedTuple):
 LOOKS = {
     Status.ORIGIN: Look("●", Tone.BAD, "origin", "where the bits part, or a row that holds it"),
     Status.DOWNSTREAM: Look("≠", Tone.WARNING, "downstream", "differs, after the origin"),
+    Status.RECEIVED: Look("←", Tone.WARNING, "received", "came in through a collective"),
     Status.HEALED: Look("≈", Tone.CODE, "healed", "differs inside, and ends with equal state"),
     Status.UNREADABLE: Look("?", Tone.WARNING, "unreadable", "damaged, so not compared"),
     Status.ONLY_A: Look("A", Tone.LABEL, "only in A", "B has no counterpart"),
