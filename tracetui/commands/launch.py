@@ -3,7 +3,7 @@
 import json
 import os
 import shutil
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
@@ -13,6 +13,8 @@ from .exits import CommandError
 
 BOOT = Path(__file__).absolute().parent.parent / "boot"
 OPTIONS_VARIABLE = "TRACETUI_RECORD"  # read by boot/_tracetui_hook.py
+COMMAND_VARIABLE = "TRACETUI_COMMAND"  # read for the fingerprint, which masks secrets in it
+LONGEST_VARIABLE = 30_000
 
 
 @dataclass(frozen=True)
@@ -35,12 +37,27 @@ class Recording:
     stop_on_divergence: bool = False
     run_id: str = field(default_factory=lambda: os.urandom(8).hex())
 
-    def environment(self, inherited: Mapping[str, str]) -> dict[str, str]:
+    def environment(
+        self, inherited: Mapping[str, str], command: Sequence[str] = ()
+    ) -> dict[str, str]:
         if os.pathsep in str(BOOT):
             raise CommandError(f"cannot put {BOOT} on PYTHONPATH: its name holds a {os.pathsep!r}")
         # An empty entry would add the working directory.
         search = os.pathsep.join(filter(None, (str(BOOT), inherited.get("PYTHONPATH"))))
-        return {**inherited, "PYTHONPATH": search, OPTIONS_VARIABLE: json.dumps(asdict(self))}
+        environment = {**inherited, "PYTHONPATH": search}
+        environment[OPTIONS_VARIABLE] = json.dumps(asdict(self))
+        environment.pop(COMMAND_VARIABLE, None)
+        if command:
+            environment[COMMAND_VARIABLE] = _spelled(command)
+        return environment
+
+
+def _spelled(command: Sequence[str]) -> str:
+    """As a JSON list, cut short where a variable that long would keep it from starting."""
+    words = list(command)
+    while len(text := json.dumps(words)) > LONGEST_VARIABLE:
+        words = [*words[: (len(words) - 1) // 2], "..."]
+    return text
 
 
 def check_launchable(program: str) -> None:

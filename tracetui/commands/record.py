@@ -134,7 +134,7 @@ def run(options: Namespace) -> int:
         against=options.against and str(Path(options.against).absolute()),
         stop_on_divergence=options.stop_on_divergence,
     )
-    environment = recording.environment(os.environ)
+    environment = recording.environment(os.environ, options.command)
     check_launchable(options.command[0])
     if options.force:
         remove_trace(path)
