@@ -12,6 +12,14 @@ def test_the_fields_that_scripts_rely_on(diverged):
         "schema": 1,
         "verdict": "diverged",
         "headline": diverged.headline,
+        "guarantee": "rerun",
+        "checkpoints": [
+            {"name": "guarantee", "outcome": "failed", "detail": "rerun is broken"},
+            {"name": "fingerprint", "outcome": "failed", "detail": "torch.num_threads differs"},
+            {"name": "step", "outcome": "failed", "detail": "step 3"},
+            {"name": "layer", "outcome": "failed", "detail": "blocks.1.attn, backward"},
+            {"name": "kernel", "outcome": "failed", "detail": "aten.index_put"},
+        ],
         "first": {
             "step": 3,
             "rank": 0,
@@ -34,9 +42,14 @@ def test_the_fields_that_scripts_rely_on(diverged):
             "confidence": "likely",
             "evidence": diverged.cause.evidence,
             "fix": diverged.cause.fix,
+            "snippet": None,
         },
         "unstable": [],
-        "fingerprint": [{"key": "torch.num_threads", "a": 1, "b": 2}],
+        "fingerprint": [
+            {"key": "torch.num_threads", "a": 1, "b": 2, "relevance": "may-change-bits"}
+        ],
+        "ranks": [],
+        "spread": None,
         "compared": {
             "steps": 12,
             "ranks": 1,
@@ -67,4 +80,4 @@ def test_the_root_module_is_empty_and_what_is_not_known_is_null(diverged):
 def test_settings_that_json_has_no_number_for_become_strings(diverged):
     clip = SettingDifference("clip", float("nan"), float("-inf"))
     document = json.loads(render(replace(diverged, fingerprint=(clip,)), "json"))
-    assert document["fingerprint"] == [{"key": "clip", "a": "nan", "b": "-inf"}]
+    assert [(each["a"], each["b"]) for each in document["fingerprint"]] == [("nan", "-inf")]

@@ -3,5 +3,14 @@
 from .destination import write
 from .errors import ExportError, FileInTheWayError
 from .formats import FORMATS, format_for, render
+from .json import document
 
-__all__ = ["FORMATS", "ExportError", "FileInTheWayError", "format_for", "render", "write"]
+__all__ = [
+    "FORMATS",
+    "ExportError",
+    "FileInTheWayError",
+    "document",
+    "format_for",
+    "render",
+    "write",
+]

@@ -2,8 +2,10 @@
 
 import json
 import math
+from typing import Any
 
-from tracetui.diff.result import Cause, Cell, Finding, Row, Summary, Verdict
+from tracetui.diff.checkpoints import checkpoints
+from tracetui.diff.result import Cause, Cell, Finding, Node, Row, Summary, Verdict
 from tracetui.store.metadata import Setting
 
 from .difference import measured
@@ -11,13 +13,24 @@ from .difference import measured
 SCHEMA = 1
 
 
-def render(summary: Summary) -> str:
+def render(summary: Summary, node: Node | None = None) -> str:
+    subtree = {"tree": _node(node)} if node else {}
+    return json.dumps(document(summary) | subtree, indent=2, allow_nan=False) + "\n"
+
+
+def document(summary: Summary) -> dict[str, Any]:
+    """Equal to what `json.loads` makes of the export."""
     diverged = summary.verdict is Verdict.DIVERGED
     compared = summary.compared
-    document = {
+    return {
         "schema": SCHEMA,
         "verdict": summary.verdict.value,
         "headline": summary.headline,
+        "guarantee": summary.guarantee.value,
+        "checkpoints": [
+            {"name": each.name, "outcome": each.outcome.value, "detail": each.detail}
+            for each in checkpoints(summary)
+        ],
         "first": _finding(summary.first) if diverged and summary.first else None,
         "lasting": _finding(summary.lasting) if diverged and summary.lasting else None,
         "cause": _cause(summary.cause) if diverged else None,
@@ -31,9 +44,24 @@ def render(summary: Summary) -> str:
             for each in summary.unstable
         ],
         "fingerprint": [
-            {"key": each.key, "a": _setting(each.a), "b": _setting(each.b)}
+            {
+                "key": each.key,
+                "a": _setting(each.a),
+                "b": _setting(each.b),
+                "relevance": each.relevance.value,
+            }
             for each in summary.fingerprint
         ],
+        "ranks": [
+            {
+                "ranks": list(row.ranks),
+                "role": row.role.value,
+                "hosts": list(row.hosts),
+                "text": row.text,
+            }
+            for row in summary.ranks
+        ],
+        "spread": summary.spread or None,
         "compared": {
             "steps": compared.steps,
             "ranks": compared.ranks,
@@ -42,11 +70,10 @@ def render(summary: Summary) -> str:
             "last_step": compared.last_step,
             "offset": compared.offset,
         },
-        "problems": summary.problems,
-        "notes": summary.notes,
-        "waived": summary.waived,
+        "problems": list(summary.problems),
+        "notes": list(summary.notes),
+        "waived": list(summary.waived),
     }
-    return json.dumps(document, indent=2, allow_nan=False) + "\n"
 
 
 def _finding(finding: Finding) -> dict[str, object]:
@@ -58,7 +85,7 @@ def _finding(finding: Finding) -> dict[str, object]:
         "module": finding.module,
         "tensor": finding.tensor,
         "op": finding.op,
-        "kernels": finding.kernels,
+        "kernels": list(finding.kernels),
         "source": finding.source,
         "inputs_match": finding.inputs_match,
         "healed": finding.healed,
@@ -78,15 +105,15 @@ def _difference(row: Row) -> dict[str, object] | None:
     return {
         "tensor": row.name,
         "dtype": difference.dtype,
-        "shape": difference.shape,
+        "shape": list(difference.shape),
         "elements": difference.elements,
         "differing": difference.differing,
-        "box": difference.box,
-        "first_index": difference.first_index,
+        "box": [list(bounds) for bounds in difference.box],
+        "first_index": list(difference.first_index),
         "most_ulps": difference.most_ulps,
         "median_ulps": difference.median_ulps,
-        "values": difference.values,
-        "bits": difference.bits,
+        "values": list(difference.values),
+        "bits": list(difference.bits),
     }
 
 
@@ -102,7 +129,33 @@ def _cause(cause: Cause | None) -> dict[str, str] | None:
         "confidence": cause.confidence.value,
         "evidence": cause.evidence,
         "fix": cause.fix,
+        "snippet": cause.snippet or None,
     }
+
+
+def _node(node: Node) -> dict[str, object]:
+    return {
+        "kind": node.kind.value,
+        "label": node.label,
+        "status": node.status.value,
+        "facts": dict(node.facts),
+        "rows": [
+            {
+                "name": row.name,
+                "output": row.is_output,
+                "differs": row.differs,
+                "a": _cell(row.a),
+                "b": _cell(row.b),
+                "difference": _difference(row),
+            }
+            for row in node.rows
+        ],
+        "children": [_node(child) for child in node.children],
+    }
+
+
+def _cell(cell: Cell | None) -> dict[str, str | None] | None:
+    return {"type": cell.type, "value": cell.value, "stats": cell.stats or None} if cell else None
 
 
 def _setting(value: Setting) -> Setting:
