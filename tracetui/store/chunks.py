@@ -1,7 +1,9 @@
 """The file's framing: a preamble, checksummed chunks, and a trailer. All of it is valid zstd."""
 
 import os
+import stat
 import struct
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from enum import Enum
@@ -12,7 +14,7 @@ from zlib import crc32
 import zstandard
 
 from . import limits
-from .errors import TraceError, Unsound, reason
+from .errors import TraceError, Unsound, Unwritten, reason
 from .payload import Payload, unpack
 
 FORMAT_VERSION = 1
@@ -31,6 +33,7 @@ PREFIX_SIZE = _PREFIX.size + _SEAL_SIZE
 TRAILER_SIZE = _TRAILER.size + _SEAL_SIZE
 _LONGEST_FRAME = limits.FRAME_BYTES + (1 << 20)  # what does not compress grows a little
 _SEARCH_BYTES = 1 << 16
+_OWN = threading.local()  # a decompressor is slow to make, and not thread-safe
 
 
 class ChunkKind(bytes, Enum):
@@ -42,6 +45,7 @@ class ChunkKind(bytes, Enum):
     PIECE = b"PIEC"
     KEPT = b"KEPT"
     REPLAYS = b"RPLY"
+    WHEREABOUTS = b"HERE"
     PAGE = b"PAGE"
     FOOTER = b"FOOT"
 
@@ -66,6 +70,10 @@ class ChunkSink:
         self._compressor = zstandard.ZstdCompressor(level=3, write_checksum=True)
         self._salt = os.urandom(4)
         self._offset = 0
+
+    @property
+    def size(self) -> int:
+        return self._offset
 
     def append(self, kind: ChunkKind, packed: bytes) -> int:
         """Write a chunk, and return its offset."""
@@ -100,7 +108,8 @@ class ChunkSource:
 
     def __init__(self, stream: BinaryIO, name: str, salt: bytes | None) -> None:
         self._stream = stream
-        self.size = os.fstat(stream.fileno()).st_size
+        status = os.fstat(stream.fileno())
+        self.size, self.stamp = status.st_size, stamp_of(status)
         self.salt = salt or self._read_preamble(name)
 
     def _read(self, offset: int, length: int) -> bytes:
@@ -112,11 +121,11 @@ class ChunkSource:
     def _read_preamble(self, name: str) -> bytes:
         data = self._read(0, FIRST_CHUNK)
         if not data:
-            raise TraceError(f"{name}: the file is empty")
+            raise Unwritten(f"{name}: the file is empty")
         if not _PREAMBLE_MARK.startswith(data[: len(_PREAMBLE_MARK)]):
             raise TraceError(f"{name}: not a tracetui trace")
         if len(data) < FIRST_CHUNK:
-            raise TraceError(f"{name}: the trace is cut off inside its header")
+            raise Unwritten(f"{name}: the trace is cut off inside its header")
         _, version, salt = _PREAMBLE.unpack_from(data)
         if data != _seal(data[:-_SEAL_SIZE], b"", 0) or not version:
             raise TraceError(f"{name}: the trace's header is damaged")
@@ -155,6 +164,18 @@ class ChunkSource:
                     return base + found
         return None
 
+    def last_chunk(self, kind: ChunkKind) -> Chunk | None:
+        """The last one of this kind that the file holds to its end."""
+        mark = _CHUNK_MARK + kind.value
+        for base in reversed(range(0, self.size, _SEARCH_BYTES)):
+            window = self._read(base, _SEARCH_BYTES + len(mark) - 1)
+            found = len(window)
+            while (found := window.rfind(mark, 0, found)) >= 0:
+                chunk = self.chunk_at(base + found)
+                if chunk and chunk.end <= self.size:
+                    return chunk
+        return None
+
     def frame(self, chunk: Chunk) -> bytes:
         length = chunk.end - chunk.offset - PREFIX_SIZE
         if length > _LONGEST_FRAME:
@@ -174,21 +195,37 @@ class ChunkSource:
         return unpack(decompress(self.frame(chunk)))
 
 
-def decompress(frame: bytes) -> bytes:
+def stamp_of(status: os.stat_result) -> tuple[int, ...]:
+    """What changes when a file is added to or replaced."""
+    return status.st_ino, status.st_size, status.st_mtime_ns
+
+
+def content_size(frame: bytes) -> int:
     try:
-        # zstd ignores max_output_size when the frame declares a size, so check that size.
-        if not 0 < zstandard.frame_content_size(frame) <= limits.FRAME_BYTES:
-            raise Unsound("larger than the format allows")
-        return zstandard.ZstdDecompressor().decompress(frame, allow_extra_data=False)
+        size = zstandard.frame_content_size(frame)
     except zstandard.ZstdError as error:
         raise Unsound("not a zstd frame") from error
+    if not 0 < size <= limits.FRAME_BYTES:
+        raise Unsound("larger than the format allows")
+    return size
+
+
+def decompress(frame: bytes) -> bytes:
+    content_size(frame)  # zstd ignores max_output_size when the frame declares a size
+    if not hasattr(_OWN, "decompressor"):
+        _OWN.decompressor = zstandard.ZstdDecompressor()
+    try:
+        packed: bytes = _OWN.decompressor.decompress(frame, allow_extra_data=False)
+    except zstandard.ZstdError as error:
+        raise Unsound("not a zstd frame") from error
+    return packed
 
 
 @contextmanager
 def open_source(file: Path, name: str, salt: bytes | None = None) -> Iterator[ChunkSource]:
     try:
         # Opening a pipe would wait for a writer.
-        if file.exists() and not file.is_file():
+        if not stat.S_ISREG(os.stat(file).st_mode):
             raise TraceError(f"{name}: not a regular file, so not a trace")
         with file.open("rb") as stream:
             yield ChunkSource(stream, name, salt)

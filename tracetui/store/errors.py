@@ -12,6 +12,10 @@ class TraceExists(TraceError):
     """Something is in the way of a new trace."""
 
 
+class Unwritten(TraceError):
+    """The trace holds no whole header: it is cut off, or only just begun."""
+
+
 class TraceWriteError(TraceError):
     """The trace cannot be written any further."""
 

@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
 
@@ -90,8 +91,9 @@ class KeptTensors:
             self._note(f"The kept tensor {name} is damaged and cannot be read.")
             return None
 
-    def verify(self) -> None:
+    def verify(self, before_each: Callable[[], None]) -> None:
         for key in self._pieces:
+            before_each()
             self.read(key)
 
     @cached_property

@@ -1,17 +1,29 @@
-"""The small chunks, to and from their maps: header, fingerprint, caveat and ending."""
+"""The small chunks, to and from their maps: header, fingerprint, caveat, whereabouts, ending."""
 
+import sys
 from collections.abc import Iterator
 from numbers import Integral
 
 from . import limits
 from .chunks import FIRST_CHUNK, PREFIX_SIZE, ChunkKind, ChunkSource
-from .errors import TooNew, TraceError, Unsound
-from .metadata import Caveat, CaveatKind, Ending, EndKind, Fingerprint, Guarantee, Header, Setting
+from .errors import TooNew, TraceError, Unsound, Unwritten
+from .metadata import (
+    Caveat,
+    CaveatKind,
+    Ending,
+    EndKind,
+    Fingerprint,
+    Guarantee,
+    Header,
+    Setting,
+    Whereabouts,
+)
 from .payload import Payload, field, member, optional, text
-from .records import Level
+from .records import Level, Phase
 from .text import fit
 
 _SETTINGS_PER_CHUNK = 256
+_PLACE_TEXTS = ("module", "collective", "group")
 _YEAR_9999 = 253_370_764_800
 
 
@@ -69,7 +81,7 @@ def decode_header(payload: Payload) -> Header:
 def read_header(source: ChunkSource, name: str) -> Header:
     chunk = source.chunk_at(FIRST_CHUNK)
     if source.size < (chunk.end if chunk else FIRST_CHUNK + PREFIX_SIZE):
-        raise TraceError(f"{name}: the trace is cut off inside its header")
+        raise Unwritten(f"{name}: the trace is cut off inside its header")
     try:
         return decode_header(source.payload(source.find(FIRST_CHUNK, ChunkKind.HEADER)))
     except Unsound as error:
@@ -93,8 +105,11 @@ def _storable(value: object) -> Setting:
 
 
 def decode_fingerprint(payload: Payload) -> Fingerprint:
+    # Interned, since a thousand ranks say nearly the same.
     return {
-        text(key): value if value is None or isinstance(value, (int, float)) else text(value)
+        sys.intern(text(key)): (
+            value if value is None or isinstance(value, (int, float)) else sys.intern(text(value))
+        )
         for key, value in field(payload, "settings", dict).items()
     }
 
@@ -105,6 +120,25 @@ def encode_caveat(caveat: Caveat) -> Payload:
 
 def decode_caveat(payload: Payload) -> Caveat:
     return Caveat(member(CaveatKind, field(payload, "kind", str)), text(payload.get("text")))
+
+
+def encode_whereabouts(place: Whereabouts) -> Payload:
+    texts = {name: getattr(place, name) for name in _PLACE_TEXTS}
+    return {
+        "step": int(place.step),
+        "phase": place.phase.value,
+        **{name: fit(each) for name, each in texts.items() if each is not None},
+        "number": _int_or_none(place.number),
+    }
+
+
+def decode_whereabouts(payload: Payload) -> Whereabouts:
+    return Whereabouts(
+        step=field(payload, "step", int),
+        phase=member(Phase, field(payload, "phase", str)),
+        **{name: text(payload[name]) for name in _PLACE_TEXTS if name in payload},
+        number=optional(payload, "number", int),
+    )
 
 
 def encode_ending(ending: Ending) -> Payload:

@@ -1,6 +1,7 @@
 """Index rows and the parts of steps, to and from packed columns."""
 
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -44,11 +45,23 @@ def encode_rows(rows: Rows) -> Payload:
 
 def decode_rows(columns: Payload, dtype: np.dtype[np.void]) -> Rows:
     rows = np.empty(len(column(columns, "step", "<i8", most=limits.ROWS)), dtype)
-    for name in dtype.names or ():
-        stored = np.dtype("u1") if dtype[name].kind == "b" else dtype[name]
-        rows[name] = column(columns, name, stored, rows=len(rows))
-    member(Level, int(rows["level"].max(initial=0)))
+    fill_rows(rows, columns)
     return rows
+
+
+def fill_rows(rows: Rows, columns: Payload) -> None:
+    target = rows.view(_as_cells(rows.dtype))
+    for name in target.dtype.names or ():
+        cell = target.dtype[name]
+        target[name] = column(columns, name, "u1" if cell.kind == "b" else cell, rows=len(rows))
+    member(Level, int(np.frombuffer(columns["level"], "u1").max(initial=0)))
+
+
+@cache
+def _as_cells(row: np.dtype[np.void]) -> np.dtype[np.void]:
+    """The same row with each array field as one opaque value, which numpy copies far faster."""
+    cells = [(name, row[name]) for name in row.names or ()]
+    return np.dtype([(name, f"V{cell.itemsize}" if cell.shape else cell) for name, cell in cells])
 
 
 def index_rows(parts: Rows, chunk: int) -> Rows:

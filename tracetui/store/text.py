@@ -14,6 +14,8 @@ _UNSAFE = re.compile(
 
 def clean(s: str) -> str:
     """Spell out as escapes the characters that a terminal would act on or hide."""
+    if s.isprintable():
+        return s
     return _UNSAFE.sub(lambda match: match[0].encode("unicode_escape").decode(), s)
 
 
