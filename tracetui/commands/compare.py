@@ -6,15 +6,18 @@ from pathlib import Path
 
 from tracetui import export
 from tracetui.diff.comparison import Comparison
-from tracetui.diff.result import Summary, Verdict
+from tracetui.diff.following import Feed, Update
+from tracetui.diff.result import Verdict
+from tracetui.store.metadata import Guarantee
 from tracetui.store.names import peek_header
 from tracetui.store.text import clean
-from tracetui.store.trace import open_trace
 from tracetui.store.version import VERSION
 
-from .console import emit, is_interactive
+from .console import emit, is_interactive, say
 from .exits import CommandError, Exit
-from .parsing import Parser, nonempty, one_of, window
+from .opening import WAITING, Request
+from .parsing import Parser, add_guarantee, nonempty, one_of, window
+from .progress_bar import ProgressBar
 
 EXIT_CODES = {
     Verdict.IDENTICAL: Exit.OK,
@@ -25,6 +28,8 @@ EXIT_CODES = {
 USAGE = """\
 tracetui A [B] [options]
        tracetui record -o TRACE [options] -- COMMAND...
+       tracetui hunt [options] -- COMMAND...
+       tracetui audit TRACE [--guarantee G]
        tracetui repro TRACE -o DIR
        tracetui dump TRACE [--steps FROM:TO]
        tracetui demo"""
@@ -36,6 +41,8 @@ ops; otherwise the summary is printed.
 
 commands (each has its own --help):
   record    run a training command, unmodified, and write its trace
+  hunt      run a command until the step, layer and kernel that diverge are found
+  audit     say whether one recorded run is set up to be reproduced
   repro     write a standalone script for an op that record --replay caught
   dump      print every record of a trace as JSON lines
   demo      record two small runs that diverge, and open them"""
@@ -47,6 +54,8 @@ examples:
   tracetui a.trace b.trace
   tracetui a.trace b.trace --export divergence.md
   tracetui a.trace b.trace --format json --steps 100:110
+  tracetui a.trace b.trace --follow
+  tracetui whole.trace resumed.trace --guarantee resume
 
 exit codes: 0 identical, 1 diverged, 2 error, 3 inconclusive"""
 
@@ -77,6 +86,12 @@ def parse(arguments: Sequence[str]) -> Namespace:
         default=[],
         help="waive differences in what has a matching name; may be repeated",
     )
+    add_guarantee(parser, "which runs are meant to match; by default, as the traces say")
+    add(
+        "--follow",
+        action="store_true",
+        help="wait for runs that are still training, and announce the first divergence",
+    )
     add("--verify", action="store_true", help="read and check every step, equal ones too")
     add("--force", action="store_true", help="let --export replace an existing file")
     add("--version", action="version", version=f"tracetui {VERSION}")
@@ -88,40 +103,66 @@ def parse(arguments: Sequence[str]) -> Namespace:
 
 def run(options: Namespace) -> int:
     try:
-        return EXIT_CODES[_compare(options).verdict]
+        update = _compare(options)
     except export.ExportError as error:
         raise CommandError(str(error)) from None
+    return EXIT_CODES[update.comparison.summary.verdict]
 
 
 def show(comparison: Comparison) -> None:
     """Open the UI, or print the summary where there is no terminal."""
-    if not is_interactive():
+    if is_interactive():
+        _browse(lambda report: iter([Update(comparison)]))
+    else:
         emit(export.render(comparison.summary, "text"))
-        return
-    from tracetui import ui
-
-    ui.run(comparison)
-    emit(comparison.summary.headline + "\n")
 
 
-def _compare(options: Namespace) -> Summary:
+def _compare(options: Namespace) -> Update:
     target = None if options.export in (None, "-", "/dev/stdout") else Path(options.export)
     if target and target.is_file() and peek_header(target):
         raise CommandError(f"{target} is a trace: export to another file")
+    if target and options.follow and target.is_file() and not options.force:  # not hours later
+        raise CommandError(f"{target} exists: pass --force to overwrite it")
     format = options.format or (export.format_for(options.export) if target else "text")
-    comparison = Comparison(
-        open_trace(options.a),
-        None if options.b is None else open_trace(options.b),
-        steps=options.steps,
-        ignore=options.ignore,
-        verify=options.verify,
+    request = Request(
+        [path for path in (options.a, options.b) if path is not None],
+        options.steps,
+        options.ignore,
+        options.verify,
+        options.guarantee and Guarantee(options.guarantee),
     )
-    summary = comparison.summary
+    feed = request.follow if options.follow else request.once
+    if is_interactive() and not (options.export or options.format):
+        return _browse(feed)
+    update = _await_verdict(feed)
+    summary = update.comparison.summary
     if target:
         export.write(summary, target, format, force=options.force)
         emit(f"{summary.headline}\nWrote {clean(options.export)}\n")
-    elif options.export or options.format:
-        emit(export.render(summary, format))
     else:
-        show(comparison)
-    return summary
+        emit(export.render(summary, format))
+    return update
+
+
+def _browse(feed: Feed) -> Update:
+    from tracetui import ui
+
+    update = _await_verdict(feed)
+    ui.run(update.comparison)
+    emit(update.headline + "\n")
+    return update
+
+
+def _await_verdict(feed: Feed) -> Update:
+    bar = ProgressBar()
+    said = set()
+
+    def report(work: str, done: int, total: int) -> None:
+        """A log has no bar, and should still show why nothing happens."""
+        if work.startswith(WAITING) and not bar.is_shown and work not in said:
+            said.add(work)
+            say(work[0].lower() + work[1:])
+        bar(work, done, total)
+
+    with bar:
+        return next(update for update in feed(report) if not update.is_open)

@@ -1,18 +1,20 @@
-"""One step as a tree: step > phase > layer > op."""
+"""One step as a tree: step > phase > layer > op > kernel."""
 
 from collections.abc import Callable, Sequence
 from itertools import groupby
 
-from tracetui.store.records import Kind, Level, Phase, Role
+from tracetui.store.records import Kind, Level, Phase, Record, Role
 
 from .align import Pair
 from .finding import origin_rows
+from .record_node import RecordNode
 from .result import Node, NodeKind, Row, Status
 from .step import StepDiff
-from .words import launch_words, rows
+from .words import rows
 
 _GRAVEST_FIRST = (
     Status.ORIGIN,
+    Status.RECEIVED,
     Status.DOWNSTREAM,
     Status.WAIVED,
     Status.NOTE,
@@ -21,19 +23,6 @@ _GRAVEST_FIRST = (
     Status.EQUAL,
     Status.RECORDED,
 )
-_LABELS = {
-    Kind.OPTIMIZER_STATE: "{} optimizer state",
-    Kind.INPUT: "inputs",
-    Kind.OUTPUT: "outputs",
-    Kind.GRAD_OUTPUT: "gradient in",
-    Kind.GRAD_INPUT: "gradient out",
-    Kind.GRAD_PARAMETER: "{} gradient",
-    Kind.LOCAL_GRADIENT: "{} local gradient",
-    Kind.REDUCTION: "{} reduce",
-    Kind.GRADIENT: "{} gradient",
-    Kind.UPDATE: "{} update",
-    Kind.MARK: "mark {}",
-}
 _SECTIONS = {
     Kind.GRADIENT: "gradients",
     Kind.UPDATE: "updates",
@@ -44,7 +33,7 @@ _SECTIONS = {
 Leaf = tuple[tuple[str, ...], Node]  # the path of layers down to a record, and the record
 
 
-def diff_tree(diff: StepDiff, *, is_downstream: bool) -> Node:
+def diff_tree(diff: StepDiff, *, is_downstream: bool, is_received: bool = False) -> Node:
     """In a step that starts from different state, nothing is an origin."""
     origins = {o.pair: o for o in (diff.first, diff.lasting) if o and not is_downstream}
     start = len(diff.pairs) if diff.first is None else diff.first.pair.position
@@ -52,7 +41,7 @@ def diff_tree(diff: StepDiff, *, is_downstream: bool) -> Node:
 
     def status(pair: Pair) -> Status:
         if pair in origins:
-            return Status.ORIGIN
+            return Status.RECEIVED if is_received else Status.ORIGIN
         if pair in diff.counted:
             return Status.DOWNSTREAM
         if pair in diff.waived:
@@ -84,9 +73,9 @@ def step_tree(
     phases = []
     for phase, members in groupby(pairs, key=lambda pair: pair.record.phase):
         children: list[Node] = []
-        for section, group in groupby(members, key=_section):
-            leaves = [
-                (_path(pair, several_models), _leaf(pair, phase, status(pair), rows_of(pair)))
+        for section, group in groupby(members, key=lambda pair: section_of(pair.record)):
+            leaves: list[Leaf] = [
+                (_path(pair, several_models), RecordNode(pair, status(pair), rows_of))
                 for pair in group
             ]
             layers = _layers(leaves, 0)
@@ -95,9 +84,9 @@ def step_tree(
     return _parent(NodeKind.STEP, f"step {number}", phases, (("level", level.label),))
 
 
-def _section(pair: Pair) -> str | None:
+def section_of(record: Record) -> str | None:
     """The optimizer phase passes over every layer several times."""
-    return _SECTIONS.get(pair.record.kind) if pair.record.phase is Phase.OPTIMIZER else None
+    return _SECTIONS.get(record.kind) if record.phase is Phase.OPTIMIZER else None
 
 
 def _path(pair: Pair, several_models: bool) -> tuple[str, ...]:
@@ -106,35 +95,6 @@ def _path(pair: Pair, several_models: bool) -> tuple[str, ...]:
         return (record.model,) if record.model else ()
     parts = tuple(record.module.split(".")[:64]) if record.module else ()
     return (f"{record.model}:", *parts) if several_models else parts
-
-
-def _leaf(pair: Pair, phase: Phase, status: Status, found: tuple[Row, ...]) -> Node:
-    record = pair.record
-    is_boundary = record.kind in (Kind.INPUT, Kind.OUTPUT, Kind.GRAD_INPUT, Kind.GRAD_OUTPUT)
-    facts = {
-        "phase": phase.value,
-        "model": record.model,
-        "module": "(root)" if record.module == "" else record.module,
-        "class": record.name if is_boundary else None,
-        "source": record.source,
-    }
-    known = tuple((name, text) for name, text in facts.items() if text)
-    label = _LABELS.get(record.kind, "{}").format(record.name)
-    kind = NodeKind.OP if record.kind is Kind.OP else NodeKind.RECORD
-    return Node(kind, label, status, _kernels(pair, status), known, found)
-
-
-def _kernels(pair: Pair, status: Status) -> tuple[Node, ...]:
-    """Digests are taken around the whole op, so its kernels share its status."""
-    sides = [(pair.event, status)]
-    if pair.ran_other_kernels and pair.a and pair.b:
-        sides = [(pair.a, Status.ONLY_A), (pair.b, Status.ONLY_B)]
-    return tuple(
-        Node(NodeKind.KERNEL, launch_words(kernel), own, facts=facts)
-        for event, own in sides
-        for kernel in event.record.kernels
-        for facts in [() if kernel.stream is None else (("stream", str(kernel.stream)),)]
-    )
 
 
 def _layers(leaves: list[Leaf], depth: int) -> list[Node]:

@@ -1,0 +1,115 @@
+"""Open and compare the traces that a command names: once, or each time they grow."""
+
+import os
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+from tracetui.diff.comparison import Comparison
+from tracetui.diff.following import Report, Update, is_settled, training_words
+from tracetui.store.errors import TraceError
+from tracetui.store.metadata import Guarantee
+from tracetui.store.text import clean
+from tracetui.store.trace import Trace, open_trace
+from tracetui.store.window import Window
+
+WAITING = "Waiting for"
+POLL_SECONDS = 0.5
+REST_PER_WORK = 4  # following long runs takes a fifth of a core at most
+HEADER_SECONDS = 5.0  # a file this new may still get its header
+SETTLING_SECONDS = 30.0  # a run that hangs or was killed never writes the next step
+
+
+@dataclass(frozen=True)
+class Request:
+    paths: Sequence[str]
+    steps: Window | None = None
+    ignore: Sequence[str] = ()
+    verify: bool = False
+    guarantee: Guarantee | None = None
+
+    def once(self, report: Report) -> Iterator[Update]:
+        yield Update(self._compare([_open(path, report) for path in self.paths], report))
+
+    def follow(self, report: Report) -> Iterator[Update]:
+        """Ends when no further step can be compared."""
+        traces = [_open_when_there(path, report) for path in self.paths]
+        while True:
+            started = time.monotonic()
+            comparison = self._compare(traces, report)
+            summary = comparison.summary
+            stop = self.steps[1] if self.steps else None
+            update = Update(comparison, training_words(traces, summary, stop))
+            is_held = bool(update.training) and not is_settled(traces, summary)
+            if not is_held:
+                yield update
+            if not update.training:
+                return
+            rest = (time.monotonic() - started) * REST_PER_WORK
+            for waited in _waiting(update.training, report):
+                if is_held and waited > SETTLING_SECONDS:
+                    is_held = False
+                    yield update
+                if waited >= rest and (grown := _grown(traces)):
+                    traces = grown
+                    break
+
+    def _compare(self, traces: Sequence[Trace], report: Report) -> Comparison:
+        work = "Checking every step" if self.verify else "Comparing"
+        report(work, 0, 0)
+        return Comparison(
+            *traces,
+            steps=self.steps,
+            ignore=self.ignore,
+            verify=self.verify,
+            guarantee=self.guarantee,
+            progress=partial(report, work),
+        )
+
+
+def _open(path: str, report: Report) -> Trace:
+    report(f"Reading {clean(path)}", 0, 0)
+    return open_trace(path)
+
+
+def _open_when_there(path: str, report: Report) -> Trace:
+    pauses = _waiting(f"{WAITING} {clean(path)}", report)
+    while True:
+        try:
+            return open_trace(path)
+        except TraceError:
+            if not _may_become_a_trace(path):
+                return open_trace(path)  # it may have been written just now
+        next(pauses)
+
+
+def _may_become_a_trace(path: str) -> bool:
+    try:
+        status = os.stat(path)
+        is_empty = not (os.listdir(path) if os.path.isdir(path) else status.st_size)
+    except FileNotFoundError:
+        return True
+    except (OSError, ValueError):
+        return False
+    return is_empty or abs(time.time() - status.st_mtime) < HEADER_SECONDS
+
+
+def _waiting(what: str, report: Report) -> Iterator[float]:
+    """Pauses, and yields the seconds waited in all."""
+    started = time.monotonic()
+    while True:
+        report(what, 0, 0)
+        time.sleep(POLL_SECONDS)
+        yield time.monotonic() - started
+
+
+def _grown(traces: Sequence[Trace]) -> list[Trace] | None:
+    def extent(each: Sequence[Trace]) -> object:
+        return [(len(r.index), r.ending) for trace in each for r in trace.ranks.values()]
+
+    try:
+        again = [open_trace(trace.path) for trace in traces]
+    except TraceError:  # being replaced
+        return None
+    return again if extent(again) != extent(traces) else None

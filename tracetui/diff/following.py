@@ -1,0 +1,91 @@
+"""What can be said of runs that are still training, and the stream that brings it."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+from tracetui.store.metadata import Guarantee
+from tracetui.store.reader import RankTrace
+from tracetui.store.records import Phase
+from tracetui.store.trace import Trace
+
+from .comparison import Comparison
+from .result import Summary
+from .words import count
+
+Report = Callable[[str, int, int], None]  # the work, done, and total or 0. It may raise, to cancel
+
+
+@dataclass(frozen=True)
+class Update:
+    comparison: Comparison
+    training: str = ""  # where the runs stand, while there is more to come
+
+    @property
+    def is_open(self) -> bool:
+        """Whether the verdict is still to come."""
+        return bool(self.training) and self.comparison.summary.first is None
+
+    @property
+    def headline(self) -> str:
+        summary = self.comparison.summary
+        if not self.is_open:
+            return summary.headline
+        return f"No divergence so far, in {count(summary.compared.steps, 'step')}. {self.training}"
+
+
+Feed = Callable[[Report], Iterator[Update]]  # one update, or with --follow one for each change
+
+
+def training_words(traces: Sequence[Trace], summary: Summary, stop: int | None) -> str:
+    """Empty once no further step can be compared. `stop` is the end of --steps."""
+    reached = _reached(traces, summary)
+    ended = [_has_ended(trace) for trace in traces]
+    limits = [last for last, over in zip(reached, ended, strict=True) if over]
+    if all(ended) or (stop is not None and min(reached) >= stop - 1):
+        return ""
+    # The other run has only to close its trace if it stops at the same step.
+    if limits and max(reached) > min(limits):
+        return ""
+    names = "AB" if traces[1:] else ["The run"]
+    places = (
+        f"{name} has finished {'no step' if last < 0 else f'step {last}'}{' and ended' * over}"
+        for name, last, over in zip(names, reached, ended, strict=True)
+    )
+    return f"{', '.join(places)}."
+
+
+def is_settled(traces: Sequence[Trace], summary: Summary) -> bool:
+    """Whether steps still to come cannot move the origin.
+
+    A slower rank may hold it, the next step may undo an eval's weights, and the step that B
+    resumed from may be one that A has yet to reach.
+    """
+    if summary.first is None:
+        return True
+    if summary.guarantee is Guarantee.RESUME and summary.first.phase is Phase.INIT:
+        return _has_ended(traces[0])
+    return all(
+        _has_ended(trace) or last > summary.first.step
+        for trace, last in zip(traces, _reached(traces, summary), strict=True)
+    )
+
+
+def _reached(traces: Sequence[Trace], summary: Summary) -> list[int]:
+    """The last step that all ranks of each run completed, in A's numbering, or -1."""
+    reached = []
+    for trace, offset in zip(traces, (0, summary.compared.offset), strict=False):
+        last = min(map(_last_step, trace.ranks.values())) if _is_whole(trace) else -1
+        reached.append(last + offset if last >= 0 else -1)
+    return reached
+
+
+def _last_step(trace: RankTrace) -> int:
+    return max((int(row["step"]) for row in trace.index[-2:] if row["complete"]), default=-1)
+
+
+def _is_whole(trace: Trace) -> bool:
+    return len(trace.ranks) >= trace.world_size
+
+
+def _has_ended(trace: Trace) -> bool:
+    return _is_whole(trace) and all(each.ending for each in trace.ranks.values())
