@@ -4,7 +4,8 @@ from dataclasses import dataclass
 
 from tracetui.store.records import STATE_KINDS, Kind, Level, Phase, Record
 
-from .align import Pair
+from .align import TENSOR_KINDS, Pair
+from .exchanges import exchange_of
 from .origin import Birth, Origin
 from .step import StepDiff, full_name
 from .words import change, count, module_words
@@ -25,7 +26,7 @@ def tensor_name(origin: Origin) -> str | None:
         return record.name
     if record.kind is Kind.MARK:
         return record.name + (slot or "").removeprefix("value")
-    if record.kind in (Kind.OPTIMIZER_STATE, Kind.UPDATE, Kind.GRADIENT, Kind.GRAD_PARAMETER):
+    if record.kind in TENSOR_KINDS:
         return record.name if slot in (None, "parameter") else f"{record.name} {slot}"
     if record.kind in (Kind.INPUT, Kind.GRAD_OUTPUT) and record.nested and origin.reader is None:
         return f"{slot} of {module_words(record.model, record.module)}"
@@ -34,8 +35,12 @@ def tensor_name(origin: Origin) -> str | None:
 
 def subject(record: Record) -> str:
     """The record, as a sentence names it."""
-    if record.kind is Kind.OP:
+    if record.kind in (Kind.OP, Kind.COLLECTIVE):
         return record.name
+    if record.kind is Kind.REDUCTION:
+        return f"the reduce of {full_name(record)}"
+    if record.kind is Kind.LOCAL_GRADIENT:
+        return f"the local gradient of {full_name(record)}"
     if record.kind is Kind.BATCH:
         return "the loader"
     if record.kind in (Kind.INPUT, Kind.OUTPUT, Kind.GRAD_INPUT, Kind.GRAD_OUTPUT):
@@ -60,6 +65,10 @@ def account_of(diff: StepDiff, origin: Origin) -> Account:
         return Account(
             record.phase, module, True, f"{name} got equal tensors{but}. Its results differ."
         )
+    if origin.birth is Birth.RECEIVED:
+        ranks = exchange_of(origin.pair.event).group
+        text = f"The result of {name}, over ranks {ranks}, is the first to differ."
+        return Account(record.phase, module, True, text)
     if origin.birth is Birth.GAP and origin.reader is not None:
         reader = origin.reader[0].event.record
         text = (
@@ -103,6 +112,8 @@ def _reading_place(reader: Record) -> str:
         return f"on the way into {subject(reader)}"
     if reader.kind in STATE_KINDS:
         return "at the end of the step"
+    if reader.kind in (Kind.LOCAL_GRADIENT, Kind.REDUCTION):
+        return "on the way into the reduce"
     if reader.kind in (Kind.GRADIENT, Kind.UPDATE):
         return "at the optimizer"
     return f"by {subject(reader)}"
@@ -144,6 +155,12 @@ def _observed(diff: StepDiff, origin: Origin) -> Account:
         return Account(phase, None, None, f"The loader gave different data in {tensor}.")
     if kind is Kind.MARK:
         return Account(phase, record.module, None, f"The marked value {tensor} differs.")
+    if kind in (Kind.COLLECTIVE, Kind.REDUCTION):
+        text = f"This rank's {tensor} differs as it goes into {name}."
+        return Account(phase, record.module if diff.covers(record.module) else None, None, text)
+    if kind is Kind.LOCAL_GRADIENT:
+        text = f"This rank's own gradient of {full_name(record)} differs before the reduce."
+        return Account(phase, record.module if diff.covers(record.module) else None, None, text)
     if kind is Kind.INPUT and not record.nested:
         module = record.module if phase is Phase.DATA else None
         return Account(phase, module, None, f"{name} was called with a different {tensor}.")

@@ -12,7 +12,14 @@ from tracetui.store.records import STATE_KINDS, Kind, Record, Role
 from .events import Event, Value
 
 # These name one tensor each, so they pair up in any order.
-_NAMED_KINDS = STATE_KINDS | {Kind.GRAD_PARAMETER, Kind.GRADIENT, Kind.UPDATE, Kind.MARK}
+TENSOR_KINDS = STATE_KINDS | {
+    Kind.GRAD_PARAMETER,
+    Kind.LOCAL_GRADIENT,
+    Kind.REDUCTION,
+    Kind.GRADIENT,
+    Kind.UPDATE,
+}
+_NAMED_KINDS = TENSOR_KINDS | {Kind.MARK}
 
 Values = tuple[Value | None, Value | None]
 Key = Callable[[Event], Hashable]

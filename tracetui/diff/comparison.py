@@ -1,27 +1,34 @@
 """The entry point: compare two traces, or look at one."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
 from tracetui.store.errors import DamagedStep
 from tracetui.store.metadata import Guarantee
+from tracetui.store.progress import Progress, share, silent
 from tracetui.store.reader import RankTrace
+from tracetui.store.records import STATE_KINDS, Kind
 from tracetui.store.trace import Trace
 from tracetui.store.window import Window
 
-from .align import align
+from .align import Pair, align
+from .alone import summarise_alone
 from .events import events_of
 from .notes import Notes
-from .rank import RankDiff, code, fold, steps_of
+from .rank import RankDiff
 from .replays import disagreed, steps_caught
-from .result import Node, NodeKind, Status, Stretch, Summary
+from .reshard import Resharding
+from .reshard_summary import summarise_resharding
+from .result import Node, NodeKind, RankRole, Status, Stretch, Summary
 from .resume import Resume, find_resume
+from .shared_steps import held_by
 from .step import StepDiff
-from .summary import summarise, summarise_alone
+from .stretches import code, fold
+from .summary import Evidence, summarise
 from .tree import diff_tree, step_tree
 
-Progress = Callable[[int, int], None]  # it may raise, to cancel
+THOROUGH_RANKS = 4
 
 
 class Comparison:
@@ -37,28 +44,55 @@ class Comparison:
         ignore: Sequence[str] = (),
         verify: bool = False,
         guarantee: Guarantee | None = None,
-        progress: Progress = lambda done, total: None,
+        progress: Progress = silent,
     ) -> None:
         self._a, self._b, self._window = a, b, steps
         self._stretches: dict[int, tuple[Stretch, ...]] = {}
+        self._diffs: dict[int, RankDiff] = {}
+        self._resume = Resume()
+        self._start: StepDiff | None = None
         theirs = {} if b is None else b.ranks
         self.ranks = tuple(sorted({*a.ranks, *theirs}))
-        for trace in [*a.ranks.values(), *theirs.values()] if verify else ():
-            trace.verify()
+        files = [*a.ranks.values(), *theirs.values()]
+        for at, trace in enumerate(files if verify else ()):
+            trace.verify(share(progress, at, len(files)))
+        recorded = (each.header.guarantee for each in reversed(files))
+        guarantee = guarantee or next(filter(None, recorded), None)
 
-        shared = [rank for rank in self.ranks if rank in a.ranks and rank in theirs]
-        self._resume = find_resume(a.ranks[shared[0]], theirs[shared[0]]) if shared else Resume()
-        notes = Notes()
-        self._diffs = {
-            rank: RankDiff(a.ranks[rank], theirs[rank], self._resume.offset, steps, ignore, notes)
-            for rank in shared
-        }
         if b is None:
             self.summary = summarise_alone(a, steps)
+        elif guarantee is Guarantee.RESHARD:
+            resharding = Resharding(a, b, ignore)
+            self.ranks, self._start = (0,), resharding.diff
+            self.summary = summarise_resharding(resharding, ignore)
         else:
+            notes = self._compare_ranks(a, b, ignore, progress)
+            guarantee = guarantee or (Guarantee.RESUME if self._is_resumed() else Guarantee.RERUN)
             self.summary = summarise(
-                a, b, self._diffs, self._resume, steps, notes, ignore, guarantee or Guarantee.RERUN
+                Evidence(a, b, self._diffs, self._resume, steps, notes, ignore, guarantee)
             )
+
+    def _compare_ranks(
+        self, a: Trace, b: Trace, ignore: Sequence[str], progress: Progress
+    ) -> Notes:
+        shared = [rank for rank in self.ranks if rank in a.ranks and rank in b.ranks]
+        if shared:
+            self._resume = find_resume(a.ranks[shared[0]], b.ranks[shared[0]])
+        notes = Notes()
+        for at, rank in enumerate(shared):
+            progress(at, len(shared))
+            self._diffs[rank] = RankDiff(
+                *(a.ranks[rank], b.ranks[rank], self._resume.offset, self._window, ignore, notes),
+                thorough=at < THOROUGH_RANKS,
+                progress=share(progress, at, len(shared)),
+            )
+        return notes
+
+    def _is_resumed(self) -> bool:
+        return any(
+            len(diff.common) and diff.a.index["step"][0] != diff.b.index["step"][0] + diff.offset
+            for diff in list(self._diffs.values())[:1]
+        )
 
     def traces(self, rank: int) -> tuple[RankTrace | None, RankTrace | None]:
         """A's and B's. B's step number plus `summary.compared.offset` is A's."""
@@ -66,6 +100,8 @@ class Comparison:
 
     def step_diff(self, step: int, rank: int) -> StepDiff:
         """Raises KeyError unless both sides hold the step, and DamagedStep."""
+        if self._start is not None and step == self._start.number:
+            return self._start
         return self._diffs[rank].step(step)
 
     def stretches(self, rank: int) -> tuple[Stretch, ...]:
@@ -75,13 +111,23 @@ class Comparison:
         return self._stretches[rank]
 
     def _fold(self, rank: int) -> tuple[Stretch, ...]:
+        if (start := self._start) is not None:
+            status = Status.ORIGIN if start.first else Status.EQUAL
+            return (Stretch(start.number, start.number + 1, status),)
         if rank in self._diffs:
             return self._diffs[rank].stretches()
         status = self._lone_status(is_a=rank in self._a.ranks)
         trace, offset = self._side(status, rank)
-        steps = steps_of(trace, self._window, offset)["step"]
-        is_origin = np.isin(steps, steps_caught(trace) if self._b is None else [])
+        steps = held_by(trace, self._window, offset).steps
+        is_origin = np.isin(steps, self._failed_checks(rank) if self._b is None else [])
         return fold(steps, np.where(is_origin, code(Status.ORIGIN), code(status)))
+
+    def _failed_checks(self, rank: int) -> list[int]:
+        first = self.summary.first
+        is_odd = any(
+            row.role is RankRole.ORIGIN and rank in row.ranks for row in self.summary.ranks
+        )
+        return [*steps_caught(self._a.ranks[rank]), *([first.step] if first and is_odd else [])]
 
     def tree(self, step: int, rank: int) -> Node:
         """Decode one step. Damage gives an UNREADABLE node, never an exception."""
@@ -91,11 +137,12 @@ class Comparison:
         try:
             if self._b is None or status in (Status.ONLY_A, Status.ONLY_B):
                 return self._lone_tree(step, rank, status)
-            diff = self._diffs[rank].step(step)
+            diff = self.step_diff(step, rank)
         except DamagedStep as error:
             facts = (("damage", str(error)),)
             return Node(NodeKind.STEP, f"step {step}", Status.UNREADABLE, facts=facts)
-        return diff_tree(diff, is_downstream=status is Status.DOWNSTREAM)
+        is_downstream = status is Status.DOWNSTREAM
+        return diff_tree(diff, is_downstream=is_downstream, is_received=status is Status.RECEIVED)
 
     def _lone_status(self, *, is_a: bool) -> Status:
         if self._b is None:
@@ -118,5 +165,15 @@ class Comparison:
             number,
             step.level,
             pairs,
-            lambda pair: Status.ORIGIN if disagreed(pair.record) else Status.RECORDED,
+            lambda pair: Status.ORIGIN if self._failed(pair, number) else Status.RECORDED,
         )
+
+    def _failed(self, pair: Pair, step: int) -> bool:
+        """Whether the op disagreed with its replay, or the tensor with its replicas."""
+        record, first = pair.record, self.summary.first
+        if first is None or first.op is not None or step != first.step:
+            return disagreed(record)
+        name = record.name if record.kind is Kind.STATE else None
+        names = {name, *(f"{record.name} {slot.name}" for slot in record.outputs)}
+        is_there = (record.phase, record.module) == (first.phase, first.module)
+        return record.kind in STATE_KINDS and is_there and first.tensor in names

@@ -13,24 +13,17 @@ from .step import StepDiff
 from .words import launch_words, row, rows
 
 
-def finding(diff: StepDiff, origin: Origin, rank: int, ranks: int, *, healed: bool) -> Finding:
+def finding(diff: StepDiff, origin: Origin, rank: int | None, *, healed: bool) -> Finding:
     record = origin.pair.record
     account = account_of(diff, origin)
-    if ranks > 1 and (record.kind is Kind.GRADIENT or record.name.startswith("c10d.")):
-        # Collectives are not followed, so the reduce cannot be told from what surrounds it.
-        seen = f"First seen on rank {rank}; it may have come from any rank, or from the reduce."
-        account = replace(account, phase=None, inputs_match=None, explanation=seen)
-        known_rank = None
-    else:
-        known_rank = rank
     return Finding(
         step=diff.number,
-        rank=known_rank,
+        rank=rank,
         phase=account.phase,
         model=owner(diff, origin).model,
         module=account.module,
         tensor=tensor_name(origin),
-        op=record.name if record.kind is Kind.OP else None,
+        op=record.name if record.kind in (Kind.OP, Kind.COLLECTIVE) else None,
         kernels=tuple(kernel.name for kernel in record.kernels),
         source=record.source,
         inputs_match=account.inputs_match,

@@ -8,10 +8,19 @@ from .origin import Birth
 from .result import Finding, Unstable
 from .words import count, module_words
 
+_PHASES = {Phase.REDUCE: "the gradients' reduce", Phase.OPTIMIZER: "the optimizer phase"}
+
 
 def diverged(first: Finding, birth: Birth, ranks: int) -> str:
-    place = module_words(first.model, first.module) if first.module is not None else None
     on_rank = f" on rank {first.rank}" if ranks > 1 and first.rank is not None else ""
+    where = place_words(first, is_gap=birth is Birth.GAP)
+    healed = ", but the difference healed" if first.healed else ""
+    return f"The runs diverge at step {first.step}{on_rank}{where}{healed}."
+
+
+def place_words(first: Finding, *, is_gap: bool = False) -> str:
+    """What follows "at step N" in a sentence."""
+    place = module_words(first.model, first.module) if first.module is not None else None
     if first.phase is Phase.INIT:
         tensor = ".".join(part for part in (first.module or first.model, first.tensor) if part)
         where = f", starting from different state in {tensor}"
@@ -19,13 +28,11 @@ def diverged(first: Finding, birth: Birth, ranks: int) -> str:
         where = ", in the data"
     elif first.phase is None:
         where = ""
+    elif first.phase in _PHASES:
+        where = f", in {_PHASES[first.phase]}{f', at {place}' if place else ''}"
     else:
-        is_update = first.phase is Phase.OPTIMIZER
-        where = ", in the optimizer phase" if is_update else f", in the {first.phase.value} pass"
-        where += f"{', at' if is_update else ' of'} {place}" if place else ""
-    op = f" ({'just after ' if birth is Birth.GAP else ''}{first.op})" if first.op else ""
-    healed = ", but the difference healed" if first.healed else ""
-    return f"The runs diverge at step {first.step}{on_rank}{where}{op}{healed}."
+        where = f", in the {first.phase.value} pass{f' of {place}' if place else ''}"
+    return where + (f" ({'just after ' if is_gap else ''}{first.op})" if first.op else "")
 
 
 def self_disagreement(unstable: tuple[Unstable, ...]) -> str:

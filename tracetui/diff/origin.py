@@ -8,6 +8,7 @@ from tracetui.store.records import Kind, Level, Role
 
 from .align import Pair
 from .events import Event, Value
+from .exchanges import EXCHANGE_KINDS
 
 # Where both sides ran ops of their own, these say least about why the bits differ.
 _COPIES = frozenset({"aten.clone", "aten._to_copy", "aten.copy_"})
@@ -19,6 +20,7 @@ class Birth(Enum):
     GAP = auto()  # this record wrote equal bits, and they differed when next read
     UNWRITTEN = auto()  # memory that no recorded op filled
     INHERITED = auto()  # the op's input differed, and nothing in this step wrote it
+    RECEIVED = auto()  # this rank gave a collective equal tensors, and got different ones
     OBSERVED = auto()  # first seen at this boundary; the ops before it were not recorded
 
 
@@ -57,7 +59,9 @@ class Origins:
         gradients = sum(p.record.kind is Kind.GRADIENT and bool(p.differing) for p in pairs)
         self._follows_gradients = gradients == 1
         for pair in pairs:
-            if pair.record.kind is not Kind.OP:
+            if pair.record.kind in EXCHANGE_KINDS:
+                self._exchanged(pair)
+            elif pair.record.kind is not Kind.OP:
                 for a, b in pair.differing:
                     self._of_value[a] = self._of_value[b] = self._observed(pair, a, b)
             elif not pair.is_shared:
@@ -70,6 +74,20 @@ class Origins:
 
     def of_boundary(self, value: Value) -> Origin:
         return self._of_value[value]
+
+    def of_exchange(self, pair: Pair) -> Origin | None:
+        return self._of_op.get(pair)
+
+    def _exchanged(self, pair: Pair) -> None:
+        sent: list[Origin | None] = []
+        for a, b in pair.differing_tensors(outputs=False):
+            sent.append(self._observed(pair, a, b))
+        received = [
+            Origin(pair, Birth.RECEIVED, a) for a, _ in pair.differing_tensors(outputs=True)
+        ]
+        origin = self._of_op[pair] = earliest(sent) or next(iter(received), None)
+        for a, b in pair.differing:
+            self._of_value[a] = self._of_value[b] = origin or Origin(pair, Birth.OBSERVED, a)
 
     def of_input(self, a: Value, b: Value) -> Origin | None:
         """Where an op's or a boundary's differing tensor got its difference."""

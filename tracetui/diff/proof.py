@@ -14,7 +14,10 @@ from tracetui.store.window import Window
 from .align import align
 from .events import as_starting_state
 from .rank import RankDiff
-from .words import count, steps_words
+from .ranks.naming import ranks_words
+from .ranks.standing import last_step
+from .shared_steps import broke_off
+from .words import count, span_words
 
 
 def ending_words(trace: RankTrace) -> str:
@@ -31,27 +34,19 @@ def ending_words(trace: RankTrace) -> str:
     }[ending.kind]
 
 
-def label(side: str, trace: Trace, rank: int) -> str:
-    return f"{side} (rank {rank})" if trace.world_size > 1 else side
-
-
 def missing_ranks(side: str, trace: Trace) -> Iterator[str]:
     for text in trace.damage:
         yield f"{side}: {text}"
-    missing = trace.world_size - len(trace.ranks)
-    if missing > 0:
-        candidates = range(min(trace.world_size, len(trace.ranks) + 8))
-        absent = [str(rank) for rank in candidates if rank not in trace.ranks]
-        more = f" and {missing - len(absent)} more" if missing > len(absent) else ""
-        yield f"{side} has no trace of rank {', '.join(absent)}{more}."
+    if absent := [rank for rank in range(trace.world_size) if rank not in trace.ranks]:
+        yield f"{side} has no trace of {ranks_words(absent)}."
 
 
 def losses(side: str, trace: RankTrace) -> Iterator[str]:
     """What is missing from one rank's file."""
     for text in trace.damage:
         yield f"{side} is damaged: {text[:1].lower()}{text[1:].rstrip('.')}."
-    steps = trace.index["step"][trace.index["complete"]]
-    after = f"after step {steps[-1]}" if len(steps) else "before its first step"
+    last = last_step(trace)
+    after = "before its first step" if last is None else f"after step {last}"
     if trace.ending is None:
         yield f"{side} is cut short {after}: it was killed, or is still running."
     elif trace.ending.kind is EndKind.RECORDER_FAILED:
@@ -76,7 +71,7 @@ def holds_whole(diff: RankDiff, window: Window | None) -> bool:
 
 def gaps(diff: RankDiff, a: str, b: str, window: Window | None) -> Iterator[str]:
     """Steps that a proof needs, and that one side lacks."""
-    steps_a, steps_b = (rows["step"][rows["complete"]] for rows in (diff.rows_a, diff.rows_b))
+    steps_a, steps_b = diff.shared.a.complete_steps, diff.shared.b.complete_steps
     if not len(steps_a) or not len(steps_b):
         empty = [side for side, steps in ((a, steps_a), (b, steps_b)) if not len(steps)]
         inside = "" if window is None else " inside --steps"
@@ -85,8 +80,8 @@ def gaps(diff: RankDiff, a: str, b: str, window: Window | None) -> Iterator[str]
     start, stop = max(steps_a[0], steps_b[0]), min(steps_a[-1], steps_b[-1]) + 1
     if start >= stop:
         yield (
-            f"No step is in both: {a} holds {steps_words(steps_a.tolist())}, "
-            f"and {b} {steps_words(steps_b.tolist())}."
+            f"No step is in both: {a} holds {span_words(steps_a[0], steps_a[-1], len(steps_a))}, "
+            f"and {b} {span_words(steps_b[0], steps_b[-1], len(steps_b))}."
         )
         return
     if steps_a[-1] != steps_b[-1]:
@@ -116,7 +111,7 @@ def _loose_ends(diff: RankDiff, a: str, b: str, window: Window | None) -> Iterat
     passes = [_backward_passes_left(trace) for _, trace in sides]
     for at, (side, trace) in enumerate(sides):
         other = sides[1 - at][1]
-        has_raised = trace.ending is not None and trace.ending.kind is EndKind.EXCEPTION
+        has_raised = trace.ending is not None and broke_off(trace)
         if passes[at] > passes[1 - at]:
             yield f"{side} went on training after the last step that both finished."
         elif has_raised and endings[0] != endings[1]:

@@ -1,55 +1,38 @@
 """Compare one rank of A with the same rank of B, decoding only the steps that may differ."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
+from contextlib import suppress
+from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tracetui.store.errors import DamagedStep
-from tracetui.store.metadata import EndKind
+from tracetui.store.progress import Progress, silent
 from tracetui.store.reader import RankTrace
 from tracetui.store.records import Kind, Level, Phase, Record, Step
+from tracetui.store.rollups import Rollups
 from tracetui.store.window import Window, name_matches
 
 from .events import Event, as_starting_state, events_of
+from .exchanges import differing_exchanges, site
 from .notes import Notes
 from .result import Status, Stretch
+from .shared_steps import SharedSteps
+from .sighting import Sighting, sighting_of
 from .step import StepDiff
+from .stretches import code, fold
 
 # Steps proven equal are decoded only for their notes, and only this far.
 STEPS_READ_FOR_NOTES = 50
 RECORDS_READ_FOR_NOTES = 50_000
 STEPS_READ_AFTER_HEALING = 200
-
-_STATUSES = list(Status)
-
-
-def steps_of(trace: RankTrace, window: Window | None, offset: int = 0) -> NDArray[np.void]:
-    """The index rows inside the window, in A's numbering."""
-    rows = trace.index.copy()
-    rows["step"] += offset
-    if window is not None:
-        rows = rows[rows["step"] >= window[0]]
-        rows = rows if window[1] is None else rows[rows["step"] < window[1]]
-    return rows
-
-
-def fold(steps: NDArray[np.int64], codes: NDArray[np.int64]) -> tuple[Stretch, ...]:
-    if not len(steps):
-        return ()
-    cuts = np.flatnonzero((np.diff(steps) != 1) | (np.diff(codes) != 0)) + 1
-    starts, ends = [0, *cuts.tolist()], [*cuts.tolist(), len(steps)]
-    return tuple(
-        Stretch(int(steps[start]), int(steps[end - 1]) + 1, _STATUSES[codes[start]])
-        for start, end in zip(starts, ends, strict=True)
-    )
-
-
-def code(status: Status) -> int:
-    return _STATUSES.index(status)
+_HASH_OF_NOTHING = Rollups().values()[1]
 
 
 class RankDiff:
+    """Only a `thorough` rank is read for notes and keeps its steps: there may be thousands."""
+
     def __init__(
         self,
         a: RankTrace,
@@ -58,29 +41,31 @@ class RankDiff:
         window: Window | None,
         ignore: Sequence[str],
         notes: Notes,
+        *,
+        thorough: bool = True,
+        progress: Progress = silent,
     ) -> None:
         self.a, self.b, self.offset = a, b, offset
-        self._ignore = ignore
-        self._only = [trace.header.only for trace in (a, b) if trace.header.only]
-        self.rows_a, self.rows_b = steps_of(a, window), steps_of(b, window, offset)
-        common, in_a, in_b = np.intersect1d(
-            self.rows_a["step"], self.rows_b["step"], return_indices=True
-        )
-        ours, theirs = self.rows_a[in_a], self.rows_b[in_b]
-        # A finished run's closing eval is not the start of the other run's next step.
-        comparable = ~(ours["complete"] | theirs["complete"]) | (
-            (ours["complete"] | _broke_off(a)) & (theirs["complete"] | _broke_off(b))
-        )
-        self.common: NDArray[np.int64] = common[comparable]
-        self._ours, self._theirs = ours[comparable], theirs[comparable]
-        self.levels = np.minimum(self._ours["level"], self._theirs["level"])
-        self.complete = self._ours["complete"] & self._theirs["complete"]
-        self._codes = np.full(len(self.common), code(Status.EQUAL))
-        self.first: StepDiff | None = None
-        self.lasting: StepDiff | None = None
+        self.shared = SharedSteps(a, b, offset, window)
+        self.common, self.levels = self.shared.numbers, self.shared.levels
+        self.complete = self.shared.complete
+        self.first_seen: Sighting | None = None
+        self.lasting_seen: Sighting | None = None
         self.has_proof = False
+        self._ignore, self._notes, self._thorough = ignore, notes, thorough
+        self._only = [trace.header.only for trace in (a, b) if trace.header.only]
+        self._codes = np.full(len(self.common), code(Status.EQUAL))
+        self._kept: dict[int, StepDiff] = {}
         self._undone: set[int] = set()
-        self._walk(notes)
+        equal = self.shared.proven_equal()
+        self._walk(equal, progress)
+        self._check_equal_steps(equal)
+        if thorough:
+            self._read_for_notes(equal)
+
+    @property
+    def first(self) -> StepDiff | None:
+        return self.step(self.first_seen.step) if self.first_seen else None
 
     @property
     def compared(self) -> NDArray[np.int64]:
@@ -93,89 +78,124 @@ class RankDiff:
     def has_hole_before(self, step: int) -> bool:
         return int(np.count_nonzero(self.compared < step)) < step - int(self.common[0])
 
-    def _walk(self, notes: Notes) -> None:
-        rows = np.arange(len(self.common))
-        ours, theirs = self._ours, self._theirs
-        equal = ours["rollups"][rows, self.levels] == theirs["rollups"][rows, self.levels]
-        same_state = ours["state"] == theirs["state"]
-        # The first step shows that the two have something in common, and how they started.
-        suspects = sorted({*np.flatnonzero(~equal).tolist(), *rows[:1].tolist()})
-        healed = 0
-        for at in suspects:
-            if self.lasting is not None and not same_state[at]:
-                self._codes[at] = code(Status.DOWNSTREAM)
-            elif healed >= STEPS_READ_AFTER_HEALING and same_state[at]:
-                self._codes[at] = code(Status.HEALED if self.lasting is None else Status.DOWNSTREAM)
-            else:
-                self._codes[at] = code(self._examine(int(self.common[at]), notes))
-                healed += self._codes[at] != code(Status.EQUAL)
+    def relabel(self, step: int, status: Status) -> None:
+        """What a step is on this rank can depend on the other ranks."""
+        if (at := self.shared.position(step)) is not None:
+            self._codes[at] = code(status)
 
-        for at in np.flatnonzero(equal)[1:STEPS_READ_FOR_NOTES].tolist():
-            if self.has_proof:
-                break
-            self._codes[at] = code(self._examine(int(self.common[at]), notes))
+    def _walk(self, equal: NDArray[np.bool_], progress: Progress) -> None:
+        suspect = ~equal
+        if len(suspect) and (self._thorough or not self._start_is_proven(equal)):
+            suspect[0] = True  # it shows that the two have something in common, and how they began
+        same_state = self.shared.same("state")
+        pending = np.flatnonzero(suspect)
+        done = differed = 0
+        while done < len(pending):
+            at, done = int(pending[done]), done + 1
+            progress(at, len(suspect))
+            status = self._examine(int(self.common[at]))
+            self._codes[at] = code(status)
+            differed += status is not Status.EQUAL
+            # From here on the hash of the state tells enough.
+            if status is Status.ORIGIN:
+                rest = pending[done:]
+                self._codes[rest] = code(Status.DOWNSTREAM)
+                pending, done = rest[same_state[rest]], 0
+            if differed >= STEPS_READ_AFTER_HEALING:
+                rest, differed = pending[done:], 0
+                guess = Status.DOWNSTREAM if self.lasting_seen else Status.HEALED
+                if self.first_seen is not None:
+                    self._codes[rest[same_state[rest]]] = code(guess)
+                    pending, done = rest[~same_state[rest]], 0
 
+    def _start_is_proven(self, equal: NDArray[np.bool_]) -> bool:
+        starts = self.a.index["step"][0], self.b.index["step"][0] + self.offset
+        start_together = starts[0] == starts[1] == self.common[0]
+        self.has_proof = bool(
+            start_together and equal[0] and self.a.index["state"][0] != _HASH_OF_NOTHING
+        )
+        return self.has_proof
+
+    def _check_equal_steps(self, equal: NDArray[np.bool_]) -> None:
+        for at in range(1, min(len(equal), STEPS_READ_FOR_NOTES)):
+            if equal[at] and not self.has_proof:
+                self._codes[at] = code(self._examine(int(self.common[at])))
         # The index alone would prove these equal, but known damage is shown as that.
         for at in np.flatnonzero(equal).tolist() if self.a.damage or self.b.damage else ():
-            if not self._can_read(int(self.common[at])):
+            try:
+                self.a.read(int(self.common[at]))
+                self.b.read(int(self.common[at]) - self.offset)
+            except DamagedStep:
                 self._codes[at] = code(Status.UNREADABLE)
 
-        noteworthy = equal & (ours["everything"] != theirs["everything"]) & (rows > 0)
-        if self.lasting is not None:
-            noteworthy &= self.common < self.lasting.number
+    def _read_for_notes(self, equal: NDArray[np.bool_]) -> None:
+        noteworthy = equal & ~self.shared.same("everything")
+        noteworthy[:1] = False
+        if self.lasting_seen is not None:
+            noteworthy &= self.common < self.lasting_seen.step
         records = 0
         for at in np.flatnonzero(noteworthy)[:STEPS_READ_FOR_NOTES].tolist():
-            try:
+            with suppress(DamagedStep):
                 diff = self.step(int(self.common[at]))
-            except DamagedStep:
-                continue
-            notes.take(diff)
-            records += len(diff.pairs)
+                self._notes.take(diff)
+                records += len(diff.pairs)
             if records > RECORDS_READ_FOR_NOTES:
                 break
 
-    def _can_read(self, number: int) -> bool:
-        try:
-            self.a.read(number)
-            self.b.read(number - self.offset)
-        except DamagedStep:
-            return False
-        return True
-
-    def _examine(self, number: int, notes: Notes) -> Status:
+    def _examine(self, number: int) -> Status:
         try:
             diff = self.step(number)
         except DamagedStep:
             return Status.UNREADABLE
-        if self.lasting is None and diff.first and self._is_undone(diff):
+        if self.lasting_seen is None and diff.first and self._is_undone(diff):
             self._undone.add(number)
             diff.set_aside()
         self.has_proof = self.has_proof or diff.has_proof
-        if self.lasting is None:
-            notes.take(diff)
+        if self.lasting_seen is None and (self._thorough or diff.waived):
+            self._notes.take(diff)
         if diff.first is None:
             return Status.EQUAL
-        self.first = self.first or diff
+        is_news = self.first_seen is None or not (diff.healed or self.lasting_seen)
+        if is_news and self._thorough:
+            self._kept[number] = diff
+        if is_news:
+            seen = sighting_of(diff, diff.first)
+            self.first_seen = self.first_seen or seen
+            self.lasting_seen = None if diff.healed else seen
         if diff.healed:
             return Status.HEALED
-        if self.lasting is not None:
-            return Status.DOWNSTREAM
-        self.lasting = diff
-        return Status.ORIGIN
+        return Status.ORIGIN if is_news else Status.DOWNSTREAM
 
     def _is_undone(self, diff: StepDiff) -> bool:
         """Other weights were loaded for an eval pass, and put back before training went on."""
-        following = diff.number + 1
-        if not diff.only_ends_differently or following not in self.common[self.complete]:
+        following = self.shared.position(diff.number + 1)
+        if not diff.only_ends_differently or following is None or not self.complete[following]:
             return False
         try:
-            after = self.step(following)
+            after = self.step(diff.number + 1)
         except DamagedStep:
             return False
         has_eval = any(p.record.kind is Kind.INPUT and not p.is_shared for p in after.pairs)
         return has_eval and after.first is None
 
     def step(self, number: int) -> StepDiff:
+        if number in self._kept:
+            return self._kept[number]
+        diff = self._decode(number)
+        if number in self._undone:
+            diff.set_aside()
+        diff.follow_collectives(partial(self._harmless_collectives, number - 1))
+        return diff
+
+    def _harmless_collectives(self, number: int) -> set[Hashable]:
+        """Those that differed in a step in which training did not."""
+        try:
+            diff = self._decode(number)
+        except (KeyError, DamagedStep):
+            return set()
+        return set() if diff.first else {site(p.record) for p in differing_exchanges(diff.pairs)}
+
+    def _decode(self, number: int) -> StepDiff:
         a, b = self.a.read(number), self.b.read(number - self.offset)
         level = min(a.level, b.level)
 
@@ -194,24 +214,20 @@ class RankDiff:
             _carried_in(self.b, b, theirs, ours, everything=everything) + theirs,
         )
         whole = a.complete and b.complete
-        diff = StepDiff(
+        return StepDiff(
             number, level, ours, theirs, whole=whole, only=self._only, ignore=self._ignore
         )
-        if number in self._undone:
-            diff.set_aside()
-        return diff
 
     def stretches(self) -> tuple[Stretch, ...]:
-        steps = np.union1d(self.rows_a["step"], self.rows_b["step"])
-        in_a = np.isin(steps, self.rows_a["step"][self.rows_a["complete"]])
-        in_a |= ~np.isin(steps, self.rows_b["step"])
+        ours, theirs = self.shared.a, self.shared.b
+        if len(self.common) == len(ours.rows) == len(theirs.rows):
+            return fold(self.common, self._codes)
+        in_b_alone = theirs.steps[~np.isin(theirs.steps, ours.steps)]
+        steps = np.sort(np.concatenate([ours.steps, in_b_alone]), kind="stable")
+        in_a = np.isin(steps, ours.complete_steps) | ~np.isin(steps, theirs.steps)
         codes = np.where(in_a, code(Status.ONLY_A), code(Status.ONLY_B))
         codes[np.searchsorted(steps, self.common)] = self._codes
         return fold(steps, codes)
-
-
-def _broke_off(trace: RankTrace) -> bool:
-    return trace.ending is None or trace.ending.kind is EndKind.EXCEPTION
 
 
 def _starting(events: list[Event]) -> set[tuple[Kind, str | None]]:

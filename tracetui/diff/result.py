@@ -62,6 +62,7 @@ class TensorDifference:
     median_ulps: int | None
     values: tuple[str, str]  # of the first differing element, in A and B
     bits: tuple[str, str]  # the same in binary, with spaces between sign, exponent and fraction
+    picture: tuple[tuple[int, ...], ...] = ()  # in a few cells: 0 where none differ, 4 where all do
 
 
 @dataclass(frozen=True)

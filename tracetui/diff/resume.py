@@ -1,13 +1,24 @@
 """Find the step of the original run that a resumed run starts from."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
+from itertools import count
 
+import numpy as np
+
+from tracetui.store.digest import recover
 from tracetui.store.errors import DamagedStep
 from tracetui.store.reader import RankTrace
 from tracetui.store.records import STATE_KINDS, Kind, Phase, Record, Role, Step
 
-Fact = tuple[str | None, str, str, int]  # module, tensor, slot, digest
+# A longer trace is not read whole: only the steps at which a checkpoint was likely saved.
+MOST_DIGESTS_READ = 2_000_000
+MOST_STEPS_READ = 5_000
+FEWEST_STEPS_READ = 100
+
+Name = tuple[str | None, str, str]  # module, tensor, slot
+Fact = tuple[Name, int]
 
 
 @dataclass(frozen=True)
@@ -43,11 +54,43 @@ def _numbered_by_hand(resumed: RankTrace, other: RankTrace) -> bool:
     return other.header.first_step is not None or 0 < start <= other.index["step"][-1] + 1
 
 
+def steps_worth_reading(original: RankTrace, resumed: RankTrace, most: int) -> list[int]:
+    """The steps that `resumed` may start at, in order: all of them, or the likeliest."""
+    first, stop = int(original.index["step"][0]), _last_step(original) + 2
+    if stop - first <= most:
+        return list(range(first, stop))
+    start = int(resumed.index["step"][0])
+    likely = {start, stop - 1, stop - 2 - _last_step(resumed) + start}
+    likely.update(range(first, first + most // 4))
+    # Where the resumed run's first step ends just as one of the original's did.
+    same = np.flatnonzero(original.index["state"] == resumed.index["state"][0])[:8]
+    likely.update(original.index["step"][same].tolist())
+    likely.update(first + updates for updates in _updates_counted(resumed))
+    intervals = (base * 10**power for power in count() for base in (1, 5))
+    interval = next(each for each in intervals if (stop - first) // each <= most // 4)
+    likely.update(range(first - first % interval, stop, interval))
+    # The step after each, since two equal batches in a row can align the runs too.
+    return sorted(
+        {step + ahead for step in likely for ahead in (0, 1) if first <= step + ahead < stop}
+    )
+
+
+def _updates_counted(trace: RankTrace) -> Iterator[int]:
+    """Adam and its kin keep the count in their state."""
+    with suppress(DamagedStep):
+        step = trace.read(int(trace.index["step"][0]))
+        for (_, _, slot), at, _ in _Plan(step.records).starting:
+            for dtype in ("float32", "float64") if slot == "step" else ():
+                number = recover(int(step.digests[at]), dtype, ())
+                if number is not None and 0 < number < 2**53:
+                    yield int(number)
+                    return
+
+
 def _search(original: RankTrace, resumed: RankTrace) -> Resume | None:
-    ahead = _moments(resumed)
+    ahead = _moments(resumed, resumed.index["step"][0] + np.arange(2))
     start, second = next(ahead, None), next(ahead, None)
-    moments = _moments(original)
-    first = next(moments, None)
+    first = next(_moments(original, original.index["step"][:1]), None)
     if start is None or first is None:
         return None
 
@@ -59,14 +102,19 @@ def _search(original: RankTrace, resumed: RankTrace) -> Resume | None:
     best, best_score = first, score(first)
     if best_score == perfect:
         return Resume(first.step - start.step)
+    most = MOST_DIGESTS_READ // (len(first.learned) + len(first.other) + 1)
+    if len(original.index) == len(resumed.index) and _is_long(original):
+        most = 0  # two runs of one length are hardly an original and its continuation
+    most = min(max(most, FEWEST_STEPS_READ), MOST_STEPS_READ)
     previous, by_batches = first, None
-    for moment in moments:
-        if score(moment)[0] and score(moment) > best_score:
-            best, best_score = moment, score(moment)
+    for moment in _moments(original, steps_worth_reading(original, resumed, most)[1:]):
+        if (found := score(moment))[0] and found > best_score:
+            best, best_score = moment, found
             if best_score == perfect:
                 break
         inputs = (start.inputs, second.inputs if second else ())
-        if by_batches is None and all(inputs) and (previous.inputs, moment.inputs) == inputs:
+        follows = moment.step == previous.step + 1 and all(inputs)
+        if by_batches is None and follows and (previous.inputs, moment.inputs) == inputs:
             by_batches = previous
         previous = moment
     if best is not first:
@@ -79,52 +127,67 @@ def _search(original: RankTrace, resumed: RankTrace) -> Resume | None:
     return Resume(offset, by_batches=True) if ends_alike or not best_score[0] else None
 
 
+def _is_long(trace: RankTrace) -> bool:
+    return len(trace.index) > 5 * FEWEST_STEPS_READ
+
+
 def _last_step(trace: RankTrace) -> int:
-    return int(trace.index["step"][trace.index["complete"]].max(initial=-1))
+    rows = trace.index[-2:]
+    return int(rows["step"][rows["complete"]].max(initial=int(rows["step"][0]) - 1))
 
 
-def _moments(trace: RankTrace) -> Iterator[_Moment]:
-    before: Step | None = None
-    for at, number in enumerate(trace.index["step"].tolist()):
+class _Plan:
+    """Where in a layout the state and the model's first inputs are."""
+
+    def __init__(self, records: tuple[Record, ...]) -> None:
+        self.records = records
+        self.starting: list[tuple[Name, int, bool]] = []  # and whether it is learned
+        self.ending: list[tuple[Name, int, bool]] = []
+        self.inputs: list[int] | None = None
+        at = 0
+        for record in records:
+            if record.kind is Kind.INPUT and self.inputs is None:
+                slots = enumerate(record.inputs, at)
+                self.inputs = [place for place, slot in slots if slot.role is Role.TENSOR]
+            at += len(record.inputs)
+            for place, slot in enumerate(record.outputs, at) if record.kind in STATE_KINDS else ():
+                is_weight = slot.name == "parameter" or (slot.name == "value" and bool(slot.shape))
+                found = self.starting if record.phase is Phase.INIT else self.ending
+                name = record.module, record.name, slot.name
+                found.append((name, place, is_weight or record.kind is Kind.OPTIMIZER_STATE))
+            at += len(record.outputs)
+
+
+def _moments(trace: RankTrace, numbers: Iterable[int]) -> Iterator[_Moment]:
+    plans: dict[int, _Plan] = {}
+
+    def read(number: int) -> tuple[Step, _Plan] | None:
         try:
             step = trace.read(number)
-        except DamagedStep:
-            before = None
+        except (KeyError, DamagedStep):
+            return None
+        if id(step.records) not in plans:
+            if len(plans) > 8:
+                plans.clear()
+            plans[id(step.records)] = _Plan(step.records)
+        return step, plans[id(step.records)]
+
+    latest = None
+    for number in map(int, numbers):
+        is_first = number == trace.index["step"][0]
+        before = latest if latest and latest[0].number == number - 1 else read(number - 1)
+        latest = read(number)
+        holder = latest if is_first else before
+        if holder is None or not (is_first or holder[0].complete):
             continue
-        if at == 0:
-            yield _Moment(number, *_state(step, starting=True), _inputs(step))
-        elif before is not None:
-            yield _Moment(number, *_state(before, starting=False), _inputs(step))
-        before = step
-    if before is not None and before.complete:
-        yield _Moment(before.number + 1, *_state(before, starting=False), ())
-
-
-def _digests(step: Step) -> Iterator[tuple[Record, list[int]]]:
-    digests, at = step.digests.tolist(), 0
-    for record in step.records:
-        count = len(record.inputs) + len(record.outputs)
-        if record.kind is not Kind.OP:
-            yield record, digests[at : at + count]
-        at += count
-
-
-def _state(step: Step, *, starting: bool) -> tuple[frozenset[Fact], frozenset[Fact]]:
-    learned: set[Fact] = set()
-    other: set[Fact] = set()
-    for record, digests in _digests(step):
-        if record.kind in STATE_KINDS and (record.phase is Phase.INIT) == starting:
-            for slot, digest in zip(record.outputs, digests, strict=False):
-                is_weight = slot.name == "parameter" or (slot.name == "value" and bool(slot.shape))
-                is_learned = is_weight or record.kind is Kind.OPTIMIZER_STATE
-                facts = learned if is_learned and digest else other
-                facts.add((record.module, record.name, slot.name, digest))
-    return frozenset(learned), frozenset(other)
-
-
-def _inputs(step: Step) -> tuple[int, ...]:
-    for record, digests in _digests(step):
-        if record.kind is Kind.INPUT:
-            both = zip(record.inputs, digests, strict=False)
-            return tuple(digest for slot, digest in both if slot.role is Role.TENSOR)
-    return ()
+        state = holder[1].starting if is_first else holder[1].ending
+        digests = holder[0].digests[[at for _, at, _ in state]].tolist()
+        facts = [
+            ((name, d), learned and d) for (name, _, learned), d in zip(state, digests, strict=True)
+        ]
+        yield _Moment(
+            number,
+            frozenset(fact for fact, learned in facts if learned),
+            frozenset(fact for fact, learned in facts if not learned),
+            tuple(latest[0].digests[latest[1].inputs or []].tolist()) if latest else (),
+        )

@@ -1,17 +1,17 @@
 """Judge one step: which differences count, where they were born, and whether they last."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Container, Hashable, Sequence
 
 from tracetui.store.records import STATE_KINDS, Kind, Level, Phase, Record, Role
 from tracetui.store.window import name_matches
 
-from .align import Pair, align
+from .align import TENSOR_KINDS, Pair, align
 from .events import Event, Value, is_end_state
+from .exchanges import differing_exchanges, is_part_of_training, is_small, sends_other_bits, site
 from .model_names import match_model_names
 from .origin import Birth, Origin, Origins, earliest
 
 _WHOLE_KINDS = STATE_KINDS | {Kind.MARK}  # a part that one side lacks is a difference
-_TENSOR_KINDS = STATE_KINDS | {Kind.GRAD_PARAMETER, Kind.GRADIENT, Kind.UPDATE}
 
 
 def full_name(record: Record, value: Value | None = None) -> str:
@@ -19,7 +19,7 @@ def full_name(record: Record, value: Value | None = None) -> str:
     if value is not None and value.slot.role is Role.HELD:
         own = value.slot.name
     else:
-        own = record.name if record.kind in _TENSOR_KINDS else ""
+        own = record.name if record.kind in TENSOR_KINDS else ""
     return ".".join(part for part in (record.module, own) if part)
 
 
@@ -39,7 +39,8 @@ class StepDiff:
         self.level = level
         self._only = only
         self._ignore = ignore
-        self._whole = whole
+        self.whole = whole
+        self.possible_carrier: Pair | None = None  # a collective that may have brought `first`
         match_model_names(a, b)
         self.pairs = align(a, b)
         self.counted: dict[Pair, Origin] = {}
@@ -63,6 +64,34 @@ class StepDiff:
         fetched = any(pair.record.kind is Kind.BATCH for pair in self.counted)
         self.healed = self.first is not None and updated and whole and not (outcome or fetched)
         self.lasting = self._other_lasting(earliest(list(outcome)))
+
+    def follow_collectives(self, harmless: Callable[[], Container[Hashable]]) -> None:
+        """Below kernel level nothing links a collective to what it feeds, so go by their order."""
+        first = self.first
+        if first is None or first.pair.record.phase is Phase.INIT or first.birth is Birth.COMPUTED:
+            return
+        before = differing_exchanges(self.pairs[: first.pair.position])
+        candidates = [pair for pair in before if pair.record.live]
+        known = harmless() if candidates else ()
+        for pair in candidates:
+            record, sends = pair.record, sends_other_bits(pair)
+            # A reduce runs beside the backward pass, which never reads its result.
+            overlaps = record.phase is Phase.REDUCE and first.pair.record.phase is Phase.BACKWARD
+            if site(record) in known or (is_small(record) if sends else overlaps):
+                continue
+            if is_part_of_training(record):
+                self.adopt(pair)
+                return
+            if sends:
+                return
+            self.possible_carrier = self.possible_carrier or pair
+
+    def adopt(self, exchange: Pair) -> Origin:
+        """Take a collective that differs for where this rank's difference starts."""
+        origin = self._origins.of_exchange(exchange)
+        assert origin is not None
+        self.first = self.counted[exchange] = origin
+        return origin
 
     def set_aside(self) -> None:
         """Turn the differences in state into notes: training never saw them."""
@@ -112,7 +141,7 @@ class StepDiff:
             if not pair.is_shared:
                 # A gradient of zeros and a missing one are the same until they move a weight.
                 has_gradient = record.kind is Kind.GRADIENT and any(v.digest for v in pair.unshared)
-                is_lost = record.kind is Kind.STATE or (has_gradient and self._whole)
+                is_lost = record.kind is Kind.STATE or (has_gradient and self.whole)
                 if not is_lost or (record.model, record.phase is Phase.INIT) not in shared_models:
                     continue
                 found = [(value, Origin(pair, Birth.ONE_SIDED, value)) for value in pair.unshared]

@@ -19,12 +19,15 @@ def count(number: int, noun: str) -> str:
 
 
 def steps_words(steps: Collection[int]) -> str:
-    first, last = min(steps), max(steps)
+    return span_words(min(steps), max(steps), len(steps))
+
+
+def span_words(first: int, last: int, held: int | None = None) -> str:
     if first == last:
         return f"step {first}"
-    if last - first + 1 == len(steps):
+    if held in (None, last - first + 1):
         return f"steps {first} to {last}"
-    return f"{len(steps):,} steps from {first} to {last}"
+    return f"{held:,} steps from {first} to {last}"
 
 
 def module_words(model: str | None, module: str | None) -> str:
@@ -65,7 +68,9 @@ def _cell(value: Value | None) -> Cell | None:
     slot = value.slot
     if slot.role is Role.VALUE:
         return Cell(slot.dtype, shown(value))
-    return Cell(f"{type_words(slot.dtype, slot.shape)} {slot.device}", shown(value), _stats(value))
+    return Cell(
+        f"{type_words(slot.dtype, slot.shape)} {slot.device}".rstrip(), shown(value), _stats(value)
+    )
 
 
 def type_words(dtype: str, shape: tuple[int, ...]) -> str:

@@ -1,0 +1,1 @@
+"""What only the ranks together can tell."""

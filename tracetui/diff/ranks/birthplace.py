@@ -1,0 +1,108 @@
+"""Find the rank on which a difference was born. Order holds inside a rank only."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+from tracetui.store.errors import DamagedStep
+
+from ..exchanges import Exchange
+from ..origin import Birth, Origin
+from ..rank import RankDiff
+from ..sighting import Sighting, sent_in
+from ..step import StepDiff
+from .naming import members
+
+
+@dataclass(frozen=True)
+class Birthplace:
+    rank: int  # whose step shows it: the first of `born`, or else one that received it
+    diff: StepDiff
+    origin: Origin
+    born: tuple[int, ...]  # empty if it came out of a collective
+    unheard: tuple[int, ...] = ()  # that collective's ranks whose inputs are not in both traces
+
+    @property
+    def is_collective(self) -> bool:
+        return not self.born and not self.unheard
+
+
+def find_birthplace(
+    diffs: Mapping[int, RankDiff], sightings: Mapping[int, Sighting | None]
+) -> Birthplace | None:
+    step = min((seen.step for seen in sightings.values() if seen), default=None)
+    if step is None:
+        return None
+    here = {rank: seen for rank, seen in sightings.items() if seen and seen.step == step}
+    born = [rank for rank, seen in here.items() if not seen.arrivals]
+    return _on_ranks(diffs, here, born) if born else _Inquiry(diffs, here, step).result()
+
+
+def _on_ranks(
+    diffs: Mapping[int, RankDiff], here: dict[int, Sighting], born: list[int]
+) -> Birthplace:
+    rank = min(born, key=lambda each: here[each].position)
+    diff = diffs[rank].step(here[rank].step)
+    assert diff.first is not None
+    return Birthplace(rank, diff, diff.first, tuple(born))
+
+
+@dataclass
+class _Inquiry:
+    """Every rank that differs got it through a collective: look at what went into those."""
+
+    diffs: Mapping[int, RankDiff]
+    here: dict[int, Sighting]
+    step: int
+    _sent: dict[int, dict[Exchange, int] | None] = field(default_factory=dict)
+
+    def result(self) -> Birthplace:
+        receivers: dict[Exchange, tuple[int, int]] = {}
+        for rank, seen in self.here.items():
+            for exchange, position in seen.arrivals.items():
+                receivers.setdefault(exchange, (position, rank))
+        in_order = sorted(receivers, key=receivers.__getitem__)
+        for exchange in in_order:
+            if members(exchange.group) and not (self._senders(exchange) or self._unheard(exchange)):
+                return self._at_collective(*receivers[exchange], ())
+        for exchange in in_order:
+            # A sender that nothing else gave away, as when the difference healed further on.
+            quiet = [rank for rank in self._senders(exchange) if rank not in self.here]
+            if quiet and any(
+                s.surely_arrived and exchange in s.arrivals for s in self.here.values()
+            ):
+                return self._at_sender(exchange, quiet)
+        for exchange in in_order:
+            if unheard := self._unheard(exchange):
+                return self._at_collective(*receivers[exchange], unheard)
+        # The collectives that these ranks saw first carried something else, such as the time.
+        born = [rank for rank, seen in self.here.items() if not seen.surely_arrived]
+        senders = [rank for exchange in in_order for rank in self._senders(exchange)]
+        return _on_ranks(self.diffs, self.here, born or senders[:1] or list(self.here))
+
+    def _sent_by(self, rank: int) -> dict[Exchange, int] | None:
+        if rank in self.here:
+            return self.here[rank].sent
+        if rank not in self._sent:
+            self._sent[rank] = None
+            with suppress(KeyError, DamagedStep):
+                diff = self.diffs[rank].step(self.step)
+                self._sent[rank] = sent_in(diff) if diff.whole else sent_in(diff) or None
+        return self._sent[rank]
+
+    def _senders(self, exchange: Exchange) -> list[int]:
+        return [rank for rank in members(exchange.group) if exchange in (self._sent_by(rank) or ())]
+
+    def _unheard(self, exchange: Exchange) -> tuple[int, ...]:
+        return tuple(rank for rank in members(exchange.group) if self._sent_by(rank) is None)
+
+    def _at_collective(self, position: int, rank: int, unheard: tuple[int, ...]) -> Birthplace:
+        diff = self.diffs[rank].step(self.step)
+        pair = diff.pairs[position]
+        value = next(a for a, _ in pair.differing if a.is_tensor)
+        return Birthplace(rank, diff, Origin(pair, Birth.RECEIVED, value), (), unheard)
+
+    def _at_sender(self, exchange: Exchange, ranks: list[int]) -> Birthplace:
+        diff = self.diffs[ranks[0]].step(self.step)
+        pair = diff.pairs[sent_in(diff)[exchange]]
+        return Birthplace(ranks[0], diff, diff.adopt(pair), tuple(ranks))

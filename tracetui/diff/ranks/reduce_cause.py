@@ -1,0 +1,46 @@
+"""Why a collective gave other bits from equal inputs."""
+
+from collections.abc import Sequence
+
+from tracetui.store.records import BUCKETS
+
+from ..result import Cause, CauseKind, Confidence, SettingDifference
+from ..words import change
+from .birthplace import Birthplace
+from .naming import ranks_words
+
+_COMMUNICATION = ("env.NCCL", "env.TORCH_NCCL", "env.GLOO", "layout.", "version.nccl")
+
+
+def collective_cause(place: Birthplace, settings: Sequence[SettingDifference]) -> Cause:
+    if place.unheard:
+        return Cause(
+            CauseKind.UNKNOWN,
+            Confidence.NONE,
+            f"The difference came through a collective, and the traces lack what "
+            f"{ranks_words(place.unheard)} put into it.",
+            "Copy every node's rank files into the trace's directory, or record again.",
+        )
+    equal = "Every rank put equal bits into the collective, and its result differs"
+    buckets = place.diff.context(BUCKETS)
+    if buckets is not None and buckets.differing:
+        readable = [both for both in buckets.differing if both[0].slot.dtype != "hash"]
+        how = f" ({change(readable[0])})" if readable else ""
+        return Cause(
+            CauseKind.COLLECTIVE,
+            Confidence.SHOWN,
+            f"{equal}. The runs laid their gradients out in different buckets{how}, which changes "
+            "the order of the sum. DDP re-sorts its buckets after a run's first step, so a resumed "
+            "run differs there.",
+            "Give both runs the same bucket size, and keep DDP from re-sorting its buckets.",
+            "model = DistributedDataParallel(model, find_unused_parameters=True)",
+        )
+    changed = [each for each in settings if each.key.startswith(_COMMUNICATION)]
+    changes = "; ".join(f"{each.key} is {each.a} in A and {each.b} in B" for each in changed[:3])
+    return Cause(
+        CauseKind.COLLECTIVE,
+        Confidence.LIKELY,
+        f"{equal}. {changes or 'The likely reason is another order of summation'}.",
+        "Pin the algorithm, and keep the world size, the message sizes and each rank's node alike.",
+        "export NCCL_ALGO=Ring NCCL_NVLS_ENABLE=0",
+    )
