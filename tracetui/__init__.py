@@ -1,1 +1,31 @@
 """Compare traces of two training runs. This package never imports torch."""
+
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from .api.comparing import assert_identical, compare
+    from .api.summary import Summary
+    from .store.errors import TraceError
+
+__all__ = ["Summary", "TraceError", "assert_identical", "compare"]
+
+# Loaded on first use: every recorded process imports this package, for its store alone.
+_HOMES = {
+    "Summary": ".api.summary",
+    "TraceError": ".store.errors",
+    "assert_identical": ".api.comparing",
+    "compare": ".api.comparing",
+}
+
+if not TYPE_CHECKING:  # or a type checker would accept any misspelled name
+
+    def __getattr__(name):
+        if name not in _HOMES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        from importlib import import_module
+
+        return getattr(import_module(_HOMES[name], __name__), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

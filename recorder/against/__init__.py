@@ -1,0 +1,5 @@
+"""`--against`: compare each step with a golden trace while training."""
+
+from .watch import conclude, install
+
+__all__ = ["conclude", "install"]

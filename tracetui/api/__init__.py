@@ -1,0 +1,1 @@
+"""The public Python API. Users import it from `tracetui` itself."""

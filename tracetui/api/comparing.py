@@ -1,0 +1,86 @@
+"""`tracetui.compare` and `tracetui.assert_identical`."""
+
+import os
+from collections.abc import Iterable
+from typing import cast
+
+from tracetui import export
+from tracetui.diff import result
+from tracetui.diff.comparison import Comparison
+from tracetui.store.metadata import Guarantee
+from tracetui.store.trace import open_trace
+from tracetui.store.window import Window, parse_window
+
+from .summary import GuaranteeName, Summary
+
+TracePath = str | os.PathLike[str]
+Steps = str | int | range | tuple[int, int | None]
+
+
+def compare(
+    a: TracePath,
+    b: TracePath,
+    *,
+    steps: Steps | None = None,
+    ignore: str | Iterable[str] = (),
+    guarantee: GuaranteeName | None = None,
+    verify: bool = False,
+) -> Summary:
+    """Compare two traces, and return what `tracetui A B --format json` prints, parsed.
+
+    The keywords are that command's flags. Raises `tracetui.TraceError` if a trace cannot be
+    opened. One that is damaged or cut short gives the verdict `inconclusive` instead.
+    """
+    return cast(Summary, export.document(_summarise(a, b, steps, ignore, guarantee, verify)))
+
+
+def assert_identical(
+    a: TracePath,
+    b: TracePath,
+    *,
+    steps: Steps | None = None,
+    ignore: str | Iterable[str] = (),
+    guarantee: GuaranteeName | None = None,
+    verify: bool = False,
+) -> None:
+    """Raise AssertionError, with the text summary, unless the runs are proven identical."""
+    __tracebackhide__ = True  # pytest then points at the caller's line
+    summary = _summarise(a, b, steps, ignore, guarantee, verify)
+    if summary.verdict is not result.Verdict.IDENTICAL:
+        raise AssertionError(export.render(summary, "text"))
+
+
+def _summarise(
+    a: TracePath,
+    b: TracePath,
+    steps: Steps | None,
+    ignore: str | Iterable[str],
+    guarantee: GuaranteeName | None,
+    verify: bool,
+) -> result.Summary:
+    window, promised = _window(steps), _guarantee(guarantee)
+    globs = [ignore] if isinstance(ignore, str) else list(ignore)
+    if not all(isinstance(glob, str) and glob for glob in globs):
+        raise ValueError(f"ignore takes names or globs, such as 'blocks.*.norm', not {globs!r}")
+    ours, theirs = (open_trace(os.fsdecode(path)) for path in (a, b))
+    return Comparison(
+        ours, theirs, steps=window, ignore=globs, guarantee=promised, verify=verify
+    ).summary
+
+
+def _window(steps: Steps | None) -> Window | None:
+    if steps is None:
+        return None
+    if isinstance(steps, range) and steps.step == 1:
+        steps = steps.start, steps.stop
+    if isinstance(steps, tuple | list) and len(steps) == 2:
+        steps = ":".join("" if bound is None else str(bound) for bound in steps)
+    return parse_window(str(steps))
+
+
+def _guarantee(name: GuaranteeName | None) -> Guarantee | None:
+    try:
+        return None if name is None else Guarantee(name)
+    except ValueError:
+        known = ", ".join(repr(each.value) for each in Guarantee)
+        raise ValueError(f"guarantee must be one of {known}, not {name!r}") from None

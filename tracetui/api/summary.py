@@ -1,0 +1,122 @@
+"""The types of the JSON summary, which docs/exports.md describes field by field."""
+
+from typing import Literal, TypedDict
+
+GuaranteeName = Literal["rerun", "resume", "cluster", "reshard"]
+Setting = str | int | float | bool | None
+
+
+class Checkpoint(TypedDict):
+    name: Literal["guarantee", "fingerprint", "step", "layer", "kernel"]
+    outcome: Literal["passed", "failed", "not examined"]
+    detail: str
+
+
+class Difference(TypedDict):
+    tensor: str
+    dtype: str
+    shape: list[int]
+    elements: int
+    differing: int
+    box: list[list[int]]
+    first_index: list[int]
+    most_ulps: int | None
+    median_ulps: int | None
+    values: list[str]
+    bits: list[str]
+
+
+class SideStats(TypedDict):
+    digest: str
+    stats: str
+
+
+class TensorStats(TypedDict):
+    tensor: str
+    output: bool
+    a: SideStats | None
+    b: SideStats | None
+
+
+class Finding(TypedDict):
+    step: int
+    rank: int | None
+    phase: Literal["init", "data", "forward", "backward", "reduce", "optimizer"] | None
+    model: str | None
+    module: str | None
+    tensor: str | None
+    op: str | None
+    kernels: list[str]
+    source: str | None
+    inputs_match: bool | None
+    healed: bool
+    explanation: str
+    difference: Difference | None
+    stats: list[TensorStats]
+
+
+class Unstable(Finding):
+    side: Literal["A", "B"]
+    calls: int
+    mismatches: int
+
+
+class Cause(TypedDict):
+    kind: Literal[
+        "data",
+        "rng",
+        "init",
+        "state",
+        "config",
+        "nondeterministic-op",
+        "corruption",
+        "control-flow",
+        "collective",
+        "unknown",
+    ]
+    confidence: Literal["shown", "likely", "none"]
+    evidence: str
+    fix: str
+    snippet: str | None
+
+
+class SettingDifference(TypedDict):
+    key: str
+    a: Setting
+    b: Setting
+    relevance: Literal["changes-bits", "may-change-bits", "harmless"]
+
+
+class Ranks(TypedDict):
+    ranks: list[int]
+    role: Literal["origin", "received", "equal", "lagging", "missing"]
+    hosts: list[str]
+    text: str
+
+
+class Compared(TypedDict):
+    steps: int
+    ranks: int
+    level: Literal["step", "layer", "kernel"]
+    first_step: int | None
+    last_step: int | None
+    offset: int
+
+
+class Summary(TypedDict):
+    schema: int
+    verdict: Literal["identical", "diverged", "inconclusive"]
+    headline: str
+    guarantee: GuaranteeName
+    checkpoints: list[Checkpoint]
+    first: Finding | None
+    lasting: Finding | None
+    cause: Cause | None
+    unstable: list[Unstable]
+    fingerprint: list[SettingDifference]
+    ranks: list[Ranks]
+    spread: str | None
+    compared: Compared
+    problems: list[str]
+    notes: list[str]
+    waived: list[str]

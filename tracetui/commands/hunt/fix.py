@@ -1,0 +1,80 @@
+"""Try deterministic mode: whether it ends the divergence, and what it costs."""
+
+from statistics import median, quantiles
+
+from tracetui.diff.result import Verdict
+from tracetui.diff.words import count, module_words
+
+from .leftovers import first_rank
+from .pairs import Pair, Pairs, PickedUp, RunFailed
+from .progress import is_error_line, last_lines, show_tail
+from .runs import Run
+
+NO_DETERMINISTIC_KERNEL = "does not have a deterministic implementation"
+OVERRULED_KEY = "overruled.torch.deterministic_algorithms"
+LEAST_TIMED_STEPS = 4
+
+
+def try_deterministic(pairs: Pairs, plain: Pair, step: int) -> list[str]:
+    """The result in sentences, of which the first is the answer."""
+    try:
+        pair = pairs.run(until=pairs.horizon(step), deterministic=True)
+    except PickedUp as error:
+        return ["Deterministic mode could not be judged.", str(error)]
+    except RunFailed as error:
+        return _failure(error)
+    if pair.first is not None:
+        first = pair.first
+        where = "" if first.module is None else f", in {module_words(first.model, first.module)}"
+        return [f"Deterministic mode does not fix it: the runs part at step {first.step}{where}."]
+    compared = pair.summary.compared
+    if pair.summary.verdict is not Verdict.IDENTICAL:
+        return ["Deterministic mode could not be judged.", pair.summary.headline]
+    if compared.last_step is None or compared.last_step < step:
+        return [f"Deterministic mode could not be judged: its runs ended before step {step}."]
+    return [
+        f"Deterministic mode fixes it: two runs are identical in {count(compared.steps, 'step')}.",
+        step_cost(plain.a.step_seconds(), pair.a.step_seconds()),
+        _how_to_keep_it(pair.a),
+    ]
+
+
+def step_cost(plain: list[float], deterministic: list[float]) -> str:
+    """From the same steps of two runs that were recorded alike."""
+    steps = min(len(plain), len(deterministic))
+    if steps < LEAST_TIMED_STEPS:
+        return "Its cost in step time is unknown: the runs have too few steps to time."
+    plain, deterministic = plain[:steps], deterministic[:steps]
+    before, after = median(plain), median(deterministic)
+    middles = [quantiles(each, method="inclusive") for each in (plain, deterministic)]
+    overlap = max(low for low, _, _ in middles) <= min(high for _, _, high in middles)
+    doubt = ", which is within the noise" if overlap else ""
+    return (
+        f"It changes the step time by {after / before - 1:+.0%}{doubt}: "
+        f"{_duration(after)} against {_duration(before)} "
+        f"(medians of {steps:,} steps, both recorded at layer level)."
+    )
+
+
+def _duration(seconds: float) -> str:
+    return f"{seconds * 1000:.3g} ms" if seconds < 0.9995 else f"{seconds:.2f} s"
+
+
+def _how_to_keep_it(run: Run) -> str:
+    rank = first_rank(run)
+    line = rank.fingerprint.get(OVERRULED_KEY) if rank else None
+    remove = f", and remove the call at {line} that turns it off" if line else ""
+    return f"To keep it, call `recorder.deterministic()` before building the model{remove}."
+
+
+def _failure(error: RunFailed) -> list[str]:
+    lines = last_lines(error.run.log)
+    refusal = next((x for x in lines if NO_DETERMINISTIC_KERNEL in x and is_error_line(x)), None)
+    if refusal is None:
+        show_tail(error.run.log)
+        return [f"Deterministic mode could not be judged: {error}."]
+    op = refusal.partition(NO_DETERMINISTIC_KERNEL)[0].rpartition(": ")[2].strip()
+    return [
+        f"Deterministic mode raises: {op} {NO_DETERMINISTIC_KERNEL}.",
+        f"Replace that op; {error.run.log} has the traceback.",
+    ]
