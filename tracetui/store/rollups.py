@@ -13,6 +13,8 @@ from .text import fit
 _STATE = 1 << len(Level)
 _EVERYTHING = _STATE << 1
 _HASHES = len(Level) + 2
+_EMPTY = blake2b(digest_size=8)
+_VALUES = struct.Struct(f"<{_HASHES}Q")
 _FROM_LEVEL = {level: sum(1 << each for each in Level if each >= level) for level in Level}
 
 
@@ -67,27 +69,39 @@ class RollupPlan:
                 identities += known[(kernel.name,), launch]
                 covers.append(_EVERYTHING)
                 is_slot.append(False)
-        self.identities = np.frombuffer(identities, "<u8")
-        self.is_slot = np.frombuffer(is_slot, np.bool_)
+        self._items = np.zeros((len(covers), 2), "<u8")  # each one's identity and digest
+        self._items[:, 0] = np.frombuffer(identities, "<u8")
+        self._digest_places = 2 * np.flatnonzero(np.frombuffer(is_slot, np.bool_)) + 1
         bits = np.frombuffer(covers, np.uint8)
-        self.masks = [(bits & (1 << bit)) != 0 for bit in range(_HASHES)]
+        masks = [((bits & (1 << bit)) != 0).tobytes() for bit in range(_HASHES)]
+        distinct = list(dict.fromkeys(masks))  # below kernel level, several hashes cover the same
+        self._masks = [np.frombuffer(mask, np.bool_) for mask in distinct]
+        self._mask_of_hash = [distinct.index(mask) for mask in masks]
+
+    def covered(self, digests: NDArray[np.uint64]) -> list[bytes]:
+        """What each hash takes in."""
+        items = self._items.copy()
+        items.put(self._digest_places, digests)
+        selections = [items.compress(mask, 0).tobytes() for mask in self._masks]
+        return [selections[number] for number in self._mask_of_hash]
 
 
 class Rollups:
     """The running hashes of one step."""
 
     def __init__(self) -> None:
-        self._hashes = [blake2b(digest_size=8) for _ in range(_HASHES)]
+        self._hashes = [_EMPTY.copy() for _ in range(_HASHES)]
 
     def add(self, plan: RollupPlan, digests: NDArray[np.uint64]) -> None:
-        pairs = np.zeros((len(plan.identities), 2), "<u8")
-        pairs[:, 0] = plan.identities
-        pairs[:, 1][plan.is_slot] = digests
-        for hashed, mask in zip(self._hashes, plan.masks, strict=True):
-            hashed.update(pairs.compress(mask, axis=0).tobytes())
+        for hashed, data in zip(self._hashes, plan.covered(digests), strict=True):
+            hashed.update(data)
+
+    def copy(self) -> "Rollups":
+        twin = Rollups()
+        twin._hashes = [hashed.copy() for hashed in self._hashes]
+        return twin
 
     def values(self) -> tuple[tuple[int, ...], int, int]:
         """The hash of each level, of the state, and of everything."""
-        packed = b"".join([hashed.digest() for hashed in self._hashes])
-        *levels, state, everything = struct.unpack(f"<{_HASHES}Q", packed)
-        return tuple(levels), state, everything
+        values = _VALUES.unpack(b"".join([hashed.digest() for hashed in self._hashes]))
+        return values[:-2], values[-2], values[-1]
