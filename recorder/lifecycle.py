@@ -11,6 +11,7 @@ import torch
 from tracetui.store.metadata import Ending, EndKind
 
 from .capture import install
+from .lookout import Lookout
 from .messages import warn
 from .options import Options
 from .session import Session
@@ -20,6 +21,7 @@ OLDEST_TORCH = (2, 6)
 
 T = TypeVar("T")
 _current: Session | None = None
+_lookout: Lookout | None = None
 
 
 def start(options: Options, model: object, optimizer: object) -> Session:
@@ -37,7 +39,7 @@ def start(options: Options, model: object, optimizer: object) -> Session:
         session = _current
     else:
         sink = Sink(options, lazy=False)
-        sink.open()
+        options.check_path(sink.note_place())
         session = _begin(options, sink)
     session.introduce(models, optimizers)
     return session
@@ -54,14 +56,17 @@ def finish(session: Session, error: BaseException | None) -> None:
     if error is None or clean_exit:
         session.close(Ending(EndKind.FINISHED))
     else:
+        if _lookout is not None:
+            _lookout.note_failure()
         session.close(Ending(EndKind.EXCEPTION, type(error).__name__))
 
 
 def _begin(options: Options, sink: Sink) -> Session:
-    global _current
+    global _current, _lookout
     if _release(torch.__version__) < OLDEST_TORCH:
         warn(f"torch {torch.__version__} is older than 2.6; recording it is untested")
     _current = session = Session(options, sink)
+    _lookout = Lookout(session)
     try:
         install(session)
     except Exception as error:

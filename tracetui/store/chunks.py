@@ -67,6 +67,7 @@ class ChunkSink:
 
     def __init__(self, file: Path) -> None:
         self._descriptor = os.open(file, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
+        self._counts_links = os.fstat(self._descriptor).st_nlink > 0  # not every file system does
         self._compressor = zstandard.ZstdCompressor(level=3, write_checksum=True)
         self._salt = os.urandom(4)
         self._offset = 0
@@ -90,7 +91,10 @@ class ChunkSink:
 
     def point_at(self, footer: int) -> None:
         self._write(_seal(_TRAILER.pack(_TRAILER_MARK, footer), self._salt, self._offset))
-        if not os.fstat(self._descriptor).st_nlink:
+        self.check_exists()
+
+    def check_exists(self) -> None:
+        if self._counts_links and not os.fstat(self._descriptor).st_nlink:
             raise OSError("the file was deleted during the run")
 
     def close(self) -> None:

@@ -1,6 +1,6 @@
 """Turns steps and notes into chunks. Runs on the writer's thread, in bounded memory."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from hashlib import blake2b
 from typing import Any
 
@@ -12,13 +12,14 @@ from .cache import Cache
 from .chunks import ChunkKind, ChunkSink
 from .kept import KEYS_PER_CHUNK, encode_kept
 from .layout import Layout, encode_layout, layout_of, within_limits
-from .metadata import Caveat, Ending, Fingerprint
+from .metadata import Caveat, Ending, Fingerprint, Whereabouts
+from .page_writer import PageWriter
 from .payload import Payload, pack
 from .records import STATISTICS, Level, Record
 from .replay_notes import encode_replays
 from .replays import Replays, TensorKey
 from .rollups import RollupPlan, Rollups
-from .rows import INDEX_ROW, PART_ROW, encode_batch, encode_rows, index_rows
+from .rows import PART_ROW, encode_batch, index_rows
 
 _BATCH_BYTES = 256 << 10
 _BATCH_PARTS = 1024
@@ -56,11 +57,7 @@ class Encoder:
         self._measured = bytearray()  # a flag for each part
         self._stats = bytearray()
         self._kept: list[tuple[TensorKey, list[int]]] = []
-        self._replays = 0
-        self._page_rows = bytearray()
-        self._page_notes: list[int] = []
-        self._last_page = 0
-        self._steps = 0
+        self._pages = PageWriter(sink)
 
     @property
     def needs_flush(self) -> bool:
@@ -114,6 +111,21 @@ class Encoder:
         ):
             self.flush()
 
+    def add_draft(
+        self, number: int, level: Level, records: tuple[Record, ...], digests: NDArray[np.uint64]
+    ) -> None:
+        """Write a part that nothing will point at: it counts only while no other part follows."""
+        self.flush()
+        step = self._step
+        self._step = step and replace(step, rollups=step.rollups.copy())
+        self.add_part(number, level, records, digests, last=False, complete=False)
+        self.flush()
+        self._step = step
+
+    def add_whereabouts(self, place: Whereabouts) -> None:
+        packed = pack(notes.encode_whereabouts(place))
+        self._pages.latest["whereabouts"] = self._sink.append(ChunkKind.WHEREABOUTS, packed)
+
     def add_fingerprint(self, fingerprint: Fingerprint) -> None:
         for payload in notes.encode_fingerprint(fingerprint):
             self._add_note(ChunkKind.FINGERPRINT, payload)
@@ -132,7 +144,8 @@ class Encoder:
 
     def add_replays(self, replays: Replays) -> None:
         self._write_kept()  # after a kill, replays must not name inputs that cannot be found
-        self._replays = self._sink.append(ChunkKind.REPLAYS, pack(encode_replays(replays)))
+        packed = pack(encode_replays(replays))
+        self._pages.latest["replays"] = self._sink.append(ChunkKind.REPLAYS, packed)
 
     def flush(self) -> None:
         self._write_kept()
@@ -145,19 +158,14 @@ class Encoder:
         chunk = self._sink.append(ChunkKind.STEPS, pack(batch))
         if self._step:
             self._step.chunk = chunk
-        rows = index_rows(parts[parts["last"]], chunk)
-        if len(self._page_rows) + rows.nbytes > limits.ROWS * INDEX_ROW.itemsize:
-            self._write_page()
-        self._page_rows += rows.tobytes()
-        self._steps += len(rows)
+        if len(rows := index_rows(parts[parts["last"]], chunk)):
+            self._pages.add_rows(rows, _BATCH_PARTS)
+        self._sink.check_exists()
 
     def finish(self, ending: Ending) -> None:
         self._end_open_step()
         self.flush()
-        self._write_page()
-        footer = {**notes.encode_ending(ending), "page": self._last_page, "steps": self._steps}
-        if self._replays:
-            footer["replays"] = self._replays
+        footer = {**notes.encode_ending(ending), **self._pages.finish()}
         self._sink.point_at(self._sink.append(ChunkKind.FOOTER, pack(footer)))
 
     def _end_open_step(self) -> None:
@@ -166,24 +174,12 @@ class Encoder:
             self.add_part(step.number, step.level, (), nothing, last=True, complete=False)
 
     def _add_note(self, kind: ChunkKind, payload: Payload) -> None:
-        if len(self._page_notes) == limits.ROWS:
-            self._write_page()
-        self._page_notes.append(self._sink.append(kind, pack(payload)))
+        self._pages.add_note(self._sink.append(kind, pack(payload)))
 
     def _write_kept(self) -> None:
         if kept := self._kept:
             self._kept = []
             self._add_note(ChunkKind.KEPT, encode_kept(kept))
-
-    def _write_page(self) -> None:
-        # Each page points at the one before, so nothing here grows with the run.
-        page = {
-            "rows": encode_rows(np.frombuffer(bytes(self._page_rows), INDEX_ROW)),
-            "notes": np.array(self._page_notes, "<u8").tobytes(),
-            "previous": self._last_page,
-        }
-        self._last_page = self._sink.append(ChunkKind.PAGE, pack(page))
-        self._page_rows, self._page_notes = bytearray(), []
 
     def _store(self, records: tuple[Record, ...]) -> _StoredLayout | None:
         """Find or write the layout of these records. None if they are too many for one."""

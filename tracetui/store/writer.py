@@ -16,10 +16,10 @@ from .chunks import ChunkKind, ChunkSink
 from .encoder import Encoder
 from .errors import TraceExists, TraceWriteError, Unsound, reason
 from .kept import fits
-from .metadata import Caveat, Ending, Fingerprint, Header
+from .metadata import Caveat, Ending, Fingerprint, Header, Whereabouts
 from .notes import decode_header, encode_header
 from .payload import pack
-from .records import Level, Record
+from .records import Level, Record, Step
 from .replays import Replays, TensorKey
 from .worker import LEAST_WEIGHT, Job, Worker
 
@@ -39,8 +39,8 @@ class StepEnd(Enum):
 class TraceWriter:
     """Creates `file`, which must not exist, and writes its header before returning.
 
-    Calls wait while the disk is behind. A failure on the thread ends the trace, and is raised
-    as `TraceWriteError` by the calls that follow, up to the first `close`.
+    Calls wait while the disk is behind, but not for ever. A failure on the thread ends the trace,
+    and is raised as `TraceWriteError` by the calls that follow, up to the first `close`.
     """
 
     def __init__(self, file: Path, header: Header) -> None:
@@ -50,6 +50,11 @@ class TraceWriter:
         self._worker = Worker(file, sink, self._encoder)
         self._process: int | None = os.getpid()
         self._kept: set[TensorKey] = set()
+
+    @property
+    def held_back(self) -> float:
+        """How many seconds calls have waited for the disk."""
+        return self._worker.held_back
 
     def write(
         self,
@@ -109,6 +114,32 @@ class TraceWriter:
 
     def caveat(self, caveat: Caveat) -> None:
         self._submit(Job(partial(self._encoder.add_caveat, caveat)))
+
+    def whereabouts(self, place: Whereabouts) -> None:
+        """Write at once, on the caller's thread: the writer's may be waiting on a hung device."""
+        if self._process == os.getpid():
+            self._worker.interject(partial(self._encoder.add_whereabouts, place))
+
+    def draft(self, step: Step, is_current: Callable[[], bool]) -> None:
+        """Add what the open step holds beyond its parts. It is read only if no part follows."""
+
+        def add() -> None:
+            if is_current():
+                self._encoder.add_draft(step.number, step.level, step.records, step.digests)
+
+        self._submit(Job(add, max(len(step.records) + len(step.digests), LEAST_WEIGHT)))
+
+    def interrupt(self, ending: Ending, step: Step | None) -> None:
+        """Close the trace of a dying process from any thread, with the rest of its open step."""
+
+        def finish(is_drained: bool) -> None:
+            if step and is_drained:
+                part = step.number, step.level, step.records, step.digests
+                self._encoder.add_part(*part, last=True, complete=False)
+            self._encoder.finish(ending)
+
+        if self._process == os.getpid():
+            self._worker.interrupt(finish)
 
     def close(self, ending: Ending) -> None:
         """Write all that is queued, then the index and the footer. Later calls do nothing."""
