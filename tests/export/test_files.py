@@ -26,7 +26,7 @@ def test_the_suffix_chooses_the_format(path, format):
 
 
 def test_an_unknown_suffix_or_format_names_the_choices(diverged):
-    with pytest.raises(ExportError, match=r"a\.pdf.*\.txt, \.md or \.json.*--format"):
+    with pytest.raises(ExportError, match=r"a\.pdf.*\.txt, \.md, \.json or \.html.*--format"):
         format_for("a.pdf")
     with pytest.raises(ExportError, match="text, md, json"):
         render(diverged, "pdf")

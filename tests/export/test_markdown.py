@@ -61,6 +61,7 @@ def test_the_report_holds_what_a_bug_report_needs(diverged):
         "### Settings that differ",
         "### What was covered",
         "### Problems",
+        "### To reproduce",
     ]
     assert "- Module: `blocks.1.attn`" in report
     assert "| **differs** | out `output 0` | `0123456789abcdef` " in report

@@ -1,4 +1,4 @@
-"""Render a summary as text, Markdown or JSON, and write it out."""
+"""Render a summary as text, Markdown, JSON or HTML, and write it out."""
 
 from .destination import write
 from .errors import ExportError, FileInTheWayError

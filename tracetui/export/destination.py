@@ -6,7 +6,8 @@ import shutil
 import tempfile
 from pathlib import Path
 
-from tracetui.diff.result import Summary
+from tracetui.diff.comparison import Comparison
+from tracetui.diff.result import Node, Summary
 
 from .errors import ExportError, FileInTheWayError, quoted
 from .formats import render
@@ -14,9 +15,16 @@ from .formats import render
 _STANDARD_STREAMS = {"-": 1, "/dev/stdout": 1, "/dev/stderr": 2}
 
 
-def write(summary: Summary, path: Path, format: str, *, force: bool) -> None:
-    # A trace's path may hold bytes that are not UTF-8.
-    data = render(summary, format).encode("utf-8", "backslashreplace")
+def write(
+    summary: Summary,
+    path: Path,
+    format: str,
+    *,
+    force: bool,
+    comparison: Comparison | None = None,
+    node: Node | None = None,
+) -> None:
+    data = render(summary, format, comparison=comparison, node=node).encode()
     try:
         if (descriptor := _descriptor(path)) is not None:
             with open(descriptor, "wb", closefd=False) as stream:

@@ -2,12 +2,14 @@
 
 from pathlib import PurePath
 
-from tracetui.diff.result import Summary
+from tracetui.diff.comparison import Comparison
+from tracetui.diff.result import Node, Summary
 
-from . import json, markdown, text
+from . import html, json, markdown, text
 from .errors import ExportError, quoted
+from .report import Report, Traces
 
-_RENDERERS = {"text": text.render, "md": markdown.render, "json": json.render}
+_RENDERERS = {"text": text.render, "md": markdown.render, "json": json.render, "html": html.render}
 _SUFFIXES = {
     "": "text",
     ".txt": "text",
@@ -16,15 +18,20 @@ _SUFFIXES = {
     ".md": "md",
     ".markdown": "md",
     ".json": "json",
+    ".html": "html",
+    ".htm": "html",
 }
 
 FORMATS = tuple(_RENDERERS)
 
 
-def render(summary: Summary, format: str) -> str:
+def render(
+    summary: Summary, format: str, *, comparison: Comparison | None = None, node: Node | None = None
+) -> str:
+    """`comparison` adds what needs the traces: plots and the tree. `node` exports that alone."""
     if format not in _RENDERERS:
         raise ExportError(f"{format!r} is not a format: choose from {', '.join(FORMATS)}")
-    return _RENDERERS[format](summary)
+    return _RENDERERS[format](Report(summary, Traces(comparison) if comparison else None, node))
 
 
 def format_for(path: str) -> str:
@@ -32,7 +39,7 @@ def format_for(path: str) -> str:
     suffix = PurePath(path).suffix.lower()
     if suffix not in _SUFFIXES:
         raise ExportError(
-            f"cannot tell the format of {quoted(path)}: end its name in .txt, .md or .json, "
+            f"cannot tell the format of {quoted(path)}: end its name in .txt, .md, .json or .html, "
             f"or pass --format {'|'.join(FORMATS)}"
         )
     return _SUFFIXES[suffix]

@@ -9,13 +9,14 @@ from tracetui.diff.result import Cause, Cell, Finding, Node, Row, Summary, Verdi
 from tracetui.store.metadata import Setting
 
 from .difference import measured
+from .report import Report
 
 SCHEMA = 1
 
 
-def render(summary: Summary, node: Node | None = None) -> str:
-    subtree = {"tree": _node(node)} if node else {}
-    return json.dumps(document(summary) | subtree, indent=2, allow_nan=False) + "\n"
+def render(report: Report) -> str:
+    subtree = {"tree": _node(report.node)} if report.node else {}
+    return json.dumps(document(report.summary) | subtree, indent=2, allow_nan=False) + "\n"
 
 
 def document(summary: Summary) -> dict[str, Any]:
@@ -121,7 +122,7 @@ def _stats(cell: Cell | None) -> dict[str, str] | None:
     return {"digest": cell.value, "stats": cell.stats} if cell and cell.stats else None
 
 
-def _cause(cause: Cause | None) -> dict[str, str] | None:
+def _cause(cause: Cause | None) -> dict[str, str | None] | None:
     if cause is None:
         return None
     return {

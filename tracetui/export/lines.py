@@ -65,6 +65,14 @@ def wrap(text: str, width: int, tone: Tone = Tone.PLAIN, whole: Sequence[str] = 
     return fill(words(text, tone, whole), width)
 
 
+def fact_lines(facts: Sequence[tuple[str, str]], width: int) -> list[Line]:
+    """Names and values, as many to a line as fit."""
+    pairs = [[Span(f"{name} ", Tone.MUTED), Span(value)] for name, value in facts]
+    for pair in pairs[:-1]:
+        pair.append(Span(",", Tone.MUTED))
+    return fill(pairs, width)
+
+
 def hanging(lead: Span, lines: Sequence[Line]) -> list[Line]:
     """Put `lead` before the first line, and indent the others to match."""
     indent = Span(" " * len(lead.text))

@@ -1,54 +1,125 @@
-"""The Markdown summary, ready to paste into a bug report. Text from a trace stays text."""
+"""The Markdown summary, ready to paste into a bug report."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from itertools import compress
 
-from tracetui.diff.result import Cause, Cell, Finding, Summary
+from tracetui.diff.checkpoints import Outcome, checkpoints
+from tracetui.diff.rank_groups import rank_ranges
+from tracetui.diff.result import Cause, Cell, Finding, Relevance, SettingDifference, Status, Summary
 
 from . import wording
 from .difference import bit_lines, extent, measured
 from .lines import plain
+from .markdown_syntax import bullets, code, escape, fenced, prose, table, unblock
+from .report import Report
+from .subtree import path_lines, subtree_lines
 from .text import WIDTH
 
 _ROWS = 12
-# An underscore inside a word is no emphasis, and escaping it would spoil most names in the source.
-_INLINE_SYNTAX = re.compile(r"[\\`*\[\]<>~&$]|(?<![^\W_])_|_(?![^\W_])")
-_BLOCK_SYNTAX = re.compile(r"^(?:[0-9]+(?=[.)](?: |$))|(?=[-+=#]))")
+_LISTED = 40  # rows of settings or ranks: an issue's text has a size limit
 
 
-def render(summary: Summary) -> str:
-    blocks = [f"## tracetui: {summary.verdict.value}", _prose(summary.headline)]
+def render(report: Report) -> str:
+    summary = report.summary
+    blocks = [f"## tracetui: {summary.verdict.value}", prose(summary.headline)]
+    if report.node:
+        subtree = fenced(map(plain, subtree_lines(report.node, summary, WIDTH)))
+        blocks += ["### Subtree", subtree, *_coverage(summary)]
+    else:
+        blocks += _whole(report)
+    return "\n\n".join(block for block in blocks if block) + "\n"
+
+
+def _whole(report: Report) -> list[str]:
+    summary = report.summary
+    blocks = [_checkpoints(summary)]
     for title, finding in wording.findings(summary):
         blocks += [f"### {title}", *_finding(finding, summary)]
-    if summary.cause:
-        blocks += _cause(summary.cause)
-    if summary.unstable:
-        blocks += _unstable(summary)
-    if summary.fingerprint:
-        settings = (
-            (_code(each.key), _code(wording.setting(each.a)), _code(wording.setting(each.b)))
-            for each in summary.fingerprint
-        )
-        blocks += ["### Settings that differ", _table(("Setting", "A", "B"), settings)]
-    runs = (
-        f"{name}: {_code(run.path)} ({_escape(wording.about_run(run))})"
-        for name, run in zip("AB", summary.runs, strict=False)
-    )
-    blocks += ["### What was covered", _prose(summary.compared.description), _list(runs)]
+        if finding is summary.first:
+            blocks += [report.lead.sentence if report.lead else "", *_path(report)]
+    blocks += _cause(summary.cause) if summary.cause else []
+    blocks += _unstable(summary) if summary.unstable else []
+    blocks += _ranks(summary) if summary.ranks or summary.spread else []
+    blocks += _settings(summary) if summary.fingerprint else []
+    blocks += _coverage(summary)
     remarks = {"Problems": summary.problems, "Notes": summary.notes, "Waived": summary.waived}
     for title, texts in remarks.items():
         if texts:
-            blocks += [f"### {title}", _list(map(_prose, texts))]
-    return "\n\n".join(block for block in blocks if block) + "\n"
+            blocks += [f"### {title}", bullets(map(prose, texts))]
+    return [*blocks, "### To reproduce", fenced(wording.reproduction(summary), "sh")]
+
+
+def _checkpoints(summary: Summary) -> str:
+    rows = (
+        (
+            f"{each.number}. {each.title}",
+            "**failed**" if each.outcome is Outcome.FAILED else each.outcome.value,
+            escape(each.detail),
+        )
+        for each in checkpoints(summary)
+    )
+    return table(("Checkpoint", "Result", "Detail"), rows)
+
+
+def _path(report: Report) -> list[str]:
+    tree = report.traces.tree if report.traces else None
+    if tree is None or tree.status is not Status.ORIGIN:
+        return []
+    return ["### Path to the origin", fenced(map(plain, path_lines(tree)))]
+
+
+def _ranks(summary: Summary) -> list[str]:
+    rows = [
+        (
+            rank_ranges(row.ranks),
+            row.role.value,
+            escape(wording.hosts_words(row.hosts)),
+            escape(row.text),
+        )
+        for row in summary.ranks
+    ]
+    heading = "Ranks", "Role", "Hosts", "What they show"
+    return ["### Ranks", prose(summary.spread), *_capped_table(heading, rows)]
+
+
+def _settings(summary: Summary) -> list[str]:
+    def listed(settings: Sequence[SettingDifference]) -> list[str]:
+        rows = [
+            (
+                *map(code, wording.setting_texts(each)),
+                ": ".join(filter(None, (wording.RELEVANCE[each.relevance], escape(each.why)))),
+            )
+            for each in settings
+        ]
+        return _capped_table(("Setting", "A", "B", "Relevance"), rows)
+
+    blocks = ["### Settings that differ", *listed(wording.grave_settings(summary))]
+    if harmless := wording.ranked_settings(summary).get(Relevance.HARMLESS):
+        title = wording.counted(len(harmless), "harmless difference")
+        blocks += [f"<details><summary>{title}</summary>", *listed(harmless), "</details>"]
+    return blocks
+
+
+def _coverage(summary: Summary) -> list[str]:
+    runs = (
+        f"{name}: {code(run.path)} ({escape(wording.about_run(run))})"
+        for name, run in zip(wording.RUNS, summary.runs, strict=False)
+    )
+    return ["### What was covered", prose(summary.compared.description), bullets(runs)]
+
+
+def _capped_table(heading: Sequence[str], rows: Sequence[Sequence[str]]) -> list[str]:
+    rest = f"... and {len(rows) - _LISTED:,} more." if rows[_LISTED:] else ""
+    return [table(heading, rows[:_LISTED]), rest] if rows else []
 
 
 def _finding(finding: Finding, summary: Summary) -> list[str]:
     place = wording.place(finding, summary)
-    facts = [f"{name.capitalize()}: {_code(value)}" for name, value in place]
+    facts = [f"{name.capitalize()}: {code(value)}" for name, value in place]
     blocks = [
-        _list([*facts, *(f"Kernel: {kernel}" for kernel in _kernels(finding))]),
-        _prose(finding.explanation),
+        bullets([*facts, *(f"Kernel: {kernel}" for kernel in _kernels(finding))]),
+        prose(finding.explanation),
         f"**Healed.** {wording.HEALED}" if finding.healed else "",
     ]
     shown, rest = wording.leading_rows(finding.rows, _ROWS)
@@ -57,23 +128,23 @@ def _finding(finding: Finding, summary: Summary) -> list[str]:
         rows = (
             (
                 "**differs**" if row.differs else "",
-                f"{'out' if row.is_output else 'in'} {_code(row.name)}",
+                f"{'out' if row.is_output else 'in'} {code(row.name)}",
                 *map(_cell, (row.a, row.b)[: len(sides)]),
             )
             for row in shown
         )
-        blocks.append(_table(("", "Tensor or value", *sides), rows))
+        blocks.append(table(("", "Tensor or value", *sides), rows))
     blocks.append(f"... {rest}." if rest else "")
     for row in measured(finding):
         if row.difference:
-            bits = (plain(line).rstrip() for line in bit_lines(row.difference, sides, WIDTH))
-            blocks.append(f"**Size.** {_code(row.name)}: {_escape(extent(row.difference))}")
-            blocks.append("\n".join(("```text", *bits, "```")))
+            bits = map(plain, bit_lines(row.difference, sides, WIDTH))
+            blocks.append(f"**Size.** {code(row.name)}: {escape(extent(row.difference))}")
+            blocks.append(fenced(bits))
     return blocks
 
 
 def _kernels(finding: Finding) -> list[str]:
-    return [f"{_code(name)}{count}" for name, count in wording.kernels(finding)]
+    return [f"{code(name)}{count}" for name, count in wording.kernels(finding)]
 
 
 def _unstable(summary: Summary) -> list[str]:
@@ -84,72 +155,39 @@ def _unstable(summary: Summary) -> list[str]:
         when = (f"{name} {place[name]}" for name in ("step", "rank", "phase") if name in place)
         rows.append(
             (
-                _code(place.get("op", "")),
+                code(place.get("op", "")),
                 wording.how_often(each, summary),
-                _code(place.get("module", "")),
-                _code(place.get("source", "")),
+                code(place.get("module", "")),
+                code(place.get("source", "")),
                 ", ".join(when),
-                _escape(extent(finding.difference)) if finding.difference else "",
+                escape(extent(finding.difference)) if finding.difference else "",
                 ", ".join(_kernels(finding)),
             )
         )
     heading = ("Op", "Disagreed with its replay", "Module", "Source", "First at", "Size", "Kernels")
     used = [any(column) for column in zip(*rows, strict=True)]
     heads, *cells = (list(compress(line, used)) for line in (heading, *rows))
-    hints = (f"{_code(command)} {wording.REPRO}" for command in wording.repro_commands(summary))
-    return ["### Unstable ops", _table(heads, cells), *hints]
+    hints = (f"{code(command)} {wording.REPRO}" for command in wording.repro_commands(summary))
+    return ["### Unstable ops", table(heads, cells), *hints]
 
 
 def _cause(cause: Cause) -> list[str]:
     blocks = [
         "### Cause",
-        f"**{cause.kind.value}** ({wording.confidence(cause)}). {_escape(cause.evidence)}",
+        f"**{cause.kind.value}** ({wording.confidence(cause)}). {escape(cause.evidence)}",
     ]
     if cause.fix:
         # The fix is what gets copied, so its commands are set as code.
         parts = re.split(f"({wording.CODE_SPAN.pattern})", cause.fix)
-        fix = (
-            _code(part[1:-1]) if index % 2 else _escape(part) for index, part in enumerate(parts)
-        )
-        blocks += ["### Fix", _unblock("".join(fix))]
+        fix = (code(part[1:-1]) if index % 2 else escape(part) for index, part in enumerate(parts))
+        blocks += ["### Fix", unblock("".join(fix))]
+    if cause.snippet:
+        blocks.append(fenced(wording.snippet_lines(cause), language=""))
     return blocks
 
 
 def _cell(cell: Cell | None) -> str:
     if cell is None:
         return wording.ABSENT
-    stats = f" ({_escape(cell.stats)})" if cell.stats else ""
-    return f"{_code(cell.value)} {_code(cell.type)}{stats}"
-
-
-def _list(items: Iterable[str]) -> str:
-    return "\n".join(f"- {item}" for item in items)
-
-
-def _table(heading: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    lines = (heading, ["---"] * len(heading), *rows)
-    # A pipe ends a cell even inside a code span.
-    return "\n".join(
-        "| " + " | ".join(cell.replace("|", "\\|") for cell in line) + " |" for line in lines
-    )
-
-
-def _code(text: str) -> str:
-    if not text:
-        return ""
-    fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
-    pad = " " if text.strip() and (text[0] in "` " or text[-1] in "` ") else ""
-    return f"{fence}{pad}{text}{pad}{fence}"
-
-
-def _escape(text: str) -> str:
-    return _INLINE_SYNTAX.sub(r"\\\g<0>", text)
-
-
-def _unblock(text: str) -> str:
-    """Keep the start of a paragraph from opening a heading, a list or a code block."""
-    return _BLOCK_SYNTAX.sub(r"\g<0>\\", text.strip())
-
-
-def _prose(text: str) -> str:
-    return _unblock(_escape(text))
+    stats = f" ({escape(cell.stats)})" if cell.stats else ""
+    return f"{code(cell.value)} {code(cell.type)}{stats}"

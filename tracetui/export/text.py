@@ -2,7 +2,10 @@
 
 from collections.abc import Sequence
 
-from tracetui.diff.result import Cause, Confidence, Finding, Summary, Verdict
+from tracetui.diff.checkpoints import Outcome, checkpoints
+from tracetui.diff.rank_groups import rank_ranges
+from tracetui.diff.result import Cause, Confidence, Finding, Relevance, Summary, Verdict
+from tracetui.store.text import clean
 
 from . import wording
 from .difference import difference_lines, extent, measured
@@ -19,6 +22,9 @@ from .lines import (
     words,
     wrap,
 )
+from .lines import fact_lines as fact_lines
+from .report import Report
+from .subtree import subtree_lines
 from .table import side_by_side
 
 WIDTH = 80
@@ -28,16 +34,28 @@ VERDICT_TONES = {
     Verdict.INCONCLUSIVE: Tone.WARNING,
 }
 _ROWS = 6
+_SETTINGS = 8
+_OUTCOMES = Outcome.FAILED, Outcome.PASSED, Outcome.NOT_EXAMINED
 
 
-def render(summary: Summary) -> str:
-    return "".join(f"{plain(line).rstrip()}\n" for line in summary_lines(summary, WIDTH))
+def render(report: Report) -> str:
+    summary = report.summary
+    if report.node:
+        subtree = subtree_lines(report.node, summary, WIDTH)
+        lines = paragraphs(_verdict(summary, WIDTH), subtree, coverage_lines(summary, WIDTH))
+    else:
+        lines = summary_lines(summary, WIDTH, loss=report.lead.sentence if report.lead else "")
+    return "".join(f"{clean(plain(line)).rstrip()}\n" for line in lines)
 
 
-def summary_lines(summary: Summary, width: int, mark: str = "!") -> list[Line]:
+def _verdict(summary: Summary, width: int) -> list[Line]:
     verdict = Span(f"{summary.verdict.value.upper()} ".ljust(LABEL_WIDTH))
     headline = wrap(summary.headline, width - len(verdict.text), Tone.STRONG, _paths(summary))
-    blocks = [hanging(verdict._replace(tone=VERDICT_TONES[summary.verdict]), headline)]
+    return hanging(verdict._replace(tone=VERDICT_TONES[summary.verdict]), headline)
+
+
+def summary_lines(summary: Summary, width: int, mark: str = "!", loss: str = "") -> list[Line]:
+    blocks = [_verdict(summary, width)]
     for title, finding in wording.findings(summary):
         sides = wording.sides(finding.rows, summary)
         blocks += [
@@ -49,17 +67,13 @@ def summary_lines(summary: Summary, width: int, mark: str = "!") -> list[Line]:
         *blocks,
         cause_lines(summary.cause, width, _paths(summary)) if summary.cause else [],
         unstable_lines(summary, width),
-        setting_lines(summary, width) + coverage_lines(summary, width),
+        rank_lines(summary, width),
+        labelled("Loss", wrap(loss, width - LABEL_WIDTH))
+        + setting_lines(summary, width)
+        + _checkpoint_lines(summary, width)
+        + coverage_lines(summary, width),
         remark_lines(summary, width),
     )
-
-
-def fact_lines(facts: Sequence[tuple[str, str]], width: int) -> list[Line]:
-    """Names and values, as many to a line as fit."""
-    pairs = [[Span(f"{name} ", Tone.MUTED), Span(value)] for name, value in facts]
-    for pair in pairs[:-1]:
-        pair.append(Span(",", Tone.MUTED))
-    return fill(pairs, width)
 
 
 def cause_lines(cause: Cause, width: int, whole: Sequence[str] = ()) -> list[Line]:
@@ -71,6 +85,7 @@ def cause_lines(cause: Cause, width: int, whole: Sequence[str] = ()) -> list[Lin
         *words(cause.evidence, whole=whole),
     ]
     fix = wrap(cause.fix, room, whole=whole)
+    fix += [[Span(f"  {line}", Tone.CODE)] for line in wording.snippet_lines(cause)]
     return labelled("Cause", fill(because, room)) + labelled("Fix", fix)
 
 
@@ -106,6 +121,31 @@ def unstable_lines(summary: Summary, width: int) -> list[Line]:
         hint = [[Span(f"`{command}`", Tone.CODE)], *words(wording.REPRO)]
         lines += labelled("Repro", fill(hint, room))
     return lines
+
+
+def rank_lines(summary: Summary, width: int) -> list[Line]:
+    room = width - LABEL_WIDTH
+    lines = wrap(summary.spread, room)
+    for row in summary.ranks[:_ROWS]:
+        who = words(f"{rank_ranges(row.ranks, 4)} ({row.role.value}):", Tone.STRONG)
+        first, *rest = fill([*who, *words(row.text)], room - 2)
+        lines += [first, *hanging(Span("  "), rest)]
+    if rest_of_them := sum(len(row.ranks) for row in summary.ranks[_ROWS:]):
+        lines.append([Span(f"and {wording.counted(rest_of_them, 'more rank')}", Tone.MUTED)])
+    return labelled("Ranks", lines)
+
+
+def _checkpoint_lines(summary: Summary, width: int) -> list[Line]:
+    if len(summary.runs) == 1:
+        return []
+    names: dict[Outcome, list[str]] = {outcome: [] for outcome in _OUTCOMES}
+    for each in checkpoints(summary):
+        name = f"{summary.guarantee.value} {each.name}" if each.number == 1 else each.name
+        names[each.outcome].append(name)
+    parts = (
+        f"{key.value.capitalize()}: {', '.join(found)}." for key, found in names.items() if found
+    )
+    return labelled("Checks", wrap(" ".join(parts), width - LABEL_WIDTH))
 
 
 def coverage_lines(summary: Summary, width: int) -> list[Line]:
@@ -144,14 +184,22 @@ def _finding(title: str, finding: Finding, summary: Summary, width: int) -> list
 
 def setting_lines(summary: Summary, width: int) -> list[Line]:
     lines: list[Line] = []
-    for each in summary.fingerprint:
+    grave = wording.grave_settings(summary)
+    for each in grave[:_SETTINGS]:
         parts = [
             [Span(f"{each.key}:")],
             [Span("A ", Tone.LABEL), Span(wording.setting(each.a), Tone.WARNING), Span(",")],
             [Span("B ", Tone.LABEL), Span(wording.setting(each.b), Tone.WARNING)],
         ]
+        if each.relevance is Relevance.CHANGES_BITS:
+            parts.append([Span(f"({wording.RELEVANCE[each.relevance]})", Tone.BAD)])
         first, *rest = fill(parts, width - LABEL_WIDTH - 2)
-        lines += [first, *([Span("  "), *line] for line in rest)]
+        lines += [first, *hanging(Span("  "), rest)]
+    more, harmless = len(grave[_SETTINGS:]), len(summary.fingerprint) - len(grave)
+    folded = [f"{more:,} more"] * (more > 0)
+    folded += [wording.counted(harmless, "harmless difference")] * (harmless > 0)
+    if folded:
+        lines.append([Span("and " * bool(grave) + ", and ".join(folded), Tone.MUTED)])
     return labelled("Settings", lines)
 
 

@@ -4,9 +4,21 @@ import re
 import shlex
 from collections import Counter
 from collections.abc import Sequence
+from typing import NamedTuple
 
-from tracetui.diff.result import Cause, Confidence, Finding, Row, Run, Summary, Unstable
-from tracetui.store.metadata import Setting
+from tracetui.diff.result import (
+    Cause,
+    Confidence,
+    Finding,
+    Relevance,
+    Row,
+    Run,
+    SettingDifference,
+    Status,
+    Summary,
+    Unstable,
+)
+from tracetui.store.metadata import Guarantee, Setting
 
 ABSENT = "(absent)"
 HEALED = "This difference did not reach the weights or any other state."
@@ -14,7 +26,33 @@ REPRO = "writes a standalone script that runs the op many times."
 RUNS = ("A", "B")
 REPLAY = ("run", "replay")
 CODE_SPAN = re.compile(r"`[^`]+`")
+RELEVANCE = {
+    Relevance.CHANGES_BITS: "changes bits",
+    Relevance.MAY_CHANGE_BITS: "may change bits",
+    Relevance.HARMLESS: "harmless",
+}
 
+
+class Spelling(NamedTuple):
+    mark: str
+    word: str
+
+
+STATUSES = {
+    Status.ORIGIN: Spelling("*", "origin"),
+    Status.DOWNSTREAM: Spelling("!", "downstream"),
+    Status.RECEIVED: Spelling("<", "received"),
+    Status.HEALED: Spelling("~", "healed"),
+    Status.UNREADABLE: Spelling("?", "unreadable"),
+    Status.ONLY_A: Spelling("A", "only in A"),
+    Status.ONLY_B: Spelling("B", "only in B"),
+    Status.NOTE: Spelling("i", "note"),
+    Status.WAIVED: Spelling("w", "waived"),
+    Status.EQUAL: Spelling("=", "equal"),
+    Status.RECORDED: Spelling(".", "recorded"),
+}
+
+_HOSTS = 3
 _CONFIDENCE = {
     Confidence.SHOWN: "shown by the traces",
     Confidence.LIKELY: "a guess that fits the evidence",
@@ -38,6 +76,30 @@ def setting(value: Setting) -> str:
     if value is None:
         return "(not set)"
     return str(value) or '""'
+
+
+def setting_texts(each: SettingDifference) -> tuple[str, str, str]:
+    return each.key, setting(each.a), setting(each.b)
+
+
+def ranked_settings(summary: Summary) -> dict[Relevance, list[SettingDifference]]:
+    """The settings that differ, gravest first."""
+    groups = {
+        relevance: [each for each in summary.fingerprint if each.relevance is relevance]
+        for relevance in Relevance
+    }
+    return {relevance: group for relevance, group in groups.items() if group}
+
+
+def grave_settings(summary: Summary) -> list[SettingDifference]:
+    groups = ranked_settings(summary)
+    groups.pop(Relevance.HARMLESS, None)
+    return [each for group in groups.values() for each in group]
+
+
+def hosts_words(hosts: Sequence[str]) -> str:
+    rest = f" and {len(hosts) - _HOSTS:,} more" if hosts[_HOSTS:] else ""
+    return ", ".join(hosts[:_HOSTS]) + rest
 
 
 def about_run(run: Run) -> str:
@@ -92,6 +154,27 @@ def repro_commands(summary: Summary) -> list[str]:
     starts = (f"tracetui repro {shlex.quote(path)} " for path in paths)
     fix = summary.cause.fix if summary.cause else ""
     return [f"{start}-o DIR" for start in starts if start not in fix]
+
+
+def snippet_lines(cause: Cause) -> list[str]:
+    return cause.snippet.strip("\n").split("\n") if cause.snippet else []
+
+
+def reproduction(summary: Summary) -> list[str]:
+    """The commands that record the runs again, if the traces know them, and compare them."""
+    runs = summary.runs
+    paths, commands = [shlex.quote(run.path) for run in runs], []
+    if all(run.command for run in runs):
+        paths = [f"{side.lower()}.trace" for side in RUNS[: len(runs)]]
+        commands = [
+            " ".join(
+                filter(None, ("tracetui record -o", path, run.recorded_with, "--", run.command))
+            )
+            for path, run in zip(paths, runs, strict=True)
+        ]
+    is_usual = summary.guarantee is Guarantee.RERUN
+    flags = [] if is_usual else ["--guarantee", summary.guarantee.value]
+    return [*commands, " ".join(["tracetui", *paths, *flags])]
 
 
 def leading_rows(rows: Sequence[Row], limit: int) -> tuple[list[Row], str]:

@@ -1,0 +1,5 @@
+"""The HTML page."""
+
+from .page import render
+
+__all__ = ["render"]

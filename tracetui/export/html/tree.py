@@ -1,0 +1,43 @@
+"""A step's tree as nested <details>, which fold with no script."""
+
+from tracetui.diff.result import Node, Status, Summary
+
+from ..outline import Branch, Size, outline
+from ..wording import STATUSES
+from .markup import Markup, joined, tag
+from .values import facts, glyph, legend, side_by_side
+
+_SIZE = Size(rows=1500, children=120)
+_ROWS = 8
+_TABLES = 250  # rows that open to their values, besides the origin
+
+
+def tree(node: Node, summary: Summary) -> Markup:
+    root = outline(node, _SIZE)
+    nodes = [each.node for _, each in root.walk() if isinstance(each, Branch)]
+    leaves = sorted(
+        (each for each in nodes if not each.children or each.rows),
+        key=lambda each: (each.status is not Status.ORIGIN, each.status is Status.EQUAL),
+    )
+    detailed = {node, *leaves[:_TABLES]}
+
+    def branch(each: Branch | str) -> Markup:
+        if isinstance(each, str):
+            return tag("div", f"... {each}", class_="leaf muted")
+        own = each.node
+        title = [
+            tag("b", glyph(own.status), class_=own.status.value, title=STATUSES[own.status].word),
+            tag("span", own.label, class_="origin") if own.status is Status.ORIGIN else own.label,
+            tag("span", f" ({each.hidden})", class_="muted") if each.hidden else None,
+        ]
+        inside = (
+            [facts(own.facts), side_by_side(own.rows, summary, _ROWS)] if own in detailed else []
+        )
+        inside += map(branch, each.children)
+        if not any(inside):
+            return tag("div", *title, class_="leaf")
+        is_open = own is node or own.status is Status.ORIGIN
+        body = tag("div", *inside, class_="children")
+        return tag("details", tag("summary", *title), body, open=is_open)
+
+    return joined([legend(each.status for each in nodes), tag("div", branch(root), class_="tree")])

@@ -1,0 +1,74 @@
+"""Facts, statuses, and A beside B."""
+
+import re
+from collections.abc import Iterable, Sequence
+
+from tracetui.diff.result import Cell, Row, Status, Summary
+
+from .. import wording
+from ..difference import bit_lines, extent
+from ..lines import plain
+from .markup import Child, Markup, block, joined, row, table, tag
+
+_GLYPHS = {Status.ORIGIN: "●", Status.DOWNSTREAM: "≠", Status.RECEIVED: "←", Status.HEALED: "≈"}
+_BITS_WIDTH = 120
+
+
+def glyph(status: Status) -> str:
+    return _GLYPHS.get(status, wording.STATUSES[status].mark)
+
+
+def legend(statuses: Iterable[Status | None], *more: Child) -> Markup:
+    shown = set(statuses)
+    entries = [
+        tag("span", f"{glyph(status)} {word}", class_=status.value)
+        for status, (_, word) in wording.STATUSES.items()
+        if status in shown
+    ]
+    return tag("p", *(part for each in (*entries, *more) for part in (each, " ")), class_="legend")
+
+
+def prose(text: str) -> Markup:
+    """With what is between backticks set as code."""
+    parts = re.split(f"({wording.CODE_SPAN.pattern})", text)
+    return joined(tag("code", part[1:-1]) if at % 2 else part for at, part in enumerate(parts))
+
+
+def facts(pairs: Iterable[tuple[str, str]]) -> Markup | None:
+    items = [tag("div", tag("dt", name), tag("dd", tag("code", value))) for name, value in pairs]
+    return tag("dl", *items) if items else None
+
+
+def side_by_side(rows: Sequence[Row], summary: Summary, limit: int) -> Markup | None:
+    shown, rest = wording.leading_rows(rows, limit)
+    if not shown:
+        return None
+    sides = wording.sides(rows, summary)
+    lines = (
+        row(
+            tag("b", "≠", class_="differs") if each.differs else None,
+            joined(
+                [
+                    tag("span", "out " if each.is_output else "in ", class_="muted"),
+                    tag("code", each.name),
+                ]
+            ),
+            *(_cell(cell, each.differs) for cell in (each.a, each.b)[: len(sides)]),
+        )
+        for each in shown
+    )
+    parts = [table(("", "Tensor or value", *sides), lines)]
+    parts += [tag("p", f"... {rest}.", class_="muted")] if rest else []
+    for each in shown:
+        if each.difference:
+            parts.append(tag("p", tag("code", each.name), f": {extent(each.difference)}"))
+            parts.append(block(map(plain, bit_lines(each.difference, sides, _BITS_WIDTH))))
+    return joined(parts)
+
+
+def _cell(cell: Cell | None, differs: bool) -> Child:
+    if cell is None:
+        return tag("span", wording.ABSENT, class_="muted")
+    about = ", ".join(filter(None, (cell.type, cell.stats)))
+    value = tag("code", cell.value, class_="differs" * differs)
+    return joined([value, " ", tag("small", about, class_="muted")])

@@ -1,0 +1,183 @@
+"""A picture with steps along its width: zooming, panning, and decoding in the background."""
+
+import time
+from bisect import bisect_right
+from collections.abc import Callable
+from contextlib import suppress
+from itertools import groupby, zip_longest
+from typing import ClassVar, NamedTuple
+
+from rich.style import Style
+from textual import events
+from textual.binding import Binding, BindingType
+from textual.geometry import Region
+from textual.message import Message
+from textual.strip import Strip
+from textual.widget import Widget
+from textual.worker import get_current_worker
+
+from tracetui.export.lines import Line, Span
+
+from ..views import TONE_CLASSES, paint
+from .viewport import Viewport
+
+Check = Callable[[], None]  # raises when the work is no longer wanted
+
+_REDRAW_SECONDS = 0.4  # while steps are being decoded
+_REVERSE = Style(reverse=True)
+
+
+class Drawn(NamedTuple):
+    line: Line
+    lit: range = range(0)  # the cells under the cursor
+
+
+class _Decoded(Message, bubble=False):
+    pass
+
+
+class _Cancelled(Exception):
+    pass
+
+
+class StepCanvas(Widget, can_focus=True):
+    COMPONENT_CLASSES: ClassVar[set[str]] = TONE_CLASSES
+    BINDINGS: ClassVar[list[BindingType]] = [
+        Binding("left,h", "move(-1)", "Earlier step"),
+        Binding("right,l", "move(1)", "Later step"),
+        Binding("H,shift+left", "pan(-1)", "Half a screen earlier; or drag"),
+        Binding("L,shift+right", "pan(1)", "Half a screen later"),
+        Binding("+,=", "zoom(1)", "Zoom in"),
+        Binding("-", "zoom(-1)", "Zoom out"),
+        Binding("0", "show_all", "Show every step"),
+        Binding("g,home", "first", "First step"),
+        Binding("G,end", "last", "Last step"),
+        Binding("enter", "choose", "Open the step in the tree; or click"),
+    ]
+
+    def __init__(self, view: Viewport, *, id: str | None = None) -> None:
+        super().__init__(id=id)
+        self.view = view
+        self._edges = [0]  # where each column starts on screen, and where the last one ends
+        self._drawn: list[Drawn] = []
+        self._held_at: int | None = None
+        self._dragged = False
+
+    def draw(self) -> list[Drawn]:
+        raise NotImplementedError
+
+    def stand_in(self, column: range) -> int:
+        """The step that a column shows."""
+        return column.start
+
+    def place_columns(self, span: range, room: range, narrowest: int, widest: int) -> list[range]:
+        """Share out the cells in `room`. Returns each column's."""
+        self.view.fit(span, len(room) // narrowest)
+        count = len(self.view.columns)
+        used = min(len(room), count * widest)
+        self._edges = [room.start + index * used // max(1, count) for index in range(count + 1)]
+        return list(map(range, self._edges, self._edges[1:]))
+
+    def point_at(self, x: int) -> bool:
+        """Put the cursor in the column at `x`, if there is one."""
+        index, columns = bisect_right(self._edges, x) - 1, self.view.columns
+        if found := 0 <= index < len(columns):
+            self.view.go(self.stand_in(columns[index]))
+        return found
+
+    def redraw(self) -> None:
+        before, self._drawn = self._drawn, self.draw() if self.size.area else []
+        for y, (old, new) in enumerate(zip_longest(before, self._drawn)):
+            if old != new:
+                self.refresh(Region(0, y, self.size.width, 1))
+
+    def decode(self, work: Callable[[Check], None], group: str) -> None:
+        """In a thread, in place of the group's earlier work. Long work is drawn as it goes."""
+
+        def run() -> None:
+            worker, drawn = get_current_worker(), time.monotonic()
+
+            def check() -> None:
+                nonlocal drawn
+                if worker.is_cancelled:
+                    raise _Cancelled
+                if time.monotonic() - drawn > _REDRAW_SECONDS:
+                    drawn = time.monotonic()
+                    self.post_message(_Decoded())
+
+            with suppress(_Cancelled):
+                work(check)
+                self.post_message(_Decoded())
+
+        self.run_worker(run, group=group, thread=True, exclusive=True)
+
+    def render_line(self, y: int) -> Strip:
+        line, lit = self._drawn[y] if y < len(self._drawn) else Drawn([])
+        strip = paint(self, _joined(line))
+        if not lit:
+            return strip
+        under = strip.crop(lit.start, lit.stop).apply_style(_REVERSE)
+        return Strip.join([strip.crop(0, lit.start), under, strip.crop(lit.stop)])
+
+    def on__decoded(self) -> None:
+        self.redraw()
+
+    def on_resize(self) -> None:
+        self.redraw()
+
+    def on_mouse_down(self, event: events.MouseDown) -> None:
+        self._held_at, self._dragged = event.screen_x, False
+
+    def on_mouse_move(self, event: events.MouseMove) -> None:
+        if not event.button or self._held_at is None or len(self._edges) < 2:
+            self._held_at = None
+            return
+        pitch = max(1, self._edges[-1] - self._edges[0]) / (len(self._edges) - 1)
+        if columns := int((self._held_at - event.screen_x) / pitch):
+            self._held_at, self._dragged = event.screen_x, True
+            self.view.pan(columns)
+            self.redraw()
+
+    def clicked_cell(self, event: events.Click) -> tuple[int, int] | None:
+        """None at the end of a drag."""
+        return None if self._dragged else event.get_content_offset(self)
+
+    def zoom_at(self, event: events.MouseEvent, direction: int) -> None:
+        event.stop()
+        if offset := event.get_content_offset(self):
+            self.point_at(offset.x)
+        self.action_zoom(direction)
+
+    def action_move(self, columns: int) -> None:
+        self.view.go(self.view.cursor + columns * self.view.stride)
+        if self.view.span:
+            self.view.go(self.stand_in(self.view.columns[self.view.column]))
+        self.redraw()
+
+    def action_pan(self, direction: int) -> None:
+        columns = direction * max(1, len(self.view.columns) // 2)
+        target = self.view.cursor + columns * self.view.stride
+        self.view.pan(columns)
+        self.view.go(target)
+        self.action_move(0)
+
+    def action_zoom(self, direction: int) -> None:
+        self.view.zoom(direction)
+        self.redraw()
+
+    def action_show_all(self) -> None:
+        self.view.show_all()
+        self.redraw()
+
+    def action_first(self) -> None:
+        self.view.go(self.view.span.start)
+        self.redraw()
+
+    def action_last(self) -> None:
+        self.view.go(self.view.span.stop - 1)
+        self.redraw()
+
+
+def _joined(line: Line) -> Line:
+    runs = groupby(line, key=lambda span: span.tone)
+    return [Span("".join(span.text for span in run), tone) for tone, run in runs]

@@ -1,0 +1,165 @@
+"""A full-screen map with steps along its width, from which a cell is chosen."""
+
+from typing import ClassVar
+
+from rich.cells import cell_len, set_cell_size
+from textual import events
+from textual.app import ComposeResult
+from textual.binding import Binding, BindingType
+from textual.screen import Screen
+
+from tracetui.export.lines import Line, Span, Tone
+
+from ..chrome import hints, rule
+from ..pages import Page, help_lines
+from .canvas import Drawn, StepCanvas
+from .strips import axis, scale_words
+
+Choice = tuple[int, int]  # step and rank
+
+_ABOVE = 2  # the title and the step numbers
+_BELOW = 5  # a rule, two lines about the cell, the legend and the keys
+_WHEEL_ROWS = 3
+
+
+class StepGrid(StepCanvas):
+    DEFAULT_CSS = "StepGrid { height: 1fr; }"
+    BINDINGS: ClassVar[list[BindingType]] = [
+        Binding("up,k", "row(-1)", "Row above"),
+        Binding("down,j", "row(1)", "Row below"),
+        Binding("pageup,ctrl+b", "page(-1)", "A page of rows up"),
+        Binding("pagedown,ctrl+f", "page(1)", "A page of rows down"),
+    ]
+    NARROWEST: ClassVar[int] = 1  # of a column, in cells
+    WIDEST: ClassVar[int] = 4
+
+    title = ""
+    absence = "Reading the traces"  # said while there are no rows
+    span = range(0)
+    labels: list[str]
+    row = 0
+    _top = 0
+
+    @property
+    def rows_in_view(self) -> int:
+        return max(1, self.size.height - _ABOVE - _BELOW)
+
+    def label(self, row: int, width: int) -> Span:
+        raise NotImplementedError
+
+    def cells(self, rows: range, cells: list[range]) -> list[Line]:
+        raise NotImplementedError
+
+    def about(self, width: int) -> list[Line]:
+        """Two lines about the cell under the cursor, and the legend."""
+        raise NotImplementedError
+
+    def remarks(self, width: int) -> list[Line]:
+        """Shown under the rows, if they leave room."""
+        return []
+
+    def keys(self) -> list[tuple[str, str]]:
+        return []
+
+    def choice(self) -> Choice | None:
+        raise NotImplementedError
+
+    def draw(self) -> list[Drawn]:
+        width, room = self.size.width, self.rows_in_view
+        keys = [("Enter", "open"), ("↑↓←→", "move"), ("+ -", "zoom"), *self.keys()]
+        footer = hints([*keys, ("?", "help"), ("Esc", "back")], width - 2)
+        body = self._body(width, room) if self.labels and self.span else []
+        about = self.about(width - 2) if body else [[], [], []]
+        body = body or [Drawn([Span(f" {self.absence}", Tone.MUTED)])]
+        remarks = [Drawn([Span(" "), *line]) for line in [[], *self.remarks(width - 2)]]
+        body += remarks if len(body) + len(remarks) <= room + 1 else []
+        shown = f" rows {self._top + 1}-{self._top + room} of {len(self.labels):,} ─"
+        title = [Span(self.title, Tone.STRONG)]
+        return [
+            *map(Drawn, rule(title, scale_words(self.view), width, focused=True)),
+            *body,
+            *[Drawn([])] * (room + 1 - len(body)),
+            Drawn(
+                [Span(shown.rjust(width, "─") if self.labels[room:] else "─" * width, Tone.MUTED)]
+            ),
+            *(Drawn([Span(" "), *line]) for line in (*about, *footer)),
+        ]
+
+    def _body(self, width: int, room: int) -> list[Drawn]:
+        self.row = max(0, min(self.row, len(self.labels) - 1))
+        if not self._top <= self.row < self._top + room:
+            self._top = self.row - room // 2  # a jump costs less than a scroll on every key
+        self._top = max(0, min(self._top, len(self.labels) - room))
+        rows = range(self._top, min(self._top + room, len(self.labels)))
+        left = min(max(len("step"), *map(cell_len, self.labels)), width * 2 // 5)
+        steps = range(left + 3, max(left + 3 + self.NARROWEST, width - 1))
+        cells = self.place_columns(self.span, steps, self.NARROWEST, self.WIDEST)
+        numbers = axis(self.view, cells, width)
+        numbers[0] = Span(" step".ljust(len(numbers[0].text))[: len(numbers[0].text)], Tone.MUTED)
+        under = cells[self.view.column]
+        lit = under[: max(1, min(3, len(under) - 1))]
+        lines = [Drawn(numbers)]
+        for row, line in zip(rows, self.cells(rows, cells), strict=True):
+            text, tone = self.label(row, left)
+            is_current = row == self.row
+            label = Span(f" {set_cell_size(text, left)}  ", Tone.LABEL if is_current else tone)
+            lines.append(Drawn([label, *line], lit if is_current else range(0)))
+        return lines
+
+    def on_click(self, event: events.Click) -> None:
+        """The first click on a cell says what it is, and the second opens it."""
+        cell = self.clicked_cell(event)
+        if cell and cell[1] - _ABOVE in range(min(self.rows_in_view, len(self.labels))):
+            before = self.row, self.view.column
+            self.row = self._top + cell[1] - _ABOVE
+            if self.point_at(cell[0]) and before == (self.row, self.view.column):
+                self.action_choose()
+            else:
+                self.redraw()
+
+    def on_mouse_scroll_up(self, event: events.MouseScrollUp) -> None:
+        self._wheel(event, 1)
+
+    def on_mouse_scroll_down(self, event: events.MouseScrollDown) -> None:
+        self._wheel(event, -1)
+
+    def _wheel(self, event: events.MouseEvent, direction: int) -> None:
+        if event.ctrl or len(self.labels) <= self.rows_in_view:
+            self.zoom_at(event, direction)
+        else:
+            self.action_row(-direction * _WHEEL_ROWS)
+
+    def action_row(self, rows: int) -> None:
+        self.row += rows
+        self.redraw()
+
+    def action_page(self, pages: int) -> None:
+        self._top += pages * self.rows_in_view
+        self.action_row(pages * self.rows_in_view)
+
+    def action_choose(self) -> None:
+        if self.labels and self.span and (choice := self.choice()):
+            self.screen.dismiss(choice)
+
+
+class MapScreen(Screen[Choice | None]):
+    BINDINGS: ClassVar[list[BindingType]] = [
+        Binding("escape,q", "dismiss", "Back"),
+        Binding("?", "help"),
+    ]
+
+    def __init__(self, grid: StepGrid) -> None:
+        super().__init__()
+        self.grid = grid
+
+    def compose(self) -> ComposeResult:
+        yield self.grid
+
+    def action_help(self) -> None:
+        groups = {self.grid.title: self.BINDINGS}
+        self.app.push_screen(Page("Help", lambda width: help_lines(groups, width)))
+
+
+def every_binding(grid: type[StepGrid]) -> list[BindingType]:
+    """For a screen to list, so that the help shows its grid's keys too."""
+    return [*StepCanvas.BINDINGS, *StepGrid.BINDINGS, *grid.BINDINGS, *MapScreen.BINDINGS]

@@ -1,0 +1,213 @@
+"""Layers by steps: where a difference starts, how it spreads, and with --stats how it grows."""
+
+import math
+from typing import ClassVar
+
+from textual.binding import Binding, BindingType
+
+from tracetui.diff.comparison import Comparison
+from tracetui.diff.result import Status
+from tracetui.diff.spread import (
+    Aspect,
+    Layer,
+    LayerSpread,
+    Match,
+    Spread,
+    growth_share,
+    origin_aspect,
+)
+from tracetui.diff.timeline import Column, Steps
+from tracetui.export.lines import Line, Span, Tone
+
+from ..glyphs import LOOKS
+from ..views import shorten
+from .canvas import Check
+from .grid import Choice, MapScreen, StepGrid, every_binding
+from .plots import BARS
+from .strips import status_words
+from .viewport import Viewport
+
+_LETTERS = "ogw"  # by Aspect
+_STEPS_BEFORE = 2
+_UNCOMPARED = (Status.ONLY_A, Status.ONLY_B, Status.UNREADABLE, Status.RECORDED)
+
+
+class LayerGrid(StepGrid):
+    BINDINGS: ClassVar[list[BindingType]] = [
+        Binding("<,comma", "depth(-1)", "Fold the innermost layers"),
+        Binding(">,full_stop,space", "depth(1)", "Unfold them"),
+        Binding("s", "sizes", "Show how large the differences are (needs --stats)"),
+    ]
+    NARROWEST = len(Aspect) + 1
+    WIDEST = len(Aspect) + 1
+
+    def __init__(self, comparison: Comparison, rank: int) -> None:
+        super().__init__(Viewport(stride=1))
+        self._comparison, self._rank = comparison, rank
+        self.title = "Layers by steps" + f" on rank {rank}" * (len(comparison.ranks) > 1)
+        self._steps = Steps(())
+        self._found: tuple[Steps, LayerSpread] | None = None  # by the worker
+        self._spread: LayerSpread | None = None
+        self._groups: dict[Layer, list[int]] = {}
+        self._listed: list[Layer] = []
+        self._origin: int | None = None  # its row
+        self._folded: dict[int, Spread] = {}  # of the steps in view
+        self._asked: list[int] = []
+        self._depth = 1
+        self._shows_sizes = False
+        self.labels = []
+
+    @property
+    def module(self) -> str | None:
+        return self._listed[self.row].module if self._listed else None
+
+    def on_mount(self) -> None:
+        def load(check: Check) -> None:
+            steps = Steps(self._comparison.stretches(self._rank))
+            self._found = steps, LayerSpread(self._comparison, self._rank, steps.telling_step)
+
+        self.decode(load, "layers")
+
+    def redraw(self) -> None:
+        if self._found and self._spread is None and self.size.area:
+            self._steps, spread = self._found
+            self._spread, self.span = spread, self._steps.span
+            self.absence = "No layer was recorded."
+            self._shows_sizes = spread.has_growth
+            self._fold(spread, spread.depth_for(self.rows_in_view))
+            self.view.start_near(self._steps.telling_step, _STEPS_BEFORE)
+        super().redraw()
+
+    def _fold(self, spread: LayerSpread, depth: int) -> None:
+        under = self._groups[self._listed[self.row]] if self._listed else [spread.origin or 0]
+        held = spread.origin if spread.origin is not None and spread.origin in under else under[-1]
+        self._depth, self._groups, self._folded = depth, spread.folded(depth), {}
+        self._listed = list(self._groups)
+        self.labels = [layer.label for layer in self._listed]
+        row_of = {row: at for at, rows in enumerate(self._groups.values()) for row in rows}
+        self.row = row_of.get(held, 0)
+        self._origin = None if spread.origin is None else row_of[spread.origin]
+
+    def label(self, row: int, width: int) -> Span:
+        tone = Tone.BAD if row == self._origin else Tone.PLAIN
+        return Span(shorten(self.labels[row], width), tone)
+
+    def stand_in(self, column: range) -> int:
+        return self._steps.column(column).step
+
+    def cells(self, rows: range, cells: list[range]) -> list[Line]:
+        columns = [self._steps.column(each) for each in self.view.columns]
+        self._gather([each.step for each in columns if _is_compared(each)])
+        drawn = [self._column(column, rows) for column in columns]
+        return [[span for cell in row for span in cell] for row in zip(*drawn, strict=True)]
+
+    def _gather(self, steps: list[int]) -> None:
+        spread = self._spread
+        assert spread is not None
+
+        def read(check: Check) -> None:
+            for step in steps:
+                check()
+                spread.at(step)
+
+        self._folded = {
+            step: self._folded.get(step) or known.folded(self._groups.values())
+            for step in steps
+            if (known := spread.known(step))
+        }
+        if len(self._folded) < len(steps) and steps != self._asked:
+            self._asked = steps
+            self.decode(read, "steps")
+
+    def _column(self, column: Column, rows: range) -> list[Line]:
+        folded = self._folded.get(column.step)
+        if folded is None:
+            mark = LOOKS[column.status].mark if column.status in _UNCOMPARED else Span(" ")
+            return [[Span(f" {mark.text}  ", mark.tone)]] * len(rows)
+        tone = LOOKS[Status.HEALED if column.status is Status.HEALED else Status.DOWNSTREAM].tone
+        shown = slice(rows.start, rows.stop)
+        both = zip(folded.matches[shown].tolist(), folded.growth[shown].tolist(), strict=True)
+        lines = [
+            [*map(self._glyph, Aspect, matches, growth, [tone] * len(Aspect)), Span(" ", tone)]
+            for matches, growth in both
+        ]
+        first = self._comparison.summary.first
+        if (
+            first
+            and first.step == column.step
+            and self._origin is not None
+            and self._origin in rows
+        ):
+            lines[self._origin - rows.start][origin_aspect(first)] = LOOKS[Status.ORIGIN].mark
+        return lines
+
+    def _glyph(self, aspect: Aspect, match: int, growth: float, tone: Tone) -> Span:
+        if match != Match.DIFFERS:
+            return Span("=" if match == Match.EQUAL else " ", Tone.MUTED)
+        if not self._shows_sizes or math.isnan(growth):
+            return Span(_LETTERS[aspect], tone)
+        return Span(BARS[math.ceil(8 * growth_share(growth))], tone)
+
+    def about(self, width: int) -> list[Line]:
+        column = self._steps.column(self.view.columns[self.view.column])
+        place = Span(
+            f"{shorten(self.labels[self.row], width // 2)}, step {column.step} ", Tone.STRONG
+        )
+        parts: Line = []
+        if folded := self._folded.get(column.step):
+            for aspect in Aspect:
+                match, growth = folded.matches[self.row, aspect], folded.growth[self.row, aspect]
+                if match == Match.EQUAL:
+                    parts.append(Span(f"{aspect.name.lower()} equal  "))
+                elif match == Match.DIFFERS:
+                    size = f" ({growth:.0e})" if growth > 0 else ""
+                    parts.append(Span(f"{aspect.name.lower()} differ{size}  ", Tone.WARNING))
+        elif len(self._comparison.summary.runs) == 1:
+            parts = [Span("One trace alone has nothing to be compared with.")]
+        step = [Span(" the step is ", Tone.MUTED), status_words(column.status)]
+        return [[place, *step], parts, self._legend()]
+
+    def _legend(self) -> Line:
+        if self._shows_sizes:
+            scale = " gap between norms, 1e-8 to 1, of outputs, gradients, weights  "
+            line = [Span(BARS[1::2] + BARS[-1], Tone.WARNING), Span(scale)]
+        else:
+            words = (aspect.name.lower() for aspect in Aspect)
+            line = [Span("differing: ", Tone.MUTED)]
+            for letter, word in zip(_LETTERS, words, strict=True):
+                line += [Span(letter, Tone.WARNING), Span(f" {word}  ")]
+            line += [status_words(Status.ORIGIN), Span("  ")]
+        return [*line, Span("= equal", Tone.MUTED)]
+
+    def keys(self) -> list[tuple[str, str]]:
+        sizes = [("s", "letters" if self._shows_sizes else "sizes")]
+        return [("< >", "depth"), *(sizes if self._spread and self._spread.has_growth else [])]
+
+    def choice(self) -> Choice | None:
+        column = self._steps.column(self.view.columns[self.view.column])
+        return (column.step, self._rank) if column.status else None
+
+    def action_depth(self, change: int) -> None:
+        if self._spread and self._listed:
+            self._fold(self._spread, max(1, min(self._depth + change, self._spread.depth)))
+            self.redraw()
+
+    def action_sizes(self) -> None:
+        self._shows_sizes = bool(self._spread and self._spread.has_growth and not self._shows_sizes)
+        self.redraw()
+
+
+def _is_compared(column: Column) -> bool:
+    return column.status is not None and column.status not in _UNCOMPARED
+
+
+class LayerMap(MapScreen):
+    BINDINGS: ClassVar[list[BindingType]] = every_binding(LayerGrid)
+
+    def __init__(self, comparison: Comparison, rank: int) -> None:
+        self._layer_grid = LayerGrid(comparison, rank)
+        super().__init__(self._layer_grid)
+
+    @property
+    def chosen_module(self) -> str | None:
+        return self._layer_grid.module

@@ -1,0 +1,135 @@
+"""Ranks by steps. Ranks that show the same thing share a row, which unfolds."""
+
+from typing import ClassVar
+
+from textual.binding import Binding, BindingType
+
+from tracetui.diff.comparison import Comparison
+from tracetui.diff.rank_groups import RankGroup, leading_rank, rank_groups, rank_ranges
+from tracetui.diff.result import RankRole, Status
+from tracetui.diff.timeline import Column, hull
+from tracetui.export.lines import Line, Span, Tone, wrap
+from tracetui.export.wording import hosts_words
+
+from ..glyphs import CLOSED, OPEN
+from ..views import clip
+from .canvas import Check
+from .grid import Choice, MapScreen, StepGrid, every_binding
+from .strips import legend, status_strip, status_words
+from .viewport import Viewport
+
+_ROLE_TONES = {
+    RankRole.ORIGIN: Tone.BAD,
+    RankRole.LAGGING: Tone.WARNING,
+    RankRole.MISSING: Tone.WARNING,
+}
+
+
+class RankGrid(StepGrid):
+    BINDINGS: ClassVar[list[BindingType]] = [
+        Binding("space", "fold", "Unfold a row into its ranks, or fold them"),
+    ]
+    title = "Ranks by steps"
+
+    def __init__(self, comparison: Comparison) -> None:
+        super().__init__(Viewport())
+        self._comparison = comparison
+        self._groups: list[RankGroup] = []
+        self._found: list[RankGroup] = []  # by the worker
+        self._unfolded: set[RankGroup] = set()
+        self._rows: list[tuple[RankGroup, int | None]] = []  # a whole group, or one of its ranks
+        self._statuses: set[Status] = set()
+        self.labels = []
+        if first := comparison.summary.first:
+            self.view.go(first.step)
+
+    def on_mount(self) -> None:
+        def load(check: Check) -> None:
+            self._found = rank_groups(self._comparison, check)
+
+        self.decode(load, "ranks")
+
+    def redraw(self) -> None:
+        if self._found and not self._groups:
+            self._groups = self._found
+            self.absence = "No step was recorded."
+            self.span = hull(group.steps.span for group in self._groups)
+            self._statuses = {each for group in self._groups for each in group.steps.statuses}
+            self._list_rows()
+        super().redraw()
+
+    def _list_rows(self) -> None:
+        self._rows = [
+            (group, rank)
+            for group in self._groups
+            for rank in (None, *(group.ranks if group in self._unfolded else ()))
+        ]
+        self.labels = [self._row_name(*row) for row in self._rows]
+
+    def _row_name(self, group: RankGroup, rank: int | None) -> str:
+        if rank is not None:
+            return f"    rank {rank}"
+        role = f" {group.finding.role.value}" if group.finding else ""
+        if len(group.ranks) == 1:
+            return f"  rank {group.ranks[0]}{role}"
+        fold = OPEN if group in self._unfolded else CLOSED
+        return f"{fold} {len(group.ranks):,} ranks{role}"
+
+    def label(self, row: int, width: int) -> Span:
+        group, rank = self._rows[row]
+        tone = _ROLE_TONES.get(group.finding.role) if group.finding and rank is None else None
+        return Span(clip(self.labels[row], width), tone or Tone.PLAIN)
+
+    def cells(self, rows: range, cells: list[range]) -> list[Line]:
+        groups, columns = [self._rows[row][0] for row in rows], self.view.columns
+        strips = {
+            group: status_strip([group.steps.column(each).status for each in columns], cells, " ")
+            for group in set(groups)
+        }
+        return [strips[group] for group in groups]
+
+    def stand_in(self, column: range) -> int:
+        return self._rows[self.row][0].steps.column(column).step
+
+    def _cell(self) -> Column:
+        steps = self._rows[self.row][0].steps
+        column = steps.column(self.view.columns[self.view.column])
+        is_as_grave = steps.status(self.view.cursor) is column.status
+        return column._replace(step=self.view.cursor) if is_as_grave else column
+
+    def about(self, width: int) -> list[Line]:
+        (group, rank), cell = self._rows[self.row], self._cell()
+        ranks = group.ranks if rank is None else (rank,)
+        place = f"step {cell.step}, rank{'s' * (len(ranks) > 1)} {rank_ranges(ranks, 4)} "
+        line = [Span(place, Tone.STRONG), status_words(cell.status)]
+        finding = group.finding
+        if finding and finding.hosts and ranks == finding.ranks:
+            line.append(Span(f"  {hosts_words(finding.hosts)}", Tone.MUTED))
+        return [line, [Span(finding.text if finding else "")], legend(self._statuses)]
+
+    def remarks(self, width: int) -> list[Line]:
+        return wrap(self._comparison.summary.spread, width)
+
+    def keys(self) -> list[tuple[str, str]]:
+        return [("Space", "unfold")] if any(group.ranks[1:] for group in self._groups) else []
+
+    def choice(self) -> Choice | None:
+        (group, rank), cell = self._rows[self.row], self._cell()
+        if cell.status is None:
+            return None
+        first = leading_rank(self._comparison.summary, group.ranks)
+        return cell.step, first if rank is None else rank
+
+    def action_fold(self) -> None:
+        if self._rows and (group := self._rows[self.row][0]).ranks[1:]:
+            self._unfolded ^= {group}
+            self._list_rows()
+            self.row = self._rows.index((group, None))
+            self.redraw()
+
+
+class RankMap(MapScreen):
+    BINDINGS: ClassVar[list[BindingType]] = every_binding(RankGrid)
+
+    def __init__(self, comparison: Comparison) -> None:
+        super().__init__(RankGrid(comparison))
