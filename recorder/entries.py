@@ -33,6 +33,12 @@ class Reading:
     placement: Placement | None = None
     entry: Entry | None = None  # None once written or dropped
 
+    def fill_from(self, other: Reading) -> None:
+        """Take its bits, and keep the links."""
+        self.name, self.role, self.dtype = other.name, other.role, other.dtype
+        self.shape, self.strides = other.shape, other.strides
+        self.digest, self.stats = other.digest, other.stats
+
 
 @dataclass(slots=True, eq=False)
 class Entry:
@@ -49,6 +55,7 @@ class Entry:
     outputs: list[Reading] = field(default_factory=list)
     kernels: tuple[Launch, ...] = ()
     before_start: bool = False  # an op that ran before the first batch or forward
+    brings_data: bool = False  # a collective that belongs to the next step if it follows an update
 
     def readings(self) -> list[Reading]:
         return self.inputs + self.outputs

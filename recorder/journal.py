@@ -38,14 +38,14 @@ class Journal:
         """Order what followed the update: the old step's part first. Returns where that ends.
 
         The old step keeps its state and marks, the ops that wrote them, and ops that only look
-        at its results. The other ops prepare the next step's data.
+        at its results. The other ops, and what is received, prepare the next step's data.
         """
         tail = self.entries[start:]
-        kept = ancestry(entry for entry in tail if entry.kind is not Kind.OP)
+        kept = ancestry(e for e in tail if e.kind is not Kind.OP and not e.brings_data)
         old: list[Entry] = []
         new: list[Entry] = []
         for entry in tail:
-            if entry in kept or _follows_training(entry):
+            if entry in kept or (_follows_training(entry) and not entry.brings_data):
                 old.append(entry)
             else:
                 entry.phase, entry.model, entry.module = Phase.DATA, None, None
@@ -57,7 +57,7 @@ class Journal:
         """The loose ops before a batch or an outermost call are `data` if they lead up to it."""
         loose: list[Entry] = []
         for entry in reversed(self.entries):
-            if entry.nested or entry.kind not in (Kind.OP, Kind.MARK):
+            if entry.nested or entry.kind not in (Kind.OP, Kind.MARK, Kind.COLLECTIVE):
                 break
             if entry.kind is Kind.OP and entry.phase is not Phase.DATA:
                 loose.append(entry)
@@ -74,7 +74,7 @@ class Journal:
         for entry in reversed(self.entries):
             if entry.kind is Kind.OP and not entry.nested:
                 entry.phase = Phase.FORWARD
-            elif entry.kind not in (Kind.MARK, Kind.CONTEXT):
+            elif entry.kind not in (Kind.MARK, Kind.CONTEXT, Kind.COLLECTIVE):
                 break
 
 
@@ -85,7 +85,7 @@ def _follows_training(entry: Entry) -> bool:
 def freeze(entries: list[Entry], level: Level) -> Frozen:
     """Turn entries into records of at most this level, and release them."""
     within = [entry for entry in entries if entry.level <= level]
-    live = ancestry(entry for entry in within if entry.kind is not Kind.OP)
+    live = ancestry(entry for entry in within if entry.kind not in (Kind.OP, Kind.COLLECTIVE))
     kept = [entry for entry in within if not entry.before_start or entry in live]
     # A model's starting state is read when it first runs, which may be in mid-step.
     kept.sort(key=lambda entry: entry.phase is not Phase.INIT)
@@ -125,7 +125,7 @@ def freeze(entries: list[Entry], level: Level) -> Frozen:
             entry.caller,
             entry.source,
             entry.nested,
-            entry in live,
+            entry in live or entry.kind is Kind.COLLECTIVE,
             tuple(map(slot, entry.inputs)),
             tuple(map(slot, entry.outputs)),
             entry.kernels,

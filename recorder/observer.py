@@ -1,32 +1,48 @@
 """Read nested values into readings that know where their tensors came from."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 import torch
 
-from tracetui.store.records import Role
+from tracetui.store.records import Placement, Role
 
+from . import private
 from .entries import Reading
+from .in_flight import InFlight
 from .leaves import leaves
 from .magnitudes import measure
 from .provenance import Sightings, Writers
-from .reading import Complaint, is_dense, read_tensor, read_value
+from .reading import Complaint, describe, is_dense, read_placed, read_tensor, read_value
 
 
 class Observer:
     def __init__(self, complain: Complaint, *, stats: bool, keeps: bool) -> None:
         self.writers = Writers()
         self.sightings = Sightings()
+        self.in_flight = InFlight()
         self.follows_ops = False
         self._complain = complain
         self._stats = stats
         self._keeps = keeps
         self._forgetting = False
 
-    def untraced(self, name: str, tensor: torch.Tensor, role: Role = Role.TENSOR) -> list[Reading]:
-        readings = read_tensor(name, tensor, role, self._complain)
+    def untraced(
+        self,
+        name: str,
+        tensor: torch.Tensor,
+        role: Role = Role.TENSOR,
+        placement: Placement | None = None,
+    ) -> list[Reading]:
+        if type(tensor) is not torch.Tensor:
+            tensor = private.local_tensor(tensor)
+        if self.in_flight.covers(tensor):
+            return [describe(name, tensor)]
+        if placement is not None and is_dense(tensor):
+            readings = [read_placed(name, tensor, placement)]
+        else:
+            readings = read_tensor(name, tensor, role, self._complain)
         if (self._stats or self._keeps) and is_dense(tensor) and readings[0].role is role:
             readings[0].stats = measure(tensor) if self._stats else None
             readings[0].tensor = tensor if self._keeps else None
@@ -39,8 +55,20 @@ class Observer:
         self.sightings.link(tensor, twin)
         return twin
 
-    def tensor(self, name: str, tensor: torch.Tensor, role: Role = Role.TENSOR) -> list[Reading]:
-        readings = self.untraced(name, tensor, role)
+    def overwritten(self, tensor: torch.Tensor, reading: Reading | None) -> None:
+        """By a collective, whose output this reading is."""
+        self.sightings.overwritten(tensor)
+        if self.follows_ops:
+            self.writers.wrote(tensor, reading)
+
+    def tensor(
+        self,
+        name: str,
+        tensor: torch.Tensor,
+        role: Role = Role.TENSOR,
+        placement: Placement | None = None,
+    ) -> list[Reading]:
+        readings = self.untraced(name, tensor, role, placement)
         if self._forgetting and self.follows_ops:
             self.writers.wrote(tensor, None)
         elif self.follows_ops and len(readings) == 1:
@@ -48,13 +76,19 @@ class Observer:
         return readings
 
     def read(
-        self, name: str, value: object, *, at_boundary: bool = False, thorough: bool = False
+        self,
+        name: str,
+        value: object,
+        *,
+        at_boundary: bool = False,
+        thorough: bool = False,
+        place: Callable[[torch.Tensor], Placement | None] | None = None,
     ) -> list[Reading]:
         """Strings are hashed, not stored: they may be the training text."""
         readings: list[Reading] = []
         for leaf_name, leaf in leaves(name, value, thorough=thorough):
             if isinstance(leaf, torch.Tensor):
-                found = self.tensor(leaf_name, leaf)
+                found = self.tensor(leaf_name, leaf, placement=place(leaf) if place else None)
                 if at_boundary and len(found) == 1:
                     self.sightings.link(leaf, found[0])
                 readings += found

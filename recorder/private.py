@@ -175,6 +175,19 @@ def is_pending_collective(tensor: torch.Tensor) -> bool:
     return type(tensor).__name__ == "AsyncCollectiveTensor" and not getattr(tensor, "completed", 0)
 
 
+def is_dtensor(tensor: torch.Tensor) -> bool:
+    return type(tensor).__name__ == "DTensor"
+
+
+def local_tensor(tensor: Any) -> torch.Tensor:
+    """This rank's part of a DTensor, or the result of a collective that was waited for."""
+    kind = type(tensor).__name__
+    if kind == "DTensor":
+        return local_tensor(tensor._local_tensor)
+    is_result = kind == "AsyncCollectiveTensor" and tensor.completed
+    return local_tensor(tensor.elem) if is_result else tensor  # type: ignore[no-any-return]
+
+
 def is_fake(tensor: torch.Tensor) -> bool:
     return isinstance(tensor, torch._subclasses.FakeTensor)
 

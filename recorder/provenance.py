@@ -27,7 +27,15 @@ class _Memory:
 
 
 def _geometry(tensor: torch.Tensor) -> Geometry:
+    if type(tensor) is not torch.Tensor:
+        tensor = private.local_tensor(tensor)
     return int(tensor.storage_offset()), tensor.shape, tensor.stride()
+
+
+def _is_part(tensor: torch.Tensor) -> bool:
+    if type(tensor) is not torch.Tensor:
+        tensor = private.local_tensor(tensor)
+    return tensor.nbytes < tensor.untyped_storage().nbytes()
 
 
 class Writers:
@@ -37,7 +45,7 @@ class Writers:
         self._memories: dict[int, _Memory] = {}
 
     def _memory(self, tensor: torch.Tensor) -> _Memory | None:
-        if not is_dense(tensor):
+        if not is_dense(tensor) and not is_dense(tensor := private.local_tensor(tensor)):
             return None
         storage = tensor.untyped_storage()
         key = id(storage)
@@ -60,11 +68,17 @@ class Writers:
         memory = self._memory(tensor)
         if memory is None:
             return
-        if reading is not None and tensor.nbytes < tensor.untyped_storage().nbytes():
+        if reading is not None and _is_part(tensor):
             reading.writer = memory.writer  # the rest of the storage is still that op's
         memory.writer = reading
         memory.is_scratch = scratch
         memory.views.clear()
+
+    def wrote_part(self, tensor: torch.Tensor, reading: Reading) -> None:
+        """One of several tensors in a storage, all written at once."""
+        memory = self._memory(tensor)
+        if memory is not None:
+            memory.writer = memory.views[_geometry(tensor)] = reading
 
     def viewed(self, tensor: torch.Tensor, reading: Reading) -> None:
         memory = self._memory(tensor)
@@ -105,16 +119,30 @@ class Sightings:
 
     def __init__(self) -> None:
         self._seen: dict[int, tuple[weakref.ref[torch.Tensor], int, Reading]] = {}
+        self._unmarked_writes: weakref.WeakKeyDictionary[object, int] = weakref.WeakKeyDictionary()
 
     def link(self, tensor: torch.Tensor, reading: Reading) -> None:
         # A weak reference to a parameter would make torch.utils.swap_tensors refuse it.
-        if type(tensor) is not torch.Tensor:
+        if type(tensor) is torch.Tensor:
+            local, version = tensor, private.version(tensor)
+        elif private.is_dtensor(tensor) and not isinstance(tensor, torch.nn.Parameter):
+            local = private.local_tensor(tensor)
+            version = private.version(tensor) + private.version(local)
+        else:
             return
-        version = private.version(tensor)
+        if self._unmarked_writes and is_dense(local):
+            version += self._unmarked_writes.get(local.untyped_storage(), 0)
         earlier = self._seen.get(id(tensor))
         if earlier is not None and earlier[0]() is tensor and earlier[1] == version:
             reading.seen = earlier[2]
         self._seen[id(tensor)] = weakref.ref(tensor), version, reading
 
+    def overwritten(self, tensor: torch.Tensor) -> None:
+        """By a collective, which leaves the tensor's version as it was."""
+        if is_dense(tensor):
+            storage = tensor.untyped_storage()
+            self._unmarked_writes[storage] = self._unmarked_writes.get(storage, 0) + 1
+
     def clear(self) -> None:
         self._seen.clear()
+        self._unmarked_writes.clear()

@@ -9,11 +9,12 @@ from collections.abc import Callable
 import numpy as np
 import torch
 
-from tracetui.store.records import Role
+from tracetui.store.records import Placement, Role
 
 from . import private
 from .digest.deferred import defer, defers_on_host
 from .digest.host import digest_memory
+from .digest.placed import digest_placed
 from .entries import Reading
 
 LONGEST_TEXT = 80
@@ -96,7 +97,16 @@ def _parts(tensor: torch.Tensor) -> dict[str, torch.Tensor]:
     return {"": plain}
 
 
-def _read_dense(name: str, tensor: torch.Tensor, role: Role) -> Reading:
+def read_placed(name: str, tensor: torch.Tensor, placement: Placement) -> Reading:
+    """A dense shard or replica, with its digest taken where it lies in the whole."""
+    reading = _read_dense(name, tensor, Role.TENSOR, placement)
+    reading.placement = placement if reading.role is Role.TENSOR else None
+    return reading
+
+
+def _read_dense(
+    name: str, tensor: torch.Tensor, role: Role, placement: Placement | None = None
+) -> Reading:
     on_host = tensor.is_cpu
     if not on_host and (tensor.is_meta or _is_capturing_graph(tensor)):
         return describe(name, tensor)
@@ -111,6 +121,9 @@ def _read_dense(name: str, tensor: torch.Tensor, role: Role) -> Reading:
         return describe(name, tensor)
     strides = () if tensor.is_contiguous() else tensor.stride()
     dtype = _DTYPE_NAMES[tensor.dtype]
+    if placement is not None and placement.whole != shape:
+        placed = digest_placed(tensor, placement.whole, placement.offsets)
+        return Reading(name, role, dtype, shape, str(tensor.device), strides, "", placed)
     if on_host and not defers_on_host():
         digest = digest_memory(address, item_size, shape, strides)
         return Reading(name, role, dtype, shape, "cpu", strides, "", digest)

@@ -8,11 +8,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from tracetui.store.records import Kind, Level, Phase, Role
+from tracetui.store.records import Kind, Level, Phase, Placement, Role
 
 from . import private
 from .digest.deferred import batched
 from .entries import Entry, Reading
+from .in_flight import extent
 from .models import Model, Models, named_modules
 from .observer import Observer
 from .twins import Twins
@@ -63,6 +64,11 @@ class State:
         self._sources: list[_Source] = []
         self._labels: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
         self.twins = Twins(models, self._read_twin)
+        # Where a tensor lies among the ranks, given the parameter that it is or belongs to.
+        self.place: Callable[[torch.Tensor, torch.Tensor | None], Placement | None]
+        self.place = lambda tensor, parameter: None
+        # What takes a sharded parameter's place while its module runs, and that parameter.
+        self.stand_ins: Callable[[], list[tuple[torch.Tensor, torch.Tensor]]] = list
 
     def label(self, subject: object, name: str | None = None) -> str:
         """The name of an optimizer or a scaler."""
@@ -169,14 +175,38 @@ class State:
 
     def owners(self) -> dict[int, tuple[str, str, str]]:
         """The model, module and name of every parameter, by its id."""
-        owners: dict[int, tuple[str, str, str]] = {}
+        held = self.held_parameters().items()
+        return {key: (model, module or "", name) for key, (model, module, name, _) in held}
+
+    def held_parameters(self) -> dict[int, Parameter]:
+        """Every model's parameters and their stand-ins, by id."""
+        stand_ins, originals = self.stand_ins(), self._originals()
+        found: dict[int, Parameter] = {}
         for model in self._models.known:
             root = model.root()
             for held in _holdings(root) if root is not None else ():
                 for name, tensor in held.parameters.items():
-                    if tensor is not None:
-                        owners.setdefault(id(tensor), (model.name, held.module, name))
-        return owners
+                    tensor = originals.get(id(tensor), tensor)
+                    if tensor is not None and id(tensor) not in found:
+                        found[id(tensor)] = Parameter(model.name, held.module, name, tensor)
+        for stand_in, original in stand_ins:
+            if id(original) in found:
+                found[id(stand_in)] = found[id(original)]._replace(tensor=stand_in)
+        return found
+
+    def _originals(self) -> dict[int, torch.Tensor]:
+        return {id(stand_in): original for stand_in, original in self.stand_ins()}
+
+    def storages(self) -> set[int]:
+        """The ids of the storages that hold the models' parameters and buffers."""
+        return {
+            extent(private.local_tensor(tensor)).storage
+            for root in (model.root() for model in self._models.known)
+            if root is not None
+            for held in _holdings(root)
+            for tensor in (*held.parameters.values(), *held.buffers.values())
+            if tensor is not None
+        }
 
     def parameters(self, optimizer: Any) -> list[Parameter]:
         owners, label = self.owners(), self.label(optimizer)
@@ -188,21 +218,29 @@ class State:
                 found.append(Parameter(model, module, name, tensor))
         return found
 
-    def optimizer_readings(self, state: Any, tensor: torch.Tensor) -> list[Reading]:
+    def optimizer_readings(
+        self, state: Any, tensor: torch.Tensor, *, placed: bool = False
+    ) -> list[Reading]:
         # .get(): indexing the defaultdict would add an entry to the user's checkpoint.
         own = state.get(tensor) or {}
         items = own.items() if isinstance(own, dict) else [("state", own)]
-        return [each for key, value in items for each in self._observer.read(str(key), value)]
+        read, place = self._observer.read, self._placer(tensor) if placed else None
+        return [each for key, value in items for each in read(str(key), value, place=place)]
+
+    def _placer(self, parameter: torch.Tensor | None) -> Callable[[torch.Tensor], Placement | None]:
+        return lambda tensor: self.place(tensor, parameter)
 
     def _model_reader(self, model: str, holdings: list[Held]) -> Callable[[Phase], list[Entry]]:
         return lambda phase: list(self._model_entries(model, holdings, phase))
 
     def _model_entries(self, model: str, holdings: list[Held], phase: Phase) -> Iterator[Entry]:
         first_names: dict[int, str] = {}
+        originals = self._originals()
         for held in holdings:
             for name, tensor in [*held.parameters.items(), *held.buffers.items()]:
                 if tensor is None:
                     continue
+                tensor = originals.get(id(tensor), tensor)
                 entry = Entry(Kind.STATE, phase, Level.STEP, name, model, held.module)
                 if name in held.parameters and id(tensor) in first_names:
                     tie = f"tied to {first_names[id(tensor)]}"
@@ -211,7 +249,8 @@ class State:
                     first_names[id(tensor)] = f"{held.module}.{name}".lstrip(".")
                     buffer = "unsaved buffer" if name in held.unsaved else "buffer"
                     slot = "parameter" if name in held.parameters else buffer
-                    entry.outputs = self._observer.read(slot, tensor)
+                    place = self._placer(tensor if name in held.parameters else None)
+                    entry.outputs = self._observer.read(slot, tensor, place=place)
                 yield entry
 
     def _optimizer_reader(self, optimizer: Any) -> Callable[[Phase], list[Entry]]:
@@ -222,7 +261,7 @@ class State:
             entries = [self._entry(Kind.STATE, phase, each) for each in loose]
             for model, module, name, tensor in parameters:
                 entry = Entry(Kind.OPTIMIZER_STATE, phase, Level.STEP, name, model, module)
-                entry.outputs = self.optimizer_readings(state, tensor)
+                entry.outputs = self.optimizer_readings(state, tensor, placed=True)
                 entries.append(entry)
             return entries
 
@@ -230,7 +269,7 @@ class State:
 
     def _entry(self, kind: Kind, phase: Phase, parameter: Parameter) -> Entry:
         model, module, name, tensor = parameter
-        outputs = self._observer.read("value", tensor)
+        outputs = self._observer.read("value", tensor, place=self._placer(None))
         return Entry(kind, phase, Level.STEP, name, model, module, outputs=outputs)
 
 
@@ -247,3 +286,13 @@ def _farewell(source: _Source, read: Callable[[Phase], list[Entry]]) -> Callable
 
 def parameter_ids(optimizer: Any) -> set[int]:
     return {id(each) for group in optimizer.param_groups for each in group["params"]}
+
+
+def main_gradient(parameter: torch.Tensor) -> torch.Tensor | None:
+    """Where Megatron and its kin accumulate, while `.grad` stays None."""
+    found = getattr(parameter, "main_grad", None)
+    return found if isinstance(found, torch.Tensor) else None
+
+
+def gradient_of(parameter: torch.Tensor) -> torch.Tensor | None:
+    return main_gradient(parameter) if parameter.grad is None else parameter.grad

@@ -9,7 +9,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -24,6 +24,9 @@ from ..sources import source_line
 from .mode_effects import SENSITIVE_NODES
 from .ops import OpCapture
 from .patching import Function, patch
+
+if TYPE_CHECKING:
+    from ..distributed import Ranks
 
 
 @dataclass
@@ -43,11 +46,13 @@ class _Pass:
     outer_call: Call | None
     handles: list[Any] = field(default_factory=list)
     accumulated: list[tuple[torch.Tensor, Reading]] = field(default_factory=list)
+    has_returned: bool = False
 
 
 class BackwardCapture:
-    def __init__(self, session: Session, ops: OpCapture | None) -> None:
+    def __init__(self, session: Session, ops: OpCapture | None, ranks: "Ranks") -> None:
         self.session = session
+        self._ranks = ranks
         self._ops = ops
 
     def install(self) -> None:
@@ -59,6 +64,7 @@ class BackwardCapture:
                 gradients = None
                 try:
                     gradients = original(roots, *args, **kwargs)
+                    started.has_returned = True
                     return gradients
                 finally:
                     self._end(started, gradients)
@@ -85,6 +91,7 @@ class BackwardCapture:
             if self._ops is not None:
                 self._ops.graph = timelines
             self._hook_graph(roots, timelines, started)
+        self._ranks.backward_begins(roots, outermost=session.backward_depth == 1)
         return started
 
     def _record_loss(self, roots: Any) -> None:
@@ -105,6 +112,10 @@ class BackwardCapture:
         session = self.session
         for handle in started.handles:
             handle.remove()
+        accumulated = started.has_returned and not gradients
+        self._ranks.backward_returned(
+            outermost=session.backward_depth == 1, accumulated=accumulated
+        )
         # With DDP, .grad now holds every rank's gradient, not the one that was read.
         for parameter, reading in started.accumulated if session.sink.is_alone else ():
             if parameter.grad is not None:
@@ -119,6 +130,8 @@ class BackwardCapture:
         if self._ops is not None:
             self._ops.graph = started.outer_timelines
         if not session.backward_depth:
+            if accumulated:
+                self._ranks.record_reduces()
             # What follows autograd.grad is more of the loss, as in a gradient penalty.
             session.phase = Phase.FORWARD if gradients or session.call else Phase.OPTIMIZER
 
@@ -197,8 +210,9 @@ class BackwardCapture:
         entry.nested = True
         entry.outputs = self.session.observer.read("gradient", gradients[0])
         entry.inputs = [read_value(ADDS_TO_EARLIER, parameter.grad is not None)]
-        if parameter.grad is None:
-            started.accumulated += [(parameter, reading) for reading in entry.outputs[:1]]
+        if parameter.grad is None and entry.outputs:
+            started.accumulated.append((parameter, entry.outputs[0]))
+            self._ranks.gradients.arriving(parameter, gradients[0], entry.outputs[0])
         self.session.add(entry)
 
 

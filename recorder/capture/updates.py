@@ -18,10 +18,11 @@ from tracetui.store.records import Kind, Level, Phase, Role
 from .. import private
 from ..digest.deferred import batched
 from ..entries import Entry, Reading
+from ..messages import warn
 from ..reading import read_value
 from ..session import Session, guarded
 from ..sources import source_line
-from ..state import Parameter
+from ..state import Parameter, gradient_of
 from .patching import Function, patch
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
@@ -38,6 +39,9 @@ class UpdateCapture:
         self.session = session
         self._update: _Update | None = None
         self._updates = 0
+        self._gradients = 0
+        self._counts_at_last_step = 0, 0
+        self._has_warned = False
         self._started: weakref.WeakSet[Any] = weakref.WeakSet()
 
     def install(self) -> None:
@@ -72,6 +76,17 @@ class UpdateCapture:
         self.session.undo.append(register_optimizer_step_post_hook(after).remove)
         patch(self.session, torch.amp.GradScaler, "scale", wrap_scale)
         patch(self.session, torch.amp.GradScaler, "step", wrap_step)
+        self.session.steps.after_step.append(self._warn_if_no_gradients)
+
+    def _warn_if_no_gradients(self, step: int, _: bool) -> None:
+        updates, gradients = self._counts_at_last_step
+        self._counts_at_last_step = self._updates, self._gradients
+        if self._updates > updates and self._gradients == gradients and not self._has_warned:
+            self._has_warned = True
+            warn(
+                f"step {step} held no gradients: no parameter of its optimizer had a .grad or a "
+                ".main_grad. If they are kept elsewhere, record them with run.mark()."
+            )
 
     @guarded
     def _meet_scaler(self, scaler: Any) -> int | None:
@@ -130,8 +145,8 @@ class UpdateCapture:
 
     def _begin(self, optimizer: Any) -> None:
         session = self.session
-        self._updates += 1
         session.steps.update_begins(optimizer)
+        self._updates += 1
         session.start_introduced()
         self._meet(optimizer)
 
@@ -176,10 +191,11 @@ class UpdateCapture:
         found = []
         for parameter in session.state.parameters(optimizer):
             model, module, name, tensor = parameter
-            if tensor.grad is not None:
+            if (gradient := gradient_of(tensor)) is not None:
+                self._gradients += 1
                 entry = Entry(Kind.GRADIENT, Phase.OPTIMIZER, Level.STEP, name, model, module)
                 entry.source = source
-                entry.outputs = session.observer.read("gradient", tensor.grad, at_boundary=True)
+                entry.outputs = session.observer.read("gradient", gradient, at_boundary=True)
                 session.add(entry)
                 found.append((parameter, entry))
         return found

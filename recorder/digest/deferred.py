@@ -2,17 +2,26 @@
 
 import contextlib
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
 from .launch import Job, launch
-from .slots import Page, Pending, Stream, reserve
+from .slots import Page, Pending, Stream, reserve, working_on
 from .transfer import start_transfer
 
-__all__ = ["Digest", "Pending", "batched", "collect", "defer", "defer_on_host", "defers_on_host"]
+__all__ = [
+    "Digest",
+    "Pending",
+    "batched",
+    "collect",
+    "defer",
+    "defer_on_host",
+    "defer_sum",
+    "defers_on_host",
+]
 
 Digest = int | Pending
 
@@ -53,6 +62,19 @@ def defer(tensor: torch.Tensor, offset: int = 0) -> Digest:
     else:
         launch(pending.page, stream, [job])
     return pending
+
+
+def defer_sum(pieces: Iterable[tuple[torch.Tensor, int]], device: torch.device) -> Pending:
+    """The digests of tensors, each at its offset, added up. Never batched: that would hold them."""
+    stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
+    total = reserve(device)
+    total.page.admit(stream)
+    for tensor, offset in pieces:
+        part = reserve(device)
+        launch(part.page, stream, [Job(tensor, offset, part.index)])
+        with working_on(stream):
+            total.page.slots[total.index].add_(part.page.slots[part.index])
+    return total
 
 
 @contextlib.contextmanager

@@ -1,0 +1,74 @@
+"""What ranks exchange: collectives, gradients on either side of the reduce, and shards.
+
+Nothing here communicates or waits. In a run of one process it records nothing.
+"""
+
+from typing import Any
+
+import torch
+
+from ..capture.ops import OpCapture
+from ..in_flight import extent
+from ..private import current_node
+from ..session import Session
+from .collectives import CollectiveCapture
+from .ddp import DdpCapture
+from .fsdp import FsdpCapture
+from .gradients import Gradients
+from .groups import is_distributed
+from .shards import Shards
+from .traffic import Traffic
+
+
+class Ranks:
+    """The parts, wired together. The backward capture tells it of each pass."""
+
+    def __init__(self, session: Session, ops: OpCapture | None) -> None:
+        self._session = session
+        self._traffic = Traffic(session, ops)
+        self.gradients = Gradients(session)
+        self._ddp = DdpCapture(self._traffic, self.gradients)
+        self._fsdp = FsdpCapture(session, self.gradients)
+
+    def install(self) -> None:
+        if not torch.distributed.is_available():
+            return
+        traffic, gradients, ddp, fsdp = self._traffic, self.gradients, self._ddp, self._fsdp
+        traffic.reduces_gradients = lambda each: fsdp.is_reducing or gradients.is_reduced_by(each)
+        traffic.holds_state = self._holds_state
+        gradients.on_accumulated = lambda tensor: ddp.accumulated(tensor, current_node())
+        state = self._session.state
+        state.stand_ins, state.place = (
+            fsdp.stand_ins,
+            Shards(self._session.sink, ddp.group_of).place,
+        )
+        CollectiveCapture(traffic).install()
+        ddp.install()
+        fsdp.install()
+
+    def _holds_state(self, tensors: list[torch.Tensor]) -> bool:
+        return not self._session.state.storages().isdisjoint(extent(t).storage for t in tensors)
+
+    def backward_begins(self, roots: Any, *, outermost: bool) -> None:
+        if not is_distributed():
+            return
+        if outermost:
+            self.gradients.begin()
+        self._ddp.begin(roots)
+
+    def backward_returned(self, *, outermost: bool, accumulated: bool) -> None:
+        """`accumulated` is false for autograd.grad, and for a pass that raised."""
+        self._ddp.leave_reducer()
+        if outermost:
+            self._ddp.unhook()
+            self.gradients.end(accumulated=accumulated)
+
+    def record_reduces(self) -> None:
+        self._ddp.record_reduces()
+        self._fsdp.record_reduces()
+
+
+def install(session: Session, ops: OpCapture | None) -> Ranks:
+    ranks = Ranks(session, ops)
+    ranks.install()
+    return ranks

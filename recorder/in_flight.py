@@ -1,0 +1,53 @@
+"""Memory that a collective may still be writing, and that therefore may not be read."""
+
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
+
+import torch
+
+from .reading import is_dense
+
+
+class Extent(NamedTuple):
+    """The bytes of a storage from a tensor's first element to its last."""
+
+    storage: int  # its id, which is good for as long as the tensor is held
+    start: int
+    stop: int
+
+    def overlaps(self, other: "Extent") -> bool:
+        return self.storage == other.storage and self.start < other.stop and other.start < self.stop
+
+
+def extent(tensor: torch.Tensor) -> Extent:
+    """Empty for a tensor with no plain memory of its own."""
+    if not is_dense(tensor) or not tensor.numel():
+        return Extent(0, 0, 0)
+    item, first = tensor.element_size(), int(tensor.storage_offset())
+    steps = zip(tensor.shape, tensor.stride(), strict=True)
+    last = first + sum((size - 1) * stride for size, stride in steps)
+    return Extent(id(tensor.untyped_storage()), first * item, (last + 1) * item)
+
+
+class InFlight:
+    def __init__(self) -> None:
+        self.on_refusal: Callable[[], None] = lambda: None
+        self._writes: dict[object, tuple[list[Extent], Callable[[], bool]]] = {}
+
+    def begin(
+        self, owner: object, tensors: Iterable[torch.Tensor], is_over: Callable[[], bool]
+    ) -> None:
+        self._writes[owner] = [extent(tensor) for tensor in tensors], is_over
+
+    def end(self, owner: object) -> None:
+        self._writes.pop(owner, None)
+
+    def covers(self, tensor: torch.Tensor) -> bool:
+        if not self._writes:
+            return False
+        wanted = extent(tensor)
+        for extents, is_over in list(self._writes.values()):
+            if any(map(wanted.overlaps, extents)) and not is_over():
+                self.on_refusal()
+                return True
+        return False
