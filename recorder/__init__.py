@@ -1,6 +1,8 @@
 """Record a PyTorch training run as a trace of checksums. Importing this changes nothing."""
 
 from .compiled.extensions import kernel
+from .determinism import deterministic
+from .rng import rng_state, set_rng_state
 from .run import Run, record
 
-__all__ = ["Run", "kernel", "record"]
+__all__ = ["Run", "deterministic", "kernel", "record", "rng_state", "set_rng_state"]

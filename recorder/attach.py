@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from .determinism import apply_options
 from .messages import warn
 from .options import checked_options
 
@@ -10,6 +11,8 @@ def attach(options: dict[str, Any]) -> None:
     try:
         from . import lifecycle
 
-        lifecycle.start_attached(checked_options(**options))
+        checked = checked_options(**options)
+        apply_options(checked, at_import=True)
+        lifecycle.start_attached(checked)
     except Exception as error:
         warn(f"cannot record this process, which runs on unrecorded: {error}")

@@ -1,87 +1,41 @@
 """Evidence for the cause of a divergence: generators, settings, and the run's fingerprint."""
 
-import os
-import platform
+import contextlib
 import random
-import re
 import sys
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
 
-from tracetui.store.metadata import Fingerprint, Setting
+from tracetui.store.metadata import Fingerprint
 from tracetui.store.records import Role
 
+from .determinism import describe_mode
 from .digest.host import digest_memory
 from .entries import Reading
+from .fingerprint import process
+from .fingerprint.flags import SETTINGS, flags
+from .fingerprint.getters import read_all
+from .fingerprint.machine import cuda_is_up, machine
 from .reading import hashed, read_value
-
-_backends: Any = torch.backends
-
-# Cheap enough to read at every step, as scripts change them in mid-run.
-SETTINGS: dict[str, Callable[[], Any]] = {
-    "torch.num_threads": torch.get_num_threads,
-    "torch.deterministic_algorithms": torch.are_deterministic_algorithms_enabled,
-    "torch.deterministic_warn_only": torch.is_deterministic_algorithms_warn_only_enabled,
-    "torch.default_dtype": torch.get_default_dtype,
-    "torch.float32_matmul_precision": torch.get_float32_matmul_precision,
-    "cuda.matmul.fp32_precision": lambda: _backends.cuda.matmul.fp32_precision,
-    "cudnn.conv.fp32_precision": lambda: _backends.cudnn.conv.fp32_precision,
-    "cudnn.enabled": lambda: _backends.cudnn.enabled,
-    "cudnn.deterministic": lambda: _backends.cudnn.deterministic,
-    "cudnn.benchmark": lambda: _backends.cudnn.benchmark,
-    "mkldnn.enabled": lambda: _backends.mkldnn.enabled,
-    "attention.flash": _backends.cuda.flash_sdp_enabled,
-    "attention.efficient": _backends.cuda.mem_efficient_sdp_enabled,
-    "attention.math": _backends.cuda.math_sdp_enabled,
-    "attention.cudnn": lambda: _backends.cuda.cudnn_sdp_enabled(),
-}
-_PLATFORM: dict[str, Callable[[], Any]] = {
-    "version.python": platform.python_version,
-    "version.torch": lambda: torch.__version__,
-    "version.numpy": lambda: np.__version__,
-    "version.cuda": lambda: torch.version.cuda,
-    "cpu.architecture": platform.machine,
-    "cpu.instruction_set": _backends.cpu.get_cpu_capability,
-    # Asking any earlier would start CUDA in a run that does not use it.
-    "gpu.model": lambda: torch.cuda.get_device_name() if _cuda_is_up() else None,
-}
-_ALLOWED_VARIABLES = re.compile(
-    r"PYTHONHASHSEED|(OMP|MKL)_NUM_THREADS|MKL_CBWR|ATEN_CPU_CAPABILITY|CUBLAS_WORKSPACE_CONFIG"
-    r"|NCCL_(ALGO|PROTO|NVLS_ENABLE)|NVIDIA_TF32_OVERRIDE|TORCH_ALLOW_TF32_CUBLAS_OVERRIDE"
-    r"|NVTE_ALLOW_NONDETERMINISTIC_ALGO|CUDA_DEVICE_MAX_CONNECTIONS"
-)
-
-
-def _cuda_is_up() -> bool:
-    return bool(torch.cuda.is_initialized())  # type: ignore[no-untyped-call]
 
 
 def is_capturing_graph() -> bool:
-    return _cuda_is_up() and torch.cuda.is_current_stream_capturing()
-
-
-def _setting(getter: Callable[[], Any]) -> Setting:
-    # Some getters raise once their newer twin was used, and some releases lack them.
-    try:
-        value = getter()
-    except Exception:
-        return None
-    return value if value is None or type(value) in (bool, int, float) else str(value)
+    return cuda_is_up() and torch.cuda.is_current_stream_capturing()
 
 
 def fingerprint() -> Fingerprint:
-    found = {key: _setting(getter) for key, getter in {**SETTINGS, **_PLATFORM}.items()}
-    for name, value in sorted(os.environ.items()):
-        if _ALLOWED_VARIABLES.fullmatch(name):
-            found[f"env.{name}"] = value
+    """What can be read as a run starts. `fingerprint.hooks` adds the rest."""
+    found: Fingerprint = {}
+    for read in flags, machine, process.environment, process.seeds, describe_mode:
+        with contextlib.suppress(Exception):
+            found |= read()
     return found
 
 
 def settings() -> list[Reading]:
-    return [read_value(key, _setting(getter)) for key, getter in SETTINGS.items()]
+    return [read_value(key, value) for key, value in read_all(SETTINGS).items()]
 
 
 def generator_state(name: str, generators: list[torch.Generator]) -> Reading:
@@ -93,7 +47,7 @@ def generator_state(name: str, generators: list[torch.Generator]) -> Reading:
 
 
 def default_generators() -> list[torch.Generator]:
-    if _cuda_is_up() and not is_capturing_graph():
+    if cuda_is_up() and not is_capturing_graph():
         return [torch.default_generator, torch.cuda.default_generators[torch.cuda.current_device()]]
     return [torch.default_generator]
 

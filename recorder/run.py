@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import os
-import uuid
 from collections.abc import Iterable
+from dataclasses import replace
 from types import TracebackType
 from typing import TYPE_CHECKING
 
+from .determinism import apply_options, mode
 from .messages import warn
 from .options import Options, Steps, checked_options
 
@@ -24,6 +25,13 @@ class Run:
         self._session: Session | None = None
 
     def __enter__(self) -> Run:
+        if self._options.against:
+            from tracetui.store.golden import open_golden
+
+            open_golden(self._options.against, self._options.path)
+        self._options = replace(self._options, guarantee=self._options.guarantee or mode.guarantee)
+        apply_options(self._options, at_import=False)
+
         from . import lifecycle
 
         (model, optimizer), self._subjects = self._subjects, (None, None)
@@ -36,11 +44,12 @@ class Run:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        from . import lifecycle
+        from . import against, lifecycle
 
         session, self._session = self._session, None
         if session is not None and session.options is self._options:
             lifecycle.finish(session, error)
+            against.conclude(session, error)
 
     def mark(self, name: str, value: object) -> None:
         """Record a tensor, a module's state, a Python value, or a container of them."""
@@ -101,6 +110,6 @@ def record(
         stop_on_divergence=stop_on_divergence,
         guarantee=guarantee,
         deterministic=deterministic,
-        run_id=run_id or uuid.uuid4().hex,
+        run_id=run_id,
     )
     return Run(options, model, optimizer)

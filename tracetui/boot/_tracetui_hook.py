@@ -26,10 +26,20 @@ def install() -> None:
     options = os.environ.get(OPTIONS_VARIABLE)
     if not options or any(isinstance(finder, Hook) for finder in sys.meta_path):
         return
+    if '"deterministic": true' in options:
+        _seed_python()
     hook = Hook(options)
     sys.meta_path.insert(0, hook)
     if "torch" in sys.modules:  # a .pth file came first
         hook.attach()
+
+
+def _seed_python() -> None:
+    """Now, since the script may seed it, or draw from it, before it imports torch."""
+    import random
+
+    rank = os.environ.get("RANK") or os.environ.get("SLURM_PROCID") or ""
+    random.seed(int(rank) if rank.isdecimal() else 0)
 
 
 class Hook:

@@ -40,7 +40,8 @@ def _needs_cublas_workspace(run: Fingerprint) -> bool:
 
 def _uses_nccl(run: Fingerprint) -> bool:
     backend = str(run.get("layout.backend"))
-    return uses_gpu(run) and _count(run, "layout.world_size") > 1 and backend != "gloo"
+    is_nccl = "nccl" in backend or (uses_gpu(run) and backend != "gloo")
+    return is_nccl and _count(run, "layout.world_size") > 1
 
 
 ALWAYS = Condition("always", lambda run: True)
@@ -55,5 +56,9 @@ COMPILED_GPU = Condition(
 )
 TRANSFORMER_ENGINE = Condition(
     "with Transformer Engine", lambda run: "package.transformer_engine" in run
+)
+WIDE_DDP = Condition(
+    "with DDP on three or more ranks",
+    lambda run: _count(run, "layout.ddp.group_size") > 2,
 )
 WORKERS = Condition("with DataLoader workers", lambda run: _count(run, "loader.num_workers") > 0)

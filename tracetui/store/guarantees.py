@@ -1,6 +1,7 @@
 """What each guarantee promises and needs, as rows that a fingerprint can be checked against."""
 
-from collections.abc import Callable, Mapping
+import re
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from enum import Enum
 
@@ -175,6 +176,14 @@ REQUIREMENTS = (
         essential=_NONE,
     ),
     Requirement(
+        "layout.ddp.find_unused_parameters",
+        *_is(True),
+        "DDP re-sorts its buckets after one step, so a resumed run's first sums differ.",
+        "model = DistributedDataParallel(model, find_unused_parameters=True)",
+        conditions.WIDE_DDP,
+        guarantees=_RESUME,
+    ),
+    Requirement(
         "loader.in_order",
         *_is(True, None),
         "Batches then come in the order in which the workers finish them.",
@@ -213,19 +222,34 @@ def requirements(guarantee: Guarantee) -> tuple[Requirement, ...]:
 
 def check(run: Fingerprint, guarantee: Guarantee) -> tuple[Check, ...]:
     """Every requirement that applies to this run, in the table's order."""
-    return tuple(
-        Check(each, run.get(each.key), _standing(each, run, guarantee))
+    found = (
+        [_check(each, view, guarantee) for view in _by_loader(run) if each.when.holds(view)]
         for each in requirements(guarantee)
-        if each.when.holds(run)
     )
+    order = list(Standing)
+    return tuple(min(some, key=lambda c: order.index(c.standing)) for some in found if some)
 
 
-def _standing(requirement: Requirement, run: Fingerprint, guarantee: Guarantee) -> Standing:
-    if not run or (requirement.variable is None and requirement.key not in run):
-        return Standing.UNKNOWN
-    if requirement.accepts(run.get(requirement.key)):
-        return Standing.MET
-    return Standing.BROKEN if guarantee in requirement.essential else Standing.ADVISED
+def _by_loader(run: Fingerprint) -> Iterator[Fingerprint]:
+    """The run, and then the run with each later loader in the first one's place."""
+    yield run
+    names = {key.partition(".")[0] for key in run if re.match(r"loader#[2-9]\.", key)}
+    for name in sorted(names):
+        own = (key for key in run if key.startswith(f"{name}."))
+        yield run | {f"loader{key.removeprefix(name)}": run[key] for key in own}
+
+
+def _check(requirement: Requirement, run: Fingerprint, guarantee: Guarantee) -> Check:
+    key = requirement.key
+    unmet = Standing.BROKEN if guarantee in requirement.essential else Standing.ADVISED
+    if f"changed.{key}" in run:
+        return Check(requirement, run[f"changed.{key}"], unmet)
+    if f"late.{key}" in run:
+        return Check(requirement, f"set too late, as {run[f'late.{key}']}", unmet)
+    if not run or (requirement.variable is None and key not in run):
+        return Check(requirement, None, Standing.UNKNOWN)
+    value = run.get(key)
+    return Check(requirement, value, Standing.MET if requirement.accepts(value) else unmet)
 
 
 def missing_environment(guarantee: Guarantee, environment: Mapping[str, str]) -> dict[str, str]:

@@ -1,0 +1,166 @@
+"""`recorder.deterministic(...)`: set what a guarantee needs, and say what came too late."""
+
+import operator
+import os
+import random
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from tracetui.store.conditions import is_chosen_seed
+from tracetui.store.guarantees import Standing, check, missing_environment, requirements
+from tracetui.store.metadata import Fingerprint, Guarantee
+
+from .messages import warn
+from .options import Options, checked_guarantee
+
+_DRAWN_UNSEEDED = (
+    "the seed came too late: torch has already drawn random numbers, such as initial weights. "
+    "Call recorder.deterministic() before building the model and the data."
+)
+
+
+@dataclass
+class Mode:
+    """What this process has asked for."""
+
+    guarantee: Guarantee | None = None
+    late: dict[str, str] = field(default_factory=dict)  # by variable, what had already happened
+
+
+mode = Mode()
+
+
+def deterministic(seed: int | None = 0, guarantee: str = "rerun") -> tuple[str, ...]:
+    """Seed torch, Python and NumPy, and set what `guarantee` needs. Call it first in the script.
+
+    `seed=None` leaves the generators alone. Whatever could not take effect is printed and
+    returned, so an empty result means that everything did.
+    """
+    chosen = checked_guarantee(guarantee)
+    if seed is not None:
+        seed = _checked_seed(seed)
+    problems = _switch_on(chosen)
+    if seed is not None:
+        problems += [_DRAWN_UNSEEDED] if _has_drawn_unseeded() else []
+        _seed(seed, python=True, numpy=True)
+    return _say(problems)
+
+
+def apply_options(options: Options, *, at_import: bool) -> None:
+    """For `--deterministic`, which seeds only what the script has not."""
+    if not options.deterministic:
+        return
+    guarantee = options.guarantee or mode.guarantee or Guarantee.RERUN
+    problems = _switch_on(guarantee)
+
+    import torch
+
+    from .fingerprint.process import numpy_is_seeded
+
+    # Restored generators look unseeded, and seeding them would undo the checkpoint.
+    may_be_restored = not at_import and (guarantee is Guarantee.RESUME or options.first_step)
+    if not may_be_restored and not is_chosen_seed(torch.initial_seed()):
+        problems += [_DRAWN_UNSEEDED] if _has_drawn_unseeded() else []
+        # Under `tracetui record`, Python's was seeded at start-up, before the script could.
+        _seed(_rank(), python=not at_import, numpy=not numpy_is_seeded())
+    _say(problems)
+
+
+def set_flag(key: str) -> None:
+    """Give one of PyTorch's switches the value that the guarantees need."""
+    import torch
+
+    setters: dict[str, Callable[[], None]] = {
+        "torch.deterministic_algorithms": lambda: torch.use_deterministic_algorithms(True),
+        "cudnn.benchmark": lambda: setattr(torch.backends.cudnn, "benchmark", False),
+    }
+    setters[key]()
+
+
+def describe_mode() -> Fingerprint:
+    late: Fingerprint = {f"late.env.{name}": reason for name, reason in mode.late.items()}
+    return {"deterministic_mode": mode.guarantee and mode.guarantee.value, **late}
+
+
+def _checked_seed(seed: int) -> int:
+    number = operator.index(seed) if hasattr(seed, "__index__") else -1
+    if isinstance(seed, bool) or not 0 <= number < 2**32:
+        raise ValueError(f"seed must be None or a whole number from 0 to 2**32 - 1, not {seed!r}")
+    return number
+
+
+def _switch_on(guarantee: Guarantee) -> list[str]:
+    mode.guarantee = guarantee
+    added = missing_environment(guarantee, os.environ)
+    mode.late |= {name: reason for name in added if (reason := _already_read(name))}
+    # Before torch is imported, if it is not yet. Child processes gain from the late ones too.
+    os.environ.update(added)
+
+    from .context import fingerprint
+
+    for each in requirements(guarantee):
+        if each.variable is None and each.value is not None:
+            set_flag(each.key)
+    problems = []
+    for found in check(fingerprint(), guarantee):
+        name, need = found.requirement.variable, found.requirement
+        if name is None or found.standing is Standing.MET:
+            continue
+        if name in mode.late or found.value is None:
+            reason = mode.late.get(name, "Python has started")
+            state = f"came too late, as {reason}"
+        else:
+            state = f"is {found.value!r}, and was left so"
+        problems.append(f"{name} {state}. {need.why} Before the command, run: {need.fix}")
+    return problems
+
+
+def _already_read(variable: str) -> str | None:
+    torch = sys.modules.get("torch")
+    if variable == "PYTHONHASHSEED":
+        return "Python has started" if sys.flags.hash_randomization else None
+    if torch is None:
+        return None
+
+    from .fingerprint.machine import cuda_is_up, group_is_up
+
+    readers = {
+        "OMP": (True, "torch is imported"),
+        "CUBLAS": (cuda_is_up(), "CUDA has started"),
+        "NCCL": (group_is_up(), "the process group exists"),
+        "NVTE": ("transformer_engine" in sys.modules, "Transformer Engine is imported"),
+    }
+    has_read, reason = readers[variable.partition("_")[0]]
+    return reason if has_read else None
+
+
+def _has_drawn_unseeded() -> bool:
+    import torch
+
+    seed = torch.initial_seed()
+    untouched = torch.Generator().manual_seed(seed).get_state()
+    return not is_chosen_seed(seed) and not torch.equal(untouched, torch.get_rng_state())
+
+
+def _rank() -> int:
+    """Unseeded ranks draw different numbers, and so should seeded ones."""
+    rank = os.environ.get("RANK") or os.environ.get("SLURM_PROCID") or ""
+    return int(rank) if rank.isdecimal() else 0
+
+
+def _seed(seed: int, *, python: bool, numpy: bool) -> None:
+    import numpy as np
+    import torch
+
+    torch.manual_seed(seed)
+    if python:
+        random.seed(seed)
+    if numpy:
+        np.random.seed(seed)
+
+
+def _say(problems: list[str]) -> tuple[str, ...]:
+    for problem in problems:
+        warn(f"deterministic mode: {problem}")
+    return tuple(problems)

@@ -1,0 +1,125 @@
+"""The code that runs: the versions of imported packages, and hashes of the user's own files."""
+
+import contextlib
+import functools
+import hashlib
+import os
+import sys
+import sysconfig
+from types import ModuleType
+
+from tracetui.store.metadata import Fingerprint
+from tracetui.store.secrets import mask_text, without_literal_secrets
+
+MOST_FILES = 300
+MOST_BYTES = 1 << 20  # of one file
+
+_INSTALLED = ("site-packages", "dist-packages")
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
+_OURS = (__name__.partition(".")[0], "tracetui", "_tracetui_hook")
+_LISTED_APART = ("torch", "numpy", "__main__", "__mp_main__")
+
+
+def short_hash(source: bytes) -> str:
+    return hashlib.sha256(without_literal_secrets(source)).hexdigest()[:12]
+
+
+def _own(module: object, attribute: str) -> str | None:
+    """Past `__getattr__` and `__getattribute__`, through which lazy modules import."""
+    if not issubclass(type(module), ModuleType):
+        return None
+    value = object.__getattribute__(module, "__dict__").get(attribute)
+    return str(value) if issubclass(type(value), str) else None
+
+
+def _site_of(file: str) -> str | None:
+    for marker in _INSTALLED:
+        before, found, _ = file.rpartition(marker + os.sep)
+        if found:
+            return before + marker
+    return None
+
+
+def _is_the_users(file: str) -> bool:
+    return _site_of(file) is None and not file.startswith(_STANDARD_LIBRARY)
+
+
+def script() -> str | None:
+    """The main script, unless it belongs to an installed tool."""
+    file = _own(sys.modules.get("__main__"), "__file__")
+    return file if file and file.endswith(".py") and _is_the_users(file) else None
+
+
+@functools.cache
+def _file_hash(path: str) -> str | None:
+    # Cached, since a later edit does not change the code that this process runs.
+    with contextlib.suppress(OSError), open(path, "rb") as file:
+        return short_hash(file.read(MOST_BYTES))
+    return None
+
+
+@functools.cache
+def _distributions(site: str) -> dict[str, tuple[str, str]]:
+    """One listing, where importlib.metadata would open every package's files on every rank."""
+    found = {}
+    with contextlib.suppress(OSError):
+        for entry in sorted(os.listdir(site)):
+            if entry.endswith(".dist-info"):
+                name, _, version = entry.removesuffix(".dist-info").rpartition("-")
+                found[name.lower()] = version, os.path.join(site, entry)
+    return found
+
+
+@functools.cache
+def _renamed(site: str) -> dict[str, str]:
+    """The versions of packages that are installed under one name and imported under another."""
+    found: dict[str, str] = {}
+    for name, (version, folder) in _distributions(site).items():
+        if name not in sys.modules:
+            with contextlib.suppress(OSError, ValueError), open(f"{folder}/top_level.txt") as file:
+                found.update(dict.fromkeys(file.read().split(), version))
+    return found
+
+
+def _version(package: str, site: str | None) -> str | None:
+    declared = _own(sys.modules.get(package), "__version__")
+    if declared or site is None:
+        return declared
+    listed = _distributions(site).get(package.lower())
+    return listed[0] if listed else _renamed(site).get(package, "unknown")
+
+
+class Imports:
+    """Describes each module once, as it turns up."""
+
+    def __init__(self) -> None:
+        self._seen: set[str] = set()
+        self._packages: set[str] = set()
+        self._files = 0
+
+    def news(self) -> Fingerprint:
+        modules = sys.modules.copy()
+        found: Fingerprint = {}
+        if not self._seen and (main := script()):
+            found["code.script"] = _file_hash(main)
+        for name in sorted(modules.keys() - self._seen):
+            self._seen.add(name)
+            package = name.partition(".")[0]
+            if package in _OURS or package in _LISTED_APART:
+                continue
+            if file := _own(modules[name], "__file__"):
+                found.update(self._describe(name, package, file))
+        return found
+
+    def _describe(self, name: str, package: str, file: str) -> Fingerprint:
+        found: Fingerprint = {}
+        site, is_the_users = _site_of(file), _is_the_users(file)
+        if (site or is_the_users) and package not in self._packages:
+            self._packages.add(package)
+            version = _version(package, site)
+            if version is not None and not package.startswith("_"):
+                found[f"package.{package}"] = mask_text(version)
+        if is_the_users and file.endswith(".py") and self._files < MOST_FILES:
+            self._files += 1
+            found[f"code.{name}"] = _file_hash(file)
+        return found

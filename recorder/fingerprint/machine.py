@@ -1,0 +1,86 @@
+"""The hardware, the core libraries, and this process's place in the job."""
+
+import os
+import platform
+import re
+import socket
+from typing import Any
+
+import numpy as np
+import torch
+
+from tracetui.store.metadata import Fingerprint
+
+from .getters import Getters, read_all
+
+_torch: Any = torch
+
+
+def cuda_is_up() -> bool:
+    return bool(_torch.cuda.is_initialized())
+
+
+def _find(path: str, pattern: str) -> str | None:
+    # The start is enough, and the kernel would poll every core to list the rest.
+    with open(path, errors="replace") as file:
+        found = re.search(pattern, file.read(2048), re.MULTILINE)
+    return found[1] if found else None
+
+
+def _cpu_model() -> str | None:
+    if not os.path.exists("/proc/cpuinfo"):
+        return None
+    return _find("/proc/cpuinfo", r"^(?:model name|CPU part|cpu)\s*: (.+)")
+
+
+def _cores() -> int | None:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+
+
+def _gpu() -> Any:
+    return torch.cuda.get_device_properties(torch.cuda.current_device())
+
+
+_HOST: Getters = {
+    "version.python": platform.python_version,
+    "version.torch": lambda: torch.__version__,
+    "version.numpy": lambda: np.__version__,
+    "version.cuda": lambda: torch.version.cuda,
+    "version.hip": lambda: torch.version.hip,
+    "version.libc": lambda: os.confstr("CS_GNU_LIBC_VERSION"),
+    "cpu.architecture": platform.machine,
+    "cpu.model": _cpu_model,
+    "cpu.instruction_set": _torch.backends.cpu.get_cpu_capability,
+    "cpu.cores": _cores,
+    "torch.num_interop_threads": torch.get_num_interop_threads,
+    "layout.host": socket.gethostname,
+    "layout.local_world_size": lambda: int(os.environ["LOCAL_WORLD_SIZE"]),
+}
+_GPU: Getters = {
+    "gpu.model": lambda: _gpu().name,
+    "gpu.capability": lambda: f"{_gpu().major}.{_gpu().minor}",
+    "gpu.sm_count": lambda: _gpu().multi_processor_count,
+    "gpu.memory": lambda: _gpu().total_memory,
+    "gpu.uuid": lambda: _gpu().uuid,
+    "version.driver": lambda: _find("/proc/driver/nvidia/version", r"\s(\d+\.\d+[\d.]*)\s"),
+    "version.cudnn": lambda: _torch.backends.cudnn.version(),
+    "version.nccl": lambda: ".".join(map(str, _torch.cuda.nccl.version())),
+}
+_GROUP: Getters = {
+    "layout.world_size": lambda: torch.distributed.get_world_size(),
+    "layout.rank": lambda: torch.distributed.get_rank(),
+    "layout.backend": lambda: torch.distributed.get_backend(),
+}
+
+
+def group_is_up() -> bool:
+    return torch.distributed.is_available() and torch.distributed.is_initialized()
+
+
+def machine() -> Fingerprint:
+    # Asking about the GPU any earlier would start CUDA in a run that does not use it.
+    return {
+        **read_all(_HOST),
+        **(read_all(_GPU) if cuda_is_up() else {"gpu.model": None}),
+        **(read_all(_GROUP) if group_is_up() else {}),
+    }

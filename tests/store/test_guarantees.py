@@ -1,0 +1,78 @@
+import pytest
+
+from tracetui.store.guarantees import PROMISES, REQUIREMENTS, check, missing_environment
+from tracetui.store.metadata import Guarantee
+
+CPU = {
+    "seed.torch": 0,
+    "torch.num_threads": 1,
+    "torch.deterministic_algorithms": False,
+    "torch.deterministic_warn_only": False,
+    "cudnn.benchmark": False,
+    "version.torch": "2.13.0",
+    "gpu.model": None,
+    "env.PYTHONHASHSEED": "0",
+}
+GPU = CPU | {"gpu.model": "H100", "torch.deterministic_algorithms": True}
+NCCL = GPU | {"layout.world_size": 8, "layout.backend": "nccl"}
+
+
+def unmet(run, guarantee="rerun"):
+    checks = check(run, Guarantee(guarantee))
+    return {c.requirement.key: c.standing.value for c in checks if c.standing != "met"}
+
+
+def test_every_guarantee_has_its_promise():
+    assert set(PROMISES) == set(Guarantee)
+
+
+def test_what_deterministic_mode_sets_is_accepted():
+    assert all(each.accepts(each.value) for each in REQUIREMENTS if each.value is not None)
+
+
+@pytest.mark.parametrize(
+    ("run", "key"),
+    [
+        (CPU | {"torch.num_threads": 2}, "torch.deterministic_algorithms"),
+        (CPU | {"seed.torch": 2**63 + 5}, "seed.torch"),
+        (CPU | {"env.OMP_DYNAMIC": "TRUE"}, "env.OMP_DYNAMIC"),
+        (GPU | {"cudnn.benchmark": True}, "cudnn.benchmark"),
+        (GPU | {"changed.cudnn.benchmark": "True from step 3"}, "cudnn.benchmark"),
+        (GPU | {"torch.deterministic_warn_only": True}, "torch.deterministic_warn_only"),
+        (GPU | {"version.torch": "2.6.0+cu124"}, "env.CUBLAS_WORKSPACE_CONFIG"),
+        (GPU | {"inductor.deterministic": False}, "inductor.deterministic"),
+        (GPU | {"package.transformer_engine": "2"}, "env.NVTE_ALLOW_NONDETERMINISTIC_ALGO"),
+        (CPU | {"loader#2.num_workers": 2, "loader#2.in_order": False}, "loader.in_order"),
+    ],
+)
+def test_one_setting_breaks_a_rerun_and_never_a_reshard(run, key):
+    assert unmet(run) == {key: "broken"}
+    assert unmet(run, "reshard") == {}
+
+
+def test_a_requirement_applies_only_where_it_can_matter():
+    assert unmet(CPU | {"cudnn.benchmark": True}) == unmet(GPU) == {}
+    assert unmet(NCCL | {"layout.backend": "gloo"}, "cluster") == {}
+
+
+def test_other_nodes_need_what_the_same_nodes_do_not():
+    keys = ["env.NCCL_ALGO", "env.NCCL_NVLS_ENABLE"]
+    assert unmet(NCCL) == dict.fromkeys(keys, "advised")
+    assert unmet(NCCL, "cluster") == dict.fromkeys(keys, "broken")
+    assert unmet(CPU, "cluster") == {"env.OMP_NUM_THREADS": "broken"}
+
+
+def test_a_variable_that_came_too_late_does_not_count():
+    run = NCCL | {"env.NCCL_ALGO": "Ring", "env.NCCL_NVLS_ENABLE": "0"}
+    assert unmet(run, "cluster") == {}
+    assert unmet(run | {"late.env.NCCL_ALGO": "x"}, "cluster") == {"env.NCCL_ALGO": "broken"}
+
+
+def test_a_lost_fingerprint_meets_nothing():
+    assert {each.standing.value for each in check({}, Guarantee.RERUN)} == {"unknown"}
+
+
+def test_the_users_own_variables_are_left_alone():
+    added = missing_environment(Guarantee.RERUN, {"NCCL_ALGO": "Tree"})
+    assert added["PYTHONHASHSEED"] == "0"
+    assert "NCCL_ALGO" not in added and "OMP_NUM_THREADS" not in added
