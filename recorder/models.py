@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 from torch import nn
 
-from . import private
+from . import private, stages
+from .trainers import MODULE_WRAPPERS
 
 MOST_SCANS = 16
 
@@ -24,11 +25,30 @@ class Model:
     root: "weakref.ref[nn.Module]"
     name: str
     started: bool = False  # its starting state is recorded
+    is_stage: bool = False
+
+
+def class_name(module: nn.Module) -> str:
+    """The class that the user wrote: FSDP2 and `replicate` swap it for a subclass of their own."""
+    if isinstance(module, nn.parallel.DistributedDataParallel):
+        module = _unwrapped(module)
+    kind = type(module)
+    while len(kind.__bases__) == 2:
+        mixin, own = kind.__bases__
+        if not (
+            mixin.__module__.startswith("torch.distributed")
+            and kind.__module__.startswith("torch.")
+        ):
+            break
+        kind = own
+    return kind.__name__
 
 
 def wrapped_by(module: nn.Module, *, is_root: bool) -> nn.Module | None:
     """The module inside DDP, torch.compile, a checkpoint wrapper or the like."""
     children = private.children(module)
+    if (known := MODULE_WRAPPERS.get(type(module).__name__)) is not None:
+        return children.get(known)
     if len(children) != 1:
         return None
     ((attribute, child),) = children.items()
@@ -43,12 +63,14 @@ def wrapped_by(module: nn.Module, *, is_root: bool) -> nn.Module | None:
 def named_modules(root: nn.Module) -> Iterator[tuple[str, nn.Module]]:
     """Like `root.named_modules()`, without the prefixes that wrappers add."""
     seen: set[int] = set()
+    borrowed = stages.borrowed_names(root)
     pending: list[tuple[str, nn.Module]] = [("", root)]
     while pending:
         name, module = pending.pop()
         if id(module) in seen:
             continue
         seen.add(id(module))
+        name = borrowed.get(id(module), name)
         yield name, module
         inner = wrapped_by(module, is_root=not name)
         if inner is not None:
@@ -74,6 +96,17 @@ def _unwrapped(module: nn.Module) -> nn.Module:
     return module
 
 
+def _fit(stage: nn.Module, other: Model) -> bool:
+    """Whether the two can share a model's name, as no module with weights is in both."""
+    ours, theirs = (
+        {name for name, module in named_modules(root) if private.own_parameters(module)}
+        if root is not None
+        else set()
+        for root in (stage, other.root())
+    )
+    return ours.isdisjoint(theirs)
+
+
 class Models:
     """Holds modules weakly and by identity: some define `__eq__`, and none may be kept alive."""
 
@@ -81,6 +114,7 @@ class Models:
         self.known: list[Model] = []
         self._places: dict[int, tuple[weakref.ref[nn.Module], Place]] = {}
         self._roots: list[weakref.ref[nn.Module]] = []  # of every module tree in the process
+        self._stages: list[weakref.ref[nn.Module]] = []
         self._scans = 0
         self.module_names: set[str] = set()
         self.absorbed: list[Model] = []  # met alone, and since found to be parts of another
@@ -101,7 +135,7 @@ class Models:
             if root is None and self._scans < MOST_SCANS and (has_state(core) or not self._scans):
                 self._scan()
                 root = self._root_of(core)
-            root = core if root is None else root
+            root = core if root is None or self._is_stage(core) else root
             if not has_state(root):
                 return None
             if absorb:
@@ -118,13 +152,29 @@ class Models:
         for model in self.known:
             if model.root() is root:
                 return model
-        taken = {model.name for model in self.known}
-        stem = name or type(root).__name__
+        if stages.may_exist() and not self._scans:
+            self._scan()
+        is_stage = self._is_stage(root)
+        stem = name or class_name(self._whole_of(root) if is_stage else root)
+        # A rank may hold several stages of one model.
+        taken = {m.name for m in self.known if not (is_stage and m.is_stage and _fit(root, m))}
         candidates = (stem if count == 1 else f"{stem}#{count}" for count in range(1, 2**31))
-        model = Model(weakref.ref(root), next(each for each in candidates if each not in taken))
+        name = next(each for each in candidates if each not in taken)
+        model = Model(weakref.ref(root), name, is_stage=is_stage)
         self.known.append(model)
         self._index(model)
         return model
+
+    def _is_stage(self, module: nn.Module) -> bool:
+        return any(reference() is module for reference in self._stages)
+
+    def _whole_of(self, stage: nn.Module) -> nn.Module:
+        roots = (reference() for reference in self._roots)
+        whole = stages.whole_of(stage, (root for root in roots if root is not None))
+        if whole is None:
+            return stage
+        stages.borrow_names(stage, named_modules(whole))
+        return whole
 
     def _absorb_parts(self, root: nn.Module) -> None:
         """A part may run while the model is built, as a parametrization does."""
@@ -173,7 +223,9 @@ class Models:
         self._scans += 1
         # type(), because isinstance() runs the `__class__` property of lazy proxies.
         objects = gc.get_objects()
-        kinds = {kind for kind in set(map(type, objects)) if issubclass(kind, nn.Module)}
+        types = set(map(type, objects))
+        self._stages = [weakref.ref(_unwrapped(m)) for m in stages.stage_modules(objects, types)]
+        kinds = {kind for kind in types if issubclass(kind, nn.Module)}
         modules = [each for each in objects if type(each) in kinds and "_modules" in vars(each)]
         inside = {id(child) for module in modules for child in private.children(module).values()}
         roots = {id(core): core for m in modules if id(m) not in inside for core in [_unwrapped(m)]}

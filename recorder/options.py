@@ -2,13 +2,17 @@
 
 import os
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
+from tracetui.store import paths
+from tracetui.store.errors import TraceExists
 from tracetui.store.groups import parse_ranks
-from tracetui.store.metadata import Guarantee
+from tracetui.store.launchers import Launch, current_launch, job_id
+from tracetui.store.metadata import Guarantee, Header
 from tracetui.store.records import Level
 from tracetui.store.window import Window, in_window, parse_window
+from tracetui.store.writer import TraceWriter
 
 Steps = str | int | range | tuple[int, int | None] | list[int | None] | None
 
@@ -31,9 +35,45 @@ class Options:
     deterministic: bool = False
     against: Path | None = None
     stop_on_divergence: bool = False
+    launch: Launch = paths.NAMED_JOB
 
     def level_at(self, step: int) -> Level:
         return self.level if in_window(step, self.steps) else Level.STEP
+
+    def on_rank(self, rank: int) -> "Options":
+        if self.ranks is None or rank in self.ranks:
+            return self
+        return replace(self, level=Level.STEP, steps=None, only=(), keep=(), replay=False)
+
+    def check_path(self, place: tuple[int, int]) -> None:
+        """Raise if this rank may not write the trace."""
+        if self.force:
+            paths.check_replaceable(self.path)
+        else:
+            paths.check_free(self.path, run_id=self.run_id, place=place, launch=self.launch)
+
+    def would_replace(self, place: tuple[int, int]) -> bool:
+        """Whether opening the trace would delete an earlier job's."""
+        if not self.force:
+            return False
+        try:
+            paths.check_free(self.path, run_id=self.run_id, place=place, launch=self.launch)
+        except TraceExists:
+            return True
+        return False
+
+    def claim(self, header: Header) -> TraceWriter:
+        """Create the file of the header's rank, which says what `ranks` leaves it to record."""
+        own = self.on_rank(header.rank)
+        header = replace(
+            header,
+            level=own.level,
+            steps=own.steps,
+            only=own.only,
+            keep=own.keep,
+            replay=own.replay,
+        )
+        return paths.claim(self.path, header, force=self.force, launch=self.launch)
 
 
 def checked_options(
@@ -44,7 +84,7 @@ def checked_options(
     only: str | Iterable[str] | None,
     first_step: int | None,
     max_steps: int | None,
-    run_id: str,
+    run_id: str | None,
     stats: bool = False,
     keep: str | Iterable[str] | None = None,
     replay: bool = False,
@@ -54,6 +94,8 @@ def checked_options(
     deterministic: bool = False,
     against: str | os.PathLike[str] | None = None,
     stop_on_divergence: bool = False,
+    id_is_local: bool = False,
+    receipts: str | None = None,
 ) -> Options:
     levels = {each.label: each for each in Level}
     level = ("kernel" if replay else "layer") if level is None else level
@@ -65,6 +107,9 @@ def checked_options(
         raise ValueError("keep needs level 'layer' or 'kernel'")
     if stop_on_divergence and against is None:
         raise ValueError("stop_on_divergence needs a trace to compare with, in `against`")
+    if run_id is not None and (not isinstance(run_id, str | int) or run_id == ""):
+        raise ValueError(f"run_id must be text, such as the job's id, not {run_id!r}")
+    run_id = job_id(os.environ) if run_id is None else str(run_id)
     return Options(
         # Absolute, as the script may change directory before the trace is opened.
         path=Path(path).absolute(),
@@ -77,12 +122,13 @@ def checked_options(
         keep=_globs("keep", keep),
         replay=bool(replay),
         force=force,
-        run_id=run_id,
+        run_id=run_id or os.urandom(8).hex(),
         ranks=_ranks(ranks),
         guarantee=None if guarantee is None else checked_guarantee(guarantee),
         deterministic=bool(deterministic),
         against=None if against is None else Path(against).absolute(),
         stop_on_divergence=bool(stop_on_divergence),
+        launch=current_launch(id_is_local=id_is_local or run_id is None, receipts=receipts),
     )
 
 

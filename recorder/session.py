@@ -3,6 +3,7 @@
 import contextlib
 import sys
 import threading
+import weakref
 from collections.abc import Callable
 from types import FrameType
 from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar
@@ -10,22 +11,27 @@ from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar
 import torch
 
 from tracetui.store.errors import TraceError
-from tracetui.store.metadata import CaveatKind, Ending, EndKind
+from tracetui.store.metadata import CaveatKind, Ending, EndKind, Guarantee
 from tracetui.store.records import Kind, Level, Phase
 from tracetui.store.window import name_matches
 
 from . import private
 from .calls import Call, Timelines
+from .claim import Claim
 from .entries import Entry
 from .launches import LaunchRecorder
 from .messages import warn
 from .models import Model, Models
 from .observer import Observer
 from .options import Options
+from .setup_updates import SetupUpdates
 from .sink import Sink
 from .sources import source_line
 from .state import State
 from .steps import Steps, StopRun
+from .trainers import real_optimizer
+
+STOPPED = (EndKind.MAX_STEPS, EndKind.DIVERGED)
 
 
 class _InSession(Protocol):
@@ -78,6 +84,8 @@ class Session:
         self.steps = Steps(options, sink, self.state)
         self.launches = LaunchRecorder(lambda text: sink.caveat(CaveatKind.UNSEEN, text))
         self.steps.before_write.append(lambda *_: self.launches.settle())
+        self.setup_updates = SetupUpdates()
+        self._claim = Claim(options, sink, self.steps)
         self.timelines = Timelines()
         self.thread = threading.get_ident()
         self.phase = Phase.DATA
@@ -90,7 +98,9 @@ class Session:
         self.collective: tuple[str, str, int] | None = None  # the latest: name, group and number
         self.undo: list[Callable[[], object]] = [self.launches.close]
         self.follow_level: Callable[[], None] = lambda: None  # turns op capture on and off
+        self.before_forward: list[Callable[[], None]] = []  # of each outermost call
         self._introduced: list[Any] = []
+        self._unmet: list[weakref.ref[Any]] = []  # optimizers that were passed in
         self._wanted: dict[str | None, bool] = {}
 
     @property
@@ -136,6 +146,7 @@ class Session:
         self.forget_failed_update()
         if self.in_update:
             return
+        self.setup_updates.has_computed |= not new_batch
         self.observer.sightings.clear()
         written = self.steps.written
         self.steps.work_begins(new_batch=new_batch)
@@ -143,6 +154,11 @@ class Session:
             self.timelines.age()
         self.follow_level()
         self.start_introduced()
+
+    def is_setting_up(self, optimizer: Any, frame: FrameType, *, has_closure: bool) -> bool:
+        """Whether the `optimizer.step()` that runs in this frame is no step of training."""
+        self.setup_updates.has_computed |= self.has_trained
+        return self.setup_updates.includes(optimizer, frame, has_closure=has_closure)
 
     def start_model(self, model: Model) -> None:
         if not model.started:
@@ -160,7 +176,9 @@ class Session:
         optimizers: list[tuple[str | None, object]],
     ) -> None:
         self._introduced += [self.models.add(model, name) for name, model in models]
-        for name, optimizer in optimizers:
+        for name, wrapper in optimizers:
+            optimizer = real_optimizer(wrapper)
+            self._unmet.append(weakref.ref(optimizer))
             if name is not None:
                 self.state.label(optimizer, name)
 
@@ -194,17 +212,29 @@ class Session:
         try:
             self._unhook()
             self._warn_of_idle_globs()
-            if ending.kind not in (EndKind.MAX_STEPS, EndKind.DIVERGED):
+            if self._claim.settle(ending) and ending.kind not in STOPPED:
+                self._read_unused_state()
                 self.steps.finish()
             self.sink.close(ending)
         except Exception as error:
             self._give_up(error)
             return
-        if not self.steps.written and not self.sink.lazy and ending.kind is EndKind.FINISHED:
+        if self.steps.written or self.sink.lazy or ending.kind is not EndKind.FINISHED:
+            return
+        if self.options.guarantee is not Guarantee.RESHARD:
             warn(
                 f"{self.options.path} holds no step: no optimizer stepped. "
                 "A loop without one ends its steps with run.step()."
             )
+
+    def _read_unused_state(self) -> None:
+        """A run that only loads a checkpoint has a starting state all the same."""
+        if self.steps.holds_a_step or self.has_trained:
+            return
+        self.start_introduced()
+        for optimizer in filter(None, (reference() for reference in self._unmet)):
+            if isinstance(optimizer, torch.optim.Optimizer):
+                self.add(*self.state.start_optimizer(optimizer))
 
     def _warn_of_idle_globs(self) -> None:
         names = self.models.module_names

@@ -1,4 +1,4 @@
-"""The user's source line: the nearest frame outside PyTorch and the recorder."""
+"""The user's source line: the nearest frame outside PyTorch, trainers and the recorder."""
 
 import contextlib
 import os
@@ -8,22 +8,29 @@ from types import FrameType
 
 import torch
 
+from .trainers import PLUMBING
+
 _NOT_THE_USERS = tuple(os.path.dirname(path) + os.sep for path in (torch.__file__, __file__))
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
-_shown: dict[str, str] = {}
+_shown: dict[str, tuple[str, bool]] = {}  # and whether the file is a trainer's
 
 
 def source_line() -> str | None:
     frame: FrameType | None = sys._getframe(1)
+    trainers: str | None = None
     while frame is not None:
         filename = frame.f_code.co_filename
-        shown = _shown.get(filename)
-        if shown is None:
-            shown = _shown[filename] = short_path(filename)
-        if shown:
+        if filename not in _shown:
+            shown = short_path(filename)
+            is_installed = filename.endswith(f"-packages{os.sep}{shown}")
+            _shown[filename] = shown, is_installed and shown.startswith(PLUMBING)
+        shown, is_plumbing = _shown[filename]
+        if shown and not is_plumbing:
             return f"{shown}:{frame.f_lineno}"
+        if shown and trainers is None:
+            trainers = f"{shown}:{frame.f_lineno}"
         frame = frame.f_back
-    return None
+    return trainers
 
 
 def short_path(filename: str) -> str:

@@ -43,11 +43,13 @@ class Steps:
         self.written = 0
         self.untouched = True  # no batch, forward or update yet
         self.by_hand = False
+        self.before_step: list[Callable[[], None]] = []  # before its settings are read
+        self.before_update: list[Callable[[], None]] = []
         self.before_write: list[Callable[[int, list[Entry]], None]] = []
         # Told of each complete step, and of whether raising StopRun can still end the run.
         self.after_step: list[Callable[[int, bool], None]] = []
         self._keeper = Keeper(sink, "--keep")
-        self._options = options
+        self._options = self._given = options
         self._sink = sink
         self._state = state
         self._stepped: list[weakref.ref[Any]] = []
@@ -64,6 +66,24 @@ class Steps:
         if self._tail is None and self._pencilled is None:
             return level
         return max(level, self._options.level_at(self.number + 1))
+
+    @property
+    def own_entries(self) -> int:
+        """How many of the journal's leading entries surely belong to step `number`."""
+        ends = self._pencilled, self._tail
+        return next((end for end in ends if end is not None), len(self.journal.entries))
+
+    @property
+    def running(self) -> int:
+        return self.number + (self._pencilled is not None)
+
+    @property
+    def holds_a_step(self) -> bool:
+        """Whether any of a step is written, or an update has ended one."""
+        return bool(self.written or self._has_parts or self._stepped)
+
+    def take_rank(self, rank: int) -> None:
+        self._options = self._given.on_rank(rank)
 
     def add(self, entry: Entry) -> None:
         entry.before_start = self.untouched and entry.kind is Kind.OP
@@ -106,6 +126,8 @@ class Steps:
         self._open()
 
     def update_begins(self, optimizer: Any) -> None:
+        for hook in self.before_update:
+            hook()
         if self._repeats(optimizer):
             if self._tail is not None:
                 self._pencil()
@@ -129,6 +151,8 @@ class Steps:
 
     def end_by_hand(self) -> None:
         self.by_hand = True
+        for hook in self.before_update:
+            hook()
         self._open()
         self._tail = None
         self._add_snapshot()
@@ -137,6 +161,10 @@ class Steps:
         self._ink()
 
     def finish(self) -> None:
+        only_state = not self.holds_a_step and self.untouched
+        only_state &= any(entry.phase is Phase.INIT for entry in self.journal.entries)
+        if only_state:
+            self._open()
         if self._tail is not None:
             self._pencil()
         self._ink(may_stop=False)
@@ -144,7 +172,7 @@ class Steps:
         ran = any(
             e.kind not in (Kind.OP, Kind.CONTEXT) and e.phase is not Phase.INIT for e in entries
         )
-        if ran or self._has_parts:
+        if ran or only_state or self._has_parts:
             self._add_snapshot()
             self._write(len(entries), StepEnd.PARTIAL)
 
@@ -161,6 +189,8 @@ class Steps:
         self._open()
 
     def _open(self) -> None:
+        for hook in self.before_step if self.untouched or self._needs_context else ():
+            hook()
         if self.untouched:
             self.untouched = False
             self._sink.note_place()

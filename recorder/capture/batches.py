@@ -1,12 +1,18 @@
-"""Batches, as a DataLoader hands them over. Module calls never see the labels."""
+"""Batches, as a loader hands them over. Module calls never see the labels.
 
+A trainer's loader runs a batch ahead of the DataLoader inside it, and skips some after a resume.
+There the batch is read where the trainer's loader hands it over, so that it lands in its own step.
+"""
+
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 from torch.utils.data import get_worker_info
 
 from tracetui.store.records import Kind, Level, Phase
 
-from .. import private
+from .. import private, trainers
 from ..entries import Entry
 from ..session import Session, guarded
 from ..sources import source_line
@@ -23,34 +29,92 @@ class BatchCapture:
         self._phase_before = Phase.DATA
 
     def install(self) -> None:
-        def wrap(original: Function) -> Function:
-            def next_batch(iterator: Any) -> Any:
-                if not self._begin(iterator):
-                    return original(iterator)
-                batch = _NO_BATCH
+        from ..compiled.imports import LatePatches  # which builds on this package
+
+        patch(self.session, private.LoaderIterator, "__next__", self._wrap_next)
+        late = LatePatches(self.session)
+        late.install()
+        for each in trainers.GENERATING:
+            late.patch(each.module, each.name, "__iter__", partial(self._wrap_generator, each))
+        for each in trainers.FETCHERS:
+            late.patch(each.module, each.name, "__iter__", self._wrap_first_prefetch)
+            late.patch(each.module, each.name, "__next__", partial(self._wrap_fetcher, each))
+
+    def _wrap_next(self, original: Function) -> Function:
+        def next_batch(iterator: Any) -> Any:
+            if not self._begin(iterator, private.loader_is_spent):
+                if self.session.in_loader:
+                    self._mute_if_unordered(iterator)
+                return original(iterator)
+            batch = _NO_BATCH
+            try:
+                batch = original(iterator)
+                return batch
+            finally:
+                self._end(batch)
+
+        return next_batch
+
+    def _wrap_generator(self, known: trainers.Prefetcher, original: Function) -> Function:
+        def iterate(loader: Any) -> Iterator[Any]:
+            batches, is_spent = original(loader), _never
+            while True:
+                batch, began = _NO_BATCH, self._begin(loader, is_spent)
                 try:
-                    batch = original(iterator)
-                    return batch
+                    batch = next(batches, _NO_BATCH)
                 finally:
-                    self._end(batch)
+                    if began:
+                        self._end(batch)
+                if batch is _NO_BATCH:
+                    return
+                is_spent = known.is_spent
+                yield batch
 
-            return next_batch
+        return iterate
 
-        patch(self.session, private.LoaderIterator, "__next__", wrap)
+    def _wrap_first_prefetch(self, original: Function) -> Function:
+        def start(fetcher: Any) -> Any:
+            began = self._begin(fetcher, _always)
+            try:
+                return original(fetcher)
+            finally:
+                if began:
+                    self._end(_NO_BATCH)
+
+        return start
+
+    def _wrap_fetcher(self, known: trainers.Prefetcher, original: Function) -> Function:
+        def next_batch(fetcher: Any) -> Any:
+            runs_ahead = getattr(fetcher, "length", 0) is None
+            if not (runs_ahead and self._begin(fetcher, known.is_spent)):
+                return original(fetcher)
+            batch = _NO_BATCH
+            try:
+                fetched = original(fetcher)
+                batch = fetched[0] if type(fetched) is tuple and len(fetched) == 3 else fetched
+                return fetched
+            finally:
+                self._end(batch)
+
+        return next_batch
 
     @guarded
-    def _begin(self, iterator: Any) -> bool:
+    def _begin(self, iterator: Any, is_spent: Callable[[Any], bool]) -> bool:
         session = self.session
         if not session.is_mine() or session.in_loader or get_worker_info() is not None:
             return False
-        if self._is_outermost() and not private.loader_is_spent(iterator):
+        if self._is_outermost() and not _ask(is_spent, iterator):
             session.work_begins(new_batch=True)
         self._phase_before, session.phase = session.phase, Phase.DATA
         session.in_loader = True
-        if self._ops is not None:
-            # Workers' batches are unpacked in the order in which they happen to arrive.
-            self._ops.muted = private.loader_has_workers(iterator)
+        self._mute_if_unordered(iterator)
         return True
+
+    @guarded
+    def _mute_if_unordered(self, iterator: Any) -> None:
+        """Workers' batches are unpacked in the order in which they happen to arrive."""
+        if self._ops is not None and self.session.is_mine():
+            self._ops.muted |= private.loader_has_workers(iterator)
 
     @guarded
     def _end(self, batch: object) -> None:
@@ -73,3 +137,18 @@ class BatchCapture:
     def _is_outermost(self) -> bool:
         session = self.session
         return session.call is None and not session.backward_depth
+
+
+def _never(loader: object) -> bool:
+    return False
+
+
+def _always(loader: object) -> bool:
+    return True
+
+
+def _ask(is_spent: Callable[[Any], bool], loader: object) -> bool:
+    try:
+        return bool(is_spent(loader))
+    except AttributeError:  # another release of the trainer: the step then ends one fetch early
+        return False

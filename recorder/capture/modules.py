@@ -18,7 +18,7 @@ from .. import context, private
 from ..calls import Call
 from ..entries import Entry, Reading
 from ..leaves import leaves
-from ..models import Model, Place, has_state
+from ..models import Model, Place, class_name, has_state
 from ..session import Session, guarded
 from ..sources import source_line
 from .patching import Function, patch
@@ -78,6 +78,8 @@ class ModuleCapture:
 
         if outermost:
             session.work_begins()
+            for hook in session.before_forward:
+                hook()
         is_early = outermost and not session.has_trained and not session.steps.written
         place = self._place(module, parent, is_early=is_early)
         call = self._call(module, place, parent)
@@ -116,12 +118,12 @@ class ModuleCapture:
         return place
 
     def _call(self, module: nn.Module, place: Place | None, parent: Call | None) -> Call | None:
-        class_name = type(module).__name__
+        kind = class_name(module)
         if place is None:  # made on the spot, as in nn.ReLU()(x)
             if parent is None:
-                return Call(class_name, "", class_name, None)
-            name = f"{parent.module}.<{class_name}>".lstrip(".")
-            return Call(parent.model, name, class_name, parent)
+                return Call(kind, "", kind, None)
+            name = f"{parent.module}.<{kind}>".lstrip(".")
+            return Call(parent.model, name, kind, parent)
         model = place.model.name
         if parent and parent.is_wrapper and (parent.model, parent.module) == (model, place.name):
             return None
@@ -130,7 +132,7 @@ class ModuleCapture:
             if self.session.observer.follows_ops and not private.MODES_ALLOW_COMPILING:
                 text = "this release of torch compiles otherwise under kernel-level recording"
                 self.session.sink.caveat(CaveatKind.PERTURBED, text)
-        return Call(model, place.name, class_name, parent, is_wrapper=place.is_wrapper)
+        return Call(model, place.name, kind, parent, is_wrapper=place.is_wrapper)
 
     def _record_inputs(
         self,

@@ -14,14 +14,16 @@ PRINT_OPTIONS = ("sh", "-c", 'echo "$TRACETUI_RECORD"')
 # Writes what the recorder would: argv is the number of steps, then how each run ends.
 WRITE_TRACE = """
 import json, os, pathlib, sys
+from tracetui.store.launchers import current_launch, place
 from tracetui.store.metadata import Ending, EndKind, Header
 from tracetui.store.paths import claim
 from tracetui.store.records import Level
 from tracetui.store.writer import StepEnd
 options = json.loads(os.environ["TRACETUI_RECORD"])
-header = Header(options["run_id"], Level.LAYER)
+header = Header(options["run_id"], Level.LAYER, *place(os.environ), keep=tuple(options["keep"]))
+launch = current_launch(id_is_local=options["id_is_local"], receipts=options["receipts"])
 for ending in sys.argv[2:]:
-    writer = claim(pathlib.Path(options["path"]), header, force=False)
+    writer = claim(pathlib.Path(options["path"]), header, force=options["force"], launch=launch)
     for step in range(int(sys.argv[1])):
         writer.write(step, Level.LAYER, (), [], StepEnd.COMPLETE)
     writer.close(Ending(EndKind(ending), "disk full"))
@@ -54,7 +56,7 @@ def test_options_reach_the_command_with_a_fresh_run_id(spawn, tmp_path):
     first = json.loads(spawn("record", "-o", "new/a", *options.split(), "--", *PRINT_OPTIONS).out)
     second = json.loads(spawn("record", "-o", "b", "--", *PRINT_OPTIONS).out)
     assert first.pop("run_id") != second["run_id"]
-    assert first == {
+    expected = {
         "path": str(tmp_path / "new" / "a"),
         "level": "kernel",
         "steps": [4, None],
@@ -65,6 +67,7 @@ def test_options_reach_the_command_with_a_fresh_run_id(spawn, tmp_path):
         "keep": ["c*", "d"],
         "replay": False,
     }
+    assert {key: first[key] for key in expected} == expected
     assert second["level"] == "layer"
 
 
@@ -108,6 +111,51 @@ def test_an_existing_output_is_refused_before_the_command_starts(call, write_tra
 def test_force_replaces_the_output(spawn, write_trace):
     assert spawn("record", "-o", write_trace("a"), "--force", "--", "true").code == 0
     assert len(open_trace("a").ranks[0].index) == 0
+
+
+def test_force_keeps_the_old_trace_if_the_command_fails_before_a_step(spawn, write_trace):
+    before = write_trace("a").read_bytes()
+    outcome = spawn("record", "-o", "a", "--force", "--", "false")
+    assert "a still holds what another run wrote" in outcome.err
+    assert (outcome.code, Path("a").read_bytes()) == (1, before)
+
+
+def test_the_command_is_handed_on_for_the_fingerprint(spawn):
+    command = ["sh", "-c", 'printf %s "$TRACETUI_COMMAND"', "a b"]
+    assert json.loads(spawn("record", "-o", "a", "--", *command).out) == command
+    long = json.loads(spawn("record", "-o", "b", "--", *command, *["x" * 999] * 200).out)
+    assert (long[:4], long[-1]) == (command, "...")
+
+
+@pytest.mark.parametrize("options", [["--force"], ["--force", "--run-id", "new"]])
+def test_each_task_replaces_and_reports_only_its_own_rank(spawn, write_trace, options):
+    for rank in (0, 1):
+        write_trace("a", steps=1, rank=rank, world_size=2)
+    command = sys.executable, "-c", WRITE_TRACE, 3, "finished"
+    for rank in "10":
+        task = {"OMPI_COMM_WORLD_RANK": rank, "OMPI_COMM_WORLD_SIZE": "2"}
+        said = spawn("record", "-o", "a", *options, "--", *command, env=task).err
+        assert said.startswith(f"tracetui: recorded 3 steps of rank {rank} (of 2) at layer level")
+    assert [len(rank.index) for rank in open_trace("a").ranks.values()] == [3, 3]
+
+
+def test_a_task_that_never_trains_leaves_the_path_to_the_others(spawn):
+    said = spawn("record", "-o", "a", "--", "true", env={"RANK": "1", "WORLD_SIZE": "2"}).err
+    assert "by task 1 of 2" in said and not Path("a").exists()
+
+
+def test_only_the_same_scheduler_job_adds_an_attempt(spawn):
+    arguments = "record", "-o", "a", "--", sys.executable, "-c", WRITE_TRACE, 1, "finished"
+    allocation = {"SLURM_PROCID": "0", "SLURM_NTASKS": "4"}
+    codes = [spawn(*arguments, env={**allocation, "SLURM_JOB_ID": job}).code for job in "778"]
+    assert (codes, sorted(os.listdir())) == ([0, 0, 2], ["a", "a@2"])
+    assert Path("a").is_file()
+
+
+def test_ranks_that_the_run_lacks_are_warned_of(spawn):
+    command = sys.executable, "-c", WRITE_TRACE, 2, "finished"
+    said = spawn("record", "-o", "a", "--ranks", "0,8", "--", *command).err
+    assert "--ranks names rank 8, and the run has only 1 rank" in said
 
 
 def test_force_spares_a_folder_that_is_not_a_trace(call):
@@ -164,7 +212,7 @@ def test_a_command_that_fails_at_once_leaves_nothing_in_the_way(spawn):
         ("--steps 5:9", "5 finished", ["at step level", "5:9 was never reached"]),
         ("", "1 recorder-failed", ["the recorder stopped early (disk full)"]),
         ("", "0 recorder-failed", ["no step was recorded in a: the recorder stopped early"]),
-        ("", "2 finished finished", ["the last of 2 runs"]),
+        ("", "2 finished finished", ["that is attempt 2, and a@N names"]),
     ],
 )
 def test_what_was_recorded_is_said_afterwards(spawn, options, run, expected):

@@ -3,17 +3,21 @@
 import os
 import shlex
 import time
+from collections.abc import Collection
 from pathlib import Path
 
 from tracetui.store.errors import TraceError
+from tracetui.store.groups import spell_ranks
+from tracetui.store.launchers import place
 from tracetui.store.metadata import Ending, EndKind, Header
 from tracetui.store.paths import claim
 from tracetui.store.records import Level
-from tracetui.store.trace import Trace, open_trace
+from tracetui.store.trace import Trace
 from tracetui.store.version import VERSION
 
 from .console import say
 from .launch import Recording
+from .own_part import is_in_use, is_vacant, own_part
 from .repro import unstable_sites
 
 NO_STEP_REASONS = (
@@ -23,30 +27,39 @@ NO_STEP_REASONS = (
 )
 
 
-def report(recording: Recording, name: str, *, succeeded: bool) -> None:
-    """Never raises: the exit code belongs to the command."""
+def report(recording: Recording, name: str, *, succeeded: bool, began: float = 0.0) -> str | None:
+    """Return the run id of what was recorded. Never raises: the exit code is the command's."""
     try:
-        _report(recording, name, succeeded=succeeded)
+        trace = own_part(recording, began)
+        if trace is None:
+            _report_nothing(recording, name, began, succeeded=succeeded)
+            return None
+        _report(recording, name, trace, succeeded=succeeded)
+        return next(iter(trace.ranks.values())).header.run_id
     except TraceError as error:
         say(str(error))
     except Exception as error:
         say(f"cannot tell what {name} holds: {type(error).__name__}: {error}")
+    return None
 
 
-def _report(recording: Recording, name: str, *, succeeded: bool) -> None:
+def _report_nothing(recording: Recording, name: str, began: float, *, succeeded: bool) -> None:
     path = Path(recording.path)
-    if not path.exists() or (path.is_dir() and not os.listdir(path)):
-        if succeeded:
-            _write_empty(recording)
-            _explain_no_step(name)
-        else:
-            say(f"no step was recorded: the command failed first, and {name} was not written")
-        return
-    trace = open_trace(path)
+    task, tasks = place(os.environ)
+    if not succeeded:
+        fate = "was not written" if is_vacant(path) else "still holds what another run wrote"
+        say(f"no step was recorded: the command failed first, and {name} {fate}")
+    elif tasks > 1:
+        say(f"no step was recorded in {name} by task {task} of {tasks}")
+    elif is_vacant(path) or (recording.force and not is_in_use(recording, began)):
+        _write_empty(recording)
+        _explain_no_step(name)
+    else:
+        say(f"no step was recorded: {name} holds what another run wrote")
+
+
+def _report(recording: Recording, name: str, trace: Trace, *, succeeded: bool) -> None:
     rank = max(trace.ranks.values(), key=lambda each: len(each.index))
-    if rank.header.run_id != recording.run_id:
-        say(f"no step was recorded: something else wrote {name} while the command ran")
-        return
     rows = rank.index[rank.index["complete"].astype(bool)]
     if not len(rows):
         if succeeded and rank.ending and rank.ending.kind is EndKind.FINISHED:
@@ -60,22 +73,33 @@ def _report(recording: Recording, name: str, *, succeeded: bool) -> None:
     first, last = int(rows["step"][0]), int(rows["step"][-1])
     start, stop = recording.steps or (first, None)
     missed = start > last or (stop is not None and stop <= first)
-    level = Level.STEP.label if missed else recording.level
+    levels = {number: each.header.level for number, each in trace.ranks.items()}
+    level = Level.STEP.label if missed else max(levels.values()).label
     ranks = _count(len(trace.ranks), "rank")
     if len(trace.ranks) < trace.world_size:
-        ranks = f"{len(trace.ranks)} of {trace.world_size} ranks"
+        ranks = f"{_name_ranks(trace.ranks)} (of {trace.world_size:,})"
     size = _size(sum(each.file.stat().st_size for each in trace.ranks.values()))
     line = f"recorded {_count(len(rows), 'step')} of {ranks} at {level} level in {name} ({size})"
-    attempts = f"that is the last of {trace.attempts} runs, and {name}@1 names the first"
-    say("; ".join(filter(None, [line, _how_it_ended(trace), attempts * (trace.attempts > 1)])))
+    coarse = [number for number, each in levels.items() if each.label != level and not missed]
+    remarks = [
+        f"{_name_ranks(coarse)} at step level" if coarse else "",
+        _how_it_ended(trace),
+        f"that is attempt {trace.attempt}, and {name}@N names an earlier one" * (trace.attempt > 1),
+    ]
+    say("; ".join(filter(None, [line, *remarks])))
+    absent = [number for number in recording.ranks or () if number >= trace.world_size]
+    if absent:
+        has = _count(trace.world_size, "rank")
+        say(f"warning: --ranks names {_name_ranks(absent)}, and the run has only {has}")
+    keeping = [each for each in trace.ranks.values() if each.header.keep]
     if missed:
         say(
             f"warning: --steps {start}:{stop or ''} was never reached: "
             f"the run had steps {first} to {last}"
         )
-    elif recording.keep and not any(each.keeps_tensors for each in trace.ranks.values()):
+    elif keeping and not any(each.keeps_tensors for each in keeping):
         say("warning: --keep stored no tensor: no recorded module matches, or none fits in 256 MiB")
-    if recording.replay:
+    if recording.replay and level != Level.STEP.label:
         say(_replay_findings(trace, name))
 
 
@@ -111,7 +135,7 @@ def _write_empty(recording: Recording) -> None:
         keep=recording.keep,
         replay=recording.replay,
     )
-    claim(Path(recording.path), header, force=False).close(Ending(EndKind.FINISHED))
+    claim(Path(recording.path), header, force=recording.force).close(Ending(EndKind.FINISHED))
 
 
 def _explain_no_step(name: str, reasons: tuple[str, ...] = NO_STEP_REASONS) -> None:
@@ -122,14 +146,28 @@ def _explain_no_step(name: str, reasons: tuple[str, ...] = NO_STEP_REASONS) -> N
 
 def _how_it_ended(trace: Trace) -> str:
     """Empty when every rank finished as planned."""
-    for rank in trace.ranks.values():
-        if rank.ending is None:
-            return "the recording was cut short"
-        if rank.ending.kind is EndKind.RECORDER_FAILED:
-            return f"the recorder stopped early ({rank.ending.detail})"
-        if rank.ending.kind is EndKind.EXCEPTION:
-            return f"the run raised {rank.ending.detail or 'an exception'}"
-    return ""
+    endings: dict[str, list[int]] = {}
+    for number, rank in trace.ranks.items():
+        if words := _ending_words(rank.ending):
+            endings.setdefault(words, []).append(number)
+    return "; ".join(
+        words if len(ranks) == len(trace.ranks) else f"on {_name_ranks(ranks)}, {words}"
+        for words, ranks in endings.items()
+    )
+
+
+def _ending_words(ending: Ending | None) -> str:
+    if ending is None:
+        return "the recording was cut short"
+    return {
+        EndKind.RECORDER_FAILED: f"the recorder stopped early ({ending.detail})",
+        EndKind.EXCEPTION: f"the run raised {ending.detail or 'an exception'}",
+        EndKind.SIGNAL: f"the run was ended by {ending.detail or 'a signal'}",
+    }.get(ending.kind, "")
+
+
+def _name_ranks(ranks: Collection[int]) -> str:
+    return f"{'rank' if len(ranks) == 1 else 'ranks'} {spell_ranks(ranks)}"
 
 
 def _count(number: int, noun: str) -> str:

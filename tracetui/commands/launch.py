@@ -7,6 +7,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
+from tracetui.store.guarantees import missing_environment
+from tracetui.store.metadata import Guarantee
 from tracetui.store.window import Window
 
 from .exits import CommandError
@@ -36,6 +38,9 @@ class Recording:
     against: str | None = None  # absolute
     stop_on_divergence: bool = False
     run_id: str = field(default_factory=lambda: os.urandom(8).hex())
+    id_is_local: bool = False  # made up on this node, so ranks on other nodes do not know it
+    force: bool = False
+    receipts: str | None = None  # a file in which each rank notes the trace file that it made
 
     def environment(
         self, inherited: Mapping[str, str], command: Sequence[str] = ()
@@ -46,6 +51,8 @@ class Recording:
         search = os.pathsep.join(filter(None, (str(BOOT), inherited.get("PYTHONPATH"))))
         environment = {**inherited, "PYTHONPATH": search}
         environment[OPTIONS_VARIABLE] = json.dumps(asdict(self))
+        if self.deterministic:
+            environment |= missing_environment(Guarantee(self.guarantee or "rerun"), inherited)
         environment.pop(COMMAND_VARIABLE, None)
         if command:
             environment[COMMAND_VARIABLE] = _spelled(command)

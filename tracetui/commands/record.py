@@ -1,14 +1,21 @@
 """`tracetui record -o TRACE -- COMMAND...`"""
 
 import os
+import tempfile
+import time
 from argparse import Namespace
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 
-from tracetui.store.paths import check_free, remove_trace
+from tracetui.store.golden import open_golden
+from tracetui.store.launchers import current_launch, job_id, place
+from tracetui.store.paths import check_free, check_replaceable
 from tracetui.store.records import Level
 
 from .aftermath import report
+from .against import conclude
 from .launch import Recording, check_launchable
 from .parsing import Parser, add_guarantee, at_least, nonempty, one_of, ranks, window
 from .supervise import supervise
@@ -30,6 +37,8 @@ EPILOG = """\
 examples:
   tracetui record -o a.trace -- python train.py --epochs 1
   tracetui record -o a.trace --level step -- ./launch.sh
+  tracetui record -o a.trace --ranks 0 -- torchrun --nproc-per-node 8 train.py
+  srun tracetui record -o /shared/a.trace -- python train.py
   tracetui record -o a.trace --replay --max-steps 20 -- python train.py
   tracetui record -o a.trace --stats --keep head --steps 7 -- python train.py
   tracetui record -o a.trace --level kernel --steps 100:110 --max-steps 110 \\
@@ -93,7 +102,7 @@ def parse(arguments: Sequence[str]) -> Namespace:
         type=nonempty,
         help="tasks with one id share TRACE (default: the scheduler's job id)",
     )
-    add("--force", action="store_true", help="replace an existing TRACE")
+    add("--force", action="store_true", help="replace another job's TRACE, once a step is recorded")
 
     own = list(arguments[: arguments.index("--")] if "--" in arguments else arguments)
     if "--" not in arguments and not {"-h", "--help"} & set(own):
@@ -118,6 +127,7 @@ def parse(arguments: Sequence[str]) -> Namespace:
 
 def run(options: Namespace) -> int:
     path = Path(options.output)
+    run_id = options.run_id or job_id(os.environ, options.command)
     recording = Recording(
         str(path.absolute()),
         options.level,
@@ -133,12 +143,40 @@ def run(options: Namespace) -> int:
         deterministic=options.deterministic,
         against=options.against and str(Path(options.against).absolute()),
         stop_on_divergence=options.stop_on_divergence,
+        run_id=run_id or os.urandom(8).hex(),
+        id_is_local=run_id is None,
+        force=options.force,
     )
-    environment = recording.environment(os.environ, options.command)
     check_launchable(options.command[0])
+    if options.against:
+        open_golden(options.against, path)
     if options.force:
-        remove_trace(path)
-    check_free(path)
-    code = supervise(options.command, environment)
-    report(recording, options.output, succeeded=code == 0)
+        check_replaceable(path)
+    else:
+        launch = current_launch(id_is_local=recording.id_is_local)
+        check_free(path, run_id=recording.run_id, place=place(os.environ), launch=launch)
+
+    began = time.time()
+    with _receipts() as receipts:
+        recording = replace(recording, receipts=receipts)
+        code = supervise(options.command, recording.environment(os.environ, options.command))
+        run_id = report(recording, options.output, succeeded=code == 0, began=began)
+    if options.against:
+        recording = replace(recording, run_id=run_id or recording.run_id)
+        return conclude(recording, options.against, options.output, code)
     return code
+
+
+@contextmanager
+def _receipts() -> Iterator[str | None]:
+    try:
+        descriptor, name = tempfile.mkstemp(prefix="tracetui-")
+    except OSError:  # the closing message then describes the whole trace
+        yield None
+        return
+    os.close(descriptor)
+    try:
+        yield name
+    finally:
+        with suppress(OSError):
+            os.unlink(name)

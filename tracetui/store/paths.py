@@ -1,38 +1,80 @@
 """Where a new trace may go: never over another job's, and beside an earlier attempt's."""
 
 import os
+import stat
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 
 from .errors import TraceError, TraceExists, reason
+from .launchers import Launch
 from .metadata import Header
 from .names import RankFile, attempt_path, later_attempts, list_directory, peek_header, rank_path
+from .reader import RankTrace
+from .run_ids import derived_id, inherited_id
 from .text import clean, fit
 from .writer import TraceWriter
 
+NAMED_JOB = Launch()
 
-def claim(path: Path, header: Header, *, force: bool) -> TraceWriter:
+
+def claim(path: Path, header: Header, *, force: bool, launch: Launch = NAMED_JOB) -> TraceWriter:
     """Create this rank's file for this attempt. Ranks may call it at the same moment."""
     with _reporting(path, "written"):
         _make_directory(path.parent)
+        # A helper process that runs alone must not replace what the job's ranks write.
+        if force and path.is_dir() != (header.world_size > 1):
+            force = not launch.files()
+        if header.world_size > 1 and _is_helpers(path, launch):
+            with suppress(OSError):  # another rank may have put the directory there already
+                path.unlink()
         if header.world_size == 1:
-            return TraceWriter(_claim_file(path, header.run_id, force), header)
-        return TraceWriter(_claim_rank(path, header, force), header)
+            header = replace(header, run_id=inherited_id(path, header.run_id, launch))
+            file = _claim_file(path, header.run_id, force)
+        else:
+            file, header = _claim_rank(path, header, force, launch)
+        writer = TraceWriter(file, header)
+        launch.note(file)
+        return writer
 
 
-def check_free(path: Path, *, run_id: str | None = None) -> None:
-    """Raise what `claim` would for a job with this id, before the job is started."""
+def check_free(
+    path: Path,
+    *,
+    run_id: str | None = None,
+    place: tuple[int, int] = (0, 1),
+    launch: Launch = NAMED_JOB,
+) -> None:
+    """Raise what `claim` would for this rank of a job with this id, before the job is started."""
     with _reporting(path, "written"):
         _make_directory(path.parent)
-        is_directory = path.is_dir()
-        if is_directory:
+        if path.is_dir():
             files, others = list_directory(path)
-            _check_directory(path, files, others, run_id)
-        elif os.path.lexists(path) and not _is_of_run(path, run_id):
+            if launch.id_is_local and place[1] > 1:
+                run_id = derived_id(files, *place, launch)
+            _check_directory(path, _sample(files, place[0]), others, run_id)
+        elif (
+            os.path.lexists(path)
+            and not _is_helpers(path, launch)
+            and (
+                place[1] > 1 or not _is_of_run(path, run_id and inherited_id(path, run_id, launch))
+            )
+        ):
             raise _in_the_way(path)
-        if not os.access(path if is_directory else path.parent, os.W_OK | os.X_OK):
-            raise TraceError(f"{path}: cannot be written: the directory is read-only")
+        _check_writable(path)
+
+
+def check_replaceable(path: Path) -> None:
+    """Raise unless --force may replace what is there. That waits for the job's first step."""
+    with _reporting(path, "written"):
+        _make_directory(path.parent)
+        if path.is_dir():
+            with suppress(FileNotFoundError):
+                _check_only_trace(path, list_directory(path)[1])
+        else:
+            _check_regular(path)
+        _check_writable(path)
 
 
 def remove_trace(path: Path) -> None:
@@ -43,10 +85,7 @@ def remove_trace(path: Path) -> None:
             return
         with suppress(FileNotFoundError):  # another task of the job got there first
             files, others = list_directory(path)
-            if others:
-                raise TraceError(
-                    f"{path}: not replaced, as the directory holds more than a trace ({others[0]})"
-                )
+            _check_only_trace(path, others)
             for file in files:
                 file.path.unlink(missing_ok=True)
             if not path.is_symlink():
@@ -82,6 +121,14 @@ def _is_of_run(file: Path, run_id: str | None) -> bool:
     return _is_run(peek_header(file), run_id)
 
 
+def _is_helpers(file: Path, launch: Launch) -> bool:
+    """Whether an earlier process of this command left it, with a trial forward and no step."""
+    try:
+        return file in launch.files() and not RankTrace(file).index["complete"].any()
+    except TraceError:
+        return not file.is_file()
+
+
 def _is_unwritten(file: Path) -> bool:
     """Whether the file is gone, or so new that its header is still to come."""
     try:
@@ -90,9 +137,31 @@ def _is_unwritten(file: Path) -> bool:
         return True
 
 
+def _check_writable(path: Path) -> None:
+    if not os.access(path if path.is_dir() else path.parent, os.W_OK | os.X_OK):
+        raise TraceError(f"{path}: cannot be written: the directory is read-only")
+
+
+def _check_only_trace(directory: Path, others: list[str]) -> None:
+    if others:
+        raise TraceError(
+            f"{directory}: not replaced, as the directory holds more than a trace ({others[0]})"
+        )
+
+
+def _check_regular(file: Path) -> None:
+    with suppress(FileNotFoundError):
+        if stat.S_IFMT(file.lstat().st_mode) not in (stat.S_IFREG, stat.S_IFLNK, stat.S_IFDIR):
+            raise TraceError(f"{file}: not replaced, as it is not a regular file")
+
+
+def _sample(files: list[RankFile], rank: int) -> list[RankFile]:
+    """A thousand ranks must not each open a thousand files."""
+    return [file for file in files if file.rank == rank] + files[:1]
+
+
 def _remove_file(file: Path) -> None:
-    if file.exists() and not file.is_file() and not file.is_symlink():
-        raise TraceError(f"{file}: not replaced, as it is not a regular file")
+    _check_regular(file)
     for sibling in later_attempts(file).values():
         if peek_header(sibling) or _is_unwritten(sibling):
             sibling.unlink(missing_ok=True)
@@ -127,7 +196,7 @@ def _claim_file(path: Path, run_id: str, force: bool) -> Path:
     return path
 
 
-def _claim_rank(path: Path, header: Header, force: bool) -> Path:
+def _claim_rank(path: Path, header: Header, force: bool, launch: Launch) -> tuple[Path, Header]:
     if os.path.lexists(path) and not path.is_dir():
         if not force:
             raise _in_the_way(path)
@@ -138,25 +207,29 @@ def _claim_rank(path: Path, header: Header, force: bool) -> Path:
                 raise
     _make_directory(path)
     files, others = list_directory(path)
-    own = [file for file in files if file.rank == header.rank]
+    if launch.id_is_local:
+        header = replace(header, run_id=derived_id(files, header.rank, header.world_size, launch))
     if force:
+        own = [file for file in files if file.rank == header.rank]
         spare = [file for file in files if header.rank == 0 and file.rank >= header.world_size]
         for file in own + spare:
             if not _is_of_run(file.path, header.run_id):
                 file.path.unlink(missing_ok=True)
                 files.remove(file)
     else:
-        # A sample: a thousand ranks must not each open a thousand files.
-        _check_directory(path, own + files[:1], others, header.run_id)
-    return attempt_path(rank_path(path, header.rank), _next_attempt(files, header))
+        _check_directory(path, _sample(files, header.rank), others, header.run_id)
+    attempt = max(_next_attempt(files, header, launch), launch.least_attempt)
+    return attempt_path(rank_path(path, header.rank), attempt), header
 
 
-def _next_attempt(files: list[RankFile], header: Header) -> int:
+def _next_attempt(files: list[RankFile], header: Header, launch: Launch) -> int:
     """The attempt that the other ranks are in, which a rank new to the job has to join."""
     own = max((file.attempt for file in files if file.rank == header.rank), default=0)
     samples = {file.attempt: file.path for file in reversed(files) if file.attempt > own}
     for attempt in sorted(samples, reverse=True):
         theirs = peek_header(samples[attempt])
         if theirs and _is_run(theirs, header.run_id):
-            return attempt if theirs.world_size == header.world_size else attempt + 1
+            # This rank may have died in that attempt before it wrote anything.
+            is_over = theirs.world_size != header.world_size or theirs.started < launch.restarted
+            return attempt + is_over
     return own + 1
