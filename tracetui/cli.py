@@ -12,7 +12,7 @@ from tracetui.commands.exits import CommandError, Exit
 from tracetui.commands.parsing import closest
 from tracetui.store.errors import TraceError
 
-COMMANDS = ("record", "hunt", "repro", "dump", "demo")
+COMMANDS = ("record", "hunt", "audit", "repro", "dump", "demo")
 DEBUG_VARIABLE = "TRACETUI_DEBUG"
 
 

@@ -155,9 +155,10 @@ def _maybe_garbage(step: Step) -> set[int]:
                 needed = max(needed, unfilled[at] if slot.role is Role.UNREAD else math.inf)
         for at, slot in enumerate(record.outputs, start + len(record.inputs)):
             size = math.prod(slot.shape)
-            if record.kind is not Kind.OP:
-                if slot.writer and at - slot.writer in unfilled:
-                    unfilled[at] = math.inf
+            if slot.writer and at - slot.writer in unfilled:  # a part of it was written, or seen
+                unfilled[at] = unfilled[at - slot.writer]
+            elif record.kind is not Kind.OP:
+                continue
             elif "empty" in record.name:
                 unfilled[at] = size
             elif needed and (slot.role is Role.UNREAD or size < needed):

@@ -1,6 +1,7 @@
 """`record --against`: the verdict, once the command has ended."""
 
 import shlex
+from dataclasses import replace
 
 from tracetui.diff.comparison import Comparison
 from tracetui.diff.result import Verdict
@@ -11,6 +12,7 @@ from tracetui.store.trace import Trace, open_trace
 from .console import say
 from .exits import Exit
 from .launch import Recording
+from .own_part import own_part
 
 
 def conclude(recording: Recording, golden: str, name: str, code: int) -> int:
@@ -20,11 +22,16 @@ def conclude(recording: Recording, golden: str, name: str, code: int) -> int:
     has already ended.
     """
     try:
-        ours = open_trace(recording.path)
-        if any(rank.header.run_id != recording.run_id for rank in ours.ranks.values()):
+        ours = own_part(recording, 0.0)
+        if ours is None:
             return code
+        theirs = open_trace(golden)
+        # Other nodes' ranks may still be running, and their own `record` speaks for them.
+        is_part = len(ours.ranks) < ours.world_size and ours.ranks.keys() <= theirs.ranks.keys()
+        if is_part:
+            theirs = replace(theirs, ranks={rank: theirs.ranks[rank] for rank in ours.ranks})
         guarantee = Guarantee(recording.guarantee) if recording.guarantee else None
-        summary = compare_shared_steps(open_trace(golden), ours, guarantee).summary
+        summary = compare_shared_steps(theirs, ours, guarantee).summary
     except TraceError as error:
         if code == 0:
             say(f"not compared with {golden}: {error}")
@@ -32,11 +39,16 @@ def conclude(recording: Recording, golden: str, name: str, code: int) -> int:
     except Exception as error:
         say(f"not compared with {golden}: {type(error).__name__}: {error}")
         return code
-    say(f"against {golden}: {summary.headline}")
+    whole = f"`tracetui {shlex.join([golden, name])}`"
     if summary.verdict is not Verdict.DIVERGED:
+        found = f"no difference was found on this task's ranks; {whole} judges them all"
+        say(f"against {golden}: {found if is_part else summary.headline}")
         return code
-    say(f"`tracetui {shlex.join([golden, name])}` shows where and why")
-    return Exit.DIVERGED if recording.stop_on_divergence and code == 0 else code
+    say(f"against {golden}: {summary.headline}")
+    say(f"{whole} shows where and why")
+    # A launcher may hide the stopped rank's exit code, or report the signal that ended the rest.
+    was_stopped = any(r.ending and r.ending.kind is EndKind.DIVERGED for r in ours.ranks.values())
+    return Exit.DIVERGED if was_stopped or (recording.stop_on_divergence and not code) else code
 
 
 def compare_shared_steps(a: Trace, b: Trace, guarantee: Guarantee | None) -> Comparison:

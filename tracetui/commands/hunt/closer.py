@@ -17,6 +17,7 @@ class CloserLook:
     caught: Comparison | None  # what shows the origin at kernel level
     steps: tuple[int, ...]  # where each pair parted, the first pair included
     attempts: int
+    is_rare: bool  # a pair ran well past that step without parting
 
     @property
     def is_reproduced(self) -> bool:
@@ -25,6 +26,7 @@ class CloserLook:
 
 def look_closer(pairs: Pairs, step: int) -> CloserLook:
     seen = [step]
+    is_rare = False
     for attempt, margin in enumerate(MARGINS, 1):
         start, stop = _window(seen, margin)
         # The first attempt trusts the step. The others run on, to see where a race went.
@@ -32,14 +34,16 @@ def look_closer(pairs: Pairs, step: int) -> CloserLook:
         pair = pairs.run(window=(start, stop), until=until, stop_early=attempt > 1)
         if pair.first is not None:
             seen.append(pair.first.step)
+        elif attempt > 1:
+            is_rare = True
         if pair.first is not None and start <= pair.first.step < stop:
-            return CloserLook(pair.comparison, tuple(seen), attempt)
+            return CloserLook(pair.comparison, tuple(seen), attempt, is_rare)
         if not pairs.request.versus and (replayed := _caught_by_replay(pair)):
             remark("an op gave two results for the same inputs, within one run")
-            return CloserLook(replayed, tuple(seen), attempt)
+            return CloserLook(replayed, tuple(seen), attempt, is_rare)
         outcome = f"parted at step {pair.first.step}" if pair.first else "did not part"
         remark(f"this time the runs {outcome}{'; widening the window' * (margin != MARGINS[-1])}")
-    return CloserLook(None, tuple(seen), len(MARGINS))
+    return CloserLook(None, tuple(seen), len(MARGINS), is_rare)
 
 
 def _window(seen: list[int], margin: int) -> tuple[int, int]:

@@ -15,7 +15,7 @@ OVERRULED_KEY = "overruled.torch.deterministic_algorithms"
 LEAST_TIMED_STEPS = 4
 
 
-def try_deterministic(pairs: Pairs, plain: Pair, step: int) -> list[str]:
+def try_deterministic(pairs: Pairs, plain: Pair, step: int, *, is_rare: bool = False) -> list[str]:
     """The result in sentences, of which the first is the answer."""
     try:
         pair = pairs.run(until=pairs.horizon(step), deterministic=True)
@@ -32,8 +32,11 @@ def try_deterministic(pairs: Pairs, plain: Pair, step: int) -> list[str]:
         return ["Deterministic mode could not be judged.", pair.summary.headline]
     if compared.last_step is None or compared.last_step < step:
         return [f"Deterministic mode could not be judged: its runs ended before step {step}."]
+    proof = f"two runs are identical in {count(compared.steps, 'step')}"
     return [
-        f"Deterministic mode fixes it: two runs are identical in {count(compared.steps, 'step')}.",
+        f"Deterministic mode may fix it: {proof}, but some pairs matched without it too."
+        if is_rare
+        else f"Deterministic mode fixes it: {proof}.",
         step_cost(plain.a.step_seconds(), pair.a.step_seconds()),
         _how_to_keep_it(pair.a),
     ]
@@ -48,11 +51,14 @@ def step_cost(plain: list[float], deterministic: list[float]) -> str:
     before, after = median(plain), median(deterministic)
     middles = [quantiles(each, method="inclusive") for each in (plain, deterministic)]
     overlap = max(low for low, _, _ in middles) <= min(high for _, _, high in middles)
-    doubt = ", which is within the noise" if overlap else ""
+    if after <= before:  # a busy machine can slow either run, so no speed-up is claimed
+        cost = "Its cost in step time is too small to see"
+    else:
+        doubt = ", which is within the noise" if overlap else ""
+        cost = f"Its cost in step time is {after / before - 1:+.0%}{doubt}"
     return (
-        f"It changes the step time by {after / before - 1:+.0%}{doubt}: "
-        f"{_duration(after)} against {_duration(before)} "
-        f"(medians of {steps:,} steps, both recorded at layer level)."
+        f"{cost}: {_duration(after)} with it and {_duration(before)} without "
+        f"(medians of {steps:,} steps, one run each, at layer level)."
     )
 
 

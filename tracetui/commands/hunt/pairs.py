@@ -103,9 +103,11 @@ class Pairs:
         return replace(recipe, steps=(max(window[0] - offset, 0), max(window[1] - offset, 1)))
 
     def _record(self, side: str, recipe: Recipe) -> Run:
-        alike = [run for run in self.runner.runs if run.side == side or not self.request.versus]
+        earlier = list(self.runner.runs)
         run = self.runner.record(side, recipe)
-        if evidence := picked_up(run, alike):
+        if self.request.versus and run.steps:  # one side may be meant to resume from the other
+            earlier = [other for other in earlier if other.side == side]
+        if evidence := picked_up(run, earlier):
             raise PickedUp(evidence)
         # Side B may have parted from A before it failed, and perhaps failed for that reason.
         if not run.steps or (run.has_failed and side == "a"):

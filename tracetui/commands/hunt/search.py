@@ -1,7 +1,9 @@
 """The walk through the five checkpoints."""
 
+import shlex
 from dataclasses import dataclass
 
+from tracetui.diff.audit import audit
 from tracetui.diff.checkpoints import checkpoints
 from tracetui.diff.comparison import Comparison
 from tracetui.diff.result import Verdict
@@ -34,6 +36,7 @@ def search(pairs: Pairs) -> Result:
     if offset := summary.compared.offset:
         side = "B" if offset > 0 else "A"
         remark(f"side {side} resumes at step {abs(offset)}; guarantee: {summary.guarantee.value}")
+    _mention_risks(pair)
     for checkpoint in fingerprint, step, layer:
         announce(checkpoint)
     if pair.first is None:
@@ -59,7 +62,7 @@ def search(pairs: Pairs) -> Result:
         return Result(Exit.INCONCLUSIVE, pair.comparison, _reproduction(look))
     closest = look.caught or pair.comparison
     remark(f"found: {checkpoints(closest.summary)[-1].detail}; trying deterministic mode")
-    tried = try_deterministic(pairs, pair, max(look.steps))
+    tried = try_deterministic(pairs, pair, max(look.steps), is_rare=look.is_rare)
     return Result(Exit.DIVERGED, closest, (*_reproduction(look), *tried))
 
 
@@ -77,6 +80,16 @@ def _first_pair(pairs: Pairs) -> Pair:
         show_tail(pair.b.log)
     pairs.offset = pair.summary.compared.offset
     return pair
+
+
+def _mention_risks(pair: Pair) -> None:
+    assert pair.a.trace is not None
+    checklist = audit(pair.a.trace, pair.summary.guarantee)
+    if checklist.at_risk:
+        command = f"tracetui audit {shlex.quote(str(pair.a.path))}"
+        remark(
+            f"{checklist.headline} `{command} --guarantee {checklist.guarantee.value}` has more."
+        )
 
 
 def _may_be_a_failed_resume(pair: Pair) -> bool:
