@@ -1,22 +1,38 @@
-"""Make docs/screenshot.svg: the UI as it opens on a pair in samples/traces/."""
+"""Make the screenshots in docs/ from the pairs in samples/traces/."""
 
 import argparse
 import asyncio
+import html
 import os
 import re
 from pathlib import Path
 
-from tracetui.diff.comparison import Comparison
-from tracetui.store.trace import open_trace
+from tracetui.commands.opening import Request
 from tracetui.ui.app import TraceApp
+from tracetui.ui.jobs import Updates
 
 SAMPLES = Path(__file__).absolute().parent
 FONTS = "ui-monospace, Menlo, Consolas, DejaVu Sans Mono, monospace"
+CELL = 12.2  # the width of a character in Rich's SVG
+
+# The pair, the terminal's size, and the keys pressed.
+SHOTS = {
+    "screenshot.svg": ("bit-flip", (150, 44), ""),
+    "screenshot-80x24.svg": ("lr", (80, 24), ""),
+    "screenshot-layers.svg": ("rng", (100, 30), "m"),
+}
 
 
-async def screenshot(size):
-    app = TraceApp(Comparison(open_trace("a.trace"), open_trace("b.trace")))
+async def screenshot(size, keys):
+    updates = Updates(Request(["a.trace", "b.trace"]).once)
+    updates.wait(60)
+    app = TraceApp(updates)
     async with app.run_test(size=size) as pilot:
+        for key in (None, *keys):
+            await (pilot.press(key) if key else pilot.pause())
+            await pilot.pause(0.1)
+            while app.navigator.tasks or any(not each.is_finished for each in app.workers):
+                await pilot.pause(0.1)
         await pilot.pause()
         return app.export_screenshot(title="tracetui a.trace b.trace", simplify=True)
 
@@ -24,24 +40,33 @@ async def screenshot(size):
 def self_contained(svg):
     """Use the reader's own fonts, since the export fetches one from the web."""
     svg = re.sub(r"\s*(@font-face \{.*?\}|<!--.*?-->)", "", svg, flags=re.DOTALL)
-    svg = svg.replace("<text ", '<text xml:space="preserve" ')  # or librsvg drops the indents
+    svg = re.sub(
+        r'(<text class="[^"]*") x="([0-9.]+)"( y="[^"]*") textLength[^>]*>([^<]*)</text>',
+        on_the_grid,
+        svg,
+    )
     return svg.replace("Fira Code, monospace", FONTS)
 
 
-def main():
-    pairs = sorted(path.name for path in (SAMPLES / "traces").iterdir())
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("pair", nargs="?", choices=pairs, default="bit-flip")
-    parser.add_argument("--size", nargs=2, type=int, default=(100, 38), metavar=("COLS", "ROWS"))
-    parser.add_argument("-o", "--output", type=Path, default=SAMPLES.parent / "docs/screenshot.svg")
-    options = parser.parse_args()
+def on_the_grid(match):
+    """Each word and each glyph in its own cell: a fallback font's widths would push them along."""
+    start, x, y, text = match.groups()
+    pieces = re.finditer(r"[!-~]{1,16}|[^\s]", html.unescape(text))
+    return "".join(
+        f'{start} x="{float(x) + piece.start() * CELL:.1f}"{y}>{html.escape(piece[0])}</text>'
+        for piece in pieces
+    )
 
-    output = options.output.absolute()
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("-o", "--output", type=Path, default=SAMPLES.parent / "docs", metavar="DIR")
+    folder = parser.parse_args().output.absolute()
     os.environ.pop("NO_COLOR", None)
-    os.chdir(SAMPLES / "traces" / options.pair)  # so that the picture shows short paths
-    svg = asyncio.run(screenshot(tuple(options.size)))
-    output.write_text(self_contained(svg), encoding="utf-8")
-    print(f"Wrote {output}")
+    for name, (pair, size, keys) in SHOTS.items():
+        os.chdir(SAMPLES / "traces" / pair)  # so that the picture shows short paths
+        (folder / name).write_text(self_contained(asyncio.run(screenshot(size, keys))), "utf-8")
+        print(f"Wrote {folder / name}")
 
 
 if __name__ == "__main__":

@@ -3,43 +3,78 @@
 import asyncio
 import html
 import re
+import time
 from dataclasses import replace
 from pathlib import Path
 
 import pytest
+from textual import events
+from textual.keys import _character_to_key
 
-from tracetui.diff.comparison import Comparison
+from tracetui.commands.opening import Request
 from tracetui.store.paths import claim
 from tracetui.store.trace import open_trace
 from tracetui.store.writer import StepEnd
 from tracetui.ui.app import TraceApp
-from tracetui.ui.tree import StepTree
+from tracetui.ui.jobs import Updates
 
 SAMPLES = Path(__file__).parents[2] / "samples" / "traces"
+PATIENCE = 60
+
+
+def typed(character):
+    return events.Key(_character_to_key(character), character)
 
 
 class User:
     """Presses keys and reads the screen."""
 
-    def __init__(self, pilot, comparison):
+    def __init__(self, pilot):
         self.pilot = pilot
         self.app = pilot.app
-        self.summary = comparison.summary
-        self.tree = self.app.screen.query_one(StepTree)
 
-    async def press(self, *keys):
-        await self.pilot.press(*keys)
-        await self.pilot.pause()
+    @property
+    def summary(self):
+        return self.app.shown.comparison.summary
+
+    @property
+    def tree(self):
+        return self.app.navigator.query_one("#tree")
+
+    async def press(self, *keys, wait=True):
+        """All at once, as a slow link delivers them."""
+        for key in keys:
+            self.app.simulate_key(key) if len(key) > 1 else self.app.post_message(typed(key))
+        await (self.settle() if wait else self.pilot.pause(0))
+
+    async def settle(self):
+        """Until no background work is left."""
+        for _ in range(2):
+            await self.until(lambda: not self._is_busy())
+
+    async def until(self, condition):
+        deadline = time.monotonic() + PATIENCE
+        while True:
+            await self.pilot.pause(0.005)
+            if condition():
+                return
+            assert time.monotonic() < deadline, self.screen
+
+    def _is_busy(self):
+        navigator = self.app.navigator
+        works = any(not worker.is_finished for worker in self.app.workers)
+        return works or (navigator is not None and len(navigator.tasks) > 0)
 
     @property
     def lines(self):
         """The screen as it is drawn, read back from the app's own screenshot."""
-        rows = [""] * self.app.size.height
+        width, height = self.app.size
+        rows = [[" "] * width for _ in range(height)]
         spans = r'<text[^>]* x="([0-9.]+)"[^>]*-line-([0-9]+)\)">([^<]+)</text>'
-        for x, y, text in re.findall(spans, self.app.export_screenshot()):
-            text = html.unescape(text).replace("\xa0", " ").rstrip("\n")
-            rows[int(y)] = rows[int(y)].ljust(round(float(x) / 12.2)) + text
-        return [row.rstrip() for row in rows]
+        for x, y, text in re.findall(spans, self.app.export_screenshot(simplify=True)):
+            text, x = html.unescape(text).replace("\xa0", " ").rstrip("\n"), round(float(x) / 12.2)
+            rows[int(y)][x : x + len(text)] = text
+        return ["".join(row).rstrip() for row in rows]
 
     @property
     def screen(self):
@@ -61,7 +96,7 @@ class User:
 
     @property
     def cursor_line(self):
-        y = self.tree.outline.index - self.tree.scroll_offset.y
+        y = self.tree.outline.index - self.tree.top
         assert 0 <= y < self.tree.size.height, "the cursor is out of view"
         return self.lines[self.tree.region.y + y][: self.tree.region.right]
 
@@ -82,12 +117,17 @@ def use(monkeypatch, tmp_path):
     monkeypatch.delenv("NO_COLOR", raising=False)
     monkeypatch.chdir(tmp_path)
 
-    def opened(*paths, size=(80, 24), **options):
+    def opened(*paths, size=(80, 24), feed=None, **options):
         async def drive(script):
-            comparison = Comparison(*map(open_trace, paths))
-            async with TraceApp(comparison, **options).run_test(size=size) as pilot:
-                await pilot.pause()
-                await script(User(pilot, comparison))
+            updates = Updates(feed or Request(list(map(str, paths))).once)
+            updates.wait(0 if feed else PATIENCE)
+            try:
+                async with TraceApp(updates, **options).run_test(size=size) as pilot:
+                    user = User(pilot)
+                    await user.settle()
+                    await script(user)
+            finally:
+                updates.job.is_cancelled = True
 
         return lambda script: asyncio.run(drive(script))
 

@@ -101,6 +101,7 @@ CRASH = """
 import sys
 from tracetui import ui
 from tracetui.diff.comparison import Comparison
+from tracetui.diff.following import Update
 from tracetui.store.trace import open_trace
 
 class Failing(Comparison):
@@ -109,7 +110,7 @@ class Failing(Comparison):
         return super().tree(step, rank) if step == 3 else {}["bug"]
 
 try:
-    ui.run(Failing(*map(open_trace, sys.argv[1:])))
+    ui.run(lambda report: iter([Update(Failing(*map(open_trace, sys.argv[1:])))]))
 except RuntimeError as error:
     print(error, type(error.__cause__).__name__)
 """

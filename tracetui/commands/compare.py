@@ -54,6 +54,7 @@ examples:
   tracetui a.trace b.trace
   tracetui a.trace b.trace --export divergence.md
   tracetui a.trace b.trace --format json --steps 100:110
+  tracetui hunt -- python train.py
   tracetui a.trace b.trace --follow
   tracetui whole.trace resumed.trace --guarantee resume
 
@@ -114,7 +115,7 @@ def show(comparison: Comparison) -> None:
     if is_interactive():
         _browse(lambda report: iter([Update(comparison)]))
     else:
-        emit(export.render(comparison.summary, "text"))
+        emit(export.render(comparison.summary, "text", comparison=comparison))
 
 
 def _compare(options: Namespace) -> Update:
@@ -137,18 +138,17 @@ def _compare(options: Namespace) -> Update:
     update = _await_verdict(feed)
     summary = update.comparison.summary
     if target:
-        export.write(summary, target, format, force=options.force)
+        export.write(summary, target, format, force=options.force, comparison=update.comparison)
         emit(f"{summary.headline}\nWrote {clean(options.export)}\n")
     else:
-        emit(export.render(summary, format))
+        emit(export.render(summary, format, comparison=update.comparison))
     return update
 
 
 def _browse(feed: Feed) -> Update:
     from tracetui import ui
 
-    update = _await_verdict(feed)
-    ui.run(update.comparison)
+    update = ui.run(feed)
     emit(update.headline + "\n")
     return update
 

@@ -3,21 +3,21 @@
 import os
 import time
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 
 from tracetui.diff.comparison import Comparison
 from tracetui.diff.following import Report, Update, is_settled, training_words
-from tracetui.store.errors import TraceError
+from tracetui.store.errors import Unwritten
 from tracetui.store.metadata import Guarantee
 from tracetui.store.text import clean
-from tracetui.store.trace import Trace, open_trace
+from tracetui.store.trace import Trace, open_trace, refresh
 from tracetui.store.window import Window
 
 WAITING = "Waiting for"
 POLL_SECONDS = 0.5
 REST_PER_WORK = 4  # following long runs takes a fifth of a core at most
-HEADER_SECONDS = 5.0  # a file this new may still get its header
 SETTLING_SECONDS = 30.0  # a run that hangs or was killed never writes the next step
 
 
@@ -68,31 +68,26 @@ class Request:
         )
 
 
-def _open(path: str, report: Report) -> Trace:
-    report(f"Reading {clean(path)}", 0, 0)
-    return open_trace(path)
+def _open(path: str, report: Report, *, live: bool = False) -> Trace:
+    work = f"Reading {clean(path)}"
+    report(work, 0, 0)
+    return open_trace(path, partial(report, work), live=live)
 
 
 def _open_when_there(path: str, report: Report) -> Trace:
     pauses = _waiting(f"{WAITING} {clean(path)}", report)
     while True:
-        try:
-            return open_trace(path)
-        except TraceError:
-            if not _may_become_a_trace(path):
-                return open_trace(path)  # it may have been written just now
+        with suppress(Unwritten):
+            if not _is_to_come(path):
+                return _open(path, report, live=True)
         next(pauses)
 
 
-def _may_become_a_trace(path: str) -> bool:
-    try:
-        status = os.stat(path)
-        is_empty = not (os.listdir(path) if os.path.isdir(path) else status.st_size)
-    except FileNotFoundError:
-        return True
-    except (OSError, ValueError):
-        return False
-    return is_empty or abs(time.time() - status.st_mtime) < HEADER_SECONDS
+def _is_to_come(path: str) -> bool:
+    """Whatever else is wrong with it, opening says."""
+    if os.path.isdir(path):
+        return os.access(path, os.R_OK) and not os.listdir(path)
+    return not os.path.lexists(path) and not os.path.lexists(path.rpartition("@")[0])
 
 
 def _waiting(what: str, report: Report) -> Iterator[float]:
@@ -105,11 +100,11 @@ def _waiting(what: str, report: Report) -> Iterator[float]:
 
 
 def _grown(traces: Sequence[Trace]) -> list[Trace] | None:
-    def extent(each: Sequence[Trace]) -> object:
-        return [(len(r.index), r.ending) for trace in each for r in trace.ranks.values()]
+    """A trace that is gone is being replaced, by a restart or by --force."""
+    fresh = [trace if _is_to_come(trace.path) else refresh(trace) or trace for trace in traces]
+    return None if list(map(_extent, fresh)) == list(map(_extent, traces)) else fresh
 
-    try:
-        again = [open_trace(trace.path) for trace in traces]
-    except TraceError:  # being replaced
-        return None
-    return again if extent(again) != extent(traces) else None
+
+def _extent(trace: Trace) -> object:
+    """A hung run's trace still grows, by notes of where it stands."""
+    return [(each.header, len(each.index), each.ending) for each in trace.ranks.values()]

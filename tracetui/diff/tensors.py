@@ -12,6 +12,8 @@ from tracetui.diff.result import TensorDifference
 
 CHUNK = 1 << 16  # elements at a time, so that temporaries stay at a few MiB
 _RADIX_BITS = 16
+PICTURE = 8, 32  # the most rows and columns
+SHADES = 4
 
 
 @dataclass(frozen=True)
@@ -71,7 +73,37 @@ def tensor_difference(
         median_ulps=_select(pair, (measured - 1) // 2, most) if measured else None,
         values=(encoding.decimal(word_a), encoding.decimal(word_b)),
         bits=(encoding.binary(word_a), encoding.binary(word_b)),
+        picture=_picture(pair, *as_matrix(elements, shape)) if elements > 1 else (),
     )
+
+
+def as_matrix(elements: int, shape: tuple[int, ...]) -> tuple[int, int]:
+    """Rows and columns: the last dimension across. A vector is wrapped, and may end short."""
+    long = [size for size in shape if size > 1]
+    if len(long) > 1:
+        rows = math.prod(long[:-1])
+        return rows, elements // rows
+    columns = max(min(elements, PICTURE[1]), math.ceil(elements / PICTURE[0]))
+    return math.ceil(elements / columns), columns
+
+
+def _picture(pair: _Pair, height: int, width: int) -> tuple[tuple[int, ...], ...]:
+    down, across = math.ceil(height / PICTURE[0]), math.ceil(width / PICTURE[1])
+    rows, columns = math.ceil(height / down), math.ceil(width / across)
+    differing = np.zeros(rows * columns, np.int64)
+    for at in pair.positions():
+        cells = at // width // down * columns + at % width // across
+        differing += np.bincount(cells, minlength=len(differing))
+    # How many elements each cell holds: those at the edges may hold fewer.
+    lengths = np.minimum(down, height - np.arange(rows) * down)
+    held = np.outer(lengths, np.minimum(across, width - np.arange(columns) * across))
+    if height * width > len(pair.a):
+        held[-1] = np.clip(
+            len(pair.a) - (height - 1) * width - np.arange(columns) * across, 1, across
+        )
+    counts = differing.reshape(rows, columns)
+    shades = np.where(counts == held, SHADES, -(-counts * (SHADES - 1) // held))
+    return tuple(map(tuple, shades.tolist()))
 
 
 def _strided(dims: tuple[int, ...]) -> list[tuple[int, int]]:

@@ -1,4 +1,4 @@
-"""The lines around the tree and the pane: the verdict, the rules and the key hints."""
+"""The lines around the tree and the pane: rules, titles, key hints and progress."""
 
 from collections.abc import Sequence
 from itertools import pairwise
@@ -7,25 +7,16 @@ from os.path import basename, dirname
 from rich.cells import cell_len
 
 from tracetui.diff.result import Summary
-from tracetui.export.lines import Line, Span, Tone, hanging, plain, wrap
-from tracetui.export.wording import counted
+from tracetui.export.lines import Line, Span, Tone, plain
 
-from .entries import Entry, Fold, Steps
+from .entries import Entry
 from .glyphs import ELLIPSIS, PATH
+from .jobs import Progress
+from .run_rows import Ranks, Steps
+from .step_rows import Fold
 from .views import clip, shorten
 
-_PROBLEM_LINES = 3
-
-
-def verdict_lines(summary: Summary, width: int) -> list[Line]:
-    headline = wrap(summary.headline, width, Tone.STRONG)
-    lead = Span("! ", Tone.WARNING)
-    unsaid = [each for each in summary.problems if each not in summary.headline]
-    problems = [line for problem in unsaid for line in hanging(lead, wrap(problem, width - 2))]
-    if len(problems) > _PROBLEM_LINES:
-        rest = f"{ELLIPSIS} press s to read {counted(len(summary.problems), 'problem')} in full"
-        problems[_PROBLEM_LINES - 1 :] = [[Span(f"  {rest}", Tone.WARNING)]]
-    return headline + problems
+_BAR = 20
 
 
 def rule(title: Line, hint: str, width: int, *, focused: bool) -> list[Line]:
@@ -61,7 +52,7 @@ def path_title(entry: Entry | None, room: int) -> Line:
         return [Span("summary", Tone.STRONG)]
     if entry.is_kernel and entry.parent:
         return [Span(clip(f"{entry.parent.label}{PATH}{entry.label}", room), Tone.STRONG)]
-    above = [each.label for each in entry.lineage()[:-1] if not isinstance(each, Steps | Fold)]
+    above = [each.label for each in entry.lineage()[:-1] if not _stands_for_several(each)]
     names = [
         name for name, inner in pairwise([*above, entry.label]) if not inner.startswith(f"{name}.")
     ]
@@ -82,6 +73,20 @@ def hints(pairs: Sequence[tuple[str, str]], width: int) -> list[Line]:
         if len(pairs) <= 2 or len(plain(line)) <= width:
             return [line]
         del pairs[-3]
+
+
+def progress_line(progress: Progress, keys: Sequence[tuple[str, str]], width: int) -> Line:
+    end = [Span("  "), *hints(keys, width)[0]]
+    if progress.total:
+        share = min(progress.done / progress.total, 1)
+        full = int(share * _BAR)
+        bar = [Span("━" * full, Tone.LABEL), Span("─" * (_BAR - full), Tone.MUTED)]
+        end = [Span("  "), *bar, Span(f" {share:4.0%}"), *end]
+    return [Span(clip(progress.work, width - cell_len(plain(end)))), *end]
+
+
+def _stands_for_several(entry: Entry) -> bool:
+    return isinstance(entry, Steps | Fold) or (isinstance(entry, Ranks) and len(entry.ranks) > 1)
 
 
 def _path_end(path: str, room: int) -> str:

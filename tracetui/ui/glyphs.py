@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from tracetui.diff.checkpoints import Outcome
 from tracetui.diff.result import Status
 from tracetui.export.lines import Span, Tone
 
@@ -32,10 +33,23 @@ LOOKS = {
     Status.RECORDED: Look("·", Tone.MUTED, "recorded", "there is no other trace to compare with"),
 }
 
+OUTCOMES = {
+    Outcome.PASSED: Span("✓", Tone.GOOD),
+    Outcome.FAILED: Span("✗", Tone.BAD),
+    Outcome.NOT_EXAMINED: Span("○", Tone.MUTED),
+}
+
+SHADES = ".░▒▓█"  # from no element that differs to all
 DIFFERS = "≠"
 OPEN = "▾"
 CLOSED = "▸"
 PATH = " › "  # noqa: RUF001
 ELLIPSIS = "…"
 
-ASCII = str.maketrans("●≠≈·▾▸›…─━│↑↓←→", "*!~.-+>~-=|^v<>")  # noqa: RUF001
+_BRAILLE = range(0x2801, 0x2900)
+ASCII: dict[int, int | str] = {
+    **str.maketrans("●≠≈·▾▸›…─━│↑↓←→", "*!~.-+>~-=|^v<>"),  # noqa: RUF001
+    **str.maketrans("✓✗○░▒▓", "+xo:+%"),
+    **str.maketrans("▲▁▂▃▄▅▆▇█", "^_.,:;+%#"),
+    **{code: "'" if code & 0x09 else "-" if code & 0x36 else "." for code in _BRAILLE},
+}

@@ -1,52 +1,129 @@
 """Run the app, and hand the terminal back whole on every way out."""
 
-import asyncio
+import gc
 import io
 import os
+import select
 import signal
+import sys
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import TYPE_CHECKING
 
-from rich.console import Console
+from tracetui.diff.following import Feed, Update
+from tracetui.store.errors import TraceError
 
-from tracetui.diff.comparison import Comparison
+from .jobs import Updates
 
-from .app import TraceApp
-from .charset import terminal_is_utf8
+if TYPE_CHECKING:
+    from .app import TraceApp
+
+_ENDING_SIGNALS = (signal.SIGTERM, signal.SIGHUP, signal.SIGINT, signal.SIGQUIT)
+_SECONDS_TO_END = 3
+_SECONDS_BEFORE_PROGRESS = 0.3
+_SWITCH_SECONDS = 0.001  # how long a background job may hold up a key each time it gets the GIL
 
 
-def run(comparison: Comparison) -> None:
-    """Block until the user quits. A crash is raised as a RuntimeError."""
-    app = TraceApp(comparison, ascii_only=not terminal_is_utf8())
-    # Textual reports a crash here, with every local variable.
-    app.error_console = Console(file=io.StringIO())
-    # Even where the parent ignores hang-ups, a dropped connection must leave no process behind.
-    on_hang_up = signal.signal(signal.SIGHUP, signal.SIG_DFL)
+def run(feed: Feed) -> Update:
+    """Block until the user quits, and return what was on screen.
+
+    Raises the feed's error, KeyboardInterrupt if the user left before there was a verdict,
+    SystemExit after a signal, and RuntimeError for a crash.
+    """
+    with _without_collecting():
+        updates = Updates(feed)  # the traces are read while Textual is imported
+        app = _make_app(updates)
     try:
-        with _drawing_on_the_terminal():
-            terminated = asyncio.run(_run_until_terminated(app))
+        updates.wait(_SECONDS_BEFORE_PROGRESS)
+        if updates.latest or not updates.job.error:
+            with _drawing_on_the_terminal(), _keys_first():
+                _run_until_signalled(app)
     finally:
-        signal.signal(signal.SIGHUP, on_hang_up)
-    if terminated:
-        signal.raise_signal(signal.SIGTERM)
+        updates.job.is_cancelled = True
     if app.crash:
         raise RuntimeError(f"the UI failed: {app.crash!r}") from app.crash
+    if (error := updates.job.error) and not (app.shown and isinstance(error, TraceError)):
+        raise error
     if app.return_code is None:
         raise RuntimeError("the UI failed: the terminal's input could not be read")
+    if app.shown is None:
+        raise KeyboardInterrupt
+    return app.shown
 
 
-async def _run_until_terminated(app: TraceApp) -> bool:
-    """Whether SIGTERM ended the app. Left alone, it would leave the terminal in raw mode."""
-    terminated = False
+def _make_app(updates: Updates) -> "TraceApp":
+    from rich.console import Console
 
-    def terminate() -> None:
-        nonlocal terminated
-        terminated = True
-        app.exit()
+    from .app import TraceApp
+    from .charset import terminal_is_utf8
+    from .driver import FrugalDriver
 
-    asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, terminate)
-    await app.run_async()
-    return terminated
+    app = TraceApp(updates, ascii_only=not terminal_is_utf8(), driver=FrugalDriver)
+    # Textual reports a crash here, with every local variable.
+    app.error_console = Console(file=io.StringIO())
+    return app
+
+
+def _run_until_signalled(app: "TraceApp") -> None:
+    """Left alone, a signal would leave the terminal in raw mode."""
+    import asyncio
+
+    caught: list[int] = []
+
+    async def main() -> None:
+        loop = asyncio.get_running_loop()
+
+        def end(number: int, frame: object) -> None:
+            caught.append(number)
+            signal.signal(signal.SIGALRM, signal.SIG_DFL)
+            signal.alarm(_SECONDS_TO_END)  # writing to a terminal that is gone may never return
+            loop.call_soon_threadsafe(app.exit)
+
+        for number in _ENDING_SIGNALS:
+            signal.signal(number, end)
+        await app.run_async()
+
+    # Textual leaves its own handlers of the last two in place.
+    numbers = (*_ENDING_SIGNALS, signal.SIGTSTP, signal.SIGCONT)
+    handlers = {number: signal.getsignal(number) for number in numbers}
+    threading.Thread(target=_watch_for_hang_up, daemon=True).start()
+    try:
+        asyncio.run(main())
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+    if caught:
+        raise SystemExit(128 + caught[0])
+
+
+def _watch_for_hang_up() -> None:
+    """A dropped connection signals only the terminal's own session, and may be ignored there."""
+    terminal = select.poll()
+    terminal.register(0, select.POLLHUP)
+    if terminal.poll()[0][1] & select.POLLHUP:
+        os.kill(os.getpid(), signal.SIGHUP)
+
+
+@contextmanager
+def _without_collecting() -> Iterator[None]:
+    """What is imported stays, so the collector would only walk it, now and at each later pause."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+@contextmanager
+def _keys_first() -> Iterator[None]:
+    usual = sys.getswitchinterval()
+    sys.setswitchinterval(_SWITCH_SECONDS)
+    try:
+        yield
+    finally:
+        sys.setswitchinterval(usual)
 
 
 @contextmanager

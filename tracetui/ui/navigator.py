@@ -1,161 +1,263 @@
-"""The main screen: the verdict, the tree, the pane, and the keys that jump."""
+"""The main screen: the verdict, the timeline, the tree and the pane, and their keys."""
 
 from functools import partial
-from pathlib import Path
 from typing import ClassVar
 
 from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
-from textual.containers import Container, Horizontal, Vertical
-from textual.content import Content
 from textual.screen import Screen
-from textual.widgets import Static
 
 from tracetui.diff.comparison import Comparison
-from tracetui.export.lines import Line, Span, Tone, fill, wrap
+from tracetui.diff.following import Update
+from tracetui.export.lines import Tone
 from tracetui.export.text import summary_lines
+from tracetui.store.errors import TraceError
 
-from . import chrome
-from .details import details
-from .export_prompt import ExportPrompt
+from .exporter import Exporter
+from .finder import Finder
+from .footer import Footer
 from .glyphs import DIFFERS
+from .header import Banner, Checkpoints
+from .jumps import Jumps
+from .maps import FingerprintDiff, LayerMap, RankMap, StepChosen, Timeline
+from .moves import Moves
 from .outline import Outline
-from .pages import Page, help_lines
+from .pages import TIMELINE_HINTS, Page, TimelinePage, checkpoint_lines, help_lines
+from .panels import Panels
+from .tasks import Task, Tasks
 from .tree import StepTree
-from .views import Caption, Scroller
+
+_key = partial(Binding, priority=True)  # acted on in the order typed, however fast
+JUMPS: list[BindingType] = [
+    _key("]", "divergence(True)", "the next divergence, in this step or a later one"),
+    _key("[", "divergence(False)", "the previous divergence"),
+    _key("}", "differing_step(True)", "the next step that differs"),
+    _key("{", "differing_step(False)", "the previous step that differs"),
+    _key("o,5", "origin", "the origin"),
+    _key("i", "producer(False)", "what produced the row's input, a differing one first"),
+    _key("I", "producer(True)", "the same, for an input that you choose"),
+    _key("backspace,ctrl+o", "back", "back to where the last jump started"),
+    _key(":", "ask_for_step", "a step, by its number"),
+    _key("r", "next_rank", "the same step on the next rank"),
+    _key("/", "search", "search all steps for a name, a file:line or a digest"),
+    _key("n", "match(True)", "the next match"),
+    _key("N", "match(False)", "the previous match"),
+]
+VIEWS: list[BindingType] = [
+    _key("1", "checkpoints", "the five checkpoints, and what to do next"),
+    _key("f,2", "fingerprint", "the fingerprint: the settings that differ"),
+    _key("t,3", "timeline", "the timeline and the losses, on the whole screen"),
+    _key("m,4", "layer_map", "the map of layers by steps"),
+    _key("R", "rank_map", "the map of ranks"),
+    _key("s", "summary", "the whole summary: coverage, problems, notes"),
+    _key("d", "only_differences", "only the differences, or all rows again"),
+    _key("tab", "turn_focus(1)", "to the pane, to the timeline, and back to the tree"),
+    _key("shift+tab", "turn_focus(-1)"),
+    _key("z", "zoom", "give the tree or the pane all the room, and back"),
+]
+OTHERS: list[BindingType] = [
+    _key("e", "export(False)", "export the summary to a file"),
+    _key("E", "export(True)", "export the selected row and all under it"),
+    _key("escape", "cancel", "cancel a search or other work"),
+    _key("?", "help", "this help"),
+    _key("q", "app.quit", "quit"),
+]
 
 
 class Navigator(Screen[None]):
+    AUTO_FOCUS = "#tree"
     HORIZONTAL_BREAKPOINTS = [(0, "-narrow"), (140, "-wide")]  # noqa: RUF012
-    VERTICAL_BREAKPOINTS = [(0, "-short"), (32, "-tall")]  # noqa: RUF012
-    BINDINGS: ClassVar[list[BindingType]] = [
-        Binding("]", "divergence(True)", "the next divergence, in this step or a later one"),
-        Binding("[", "divergence(False)", "the previous divergence"),
-        Binding("}", "differing_step(True)", "the next step that differs"),
-        Binding("{", "differing_step(False)", "the previous step that differs"),
-        Binding("o", "origin", "back to the origin"),
-        Binding("r", "next_rank", "the next rank, when there are several"),
-        Binding("tab", "app.focus_next", "to the pane, to scroll it, and back"),
-        Binding("s", "summary", "the whole summary: settings, coverage, problems, notes"),
-        Binding("e", "export", "export the summary to a file"),
-        Binding("?", "help", "this help"),
-        Binding("q,ctrl+c", "app.quit", "quit"),
-    ]
+    VERTICAL_BREAKPOINTS = [(0, "-short"), (34, "-tall")]  # noqa: RUF012
+    BINDINGS: ClassVar[list[BindingType]] = [*JUMPS, *VIEWS, *OTHERS]
 
-    def __init__(self, comparison: Comparison) -> None:
+    def __init__(self, update: Update) -> None:
         super().__init__()
-        self._comparison = comparison
-        self._summary = summary = comparison.summary
-        rank = summary.first.rank if summary.first else None
-        self._origin_rank = next(iter(comparison.ranks), 0) if rank is None else rank
-        self._tree = StepTree(Outline(comparison, self._origin_rank))
-        if summary.first:
-            self._tree.outline.go_to_step(summary.first.step)
-        self._pane = Scroller(id="pane")
-        self._tree_rule = Caption(id="tree-rule")
-        self._pane_rule = Caption(id="pane-rule")
-        self._footer = Caption(self._hints, id="footer")
+        self._update = update
+        self.footer = footer = Footer()
+        self.outline = outline = Outline(update.comparison)
+        self.tasks = tasks = Tasks(self.call_later, footer.show_progress, self._report)
+        self._moves = moves = Moves(outline, tasks, self._show_cursor)
+        self._panels = Panels(outline, tasks, moves.perform)
+        self._jumps = jumps = Jumps(self._panels.steps, moves, footer)
+        self._finder = Finder(self._panels.steps, moves, jumps, tasks, footer)
+        self._exporter = Exporter(outline, tasks, footer)
+        self._banner = Banner(update)
+        self._checkpoints = Checkpoints(update, self._open_checkpoint)
+        first = update.comparison.summary.first
+        self._rank = first.rank if first and first.rank in self._comparison.ranks else None
+        self._timeline = Timeline(update.comparison, self._rank_shown(), id="timeline")
 
     def compose(self) -> ComposeResult:
-        verdict = self._summary.verdict.value
-        with Horizontal(id="banner"):
-            yield Static(Content(f" {verdict.upper()} "), id="badge", classes=verdict)
-            yield Caption(partial(chrome.verdict_lines, self._summary), id="verdict")
-        first = self._summary.first
-        more_to_say = first and (first.difference or first.kernels)
-        with Container(id="panels", classes="more-to-say" if more_to_say else ""):
-            yield Vertical(self._tree_rule, self._tree, id="tree-panel")
-            yield Vertical(self._pane_rule, self._pane, id="pane-panel")
-        yield self._footer
+        yield from (self._banner, self._checkpoints, self._timeline, self._panels, self.footer)
 
     def on_mount(self) -> None:
-        self.watch(self._tree, "scroll_y", self._retitle)
-        self.watch(self._pane, "lines_below", self._retitle)
-        self.watch(self._pane, "has_focus", self._retitle)
+        self.watch(self, "focused", self._offer_keys)
+        self.call_after_refresh(self._start)  # the verdict does not wait for a step to be decoded
 
-    def on_step_tree_moved(self) -> None:
-        entry, pane = self._tree.outline.cursor, self._pane
-        pane.show(lambda width: details(entry, self._summary, width, pane.size.height))
-        self._retitle()
-        self._footer.show(self._hints)
+    def show(self, update: Update) -> None:
+        """The runs have grown."""
+        is_news = update.comparison.summary.first and not self._comparison.summary.first
+        self._update = update
+        self._banner.show(update)
+        self._checkpoints.show_update(update)
+        self._offer_keys()
+
+        def carry_over() -> None:
+            self.outline.carry_over(update.comparison)
+            self._timeline.show(update.comparison, self._rank_shown())
+            self._panels.renew()
+
+        self._moves.perform(carry_over)
+        if is_news:
+            self._jumps.to_origin()
+            self.footer.say("The runs have just diverged. The cursor is on the origin.", Tone.BAD)
+            self.app.bell()
+
+    def on_step_chosen(self, chosen: StepChosen) -> None:
+        self._jumps.to_step(chosen.step, chosen.rank)
 
     def action_divergence(self, forward: bool) -> None:
-        found = self._tree.outline.go_to_divergence(forward=forward)
-        self._land(found, f"Nothing diverges {'after' if forward else 'before'} this row.")
+        self._jumps.to_divergence(forward)
 
     def action_differing_step(self, forward: bool) -> None:
-        found = self._tree.outline.go_to_differing_step(forward=forward)
-        self._land(found, f"No {'later' if forward else 'earlier'} step differs.")
+        self._jumps.to_differing_step(forward)
 
     def action_origin(self) -> None:
-        if first := self._summary.first:
-            if self._tree.outline.rank != self._origin_rank:
-                self._tree.outline = Outline(self._comparison, self._origin_rank)
-            self._tree.outline.go_to_step(first.step)
-        self._land(first is not None, "There is no origin: no divergence was found.")
+        self._jumps.to_origin()
+
+    def action_producer(self, ask: bool) -> None:
+        self._jumps.to_producer(ask=ask)
+
+    def action_back(self) -> None:
+        self._jumps.back()
+
+    def action_ask_for_step(self) -> None:
+        self._jumps.ask_for_step()
 
     def action_next_rank(self) -> None:
-        ranks, before = self._comparison.ranks, self._tree.outline
-        if len(ranks) > 1:
-            rank = next((each for each in ranks if each > before.rank), ranks[0])
-            self._tree.outline = Outline(self._comparison, rank)
-            self._tree.outline.go_to_step(before.step)
-        self._land(len(ranks) > 1, "There is only one rank.")
+        self._jumps.to_next_rank()
+
+    def action_search(self) -> None:
+        self._finder.ask()
+
+    def action_match(self, forward: bool) -> None:
+        self._finder.next(forward)
+
+    def action_cancel(self) -> None:
+        if any(task in self.tasks for task in (Task.DECODE, Task.SEARCH, Task.EXPORT)):
+            self.footer.say("Cancelled.", Tone.PLAIN)
+        self._moves.cancel()
+        self._finder.cancel()
+        self.tasks.cancel(Task.EXPORT)
+        self.set_focus(self._panels.steps)
+
+    def action_only_differences(self) -> None:
+        def toggle() -> None:
+            if not self.outline.toggle_only_differences():
+                self.footer.say("Nothing differs, so every row stays.")
+            self._panels.steps.follow_cursor(jumped=True)
+
+        self._moves.perform(toggle)
+
+    def action_turn_focus(self, turn: int) -> None:
+        order = [self._panels.steps, self._panels.pane, self._timeline]
+        at = next((at for at, widget in enumerate(order) if widget is self.focused), 0)
+        self.set_focus(order[(at + turn) % len(order)])
+
+    def action_zoom(self) -> None:
+        self._panels.toggle_zoom()
+
+    def action_export(self, subtree: bool) -> None:
+        self._exporter.ask(subtree=subtree)
+
+    def action_checkpoints(self) -> None:
+        self.app.push_screen(
+            Page("Checkpoints", partial(checkpoint_lines, self._comparison.summary))
+        )
+
+    def action_fingerprint(self) -> None:
+        self.app.push_screen(FingerprintDiff(self._comparison.summary), self._go_to)
+
+    def action_timeline(self) -> None:
+        page = TimelinePage(self._comparison, self._rank_shown(), self.outline.place.step)
+        self.app.push_screen(page, self._go_to)
+
+    def action_layer_map(self) -> None:
+        layers = LayerMap(self._comparison, self._rank_shown())
+        self.app.push_screen(layers, lambda chosen: self._go_to(chosen, layers.chosen_module))
+
+    def action_rank_map(self) -> None:
+        self.app.push_screen(RankMap(self._comparison), self._go_to)
 
     def action_summary(self) -> None:
-        self.app.push_screen(Page("Summary", partial(summary_lines, self._summary, mark=DIFFERS)))
+        lines = partial(summary_lines, self._comparison.summary, mark=DIFFERS)
+        self.app.push_screen(Page("Summary", lines))
 
     def action_help(self) -> None:
-        groups = {"Keys": Navigator.BINDINGS, "In the tree": StepTree.BINDINGS}
+        groups = {
+            "Go to": JUMPS,
+            "Look at": VIEWS,
+            "In the tree": StepTree.BINDINGS,
+            "In the timeline": Timeline.BINDINGS,
+            "Anywhere": [*OTHERS, *self.app.BINDINGS],
+        }
         self.app.push_screen(Page("Help", partial(help_lines, groups)))
 
-    def action_export(self) -> None:
-        def report(path: Path | None) -> None:
-            if path:
-                said = [[Span("Wrote", Tone.GOOD)], [Span(str(path))]]
-                self._footer.show(partial(fill, said))
+    @property
+    def _comparison(self) -> Comparison:
+        return self._update.comparison
 
-        self.app.push_screen(ExportPrompt(self._summary), report)
+    def _rank_shown(self) -> int:
+        return self._comparison.ranks[0] if self._rank is None else self._rank
 
-    def _land(self, found: bool, otherwise: str) -> None:
-        if found:
-            self._tree.focus()
-            self._tree.follow_cursor(jumped=True)
-        else:
-            self._footer.show(lambda width: wrap(otherwise, width, Tone.WARNING))
+    def _start(self) -> None:
+        if self._comparison.summary.first:
+            self._jumps.to_origin()
+        elif len(self.outline.visible) == 1 and self.outline.cursor:
+            self._panels.steps.action_toggle_row()
 
-    def _retitle(self) -> None:
-        self._tree_rule.show(self._tree_title)
-        self._pane_rule.show(self._pane_title)
+    def _open_checkpoint(self, number: int) -> None:
+        self.app.simulate_key(str(number))
 
-    def _tree_title(self, width: int) -> list[Line]:
-        hint = f"{self._summary.compared.level.label} level"
-        if len(self._comparison.ranks) > 1:
-            hint = f"rank {self._tree.outline.rank}, {hint}"
-        hint = f"{self._tree.rows_out_of_view}  {hint}".strip()
-        title = chrome.runs_title(self._summary, chrome.title_room(hint, width))
-        return chrome.rule(title, hint, width, focused=not self._pane.has_focus)
+    def _go_to(self, chosen: tuple[int, int] | None, module: str | None = None) -> None:
+        if chosen:
+            self._jumps.to_step(*chosen, module)
 
-    def _pane_title(self, width: int) -> list[Line]:
-        hint = ""
-        if below := self._pane.lines_below:
-            hint = f"↓{below}" if self._pane.has_focus else f"Tab ↓{below}"
-        title = chrome.path_title(self._tree.outline.cursor, chrome.title_room(hint, width))
-        return chrome.rule(title, hint, width, focused=self._pane.has_focus)
+    def _show_cursor(self) -> None:
+        place = self.outline.place
+        if place.rank != self._rank_shown() and place.rank in self._comparison.ranks:
+            self._rank = place.rank
+            self._timeline.show(self._comparison, place.rank)
+        self._timeline.mark(place.step)
+        self._panels.show_cursor()
 
-    def _hints(self, width: int) -> list[Line]:
-        diverged = self._summary.first is not None
+    def _report(self, error: TraceError) -> None:
+        self._moves.cancel()
+        self.footer.say(str(error), Tone.BAD)
+
+    def _offer_keys(self) -> None:
+        if self.focused is self._timeline:
+            self.footer.offer([*TIMELINE_HINTS, ("Tab", "tree"), ("?", "help"), ("q", "quit")])
+            return
+        diverged = self._comparison.summary.first is not None
         offered = (
             ("] [", "divergence", diverged),
             ("o", "origin", diverged),
-            ("r", "rank", len(self._comparison.ranks) > 1),
             ("Enter", "open", not diverged),
-            ("s", "summary", True),
+            ("1-5", "checkpoints", True),
+            ("/", "search", True),
             ("e", "export", True),
+            ("R", "ranks", len(self._comparison.ranks) > 1),
+            ("s", "summary", True),
+            ("i", "input", True),
             ("} {", "step", diverged),
-            ("Enter", "open", diverged),
+            (":", "go to", True),
+            ("d", "differences", diverged),
+            ("t", "timeline", True),
+            ("m", "layers", True),
             ("Tab", "pane", True),
+            ("z", "zoom", True),
             ("?", "help", True),
             ("q", "quit", True),
         )
-        return chrome.hints([(key, action) for key, action, shown in offered if shown], width)
+        self.footer.offer([(key, action) for key, action, shown in offered if shown])

@@ -1,115 +1,158 @@
 """What the pane says about an origin, laid out so that the fix stays in view."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import product
 
-from tracetui.diff.result import Finding, Node, Summary
+from tracetui.diff.comparison import Comparison
+from tracetui.diff.result import Finding, Node
 from tracetui.export import wording
 from tracetui.export.difference import difference_lines, measured
-from tracetui.export.lines import LABEL_WIDTH, Line, Span, labelled, paragraphs, wrap
+from tracetui.export.lines import LABEL_WIDTH, Line, Span, fact_lines, labelled, paragraphs, wrap
 from tracetui.export.table import side_by_side
 from tracetui.export.text import (
     cause_lines,
-    coverage_lines,
-    fact_lines,
     kernel_lines,
-    remark_lines,
     setting_lines,
     unstable_lines,
 )
 
 from .glyphs import DIFFERS
+from .picture import picture_lines
+from .source import source_lines
 from .views import clip, elide, fold
 
-MOST_ROWS = 2000
-_FEW_ROWS = 8
-_LONGEST_PROSE = 100
+MOST_ROWS = 500
+LONGEST_PROSE = 100
+_FEW_ROWS = 6
 
 
-def origin_lines(
-    finding: Finding, summary: Summary, width: int, height: int, kernel: Node | None = None
-) -> list[Line]:
-    """The fullest layout that fits the height. What it leaves out follows below.
+@dataclass(frozen=True)
+class OriginPane:
+    finding: Finding
+    comparison: Comparison
+    width: int
+    kernel: Node | None = None  # the row under the cursor, when that is one of the op's kernels
 
-    `kernel` is the row under the cursor, when that is one of the op's kernels.
-    """
-    prose = min(width, _LONGEST_PROSE)
-    story = fold(wrap(finding.explanation, prose), width)
-    outcome = fold(_outcome(finding, summary, prose), width)
-    in_the_title = ("step", "rank", "phase")
-    place = [fact for fact in wording.place(finding, summary) if fact[0] not in in_the_title]
-    facts = fact_lines(place, prose) + fold(
-        launch_lines(kernel, width) if kernel else kernel_lines(finding), width
-    )
-    sides = wording.sides(finding.rows, summary)
-    table = _table(finding, summary, width, MOST_ROWS)
-    size = difference_lines(measured(finding), sides, prose)
-    others = [row for row in finding.rows if row.difference is not finding.difference]
-    other_sizes = difference_lines(others, sides, prose)
-    rest = paragraphs(unstable_lines(summary, prose), setting_lines(summary, prose))
-
-    for rows in (table, _table(finding, summary, width, _FEW_ROWS)):
-        lines = paragraphs(story, facts, rows, size, outcome)
+    def lines(self, height: int) -> list[Line]:
+        """The fullest layout that fits the height. What it leaves out follows below."""
+        finding, summary = self.finding, self.comparison.summary
+        size = self._size()
+        facts = self._facts()
+        picture = picture_lines(measured(finding), self._prose)
+        code = self._source(2)
+        whole, few = self._table(MOST_ROWS), self._table(_FEW_ROWS)
+        others = [row for row in finding.rows if row.difference is not finding.difference]
+        rest = paragraphs(
+            unstable_lines(summary, self._prose),
+            setting_lines(summary, self._prose),
+            difference_lines(others, self._sides, self._prose),
+        )
+        outcome = self._outcome(with_snippet=True)
+        lines = paragraphs(self._story, facts, few, size, picture, code, outcome)
         if len(lines) <= height:
-            lines = paragraphs(lines, rest, [] if rows is table else table, other_sizes)
-            whole = paragraphs(lines, coverage_lines(summary, prose), remark_lines(summary, prose))
-            return whole if len(whole) <= height else lines
-    source = labelled("Source", [[Span(finding.source)]]) if finding.source else []
-    for rows, measure in _evidence(finding, summary, width):
-        lines = story + rows + measure + _kernel_line(finding, kernel, width) + source + outcome
-        if len(lines) <= height:
-            break
-    return paragraphs(
-        lines,
-        [] if measure == size else size,
-        facts,
-        rest,
-        [] if rows == table else table,
-        other_sizes,
-    )
+            return paragraphs(lines, [] if few == whole else whole, rest)
+        for rows, measure, source in self._evidence():
+            lines = self._brief(rows, measure, source)
+            if len(lines) + self._least_outcome <= height:
+                break
+        return paragraphs(
+            lines + outcome,
+            [] if measure == size else size,
+            picture,
+            [] if source == code else code,
+            facts,
+            [] if rows == whole else whole,
+            rest,
+        )
+
+    @property
+    def least_height(self) -> int:
+        """For the story, the evidence at its shortest, the source line, the cause and the fix."""
+        size = self._size()
+        rows = [] if size else self._table(1, brief=True)
+        return len(self._brief(rows, size, self._source(0))) + self._least_outcome
+
+    def _brief(self, rows: list[Line], size: list[Line], source: list[Line]) -> list[Line]:
+        return self._story + rows + size + self._kernel_line() + source
+
+    def _evidence(self) -> Iterator[tuple[list[Line], list[Line], list[Line]]]:
+        """The table, the size and the source, ever shorter. Digests say less than bits."""
+        size, line = self._size(), self._source(0)
+        yield self._table(_FEW_ROWS), size, self._source(2)
+        for limit, brief in product(range(_FEW_ROWS, 0, -1), (False, True)):
+            yield self._table(limit, brief=brief), size, line
+        if size:
+            yield [], size, line
+            yield [], size, line[:1]
+            yield [], self._size(bits=False), line[:1]
+        else:
+            yield self._table(1, brief=True), [], line[:1]
+
+    @property
+    def _prose(self) -> int:
+        return min(self.width, LONGEST_PROSE)
+
+    @property
+    def _sides(self) -> tuple[str, ...]:
+        return self.finding.sides or wording.sides(self.finding.rows, self.comparison.summary)
+
+    @cached_property
+    def _story(self) -> list[Line]:
+        return fold(wrap(self.finding.explanation, self._prose), self.width)
+
+    @cached_property
+    def _least_outcome(self) -> int:
+        return len(self._outcome(with_snippet=False))
+
+    def _outcome(self, *, with_snippet: bool) -> list[Line]:
+        summary, room = self.comparison.summary, self._prose - LABEL_WIDTH
+        cause = (
+            summary.cause if with_snippet else summary.cause and replace(summary.cause, snippet="")
+        )
+        lines: list[Line] = []
+        if self.finding is summary.first:
+            lines += labelled("Ranks", wrap(summary.spread, room))
+            lines += cause_lines(cause, self._prose) if cause else []
+        if self.finding.healed:
+            lines += labelled("Healed", wrap(wording.HEALED, room))
+            if summary.lasting:
+                lasting = wording.place(summary.lasting, summary)
+                lines += labelled("Lasting", fact_lines(lasting, room))
+        return fold(lines, self.width)
+
+    def _facts(self) -> list[Line]:
+        elsewhere = ("step", "rank", "phase", "source")
+        place = wording.place(self.finding, self.comparison.summary)
+        kernels = (
+            launch_lines(self.kernel, self.width) if self.kernel else kernel_lines(self.finding)
+        )
+        facts = [fact for fact in place if fact[0] not in elsewhere]
+        return fact_lines(facts, self._prose) + fold(kernels, self.width)
+
+    def _table(self, limit: int, *, brief: bool = False) -> list[Line]:
+        rows = self.finding.rows
+        return side_by_side(rows, self._sides, self.width, limit=limit, mark=DIFFERS, brief=brief)
+
+    def _size(self, *, bits: bool = True) -> list[Line]:
+        return difference_lines(measured(self.finding), self._sides, self._prose, bits=bits)
+
+    def _source(self, around: int) -> list[Line]:
+        rank = self.comparison.ranks[0] if self.finding.rank is None else self.finding.rank
+        a, b = self.comparison.traces(rank)
+        return fold(source_lines(self.finding.source, a or b, self._prose, around), self.width)
+
+    def _kernel_line(self) -> list[Line]:
+        room = self.width - LABEL_WIDTH
+        if self.kernel:
+            return labelled("Kernel", [[Span(elide(self.kernel.label, room))]])
+        if not (kernels := wording.kernels(self.finding)):
+            return []
+        more = f" and {len(kernels) - 1:,} more" if kernels[1:] else ""
+        return labelled("Kernel", [[Span(clip(kernels[0][0], room - len(more)) + more)]])
 
 
 def launch_lines(kernel: Node, width: int) -> list[Line]:
     facts = fact_lines(kernel.facts, width - LABEL_WIDTH)
     return labelled("Kernel", [[Span(kernel.label)], *facts])
-
-
-def _evidence(
-    finding: Finding, summary: Summary, width: int
-) -> Iterator[tuple[list[Line], list[Line]]]:
-    """The table and the size, ever shorter. Digests say less than bits, so they go first."""
-    sides = wording.sides(finding.rows, summary)
-    prose = min(width, _LONGEST_PROSE)
-    size = difference_lines(measured(finding), sides, prose)
-    for limit, brief in product(range(_FEW_ROWS, 0, -1), (False, True)):
-        yield _table(finding, summary, width, limit, brief=brief), size
-    if size:
-        yield [], size
-        yield [], difference_lines(measured(finding), sides, prose, bits=False)
-
-
-def _table(
-    finding: Finding, summary: Summary, width: int, limit: int, *, brief: bool = False
-) -> list[Line]:
-    sides = wording.sides(finding.rows, summary)
-    return side_by_side(finding.rows, sides, width, limit=limit, mark=DIFFERS, brief=brief)
-
-
-def _kernel_line(finding: Finding, kernel: Node | None, width: int) -> list[Line]:
-    room = width - LABEL_WIDTH
-    if kernel:
-        return labelled("Kernel", [[Span(elide(kernel.label, room))]])
-    if not (kernels := wording.kernels(finding)):
-        return []
-    more = f" and {len(kernels) - 1:,} more" if kernels[1:] else ""
-    return labelled("Kernel", [[Span(clip(kernels[0][0], room - len(more)) + more)]])
-
-
-def _outcome(finding: Finding, summary: Summary, width: int) -> list[Line]:
-    lines = cause_lines(summary.cause, width) if summary.cause and finding is summary.first else []
-    if finding.healed:
-        room = width - LABEL_WIDTH
-        lines += labelled("Healed", wrap(wording.HEALED, room))
-        if summary.lasting:
-            lines += labelled("Lasting", fact_lines(wording.place(summary.lasting, summary), room))
-    return lines

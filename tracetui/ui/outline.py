@@ -1,24 +1,30 @@
-"""One rank's tree with a cursor in it: what is open, and where each jump leads."""
+"""The tree with a cursor in it: what is open, what is hidden, and where the cursor has been."""
 
-from collections.abc import Callable, Iterable, Iterator
-from itertools import chain
+from collections import deque
+from collections.abc import Iterator
+from contextlib import suppress
 
 from tracetui.diff.comparison import Comparison
+from tracetui.diff.result import Status
+from tracetui.diff.search import Place
 
-from .entries import Entry, Step, Steps
+from . import goals
+from .entries import Entry
+from .run_rows import Ranks, Root, Step, Steps
+from .trees import Trees, UndecodedError
 
-Test = Callable[[Entry], bool]
+_JUMPS_REMEMBERED = 100
 
 
 class Outline:
-    def __init__(self, comparison: Comparison, rank: int) -> None:
-        self.rank = rank
-        self.root = Steps(None, comparison.stretches(rank), comparison, rank)
-        self.visible = list(_unfold(self.root))
+    def __init__(self, comparison: Comparison) -> None:
+        self.trees = Trees(comparison)
+        self.root = Root(self.trees)
+        self.only_differences = False
+        self.visible: list[Entry] = list(self.root.children)
         self.index = 0
         self._opened_by_jumps: list[Entry] = []
-        if len(self.visible) == 1:
-            self.toggle()
+        self._jumped_from: deque[Place] = deque(maxlen=_JUMPS_REMEMBERED)
 
     @property
     def cursor(self) -> Entry | None:
@@ -26,12 +32,8 @@ class Outline:
         return self.visible[self.index] if self.visible else None
 
     @property
-    def step(self) -> int:
-        """The step that the cursor is in, or the first of its range."""
-        for entry in reversed(self.cursor.lineage() if self.cursor else []):
-            if isinstance(entry, Step | Steps):
-                return entry.number if isinstance(entry, Step) else entry.start
-        return 0
+    def place(self) -> Place:
+        return (self.cursor or self.root).place
 
     def move(self, index: int) -> None:
         self.index = max(0, min(index, len(self.visible) - 1))
@@ -42,14 +44,16 @@ class Outline:
         if entry.is_open:
             entry.close()
         else:
-            entry.is_open = True
+            _open(entry)
         self._put_cursor_on(entry)
 
     def enter(self) -> None:
         """Open the row, or go to its first child."""
         if self.cursor and not self.cursor.is_open:
             self.toggle()
-        elif self.cursor and self.cursor.children:
+        elif any(
+            row.parent is self.cursor for row in self.visible[self.index + 1 : self.index + 2]
+        ):
             self.index += 1
 
     def leave(self) -> None:
@@ -59,103 +63,91 @@ class Outline:
         elif self.cursor and self.cursor.parent and self.cursor.depth:
             self.index = self.visible.index(self.cursor.parent)
 
-    def go_to_step(self, number: int) -> bool:
-        """Land on the step's origin or, if it has none, on its first divergence or its own row."""
+    def toggle_only_differences(self) -> bool:
+        """False, with no change, if nothing would be left."""
+        if all(entry.status is Status.EQUAL for entry in self.root.children):
+            return False
+        self.only_differences = not self.only_differences
+        nearest = [*self.visible[self.index :], *reversed(self.visible[: self.index])]
+        self._put_cursor_on(next(entry for entry in nearest if not self._hides(entry)))
+        return True
 
-        def holds(entry: Entry) -> bool:
-            if isinstance(entry, Steps):
-                return entry.start <= number < entry.stop
-            return isinstance(entry, Step) and entry.number == number
-
-        return self._jump(_landing(_first(self.root.children, holds, _is_step, forward=True)))
-
-    def go_to_divergence(self, *, forward: bool) -> bool:
-        op = self.cursor.parent if self.cursor and self.cursor.is_kernel else None
-        if op and op.holds_divergence and not forward:
-            return self._jump(op)
-        is_leaf = _is_deepest(_holds_divergence)
-        return self._jump(_next(self.cursor, _holds_divergence, is_leaf, forward))
-
-    def go_to_differing_step(self, *, forward: bool) -> bool:
-        lineage = self.cursor.lineage() if self.cursor else []
-        start = next(filter(_is_step, lineage), self.cursor)
-        return self._jump(_landing(_next(start, _holds_divergence, _is_step, forward)))
-
-    def _jump(self, goal: Entry | None) -> bool:
+    def jump(self, goal: Entry | None, *, remember: bool = True) -> bool:
         """Open the way to `goal`, and close the steps that earlier jumps opened and this leaves."""
         if goal is None:
             return False
+        if remember and goal is not self.cursor:
+            self._jumped_from.append(self.place)
         lineage = goal.lineage()
         for entry in self._opened_by_jumps:
             if entry not in lineage:
                 entry.close()
         self._opened_by_jumps = [entry for entry in self._opened_by_jumps if entry in lineage]
         for entry in lineage[:-1]:
-            if not entry.is_open and isinstance(entry, Step | Steps):
+            if not entry.is_open and isinstance(entry, Step | Steps | Ranks):
                 self._opened_by_jumps.append(entry)
             entry.is_open = True
         self._put_cursor_on(goal)
         return True
 
-    def _put_cursor_on(self, entry: Entry) -> None:
-        self.visible = list(_unfold(self.root))
-        self.index = self.visible.index(entry)
+    def jump_back(self) -> bool:
+        if not self._jumped_from:
+            return False
+        goal = goals.at(self.root, self._jumped_from[-1])
+        self._jumped_from.pop()
+        return self.jump(goal, remember=False)
 
+    def carry_over(self, comparison: Comparison) -> None:
+        """Show a later comparison of the same runs, with the same rows open where they remain."""
+        before, cursor = [entry for entry in self.visible if entry.is_open], self.cursor
+        by_jumps = self._opened_by_jumps
+        self.trees = Trees(comparison)
+        self.root = Root(self.trees)
+        self._opened_by_jumps = []
+        for old in before:
+            if (new := self._twin(old)) is None:
+                continue
+            if isinstance(old, Step) and isinstance(new, Step) and old.status is new.status:
+                new.node = old.node
+            with suppress(UndecodedError):
+                for entry in reversed(new.lineage()):
+                    _open(entry)
+                self._opened_by_jumps += [new] * (old in by_jumps)
+        twins = map(self._twin, reversed(cursor.lineage() if cursor else []))
+        self._put_cursor_on(next(filter(None, twins), next(iter(self.root.children), None)))
 
-def _unfold(parent: Entry) -> Iterator[Entry]:
-    for entry in parent.children:
-        yield entry
-        if entry.is_open:
-            yield from _unfold(entry)
-
-
-def _beside(entry: Entry, forward: bool) -> Iterator[Entry]:
-    """The siblings on one side of a row, nearest first, then those of each ancestor."""
-    while entry.parent:
-        siblings = entry.parent.children
-        at = siblings.index(entry)
-        yield from siblings[at + 1 :] if forward else reversed(siblings[:at])
-        entry = entry.parent
-
-
-def _first(entries: Iterable[Entry], holds: Test, is_goal: Test, forward: bool) -> Entry | None:
-    """The nearest goal among or under some rows, looking only into those that hold one."""
-    for entry in filter(holds, entries):
-        if is_goal(entry):
-            return entry
-        inside = entry.children if forward else reversed(entry.children)
-        if goal := _first(inside, holds, is_goal, forward):
-            return goal
-    return None
-
-
-def _next(start: Entry | None, holds: Test, is_goal: Test, forward: bool) -> Entry | None:
-    if start is None:
+    def _twin(self, old: Entry) -> Entry | None:
+        """The row of the same kind at the same place. A range may have grown."""
+        entry: Entry | None = self.root
+        with suppress(UndecodedError):
+            while entry:
+                is_deep_enough = entry.depth >= old.depth or not isinstance(old, Steps | Ranks)
+                if type(entry) is type(old) and entry.place == old.place and is_deep_enough:
+                    return entry
+                if isinstance(entry, Step) and not old.place.path:
+                    break
+                entry = next((child for child in entry.children if child.holds(old.place)), None)
         return None
-    inside = start.children if forward and holds(start) and not is_goal(start) else []
-    return _first(chain(inside, _beside(start, forward)), holds, is_goal, forward)
+
+    def _hides(self, entry: Entry) -> bool:
+        return self.only_differences and entry.status is Status.EQUAL
+
+    def _put_cursor_on(self, goal: Entry | None) -> None:
+        """A jump may lead to a row that is hidden, which then shows."""
+        shown = goal.lineage() if goal else []
+
+        def unfold(parent: Entry) -> Iterator[Entry]:
+            for entry in parent.children:
+                if not self._hides(entry) or entry in shown:
+                    yield entry
+                    if entry.is_open:
+                        yield from unfold(entry)
+
+        for entry in shown[:-1]:
+            entry.is_open = True
+        self.visible = list(unfold(self.root))
+        self.index = self.visible.index(goal) if goal else 0
 
 
-def _landing(step: Entry | None) -> Entry | None:
-    if step is None or not step.holds_divergence:
-        return step
-    for holds in (_holds_origin, _holds_divergence):
-        if leaf := _first(step.children, holds, _is_deepest(holds), forward=True):
-            return leaf
-    return step
-
-
-def _is_step(entry: Entry) -> bool:
-    return isinstance(entry, Step)
-
-
-def _holds_origin(entry: Entry) -> bool:
-    return entry.holds_origin
-
-
-def _holds_divergence(entry: Entry) -> bool:
-    return entry.holds_divergence
-
-
-def _is_deepest(holds: Test) -> Test:
-    return lambda entry: not any(map(holds, entry.children))
+def _open(entry: Entry) -> None:
+    entry.is_open = entry.children is not None  # which raises first, if the step is not decoded

@@ -1,17 +1,23 @@
-"""Screens to read: the whole summary, and the help."""
+"""Screens to read: the summary, the checkpoints, the help, and the timeline at full size."""
 
 from collections.abc import Iterable, Mapping
 from functools import partial
+from itertools import zip_longest
 from typing import ClassVar
 
 from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
 from textual.screen import Screen
 
-from tracetui.export.lines import Line, Span, Tone, hanging, paragraphs, wrap
+from tracetui.diff.checkpoints import checkpoints
+from tracetui.diff.comparison import Comparison
+from tracetui.diff.result import Summary
+from tracetui.export.lines import Line, Span, Tone, hanging, paragraphs, plain, wrap
+from tracetui.export.text import cause_lines
 
 from .chrome import hints, rule
-from .glyphs import LOOKS
+from .glyphs import LOOKS, OUTCOMES
+from .maps import StepChosen, Timeline
 from .views import Caption, Layout, Scroller
 
 _KEY_NAMES = {
@@ -21,12 +27,25 @@ _KEY_NAMES = {
     "right": "→",
     "pageup": "PgUp",
     "pagedown": "PgDn",
+    "escape": "Esc",
+    "plus": "+",
+    "minus": "-",
+    "equals_sign": "=",
 }
-_KEY_COLUMN = 16
+TIMELINE_HINTS = (("←→", "step"), ("+ -", "zoom"), ("0", "all"), ("Enter", "go there"))
+_KEY_COLUMN = 20
+_HELP_COLUMN = 88
+_QUESTIONS = (
+    "Which runs must match, and do they? --guarantee picks another promise.",
+    "Did both start from the same code, settings, machine, weights and data? 2 shows the diff.",
+    "When, and on which rank, did the bits part? 3 shows the timeline, and R the ranks.",
+    "In which module and phase? 4 shows the difference spreading through the layers.",
+    "In which op, kernel and source line, and why? 5 goes there.",
+)
 
 
 class Page(Screen[None]):
-    BINDINGS: ClassVar[list[BindingType]] = [Binding("escape,q,s,?", "dismiss")]
+    BINDINGS: ClassVar[list[BindingType]] = [Binding("escape,q,s,?,1", "dismiss")]
 
     def __init__(self, title: str, layout: Layout) -> None:
         super().__init__()
@@ -50,8 +69,48 @@ class Page(Screen[None]):
         self._heading.show(layout)
 
 
+class TimelinePage(Screen[tuple[int, int] | None]):
+    """Dismissed with the step and rank chosen, if any."""
+
+    BINDINGS: ClassVar[list[BindingType]] = [Binding("escape,q,t,3", "dismiss")]
+
+    def __init__(self, comparison: Comparison, rank: int, step: int) -> None:
+        super().__init__()
+        self._timeline = Timeline(comparison, rank, id="whole-timeline")
+        self._step = step
+        self._rank = f"rank {rank}" if comparison.ranks[1:] else ""
+
+    def compose(self) -> ComposeResult:
+        title = [Span("Timeline", Tone.STRONG)]
+        keys = [*TIMELINE_HINTS, ("Esc", "back")]
+        yield Caption(partial(rule, title, self._rank, focused=True), id="page-rule")
+        yield self._timeline
+        yield Caption(partial(hints, keys), id="footer")
+
+    def on_mount(self) -> None:
+        self._timeline.mark(self._step)
+
+    def on_step_chosen(self, chosen: StepChosen) -> None:
+        self.dismiss((chosen.step, chosen.rank))
+
+
+def checkpoint_lines(summary: Summary, width: int) -> list[Line]:
+    blocks = []
+    for each, question in zip(checkpoints(summary), _QUESTIONS, strict=True):
+        mark = OUTCOMES[each.outcome]
+        title = [Span(f"{each.number} ", Tone.LABEL), mark, Span(f" {each.title}", Tone.STRONG)]
+        result = wrap(f"{each.outcome.value}: {each.detail}", width - 4, mark.tone)
+        blocks.append(
+            [title, *hanging(Span("    "), result + wrap(question, width - 4, Tone.MUTED))]
+        )
+    return paragraphs(*blocks, cause_lines(summary.cause, min(width, 100)) if summary.cause else [])
+
+
 def help_lines(groups: Mapping[str, Iterable[BindingType]], width: int) -> list[Line]:
     """Built from the bindings themselves, so that it cannot go stale."""
+
+    columns = 2 if width >= 2 * _HELP_COLUMN else 1
+    width = min(width, _HELP_COLUMN)
 
     def item(lead: Span, text: str) -> list[Line]:
         lead = lead._replace(text=f"  {lead.text}".ljust(_KEY_COLUMN))
@@ -63,12 +122,19 @@ def help_lines(groups: Mapping[str, Iterable[BindingType]], width: int) -> list[
         for binding in bindings:
             if isinstance(binding, Binding) and binding.description:
                 keys = " ".join(map(_key_name, binding.key.split(",")))
-                lines += item(Span(keys, Tone.LABEL), binding.description)
+                lines += item(
+                    Span(keys, Tone.LABEL), binding.description[0].lower() + binding.description[1:]
+                )
         blocks.append(lines)
     legend = [[Span("Glyphs", Tone.STRONG)]]
     for look in LOOKS.values():
         legend += item(Span(f"{look.glyph} {look.word}", look.tone), look.meaning)
-    return paragraphs(blocks[0], legend, *blocks[1:])
+    if columns == 1:
+        return paragraphs(*blocks[:2], legend, *blocks[2:])
+    both = zip_longest(
+        paragraphs(*blocks[:2], legend), paragraphs(*blocks[2:]), fillvalue=[Span("")]
+    )
+    return [[*left, Span(" " * (width - len(plain(left)))), *right] for left, right in both]
 
 
 def _key_name(key: str) -> str:

@@ -6,6 +6,7 @@ from typing import ClassVar
 
 from rich.cells import cell_len, chop_cells, set_cell_size
 from rich.segment import Segment
+from rich.style import Style
 from textual.binding import Binding, BindingType
 from textual.geometry import Region, Size
 from textual.reactive import var
@@ -31,6 +32,12 @@ def paint(widget: Widget, line: Line) -> Strip:
     if strip.cell_length > width:
         strip = Strip([*strip.crop(0, width - 1), Segment(ELLIPSIS)])
     return strip.adjust_cell_length(width).simplify()
+
+
+def light(strip: Strip, start: int, cells: int, style: Style) -> Strip:
+    """Some of a strip's cells in a further style."""
+    lit = Strip(Segment.apply_style(strip.crop(start, start + cells), post_style=style))
+    return Strip.join([strip.crop(0, start), lit, strip.crop(start + cells)])
 
 
 def fold(lines: Sequence[Line], width: int) -> list[Line]:

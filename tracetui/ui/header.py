@@ -1,0 +1,117 @@
+"""The top of the screen: the verdict, and the five checkpoints."""
+
+from collections.abc import Callable, Sequence
+from itertools import accumulate
+
+from rich.cells import cell_len, set_cell_size
+from textual import events
+from textual.app import ComposeResult
+from textual.containers import Horizontal
+from textual.content import Content
+from textual.widgets import Static
+
+from tracetui.diff.checkpoints import Checkpoint, Outcome, checkpoints
+from tracetui.diff.following import Update
+from tracetui.export.lines import Line, Span, Tone, hanging, plain, wrap
+from tracetui.export.wording import counted
+
+from .glyphs import ELLIPSIS, OUTCOMES
+from .views import Caption, clip
+
+_PROBLEM_LINES = 3
+_GAP = 2
+_COLUMNS_FROM = 96  # cells, below which the checkpoints take one line
+_WIDEST_COLUMN = 36
+
+
+class Banner(Horizontal):
+    def __init__(self, update: Update) -> None:
+        super().__init__(id="banner")
+        self._badge = Static(id="badge")
+        self._verdict = Caption(id="verdict")
+        self.show(update)
+
+    def compose(self) -> ComposeResult:
+        yield self._badge
+        yield self._verdict
+
+    def show(self, update: Update) -> None:
+        word = "following" if update.is_open else update.comparison.summary.verdict.value
+        if not self._badge.has_class(word):
+            self._badge.set_classes(word)
+            self._badge.update(Content(f" {word.upper()} "))
+        self._verdict.show(lambda width: _verdict_lines(update, width))
+
+
+class Checkpoints(Caption):
+    """A click on one does what its number does."""
+
+    def __init__(self, update: Update, choose: Callable[[int], None]) -> None:
+        super().__init__(self._lines_for, id="checkpoints")
+        self._choose = choose
+        self._checkpoints = checkpoints(update.comparison.summary)
+        self._starts: list[int] = []
+
+    def show_update(self, update: Update) -> None:
+        self._checkpoints = checkpoints(update.comparison.summary)
+        self.show(self._lines_for)
+
+    def on_click(self, event: events.Click) -> None:
+        if offset := event.get_content_offset(self):
+            self._choose(sum(start <= offset.x for start in self._starts[: len(self._checkpoints)]))
+        elif offset is not None:
+            self._choose(1)
+
+    def _lines_for(self, width: int) -> list[Line]:
+        if width >= _COLUMNS_FROM and self.screen.has_class("-tall"):
+            column = min(width // len(self._checkpoints), _WIDEST_COLUMN)
+            self._starts = list(range(0, width, column))
+            return _columns(self._checkpoints, column)
+        items = _items(self._checkpoints, width)
+        self._starts = [0, *accumulate(cell_len(plain(item)) + _GAP for item in items)]
+        return [[span for item in items for span in (Span(" " * _GAP), *item)][1:]]
+
+
+def _verdict_lines(update: Update, width: int) -> list[Line]:
+    """While the runs go on, a trace that has no end yet is no problem."""
+    summary = update.comparison.summary
+    headline = wrap(update.headline, width, Tone.STRONG)
+    if update.training:
+        return headline + wrap("" if update.is_open else update.training, width, Tone.MUTED)
+    lead = Span("! ", Tone.WARNING)
+    unsaid = [each for each in summary.problems if each not in summary.headline]
+    problems = [line for problem in unsaid for line in hanging(lead, wrap(problem, width - 2))]
+    if len(problems) > _PROBLEM_LINES:
+        rest = f"{ELLIPSIS} press s to read {counted(len(summary.problems), 'problem')} in full"
+        problems[_PROBLEM_LINES - 1 :] = [[Span(f"  {rest}", Tone.WARNING)]]
+    return headline + problems
+
+
+def _named(checkpoint: Checkpoint) -> Line:
+    number, mark = Span(f"{checkpoint.number} ", Tone.LABEL), OUTCOMES[checkpoint.outcome]
+    return [number, mark, Span(f" {checkpoint.name}")]
+
+
+def _columns(found: Sequence[Checkpoint], column: int) -> list[Line]:
+    names: Line = []
+    details: Line = []
+    for each in found:
+        name = _named(each)
+        names += [*name, Span(" " * (column - cell_len(plain(name))))]
+        detail = set_cell_size("  " + clip(each.detail, column - 3), column)
+        details.append(Span(detail, Tone.PLAIN if each.outcome is Outcome.FAILED else Tone.MUTED))
+    return [names, details]
+
+
+def _items(found: Sequence[Checkpoint], width: int) -> list[Line]:
+    """With the details that fit. The first that was not examined says what to do next."""
+    items = {each: _named(each) for each in found}
+    unexamined = [each for each in found if each.outcome is Outcome.NOT_EXAMINED]
+    failed = [each for each in reversed(found[1:]) if each.outcome is Outcome.FAILED]
+    settings = [each for each in failed if each.name == "fingerprint"]
+    room = width + _GAP - sum(cell_len(plain(item)) + _GAP for item in items.values())
+    for each in dict.fromkeys([*unexamined[:1], *settings]):
+        if cell_len(detail := f": {each.detail}") <= room:
+            items[each].append(Span(detail, Tone.MUTED))
+            room -= cell_len(detail)
+    return list(items.values())
