@@ -1,6 +1,7 @@
 """What each ATen op reads and writes: its schema, corrected where the schema does not tell."""
 
 import functools
+import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,11 +10,15 @@ import torch
 from .. import private
 
 # Bookkeeping, and the detach calls that autograd makes only because a mode is active.
-_IGNORED_NAMESPACES = frozenset({"profiler", "prim"})
+# Collectives have records of their own.
+_IGNORED_NAMESPACES = frozenset(
+    {"profiler", "prim", "c10d", "_c10d_functional", "c10d_functional"}
+    | {"_c10d_functional_autograd", "_dtensor"}
+)
 _IGNORED = frozenset({"detach", "detach_", "record_stream", "is_pinned", "is_same_size"})
 
 # Their results are not ready when they return.
-_ASYNCHRONOUS_NAMESPACES = frozenset({"c10d", "_c10d_functional", "c10d_functional", "fsdp"})
+_ASYNCHRONOUS_NAMESPACES = frozenset({"fsdp"})
 
 _ALLOCATORS = frozenset(
     {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"}
@@ -33,6 +38,12 @@ _SCATTERS = frozenset(
     | {"masked_fill", "masked_scatter"}
 )
 _GATHERS = frozenset({"index", "index_select", "gather", "take", "masked_select"})
+
+# Those that may race on some device. The viewer's catalogue says when.
+_HEEDS_DETERMINISTIC_MODE = re.compile(
+    r"index_(put|add|copy|reduce)|^put_?$|^scatter|unpool|lstsq|^cumsum|histc|bincount|median"
+    r"|nll_loss2d_forward|(embedding|attention|convolution|pool|_pad|sampler|upsample|ctc).*backward"
+)
 
 _STATISTICS = frozenset({"running_mean", "running_var"})
 _UNDECLARED_WRITES = {
@@ -88,6 +99,7 @@ class OpFacts:
     allocates: bool = False
     scatters: bool = False
     gathers: bool = False
+    heeds_deterministic_mode: bool = False
 
 
 @functools.lru_cache(maxsize=8192)
@@ -127,6 +139,7 @@ def facts_about(op: Any) -> OpFacts | None:
         allocates=name in _ALLOCATORS,
         scatters=name.removesuffix("_") in _SCATTERS,
         gathers=name in _GATHERS,
+        heeds_deterministic_mode=bool(_HEEDS_DETERMINISTIC_MODE.search(name)),
     )
 
 

@@ -20,6 +20,7 @@ from ..replay.replayer import Rehearsal, Replayer
 from ..session import Session, guarded
 from ..sources import source_line
 from .dispatch_keys import call_as_without, has_tangent
+from .draws import SetupDraws
 from .mode import Mode
 from .mode_effects import SENSITIVE_TANGENTS
 from .op_facts import OpFacts, facts_about, lands_later
@@ -37,6 +38,7 @@ class OpCapture:
         self.replayer = Replayer(session.sink, _outputs) if session.options.replay else None
         self._mode = Mode(self)
         self._unfilled = Unfilled()
+        self._setup_draws = SetupDraws()
 
     def install(self) -> None:
         session = self.session
@@ -44,6 +46,7 @@ class OpCapture:
         session.undo.append(partial(private.place_mode, self._mode, present=False))
         if self.replayer is not None:
             session.steps.before_write.append(self.replayer.report)
+        session.steps.before_write.append(self._setup_draws.report)
         session.follow_level = self._follow_level
         self._follow_level()
 
@@ -115,9 +118,19 @@ class OpCapture:
             elif value is not None:
                 entry.inputs.append(read_value(argument, value))
         if facts.is_random:
-            generators = generators or context.default_generators()
-            entry.inputs.append(context.generator_state("rng", generators))
+            self._read_generators(entry, generators)
+        if facts.heeds_deterministic_mode:  # scripts switch it off around a single call
+            mode = torch.get_deterministic_debug_mode()
+            entry.inputs.append(read_value("deterministic mode", mode))
         return entry, facts, arguments
+
+    def _read_generators(self, entry: Entry, own: list[torch.Generator] | None) -> None:
+        state = context.generator_state("rng", own or context.default_generators())
+        entry.inputs.append(state)
+        if own:
+            entry.inputs.append(read_value("generator seed", own[0].initial_seed()))
+        elif self.session.steps.untouched:
+            self._setup_draws.note(entry, state)
 
     def _locate(self, name: str, arguments: Named) -> Entry:
         session = self.session

@@ -1,0 +1,45 @@
+"""Name the cause from the evidence in the traces. The first rule that fits answers."""
+
+from collections.abc import Callable
+
+from ..result import Cause
+from . import arguments, carried, data, memory, modes, paths, races, rng, settings, starting
+from .case import Case
+from .unknown import unknown
+
+__all__ = ["Case", "name_cause"]
+
+# What the origin itself shows comes before what was only seen near it.
+_RULES: tuple[Callable[[Case], Cause | None], ...] = (
+    starting.starting_state,
+    memory.unrecorded_write,
+    memory.unfilled,
+    modes.train_or_eval,
+    paths.extra_pass,
+    rng.random_op,
+    rng.random_module,
+    carried.left_behind,
+    modes.precision,
+    data.batch,
+    arguments.hyperparameters,
+    arguments.stale_gradients,
+    modes.frozen,
+    modes.attention_backend,
+    modes.other_kernels,
+    rng.python_or_numpy,
+    arguments.scalars,
+    races.caught_by_replay,
+    races.known_race,
+    settings.other_layout,
+    settings.changed_setting,
+    paths.other_order,
+    data.labels,
+    data.from_python,
+    paths.other_code,
+    rng.unseen_draw,
+)
+
+
+def name_cause(case: Case) -> Cause:
+    found = (rule(case) for rule in _RULES)
+    return next((cause for cause in found if cause is not None), None) or unknown(case)

@@ -1,0 +1,170 @@
+"""An op or an optimizer got equal tensors and another number."""
+
+import re
+
+from tracetui.store.records import ADDS_TO_EARLIER, Kind, Phase, Record
+
+from ..accounts import subject
+from ..align import Pair, Values
+from ..origin import Birth
+from ..result import Cause, CauseKind, Confidence
+from ..step import full_name
+from ..words import change, shown
+from .case import Case, name_of, placed
+from .history import History
+from .starting import save_and_load
+
+# Arguments that a model's definition sets, unlike the scalars that a loop computes.
+_OPTIONS = re.compile(
+    r"eps|momentum|p|dropout_p|approximate|reduction|ignore_index|dtype|train(ing)?|is_causal"
+    r"|align_corners|padding|stride|dilation|dim|keepdim|correction|memory_format|config"
+)
+_IMPLEMENTATIONS = ("foreach", "fused", "capturable", "differentiable")
+_SAVE_COUNTER = """\
+checkpoint["counter"] = counter  # when saving
+counter = checkpoint["counter"]  # on resume"""
+
+
+def is_an_option(name: str) -> bool:
+    return bool(_OPTIONS.fullmatch(name))
+
+
+def hyperparameters(case: Case) -> Cause | None:
+    if case.finding.phase is not Phase.OPTIMIZER or case.record.kind is Kind.GRADIENT:
+        return None
+    groups = [
+        pair
+        for pair in case.before
+        if pair.record.kind is Kind.CONTEXT and pair.record.phase is Phase.OPTIMIZER
+    ]
+    if (cause := _other_optimizer(groups)) is not None:
+        return cause
+    # The optimizer that stepped last comes first.
+    changes = [(pair, both) for pair in reversed(groups) for both in _changes(pair)]
+    if not changes:
+        return None
+    group, both = changes[0]
+    named = dict.fromkeys(change(each) for pair, each in changes if pair is group)
+    evidence = f"In {group.record.name}, {'; '.join(list(named)[:3])}."
+    is_update = (
+        case.record.kind in (Kind.OP, Kind.UPDATE) and case.finding.inputs_match is not False
+    )
+    sure = Confidence.SHOWN if is_update else Confidence.LIKELY
+    name = name_of(both)
+    if not case.resumed or name in _IMPLEMENTATIONS:
+        if name in _IMPLEMENTATIONS:
+            evidence += " The implementations round differently."
+        key, _, index = name.partition("[")
+        at = group.record.name.rpartition(" ")[2]
+        snippet = f"optimizer.param_groups[{at}][{key!r}] = {shown(both[0])}"
+        if index:
+            snippet = f"# give {name} the value {shown(both[0])} in both runs"
+        return Cause(CauseKind.CONFIG, sure, evidence, "Give both runs the same value.", snippet)
+    past = _past(case, group.record, both)
+    is_scheduled = bool(past) or any(v.slot.name == "initial_lr" for v in group.event.values)
+    if is_scheduled:
+        fix = "Restore the scheduler: build it, then load it, and load the optimizer after that."
+        evidence += f"{past} The schedule was not restored."
+        snippet = (
+            f'{save_and_load("scheduler")}\noptimizer.load_state_dict(checkpoint["optimizer"])'
+        )
+        return Cause(CauseKind.STATE, sure, evidence, fix, snippet)
+    fix = "Restore the optimizer's groups, and whatever sets this value, such as a scheduler."
+    return Cause(CauseKind.STATE, sure, evidence, fix, save_and_load("optimizer"))
+
+
+def _changes(group: Pair) -> list[Values]:
+    """`initial_lr` and the like only say where a schedule began."""
+    found: list[Values] = list(group.differing)
+    return sorted(found, key=lambda both: name_of(both).endswith("_lr"))
+
+
+def _other_optimizer(groups: list[Pair]) -> Cause | None:
+    a, b = (
+        next((p.record.name for p in groups if not p.is_shared and (p.a, p.b)[side]), None)
+        for side in (0, 1)
+    )
+    if a is None or b is None:
+        return None
+    ours, theirs = (name.partition(" group")[0] for name in (a, b))
+    evidence = f"A steps {ours}, and B {theirs}."
+    snippet = f"optimizer = torch.optim.{ours.partition('#')[0]}(model.parameters())"
+    return Cause(CauseKind.CONFIG, Confidence.SHOWN, evidence, "Use one optimizer.", snippet)
+
+
+def scalars(case: Case) -> Cause | None:
+    changes = case.arguments()
+    if not changes and _is_number_from_python(case):
+        changes = list(case.origin.pair.differing)
+    if not changes or case.origin.birth not in (Birth.COMPUTED, Birth.OBSERVED):
+        return None
+    record = (case.entry or case.origin.pair).record
+    evidence = f"In {placed(record)}, {'; '.join(list(dict.fromkeys(map(change, changes)))[:3])}."
+    # A module's arguments need not be what changed its result.
+    is_exact = record.kind is Kind.OP and case.finding.inputs_match
+    sure = Confidence.SHOWN if is_exact else Confidence.LIKELY
+    past = _past(case, record, changes[0]) if case.resumed else ""
+    if past or (case.resumed and not is_an_option(name_of(changes[0]))):
+        fix = "Restore the Python value that this comes from, such as a step counter or a schedule."
+        sure = sure if past else Confidence.LIKELY
+        return Cause(CauseKind.STATE, sure, evidence + past, fix, _SAVE_COUNTER)
+    where = record.source or subject(record)
+    snippet = f"# {where}: {name_of(changes[0])} = {shown(changes[0][0])}, in both runs"
+    return Cause(CauseKind.CONFIG, sure, evidence, "Give both runs the same value.", snippet)
+
+
+def _is_number_from_python(case: Case) -> bool:
+    record = case.record
+    return record.name == "aten.lift_fresh" and not any(slot.shape for slot in record.outputs)
+
+
+def _past(case: Case, record: Record, both: Values) -> str:
+    """How a value that differs after a resume went before, if it ever changed."""
+    original, restored = case.original, case.restored
+    ours, theirs = case.of(original, both), case.of(restored, both)
+    if ours is None or theirs is None:
+        return ""
+    rewound = original.first + case.step - restored.first
+    then = _digests(original, rewound, record, ours.slot.name)
+    if theirs.digest in then and ours.digest not in then:
+        had = f"the value that {original.name} had at step {rewound}"
+        return f" {restored.name} has {had}, as if it had started over."
+    before = _digests(original, original.first, record, ours.slot.name)
+    if before and ours.digest not in before:
+        return f" In {original.name} it has changed since step {original.first}."
+    return ""
+
+
+def _digests(side: History, step: int, like: Record, name: str) -> set[int]:
+    place = like.kind, like.name, like.model, like.module, like.source
+    return {
+        digest
+        for record, digests in side.records(step)
+        if (record.kind, record.name, record.model, record.module, record.source) == place
+        for slot, digest in zip((*record.inputs, *record.outputs), digests, strict=True)
+        if slot.name == name
+    }
+
+
+def stale_gradients(case: Case) -> Cause | None:
+    if case.finding.phase is not Phase.BACKWARD:
+        return None
+    stale = (
+        (pair, a)
+        for pair in case.diff.pairs
+        if pair.record.kind is Kind.GRAD_PARAMETER
+        for a, _ in pair.differing
+        if a.slot.name == ADDS_TO_EARLIER
+    )
+    pair, flag = next(stale, (None, None))
+    is_sum = case.record.kind is Kind.GRADIENT or case.record.name in ("aten.add", "aten.add_")
+    if pair is None or flag is None or not is_sum:
+        return None
+    side = "A" if flag.digest else "B"
+    evidence = f"Only {side} added to an earlier gradient of {full_name(pair.record)}."
+    if case.resumed and case.step == case.restored.first and side == case.original.name:
+        fix = "Save the checkpoint where no gradient has been accumulated."
+        snippet = "optimizer.step()\noptimizer.zero_grad()\ntorch.save(checkpoint, path)"
+        return Cause(CauseKind.STATE, Confidence.SHOWN, evidence, fix, snippet)
+    fix = "Clear the gradients at the same point in both runs."
+    return Cause(CauseKind.CONTROL_FLOW, Confidence.SHOWN, evidence, fix, "optimizer.zero_grad()")

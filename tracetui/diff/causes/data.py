@@ -1,0 +1,214 @@
+"""The model was given other data."""
+
+from tracetui.store.records import Kind, Level, Phase, Record, Role
+
+from ..origin import Birth
+from ..result import Cause, CauseKind, Confidence
+from ..words import change, type_words
+from . import generators
+from .case import Case, both_ways, listed, placed
+from .closer import closer_look
+from .generators import Story
+from .history import History
+from .rng import drew_apart, story_of_op
+
+SORT_SETS = "names = sorted(set(names))  # and sorted(os.listdir(path)); or set PYTHONHASHSEED=0"
+_SKIP_AHEAD = """\
+sampler.set_epoch(epoch)  # the epoch and `done`, its finished batches, come from the checkpoint
+batches = itertools.islice(loader, done, None)"""
+_SEED_WORKERS = """\
+def seed_worker(_):
+    dataset = torch.utils.data.get_worker_info().dataset
+    dataset.rng = np.random.default_rng(torch.initial_seed())
+loader = DataLoader(dataset, num_workers=2, worker_init_fn=seed_worker)"""
+
+
+def batch(case: Case) -> Cause | None:
+    if case.finding.phase is not Phase.DATA:
+        return None
+    explanations = (_other_size, _other_place, _random_op, _generators, _loader_settings, hash_seed)
+    found = (explain(case) for explain in explanations)
+    story = next((each for each in found if each is not None), None) or _any_source(case)
+    evidence = f"{_what_differs(case)} {story.evidence}"
+    return Cause(CauseKind.DATA, Confidence.SHOWN, evidence, story.fix, story.snippet)
+
+
+def labels(case: Case) -> Cause | None:
+    """Tensors that go to the loss and to no module."""
+    symptom = case.symptom
+    if symptom is not None and is_target(case) and case.finding.inputs_match is not True:
+        story = hash_seed(case) or _any_source(case)
+        evidence = f"The target of {placed(symptom.record)} differs. {story.evidence}"
+        return Cause(CauseKind.DATA, Confidence.SHOWN, evidence, story.fix, story.snippet)
+    has_batch = any(pair.record.kind is Kind.BATCH for pair in case.before)
+    if case.record.kind is not Kind.LOSS or case.sees_ops or has_batch:
+        return None
+    hashed = hash_seed(case)
+    if hashed is None or case.diff.level is Level.STEP:
+        return None
+    evidence = f"The model's results are equal, so suspect the labels. {hashed.evidence}"
+    return Cause(CauseKind.DATA, Confidence.LIKELY, evidence, hashed.fix, hashed.snippet)
+
+
+def is_target(case: Case) -> bool:
+    symptom = case.symptom
+    return symptom is not None and symptom.a.slot.name in ("target", "targets")
+
+
+def from_python(case: Case) -> Cause | None:
+    """A tensor was made from Python or NumPy values after the data phase."""
+    if case.record.name != "aten.lift_fresh" or case.origin.birth is not Birth.COMPUTED:
+        return None
+    if not case.is_forward or not any(slot.shape for slot in case.record.outputs):
+        return None
+    story = hash_seed(case) or _any_source(case)
+    evidence = f"A tensor made from Python or NumPy values at {case.record.source} differs."
+    return Cause(
+        CauseKind.DATA, Confidence.LIKELY, f"{evidence} {story.evidence}", story.fix, story.snippet
+    )
+
+
+def _arrival(case: Case) -> Record | None:
+    """The batch, or else the outermost call, that first differs."""
+    for pair in case.diff.pairs[case.origin.pair.position :]:
+        if _is_arrival(pair.record) and any(a.is_tensor for a, _ in pair.differing):
+            return pair.record
+    return None
+
+
+def _is_arrival(record: Record) -> bool:
+    return record.kind is Kind.BATCH or (record.kind is Kind.INPUT and not record.nested)
+
+
+def _what_differs(case: Case) -> str:
+    record, arrival = case.record, _arrival(case)
+    if record.kind is Kind.OP and (arguments := case.arguments()):
+        return f"In {placed(record)}, {change(arguments[0])}."
+    if record.name == "aten.lift_fresh":
+        return f"A tensor made from Python or NumPy values at {record.source} differs."
+    if arrival is None or arrival.kind is not Kind.BATCH:
+        return f"The data differs where it goes into {placed(arrival or record)}."
+    pair = next(pair for pair in case.diff.pairs if pair.record is arrival and pair.differing)
+    names = [a.slot.name for a, _ in pair.differing if a.is_tensor]
+    equal = [a.slot.name for a, _ in pair.values if a and a.is_tensor and a.slot.name not in names]
+    same = f", and not in {listed(equal)}" if equal else ""
+    return f"The batch of {placed(arrival)} differs in {listed(names)}{same}."
+
+
+def _other_size(case: Case) -> Story | None:
+    symptom = case.symptom
+    if symptom is None or symptom.a.slot.shape[:1] == symptom.b.slot.shape[:1]:
+        return None
+    a, b = (type_words(value.slot.dtype, value.slot.shape) for value in symptom[1:])
+    return Story(
+        f"It is {a} in A and {b} in B.",
+        "Use the same batch size, `drop_last` and gradient accumulation in both runs.",
+        "loader = DataLoader(dataset, batch_size=batch_size, drop_last=True)",
+    )
+
+
+def _other_place(case: Case) -> Story | None:
+    """One run's batch is the other's of another step."""
+    arrival = _arrival(case)
+    if arrival is None:
+        return None
+    original, restored = case.original, case.restored
+    wanted = _arrivals(restored, case.step, arrival) - _arrivals(original, case.step, arrival)
+    steps = [original.first, *original.around(case.step)] if wanted else []
+    for step in steps:
+        if step != case.step and wanted & _arrivals(original, step, arrival):
+            evidence = f"{restored.name}'s data here is {original.name}'s of step {step}"
+            if not case.resumed:
+                fix = "Seed the sampler, and let no other code take batches from its iterator."
+                return Story(f"{evidence}: the order differs.", fix, generators.OWN_LOADER)
+            fix = "Save the epoch and the place in it, and restore both."
+            return Story(f"{evidence}: the sampler's place was not restored.", fix, _SKIP_AHEAD)
+    return None
+
+
+def _arrivals(side: History, step: int, like: Record) -> set[tuple[int, ...]]:
+    return {
+        tuple(
+            digest
+            for slot, digest in zip((*record.inputs, *record.outputs), digests, strict=True)
+            if slot.role is Role.TENSOR
+        )
+        for record, digests in side.records(step)
+        if _is_arrival(record) and (record.kind, record.model) == (like.kind, like.model)
+    }
+
+
+def _random_op(case: Case) -> Story | None:
+    for pair in case.before:
+        if pair.record.phase is Phase.DATA and drew_apart(pair):
+            lead, story = story_of_op(case, pair)
+            return Story(f"Before that, {lead} {story.evidence}", story.fix, story.snippet)
+    return None
+
+
+def _generators(case: Case) -> Story | None:
+    names = generators.in_play(case)
+    arrival = _arrival(case)
+    is_loaded = arrival is not None and arrival.kind is Kind.BATCH
+    in_view = case.sees_ops and not (is_loaded and _workers(case))
+    if not in_view and generators.differs(case, "torch", case.step):
+        drew = any(s.moved(at, "torch") for s in case.sides for at in (case.step - 1, case.step))
+        names += ["torch"] if drew or is_loaded else []
+    for name in names:
+        story = generators.story(case, name)
+        use = "seeds shuffling and workers" if name == "torch" and is_loaded else "is in use"
+        lead = f"The likely source is {generators.NAMES[name]}, which {use} and differs."
+        return Story(f"{lead} {story.evidence}", story.fix, story.snippet)
+    return None
+
+
+def _workers(case: Case) -> bool:
+    return any(side.trace.fingerprint.get("loader.num_workers") for side in case.sides)
+
+
+def _loader_settings(case: Case) -> Story | None:
+    changed = [each for each in case.fingerprint if each.key.startswith("loader.")]
+    if not changed:
+        return None
+    evidence = f"The loaders differ: {'; '.join(map(both_ways, changed[:2]))}."
+    if case.setting("loader.num_workers"):
+        evidence += " Each worker has generators of its own."
+    snippet = "\n".join(f"# {each.key.removeprefix('loader.')}={each.a!r}" for each in changed[:4])
+    return Story(evidence, "Build the DataLoader alike in both runs.", snippet)
+
+
+def hash_seed(case: Case) -> Story | None:
+    setting = case.setting("env.PYTHONHASHSEED")
+    if setting is None:
+        return None
+    evidence = f"{both_ways(setting)}, which changes the order of a set of strings."
+    return Story(evidence, "Sort every set before its order is used.", SORT_SETS, is_shown=False)
+
+
+def _any_source(case: Case) -> Story:
+    """No generator that the traces hold explains it."""
+    runs = [side.trace.fingerprint for side in case.sides]
+    suspects = ["a generator object", "the order of files"]
+    if generators.differs(case, "numpy", case.step):
+        suspects.insert(0, "`numpy.random` before the first step")
+    if generators.differs(case, "python", case.step):
+        suspects.insert(0, "Python's `random` before the first step")
+    if any(not str(run.get("env.PYTHONHASHSEED")).isdecimal() for run in runs):
+        suspects.append("the order of a set")
+    if case.resumed:
+        suspects.insert(0, "an epoch or place that was not restored")
+    evidence = f"The traces do not show why. Suspect {', '.join(suspects[:-1])} or {suspects[-1]}."
+    if _workers(case):
+        fix = "Seed each worker's generator objects, and sort sets and files."
+        return Story(f"{evidence} Workers are not recorded.", fix, _SEED_WORKERS, is_shown=False)
+    fix = "Seed every generator, and sort sets and files."
+    snippet = f"recorder.deterministic(seed=0)\nrng = np.random.default_rng(0)\n{SORT_SETS}"
+    if case.resumed:
+        fix, snippet = (
+            "Restore the epoch, the place in it and the sampler's generator.",
+            _SKIP_AHEAD,
+        )
+    if not case.sees_ops:
+        advice, commands = closer_look(case)
+        fix, snippet = f"{fix} To find the line: {advice}", commands
+    return Story(evidence, fix, snippet, is_shown=False)

@@ -1,0 +1,135 @@
+"""The runs took different paths through the code."""
+
+from collections import Counter
+
+from tracetui.store.records import Kind, Phase, Record
+
+from ..align import Pair
+from ..origin import Birth
+from ..result import Cause, CauseKind, Confidence
+from ..words import module_words
+from .case import Case, both_ways, placed
+from .data import SORT_SETS
+from .history import History
+
+_FORMULAS = "Run the same code: formulas that are equal on paper round differently."
+
+
+def extra_pass(case: Case) -> Cause | None:
+    """One run alone ran the model in training mode, and so moved its running statistics."""
+    moved = (
+        "running_" in f"{pair.record.name} {a.slot.name}"
+        for pair in case.diff.pairs
+        if pair.record.module == case.finding.module
+        for a, _ in pair.differing
+    )
+    if case.origin.birth is Birth.COMPUTED or not any(moved):
+        return None
+    upto = case.diff.pairs[: case.origin.pair.position + 1]
+    for pair in reversed(upto):
+        record = pair.record
+        is_training = any(v.slot.name == "training" and v.digest for v in pair.event.values)
+        if record.kind is Kind.INPUT and not (record.nested or pair.is_shared) and is_training:
+            return Cause(
+                CauseKind.CONTROL_FLOW,
+                Confidence.SHOWN,
+                f"Only {'A' if pair.a else 'B'} ran {placed(record)}. It was in training mode, so "
+                "the pass updated running statistics, even under `no_grad`.",
+                "Switch to eval mode for that pass.",
+                f"model.eval()\n...  # {record.source}\nmodel.train()",
+            )
+    return None
+
+
+def other_order(case: Case) -> Cause | None:
+    """The same op got the same tensors, in another order."""
+    record = case.record
+    if record.kind is not Kind.OP or case.origin.birth not in (Birth.INHERITED, Birth.COMPUTED):
+        return None
+    pairs = [
+        pair
+        for pair in case.diff.pairs
+        if (pair.record.name, pair.record.source) == (record.name, record.source)
+    ]
+    ours, theirs = (_first_inputs(pairs, side) for side in (0, 1))
+    if ours == theirs or Counter(ours) != Counter(theirs):
+        return None
+    evidence = f"{placed(record)} got the same tensors in another order, and sums follow the order."
+    kind = CauseKind.CONTROL_FLOW
+    if (seed := case.setting("env.PYTHONHASHSEED")) is not None:
+        evidence, kind = f"{evidence} {both_ways(seed)}.", CauseKind.CONFIG
+    fix = "Loop over a list, and not over a set: its order changes with the process."
+    return Cause(kind, Confidence.LIKELY, evidence, fix, SORT_SETS)
+
+
+def _first_inputs(pairs: list[Pair], side: int) -> list[int]:
+    """The tensors that came from elsewhere; a running sum differs from its first term on."""
+    events = [event for pair in pairs if (event := (pair.a, pair.b)[side]) is not None]
+    inside = set(events)
+    return [
+        value.digest
+        for event in events
+        for value in event.values
+        if value.is_tensor and not value.is_output
+        if value.writer is None or value.writer.event not in inside
+    ]
+
+
+def other_code(case: Case) -> Cause | None:
+    record = case.record
+    if case.origin.birth is not Birth.ONE_SIDED:
+        return None
+    if record.kind is Kind.GRAD_INPUT:
+        module = module_words(record.model, record.module)
+        evidence = f"The backward graphs of {module} differ, though its results are equal."
+    elif record.kind in (Kind.OP, Kind.OUTPUT):
+        other = _counterpart(case)
+        evidence = f"Only {case.lone_side} ran {placed(record)}"
+        evidence += f"; the other ran {placed(other)}." if other else "."
+    else:
+        return None
+    code = [each.key for each in case.fingerprint if each.key.startswith(("git.", "code."))]
+    commit = case.setting("git.commit")
+    snippet = f"# {record.source or case.finding.module}: take the same branch in both runs"
+    if commit is not None and all(str(each).isalnum() and each for each in (commit.a, commit.b)):
+        snippet = f"git diff {commit.a} {commit.b}"
+    if code:
+        evidence += f" The code differs ({', '.join(code)})."
+    elif (seed := case.setting("env.PYTHONHASHSEED")) is not None:
+        evidence += f" {both_ways(seed)}, which changes the order of a set."
+    if case.resumed and not code and _may_have_started_over(case):
+        evidence += f" The branch may rest on a counter or flag that {case.restored.name} lost."
+        fix = "Restore whatever the branch tests, such as the step or the epoch."
+        snippet = 'step = checkpoint["step"]  # on resume'
+        return Cause(CauseKind.STATE, Confidence.LIKELY, evidence, fix, snippet)
+    return Cause(CauseKind.CONTROL_FLOW, Confidence.SHOWN, evidence, _FORMULAS, snippet)
+
+
+def _may_have_started_over(case: Case) -> bool:
+    """Whether the resumed run branches as the original did when it was that young."""
+    original, like = case.original, case.record
+    rewound = original.first + case.step - case.restored.first
+    then = original.read(rewound)
+    if then is None or then.level < like.level:
+        return True
+
+    def calls(side: History, step: int) -> int:
+        place = like.kind, like.name, like.module, like.source
+        return sum((r.kind, r.name, r.module, r.source) == place for r, _ in side.records(step))
+
+    return calls(original, rewound) != calls(original, case.step)
+
+
+def _counterpart(case: Case) -> Record | None:
+    """The nearest thing that only the other run did, in the same module."""
+    pair = case.origin.pair
+    place = pair.record.kind, pair.record.module, pair.record.phase
+    others = [
+        each
+        for each in case.diff.pairs
+        if not each.is_shared and (each.a is None) != (pair.a is None) and not each.event.is_view
+        if (each.record.kind, each.record.module, each.record.phase) == place
+        if each.record.phase is not Phase.DATA
+    ]
+    nearest = min(others, key=lambda each: abs(each.position - pair.position), default=None)
+    return nearest.record if nearest else None
