@@ -1,5 +1,9 @@
+from dataclasses import replace
+from pathlib import Path
+
 import pytest
 
+from tracetui.diff.comparison import Comparison
 from tracetui.diff.result import (
     Cause,
     CauseKind,
@@ -7,6 +11,9 @@ from tracetui.diff.result import (
     Confidence,
     Coverage,
     Finding,
+    RankRole,
+    RankRow,
+    Relevance,
     Row,
     Run,
     SettingDifference,
@@ -14,6 +21,7 @@ from tracetui.diff.result import (
     Verdict,
 )
 from tracetui.store.records import Level, Phase
+from tracetui.store.trace import open_trace
 
 
 @pytest.fixture(scope="session")
@@ -61,3 +69,32 @@ def diverged() -> Summary:
         notes=(),
         waived=(),
     )
+
+
+@pytest.fixture(scope="session")
+def full(diverged) -> Summary:
+    """With everything that a distributed run adds."""
+    command = "python train.py --name 'x y'"
+    known = {"ranks": 1024, "command": command, "recorded_with": "--level kernel"}
+    others = tuple(rank for rank in range(1024) if rank != 5)
+    return replace(
+        diverged,
+        cause=replace(diverged.cause, snippet='if x:\n    print("```")'),
+        runs=tuple(replace(run, **known) for run in diverged.runs),
+        fingerprint=(
+            SettingDifference("host", "n0", "n1", Relevance.HARMLESS),
+            SettingDifference("driver", 550, 560),
+            SettingDifference("threads", 1, 2, Relevance.CHANGES_BITS, "Sums are split."),
+        ),
+        ranks=(
+            RankRow((5,), RankRole.ORIGIN, ("n0",), "Born."),
+            RankRow(others, RankRole.RECEIVED, tuple(f"n{at}" for at in range(128)), "It came in."),
+        ),
+        spread="One rank shows the origin.",
+    )
+
+
+@pytest.fixture(scope="session")
+def bit_flip() -> Comparison:
+    pair = Path(__file__).parents[2] / "samples" / "traces" / "bit-flip"
+    return Comparison(open_trace(pair / "a.trace"), open_trace(pair / "b.trace"))

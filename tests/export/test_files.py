@@ -19,6 +19,7 @@ from tracetui.export import ExportError, FileInTheWayError, format_for, render, 
         ("a.Md", "md"),
         ("a.markdown", "md"),
         ("a.trace.JSON", "json"),
+        ("a.html", "html"),
     ],
 )
 def test_the_suffix_chooses_the_format(path, format):

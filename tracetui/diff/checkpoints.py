@@ -87,12 +87,13 @@ def _layer(summary: Summary) -> _Judgement:
     first = summary.first
     if first is None:
         return _NEEDS_TWO if _is_alone(summary) else _agreement(summary, Level.LAYER, "layers")
-    if first.module is not None:
+    is_recorded = summary.compared.level >= Level.LAYER
+    if is_recorded and first.module is not None:
         phase = f", {first.phase.value}" if first.phase else ""
         return Outcome.FAILED, module_words(first.model, first.module) + phase
     if first.phase in _BEFORE_THE_MODEL:
-        return Outcome.FAILED, f"in {_BEFORE_THE_MODEL[first.phase]}"
-    if summary.compared.level >= Level.LAYER and first.phase is not None:
+        return Outcome.NOT_EXAMINED, f"born in {_BEFORE_THE_MODEL[first.phase]}"
+    if is_recorded and first.phase is not None:
         return Outcome.FAILED, f"{first.phase.value}, in no known layer"
     return _look_closer(summary, Level.LAYER)
 

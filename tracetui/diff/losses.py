@@ -12,8 +12,9 @@ from tracetui.store.digest import recover
 from tracetui.store.records import Kind, Role, Slot, Step
 
 from .comparison import Comparison
+from .result import Status
 from .sampling import Plans, Records, outputs_of, read_sides
-from .timeline import DIFFERING
+from .timeline import DIFFERING, Steps
 from .words import count
 
 # Steps are read one by one this far past the origin; further on, by bisection.
@@ -39,28 +40,24 @@ class Lead:
     loss_parted: int | None
     examined: int  # differing steps whose loss was read
     exact: bool  # false if some step that could change the answer was not read
+    rank: int | None = None  # whose loss, if there are several
 
     @property
     def sentence(self) -> str:
+        loss = "the loss" if self.rank is None else f"rank {self.rank}'s loss"
         if not self.examined:
             return "No loss was recorded on both sides after the bits parted."
         if self.loss_parted is None:
+            steps = count(self.examined, "differing step")
             if self.exact:
-                return (
-                    f"The loss never shows it: equal in {count(self.examined, 'differing step')}."
-                )
-            return f"The loss is equal in a sample of {count(self.examined, 'differing step')}."
-        lead = self.loss_parted - self.parted
-        if lead <= 0:
-            return f"The loss parts with the bits, at step {self.loss_parted}."
+                return f"{loss.capitalize()} never shows it: equal in {steps}."
+            return f"{loss.capitalize()} is equal in a sample of {steps}."
+        lead, step = count(self.loss_parted - self.parted, "step"), self.loss_parted
+        if step <= self.parted:
+            return f"{loss.capitalize()} parts with the bits, at step {step}."
         if self.exact:
-            return (
-                f"The bits parted {count(lead, 'step')} before the loss (step {self.loss_parted})."
-            )
-        return (
-            f"The bits parted up to {count(lead, 'step')} before the loss "
-            f"(step {self.loss_parted}, by sampling)."
-        )
+            return f"The bits parted {lead} before {loss} (step {step})."
+        return f"The bits parted up to {lead} before {loss} (step {step}, sampled)."
 
 
 class Losses:
@@ -70,7 +67,8 @@ class Losses:
         self._comparison, self._rank = comparison, rank
         self._slots = Plans(_loss_slots)
         self._known: Cache[Loss] = Cache(_REMEMBERED)
-        self._digests_read = 0
+        self._digests_read = 0  # in the largest step so far
+        self._unread: set[int] = set()  # steps that a side lacks, or that are damaged
 
     def known(self, step: int) -> Loss | None:
         return self._known.get(step)
@@ -81,7 +79,8 @@ class Losses:
     def lead(self, check: Callable[[], None] = lambda: None) -> Lead | None:
         """None unless two runs differ on this rank. `check` may raise, to cancel."""
         summary = self._comparison.summary
-        stretches = [s for s in self._comparison.stretches(self._rank) if s.status in DIFFERING]
+        every = self._comparison.stretches(self._rank)
+        stretches = [each for each in every if each.status in DIFFERING]
         if summary.first is None or len(summary.runs) < 2 or not stretches:
             return None
         ends = list(accumulate(each.stop - each.start for each in stretches))
@@ -99,13 +98,23 @@ class Losses:
         differs(0)
         scan = min(STEPS_SCANNED, DIGESTS_SCANNED // max(1, self._digests_read))
         found = _first(differs, ends[-1], scan)
-        exact = all(position in seen for position in range(ends[-1] if found is None else found))
+        parted, loss_parted = summary.first.step, None if found is None else step(found)
+        between = range(parted, every[-1].stop if loss_parted is None else loss_parted)
+        damaged = Steps(each for each in every if each.status is Status.UNREADABLE)
+        exact = (
+            all(position in seen for position in range(ends[-1] if found is None else found))
+            and not any(step(position) in self._unread for position in seen)
+            and damaged.column(between).status is None
+        )
         examined = sum(each is not None for each in seen.values())
-        return Lead(summary.first.step, None if found is None else step(found), examined, exact)
+        rank = self._rank if len(self._comparison.ranks) > 1 else None
+        return Lead(parted, loss_parted, examined, exact, rank)
 
     def _read(self, number: int) -> Loss:
         sides = read_sides(self._comparison, self._rank, number)
         self._digests_read = max(self._digests_read, *(len(s.digests) if s else 0 for s in sides))
+        if not all(sides):
+            self._unread.add(number)
         ours, theirs = map(self._values, sides)
         a, b = _mean(ours), _mean(theirs)
         if not ours or not theirs:

@@ -32,8 +32,8 @@ def bit_lines(difference: TensorDifference, sides: Sequence[str], width: int) ->
     at = f"at {_index(difference.first_index)}" if difference.first_index else ""
     if difference.differing > 1:
         at = f"first {at}"
-    leads = [Span(f"{side} ".rjust(LABEL_WIDTH), Tone.LABEL) for side in sides]
-    indent = Span(" " * LABEL_WIDTH)
+    indent = Span(" " * max(LABEL_WIDTH, *(len(side) + 1 for side in sides)))
+    leads = [Span(f"{side} ".rjust(len(indent.text)), Tone.LABEL) for side in sides]
     bits = [_lit(each, differs) for each in difference.bits]
     rows = [[leads[0], *bits[0]], [leads[1], *bits[1]], [indent, Span(carets, Tone.BAD)]]
     remarks = [*map(Span, difference.values), Span(at, Tone.MUTED)]

@@ -123,7 +123,7 @@ def _finding(finding: Finding, summary: Summary) -> list[str]:
         f"**Healed.** {wording.HEALED}" if finding.healed else "",
     ]
     shown, rest = wording.leading_rows(finding.rows, _ROWS)
-    sides = wording.sides(finding.rows, summary)
+    sides = wording.finding_sides(finding, summary)
     if shown:
         rows = (
             (

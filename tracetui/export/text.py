@@ -57,7 +57,7 @@ def _verdict(summary: Summary, width: int) -> list[Line]:
 def summary_lines(summary: Summary, width: int, mark: str = "!", loss: str = "") -> list[Line]:
     blocks = [_verdict(summary, width)]
     for title, finding in wording.findings(summary):
-        sides = wording.sides(finding.rows, summary)
+        sides = wording.finding_sides(finding, summary)
         blocks += [
             _finding(title, finding, summary, width)
             + side_by_side(finding.rows, sides, width, limit=_ROWS, mark=mark),

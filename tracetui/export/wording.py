@@ -142,6 +142,10 @@ def sides(rows: Sequence[Row], summary: Summary) -> tuple[str, ...]:
     return REPLAY if any(row.b for row in rows) else ("value",)
 
 
+def finding_sides(finding: Finding, summary: Summary) -> tuple[str, ...]:
+    return finding.sides or sides(finding.rows, summary)
+
+
 def how_often(unstable: Unstable, summary: Summary) -> str:
     trace = f" in {unstable.side}" if len(summary.runs) > 1 else ""
     return f"{unstable.mismatches:,} of {counted(unstable.calls, 'call')}{trace}"

@@ -97,7 +97,7 @@ def _finding(finding: Finding, summary: Summary) -> list[Child]:
         facts([*wording.place(finding, summary), *kernels]),
         tag("p", finding.explanation),
         tag("p", tag("b", "Healed. ", class_="healed"), wording.HEALED) if finding.healed else None,
-        side_by_side(finding.rows, summary, _ROWS),
+        side_by_side(finding.rows, wording.finding_sides(finding, summary), _ROWS),
     ]
 
 

@@ -5,11 +5,13 @@ STYLE = """
   color-scheme: light dark;
   --page: #fff; --panel: #f6f7f9; --line: #d8dce3; --text: #1c2128; --muted: #5c6672;
   --good: #1a7f37; --bad: #cf222e; --warning: #a35c00; --blue: #0b62d6; --teal: #087b86;
+  --amber: #f0b23e;
 }
 @media (prefers-color-scheme: dark) {
   :root {
     --page: #0f1318; --panel: #181d24; --line: #303843; --text: #e3e8ee; --muted: #939eab;
     --good: #4ac26b; --bad: #ff7b72; --warning: #e3a93c; --blue: #68aaff; --teal: #4cc7d2;
+    --amber: #c08a24;
   }
 }
 * { box-sizing: border-box; }
@@ -63,13 +65,18 @@ svg { display: block; width: 100%; min-width: 44rem; font-size: 12px; }
 svg text, svg rect, svg circle { fill: currentColor; }
 svg path { fill: none; stroke: currentColor; stroke-width: 1.8; stroke-linejoin: round;
            stroke-linecap: round; }
-svg path.b { stroke-dasharray: 5 5; }
+svg path.a { stroke-width: 2.4; }
+svg path.b { color: var(--amber); stroke-dasharray: 5 5; }
 svg path.grid { color: var(--line); stroke-width: 1; }
 svg path.origin, svg path.muted { stroke-width: 1; stroke-dasharray: 3 3; }
 svg rect.equal, svg rect.recorded { opacity: .25; }
+svg rect.downstream, svg rect.received { fill: var(--amber); }
+svg rect.received { opacity: .55; }
 svg rect.hover { opacity: 0; }
 svg rect.hover:hover { opacity: .1; }
-svg text.inside { color: var(--page); font-weight: 700; }
+svg text.inside { color: var(--text); font-weight: 700; }
+svg rect.origin + text, svg rect.healed + text, svg rect.only-a + text, svg rect.only-b + text,
+svg rect.unreadable + text { color: var(--page); }
 .legend span { margin-right: 1.2rem; white-space: nowrap; font-size: .88rem; }
 
 .tree .children { margin-left: .45rem; padding-left: .9rem; border-left: 1px solid var(--line); }

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Sequence
 
-from tracetui.diff.result import Cell, Row, Status, Summary
+from tracetui.diff.result import Cell, Row, Status
 
 from .. import wording
 from ..difference import bit_lines, extent
@@ -39,11 +39,10 @@ def facts(pairs: Iterable[tuple[str, str]]) -> Markup | None:
     return tag("dl", *items) if items else None
 
 
-def side_by_side(rows: Sequence[Row], summary: Summary, limit: int) -> Markup | None:
+def side_by_side(rows: Sequence[Row], sides: Sequence[str], limit: int) -> Markup | None:
     shown, rest = wording.leading_rows(rows, limit)
     if not shown:
         return None
-    sides = wording.sides(rows, summary)
     lines = (
         row(
             tag("b", "≠", class_="differs") if each.differs else None,

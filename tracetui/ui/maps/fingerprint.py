@@ -1,9 +1,10 @@
 """The settings in which the runs differ, gravest first, with the harmless ones folded."""
 
+from collections.abc import Sequence
 from functools import partial
 from typing import ClassVar
 
-from rich.cells import cell_len, set_cell_size
+from rich.cells import cell_len
 from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
 from textual.screen import Screen
@@ -18,12 +19,15 @@ from ..views import Caption, Scroller, fold
 from .grid import Choice
 
 _MARKS = {
-    Relevance.CHANGES_BITS: Span("●", Tone.BAD),
+    Relevance.CHANGES_BITS: Span("!", Tone.BAD),
     Relevance.MAY_CHANGE_BITS: Span("?", Tone.WARNING),
     Relevance.HARMLESS: Span("·", Tone.MUTED),
 }
 _INDENT = 2
 _WIDEST_KEY = 40
+_WIDEST_VALUE = 32
+_NARROWEST_REASON = 50
+_LABELS = len("  A   B ")
 
 
 class FingerprintDiff(Screen[Choice | None]):
@@ -67,10 +71,7 @@ class FingerprintDiff(Screen[Choice | None]):
             return wrap("One trace alone has no other fingerprint to be compared with.", width)
         if not summary.fingerprint:
             return wrap("No recorded version, setting or environment variable differs.", width)
-        keys = min(_WIDEST_KEY, width // 2, max(cell_len(each.key) for each in summary.fingerprint))
-        room = (width - _INDENT - keys - 10) // 2
-        sizes = (cell_len(wording.setting(each.a)) for each in summary.fingerprint)
-        values = max((size for size in sizes if size <= room), default=0)
+        columns = _columns(summary.fingerprint, width - _INDENT)
         blocks = []
         for relevance, settings in wording.ranked_settings(summary).items():
             mark = _MARKS[relevance]
@@ -80,28 +81,44 @@ class FingerprintDiff(Screen[Choice | None]):
             title = f" {wording.RELEVANCE[relevance].capitalize()} ({len(settings):,})"
             lines = [[mark, Span(title, Tone.STRONG)]]
             for each in [] if is_folded else settings:
-                lines += hanging(Span(" " * _INDENT), _setting(each, keys, values, width - _INDENT))
+                lines += hanging(Span(" " * _INDENT), _setting(each, columns, width - _INDENT))
             blocks.append(lines)
         caution = "A setting is evidence for the cause. Only the recorded bits decide the verdict."
         return paragraphs(*blocks, wrap(caution, width, Tone.MUTED))
 
 
-def _setting(setting: SettingDifference, keys: int, values: int, width: int) -> list[Line]:
+def _columns(settings: Sequence[SettingDifference], width: int) -> tuple[int, ...]:
+    """The widths of the key, A, B and, if there is room beside them, the reason."""
+    sizes = [tuple(map(cell_len, wording.setting_texts(each))) for each in settings]
+    key = min(_WIDEST_KEY, width // 2, max(size[0] for size in sizes))
+    room = min(_WIDEST_VALUE, (width - key - _LABELS) // 2)
+    fitting = [size for size in sizes if max(size[1:]) <= room]
+    a, b = (max((size[side] for size in fitting), default=0) for side in (1, 2))
+    why = width - key - a - b - _LABELS - 2
+    return key, a, b, why if why >= _NARROWEST_REASON else 0
+
+
+def _setting(setting: SettingDifference, columns: tuple[int, ...], width: int) -> list[Line]:
     """On one line if it fits; otherwise a side to a line, so that long values line up."""
-    a, b = wording.setting(setting.a), wording.setting(setting.b)
+    texts = key, a, b = wording.setting_texts(setting)
     tone = Tone.PLAIN if setting.relevance is Relevance.HARMLESS else Tone.WARNING
-    ours, theirs = _lit(a, b, tone), _lit(b, a, tone)
-    used = keys + values + cell_len(b) + 8
-    if cell_len(setting.key) <= keys and cell_len(a) <= values and used <= width:
-        line = [Span(set_cell_size(setting.key, keys)), Span("  A ", Tone.LABEL), *ours]
-        line += [Span(" " * (values - cell_len(a))), Span("  B ", Tone.LABEL), *theirs]
-        if setting.why and used + 2 + cell_len(setting.why) <= width:
-            return [[*line, Span(f"  {setting.why}", Tone.MUTED)]]
-        lines = [line]
+    sides = [
+        (Span("  A ", Tone.LABEL), _lit(a, b, tone)),
+        (Span("  B ", Tone.LABEL), _lit(b, a, tone)),
+    ]
+    spare = [room - cell_len(text) for room, text in zip(columns, texts, strict=False)]
+    if min(spare) < 0:
+        lines = fold([[Span(key)]], width)
+        for side, value in sides:
+            lines += hanging(side, fold([value], max(1, width - len(side.text))))
     else:
-        lines = fold([[Span(setting.key)]], width)
-        for side, value in (("  A ", ours), ("  B ", theirs)):
-            lines += hanging(Span(side, Tone.LABEL), fold([value], max(1, width - len(side))))
+        lines = [[Span(key + " " * spare[0])]]
+        for (side, value), pad in zip(sides, spare[1:], strict=True):
+            lines[0] += [side, *value, Span(" " * pad)]
+        if columns[-1] and setting.why:
+            first, *rest = wrap(setting.why, columns[-1], Tone.MUTED)
+            indent = Span(" " * (width - columns[-1]))
+            return [[*lines[0], Span("  "), *first], *hanging(indent, rest)]
     return lines + hanging(Span("  "), wrap(setting.why, width - 2, Tone.MUTED))
 
 

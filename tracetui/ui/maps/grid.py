@@ -53,6 +53,9 @@ class StepGrid(StepCanvas):
         """Two lines about the cell under the cursor, and the legend."""
         raise NotImplementedError
 
+    def scale(self) -> str:
+        return scale_words(self.view)
+
     def remarks(self, width: int) -> list[Line]:
         """Shown under the rows, if they leave room."""
         return []
@@ -75,7 +78,7 @@ class StepGrid(StepCanvas):
         shown = f" rows {self._top + 1}-{self._top + room} of {len(self.labels):,} ─"
         title = [Span(self.title, Tone.STRONG)]
         return [
-            *map(Drawn, rule(title, scale_words(self.view), width, focused=True)),
+            *map(Drawn, rule(title, self.scale(), width, focused=True)),
             *body,
             *[Drawn([])] * (room + 1 - len(body)),
             Drawn(
@@ -93,11 +96,9 @@ class StepGrid(StepCanvas):
         left = min(max(len("step"), *map(cell_len, self.labels)), width * 2 // 5)
         steps = range(left + 3, max(left + 3 + self.NARROWEST, width - 1))
         cells = self.place_columns(self.span, steps, self.NARROWEST, self.WIDEST)
-        numbers = axis(self.view, cells, width)
-        numbers[0] = Span(" step".ljust(len(numbers[0].text))[: len(numbers[0].text)], Tone.MUTED)
         under = cells[self.view.column]
         lit = under[: max(1, min(3, len(under) - 1))]
-        lines = [Drawn(numbers)]
+        lines = [Drawn(axis(self.view, cells, width, " step"))]
         for row, line in zip(rows, self.cells(rows, cells), strict=True):
             text, tone = self.label(row, left)
             is_current = row == self.row
@@ -123,6 +124,7 @@ class StepGrid(StepCanvas):
         self._wheel(event, -1)
 
     def _wheel(self, event: events.MouseEvent, direction: int) -> None:
+        event.stop()
         if event.ctrl or len(self.labels) <= self.rows_in_view:
             self.zoom_at(event, direction)
         else:

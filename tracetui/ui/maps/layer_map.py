@@ -92,6 +92,9 @@ class LayerGrid(StepGrid):
         tone = Tone.BAD if row == self._origin else Tone.PLAIN
         return Span(shorten(self.labels[row], width), tone)
 
+    def scale(self) -> str:
+        return f"1 step in {self.view.stride:,}" if self.view.stride > 1 else ""
+
     def stand_in(self, column: range) -> int:
         return self._steps.column(column).step
 

@@ -18,6 +18,7 @@ from .grid import Choice, MapScreen, StepGrid, every_binding
 from .strips import legend, status_strip, status_words
 from .viewport import Viewport
 
+_WIDEST_RANGES = 15
 _ROLE_TONES = {
     RankRole.ORIGIN: Tone.BAD,
     RankRole.LAGGING: Tone.WARNING,
@@ -73,7 +74,9 @@ class RankGrid(StepGrid):
         if len(group.ranks) == 1:
             return f"  rank {group.ranks[0]}{role}"
         fold = OPEN if group in self._unfolded else CLOSED
-        return f"{fold} {len(group.ranks):,} ranks{role}"
+        ranges = rank_ranges(group.ranks)
+        who = f"ranks {ranges}" if len(ranges) <= _WIDEST_RANGES else f"{len(group.ranks):,} ranks"
+        return f"{fold} {who}{role}"
 
     def label(self, row: int, width: int) -> Span:
         group, rank = self._rows[row]

@@ -42,14 +42,15 @@ def legend(statuses: Iterable[Status]) -> Line:
     return [span for each in LOOKS if each in shown for span in (status_words(each), Span("  "))]
 
 
-def axis(view: Viewport, cells: Sequence[range], width: int, pointer: str = "") -> Line:
-    """Round step numbers, each starting at its column, and the cursor's. Starts at cell 0."""
-    if not cells:
-        return []
+def axis(view: Viewport, cells: Sequence[range], width: int, title: str, pointer: str = "") -> Line:
+    """A whole line: round step numbers, each starting at its column, and the cursor's."""
     at, text = middle(cells[view.column]), f"{pointer}{view.cursor}"
     if at + len(text) > width:
         at, text = at - len(text) + 1, f"{view.cursor}{pointer}"
-    labels = {at: Span(text, Tone.STRONG)}
+    labels = {
+        0: Span(title if len(title) < at else "", Tone.MUTED),
+        max(0, at): Span(text, Tone.STRONG),
+    }
     steps, size = view.steps, len(str(view.steps.stop))
     cells_per_step = (cells[-1].stop - cells[0].start) / (steps.stop - steps.start)
     rounds = (first * 10**power for power in count() for first in (1, 2, 5))

@@ -114,7 +114,9 @@ class Timeline(StepCanvas):
         at = middle(cells[self.view.column])
         lines = [Drawn([*lead, *strip, *tail], range(at, at + 1))]
         if height >= _AXIS:
-            lines.append(Drawn(axis(self.view, cells, width, "▲")))
+            is_sampled = height >= _PLOTS and self.view.stride > 1
+            title = f"1 in {self.view.stride:,}" if is_sampled else ""
+            lines.append(Drawn(axis(self.view, cells, width, title, "▲")))
         if height < _CAPTION:
             return lines
 
@@ -158,9 +160,9 @@ class Timeline(StepCanvas):
         reading += _loss_words(source.losses.known(step), source.is_pair)
         sentence = [Span(source.lead.sentence)] if source.lead else []
         scale = scale_words(self.view)
-        scale += ", with the loss of one of them" if scale and height >= _PLOTS else ""
         if height >= _LEGEND:
-            return [reading, sentence, [*legend(source.steps.statuses), Span(scale, Tone.MUTED)]]
+            sampled = f"{scale}: the gravest status, and that step's loss" if scale else ""
+            return [reading, sentence, legend(source.steps.statuses), [Span(sampled, Tone.MUTED)]]
         if height >= _TWO_CAPTIONS:
             return [_beside(reading, [Span(scale, Tone.MUTED)], width), sentence]
         if self.has_focus or not sentence:

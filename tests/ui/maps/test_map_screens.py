@@ -1,0 +1,95 @@
+from dataclasses import replace
+
+from textual import events
+
+from tests.scripted_runs import Script
+from tracetui.diff.comparison import Comparison
+from tracetui.diff.result import Relevance, SettingDifference
+from tracetui.store.records import Level
+from tracetui.store.trace import open_trace
+from tracetui.ui.maps import FingerprintDiff, LayerMap, RankMap
+
+SETTINGS = (
+    SettingDifference("host", "node0", "node1", Relevance.HARMLESS, "Names decide nothing."),
+    SettingDifference("argv", "train.py " * 12 + "--lr 1", "train.py " * 12 + "--lr 2"),
+    SettingDifference("env.[bold]x[/]", None, "", Relevance.MAY_CHANGE_BITS),
+    SettingDifference(
+        "torch.num_threads", 1, 2, Relevance.CHANGES_BITS, "Sums are split by thread."
+    ),
+)
+
+
+def test_ranks_fold_and_any_of_them_can_be_chosen(view, many_ranks, size):
+    @view(lambda: RankMap(many_ranks), size)
+    async def _(user):
+        user.check("ranks")
+        await user.press("j", "space", "j", "j", "j", "l")
+        user.check("ranks-unfolded")
+        await user.press("enter")
+        assert user.chosen == [(5, 3)]
+
+
+def test_a_missing_rank_opens_nothing_and_escape_chooses_nothing(view, many_ranks):
+    @view(lambda: RankMap(many_ranks))
+    async def _(user):
+        await user.press("pagedown", "enter")
+        assert "step 4, rank 6 not recorded" in user.text
+        await user.press("?")
+        assert "a row into its ranks" in user.text
+        await user.press("escape", "escape")
+        assert user.chosen == [None]
+
+
+def test_a_click_says_what_a_cell_is_and_a_second_opens_it(view, many_ranks):
+    @view(lambda: RankMap(many_ranks))
+    async def _(user):
+        cell = user.find("≠")
+        await user.click(*cell)
+        assert "step 5, rank 2 ≠ downstream" in user.text
+        await user.click(*cell)
+        assert user.chosen == [(5, 2)]
+
+
+def test_layers_show_the_growth_or_what_differs(view, long_pair, size):
+    @view(lambda: LayerMap(long_pair, 0), size)
+    async def _(user):
+        user.check("layers")
+        await user.press("s", "<", "0")
+        user.check("layers-whole-run")
+        await user.press(">", "enter")
+        assert (user.chosen, user.picture.chosen_module) == ([(250, 0)], "blocks.1.attn")
+
+
+def test_a_deep_model_opens_on_the_origin_and_scrolls(view, tmp_path):
+    layers = tuple(f"[bold]層[/].{at}" for at in range(300))
+    comparison = Script(steps=range(6), layers=layers, layer=200).compare(tmp_path)
+
+    @view(lambda: LayerMap(comparison, 0))
+    async def _(user):
+        assert any(line.startswith(f" {layers[200]} ") and "●" in line for line in user.lines)
+        await user.send(events.MouseScrollDown, 5, 5)
+        await user.press("pagedown")
+        assert f"{layers[220]}, step 4" in user.text
+        await user.pilot.resize_terminal(12, 4)
+        await user.press("-", "+", "+", "+", "l", "j", "enter")
+        assert user.chosen == [(5, 0)]
+
+
+def test_one_trace_alone_has_nothing_to_compare(view, tmp_path):
+    alone = Comparison(open_trace(Script(level=Level.STEP).write(tmp_path)[0]))
+    for make in (lambda: LayerMap(alone, 0), lambda: FingerprintDiff(alone.summary)):
+
+        @view(make)
+        async def _(user):
+            assert "One trace alone" in user.text
+
+
+def test_settings_are_ranked_with_the_harmless_ones_folded(view, long_pair, size):
+    @view(lambda: FingerprintDiff(replace(long_pair.summary, fingerprint=SETTINGS)), size)
+    async def _(user):
+        user.check("fingerprint")
+        assert "node1" not in user.text
+        await user.press("enter")
+        assert "node1" in user.text
+        await user.press("q")
+        assert user.chosen == [None]
