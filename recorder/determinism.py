@@ -25,6 +25,7 @@ class Mode:
     """What this process has asked for."""
 
     guarantee: Guarantee | None = None
+    seeded_python: bool = False  # which its state does not show
     late: dict[str, str] = field(default_factory=dict)  # by variable, what had already happened
 
 
@@ -53,6 +54,7 @@ def apply_options(options: Options, *, at_import: bool) -> None:
         return
     guarantee = options.guarantee or mode.guarantee or Guarantee.RERUN
     problems = _switch_on(guarantee)
+    mode.seeded_python |= at_import
 
     import torch
 
@@ -79,8 +81,11 @@ def set_flag(key: str) -> None:
 
 
 def describe_mode() -> Fingerprint:
-    late: Fingerprint = {f"late.env.{name}": reason for name, reason in mode.late.items()}
-    return {"deterministic_mode": mode.guarantee and mode.guarantee.value, **late}
+    return {
+        "deterministic_mode": mode.guarantee and mode.guarantee.value,
+        "seed.python": "seeded" if mode.seeded_python else None,
+        **{f"late.env.{name}": reason for name, reason in mode.late.items()},
+    }
 
 
 def _checked_seed(seed: int) -> int:
@@ -156,6 +161,7 @@ def _seed(seed: int, *, python: bool, numpy: bool) -> None:
     torch.manual_seed(seed)
     if python:
         random.seed(seed)
+        mode.seeded_python = True
     if numpy:
         np.random.seed(seed)
 

@@ -60,15 +60,15 @@ def _hash_seed() -> str | None:
     return None if seed == "0" else seed
 
 
-def numpy_is_seeded() -> bool:
+def numpy_is_seeded() -> bool | None:
     """`np.random.seed` drops the sequence that was drawn from the system."""
     random: Any = sys.modules.get("numpy.random")
     try:
-        return random.get_bit_generator().seed_seq is None
-    except AttributeError:  # not imported, or older than NumPy 1.25
-        return False
+        return random is not None and random.get_bit_generator().seed_seq is None
+    except AttributeError:  # before NumPy 1.25
+        return None
 
 
 def seeds() -> Fingerprint:
-    numpy = "seeded" if numpy_is_seeded() else "unseeded"
+    numpy = {True: "seeded", False: "unseeded", None: None}[numpy_is_seeded()]
     return {"seed.torch": torch.initial_seed(), "seed.numpy": numpy}

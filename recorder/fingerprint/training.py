@@ -10,7 +10,7 @@ from torch import nn
 
 from tracetui.store.conditions import is_chosen_seed
 from tracetui.store.metadata import Fingerprint, Setting
-from tracetui.store.secrets import MASK, is_secret_name, mask_setting
+from tracetui.store.secrets import mask_value
 
 from .. import private
 from ..models import class_name, named_modules
@@ -26,14 +26,13 @@ _SCHEDULED = ("lr", "momentum", "betas")
 
 def _plain(name: str, value: object) -> Setting:
     """Never a `repr`, which may hold an address or read a device."""
+    value = mask_value(name, value, depth=0)
     if value is None or type(value) is bool:
         return value
     if isinstance(value, int | float):
-        if is_secret_name(name):
-            return MASK
         return int(value) if isinstance(value, int) else float(value)
     if isinstance(value, str | torch.dtype):
-        return mask_setting(name, str(value))
+        return str(value)
     if isinstance(value, tuple | list) and len(value) <= LONGEST_LIST:
         return f"({', '.join(str(_plain(name, each)) for each in value)})"
     return type(value).__name__

@@ -1,5 +1,6 @@
 """Notice a script that switches off what its guarantee needs. `--deterministic` overrules it."""
 
+import sys
 from typing import Any
 
 import torch
@@ -24,7 +25,7 @@ class Watch:
         self._flags = [each for each in requirements(Guarantee.RERUN) if each.key in SETTINGS]
         self._was_met: set[str] = set()
         self._said: set[str] = set()
-        self._softened = False
+        self._softened = False  # warn_only stands in for the script's False until the next step
 
     def install(self) -> None:
         self.session.steps.before_step.append(self._look)
@@ -34,7 +35,8 @@ class Watch:
         def wrap(original: Function) -> Function:
             def use_deterministic_algorithms(mode: Any, **options: Any) -> Any:
                 # The script may be about to run an op that has no deterministic kernel.
-                if self._overrules(mode):
+                caller = str(sys._getframe(1).f_globals.get("__name__"))
+                if self._overrules(mode, bool(options.get("warn_only")), caller):
                     return original(True, warn_only=True)
                 return original(mode, **options)
 
@@ -53,11 +55,12 @@ class Watch:
         return self.session.options.deterministic and self._guarantee is not None
 
     @guarded
-    def _overrules(self, mode: object) -> bool:
+    def _overrules(self, mode: object, warn_only: bool, caller: str) -> bool:
         if mode is False:
-            self._softened = True
+            was_strict = self._softened or not torch.is_deterministic_algorithms_warn_only_enabled()
+            self._softened = was_strict and not warn_only
             self._note_overruled(_ALGORITHMS, False, source_line() or "the script")
-        elif not torch.is_deterministic_algorithms_warn_only_enabled():
+        elif not caller.startswith("torch."):  # Dynamo only puts back what it found
             self._softened = False
         return mode is False
 

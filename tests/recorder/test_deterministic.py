@@ -26,6 +26,7 @@ def fresh_process(monkeypatch):
     monkeypatch.setattr(os, "environ", {"PATH": os.environ["PATH"]})
     monkeypatch.setattr(determinism.mode, "guarantee", None)
     monkeypatch.setattr(determinism.mode, "late", {})
+    monkeypatch.setattr(determinism.mode, "seeded_python", False)
     torch.manual_seed(0)
     yield
     torch.use_deterministic_algorithms(False)
@@ -135,6 +136,15 @@ def test_the_option_overrules_the_script(recorded, capsys):
     assert torch.use_deterministic_algorithms is original
 
 
+def test_the_option_keeps_the_scripts_own_warn_only(recorded):
+    def script(run):
+        torch.use_deterministic_algorithms(False)
+        torch.use_deterministic_algorithms(True, warn_only=True)
+        train(steps=2)
+
+    assert fingerprint(recorded(script, deterministic=True))["torch.deterministic_warn_only"]
+
+
 @pytest.mark.parametrize(
     ("seed", "options", "is_seeded_anew"),
     [(UNSEEDED, {}, True), (5, {}, False), (UNSEEDED, {"guarantee": "resume"}, False)],
@@ -195,5 +205,6 @@ def test_the_flag_seeds_what_the_script_does_not(tmp_path, argument, seed):
         int(python("-c", "print(hash('a'))").stdout),
     ]
     found = fingerprint(tmp_path / "a.trace")
+    assert found["seed.python"] == found["seed.numpy"] == "seeded"
     assert found[f"overruled.{ALGORITHMS}"] == "train.py:9" and "too late" not in done.stderr
     assert {each.standing.value for each in check(found, Guarantee.RERUN)} == {"met"}

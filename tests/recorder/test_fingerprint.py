@@ -9,6 +9,7 @@ from types import ModuleType, SimpleNamespace
 
 import pytest
 import torch
+import zstandard
 from torch import nn
 from torch.nn.utils import parametrize
 from torch.utils.data import DataLoader
@@ -78,6 +79,19 @@ def test_reading_it_draws_nothing_and_starts_no_device():
     before = recorder.rng_state(), torch.cuda.is_initialized()
     assert context.fingerprint()["version.torch"] == torch.__version__
     assert (recorder.rng_state(), torch.cuda.is_initialized()) == before
+
+
+@pytest.mark.slow
+def test_reading_it_imports_nothing():
+    program = """
+import sys
+from recorder import context
+from recorder.fingerprint import code, flags, process
+before = set(sys.modules)
+context.fingerprint(), code.Imports().news(), flags.inductor(), process.command()
+print(sorted(sys.modules.keys() - before))
+"""
+    assert subprocess.check_output([sys.executable, "-c", program], text=True).strip() == "[]"
 
 
 def test_a_gpu_is_described_once_it_is_in_use(monkeypatch):
@@ -186,22 +200,14 @@ optimizer.step()
 """
 
 
-def test_no_token_reaches_a_trace_a_dump_or_an_export(tmp_path, monkeypatch, capfd):
-    import zstandard
-
+def test_no_token_reaches_a_trace_a_dump_or_an_export(tmp_path, monkeypatch, capfd, recorded):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "train.py").write_text(LEAKY)
-    for side in "ab":
-        variables = {"HF_TOKEN": f"hf_SESAME{side * 28}", "TORCH_HUB_TOKEN": f"SESAME{side}"}
-        command = [
-            sys.executable,
-            "train.py",
-            "--token",
-            f"SESAME-{side}",
-            f"wandb.key=SESAME{side}",
-        ]
-        record = [sys.executable, "-m", "tracetui", "record", "-o", f"{side}.trace", "--"]
-        subprocess.run([*record, *command, side], env=os.environ | variables, check=True)
+    variables = {"HF_TOKEN": f"hf_SESAME{'a' * 28}", "TORCH_HUB_TOKEN": "SESAME"}
+    command = [sys.executable, "train.py", "--token", "SESAME-1", "wandb.key=SESAME-2"]
+    record = [sys.executable, "-m", "tracetui", "record", "-o", "a.trace", "--"]
+    subprocess.run([*record, *command], env=os.environ | variables, check=True)
+    recorded(lambda _: train(nn.Linear(8, 4), steps=1), name="b")
 
     first, *frames = (tmp_path / "a.trace").read_bytes().split(zstandard.FRAME_HEADER)
     opened = (zstandard.ZstdDecompressor().decompressobj() for _ in frames)

@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import pytest
 
 from tracetui.store.guarantees import PROMISES, REQUIREMENTS, check, missing_environment
@@ -76,3 +78,8 @@ def test_the_users_own_variables_are_left_alone():
     added = missing_environment(Guarantee.RERUN, {"NCCL_ALGO": "Tree"})
     assert added["PYTHONHASHSEED"] == "0"
     assert "NCCL_ALGO" not in added and "OMP_NUM_THREADS" not in added
+
+
+def test_the_manual_lists_every_requirement():
+    manual = (Path(__file__).parents[2] / "docs" / "guarantees.md").read_text()
+    assert [each.key for each in REQUIREMENTS if f"| `{each.key}` |" not in manual] == []

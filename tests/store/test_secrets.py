@@ -8,6 +8,7 @@ from tracetui.store.secrets import (
     mask_command,
     mask_setting,
     mask_text,
+    mask_value,
     without_literal_secrets,
 )
 
@@ -119,6 +120,12 @@ def test_variables_are_masked_by_name_and_by_value():
         "https://***@example.org"
     )
     assert mask_setting("NCCL_ALGO", "Ring") == "Ring"
+
+
+def test_hyperparameters_are_masked_at_any_depth():
+    given = {"betas": [0.9, 0.99], "log": {"api_key": WORD, "password": 1234, "every": 10}}
+    shown = {"betas": [0.9, 0.99], "log": {"api_key": "***", "password": "***", "every": 10}}
+    assert mask_value("config", given) == shown
 
 
 def test_source_hashes_alike_whatever_its_passwords():

@@ -56,11 +56,10 @@ def _is_random(run: re.Match[str]) -> bool:
     if text.isdecimal() or run.string.endswith(_HUB_REVISION, 0, run.start()):
         return False
     vowels = sum(letter in "aeiouy" for letter in text.lower())
-    capitals, small = sum(map(str.isupper, text)), sum(map(str.islower, text))
+    is_mixed = min(sum(map(str.isupper, text)), sum(map(str.islower, text))) > len(text) / 4
     return (
         _HEX.search(text) is not None
-        or _mean_syllable(text) < 3.3
+        or _mean_syllable(text) < (4 if is_mixed else 3.3)
         or vowels < len(text) / 5
-        or min(capitals, small) > len(text) * 0.35
         or len(_NUMBER.findall(text)) >= 4
     )

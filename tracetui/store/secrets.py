@@ -1,5 +1,6 @@
 """Mask what looks like a secret. The mask is a constant, so it gives no way to test a guess."""
 
+import functools
 import os
 import re
 import shlex
@@ -42,6 +43,7 @@ _LITERAL = re.compile(
 _SHORTEST_KNOWN = 8  # a shorter value would match by chance
 
 
+@functools.lru_cache(maxsize=4096)
 def is_secret_name(name: str) -> bool:
     words = [word.lower() for word in _WORD.findall(name)]
     if not words or words[-1] in _LOCATIONS or name == "PWD":
@@ -61,6 +63,20 @@ def mask_setting(name: str, value: str) -> str:
     if _PUBLIC_NAME.search(name) and _DIGEST.fullmatch(value):
         return _mask_known(value)
     return mask_text(value)
+
+
+def mask_value(name: str, value: object, depth: int = 4) -> object:
+    """A hyperparameter of any type, with what is secret inside it masked."""
+    if isinstance(value, str):
+        return _mask_remembered(name, value)
+    if depth and type(value) is dict:
+        return {key: mask_value(str(key), each, depth - 1) for key, each in value.items()}
+    if depth and isinstance(value, list | tuple):
+        return [mask_value(name, each, depth - 1) for each in value]
+    return MASK if type(value) in (int, bytes) and is_secret_name(name) else value
+
+
+_mask_remembered = functools.lru_cache(maxsize=4096)(mask_setting)  # they recur at every step
 
 
 def mask_text(text: str) -> str:
