@@ -29,25 +29,37 @@ def extent(tensor: torch.Tensor) -> Extent:
     return Extent(id(tensor.untyped_storage()), first * item, (last + 1) * item)
 
 
+class _Write(NamedTuple):
+    extents: list[Extent]
+    is_over: Callable[[], bool]
+
+
 class InFlight:
     def __init__(self) -> None:
         self.on_refusal: Callable[[], None] = lambda: None
-        self._writes: dict[object, tuple[list[Extent], Callable[[], bool]]] = {}
+        self._writes: dict[int, dict[object, _Write]] = {}  # by storage, then by owner
+        self._storages: dict[object, set[int]] = {}
 
     def begin(
         self, owner: object, tensors: Iterable[torch.Tensor], is_over: Callable[[], bool]
     ) -> None:
-        self._writes[owner] = [extent(tensor) for tensor in tensors], is_over
+        for each in map(extent, tensors):
+            writes = self._writes.setdefault(each.storage, {})
+            writes.setdefault(owner, _Write([], is_over)).extents.append(each)
+            self._storages.setdefault(owner, set()).add(each.storage)
 
     def end(self, owner: object) -> None:
-        self._writes.pop(owner, None)
+        for storage in self._storages.pop(owner, ()):
+            del self._writes[storage][owner]
+            if not self._writes[storage]:
+                del self._writes[storage]
 
     def covers(self, tensor: torch.Tensor) -> bool:
         if not self._writes:
             return False
         wanted = extent(tensor)
-        for extents, is_over in list(self._writes.values()):
-            if any(map(wanted.overlaps, extents)) and not is_over():
+        for write in list(self._writes.get(wanted.storage, {}).values()):
+            if any(map(wanted.overlaps, write.extents)) and not write.is_over():
                 self.on_refusal()
                 return True
         return False

@@ -14,6 +14,7 @@ from torch.optim.optimizer import (
 
 from tracetui.store.metadata import CaveatKind
 from tracetui.store.records import Kind, Level, Phase, Role
+from tracetui.store.secrets import mask_value
 
 from .. import private
 from ..digest.deferred import batched
@@ -119,12 +120,14 @@ class UpdateCapture:
         if session.in_update:  # super().step(), or an optimizer inside another
             self._meet(optimizer)
             return None
+        closure = kwargs.get("closure", args[1] if len(args) > 1 else None)
+        if session.is_setting_up(optimizer, frame, has_closure=callable(closure)):
+            return None
         self._begin(optimizer)
         self._update = update = _Update(optimizer)
         session.update_frame = frame
 
         # With a closure, the forward and backward passes run inside step().
-        closure = kwargs.get("closure", args[1] if len(args) > 1 else None)
         if not callable(closure):
             self._gradients_ready(update)
             return None
@@ -226,6 +229,7 @@ class UpdateCapture:
 
 
 def _hyperparameter(name: str, value: object) -> list[Reading]:
+    value = mask_value(name, value)
     # Betas may follow a schedule; as numbers they leave the step's structure alone.
     if isinstance(value, tuple | list) and 0 < len(value) <= 4:
         return [read_value(f"{name}[{at}]", each) for at, each in enumerate(value)]

@@ -8,9 +8,10 @@ from typing import Any
 import torch
 
 from ..capture.ops import OpCapture
-from ..in_flight import extent
+from ..compiled.imports import LatePatches
 from ..private import current_node
 from ..session import Session
+from . import pipelining
 from .collectives import CollectiveCapture
 from .ddp import DdpCapture
 from .fsdp import FsdpCapture
@@ -35,7 +36,6 @@ class Ranks:
             return
         traffic, gradients, ddp, fsdp = self._traffic, self.gradients, self._ddp, self._fsdp
         traffic.reduces_gradients = lambda each: fsdp.is_reducing or gradients.is_reduced_by(each)
-        traffic.holds_state = self._holds_state
         gradients.on_accumulated = lambda tensor: ddp.accumulated(tensor, current_node())
         state = self._session.state
         state.stand_ins, state.place = (
@@ -44,10 +44,10 @@ class Ranks:
         )
         CollectiveCapture(traffic).install()
         ddp.install()
-        fsdp.install()
-
-    def _holds_state(self, tensors: list[torch.Tensor]) -> bool:
-        return not self._session.state.storages().isdisjoint(extent(t).storage for t in tensors)
+        late = LatePatches(self._session)
+        late.install()
+        fsdp.install(late)
+        pipelining.install(traffic, late)
 
     def backward_begins(self, roots: Any, *, outermost: bool) -> None:
         if not is_distributed():

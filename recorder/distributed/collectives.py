@@ -111,6 +111,7 @@ class CollectiveCapture:
         key = id(handle)
 
         def forget(_: object) -> None:
+            # With its last handle gone, the script can no longer wait for it.
             for flight in self._awaited.pop(key, (None, []))[1]:
                 if flight.future is None or flight.future() is None:
                     self._traffic.drop(flight)

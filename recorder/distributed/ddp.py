@@ -158,13 +158,13 @@ class DdpCapture:
                     self._enter_reducer()
 
     def _enter_reducer(self) -> None:
-        if not self._traffic.in_reducer:
-            self._traffic.in_reducer = True
+        if not self._traffic.is_silenced:
+            self._traffic.is_silenced = True
             self._was_muted = self._traffic.mute(True)
 
     def leave_reducer(self, *_: object) -> None:
-        if self._traffic.in_reducer:
-            self._traffic.in_reducer = False
+        if self._traffic.is_silenced:
+            self._traffic.is_silenced = False
             self._traffic.mute(self._was_muted)
 
     def unhook(self) -> None:

@@ -26,9 +26,7 @@ class FsdpCapture:
         self._parameters: weakref.WeakSet[Any] = weakref.WeakSet()
         self._reduced: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()
 
-    def install(self) -> None:
-        late = LatePatches(self.session)
-        late.install()
+    def install(self, late: LatePatches) -> None:
         late.patch(*private.FSDP_PARAMETER, "to_unsharded", partial(followed_by, self._meet))
         late.patch(*private.FSDP_GROUP, "post_backward", self._wrap_reduce)
         late.patch(*private.FSDP_GROUP, "finalize_backward", partial(followed_by, self._finalized))

@@ -18,6 +18,12 @@ BROADCAST_COALESCED = "_broadcast_coalesced"  # in torch.distributed: DDP's weig
 REBUILD_BUCKETS = "_rebuild_buckets"
 FSDP_GROUP = ("torch.distributed.fsdp._fully_shard._fsdp_param_group", "FSDPParamGroup")
 FSDP_PARAMETER = ("torch.distributed.fsdp._fully_shard._fsdp_param", "FSDPParam")
+PIPELINE_STAGE = ("torch.distributed.pipelining.stage", "PipelineStage")
+SHAPE_INFERENCE = (
+    "_forward_metadata_inference",
+    "_backward_metadata_inference",
+    "_shape_inference",
+)
 
 Kernel = Callable[[Callable[[], Any], dict[str, Any]], Any]
 

@@ -1,6 +1,7 @@
 """Where a DTensor's local part lies in the whole tensor."""
 
 import functools
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -23,7 +24,8 @@ class Shards:
     def __init__(self, sink: Sink, replicas: Callable[[torch.Tensor], str | None]) -> None:
         self._sink = sink
         self._replicas = replicas
-        self._meshes: dict[Any, tuple[str, Any]] = {}  # each one's group, and our coordinate
+        # Each one's group and our coordinate: at exit, torch.distributed can no longer say.
+        self._meshes: weakref.WeakKeyDictionary[Any, tuple[str, Any]] = weakref.WeakKeyDictionary()
         self._layouts: set[str] = set()
 
     def place(self, tensor: torch.Tensor, parameter: torch.Tensor | None) -> Placement | None:

@@ -16,6 +16,7 @@ from tracetui.store.records import GROUP, NUMBER, PEER, Kind, Level, Phase, Role
 from .. import private
 from ..capture.ops import OpCapture
 from ..entries import Entry, Reading
+from ..in_flight import extent
 from ..reading import describe, read_value
 from ..session import Session
 from ..sources import source_line
@@ -51,10 +52,10 @@ class Traffic:
     def __init__(self, session: Session, ops: OpCapture | None) -> None:
         self.session = session
         self.flights: dict[Flight, None] = {}
-        self.in_reducer = False  # DDP's, whose buckets are not recorded
+        self.is_silenced = False  # in DDP's reducer, or a pipeline's trial run
         # Told of each collective before it starts. Says whether it reduces gradients.
         self.reduces_gradients: Callable[[Request], bool] = lambda request: False
-        self.holds_state: Callable[[list[torch.Tensor]], bool] = lambda tensors: False
+        self._state_storages: set[int] | None = None  # once a step: ZeRO broadcasts each weight
         self._ops = ops
         self._counts: Counter[object] = Counter()
         session.steps.before_write.append(self._step_written)
@@ -72,7 +73,7 @@ class Traffic:
 
     def is_heard(self) -> bool:
         return (
-            not self.in_reducer
+            not self.is_silenced
             and self.session.is_mine()
             and is_distributed()
             and not private.is_faking()
@@ -92,13 +93,15 @@ class Traffic:
         peer = None if request.peer is None else ranks[request.peer]
         is_root = peer == dist.get_rank()
         phase = Phase.REDUCE if self.reduces_gradients(request) else session.phase
-        if name in POINT_TO_POINT and phase is Phase.OPTIMIZER and self._follows_backward():
+        if session.in_loader:
+            phase = Phase.DATA
+        elif name in POINT_TO_POINT and phase is Phase.OPTIMIZER and self._follows_backward():
             phase = Phase.BACKWARD  # a pipeline stage between its microbatches
         entry = Entry(Kind.COLLECTIVE, phase, Level.STEP, name, source=source_line())
         self._locate(entry)
         if name == "recv" or name in FROM_ROOT:
             tensors = request.inputs + request.outputs
-            entry.brings_data = phase is Phase.OPTIMIZER and not self.holds_state(tensors)
+            entry.brings_data = phase is Phase.OPTIMIZER and not self._holds_state(tensors)
         flight = Flight(entry, ranks, not _pads_its_input(), name == "recv" and peer is None)
         entry.inputs = self._address(name, ranks, peer)
         if request.op is not None:
@@ -114,6 +117,11 @@ class Traffic:
             flight.scratch = request.outputs
         self.expect(flight, [] if flight.scratch else request.outputs)
         return flight
+
+    def _holds_state(self, tensors: list[torch.Tensor]) -> bool:
+        if self._state_storages is None:
+            self._state_storages = self.session.state.storages()
+        return not self._state_storages.isdisjoint(extent(each).storage for each in tensors)
 
     def _follows_backward(self) -> bool:
         entries = reversed(self.session.steps.journal.entries)
@@ -191,7 +199,7 @@ class Traffic:
         flight.outputs, flight.scratch = [], []
 
     def _step_written(self, *_: object) -> None:
-        self.session.collective = None
+        self.session.collective = self._state_storages = None
         for flight in list(self.flights):
             flight.writes_survived += 1
             # A gather of weights may start in one step and be awaited in the next, but no later.

@@ -1,5 +1,6 @@
 """What torchrun starts: `job.py DIRECTORY TASK...`. One launch does many tasks, to save imports."""
 
+import gc
 import hashlib
 import json
 import sys
@@ -8,8 +9,8 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-import recorder
-from tests.distributed import parallel
+from tests.distributed import parallel, situations
+from tests.distributed.situations import recording
 
 SIDES = {"a": None, "b": None, "fault": "forward", "backward-fault": "backward"}
 
@@ -19,18 +20,12 @@ def bits(tensors):
     return hashlib.sha256(b"".join(each.detach().numpy().tobytes() for each in local)).hexdigest()
 
 
-def recording(path, level, *subjects):
-    dist.barrier()
-    torch.manual_seed(0)
-    return recorder.record(path, *subjects, level=level, run_id="test")
-
-
 def record_kind(directory, kind):
-    training = {**parallel.KINDS, **parallel.VARIANTS}[kind]
+    training = parallel.TRAININGS[kind]
     torch.manual_seed(0)
     results = {"unrecorded": bits(training(parallel.Fault()))}
     for level in "step", "layer", "kernel":
-        for side, phase in SIDES.items():
+        for side, phase in list(SIDES.items())[: 2 if kind in parallel.COMPILED else None]:
             with recording(directory / f"{kind}-{level}" / f"{side}.trace", level):
                 weights = training(parallel.Fault(phase))
             results[f"{level} {side}"] = bits(weights)
@@ -40,8 +35,12 @@ def record_kind(directory, kind):
 def main(directory, *tasks):
     torch.set_num_threads(1)
     dist.init_process_group("gloo")
+    gc.freeze()  # each recording looks through the process's objects
     for task in tasks:
-        record_kind(Path(directory), task)
+        if task in parallel.TRAININGS:
+            record_kind(Path(directory), task)
+        else:
+            getattr(situations, task)(Path(directory))
     dist.barrier()
     dist.destroy_process_group()
 

@@ -10,6 +10,10 @@ from torch import nn
 from torch.distributed import all_reduce  # bound before any recording starts
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.optim import ZeroRedundancyOptimizer
+from torch.distributed.pipelining import PipelineStage, Schedule1F1B
+from torch.distributed.tensor import parallel
 from torch.nn.functional import mse_loss
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
@@ -60,8 +64,8 @@ def mesh(*shape, names=None):
     return init_device_mesh("cpu", shape or (dist.get_world_size(),), mesh_dim_names=names)
 
 
-def train(model, fault, *, parts=1, unsynced=contextlib.nullcontext, shared=False, reduce=None):
-    optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
+def train(model, fault, *, parts=1, unsynced=None, shared=False, reduce=None, optimizer=None):
+    optimizer = optimizer or torch.optim.Adam(model.parameters(), lr=0.01)
     for step in fault.steps():
         optimizer.zero_grad()
         for part in range(parts):
@@ -135,8 +139,6 @@ def by_hand_overlapped(fault):
 
 
 def sharded(model, on, **options):
-    from torch.distributed.fsdp import fully_shard
-
     fully_shard(model.fc1, mesh=on, **options)
     return fully_shard(model, mesh=on, **options)
 
@@ -158,8 +160,6 @@ def fsdp_accumulating(fault):
 
 
 def split(model, on):
-    from torch.distributed.tensor import parallel
-
     plan = {"fc1": parallel.ColwiseParallel(), "fc2": parallel.RowwiseParallel()}
     return parallel.parallelize_module(model, on, plan)
 
@@ -169,8 +169,6 @@ def tensor_parallel(fault):
 
 
 def pipeline(fault):
-    from torch.distributed.pipelining import PipelineStage, Schedule1F1B
-
     rank, stages = dist.get_rank(), dist.get_world_size()
     model = [mlp(fault) for _ in range(stages)][rank]
     schedule = Schedule1F1B(PipelineStage(model, rank, stages, torch.device("cpu")), 2, mse_loss)
@@ -218,10 +216,42 @@ def megatron(fault, *, overlap=False):
     return [weights]
 
 
+def zero(fault):
+    model = DistributedDataParallel(mlp(fault))
+    optimizer = ZeroRedundancyOptimizer(model.parameters(), torch.optim.Adam, lr=0.01)
+    return train(model, fault, optimizer=optimizer)
+
+
+def hybrid(fault):
+    policy = MixedPrecisionPolicy(reduce_dtype=torch.float64)
+    return train(sharded(mlp(fault), mesh(2, 2, names=("dp", "fsdp")), mp_policy=policy), fault)
+
+
+def fsdp_tensor_parallel(fault):
+    on = mesh(2, 2, names=("dp", "tp"))
+    return train(sharded(split(mlp(fault), on["tp"]), on["dp"]), fault, shared=True)
+
+
+def compiled(training):
+    def run(fault):
+        torch.compiler.reset()
+        model = torch.compile(training(mlp(Fault())), backend="aot_eager")
+        return train(model, fault, shared=True)
+
+    return run
+
+
 KINDS = {each.__name__: each for each in (ddp_no_sync, fsdp, tensor_parallel, pipeline, megatron)}
 VARIANTS = {
     **{each.__name__: each for each in (ddp, ddp_comm_hook, ddp_static_graph, ddp_unused)},
     **{each.__name__: each for each in (by_hand, by_hand_overlapped, fsdp_accumulating)},
     "ddp_bucket_view": functools.partial(ddp, gradient_as_bucket_view=True),
     "megatron_overlapped": functools.partial(megatron, overlap=True),
+    "zero": zero,
 }
+ON_FOUR_RANKS = {each.__name__: each for each in (hybrid, fsdp_tensor_parallel)}
+COMPILED = {
+    "compiled_ddp": compiled(DistributedDataParallel),
+    "compiled_tensor_parallel": compiled(lambda model: split(model, mesh())),
+}
+TRAININGS = KINDS | VARIANTS | ON_FOUR_RANKS | COMPILED
