@@ -1,5 +1,6 @@
 """Loops that stray from forward, backward, step."""
 
+import contextlib
 import copy
 from collections.abc import Mapping
 
@@ -8,7 +9,20 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader
 
-from tests.training import CLOSE_LEVELS, LEVELS, batches, flip, mlp, place, steps_in, train, update
+import recorder
+from tests.training import (
+    CLOSE_LEVELS,
+    LEVELS,
+    batches,
+    flip,
+    mlp,
+    place,
+    steps_in,
+    summary_of,
+    train,
+    update,
+)
+from tracetui.diff.result import Verdict
 
 levels = pytest.mark.parametrize("level", LEVELS)
 close_levels = pytest.mark.parametrize("level", CLOSE_LEVELS)
@@ -199,3 +213,20 @@ def test_the_proof_may_come_after_an_empty_first_step(compared):
 
     assert compared(lambda *args: script(*args, [torch.ones(2)])).verdict == "identical"
     assert compared(lambda *args: script(*args, [])).verdict == "inconclusive"
+
+
+@levels
+def test_a_run_that_raises_before_its_update_has_not_diverged(tmp_path, level):
+    def record(name, fails_at):
+        torch.manual_seed(0)
+        model = mlp()
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        with contextlib.suppress(KeyError), recorder.record(tmp_path / name, level=level):
+            for step, (inputs, _) in enumerate(batches()):
+                model(inputs).sum().backward()
+                if step == fails_at:
+                    raise KeyError(step)
+                optimizer.step()
+        return tmp_path / name
+
+    assert summary_of(record("a", None), record("b", 3)).verdict is Verdict.INCONCLUSIVE

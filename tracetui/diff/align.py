@@ -41,7 +41,7 @@ class Pair:
 
     @property
     def record(self) -> Record:
-        return self.event.record
+        return self.a.record if self.a is not None else self.event.record
 
     @property
     def is_shared(self) -> bool:
@@ -76,6 +76,8 @@ class Pair:
 
 def align(a: list[Event], b: list[Event]) -> list[Pair]:
     """Outermost calls and backward passes pair up first, then the events inside them."""
+    if len(a) == len(b) and all(x.record is y.record for x, y in zip(a, b, strict=True)):
+        return [_twins(x, y, at) for at, (x, y) in enumerate(zip(a, b, strict=True))]
     pairs: list[Pair] = []
     units_a, units_b = _units(a), _units(b)
     heads_a, heads_b = [unit[0] for unit in units_a], [unit[0] for unit in units_b]
@@ -95,6 +97,13 @@ def align(a: list[Event], b: list[Event]) -> list[Pair]:
         pair.position = position
         _pair_values(pair)
     return pairs
+
+
+def _twins(a: Event, b: Event, position: int) -> Pair:
+    """Events of one layout differ in their digests alone."""
+    values = list(zip(a.values, b.values, strict=True))
+    differing = [(x, y) for x, y in values if x.digest != y.digest and x.differs_from(y)]
+    return Pair(a, b, position, [*values], differing)
 
 
 def _units(events: list[Event]) -> list[list[Event]]:

@@ -124,7 +124,8 @@ def _with_split(summary: Summary, split: Disagreement) -> Summary:
         inputs_match=None,
         healed=False,
         explanation=f"{name} {who} {when}{also}.{guess}",
-        rows=(row((copies[ours], copies[theirs]), f"{tensor}, ranks {ours} and {theirs}"),),
+        rows=(row((copies[ours], copies[theirs]), tensor),),
+        sides=(f"rank {ours}", f"rank {theirs}"),
     )
     sentence = (
         f"{'Replicas' if split.is_declared else 'Likely replicas'} disagree {when}: {name} {who}."

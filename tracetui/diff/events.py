@@ -9,6 +9,8 @@ from dataclasses import dataclass, field
 from tracetui.store.reader import RankTrace
 from tracetui.store.records import STATE_KINDS, Kind, Phase, Record, Role, Slot, Step, decides
 
+_TENSOR_ROLES = (Role.TENSOR, Role.HELD)
+
 
 @dataclass(slots=True, eq=False)
 class Value:
@@ -22,7 +24,7 @@ class Value:
 
     @property
     def is_tensor(self) -> bool:
-        return self.slot.role in (Role.TENSOR, Role.HELD)
+        return self.slot.role in _TENSOR_ROLES
 
     @property
     def decides(self) -> bool:
@@ -60,27 +62,27 @@ class Event:
 
 
 def events_of(
-    trace: RankTrace, step: Step, wanted: Callable[[Record], bool] = lambda _: True
+    trace: RankTrace, step: Step, wanted: Callable[[Record], bool] | None = None
 ) -> list[Event]:
     digests = step.digests.tolist()
-    stats = None if step.stats is None else step.stats.tolist()
     events: list[Event] = []
     values: list[Value | None] = []
     for record in step.records:
-        if not wanted(record):
+        if wanted is not None and not wanted(record):
             values += [None] * (len(record.inputs) + len(record.outputs))
             continue
         event = Event(record, trace)
         events.append(event)
         for is_output, slots in (False, record.inputs), (True, record.outputs):
             for slot in slots:
-                value = Value(slot, digests[len(values)], is_output, event)
-                value.writer = values[-slot.writer] if slot.writer else None
-                value.seen = values[-slot.seen] if slot.seen else None
-                if stats is not None and not math.isnan(stats[len(values)][-1]):
-                    value.stats = stats[len(values)]
+                writer = values[-slot.writer] if slot.writer else None
+                seen = values[-slot.seen] if slot.seen else None
+                value = Value(slot, digests[len(values)], is_output, event, writer, seen)
                 values.append(value)
                 event.values.append(value)
+    for found, row in zip(values, () if step.stats is None else step.stats.tolist(), strict=False):
+        if found is not None and not math.isnan(row[-1]):
+            found.stats = row
     return events
 
 

@@ -3,7 +3,9 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-from tracetui.store.records import Kind, Phase, Role
+import numpy as np
+
+from tracetui.store.records import Kind, Phase, Role, Step
 
 from .align import Pair
 from .step import StepDiff, full_name
@@ -49,6 +51,22 @@ class Notes:
         return lines
 
 
+def differ_in_context_alone(a: Step, b: Step) -> bool:
+    """As two equal runs do, by their unseeded generators. There is nothing to note then."""
+    if a.records is not b.records:
+        return False
+    differing, end = np.flatnonzero(a.digests != b.digests).tolist()[::-1], 0
+    for record in a.records:
+        if not differing:
+            break
+        end += len(record.inputs) + len(record.outputs)
+        while differing and differing[-1] < end:
+            if record.kind not in (Kind.CONTEXT, Kind.COLLECTIVE):
+                return False
+            differing.pop()
+    return True
+
+
 def _notes(diff: StepDiff, pairs: list[Pair]) -> Iterator[str]:
     idle = set(diff.idle)
     inside_extra_pass = said_idle = False
@@ -57,7 +75,8 @@ def _notes(diff: StepDiff, pairs: list[Pair]) -> Iterator[str]:
         record = pair.record
         if not record.nested:
             inside_extra_pass = False
-        if pair in diff.waived or inside_extra_pass:
+        is_plain = not pair.differing and pair.is_shared and not (record.kernels or pair in idle)
+        if is_plain or pair in diff.waived or inside_extra_pass:
             continue
         at = f" at {record.source}" if record.source else ""
         if pair in idle:
@@ -97,4 +116,5 @@ def _extra(pair: Pair) -> str | None:
         Kind.BATCH: "fetched a batch",
         Kind.LOSS: "ran a backward pass",
         Kind.MARK: f"marked {record.name}",
+        Kind.COLLECTIVE: f"launched {record.name}",
     }.get(record.kind)

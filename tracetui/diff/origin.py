@@ -53,20 +53,24 @@ class Origins:
             for value, twin in ((a, b), (b, a))
         }
         self._of_op: dict[Pair, Origin | None] = {}
+        self._of_input: dict[Value, Origin | None] = {}
         self._of_value: dict[Value, Origin] = {}
         self._of_number: dict[tuple[int, int], Origin] = {}  # what .item() took out of a tensor
         # Many gradients changed at once is the script's doing, through `.data`, and not a fault.
         gradients = sum(p.record.kind is Kind.GRADIENT and bool(p.differing) for p in pairs)
         self._follows_gradients = gradients == 1
         for pair in pairs:
-            if pair.record.kind in EXCHANGE_KINDS:
+            if not pair.differing and pair.is_shared:
+                continue
+            kind = pair.record.kind
+            if kind in EXCHANGE_KINDS:
                 self._exchanged(pair)
-            elif pair.record.kind is not Kind.OP:
+            elif kind is not Kind.OP:
                 for a, b in pair.differing:
                     self._of_value[a] = self._of_value[b] = self._observed(pair, a, b)
             elif not pair.is_shared:
                 self._of_op[pair] = self._passed_on(pair.event)
-            elif pair.differing:
+            else:
                 origin = self._of_op[pair] = self._computed(pair)
                 for a, b in pair.differing:
                     if origin and a.is_output and a.slot.role is Role.VALUE:
@@ -91,6 +95,11 @@ class Origins:
 
     def of_input(self, a: Value, b: Value) -> Origin | None:
         """Where an op's or a boundary's differing tensor got its difference."""
+        if a not in self._of_input:
+            self._of_input[a] = self._follow(a, b)
+        return self._of_input[a]
+
+    def _follow(self, a: Value, b: Value) -> Origin | None:
         views: list[Pair] = []
         writer_a, writer_b = self._past_views(a.writer, views), self._past_views(b.writer, views)
         odd_views = [view for view in views if not view.is_shared or view.differing_arguments()]
@@ -125,7 +134,7 @@ class Origins:
         return Origin(self._pairs[chosen.event], Birth.ONE_SIDED, chosen)
 
     def _past_views(self, writer: Value | None, views: list[Pair]) -> Value | None:
-        while writer is not None and writer.event.is_view:
+        while writer is not None and writer.slot.role is not Role.TENSOR and writer.event.is_view:
             views.append(self._pairs[writer.event])
             writer = writer.event.values[0].writer
         return writer

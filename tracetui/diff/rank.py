@@ -10,13 +10,13 @@ from numpy.typing import NDArray
 from tracetui.store.errors import DamagedStep
 from tracetui.store.progress import Progress, silent
 from tracetui.store.reader import RankTrace
-from tracetui.store.records import Kind, Level, Phase, Record, Step
+from tracetui.store.records import Kind
 from tracetui.store.rollups import Rollups
-from tracetui.store.window import Window, name_matches
+from tracetui.store.window import Window
 
-from .events import Event, as_starting_state, events_of
+from .decoding import diff_step
 from .exchanges import differing_exchanges, site
-from .notes import Notes
+from .notes import Notes, differ_in_context_alone
 from .result import Status, Stretch
 from .shared_steps import SharedSteps
 from .sighting import Sighting, sighting_of
@@ -25,9 +25,9 @@ from .stretches import code, fold
 
 # Steps proven equal are decoded only for their notes, and only this far.
 STEPS_READ_FOR_NOTES = 50
-RECORDS_READ_FOR_NOTES = 50_000
+RECORDS_READ_FOR_NOTES = 20_000
 STEPS_READ_AFTER_HEALING = 200
-_HASH_OF_NOTHING = Rollups().values()[1]
+_NO_STATE = Rollups().values()[1]
 
 
 class RankDiff:
@@ -53,7 +53,6 @@ class RankDiff:
         self.lasting_seen: Sighting | None = None
         self.has_proof = False
         self._ignore, self._notes, self._thorough = ignore, notes, thorough
-        self._only = [trace.header.only for trace in (a, b) if trace.header.only]
         self._codes = np.full(len(self.common), code(Status.EQUAL))
         self._kept: dict[int, StepDiff] = {}
         self._undone: set[int] = set()
@@ -85,7 +84,7 @@ class RankDiff:
 
     def _walk(self, equal: NDArray[np.bool_], progress: Progress) -> None:
         suspect = ~equal
-        if len(suspect) and (self._thorough or not self._start_is_proven(equal)):
+        if len(suspect) and not self._start_is_proven(equal):
             suspect[0] = True  # it shows that the two have something in common, and how they began
         same_state = self.shared.same("state")
         pending = np.flatnonzero(suspect)
@@ -110,10 +109,10 @@ class RankDiff:
 
     def _start_is_proven(self, equal: NDArray[np.bool_]) -> bool:
         starts = self.a.index["step"][0], self.b.index["step"][0] + self.offset
-        start_together = starts[0] == starts[1] == self.common[0]
-        self.has_proof = bool(
-            start_together and equal[0] and self.a.index["state"][0] != _HASH_OF_NOTHING
-        )
+        states = self.shared.columns("state")[0]
+        # State that changes was read, so the equal hashes cover something.
+        changes = len({int(states[0]), int(states[(len(states) - 1) // 2 or -1]), _NO_STATE}) == 3
+        self.has_proof = bool(starts[0] == starts[1] == self.common[0] and equal[0] and changes)
         return self.has_proof
 
     def _check_equal_steps(self, equal: NDArray[np.bool_]) -> None:
@@ -130,15 +129,18 @@ class RankDiff:
 
     def _read_for_notes(self, equal: NDArray[np.bool_]) -> None:
         noteworthy = equal & ~self.shared.same("everything")
-        noteworthy[:1] = False
         if self.lasting_seen is not None:
             noteworthy &= self.common < self.lasting_seen.step
         records = 0
         for at in np.flatnonzero(noteworthy)[:STEPS_READ_FOR_NOTES].tolist():
+            number = int(self.common[at])
             with suppress(DamagedStep):
-                diff = self.step(int(self.common[at]))
-                self._notes.take(diff)
-                records += len(diff.pairs)
+                if not differ_in_context_alone(
+                    self.a.read(number), self.b.read(number - self.offset)
+                ):
+                    diff = self.step(number)
+                    self._notes.take(diff)
+                    records += len(diff.pairs)
             if records > RECORDS_READ_FOR_NOTES:
                 break
 
@@ -196,27 +198,8 @@ class RankDiff:
         return set() if diff.first else {site(p.record) for p in differing_exchanges(diff.pairs)}
 
     def _decode(self, number: int) -> StepDiff:
-        a, b = self.a.read(number), self.b.read(number - self.offset)
-        level = min(a.level, b.level)
-
-        def shared(record: Record) -> bool:
-            if record.level is Level.STEP:
-                return True
-            return record.level <= level and all(
-                record.module is not None and name_matches(record.module, globs)
-                for globs in self._only
-            )
-
-        ours, theirs = events_of(self.a, a, shared), events_of(self.b, b, shared)
-        everything = number == self.common[0]
-        ours, theirs = (
-            _carried_in(self.a, a, ours, theirs, everything=everything) + ours,
-            _carried_in(self.b, b, theirs, ours, everything=everything) + theirs,
-        )
-        whole = a.complete and b.complete
-        return StepDiff(
-            number, level, ours, theirs, whole=whole, only=self._only, ignore=self._ignore
-        )
+        is_first = number == self.common[0]
+        return diff_step(self.a, self.b, number, self.offset, self._ignore, is_first=is_first)
 
     def stretches(self) -> tuple[Stretch, ...]:
         ours, theirs = self.shared.a, self.shared.b
@@ -228,27 +211,3 @@ class RankDiff:
         codes = np.where(in_a, code(Status.ONLY_A), code(Status.ONLY_B))
         codes[np.searchsorted(steps, self.common)] = self._codes
         return fold(steps, codes)
-
-
-def _starting(events: list[Event]) -> set[tuple[Kind, str | None]]:
-    return {(e.record.kind, e.record.model) for e in events if e.record.phase is Phase.INIT}
-
-
-def _carried_in(
-    trace: RankTrace, step: Step, own: list[Event], other: list[Event], *, everything: bool
-) -> list[Event]:
-    """Where the other run starts, this one's starting state is how its last step ended."""
-    has = _starting(own)
-    needed = _starting(other) - has
-    if not (needed or everything):
-        return []
-    try:
-        before = trace.read(step.number - 1)
-    except (KeyError, DamagedStep):
-        return []
-    return [
-        event
-        for event in as_starting_state(trace, before)
-        for key in [(event.record.kind, event.record.model)]
-        if key in needed or (everything and key not in has)
-    ]

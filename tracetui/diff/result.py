@@ -103,6 +103,7 @@ class Finding:
     healed: bool  # the difference did not reach the state
     explanation: str  # a sentence or two: what was equal, what was not, and any gap
     rows: tuple[Row, ...]
+    sides: tuple[str, str] | None = None  # what the rows' two columns are, if not the runs
 
     @property
     def difference(self) -> TensorDifference | None:

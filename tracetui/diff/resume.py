@@ -10,7 +10,7 @@ import numpy as np
 from tracetui.store.digest import recover
 from tracetui.store.errors import DamagedStep
 from tracetui.store.reader import RankTrace
-from tracetui.store.records import STATE_KINDS, Kind, Phase, Record, Role, Step
+from tracetui.store.records import STATE_KINDS, Kind, Level, Phase, Record, Role, Step
 
 # A longer trace is not read whole: only the steps at which a checkpoint was likely saved.
 MOST_DIGESTS_READ = 2_000_000
@@ -40,6 +40,8 @@ class _Moment:
 def find_resume(a: RankTrace, b: RankTrace) -> Resume:
     if not (len(a.index) and len(b.index)) or _numbered_by_hand(a, b) or _numbered_by_hand(b, a):
         return Resume()
+    if a.index["rollups"][0, Level.STEP] == b.index["rollups"][0, Level.STEP]:
+        return Resume(int(a.index["step"][0] - b.index["step"][0]))
     for original, resumed, sign in (a, b, 1), (b, a, -1):
         found = _search(original, resumed)
         if found is not None:

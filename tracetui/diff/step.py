@@ -138,6 +138,8 @@ class StepDiff:
         idle_names = self._idle_buffer_names()
         for pair in self.pairs:
             record = pair.record
+            if not pair.differing and record.kind is Kind.OP:
+                continue
             if not pair.is_shared:
                 # A gradient of zeros and a missing one are the same until they move a weight.
                 has_gradient = record.kind is Kind.GRADIENT and any(v.digest for v in pair.unshared)
