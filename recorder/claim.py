@@ -32,7 +32,7 @@ class Claim:
             return
         self._decided = True
         # Alone under `tracetui record`, this may be a helper of the job that owns the trace.
-        if (self._sink._writer is not None) or (self._sink.lazy and world_size == 1):
+        if self._sink.has_file or (self._sink.lazy and world_size == 1):
             return
         try:
             self._options.check_path(place)
@@ -48,7 +48,7 @@ class Claim:
         self._decided = True
         if self._refused:
             return False
-        if (self._sink._writer is not None) or self._steps.holds_a_step:
+        if self._sink.has_file or self._steps.holds_a_step:
             return True
         place = self._sink.note_place()
         self._steps.take_rank(place[0])

@@ -155,7 +155,8 @@ class Models:
         if stages.may_exist() and not self._scans:
             self._scan()
         is_stage = self._is_stage(root)
-        stem = name or class_name(self._whole_of(root) if is_stage else root)
+        own_name = self._name_stage(root) if is_stage else class_name(root)
+        stem = name or own_name
         # A rank may hold several stages of one model.
         taken = {m.name for m in self.known if not (is_stage and m.is_stage and _fit(root, m))}
         candidates = (stem if count == 1 else f"{stem}#{count}" for count in range(1, 2**31))
@@ -168,13 +169,15 @@ class Models:
     def _is_stage(self, module: nn.Module) -> bool:
         return any(reference() is module for reference in self._stages)
 
-    def _whole_of(self, stage: nn.Module) -> nn.Module:
+    def _name_stage(self, stage: nn.Module) -> str:
+        if (traced := stages.traced_class(stage)) is not None:
+            return traced
         roots = (reference() for reference in self._roots)
         whole = stages.whole_of(stage, (root for root in roots if root is not None))
         if whole is None:
-            return stage
+            return class_name(stage)
         stages.borrow_names(stage, named_modules(whole))
-        return whole
+        return class_name(whole)
 
     def _absorb_parts(self, root: nn.Module) -> None:
         """A part may run while the model is built, as a parametrization does."""

@@ -5,7 +5,7 @@ import weakref
 from collections.abc import Iterable
 from typing import Any
 
-from torch import nn
+from torch import fx, nn
 
 PIPELINING = "torch.distributed.pipelining"
 
@@ -23,6 +23,17 @@ def stage_modules(objects: list[Any], kinds: Iterable[type]) -> list[nn.Module]:
     stages = {kind for kind in kinds if issubclass(kind, family) and kind is not object}
     found = [vars(each).get("submod") for each in objects if type(each) in stages] if stages else []
     return [each for each in found if isinstance(each, nn.Module)]
+
+
+def traced_class(stage: nn.Module) -> str | None:
+    """The class of the model that `pipeline()` cut the stage from, as its graphs remember it."""
+    for module in stage.modules():
+        graph = getattr(module, "graph", None)
+        for node in graph.nodes if isinstance(graph, fx.Graph) else ():
+            for path, kind in (node.meta.get("nn_module_stack") or {}).values():
+                if not path and isinstance(kind, str):
+                    return kind.rpartition(".")[2]
+    return None
 
 
 def whole_of(stage: nn.Module, roots: Iterable[nn.Module]) -> nn.Module | None:

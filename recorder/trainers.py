@@ -16,6 +16,7 @@ PLUMBING = (
     "transformers/modeling_layers.py",
     "transformers/trainer",
     "transformers/utils/",
+    "typing_extensions.py",  # around PyTorch's deprecated functions
 )
 # The attribute that holds what a trainer's module wraps.
 MODULE_WRAPPERS = {"_FabricModule": "_forward_module"}

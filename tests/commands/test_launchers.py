@@ -72,7 +72,7 @@ def test_a_restart_adds_an_attempt_and_ranks_narrows_the_level(port):
     assert "recorded 4 steps of 2 ranks at layer level" in said
     assert "rank 0 at step level; that is attempt 2" in said
     assert steps_by_rank("a") == {0: 4, 1: 4}
-    assert steps_by_rank("a@1")[0] == 2
+    assert steps_by_rank("a@1")[1] == 2
     for rank, level in zip(open_trace("a").ranks.values(), (Level.STEP, Level.LAYER), strict=True):
         assert rank.header.level == max(record.level for record in rank.read(1).records) == level
 

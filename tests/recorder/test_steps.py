@@ -248,3 +248,67 @@ def test_a_long_step_is_written_in_parts_and_still_compares(compared, monkeypatc
     first = compared(script, "kernel").first
     assert (first.step, first.phase) == (1, "data")
     assert max(held) < 200
+
+
+@pytest.mark.parametrize("kind", [torch.optim.SGD, torch.optim.Adam])
+def test_the_updates_that_a_distributed_checkpoint_makes_are_no_steps(compared, kind):
+    from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+
+    saved = []
+
+    def script(is_b, _):
+        model = mlp()
+        optimizer = kind(model.parameters())
+        if is_b:
+            weights, moments = saved[1]
+            set_state_dict(model, optimizer, model_state_dict=weights, optim_state_dict=moments)
+        for batch in batches(4)[2 * is_b :]:
+            update(model, optimizer, batch)
+            optimizer.zero_grad()
+            saved.append(copy.deepcopy(get_state_dict(model, optimizer)))
+
+    summary = compared(script)
+    assert (summary.verdict, summary.compared.steps, summary.compared.offset) == ("identical", 2, 2)
+
+
+def test_an_empty_update_before_training_is_no_step_but_one_by_hand_is(recorded):
+    def script(_):
+        weight = torch.ones(3, requires_grad=True)
+        torch.optim.SGD([weight]).step()
+        optimizer = torch.optim.SGD([weight])
+        for _ in range(3):
+            weight.grad = torch.ones(3)
+            optimizer.step()
+
+    assert len(steps_in(recorded(script))) == 3
+
+
+def test_a_block_with_no_step_holds_the_starting_state(tmp_path):
+    model = mlp()
+    optimizer = torch.optim.Adam(model.parameters())
+    update(model, optimizer, batches()[0])
+    with recorder.record(tmp_path / "a", model, optimizer):
+        pass
+    (step,) = steps_in(tmp_path / "a")
+    assert not step.complete
+    for kind in (Kind.STATE, Kind.OPTIMIZER_STATE):
+        assert sum(record.phase == "init" for record in records_in(step, kind)) == 4
+
+
+def test_force_keeps_the_old_trace_until_there_is_a_step(recorded):
+    path = recorded(lambda _: train())
+    before = path.read_bytes()
+    with pytest.raises(ZeroDivisionError), recorder.record(path, force=True):
+        mlp()(batches()[0][0]).sum().item() / 0
+    assert path.read_bytes() == before
+
+
+def test_a_job_that_takes_the_path_meanwhile_stops_this_one_before_its_update(tmp_path, capsys):
+    model = mlp()
+    before = model.fc1.weight.clone()
+    with pytest.raises(SystemExit) as stop, recorder.record(tmp_path / "a"):
+        (tmp_path / "a").write_text("theirs")
+        train(model)
+    assert (stop.value.code, (tmp_path / "a").read_text()) == (2, "theirs")
+    assert "already exists" in capsys.readouterr().err
+    assert torch.equal(model.fc1.weight, before)

@@ -26,7 +26,9 @@ def train(rank, world_size, path=None):
         optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
         for step in range(4):
             if (rank, attempt, str(step)) == (1, "0", os.environ.get("DIE_AT")):
-                os._exit(1)
+                if step == 0:
+                    os._exit(1)  # before it has a file
+                raise RuntimeError("a failing node")
             optimizer.zero_grad()
             model(torch.full((2, 4), float(rank + step))).sum().backward()
             optimizer.step()

@@ -1,4 +1,6 @@
-"""The data of the trainers' runs: 24 rows, so 6 batches an epoch."""
+"""The data of the trainers' runs: 24 rows for each rank, so 6 batches an epoch."""
+
+import os
 
 import torch
 from torch.utils.data import IterableDataset
@@ -7,6 +9,7 @@ BATCH = 4
 
 
 def rows(count=24):
+    count *= int(os.environ.get("WORLD_SIZE", "1"))
     source = torch.Generator().manual_seed(count)
     tokens = torch.randint(32, (count, 6), generator=source)
     return [{"input_ids": row, "labels": row} for row in tokens]

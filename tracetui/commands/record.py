@@ -161,9 +161,9 @@ def run(options: Namespace) -> int:
         recording = replace(recording, receipts=receipts)
         code = supervise(options.command, recording.environment(os.environ, options.command))
         run_id = report(recording, options.output, succeeded=code == 0, began=began)
-    if options.against:
-        recording = replace(recording, run_id=run_id or recording.run_id)
-        return conclude(recording, options.against, options.output, code)
+        if options.against:
+            recording = replace(recording, run_id=run_id or recording.run_id)
+            code = conclude(recording, options.against, options.output, code)
     return code
 
 
