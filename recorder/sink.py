@@ -17,6 +17,7 @@ from tracetui.store.replays import Replays, TensorKey
 from tracetui.store.version import VERSION
 from tracetui.store.writer import StepEnd, TraceWriter
 
+from .determinism import mode
 from .journal import Frozen
 from .messages import warn
 from .options import Options
@@ -123,7 +124,7 @@ class Sink:
             stats=options.stats,
             keep=options.keep,
             replay=options.replay,
-            guarantee=options.guarantee,
+            guarantee=options.guarantee or mode.guarantee,
             host=socket.gethostname(),
             started=self._started,
             version=VERSION,

@@ -10,9 +10,17 @@ import pytest
 
 from tests.commands.replayed import ONES, caught, key_of, write_replayed
 from tracetui.store.digest import digest_bytes
-from tracetui.store.metadata import Caveat, CaveatKind, Ending, EndKind, Header
+from tracetui.store.metadata import (
+    Caveat,
+    CaveatKind,
+    Ending,
+    EndKind,
+    Guarantee,
+    Header,
+    Whereabouts,
+)
 from tracetui.store.paths import claim
-from tracetui.store.records import Kind, Launch, Level, Phase, Record, Role, Slot
+from tracetui.store.records import Kind, Launch, Level, Phase, Placement, Record, Role, Slot
 from tracetui.store.writer import StepEnd
 
 
@@ -40,6 +48,20 @@ def test_what_a_trace_says_about_its_run_is_printed_in_order(call):
     assert fingerprint["settings"] == {"threads": 4, "clip": "inf"}
     assert caveat == {"type": "caveat", "rank": 0, "kind": "unseen", "text": "a compiled graph"}
     assert ending == {"type": "ending", "rank": 0, "kind": "exception", "detail": "ValueError"}
+
+
+def test_a_terminated_run_shows_its_guarantee_shards_and_whereabouts(call):
+    shard = Slot("weight", Role.TENSOR, "float32", (2,), placement=Placement((4,), (2,), "0-1"))
+    record = Record(Kind.STATE, Phase.INIT, Level.STEP, "weight", outputs=(shard,))
+    writer = claim(Path("a"), Header("job", Level.STEP, guarantee=Guarantee.RESHARD), force=False)
+    writer.write(0, Level.STEP, (record,), np.ones(1, np.uint64), StepEnd.PARTIAL)
+    writer.whereabouts(Whereabouts(0, Phase.REDUCE, None, "all_reduce", "0-1", 3))
+    writer.close(Ending(EndKind.SIGNAL, "SIGTERM"))
+    header, _, state, place, ending = parse(call("dump", "a").out)
+    assert header["guarantee"] == "reshard"
+    assert state["outputs"][0]["placement"] == {"whole": [4], "offsets": [2], "group": "0-1"}
+    assert [*place.values()] == ["whereabouts", 0, 0, "reduce", None, "all_reduce", "0-1", 3]
+    assert (ending["kind"], ending["detail"]) == ("signal", "SIGTERM")
 
 
 def test_a_record_shows_its_digests_and_the_values_that_are_known(call, write_trace):

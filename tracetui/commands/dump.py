@@ -8,6 +8,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from itertools import islice, repeat
 
+import numpy as np
+from numpy.typing import NDArray
+
 from tracetui.store.digest import recover
 from tracetui.store.errors import DamagedStep
 from tracetui.store.metadata import Setting
@@ -15,7 +18,7 @@ from tracetui.store.reader import RankTrace
 from tracetui.store.records import STATISTICS, Role, Slot, Step
 from tracetui.store.replays import TensorKey, UnstableOp
 from tracetui.store.trace import open_trace
-from tracetui.store.window import Window, in_window
+from tracetui.store.window import Window
 
 from .console import emit, say
 from .exits import Exit
@@ -28,8 +31,8 @@ VALUE_FORMATS = {"float": "<d", "int": "<q", "bool": "<?7x"}
 
 DESCRIPTION = """\
 Print a trace as JSON lines. For each rank: the header, the fingerprint, the
-caveats, every record in execution order, what --replay found, and the ending;
-"type" says which.
+caveats, every record in execution order, what --replay found, the whereabouts
+of a run that broke off, and the ending; "type" says which.
 If a part of the trace is lost, the rest is printed and the exit code is 3."""
 
 EPILOG = """\
@@ -67,10 +70,17 @@ def run(options: Namespace) -> int:
             losses.append(f"{where}: The trace has no ending: its run was killed or still goes on.")
     for loss in losses:
         say(loss)
-    steps = (int(step) for rank in trace.ranks.values() for step in rank.index["step"])
-    if options.steps and not any(in_window(step, options.steps) for step in steps):
+    if options.steps and not any(len(_numbers(r, options.steps)) for r in trace.ranks.values()):
         say(f"{trace.path} holds none of the steps that --steps names")
     return Exit.INCONCLUSIVE if losses else Exit.OK
+
+
+def _numbers(trace: RankTrace, steps: Window | None) -> NDArray[np.int64]:
+    numbers: NDArray[np.int64] = trace.index["step"]
+    if steps is None:
+        return numbers
+    start, stop = steps
+    return numbers[(numbers >= start) & (True if stop is None else numbers < stop)]
 
 
 def _lines(trace: RankTrace, steps: Window | None) -> Iterator[Line]:
@@ -81,12 +91,11 @@ def _lines(trace: RankTrace, steps: Window | None) -> Iterator[Line]:
     yield {"type": "fingerprint", "rank": rank, "settings": settings}
     for caveat in trace.caveats:
         yield {"type": "caveat", "rank": rank, "kind": caveat.kind.value, "text": caveat.text}
-    for number in map(int, trace.index["step"]):
-        if in_window(number, steps):
-            try:
-                yield from _records(trace, trace.read(number))
-            except DamagedStep:
-                continue  # the reader has added it to `damage`
+    for number in map(int, _numbers(trace, steps)):
+        try:
+            yield from _records(trace, trace.read(number))
+        except DamagedStep:
+            continue  # the reader has added it to `damage`
     if replays := trace.replays:
         yield {
             "type": "replays",
@@ -95,6 +104,8 @@ def _lines(trace: RankTrace, steps: Window | None) -> Iterator[Line]:
             "unstable": [_unstable(op) for op in replays.unstable],
             "skipped": replays.skipped,
         }
+    if place := trace.whereabouts:
+        yield {"type": "whereabouts", "rank": rank, **asdict(place), "phase": place.phase.value}
     if ending := trace.ending:
         yield {"type": "ending", "rank": rank, "kind": ending.kind.value, "detail": ending.detail}
 
@@ -133,6 +144,8 @@ def _slot(trace: RankTrace, slot: Slot, digest: int, stats: list[float] | None) 
     value = _value(slot, digest)
     if value is not None:
         line["value"] = _strict(value)
+    if slot.placement:
+        line["placement"] = slot.placement._asdict()
     if stats and not all(map(math.isnan, stats)):
         line["stats"] = dict(zip(STATISTICS, map(_strict, stats), strict=True))
     if trace.keeps_tensors and slot.role in (Role.TENSOR, Role.HELD):

@@ -1,20 +1,18 @@
-"""A step's structure, to and from packed columns over a table of texts and one of shapes."""
+"""A step's structure, as packed columns over a table of texts and one of shapes."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from enum import Enum
-from itertools import chain, islice, repeat
+from itertools import chain
 from typing import Any
 
 import numpy as np
 
 from . import limits
-from .errors import Unsound
-from .payload import Payload, column, field, member, text
-from .records import Kind, Launch, Level, Phase, Placement, Record, Role, Slot
+from .payload import Payload
+from .records import Placement, Record, Slot
 from .text import fit
 
-_CELL = "<u4"
+CELL = "<u4"
 _NOWHERE = Placement((), (), "")
 
 
@@ -32,20 +30,20 @@ class Layout:
 def layout_of(records: tuple[Record, ...]) -> Layout:
     slots = _slots_of(records)
     links = [slot.writer for slot in slots], [slot.seen for slot in slots]
-    return Layout(records, len(slots), _reach(*links))
+    return Layout(records, len(slots), reach_of(*links))
 
 
 def _slots_of(records: Iterable[Record]) -> list[Slot]:
     return [slot for record in records for slot in (*record.inputs, *record.outputs)]
 
 
-def _reach(writers: Any, seen: Any) -> int:
+def reach_of(writers: Any, seen: Any) -> int:
     longest = np.maximum(np.asarray(writers, np.int64), np.asarray(seen, np.int64))
     return int((longest - np.arange(len(longest))).max(initial=0))
 
 
 def _cells(values: Iterable[int]) -> bytes:
-    return np.fromiter(values, _CELL).tobytes()
+    return np.fromiter(values, CELL).tobytes()
 
 
 def encode_layout(records: tuple[Record, ...]) -> Payload:
@@ -98,133 +96,6 @@ def encode_layout(records: tuple[Record, ...]) -> Payload:
         },
         **tables,
     }
-
-
-def _decode_texts(table: Payload) -> list[str | None]:
-    lengths = column(table, "lengths", _CELL, most=limits.TABLE_ENTRIES)
-    packed = field(table, "bytes", bytes)
-    if lengths.sum() != len(packed):
-        raise Unsound("the text table has the wrong length")
-    ends = np.cumsum(lengths).tolist()
-    try:
-        spans = zip([0, *ends], ends, strict=False)
-        return [None, *(text(packed[start:end].decode()) for start, end in spans)]
-    except UnicodeDecodeError as error:
-        raise Unsound("a text is not UTF-8") from error
-
-
-def _decode_shapes(table: Payload) -> list[tuple[int, ...]]:
-    lengths = column(table, "lengths", _CELL, most=limits.TABLE_ENTRIES)
-    if lengths.max(initial=0) > limits.DIMENSIONS:
-        raise Unsound("a shape has too many dimensions")
-    values = iter(column(table, "values", "<i8", rows=int(lengths.sum())).tolist())
-    return [tuple(islice(values, length)) for length in lengths.tolist()]
-
-
-class _Columns:
-    """The columns of the records, the slots or the kernels, checked as they are read."""
-
-    def __init__(self, columns: Payload, rows: int, texts: list[str | None]) -> None:
-        self._columns = columns
-        self._rows = rows
-        self._texts = texts
-
-    def numbers(self, name: str) -> list[int]:
-        numbers: list[int] = column(self._columns, name, _CELL, rows=self._rows).tolist()
-        return numbers
-
-    def flags(self, name: str) -> list[bool]:
-        return list(map(bool, self.numbers(name)))
-
-    def entries(self, name: str, table: Sequence[Any], *, first: int = 0) -> list[Any]:
-        numbers = self.numbers(name)
-        if numbers and not (first <= min(numbers) and max(numbers) < len(table)):
-            raise Unsound(f"column {name} points outside its table")
-        return [table[number] for number in numbers]
-
-    def texts(self, name: str, *, optional: bool = False) -> list[Any]:
-        return self.entries(name, self._texts, first=0 if optional else 1)
-
-    def members(self, name: str, kind: type[Enum]) -> list[Any]:
-        values = self.numbers(name) if kind is Level else self.texts(name)
-        known = {value: member(kind, value) for value in set(values)}
-        return [known[value] for value in values]
-
-
-def _decode_kernels(
-    payload: Payload, records: int, texts: list[str | None], shapes: list[tuple[int, ...]]
-) -> list[tuple[Launch, ...]]:
-    """Each record's kernels."""
-    if "kernels" not in payload:
-        return [()] * records
-    counts = column(payload["records"], "kernels", _CELL, rows=records)
-    if counts.sum() > limits.PART_KERNELS:
-        raise Unsound("more kernels than the format allows")
-    of_kernels = _Columns(field(payload, "kernels", dict), int(counts.sum()), texts)
-    kernels = map(
-        Launch,
-        of_kernels.texts("name"),
-        of_kernels.entries("grid", shapes),
-        of_kernels.entries("block", shapes),
-        (stream[0] if stream else None for stream in of_kernels.entries("stream", shapes)),
-    )
-    return [tuple(islice(kernels, count)) for count in counts.tolist()]
-
-
-def _decode_placements(of_slots: _Columns, shapes: list[tuple[int, ...]]) -> list[Placement | None]:
-    columns = of_slots.entries("whole", shapes), of_slots.entries("offsets", shapes)
-    return [
-        None if group is None else Placement(whole, offsets, group)
-        for whole, offsets, group in zip(
-            *columns, of_slots.texts("group", optional=True), strict=True
-        )
-    ]
-
-
-def decode_layout(payload: Payload) -> Layout:
-    record_columns, slot_columns = field(payload, "records", dict), field(payload, "slots", dict)
-    inputs = column(record_columns, "inputs", _CELL, most=limits.PART_ITEMS)
-    outputs = column(record_columns, "outputs", _CELL, rows=len(inputs))
-    slot_count = int(inputs.sum() + outputs.sum())
-    if len(inputs) + slot_count > limits.PART_ITEMS:
-        raise Unsound("more records and slots than the format allows")
-    texts = _decode_texts(field(payload, "texts", dict))
-    shapes = _decode_shapes(field(payload, "shapes", dict))
-
-    of_slots = _Columns(slot_columns, slot_count, texts)
-    writers, seen = of_slots.numbers("writer"), of_slots.numbers("seen")
-    slots = map(
-        Slot,
-        of_slots.texts("name"),
-        of_slots.members("role", Role),
-        of_slots.texts("dtype"),
-        of_slots.entries("shape", shapes),
-        of_slots.texts("device"),
-        of_slots.entries("strides", shapes),
-        of_slots.texts("text"),
-        writers,
-        seen,
-        _decode_placements(of_slots, shapes) if "group" in slot_columns else repeat(None),
-    )
-    of_records = _Columns(record_columns, len(inputs), texts)
-    records = map(
-        Record,
-        of_records.members("kind", Kind),
-        of_records.members("phase", Phase),
-        of_records.members("level", Level),
-        of_records.texts("name"),
-        of_records.texts("model", optional=True),
-        of_records.texts("module", optional=True),
-        of_records.texts("caller", optional=True),
-        of_records.texts("source", optional=True),
-        of_records.flags("nested"),
-        of_records.flags("live"),
-        # These two take turns at the one iterator of slots.
-        (tuple(islice(slots, count)) for count in inputs.tolist()),
-        (tuple(islice(slots, count)) for count in outputs.tolist()),
-        _decode_kernels(payload, len(inputs), texts, shapes),
-    )
-    return Layout(tuple(records), slot_count, _reach(writers, seen))
 
 
 def within_limits(payload: Payload) -> bool:

@@ -12,7 +12,8 @@ from . import limits
 from .cache import Cache
 from .chunks import ChunkKind, decompress, open_source
 from .errors import Unsound
-from .layout import Layout, decode_layout
+from .layout import Layout
+from .layout_decoding import decode_layout
 from .payload import unpack
 from .records import STATISTICS, Level, Record, Step
 from .rows import Batch, decode_batch

@@ -26,6 +26,10 @@ class Job(NamedTuple):
     is_final: bool = False
 
 
+class _Overtaken(Exception):
+    """The trace ended while a job waited on a device."""
+
+
 class Worker:
     def __init__(self, file: Path, sink: ChunkSink, encoder: Encoder) -> None:
         self.held_back = 0.0  # how many seconds callers have waited for the disk
@@ -124,7 +128,7 @@ class Worker:
             self._encoding.acquire()
             self._on_device = False
         if self._stopped:
-            raise self._failure or OSError("the trace was closed")
+            raise _Overtaken
 
     def _flush_meanwhile(self) -> None:
         with self._encoding:
@@ -144,6 +148,8 @@ class Worker:
         try:
             while not self._stopped and self._run(self._next_job()):
                 pass
+        except _Overtaken:
+            pass
         except BaseException as error:
             failure = error
         with self._encoding:
