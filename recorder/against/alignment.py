@@ -2,10 +2,13 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from tracetui.store.errors import DamagedStep
 from tracetui.store.reader import RankTrace
-from tracetui.store.records import STATE_KINDS, Kind, Phase, Role, Step
+from tracetui.store.records import STATE_KINDS, Kind, Phase, Record, Role, Step
+
+LAYOUTS_KEPT = 8
 
 
 class CannotAlign(Exception):
@@ -38,7 +41,7 @@ class Alignment:
         if self._offset is not None:
             return step.number + self._offset
         assert self._awaited is not None
-        if self._awaited.state <= _state(step, starting=False):
+        if self._awaited.state <= _state(step, _places(step.records).closing):
             self._offset = self._awaited.step - step.number - 1
         return None
 
@@ -82,6 +85,16 @@ class Alignment:
 
     def _moments(self, numbers: list[int]) -> Iterator[_Moment | None]:
         """None stands for a damaged step."""
+        # Steps of one structure share their tuple of records, so a long run is walked once.
+        known: dict[int, tuple[Step, _Places]] = {}
+
+        def places(step: Step) -> _Places:
+            if id(step.records) not in known:
+                if len(known) >= LAYOUTS_KEPT:
+                    known.clear()
+                known[id(step.records)] = step, _places(step.records)
+            return known[id(step.records)][1]
+
         for number in numbers:
             try:
                 before = self._golden.read(number - 1)
@@ -91,14 +104,17 @@ class Alignment:
                 yield None
                 continue
             try:
-                inputs = _inputs(self._golden.read(number))
+                step = self._golden.read(number)
+                inputs = tuple(step.digests[places(step).inputs].tolist())
             except (KeyError, DamagedStep):
                 inputs = ()
-            yield _Moment(number, _state(before, starting=False), inputs)
+            yield _Moment(number, _state(before, places(before).closing), inputs)
 
 
 def _starting(step: Step) -> _Moment:
-    return _Moment(step.number, _state(step, starting=True), _inputs(step))
+    places = _places(step.records)
+    inputs = tuple(step.digests[places.inputs].tolist())
+    return _Moment(step.number, _state(step, places.starting), inputs)
 
 
 def _has_trained(first: Step) -> bool:
@@ -108,23 +124,30 @@ def _has_trained(first: Step) -> bool:
     )
 
 
-def _state(step: Step, *, starting: bool) -> frozenset[int]:
-    found: set[int] = set()
-    digests, at = step.digests.tolist(), 0
-    for record in step.records:
+class _Places(NamedTuple):
+    """Where in a step's digests each of these lies."""
+
+    starting: list[int]
+    closing: list[int]
+    inputs: list[int]  # of the first call
+
+
+def _places(records: tuple[Record, ...]) -> _Places:
+    places, at, has_call = _Places([], [], []), 0, False
+    for record in records:
+        if record.kind is Kind.INPUT and not has_call:
+            has_call = True
+            inputs = enumerate(record.inputs, at)
+            places.inputs.extend(i for i, slot in inputs if slot.role is Role.TENSOR)
         at += len(record.inputs)
-        if record.kind in STATE_KINDS and (record.phase is Phase.INIT) == starting:
-            both = enumerate(record.outputs, at)
-            found.update(digests[i] for i, slot in both if not slot.name.startswith("unsaved"))
+        if record.kind in STATE_KINDS:
+            state = places.starting if record.phase is Phase.INIT else places.closing
+            outputs = enumerate(record.outputs, at)
+            state.extend(i for i, slot in outputs if not slot.name.startswith("unsaved"))
         at += len(record.outputs)
-    return frozenset(found - {0})
+    return places
 
 
-def _inputs(step: Step) -> tuple[int, ...]:
-    at = 0
-    for record in step.records:
-        if record.kind is Kind.INPUT:
-            both = enumerate(record.inputs, at)
-            return tuple(int(step.digests[i]) for i, slot in both if slot.role is Role.TENSOR)
-        at += len(record.inputs) + len(record.outputs)
-    return ()
+def _state(step: Step, places: list[int]) -> frozenset[int]:
+    """Without the zeros, which say nothing about where a run stands."""
+    return frozenset(step.digests[places].tolist()) - {0}

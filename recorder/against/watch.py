@@ -3,10 +3,10 @@
 from collections import deque
 
 from tracetui.store.errors import TraceError
+from tracetui.store.golden import golden_rank
 from tracetui.store.metadata import Ending, EndKind, Guarantee
 from tracetui.store.reader import RankTrace
 from tracetui.store.records import Level
-from tracetui.store.trace import open_trace
 from tracetui.store.writer import StepEnd
 
 from ..context import is_capturing_graph
@@ -104,12 +104,12 @@ class _Watch:
         if self._options.guarantee is Guarantee.RESHARD:
             raise CannotAlign("under `reshard`, only the finished traces can be compared")
         rank, world_size = self._sink.note_place()
-        trace = open_trace(self._options.against)
-        if trace.world_size != world_size:
-            raise CannotAlign(f"its world size is {trace.world_size}, and this run's {world_size}")
-        if rank not in trace.ranks or not len(trace.ranks[rank].index):
+        golden = golden_rank(self._options.against, rank)
+        if golden is None or not len(golden.index):
             raise CannotAlign(f"it holds no step of rank {rank}")
-        return trace.ranks[rank]
+        if (theirs := golden.header.world_size) != world_size:
+            raise CannotAlign(f"its world size is {theirs}, and this run's {world_size}")
+        return golden
 
     def _report(self, found: Divergence) -> None:
         self._found = found

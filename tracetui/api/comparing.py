@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from typing import cast
 
 from tracetui import export
-from tracetui.diff import result
 from tracetui.diff.comparison import Comparison
+from tracetui.diff.result import Verdict
 from tracetui.store.metadata import Guarantee
 from tracetui.store.trace import open_trace
 from tracetui.store.window import Window, parse_window
@@ -31,7 +31,7 @@ def compare(
     The keywords are that command's flags. Raises `tracetui.TraceError` if a trace cannot be
     opened. One that is damaged or cut short gives the verdict `inconclusive` instead.
     """
-    return cast(Summary, export.document(_summarise(a, b, steps, ignore, guarantee, verify)))
+    return cast(Summary, export.document(_compare(a, b, steps, ignore, guarantee, verify).summary))
 
 
 def assert_identical(
@@ -45,27 +45,25 @@ def assert_identical(
 ) -> None:
     """Raise AssertionError, with the text summary, unless the runs are proven identical."""
     __tracebackhide__ = True  # pytest then points at the caller's line
-    summary = _summarise(a, b, steps, ignore, guarantee, verify)
-    if summary.verdict is not result.Verdict.IDENTICAL:
-        raise AssertionError(export.render(summary, "text"))
+    comparison = _compare(a, b, steps, ignore, guarantee, verify)
+    if comparison.summary.verdict is not Verdict.IDENTICAL:
+        raise AssertionError(export.render(comparison.summary, "text", comparison=comparison))
 
 
-def _summarise(
+def _compare(
     a: TracePath,
     b: TracePath,
     steps: Steps | None,
     ignore: str | Iterable[str],
     guarantee: GuaranteeName | None,
     verify: bool,
-) -> result.Summary:
+) -> Comparison:
     window, promised = _window(steps), _guarantee(guarantee)
     globs = [ignore] if isinstance(ignore, str) else list(ignore)
     if not all(isinstance(glob, str) and glob for glob in globs):
         raise ValueError(f"ignore takes names or globs, such as 'blocks.*.norm', not {globs!r}")
     ours, theirs = (open_trace(os.fsdecode(path)) for path in (a, b))
-    return Comparison(
-        ours, theirs, steps=window, ignore=globs, guarantee=promised, verify=verify
-    ).summary
+    return Comparison(ours, theirs, steps=window, ignore=globs, guarantee=promised, verify=verify)
 
 
 def _window(steps: Steps | None) -> Window | None:

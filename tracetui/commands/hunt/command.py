@@ -92,7 +92,8 @@ def _report(result: Result, folder: Path, target: str | None, format: str) -> No
         *labelled("Hunt", [x for each in result.findings for x in wrap(each, WIDTH - LABEL_WIDTH)]),
         *labelled("Browse", wrap(f"`{opening}`", WIDTH - LABEL_WIDTH)),
     ]
-    text = export.render(summary, "text") + "\n" + "".join(f"{plain(x)}\n" for x in lines)
+    text = export.render(summary, "text", comparison=comparison)
+    text += "\n" + "".join(f"{plain(line)}\n" for line in lines)
     (folder / SUMMARY_FILE).write_text(text, "utf-8", "backslashreplace")
     emit("\n" * bool(sys.stdout and sys.stdout.isatty()) + text)
     if target is not None and target not in STANDARD_OUTPUT:

@@ -4,6 +4,7 @@ from statistics import median, quantiles
 
 from tracetui.diff.result import Verdict
 from tracetui.diff.words import count, module_words
+from tracetui.store.metadata import Guarantee
 
 from .leftovers import first_rank
 from .pairs import Pair, Pairs, PickedUp, RunFailed
@@ -38,7 +39,7 @@ def try_deterministic(pairs: Pairs, plain: Pair, step: int, *, is_rare: bool = F
         if is_rare
         else f"Deterministic mode fixes it: {proof}.",
         step_cost(plain.a.step_seconds(), pair.a.step_seconds()),
-        _how_to_keep_it(pair.a),
+        _how_to_keep_it(pair.a, pair.summary.guarantee),
     ]
 
 
@@ -66,11 +67,12 @@ def _duration(seconds: float) -> str:
     return f"{seconds * 1000:.3g} ms" if seconds < 0.9995 else f"{seconds:.2f} s"
 
 
-def _how_to_keep_it(run: Run) -> str:
+def _how_to_keep_it(run: Run, guarantee: Guarantee) -> str:
     rank = first_rank(run)
     line = rank.fingerprint.get(OVERRULED_KEY) if rank else None
     remove = f", and remove the call at {line} that turns it off" if line else ""
-    return f"To keep it, call `recorder.deterministic()` before building the model{remove}."
+    named = "" if guarantee is Guarantee.RERUN else f'guarantee="{guarantee.value}"'
+    return f"To keep it, call `recorder.deterministic({named})` first in the script{remove}."
 
 
 def _failure(error: RunFailed) -> list[str]:

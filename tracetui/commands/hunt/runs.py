@@ -58,7 +58,7 @@ class Run:
     @property
     def steps(self) -> int:
         ranks = self.trace.ranks.values() if self.trace else ()
-        return min((int(rank.index["complete"].sum()) for rank in ranks), default=0)
+        return max((int(rank.index["complete"].sum()) for rank in ranks), default=0)
 
     @property
     def has_failed(self) -> bool:

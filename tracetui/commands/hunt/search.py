@@ -40,7 +40,7 @@ def search(pairs: Pairs) -> Result:
     for checkpoint in fingerprint, step, layer:
         announce(checkpoint)
     if pair.first is None:
-        announce(kernel, "nothing differs, so there is no kernel to find")
+        announce(kernel, "no difference was seen, so there is none to find")
         is_proven = summary.verdict is Verdict.IDENTICAL
         return Result(Exit.OK if is_proven else Exit.INCONCLUSIVE, pair.comparison)
 
