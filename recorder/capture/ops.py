@@ -122,6 +122,8 @@ class OpCapture:
         if facts.heeds_deterministic_mode:  # scripts switch it off around a single call
             mode = torch.get_deterministic_debug_mode()
             entry.inputs.append(read_value("deterministic mode", mode))
+        if facts.name.startswith("aten.convolution") and entry.inputs:
+            entry.inputs += _convolution_flags(entry.inputs[0].device)
         return entry, facts, arguments
 
     def _read_generators(self, entry: Entry, own: list[torch.Generator] | None) -> None:
@@ -209,6 +211,13 @@ class OpCapture:
         elif self.replayer is not None and not (facts.reads_nothing or session.steps.untouched):
             self.replayer.skip(facts.name)
         session.add(entry)
+
+
+def _convolution_flags(device: str) -> list[Reading]:
+    """`flags(enabled=False)` around one layer picks its kernel, and leaves the op's name alone."""
+    backends: Any = torch.backends
+    library = "mkldnn" if device == "cpu" else "cudnn"
+    return [read_value(f"{library}.enabled", getattr(backends, library).enabled)]
 
 
 def _outputs(facts: OpFacts, arguments: Named, result: Any) -> list[tuple[str, torch.Tensor, bool]]:

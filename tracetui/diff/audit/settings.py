@@ -60,9 +60,14 @@ def _item(trace: RankTrace, found: Survey, checked: Check, since: str) -> Item:
         has_blind_spots = any(each.kind is CaveatKind.UNSEEN for each in trace.caveats)
         if sees_every_op(trace, found) and not (on_gpu and has_blind_spots):
             mark, text = Mark.ADVICE, f"{state}, but no op that is known to race was recorded."
-        elif not on_gpu:
+        elif not (on_gpu or _was_switched(trace, found, needs.key)):
             mark, text = Mark.ADVICE, f"{state}. On the CPU that matters to a few indexing ops."
     return Item(mark, needs.key, text, snippet=needs.fix)
+
+
+def _was_switched(trace: RankTrace, found: Survey, key: str) -> bool:
+    values = {settings.get(key) for _, settings in found.settings}
+    return len(values) > 1 or f"changed.{key}" in trace.fingerprint
 
 
 def sees_every_op(trace: RankTrace, found: Survey) -> bool:
@@ -70,7 +75,7 @@ def sees_every_op(trace: RankTrace, found: Survey) -> bool:
 
 
 def changes(found: Survey) -> Iterator[Item]:
-    said = set(_MODE_KEYS)
+    said: set[str] = set()
     for (_, before), (step, after) in pairwise(found.settings):
         for key, value in after.items():
             if before.get(key, value) != value and key not in said:

@@ -3,7 +3,19 @@
 from collections.abc import Callable
 
 from ..result import Cause
-from . import arguments, carried, data, memory, modes, paths, races, rng, settings, starting
+from . import (
+    arguments,
+    carried,
+    data,
+    memory,
+    modes,
+    outside,
+    paths,
+    races,
+    rng,
+    settings,
+    starting,
+)
 from .case import Case
 from .unknown import unknown
 
@@ -26,6 +38,7 @@ _RULES: tuple[Callable[[Case], Cause | None], ...] = (
     modes.frozen,
     modes.attention_backend,
     modes.other_kernels,
+    rng.random_choice,
     rng.python_or_numpy,
     arguments.scalars,
     races.caught_by_replay,
@@ -34,8 +47,9 @@ _RULES: tuple[Callable[[Case], Cause | None], ...] = (
     settings.changed_setting,
     paths.other_order,
     data.labels,
-    data.from_python,
+    outside.from_python,
     paths.other_code,
+    paths.other_wiring,
     rng.unseen_draw,
 )
 

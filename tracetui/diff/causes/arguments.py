@@ -18,6 +18,7 @@ from .starting import save_and_load
 _OPTIONS = re.compile(
     r"eps|momentum|p|dropout_p|approximate|reduction|ignore_index|dtype|train(ing)?|is_causal"
     r"|align_corners|padding|stride|dilation|dim|keepdim|correction|memory_format|config"
+    r"|(mkl|cu)dnn\.enabled"
 )
 _IMPLEMENTATIONS = ("foreach", "fused", "capturable", "differentiable")
 _SAVE_COUNTER = """\

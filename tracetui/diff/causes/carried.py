@@ -4,7 +4,7 @@ from tracetui.store.records import Kind, Phase, Record
 
 from ..origin import Birth
 from ..result import Cause, CauseKind, Confidence
-from .case import Case, Symptom, placed
+from .case import Case, Symptom, placed, was_written
 from .data import is_target
 
 _SNIPPET = """\
@@ -39,7 +39,7 @@ def left_behind(case: Case) -> Cause | None:
         return None
     if is_rebuilt:
         evidence = f"{what}. {restored.name} built it anew, with {placed(case.record)}."
-    elif case.origin.birth is Birth.INHERITED:
+    elif case.origin.birth is Birth.INHERITED and not was_written(symptom.a):
         evidence = f"{what}. It is older than this step, and in no module's `state_dict()`."
     else:
         return None

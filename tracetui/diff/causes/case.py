@@ -112,6 +112,14 @@ class Case:
         return self.record.phase in (Phase.DATA, Phase.FORWARD)
 
 
+def was_written(value: Value) -> bool:
+    """By an op of its own step."""
+    writer = value.writer
+    while writer is not None and writer.event.is_view:
+        writer = writer.event.values[0].writer
+    return writer is not None
+
+
 def name_of(values: Values) -> str:
     return next(value.slot.name for value in values if value)
 

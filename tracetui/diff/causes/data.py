@@ -2,6 +2,7 @@
 
 from tracetui.store.records import Kind, Level, Phase, Record, Role
 
+from ..align import Pair
 from ..origin import Birth
 from ..result import Cause, CauseKind, Confidence
 from ..words import change, type_words
@@ -24,11 +25,13 @@ loader = DataLoader(dataset, num_workers=2, worker_init_fn=seed_worker)"""
 
 
 def batch(case: Case) -> Cause | None:
-    if case.finding.phase is not Phase.DATA:
+    if case.finding.phase is not Phase.DATA or _is_the_ops_doing(case):
         return None
-    explanations = (_other_size, _other_place, _random_op, _generators, _loader_settings, hash_seed)
+    if (cause := _other_batch_size(case)) is not None:
+        return cause
+    explanations = (_other_place, _random_op, _generators, _loader_settings, hash_seed)
     found = (explain(case) for explain in explanations)
-    story = next((each for each in found if each is not None), None) or _any_source(case)
+    story = next((each for each in found if each is not None), None) or any_source(case)
     evidence = f"{_what_differs(case)} {story.evidence}"
     return Cause(CauseKind.DATA, Confidence.SHOWN, evidence, story.fix, story.snippet)
 
@@ -37,7 +40,7 @@ def labels(case: Case) -> Cause | None:
     """Tensors that go to the loss and to no module."""
     symptom = case.symptom
     if symptom is not None and is_target(case) and case.finding.inputs_match is not True:
-        story = hash_seed(case) or _any_source(case)
+        story = hash_seed(case) or any_source(case)
         evidence = f"The target of {placed(symptom.record)} differs. {story.evidence}"
         return Cause(CauseKind.DATA, Confidence.SHOWN, evidence, story.fix, story.snippet)
     has_batch = any(pair.record.kind is Kind.BATCH for pair in case.before)
@@ -55,24 +58,11 @@ def is_target(case: Case) -> bool:
     return symptom is not None and symptom.a.slot.name in ("target", "targets")
 
 
-def from_python(case: Case) -> Cause | None:
-    """A tensor was made from Python or NumPy values after the data phase."""
-    if case.record.name != "aten.lift_fresh" or case.origin.birth is not Birth.COMPUTED:
-        return None
-    if not case.is_forward or not any(slot.shape for slot in case.record.outputs):
-        return None
-    story = hash_seed(case) or _any_source(case)
-    evidence = f"A tensor made from Python or NumPy values at {case.record.source} differs."
-    return Cause(
-        CauseKind.DATA, Confidence.LIKELY, f"{evidence} {story.evidence}", story.fix, story.snippet
-    )
-
-
-def _arrival(case: Case) -> Record | None:
+def _arrival(case: Case) -> Pair | None:
     """The batch, or else the outermost call, that first differs."""
     for pair in case.diff.pairs[case.origin.pair.position :]:
         if _is_arrival(pair.record) and any(a.is_tensor for a, _ in pair.differing):
-            return pair.record
+            return pair
     return None
 
 
@@ -86,33 +76,51 @@ def _what_differs(case: Case) -> str:
         return f"In {placed(record)}, {change(arguments[0])}."
     if record.name == "aten.lift_fresh":
         return f"A tensor made from Python or NumPy values at {record.source} differs."
-    if arrival is None or arrival.kind is not Kind.BATCH:
-        return f"The data differs where it goes into {placed(arrival or record)}."
-    pair = next(pair for pair in case.diff.pairs if pair.record is arrival and pair.differing)
-    names = [a.slot.name for a, _ in pair.differing if a.is_tensor]
-    equal = [a.slot.name for a, _ in pair.values if a and a.is_tensor and a.slot.name not in names]
+    if case.origin.birth is Birth.ONE_SIDED and not case.resumed:
+        return f"The data differs, and only {case.lone_side} made it with {placed(record)}."
+    if arrival is None or arrival.record.kind is not Kind.BATCH:
+        return f"The data differs where it goes into {placed((arrival or case).record)}."
+    names = [a.slot.name for a, _ in arrival.differing if a.is_tensor]
+    equal = [
+        a.slot.name for a, _ in arrival.values if a and a.is_tensor and a.slot.name not in names
+    ]
     same = f", and not in {listed(equal)}" if equal else ""
-    return f"The batch of {placed(arrival)} differs in {listed(names)}{same}."
+    return f"The batch from {placed(arrival.record)} differs in {listed(names)}{same}."
 
 
-def _other_size(case: Case) -> Story | None:
-    symptom = case.symptom
-    if symptom is None or symptom.a.slot.shape[:1] == symptom.b.slot.shape[:1]:
+def _is_the_ops_doing(case: Case) -> bool:
+    """Preprocessing can race, or follow the thread count, like any other op."""
+    reads = any(slot.role is Role.TENSOR for slot in case.record.inputs)
+    return case.origin.birth is Birth.COMPUTED and reads and not case.arguments()
+
+
+def _other_batch_size(case: Case) -> Cause | None:
+    """Samples of uneven length differ in size too, so a setting or a whole ratio is needed."""
+    arrival = _arrival(case)
+    tensors = [both for both in arrival.differing if both[0].is_tensor] if arrival else []
+    sizes = sorted(size for value in tensors[0] for size in value.slot.shape[:1]) if tensors else []
+    if arrival is None or len(set(sizes)) != 2:
         return None
-    a, b = (type_words(value.slot.dtype, value.slot.shape) for value in symptom[1:])
-    return Story(
-        f"It is {a} in A and {b} in B.",
+    is_set = any(case.setting(f"loader.{name}") for name in ("batch_size", "drop_last"))
+    is_split = case.step == case.original.first and sizes[0] and not sizes[1] % sizes[0]
+    if not (is_set or is_split):
+        return None
+    a, b = (type_words(value.slot.dtype, value.slot.shape) for value in tensors[0])
+    return Cause(
+        CauseKind.CONFIG,
+        Confidence.SHOWN if is_set else Confidence.LIKELY,
+        f"The batch size differs: {placed(arrival.record)} has {a} in A and {b} in B.",
         "Use the same batch size, `drop_last` and gradient accumulation in both runs.",
-        "loader = DataLoader(dataset, batch_size=batch_size, drop_last=True)",
+        f"batch_size = {tensors[0][0].slot.shape[0]}",
     )
 
 
 def _other_place(case: Case) -> Story | None:
     """One run's batch is the other's of another step."""
-    arrival = _arrival(case)
-    if arrival is None:
+    pair = _arrival(case)
+    if pair is None:
         return None
-    original, restored = case.original, case.restored
+    arrival, original, restored = pair.record, case.original, case.restored
     wanted = _arrivals(restored, case.step, arrival) - _arrivals(original, case.step, arrival)
     steps = [original.first, *original.around(case.step)] if wanted else []
     for step in steps:
@@ -149,7 +157,7 @@ def _random_op(case: Case) -> Story | None:
 def _generators(case: Case) -> Story | None:
     names = generators.in_play(case)
     arrival = _arrival(case)
-    is_loaded = arrival is not None and arrival.kind is Kind.BATCH
+    is_loaded = arrival is not None and arrival.record.kind is Kind.BATCH
     in_view = case.sees_ops and not (is_loaded and _workers(case))
     if not in_view and generators.differs(case, "torch", case.step):
         drew = any(s.moved(at, "torch") for s in case.sides for at in (case.step - 1, case.step))
@@ -185,7 +193,7 @@ def hash_seed(case: Case) -> Story | None:
     return Story(evidence, "Sort every set before its order is used.", SORT_SETS, is_shown=False)
 
 
-def _any_source(case: Case) -> Story:
+def any_source(case: Case) -> Story:
     """No generator that the traces hold explains it."""
     runs = [side.trace.fingerprint for side in case.sides]
     suspects = ["a generator object", "the order of files"]

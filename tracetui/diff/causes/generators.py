@@ -160,7 +160,7 @@ def before_training(case: Case, name: str) -> Story:
             "Build the same things in the same order, or fork the generator around the extra ones."
         )
         return Story(evidence, fix, "with torch.random.fork_rng():\n    ...", is_shown=False)
-    evidence = "It differs from the first step on: it was never seeded, or not alike."
+    evidence = "It was never seeded, or not alike: the runs began with different states."
     return Story(evidence, fix, seeding, is_shown=False)
 
 

@@ -3,11 +3,10 @@
 from tracetui.store.records import STATE_KINDS, Kind, Phase, Role
 
 from ..accounts import subject
-from ..events import Value
 from ..origin import Birth
 from ..result import Cause, CauseKind, Confidence
 from . import generators
-from .case import Case, placed
+from .case import Case, placed, was_written
 from .closer import closer_look
 
 _FIX = (
@@ -50,7 +49,7 @@ def _changed_while_idle(case: Case) -> bool:
     )
     if symptom is None or not (is_state or birth is Birth.INHERITED):
         return False
-    if _was_written(symptom.a) or _was_written(symptom.b):
+    if was_written(symptom.a) or was_written(symptom.b):
         return False
     if not all(side.has_every_op(case.step) for side in case.sides):
         return False
@@ -62,16 +61,9 @@ def _changed_while_idle(case: Case) -> bool:
     calls = (pair for pair in reversed(case.before) if pair.record.kind is Kind.INPUT)
     call = next((pair for pair in calls if pair.record.module == case.record.module), None)
     return call is not None and any(
-        a.slot.role is Role.HELD and not _was_written(a) and not _was_written(b)
+        a.slot.role is Role.HELD and not was_written(a) and not was_written(b)
         for a, b in call.differing
     )
-
-
-def _was_written(value: Value) -> bool:
-    writer = value.writer
-    while writer is not None and writer.event.is_view:
-        writer = writer.event.values[0].writer
-    return writer is not None
 
 
 def unfilled(case: Case) -> Cause | None:

@@ -8,7 +8,7 @@ from ..align import Pair
 from ..origin import Birth
 from ..result import Cause, CauseKind, Confidence
 from ..words import module_words
-from .case import Case, both_ways, placed
+from .case import Case, both_ways, placed, was_written
 from .data import SORT_SETS
 from .history import History
 
@@ -103,6 +103,20 @@ def other_code(case: Case) -> Cause | None:
         snippet = 'step = checkpoint["step"]  # on resume'
         return Cause(CauseKind.STATE, Confidence.LIKELY, evidence, fix, snippet)
     return Cause(CauseKind.CONTROL_FLOW, Confidence.SHOWN, evidence, _FORMULAS, snippet)
+
+
+def other_wiring(case: Case) -> Cause | None:
+    """Both runs computed the same tensors, and handed on different ones."""
+    symptom = case.symptom
+    if symptom is None or case.origin.birth not in (Birth.INHERITED, Birth.OBSERVED):
+        return None
+    if not (case.sees_ops and was_written(symptom.a) and was_written(symptom.b)):
+        return None
+    a, b = (placed(v.writer.event.record) for v in (symptom.a, symptom.b) if v.writer)
+    makers = f"two calls of {a}" if a == b else f"{a} in A, and {b} in B"
+    evidence = f"{symptom.a.slot.name} of {placed(symptom.record)} comes from {makers}."
+    snippet = f"# {symptom.record.source}: pass the same tensors, in the same order, in both runs"
+    return Cause(CauseKind.CONTROL_FLOW, Confidence.LIKELY, evidence, _FORMULAS, snippet)
 
 
 def _may_have_started_over(case: Case) -> bool:

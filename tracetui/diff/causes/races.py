@@ -8,6 +8,7 @@ from ..hazards.call import values_of
 from ..origin import Birth
 from ..replays import proven_race
 from ..result import Cause, CauseKind, Confidence
+from ..words import count
 from .case import Case, placed
 from .history import History
 
@@ -30,7 +31,7 @@ def known_race(case: Case) -> Cause | None:
     call, row = calls[0], rows[0]
     if call is None or row is None or rows[1] is None:
         return None
-    where = f"{call.threads} threads" if call.device == "cpu" and call.threads > 1 else call.device
+    where = count(call.threads, "thread") if call.device == "cpu" else "a GPU"
     evidence = (
         f"{placed(case.record)} got equal tensors and arguments, and {row.why}. "
         f"It ran on {where}, with deterministic mode {call.mode.label}."

@@ -12,8 +12,8 @@ from .case import SEED_SLOT, STATE_SLOT, Case, name_of, placed
 from .generators import Story
 
 _SAVE_OWN = """\
-checkpoint["generator"] = generator.get_state()  # when saving
-generator.set_state(checkpoint["generator"])  # on resume"""
+checkpoint["rng"] = recorder.rng_state({"own": generator})  # when saving
+recorder.set_rng_state(checkpoint["rng"], {"own": generator})  # on resume"""
 
 
 def random_op(case: Case) -> Cause | None:
@@ -108,6 +108,19 @@ def _own_generator(case: Case, pair: Pair) -> Story:
     return Story(evidence, "Give each use a generator of its own.", seeding, is_shown=False)
 
 
+def random_choice(case: Case) -> Cause | None:
+    """A draw that went through Python, as in `if torch.rand(()) < p`, leaves no link."""
+    record, is_lone = case.record, case.origin.birth is Birth.ONE_SIDED
+    if not is_lone and all(is_an_option(name_of(both)) for both in case.arguments()):
+        return None
+    for pair in reversed(case.before):
+        if drew_apart(pair) and pair.record.name != draws.LOADER_DRAW:
+            lead, story = story_of_op(case, pair)
+            what = f"Only {case.lone_side} ran" if is_lone else "An argument differs in"
+            return _cause(Confidence.LIKELY, f"{what} {placed(record)}. Before that, {lead}", story)
+    return None
+
+
 def python_or_numpy(case: Case) -> Cause | None:
     """Their draws are no ops. They show as a branch, a scalar or a new tensor."""
     record, birth = case.record, case.origin.birth
@@ -127,7 +140,7 @@ def _blame_python_or_numpy(case: Case) -> Cause | None:
             values = " and ".join(map(shown, arguments[0]))
             what = f"{placed(record)} got {values} as {name_of(arguments[0])}"
         else:
-            what = f"The result of {placed(record)} differs"
+            what = f"{placed(record)} gave another result"
         lead = f"{what}, and the step drew from {generators.NAMES[name]}, whose state differs."
         return _cause(Confidence.LIKELY, lead, generators.story(case, name))
     return None

@@ -24,7 +24,7 @@ class Bearing(NamedTuple):
 # fmt: off
 _BEARINGS = (
     Bearing("torch.num_threads", "cpu", "", "torch.set_num_threads({value})"),
-    Bearing(r"env\.(OMP|MKL)_.*|env.ATEN_CPU.*|cpu\..*", "cpu", ""),
+    Bearing(r"env\.(OMP|MKL)_.*|env.*(CPU|FPMATH).*|cpu\..*", "cpu", ""),
     Bearing(
         "torch.deterministic_(algorithms|warn_only)", "cuda", "",
         "torch.use_deterministic_algorithms(True)", picks_ops=True,
@@ -37,8 +37,9 @@ _BEARINGS = (
     Bearing(
         "torch.float32_matmul_precision", "", _MATMUL, "torch.set_float32_matmul_precision({value})"
     ),
-    Bearing(r"cuda\.matmul\..*", "cuda", _MATMUL, "torch.backends.{key} = {value}"),
-    Bearing(r".*(TF32|CUBLAS).*", "cuda", _MATMUL),
+    Bearing("cuda.matmul.fp32_precision", "cuda", _MATMUL, "torch.backends.{key} = {value}"),
+    Bearing(r"cuda\..*|.*(TF32|CUBLAS).*", "cuda", f"{_MATMUL}|linalg"),
+    Bearing("torch.flush_denormal", "cpu", "", "torch.set_flush_denormal({value})"),
     Bearing(
         r"cudnn\..*", "cuda", "conv|cudnn|batch_norm|rnn|lstm|gru|ctc",
         "torch.backends.{key} = {value}", picks_ops=True,
@@ -58,7 +59,7 @@ _BEARINGS = (
 
 def changed_setting(case: Case) -> Cause | None:
     is_lone = case.origin.birth is Birth.ONE_SIDED
-    if case.finding.inputs_match is False:
+    if case.finding.inputs_match is False or (is_lone and case.record.kind is Kind.OUTPUT):
         return None
     blamed = [each for each in _changes(case) if _bears(case, each.key, is_lone=is_lone)]
     if not blamed:

@@ -20,6 +20,10 @@ def unknown(case: Case) -> Cause:
         evidence = f"An input of {placed(case.record)} is older than this step, and differs."
         fix = "Mark that tensor, so that it is compared where it is made."
         snippet = 'run.mark("suspect", tensor)  # in every step'
+    elif case.record.name == "aten.lift_fresh":
+        evidence = f"A tensor made from Python or NumPy values at {case.record.source} differs."
+        fix = "Code outside torch is not recorded. Mark what goes into it, to compare that too."
+        snippet = 'run.mark("suspect", value)'
     else:
         evidence = f"The traces show that {placed(case.record)} differs, but not why."
         evidence += acquittal(case)
