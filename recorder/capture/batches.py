@@ -57,7 +57,8 @@ class BatchCapture:
 
     def _wrap_generator(self, known: trainers.Prefetcher, original: Function) -> Function:
         def iterate(loader: Any) -> Iterator[Any]:
-            batches, is_spent = original(loader), _never
+            batches = original(loader)
+            is_spent: Callable[[Any], bool] = _never
             while True:
                 batch, began = _NO_BATCH, self._begin(loader, is_spent)
                 try:

@@ -88,6 +88,13 @@ def test_ranks_with_no_id_agree_on_one_even_on_separate_disks(path):
     assert (times(path), open_trace(path).damage) == ({0: 1, 1: 1}, [])
 
 
+def test_a_directory_that_another_rank_makes_during_the_check_is_no_obstacle(path, monkeypatch):
+    lexists = os.path.lexists
+    monkeypatch.setattr(os.path, "lexists", lambda each: path.mkdir(exist_ok=True) or lexists(each))
+    check_free(path, run_id="job", place=(1, 2))
+    assert path.is_dir()
+
+
 def test_a_second_job_with_the_same_port_and_size_is_refused_on_every_rank(path):
     record(path, [0, 1], at=1)
     for rank in (0, 1):

@@ -49,19 +49,16 @@ def check_free(
     """Raise what `claim` would for this rank of a job with this id, before the job is started."""
     with _reporting(path, "written"):
         _make_directory(path.parent)
+        exists = os.path.lexists(path)  # asked first: another rank may be making the directory
         if path.is_dir():
             files, others = list_directory(path)
             if launch.id_is_local and place[1] > 1:
                 run_id = derived_id(files, *place, launch)
             _check_directory(path, _sample(files, place[0]), others, run_id)
-        elif (
-            os.path.lexists(path)
-            and not _is_helpers(path, launch)
-            and (
-                place[1] > 1 or not _is_of_run(path, run_id and inherited_id(path, run_id, launch))
-            )
-        ):
-            raise _in_the_way(path)
+        elif exists and not _is_helpers(path, launch):
+            is_alone = place[1] == 1
+            if not (is_alone and run_id and _is_of_run(path, inherited_id(path, run_id, launch))):
+                raise _in_the_way(path)
         _check_writable(path)
 
 
