@@ -62,8 +62,9 @@ def _fingerprint(summary: Summary) -> _Judgement:
         return Outcome.FAILED, "the starting state differs"
     if summary.fingerprint:
         return Outcome.PASSED, count(len(summary.fingerprint), "harmless difference")
-    if not summary.compared.ranks:
-        return Outcome.NOT_EXAMINED, "no rank in common"
+    # A run that ended this early may have written no fingerprint.
+    if summary.verdict is Verdict.INCONCLUSIVE and not summary.compared.steps:
+        return Outcome.NOT_EXAMINED, "nothing was compared"
     return Outcome.PASSED, "no setting differs"
 
 

@@ -1,6 +1,5 @@
 """Layers by steps: which outputs, gradients and weights differ, and with --stats by how much."""
 
-import math
 from collections import Counter
 from collections.abc import Collection, Sequence
 from enum import IntEnum
@@ -162,9 +161,9 @@ class LayerSpread:
         return _Pairing(table[:, 0], table[:, 1], table[:, 2], table[:, 3] > 0)
 
 
-def growth_share(growth: float) -> float:
-    """From an eighth, for a gap of 1e-8 or less, to 1 for one as large as the norm."""
-    return min(1.0, max(1 / 8, 1 + math.log10(growth) / 8)) if growth > 0 else 1 / 8
+def growth_share(growth: NDArray[np.float64]) -> NDArray[np.float64]:
+    """From an eighth, for the smallest gaps, to 1 for one as large as the norm. NaN stays."""
+    return np.clip(1 + np.log10(np.maximum(growth, 1e-8)) / 8, 1 / 8, 1)
 
 
 def origin_aspect(first: Finding) -> Aspect:

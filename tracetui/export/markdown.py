@@ -46,7 +46,7 @@ def _whole(report: Report) -> list[str]:
     remarks = {"Problems": summary.problems, "Notes": summary.notes, "Waived": summary.waived}
     for title, texts in remarks.items():
         if texts:
-            blocks += [f"### {title}", bullets(map(prose, texts))]
+            blocks += [f"### {title}", bullets(map(_with_code, texts))]
     return [*blocks, "### To reproduce", fenced(wording.reproduction(summary), "sh")]
 
 
@@ -177,13 +177,15 @@ def _cause(cause: Cause) -> list[str]:
         f"**{cause.kind.value}** ({wording.confidence(cause)}). {escape(cause.evidence)}",
     ]
     if cause.fix:
-        # The fix is what gets copied, so its commands are set as code.
-        parts = re.split(f"({wording.CODE_SPAN.pattern})", cause.fix)
-        fix = (code(part[1:-1]) if index % 2 else escape(part) for index, part in enumerate(parts))
-        blocks += ["### Fix", unblock("".join(fix))]
+        blocks += ["### Fix", _with_code(cause.fix, wording.CODE_SPAN)]
     if cause.snippet:
         blocks.append(fenced(wording.snippet_lines(cause), language=""))
     return blocks
+
+
+def _with_code(text: str, span: re.Pattern[str] = wording.COMMAND_SPAN) -> str:
+    parts = wording.split_code(text, span)
+    return unblock("".join(code(part) if is_code else escape(part) for part, is_code in parts))
 
 
 def _cell(cell: Cell | None) -> str:

@@ -26,6 +26,8 @@ REPRO = "writes a standalone script that runs the op many times."
 RUNS = ("A", "B")
 REPLAY = ("run", "replay")
 CODE_SPAN = re.compile(r"`[^`]+`")
+# Narrower, for sentences that also hold names from a trace, whose backticks are theirs.
+COMMAND_SPAN = re.compile(r"`(?:--[a-z-]{5,}|tracetui )[^`]*`")
 RELEVANCE = {
     Relevance.CHANGES_BITS: "changes bits",
     Relevance.MAY_CHANGE_BITS: "may change bits",
@@ -58,6 +60,12 @@ _CONFIDENCE = {
     Confidence.LIKELY: "a guess that fits the evidence",
     Confidence.NONE: "the traces do not show why",
 }
+
+
+def split_code(text: str, span: re.Pattern[str]) -> list[tuple[str, bool]]:
+    """The parts of a sentence, without the backticks, and whether each is code."""
+    parts = re.split(f"({span.pattern})", text)
+    return [(part[1:-1], True) if at % 2 else (part, False) for at, part in enumerate(parts)]
 
 
 def counted(number: int, noun: str) -> str:

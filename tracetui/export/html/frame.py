@@ -46,7 +46,7 @@ class Frame:
             tag("text", str(step), x=self.x(step + 0.5), y=y + 4, text_anchor="middle")
             for step in range(-(-self.steps.start // every) * every, self.steps.stop, every)
         )
-        return tag("g", self.label("step", y), *numbers, class_="muted")
+        return tag("g", tag("text", "step", x=0, y=y + 4), *numbers, class_="muted")
 
     def strip(self, columns: Sequence[Column], y: float) -> Markup:
         """The origin is drawn last, and wide enough to be seen."""

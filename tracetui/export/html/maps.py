@@ -42,13 +42,14 @@ def layer_map(traces: Traces) -> Markup | None:
     statuses = set()
     for step in steps:
         matches, growth = spread.at(step).folded(shown.values())
+        shares = growth_share(growth)
         differs = Status.HEALED if traces.steps.status(step) is Status.HEALED else Status.DOWNSTREAM
         for at, aspect in zip(*matches.nonzero(), strict=True):
             status = Status.EQUAL if matches[at, aspect] == Match.EQUAL else differs
             status = Status.ORIGIN if (step, at, aspect) == born else status
             statuses.add(status)
-            is_sized = status is differs and not math.isnan(growth[at, aspect])
-            tall = (_LAYER_HEIGHT - 2) * (growth_share(growth[at, aspect]) if is_sized else 1)
+            is_sized = status is differs and not math.isnan(shares[at, aspect])
+            tall = (_LAYER_HEIGHT - 2) * (shares[at, aspect] if is_sized else 1)
             box = {
                 "x": frame.x(step) + 3 + aspect * width,
                 "y": _AXIS + (at + 1) * _LAYER_HEIGHT - 2 - tall,

@@ -108,7 +108,9 @@ def _cause(summary: Summary) -> list[Child]:
     confidence = tag("span", f" ({wording.confidence(cause)}). ", class_=doubt)
     return [
         tag("p", tag("b", cause.kind.value), confidence, cause.evidence),
-        joined([tag("h3", "Fix"), tag("p", prose(cause.fix))]) if cause.fix else None,
+        joined([tag("h3", "Fix"), tag("p", prose(cause.fix, wording.CODE_SPAN))])
+        if cause.fix
+        else None,
         block(wording.snippet_lines(cause)) if cause.snippet else None,
     ]
 
@@ -193,7 +195,7 @@ def _coverage(summary: Summary) -> Section:
 
 
 def _list(texts: Sequence[str]) -> Markup | None:
-    return tag("ul", *(tag("li", text) for text in texts)) if texts else None
+    return tag("ul", *(tag("li", prose(text)) for text in texts)) if texts else None
 
 
 def _table(heading: Sequence[str], rows: Sequence[Markup]) -> Markup | None:

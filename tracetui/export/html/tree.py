@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from itertools import groupby
 
-from tracetui.diff.result import Node, Status, Summary
+from tracetui.diff.result import Node, NodeKind, Status, Summary
 
 from ..outline import Branch, Size, outline
 from ..wording import STATUSES, sides
@@ -20,7 +20,7 @@ def tree(node: Node, summary: Summary) -> Markup:
     root = outline(node, _SIZE)
     nodes = [each.node for _, each in root.walk() if isinstance(each, Branch)]
     leaves = sorted(
-        (each for each in nodes if not each.children or each.rows),
+        (each for each in nodes if not each.children or each.kind is NodeKind.OP),
         key=lambda each: (each.status is not Status.ORIGIN, each.status is Status.EQUAL),
     )
     detailed = {node, *leaves[:_TABLES]}
@@ -47,11 +47,11 @@ def tree(node: Node, summary: Summary) -> Markup:
             tag("span", own.label, class_="origin") if own.status is Status.ORIGIN else own.label,
             tag("span", f" ({each.hidden})", class_="muted") if each.hidden else None,
         ]
-        inside = (
-            [facts(own.facts), side_by_side(own.rows, sides(own.rows, summary), _ROWS)]
-            if own in detailed
-            else []
-        )
+        inside: list[Markup | None] = []
+        if own.children and len(own.facts) == 1:
+            title.append(tag("span", " ({} {})".format(*own.facts[0]), class_="muted"))
+        elif own in detailed:
+            inside = [facts(own.facts), side_by_side(own.rows, sides(own.rows, summary), _ROWS)]
         inside += listed(each)
         if not any(inside):
             return tag("div", *title, class_="leaf")

@@ -28,10 +28,9 @@ def legend(statuses: Iterable[Status | None], *more: Child) -> Markup:
     return tag("p", *(part for each in (*entries, *more) for part in (each, " ")), class_="legend")
 
 
-def prose(text: str) -> Markup:
-    """With what is between backticks set as code."""
-    parts = re.split(f"({wording.CODE_SPAN.pattern})", text)
-    return joined(tag("code", part[1:-1]) if at % 2 else part for at, part in enumerate(parts))
+def prose(text: str, span: re.Pattern[str] = wording.COMMAND_SPAN) -> Markup:
+    parts = wording.split_code(text, span)
+    return joined(tag("code", part) if is_code else part for part, is_code in parts)
 
 
 def facts(pairs: Iterable[tuple[str, str]]) -> Markup | None:

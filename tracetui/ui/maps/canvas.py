@@ -4,7 +4,7 @@ import time
 from bisect import bisect_right
 from collections.abc import Callable
 from contextlib import suppress
-from itertools import groupby, zip_longest
+from itertools import zip_longest
 from typing import ClassVar, NamedTuple
 
 from rich.style import Style
@@ -16,7 +16,7 @@ from textual.strip import Strip
 from textual.widget import Widget
 from textual.worker import get_current_worker
 
-from tracetui.export.lines import Line, Span
+from tracetui.export.lines import Line, Span, Tone
 
 from ..views import TONE_CLASSES, paint
 from .viewport import Viewport
@@ -179,5 +179,11 @@ class StepCanvas(Widget, can_focus=True):
 
 
 def _joined(line: Line) -> Line:
-    runs = groupby(line, key=lambda span: span.tone)
-    return [Span("".join(span.text for span in run), tone) for tone, run in runs]
+    """Blanks take the tone before them: every change of tone costs bytes."""
+    runs: list[tuple[list[str], Tone]] = []
+    for text, tone in line:
+        if runs and (tone is runs[-1][1] or text.isspace()):
+            runs[-1][0].append(text)
+        else:
+            runs.append(([text], tone))
+    return [Span("".join(texts), tone) for texts, tone in runs]

@@ -19,6 +19,7 @@ Choice = tuple[int, int]  # step and rank
 _ABOVE = 2  # the title and the step numbers
 _BELOW = 5  # a rule, two lines about the cell, the legend and the keys
 _WHEEL_ROWS = 3
+_MOST_CELLS = 112  # of a row, to bound what one key sends
 
 
 class StepGrid(StepCanvas):
@@ -73,18 +74,17 @@ class StepGrid(StepCanvas):
         body = self._body(width, room) if self.labels and self.span else []
         about = self.about(width - 2) if body else [[], [], []]
         body = body or [Drawn([Span(f" {self.absence}", Tone.MUTED)])]
-        remarks = [Drawn([Span(" "), *line]) for line in [[], *self.remarks(width - 2)]]
-        body += remarks if len(body) + len(remarks) <= room + 1 else []
         shown = f" rows {self._top + 1}-{self._top + room} of {len(self.labels):,} ─"
-        title = [Span(self.title, Tone.STRONG)]
+        divider = Span((shown if self.labels[room:] else "").rjust(width, "─"), Tone.MUTED)
+        spare = room + 1 - len(body)
+        remarks = [[], *self.remarks(width - 2)]
+        remarks = remarks if len(remarks) <= spare else []
+        below = [*about, *remarks, *[[]] * (spare - len(remarks)), *footer]
         return [
-            *map(Drawn, rule(title, self.scale(), width, focused=True)),
+            *map(Drawn, rule([Span(self.title, Tone.STRONG)], self.scale(), width, focused=True)),
             *body,
-            *[Drawn([])] * (room + 1 - len(body)),
-            Drawn(
-                [Span(shown.rjust(width, "─") if self.labels[room:] else "─" * width, Tone.MUTED)]
-            ),
-            *(Drawn([Span(" "), *line]) for line in (*about, *footer)),
+            Drawn([divider]),
+            *(Drawn([Span(" "), *line]) for line in below),
         ]
 
     def _body(self, width: int, room: int) -> list[Drawn]:
@@ -95,7 +95,7 @@ class StepGrid(StepCanvas):
         rows = range(self._top, min(self._top + room, len(self.labels)))
         left = min(max(len("step"), *map(cell_len, self.labels)), width * 2 // 5)
         steps = range(left + 3, max(left + 3 + self.NARROWEST, width - 1))
-        cells = self.place_columns(self.span, steps, self.NARROWEST, self.WIDEST)
+        cells = self.place_columns(self.span, steps[:_MOST_CELLS], self.NARROWEST, self.WIDEST)
         under = cells[self.view.column]
         lit = under[: max(1, min(3, len(under) - 1))]
         lines = [Drawn(axis(self.view, cells, width, " step"))]

@@ -1,8 +1,10 @@
 """Layers by steps: where a difference starts, how it spreads, and with --stats how it grows."""
 
-import math
+from functools import lru_cache
+from itertools import chain
 from typing import ClassVar
 
+import numpy as np
 from textual.binding import Binding, BindingType
 
 from tracetui.diff.comparison import Comparison
@@ -23,11 +25,11 @@ from ..glyphs import LOOKS
 from ..views import shorten
 from .canvas import Check
 from .grid import Choice, MapScreen, StepGrid, every_binding
-from .plots import BARS
 from .strips import status_words
 from .viewport import Viewport
 
 _LETTERS = "ogw"  # by Aspect
+_SHADES = ".:+x#@"  # one byte each: a screen of block glyphs is too much to send for a key
 _STEPS_BEFORE = 2
 _UNCOMPARED = (Status.ONLY_A, Status.ONLY_B, Status.UNREADABLE, Status.RECORDED)
 
@@ -102,7 +104,7 @@ class LayerGrid(StepGrid):
         columns = [self._steps.column(each) for each in self.view.columns]
         self._gather([each.step for each in columns if _is_compared(each)])
         drawn = [self._column(column, rows) for column in columns]
-        return [[span for cell in row for span in cell] for row in zip(*drawn, strict=True)]
+        return [list(chain.from_iterable(row)) for row in zip(*drawn, strict=True)]
 
     def _gather(self, steps: list[int]) -> None:
         spread = self._spread
@@ -128,28 +130,18 @@ class LayerGrid(StepGrid):
             mark = LOOKS[column.status].mark if column.status in _UNCOMPARED else Span(" ")
             return [[Span(f" {mark.text}  ", mark.tone)]] * len(rows)
         tone = LOOKS[Status.HEALED if column.status is Status.HEALED else Status.DOWNSTREAM].tone
-        shown = slice(rows.start, rows.stop)
-        both = zip(folded.matches[shown].tolist(), folded.growth[shown].tolist(), strict=True)
-        lines = [
-            [*map(self._glyph, Aspect, matches, growth, [tone] * len(Aspect)), Span(" ", tone)]
-            for matches, growth in both
-        ]
-        first = self._comparison.summary.first
-        if (
-            first
-            and first.step == column.step
-            and self._origin is not None
-            and self._origin in rows
-        ):
-            lines[self._origin - rows.start][origin_aspect(first)] = LOOKS[Status.ORIGIN].mark
+        matches = folded.matches[rows.start : rows.stop]
+        codes = matches
+        if self._shows_sizes:
+            shares = growth_share(folded.growth[rows.start : rows.stop])
+            is_sized = (matches == Match.DIFFERS) & ~np.isnan(shares)
+            codes = np.where(is_sized, Match.DIFFERS + np.ceil(len(_SHADES) * shares), matches)
+        lines = [_cell(tone, *each) for each in codes.astype(int).tolist()]
+        first, origin = self._comparison.summary.first, self._origin
+        if first and first.step == column.step and origin is not None and origin in rows:
+            cell = lines[origin - rows.start] = list(lines[origin - rows.start])
+            cell[origin_aspect(first)] = LOOKS[Status.ORIGIN].mark
         return lines
-
-    def _glyph(self, aspect: Aspect, match: int, growth: float, tone: Tone) -> Span:
-        if match != Match.DIFFERS:
-            return Span("=" if match == Match.EQUAL else " ", Tone.MUTED)
-        if not self._shows_sizes or math.isnan(growth):
-            return Span(_LETTERS[aspect], tone)
-        return Span(BARS[math.ceil(8 * growth_share(growth))], tone)
 
     def about(self, width: int) -> list[Line]:
         column = self._steps.column(self.view.columns[self.view.column])
@@ -173,7 +165,7 @@ class LayerGrid(StepGrid):
     def _legend(self) -> Line:
         if self._shows_sizes:
             scale = " gap between norms, 1e-8 to 1, of outputs, gradients, weights  "
-            line = [Span(BARS[1::2] + BARS[-1], Tone.WARNING), Span(scale)]
+            line = [Span(_SHADES, Tone.WARNING), Span(scale)]
         else:
             words = (aspect.name.lower() for aspect in Aspect)
             line = [Span("differing: ", Tone.MUTED)]
@@ -198,6 +190,13 @@ class LayerGrid(StepGrid):
     def action_sizes(self) -> None:
         self._shows_sizes = bool(self._spread and self._spread.has_growth and not self._shows_sizes)
         self.redraw()
+
+
+@lru_cache(4096)
+def _cell(tone: Tone, *codes: int) -> Line:
+    """A code for each aspect: a Match, or above those, a shade."""
+    glyphs = (f" ={letter}{_SHADES}"[code] for letter, code in zip(_LETTERS, codes, strict=True))
+    return [*(Span(glyph, Tone.MUTED if glyph == "=" else tone) for glyph in glyphs), Span(" ")]
 
 
 def _is_compared(column: Column) -> bool:

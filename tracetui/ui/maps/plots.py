@@ -1,4 +1,4 @@
-"""The loss as lines of braille dots, and the gap as bars on a log scale."""
+"""The loss as lines of braille dots, and the gap between them on a log scale."""
 
 import math
 from collections.abc import Sequence
@@ -11,10 +11,12 @@ from tracetui.export.lines import Line, Span, Tone
 from .strips import middle
 
 GUTTER = 13
-BARS = " ▁▂▃▄▅▆▇█"
+_BARS = " ▁▂▃▄▅▆▇█"
 _BRAILLE = 0x2800
 _DOTS = ((0x01, 0x02, 0x04, 0x40), (0x08, 0x10, 0x20, 0x80))  # by column, then from the top
 _SIDES = {"A": Tone.LABEL, "B": Tone.WARNING}
+_NOT_FINITE = Span("!", Tone.BAD)
+_TALLEST_BARS = 3  # a taller plot is a line, which costs far fewer bytes
 
 Dots = dict[tuple[int, int], int]  # by row and cell
 
@@ -35,27 +37,32 @@ def loss_plot(losses: Sequence[Loss | None], cells: Sequence[range], height: int
     for side in series:
         for value, room in zip(side, cells, strict=True):
             if value is not None and not math.isfinite(value):
-                spans[0, middle(room)] = Span("!", Tone.BAD)
+                spans[0, middle(room)] = _NOT_FINITE
     ends = (_number(high), _number(low)) if finite else ("", "")
     return _framed("loss", ends, spans, cells, height)
 
 
 def gap_plot(losses: Sequence[Loss | None], cells: Sequence[range], height: int) -> list[Line]:
     gaps = [each.gap if each else None for each in losses]
-    powers = [math.log10(gap) for gap in gaps if gap and math.isfinite(gap)]
-    low, high = math.floor(min(powers, default=0)), math.floor(max(powers, default=0)) + 1
+    powers = [math.log10(gap) if gap else None for gap in gaps]
+    finite = list(filter(_is_finite, powers))
+    low, high = math.floor(min(finite, default=0)), math.floor(max(finite, default=0)) + 1
     spans = {}
-    for gap, room in zip(gaps, cells, strict=True):
+    if height > _TALLEST_BARS:
+        dots = _trace(powers, cells, low, high, height)
+        spans = {place: Span(chr(_BRAILLE | bits), Tone.WARNING) for place, bits in dots.items()}
+    for gap, power, room in zip(gaps, powers, cells, strict=True):
         if gap == 0:
-            spans[height - 1, middle(room)] = Span("·", Tone.MUTED)
-        elif gap is not None:
-            share = min(1.0, (math.log10(gap) - low) / (high - low))
-            eighths = max(1, round(share * 8 * height))
-            tone = Tone.WARNING if math.isfinite(gap) else Tone.BAD
+            xs = [middle(room)] if room[2:] else room
+            spans |= {(height - 1, x): Span("·", Tone.MUTED) for x in xs}
+        elif gap == math.inf:
+            spans[0, middle(room)] = _NOT_FINITE
+        elif power is not None and height <= _TALLEST_BARS:
+            eighths = max(1, round((power - low) / (high - low) * 8 * height))
             for row in range(-(-eighths // 8)):
-                bar = Span(BARS[min(8, eighths - 8 * row)], tone)
-                spans |= {(height - 1 - row, x): bar for x in room[: -1 if room[2:] else None]}
-    ends = (f"1e{high}", f"1e{low}") if powers else ("0" if 0 in gaps else "", "")
+                bar = Span(_BARS[min(8, eighths - 8 * row)], Tone.WARNING)
+                spans |= {(height - 1 - row, x): bar for x in (room[:-1] if room[2:] else room)}
+    ends = (f"1e{high}", f"1e{low}") if finite else ("0" if 0 in gaps else "", "")
     return _framed("gap", ends, spans, cells, height)
 
 

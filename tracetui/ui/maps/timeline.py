@@ -17,7 +17,6 @@ from .viewport import Viewport
 
 # The height from which each part is drawn.
 _AXIS, _CAPTION, _PLOTS, _TWO_CAPTIONS, _LEGEND = 2, 3, 4, 10, 16
-_TALLEST_PLOTS = 40
 
 
 class StepChosen(Message):
@@ -121,12 +120,17 @@ class Timeline(StepCanvas):
             return lines
 
         lines += map(Drawn, self._captions(source))
-        rows = min(height - len(lines), _TALLEST_PLOTS)
+        rows = height - len(lines)
         sampled = [each.step for each in columns] if rows else []
-        self._ask_for(source, sampled)
-        return [*map(Drawn, self._plots(source, sampled, cells, rows)), *lines]
+        has_asked = self._ask_for(source, sampled)
+        # The old plots stay for the moment that reading takes, so that they do not flicker.
+        if not has_asked or len(self._plotted[1]) != rows:
+            self._plot(source, sampled, cells, rows)
+        return [*map(Drawn, self._plotted[1]), *lines]
 
-    def _ask_for(self, source: _Source, sampled: list[int]) -> None:
+    def _ask_for(self, source: _Source, sampled: list[int]) -> bool:
+        """Whether it started to read losses."""
+
         def find_lead(check: Check) -> None:
             source.lead = source.losses.lead(check)
 
@@ -136,22 +140,21 @@ class Timeline(StepCanvas):
                 source.losses.at(step)
 
         steps = [self.view.cursor, *sampled]
-        if self._asked != (source, steps) and not all(map(source.losses.known, steps)):
+        is_new = self._asked != (source, steps) and not all(map(source.losses.known, steps))
+        if is_new:
             self._asked = source, steps
             self.decode(read, "losses")
         if self._led is not source:
             self._led = source
             self.decode(find_lead, "lead")
+        return is_new
 
-    def _plots(
-        self, source: _Source, sampled: list[int], cells: list[range], rows: int
-    ) -> list[Line]:
+    def _plot(self, source: _Source, sampled: list[int], cells: list[range], rows: int) -> None:
         losses = [source.losses.known(step) for step in sampled]
         if self._plotted[0] != (key := (losses, cells, rows)):
             gap = max(1, rows // 3) if source.is_pair and rows else 0
             lines = loss_plot(losses, cells, rows - gap) if rows > gap else []
             self._plotted = key, lines + (gap_plot(losses, cells, gap) if gap else [])
-        return self._plotted[1]
 
     def _captions(self, source: _Source) -> list[Line]:
         width, height = self.size
