@@ -148,9 +148,7 @@ def _compare(options: Namespace) -> Update:
 def _browse(feed: Feed) -> Update:
     from tracetui import ui
 
-    update = ui.run(feed)
-    emit(update.headline + "\n")
-    return update
+    return ui.run(feed, lambda verdict: emit(f"{verdict}\n"))
 
 
 def _await_verdict(feed: Feed) -> Update:

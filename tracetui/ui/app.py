@@ -59,14 +59,20 @@ class TraceApp(App[None]):
         self._updates.listen(partial(self.call_later, self._take_news))
 
     async def on_event(self, event: events.Event) -> None:
-        """Keys pass here in the order typed, before any widget or binding gets them."""
+        """Keys act here, in the order typed.
+
+        Left to bubble up from the focused widget, a key could overtake the one before it, or go to
+        a screen that is closing, whenever a slow link delivers several at once.
+        """
         if isinstance(event, events.Resize):
             self.painter.resize(*event.size)
             self.call_later(self.action_redraw)
-        is_typed = isinstance(event, events.Key | events.Paste) and not event.is_forwarded
-        if is_typed and isinstance(self.screen, Navigator):
-            assert isinstance(event, events.Key | events.Paste)
-            if self.screen.footer.take(event):
+        if isinstance(event, events.Key | events.Paste) and not event.is_forwarded:
+            self.app_focus = True
+            if isinstance(self.screen, Navigator) and self.screen.footer.take(event):
+                return
+            if isinstance(event, events.Key) and (bound := self.active_bindings.get(event.key)):
+                await self.run_action(bound.binding.action, bound.node)
                 return
         await super().on_event(event)
 

@@ -43,12 +43,14 @@ _MOST_SIZES = 4
 _TALL = 20
 
 
-def details(entry: Entry | None, comparison: Comparison, width: int, height: int) -> list[Line]:
+def details(
+    entry: Entry | None, comparison: Comparison, width: int, height: int, budget: int | None
+) -> list[Line]:
     summary, prose = comparison.summary, min(width, LONGEST_PROSE)
     kernel = entry.node if isinstance(entry, Part) and entry.is_kernel else None
     subject = entry.parent if entry and kernel else entry
     if subject and (finding := _finding_at(subject, summary)):
-        return OriginPane(finding, comparison, width, kernel).lines(height)
+        return OriginPane(finding, comparison, width, kernel).lines(height, budget)
     status = _status(entry, prose) if entry else []
     if record := record_at(entry):
         facts = [fact for fact in record.facts if fact[0] != "source"]

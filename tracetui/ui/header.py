@@ -21,7 +21,7 @@ from .views import Caption, clip
 _PROBLEM_LINES = 3
 _GAP = 2
 _COLUMNS_FROM = 96  # cells, below which the checkpoints take one line
-_WIDEST_COLUMN = 36
+_WIDEST_GAP = 12
 
 
 class Banner(Horizontal):
@@ -57,16 +57,14 @@ class Checkpoints(Caption):
         self.show(self._lines_for)
 
     def on_click(self, event: events.Click) -> None:
-        if offset := event.get_content_offset(self):
+        if (offset := event.get_content_offset(self)) is not None:
             self._choose(sum(start <= offset.x for start in self._starts[: len(self._checkpoints)]))
-        elif offset is not None:
-            self._choose(1)
 
     def _lines_for(self, width: int) -> list[Line]:
         if width >= _COLUMNS_FROM and self.screen.has_class("-tall"):
-            column = min(width // len(self._checkpoints), _WIDEST_COLUMN)
-            self._starts = list(range(0, width, column))
-            return _columns(self._checkpoints, column)
+            columns = _shares(self._checkpoints, width)
+            self._starts = [0, *accumulate(columns)]
+            return _columns(self._checkpoints, columns)
         items = _items(self._checkpoints, width)
         self._starts = [0, *accumulate(cell_len(plain(item)) + _GAP for item in items)]
         return [[span for item in items for span in (Span(" " * _GAP), *item)][1:]]
@@ -92,10 +90,19 @@ def _named(checkpoint: Checkpoint) -> Line:
     return [number, mark, Span(f" {checkpoint.name}")]
 
 
-def _columns(found: Sequence[Checkpoint], column: int) -> list[Line]:
+def _shares(found: Sequence[Checkpoint], width: int) -> list[int]:
+    """Each column as wide as its text, and what is left or lacking shared out."""
+    columns = [max(len(each.name) + 4, cell_len(each.detail) + 2) + _GAP for each in found]
+    while sum(columns) > width:
+        columns[columns.index(max(columns))] -= 1
+    spare = min((width - sum(columns)) // len(columns), _WIDEST_GAP)
+    return [column + spare for column in columns]
+
+
+def _columns(found: Sequence[Checkpoint], columns: Sequence[int]) -> list[Line]:
     names: Line = []
     details: Line = []
-    for each in found:
+    for each, column in zip(found, columns, strict=True):
         name = _named(each)
         names += [*name, Span(" " * (column - cell_len(plain(name))))]
         detail = set_cell_size("  " + clip(each.detail, column - 3), column)
@@ -114,4 +121,7 @@ def _items(found: Sequence[Checkpoint], width: int) -> list[Line]:
         if cell_len(detail := f": {each.detail}") <= room:
             items[each].append(Span(detail, Tone.MUTED))
             room -= cell_len(detail)
+        elif each.name in each.detail and (more := len(each.detail) - len(each.name)) <= room:
+            items[each][-1] = Span(f" {each.detail}")
+            room -= more
     return list(items.values())

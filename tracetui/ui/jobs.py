@@ -71,24 +71,27 @@ class Updates:
         self._has_news = threading.Event()
         self._listener: Callable[[], object] = lambda: None
         self.job = Job(self._drain)
-        self.job.on_news = lambda: self._listener()
+        self.job.on_news = self._tell
+        self._tell()
 
     def listen(self, listener: Callable[[], object]) -> None:
         self._listener = listener
         listener()
 
-    def wait(self, seconds: float) -> None:
+    def wait(self, seconds: float) -> bool:
         """For the first update, or for the error that comes in its place."""
-        self._has_news.wait(seconds)
+        return self._has_news.wait(seconds)
+
+    def _tell(self) -> None:
+        if self.job.wait():
+            self._has_news.set()
+        self._listener()
 
     def _drain(self, report: Report) -> None:
-        try:
-            for update in self._feed(report):
-                comparison, first = update.comparison, update.comparison.summary.first
-                rank = first.rank if first and first.rank is not None else comparison.ranks[0]
-                comparison.stretches(rank)  # so that the UI's thread finds them ready
-                self.latest = update
-                self._has_news.set()
-                self._listener()
-        finally:
+        for update in self._feed(report):
+            comparison, first = update.comparison, update.comparison.summary.first
+            rank = first.rank if first and first.rank is not None else comparison.ranks[0]
+            comparison.stretches(rank)  # so that the UI's thread finds them ready
+            self.latest = update
             self._has_news.set()
+            self._listener()

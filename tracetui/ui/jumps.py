@@ -24,8 +24,13 @@ class Jumps:
     def __init__(self, tree: StepTree, moves: Moves, footer: Footer) -> None:
         self._tree, self._outline, self._moves, self._footer = tree, tree.outline, moves, footer
 
-    def to(self, goal: Callable[[], Entry | None], otherwise: str) -> None:
-        self._moves.perform(lambda: self._land(self._outline.jump(goal()), otherwise))
+    def to(self, goal: Callable[[], Entry | None], otherwise: str, *, is_far: bool = True) -> None:
+        def move() -> None:
+            step = self._outline.place[:2]
+            found = self._outline.jump(goal())
+            self._land(found, otherwise, is_far=is_far or self._outline.place[:2] != step)
+
+        self._moves.perform(move)
 
     def to_place(self, place: Place) -> None:
         self.to(partial(goals.at, self._outline.root, place), "That row is gone.")
@@ -50,7 +55,7 @@ class Jumps:
 
     def to_divergence(self, forward: bool) -> None:
         otherwise = f"Nothing diverges {'after' if forward else 'before'} this row."
-        self.to(lambda: goals.divergence(self._outline.cursor, forward), otherwise)
+        self.to(lambda: goals.divergence(self._outline.cursor, forward), otherwise, is_far=False)
 
     def to_differing_step(self, forward: bool) -> None:
         otherwise = f"No {'later' if forward else 'earlier'} step differs."
@@ -135,10 +140,10 @@ class Jumps:
             )
             self._footer.say(f"{input.name} {how}. Backspace goes back.", Tone.PLAIN)
 
-    def _land(self, found: bool, otherwise: str) -> None:
+    def _land(self, found: bool, otherwise: str, *, is_far: bool = True) -> None:
         if found:
             self._tree.screen.set_focus(self._tree)
-            self._tree.follow_cursor(jumped=True)
+            self._tree.follow_cursor(jumped=is_far)
             self._moves.read_ahead()
         else:
             self._footer.say(otherwise)

@@ -7,7 +7,7 @@ import select
 import signal
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
@@ -21,24 +21,30 @@ if TYPE_CHECKING:
 
 _ENDING_SIGNALS = (signal.SIGTERM, signal.SIGHUP, signal.SIGINT, signal.SIGQUIT)
 _SECONDS_TO_END = 3
-_SECONDS_BEFORE_PROGRESS = 0.3
+_QUICK_SECONDS = 0.2
+_SECONDS_BEFORE_PROGRESS = 0.5
 _SWITCH_SECONDS = 0.001  # how long a background job may hold up a key each time it gets the GIL
+_FULL_COLLECTIONS = 40  # one in so many; each holds up the keys while it walks the decoded steps
 
 
-def run(feed: Feed) -> Update:
-    """Block until the user quits, and return what was on screen.
+def run(feed: Feed, say: Callable[[str], object]) -> Update:
+    """Block until the user quits, and return what was on screen. `say` gets the verdict to print.
 
     Raises the feed's error, KeyboardInterrupt if the user left before there was a verdict,
     SystemExit after a signal, and RuntimeError for a crash.
     """
-    with _without_collecting():
-        updates = Updates(feed)  # the traces are read while Textual is imported
-        app = _make_app(updates)
+    updates, said = Updates(feed), ""
     try:
-        updates.wait(_SECONDS_BEFORE_PROGRESS)
-        if updates.latest or not updates.job.error:
-            with _drawing_on_the_terminal(), _keys_first():
-                _run_until_signalled(app)
+        with _without_collecting():
+            is_quick = updates.wait(_QUICK_SECONDS)
+            updates.wait(_SECONDS_BEFORE_PROGRESS)
+            if updates.latest is None and updates.job.error:
+                raise updates.job.error
+            if updates.latest and not (is_quick or updates.latest.training):
+                say(said := updates.latest.headline)  # now, not after Textual has been imported
+            app = _make_app(updates)
+        with _drawing_on_the_terminal(), _keys_first():
+            _run_until_signalled(app)
     finally:
         updates.job.is_cancelled = True
     if app.crash:
@@ -49,6 +55,8 @@ def run(feed: Feed) -> Update:
         raise RuntimeError("the UI failed: the terminal's input could not be read")
     if app.shown is None:
         raise KeyboardInterrupt
+    if app.shown.headline != said:
+        say(app.shown.headline)
     return app.shown
 
 
@@ -118,12 +126,14 @@ def _without_collecting() -> Iterator[None]:
 
 @contextmanager
 def _keys_first() -> Iterator[None]:
-    usual = sys.getswitchinterval()
+    usual, thresholds = sys.getswitchinterval(), gc.get_threshold()
+    gc.set_threshold(*thresholds[:2], _FULL_COLLECTIONS)
     sys.setswitchinterval(_SWITCH_SECONDS)
     try:
         yield
     finally:
         sys.setswitchinterval(usual)
+        gc.set_threshold(*thresholds)
 
 
 @contextmanager

@@ -27,40 +27,39 @@ from .panels import Panels
 from .tasks import Task, Tasks
 from .tree import StepTree
 
-_key = partial(Binding, priority=True)  # acted on in the order typed, however fast
 JUMPS: list[BindingType] = [
-    _key("]", "divergence(True)", "the next divergence, in this step or a later one"),
-    _key("[", "divergence(False)", "the previous divergence"),
-    _key("}", "differing_step(True)", "the next step that differs"),
-    _key("{", "differing_step(False)", "the previous step that differs"),
-    _key("o,5", "origin", "the origin"),
-    _key("i", "producer(False)", "what produced the row's input, a differing one first"),
-    _key("I", "producer(True)", "the same, for an input that you choose"),
-    _key("backspace,ctrl+o", "back", "back to where the last jump started"),
-    _key(":", "ask_for_step", "a step, by its number"),
-    _key("r", "next_rank", "the same step on the next rank"),
-    _key("/", "search", "search all steps for a name, a file:line or a digest"),
-    _key("n", "match(True)", "the next match"),
-    _key("N", "match(False)", "the previous match"),
+    Binding("]", "divergence(True)", "the next divergence, in this step or a later one"),
+    Binding("[", "divergence(False)", "the previous divergence"),
+    Binding("}", "differing_step(True)", "the next step that differs"),
+    Binding("{", "differing_step(False)", "the previous step that differs"),
+    Binding("o,5", "origin", "the origin"),
+    Binding("i", "producer(False)", "what produced the row's input, a differing one first"),
+    Binding("I", "producer(True)", "the same, for an input that you choose"),
+    Binding("backspace,ctrl+o", "back", "back to where the last jump started"),
+    Binding(":", "ask_for_step", "a step, by its number"),
+    Binding("r", "next_rank", "the same step on the next rank"),
+    Binding("/", "search", "search all steps for a name, a file:line or a digest"),
+    Binding("n", "match(True)", "the next match"),
+    Binding("N", "match(False)", "the previous match"),
 ]
 VIEWS: list[BindingType] = [
-    _key("1", "checkpoints", "the five checkpoints, and what to do next"),
-    _key("f,2", "fingerprint", "the fingerprint: the settings that differ"),
-    _key("t,3", "timeline", "the timeline and the losses, on the whole screen"),
-    _key("m,4", "layer_map", "the map of layers by steps"),
-    _key("R", "rank_map", "the map of ranks"),
-    _key("s", "summary", "the whole summary: coverage, problems, notes"),
-    _key("d", "only_differences", "only the differences, or all rows again"),
-    _key("tab", "turn_focus(1)", "to the pane, to the timeline, and back to the tree"),
-    _key("shift+tab", "turn_focus(-1)"),
-    _key("z", "zoom", "give the tree or the pane all the room, and back"),
+    Binding("1", "checkpoints", "the five checkpoints, and what to do next"),
+    Binding("f,2", "fingerprint", "the fingerprint: the settings that differ"),
+    Binding("t,3", "timeline", "the timeline and the losses, on the whole screen"),
+    Binding("m,4", "layer_map", "the map of layers by steps"),
+    Binding("R", "rank_map", "the map of ranks"),
+    Binding("s", "summary", "the whole summary: coverage, problems, notes"),
+    Binding("d", "only_differences", "only the differences, or all rows again"),
+    Binding("tab", "turn_focus(1)", "to the pane, to the timeline, and back to the tree"),
+    Binding("shift+tab", "turn_focus(-1)"),
+    Binding("z", "zoom", "give the tree or the pane all the room, and back"),
 ]
 OTHERS: list[BindingType] = [
-    _key("e", "export(False)", "export the summary to a file"),
-    _key("E", "export(True)", "export the selected row and all under it"),
-    _key("escape", "cancel", "cancel a search or other work"),
-    _key("?", "help", "this help"),
-    _key("q", "app.quit", "quit"),
+    Binding("e", "export(False)", "export the summary to a file"),
+    Binding("E", "export(True)", "export the selected row and all under it"),
+    Binding("escape", "cancel", "cancel a search or other work"),
+    Binding("?", "help", "this help"),
+    Binding("q", "app.quit", "quit"),
 ]
 
 
@@ -217,7 +216,7 @@ class Navigator(Screen[None]):
             self._panels.steps.action_toggle_row()
 
     def _open_checkpoint(self, number: int) -> None:
-        self.app.simulate_key(str(number))
+        self.app.simulateBinding(str(number))
 
     def _go_to(self, chosen: tuple[int, int] | None, module: str | None = None) -> None:
         if chosen:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import product
+from itertools import chain, product
 
 from tracetui.diff.comparison import Comparison
 from tracetui.diff.result import Finding, Node
@@ -21,7 +21,7 @@ from tracetui.export.text import (
 from .glyphs import DIFFERS
 from .picture import picture_lines
 from .source import source_lines
-from .views import clip, elide, fold
+from .views import clip, elide, fold, weight
 
 MOST_ROWS = 500
 LONGEST_PROSE = 100
@@ -35,36 +35,35 @@ class OriginPane:
     width: int
     kernel: Node | None = None  # the row under the cursor, when that is one of the op's kernels
 
-    def lines(self, height: int) -> list[Line]:
-        """The fullest layout that fits the height. What it leaves out follows below."""
+    def lines(self, height: int, budget: int | None = None) -> list[Line]:
+        """The fullest layout that fits the height and the bytes. What it leaves out follows."""
         finding, summary = self.finding, self.comparison.summary
-        size = self._size()
-        facts = self._facts()
+        size, facts, code = self._size(), self._facts(), self._source(2)
         picture = picture_lines(measured(finding), self._prose)
-        code = self._source(2)
-        whole, few = self._table(MOST_ROWS), self._table(_FEW_ROWS)
+        whole = self._table(MOST_ROWS)
+        outcome = self._outcome(with_snippet=True)
+        snippet = outcome[self._least_outcome :]
+
+        def fits(lines: list[Line]) -> bool:
+            return len(lines) <= height and (not budget or sum(map(weight, lines)) <= budget)
+
+        airy = [(facts, self._table(_FEW_ROWS), size, picture, code)]
+        airy += [([], self._table(rows), size, picture, self._source(0)) for rows in (3, 1)]
+        layouts = chain(
+            ((paragraphs(self._story, *parts, outcome), parts) for parts in airy),
+            ((self._brief(*parts) + outcome, parts) for parts in self._evidence()),
+        )
+        for layout in layouts:
+            lines, shown = layout
+            if fits(lines[: len(lines) - len(snippet)]):
+                break
         others = [row for row in finding.rows if row.difference is not finding.difference]
-        rest = paragraphs(
+        return paragraphs(
+            lines,
+            *(part for part in (size, picture, code, facts, whole) if part not in shown),
             unstable_lines(summary, self._prose),
             setting_lines(summary, self._prose),
             difference_lines(others, self._sides, self._prose),
-        )
-        outcome = self._outcome(with_snippet=True)
-        lines = paragraphs(self._story, facts, few, size, picture, code, outcome)
-        if len(lines) <= height:
-            return paragraphs(lines, [] if few == whole else whole, rest)
-        for rows, measure, source in self._evidence():
-            lines = self._brief(rows, measure, source)
-            if len(lines) + self._least_outcome <= height:
-                break
-        return paragraphs(
-            lines + outcome,
-            [] if measure == size else size,
-            picture,
-            [] if source == code else code,
-            facts,
-            [] if rows == whole else whole,
-            rest,
         )
 
     @property
@@ -96,7 +95,7 @@ class OriginPane:
 
     @property
     def _sides(self) -> tuple[str, ...]:
-        return self.finding.sides or wording.sides(self.finding.rows, self.comparison.summary)
+        return wording.finding_sides(self.finding, self.comparison.summary)
 
     @cached_property
     def _story(self) -> list[Line]:

@@ -18,6 +18,9 @@ from .views import Caption, Scroller
 
 _FEWEST_TREE_ROWS = 4
 _RULE = 1
+_BYTES_A_MOVE = 1250  # the pane's share of 2 KB
+_BYTES_A_JUMP = 2800  # and of 6 KB
+_SHORT_PANE = 14  # rows, which cost less than that however full
 _PADDING = 2
 
 
@@ -29,6 +32,7 @@ class Panels(Container):
         self.pane = Scroller(self._pane_lines, id="pane")
         self._tree_rule = Caption(id="tree-rule")
         self._pane_rule = Caption(id="pane-rule")
+        self._budget: int | None = None
         self._shown: tuple[Entry | None, bool] | None = None  # the row, and whether it was open
 
     def compose(self) -> ComposeResult:
@@ -61,13 +65,15 @@ class Panels(Container):
         self.pane.on_resize()
 
     def show_cursor(self) -> None:
-        if self._shown == self._cursor_state():
+        budget = _BYTES_A_JUMP if self.steps.has_jumped else _BYTES_A_MOVE
+        if self._shown == self._cursor_state() and budget <= (self._budget or budget):
             return
+        self._budget = budget if self.pane.size.height > _SHORT_PANE else None
         self._shown = self._cursor_state()
         node = record_at(self._outline.cursor)
         if node and node.has_tensors_to_read:
             self._tasks.start(Task.MEASURE, lambda _: node.rows, lambda _: self.pane.on_resize())
-        self.pane.show(self._pane_lines)
+        self.pane.show(self._pane_lines, self._budget)
         self._retitle()
 
     def _cursor_state(self) -> tuple[Entry | None, bool]:
@@ -79,7 +85,7 @@ class Panels(Container):
         comparison, height = self._outline.trees.comparison, self.pane.size.height
         if self._shown is None and (first := comparison.summary.first):
             return OriginPane(first, comparison, width).lines(height)
-        return details(self._outline.cursor, comparison, width, height)
+        return details(self._outline.cursor, comparison, width, height, self._budget)
 
     def _follow_focus(self) -> None:
         self.set_class(self.screen.focused is self.pane, "pane-has-the-keys", update=False)

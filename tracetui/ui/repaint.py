@@ -1,13 +1,13 @@
 """Send the terminal only the cells that changed. Textual sends whole lines of whole widgets."""
 
 import re
+from collections import defaultdict
 
-from .cells import BLANK, Pen, Row, cells_of
+from .cells import BLANK, Cell, Pen, Row, cells_of
 
 _TOKEN = re.compile(r"\x1b\[(\d+);(\d+)H|\x1b\[([\d;]*)m|([^\x1b\n]+)")
 _FRAME = re.compile(r"\x1b\[\d+;\d+H")
 _ALTERNATE_SCREEN = "\x1b[?1049h"
-_SHIFTS = (1, -1, 2, -2, 3, -3, 4, -4)
 _WORTH_A_SCROLL = 300  # bytes
 _FEWEST_SCROLLED = 4
 
@@ -79,15 +79,16 @@ class Painter:
 
 def _likeliest_scroll(old: list[Row], new: list[Row], panel: slice) -> tuple[int, int, int] | None:
     """The first row, the row after the last, and how far up they moved."""
-    before, after = ([row[panel] for row in rows] for rows in (old, new))
-    changed = [y for y, row in enumerate(after) if row != before[y]]
-
-    def moved(shift: int) -> list[int]:
-        return [
-            y for y in changed if 0 <= y + shift < len(before) and after[y] == before[y + shift]
-        ]
-
-    rows, shift = max(((moved(shift), shift) for shift in _SHIFTS), key=lambda each: len(each[0]))
+    before, after = ([tuple(row[panel]) for row in rows] for rows in (old, new))
+    places: dict[tuple[Cell, ...], list[int]] = defaultdict(list)
+    for y, row in enumerate(before):
+        places[row].append(y)
+    moved: dict[int, list[int]] = defaultdict(list)
+    for y, row in enumerate(after):
+        if row != before[y] and row.count(BLANK) < len(row):
+            for place in places.get(row, ()):
+                moved[place - y].append(y)
+    shift, rows = max(moved.items(), key=lambda each: len(each[1]), default=(0, []))
     if len(rows) < _FEWEST_SCROLLED:
         return None
     return rows[0] + min(shift, 0), rows[-1] + 1 + max(shift, 0), shift

@@ -30,15 +30,15 @@ class StepTree(Widget, can_focus=True):
 
     COMPONENT_CLASSES: ClassVar[set[str]] = TONE_CLASSES | {"tree--cursor", "tree--match"}
     BINDINGS: ClassVar[list[BindingType]] = [
-        Binding("up,k", "move(-1)", "up", priority=True),
-        Binding("down,j", "move(1)", "down", priority=True),
-        Binding("left,h", "leave", "close the row, or go to its parent", priority=True),
-        Binding("right,l", "enter", "open the row, or go into it", priority=True),
-        Binding("enter,space", "toggle_row", "open or close the row", priority=True),
-        Binding("pageup,ctrl+b", "page(-1)", "a page up", priority=True),
-        Binding("pagedown,ctrl+f", "page(1)", "a page down", priority=True),
-        Binding("g,home", "first", "the first row", priority=True),
-        Binding("G,end", "last", "the last row", priority=True),
+        Binding("up,k", "move(-1)", "up"),
+        Binding("down,j", "move(1)", "down"),
+        Binding("left,h", "leave", "close the row, or go to its parent"),
+        Binding("right,l", "enter", "open the row, or go into it"),
+        Binding("enter,space", "toggle_row", "open or close the row"),
+        Binding("pageup,ctrl+b", "page(-1)", "a page up"),
+        Binding("pagedown,ctrl+f", "page(1)", "a page down"),
+        Binding("g,home", "first", "the first row"),
+        Binding("G,end", "last", "the last row"),
     ]
 
     def __init__(
@@ -48,6 +48,7 @@ class StepTree(Widget, can_focus=True):
         super().__init__(id="tree")
         self.outline = outline
         self.top = 0
+        self.has_jumped = False  # whether the last move was one of the far ones
         self.sought: re.Pattern[str] | None = None
         self._perform = perform
         self._on_scroll = on_scroll
@@ -60,6 +61,7 @@ class StepTree(Widget, can_focus=True):
     def follow_cursor(self, *, jumped: bool = False) -> None:
         """Show the outline as it now is. After a jump, show what leads to the cursor too."""
         index, height = self.outline.index, self.size.height
+        self.has_jumped = jumped
         margin = min(2, max(0, height - 2) // 2)
         if jumped and not self.top < index < self.top + height - 1:
             self._scroll_rows_to(index - (height - 1) * 3 // 4)

@@ -5,7 +5,7 @@ import threading
 from tracetui.diff.comparison import Comparison
 from tracetui.diff.result import Node
 
-_STEPS_KEPT = 3
+_STEPS_KEPT = 2
 
 
 class UndecodedError(Exception):

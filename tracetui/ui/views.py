@@ -1,7 +1,8 @@
 """Widgets that show toned lines. No text here is ever parsed as markup."""
 
+import re
 from collections.abc import Callable, Sequence
-from itertools import zip_longest
+from itertools import accumulate, groupby, zip_longest
 from typing import ClassVar
 
 from rich.cells import cell_len, chop_cells, set_cell_size
@@ -47,15 +48,26 @@ def fold(lines: Sequence[Line], width: int) -> list[Line]:
         if cell_len(plain(line)) <= width:
             folded.append(line)
             continue
+        whole = plain(line)
+        indent = Span(" " * min(len(whole) - len(whole.lstrip()), width // 3))
         folded.append([])
         for text, tone in line:
             while (room := width - cell_len(plain(folded[-1]))) < cell_len(text):
-                head = chop_cells(text, room)[0] if room > 1 or not folded[-1] else ""
+                is_fresh = not plain(folded[-1]).strip() and room > width // 2
+                head = chop_cells(text, max(room, 1))[0] if room > 1 or is_fresh else ""
+                if (space := head.rfind(" ") + 1) > len(head) // 2:
+                    head = head[:space]
                 folded[-1].append(Span(head, tone))
-                folded.append([])
+                folded.append([indent])
                 text = text[len(head) :]
             folded[-1].append(Span(text, tone))
     return folded
+
+
+def weight(line: Line) -> int:
+    """About how many bytes it takes to send: the text, a move to it, and its changes of tone."""
+    tones = groupby(span.tone for span in line if span.text.strip())
+    return len(re.sub(" {4,}", "    ", plain(line)).encode()) + 7 * (1 + sum(1 for _ in tones))
 
 
 def shorten(text: str, width: int) -> str:
@@ -136,9 +148,11 @@ class Scroller(Widget, can_focus=True):
         self._lines: list[Line] = []
         self._in_view: list[Line] = []
         self._top = 0
+        self._budget: int | None = None
 
-    def show(self, layout: Layout) -> None:
-        self._layout_for = layout
+    def show(self, layout: Layout, budget: int | None = None) -> None:
+        """Lines past `budget` bytes are held back, as if out of view, until the user scrolls."""
+        self._layout_for, self._budget = layout, budget
         self._top = 0
         self.on_resize()
 
@@ -146,6 +160,9 @@ class Scroller(Widget, can_focus=True):
         if width := self.size.width:
             self._lines = fold(self._layout_for(width), width)
             self.action_move(0)
+
+    def on_focus(self) -> None:
+        self.action_move(0)
 
     def on_mouse_scroll_up(self) -> None:
         self.action_move(-2)
@@ -156,8 +173,13 @@ class Scroller(Widget, can_focus=True):
     def action_move(self, lines: int) -> None:
         height = self.size.height
         self._top = max(0, min(self._top + lines, len(self._lines) - height))
-        self.lines_below = max(0, len(self._lines) - self._top - height)
         before, self._in_view = self._in_view, self._lines[self._top : self._top + height]
+        if lines or self.screen.focused is self:
+            self._budget = None
+        if self._budget is not None:
+            sums = accumulate(map(weight, self._in_view))
+            del self._in_view[sum(total <= self._budget for total in sums) :]
+        self.lines_below = len(self._lines) - self._top - len(self._in_view)
         for y, (old, new) in enumerate(zip_longest(before, self._in_view)):
             if (old or []) != (new or []):
                 self.refresh(Region(0, y, self.size.width, 1))
