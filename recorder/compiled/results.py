@@ -1,6 +1,7 @@
 """Link a tensor to the graph that made it, at the level where ops are not followed."""
 
 import weakref
+from typing import Any
 
 import torch
 
@@ -52,8 +53,8 @@ class Results:
         return is_dense(tensor) and tensor.untyped_storage() in self._unreadable
 
     def _linking(self, original: Function) -> Function:
-        def read(name: str, tensor: torch.Tensor, *role: Role) -> list[Reading]:
-            readings: list[Reading] = original(name, tensor, *role)
+        def read(name: str, tensor: torch.Tensor, *rest: Any, **named: Any) -> list[Reading]:
+            readings: list[Reading] = original(name, tensor, *rest, **named)
             if is_dense(tensor) and not self._session.observer.follows_ops:
                 made = self._made.get(tensor.untyped_storage(), {})
                 readings[0].writer = made.get(_identity(tensor))

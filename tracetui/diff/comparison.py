@@ -1,6 +1,8 @@
 """The entry point: compare two traces, or look at one."""
 
+import shlex
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -71,6 +73,10 @@ class Comparison:
             self.summary = summarise(
                 Evidence(a, b, self._diffs, self._resume, steps, notes, ignore, guarantee)
             )
+
+        flags = ["--steps", f"{steps[0]}:{steps[1] or ''}"] if steps else []
+        flags += [word for glob in ignore for word in ("--ignore", glob)]
+        self.summary = replace(self.summary, compared_with=shlex.join(flags))
 
     def _compare_ranks(
         self, a: Trace, b: Trace, ignore: Sequence[str], progress: Progress

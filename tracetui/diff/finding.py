@@ -7,7 +7,7 @@ from tracetui.store.records import Kind
 
 from .accounts import account_of, owner, tensor_name
 from .align import Pair
-from .origin import Origin
+from .origin import Birth, Origin
 from .result import Finding, Row
 from .step import StepDiff
 from .words import launch_words, row, rows
@@ -16,6 +16,7 @@ from .words import launch_words, row, rows
 def finding(diff: StepDiff, origin: Origin, rank: int | None, *, healed: bool) -> Finding:
     record = origin.pair.record
     account = account_of(diff, origin)
+    is_collectives_doing = record.kind is Kind.COLLECTIVE and origin.birth is not Birth.OBSERVED
     return Finding(
         step=diff.number,
         rank=rank,
@@ -23,7 +24,7 @@ def finding(diff: StepDiff, origin: Origin, rank: int | None, *, healed: bool) -
         model=owner(diff, origin).model,
         module=account.module,
         tensor=tensor_name(origin),
-        op=record.name if record.kind in (Kind.OP, Kind.COLLECTIVE) else None,
+        op=record.name if record.kind is Kind.OP or is_collectives_doing else None,
         kernels=tuple(kernel.name for kernel in record.kernels),
         source=record.source,
         inputs_match=account.inputs_match,

@@ -41,6 +41,16 @@ def earliest(origins: list[Origin | None]) -> Origin | None:
     return min(found, key=lambda origin: origin.pair.position, default=None)
 
 
+def are_other_parts(a: Value, b: Value) -> bool:
+    """Whether they are different results of one view op, as Python picks them from a split."""
+    ours, theirs = a.writer, b.writer
+    while ours and theirs and ours.event.is_view and theirs.event.is_view:
+        if ours.slot.name != theirs.slot.name:
+            return True
+        ours, theirs = ours.event.values[0].writer, theirs.event.values[0].writer
+    return False
+
+
 class Origins:
     """The origin of every differing value, worked out in one pass in execution order."""
 
@@ -108,6 +118,8 @@ class Origins:
         if odd_views:
             birth = Birth.COMPUTED if odd_views[0].is_shared else Birth.ONE_SIDED
             by_view = Origin(odd_views[0], birth)
+        elif are_other_parts(a, b):
+            return None
 
         gap = None
         while writer_a and writer_b and self._pairs[writer_a.event].b is writer_b.event:

@@ -203,6 +203,7 @@ class Summary:
     unstable: tuple[Unstable, ...] = ()
     guarantee: Guarantee = Guarantee.RERUN
     ranks: tuple[RankRow, ...] = ()  # of a distributed run, origins first
+    compared_with: str = ""  # the --steps and --ignore flags, as a shell would take them
     spread: str = ""  # whether one rank, one host or all show the origin, and what that suggests
 
 

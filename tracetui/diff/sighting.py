@@ -3,6 +3,8 @@
 from collections.abc import Hashable
 from dataclasses import dataclass
 
+from tracetui.store.records import Kind
+
 from .exchanges import Exchange, differing_exchanges, exchange_of, sends_other_bits
 from .origin import Birth, Origin
 from .step import StepDiff
@@ -15,6 +17,7 @@ class Sighting:
     place: Hashable  # equal on ranks with the same finding
     arrivals: dict[Exchange, int]  # collectives that may have brought it, and their positions
     surely_arrived: bool
+    is_past_reduce: bool  # first seen in a gradient as the optimizer gets it
     sent: dict[Exchange, int]  # collectives to which this rank gave different bits
 
 
@@ -28,6 +31,7 @@ def sighting_of(diff: StepDiff, origin: Origin) -> Sighting:
         (diff.number, origin.birth, record.kind, record.phase, record.module, record.name),
         {exchange_of(pair.event): pair.position for pair in arrivals},
         arrived,
+        record.kind is Kind.GRADIENT,
         sent_in(diff),
     )
 

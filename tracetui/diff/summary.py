@@ -24,7 +24,7 @@ from .ranks.reduce_cause import collective_cause
 from .ranks.rows import mark_receivers, rank_rows, spread
 from .ranks.standing import first_mismatch
 from .replays import unstable_ops
-from .result import Cause, Coverage, Finding, Summary, Verdict
+from .result import Cause, Coverage, Finding, Relevance, SettingDifference, Summary, Verdict
 from .resume import Resume
 from .runs import capped, remarks, run_of
 from .words import count, span_words
@@ -50,16 +50,13 @@ def summarise(evidence: Evidence) -> Summary:
     mismatches = first_mismatch("A", a, suspects)
     mismatches += first_mismatch("B", b, [step - offset for step in suspects])
     coverage = _coverage(diffs, evidence.resume)
-    example = diffs[born.rank] if born else next(iter(diffs.values()), None)
     summary = Summary(
         verdict=Verdict.INCONCLUSIVE,
         headline="",
         first=None,
         lasting=None,
         cause=None,
-        fingerprint=setting_differences(example.a, example.b, evidence.guarantee)
-        if example
-        else (),
+        fingerprint=_settings(evidence, born),
         compared=coverage,
         runs=(run_of(a), run_of(b)),
         problems=capped(mismatches + blocking + other),
@@ -74,6 +71,18 @@ def summarise(evidence: Evidence) -> Summary:
     if blocking:
         return replace(summary, headline=headline.inconclusive(blocking[0], coverage.steps))
     return replace(summary, verdict=Verdict.IDENTICAL, headline=_identical(evidence, coverage))
+
+
+def _settings(evidence: Evidence, born: Birthplace | None) -> tuple[SettingDifference, ...]:
+    """Those of the origin's rank, and those that the first rank alone holds, such as git's."""
+    ranks = dict.fromkeys([*([born.rank] if born else []), *list(evidence.diffs)[:1]])
+    found: dict[str, SettingDifference] = {}
+    known: set[str] = set()
+    for diff in (evidence.diffs[rank] for rank in ranks):
+        differences = setting_differences(diff.a, diff.b, evidence.guarantee)
+        found |= {each.key: each for each in differences if each.key not in known}
+        known = {*diff.a.fingerprint, *diff.b.fingerprint}
+    return tuple(sorted(found.values(), key=lambda each: list(Relevance).index(each.relevance)))
 
 
 def _identical(evidence: Evidence, coverage: Coverage) -> str:

@@ -3,10 +3,11 @@
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from tracetui.store.errors import DamagedStep
 
-from ..exchanges import Exchange
+from ..exchanges import EXCHANGE_KINDS, Exchange, exchange_of
 from ..origin import Birth, Origin
 from ..rank import RankDiff
 from ..sighting import Sighting, sent_in
@@ -35,6 +36,8 @@ def find_birthplace(
         return None
     here = {rank: seen for rank, seen in sightings.items() if seen and seen.step == step}
     born = [rank for rank, seen in here.items() if not seen.arrivals]
+    # A reduce outside torch.distributed leaves no record, but it comes before the optimizer.
+    born = [rank for rank in born if not here[rank].is_past_reduce] or born
     return _on_ranks(diffs, here, born) if born else _Inquiry(diffs, here, step).result()
 
 
@@ -47,6 +50,13 @@ def _on_ranks(
     return Birthplace(rank, diff, diff.first, tuple(born))
 
 
+class _Part(NamedTuple):
+    """One rank's part in a collective."""
+
+    step: int
+    differs_at: int | None  # its position, if the rank's input differs
+
+
 @dataclass
 class _Inquiry:
     """Every rank that differs got it through a collective: look at what went into those."""
@@ -54,7 +64,7 @@ class _Inquiry:
     diffs: Mapping[int, RankDiff]
     here: dict[int, Sighting]
     step: int
-    _sent: dict[int, dict[Exchange, int] | None] = field(default_factory=dict)
+    _parts: dict[tuple[int, int], dict[Exchange, _Part]] = field(default_factory=dict)
 
     def result(self) -> Birthplace:
         receivers: dict[Exchange, tuple[int, int]] = {}
@@ -80,21 +90,28 @@ class _Inquiry:
         senders = [rank for exchange in in_order for rank in self._senders(exchange)]
         return _on_ranks(self.diffs, self.here, born or senders[:1] or list(self.here))
 
-    def _sent_by(self, rank: int) -> dict[Exchange, int] | None:
-        if rank in self.here:
-            return self.here[rank].sent
-        if rank not in self._sent:
-            self._sent[rank] = None
-            with suppress(KeyError, DamagedStep):
-                diff = self.diffs[rank].step(self.step)
-                self._sent[rank] = sent_in(diff) if diff.whole else sent_in(diff) or None
-        return self._sent[rank]
+    def _part_in(self, exchange: Exchange, rank: int) -> _Part | None:
+        seen = self.here.get(rank)
+        if seen is not None and (exchange in seen.sent or exchange in seen.arrivals):
+            return _Part(self.step, seen.sent.get(exchange))
+        # Ranks need not end a step between the same two collectives.
+        for step in (self.step, self.step - 1, self.step + 1)[
+            : 1 if exchange.number is None else 3
+        ]:
+            if (rank, step) not in self._parts:
+                self._parts[rank, step] = {}
+                with suppress(KeyError, DamagedStep):
+                    self._parts[rank, step] = _parts_of(self.diffs[rank].step(step))
+            if exchange in self._parts[rank, step]:
+                return self._parts[rank, step][exchange]
+        return None
 
     def _senders(self, exchange: Exchange) -> list[int]:
-        return [rank for rank in members(exchange.group) if exchange in (self._sent_by(rank) or ())]
+        parts = {rank: self._part_in(exchange, rank) for rank in members(exchange.group)}
+        return [rank for rank, part in parts.items() if part and part.differs_at is not None]
 
     def _unheard(self, exchange: Exchange) -> tuple[int, ...]:
-        return tuple(rank for rank in members(exchange.group) if self._sent_by(rank) is None)
+        return tuple(r for r in members(exchange.group) if self._part_in(exchange, r) is None)
 
     def _at_collective(self, position: int, rank: int, unheard: tuple[int, ...]) -> Birthplace:
         diff = self.diffs[rank].step(self.step)
@@ -103,6 +120,14 @@ class _Inquiry:
         return Birthplace(rank, diff, Origin(pair, Birth.RECEIVED, value), (), unheard)
 
     def _at_sender(self, exchange: Exchange, ranks: list[int]) -> Birthplace:
-        diff = self.diffs[ranks[0]].step(self.step)
-        pair = diff.pairs[sent_in(diff)[exchange]]
-        return Birthplace(ranks[0], diff, diff.adopt(pair), tuple(ranks))
+        part = self._part_in(exchange, ranks[0])
+        assert part is not None and part.differs_at is not None
+        diff = self.diffs[ranks[0]].step(part.step)
+        return Birthplace(ranks[0], diff, diff.adopt(diff.pairs[part.differs_at]), tuple(ranks))
+
+
+def _parts_of(diff: StepDiff) -> dict[Exchange, _Part]:
+    sent = sent_in(diff)
+    shared = (p for p in diff.pairs if p.is_shared and p.record.kind in EXCHANGE_KINDS)
+    found = {exchange_of(pair.event) for pair in shared}
+    return {exchange: _Part(diff.number, sent.get(exchange)) for exchange in found}

@@ -10,6 +10,7 @@ from ..finding import finding
 from ..headline import place_words
 from ..rank import RankDiff
 from ..result import Finding, RankRole, RankRow, Status
+from ..sighting import Sighting
 from ..words import count
 from .birthplace import Birthplace
 from .naming import ranks_words
@@ -66,7 +67,7 @@ def rank_rows(
             if is_own and not seen.arrivals:
                 groups[RankRole.ORIGIN, seen.place].append(rank)
             else:
-                groups[RankRole.RECEIVED, _reception(seen.step, place)].append(rank)
+                groups[RankRole.RECEIVED, _reception(seen, place)].append(rank)
         elif late:
             groups[RankRole.LAGGING, f"{late[0].upper()}{late[1:]}."].append(rank)
         else:
@@ -87,10 +88,11 @@ def rank_rows(
     return tuple(rows)
 
 
-def _reception(step: int, place: Birthplace) -> str:
-    if step > place.diff.number:
-        return f"First differs at step {step}, after the origin."
-    return f"Received at step {step}, through a collective."
+def _reception(seen: Sighting, place: Birthplace) -> str:
+    if seen.step > place.diff.number:
+        return f"First differs at step {seen.step}, after the origin."
+    guess = "" if seen.surely_arrived else "most likely "
+    return f"Received at step {seen.step}, {guess}through a collective."
 
 
 def _finding_on(rank: RankDiff) -> Finding | None:
