@@ -213,6 +213,15 @@ def test_another_of_two_equal_results_is_handed_on(cause_of):
     assert "comes from aten.sin" in cause.evidence
 
 
+def test_swapped_halves_are_not_corruption(cause_of):
+    def gated(x, is_b):
+        value, gate = x.repeat(1, 2).cumsum(1).chunk(2, dim=1)[:: -1 if is_b else 1]
+        return value * gate.sigmoid()
+
+    cause = cause_of(lambda is_b: train(mlp(mid=Layer(lambda x: gated(x, is_b)))))
+    assert cause.kind == "control-flow"
+
+
 def test_a_library_switched_off_around_one_layer(cause_of):
     def script(is_b):
         conv = nn.Conv2d(8, 8, 3)
@@ -233,3 +242,13 @@ def test_a_library_switched_off_around_one_layer(cause_of):
     cause = cause_of(script)
     assert cause.kind == "config"
     assert "mkldnn.enabled is True in A and False in B" in cause.evidence
+
+
+@pytest.mark.slow
+def test_one_side_compiled(cause_of):
+    def gelu(x):
+        return 0.5 * x * (1 + torch.tanh(0.8 * (x + 0.04 * x**3)))
+
+    cause = cause_of(lambda is_b: train(mlp(mid=Layer(torch.compile(gelu) if is_b else gelu))))
+    assert cause.kind == "config"
+    assert "Only B ran compiled code" in cause.evidence

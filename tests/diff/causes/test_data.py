@@ -118,7 +118,8 @@ def with_labels(labels):
 @pytest.mark.parametrize("step", [0, 2])
 def test_labels_under_another_hash_seed(cause_of, monkeypatch, level, step):
     def script(is_b):
-        monkeypatch.setenv("PYTHONHASHSEED", "2" if is_b else "1")
+        # A process keeps the hash seed that it started with.
+        monkeypatch.setattr("recorder.fingerprint.process._hash_seed", lambda: str(1 + is_b))
         with_labels(torch.tensor([[int(is_b and n == step)] * 5 for n in range(4)]))
 
     cause = cause_of(script, level)
@@ -129,3 +130,9 @@ def test_labels_under_another_hash_seed(cause_of, monkeypatch, level, step):
 def test_a_differing_loss_alone_is_not_blamed_on_the_labels(cause_of):
     cause = cause_of(lambda is_b: with_labels(torch.full((4, 5), int(is_b))), "layer")
     assert (cause.kind, cause.confidence) == ("unknown", "none")
+
+
+def test_a_list_of_batches_in_another_order_is_not_corruption(cause_of):
+    cause = cause_of(lambda is_b: fit(mlp(), batches()[:: -1 if is_b else 1]))
+    assert cause.kind == "data"
+    assert "the order differs" in cause.evidence

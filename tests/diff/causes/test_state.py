@@ -211,3 +211,13 @@ def test_a_plain_tensor_in_a_module(cause_of_resume, how):
 def test_either_side_may_be_the_resumed_one(resumed_traces, explained):
     a, b = resumed_traces(job, plain_step, loading("model"), level="step")
     assert is_state(explained(summary_of(b, a)), "A's optimizer starts with no state")
+
+
+def test_a_counter_that_scales_the_inputs(cause_of_resume):
+    def step(job, number):
+        inputs, targets = batches()[number]
+        job.count += 1
+        update(job.model, job.optimizer, (inputs * job.count, targets))
+
+    cause = cause_of_resume(lambda: job(count=0), step, weights_and_optimizer)
+    assert is_state(cause, "other is 4 in A and 1 in B")

@@ -36,6 +36,7 @@ _RULES: tuple[Callable[[Case], Cause | None], ...] = (
     arguments.hyperparameters,
     arguments.stale_gradients,
     modes.frozen,
+    modes.compiled,
     modes.attention_backend,
     modes.other_kernels,
     rng.random_choice,

@@ -89,9 +89,11 @@ def _what_differs(case: Case) -> str:
 
 
 def _is_the_ops_doing(case: Case) -> bool:
-    """Preprocessing can race, or follow the thread count, like any other op."""
+    """Preprocessing can race, follow the thread count or use a lost counter, like any other op."""
     reads = any(slot.role is Role.TENSOR for slot in case.record.inputs)
-    return case.origin.birth is Birth.COMPUTED and reads and not case.arguments()
+    if case.origin.birth is not Birth.COMPUTED or not reads:
+        return False
+    return not case.arguments() or (case.resumed and not generators.in_play(case))
 
 
 def _other_batch_size(case: Case) -> Cause | None:

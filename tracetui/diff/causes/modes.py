@@ -1,5 +1,7 @@
 """The same code in another mode: eval, precision, an attention backend, other kernels."""
 
+import re
+
 from tracetui.store.records import Kind, Level, Phase, Role
 
 from ..align import Pair
@@ -12,6 +14,7 @@ _ATTENTION = """\
 with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
     ...  # the forward pass, in both runs"""
 _FUSED_ATTENTION = ("scaled_dot_product", "_native_multi_head", "_transformer_encoder_layer")
+_COMPILED = re.compile(r"compiled graph|(cpp|triton_\w{3})_fused")
 
 
 def train_or_eval(case: Case) -> Cause | None:
@@ -96,6 +99,24 @@ def attention_backend(case: Case) -> Cause | None:
     evidence = f"The attention backends differ: A ran {ours}, and B {theirs}."
     fix = "Pin one backend with `torch.nn.attention.sdpa_kernel`."
     return Cause(CauseKind.CONFIG, Confidence.LIKELY, evidence, fix, _ATTENTION)
+
+
+def compiled(case: Case) -> Cause | None:
+    if case.origin.birth is not Birth.ONE_SIDED:
+        return None
+    a, b = (
+        any(event and _COMPILED.match(event.record.name) for event in events)
+        for events in zip(*((pair.a, pair.b) for pair in case.diff.pairs), strict=True)
+    )
+    if a == b:
+        return None
+    return Cause(
+        CauseKind.CONFIG,
+        Confidence.LIKELY,
+        f"Only {'A' if a else 'B'} ran compiled code, and fused kernels round differently.",
+        "Compile both runs, or neither.",
+        "model = torch.compile(model)  # in both runs",
+    )
 
 
 def other_kernels(case: Case) -> Cause | None:

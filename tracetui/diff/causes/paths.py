@@ -108,12 +108,12 @@ def other_code(case: Case) -> Cause | None:
 def other_wiring(case: Case) -> Cause | None:
     """Both runs computed the same tensors, and handed on different ones."""
     symptom = case.symptom
-    if symptom is None or case.origin.birth not in (Birth.INHERITED, Birth.OBSERVED):
+    if symptom is None or case.origin.birth not in (Birth.INHERITED, Birth.OBSERVED, Birth.GAP):
         return None
     if not (case.sees_ops and was_written(symptom.a) and was_written(symptom.b)):
         return None
     a, b = (placed(v.writer.event.record) for v in (symptom.a, symptom.b) if v.writer)
-    makers = f"two calls of {a}" if a == b else f"{a} in A, and {b} in B"
+    makers = f"another result of {a}" if a == b else f"{a} in A, and {b} in B"
     evidence = f"{symptom.a.slot.name} of {placed(symptom.record)} comes from {makers}."
     snippet = f"# {symptom.record.source}: pass the same tensors, in the same order, in both runs"
     return Cause(CauseKind.CONTROL_FLOW, Confidence.LIKELY, evidence, _FORMULAS, snippet)

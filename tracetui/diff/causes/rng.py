@@ -159,7 +159,13 @@ def _unseen_torch_draw(case: Case) -> Cause | None:
     if case.diff.level > Level.STEP and case.record.kind is Kind.OUTPUT and case.entry:
         return None
     step = case.step
-    if not generators.differs(case, "torch", step):
+    # Trainers restore the generator, or draw on it, between a step's start and its forward pass.
+    calls = [
+        pair
+        for pair in case.before
+        if pair.is_shared and pair.record.kind is Kind.INPUT and draws.slot_of(pair.a, STATE_SLOT)
+    ]
+    if not (_state_differs(calls[-1]) if calls else generators.differs(case, "torch", step)):
         return None
     # The last step has no next one to compare with.
     at = step if case.sides[0].generator(step + 1, "torch") is not None else step - 1
