@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from dataclasses import astuple
 
 from tracetui.store.replays import TensorKey
 from tracetui.store.trace import open_trace
@@ -19,7 +20,38 @@ def contents(path):
         "window": list(trace.header.steps),
         "fingerprint": trace.fingerprint,
         "replayed": trace.replays.calls,
-        "steps": [_step(trace, trace.read(number)) for number in trace.index["step"].tolist()],
+        "steps": [_step(trace, step) for step in _steps(trace)],
+    }
+
+
+def job_contents(path):
+    """For the runs of record_jobs.py: several ranks, or no orderly end."""
+    ranks = open_trace(path).ranks.values()
+    for rank in ranks:
+        rank.verify()
+    found = [
+        {
+            "damage": rank.damage,
+            "guarantee": rank.header.guarantee,
+            "ending": rank.ending and astuple(rank.ending),
+            "whereabouts": rank.whereabouts and astuple(rank.whereabouts),
+            "complete": rank.index["complete"].tolist(),
+            "steps": [_step(rank, step) | _sharing(step) for step in _steps(rank)],
+        }
+        for rank in ranks
+    ]
+    return json.loads(json.dumps(found))
+
+
+def _steps(trace):
+    return [trace.read(number) for number in trace.index["step"].tolist()]
+
+
+def _sharing(step):
+    placements = {slot.placement for record in step.records for slot in record.outputs} - {None}
+    return {
+        "kinds": " ".join(sorted({record.kind.value for record in step.records})),
+        "placements": " ".join(sorted(json.dumps(each) for each in placements)),
     }
 
 
@@ -39,7 +71,7 @@ def _step(trace, step):
     parts = {
         "structure": json.dumps(structure).encode(),
         "digests": step.digests.tobytes(),
-        "stats": json.dumps(step.stats.tolist()).encode(),
+        "stats": json.dumps(None if step.stats is None else step.stats.tolist()).encode(),
         "kept": b"".join(trace.tensor(key) or b"" for key in keys),
     }
     hashes = {name: hashlib.sha256(data).hexdigest()[:16] for name, data in parts.items()}

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.golden.contents import contents
+from tests.golden.contents import contents, job_contents
 from tracetui.diff.comparison import Comparison
 from tracetui.store.trace import open_trace
 
@@ -16,6 +16,27 @@ versions = pytest.mark.parametrize("folder", [Path(__file__).parent / "v1"], ids
 def test_every_field_reads_back(folder):
     expected = json.loads((folder / "contents.json").read_text())
     assert {side: contents(folder / f"{side}.trace") for side in "ab"} == expected
+
+
+@versions
+@pytest.mark.parametrize("job", ["ddp", "fsdp", "killed", "terminated"])
+def test_ranks_shards_and_broken_runs_read_back(folder, job):
+    expected = json.loads((folder / "jobs.json").read_text())
+    assert job_contents(folder / f"{job}.trace") == expected[job]
+
+
+@versions
+@pytest.mark.parametrize(
+    ("a", "b", "verdict"),
+    [
+        ("ddp", "ddp", "identical"),
+        ("fsdp", "fsdp", "identical"),
+        ("killed", "terminated", "inconclusive"),
+    ],
+)
+def test_those_runs_give_the_same_verdicts(folder, a, b, verdict):
+    traces = (open_trace(folder / f"{job}.trace") for job in (a, b))
+    assert Comparison(*traces).summary.verdict == verdict
 
 
 @versions
