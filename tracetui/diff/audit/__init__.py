@@ -8,6 +8,7 @@ from tracetui.store.metadata import CaveatKind, Guarantee
 from tracetui.store.reader import RankTrace
 from tracetui.store.trace import Trace
 
+from ..record_again import record_again
 from ..words import count
 from . import ops, settings
 from .checklist import Audit, Item, Mark
@@ -81,9 +82,8 @@ def _losses(trace: Trace) -> Iterator[Item]:
 
 
 def _closer(rank: RankTrace, guarantee: Guarantee) -> str:
-    command = rank.fingerprint.get("command") or "COMMAND"
-    flags = f"--level kernel --max-steps {STEPS_TO_RECORD} --guarantee {guarantee.value}"
-    return f"tracetui record -o ops.trace {flags} -- {command}\ntracetui audit ops.trace"
+    record = record_again(rank, "ops.trace", [f"--level kernel --max-steps {STEPS_TO_RECORD}"])
+    return f"{record}\ntracetui audit ops.trace --guarantee {guarantee.value}"
 
 
 def _headline(guarantee: Guarantee, items: list[Item], *, has_ops: bool) -> str:

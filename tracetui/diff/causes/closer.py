@@ -5,6 +5,7 @@ import shlex
 
 from tracetui.store.records import Level
 
+from ..record_again import record_again
 from ..result import Relevance
 from .case import Case
 from .history import History
@@ -32,13 +33,13 @@ def closer_look(case: Case, since: int | None = None, *, replay: bool = False) -
 
 
 def _record_line(case: Case, side: History, name: str, window: str, shift: int) -> str:
-    words = [*_variables(case, side), "tracetui record -o", name, window]
+    words = [window]
     if first := side.first + shift:
         words.append(f"--first-step {first}")
     words.append(f"--max-steps {case.step + 1 - side.first}")
     if side.trace.header.world_size > 1 and case.finding.rank is not None:
         words.append(f"--ranks {case.finding.rank}")
-    return " ".join([*words, "--", str(side.trace.fingerprint.get("command") or "COMMAND")])
+    return " ".join([*_variables(case, side), record_again(side.trace, name, words)])
 
 
 def _variables(case: Case, side: History) -> list[str]:
