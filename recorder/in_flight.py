@@ -49,10 +49,12 @@ class InFlight:
             self._storages.setdefault(owner, set()).add(each.storage)
 
     def end(self, owner: object) -> None:
+        """May be called on any thread, as the owner's handle is freed."""
         for storage in self._storages.pop(owner, ()):
-            del self._writes[storage][owner]
-            if not self._writes[storage]:
-                del self._writes[storage]
+            writes = self._writes.get(storage, {})
+            writes.pop(owner, None)
+            if not writes:
+                self._writes.pop(storage, None)
 
     def covers(self, tensor: torch.Tensor) -> bool:
         if not self._writes:

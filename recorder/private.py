@@ -185,7 +185,7 @@ def local_tensor(tensor: Any) -> torch.Tensor:
     if kind == "DTensor":
         return local_tensor(tensor._local_tensor)
     is_result = kind == "AsyncCollectiveTensor" and tensor.completed
-    return local_tensor(tensor.elem) if is_result else tensor  # type: ignore[no-any-return]
+    return local_tensor(tensor.elem) if is_result else tensor
 
 
 def is_fake(tensor: torch.Tensor) -> bool:

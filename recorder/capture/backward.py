@@ -230,6 +230,8 @@ def _edges(roots: Any) -> Iterator[tuple[Any, int, Any, int]]:
                 yield node, index, target, position
 
     starts = [(r.grad_fn if isinstance(r, torch.Tensor) else r.node, r.output_nr) for r in roots]
+    if not any(isinstance(each, torch.Tensor) for each in roots):  # a pipeline's come from a set
+        starts.sort(key=lambda start: (private.sequence_number(start[0]), start[1]))
     yield from follow(None, starts)
     while pending:
         node = pending.pop()

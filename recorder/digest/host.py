@@ -18,7 +18,7 @@ CHUNK_ELEMENTS = 1 << 18
 MemoryDigest = Callable[[int, int, tuple[int, ...], tuple[int, ...]], int]
 
 
-def _memory(address: int, size: int) -> memoryview:
+def memory_at(address: int, size: int) -> memoryview:
     return memoryview((ctypes.c_ubyte * size).from_address(address))
 
 
@@ -31,11 +31,11 @@ def numpy_digest(
         return 0
     wide = item_size == 8
     if not strides:
-        memory = _memory(address, count * item_size)
+        memory = memory_at(address, count * item_size)
         return digest_bytes(np.frombuffer(memory, np.uint8), wide=wide)
 
     span = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
-    memory = _memory(address, span * item_size)
+    memory = memory_at(address, span * item_size)
     dtype = np.dtype(f"u{item_size}" if item_size <= 8 else f"V{item_size}")
     view = np.ndarray(shape, dtype, memory, strides=[each * item_size for each in strides])
     total = 0

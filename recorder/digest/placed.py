@@ -4,7 +4,6 @@ Zeros add nothing to a digest. A box that is not one run of the whole tensor is 
 a slab at a time, between zeros that stand for the other ranks' elements.
 """
 
-import ctypes
 import math
 from collections.abc import Iterator
 
@@ -15,7 +14,7 @@ from tracetui.store.digest import digest_bytes
 
 from .. import private
 from .deferred import Digest, defer, defer_sum, defers_on_host
-from .host import digest_memory
+from .host import digest_memory, memory_at
 
 HOST_SLAB_BYTES = 1 << 20  # stays in cache
 DEVICE_SLAB_BYTES = 1 << 26
@@ -67,7 +66,7 @@ def _digest_run(run: torch.Tensor, first: int) -> int:
     item = run.element_size()
     if not first:
         return digest_memory(run.data_ptr(), item, tuple(run.shape), ())
-    data = np.frombuffer((ctypes.c_ubyte * run.nbytes).from_address(run.data_ptr()), np.uint8)
+    data = np.frombuffer(memory_at(run.data_ptr(), run.nbytes), np.uint8)
     if item == 8:
         return digest_bytes(data, wide=True, offset=first)
     word, lead = divmod(first * item, 4)

@@ -14,6 +14,8 @@ import torch.distributed as dist
 
 from ..capture.patching import Function, patch
 from ..in_flight import extent
+from ..messages import warn
+from ..private import hide_from_dynamo
 from ..session import guarded
 from . import private, signatures
 from .native import followed_by, patch_native
@@ -49,7 +51,10 @@ class CollectiveCapture:
         kernels[signatures.SHARD_EXCHANGE] = partial(self._functional, "all_to_all", waits=True)
         kernels[signatures.BATCHED_TRANSFERS] = self._batched
         kernels[private.WAIT] = self._wait_tensor
-        session.undo.append(private.intercept(kernels.items()))
+        if private.CAN_INTERCEPT:
+            session.undo.append(private.intercept(kernels.items()))
+        else:
+            warn("on this release of torch, DTensor's and other functional collectives go unseen")
 
     @guarded
     def _launch(self, describe: Callable[[], list[Request]]) -> list[Flight]:
@@ -72,6 +77,8 @@ class CollectiveCapture:
             raise
         finally:
             self._traffic.mute(muted)
+
+    hide_from_dynamo(_run.__code__, callees_too=True)
 
     def _wrap_method(self, method: str, original: Function) -> Function:
         def collective(group: Any, /, *args: Any, **kwargs: Any) -> Any:

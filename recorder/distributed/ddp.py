@@ -12,9 +12,9 @@ from functools import partial
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
+from tracetui.store.metadata import CaveatKind
 from tracetui.store.records import BUCKETS, Kind, Level, Phase
 
 from ..capture.patching import Function, patch
@@ -54,11 +54,11 @@ class DdpCapture:
         self._was_muted = False
 
     def install(self) -> None:
-        session = self.session
+        session, reducer = self.session, private.reducer_class()
         for method in ("__init__", "__setstate__"):
             patch(session, DistributedDataParallel, method, partial(followed_by, self._meet))
-        patch_native(session, dist.Reducer, "prepare_for_backward", partial(followed_by, self._arm))
-        patch_native(session, dist.Reducer, private.REBUILD_BUCKETS, self._wrap_rebuild)
+        patch_native(session, reducer, "prepare_for_backward", partial(followed_by, self._arm))
+        patch_native(session, reducer, private.REBUILD_BUCKETS, self._wrap_rebuild)
         session.steps.before_write.append(self._forget_freed)
         session.undo.append(self.unhook)
         if is_distributed():
@@ -114,6 +114,7 @@ class DdpCapture:
             with unobserved():
                 buckets = private.bucket_parameters(reducer)
         except (AttributeError, RuntimeError):  # out of memory, or sparse gradients
+            self.session.sink.caveat(CaveatKind.UNSEEN, "the layout of DDP's buckets")
             buckets = []
         replica.buckets = [[replica.positions.get(id(p), -1) for p in each] for each in buckets]
         ddp: Any = replica.ddp()
@@ -121,7 +122,7 @@ class DdpCapture:
         replica.has_drifted |= not _LOCAL_HOOKS.isdisjoint(hooks)
         settings = {
             "group_size": len(members(ddp.process_group)),
-            "bucket_bytes": ddp.bucket_bytes_cap,
+            "bucket_bytes": getattr(ddp, "bucket_bytes_cap", None),
             "find_unused_parameters": ddp.find_unused_parameters,
             "static_graph": ddp.static_graph,
             "gradient_as_bucket_view": ddp.gradient_as_bucket_view,

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from tracetui.store.metadata import CaveatKind
 from tracetui.store.records import Phase
 
 from ..capture.patching import Function
@@ -57,10 +58,14 @@ class FsdpCapture:
     @guarded
     def _reduce_begins(self, group: Any) -> Phase | None:
         session = self.session
-        if not (group.reduce_grads and session.is_mine() and is_distributed()):
+        try:
+            if not (group.reduce_grads and session.is_mine() and is_distributed()):
+                return None
+            if group.all_reduce_grads and any(map(_has_gradient, group.fsdp_params)):
+                self._reduced[group] = False
+        except AttributeError:
+            session.sink.caveat(CaveatKind.UNSEEN, "FSDP2's reduce, on this release of torch")
             return None
-        if group.all_reduce_grads and any(map(_has_gradient, group.fsdp_params)):
-            self._reduced[group] = False
         phase, session.phase, self.is_reducing = session.phase, Phase.REDUCE, True
         return phase
 

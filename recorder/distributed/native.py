@@ -33,7 +33,7 @@ def patch_native(
     if original is None:
         return
     wrapper = wrap(original.__get__(None, owner))
-    private.hide_from_dynamo(wrapper.__code__, callees_too=False)
+    private.hide_from_dynamo(wrapper.__code__, callees_too=True)
     method = _ExactMethod(owner, original, functools.wraps(original)(wrapper))
     setattr(owner, name, method)
 

@@ -19,10 +19,14 @@ REBUILD_BUCKETS = "_rebuild_buckets"
 FSDP_GROUP = ("torch.distributed.fsdp._fully_shard._fsdp_param_group", "FSDPParamGroup")
 FSDP_PARAMETER = ("torch.distributed.fsdp._fully_shard._fsdp_param", "FSDPParam")
 PIPELINE_STAGE = ("torch.distributed.pipelining.stage", "PipelineStage")
+PARAMETER_GROUPS = ("torch.distributed.pipelining", "_backward", "get_param_groups")
 SHAPE_INFERENCE = (
     "_forward_metadata_inference",
     "_backward_metadata_inference",
     "_shape_inference",
+)
+CAN_INTERCEPT = hasattr(_C, "_dispatch_keyset_full_after") and hasattr(
+    torch._ops.OpOverload, "redispatch"
 )
 
 Kernel = Callable[[Callable[[], Any], dict[str, Any]], Any]
@@ -81,6 +85,10 @@ def resolve_group(group: Any) -> Any:
     if isinstance(group, _C.ScriptObject):
         return _C._distributed_c10d.ProcessGroup.unbox(group)
     return group
+
+
+def reducer_class() -> Any:
+    return _C._distributed_c10d.Reducer
 
 
 def source_rank(work: Any) -> int:

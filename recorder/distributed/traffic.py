@@ -95,7 +95,7 @@ class Traffic:
         phase = Phase.REDUCE if self.reduces_gradients(request) else session.phase
         if session.in_loader:
             phase = Phase.DATA
-        elif name in POINT_TO_POINT and phase is Phase.OPTIMIZER and self._follows_backward():
+        elif name in POINT_TO_POINT and session.call is None and self._follows_backward():
             phase = Phase.BACKWARD  # a pipeline stage between its microbatches
         entry = Entry(Kind.COLLECTIVE, phase, Level.STEP, name, source=source_line())
         self._locate(entry)

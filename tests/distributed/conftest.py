@@ -5,7 +5,7 @@ from tests.distributed.launching import launch
 
 FIVE_KINDS = ["ddp_no_sync", "fsdp", "tensor_parallel", "pipeline", "megatron"]
 LAUNCHES = {
-    "two": (2, [*FIVE_KINDS, "timer", "replicas", "save", "load"]),
+    "two": (2, [*FIVE_KINDS, "timer", "replicas", "late_gather", "save", "load"]),
     "three": (3, ["every_collective", "shards", "load", "killed"]),
     "four": (4, ["hybrid", "fsdp_tensor_parallel", "shards"]),
     "variants": (
@@ -13,7 +13,7 @@ LAUNCHES = {
         [
             *("ddp", "ddp_bucket_view", "ddp_comm_hook", "ddp_static_graph", "ddp_unused", "zero"),
             *("by_hand", "by_hand_overlapped", "fsdp_accumulating", "megatron_overlapped"),
-            *("compiled_ddp", "compiled_tensor_parallel"),
+            *("zero_bubble", "compiled_ddp", "compiled_tensor_parallel"),
         ],
     ),
 }

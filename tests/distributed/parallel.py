@@ -7,12 +7,13 @@ from collections import OrderedDict
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch._dynamo import lookup_backend
 from torch.distributed import all_reduce  # bound before any recording starts
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
-from torch.distributed.pipelining import PipelineStage, Schedule1F1B
+from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleInterleavedZeroBubble
 from torch.distributed.tensor import parallel
 from torch.nn.functional import mse_loss
 from torch.nn.parallel import DistributedDataParallel
@@ -172,11 +173,25 @@ def pipeline(fault):
     rank, stages = dist.get_rank(), dist.get_world_size()
     model = [mlp(fault) for _ in range(stages)][rank]
     schedule = Schedule1F1B(PipelineStage(model, rank, stages, torch.device("cpu")), 2, mse_loss)
+    return run_schedule(schedule, model, fault)
+
+
+def zero_bubble(fault):
+    """Two stages on each rank, whose weights get their gradients in a pass of their own."""
+    rank, ranks = dist.get_rank(), dist.get_world_size()
+    models = [mlp(fault, norm=nn.LayerNorm(12)) for _ in range(2 * ranks)]
+    own = range(rank, 2 * ranks, ranks)
+    stages = [PipelineStage(models[at], at, 2 * ranks, torch.device("cpu")) for at in own]
+    schedule = ScheduleInterleavedZeroBubble(stages, 2, mse_loss)
+    return run_schedule(schedule, nn.ModuleList(models[rank::ranks]), fault)
+
+
+def run_schedule(schedule, model, fault):
     optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
     for step in fault.steps():
         optimizer.zero_grad()
         inputs, targets = batch(step, shared=True)
-        if rank == 0:
+        if dist.get_rank() == 0:
             schedule.step(inputs)
         else:
             schedule.step(target=targets)
@@ -235,8 +250,14 @@ def fsdp_tensor_parallel(fault):
 def compiled(training):
     def run(fault):
         torch.compiler.reset()
-        model = torch.compile(training(mlp(Fault())), backend="aot_eager")
-        return train(model, fault, shared=True)
+        sizes = []  # a graph that breaks elsewhere would fuse, and round, otherwise
+
+        def backend(graph, inputs):
+            sizes.append(len(graph.graph.nodes))
+            return lookup_backend("aot_eager")(graph, inputs)
+
+        model = torch.compile(training(mlp(Fault())), backend=backend)
+        return [*train(model, fault, shared=True), torch.tensor(sizes)]
 
     return run
 
@@ -248,6 +269,7 @@ VARIANTS = {
     "ddp_bucket_view": functools.partial(ddp, gradient_as_bucket_view=True),
     "megatron_overlapped": functools.partial(megatron, overlap=True),
     "zero": zero,
+    "zero_bubble": zero_bubble,
 }
 ON_FOUR_RANKS = {each.__name__: each for each in (hybrid, fsdp_tensor_parallel)}
 COMPILED = {

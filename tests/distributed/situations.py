@@ -90,6 +90,28 @@ def replicas(directory):
             train(model, Fault())
 
 
+def late_gather(directory):
+    """The weights are gathered after the update, and waited for only in the next forward pass."""
+    works = []
+
+    def wait(*_):
+        while works:
+            works.pop().wait()
+
+    with recording(directory / "late-gather.trace"):
+        model = mlp(Fault())
+        optimizer = torch.optim.Adam(model.parameters())
+        rows = list(model.fc2.weight.data.chunk(2))
+        optimizer.register_step_post_hook(
+            lambda *_: works.append(
+                dist.all_gather(rows, rows[dist.get_rank()].clone(), async_op=True)
+            )
+        )
+        model.fc2.register_forward_pre_hook(wait)
+        train(model, Fault(), optimizer=optimizer)
+        wait()
+
+
 def whole_tensors():
     source = torch.Generator().manual_seed(0)
     values = 100 * torch.randn(7, 5, 2, generator=source)

@@ -6,6 +6,7 @@ import pytest
 from tests.distributed.launching import read
 from tracetui.store.digest import digest_bytes
 from tracetui.store.records import Kind, Role
+from tracetui.store.trace import open_trace
 
 
 def digest(*values):
@@ -70,6 +71,19 @@ def test_a_result_is_read_only_once_the_script_has_waited(seen):
     early, late = seen(0, 2, Kind.MARK)
     assert early.slots["value"][0].role is Role.UNREAD
     assert late.value("value") == digest(6, 6, 6)
+
+
+def test_a_weight_that_is_still_being_gathered_is_not_read(launched):
+    path = launched("late_gather") / "late-gather.trace"
+
+    def unread(step):
+        state = read(path, 0, step, Kind.STATE)
+        found = [each for each in state if each.slots["parameter"][0].role is Role.UNREAD]
+        return [(each.record.module, each.record.name) for each in found]
+
+    assert unread(2) == [("fc2", "weight")]
+    assert unread(3) == []
+    assert any("still writing" in each.text for each in open_trace(path).ranks[0].caveats)
 
 
 def test_the_padding_of_a_pickle_is_not_read(seen):

@@ -17,7 +17,7 @@ EAGER = [
     *("ddp_no_sync", "fsdp", "tensor_parallel", "pipeline", "megatron"),
     *slow("ddp", "ddp_bucket_view", "ddp_comm_hook", "ddp_static_graph", "ddp_unused", "zero"),
     *slow("by_hand", "by_hand_overlapped", "fsdp_accumulating", "megatron_overlapped"),
-    *slow("hybrid", "fsdp_tensor_parallel"),
+    *slow("zero_bubble", "hybrid", "fsdp_tensor_parallel"),
 ]
 EVERY = [*EAGER, *slow("compiled_ddp", "compiled_tensor_parallel")]
 
