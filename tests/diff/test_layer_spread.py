@@ -9,6 +9,7 @@ from tracetui.diff.comparison import Comparison
 from tracetui.diff.rank_groups import rank_groups, rank_ranges
 from tracetui.diff.result import RankRole, RankRow
 from tracetui.diff.spread import Aspect, LayerSpread, Match
+from tracetui.store.metadata import Guarantee
 from tracetui.store.records import Kind, Level
 from tracetui.store.trace import open_trace
 
@@ -52,6 +53,10 @@ def test_statistics_show_the_growth(tmp_path):
 def test_a_step_that_one_side_lacks_is_unseen(tmp_path):
     spread = LayerSpread(Script(b_steps=range(8)).compare(tmp_path), 0, 4)
     assert not spread.at(9).matches.any()
+
+
+def test_under_reshard_no_step_is_compared(tmp_path):
+    assert not LayerSpread(Script().compare(tmp_path, guarantee=Guarantee.RESHARD), 0, 4).layers
 
 
 def test_a_folded_layer_differs_if_anything_in_it_does(tmp_path):

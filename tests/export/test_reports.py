@@ -29,12 +29,13 @@ def test_markdown_leads_down_to_the_origin_and_says_what_the_loss_showed(bit_fli
 
 
 def test_the_snippet_and_the_commands_can_be_pasted(full):
-    snippet, commands = fenced(render(replace(full, guarantee=Guarantee.CLUSTER), "md"))
+    summary = replace(full, guarantee=Guarantee.CLUSTER, compared_with="--steps 0:9")
+    snippet, commands = fenced(render(summary, "md"))
     assert snippet == full.cause.snippet + "\n"
     assert commands.splitlines() == [
         "tracetui record -o a.trace --level kernel -- python train.py --name 'x y'",
         "tracetui record -o b.trace --level kernel -- python train.py --name 'x y'",
-        "tracetui a.trace b.trace --guarantee cluster",
+        "tracetui a.trace b.trace --guarantee cluster --steps 0:9",
     ]
 
 

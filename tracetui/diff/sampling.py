@@ -5,6 +5,7 @@ from typing import Generic, TypeVar
 
 from tracetui.store.cache import Cache
 from tracetui.store.errors import TraceError
+from tracetui.store.metadata import Guarantee
 from tracetui.store.records import Record, Slot, Step
 
 from .comparison import Comparison
@@ -17,6 +18,8 @@ _STRUCTURES = 8
 
 def read_sides(comparison: Comparison, rank: int, step: int) -> tuple[Step | None, Step | None]:
     """A's and B's, by A's numbering. A step that is absent or damaged is None."""
+    if comparison.summary.guarantee is Guarantee.RESHARD:
+        return None, None  # its runs share no step, and their ranks hold different shards
     sides: list[Step | None] = []
     offsets = 0, comparison.summary.compared.offset
     for trace, offset in zip(comparison.traces(rank), offsets, strict=True):

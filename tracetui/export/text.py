@@ -14,6 +14,7 @@ from .lines import (
     Line,
     Span,
     Tone,
+    fact_lines,
     fill,
     hanging,
     labelled,
@@ -22,7 +23,6 @@ from .lines import (
     words,
     wrap,
 )
-from .lines import fact_lines as fact_lines
 from .report import Report
 from .subtree import subtree_lines
 from .table import side_by_side

@@ -186,7 +186,7 @@ def reproduction(summary: Summary) -> list[str]:
         ]
     is_usual = summary.guarantee is Guarantee.RERUN
     flags = [] if is_usual else ["--guarantee", summary.guarantee.value]
-    return [*commands, " ".join(["tracetui", *paths, *flags])]
+    return [*commands, " ".join(filter(None, ["tracetui", *paths, *flags, summary.compared_with]))]
 
 
 def leading_rows(rows: Sequence[Row], limit: int) -> tuple[list[Row], str]:

@@ -7,7 +7,7 @@ from tracetui.diff.comparison import Comparison
 from tracetui.diff.result import Relevance, SettingDifference
 from tracetui.store.records import Level
 from tracetui.store.trace import open_trace
-from tracetui.ui.maps import FingerprintDiff, LayerMap, RankMap
+from tracetui.ui.maps import FingerprintDiff, LayerMap, RankMap, Timeline
 
 SETTINGS = (
     SettingDifference("host", "node0", "node1", Relevance.HARMLESS, "Names decide nothing."),
@@ -82,6 +82,18 @@ def test_one_trace_alone_has_nothing_to_compare(view, tmp_path):
         @view(make)
         async def _(user):
             assert "One trace alone" in user.text
+
+
+def test_with_no_step_to_show_no_key_does_harm(view, tmp_path):
+    empty = Script(ranks=2).compare(tmp_path, steps=(100, 110))
+    for make in (lambda: RankMap(empty), lambda: LayerMap(empty, 0), lambda: Timeline(empty, 0)):
+
+        @view(make)
+        async def _(user):
+            await user.press(*"jjlL+-0G>s", "pagedown", "space", "enter")
+            await user.click(20, 2)
+            assert "No step" in user.text or "steps none" in user.text
+            assert user.chosen == []
 
 
 def test_settings_are_ranked_with_the_harmless_ones_folded(view, long_pair, size):

@@ -73,9 +73,10 @@ class StepGrid(StepCanvas):
         footer = hints([*keys, ("?", "help"), ("Esc", "back")], width - 2)
         body = self._body(width, room) if self.labels and self.span else []
         about = self.about(width - 2) if body else [[], [], []]
+        scrolls = bool(body and self.labels[room:])
         body = body or [Drawn([Span(f" {self.absence}", Tone.MUTED)])]
         shown = f" rows {self._top + 1}-{self._top + room} of {len(self.labels):,} ─"
-        divider = Span((shown if self.labels[room:] else "").rjust(width, "─"), Tone.MUTED)
+        divider = Span((shown if scrolls else "").rjust(width, "─"), Tone.MUTED)
         spare = room + 1 - len(body)
         remarks = [[], *self.remarks(width - 2)]
         remarks = remarks if len(remarks) <= spare else []
@@ -88,7 +89,6 @@ class StepGrid(StepCanvas):
         ]
 
     def _body(self, width: int, room: int) -> list[Drawn]:
-        self.row = max(0, min(self.row, len(self.labels) - 1))
         if not self._top <= self.row < self._top + room:
             self._top = self.row - room // 2  # a jump costs less than a scroll on every key
         self._top = max(0, min(self._top, len(self.labels) - room))
@@ -131,7 +131,7 @@ class StepGrid(StepCanvas):
             self.action_row(-direction * _WHEEL_ROWS)
 
     def action_row(self, rows: int) -> None:
-        self.row += rows
+        self.row = max(0, min(self.row + rows, len(self.labels) - 1))
         self.redraw()
 
     def action_page(self, pages: int) -> None:

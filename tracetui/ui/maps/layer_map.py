@@ -74,7 +74,7 @@ class LayerGrid(StepGrid):
         if self._found and self._spread is None and self.size.area:
             self._steps, spread = self._found
             self._spread, self.span = spread, self._steps.span
-            self.absence = "No layer was recorded."
+            self.absence = "No step with layers was compared."
             self._shows_sizes = spread.has_growth
             self._fold(spread, spread.depth_for(self.rows_in_view))
             self.view.start_near(self._steps.telling_step, _STEPS_BEFORE)

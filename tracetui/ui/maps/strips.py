@@ -34,12 +34,17 @@ def status_words(status: Status | None) -> Span:
     if status is None:
         return Span(NOT_RECORDED, Tone.MUTED)
     look = LOOKS[status]
+    return Span(look.word, look.tone) if look.glyph.isalpha() else _explained(status)
+
+
+def _explained(status: Status) -> Span:
+    look = LOOKS[status]
     return Span(f"{look.glyph} {look.word}", look.tone)
 
 
 def legend(statuses: Iterable[Status]) -> Line:
     shown = set(statuses)
-    return [span for each in LOOKS if each in shown for span in (status_words(each), Span("  "))]
+    return [span for each in LOOKS if each in shown for span in (_explained(each), Span("  "))]
 
 
 def axis(view: Viewport, cells: Sequence[range], width: int, title: str, pointer: str = "") -> Line:

@@ -48,7 +48,8 @@ class Viewport:
 
     def pan(self, columns: int) -> None:
         self._start_at(self._start + columns * self.stride)
-        self.cursor = _within(self.cursor, self.steps)
+        if self.span:
+            self.cursor = _within(self.cursor, self.steps)
 
     def zoom(self, direction: int) -> None:
         """In for 1, out for -1, by powers of two, with the cursor kept in its column."""
