@@ -12,25 +12,26 @@ from .trainers import PLUMBING
 
 _NOT_THE_USERS = tuple(os.path.dirname(path) + os.sep for path in (torch.__file__, __file__))
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
-_shown: dict[str, tuple[str, bool]] = {}  # and whether the file is a trainer's
+_shown: dict[str, tuple[str, bool]] = {}  # and whether a frame further out is better
 
 
 def source_line() -> str | None:
     frame: FrameType | None = sys._getframe(1)
-    trainers: str | None = None
+    fallback: str | None = None
     while frame is not None:
         filename = frame.f_code.co_filename
         if filename not in _shown:
             shown = short_path(filename)
             is_installed = filename.endswith(f"-packages{os.sep}{shown}")
-            _shown[filename] = shown, is_installed and shown.startswith(PLUMBING)
+            is_generated = filename == "<string>"  # such as a dataclass's __init__
+            _shown[filename] = shown, is_generated or (is_installed and shown.startswith(PLUMBING))
         shown, is_plumbing = _shown[filename]
         if shown and not is_plumbing:
             return f"{shown}:{frame.f_lineno}"
-        if shown and trainers is None:
-            trainers = f"{shown}:{frame.f_lineno}"
+        if shown and fallback is None:
+            fallback = f"{shown}:{frame.f_lineno}"
         frame = frame.f_back
-    return trainers
+    return fallback
 
 
 def short_path(filename: str) -> str:

@@ -12,6 +12,7 @@ PLUMBING = (
     "lightning_fabric/",
     "lightning_utilities/",
     "pytorch_lightning/",
+    "torchmetrics/",
     "tqdm/",
     "transformers/modeling_layers.py",
     "transformers/trainer",

@@ -162,7 +162,8 @@ class ModuleCapture:
         if session.wants(call.module, Level.LAYER):
             entry.inputs += self._held(private.own_parameters(module))
             entry.inputs += self._held(private.own_buffers(module))
-            entry.inputs.append(context.generator_state("rng", context.default_generators()))
+        # At step level too: a trainer may draw, or restore the generator, after the step began.
+        entry.inputs.append(context.generator_state("rng", context.default_generators()))
         session.add(entry)
 
     @guarded

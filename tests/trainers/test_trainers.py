@@ -94,7 +94,7 @@ def test_recording_changes_no_bit_and_lines_are_the_users(trained, trainer, tmp_
     assert same_weights(weights, plain.state_dict())
     sources = {record.source for record in steps_in(path)[1].records if record.source}
     theirs = [each for each in sources if "tests/trainers/" not in each]
-    assert all(each.startswith("transformers/") and "trainer" not in each for each in theirs)
+    assert [each for each in theirs if "transformers/" not in each or "trainer" in each] == []
     assert any(f"with_{trainer}.py" in each for each in sources)
 
 
