@@ -21,6 +21,7 @@ LOOK_SECONDS = 0.25
 LOOKS_FOR_A_STALL = 2
 LOOKS_BETWEEN_NOTES = 4
 DRAFTS_BEFORE_SLOWING = 8
+MOST_ENTRIES_WHEN_DYING = 10_000  # copying more could outlast the time to close the trace
 
 
 class Lookout:
@@ -106,4 +107,8 @@ class Lookout:
     def _close_for_sigterm(self) -> None:
         if writer := self._session.sink.open_early():
             writer.whereabouts(self._place())
-            writer.interrupt(Ending(EndKind.SIGNAL, "SIGTERM"), self._drafts.take())
+            step = None
+            if self._drafts.progress().entries <= MOST_ENTRIES_WHEN_DYING:
+                with suppress(Exception):  # the training thread stopped at any point
+                    step = self._drafts.take()
+            writer.interrupt(Ending(EndKind.SIGNAL, "SIGTERM"), step)

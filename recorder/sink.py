@@ -12,6 +12,7 @@ import torch
 from tracetui.store import launchers
 from tracetui.store.errors import TraceError
 from tracetui.store.metadata import Caveat, CaveatKind, Ending, EndKind, Fingerprint, Header
+from tracetui.store.names import peek_header
 from tracetui.store.records import Level
 from tracetui.store.replays import Replays, TensorKey
 from tracetui.store.version import VERSION
@@ -91,7 +92,8 @@ class Sink:
         writer = self._writer
         if writer is None or self._early is None:
             return
-        is_there = os.path.isfile(writer.file)
+        header = peek_header(writer.file)
+        is_there = header is not None and header.started == self._started
         if is_there and self._early == self.note_place():
             return
         self._writer, self._early, self._described = None, None, False

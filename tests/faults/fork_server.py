@@ -1,5 +1,6 @@
 """Imports torch once, then runs each script named on stdin as the main program of a fork."""
 
+import gc
 import os
 import runpy
 import signal
@@ -25,6 +26,7 @@ if __name__ == "__main__":
     torch.set_num_threads(1)
     train(steps=1)  # the first optimizer imports Dynamo
     signal.signal(signal.SIGINT, signal.default_int_handler)
+    gc.freeze()  # or each child's exit would walk, and so copy, all of torch
     script = serve()
     os.setsid()
     os.chdir(os.path.dirname(script))

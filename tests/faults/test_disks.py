@@ -128,6 +128,7 @@ def serve():
     while threading.main_thread().is_alive():
         side(torch.ones(3, requires_grad=True)).sum().backward()
         done.set()
+        time.sleep(0.001)
 def threads():
     for _ in range(2):
         threading.Thread(target=serve).start()
@@ -148,6 +149,7 @@ def slow_down():
 """
 
 
+@pytest.mark.slow
 def test_a_slow_disk_holds_training_back_says_so_and_drops_nothing(start):
     job = run(start, "slow_down()", SLOW_DISK.format(patience=120, delay=0.3), steps=300)
     assert "nothing is dropped" in only_warning(job)
