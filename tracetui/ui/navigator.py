@@ -22,7 +22,7 @@ from .jumps import Jumps
 from .maps import FingerprintDiff, LayerMap, RankMap, StepChosen, Timeline
 from .moves import Moves
 from .outline import Outline
-from .pages import TIMELINE_HINTS, Page, TimelinePage, checkpoint_lines, help_lines
+from .pages import TIMELINE_HINTS, CheckpointsPage, Page, TimelinePage, help_lines
 from .panels import Panels
 from .tasks import Task, Tasks
 from .tree import StepTree
@@ -170,9 +170,7 @@ class Navigator(Screen[None]):
         self._exporter.ask(subtree=subtree)
 
     def action_checkpoints(self) -> None:
-        self.app.push_screen(
-            Page("Checkpoints", partial(checkpoint_lines, self._comparison.summary))
-        )
+        self.app.push_screen(CheckpointsPage(self._comparison.summary), self._open_checkpoint)
 
     def action_fingerprint(self) -> None:
         self.app.push_screen(FingerprintDiff(self._comparison.summary), self._go_to)
@@ -215,8 +213,9 @@ class Navigator(Screen[None]):
         elif len(self.outline.visible) == 1 and self.outline.cursor:
             self._panels.steps.action_toggle_row()
 
-    def _open_checkpoint(self, number: int) -> None:
-        self.app.simulateBinding(str(number))
+    def _open_checkpoint(self, key: object) -> None:
+        if key:
+            self.app.simulate_key(str(key))
 
     def _go_to(self, chosen: tuple[int, int] | None, module: str | None = None) -> None:
         if chosen:

@@ -26,6 +26,7 @@ from .views import clip, elide, fold, weight
 MOST_ROWS = 500
 LONGEST_PROSE = 100
 _FEW_ROWS = 6
+_AIRY_FROM = 20  # rows; below that, digests are worth more than blank lines
 
 
 @dataclass(frozen=True)
@@ -48,7 +49,7 @@ class OriginPane:
             return len(lines) <= height and (not budget or sum(map(weight, lines)) <= budget)
 
         airy = [(facts, self._table(_FEW_ROWS), size, picture, code)]
-        airy += [([], self._table(rows), size, picture, self._source(0)) for rows in (3, 1)]
+        airy += [([], self._table(3), size, picture, self._source(0))] * (height >= _AIRY_FROM)
         layouts = chain(
             ((paragraphs(self._story, *parts, outcome), parts) for parts in airy),
             ((self._brief(*parts) + outcome, parts) for parts in self._evidence()),

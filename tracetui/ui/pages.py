@@ -37,15 +37,15 @@ _KEY_COLUMN = 20
 _HELP_COLUMN = 88
 _QUESTIONS = (
     "Which runs must match, and do they? --guarantee picks another promise.",
-    "Did both start from the same code, settings, machine, weights and data? 2 shows the diff.",
-    "When, and on which rank, did the bits part? 3 shows the timeline, and R the ranks.",
-    "In which module and phase? 4 shows the difference spreading through the layers.",
-    "In which op, kernel and source line, and why? 5 goes there.",
+    "The same code, settings, machine, weights and data? Press 2.",
+    "When, and on which rank, did the bits part? Press 3, or R for the ranks.",
+    "In which module and phase? Press 4 to see it spread through the layers.",
+    "In which op, kernel and source line, and why? Press 5 to go there.",
 )
 
 
-class Page(Screen[None]):
-    BINDINGS: ClassVar[list[BindingType]] = [Binding("escape,q,s,?,1", "dismiss")]
+class Page(Screen[str | None]):
+    BINDINGS: ClassVar[list[BindingType]] = [Binding("escape,q,s,?", "dismiss")]
 
     def __init__(self, title: str, layout: Layout) -> None:
         super().__init__()
@@ -67,6 +67,18 @@ class Page(Screen[None]):
             return rule(self._title, f"↓{below}" if below else "", width, focused=True)
 
         self._heading.show(layout)
+
+
+class CheckpointsPage(Page):
+    """Dismissed with the key of the view that was asked for, if any."""
+
+    BINDINGS: ClassVar[list[BindingType]] = [
+        Binding("1", "dismiss"),
+        *(Binding(key, f"dismiss({key!r})") for key in "2345R"),
+    ]
+
+    def __init__(self, summary: Summary) -> None:
+        super().__init__("Checkpoints", partial(_checkpoint_lines, summary))
 
 
 class TimelinePage(Screen[tuple[int, int] | None]):
@@ -94,7 +106,7 @@ class TimelinePage(Screen[tuple[int, int] | None]):
         self.dismiss((chosen.step, chosen.rank))
 
 
-def checkpoint_lines(summary: Summary, width: int) -> list[Line]:
+def _checkpoint_lines(summary: Summary, width: int) -> list[Line]:
     blocks = []
     for each, question in zip(checkpoints(summary), _QUESTIONS, strict=True):
         mark = OUTCOMES[each.outcome]

@@ -82,7 +82,7 @@ def _candidates(path: str, trace: RankTrace) -> Iterator[_File]:
             status = os.stat(real)
             if real.endswith(".py") and stat.S_ISREG(status.st_mode):
                 yield _read(real, status.st_mtime)
-        except (OSError, ValueError, SyntaxError):  # the last two: a NUL, or an unknown encoding
+        except (OSError, ValueError, SyntaxError, LookupError):  # a NUL, or an odd encoding
             continue
 
 
