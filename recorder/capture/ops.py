@@ -1,5 +1,7 @@
 """ATen ops, through a dispatch mode that is on only while kernel level is wanted."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
@@ -16,7 +18,7 @@ from ..calls import ThreadTimelines
 from ..entries import Entry, Reading
 from ..provenance import Owner
 from ..reading import describe, read_value
-from ..replay.replayer import Rehearsal, Replayer
+from ..replay import replayer
 from ..session import Session, guarded
 from ..sources import source_line
 from .dispatch_keys import call_as_without, has_tangent
@@ -35,7 +37,9 @@ class OpCapture:
         self.session = session
         self.muted = False
         self.graph: ThreadTimelines | None = None  # of the backward pass that is running
-        self.replayer = Replayer(session.sink, _outputs) if session.options.replay else None
+        self.replayer = (
+            replayer.Replayer(session.sink, _outputs) if session.options.replay else None
+        )
         self._mode = Mode(self)
         self._unfilled = Unfilled()
         self._setup_draws = SetupDraws()
@@ -168,7 +172,7 @@ class OpCapture:
         return nullcontext() if entry is None else self.session.launches.around(entry)
 
     @guarded
-    def rehearse(self, begun: Begun, op: Any, positional: int) -> Rehearsal | None:
+    def rehearse(self, begun: Begun, op: Any, positional: int) -> replayer.Rehearsal | None:
         entry, facts, arguments = begun
         if entry is None or self.replayer is None or self.session.steps.untouched:
             return None
@@ -176,7 +180,7 @@ class OpCapture:
         return self.replayer.rehearse(op, run, facts, arguments, positional)
 
     @guarded
-    def after(self, begun: Begun, result: Any, rehearsal: Rehearsal | None = None) -> None:
+    def after(self, begun: Begun, result: Any, rehearsal: replayer.Rehearsal | None = None) -> None:
         entry, facts, arguments = begun
         session = self.session
         writers = session.observer.writers

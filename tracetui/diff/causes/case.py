@@ -120,16 +120,6 @@ def was_written(value: Value) -> bool:
     return writer is not None
 
 
-def are_other_parts(a: Value, b: Value) -> bool:
-    """Whether they are different results of one view op, as Python picks them from a split."""
-    ours, theirs = a.writer, b.writer
-    while ours and theirs and ours.event.is_view and theirs.event.is_view:
-        if ours.slot.name != theirs.slot.name:
-            return True
-        ours, theirs = ours.event.values[0].writer, theirs.event.values[0].writer
-    return False
-
-
 def name_of(values: Values) -> str:
     return next(value.slot.name for value in values if value)
 

@@ -6,7 +6,7 @@ from ..accounts import subject
 from ..origin import Birth
 from ..result import Cause, CauseKind, Confidence
 from . import generators
-from .case import Case, are_other_parts, placed, was_written
+from .case import Case, placed, was_written
 from .closer import closer_look
 
 _FIX = (
@@ -21,8 +21,6 @@ torch.cuda.current_stream().wait_stream(side_stream)  # before using a side stre
 def unrecorded_write(case: Case) -> Cause | None:
     origin = case.origin
     if origin.birth is Birth.GAP and origin.reader is not None:
-        if are_other_parts(*origin.reader):
-            return None
         if case.finding.phase is Phase.DATA and generators.in_play(case):
             return None  # an augmentation that works in place, through NumPy
         tensor = origin.value.slot.name if origin.value else "the tensor"

@@ -108,7 +108,7 @@ def other_code(case: Case) -> Cause | None:
 def other_wiring(case: Case) -> Cause | None:
     """Both runs computed the same tensors, and handed on different ones."""
     symptom = case.symptom
-    if symptom is None or case.origin.birth not in (Birth.INHERITED, Birth.OBSERVED, Birth.GAP):
+    if symptom is None or case.origin.birth not in (Birth.INHERITED, Birth.OBSERVED):
         return None
     if not (case.sees_ops and was_written(symptom.a) and was_written(symptom.b)):
         return None
