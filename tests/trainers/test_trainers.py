@@ -183,6 +183,9 @@ def test_two_ranks_under_the_command_and_resumed_under_the_api(trainer, tmp_path
     assert list(trace.ranks) == [0, 1]
     for rank in trace.ranks.values():
         check_steps([rank.read(number) for number in rank.index["step"].tolist()], runs)
-    assert same_weights(*(torch.load(tmp_path / f"weights-{each}.pt") for each in (None, 3)))
+    is_exact = same_weights(*(torch.load(tmp_path / f"weights-{each}.pt") for each in (None, 3)))
+    # On several ranks, Lightning puts in a sampler that shuffles.
+    assert is_exact or trainer == "lightning"
     summary = summary_of(a, b)
-    assert (summary.verdict, summary.compared.steps, summary.compared.ranks) == ("identical", 3, 2)
+    assert summary.verdict == ("identical" if is_exact else "diverged")
+    assert (summary.compared.steps, summary.compared.ranks) == (3, 2)
