@@ -22,7 +22,7 @@ from .rank import RankDiff
 from .replays import disagreed, steps_caught
 from .reshard import Resharding
 from .reshard_summary import summarise_resharding
-from .result import Node, NodeKind, RankRole, Status, Stretch, Summary
+from .result import Node, NodeKind, RankRole, Status, Stretch, Summary, Verdict
 from .resume import Resume, find_resume
 from .shared_steps import held_by
 from .step import StepDiff
@@ -31,6 +31,11 @@ from .summary import Evidence, summarise
 from .tree import diff_tree, step_tree
 
 THOROUGH_RANKS = 4
+_STARTS = {
+    Verdict.IDENTICAL: Status.EQUAL,
+    Verdict.DIVERGED: Status.ORIGIN,
+    Verdict.INCONCLUSIVE: Status.UNREADABLE,
+}
 
 
 class Comparison:
@@ -118,7 +123,7 @@ class Comparison:
 
     def _fold(self, rank: int) -> tuple[Stretch, ...]:
         if (start := self._start) is not None:
-            status = Status.ORIGIN if start.first else Status.EQUAL
+            status = _STARTS[self.summary.verdict]
             return (Stretch(start.number, start.number + 1, status),)
         if rank in self._diffs:
             return self._diffs[rank].stretches()
