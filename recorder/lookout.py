@@ -69,7 +69,8 @@ class Lookout:
     def _place(self) -> Whereabouts:
         session = self._session
         call, collective = session.call, session.collective or ()
-        return Whereabouts(session.steps.running, session.phase, call and call.module, *collective)
+        module = call.module if call else None
+        return Whereabouts(session.steps.running, session.phase, module, *collective)
 
     def _look(self) -> None:
         place, _ = now = self._place(), self._drafts.progress()
