@@ -21,7 +21,7 @@ from .replays import Replays, TensorKey
 from .rollups import RollupPlan, Rollups
 from .rows import PART_ROW, encode_batch, index_rows
 
-_BATCH_BYTES = 256 << 10
+_BATCH_BYTES = 64 << 10  # reading one step decodes its whole batch, on each of a thousand ranks
 _BATCH_PARTS = 1024
 _RECENT_LAYOUTS = 32
 _RECENT_ITEMS = 200_000
