@@ -3,7 +3,7 @@
 import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import nn
@@ -13,28 +13,12 @@ from tracetui.store.records import Kind, Level, Phase, Placement, Role
 from . import private
 from .digest.deferred import batched
 from .entries import Entry, Reading
-from .in_flight import extent
-from .models import Model, Models, named_modules
+from .holdings import Held, Parameter, holdings_of
+from .models import Model, Models
 from .observer import Observer
 from .twins import Twins
 
 Capture = Callable[[Any], Callable[[Phase], list[Entry]]]
-
-
-class Held(NamedTuple):
-    """The live dictionaries of one module, which outlast the module itself."""
-
-    module: str
-    parameters: dict[str, Any]
-    buffers: dict[str, Any]
-    unsaved: set[str]
-
-
-class Parameter(NamedTuple):
-    model: str
-    module: str | None  # None for a tensor that no module holds
-    name: str
-    tensor: torch.Tensor
 
 
 @dataclass(eq=False)
@@ -46,15 +30,6 @@ class _Source:
     farewell: "weakref.ref[Any] | None" = None
     failure: Exception | None = None
     last: list[Entry] = field(default_factory=list)
-
-
-def _holdings(root: nn.Module) -> list[Held]:
-    return [
-        Held(name, parameters, buffers, private.unsaved_buffers(module))
-        for name, module in named_modules(root)
-        for parameters, buffers in [(private.own_parameters(module), private.own_buffers(module))]
-        if parameters or buffers
-    ]
 
 
 class State:
@@ -87,7 +62,7 @@ class State:
         root = model.root()
         if root is None:
             return None
-        return self._source(root, lambda root: self._model_reader(model.name, _holdings(root)))
+        return self._source(root, lambda root: self._model_reader(model.name, holdings_of(root)))
 
     def start_optimizer(self, optimizer: Any) -> list[Entry]:
         self.label(optimizer)
@@ -158,7 +133,7 @@ class State:
 
     def _read_twin(self, root: nn.Module) -> list[Entry]:
         with batched():
-            entries = self._model_reader("", _holdings(root))(Phase.INIT)
+            entries = self._model_reader("", holdings_of(root))(Phase.INIT)
         for reading in (each for entry in entries for each in entry.outputs):
             reading.tensor = reading.writer = None
         return entries
@@ -184,7 +159,7 @@ class State:
         found: dict[int, Parameter] = {}
         for model in self._models.known:
             root = model.root()
-            for held in _holdings(root) if root is not None else ():
+            for held in holdings_of(root) if root is not None else ():
                 for name, tensor in held.parameters.items():
                     tensor = originals.get(id(tensor), tensor)
                     if tensor is not None and id(tensor) not in found:
@@ -196,17 +171,6 @@ class State:
 
     def _originals(self) -> dict[int, torch.Tensor]:
         return {id(stand_in): original for stand_in, original in self.stand_ins()}
-
-    def storages(self) -> set[int]:
-        """The ids of the storages that hold the models' parameters and buffers."""
-        return {
-            extent(private.local_tensor(tensor)).storage
-            for root in (model.root() for model in self._models.known)
-            if root is not None
-            for held in _holdings(root)
-            for tensor in (*held.parameters.values(), *held.buffers.values())
-            if tensor is not None
-        }
 
     def parameters(self, optimizer: Any) -> list[Parameter]:
         owners, label = self.owners(), self.label(optimizer)
@@ -286,13 +250,3 @@ def _farewell(source: _Source, read: Callable[[Phase], list[Entry]]) -> Callable
 
 def parameter_ids(optimizer: Any) -> set[int]:
     return {id(each) for group in optimizer.param_groups for each in group["params"]}
-
-
-def main_gradient(parameter: torch.Tensor) -> torch.Tensor | None:
-    """Where Megatron and its kin accumulate, while `.grad` stays None."""
-    found = getattr(parameter, "main_grad", None)
-    return found if isinstance(found, torch.Tensor) else None
-
-
-def gradient_of(parameter: torch.Tensor) -> torch.Tensor | None:
-    return main_gradient(parameter) if parameter.grad is None else parameter.grad

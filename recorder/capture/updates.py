@@ -19,11 +19,11 @@ from tracetui.store.secrets import mask_value
 from .. import private
 from ..digest.deferred import batched
 from ..entries import Entry, Reading
+from ..holdings import Parameter, gradient_of
 from ..messages import warn
 from ..reading import read_value
 from ..session import Session, guarded
 from ..sources import source_line
-from ..state import Parameter, gradient_of
 from .patching import Function, patch
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]

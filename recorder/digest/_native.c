@@ -2,13 +2,18 @@
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
 #include <stdint.h>
+#include <stdlib.h>
 #include <string.h>
 
 #define BLOCK 1024
 #define MOST_DIMS 64
+#define CACHE_LINE 64
+#define MOST_TILE_BYTES (4 << 20)
 #define WORTH_RELEASING_THE_GIL (1 << 20)
 
 #if defined(__x86_64__) && defined(__GLIBC__) && defined(__GNUC__) && !defined(__clang__)
+#include <immintrin.h>
+#define HAS_AVX2_LOOP
 #define VECTORISED __attribute__((target_clones("avx512f", "avx2", "default")))
 #else
 #define VECTORISED
@@ -25,16 +30,45 @@ static inline uint64_t mix(uint64_t z) {
 static inline uint64_t key(uint64_t j) { return mix((j + 1) * 0x9E3779B97F4A7C15u) | 1; }
 
 /* Split keys keep every product 32 bits wide, which vector units multiply natively. */
-VECTORISED static uint64_t narrow_block(const char *data, size_t words) {
+VECTORISED static uint64_t narrow_words(const char *data, size_t first, size_t words) {
     uint64_t low = 0;
     uint32_t high = 0;
-    for (size_t i = 0; i < words; i++) {
+    for (size_t i = first; i < words; i++) {
         uint32_t word;
         memcpy(&word, data + 4 * i, 4);
         low += (uint64_t)word * key_low[i];
         high += word * key_high[i];
     }
     return low + ((uint64_t)high << 32);
+}
+
+#ifdef HAS_AVX2_LOOP
+#define LOAD(address) _mm256_loadu_si256((const __m256i *)(address))
+
+/* The same sum with no shuffles. It also fetches ahead, which the CPU does not across pages. */
+__attribute__((target("avx2"))) static uint64_t narrow_avx2(const char *data, size_t words) {
+    __m256i low = _mm256_setzero_si256(), high = low;
+    for (size_t i = 0; i < words; i += 8) {
+        __builtin_prefetch((const char *)((uintptr_t)data + 4 * i + 2048));
+        __m256i word = LOAD(data + 4 * i), keys = LOAD(key_low + i);
+        __m256i odd = _mm256_mul_epu32(_mm256_srli_epi64(word, 32), _mm256_srli_epi64(keys, 32));
+        low = _mm256_add_epi64(low, _mm256_add_epi64(_mm256_mul_epu32(word, keys), odd));
+        high = _mm256_add_epi32(high, _mm256_mullo_epi32(word, LOAD(key_high + i)));
+    }
+    uint64_t lanes[4], upper = 0xFFFFFFFF00000000u;
+    high = _mm256_add_epi32(high, _mm256_slli_epi64(high, 32));
+    low = _mm256_add_epi64(low, _mm256_and_si256(high, _mm256_set1_epi64x(upper)));
+    _mm256_storeu_si256((__m256i *)lanes, low);
+    return lanes[0] + lanes[1] + lanes[2] + lanes[3];
+}
+#endif
+
+static uint64_t narrow_block(const char *data, size_t words) {
+#ifdef HAS_AVX2_LOOP
+    if (__builtin_cpu_supports("avx2"))
+        return narrow_avx2(data, words & ~7) + narrow_words(data, words & ~7, words);
+#endif
+    return narrow_words(data, 0, words);
 }
 
 VECTORISED static uint64_t wide_block(const char *data, size_t words) {
@@ -78,32 +112,71 @@ static void gather(char *to, const char *from, size_t count, size_t item, size_t
     else GATHER(item);
 }
 
-/* Gathers a block at a time in row-major order, so no copy of the tensor is made. */
+/* Elements in row-major order, digested as each block fills, so no copy of the tensor is made. */
+typedef struct {
+    char buffer[BLOCK * 8];
+    size_t item, filled;
+    uint64_t sum, block;
+} Stream;
+
+static void feed(Stream *to, const char *data, size_t count, size_t stride) {
+    size_t item = to->item, span = BLOCK * (item == 8 ? 8 : 4);
+    while (count) {
+        size_t room = (span - to->filled) / item, some = count < room ? count : room;
+        gather(to->buffer + to->filled, data, some, item, stride);
+        data += some * stride;
+        count -= some;
+        to->filled += some * item;
+        if (to->filled == span) {
+            to->sum += block_digest(to->buffer, span, item == 8, to->block++);
+            to->filled = 0;
+        }
+    }
+}
+
+#define TURN(SIZE) \
+    for (size_t c = 0; c < columns; c++) { \
+        __builtin_prefetch((const char *)((uintptr_t)data + (c + 8) * stride)); \
+        for (size_t r = 0; r < rows; r++) \
+            memcpy(tile + r * pitch + c * (SIZE), data + c * stride + r * (SIZE), (SIZE)); \
+    }
+
+/* A transposed matrix, a cache line of rows at a time: row by row, each line is fetched anew. */
+static void feed_transposed(Stream *to, const char *data, size_t height, size_t columns,
+                            size_t stride, char *tile, size_t pitch) {
+    size_t item = to->item, most = CACHE_LINE / item;
+    for (size_t done = 0; done < height; done += most, data += CACHE_LINE) {
+        size_t rows = height - done < most ? height - done : most;
+        if (item == 4) TURN(4)
+        else if (item == 2) TURN(2)
+        else TURN(item)
+        for (size_t r = 0; r < rows; r++) feed(to, tile + r * pitch, columns, item);
+    }
+}
+
 static uint64_t strided_digest(const char *data, size_t item, int dims, const size_t *shape,
                                const size_t *strides) {
-    char buffer[BLOCK * 8];
-    size_t index[MOST_DIMS] = {0}, span = BLOCK * (item == 8 ? 8 : 4), filled = 0;
-    size_t row = shape[dims - 1], stride = strides[dims - 1];
-    uint64_t sum = 0, block = 0;
+    Stream stream;
+    stream.item = item;
+    stream.filled = stream.sum = stream.block = 0;
+    size_t index[MOST_DIMS] = {0}, row = shape[dims - 1], stride = strides[dims - 1];
+    /* An odd number of lines, so that the tile's rows do not share a set of the cache. */
+    size_t pitch = ((row * item / CACHE_LINE + 1) | 1) * CACHE_LINE;
+    int is_transposed = dims > 1 && strides[dims - 2] == item && stride >= CACHE_LINE;
+    size_t tile_bytes = CACHE_LINE / item * pitch;
+    char *tile = is_transposed && tile_bytes <= MOST_TILE_BYTES ? malloc(tile_bytes) : NULL;
     for (int dim = 0; dim >= 0;) {
-        for (size_t done = 0; done < row;) {
-            size_t room = (span - filled) / item, count = row - done < room ? row - done : room;
-            gather(buffer + filled, data + done * stride, count, item, stride);
-            done += count;
-            filled += count * item;
-            if (filled == span) {
-                sum += block_digest(buffer, span, item == 8, block++);
-                filled = 0;
-            }
-        }
-        for (dim = dims - 2; dim >= 0; dim--) {
+        if (tile) feed_transposed(&stream, data, shape[dims - 2], row, stride, tile, pitch);
+        else feed(&stream, data, row, stride);
+        for (dim = dims - (tile ? 3 : 2); dim >= 0; dim--) {
             data += strides[dim];
             if (++index[dim] < shape[dim]) break;
             data -= strides[dim] * shape[dim];
             index[dim] = 0;
         }
     }
-    return sum + block_digest(buffer, filled, item == 8, block);
+    free(tile);
+    return stream.sum + block_digest(stream.buffer, stream.filled, item == 8, stream.block);
 }
 
 static PyObject *digest(PyObject *self, PyObject *args) {

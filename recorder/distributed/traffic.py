@@ -16,6 +16,7 @@ from tracetui.store.records import GROUP, NUMBER, PEER, Kind, Level, Phase, Role
 from .. import private
 from ..capture.ops import OpCapture
 from ..entries import Entry, Reading
+from ..holdings import state_storages
 from ..in_flight import extent
 from ..reading import describe, read_value
 from ..session import Session
@@ -120,7 +121,7 @@ class Traffic:
 
     def _holds_state(self, tensors: list[torch.Tensor]) -> bool:
         if self._state_storages is None:
-            self._state_storages = self.session.state.storages()
+            self._state_storages = state_storages(self.session.models)
         return not self._state_storages.isdisjoint(extent(each).storage for each in tensors)
 
     def _follows_backward(self) -> bool:

@@ -54,7 +54,9 @@ def test_a_fault_is_traced_to_its_rank(trace, kind, level, side):
     assert (first.step, first.rank) == (2, 1)
     assert first.phase is (Phase.FORWARD if side == "fault" else Phase.BACKWARD)
     if level != "step":
-        assert first.module in ("act", "fc2", "norm", "middle", "middle.used")
+        # The gradient that is changed was made by the module after `act`.
+        expected = ("act",) if side == "fault" else ("fc2", "norm", "middle", "used")
+        assert first.module.rpartition(".")[2] in expected
 
 
 @pytest.mark.parametrize(
