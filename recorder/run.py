@@ -92,7 +92,8 @@ def record(
     `model` and `optimizer` are found as they run; pass them (alone, in a list, or in a dict of
     names) to name them, or to cover one that never runs. Bad arguments and an existing trace
     raise before the block starts. After that the recorder never raises, except for the
-    `SystemExit` that ends the run: 0 at `max_steps`, and 1 under `stop_on_divergence`.
+    `SystemExit` that ends the run: 0 at `max_steps`, 1 under `stop_on_divergence`, and 2 if
+    another job takes the path before the first update.
     """
     options = checked_options(
         path,

@@ -77,3 +77,14 @@ def test_what_one_trace_lacks_is_not_blamed():
         "package.flash_attn": MAY,
         "autocast.cpu": MAY,
     }
+
+
+def test_loaders_are_matched_by_what_they_are_and_not_by_their_order():
+    def loaders(*shuffles):
+        named = zip(("loader", "loader#2"), shuffles, strict=False)
+        return {f"{name}.sampler.shuffle": shuffle for name, shuffle in named}
+
+    assert not differences(loaders(False, True), loaders(True, False))
+    (found,) = differences(loaders(False, True), loaders(True))
+    assert (found.a, found.b) == (False, None)
+    assert len(differences(loaders(True), loaders(False, True))) == 1

@@ -21,7 +21,7 @@ _RESUME_FLAG = re.compile(r"-*resume[\w-]*")
 def setting_differences(
     a: RankTrace, b: RankTrace, guarantee: Guarantee
 ) -> tuple[SettingDifference, ...]:
-    ours, theirs = a.fingerprint, b.fingerprint
+    ours, theirs = a.fingerprint, _with_loaders_matched(b.fingerprint, a.fingerprint)
     keys = dict.fromkeys([*ours, *theirs]) if ours and theirs else {}
     found = []
     for key in keys:
@@ -31,6 +31,33 @@ def setting_differences(
             difference = SettingDifference(key, ours.get(key), theirs.get(key), relevance, why)
             found.append((list(Relevance).index(relevance), RULES.index(rule), difference))
     return tuple(each for *_, each in sorted(found, key=lambda row: row[:2]))
+
+
+def _with_loaders_matched(theirs: Fingerprint, ours: Fingerprint) -> Fingerprint:
+    """Loaders are numbered as they are first used, and a resumed run may skip a sanity check."""
+    mine, other = _loaders(ours), _loaders(theirs)
+    pairings = [
+        (-len(settings.items() & twin.items()), name != twin_name, name, twin_name)
+        for name, settings in other.items()
+        for twin_name, twin in mine.items()
+    ]
+    names: dict[str, str] = {}
+    for *_, name, twin_name in sorted(pairings):
+        if name not in names and twin_name not in names.values():
+            names[name] = twin_name
+    spare = [name for name in other if name not in names.values()]
+    names |= zip([name for name in other if name not in names], spare, strict=False)
+    parts = ((*key.partition("."), value) for key, value in theirs.items())
+    return {f"{names.get(name, name)}{dot}{rest}": value for name, dot, rest, value in parts}
+
+
+def _loaders(fingerprint: Fingerprint) -> dict[str, Fingerprint]:
+    found: dict[str, Fingerprint] = {}
+    for key, value in fingerprint.items():
+        name, _, setting = key.partition(".")
+        if name.partition("#")[0] == "loader":
+            found.setdefault(name, {})[setting] = value
+    return found
 
 
 def _fits(rule: Rule, key: str) -> bool:
