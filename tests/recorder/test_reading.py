@@ -42,6 +42,12 @@ def test_any_layout_digests_as_its_row_major_copy(dtype, shape, data):
     assert every_digest(tensor) == {reference(tensor)}
 
 
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.bfloat16, torch.float32, torch.complex128])
+def test_a_batch_of_transposed_matrices_digests_as_its_row_major_copy(dtype):
+    tensor = random_bits((3, 70, 133), dtype).transpose(1, 2)[:, 2:, :69]
+    assert every_digest(tensor) == {reference(tensor)}
+
+
 @pytest.mark.parametrize("dtype", [torch.uint8, torch.float32, torch.int64])
 def test_chunks_add_up(monkeypatch, dtype):
     monkeypatch.setattr(host, "CHUNK_ELEMENTS", 1000)
