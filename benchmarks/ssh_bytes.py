@@ -31,7 +31,7 @@ IDLE_SECONDS = 5
 # What is measured, keys that lead up to it, the keys, and the target in bytes.
 TOUR = (
     ("cursor move", "", [*"kkjjjj", *"]" * 12], 2000),
-    ("scrolling", "o/backward\rl", [*"j" * 12, *"]" * 24, *"k" * 6], 2000),
+    ("scrolling", "o/backward\r", ["l", *"j" * 12, *"]" * 24, *"k" * 6], 2000),
     ("page", "", ["PgUp", "PgDn", "PgDn", "g", "G", "o", "}", "}", "o"], 6000),
     ("whole screen", "", [*"?qsqtqmq"], None),
 )

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from tracetui.diff import tensors
-from tracetui.diff.tensors import tensor_difference
+from tracetui.diff.tensors import as_matrix, tensor_difference
 
 NARROW_FLOATS = [
     name
@@ -132,3 +132,20 @@ def test_memory_does_not_grow_with_the_tensor():
         tracemalloc.stop()
     assert (found.differing, found.median_ulps) == (size // 4, 1)
     assert peak < size / 2
+
+
+@pytest.mark.parametrize("shape", [(3,), (100,), (1000,), (4, 8), (2, 9, 70), (1, 300, 1)])
+def test_the_picture_shades_each_cell_by_its_share_of_differing_elements(shape):
+    a = np.zeros(shape, np.float32)
+    height, width = as_matrix(a.size, shape)
+    for differs in (np.random.default_rng(0).random(a.size) < 0.4, np.ones(a.size, bool)):
+        differs[-1] = True
+        b = differs.astype(np.float32)
+        picture = np.array(tensor_difference(a.tobytes(), b.tobytes(), "float32", shape).picture)
+        down, across = -(-height // 8), -(-width // 32)
+        cells = {}
+        for at, each in enumerate(differs):
+            cells.setdefault((at // width // down, at % width // across), []).append(each)
+        for cell, held in cells.items():
+            assert (picture[cell] > 0, picture[cell] == 4) == (any(held), all(held))
+        assert np.count_nonzero(picture) == sum(map(any, cells.values()))

@@ -11,6 +11,7 @@ import pytest
 from textual import events
 from textual.keys import _character_to_key
 
+from tests.ui.made_runs import make_pair
 from tracetui.commands.opening import Request
 from tracetui.store.paths import claim
 from tracetui.store.trace import open_trace
@@ -34,8 +35,12 @@ class User:
         self.app = pilot.app
 
     @property
+    def comparison(self):
+        return self.app.shown.comparison
+
+    @property
     def summary(self):
-        return self.app.shown.comparison.summary
+        return self.comparison.summary
 
     @property
     def tree(self):
@@ -46,6 +51,10 @@ class User:
         for key in keys:
             self.app.simulate_key(key) if len(key) > 1 else self.app.post_message(typed(key))
         await (self.settle() if wait else self.pilot.pause(0))
+
+    async def click(self, widget, x, y):
+        await self.pilot.click(widget, offset=(x, y))
+        await self.settle()
 
     async def settle(self):
         """Until no background work is left."""
@@ -104,6 +113,12 @@ class User:
 @pytest.fixture
 def pair():
     return lambda name: (SAMPLES / name / "a.trace", SAMPLES / name / "b.trace")
+
+
+@pytest.fixture
+def runs(monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    return make_pair
 
 
 @pytest.fixture(params=[(80, 24), (200, 50)], ids=["80x24", "200x50"])

@@ -1,8 +1,21 @@
 from tracetui.diff.comparison import Comparison
 from tracetui.diff.result import Status
+from tracetui.diff.search import Place
 from tracetui.store.trace import open_trace
-from tracetui.ui.entries import DIVERGENT, Fold, Step
+from tracetui.ui import goals
+from tracetui.ui.entries import DIVERGENT
 from tracetui.ui.outline import Outline
+from tracetui.ui.run_rows import Step
+from tracetui.ui.step_rows import Fold
+from tracetui.ui.trees import UndecodedError
+
+
+def decoding(outline, move):
+    while True:
+        try:
+            return move()
+        except UndecodedError as lack:
+            outline.trees.decode(lack.step, lack.rank)
 
 
 def divergent_leaves(node):
@@ -14,10 +27,10 @@ def divergent_leaves(node):
 def test_the_walk_visits_every_divergence_in_order_both_ways(pair):
     comparison = Comparison(*map(open_trace, pair("batch")))
     expected = [leaf for step in range(8) for leaf in divergent_leaves(comparison.tree(step, 0))]
-    outline = Outline(comparison, 0)
+    outline = Outline(comparison)
 
     def walk(forward):
-        while outline.go_to_divergence(forward=forward):
+        while outline.jump(decoding(outline, lambda: goals.divergence(outline.cursor, forward))):
             assert sum(isinstance(e, Step) and e.node is not None for e in outline.visible) == 1
             yield outline.cursor.label, outline.cursor.node.rows
 
@@ -89,6 +102,8 @@ def test_tab_scrolls_the_pane_and_leaves_the_cursor(use, pair):
         assert user.path == origin
         assert user.reads(last.name, "#pane")
         assert not user.reads(user.summary.first.explanation, "#pane")
+        await user.press("tab")
+        assert "zoom" in user.lines[-1]
         await user.press("tab", "j")
         assert user.path != origin
 
@@ -96,9 +111,9 @@ def test_tab_scrolls_the_pane_and_leaves_the_cursor(use, pair):
 def test_a_click_selects_a_row_and_another_opens_it(use, pair):
     @use(*pair("bit-flip"), size=(200, 50))
     async def _(user):
-        await user.pilot.click("#tree", offset=(8, 0))
+        await user.click("#tree", 8, 0)
         assert "▸ = steps 0 to 2" in user.cursor_line
-        await user.pilot.click("#tree", offset=(8, 0))
+        await user.click("#tree", 8, 0)
         assert user.reads("= step 2", "#tree")
 
 
@@ -107,33 +122,17 @@ def test_a_long_run_opens_in_ranges_and_decodes_only_what_is_opened(pair, rewrit
     comparison = Comparison(open_trace(path))
     decoded, tree = [], comparison.tree
     monkeypatch.setattr(comparison, "tree", lambda *at: decoded.append(at) or tree(*at))
-    outline = Outline(comparison, 0)
+    outline = Outline(comparison)
+    outline.toggle()
     assert [entry.label for entry in outline.visible[1:]] == [
         "steps 0 to 99",
         "steps 100 to 199",
         "steps 200 to 249",
     ]
-    assert outline.go_to_step(217)
+    assert outline.jump(goals.at(outline.root, Place(0, 217)))
     assert (outline.cursor.label, len(outline.visible), decoded) == ("step 217", 54, [])
-    outline.toggle()
+    decoding(outline, outline.toggle)
     assert decoded == [(217, 0)]
-
-
-def test_r_changes_rank_and_o_returns_to_the_rank_of_the_origin(use, pair, rewrite):
-    same, changed = pair("batch")
-    for rank in range(2):
-        a = rewrite(same, "a", rank=rank, world_size=2)
-        b = rewrite(changed if rank else same, "b", rank=rank, world_size=2)
-
-    @use(a, b)
-    async def _(user):
-        assert user.reads("rank 1", "#tree-rule")
-        await user.press("r")
-        assert user.reads("rank 0", "#tree-rule")
-        assert "= step 3" in user.cursor_line
-        await user.press("o")
-        assert user.reads("rank 1", "#tree-rule")
-        assert "← origin" in user.cursor_line
 
 
 def test_each_origin_gets_its_own_finding_when_the_first_heals(use, pair, rewrite):

@@ -1,3 +1,5 @@
+import re
+
 import pytest
 
 from tracetui.diff.result import Status
@@ -56,13 +58,15 @@ def test_a_trace_with_no_step_takes_every_key(use, pair, tmp_path):
 
     @use("cut.trace")
     async def _(user):
-        await user.press(*"jkhlgG][}{or", "enter", "pagedown", "pageup")
-        await user.pilot.click("#tree")
+        await user.press(*"jkhlgG][}{oriIdznNE", "enter", "pagedown", "pageup", "backspace")
+        await user.press(*":1", "enter", *"/x", "enter", *"tqmqRqfq1q")
+        await user.click("#tree", 1, 0)
         assert "No step was recorded." in user.screen
 
 
-def test_names_from_a_trace_are_never_markup(use, pair, rewrite, size):
-    name = "[bold]x[/]blocks[i]<b>"
+@pytest.mark.parametrize("name", ["[bold]x[/]b[i]<script>", "\x1b]0;x\a\x1b[31mred"])
+def test_names_from_a_trace_stay_text(use, pair, rewrite, size, name):
+    shown = name.replace("\x1b", "\\x1b").replace("\a", "\\x07")
 
     def rename(record):
         is_origin = record.module == "blocks.0.drop"
@@ -73,10 +77,14 @@ def test_names_from_a_trace_are_never_markup(use, pair, rewrite, size):
     @use(a.name, b.name, size=size)
     async def _(user):
         for widget in ("#verdict", "#tree", "#pane-rule", "#pane"):
-            assert user.reads(name, widget)
+            assert user.reads(shown, widget)
         assert user.reads("A [red]a.trace B [red]b.trace", "#tree-rule")
         await user.press("s")
-        assert f"module {name}" in user.screen
+        assert f"module {shown}" in user.screen
+        await user.press("q", "m")
+        assert shown[-10:] in user.screen
+        await user.press("q", "/", *shown, "enter")
+        assert user.cursor.label == shown
 
 
 def test_every_screen_can_be_ascii(use, pair, rewrite, size):
@@ -87,10 +95,10 @@ def test_every_screen_can_be_ascii(use, pair, rewrite, size):
     async def _(user):
         assert "* outputs  < origin" in user.cursor_line
         assert user.reads("blocks.0.????", "#tree")
-        for keys in (["tab"], ["?"], ["G"], ["escape", "s"], ["escape", "e"]):
+        for keys in (["tab"], "?", "G", "qs", "q1", "qf", "qt", "qm", "qR", "qe"):
             await user.press(*keys)
             assert user.screen.isascii()
-            assert "?" not in user.screen.replace("????", "").replace("? ", "")
+            assert "?" not in re.sub(r"\?{4}|\? |\w\?", "", user.screen)
 
 
 def test_the_layout_follows_the_terminal_and_the_cursor_stays_in_view(use, pair):
@@ -99,7 +107,7 @@ def test_the_layout_follows_the_terminal_and_the_cursor_stays_in_view(use, pair)
         pane = user.app.screen.query_one("#pane")
         for size, beside in [((200, 50), True), ((3, 2), None), ((80, 24), False)]:
             await user.pilot.resize_terminal(*size)
-            await user.pilot.pause()
+            await user.settle()
             if beside is not None:
                 assert (pane.region.y == user.tree.region.y) == beside
                 assert "← origin" in user.cursor_line

@@ -4,7 +4,9 @@ import pytest
 
 from tracetui.diff.result import Status
 from tracetui.export import render
-from tracetui.ui.glyphs import ASCII, LOOKS
+from tracetui.ui.app import TraceApp
+from tracetui.ui.glyphs import ASCII, LOOKS, OUTCOMES, SHADES
+from tracetui.ui.maps import Timeline
 from tracetui.ui.navigator import Navigator
 from tracetui.ui.tree import StepTree
 
@@ -13,6 +15,8 @@ def test_every_status_has_a_glyph_of_its_own_in_ascii_too():
     glyphs = {LOOKS[status].glyph.translate(ASCII) for status in Status}
     assert len(glyphs) == len(Status)
     assert "".join(glyphs).isascii()
+    for others in (SHADES, "".join(mark.text for mark in OUTCOMES.values())):
+        assert len(set(others.translate(ASCII).encode("ascii"))) == len(others)
 
 
 def test_help_lists_every_key_and_glyph(use, pair, size):
@@ -20,10 +24,11 @@ def test_help_lists_every_key_and_glyph(use, pair, size):
     async def _(user):
         await user.press("?")
         seen = user.screen
-        await user.press("G")
-        seen += user.screen
-        for binding in (*Navigator.BINDINGS, *StepTree.BINDINGS):
-            assert binding.description in seen
+        for _ in range(3):
+            await user.press("pagedown")
+            seen += user.screen
+        for owner in (Navigator, StepTree, Timeline, TraceApp):
+            assert all(binding.description[1:40] in seen for binding in owner.BINDINGS)
         for look in LOOKS.values():
             assert f"{look.glyph} {look.word}" in seen
         await user.press("q")
@@ -35,7 +40,9 @@ def test_the_summary_runs_from_the_verdict_to_the_coverage(use, pair, size):
     async def _(user):
         await user.press("s")
         assert user.reads(user.summary.headline, "#page")
-        await user.press("G")
+        for _ in range(4):
+            if not user.reads(user.summary.compared.description, "#page"):
+                await user.press(*"j" * 10)
         assert user.reads(user.summary.compared.description, "#page")
         await user.press("escape")
         assert "← origin" in user.cursor_line
@@ -46,7 +53,9 @@ def test_export_writes_the_format_of_the_suffix_and_says_where(use, pair, size, 
     @use(*pair("batch"), size=size)
     async def _(user):
         await user.press("e", *name, "enter")
-        assert Path(name).read_text("utf-8") == render(user.summary, format)
+        assert Path(name).read_text("utf-8") == render(
+            user.summary, format, comparison=user.comparison
+        )
         assert str(Path(name).absolute()) in "".join(line.strip() for line in user.lines[-3:])
 
 
@@ -57,21 +66,78 @@ def test_export_asks_before_it_overwrites(use, pair):
         path.write_text("mine")
         await user.press("e", "enter", "enter")
         assert "Overwrite it?" in user.screen
-        await user.press("n", "enter", "escape")
+        await user.press("n", "enter")
+        await user.press("escape")
         assert path.read_text() == "mine"
-        await user.press("e", "enter", "y")
-        assert path.read_text("utf-8") == render(user.summary, "md")
+        await user.press("e", "enter")
+        await user.press("y")
+        assert path.read_text("utf-8") == render(user.summary, "md", comparison=user.comparison)
 
 
 @pytest.mark.parametrize(
     ("name", "reason"),
-    [("a.pdf", ".md, .txt or .json"), ("[/]no/a.md", "cannot write [/]no"), ("-", "not a file")],
+    [
+        ("a.pdf", ".md, .html, .txt or .json"),
+        ("[/]no/a.md", "cannot write [/]no"),
+        ("-", "not a file"),
+    ],
 )
 def test_a_failed_export_says_why_and_asks_again(use, pair, name, reason):
     @use(*pair("batch"))
     async def _(user):
         await user.press("e", *name, "enter")
-        assert user.reads(reason, "#export-message")
+        assert user.reads(reason, "#footer")
         assert not list(Path().iterdir())
         await user.press("ctrl+u", "x", "enter")
         assert Path("x").exists()
+
+
+def test_a_subtree_is_exported_with_the_path_to_it(use, runs):
+    @use(*runs())
+    async def _(user):
+        await user.press("h", "E", "enter")
+        text = Path("tracetui-step-2.md").read_text("utf-8")
+        assert "forward > blocks > blocks.1" in text
+        assert "aten.relu" in text
+        assert "blocks.3" not in text
+        await user.press("g", "E")
+        assert "Select a step" in user.lines[-1]
+
+
+def test_an_export_never_replaces_a_trace(use, runs):
+    a, b = runs()
+    before = b.rename("b.txt").read_bytes()
+
+    @use(a, "b.txt")
+    async def _(user):
+        await user.press("e", *"b.txt", "enter")
+        assert user.reads("That file is a trace", "#footer")
+        assert Path("b.txt").read_bytes() == before
+
+
+def test_keys_that_arrive_together_each_reach_their_own_screen(use, runs):
+    @use(*runs())
+    async def _(user):
+        await user.press(*"?qfqtqmqRqsq1q", "/", *"relu", "enter")
+        assert user.app.screen is user.app.navigator
+        assert user.cursor.label == "aten.relu"
+
+
+def test_a_click_on_a_checkpoint_opens_it(use, runs, size):
+    @use(*runs(), size=size)
+    async def _(user):
+        line = next(line for line in user.lines if "✓ fingerprint" in line)
+        await user.click("#checkpoints", line.index("step"), 0)
+        assert "Timeline" in user.lines[0]
+        await user.press(*"q13")
+        assert "Timeline" in user.lines[0]
+
+
+@pytest.mark.parametrize("key", "tmR")
+def test_a_step_chosen_on_a_map_opens_in_the_tree(use, runs, key):
+    @use(*runs())
+    async def _(user):
+        await user.press(key)
+        await user.press("G", "enter")
+        assert user.app.screen is user.app.navigator
+        assert "step 5" in user.path

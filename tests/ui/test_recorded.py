@@ -98,3 +98,15 @@ def test_a_replayed_trace_with_no_mismatch_is_identical(use, recorded):
     async def _(user):
         assert user.lines[0].startswith(" IDENTICAL")
         assert user.reads(user.summary.compared.description, "#pane")
+
+
+def test_a_kept_tensor_is_drawn_with_the_differing_element_in_its_place(use, kept):
+    @use(*kept, size=(200, 50))
+    async def _(user):
+        difference = user.summary.first.difference
+        top = next(y for y, line in enumerate(user.lines) if "Where" in line)
+        left = user.lines[top].index("Where") + 10
+        height, width = difference.shape
+        cells = "".join(line[left : left + width] for line in user.lines[top : top + height])
+        row, column = difference.first_index
+        assert (cells.index("█"), cells.count(".")) == (row * width + column, height * width - 1)

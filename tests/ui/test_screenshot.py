@@ -8,7 +8,7 @@ SCRIPT = Path(__file__).parents[2] / "samples" / "screenshot.py"
 
 
 def test_the_screenshot_shows_the_origin_and_fetches_nothing(tmp_path):
-    subprocess.run([sys.executable, SCRIPT, "-o", "shot.svg"], cwd=tmp_path, check=True)
-    svg = (tmp_path / "shot.svg").read_text("utf-8")
-    assert "←\xa0origin" in "".join(ElementTree.fromstring(svg).itertext())
+    subprocess.run([sys.executable, SCRIPT, "-o", "."], cwd=tmp_path, check=True)
+    svg = (tmp_path / "screenshot.svg").read_text("utf-8")
+    assert "aten.addmm←origin" in "".join(ElementTree.fromstring(svg).itertext())
     assert re.findall(r'https?://[^"]*', svg) == ["http://www.w3.org/2000/svg"]

@@ -1,9 +1,11 @@
 """The installed command, through a real pseudo-terminal."""
 
 import os
+import pty
 import re
 import shlex
 import signal
+import subprocess
 import sys
 from pathlib import Path
 
@@ -16,20 +18,35 @@ LEAVE_ALTERNATE_SCREEN = b"\x1b[?1049l"
 PATIENCE = 60
 
 
+def environment_with(**more):
+    inherited = {name: os.environ[name] for name in ("PATH", "HOME") if name in os.environ}
+    return {**inherited, "TERM": "xterm-256color", "LANG": "C.UTF-8", **more}
+
+
 class Terminal:
-    def __init__(self, command, environment):
-        inherited = {name: os.environ[name] for name in ("PATH", "HOME") if name in os.environ}
-        environment = {**inherited, "TERM": "xterm-256color", "LANG": "C.UTF-8", **environment}
-        self.child = pexpect.spawn("sh", ["-c", f"exec {command}"], env=environment)
-        self.screen = pyte.Screen(80, 24)
+    def __init__(self, command, environment, size=(80, 24)):
+        options = {"env": environment_with(**environment), "dimensions": size[::-1]}
+        self.child = pexpect.spawn("sh", ["-c", f"exec {command}"], timeout=PATIENCE, **options)
+        self.screen = pyte.Screen(*size)
         self.stream = pyte.ByteStream(self.screen)
         self.received = b""
 
+    @property
+    def text(self):
+        return "\n".join(self.screen.display)
+
+    def read(self, seconds):
+        try:
+            data = self.child.read_nonblocking(1 << 16, seconds)
+        except pexpect.TIMEOUT:
+            return False
+        self.received += data
+        self.stream.feed(data)
+        return True
+
     def wait_for(self, text):
-        while text not in "\n".join(self.screen.display):
-            data = self.child.read_nonblocking(1 << 16, PATIENCE)
-            self.received += data
-            self.stream.feed(data)
+        while text not in self.text:
+            assert self.read(PATIENCE), self.text
 
     def last_words(self):
         """What follows the UI, once the terminal is back as it was."""
@@ -45,16 +62,17 @@ class Terminal:
 def start(pair):
     started = []
 
-    def start(program=(TRACETUI,), redirect="", **environment):
+    def start(program=(TRACETUI,), redirect="", size=(80, 24), **environment):
         command = shlex.join([*program, *map(str, pair("bit-flip"))])
-        started.append(terminal := Terminal(f"{command} {redirect}", environment))
+        started.append(terminal := Terminal(f"{command} {redirect}", environment, size))
         terminal.wait_for("q quit")
         terminal.wait_for("aten.addmm  ")
         return terminal
 
     yield start
     for terminal in started:
-        terminal.child.close(force=True)
+        terminal.child.kill(signal.SIGKILL)
+        terminal.child.wait()
 
 
 @pytest.mark.parametrize("key", ["q", "\x03"], ids=["q", "ctrl+c"])
@@ -82,19 +100,88 @@ def test_a_plain_terminal_gets_ascii_and_no_colour(start, locale):
     assert any(cell.reverse and cell.data == "*" for cell in cells)
 
 
-def test_sigterm_restores_the_terminal_even_with_stderr_redirected(start):
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGQUIT, signal.SIGHUP])
+def test_a_signal_restores_the_terminal_even_with_stderr_redirected(start, number):
     terminal = start(redirect="2>/dev/null")
-    terminal.child.kill(signal.SIGTERM)
+    terminal.child.kill(number)
     terminal.last_words()
-    assert terminal.child.signalstatus == signal.SIGTERM
+    assert terminal.child.exitstatus == 128 + number
 
 
-def test_a_hang_up_ends_it_even_when_the_parent_ignores_them(start):
-    terminal = start(program=("sh", "-c", 'trap "" HUP; exec "$@"', "sh", TRACETUI))
-    terminal.child.kill(signal.SIGHUP)
-    terminal.child.expect(pexpect.EOF, PATIENCE)
-    terminal.child.wait()
-    assert terminal.child.signalstatus == signal.SIGHUP
+def test_it_ends_with_its_terminal_even_where_no_hang_up_reaches_it(pair):
+    ours, theirs = pty.openpty()
+    streams = dict.fromkeys(("stdin", "stdout", "stderr"), theirs)
+    process = subprocess.Popen([TRACETUI, *pair("lr")], env=environment_with(), **streams)
+    try:
+        os.close(theirs)
+        received = b""
+        while b"quit" not in received:
+            received += os.read(ours, 1 << 16)
+        os.close(ours)
+        assert process.wait(PATIENCE) != 0
+    finally:
+        process.kill()
+
+
+def test_it_can_be_suspended_and_draws_itself_again(start):
+    terminal = start()
+    terminal.child.send("\x1a")
+    terminal.child.expect_exact(LEAVE_ALTERNATE_SCREEN, PATIENCE)
+    os.waitpid(terminal.child.pid, os.WUNTRACED)
+    assert terminal.child.getecho()
+    terminal.screen.reset()
+    terminal.child.kill(signal.SIGCONT)
+    terminal.wait_for("● aten.addmm  ← origin")
+    terminal.wait_for("DIVERGED")
+
+
+def test_a_burst_of_keys_acts_in_order_and_a_byte_that_is_no_utf8_is_dropped(start):
+    terminal = start()
+    terminal.child.send(b"?q/softmax\r")
+    terminal.wait_for("aten._log_softmax ─")
+    terminal.child.send(b"\xff")
+    while "Go to step" not in terminal.text:  # a key that comes with the bad byte goes with it
+        terminal.child.send(":")
+        terminal.read(1)
+    terminal.child.send("\x15" + "6\r")
+    terminal.wait_for("─ step 6")
+
+
+@pytest.mark.parametrize("size", [pytest.param((80, 24), marks=pytest.mark.slow), (200, 50)])
+def test_a_move_and_a_page_stay_within_their_bytes(start, size):
+    terminal = start(size=size)
+    terminal.wait_for("← origin")
+    terminal.child.send("/backward\r")
+    terminal.wait_for("backward ─")
+    terminal.child.send("l")
+    terminal.wait_for("▾ ≠ backward")
+    terminal.read(1)
+    for keys, most in (("]]]]]]jjjkkk", 2000), ("\x06\x02G", 6000), ("ok", 6000), ("j", 2000)):
+        for key in keys:
+            before = len(terminal.received)
+            terminal.child.send(key)
+            assert terminal.read(PATIENCE), key
+            while terminal.read(0.05):
+                pass
+            assert len(terminal.received) - before < most, key
+    while terminal.read(0.5):
+        pass
+    assert not terminal.read(1), "it sends while idle"
+
+
+def test_leaving_before_there_is_a_trace_to_follow_is_an_interruption(tmp_path):
+    terminal = Terminal(f"{TRACETUI} {tmp_path}/a {tmp_path}/b --follow", {})
+    terminal.wait_for("Waiting for")
+    terminal.child.send("q")
+    assert not terminal.last_words().strip("\x1b[?0123456789hl\r\n")
+    assert terminal.child.exitstatus == 130
+
+
+def test_a_bad_trace_is_one_line_and_opens_nothing(tmp_path):
+    terminal = Terminal(f"{TRACETUI} {tmp_path}/missing.trace", {})
+    said = terminal.child.read()
+    assert said.startswith(b"tracetui: ") and b"\x1b" not in said
+    assert terminal.child.wait() == 2
 
 
 CRASH = """

@@ -148,7 +148,9 @@ def _compare(options: Namespace) -> Update:
 def _browse(feed: Feed) -> Update:
     from tracetui import ui
 
-    return ui.run(feed, lambda verdict: emit(f"{verdict}\n"))
+    update = ui.run(feed)
+    emit(update.headline + "\n")
+    return update
 
 
 def _await_verdict(feed: Feed) -> Update:

@@ -7,8 +7,8 @@ import select
 import signal
 import sys
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING
 
 from tracetui.diff.following import Feed, Update
@@ -27,24 +27,24 @@ _SWITCH_SECONDS = 0.001  # how long a background job may hold up a key each time
 _FULL_COLLECTIONS = 40  # one in so many; each holds up the keys while it walks the decoded steps
 
 
-def run(feed: Feed, say: Callable[[str], object]) -> Update:
-    """Block until the user quits, and return what was on screen. `say` gets the verdict to print.
+def run(feed: Feed) -> Update:
+    """Block until the user quits, and return what was on screen.
 
     Raises the feed's error, KeyboardInterrupt if the user left before there was a verdict,
     SystemExit after a signal, and RuntimeError for a crash.
     """
-    updates, said = Updates(feed), ""
+    updates = Updates(feed)
     try:
         with _without_collecting():
             is_quick = updates.wait(_QUICK_SECONDS)
             updates.wait(_SECONDS_BEFORE_PROGRESS)
-            if updates.latest is None and updates.job.error:
-                raise updates.job.error
-            if updates.latest and not (is_quick or updates.latest.training):
-                say(said := updates.latest.headline)  # now, not after Textual has been imported
-            app = _make_app(updates)
-        with _drawing_on_the_terminal(), _keys_first():
-            _run_until_signalled(app)
+        if updates.latest is None and updates.job.error:
+            raise updates.job.error
+        with _drawing_on_the_terminal(), _foretold(None if is_quick else updates.latest):
+            with _without_collecting():
+                app = _make_app(updates)
+            with _keys_first():
+                _run_until_signalled(app)
     finally:
         updates.job.is_cancelled = True
     if app.crash:
@@ -55,8 +55,6 @@ def run(feed: Feed, say: Callable[[str], object]) -> Update:
         raise RuntimeError("the UI failed: the terminal's input could not be read")
     if app.shown is None:
         raise KeyboardInterrupt
-    if app.shown.headline != said:
-        say(app.shown.headline)
     return app.shown
 
 
@@ -111,6 +109,21 @@ def _watch_for_hang_up() -> None:
     terminal.register(0, select.POLLHUP)
     if terminal.poll()[0][1] & select.POLLHUP:
         os.kill(os.getpid(), signal.SIGHUP)
+
+
+@contextmanager
+def _foretold(update: Update | None) -> Iterator[None]:
+    """After a slow comparison the verdict shows at once, not when Textual has been imported."""
+    if update is None:
+        yield
+        return
+    room = (os.get_terminal_size(2).columns or 80) - 1
+    os.write(2, update.headline.encode("ascii", "backslashreplace")[:room])
+    try:
+        yield
+    finally:
+        with suppress(OSError):
+            os.write(2, b"\r\x1b[K")
 
 
 @contextmanager

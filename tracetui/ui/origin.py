@@ -49,7 +49,9 @@ class OriginPane:
             return len(lines) <= height and (not budget or sum(map(weight, lines)) <= budget)
 
         airy = [(facts, self._table(_FEW_ROWS), size, picture, code)]
-        airy += [([], self._table(3), size, picture, self._source(0))] * (height >= _AIRY_FROM)
+        airy += [(self._kernel_line(), self._table(3), size, picture, self._source(0))] * (
+            height >= _AIRY_FROM
+        )
         layouts = chain(
             ((paragraphs(self._story, *parts, outcome), parts) for parts in airy),
             ((self._brief(*parts) + outcome, parts) for parts in self._evidence()),

@@ -1,0 +1,116 @@
+"""--follow, on traces that the real writer is still writing."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.ui.made_runs import Run
+from tracetui.commands import opening
+from tracetui.commands.opening import Request
+
+FOLLOW = [sys.executable, "-m", "tracetui", "a.trace", "b.trace", "--follow"]
+
+
+@pytest.fixture(autouse=True)
+def eager(monkeypatch, runs):
+    monkeypatch.setattr(opening, "POLL_SECONDS", 0.02)
+
+
+def test_the_ui_waits_keeps_its_place_and_announces_the_divergence(use, size):
+    @use(feed=Request(["a.trace", "b.trace"]).follow, size=size)
+    async def _(user):
+        await user.until(lambda: "Waiting for a.trace" in user.screen)
+        a, b = Run("a.trace").train(5), Run("b.trace", is_faulty=True).train(1)
+        await user.until(
+            lambda: user.app.shown and "step 4, B has finished step 0" in user.app.shown.headline
+        )
+        await user.settle()
+        assert user.lines[0].startswith(" FOLLOWING  No divergence so far, in 1 step.")
+        await user.press("g", "l", "l", "j")
+        assert user.path == ["step 0", "forward"]
+        b.train(1)
+        await user.until(lambda: "so far, in 2 steps" in user.lines[0])
+        await user.settle()
+        assert user.path[-2:] == ["step 0", "forward"]
+        assert "forward" in user.cursor_line
+        b.train(2)
+        await user.until(lambda: user.lines[0].startswith(" DIVERGED"))
+        await user.settle()
+        assert "← origin" in user.cursor_line
+        assert "just diverged" in user.lines[-1]
+        a.finish(), b.train(1).finish()
+        await user.until(lambda: not user.app.shown.training)
+        await user.settle()
+        assert "aten.mm  ← origin" in user.cursor_line
+
+
+def test_with_no_terminal_it_waits_and_exits_at_the_first_divergence():
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen([*FOLLOW, "--format", "json"], **pipes) as process:
+        try:
+            assert process.stderr.readline() == "tracetui: waiting for a.trace\n"
+            both = Run("a.trace").train(4), Run("b.trace", is_faulty=True).train(4)
+            out, _ = process.communicate(timeout=60)
+        finally:
+            process.kill()
+    assert (process.returncode, json.loads(out)["first"]["step"]) == (1, 2)
+    for run in both:
+        run.finish()
+
+
+def updates(**options):
+    return Request(["a.trace", "b.trace"], **options).follow(lambda *_: None)
+
+
+def verdict(feed):
+    return next(each for each in feed if not each.is_open).comparison.summary
+
+
+def test_equal_runs_are_identical_only_once_both_have_ended():
+    a, b = Run("a.trace").train(3), Run("b.trace").train(3)
+    a.finish()
+    feed = updates()
+    assert next(each for each in feed if each.comparison.summary.compared.steps == 3).is_open
+    b.finish()
+    assert verdict(feed).verdict == "identical"
+
+
+@pytest.mark.parametrize(("steps", "expected"), [(None, "inconclusive"), ((0, 2), "identical")])
+def test_it_stops_when_no_further_step_can_be_compared(steps, expected):
+    a, b = Run("a.trace").train(4), Run("b.trace").train(2)
+    if steps is None:
+        b.finish()
+    assert verdict(updates(steps=steps)).verdict == expected
+    a.finish(), steps and b.finish()
+
+
+def test_a_divergence_waits_for_the_slowest_rank_but_not_for_ever(monkeypatch):
+    def ranks(name, **options):
+        return [Run(name, rank=rank, world_size=2, **options) for rank in range(2)]
+
+    a, b = ranks("a.trace"), ranks("b.trace", is_faulty=True)
+    for run in (*a, b[0]):
+        run.train(5)
+    b[1].train(1)
+    waits = []
+
+    def report(work, done, total):
+        waits.append(work)
+        if waits.count("A has finished step 4, B has finished step 0.") == 80:
+            monkeypatch.setattr(opening, "SETTLING_SECONDS", 0)
+
+    assert verdict(Request(["a.trace", "b.trace"]).follow(report)).first.step == 2
+    assert opening.SETTLING_SECONDS == 0
+    for run in (*a, *b):
+        run.finish()
+
+
+def test_what_can_never_be_a_trace_or_be_exported_is_refused_at_once():
+    Path("a.trace").write_text("import torch\n" * 20)
+    for more, said in ([], "a.trace"), (["--export", "a.trace", "--format", "md"], "--force"):
+        done = subprocess.run([*FOLLOW, *more], capture_output=True, text=True, timeout=60)
+        assert done.returncode == 2
+        assert said in done.stderr

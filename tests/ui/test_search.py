@@ -1,0 +1,75 @@
+import threading
+
+import pytest
+
+from tracetui.diff.comparison import Comparison
+from tracetui.diff.search import Place, Query, Search, walk
+from tracetui.store.trace import open_trace
+
+
+@pytest.mark.parametrize("only_differences", [False, True])
+@pytest.mark.parametrize("text", ["SOFTMAX", "softmax", "blocks.1.mlp", "gpt.py:45", "updates"])
+def test_it_finds_what_reading_every_row_finds_both_ways(pair, text, only_differences):
+    comparison = Comparison(*map(open_trace, pair("bit-flip")), steps=(2, 5))
+    trees = {step: comparison.tree(step, 0) for step in range(2, 5)}
+    query = Query(text)
+    expected = [
+        Place(0, step, path)
+        for step, tree in trees.items()
+        for path, node in walk(tree)
+        if query.matches(node) and not (only_differences and node.status.value == "equal")
+    ]
+    assert bool(expected) == (text != "SOFTMAX")
+    search = Search(comparison, lambda step, rank: trees[step], query, only_differences)
+    assert search.next(Place(0, 0), True, lambda *_: None) == next(iter(expected), None)
+    for before, after in zip(expected, expected[1:] + expected[:1], strict=True):
+        assert search.next(before, True, lambda *_: None) == after
+        assert search.next(after, False, lambda *_: None) == before
+
+
+def test_a_step_is_decoded_only_if_it_holds_a_match(runs):
+    comparison = Comparison(*map(open_trace, runs(50)))
+    digest = comparison.traces(0)[1].read(40).digests[4]
+    decoded = []
+
+    def tree(step, rank):
+        decoded.append(step)
+        return comparison.tree(step, rank)
+
+    found = Search(comparison, tree, Query(f"{digest:016x}")).next(Place(0, 0), True, lambda *_: 0)
+    assert (found.step, decoded) == (40, [40])
+
+
+def test_slash_and_n_go_through_the_steps_and_round_the_end(use, runs, size):
+    @use(*runs(), size=size)
+    async def _(user):
+        await user.press("n")
+        assert "Press / to search first." in user.lines[-1]
+        await user.press(*"/loss", "enter", "n", "n")
+        assert user.path[-3:] == ["step 4", "forward", "loss"]
+        await user.press("N", "n", "n", "n")
+        assert "step 0" in user.path
+        assert "went round" in user.lines[-1]
+        await user.press(*"/[/]q", "enter")
+        assert "No row matches [/]q" in user.lines[-1]
+
+
+def test_the_cursor_is_free_during_a_search_and_escape_stops_it(use, runs, monkeypatch):
+    gate, looked_at = threading.Event(), []
+
+    def slow(query, step):
+        looked_at.append(step.number)
+        return not gate.wait(60)
+
+    monkeypatch.setattr(Query, "may_be_in", slow)
+
+    @use(*runs())
+    async def _(user):
+        await user.press(*"/x", "enter", "j", wait=False)
+        await user.until(lambda: user.cursor.label == "aten.relu" and looked_at)
+        await user.until(lambda: "Searching for x" in user.lines[-1] and "0%" in user.lines[-1])
+        await user.press("escape")
+        assert "Cancelled." in user.lines[-1]
+        gate.set()
+        await user.pilot.pause(0.2)
+        assert set(looked_at) == {2}
