@@ -18,6 +18,7 @@ from .align import Pair, align
 from .alone import summarise_alone
 from .events import events_of
 from .notes import Notes
+from .precedents import Precedents
 from .rank import RankDiff
 from .replays import disagreed, steps_caught
 from .reshard import Resharding
@@ -89,11 +90,17 @@ class Comparison:
         shared = [rank for rank in self.ranks if rank in a.ranks and rank in b.ranks]
         if shared:
             self._resume = find_resume(a.ranks[shared[0]], b.ranks[shared[0]])
-        notes = Notes()
+        notes, precedents = Notes(), Precedents()
         for at, rank in enumerate(shared):
             progress(at, len(shared))
             self._diffs[rank] = RankDiff(
-                *(a.ranks[rank], b.ranks[rank], self._resume.offset, self._window, ignore, notes),
+                a.ranks[rank],
+                b.ranks[rank],
+                self._resume.offset,
+                self._window,
+                ignore,
+                notes,
+                precedents,
                 thorough=at < THOROUGH_RANKS,
                 progress=share(progress, at, len(shared)),
             )

@@ -17,6 +17,7 @@ from tracetui.store.window import Window
 from .decoding import diff_step
 from .exchanges import differing_exchanges, site
 from .notes import Notes, differ_in_context_alone
+from .precedents import Outcome, Precedents, pattern_of
 from .result import Status, Stretch
 from .shared_steps import SharedSteps
 from .sighting import Sighting, sighting_of
@@ -41,6 +42,7 @@ class RankDiff:
         window: Window | None,
         ignore: Sequence[str],
         notes: Notes,
+        precedents: Precedents,
         *,
         thorough: bool = True,
         progress: Progress = silent,
@@ -53,6 +55,7 @@ class RankDiff:
         self.lasting_seen: Sighting | None = None
         self.has_proof = False
         self._ignore, self._notes, self._thorough = ignore, notes, thorough
+        self._precedents = precedents
         self._codes = np.full(len(self.common), code(Status.EQUAL))
         self._kept: dict[int, StepDiff] = {}
         self._undone: set[int] = set()
@@ -146,9 +149,27 @@ class RankDiff:
 
     def _examine(self, number: int) -> Status:
         try:
-            diff = self.step(number)
+            outcome = self._outcome(number)
         except DamagedStep:
             return Status.UNREADABLE
+        if outcome is None:
+            return Status.EQUAL
+        self.has_proof = True
+        self.first_seen = self.first_seen or outcome.seen
+        if outcome.healed:
+            return Status.HEALED
+        if self.lasting_seen is not None:
+            return Status.DOWNSTREAM
+        self.lasting_seen = outcome.seen
+        return Status.ORIGIN
+
+    def _outcome(self, number: int) -> Outcome | None:
+        step = self.a.read(number)
+        is_plain = not self._thorough and number != self.common[0]
+        pattern = pattern_of(step, self.b.read(number - self.offset)) if is_plain else None
+        if (outcome := self._precedents.get(pattern)) is not None:
+            return outcome
+        diff = self.step(number)
         if self.lasting_seen is None and diff.first and self._is_undone(diff):
             self._undone.add(number)
             diff.set_aside()
@@ -156,17 +177,12 @@ class RankDiff:
         if self.lasting_seen is None and (self._thorough or diff.waived):
             self._notes.take(diff)
         if diff.first is None:
-            return Status.EQUAL
-        is_news = self.first_seen is None or not (diff.healed or self.lasting_seen)
-        if is_news and self._thorough:
+            return None
+        if self._thorough and (self.first_seen is None or not (diff.healed or self.lasting_seen)):
             self._kept[number] = diff
-        if is_news:
-            seen = sighting_of(diff, diff.first)
-            self.first_seen = self.first_seen or seen
-            self.lasting_seen = None if diff.healed else seen
-        if diff.healed:
-            return Status.HEALED
-        return Status.ORIGIN if is_news else Status.DOWNSTREAM
+        outcome = Outcome(sighting_of(diff, diff.first), diff.healed)
+        self._precedents.add(pattern, step, diff, outcome)
+        return outcome
 
     def _is_undone(self, diff: StepDiff) -> bool:
         """Other weights were loaded for an eval pass, and put back before training went on."""

@@ -2,6 +2,7 @@ import os
 import shutil
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -57,6 +58,13 @@ def test_one_rank_is_the_origin_and_the_others_received_it(pair, name, rank, lev
     assert comparison.tree(2, rank).status is Status.ORIGIN
     at_the_fault = [each.status for each in comparison.stretches(others[0]) if each.start == 2]
     assert at_the_fault == [Status.RECEIVED]
+
+
+@pytest.mark.parametrize("name", ["one_rank", "two_ranks", "every_rank", "faulty_reduce", "timers"])
+def test_the_short_cuts_for_many_ranks_change_no_finding(pair, name, monkeypatch):
+    thorough = summary_of(*pair(name))
+    monkeypatch.setattr("tracetui.diff.comparison.THOROUGH_RANKS", 0)
+    assert replace(summary_of(*pair(name)), notes=thorough.notes) == thorough
 
 
 def test_a_shared_clock_is_not_blamed_even_with_no_earlier_step_to_learn_from(pair):
