@@ -143,7 +143,7 @@ def test_decoding_can_be_cancelled(use, runs, gate):
         assert user.path[0] == "step 2"
 
 
-def test_a_trace_that_is_removed_gives_a_message_and_no_crash(use, runs, monkeypatch):
+def test_a_trace_that_is_removed_gives_a_message_and_no_crash(use, runs):
     a, b = runs(faulty=())
 
     @use(a, b)

@@ -55,6 +55,7 @@ examples:
   tracetui a.trace b.trace --export divergence.md
   tracetui a.trace b.trace --format json --steps 100:110
   tracetui hunt -- python train.py
+  tracetui audit a.trace --guarantee cluster
   tracetui a.trace b.trace --follow
   tracetui whole.trace resumed.trace --guarantee resume
 

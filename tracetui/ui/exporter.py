@@ -64,7 +64,7 @@ class Exporter:
         }
         keys = [("y", "overwrite"), ("n", "choose another name")]
         question = Span("That file exists. Overwrite it?", Tone.WARNING)
-        self._footer.ask(Prompt("File: ", print, keys, question, order.name, answers, False))
+        self._footer.ask(Prompt("File: ", None, keys, question, order.name, answers))
 
     def _write(self, order: _Order, *, force: bool) -> None:
         path = Path(os.path.expanduser(order.name))

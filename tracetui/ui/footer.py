@@ -55,7 +55,7 @@ class Footer(Caption):
         elif event.key in ("escape", "ctrl+c") or event.key in prompt.shortcuts:
             self.prompt = None
             prompt.shortcuts.get(event.key, lambda: None)()
-        elif event.key == "enter" and prompt.is_editable:
+        elif event.key == "enter" and prompt.accept:
             self.prompt = None
             prompt.accept(prompt.text)
         else:
@@ -66,7 +66,7 @@ class Footer(Caption):
 
     def render_line(self, y: int) -> Strip:
         strip = super().render_line(y)
-        if self.prompt and self.prompt.is_editable and y == self.size.height - 1:
+        if self.prompt and self.prompt.accept and y == self.size.height - 1:
             style = self.get_component_rich_style("footer--caret", partial=True)
             return light(strip, self._caret, 1, style)
         return strip

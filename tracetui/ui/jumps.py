@@ -62,6 +62,7 @@ class Jumps:
         self.to(
             lambda: goals.landing(goals.differing_step(self._outline.cursor, forward)), otherwise
         )
+        self._moves.perform(partial(self._moves.read_ahead, forward))
 
     def to_next_rank(self) -> None:
         ranks = self._outline.trees.comparison.ranks
@@ -116,7 +117,7 @@ class Jumps:
             for key, each in numbered.items()
         }
         keys = [(f"1-{len(inputs)}", "choose"), ("Esc", "cancel")]
-        self._footer.ask(Prompt("Which input? ", print, keys, Span(names), "", shortcuts, False))
+        self._footer.ask(Prompt("Which input? ", None, keys, Span(names), "", shortcuts))
 
     def _follow(self, input: Input) -> None:
         step = goals.step_of(self._outline.cursor)
@@ -144,6 +145,5 @@ class Jumps:
         if found:
             self._tree.screen.set_focus(self._tree)
             self._tree.follow_cursor(jumped=is_far)
-            self._moves.read_ahead()
         else:
             self._footer.say(otherwise)

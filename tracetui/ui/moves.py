@@ -28,9 +28,9 @@ class Moves:
         self._waiting.clear()
         self._tasks.cancel(Task.DECODE)
 
-    def read_ahead(self) -> None:
-        """Decode the step that `}` leads to, so that it is there when asked for."""
-        if step := goals.differing_step(goals.step_of(self._outline.cursor), forward=True):
+    def read_ahead(self, forward: bool) -> None:
+        """Decode the step that one more `}` or `{` leads to, so that it is there when asked for."""
+        if step := goals.differing_step(goals.step_of(self._outline.cursor), forward):
             self._tasks.start(Task.READ_AHEAD, partial(self._decode, step.place), lambda _: None)
 
     def _go_on(self, decoded: object = None) -> None:

@@ -4,7 +4,7 @@ from functools import partial
 from typing import ClassVar
 
 from textual.app import ComposeResult
-from textual.binding import Binding, BindingType
+from textual.binding import BindingType
 from textual.screen import Screen
 
 from tracetui.diff.comparison import Comparison
@@ -19,6 +19,7 @@ from .footer import Footer
 from .glyphs import DIFFERS
 from .header import Banner, Checkpoints
 from .jumps import Jumps
+from .keys import JUMPS, OTHERS, VIEWS, main_keys
 from .maps import FingerprintDiff, LayerMap, RankMap, StepChosen, Timeline
 from .moves import Moves
 from .outline import Outline
@@ -26,41 +27,6 @@ from .pages import TIMELINE_HINTS, CheckpointsPage, Page, TimelinePage, help_lin
 from .panels import Panels
 from .tasks import Task, Tasks
 from .tree import StepTree
-
-JUMPS: list[BindingType] = [
-    Binding("]", "divergence(True)", "the next divergence, in this step or a later one"),
-    Binding("[", "divergence(False)", "the previous divergence"),
-    Binding("}", "differing_step(True)", "the next step that differs"),
-    Binding("{", "differing_step(False)", "the previous step that differs"),
-    Binding("o,5", "origin", "the origin"),
-    Binding("i", "producer(False)", "what produced the row's input, a differing one first"),
-    Binding("I", "producer(True)", "the same, for an input that you choose"),
-    Binding("backspace,ctrl+o", "back", "back to where the last jump started"),
-    Binding(":", "ask_for_step", "a step, by its number"),
-    Binding("r", "next_rank", "the same step on the next rank"),
-    Binding("/", "search", "search all steps for a name, a file:line or a digest"),
-    Binding("n", "match(True)", "the next match"),
-    Binding("N", "match(False)", "the previous match"),
-]
-VIEWS: list[BindingType] = [
-    Binding("1", "checkpoints", "the five checkpoints, and what to do next"),
-    Binding("f,2", "fingerprint", "the fingerprint: the settings that differ"),
-    Binding("t,3", "timeline", "the timeline and the losses, on the whole screen"),
-    Binding("m,4", "layer_map", "the map of layers by steps"),
-    Binding("R", "rank_map", "the map of ranks"),
-    Binding("s", "summary", "the whole summary: coverage, problems, notes"),
-    Binding("d", "only_differences", "only the differences, or all rows again"),
-    Binding("tab", "turn_focus(1)", "to the pane, to the timeline, and back to the tree"),
-    Binding("shift+tab", "turn_focus(-1)"),
-    Binding("z", "zoom", "give the tree or the pane all the room, and back"),
-]
-OTHERS: list[BindingType] = [
-    Binding("e", "export(False)", "export the summary to a file"),
-    Binding("E", "export(True)", "export the selected row and all under it"),
-    Binding("escape", "cancel", "cancel a search or other work"),
-    Binding("?", "help", "this help"),
-    Binding("q", "app.quit", "quit"),
-]
 
 
 class Navigator(Screen[None]):
@@ -236,26 +202,5 @@ class Navigator(Screen[None]):
     def _offer_keys(self) -> None:
         if self.focused is self._timeline:
             self.footer.offer([*TIMELINE_HINTS, ("Tab", "tree"), ("?", "help"), ("q", "quit")])
-            return
-        diverged = self._comparison.summary.first is not None
-        offered = (
-            ("] [", "divergence", diverged),
-            ("o", "origin", diverged),
-            ("Enter", "open", not diverged),
-            ("1-5", "checkpoints", True),
-            ("/", "search", True),
-            ("e", "export", True),
-            ("R", "ranks", len(self._comparison.ranks) > 1),
-            ("s", "summary", True),
-            ("i", "input", True),
-            ("} {", "step", diverged),
-            (":", "go to", True),
-            ("d", "differences", diverged),
-            ("t", "timeline", True),
-            ("m", "layers", True),
-            ("Tab", "pane", True),
-            ("z", "zoom", True),
-            ("?", "help", True),
-            ("q", "quit", True),
-        )
-        self.footer.offer([(key, action) for key, action, shown in offered if shown])
+        else:
+            self.footer.offer(main_keys(self._comparison))

@@ -114,14 +114,14 @@ class OriginPane:
             summary.cause if with_snippet else summary.cause and replace(summary.cause, snippet="")
         )
         lines: list[Line] = []
-        if self.finding is summary.first:
-            lines += labelled("Ranks", wrap(summary.spread, room))
-            lines += cause_lines(cause, self._prose) if cause else []
         if self.finding.healed:
             lines += labelled("Healed", wrap(wording.HEALED, room))
             if summary.lasting:
                 lasting = wording.place(summary.lasting, summary)
                 lines += labelled("Lasting", fact_lines(lasting, room))
+        if self.finding is summary.first:
+            lines += labelled("Ranks", wrap(summary.spread, room))
+            lines += cause_lines(cause, self._prose) if cause else []
         return fold(lines, self.width)
 
     def _facts(self) -> list[Line]:

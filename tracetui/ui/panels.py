@@ -18,9 +18,9 @@ from .views import Caption, Scroller
 
 _FEWEST_TREE_ROWS = 4
 _RULE = 1
-_BYTES_A_MOVE = 1250  # the pane's share of 2 KB
+_BYTES_A_MOVE = 1500  # the pane's share of 2 KB
 _BYTES_A_JUMP = 2800  # and of 6 KB
-_SHORT_PANE = 14  # rows, which cost less than that however full
+_SMALL_PANE = 14 * 80  # cells, which cost less than that however full
 _PADDING = 2
 
 
@@ -68,7 +68,7 @@ class Panels(Container):
         budget = _BYTES_A_JUMP if self.steps.has_jumped else _BYTES_A_MOVE
         if self._shown == self._cursor_state() and budget <= (self._budget or budget):
             return
-        self._budget = budget if self.pane.size.height > _SHORT_PANE else None
+        self._budget = budget if self.pane.size.area > _SMALL_PANE else None
         self._shown = self._cursor_state()
         node = record_at(self._outline.cursor)
         if node and node.has_tensors_to_read:

@@ -15,12 +15,11 @@ from tracetui.store.text import clean
 @dataclass
 class Prompt:
     label: str
-    accept: Callable[[str], None]
+    accept: Callable[[str], None] | None  # None for a question that only the shortcuts answer
     keys: Sequence[tuple[str, str]] = ()  # hints
     remark: Span = field(default_factory=lambda: Span(""))
     text: str = ""  # a suggestion, which the first character typed replaces
     shortcuts: dict[str, Callable[[], None]] = field(default_factory=dict)
-    is_editable: bool = True
 
     def __post_init__(self) -> None:
         self.caret = len(self.text)
@@ -51,5 +50,5 @@ class Prompt:
         self._set(kept[: self.caret] + clean(text), kept[self.caret :])
 
     def _set(self, head: str, tail: str) -> None:
-        if self.is_editable:
+        if self.accept:
             self.text, self.caret, self.is_suggestion = head + tail, len(head), False

@@ -42,7 +42,7 @@ class Part(Entry):
 
     @property
     def remark(self) -> str:
-        return "" if self.status in _USUAL else LOOKS[self.status].word
+        return _class_of(self.node) if self.status in _USUAL else LOOKS[self.status].word
 
     def holds(self, place: Place) -> bool:
         return place.path[: len(self.place.path)] == self.place.path
@@ -114,8 +114,14 @@ def _likeness(node: Node) -> Hashable:
     if node.status is Status.EQUAL or node.status in _ONE_SIDED:
         return node.status
     if node.kind is NodeKind.LAYER and (name := re.sub(r"\d+", "#", node.label)) != node.label:
-        return node.status, name
+        return node.status, name, _class_of(node)
     return None
+
+
+def _class_of(node: Node) -> str:
+    """A layer's, which the record of its call knows."""
+    ends = (*node.children[:1], *node.children[-1:]) if node.kind is NodeKind.LAYER else ()
+    return next((text for end in ends for name, text in end.facts if name == "class"), "")
 
 
 def _is_kernel(node: Node) -> bool:

@@ -49,7 +49,8 @@ def fold(lines: Sequence[Line], width: int) -> list[Line]:
             folded.append(line)
             continue
         whole = plain(line)
-        indent = Span(" " * min(len(whole) - len(whole.lstrip()), width // 3))
+        margin = len(whole) - len(whole.lstrip())
+        indent = Span(" " * min(margin and margin + 2, width // 3))
         folded.append([])
         for text, tone in line:
             while (room := width - cell_len(plain(folded[-1]))) < cell_len(text):
