@@ -1,4 +1,7 @@
-"""Every private PyTorch name that the recorder uses. tests/recorder/test_private.py pins them."""
+"""Every private PyTorch name that the recorder uses. tests/recorder/test_private.py pins them.
+
+Each has a stand-in, or is used only by a part that `features` turns off where it is missing.
+"""
 
 import contextlib
 import sys
@@ -7,42 +10,61 @@ from types import CodeType
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils.data.dataloader import _BaseDataLoaderIter
+
+from .features.private import HIDING, NODE_NUMBERS, OWN_OPS, VERSIONS
+from .lookup import find
 
 _C: Any = torch._C
-_autograd: Any = torch.autograd
+_NO_CALL = 2**64 - 1  # the number of a node that belongs to no module
 
-DispatchMode: Any = TorchDispatchMode
-LoaderIterator: Any = _BaseDataLoaderIter
+
+def _nothing(*_: object) -> None:
+    return None
+
+
+DispatchMode: Any = find("torch.utils._python_dispatch.TorchDispatchMode", object)
+LoaderIterator: Any = find("torch.utils.data.dataloader._BaseDataLoaderIter")
 ENGINE_ENTRY = "_engine_run_backward"  # in torch.autograd; both backward() and grad() call it
 WRAPPED_ATTRIBUTES = frozenset(
     {"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"},
 )
 
-CAN_HIDE_CALLEES = hasattr(_C._dynamo.eval_frame, "set_code_exec_strategy")
-MODES_ALLOW_COMPILING = hasattr(TorchDispatchMode, "ignore_compile_internals")
+_frames = find("torch._C._dynamo.eval_frame")
+_CAN_HIDE = HIDING.is_on()
+CAN_HIDE_CALLEES = _CAN_HIDE and hasattr(_frames, "set_code_exec_strategy")
+MODES_ALLOW_COMPILING = hasattr(DispatchMode, "ignore_compile_internals")
+_HAS_NUMBERS, _HAS_VERSIONS, _CAN_HIDE_OPS = NODE_NUMBERS.is_on(), VERSIONS.is_on(), OWN_OPS.is_on()
 
-next_sequence_number: Callable[[], int] = _C._autograd._get_sequence_nr
+_graph_task = find("torch._C._current_graph_task_id", lambda: -1)
+_FAKE = find("torch._C._TorchDispatchModeKey.FAKE")
+_active_mode = _nothing if _FAKE is None else find("torch._C._get_dispatch_mode", _nothing)
+_jit_trace = find("torch._C._get_tracing_state", _nothing)
+_transform = find("torch._C._functorch.peek_interpreter_stack", _nothing)
+_is_wrapped = find("torch._C._functorch.is_functorch_wrapped_tensor", _nothing)
+_is_batched = find("torch._C._functorch.is_legacy_batchedtensor", _nothing)
+_dispatch_keys = find("torch._C._dispatch_keys")
+_FakeTensor = find("torch._subclasses.FakeTensor", ())
+
+next_sequence_number: Callable[[], int] = _C._autograd._get_sequence_nr if _HAS_NUMBERS else int
 # Where a frame cannot hide its callees from Dynamo, as in torch 2.6, Dynamo is switched off.
 switch_dynamo: Callable[[Any], Any] = (
     id  # does nothing, and has no frame
-    if CAN_HIDE_CALLEES
-    else _C._dynamo.eval_frame.set_eval_frame
+    if CAN_HIDE_CALLEES or not _CAN_HIDE
+    else _frames.set_eval_frame
 )
-current_node: Callable[[], Any] = _C._current_autograd_node
+current_node: Callable[[], Any] = find("torch._C._current_autograd_node", _nothing)
 
 
 def sequence_number(node: Any) -> int:
-    return int(node._sequence_nr())
+    return int(node._sequence_nr()) if _HAS_NUMBERS else _NO_CALL
 
 
 def in_backward() -> bool:
-    return bool(_C._current_graph_task_id() != -1)
+    return bool(_graph_task() != -1)
 
 
 def is_faking() -> bool:
-    return _C._get_dispatch_mode(_C._TorchDispatchModeKey.FAKE) is not None
+    return _active_mode(_FAKE) is not None
 
 
 def is_tracing() -> bool:
@@ -50,8 +72,8 @@ def is_tracing() -> bool:
     fx = sys.modules.get("torch.fx._symbolic_trace")
     return bool(
         is_faking()
-        or _C._get_tracing_state()
-        or _C._functorch.peek_interpreter_stack() is not None
+        or _jit_trace()
+        or _transform() is not None
         or getattr(fx, "_is_fx_tracing_flag", False)
     )
 
@@ -59,19 +81,22 @@ def is_tracing() -> bool:
 @contextlib.contextmanager
 def unobserved() -> Iterator[None]:
     """Run our own ops where no mode, subclass or autograd graph sees them."""
+    if not _CAN_HIDE_OPS:
+        with torch.no_grad():
+            yield
+        return
     with _C._DisableTorchDispatch(), _C.DisableTorchFunction(), torch.no_grad():
         yield
 
 
 def hide_from_dynamo(code: CodeType, *, callees_too: bool) -> None:
     """Keep Dynamo from compiling this frame, without importing Dynamo or breaking a graph."""
-    frames = _C._dynamo.eval_frame
     if CAN_HIDE_CALLEES:
-        action = frames._FrameAction
+        action = _frames._FrameAction
         callees = action.SKIP if callees_too else action.DEFAULT
-        frames.set_code_exec_strategy(code, frames._FrameExecStrategy(action.SKIP, callees))
-    else:
-        frames.skip_code(code)
+        _frames.set_code_exec_strategy(code, _frames._FrameExecStrategy(action.SKIP, callees))
+    elif _CAN_HIDE:
+        _frames.skip_code(code)
 
 
 def mode_stack() -> list[Any]:
@@ -133,7 +158,7 @@ def override_composite(
 
 
 def version(tensor: torch.Tensor) -> int:
-    return -1 if tensor.is_inference() else int(tensor._version)
+    return int(tensor._version) if _HAS_VERSIONS and not tensor.is_inference() else -1
 
 
 def own_parameters(module: torch.nn.Module) -> dict[str, Any]:
@@ -189,7 +214,7 @@ def local_tensor(tensor: Any) -> torch.Tensor:
 
 
 def is_fake(tensor: torch.Tensor) -> bool:
-    return isinstance(tensor, torch._subclasses.FakeTensor)
+    return isinstance(tensor, _FakeTensor)
 
 
 def inner_tensors(tensor: Any) -> dict[str, Any] | None:
@@ -200,14 +225,13 @@ def inner_tensors(tensor: Any) -> dict[str, Any] | None:
 
 
 def has_python_dispatch(tensor: torch.Tensor) -> bool:
-    return bool(_C._dispatch_keys(tensor).has(_C.DispatchKey.Python))
+    if _dispatch_keys is None:  # then any subclass may have it
+        return type(tensor) not in (torch.Tensor, torch.nn.Parameter)
+    return bool(_dispatch_keys(tensor).has(_C.DispatchKey.Python))
 
 
 def is_transformed(tensor: torch.Tensor) -> bool:
-    functorch = _C._functorch
-    return bool(
-        functorch.is_functorch_wrapped_tensor(tensor) or functorch.is_legacy_batchedtensor(tensor)
-    )
+    return bool(_is_wrapped(tensor) or _is_batched(tensor))
 
 
 def loader_is_spent(iterator: Any) -> bool:

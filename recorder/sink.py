@@ -132,13 +132,13 @@ class Sink:
             version=VERSION,
         )
 
-    def caveat(self, kind: CaveatKind, text: str) -> None:
+    def caveat(self, kind: CaveatKind, text: str, *, quietly: bool = False) -> None:
         caveat = Caveat(kind, text)
         if caveat in self._caveats:
             return
         if sum(each.kind is kind for each in self._caveats) < MOST_CAVEATS:
             self._caveats[caveat] = False
-            if kind is not CaveatKind.UNSEEN:
+            if not (quietly or kind is CaveatKind.UNSEEN):
                 warn(text)
 
     def describe(self, settings: Fingerprint) -> None:

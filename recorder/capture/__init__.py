@@ -1,8 +1,10 @@
 """The hooks: one module for each thing that a training loop does."""
 
+from tracetui.store.metadata import CaveatKind
 from tracetui.store.records import Level
 
 from .. import against, fingerprint, pace
+from ..features.private import BACKWARD, OPS
 from ..session import Session
 from .backward import BackwardCapture
 from .batches import BatchCapture
@@ -11,17 +13,31 @@ from .ops import OpCapture
 
 
 def install(session: Session) -> None:
-    from .. import distributed  # these two build on this package
-    from ..compiled import hooks
+    from ..compiled import hooks  # these build on this package
+    from ..compiled.updates import CompiledUpdates
+    from ..distributed import Ranks
+    from ..features.losses import Losses
 
+    alone = Losses(session).alone
     # A dispatch mode changes how some ops run, so there is none below kernel level.
-    ops = OpCapture(session) if session.options.level is Level.KERNEL else None
-    ModuleCapture(session).install()
-    BatchCapture(session, ops).install()
-    BackwardCapture(session, ops, distributed.install(session, ops)).install()
-    hooks.install(session, ops)  # optimizer steps too, since they may be compiled
+    ops = OpCapture(session) if session.options.level is Level.KERNEL and OPS.is_on() else None
+    ranks, updates = Ranks(session, ops), CompiledUpdates(session)
+    updates.install()  # not alone: without optimizer steps there is no step to record
+    with alone("modules are not recorded"):
+        ModuleCapture(session).install()
+    with alone("batches are not recorded"):
+        BatchCapture(session, ops).install()
+    with alone("what ranks exchange is not recorded"):
+        ranks.install()
+    if BACKWARD.is_on():
+        with alone(BACKWARD.loss):
+            BackwardCapture(session, ops, ranks).install()
+    with alone("compiled graphs and custom kernels are not recorded"):
+        hooks.install(session, ops, updates)
     if ops is not None:
-        ops.install()
-    fingerprint.install(session)
+        with alone(OPS.loss):
+            ops.install()
+    with alone("parts of the fingerprint", CaveatKind.UNSEEN):
+        fingerprint.install(session)
     pace.install(session)
     against.install(session)

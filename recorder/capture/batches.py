@@ -31,7 +31,8 @@ class BatchCapture:
     def install(self) -> None:
         from ..compiled.imports import LatePatches  # which builds on this package
 
-        patch(self.session, private.LoaderIterator, "__next__", self._wrap_next)
+        if private.LoaderIterator is not None:
+            patch(self.session, private.LoaderIterator, "__next__", self._wrap_next)
         late = LatePatches(self.session)
         late.install()
         for each in trainers.GENERATING:

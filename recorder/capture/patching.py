@@ -12,7 +12,10 @@ Function = Callable[..., Any]
 
 def patch(session: Session, owner: object, name: str, wrap: Callable[[Function], Function]) -> None:
     original = getattr(owner, name)
-    wrapper = functools.wraps(original)(wrap(original))
+    wrapper = wrap(original)
+    if wrapper is original:
+        return
+    functools.update_wrapper(wrapper, original)
     private.hide_from_dynamo(wrapper.__code__, callees_too=False)  # type: ignore[attr-defined]
     setattr(owner, name, wrapper)
 

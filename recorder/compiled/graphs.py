@@ -14,6 +14,7 @@ from tracetui.store.records import Level, Phase
 from .. import context
 from ..capture.patching import Function
 from ..entries import Entry, Reading
+from ..features.private import GRAPHS
 from ..private import hide_from_dynamo, is_tracing, next_sequence_number
 from ..reading import describe, read_value
 from ..session import guarded
@@ -57,6 +58,9 @@ class GraphCapture:
         self._programs: dict[str, Program] = {}
 
     def wrap(self, original: Function) -> Function:
+        if not GRAPHS.is_on():
+            return original
+
         def run_graph(graph: Any, inputs: Any) -> Any:
             # The frame is not kept in a local: that cycle would hold the graph's tensors.
             optimizers = self._updates.graph_begins(graph, inputs, sys._getframe())

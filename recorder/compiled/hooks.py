@@ -1,4 +1,4 @@
-"""Put the hooks on optimizers, Inductor, Triton and CUDA graphs."""
+"""Put the hooks on Inductor, Triton and CUDA graphs."""
 
 from tracetui.store.records import Level
 
@@ -15,11 +15,9 @@ from .results import Results
 from .updates import CompiledUpdates
 
 
-def install(session: Session, ops: OpCapture | None) -> None:
+def install(session: Session, ops: OpCapture | None, updates: CompiledUpdates) -> None:
     launcher, results, late = Launcher(session, ops), Results(session), LatePatches(session)
     generated = GeneratedKernels(launcher)
-    updates = CompiledUpdates(session)
-    updates.install()
     late.install()
     # At every level, since a graph may be where a step begins or ends.
     late.patch(*private.GRAPH, "__call__", GraphCapture(launcher, generated, updates, results).wrap)

@@ -8,6 +8,8 @@ import sys
 import textwrap
 from typing import Any
 
+from ..lookup import find
+
 # Each is a module and a class in it.
 GRAPH = "torch._inductor.output_code", "CompiledFxGraph"
 GENERATED_TRITON = "torch._inductor.runtime.triton_heuristics", "CachingAutotuner"
@@ -66,13 +68,13 @@ def namespaces(graph: Any) -> list[dict[str, Any]]:
     direct: dict[str, Any] = getattr(graph.current_callable, "__globals__", {})
     if direct.get("key") == key:
         return [direct]
-    modules = sys.modules["torch._inductor.codecache"].PyCodeCache.modules
+    modules = find("torch._inductor.codecache.PyCodeCache.modules", ())
     return [vars(module) for module in modules if getattr(module, "key", None) == key]
 
 
 def has_compiled() -> bool:
-    dynamo = sys.modules.get("torch._dynamo.utils")
-    return dynamo is not None and bool(dynamo.counters.get("stats", {}).get("unique_graphs"))
+    counters = getattr(sys.modules.get("torch._dynamo.utils"), "counters", {})
+    return bool(counters.get("stats", {}).get("unique_graphs"))
 
 
 def generated_name(tuner: Any) -> str:

@@ -9,6 +9,7 @@ import torch
 
 from ..capture.ops import OpCapture
 from ..compiled.imports import LatePatches
+from ..features.private import COLLECTIVES, DDP
 from ..private import current_node
 from ..session import Session
 from . import pipelining
@@ -42,8 +43,10 @@ class Ranks:
             fsdp.stand_ins,
             Shards(self._session.sink, ddp.group_of).place,
         )
-        CollectiveCapture(traffic).install()
-        ddp.install()
+        if COLLECTIVES.is_on():
+            CollectiveCapture(traffic).install()
+        if DDP.is_on():
+            ddp.install()
         late = LatePatches(self._session)
         late.install()
         fsdp.install(late)
@@ -66,9 +69,3 @@ class Ranks:
     def record_reduces(self) -> None:
         self._ddp.record_reduces()
         self._fsdp.record_reduces()
-
-
-def install(session: Session, ops: OpCapture | None) -> Ranks:
-    ranks = Ranks(session, ops)
-    ranks.install()
-    return ranks

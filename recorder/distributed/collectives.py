@@ -14,7 +14,6 @@ import torch.distributed as dist
 
 from ..capture.patching import Function, patch
 from ..in_flight import extent
-from ..messages import warn
 from ..private import hide_from_dynamo
 from ..session import guarded
 from . import private, signatures
@@ -43,18 +42,14 @@ class CollectiveCapture:
             patch_native(session, owner, method, partial(followed_by, then))
         patch_native(session, dist.Work, "wait", self._wrap_wait)
         patch_native(session, private.Future, "wait", self._wrap_wait)
-        if hasattr(dist, private.BROADCAST_COALESCED):
-            patch(session, dist, private.BROADCAST_COALESCED, self._wrap_broadcast)
+        patch(session, dist, private.BROADCAST_COALESCED, self._wrap_broadcast)
         kernels: dict[str, private.Kernel] = {
             op: partial(self._functional, name) for op, name in signatures.FUNCTIONAL_OPS.items()
         }
         kernels[signatures.SHARD_EXCHANGE] = partial(self._functional, "all_to_all", waits=True)
         kernels[signatures.BATCHED_TRANSFERS] = self._batched
         kernels[private.WAIT] = self._wait_tensor
-        if private.CAN_INTERCEPT:
-            session.undo.append(private.intercept(kernels.items()))
-        else:
-            warn("on this release of torch, DTensor's and other functional collectives go unseen")
+        session.undo.append(private.intercept(kernels.items()))
 
     @guarded
     def _launch(self, describe: Callable[[], list[Request]]) -> list[Flight]:

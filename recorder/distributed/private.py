@@ -5,12 +5,13 @@ from typing import Any
 
 import torch
 
+from ..lookup import find
 from ..private import hide_from_dynamo
 
 _C: Any = torch._C
 _autograd: Any = torch.autograd
 
-Future: Any = _C.Future
+Future: Any = find("torch._C.Future")
 FUNCTIONAL = "_c10d_functional"
 WAIT = f"{FUNCTIONAL}::wait_tensor"
 START_COALESCING, END_COALESCING = "_start_coalescing", "_end_coalescing"
@@ -24,9 +25,6 @@ SHAPE_INFERENCE = (
     "_forward_metadata_inference",
     "_backward_metadata_inference",
     "_shape_inference",
-)
-CAN_INTERCEPT = hasattr(_C, "_dispatch_keyset_full_after") and hasattr(
-    torch._ops.OpOverload, "redispatch"
 )
 
 Kernel = Callable[[Callable[[], Any], dict[str, Any]], Any]

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 
 from ..entries import Entry
+from ..features.private import KERNEL_NAMES
 from . import private
 from .join import join
 from .profiling import Profiler, cuda_in_use
@@ -37,7 +38,7 @@ class LaunchRecorder:
         self._entries: dict[str, Entry] = {}
         self._wanted = False
         self._resting = False
-        self._failed = False
+        self._failed = not KERNEL_NAMES.is_on()
 
     def follow(self, wanted: bool) -> None:
         self._wanted = wanted

@@ -14,7 +14,11 @@ from typing import Any
 
 import torch
 import torch.autograd.profiler
-import torch.autograd.profiler_legacy
+
+from ..lookup import find
+
+with contextlib.suppress(ImportError):
+    import torch.autograd.profiler_legacy
 
 _C: Any = torch._C
 _autograd: Any = torch.autograd
@@ -25,10 +29,12 @@ _DYNAMO_ENTRY = os.path.join("_dynamo", "eval_frame.py")
 PREPARE = (torch.autograd.profiler, "_prepare_profiler")
 ENABLE = (torch.autograd.profiler, "_enable_profiler")
 DISABLE = (torch.autograd.profiler, "_disable_profiler")
-ENABLE_LEGACY = (torch.autograd.profiler_legacy, "_enable_profiler_legacy")
+ENABLE_LEGACY = (find("torch.autograd.profiler_legacy"), "_enable_profiler_legacy")
 
 # Unlike `record_function`, it does not go through the dispatcher.
-named_range: Callable[[str], AbstractContextManager[None]] = _C._profiler._RecordFunctionFast
+named_range: Callable[[str], AbstractContextManager[None]] = find(
+    "torch._C._profiler._RecordFunctionFast"
+)
 
 
 def any_profiler_runs() -> bool:

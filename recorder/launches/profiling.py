@@ -90,7 +90,9 @@ class Profiler:
 
     def _watch(self, target: tuple[object, str], before: Callable[..., None]) -> None:
         owner, name = target
-        original = getattr(owner, name)
+        original = getattr(owner, name, None)
+        if original is None:
+            return
 
         @functools.wraps(original)
         def wrapper(*args: Any, **kwargs: Any) -> Any:

@@ -12,7 +12,6 @@ pytestmark = pytest.mark.skipif(not dist.is_available(), reason="no torch.distri
 
 
 def test_the_names_exist():
-    assert private.CAN_INTERCEPT
     assert hasattr(_class_at(private.PARAMETER_GROUPS), private.PARAMETER_GROUPS[2])
     for owner, names in {
         dist: [private.BROADCAST_COALESCED],
