@@ -12,7 +12,7 @@ def find(path: str, otherwise: Any = None) -> Any:
         attributes.insert(0, last)
     found = sys.modules.get(module)
     for name in attributes:
-        fields = getattr(found, "__dataclass_fields__", {}) if isinstance(found, type) else {}
+        fields: Any = getattr(found, "__dataclass_fields__", {}) if isinstance(found, type) else {}
         found = getattr(found, name, fields.get(name))
         if found is None:
             return otherwise

@@ -4,8 +4,8 @@ Each has a stand-in, or is used only by a part that `features` turns off where i
 """
 
 import contextlib
-import sys
 from collections.abc import Callable, Iterator
+from functools import partial
 from types import CodeType
 from typing import Any
 
@@ -31,7 +31,10 @@ WRAPPED_ATTRIBUTES = frozenset(
 
 _frames = find("torch._C._dynamo.eval_frame")
 _CAN_HIDE = HIDING.is_on()
-CAN_HIDE_CALLEES = _CAN_HIDE and hasattr(_frames, "set_code_exec_strategy")
+CAN_HIDE_CALLEES = _CAN_HIDE and all(
+    hasattr(_frames, name)
+    for name in ("set_code_exec_strategy", "_FrameAction", "_FrameExecStrategy")
+)
 MODES_ALLOW_COMPILING = hasattr(DispatchMode, "ignore_compile_internals")
 _HAS_NUMBERS, _HAS_VERSIONS, _CAN_HIDE_OPS = NODE_NUMBERS.is_on(), VERSIONS.is_on(), OWN_OPS.is_on()
 
@@ -39,6 +42,8 @@ _graph_task = find("torch._C._current_graph_task_id", lambda: -1)
 _FAKE = find("torch._C._TorchDispatchModeKey.FAKE")
 _active_mode = _nothing if _FAKE is None else find("torch._C._get_dispatch_mode", _nothing)
 _jit_trace = find("torch._C._get_tracing_state", _nothing)
+_fx = find("torch.fx._symbolic_trace")
+_fx_trace = getattr(_fx, "_get_is_fx_tracing", partial(getattr, _fx, "_is_fx_tracing_flag", False))
 _transform = find("torch._C._functorch.peek_interpreter_stack", _nothing)
 _is_wrapped = find("torch._C._functorch.is_functorch_wrapped_tensor", _nothing)
 _is_batched = find("torch._C._functorch.is_legacy_batchedtensor", _nothing)
@@ -69,13 +74,7 @@ def is_faking() -> bool:
 
 def is_tracing() -> bool:
     """Whether modules are running on stand-ins: fake tensors, proxies, or vmap's wrappers."""
-    fx = sys.modules.get("torch.fx._symbolic_trace")
-    return bool(
-        is_faking()
-        or _jit_trace()
-        or _transform() is not None
-        or getattr(fx, "_is_fx_tracing_flag", False)
-    )
+    return bool(is_faking() or _jit_trace() or _transform() is not None or _fx_trace())
 
 
 @contextlib.contextmanager

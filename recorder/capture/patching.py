@@ -16,7 +16,7 @@ def patch(session: Session, owner: object, name: str, wrap: Callable[[Function],
     if wrapper is original:
         return
     functools.update_wrapper(wrapper, original)
-    private.hide_from_dynamo(wrapper.__code__, callees_too=False)  # type: ignore[attr-defined]
+    private.hide_from_dynamo(wrapper.__code__, callees_too=False)
     setattr(owner, name, wrapper)
 
     def undo() -> None:

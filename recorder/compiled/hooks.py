@@ -1,8 +1,10 @@
 """Put the hooks on Inductor, Triton and CUDA graphs."""
 
+from tracetui.store.metadata import CaveatKind
 from tracetui.store.records import Level
 
 from ..capture.ops import OpCapture
+from ..private import MODES_ALLOW_COMPILING
 from ..session import Session
 from . import private
 from .cuda_graphs import CudaGraphCapture
@@ -13,6 +15,8 @@ from .imports import LatePatches
 from .launcher import Launcher
 from .results import Results
 from .updates import CompiledUpdates
+
+RECOMPILED = "this release of torch compiles otherwise under kernel-level recording"
 
 
 def install(session: Session, ops: OpCapture | None, updates: CompiledUpdates) -> None:
@@ -25,6 +29,8 @@ def install(session: Session, ops: OpCapture | None, updates: CompiledUpdates) -
         CudaGraphCapture(launcher, results).install()
     if ops is None:
         return
+    if not MODES_ALLOW_COMPILING:
+        _own_up_to_compiling(session)
     custom = CustomKernels(launcher)
     custom.install()
     late.patch(*private.GENERATED_TRITON, "run", generated.wrap_triton)
@@ -32,3 +38,16 @@ def install(session: Session, ops: OpCapture | None, updates: CompiledUpdates) -
         late.patch(module, owner, "run", custom.wrap_triton)
     for module, owner, method in private.TRIALS:
         late.patch(module, owner, method, custom.wrap_trials)
+
+
+def _own_up_to_compiling(session: Session) -> None:
+    """In torch 2.6 a dispatch mode fails Dynamo's guards, and stays on while it compiles again."""
+    known = private.compiled_graphs()
+
+    def check(step: int, _: object) -> None:
+        nonlocal known
+        before, known = known, private.compiled_graphs()
+        if known > before and session.options.level_at(step) is Level.KERNEL:
+            session.sink.caveat(CaveatKind.PERTURBED, RECOMPILED)
+
+    session.steps.before_write.append(check)

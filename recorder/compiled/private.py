@@ -72,9 +72,10 @@ def namespaces(graph: Any) -> list[dict[str, Any]]:
     return [vars(module) for module in modules if getattr(module, "key", None) == key]
 
 
-def has_compiled() -> bool:
+def compiled_graphs() -> int:
+    """How many graphs Dynamo has made, for any backend."""
     counters = getattr(sys.modules.get("torch._dynamo.utils"), "counters", {})
-    return bool(counters.get("stats", {}).get("unique_graphs"))
+    return int(counters.get("stats", {}).get("unique_graphs", 0))
 
 
 def generated_name(tuner: Any) -> str:

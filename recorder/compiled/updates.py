@@ -82,7 +82,7 @@ class CompiledUpdates(UpdateCapture):
 
     def _explain_if_stepless(self) -> None:
         session = self.session
-        ran_compiled = self._saw_graph or (session.has_trained and private.has_compiled())
+        ran_compiled = self._saw_graph or (session.has_trained and private.compiled_graphs() > 0)
         if ran_compiled and not (self._updates or session.steps.by_hand):
             session.sink.caveat(CaveatKind.UNSEEN, UNCOUNTED)
 

@@ -45,7 +45,7 @@ METHODS = {
     "send": Method("send", 0),
     "broadcast": Method("broadcast", 0, 0),
     "reduce": Method("reduce", 0, 0),
-    "gather": Method("gather", 1, 0),
+    **_each("gather gather_single gather_into_tensor", Method("gather", 1, 0)),
     "scatter": Method("scatter", 1, 0),
 }
 

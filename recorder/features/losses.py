@@ -41,7 +41,9 @@ class Losses:
         for feature in [each for each in self._unchecked if self._is_wanted(each, step)]:
             self._unchecked.remove(feature)
             if missing := feature.missing():
-                found.append((f"has no {missing[0]}", feature.kind, feature.loss))
+                found.append(
+                    (f"has no {missing[0].replace('|', ' or ')}", feature.kind, feature.loss)
+                )
         for cause in dict.fromkeys(cause for cause, _, _ in found):
             self._say(cause, [(kind, loss) for each, kind, loss in found if each == cause])
 

@@ -5,7 +5,8 @@ tests/recorder/test_missing_names.py takes each name away.
 
 from dataclasses import dataclass
 
-import torch.utils.data  # noqa: F401  (`find` imports nothing)
+import torch.fx  # `find` imports nothing
+import torch.utils.data  # noqa: F401
 
 from tracetui.store.metadata import CaveatKind
 from tracetui.store.records import Level
@@ -16,7 +17,7 @@ from ..lookup import find
 @dataclass(frozen=True)
 class Feature:
     loss: str  # what a run goes without, as its caveat says it
-    names: tuple[str, ...]
+    names: tuple[str, ...]  # `owner.new|old` where releases differ, and either will do
     kind: CaveatKind = CaveatKind.UNREAD  # which keeps a trace from being called identical
     # A run misses it only from this level on, once this module is imported, or with other ranks.
     level: Level = Level.STEP
@@ -24,10 +25,15 @@ class Feature:
     is_distributed: bool = False
 
     def missing(self) -> list[str]:
-        return [name for name in self.names if find(name) is None]
+        return [name for name in self.names if all(find(path) is None for path in paths(name))]
 
     def is_on(self) -> bool:
         return not self.missing()
+
+
+def paths(name: str) -> list[str]:
+    owner, _, spellings = name.rpartition(".")
+    return [f"{owner}.{each}" for each in spellings.split("|")]
 
 
 def _within(owner: str, *names: str) -> tuple[str, ...]:
@@ -69,6 +75,7 @@ STAND_INS = Feature(
         *_within(_C, "_dispatch_keys", "_functorch.peek_interpreter_stack"),
         *_within(f"{_C}._functorch", "is_functorch_wrapped_tensor", "is_legacy_batchedtensor"),
         "torch._subclasses.FakeTensor",
+        "torch.fx._symbolic_trace._get_is_fx_tracing|_is_fx_tracing_flag",
     ),
 )
 OWN_OPS = Feature(
@@ -78,9 +85,10 @@ OWN_OPS = Feature(
 )
 HIDING = Feature(
     "torch.compile may trace the recorder's hooks, and so compile otherwise",
-    _within(_FRAMES, "skip_code", "set_eval_frame")
-    if find(f"{_FRAMES}.skip_code")
-    else _within(_FRAMES, "set_code_exec_strategy", "_FrameAction", "_FrameExecStrategy"),
+    (
+        *_within(_FRAMES, "set_code_exec_strategy|skip_code", "set_eval_frame"),
+        *_within(_FRAMES, "_FrameAction|skip_code", "_FrameExecStrategy|skip_code"),
+    ),
     CaveatKind.PERTURBED,
     module="torch._dynamo",
 )

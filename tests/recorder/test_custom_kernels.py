@@ -11,6 +11,8 @@ import torch
 from torch import nn
 
 import recorder
+from recorder.compiled.hooks import RECOMPILED
+from recorder.private import MODES_ALLOW_COMPILING
 from tests.training import flip, mlp, place, records_in, steps_in, summary_of, train
 from tracetui.store.records import Kind, Role
 from tracetui.store.trace import open_trace
@@ -181,8 +183,12 @@ def test_a_marked_function_adds_no_graph(recorded):
     halve = recorder.kernel(lambda x: x / 2)
     compiled = torch.compile(lambda x: halve(x) + 1, backend=lambda g, _: graphs.append(g) or g)
     compiled(torch.ones(2))
-    recorded(lambda run: (compiled(torch.ones(2)), run.step()), "kernel")
-    assert len(graphs) == 1
+    path = recorded(lambda run: (compiled(torch.ones(2)), run.step()), "kernel")
+    caveats = [each.text for each in open_trace(path).ranks[0].caveats]
+    # An older torch compiles anew under any dispatch mode, and the trace then says so.
+    assert (len(graphs), RECOMPILED in caveats) == (
+        (1, False) if MODES_ALLOW_COMPILING else (2, True)
+    )
 
 
 FAULTS = []

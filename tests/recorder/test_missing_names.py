@@ -45,7 +45,8 @@ def warnings_of(directory, name):
 def check(directory, name, scenario):
     usual = warnings_of(directory, "intact")
     warnings = [line for line in warnings_of(directory, name) if line not in usual]
-    assert len(warnings) == 1 and f"has no {name}, so " in warnings[0], (name, warnings)
+    assert len(warnings) == 1, (name, warnings)
+    assert f"has no {name.replace('|', ' or ')}, so " in warnings[0]
     weights = (directory / f"{name}.0.weights").read_bytes()
     assert weights == (directory / "unrecorded.0.weights").read_bytes(), name
 

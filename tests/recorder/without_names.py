@@ -27,8 +27,7 @@ def refuse_the_recorder(name):
         raise AttributeError(name)
 
 
-def take_away(path):
-    owner_path, _, name = path.rpartition(".")
+def take_away(owner_path, name):
     owner = sys.modules.get(owner_path) or pkgutil.resolve_name(owner_path)
     original = inspect.getattr_static(owner, name, None)
 
@@ -71,8 +70,9 @@ def train(wrap):
 
 
 def run(name, rank):
-    if "." in name:
-        take_away(name)
+    owner, _, spellings = name.rpartition(".")
+    for spelling in spellings.split("|") if owner else ():
+        take_away(owner, spelling)
     if scenario == "ranks":
         store = dist.FileStore(str(directory / f"{name}.store"), 2)
         dist.init_process_group("gloo", store=store, rank=rank, world_size=2)
