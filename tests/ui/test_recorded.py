@@ -53,6 +53,7 @@ def test_a_kept_tensor_shows_the_flipped_bit_with_the_fix_in_view(use, kept, siz
         a, b = difference.bits
         for text in ("1 of 64 elements differs", "by 4,096 ULPs", user.summary.cause.fix):
             assert user.reads(text, "#pane")
+        assert f"B {b}" in user.screen, user.screen
         y = next(y for y, line in enumerate(user.lines) if f"B {b}" in line)
         assert f"A {a}" in user.lines[y - 1]
         assert user.lines[y + 1].index("^") == user.lines[y].index(b) + len(b) - 1 - 12

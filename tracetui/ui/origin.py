@@ -88,6 +88,7 @@ class OriginPane:
         if size:
             yield [], size, line
             yield [], size, line[:1]
+            yield [], size, []
             yield [], self._size(bits=False), line[:1]
         else:
             yield self._table(1, brief=True), [], line[:1]

@@ -18,7 +18,7 @@ from .views import Caption, Scroller
 
 _FEWEST_TREE_ROWS = 4
 _RULE = 1
-_BYTES_A_MOVE = 1500  # the pane's share of 2 KB
+_BYTES_A_MOVE = 1400  # the pane's share of 2 KB
 _BYTES_A_JUMP = 2800  # and of 6 KB
 _SMALL_PANE = 14 * 80  # cells, which cost less than that however full
 _PADDING = 2
