@@ -7,7 +7,7 @@ from functools import partial
 
 import numpy as np
 
-from tracetui.store.metadata import CaveatKind, Guarantee
+from tracetui.store.metadata import CaveatKind, EndKind, Guarantee
 from tracetui.store.records import Level
 from tracetui.store.trace import Trace
 from tracetui.store.window import Window
@@ -45,7 +45,7 @@ class Evidence:
 def summarise(evidence: Evidence) -> Summary:
     a, b, diffs, offset = evidence.a, evidence.b, evidence.diffs, evidence.resume.offset
     born = find_birthplace(diffs, {rank: diff.first_seen for rank, diff in diffs.items()})
-    blocking, other = _problems(evidence)
+    blocking, other = _problems(evidence, has_diverged=born is not None)
     suspects = [born.diff.number] if born else []
     mismatches = first_mismatch("A", a, suspects)
     mismatches += first_mismatch("B", b, [step - offset for step in suspects])
@@ -153,7 +153,7 @@ def _cause(summary: Summary, evidence: Evidence, born: Birthplace, first: Findin
     return name_cause(case)
 
 
-def _problems(evidence: Evidence) -> tuple[list[str], list[str]]:
+def _problems(evidence: Evidence, *, has_diverged: bool) -> tuple[list[str], list[str]]:
     """Those that rule out `identical`, and those that are only worth knowing."""
     a, b, window = evidence.a, evidence.b, evidence.window
     blocking = [*proof.missing_ranks("A", a), *proof.missing_ranks("B", b)]
@@ -172,6 +172,9 @@ def _problems(evidence: Evidence) -> tuple[list[str], list[str]]:
         for lines, kind in (blocking, CaveatKind.UNREAD), (other, CaveatKind.PERTURBED):
             lines += folded(side, shared, trace.world_size, partial(proof.caveats, kind=kind))
 
+    endings = (each.ending for trace in (a, b) for each in trace.ranks.values())
+    if has_diverged and any(ending and ending.kind is EndKind.DIVERGED for ending in endings):
+        return blocking, other  # one run is shorter because it was stopped there
     alike: dict[tuple[str, ...], list[int]] = defaultdict(list)
     for rank, diff in evidence.diffs.items():
         if rank not in whole:
