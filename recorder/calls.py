@@ -49,8 +49,9 @@ class Timeline(Generic[T]):
         if len(self._starts) > MOST_POINTS:
             self.age()
 
-    def has(self, start: int) -> bool:
-        return bool(self._starts) and self._starts[-1] == start
+    def note_once(self, start: int, value: T | None) -> None:
+        if not self._starts or self._starts[-1] != start:
+            self.note(start, value)
 
     def at(self, node: object) -> T | None:
         number = private.sequence_number(node)

@@ -1,5 +1,6 @@
 """Evidence for the cause of a divergence: generators, settings, and the run's fingerprint."""
 
+import array
 import contextlib
 import random
 import sys
@@ -53,7 +54,7 @@ def default_generators() -> list[torch.Generator]:
 
 
 def rng_states() -> list[Reading]:
-    python_state = np.array(random.getstate()[1], dtype=np.uint32)
+    python_state = array.array("I", random.getstate()[1])
     states = [
         generator_state("torch", default_generators()),
         hashed("python", python_state.tobytes()),

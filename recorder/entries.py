@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
+from operator import attrgetter
 from typing import TYPE_CHECKING
 
 from tracetui.store.records import Kind, Launch, Level, Phase, Placement, Role
@@ -33,11 +34,17 @@ class Reading:
     placement: Placement | None = None
     entry: Entry | None = None  # None once written or dropped
 
+    def copy(self) -> Reading:
+        return Reading(*_FIELDS(self))
+
     def fill_from(self, other: Reading) -> None:
         """Take its bits, and keep the links."""
         self.name, self.role, self.dtype = other.name, other.role, other.dtype
         self.shape, self.strides = other.shape, other.strides
         self.digest, self.stats = other.digest, other.stats
+
+
+_FIELDS = attrgetter(*(each.name for each in fields(Reading)))
 
 
 @dataclass(slots=True, eq=False)
@@ -62,12 +69,15 @@ class Entry:
 
     def writers(self) -> list[Entry]:
         """The ops of the open step whose results this one uses."""
-        links = (reading.writer for reading in self.readings())
-        return [link.entry for link in links if link is not None and link.entry is not None]
+        return [
+            link.entry
+            for reading in self.inputs + self.outputs
+            if (link := reading.writer) is not None and link.entry is not None
+        ]
 
     def release(self) -> None:
         """Cut the links, or each step would keep every step before it alive."""
-        for reading in self.readings():
+        for reading in self.inputs + self.outputs:
             reading.entry = reading.writer = reading.seen = None
 
 

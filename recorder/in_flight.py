@@ -37,30 +37,30 @@ class _Write(NamedTuple):
 class InFlight:
     def __init__(self) -> None:
         self.on_refusal: Callable[[], None] = lambda: None
-        self._writes: dict[int, dict[object, _Write]] = {}  # by storage, then by owner
+        self.writes: dict[int, dict[object, _Write]] = {}  # by storage, then by owner
         self._storages: dict[object, set[int]] = {}
 
     def begin(
         self, owner: object, tensors: Iterable[torch.Tensor], is_over: Callable[[], bool]
     ) -> None:
         for each in map(extent, tensors):
-            writes = self._writes.setdefault(each.storage, {})
+            writes = self.writes.setdefault(each.storage, {})
             writes.setdefault(owner, _Write([], is_over)).extents.append(each)
             self._storages.setdefault(owner, set()).add(each.storage)
 
     def end(self, owner: object) -> None:
         """May be called on any thread, as the owner's handle is freed."""
         for storage in self._storages.pop(owner, ()):
-            writes = self._writes.get(storage, {})
+            writes = self.writes.get(storage, {})
             writes.pop(owner, None)
             if not writes:
-                self._writes.pop(storage, None)
+                self.writes.pop(storage, None)
 
     def covers(self, tensor: torch.Tensor) -> bool:
-        if not self._writes:
+        if not self.writes:
             return False
         wanted = extent(tensor)
-        for write in list(self._writes.get(wanted.storage, {}).values()):
+        for write in list(self.writes.get(wanted.storage, {}).values()):
             if any(map(wanted.overlaps, write.extents)) and not write.is_over():
                 self.on_refusal()
                 return True

@@ -8,9 +8,12 @@ from numpy.typing import NDArray
 
 from tracetui.store.records import Kind, Level, Phase, Record, Slot
 
-from .digest.deferred import Digest, collect
+from .digest.deferred import collect
 from .entries import Entry, Reading, ancestry
-from .magnitudes import Stats, table
+from .magnitudes import table
+
+_WORK = (Kind.OP, Kind.COLLECTIVE)
+_new = tuple.__new__  # twice as fast as a named tuple's own constructor
 
 
 class Frozen(NamedTuple):
@@ -85,37 +88,20 @@ def _follows_training(entry: Entry) -> bool:
 def freeze(entries: list[Entry], level: Level) -> Frozen:
     """Turn entries into records of at most this level, and release them."""
     within = [entry for entry in entries if entry.level <= level]
-    live = ancestry(entry for entry in within if entry.kind not in (Kind.OP, Kind.COLLECTIVE))
+    live = ancestry([entry for entry in within if entry.kind not in _WORK])
     kept = [entry for entry in within if not entry.before_start or entry in live]
     # A model's starting state is read when it first runs, which may be in mid-step.
-    kept.sort(key=lambda entry: entry.phase is not Phase.INIT)
+    init = Phase.INIT
+    kept = [e for e in kept if e.phase is init] + [e for e in kept if e.phase is not init]
 
-    positions: dict[Reading | None, int] = {}
-    digests: list[Digest] = []
-    stats: list[Stats | None] = []
-
-    def slot(reading: Reading) -> Slot:
-        position = len(digests)
-        writer = position - positions.get(reading.writer, position)
-        seen = position - positions.get(reading.seen, position)
-        positions[reading] = position
-        digests.append(reading.digest)
-        stats.append(reading.stats)
-        return Slot(
-            reading.name,
-            reading.role,
-            reading.dtype,
-            reading.shape,
-            reading.device,
-            reading.strides,
-            reading.text,
-            writer,
-            seen,
-            reading.placement,
-        )
-
-    records = tuple(
-        Record(
+    readings = [reading for entry in kept for reading in entry.inputs + entry.outputs]
+    slots = _slots(readings)
+    records = []
+    end = 0
+    for entry in kept:
+        start, middle = end, end + len(entry.inputs)
+        end = middle + len(entry.outputs)
+        record = (
             entry.kind,
             entry.phase,
             entry.level,
@@ -126,12 +112,33 @@ def freeze(entries: list[Entry], level: Level) -> Frozen:
             entry.source,
             entry.nested,
             entry in live or entry.kind is Kind.COLLECTIVE,
-            tuple(map(slot, entry.inputs)),
-            tuple(map(slot, entry.outputs)),
+            slots[start:middle],
+            slots[middle:end],
             entry.kernels,
         )
-        for entry in kept
-    )
+        records.append(_new(Record, record))
     for entry in entries:
         entry.release()
-    return Frozen(records, collect(digests), table(stats))
+    digests = collect([reading.digest for reading in readings])
+    return Frozen(tuple(records), digests, table([reading.stats for reading in readings]))
+
+
+def _slots(readings: list[Reading]) -> tuple[Slot, ...]:
+    positions: dict[Reading | None, int] = {}
+    slots = []
+    for position, reading in enumerate(readings):
+        slot = (
+            reading.name,
+            reading.role,
+            reading.dtype,
+            reading.shape,
+            reading.device,
+            reading.strides,
+            reading.text,
+            0 if reading.writer is None else position - positions.get(reading.writer, position),
+            0 if reading.seen is None else position - positions.get(reading.seen, position),
+            reading.placement,
+        )
+        slots.append(_new(Slot, slot))
+        positions[reading] = position
+    return tuple(slots)

@@ -17,12 +17,14 @@ _NOT_DATA = (type, types.ModuleType, torch.nn.Module, torch.optim.Optimizer)
 Leaf = tuple[str, object]
 
 
-def leaves(name: str, value: object, *, thorough: bool = False) -> Iterator[Leaf]:
+def leaves(name: str, value: object, *, thorough: bool = False) -> Iterable[Leaf]:
     """Yield each tensor, array, scalar and list of scalars, with a name that says where it is.
 
     Objects of other classes give up only their tensors, unless `thorough`: a config or a logger
     passed to a module is not data.
     """
+    if isinstance(value, torch.Tensor):
+        return ((name, value),)
     return _walk(name, value, thorough, depth=0, in_object=False, visiting=set())
 
 

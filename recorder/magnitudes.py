@@ -31,7 +31,7 @@ def measure(tensor: torch.Tensor) -> Stats | None:
 
 
 def table(rows: list[Stats | None]) -> NDArray[np.float64] | None:
-    if not any(row is not None for row in rows):
+    if not [row for row in rows if row is not None]:
         return None
     found = np.full((len(rows), len(STATISTICS)), np.nan)
     on_devices: dict[torch.device, dict[int, torch.Tensor]] = {}

@@ -72,11 +72,14 @@ def named_modules(root: nn.Module) -> Iterator[tuple[str, nn.Module]]:
         seen.add(id(module))
         name = borrowed.get(id(module), name)
         yield name, module
+        children = private.children(module)
+        if not children:
+            continue
         inner = wrapped_by(module, is_root=not name)
         if inner is not None:
             pending.append((name, inner))
             continue
-        for attribute, child in reversed(list(private.children(module).items())):
+        for attribute, child in reversed(list(children.items())):
             if child is not None:
                 pending.append((f"{name}.{attribute}" if name else attribute, child))
 

@@ -2,7 +2,6 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 
 import torch
 
@@ -14,7 +13,7 @@ from .in_flight import InFlight
 from .leaves import leaves
 from .magnitudes import measure
 from .provenance import Sightings, Writers
-from .reading import Complaint, describe, is_dense, read_placed, read_tensor, read_value
+from .reading import Complaint, describe, is_dense, read_dense, read_placed, read_tensor, read_value
 
 
 class Observer:
@@ -35,22 +34,33 @@ class Observer:
         role: Role = Role.TENSOR,
         placement: Placement | None = None,
     ) -> list[Reading]:
-        if type(tensor) is not torch.Tensor:
-            tensor = private.local_tensor(tensor)
-        if self.in_flight.covers(tensor):
-            return [describe(name, tensor)]
-        if placement is not None and is_dense(tensor):
-            readings = [read_placed(name, tensor, placement)]
+        if is_dense(tensor) or is_dense(tensor := private.local_tensor(tensor)):
+            return [self.dense(name, tensor, role, placement)]
+        return read_tensor(name, tensor, role, self._complain)
+
+    def dense(
+        self,
+        name: str,
+        tensor: torch.Tensor,
+        role: Role = Role.TENSOR,
+        placement: Placement | None = None,
+    ) -> Reading:
+        """Untraced too, for a caller that has found the tensor to be dense."""
+        if self.in_flight.writes and self.in_flight.covers(tensor):
+            return describe(name, tensor)
+        if placement is None:
+            reading = read_dense(name, tensor, role)
         else:
-            readings = read_tensor(name, tensor, role, self._complain)
-        if (self._stats or self._keeps) and is_dense(tensor) and readings[0].role is role:
-            readings[0].stats = measure(tensor) if self._stats else None
-            readings[0].tensor = tensor if self._keeps else None
-        return readings
+            reading = read_placed(name, tensor, placement)
+        if (self._stats or self._keeps) and reading.role is role:
+            reading.stats = measure(tensor) if self._stats else None
+            reading.tensor = tensor if self._keeps else None
+        return reading
 
     def again(self, reading: Reading, name: str, tensor: torch.Tensor) -> Reading:
         """The same bits at the next boundary, without reading them twice."""
-        twin = replace(reading, name=name, entry=None)
+        twin = reading.copy()
+        twin.name, twin.entry = name, None
         twin.tensor = tensor if self._keeps and is_dense(tensor) else None
         self.sightings.link(tensor, twin)
         return twin
@@ -68,6 +78,11 @@ class Observer:
         role: Role = Role.TENSOR,
         placement: Placement | None = None,
     ) -> list[Reading]:
+        if not self._forgetting and is_dense(tensor):
+            reading = self.dense(name, tensor, role, placement)
+            if self.follows_ops:
+                reading.writer = self.writers.behind(tensor).last(tensor)
+            return [reading]
         readings = self.untraced(name, tensor, role, placement)
         if self._forgetting and self.follows_ops:
             self.writers.wrote(tensor, None)

@@ -2,6 +2,7 @@
 
 import weakref
 from dataclasses import dataclass, field
+from functools import partial
 
 import torch
 
@@ -18,77 +19,75 @@ Geometry = tuple[int, tuple[int, ...], tuple[int, ...]]
 
 
 @dataclass(slots=True)
-class _Memory:
+class Memory:
+    """What is known of one storage. Its methods take dense tensors that lie in it."""
+
     storage: "weakref.ref[torch.UntypedStorage]"
     writer: Reading | None = None
     views: dict[Geometry, Reading] = field(default_factory=dict)  # made since the last write
     is_scratch: bool = False
     owner: Owner | None = None
 
+    def last(self, tensor: torch.Tensor) -> Reading | None:
+        return (self.views and self.views.get(_geometry(tensor))) or self.writer
+
+    def wrote(self, tensor: torch.Tensor, reading: Reading | None, scratch: bool) -> None:
+        if reading is not None and tensor.nbytes < tensor.untyped_storage().nbytes():
+            reading.writer = self.writer  # the rest of the storage is still that op's
+        self.writer = reading
+        self.is_scratch = scratch
+        self.views.clear()
+
+    def viewed(self, tensor: torch.Tensor, reading: Reading) -> None:
+        if len(self.views) >= MOST_VIEWS:
+            self.views.clear()
+        self.views[_geometry(tensor)] = reading
+
 
 def _geometry(tensor: torch.Tensor) -> Geometry:
-    if type(tensor) is not torch.Tensor:
-        tensor = private.local_tensor(tensor)
     return int(tensor.storage_offset()), tensor.shape, tensor.stride()
-
-
-def _is_part(tensor: torch.Tensor) -> bool:
-    if type(tensor) is not torch.Tensor:
-        tensor = private.local_tensor(tensor)
-    return tensor.nbytes < tensor.untyped_storage().nbytes()
 
 
 class Writers:
     """The last op on each storage. Only weak references are held."""
 
     def __init__(self) -> None:
-        self._memories: dict[int, _Memory] = {}
+        self._memories: dict[int, Memory] = {}
 
-    def _memory(self, tensor: torch.Tensor) -> _Memory | None:
-        if not is_dense(tensor) and not is_dense(tensor := private.local_tensor(tensor)):
-            return None
-        storage = tensor.untyped_storage()
+    def behind(self, dense: torch.Tensor) -> Memory:
+        storage = dense.untyped_storage()
         key = id(storage)
         memory = self._memories.get(key)
         if memory is None:
-            forget = self._memories.pop
-            memory = _Memory(weakref.ref(storage, lambda _: forget(key, None)))
-            self._memories[key] = memory
+            # The dead reference that the callback is given serves as pop's default.
+            forget = partial(self._memories.pop, key)
+            memory = self._memories[key] = Memory(weakref.ref(storage, forget))
         return memory
 
+    def find(self, tensor: torch.Tensor) -> Memory | None:
+        if is_dense(tensor) or is_dense(tensor := private.local_tensor(tensor)):
+            return self.behind(tensor)
+        return None
+
     def last(self, tensor: torch.Tensor) -> Reading | None:
-        memory = self._memory(tensor)
-        if memory is None:
-            return None
-        return (memory.views and memory.views.get(_geometry(tensor))) or memory.writer
+        memory = self.find(tensor)
+        return None if memory is None else memory.last(private.local_tensor(tensor))
 
     def wrote(
         self, tensor: torch.Tensor, reading: Reading | None, *, scratch: bool = False
     ) -> None:
-        memory = self._memory(tensor)
-        if memory is None:
-            return
-        if reading is not None and _is_part(tensor):
-            reading.writer = memory.writer  # the rest of the storage is still that op's
-        memory.writer = reading
-        memory.is_scratch = scratch
-        memory.views.clear()
+        memory = self.find(tensor)
+        if memory is not None:
+            memory.wrote(private.local_tensor(tensor), reading, scratch)
 
     def wrote_part(self, tensor: torch.Tensor, reading: Reading) -> None:
         """One of several tensors in a storage, all written at once."""
-        memory = self._memory(tensor)
+        memory = self.find(tensor)
         if memory is not None:
-            memory.writer = memory.views[_geometry(tensor)] = reading
-
-    def viewed(self, tensor: torch.Tensor, reading: Reading) -> None:
-        memory = self._memory(tensor)
-        if memory is not None:
-            if len(memory.views) >= MOST_VIEWS:
-                memory.views.clear()
-            memory.views[_geometry(tensor)] = reading
+            memory.writer = memory.views[_geometry(private.local_tensor(tensor))] = reading
 
     def is_scratch(self, tensor: torch.Tensor) -> bool:
-        memory = self._memory(tensor)
+        memory = self.find(tensor)
         return memory is not None and memory.is_scratch
 
     def is_blank(self, tensor: torch.Tensor) -> bool:
@@ -101,12 +100,8 @@ class Writers:
             reading = entry.inputs[0].writer if entry.inputs else None  # behind a view
         return False
 
-    def owner(self, tensor: torch.Tensor) -> Owner | None:
-        memory = self._memory(tensor)
-        return None if memory is None else memory.owner
-
     def assign(self, tensor: torch.Tensor, owner: Owner) -> None:
-        memory = self._memory(tensor)
+        memory = self.find(tensor)
         if memory is not None:
             memory.owner = owner
 

@@ -19,6 +19,8 @@ from .entries import Reading
 
 LONGEST_TEXT = 80
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
+_VALUE, _UNREAD = Role.VALUE, Role.UNREAD  # an enum's member is slow to look up
+_FLOAT = struct.Struct("<d")
 _DTYPE_NAMES = {
     dtype: str(dtype).removeprefix("torch.")
     for dtype in vars(torch).values()
@@ -45,16 +47,19 @@ def is_dense(tensor: torch.Tensor) -> bool:
 
 def describe(name: str, tensor: torch.Tensor) -> Reading:
     """The tensor's type, with its bits left unread."""
-    shapeless = tensor.is_nested or torch.nn.parameter.is_lazy(tensor)
-    shape = () if shapeless else tuple(size if type(size) is int else 0 for size in tensor.shape)
+    if type(tensor) in _PLAIN and not tensor.is_nested:
+        shape = tuple(tensor.shape)
+    else:
+        shapeless = tensor.is_nested or torch.nn.parameter.is_lazy(tensor)
+        shape = () if shapeless else tuple([n if type(n) is int else 0 for n in tensor.shape])
     device = "cpu" if tensor.is_cpu else str(tensor.device)
-    return Reading(name, Role.UNREAD, _DTYPE_NAMES[tensor.dtype], shape, device)
+    return Reading(name, _UNREAD, _DTYPE_NAMES[tensor.dtype], shape, device)
 
 
 def read_tensor(name: str, tensor: torch.Tensor, role: Role, complain: Complaint) -> list[Reading]:
     """One reading, or one for each part of a sparse, nested or wrapped tensor."""
     if is_dense(tensor):
-        return [_read_dense(name, tensor, role)]
+        return [read_dense(name, tensor, role)]
     if torch.nn.parameter.is_lazy(tensor) or tensor.is_meta or private.is_fake(tensor):
         return [describe(name, tensor)]
     if private.is_pending_collective(tensor) or private.is_transformed(tensor):
@@ -99,12 +104,12 @@ def _parts(tensor: torch.Tensor) -> dict[str, torch.Tensor]:
 
 def read_placed(name: str, tensor: torch.Tensor, placement: Placement) -> Reading:
     """A dense shard or replica, with its digest taken where it lies in the whole."""
-    reading = _read_dense(name, tensor, Role.TENSOR, placement)
+    reading = read_dense(name, tensor, Role.TENSOR, placement)
     reading.placement = placement if reading.role is Role.TENSOR else None
     return reading
 
 
-def _read_dense(
+def read_dense(
     name: str, tensor: torch.Tensor, role: Role, placement: Placement | None = None
 ) -> Reading:
     on_host = tensor.is_cpu
@@ -141,20 +146,19 @@ def hashed(name: str, data: bytes) -> Reading:
 
 def read_value(name: str, value: object, *, show_text: bool = True) -> Reading:
     """Numbers go in the digest array, so that a changing learning rate is not a new structure."""
-    if isinstance(value, np.ndarray):
-        return _read_array(name, value)
     if isinstance(value, np.generic):
         value = value.item()
-    if isinstance(value, bool):
-        return Reading(name, Role.VALUE, "bool", digest=int(value))
     if isinstance(value, float):
-        bits = struct.unpack("<Q", struct.pack("<d", value))[0]
-        return Reading(name, Role.VALUE, "float", digest=bits)
+        return Reading(name, _VALUE, "float", digest=int.from_bytes(_FLOAT.pack(value), "little"))
+    if isinstance(value, bool):
+        return Reading(name, _VALUE, "bool", digest=int(value))
     if isinstance(value, int) and -(2**63) <= value < 2**63:
-        return Reading(name, Role.VALUE, "int", digest=value % 2**64)
+        return Reading(name, _VALUE, "int", digest=value % 2**64)
+    if isinstance(value, np.ndarray):
+        return _read_array(name, value)
     text = _spelling(value)
     if show_text and len(text) <= LONGEST_TEXT:
-        return Reading(name, Role.VALUE, "text", text=text)
+        return Reading(name, _VALUE, "text", text=text)
     return hashed(name, text.encode(errors="backslashreplace"))
 
 
@@ -168,7 +172,9 @@ def _read_array(name: str, array: np.ndarray) -> Reading:
 
 def _spelling(value: object) -> str:
     """Text that is the same in every process: no addresses, no set order."""
-    if isinstance(value, list | tuple | deque):
+    if type(value) is str or (type(value) is int and value.bit_length() <= 64):
+        return repr(value)
+    if isinstance(value, (list, tuple, deque)):
         return f"[{', '.join(map(_spelling, value))}]"
     if isinstance(value, set | frozenset):
         return f"{{{', '.join(sorted(map(_spelling, value)))}}}"

@@ -12,20 +12,28 @@ from .trainers import PLUMBING
 
 _NOT_THE_USERS = tuple(os.path.dirname(path) + os.sep for path in (torch.__file__, __file__))
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
-_shown: dict[str, tuple[str, bool]] = {}  # and whether a frame further out is better
 
 
-def source_line() -> str | None:
-    frame: FrameType | None = sys._getframe(1)
+class _Shown(dict[str, tuple[str, bool]]):
+    """How each file is named, and whether a frame further out is better."""
+
+    def __missing__(self, filename: str) -> tuple[str, bool]:
+        shown = short_path(filename)
+        is_installed = filename.endswith(f"-packages{os.sep}{shown}")
+        is_generated = filename == "<string>"  # such as a dataclass's __init__
+        self[filename] = shown, is_generated or (is_installed and shown.startswith(PLUMBING))
+        return self[filename]
+
+
+_shown = _Shown()
+
+
+def source_line(skip: int = 0) -> str | None:
+    """`skip` frames beyond the caller's are known to be the recorder's own."""
+    frame: FrameType | None = sys._getframe(1 + skip)
     fallback: str | None = None
     while frame is not None:
-        filename = frame.f_code.co_filename
-        if filename not in _shown:
-            shown = short_path(filename)
-            is_installed = filename.endswith(f"-packages{os.sep}{shown}")
-            is_generated = filename == "<string>"  # such as a dataclass's __init__
-            _shown[filename] = shown, is_generated or (is_installed and shown.startswith(PLUMBING))
-        shown, is_plumbing = _shown[filename]
+        shown, is_plumbing = _shown[frame.f_code.co_filename]
         if shown and not is_plumbing:
             return f"{shown}:{frame.f_lineno}"
         if shown and fallback is None:

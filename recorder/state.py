@@ -1,5 +1,6 @@
 """Read what a checkpoint would hold: weights, buffers, optimizer state and the loss scale."""
 
+import contextlib
 import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -38,6 +39,7 @@ class State:
         self._observer = observer
         self._sources: list[_Source] = []
         self._labels: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
+        self._walked: dict[int, list[Held]] | None = None
         self.twins = Twins(models, self._read_twin)
         # Where a tensor lies among the ranks, given the parameter that it is or belongs to.
         self.place: Callable[[torch.Tensor, torch.Tensor | None], Placement | None]
@@ -62,7 +64,23 @@ class State:
         root = model.root()
         if root is None:
             return None
-        return self._source(root, lambda root: self._model_reader(model.name, holdings_of(root)))
+        return self._source(root, lambda root: self._model_reader(model.name, self._holdings(root)))
+
+    def _holdings(self, root: nn.Module) -> list[Held]:
+        if self._walked is None:
+            return holdings_of(root)
+        if id(root) not in self._walked:
+            self._walked[id(root)] = holdings_of(root)
+        return self._walked[id(root)]
+
+    @contextlib.contextmanager
+    def _walking_once(self) -> Iterator[None]:
+        """No code of the user's runs inside, so a model and its optimizer share one walk."""
+        self._walked = {}
+        try:
+            yield
+        finally:
+            self._walked = None
 
     def start_optimizer(self, optimizer: Any) -> list[Entry]:
         self.label(optimizer)
@@ -100,10 +118,11 @@ class State:
 
     def expect_snapshot(self) -> None:
         """After an update: read whatever is freed before the snapshot, as `main()` returns."""
-        for source in self._sources:
-            subject = source.subject()
-            if subject is not None:
-                source.farewell = weakref.ref(subject, _farewell(source, source.capture(subject)))
+        with self._walking_once():
+            for source in self._sources:
+                if (subject := source.subject()) is not None:
+                    farewell = _farewell(source, source.capture(subject))
+                    source.farewell = weakref.ref(subject, farewell)
 
     def snapshot(self) -> list[Entry]:
         entries: list[Entry] = []
@@ -113,7 +132,7 @@ class State:
             for entry in before:
                 entry.model = model.name
             entries += before
-        with batched():
+        with batched(), self._walking_once():
             for source in self._sources:
                 if source.failure is not None:
                     raise source.failure
@@ -159,7 +178,7 @@ class State:
         found: dict[int, Parameter] = {}
         for model in self._models.known:
             root = model.root()
-            for held in holdings_of(root) if root is not None else ():
+            for held in self._holdings(root) if root is not None else ():
                 for name, tensor in held.parameters.items():
                     tensor = originals.get(id(tensor), tensor)
                     if tensor is not None and id(tensor) not in found:
@@ -173,13 +192,14 @@ class State:
         return {id(stand_in): original for stand_in, original in self.stand_ins()}
 
     def parameters(self, optimizer: Any) -> list[Parameter]:
-        owners, label = self.owners(), self.label(optimizer)
+        held, label = self.held_parameters(), self.label(optimizer)
         found = []
         for at, group in enumerate(optimizer.param_groups):
             for position, tensor in enumerate(group["params"]):
-                loose = (label, None, f"group {at} parameter {position}")
-                model, module, name = owners.get(id(tensor), loose)
-                found.append(Parameter(model, module, name, tensor))
+                parameter = held.get(id(tensor))
+                if parameter is None:
+                    parameter = Parameter(label, None, f"group {at} parameter {position}", tensor)
+                found.append(parameter)
         return found
 
     def optimizer_readings(

@@ -58,14 +58,18 @@ class Steps:
         self._pencilled: int | None = None
         self._has_parts = False
         self._needs_context = True
+        self._choose_levels()
+
+    def _choose_levels(self) -> None:
+        self._level = self._options.level_at(self.number)
+        self._level_near_end = max(self._level, self._options.level_at(self.number + 1))
 
     @property
     def level(self) -> Level:
         """What to capture now. Near a step's end that may turn out to belong to the next."""
-        level = self._options.level_at(self.number)
         if self._tail is None and self._pencilled is None:
-            return level
-        return max(level, self._options.level_at(self.number + 1))
+            return self._level
+        return self._level_near_end
 
     @property
     def own_entries(self) -> int:
@@ -84,6 +88,7 @@ class Steps:
 
     def take_rank(self, rank: int) -> None:
         self._options = self._given.on_rank(rank)
+        self._choose_levels()
 
     def add(self, entry: Entry) -> None:
         entry.before_start = self.untouched and entry.kind is Kind.OP
@@ -219,6 +224,7 @@ class Steps:
         self._stepped.clear()
         self._updated.clear()
         self.number += 1
+        self._choose_levels()
         self.written += 1
         for hook in self.after_step:
             hook(self.number - 1, may_stop)
@@ -236,9 +242,8 @@ class Steps:
             self._tail = 0
 
     def _write(self, count: int, end: StepEnd) -> None:
-        level = self._options.level_at(self.number)
         self._has_parts = end is StepEnd.MORE
         entries = self.journal.take(count)
         for hook in self.before_write:
             hook(self.number, entries)
-        self._sink.write(self.number, level, freeze(entries, level), end)
+        self._sink.write(self.number, self._level, freeze(entries, self._level), end)

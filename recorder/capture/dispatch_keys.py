@@ -32,7 +32,10 @@ def call_as_without(mode: Any, op: Any, args: Any, kwargs: dict[str, Any]) -> An
     """Run an op from inside the mode's handler, as it would have run had there been no mode."""
     stay_off = _keys_off_inside(op)
     if stay_off is None:
-        if not any(isinstance(each, torch.Tensor) and each.is_complex() for each in args):
+        for each in args:
+            if isinstance(each, torch.Tensor) and each.is_complex():
+                break
+        else:
             return op(*args, **kwargs)
         stay_off = _key_set(*_SPENT, *_AUTOCAST)
     if private.schema(op) is None or private.is_tracing():

@@ -19,6 +19,13 @@ MOST_FILLS = 4096
 # Given the chance, these turn into ops on plain tensors, which the mode then sees.
 _SELF_UNWRAPPING = frozenset({"DTensor", "AsyncCollectiveTensor"})
 _FILL_WITH_TENSOR = torch.ops.aten.masked_fill_.Tensor
+_EXPAND = torch.ops.aten.expand.default
+_NUMBER_TYPES = {
+    bool: torch.bool,
+    int: torch.int64,
+    float: torch.float64,
+    complex: torch.complex128,
+}
 
 
 class Mode(private.DispatchMode):  # type: ignore[misc]
@@ -44,6 +51,10 @@ class Mode(private.DispatchMode):  # type: ignore[misc]
             return NotImplemented
         if op is _FILL_WITH_TENSOR and args[2].requires_grad:
             self._fills.append(private.next_sequence_number())
+        if op is _EXPAND and type(args[0]) in _NUMBER_TYPES:
+            # sgn's gradient + 1 expands the 1: C++ held it as a tensor, and Python gets a number.
+            number = torch.tensor(args[0], dtype=_NUMBER_TYPES[type(args[0])], device="cpu")
+            args = (number, *args[1:])
         kwargs = kwargs or {}
         begun = self._capture.before(op, args, kwargs)
         if begun is None:

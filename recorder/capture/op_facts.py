@@ -101,6 +101,10 @@ class OpFacts:
     gathers: bool = False
     heeds_deterministic_mode: bool = False
 
+    @functools.cached_property
+    def may_skip_holes(self) -> bool:
+        return self.scatters or self.gathers or self.name == "aten.copy_"
+
 
 @functools.lru_cache(maxsize=8192)
 def facts_about(op: Any) -> OpFacts | None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import partial
@@ -16,8 +15,7 @@ from tracetui.store.records import Kind, Level, Phase
 from .. import context, private
 from ..calls import ThreadTimelines
 from ..entries import Entry, Reading
-from ..provenance import Owner
-from ..reading import describe, read_value
+from ..reading import read_value
 from ..replay import replayer
 from ..session import Session, guarded
 from ..sources import source_line
@@ -26,9 +24,8 @@ from .draws import SetupDraws
 from .mode import Mode
 from .mode_effects import SENSITIVE_TANGENTS
 from .op_facts import OpFacts, facts_about, lands_later
-from .unfilled import Unfilled, stand_ins
+from .operands import Named, Operands, outputs_of
 
-Named = list[tuple[str, Any]]
 Begun = tuple[Entry | None, OpFacts, Named]
 
 
@@ -38,10 +35,10 @@ class OpCapture:
         self.muted = False
         self.graph: ThreadTimelines | None = None  # of the backward pass that is running
         self.replayer = (
-            replayer.Replayer(session.sink, _outputs) if session.options.replay else None
+            replayer.Replayer(session.sink, outputs_of) if session.options.replay else None
         )
         self._mode = Mode(self)
-        self._unfilled = Unfilled()
+        self._operands = Operands(session.observer)
         self._setup_draws = SetupDraws()
 
     def install(self) -> None:
@@ -98,31 +95,9 @@ class OpCapture:
         entry = self._locate(facts.name, arguments)
         if not session.wants(entry.module, Level.KERNEL):
             return None, facts, arguments
-        writers = session.observer.writers
-        generators = None
-        holed = self._unfilled.holed(facts, arguments)
-        # A custom op's schema does not say whether it reads the buffer that it fills.
-        may_be_blank = () if facts.name.startswith("aten.") else facts.written
-        for argument, value in arguments:
-            if isinstance(value, torch.Generator):
-                generators = [value]
-            elif _holds_tensors(value):
-                for name, tensor in _tensors(argument, value):
-                    if argument in facts.unread or (
-                        argument in may_be_blank and writers.is_blank(tensor)
-                    ):
-                        entry.inputs.append(describe(name, tensor))
-                    elif facts.reads_nothing or tensor is holed or writers.is_scratch(tensor):
-                        entry.inputs.append(describe(name, tensor))
-                        entry.inputs[-1].writer = writers.last(tensor)
-                    else:
-                        entry.inputs += session.observer.tensor(name, tensor)
-            elif isinstance(value, list | tuple) and value and isinstance(value[0], float):
-                entry.inputs += [read_value(f"{argument}[{at}]", v) for at, v in enumerate(value)]
-            elif value is not None:
-                entry.inputs.append(read_value(argument, value))
+        generator = self._operands.read_inputs(entry, facts, arguments)
         if facts.is_random:
-            self._read_generators(entry, generators)
+            self._read_generators(entry, None if generator is None else [generator])
         if facts.heeds_deterministic_mode:  # scripts switch it off around a single call
             mode = torch.get_deterministic_debug_mode()
             entry.inputs.append(read_value("deterministic mode", mode))
@@ -146,26 +121,16 @@ class OpCapture:
         node = private.current_node() if self.graph is not None and call is None else None
         if node is not None and self.graph is not None:
             call, entry.source = self.graph.calls.at(node), self.graph.sources.at(node)
-        entry.source = entry.source or source_line()
+        entry.source = entry.source or source_line(skip=4)  # _begin, before, its guard, the mode
         # Autograd has just made this op's node, if it needs one.
-        newest = private.next_sequence_number() - 1
-        sources = session.timelines.here().sources
-        if not sources.has(newest):
-            sources.note(newest, entry.source)
+        session.timelines.here().sources.note_once(private.next_sequence_number() - 1, entry.source)
         if call is not None:
             entry.model, entry.module = call.model, call.module
         elif node is not None and hasattr(node, "variable"):
             entry.model, entry.module = session.graph_owners.get(id(node.variable), (None,) * 3)[:2]
-        elif session.in_update and session.phase is Phase.OPTIMIZER:
-            entry.model, entry.module = self._owner(arguments) or (None, None)
+        elif session.phase is Phase.OPTIMIZER and session.in_update:
+            entry.model, entry.module = self._operands.owner(arguments) or (None, None)
         return entry
-
-    def _owner(self, arguments: Named) -> Owner | None:
-        """The one module whose parameter, gradient or state an optimizer op works on."""
-        writers = self.session.observer.writers
-        owners = {writers.owner(t) for name, value in arguments for _, t in _tensors(name, value)}
-        owners.discard(None)
-        return owners.pop() if len(owners) == 1 else None
 
     def launching(self, begun: Begun | None) -> AbstractContextManager[None]:
         entry = begun[0] if begun else None
@@ -183,38 +148,19 @@ class OpCapture:
     def after(self, begun: Begun, result: Any, rehearsal: replayer.Rehearsal | None = None) -> None:
         entry, facts, arguments = begun
         session = self.session
-        writers = session.observer.writers
-        outputs = _outputs(facts, arguments, result)
-        has_holes = not facts.gathers and self._unfilled.holed(facts, arguments) is not None
-        for _, tensor, _ in () if facts.is_view else outputs:
-            self._unfilled.wrote(facts, tensor, has_holes=has_holes)
+        owner = None
+        if entry is not None and entry.module is not None and session.in_update:
+            owner = entry.model, entry.module
+        self._operands.read_outputs(entry, facts, arguments, result, owner)
         if entry is None:
-            for _, tensor, scratch in () if facts.is_view else outputs:
-                writers.wrote(tensor, None, scratch=scratch)
             return
-        for name, tensor, scratch in outputs:
-            if has_holes:
-                entry.outputs += stand_ins(name, tensor, entry.inputs, writers)
-                continue
-            readings: list[Reading]
-            if facts.reads_nothing or scratch:
-                readings = [describe(name, tensor)]
-            else:
-                readings = session.observer.untraced(name, tensor)
-            entry.outputs += readings
-            if facts.is_view and readings:
-                writers.viewed(tensor, readings[0])
-            elif readings:
-                writers.wrote(tensor, readings[0], scratch=scratch)
-                if session.in_update and entry.module is not None:
-                    writers.assign(tensor, (entry.model, entry.module))
-        if isinstance(result, int | float | complex):
+        if isinstance(result, (int, float, complex)):
             entry.outputs.append(read_value("output 0", result))
         if self.replayer is not None and rehearsal is not None:
             self.replayer.check(rehearsal, entry, facts, arguments, result)
         elif self.replayer is not None and not (facts.reads_nothing or session.steps.untouched):
             self.replayer.skip(facts.name)
-        session.add(entry)
+        session.steps.add(entry)
 
 
 def _convolution_flags(device: str) -> list[Reading]:
@@ -222,32 +168,3 @@ def _convolution_flags(device: str) -> list[Reading]:
     backends: Any = torch.backends
     library = "mkldnn" if device == "cpu" else "cudnn"
     return [read_value(f"{library}.enabled", getattr(backends, library).enabled)]
-
-
-def _outputs(facts: OpFacts, arguments: Named, result: Any) -> list[tuple[str, torch.Tensor, bool]]:
-    """What the op returned or wrote, and whether each is scratch memory."""
-    results = result if isinstance(result, tuple) else (result,)
-    outputs = [
-        (name, tensor, at in facts.scratch_outputs)
-        for at, value in enumerate(results)
-        for name, tensor in _tensors(f"output {at}", value)
-    ]
-    for argument, value in arguments if facts.written else ():
-        if argument in facts.written and not any(value is each for each in results):
-            outputs += [(name, tensor, False) for name, tensor in _tensors(argument, value)]
-    return outputs
-
-
-def _holds_tensors(value: object) -> bool:
-    if isinstance(value, list | tuple):
-        return any(isinstance(each, torch.Tensor) for each in value)
-    return isinstance(value, torch.Tensor)
-
-
-def _tensors(name: str, value: object) -> Iterator[tuple[str, torch.Tensor]]:
-    if isinstance(value, torch.Tensor):
-        yield name, value
-    elif isinstance(value, list | tuple):
-        for at, each in enumerate(value):
-            if isinstance(each, torch.Tensor):
-                yield f"{name}[{at}]", each

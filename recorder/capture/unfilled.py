@@ -34,7 +34,8 @@ class Unfilled:
         return source if is_holed and isinstance(source, torch.Tensor) else None
 
     def wrote(self, facts: OpFacts, tensor: torch.Tensor, *, has_holes: bool) -> None:
-        if not (facts.allocates or has_holes or facts.written) or not is_dense(tensor):
+        """Told of the ops that allocate, write in place, or leave holes."""
+        if not (facts.allocates or has_holes or self._storages) or not is_dense(tensor):
             return
         storage = tensor.untyped_storage()
         if facts.allocates or has_holes:

@@ -2,7 +2,7 @@
 
 import sys
 import weakref
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any
 
@@ -170,7 +170,9 @@ class UpdateCapture:
             entry = Entry(Kind.UPDATE, Phase.OPTIMIZER, Level.LAYER, name, model, module)
             entry.source = gradient.source
             entry.inputs = self._weight_and_state(update.optimizer, tensor)
-            entry.inputs += [replace(each, seen=each) for each in gradient.outputs]
+            for reading in gradient.outputs:
+                entry.inputs.append(reading.copy())
+                entry.inputs[-1].seen = reading
             update.before.append((parameter, entry))
             if session.observer.follows_ops:
                 own = update.optimizer.state.get(tensor)

@@ -98,6 +98,9 @@ def _flush() -> None:
 def collect(digests: list[Digest]) -> Callable[[], NDArray[np.uint64]]:
     """Start copying digests to the host. Calling the result, on any thread, waits for them."""
     _flush()
+    if Pending not in set(map(type, digests)):
+        ready = np.array(digests, dtype=np.uint64)
+        return lambda: ready
     values = np.array([each if isinstance(each, int) else 0 for each in digests], dtype=np.uint64)
     by_device: dict[torch.device, dict[int, Pending]] = {}
     for at, each in enumerate(digests):

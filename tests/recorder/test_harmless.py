@@ -94,7 +94,7 @@ def test_a_bug_of_ours_warns_once_and_training_goes_on(tmp_path, monkeypatch, ca
 
     def break_recorder(step):
         if step == 3:
-            monkeypatch.setattr(observer, "read_tensor", lambda *_: 1 / 0)
+            monkeypatch.setattr(observer, "read_dense", lambda *_: 1 / 0)
 
     torch.manual_seed(0)
     with recorder.record(tmp_path / "a", level=level) as run:

@@ -298,6 +298,21 @@ def test_compiled_code_with_diverted_ops_keeps_its_bits(dynamic, tmp_path):
     assert ops_of(finished_trace(tmp_path / "a"))
 
 
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.bfloat16])
+def test_arithmetic_on_a_gradient_known_to_be_zero_keeps_its_bits(dtype, tmp_path):
+    def results():
+        x = torch.ones(3, dtype=dtype, requires_grad=True)
+        (zero,) = torch.autograd.grad(x.sgn().sum(), x)  # a ZeroTensor, which has no memory
+        found = zero + 1, zero + 0.1, zero - 0.1, 0.1 - zero, zero + True, zero * 2, zero / 3
+        return [(each.dtype, each.clone().tolist()) for each in (*found, zero.add(0.1, alpha=3))]
+
+    expected = results()
+    with recorder.record(tmp_path / "a", level="kernel") as run:
+        assert results() == expected
+        run.step()
+    finished_trace(tmp_path / "a")
+
+
 def test_backward_that_should_raise_still_raises(tmp_path):
     vectors = linalg.eig(torch.randn(8, 8, dtype=torch.cfloat, requires_grad=True)).eigenvectors
     with recorder.record(tmp_path / "a", level="kernel") as run:
