@@ -27,14 +27,15 @@ def refuse_the_recorder(name):
         raise AttributeError(name)
 
 
-def take_away(owner_path, name):
+def take_away(path):
+    owner_path, _, name = path.rpartition(".")
     owner = sys.modules.get(owner_path) or pkgutil.resolve_name(owner_path)
     original = inspect.getattr_static(owner, name, None)
 
-    class Module(type(owner) if isinstance(owner, ModuleType) else ModuleType):
+    class Module(ModuleType):
         def __getattribute__(self, asked):
-            if asked == name:
-                refuse_the_recorder(name)
+            if asked in name.split("|"):
+                refuse_the_recorder(asked)
             return super().__getattribute__(asked)
 
     class Attribute:
@@ -70,9 +71,8 @@ def train(wrap):
 
 
 def run(name, rank):
-    owner, _, spellings = name.rpartition(".")
-    for spelling in spellings.split("|") if owner else ():
-        take_away(owner, spelling)
+    if "." in name:
+        take_away(name)
     if scenario == "ranks":
         store = dist.FileStore(str(directory / f"{name}.store"), 2)
         dist.init_process_group("gloo", store=store, rank=rank, world_size=2)
