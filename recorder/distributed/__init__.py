@@ -18,6 +18,7 @@ from .ddp import DdpCapture
 from .fsdp import FsdpCapture
 from .gradients import Gradients
 from .groups import is_distributed
+from .joining import JoinCapture
 from .shards import Shards
 from .traffic import Traffic
 
@@ -47,6 +48,7 @@ class Ranks:
             CollectiveCapture(traffic).install()
         if DDP.is_on():
             ddp.install()
+        JoinCapture(traffic, ddp.falls_behind).install()
         late = LatePatches(self._session)
         late.install()
         fsdp.install(late)

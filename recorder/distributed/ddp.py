@@ -92,6 +92,11 @@ class DdpCapture:
                 return None if replica.has_drifted else replica.group
         return None
 
+    def falls_behind(self, ddp: Any) -> None:
+        """A joined rank gets the others' weights in the end, but never their optimizer state."""
+        if (replica := self._of(ddp.reducer)) is not None:
+            replica.has_drifted = True
+
     def _wrap_rebuild(self, original: Function) -> Function:
         def rebuild(reducer: Any) -> Any:
             muted = self._traffic.mute(True)

@@ -17,6 +17,7 @@ WAIT = f"{FUNCTIONAL}::wait_tensor"
 START_COALESCING, END_COALESCING = "_start_coalescing", "_end_coalescing"
 BROADCAST_COALESCED = "_broadcast_coalesced"  # in torch.distributed: DDP's weights and buffers
 REBUILD_BUCKETS = "_rebuild_buckets"
+SHADOW_REDUCE, SHADOW_UNUSED = "_match_all_reduce_for_bwd_pass", "_match_unused_params_allreduce"
 FSDP_GROUP = ("torch.distributed.fsdp._fully_shard._fsdp_param_group", "FSDPParamGroup")
 FSDP_PARAMETER = ("torch.distributed.fsdp._fully_shard._fsdp_param", "FSDPParam")
 PIPELINE_STAGE = ("torch.distributed.pipelining.stage", "PipelineStage")

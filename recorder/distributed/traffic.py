@@ -22,6 +22,7 @@ from ..reading import describe, read_value
 from ..session import Session
 from ..sources import source_line
 from .groups import is_distributed, members, spelled
+from .overwritten import forget_starting_buffers
 from .private import source_rank
 from .signatures import FROM_ROOT, POINT_TO_POINT, TO_ROOT, Request
 
@@ -103,6 +104,8 @@ class Traffic:
         if name == "recv" or name in FROM_ROOT:
             tensors = request.inputs + request.outputs
             entry.brings_data = phase is Phase.OPTIMIZER and not self._holds_state(tensors)
+        if name == "broadcast" and not is_root:
+            forget_starting_buffers(session, request.outputs)
         flight = Flight(entry, ranks, not _pads_its_input(), name == "recv" and peer is None)
         entry.inputs = self._address(name, ranks, peer)
         if request.op is not None:

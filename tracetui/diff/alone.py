@@ -150,6 +150,14 @@ def _cause(split: Disagreement) -> Cause:
             f"One tensor changed on {ranks_words(split.odd_ranks)}, and the other ranks agree.",
             "Look for a write that only this rank makes. If there is none, swap its device.",
         )
+    if split.may_be_swapped:
+        return Cause(
+            CauseKind.UNKNOWN,
+            Confidence.NONE,
+            "Only some ranks ran an eval pass next. They may have loaded other weights for it, "
+            "such as an EMA's or the best checkpoint's.",
+            "If they did, evaluate a copy of the model, or leave this step out with --steps.",
+        )
     return Cause(
         CauseKind.UNKNOWN,
         Confidence.NONE,

@@ -1,6 +1,7 @@
 """Run under torchrun on 3 ranks: records each scenario as NAME-a, NAME-b in the given folder."""
 
 import contextlib
+import copy
 import os
 import sys
 import time
@@ -40,10 +41,11 @@ def ddp(*, before=lambda step, model: None, after=lambda step, model: None, faul
         after(step, model)
 
 
-def by_hand(reduce, after=lambda step, model: None):
+def by_hand(reduce, after=lambda step, model: None, idle_steps=0):
     model = mlp()
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     for step in range(STEPS):
+        optimizer.param_groups[0]["lr"] = 0.1 * (step >= idle_steps)
         optimizer.zero_grad()
         model(batch(step)).square().mean().backward()
         for parameter in model.parameters():
@@ -57,7 +59,7 @@ def one_rank(is_b):
 
 
 def two_ranks(is_b):
-    ddp(faulty=[0, 2] * is_b)
+    ddp(faulty=[1, 2] * is_b)
 
 
 def every_rank(is_b):
@@ -91,7 +93,7 @@ def hand_written(is_b):
     by_hand(reduce)
 
 
-def faulty_reduce(is_b):
+def faulty_reduce(is_b, ranks=(0, 1, 2)):
     """The wire flips a bit: every rank gets it, and no rank sent it."""
     wrapped = DistributedDataParallel(mlp())
 
@@ -99,7 +101,7 @@ def faulty_reduce(is_b):
         summed = dist.all_reduce(bucket.buffer(), async_op=True).get_future()
 
         def spoil(future):
-            if is_b and step == FAULT:
+            if is_b and step == FAULT and RANK in ranks:
                 flip(future.value()[0], bit=20)
             return future.value()[0]
 
@@ -110,6 +112,44 @@ def faulty_reduce(is_b):
     for step in range(STEPS):
         optimizer.zero_grad()
         wrapped(batch(step)).square().mean().backward()
+        optimizer.step()
+
+
+def faulty_link(is_b):
+    faulty_reduce(is_b, ranks=[1])
+
+
+def joined(is_b):
+    """Rank 0 runs out of batches early, in each of two epochs."""
+    model = mlp()
+    corrupt(model.fc1.weight, lambda: is_b and (epoch, step, RANK) == (1, 2, 2))
+    wrapped = DistributedDataParallel(model, find_unused_parameters=True)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    for epoch in range(2):
+        with wrapped.join():
+            for step in range(2 if RANK == 0 else 4):
+                optimizer.zero_grad()
+                wrapped(batch(4 * epoch + step)).square().mean().backward()
+                optimizer.step()
+
+
+CHECKPOINT = [None]
+
+
+def resumed_statistics(is_b):
+    """B starts from rank 0's checkpoint. Its buffers are not those that the others had."""
+    model = nn.Sequential(mlp(), nn.BatchNorm1d(4))
+    corrupt(model[0].fc1.weight, lambda: is_b and step == FAULT and RANK == 2)
+    wrapped = DistributedDataParallel(model, find_unused_parameters=True)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    if is_b:
+        dist.broadcast_object_list(CHECKPOINT)
+        model.load_state_dict(CHECKPOINT[0])
+    for step in range(FAULT * is_b, STEPS):
+        if step == FAULT:
+            CHECKPOINT[0] = copy.deepcopy(model.state_dict())
+        optimizer.zero_grad()
+        (wrapped(batch(step)) - batch(step)[:, :4]).square().mean().backward()
         optimizer.step()
 
 
@@ -144,6 +184,26 @@ def undeclared_replicas(is_b):
     by_hand(lambda step, gradient: dist.all_reduce(gradient), spoil_a_weight(is_b))
 
 
+def warming_up(is_b):
+    by_hand(lambda step, gradient: dist.all_reduce(gradient), spoil_a_weight(is_b), idle_steps=1)
+
+
+def swapped_for_eval(is_b):
+    """Rank 0 evaluates other weights. In A it puts its own back."""
+
+    @torch.no_grad()
+    def after(step, model):
+        if step == FAULT and RANK == 0:
+            own = copy.deepcopy(model.state_dict())
+            for parameter in model.parameters():
+                parameter.mul_(0.5)
+            model(batch(step))
+            if not is_b:
+                model.load_state_dict(own)
+
+    ddp(after=after)
+
+
 def separate_models(is_b):
     model = nn.Linear(8, 2)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
@@ -168,7 +228,8 @@ def mismatch(is_b):
 AT_EVERY_LEVEL = [one_rank, timers_and_fault, hand_written, gathered_features, faulty_reduce]
 AT_STEP_LEVEL = [
     *(two_ranks, every_rank, timers, timers_and_fault_at_once),
-    *(replicas, undeclared_replicas, separate_models, mismatch),
+    *(faulty_link, joined, resumed_statistics, swapped_for_eval),
+    *(replicas, undeclared_replicas, warming_up, separate_models, mismatch),
 ]
 
 if __name__ == "__main__":

@@ -78,10 +78,12 @@ def test_timers_that_pass_through_collectives_are_no_divergence(pair):
 
 
 def test_ranks_with_one_finding_share_a_row(pair):
-    assert roles(summary_of(*pair("two_ranks"))) == [("origin", (0, 2)), ("received", (1,))]
+    summary = summary_of(*pair("two_ranks"))
+    assert roles(summary) == [("origin", (1, 2)), ("received", (0,))]
+    assert summary.spread.startswith("Every rank but rank 0")
     summary = summary_of(*pair("every_rank"))
     assert roles(summary) == [("origin", (0, 1, 2))]
-    assert summary.spread.startswith("Every rank")
+    assert summary.spread.startswith("Every rank shows")
 
 
 @pytest.mark.parametrize("level", LEVELS)
@@ -95,6 +97,27 @@ def test_a_collective_that_got_equal_inputs_is_the_origin(pair, level):
         True,
     )
     assert summary.cause.kind is CauseKind.COLLECTIVE
+    assert "alone" not in summary.cause.evidence
+
+
+def test_a_result_that_differs_on_one_rank_is_not_put_down_to_the_order_of_the_sum(pair):
+    summary = summary_of(*pair("faulty_link"))
+    assert (summary.first.rank, summary.cause.kind) == (None, CauseKind.COLLECTIVE)
+    assert "differs on rank 1 alone" in summary.cause.evidence
+
+
+def test_a_rank_that_has_joined_keeps_count_of_the_others_steps(pair):
+    a, b = pair("joined")
+    summary = summary_of(a, b)
+    assert (summary.first.step, summary.first.rank, summary.problems) == (6, 2, ())
+    assert roles(summary_of(a, a)) == [("equal", (0, 1, 2))]
+    assert summary_of(a).verdict is Verdict.IDENTICAL
+
+
+def test_starting_buffers_that_ddp_overwrites_are_not_blamed(pair):
+    summary = summary_of(*pair("resumed_statistics"))
+    assert (summary.first.step, summary.first.rank, summary.first.phase) == (2, 2, Phase.BACKWARD)
+    assert roles(summary) == [("origin", (2,)), ("received", (0, 1))]
 
 
 def test_a_collective_is_not_blamed_while_one_of_its_ranks_is_missing(pair, tmp_path):
@@ -134,7 +157,7 @@ def test_the_first_collective_that_does_not_match_up_is_named(pair):
 
 
 @pytest.mark.parametrize("most_reads", [replicas.MOST_READS, 1])
-@pytest.mark.parametrize("name", ["replicas", "undeclared_replicas"])
+@pytest.mark.parametrize("name", ["replicas", "undeclared_replicas", "warming_up"])
 def test_one_trace_shows_the_rank_whose_copy_of_a_weight_changed(
     pair, name, most_reads, monkeypatch
 ):
@@ -148,8 +171,15 @@ def test_one_trace_shows_the_rank_whose_copy_of_a_weight_changed(
         CauseKind.CORRUPTION,
         Confidence.LIKELY,
     )
-    assert summary.headline.startswith("Likely") == (name == "undeclared_replicas")
+    assert summary.headline.startswith("Likely") == (name != "replicas")
     assert comparison.tree(2, 1).status is Status.ORIGIN
+
+
+def test_weights_that_one_rank_swaps_in_for_an_eval_pass_count_only_if_they_stay(pair):
+    put_back, kept = map(summary_of, pair("swapped_for_eval"))
+    assert put_back.verdict is Verdict.IDENTICAL
+    assert (kept.first.step, kept.first.rank) == (2, 0)
+    assert "eval pass" in kept.cause.evidence
 
 
 def test_ranks_that_train_models_of_their_own_have_no_replicas_to_check(pair):

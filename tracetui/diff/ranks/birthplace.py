@@ -6,13 +6,16 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from tracetui.store.errors import DamagedStep
+from tracetui.store.records import BUCKETS, Kind
 
-from ..exchanges import EXCHANGE_KINDS, Exchange, exchange_of
+from ..exchanges import EXCHANGE_KINDS, Exchange, differing_exchanges, exchange_of
 from ..origin import Birth, Origin
 from ..rank import RankDiff
 from ..sighting import Sighting, sent_in
 from ..step import StepDiff
 from .naming import members
+
+_SAME_FOR_ALL = frozenset({"all_reduce", "all_gather"})
 
 
 @dataclass(frozen=True)
@@ -22,6 +25,7 @@ class Birthplace:
     origin: Origin
     born: tuple[int, ...]  # empty if it came out of a collective
     unheard: tuple[int, ...] = ()  # that collective's ranks whose inputs are not in both traces
+    spared: tuple[int, ...] = ()  # those whose result is equal, though all should get the same
 
     @property
     def is_collective(self) -> bool:
@@ -55,6 +59,7 @@ class _Part(NamedTuple):
 
     step: int
     differs_at: int | None  # its position, if the rank's input differs
+    is_equal: bool = False  # in what it gave and got
 
 
 @dataclass
@@ -117,7 +122,11 @@ class _Inquiry:
         diff = self.diffs[rank].step(self.step)
         pair = diff.pairs[position]
         value = next(a for a, _ in pair.differing if a.is_tensor)
-        return Birthplace(rank, diff, Origin(pair, Birth.RECEIVED, value), (), unheard)
+        exchange, record = exchange_of(pair.event), pair.record
+        is_ddps = record.kind is Kind.REDUCTION and diff.context(BUCKETS) is not None
+        alike = members(exchange.group) if is_ddps or record.name in _SAME_FOR_ALL else ()
+        spared = tuple(r for r in alike if (part := self._part_in(exchange, r)) and part.is_equal)
+        return Birthplace(rank, diff, Origin(pair, Birth.RECEIVED, value), (), unheard, spared)
 
     def _at_sender(self, exchange: Exchange, ranks: list[int]) -> Birthplace:
         part = self._part_in(exchange, ranks[0])
@@ -130,4 +139,5 @@ def _parts_of(diff: StepDiff) -> dict[Exchange, _Part]:
     sent = sent_in(diff)
     shared = (p for p in diff.pairs if p.is_shared and p.record.kind in EXCHANGE_KINDS)
     found = {exchange_of(pair.event) for pair in shared}
-    return {exchange: _Part(diff.number, sent.get(exchange)) for exchange in found}
+    unequal = {exchange_of(pair.event) for pair in differing_exchanges(diff.pairs)}
+    return {each: _Part(diff.number, sent.get(each), each not in unequal) for each in found}

@@ -4,10 +4,11 @@ from collections.abc import Sequence
 
 from tracetui.store.records import BUCKETS
 
+from ..exchanges import exchange_of
 from ..result import Cause, CauseKind, Confidence, SettingDifference
 from ..words import change
 from .birthplace import Birthplace
-from .naming import ranks_words
+from .naming import members, ranks_words
 
 _COMMUNICATION = ("env.NCCL", "env.TORCH_NCCL", "env.GLOO", "layout.", "version.nccl")
 
@@ -22,6 +23,15 @@ def collective_cause(place: Birthplace, settings: Sequence[SettingDifference]) -
             "Copy every node's rank files into the trace's directory, or record again.",
         )
     equal = "Every rank put equal bits into the collective, and its result differs"
+    if place.spared:
+        group = members(exchange_of(place.origin.pair.event).group)
+        odd = ranks_words(set(group) - set(place.spared))
+        return Cause(
+            CauseKind.COLLECTIVE,
+            Confidence.LIKELY,
+            f"{equal} on {odd} alone. Another order of summation would change it on every rank.",
+            f"Check the device and network link of {odd}, and any hook that handles the result.",
+        )
     buckets = place.diff.context(BUCKETS)
     if buckets is not None and buckets.differing:
         readable = [both for both in buckets.differing if both[0].slot.dtype != "hash"]

@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -15,9 +15,11 @@ from tracetui.store.window import Window
 
 from ..events import Value, events_of
 from ..shared_steps import held_by
+from .standing import last_step
 
 MOST_READS = 3_000  # a step of a rank each; disagreement lasts, so a sample and a bisection find it
 LEAST_STEPS = 2
+MOST_IDLE_STEPS = 32  # a warm-up starts at a learning rate of 0, and a GradScaler skips updates
 
 
 class Name(NamedTuple):
@@ -35,6 +37,7 @@ class Disagreement:
     copies: dict[int, Value]  # of the first tensor that disagrees, by rank
     tensors: int  # how many do
     is_declared: bool  # by DDP or a DTensor, and not only inferred
+    may_be_swapped: bool = False  # some of the ranks went on to an eval pass, and not all
 
     @property
     def odd_ranks(self) -> tuple[int, ...]:
@@ -48,6 +51,7 @@ class ReplicaCheck:
     def __init__(self, trace: Trace, window: Window | None) -> None:
         self._ranks = trace.ranks
         self._inferred: dict[tuple[int, Name], int] = {}
+        self._inferred_at = 0
         self.disagreement: Disagreement | None = None
         self.has_replicas = False
         self.steps = self.checked = 0
@@ -67,7 +71,7 @@ class ReplicaCheck:
         usual, unequal = next(states), np.zeros(len(steps), np.bool_)
         for state in states:
             unequal |= state != usual
-        self._infer(int(steps[0]))
+        self._infer(steps[:MOST_IDLE_STEPS].tolist())
         self.disagreement = self._at(int(steps[0]), at_start=True)
         if self.disagreement is None and not unequal.any():
             self.disagreement = self._at(
@@ -92,27 +96,35 @@ class ReplicaCheck:
                 return
             sound, self.checked = at, self.checked + 1
 
-    def _infer(self, step: int) -> None:
+    def _infer(self, steps: list[int]) -> None:
         """A hand-written loop declares nothing. Weights that one update moved alike are copies."""
+        first = next(iter(self._ranks.values()))
+        step = next((each for each in steps if _moved(first, each) != {}), steps[0])
         for rank, trace in self._ranks.items():
-            ends = [
-                (name, value)
-                for name, value in _state(trace, step, at_start=False)
-                if name.slot == "parameter" and value.slot.placement is None
-            ]
-            before = dict(_state(trace, step, at_start=True)) if ends else {}
-            before = before or (dict(_state(trace, step - 1, at_start=False)) if ends else {})
-            for name, value in ends:
-                if name in before and value.digest not in (0, before[name].digest):
-                    self._inferred[rank, name] = value.digest
+            for name, digest in (_moved(trace, step) or {}).items():
+                self._inferred[rank, name] = digest
+        self._inferred_at = step
 
     def _at(self, step: int, *, at_start: bool = False) -> Disagreement | None:
+        """One rank may load other weights for an eval pass. If it puts them back, all is well."""
+        split = self._split_at(step, at_start=at_start)
+        if split is None or at_start:
+            return split
+        traces = [self._ranks[rank] for rank in split.copies]
+        if len({_starts_with_eval(each, step + 1) for each in traces}) == 1:
+            return split
+        goes_on = all((last_step(each) or 0) > step for each in traces)
+        if goes_on and self._split_at(step + 1, at_start=False) is None:
+            return None
+        return replace(split, may_be_swapped=True)
+
+    def _split_at(self, step: int, *, at_start: bool) -> Disagreement | None:
         sets: dict[tuple[Name, object], dict[int, Value]] = defaultdict(dict)
         for rank, trace in self._ranks.items():
             for name, value in _state(trace, step, at_start=at_start):
                 if value.slot.placement is not None:
                     sets[name, (value.slot.placement, value.slot.shape)][rank] = value
-                elif not at_start and (rank, name) in self._inferred:
+                elif not at_start and step >= self._inferred_at and (rank, name) in self._inferred:
                     sets[name, self._inferred[rank, name]][rank] = value
         self.has_replicas = self.has_replicas or any(len(each) > 1 for each in sets.values())
         split = [each for each in sets.values() if len({v.digest for v in each.values()}) > 1]
@@ -120,6 +132,33 @@ class ReplicaCheck:
             return None
         is_declared = next(iter(split[0].values())).slot.placement is not None
         return Disagreement(step, at_start, split[0], len(split), is_declared)
+
+
+def _starts_with_eval(trace: RankTrace, number: int) -> bool:
+    try:
+        calls = events_of(trace, trace.read(number), lambda record: record.kind is Kind.INPUT)
+    except (KeyError, DamagedStep):
+        return False
+    values = calls[0].values if calls else []
+    return any(value.slot.name == "grad enabled" and not value.digest for value in values)
+
+
+def _moved(trace: RankTrace, step: int) -> dict[Name, int] | None:
+    """The undeclared weights that this step changed. None if there is no such weight to watch."""
+    ends = [
+        (name, value)
+        for name, value in _state(trace, step, at_start=False)
+        if name.slot == "parameter" and value.slot.placement is None
+    ]
+    if not ends:
+        return None
+    before = dict(_state(trace, step, at_start=True))
+    before = before or dict(_state(trace, step - 1, at_start=False))
+    return {
+        name: value.digest
+        for name, value in ends
+        if name in before and value.digest not in (0, before[name].digest)
+    }
 
 
 def _state(trace: RankTrace, number: int, *, at_start: bool) -> Iterator[tuple[Name, Value]]:

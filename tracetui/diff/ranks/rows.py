@@ -116,7 +116,7 @@ def spread(a: Trace, b: Trace, place: Birthplace, first: Finding) -> str:
     where = f" on {' and '.join(hosts)}" if 0 < len(hosts) <= 2 else ""
     is_input = first.phase in (Phase.INIT, Phase.DATA)
     if len(born) == 1:
-        suspects = "its device, a rare race, or code that only it runs"
+        suspects = "a setting or code that only it has, its device, or a rare race"
         suspects = "its part of the data or the checkpoint, or its seed" if is_input else suspects
         return f"Only {ranks_words(born)}{where} shows the origin, which suggests {suspects}."
     if any(len(hosts_of(born, t)) == 1 < len(hosts_of(t.ranks, t)) for t in (a, b)):
@@ -124,7 +124,13 @@ def spread(a: Trace, b: Trace, place: Birthplace, first: Finding) -> str:
             f"Only {ranks_words(born)}{where} show the origin. They share one host, which suggests "
             "that machine: its hardware, driver or environment."
         )
+    if len(born) == world_size - 1 and 0 not in born:
+        return (
+            "Every rank but rank 0 shows the origin, which suggests a checkpoint that holds only "
+            "rank 0's state, or code that only rank 0 runs."
+        )
+    suspects = "their seeds or settings, a layer or data that only they hold, or a race"
+    suspects = "their part of the data or the checkpoint, or their seeds" if is_input else suspects
     return (
-        f"{len(born):,} of {count(world_size, 'rank')} show the origin, which suggests a race, "
-        "or a layer or data that only they hold."
+        f"{len(born):,} of {count(world_size, 'rank')} show the origin, which suggests {suspects}."
     )
