@@ -72,6 +72,8 @@ def describe_optimizer(label: str, optimizer: Any) -> Fingerprint:
     defaults: Mapping[str, object] = getattr(optimizer, "defaults", {})
     found = {str(key): _plain(str(key), value) for key, value in defaults.items()}
     for at, group in enumerate(groups[:MOST_GROUPS]):
+        if len(groups) > 1:
+            found[f"group{at}.parameters"] = len(group["params"])
         for key in defaults:
             value = _plain(str(key), group.get(key))
             if key not in _SCHEDULED and value != found[str(key)]:

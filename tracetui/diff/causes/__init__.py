@@ -17,6 +17,7 @@ from . import (
     starting,
 )
 from .case import Case
+from .closer import with_a_check
 from .unknown import unknown
 
 __all__ = ["Case", "name_cause"]
@@ -35,6 +36,8 @@ _RULES: tuple[Callable[[Case], Cause | None], ...] = (
     data.batch,
     arguments.hyperparameters,
     arguments.stale_gradients,
+    arguments.zeroed_gradients,
+    data.ran_out,
     modes.frozen,
     modes.compiled,
     modes.attention_backend,
@@ -57,4 +60,5 @@ _RULES: tuple[Callable[[Case], Cause | None], ...] = (
 
 def name_cause(case: Case) -> Cause:
     found = (rule(case) for rule in _RULES)
-    return next((cause for cause in found if cause is not None), None) or unknown(case)
+    cause = next((cause for cause in found if cause is not None), None)
+    return unknown(case) if cause is None else with_a_check(case, cause)

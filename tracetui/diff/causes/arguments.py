@@ -2,7 +2,7 @@
 
 import re
 
-from tracetui.store.records import ADDS_TO_EARLIER, Kind, Phase, Record
+from tracetui.store.records import ADDS_TO_EARLIER, Kind, Phase
 
 from ..accounts import subject
 from ..align import Pair, Values
@@ -10,8 +10,8 @@ from ..origin import Birth
 from ..result import Cause, CauseKind, Confidence
 from ..step import full_name
 from ..words import change, shown
-from .case import Case, name_of, placed
-from .history import History
+from .case import Case, both_ways, name_of, placed
+from .over_time import past_of
 from .starting import save_and_load
 
 # Arguments that a model's definition sets, unlike the scalars that a loop computes.
@@ -20,8 +20,9 @@ _OPTIONS = re.compile(
     r"|align_corners|padding|stride|dilation|dim|keepdim|correction|memory_format|config"
     r"|(mkl|cu)dnn\.enabled"
 )
+_GROUPING = re.compile(r"optimizer\..*\.(groups|group\d+\.parameters)")
 _IMPLEMENTATIONS = ("foreach", "fused", "capturable", "differentiable")
-_SAVE_COUNTER = """\
+SAVE_COUNTER = """\
 checkpoint["counter"] = counter  # when saving
 counter = checkpoint["counter"]  # on resume"""
 
@@ -38,7 +39,7 @@ def hyperparameters(case: Case) -> Cause | None:
         for pair in case.before
         if pair.record.kind is Kind.CONTEXT and pair.record.phase is Phase.OPTIMIZER
     ]
-    if (cause := _other_optimizer(groups)) is not None:
+    if (cause := _other_optimizer(groups) or _other_groups(case)) is not None:
         return cause
     # The optimizer that stepped last comes first.
     changes = [(pair, both) for pair in reversed(groups) for both in _changes(pair)]
@@ -61,11 +62,13 @@ def hyperparameters(case: Case) -> Cause | None:
         if index:
             snippet = f"# give {name} the value {shown(both[0])} in both runs"
         return Cause(CauseKind.CONFIG, sure, evidence, "Give both runs the same value.", snippet)
-    past = _past(case, group.record, both)
+    past, is_seen = past_of(case, group.record, both)
     is_scheduled = bool(past) or any(v.slot.name == "initial_lr" for v in group.event.values)
     if is_scheduled:
         fix = "Restore the scheduler: build it, then load it, and load the optimizer after that."
-        evidence += f"{past} The schedule was not restored."
+        evidence += f"{past} The schedule was not restored"
+        evidence += "." if is_seen else ", or was built with other settings, such as its length."
+        sure = sure if is_seen else Confidence.LIKELY
         snippet = (
             f'{save_and_load("scheduler")}\noptimizer.load_state_dict(checkpoint["optimizer"])'
         )
@@ -93,6 +96,20 @@ def _other_optimizer(groups: list[Pair]) -> Cause | None:
     return Cause(CauseKind.CONFIG, Confidence.SHOWN, evidence, "Use one optimizer.", snippet)
 
 
+def _other_groups(case: Case) -> Cause | None:
+    changed = [each for each in case.fingerprint if _GROUPING.fullmatch(each.key)]
+    changed = [each for each in changed if None not in (each.a, each.b)]
+    if not changed or case.finding.inputs_match is False or case.resumed:
+        return None
+    return Cause(
+        CauseKind.CONFIG,
+        Confidence.LIKELY,
+        f"The parameters are grouped differently: {both_ways(changed[0])}.",
+        "Put each parameter in the same group in both runs, as for weight decay.",
+        'print([len(group["params"]) for group in optimizer.param_groups])  # and compare the two',
+    )
+
+
 def scalars(case: Case) -> Cause | None:
     changes = case.arguments()
     if not changes and _is_number_from_python(case):
@@ -104,11 +121,11 @@ def scalars(case: Case) -> Cause | None:
     # A module's arguments need not be what changed its result.
     is_exact = record.kind is Kind.OP and case.finding.inputs_match
     sure = Confidence.SHOWN if is_exact else Confidence.LIKELY
-    past = _past(case, record, changes[0]) if case.resumed else ""
+    past, is_seen = past_of(case, record, changes[0]) if case.resumed else ("", False)
     if past or (case.resumed and not is_an_option(name_of(changes[0]))):
         fix = "Restore the Python value that this comes from, such as a step counter or a schedule."
-        sure = sure if past else Confidence.LIKELY
-        return Cause(CauseKind.STATE, sure, evidence + past, fix, _SAVE_COUNTER)
+        sure = sure if is_seen else Confidence.LIKELY
+        return Cause(CauseKind.STATE, sure, evidence + past, fix, SAVE_COUNTER)
     where = record.source or subject(record)
     snippet = f"# {where}: {name_of(changes[0])} = {shown(changes[0][0])}, in both runs"
     return Cause(CauseKind.CONFIG, sure, evidence, "Give both runs the same value.", snippet)
@@ -119,32 +136,24 @@ def _is_number_from_python(case: Case) -> bool:
     return record.name == "aten.lift_fresh" and not any(slot.shape for slot in record.outputs)
 
 
-def _past(case: Case, record: Record, both: Values) -> str:
-    """How a value that differs after a resume went before, if it ever changed."""
-    original, restored = case.original, case.restored
-    ours, theirs = case.of(original, both), case.of(restored, both)
-    if ours is None or theirs is None:
-        return ""
-    rewound = original.first + case.step - restored.first
-    then = _digests(original, rewound, record, ours.slot.name)
-    if theirs.digest in then and ours.digest not in then:
-        had = f"the value that {original.name} had at step {rewound}"
-        return f" {restored.name} has {had}, as if it had started over."
-    before = _digests(original, original.first, record, ours.slot.name)
-    if before and ours.digest not in before:
-        return f" In {original.name} it has changed since step {original.first}."
-    return ""
-
-
-def _digests(side: History, step: int, like: Record, name: str) -> set[int]:
-    place = like.kind, like.name, like.model, like.module, like.source
-    return {
-        digest
-        for record, digests in side.records(step)
-        if (record.kind, record.name, record.model, record.module, record.source) == place
-        for slot, digest in zip((*record.inputs, *record.outputs), digests, strict=True)
-        if slot.name == name
-    }
+def zeroed_gradients(case: Case) -> Cause | None:
+    """An optimizer skips a parameter with no gradient, and moves one whose gradient is zero."""
+    if case.finding.phase is not Phase.OPTIMIZER:
+        return None
+    for pair in case.diff.pairs:
+        record, place = pair.record, (case.finding.model, case.finding.module)
+        if record.kind is not Kind.GRADIENT or (record.model, record.module) != place:
+            continue
+        if not pair.is_shared and not any(value.digest for value in pair.event.values):
+            return Cause(
+                CauseKind.CONFIG,
+                Confidence.LIKELY,
+                f"{full_name(record)} has a gradient of zeros in {'A' if pair.a else 'B'}, and "
+                "none in the other run. Momentum and weight decay move it only where it has one.",
+                "Clear the gradients in the same way in both runs.",
+                "optimizer.zero_grad(set_to_none=True)",
+            )
+    return None
 
 
 def stale_gradients(case: Case) -> Cause | None:

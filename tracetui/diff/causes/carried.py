@@ -1,11 +1,12 @@
 """A tensor that goes from step to step, and is no parameter or buffer."""
 
-from tracetui.store.records import Kind, Phase, Record
+from tracetui.store.records import Kind, Phase, Record, Role
 
 from ..origin import Birth
 from ..result import Cause, CauseKind, Confidence
 from .case import Case, Symptom, placed, was_written
 from .data import is_target
+from .starting import save_and_load
 
 _SNIPPET = """\
 self.register_buffer("carried", value)  # in a module, or else:
@@ -35,6 +36,10 @@ def left_behind(case: Case) -> Cause | None:
         and case.record.phase is Phase.DATA
         and not case.origin.pair.event.is_view
     )
+    if symptom.a.slot.role is Role.HELD and case.step == restored.first:
+        evidence = f"{what}, as {restored.name}'s first step begins."
+        fix = "Save and load the `state_dict()` of that whole module, wrapper included."
+        return Cause(CauseKind.STATE, Confidence.LIKELY, evidence, fix, save_and_load("module"))
     if not is_inside or is_target(case):
         return None
     if is_rebuilt:

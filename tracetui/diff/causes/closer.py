@@ -2,11 +2,12 @@
 
 import re
 import shlex
+from dataclasses import replace
 
-from tracetui.store.records import Level
+from tracetui.store.records import Level, Phase
 
 from ..record_again import record_again
-from ..result import Relevance
+from ..result import Cause, Confidence, Relevance
 from .case import Case
 from .history import History
 
@@ -30,6 +31,17 @@ def closer_look(case: Case, since: int | None = None, *, replay: bool = False) -
     return f"Record both runs again with `{window}`.", "\n".join(
         [*lines, f"tracetui {names[0]} {names[1]}"]
     )
+
+
+def with_a_check(case: Case, cause: Cause) -> Cause:
+    """A guess that was made without the ops comes with the commands that record them."""
+    if cause.confidence is not Confidence.LIKELY or case.sees_ops:
+        return cause
+    if case.finding.phase is Phase.INIT or "tracetui record" in cause.snippet:
+        return cause
+    commands = closer_look(case)[1].splitlines()
+    comments = [f"# {line}" for line in ("To check this guess:", *commands)]
+    return replace(cause, snippet="\n".join([cause.snippet, *comments]))
 
 
 def _record_line(case: Case, side: History, name: str, window: str, shift: int) -> str:

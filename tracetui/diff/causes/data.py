@@ -1,16 +1,23 @@
 """The model was given other data."""
 
-from tracetui.store.records import Kind, Level, Phase, Record, Role
+from tracetui.store.records import Kind, Level, Phase, Role
 
-from ..align import Pair
 from ..origin import Birth
 from ..result import Cause, CauseKind, Confidence
-from ..words import change, type_words
+from ..words import change, shown, type_words
 from . import generators
-from .case import Case, both_ways, listed, placed
+from .arguments import SAVE_COUNTER
+from .arrivals import (
+    arrivals_in,
+    first_arrival,
+    goes_around_the_inputs,
+    is_given,
+    may_come_from_a_model,
+)
+from .case import Case, both_ways, listed, name_of, placed
 from .closer import closer_look
 from .generators import Story
-from .history import History
+from .over_time import is_steady, past_of
 from .rng import drew_apart, story_of_op
 
 SORT_SETS = "names = sorted(set(names))  # and sorted(os.listdir(path)); or set PYTHONHASHSEED=0"
@@ -27,13 +34,40 @@ loader = DataLoader(dataset, num_workers=2, worker_init_fn=seed_worker)"""
 def batch(case: Case) -> Cause | None:
     if case.finding.phase is not Phase.DATA or _is_the_ops_doing(case):
         return None
+    if goes_around_the_inputs(case) or may_come_from_a_model(case):
+        return None
     if (cause := _other_batch_size(case)) is not None:
         return cause
-    explanations = (_other_place, _random_op, _generators, _loader_settings, hash_seed)
+    explanations = (
+        _other_place,
+        _constant,
+        _random_op,
+        _generators,
+        _counter,
+        _loader_settings,
+        hash_seed,
+        _other_code,
+    )
     found = (explain(case) for explain in explanations)
     story = next((each for each in found if each is not None), None) or any_source(case)
     evidence = f"{_what_differs(case)} {story.evidence}"
     return Cause(CauseKind.DATA, Confidence.SHOWN, evidence, story.fix, story.snippet)
+
+
+def ran_out(case: Case) -> Cause | None:
+    """Under DDP's `join`, a rank with no batch left still takes part in the step."""
+    if case.origin.birth is not Birth.ONE_SIDED or case.record.kind is not Kind.GRADIENT:
+        return None
+    idle = [
+        side.name
+        for side in case.sides
+        if not any(record.kind in (Kind.INPUT, Kind.LOSS) for record, _ in side.records(case.step))
+    ]
+    if len(idle) != 1:
+        return None
+    evidence = f"{idle[0]} ran no forward pass in this step, as when its batches have run out."
+    fix = "Give each rank the same number of batches in both runs."
+    return Cause(CauseKind.DATA, Confidence.LIKELY, evidence, fix, "print(len(loader))")
 
 
 def labels(case: Case) -> Cause | None:
@@ -58,20 +92,8 @@ def is_target(case: Case) -> bool:
     return symptom is not None and symptom.a.slot.name in ("target", "targets")
 
 
-def _arrival(case: Case) -> Pair | None:
-    """The batch, or else the outermost call, that first differs."""
-    for pair in case.diff.pairs[case.origin.pair.position :]:
-        if _is_arrival(pair.record) and any(a.is_tensor for a, _ in pair.differing):
-            return pair
-    return None
-
-
-def _is_arrival(record: Record) -> bool:
-    return record.kind is Kind.BATCH or (record.kind is Kind.INPUT and not record.nested)
-
-
 def _what_differs(case: Case) -> str:
-    record, arrival = case.record, _arrival(case)
+    record, arrival = case.record, first_arrival(case)
     if record.kind is Kind.OP and (arguments := case.arguments()):
         return f"In {placed(record)}, {change(arguments[0])}."
     if record.name == "aten.lift_fresh":
@@ -98,8 +120,8 @@ def _is_the_ops_doing(case: Case) -> bool:
 
 def _other_batch_size(case: Case) -> Cause | None:
     """Samples of uneven length differ in size too, so a setting or a whole ratio is needed."""
-    arrival = _arrival(case)
-    tensors = [both for both in arrival.differing if both[0].is_tensor] if arrival else []
+    arrival = first_arrival(case)
+    tensors = [both for both in arrival.differing if is_given(both[0])] if arrival else []
     sizes = sorted(size for value in tensors[0] for size in value.slot.shape[:1]) if tensors else []
     if arrival is None or len(set(sizes)) != 2:
         return None
@@ -119,14 +141,14 @@ def _other_batch_size(case: Case) -> Cause | None:
 
 def _other_place(case: Case) -> Story | None:
     """One run's batch is the other's of another step."""
-    pair = _arrival(case)
+    pair = first_arrival(case)
     if pair is None:
         return None
     arrival, original, restored = pair.record, case.original, case.restored
-    wanted = _arrivals(restored, case.step, arrival) - _arrivals(original, case.step, arrival)
+    wanted = arrivals_in(restored, case.step, arrival) - arrivals_in(original, case.step, arrival)
     steps = [original.first, *original.around(case.step)] if wanted else []
     for step in steps:
-        if step != case.step and wanted & _arrivals(original, step, arrival):
+        if step != case.step and wanted & arrivals_in(original, step, arrival):
             evidence = f"{restored.name}'s data here is {original.name}'s of step {step}"
             if not case.resumed:
                 fix = "Seed the sampler, and let no other code take batches from its iterator."
@@ -136,16 +158,23 @@ def _other_place(case: Case) -> Story | None:
     return None
 
 
-def _arrivals(side: History, step: int, like: Record) -> set[tuple[int, ...]]:
-    return {
-        tuple(
-            digest
-            for slot, digest in zip((*record.inputs, *record.outputs), digests, strict=True)
-            if slot.role is Role.TENSOR
-        )
-        for record, digests in side.records(step)
-        if _is_arrival(record) and (record.kind, record.model) == (like.kind, like.model)
-    }
+def _constant(case: Case) -> Story | None:
+    arguments = case.arguments()
+    if case.record.kind is not Kind.OP or not arguments or case.resumed or not is_steady(case):
+        return None
+    name, value = name_of(arguments[0]), shown(arguments[0][0])
+    return Story(
+        "Each run keeps its value from step to step, so suspect a setting of the preprocessing.",
+        "Give both runs the same value.",
+        f"# {case.record.source}: {name} = {value}, in both runs",
+    )
+
+
+def _counter(case: Case) -> Story | None:
+    arguments = case.arguments() if case.resumed else []
+    past, is_seen = past_of(case, case.record, arguments[0]) if arguments else ("", False)
+    fix = "Restore the Python value that this comes from, such as a step counter or a schedule."
+    return Story(past.strip(), fix, SAVE_COUNTER) if is_seen else None
 
 
 def _random_op(case: Case) -> Story | None:
@@ -158,7 +187,7 @@ def _random_op(case: Case) -> Story | None:
 
 def _generators(case: Case) -> Story | None:
     names = generators.in_play(case)
-    arrival = _arrival(case)
+    arrival = first_arrival(case)
     is_loaded = arrival is not None and arrival.record.kind is Kind.BATCH
     in_view = case.sees_ops and not (is_loaded and _workers(case))
     if not in_view and generators.differs(case, "torch", case.step):
@@ -185,6 +214,17 @@ def _loader_settings(case: Case) -> Story | None:
         evidence += " Each worker has generators of its own."
     snippet = "\n".join(f"# {each.key.removeprefix('loader.')}={each.a!r}" for each in changed[:4])
     return Story(evidence, "Build the DataLoader alike in both runs.", snippet)
+
+
+def _other_code(case: Case) -> Story | None:
+    if case.origin.birth is not Birth.ONE_SIDED or case.record.kind is not Kind.OP or case.resumed:
+        return None
+    return Story(
+        "Suspect other code, or a branch or a size that follows the data.",
+        "Prepare the data with the same code, from the same samples, in both runs.",
+        f"# {case.record.source}: take the same branch in both runs",
+        is_shown=False,
+    )
 
 
 def hash_seed(case: Case) -> Story | None:

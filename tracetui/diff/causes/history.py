@@ -42,6 +42,15 @@ class History:
             start, at = at, at + len(record.inputs) + len(record.outputs)
             yield record, step.digests[start:at].tolist()
 
+    def calls(self, number: int, like: Record) -> list[tuple[Record, list[int]]]:
+        """What the same line of the same module did in that step."""
+        place = like.kind, like.name, like.model, like.module, like.source
+        return [
+            (record, digests)
+            for record, digests in self.records(number)
+            if (record.kind, record.name, record.model, record.module, record.source) == place
+        ]
+
     def context(self, number: int, name: str) -> dict[str, Setting]:
         if (number, name) not in self._contexts:
             found = (

@@ -1,12 +1,14 @@
 """Bits that no op gave: memory that changed by itself, or that nothing filled."""
 
+from itertools import chain
+
 from tracetui.store.records import STATE_KINDS, Kind, Phase, Role
 
 from ..accounts import subject
 from ..origin import Birth
 from ..result import Cause, CauseKind, Confidence
 from . import generators
-from .case import Case, placed, was_written
+from .case import Case, Symptom, placed, was_written
 from .closer import closer_look
 
 _FIX = (
@@ -57,6 +59,8 @@ def _changed_while_idle(case: Case) -> bool:
         return False
     if is_state:
         return True  # all state was equal as the step began
+    if _was_equal_state(case, symptom):
+        return True
     # The op reads a weight through a view, so the module's own record names it.
     calls = (pair for pair in reversed(case.before) if pair.record.kind is Kind.INPUT)
     call = next((pair for pair in calls if pair.record.module == case.record.module), None)
@@ -64,6 +68,23 @@ def _changed_while_idle(case: Case) -> bool:
         a.slot.role is Role.HELD and not was_written(a) and not was_written(b)
         for a, b in call.differing
     )
+
+
+def _was_equal_state(case: Case, symptom: Symptom) -> bool:
+    """One run still has the bits that a weight or a moment had in both as the step began."""
+    known: list[set[int]] = []
+    for side in case.sides:
+        starting = (each for each in side.records(case.step) if each[0].phase is Phase.INIT)
+        known.append(
+            {
+                digest
+                for record, digests in chain(side.records(case.step - 1), starting)
+                if record.kind in STATE_KINDS or record.kind is Kind.UPDATE
+                for digest in digests[len(record.inputs) :]
+            }
+        )
+    shared = (known[0] & known[1]) - {0}
+    return (symptom.a.digest in shared) != (symptom.b.digest in shared)
 
 
 def unfilled(case: Case) -> Cause | None:

@@ -2,13 +2,13 @@
 
 from collections import Counter
 
-from tracetui.store.records import Kind, Phase, Record
+from tracetui.store.records import Kind, Phase, Record, Role
 
 from ..align import Pair
 from ..origin import Birth
 from ..result import Cause, CauseKind, Confidence
-from ..words import module_words
-from .case import Case, both_ways, placed, was_written
+from ..words import module_words, type_words
+from .case import Case, both_ways, listed, placed, was_written
 from .data import SORT_SETS
 from .history import History
 
@@ -16,15 +16,17 @@ _FORMULAS = "Run the same code: formulas that are equal on paper round different
 
 
 def extra_pass(case: Case) -> Cause | None:
-    """One run alone ran the model in training mode, and so moved its running statistics."""
-    moved = (
-        "running_" in f"{pair.record.name} {a.slot.name}"
+    """One run alone ran the model in training mode, and so moved its buffers."""
+    moved = " ".join(
+        f"{pair.record.name} {a.slot.name}"
         for pair in case.diff.pairs
         if pair.record.module == case.finding.module
         for a, _ in pair.differing
     )
-    if case.origin.birth is Birth.COMPUTED or not any(moved):
+    are_statistics = "running_" in moved
+    if case.origin.birth is Birth.COMPUTED or not (are_statistics or "buffer" in moved):
         return None
+    what = "running statistics" if are_statistics else "buffers"
     upto = case.diff.pairs[: case.origin.pair.position + 1]
     for pair in reversed(upto):
         record = pair.record
@@ -32,9 +34,9 @@ def extra_pass(case: Case) -> Cause | None:
         if record.kind is Kind.INPUT and not (record.nested or pair.is_shared) and is_training:
             return Cause(
                 CauseKind.CONTROL_FLOW,
-                Confidence.SHOWN,
+                Confidence.SHOWN if are_statistics else Confidence.LIKELY,
                 f"Only {'A' if pair.a else 'B'} ran {placed(record)}. It was in training mode, so "
-                "the pass updated running statistics, even under `no_grad`.",
+                f"the pass updated {what}, even under `no_grad`.",
                 "Switch to eval mode for that pass.",
                 f"model.eval()\n...  # {record.source}\nmodel.train()",
             )
@@ -76,16 +78,28 @@ def _first_inputs(pairs: list[Pair], side: int) -> list[int]:
 
 
 def other_code(case: Case) -> Cause | None:
-    record = case.record
+    record, fix = case.record, _FORMULAS
     if case.origin.birth is not Birth.ONE_SIDED:
         return None
+    if record.kind is Kind.REDUCTION:
+        return Cause(
+            CauseKind.CONTROL_FLOW,
+            Confidence.SHOWN,
+            f"Only {case.lone_side} has {placed(record)} here, so the sums take another order.",
+            "Reduce after the same microbatches in both runs.",
+            "with model.no_sync():\n    ...  # each microbatch but the last",
+        )
     if record.kind is Kind.GRAD_INPUT:
         module = module_words(record.model, record.module)
         evidence = f"The backward graphs of {module} differ, though its results are equal."
     elif record.kind in (Kind.OP, Kind.OUTPUT):
         other = _counterpart(case)
+        fix = fix if other else "Run that code in both runs, or in neither."
         evidence = f"Only {case.lone_side} ran {placed(record)}"
-        evidence += f"; the other ran {placed(other)}." if other else "."
+        if other is not None and placed(other) == placed(record):
+            evidence += f" on {_tensors(record)}; the other ran it on {_tensors(other)}."
+        else:
+            evidence += f"; the other ran {placed(other)}." if other else "."
     else:
         return None
     code = [each.key for each in case.fingerprint if each.key.startswith(("git.", "code."))]
@@ -97,12 +111,25 @@ def other_code(case: Case) -> Cause | None:
         evidence += f" The code differs ({', '.join(code)})."
     elif (seed := case.setting("env.PYTHONHASHSEED")) is not None:
         evidence += f" {both_ways(seed)}, which changes the order of a set."
+    ours, theirs = (_backward_passes(side, case.step) for side in case.sides)
+    if ours != theirs:
+        evidence += f" In this step A ran {ours} and B {theirs} backward passes."
+        fix = "Step at the same points: look for a skipped step, or other accumulation."
     if case.resumed and not code and _may_have_started_over(case):
         evidence += f" The branch may rest on a counter or flag that {case.restored.name} lost."
         fix = "Restore whatever the branch tests, such as the step or the epoch."
         snippet = 'step = checkpoint["step"]  # on resume'
         return Cause(CauseKind.STATE, Confidence.LIKELY, evidence, fix, snippet)
-    return Cause(CauseKind.CONTROL_FLOW, Confidence.SHOWN, evidence, _FORMULAS, snippet)
+    return Cause(CauseKind.CONTROL_FLOW, Confidence.SHOWN, evidence, fix, snippet)
+
+
+def _backward_passes(side: History, step: int) -> int:
+    return sum(record.kind is Kind.LOSS for record, _ in side.records(step))
+
+
+def _tensors(record: Record) -> str:
+    slots = [s for s in record.inputs if s.role is not Role.VALUE] or list(record.outputs)
+    return listed([type_words(slot.dtype, slot.shape) for slot in slots])
 
 
 def other_wiring(case: Case) -> Cause | None:
@@ -126,12 +153,7 @@ def _may_have_started_over(case: Case) -> bool:
     then = original.read(rewound)
     if then is None or then.level < like.level:
         return True
-
-    def calls(side: History, step: int) -> int:
-        place = like.kind, like.name, like.module, like.source
-        return sum((r.kind, r.name, r.module, r.source) == place for r, _ in side.records(step))
-
-    return calls(original, rewound) != calls(original, case.step)
+    return len(original.calls(rewound, like)) != len(original.calls(case.step, like))
 
 
 def _counterpart(case: Case) -> Record | None:

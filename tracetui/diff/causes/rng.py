@@ -10,6 +10,7 @@ from . import draws, generators
 from .arguments import is_an_option
 from .case import SEED_SLOT, STATE_SLOT, Case, name_of, placed
 from .generators import Story
+from .over_time import is_steady
 
 _SAVE_OWN = """\
 checkpoint["rng"] = recorder.rng_state({"own": generator})  # when saving
@@ -115,6 +116,8 @@ def random_choice(case: Case) -> Cause | None:
         return None
     for pair in reversed(case.before):
         if drew_apart(pair) and pair.record.name != draws.LOADER_DRAW:
+            if is_steady(case):
+                return None
             lead, story = story_of_op(case, pair)
             what = f"Only {case.lone_side} ran" if is_lone else "An argument differs in"
             return _cause(Confidence.LIKELY, f"{what} {placed(record)}. Before that, {lead}", story)
@@ -134,6 +137,8 @@ def python_or_numpy(case: Case) -> Cause | None:
 def _blame_python_or_numpy(case: Case) -> Cause | None:
     record, birth, arguments = case.record, case.origin.birth, case.arguments()
     for name in generators.in_play(case):
+        if is_steady(case):
+            return None
         if birth is Birth.ONE_SIDED:
             what = f"Only {case.lone_side} ran {placed(record)}"
         elif arguments:

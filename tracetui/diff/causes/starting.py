@@ -226,6 +226,12 @@ def _built_otherwise(case: Case, parts: dict[Describe, list[Pair]]) -> Cause:
             )
 
     lead = f"{_names(pairs)} {'differs' if len(pairs) == 1 else 'differ'} before any training"
+    differing = [both for pair in pairs for both in pair.differing]
+    ours, theirs = (sorted(both[at].digest for both in differing) for at in (0, 1))
+    if differing and ours == theirs:
+        evidence = f"{lead}. The same values went to other tensors, as when the order changes."
+        fix = "Build the modules in the same order: loop over a list, and not over a set."
+        return Cause(CauseKind.INIT, Confidence.SHOWN, evidence, fix, "names = sorted(names)")
     if generators.differs(case, "torch", case.step):
         story = generators.before_training(case, "torch")
         evidence = f"{lead}, and so does torch's generator. {story.evidence}"
