@@ -22,6 +22,7 @@ WORD = "hunter2"  # nothing but its place gives it away
         "--api-key={}",
         "--hf_token {} --lr 0.1",
         "--hubToken={}",
+        "--access-tokens {}",
         "--password '{0} {0}'",
         "wandb.key={}",
         "+logger.wandb.api_key={}",

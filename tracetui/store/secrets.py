@@ -16,6 +16,7 @@ _SECRET_ENDING = re.compile(
     r"|sig|signature|dsn|webhook|pat|sas|jwt|login"
 )
 _TRAILING = frozenset({"id", "value", "string", "str", "url", "ro", "rw", "read", "write"})
+_GRANTS = frozenset({"access", "api", "auth", "bearer", "hf", "hub", "refresh"})
 _LOCATIONS = frozenset({"file", "path", "dir", "name"})
 _OF_THE_TRADE = frozenset(
     {"pad", "eos", "bos", "unk", "mask", "cls", "sep", "start", "stop", "end", "next", "per"}
@@ -52,6 +53,8 @@ def is_secret_name(name: str) -> bool:
         return True
     while len(words) > 1 and words[-1] in _TRAILING:
         words.pop()
+    if words[-1] == "tokens":  # nearly always a count
+        return len(words) > 1 and words[-2] in _GRANTS
     is_trade = len(words) > 1 and words[-2] in _OF_THE_TRADE
     return not is_trade and _SECRET_ENDING.fullmatch(words[-1]) is not None
 
