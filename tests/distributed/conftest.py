@@ -18,6 +18,14 @@ LAUNCHES = {
     ),
 }
 
+# What torch 2.6 cannot run on CPUs, recorded or not.
+_NEED_FSDP = "fsdp fsdp_accumulating hybrid fsdp_tensor_parallel save load"
+_BEYOND_2_6 = {
+    **dict.fromkeys(_NEED_FSDP.split(), "FSDP2 does not run on the CPU in torch 2.6"),
+    **dict.fromkeys(["pipeline", "zero_bubble"], "pipelines deadlock over Gloo in torch 2.6"),
+}
+UNSUPPORTED = _BEYOND_2_6 if torch.__version__ < "2.7" else {}
+
 
 @pytest.fixture(scope="session")
 def launched(tmp_path_factory):
@@ -32,6 +40,7 @@ def launched(tmp_path_factory):
         )
         if name not in done:
             size, tasks = LAUNCHES[name]
+            tasks = [each for each in tasks if each not in UNSUPPORTED]
             # The three ranks load the checkpoint that the two saved.
             directory = directory_of("save") if name == "three" else tmp_path_factory.mktemp(name)
             done[name] = None
@@ -39,4 +48,9 @@ def launched(tmp_path_factory):
         assert done[name], "its launch failed in an earlier test"
         return done[name]
 
-    return directory_of
+    def if_supported(task, ranks=None):
+        if task in UNSUPPORTED:
+            pytest.skip(UNSUPPORTED[task])
+        return directory_of(task, ranks)
+
+    return if_supported

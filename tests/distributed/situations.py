@@ -35,7 +35,10 @@ def every_collective(directory):
     with recording(directory / "collectives.trace") as run:
         dist.all_reduce(own(), dist.ReduceOp.MAX)
         dist.all_gather(list(torch.empty(3, 3)), own())
-        dist.reduce_scatter(torch.empty(3), [own(), own(), own()])
+        if torch.__version__ < "2.7":  # whose Gloo takes no list
+            dist.reduce_scatter_tensor(torch.empty(3), own(9))
+        else:
+            dist.reduce_scatter(torch.empty(3), [own(), own(), own()])
         dist.broadcast(own(), src=1)
         dist.reduce(own(), dst=1)
         dist.gather(own(), [torch.empty(3) for _ in range(3)] if rank == 1 else None, dst=1)
