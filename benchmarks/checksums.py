@@ -68,10 +68,10 @@ def gigabytes_a_second() -> dict[str, float]:
     times: dict[str, list[float]] = {name: [] for name in CHECKSUMS}
     for _ in range(30):
         for name, checksum in CHECKSUMS.items():
-            started = time.perf_counter()
+            started = time.process_time()
             for _ in range(20):
                 checksum(tensor)
-            times[name].append((time.perf_counter() - started) / 20)
+            times[name].append((time.process_time() - started) / 20)
     return {name: tensor.nbytes / statistics.median(each) / 1e9 for name, each in times.items()}
 
 

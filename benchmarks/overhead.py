@@ -5,6 +5,7 @@ Run: .venv/bin/python benchmarks/overhead.py [gpt cnn tiny checksums memory]
 
 import argparse
 import contextlib
+import functools
 import multiprocessing
 import statistics
 import sys
@@ -21,15 +22,18 @@ from torch.utils._debug_mode import DebugMode
 
 import recorder
 from recorder.digest import host
-from tracetui.store.records import Kind
+from tracetui.store.records import Kind, Role
 from tracetui.store.trace import open_trace
 
 # Each model, and how many steps are timed together.
-MODELS = {"gpt": (workloads.gpt, 2), "cnn": (workloads.cnn, 3), "tiny": (workloads.tiny, 100)}
+MODELS = {"gpt": (workloads.gpt, 2), "cnn": (workloads.cnn, 2), "tiny": (workloads.tiny, 40)}
 PARTS = (*MODELS, "checksums", "memory")
 LEVELS = ("step", "layer", "kernel")
+OUTSIDE = "outside --steps"
+SLOW_ROUNDS = 3  # for numpy and DebugMode, which are far from any target and take long
 WARM_STEPS = 3  # a recording's first steps also read the starting state and write the layouts
 
+Pairs = dict[str, list[tuple[float, float]]]
 Contender = Callable[[workloads.Step], contextlib.AbstractContextManager[workloads.Step]]
 
 
@@ -51,6 +55,7 @@ def recording(path: Path, *, numpy: bool = False, **options: object) -> Contende
 
 
 def debugging(checksum: str, *, inputs: bool) -> Contender:
+    @functools.cache  # so that it warms up once
     def wrap(step: workloads.Step) -> contextlib.AbstractContextManager[workloads.Step]:
         def debugged() -> None:
             with DebugMode(), DebugMode.log_tensor_hashes(checksum, hash_inputs=inputs):
@@ -70,52 +75,66 @@ def seconds(step: workloads.Step, count: int) -> float:
     return (time.process_time() - started) / count
 
 
-def compare_costs(name: str, folder: Path, rounds: int, only: list[str]) -> None:
-    make, count = MODELS[name]
-    path, step = folder / "timed.trace", make()
-    contenders = {
+def contenders(path: Path) -> dict[str, Contender]:
+    return {
         **{level: recording(path, level=level) for level in LEVELS},
-        "outside --steps": recording(path, level="kernel", steps="1000000:"),
+        OUTSIDE: recording(path, level="kernel", steps="1000000:"),
         **{f"{level}, numpy": recording(path, level=level, numpy=True) for level in LEVELS},
         "DebugMode, outputs": debugging("norm", inputs=False),
         "DebugMode": debugging("norm", inputs=True),
         "DebugMode, hash_tensor": debugging("hash_tensor", inputs=True),
     }
-    pairs: dict[str, list[tuple[float, float]]] = {each: [] for each in only or contenders}
+
+
+def interleave(step: workloads.Step, count: int, rounds: int, rows: dict[str, Contender]) -> Pairs:
+    """Each row's seconds a step, paired with the mean of the unrecorded ones on either side."""
+    pairs: Pairs = {label: [] for label in rows}
     seconds(step, WARM_STEPS)
     before = seconds(step, count)
-    for _ in range(rounds):
-        for label, found in pairs.items():
-            with contenders[label](step) as watched:
-                theirs = seconds(watched, count)
-            after = seconds(step, count)
-            found.append((theirs, (before + after) / 2))
+    for done in range(rounds):
+        for label, contender in rows.items():
+            is_slow = label not in (*LEVELS, OUTSIDE)
+            if is_slow and done >= SLOW_ROUNDS:
+                continue
+            with contender(step) as watched:
+                theirs = seconds(watched, count // 2 if is_slow else count)
+            after = seconds(step, count // 2 if is_slow else count)
+            pairs[label].append((theirs, (before + after) / 2))
             before = after
+    return pairs
 
-    sizes = {level: trace_size(step, folder, level, 10 * count) for level in LEVELS}
+
+def compare_costs(name: str, folder: Path, rounds: int, only: list[str]) -> None:
+    make, count = MODELS[name]
+    step, rows = make(), contenders(folder / "timed.trace")
+    pairs = interleave(step, count, rounds, {label: rows[label] for label in only or rows})
+    sized = (level for level in LEVELS if level in pairs or level == "kernel")
+    sizes = {level: trace_size(step, folder, level, 2 * count) for level in sized}
     ops = sizes["kernel"][1]
     plain = statistics.median(plain for found in pairs.values() for _, plain in found)
     print(f"\n{name}: {plain * 1000:.1f} ms and {ops} ops a step, unrecorded")
-    print(f"{'':<24}{'median':>7}  {'quartiles':<14}{'added µs an op':>15}{'bytes a digest':>16}")
+    print(f"{'':<24}{'median':>7}  {'quartiles':<16}{'added µs an op':>15}{'bytes a digest':>16}")
     for label, found in pairs.items():
-        low, median, high = statistics.quantiles([theirs / plain for theirs, plain in found], n=4)
+        ratios = [theirs / plain for theirs, plain in found]
+        low, median, high = statistics.quantiles(ratios, n=4, method="inclusive")
         added = statistics.median(theirs - plain for theirs, plain in found) / ops * 1e6
         size = f"{sizes[label][0]:>16.1f}" if label in sizes else ""
-        print(
-            f"{label:<24}{median:>6.2f}x  {low:.2f} to {high:<6.2f}{added:>15.0f}{size}", flush=True
-        )
+        spread = f"{low:.2f} to {high:.2f}"
+        print(f"{label:<24}{median:>6.2f}x  {spread:<16}{added:>15.0f}{size}", flush=True)
 
 
 def trace_size(step: workloads.Step, folder: Path, level: str, steps: int) -> tuple[float, int]:
-    """Bytes of the whole file for each tensor's digest in it, and the ops of its last step."""
-    with recorder.record(folder / "sized.trace", level=level, force=True):
-        seconds(step, steps)
-    trace = open_trace(folder / "sized.trace").ranks[0]
-    read = [trace.read(number) for number in range(steps)]
-    slots = (s for each in read for r in each.records for s in (*r.inputs, *r.outputs))
-    digests = sum(slot.role.value in ("tensor", "held") for slot in slots)
-    ops = sum(record.kind is Kind.OP for record in read[-1].records)
-    return trace.file.stat().st_size / digests, ops
+    """The bytes that further steps add for each tensor's digest in them, and a step's ops."""
+    sizes = []
+    for length in steps, 2 * steps:
+        with recorder.record(folder / "sized.trace", level=level, force=True):
+            seconds(step, length)
+        trace = open_trace(folder / "sized.trace").ranks[0]
+        sizes.append(trace.file.stat().st_size)
+    records = trace.read(steps).records
+    slots = (slot for record in records for slot in (*record.inputs, *record.outputs))
+    digests = steps * sum(slot.role in (Role.TENSOR, Role.HELD) for slot in slots)
+    return (sizes[1] - sizes[0]) / digests, sum(record.kind is Kind.OP for record in records)
 
 
 def resident_megabytes() -> float:
@@ -126,10 +145,10 @@ def resident_megabytes() -> float:
 def memory_growth(folder: Path, level: str, steps: int) -> list[float]:
     """What the process holds beyond its unrecorded self, after each tenth of the run."""
     torch.set_num_threads(1)
-    step = workloads.tiny()
+    step = workloads.one_layer()
     seconds(step, 200)
     unrecorded, growth = resident_megabytes(), []
-    with recorder.record(folder / "long.trace", level=level, force=True):
+    with recorder.record(folder / f"long-{level}.trace", level=level, force=True):
         for _ in range(10):
             seconds(step, steps // 10)
             growth.append(resident_megabytes() - unrecorded)
@@ -137,22 +156,28 @@ def memory_growth(folder: Path, level: str, steps: int) -> list[float]:
 
 
 def report_memory(folder: Path, steps: int) -> None:
-    print("\nrecorder's memory in MB, after each tenth of a run of the tiny model")
-    for level, length in zip(LEVELS, (steps, steps // 10, steps // 10), strict=True):
-        with multiprocessing.get_context("spawn").Pool(1) as fresh:
-            growth = fresh.apply(memory_growth, (folder, level, length))
-        print(f"{level:<7}{length:>8,} steps", *(f"{each:5.1f}" for each in growth), flush=True)
+    print("\nrecorder's memory in MB, after each tenth of a run of one layer")
+    lengths = dict(zip(LEVELS, (steps, steps // 10, steps // 10), strict=True))
+    # Side by side, as nothing here is timed.
+    with multiprocessing.get_context("spawn").Pool(2, maxtasksperchild=1) as fresh:
+        runs = [fresh.apply_async(memory_growth, (folder, *each)) for each in lengths.items()]
+        for (level, length), run in zip(lengths.items(), runs, strict=True):
+            print(f"{level:<7}{length:>8,} steps", *(f"{mb:5.1f}" for mb in run.get()), flush=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"of {', '.join(PARTS)}")
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--only", action="append", default=[], help="a row, such as kernel")
     parser.add_argument("--long-run", type=int, default=100_000, help="steps, for memory")
     options = parser.parse_args()
     if unknown := set(options.parts) - set(PARTS):
         parser.error(f"there is no part {min(unknown)!r}")
+    if unknown := set(options.only) - set(rows := contenders(Path())):
+        parser.error(f"there is no row {min(unknown)!r}; there are {', '.join(map(repr, rows))}")
+    if options.rounds < 2 or options.long_run < 100:
+        parser.error("--rounds is at least 2, and --long-run at least 100")
     torch.set_num_threads(1)
     is_native = host.digest_memory is not host.numpy_digest
     print(f"torch {torch.__version__}, one thread, digests by {'C' if is_native else 'numpy'}")

@@ -68,10 +68,23 @@ def cnn() -> Step:
         for few, many in ((3, 64), (64, 128), (128, 256))
     )
     model = nn.Sequential(*stages, nn.Flatten(), nn.Linear(256 * 4 * 4, 10))
-    return _training(model, lambda: torch.randn(32, 3, 32, 32), lambda: torch.randint(10, (32,)))
+    return _training(model, lambda: torch.randn(16, 3, 32, 32), lambda: torch.randint(10, (16,)))
 
 
 def tiny() -> Step:
     """So small that dispatch is all of its time."""
     model = nn.Sequential(*(nn.Sequential(nn.Linear(16, 16), nn.Tanh()) for _ in range(4)))
     return _training(model, lambda: torch.randn(4, 16), lambda: torch.randint(16, (4,)))
+
+
+def one_layer() -> Step:
+    """The least that is still training, for runs of very many steps."""
+    model = nn.Linear(16, 16, bias=False)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+
+    def step() -> None:
+        optimizer.zero_grad()
+        model(torch.randn(4, 16)).sum().backward()
+        optimizer.step()
+
+    return step

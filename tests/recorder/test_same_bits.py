@@ -308,8 +308,9 @@ def test_arithmetic_on_a_gradient_known_to_be_zero_keeps_its_bits(dtype, tmp_pat
 
     expected = results()
     with recorder.record(tmp_path / "a", level="kernel") as run:
-        assert results() == expected
-        run.step()
+        for _ in range(STEPS):
+            assert results() == expected
+            run.step()
     finished_trace(tmp_path / "a")
 
 
