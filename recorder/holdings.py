@@ -26,10 +26,11 @@ class Parameter(NamedTuple):
     tensor: torch.Tensor
 
 
-def holdings_of(root: nn.Module) -> list[Held]:
+def holdings_of(root: nn.Module, shell: nn.Module | None = None) -> list[Held]:
+    modules = [*named_modules(root), *([] if shell is None else [("", shell)])]
     return [
         Held(name, parameters, buffers, private.unsaved_buffers(module))
-        for name, module in named_modules(root)
+        for name, module in modules
         for parameters, buffers in [(private.own_parameters(module), private.own_buffers(module))]
         if parameters or buffers
     ]

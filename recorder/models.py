@@ -4,6 +4,7 @@ import gc
 import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 from torch import nn
@@ -118,6 +119,7 @@ class Models:
         self._places: dict[int, tuple[weakref.ref[nn.Module], Place]] = {}
         self._roots: list[weakref.ref[nn.Module]] = []  # of every module tree in the process
         self._stages: list[weakref.ref[nn.Module]] = []
+        self._shells: dict[int, weakref.ref[nn.Module]] = {}  # those with buffers, by core's id
         self._scans = 0
         self.module_names: set[str] = set()
         self.absorbed: list[Model] = []  # met alone, and since found to be parts of another
@@ -128,7 +130,7 @@ class Models:
 
     def find(self, module: nn.Module, *, absorb: bool) -> Place | None:
         """Place a module that has state, or that is part of a model which has."""
-        core = _unwrapped(module)
+        core = self._core(module)
         if self.get(core) is None:
             for model in self.known:
                 self._index(model)
@@ -150,7 +152,7 @@ class Models:
         return self.get(module)
 
     def add(self, root: nn.Module, name: str | None = None) -> Model:
-        root = _unwrapped(root)
+        root = self._core(root)
         self.known = [model for model in self.known if model.root() is not None]
         for model in self.known:
             if model.root() is root:
@@ -168,6 +170,18 @@ class Models:
         self.known.append(model)
         self._index(model)
         return model
+
+    def _core(self, module: nn.Module) -> nn.Module:
+        core = _unwrapped(module)
+        if core is not module and private.own_buffers(module):
+            key = id(core)
+            self._shells[key] = weakref.ref(module, partial(self._shells.pop, key))
+        return core
+
+    def shell_of(self, root: nn.Module) -> nn.Module | None:
+        """A wrapper with buffers of its own, such as AveragedModel with its count."""
+        shell = self._shells[id(root)]() if id(root) in self._shells else None
+        return shell if shell is not None and _unwrapped(shell) is root else None
 
     def _is_stage(self, module: nn.Module) -> bool:
         return any(reference() is module for reference in self._stages)
@@ -234,5 +248,6 @@ class Models:
         kinds = {kind for kind in types if issubclass(kind, nn.Module)}
         modules = [each for each in objects if type(each) in kinds and "_modules" in vars(each)]
         inside = {id(child) for module in modules for child in private.children(module).values()}
-        roots = {id(core): core for m in modules if id(m) not in inside for core in [_unwrapped(m)]}
+        cores = [self._core(module) for module in modules if id(module) not in inside]
+        roots = {id(core): core for core in cores}
         self._roots = [weakref.ref(root) for root in roots.values()]

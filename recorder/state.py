@@ -67,11 +67,10 @@ class State:
         return self._source(root, lambda root: self._model_reader(model.name, self._holdings(root)))
 
     def _holdings(self, root: nn.Module) -> list[Held]:
-        if self._walked is None:
-            return holdings_of(root)
-        if id(root) not in self._walked:
-            self._walked[id(root)] = holdings_of(root)
-        return self._walked[id(root)]
+        walked = {} if self._walked is None else self._walked
+        if id(root) not in walked:
+            walked[id(root)] = holdings_of(root, self._models.shell_of(root))
+        return walked[id(root)]
 
     @contextlib.contextmanager
     def _walking_once(self) -> Iterator[None]:
@@ -152,7 +151,7 @@ class State:
 
     def _read_twin(self, root: nn.Module) -> list[Entry]:
         with batched():
-            entries = self._model_reader("", holdings_of(root))(Phase.INIT)
+            entries = self._model_reader("", self._holdings(root))(Phase.INIT)
         for reading in (each for entry in entries for each in entry.outputs):
             reading.tensor = reading.writer = None
         return entries

@@ -248,3 +248,21 @@ def test_compiled_code_keeps_its_graphs_and_bits(recorded, level):
     run()
     assert results[0][0] and results[0] == results[1]
     assert called(steps_in(path)[2])[0] == ("Sequential", "")
+
+
+def test_an_averaged_models_count_is_state(recorded):
+    def script(_):
+        model = mlp()
+        average = torch.optim.swa_utils.AveragedModel(model)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        for _ in range(4):
+            update(model, optimizer, (torch.ones(5, 8), torch.ones(5, 4)))
+            average.update_parameters(model)
+        return average
+
+    kept = []
+    steps = steps_in(recorded(lambda run: kept.append(script(run)), "step"))
+    for step in steps[1:4]:
+        names = [(record.module, record.name) for record in records_in(step, Kind.STATE)]
+        assert names.count(("", "n_averaged")) == 1
+        assert names.count(("fc1", "weight")) == 2
