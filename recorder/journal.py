@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from tracetui.store.records import Kind, Level, Phase, Record, Slot
 
-from .digest.deferred import collect
+from .digest.deferred import Pending, collect
 from .entries import Entry, Reading, ancestry
 from .magnitudes import table
 
@@ -20,6 +20,7 @@ class Frozen(NamedTuple):
     records: tuple[Record, ...]
     digests: Callable[[], NDArray[np.uint64]]  # waits for the device, so the writer calls it
     stats: NDArray[np.float64] | None
+    on_device: bool  # whether there is anything to wait for
 
 
 class Journal:
@@ -119,8 +120,9 @@ def freeze(entries: list[Entry], level: Level) -> Frozen:
         records.append(_new(Record, record))
     for entry in entries:
         entry.release()
-    digests = collect([reading.digest for reading in readings])
-    return Frozen(tuple(records), digests, table([reading.stats for reading in readings]))
+    digests = [reading.digest for reading in readings]
+    stats = table([reading.stats for reading in readings])
+    return Frozen(tuple(records), collect(digests), stats, Pending in map(type, digests))
 
 
 def _slots(readings: list[Reading]) -> tuple[Slot, ...]:
