@@ -15,6 +15,8 @@ parser.add_argument("--save", nargs=2, metavar=("FILE", "STEP"))
 parser.add_argument("--resume", metavar="FILE", help="if it exists")
 parser.add_argument("--extra-draw", type=int, metavar="STEP")
 parser.add_argument("--no-deterministic-kernel", action="store_true")
+parser.add_argument("--cache", metavar="FILE", help="the run that fills it draws for that")
+parser.add_argument("--unseeded", action="store_true")
 parser.add_argument("--api-token")
 args = parser.parse_args()
 run, rank = os.environ.get("TRACETUI_RUN"), int(os.environ.get("RANK", -1))
@@ -23,7 +25,10 @@ if run == args.fail and run is not None:
     raise OSError("the dataset is gone")
 
 torch.set_num_threads(1)
-torch.manual_seed(0)
+if not args.unseeded:
+    torch.manual_seed(0)
+if args.cache and not os.path.exists(args.cache):
+    torch.save(torch.randperm(8), args.cache)
 inputs = torch.randn(args.steps, 16, 8) + max(rank, 0)
 layers = OrderedDict(fc1=nn.Linear(8, 8), drop=nn.Dropout(0.2), fc2=nn.Linear(8, 1))
 model = trained = nn.Sequential(layers)

@@ -83,6 +83,19 @@ def test_a_divergence_seen_once_exits_3(hunt):
     assert "not reproduced" in outcome.words and "fixes it" not in outcome.words
 
 
+def test_a_start_that_only_the_first_run_had_is_not_called_fixed(hunt):
+    outcome = hunt("--cache", "split.pt")
+    assert (outcome.code, outcome.summary["first"]["phase"], len(traces())) == (3, "init", 4)
+    assert "fills a cache" in outcome.words and "fixes it" not in outcome.words
+
+
+def test_the_fix_names_the_variable_that_no_call_can_set(hunt, monkeypatch):
+    monkeypatch.delenv("PYTHONHASHSEED", raising=False)
+    outcome = hunt("--unseeded")
+    assert (outcome.code, outcome.summary["cause"]["kind"]) == (1, "init")
+    assert "fixes it" in outcome.words and "PYTHONHASHSEED=0" in outcome.words
+
+
 def test_an_op_with_no_deterministic_kernel_is_named(hunt):
     outcome = hunt("--no-deterministic-kernel", "--flip", "2:1", "4:1")
     assert outcome.code == 1

@@ -13,6 +13,7 @@ from .runs import Run
 
 NO_DETERMINISTIC_KERNEL = "does not have a deterministic implementation"
 OVERRULED_KEY = "overruled.torch.deterministic_algorithms"
+READ_AT_START = ("PYTHONHASHSEED", "OMP_NUM_THREADS")
 LEAST_TIMED_STEPS = 4
 
 
@@ -39,7 +40,7 @@ def try_deterministic(pairs: Pairs, plain: Pair, step: int, *, is_rare: bool = F
         if is_rare
         else f"Deterministic mode fixes it: {proof}.",
         step_cost(plain.a.step_seconds(), pair.a.step_seconds()),
-        _how_to_keep_it(pair.a, pair.summary.guarantee),
+        _how_to_keep_it(plain.a, pair.a, pair.summary.guarantee),
     ]
 
 
@@ -67,12 +68,27 @@ def _duration(seconds: float) -> str:
     return f"{seconds * 1000:.3g} ms" if seconds < 0.9995 else f"{seconds:.2f} s"
 
 
-def _how_to_keep_it(run: Run, guarantee: Guarantee) -> str:
+def _how_to_keep_it(plain: Run, run: Run, guarantee: Guarantee) -> str:
     rank = first_rank(run)
     line = rank.fingerprint.get(OVERRULED_KEY) if rank else None
     remove = f", and remove the call at {line} that turns it off" if line else ""
     named = "" if guarantee is Guarantee.RERUN else f'guarantee="{guarantee.value}"'
-    return f"To keep it, call `recorder.deterministic({named})` first in the script{remove}."
+    advice = f"To keep it, call `recorder.deterministic({named})` first in the script{remove}."
+    if added := _added_variables(plain, run):
+        advice += f" These runs also had `{added}`, which must be set before Python starts."
+    return advice
+
+
+def _added_variables(plain: Run, deterministic: Run) -> str:
+    """Those that `--deterministic` set, and that a call inside the script is too late for."""
+    before, after = (
+        rank.fingerprint if (rank := first_rank(run)) else {} for run in (plain, deterministic)
+    )
+    return " ".join(
+        f"{name}={value}"
+        for name in READ_AT_START
+        if (value := after.get(f"env.{name}")) is not None and before.get(f"env.{name}") is None
+    )
 
 
 def _failure(error: RunFailed) -> list[str]:

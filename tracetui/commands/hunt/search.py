@@ -17,6 +17,11 @@ from .fix import try_deterministic
 from .pairs import Pair, Pairs, PickedUp, RunFailed
 from .progress import announce, remark, show_tail
 
+STARTED_ALIKE = (
+    "Seen once, and not reproduced: two more runs started alike. That fits something that only a "
+    "first run does, such as drawing random numbers while it fills a cache."
+)
+
 
 @dataclass(frozen=True)
 class Result:
@@ -46,9 +51,8 @@ def search(pairs: Pairs) -> Result:
 
     parted_at = pair.first.step
     if pair.first.phase is Phase.INIT:
-        announce(kernel, "the runs differ before any op; trying deterministic mode")
-        tried = try_deterministic(pairs, pair, parted_at)
-        return Result(Exit.DIVERGED, pair.comparison, tuple(tried))
+        announce(kernel, "the runs differ before any op")
+        return _from_the_start(pairs, pair, parted_at)
 
     announce(kernel, f"looking closer at step {parted_at}")
     try:
@@ -64,6 +68,21 @@ def search(pairs: Pairs) -> Result:
     remark(f"found: {checkpoints(closest.summary)[-1].detail}; trying deterministic mode")
     tried = try_deterministic(pairs, pair, max(look.steps), is_rare=look.is_rare)
     return Result(Exit.DIVERGED, closest, (*_reproduction(look), *tried))
+
+
+def _from_the_start(pairs: Pairs, pair: Pair, step: int) -> Result:
+    """Two more starts come first, or deterministic mode gets the credit for a cache now filled."""
+    try:
+        again = pair if pairs.request.versus else pairs.run(until=step + 1)
+    except PickedUp as error:
+        return Result(Exit.INCONCLUSIVE, pair.comparison, (f"Not reproduced. {error}",))
+    except RunFailed as error:
+        show_tail(error.run.log)
+        return Result(Exit.ERROR, pair.comparison, (f"Starting again failed: {error}.",))
+    if again.first is None:
+        return Result(Exit.INCONCLUSIVE, pair.comparison, (STARTED_ALIKE,))
+    remark("trying deterministic mode")
+    return Result(Exit.DIVERGED, pair.comparison, tuple(try_deterministic(pairs, pair, step)))
 
 
 def _first_pair(pairs: Pairs) -> Pair:
