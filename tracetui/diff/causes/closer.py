@@ -28,6 +28,9 @@ def closer_look(case: Case, since: int | None = None, *, replay: bool = False) -
         _record_line(case, side, name, window, shift)
         for side, name in zip(case.sides, names, strict=True)
     ]
+    trace = case.sides[0].trace
+    if trace.header.world_size > 1 and "command.process" not in trace.fingerprint:
+        lines.insert(0, "# These are one rank's commands: start them with your launcher.")
     return f"Record both runs again with `{window}`.", "\n".join(
         [*lines, f"tracetui {names[0]} {names[1]}"]
     )
@@ -40,7 +43,7 @@ def with_a_check(case: Case, cause: Cause) -> Cause:
     if case.finding.phase is Phase.INIT or "tracetui record" in cause.snippet:
         return cause
     commands = closer_look(case)[1].splitlines()
-    comments = [f"# {line}" for line in ("To check this guess:", *commands)]
+    comments = [f"# {line.removeprefix('# ')}" for line in ("To check this guess:", *commands)]
     return replace(cause, snippet="\n".join([cause.snippet, *comments]))
 
 
