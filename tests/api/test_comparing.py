@@ -12,7 +12,8 @@ import recorder
 import tracetui
 from tracetui.api import summary as summary_types
 from tracetui.cli import main
-from tracetui.diff import checkpoints, result
+from tracetui.diff import result
+from tracetui.diff.views import checkpoints
 from tracetui.store.metadata import Guarantee
 from tracetui.store.records import Level, Phase
 

@@ -3,9 +3,9 @@ from pathlib import Path
 
 import pytest
 
-from tracetui.diff.checkpoints import Outcome, checkpoints
 from tracetui.diff.comparison import Comparison
 from tracetui.diff.result import Relevance, SettingDifference, Verdict
+from tracetui.diff.views.checkpoints import Outcome, checkpoints
 from tracetui.store.metadata import Guarantee
 from tracetui.store.records import Level, Phase
 from tracetui.store.trace import open_trace

@@ -6,9 +6,9 @@ import pytest
 
 from tests.scripted_runs import LAYERS, Script
 from tracetui.diff.comparison import Comparison
-from tracetui.diff.rank_groups import rank_groups, rank_ranges
 from tracetui.diff.result import RankRole, RankRow
-from tracetui.diff.spread import Aspect, LayerSpread, Match
+from tracetui.diff.views.rank_groups import rank_groups, rank_ranges
+from tracetui.diff.views.spread import Aspect, LayerSpread, Match
 from tracetui.store.metadata import Guarantee
 from tracetui.store.records import Kind, Level
 from tracetui.store.trace import open_trace

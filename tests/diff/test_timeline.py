@@ -5,10 +5,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.scripted_runs import Script, usual_loss
-from tracetui.diff import losses as losses_module
-from tracetui.diff.losses import Losses
 from tracetui.diff.result import Status, Stretch
-from tracetui.diff.timeline import Steps
+from tracetui.diff.views import losses as losses_module
+from tracetui.diff.views.losses import Losses
+from tracetui.diff.views.timeline import Steps
 
 GRAVEST_FIRST = [Status.ORIGIN, Status.DOWNSTREAM, Status.HEALED, Status.ONLY_A, Status.EQUAL, None]
 

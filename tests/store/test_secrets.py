@@ -136,3 +136,8 @@ def test_source_hashes_alike_whatever_its_passwords():
         return without_literal_secrets(source.format(*values).encode())
 
     assert cleaned("one", "x") == cleaned("two", "x") != cleaned("one", "y")
+
+
+def test_an_override_of_a_bare_name_is_masked():
+    assert "swordfish" not in mask_command(["train", "--set", "token", "swordfish"])
+    assert mask_command(["train", "--set", "unit", "words"]) == "train --set unit words"

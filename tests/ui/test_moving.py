@@ -1,6 +1,6 @@
 from tracetui.diff.comparison import Comparison
 from tracetui.diff.result import Status
-from tracetui.diff.search import Place
+from tracetui.diff.views.search import Place
 from tracetui.store.trace import open_trace
 from tracetui.ui import goals
 from tracetui.ui.entries import DIVERGENT

@@ -3,7 +3,7 @@ import threading
 import pytest
 
 from tracetui.diff.comparison import Comparison
-from tracetui.diff.search import Place, Query, Search, walk
+from tracetui.diff.views.search import Place, Query, Search, walk
 from tracetui.store.trace import open_trace
 
 

@@ -188,7 +188,7 @@ CRASH = """
 import sys
 from tracetui import ui
 from tracetui.diff.comparison import Comparison
-from tracetui.diff.following import Update
+from tracetui.diff.views.following import Update
 from tracetui.store.trace import open_trace
 
 class Failing(Comparison):

@@ -6,8 +6,8 @@ from pathlib import Path
 
 from tracetui import export
 from tracetui.diff.comparison import Comparison
-from tracetui.diff.following import Feed, Update
 from tracetui.diff.result import Verdict
+from tracetui.diff.views.following import Feed, Update
 from tracetui.store.metadata import Guarantee
 from tracetui.store.names import peek_header
 from tracetui.store.text import clean

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from tracetui.diff.comparison import Comparison
-from tracetui.diff.following import Report, Update, is_settled, training_words
+from tracetui.diff.views.following import Report, Update, is_settled, training_words
 from tracetui.store.errors import Unwritten
 from tracetui.store.metadata import Guarantee
 from tracetui.store.text import clean

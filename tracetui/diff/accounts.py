@@ -112,6 +112,8 @@ def _reading_place(reader: Record) -> str:
         return f"on the way into {subject(reader)}"
     if reader.kind in STATE_KINDS:
         return "at the end of the step"
+    if reader.kind is Kind.GRAD_PARAMETER:
+        return f"as the gradient of {full_name(reader)}"
     if reader.kind in (Kind.LOCAL_GRADIENT, Kind.REDUCTION):
         return "on the way into the reduce"
     if reader.kind in (Kind.GRADIENT, Kind.UPDATE):

@@ -29,7 +29,7 @@ from .shared_steps import held_by
 from .step import StepDiff
 from .stretches import code, fold
 from .summary import Evidence, summarise
-from .tree import diff_tree, step_tree
+from .views.tree import diff_tree, step_tree
 
 THOROUGH_RANKS = 4
 _STARTS = {

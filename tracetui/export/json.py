@@ -4,8 +4,8 @@ import json
 import math
 from typing import Any
 
-from tracetui.diff.checkpoints import checkpoints
 from tracetui.diff.result import Cause, Cell, Finding, Node, Row, Summary, Verdict
+from tracetui.diff.views.checkpoints import checkpoints
 from tracetui.store.metadata import Setting
 
 from .difference import measured

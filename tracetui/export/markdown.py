@@ -4,9 +4,9 @@ import re
 from collections.abc import Sequence
 from itertools import compress
 
-from tracetui.diff.checkpoints import Outcome, checkpoints
-from tracetui.diff.rank_groups import rank_ranges
 from tracetui.diff.result import Cause, Cell, Finding, Relevance, SettingDifference, Status, Summary
+from tracetui.diff.views.checkpoints import Outcome, checkpoints
+from tracetui.diff.views.rank_groups import rank_ranges
 
 from . import wording
 from .difference import bit_lines, extent, measured

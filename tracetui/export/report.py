@@ -4,10 +4,10 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from tracetui.diff.comparison import Comparison
-from tracetui.diff.losses import Lead, Losses
-from tracetui.diff.rank_groups import leading_rank
 from tracetui.diff.result import Node, Summary
-from tracetui.diff.timeline import Steps
+from tracetui.diff.views.losses import Lead, Losses
+from tracetui.diff.views.rank_groups import leading_rank
+from tracetui.diff.views.timeline import Steps
 
 
 @dataclass(frozen=True)

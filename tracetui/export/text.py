@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-from tracetui.diff.checkpoints import Outcome, checkpoints
-from tracetui.diff.rank_groups import rank_ranges
 from tracetui.diff.result import Cause, Confidence, Finding, Relevance, Summary, Verdict
+from tracetui.diff.views.checkpoints import Outcome, checkpoints
+from tracetui.diff.views.rank_groups import rank_ranges
 from tracetui.store.text import clean
 
 from . import wording

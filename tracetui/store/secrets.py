@@ -23,6 +23,7 @@ _OF_THE_TRADE = frozenset(
     | {"max", "min", "num", "image", "text", "label", "input", "target", "sort", "metric"}
     | {"forward", "backward", "placeholder", "json"}
 )
+_OVERRIDE_FLAGS = frozenset({"--set", "--opt", "--opts", "--option", "--override", "--param"})
 _PLAIN = re.compile(r"|true|false|none|null|yes|no|[01]", re.IGNORECASE)
 # Digests and job ids look as random as keys do.
 _PUBLIC_NAME = re.compile(r"(commit|revision|sha\d*|md5|checksum|(run|job|rdzv).id)$", re.I)
@@ -90,9 +91,11 @@ def mask_text(text: str) -> str:
 def mask_command(arguments: Sequence[str]) -> str:
     """The command as a shell would take it."""
     masked = []
-    for before, argument in zip(["", *arguments], arguments, strict=False):
+    words = zip(["", "", *arguments], ["", *arguments], arguments, strict=False)
+    for flag, before, argument in words:
         assignment = _ASSIGNMENT.fullmatch(argument)
-        name = before if _takes_value(before) and not _FLAG.fullmatch(argument) else ""
+        is_named = _takes_value(before) or (flag in _OVERRIDE_FLAGS and before.isalpha())
+        name = before if is_named and not _FLAG.fullmatch(argument) else ""
         if name in ("-u", "--user") and ":" in argument:
             masked.append(MASK)
         elif is_secret_name(name) or not assignment or mask_text(assignment[1]) != assignment[1]:

@@ -12,7 +12,7 @@ from textual.driver import Driver
 from textual.filter import LineFilter
 from textual.screen import Screen
 
-from tracetui.diff.following import Update
+from tracetui.diff.views.following import Update
 from tracetui.export.lines import Tone
 from tracetui.store.errors import TraceError
 

@@ -3,9 +3,9 @@
 from collections.abc import Iterator, Sequence
 
 from tracetui.diff.comparison import Comparison
-from tracetui.diff.producers import inputs_of
-from tracetui.diff.record_node import RecordNode, label_of
 from tracetui.diff.result import Finding, Node, Status, Summary
+from tracetui.diff.views.producers import inputs_of
+from tracetui.diff.views.record_node import RecordNode, label_of
 from tracetui.export import wording
 from tracetui.export.difference import difference_lines
 from tracetui.export.lines import (

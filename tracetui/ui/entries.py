@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 
 from tracetui.diff.result import Status
-from tracetui.diff.search import Place
+from tracetui.diff.views.search import Place
 
 DIVERGENT = frozenset({Status.ORIGIN, Status.DOWNSTREAM, Status.RECEIVED, Status.HEALED})
 

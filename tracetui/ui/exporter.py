@@ -7,8 +7,8 @@ from functools import partial
 from pathlib import Path
 
 from tracetui import export
-from tracetui.diff.following import Report
 from tracetui.diff.result import Node, NodeKind
+from tracetui.diff.views.following import Report
 from tracetui.export.lines import Span, Tone
 from tracetui.store.names import peek_header
 from tracetui.store.text import clean

@@ -3,8 +3,8 @@
 from collections import deque
 from functools import partial
 
-from tracetui.diff.following import Report
-from tracetui.diff.search import Place, Query, Search
+from tracetui.diff.views.following import Report
+from tracetui.diff.views.search import Place, Query, Search
 from tracetui.export.lines import Tone
 
 from .footer import Footer

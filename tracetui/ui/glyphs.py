@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
-from tracetui.diff.checkpoints import Outcome
 from tracetui.diff.result import Status
+from tracetui.diff.views.checkpoints import Outcome
 from tracetui.export.lines import Span, Tone
 
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator
 from itertools import chain
 
 from tracetui.diff.result import NodeKind, Status
-from tracetui.diff.search import Place
+from tracetui.diff.views.search import Place
 
 from .entries import Entry
 from .run_rows import Step

@@ -10,8 +10,8 @@ from textual.containers import Horizontal
 from textual.content import Content
 from textual.widgets import Static
 
-from tracetui.diff.checkpoints import Checkpoint, Outcome, checkpoints
-from tracetui.diff.following import Update
+from tracetui.diff.views.checkpoints import Checkpoint, Outcome, checkpoints
+from tracetui.diff.views.following import Update
 from tracetui.export.lines import Line, Span, Tone, hanging, plain, wrap
 from tracetui.export.wording import counted
 

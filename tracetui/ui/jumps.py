@@ -4,9 +4,9 @@ import re
 from collections.abc import Callable
 from functools import partial
 
-from tracetui.diff.producers import Input, first_with_the_bits, inputs_of, path_of
 from tracetui.diff.result import Status
-from tracetui.diff.search import Place
+from tracetui.diff.views.producers import Input, first_with_the_bits, inputs_of, path_of
+from tracetui.diff.views.search import Place
 from tracetui.export.lines import Span, Tone
 
 from . import goals

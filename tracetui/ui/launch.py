@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING
 
-from tracetui.diff.following import Feed, Update
+from tracetui.diff.views.following import Feed, Update
 from tracetui.store.errors import TraceError
 
 from .jobs import Updates

@@ -4,8 +4,8 @@ from collections import deque
 from collections.abc import Callable
 from functools import partial
 
-from tracetui.diff.following import Report
-from tracetui.diff.search import Place
+from tracetui.diff.views.following import Report
+from tracetui.diff.views.search import Place
 
 from . import goals
 from .outline import Outline

@@ -8,7 +8,7 @@ from textual.binding import BindingType
 from textual.screen import Screen
 
 from tracetui.diff.comparison import Comparison
-from tracetui.diff.following import Update
+from tracetui.diff.views.following import Update
 from tracetui.export.lines import Tone
 from tracetui.export.text import summary_lines
 from tracetui.store.errors import TraceError

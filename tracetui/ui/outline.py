@@ -6,7 +6,7 @@ from contextlib import suppress
 
 from tracetui.diff.comparison import Comparison
 from tracetui.diff.result import Status
-from tracetui.diff.search import Place
+from tracetui.diff.views.search import Place
 
 from . import goals
 from .entries import Entry

@@ -9,9 +9,9 @@ from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
 from textual.screen import Screen
 
-from tracetui.diff.checkpoints import checkpoints
 from tracetui.diff.comparison import Comparison
 from tracetui.diff.result import Summary
+from tracetui.diff.views.checkpoints import checkpoints
 from tracetui.export.lines import Line, Span, Tone, hanging, paragraphs, plain, wrap
 from tracetui.export.text import cause_lines
 

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterator, Sequence
 
 from tracetui.diff.result import Node, RankRole, RankRow, Status, Stretch
-from tracetui.diff.search import Place
+from tracetui.diff.views.search import Place
 from tracetui.export.wording import counted
 from tracetui.store.groups import spell_ranks
 

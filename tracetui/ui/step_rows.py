@@ -5,7 +5,7 @@ from collections.abc import Hashable, Iterator, Sequence
 from itertools import groupby
 
 from tracetui.diff.result import Node, NodeKind, Status
-from tracetui.diff.search import Place
+from tracetui.diff.views.search import Place
 
 from .entries import DIVERGENT, Entry
 from .glyphs import ELLIPSIS, LOOKS

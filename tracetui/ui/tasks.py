@@ -5,7 +5,7 @@ from enum import Enum, auto
 from functools import partial
 from typing import Any
 
-from tracetui.diff.following import Report
+from tracetui.diff.views.following import Report
 from tracetui.store.errors import TraceError
 
 from .jobs import Job, Progress, Result

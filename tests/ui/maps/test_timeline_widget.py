@@ -6,7 +6,7 @@ from textual import events
 
 from tests.scripted_runs import Script
 from tracetui.diff.comparison import Comparison
-from tracetui.diff.losses import Loss
+from tracetui.diff.views.losses import Loss
 from tracetui.export.lines import plain
 from tracetui.store.trace import open_trace
 from tracetui.ui.maps import Timeline

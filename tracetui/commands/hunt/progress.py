@@ -6,7 +6,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from tracetui.diff.checkpoints import Checkpoint
+from tracetui.diff.views.checkpoints import Checkpoint
 from tracetui.store.errors import TraceError
 from tracetui.store.trace import open_trace
 

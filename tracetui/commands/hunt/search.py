@@ -4,9 +4,9 @@ import shlex
 from dataclasses import dataclass
 
 from tracetui.diff.audit import audit
-from tracetui.diff.checkpoints import checkpoints
 from tracetui.diff.comparison import Comparison
 from tracetui.diff.result import Verdict
+from tracetui.diff.views.checkpoints import checkpoints
 from tracetui.store.metadata import EndKind, Guarantee
 from tracetui.store.records import Phase
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from itertools import count, groupby
 
 from tracetui.diff.result import Status
-from tracetui.diff.timeline import Column
+from tracetui.diff.views.timeline import Column
 
 from ..wording import STATUSES
 from .markup import Child, Markup, joined, tag

@@ -2,10 +2,10 @@
 
 import math
 
-from tracetui.diff.rank_groups import rank_groups, rank_ranges
 from tracetui.diff.result import Status
-from tracetui.diff.spread import Aspect, LayerSpread, Match, growth_share, origin_aspect
-from tracetui.diff.timeline import hull
+from tracetui.diff.views.rank_groups import rank_groups, rank_ranges
+from tracetui.diff.views.spread import Aspect, LayerSpread, Match, growth_share, origin_aspect
+from tracetui.diff.views.timeline import hull
 
 from ..report import Traces
 from ..wording import counted

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator, Sequence
 
-from tracetui.diff.checkpoints import Outcome, checkpoints
-from tracetui.diff.rank_groups import rank_ranges
 from tracetui.diff.result import Confidence, Finding, Relevance, SettingDifference, Summary
+from tracetui.diff.views.checkpoints import Outcome, checkpoints
+from tracetui.diff.views.rank_groups import rank_ranges
 from tracetui.store.version import VERSION
 
 from .. import wording

@@ -3,9 +3,9 @@
 import math
 from collections.abc import Callable, Iterable, Sequence
 
-from tracetui.diff.losses import Loss
 from tracetui.diff.result import Status
-from tracetui.diff.timeline import Column
+from tracetui.diff.views.losses import Loss
+from tracetui.diff.views.timeline import Column
 
 from ..report import Traces
 from ..wording import STATUSES

@@ -9,7 +9,7 @@ from textual.binding import Binding, BindingType
 
 from tracetui.diff.comparison import Comparison
 from tracetui.diff.result import Status
-from tracetui.diff.spread import (
+from tracetui.diff.views.spread import (
     Aspect,
     Layer,
     LayerSpread,
@@ -18,7 +18,7 @@ from tracetui.diff.spread import (
     growth_share,
     origin_aspect,
 )
-from tracetui.diff.timeline import Column, Steps
+from tracetui.diff.views.timeline import Column, Steps
 from tracetui.export.lines import Line, Span, Tone
 
 from ..glyphs import LOOKS

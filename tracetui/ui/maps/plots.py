@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from itertools import pairwise
 from typing import TypeGuard
 
-from tracetui.diff.losses import Loss
+from tracetui.diff.views.losses import Loss
 from tracetui.export.lines import Line, Span, Tone
 
 from .strips import middle

@@ -6,8 +6,8 @@ from textual import events
 from textual.message import Message
 
 from tracetui.diff.comparison import Comparison
-from tracetui.diff.losses import Lead, Loss, Losses
-from tracetui.diff.timeline import Steps
+from tracetui.diff.views.losses import Lead, Loss, Losses
+from tracetui.diff.views.timeline import Steps
 from tracetui.export.lines import Line, Span, Tone, plain
 
 from .canvas import Check, Drawn, StepCanvas

@@ -8,11 +8,11 @@ from typing import NamedTuple
 from tracetui.store.errors import DamagedStep
 from tracetui.store.records import Record, Step
 
-from .comparison import Comparison
+from ..comparison import Comparison
+from ..result import Node, Status, Stretch
+from ..words import launch_words
 from .record_node import RecordNode, label_of
-from .result import Node, Status, Stretch
 from .tree import section_of
-from .words import launch_words
 
 Path = tuple[int, ...]  # child by child from a step down to a row; it sorts in the order of rows
 _STRUCTURES_REMEMBERED = 64

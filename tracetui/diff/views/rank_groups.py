@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from itertools import groupby
 
-from .comparison import Comparison
-from .result import RankRow, Stretch, Summary
+from ..comparison import Comparison
+from ..result import RankRow, Stretch, Summary
 from .timeline import Steps
 
 

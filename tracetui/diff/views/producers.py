@@ -4,10 +4,10 @@ from typing import NamedTuple
 
 from tracetui.store.records import Kind, Role
 
-from .align import Pair
-from .events import Event, Value
+from ..align import Pair
+from ..events import Event, Value
+from ..result import Node
 from .record_node import RecordNode
-from .result import Node
 from .search import Path, walk
 
 

@@ -11,11 +11,11 @@ from tracetui.store.cache import Cache
 from tracetui.store.digest import recover
 from tracetui.store.records import Kind, Role, Slot, Step
 
-from .comparison import Comparison
-from .result import Status
+from ..comparison import Comparison
+from ..result import Status
+from ..words import count
 from .sampling import Plans, Records, outputs_of, read_sides
 from .timeline import DIFFERING, Steps
-from .words import count
 
 # Steps are read one by one this far past the origin; further on, by bisection.
 STEPS_SCANNED = 256

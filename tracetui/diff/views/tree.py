@@ -5,12 +5,12 @@ from itertools import groupby
 
 from tracetui.store.records import Kind, Level, Phase, Record, Role
 
-from .align import Pair
-from .finding import origin_rows
+from ..align import Pair
+from ..finding import origin_rows
+from ..result import Node, NodeKind, Row, Status
+from ..step import StepDiff
+from ..words import rows
 from .record_node import RecordNode
-from .result import Node, NodeKind, Row, Status
-from .step import StepDiff
-from .words import rows
 
 _GRAVEST_FIRST = (
     Status.ORIGIN,

@@ -6,8 +6,8 @@ from enum import Enum
 from tracetui.store.metadata import Guarantee
 from tracetui.store.records import Level, Phase
 
-from .result import Relevance, Summary, Verdict
-from .words import count, module_words
+from ..result import Relevance, Summary, Verdict
+from ..words import count, module_words
 
 
 class Outcome(str, Enum):

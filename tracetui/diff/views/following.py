@@ -8,9 +8,9 @@ from tracetui.store.reader import RankTrace
 from tracetui.store.records import Phase
 from tracetui.store.trace import Trace
 
-from .comparison import Comparison
-from .result import Summary
-from .words import count
+from ..comparison import Comparison
+from ..result import Summary
+from ..words import count
 
 Report = Callable[[str, int, int], None]  # the work, done, and total or 0. It may raise, to cancel
 

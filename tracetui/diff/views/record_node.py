@@ -5,9 +5,9 @@ from functools import cached_property
 
 from tracetui.store.records import Kind, Record
 
-from .align import Pair
-from .result import Node, NodeKind, Row, Status
-from .words import launch_words
+from ..align import Pair
+from ..result import Node, NodeKind, Row, Status
+from ..words import launch_words
 
 _LABELS = {
     Kind.OPTIMIZER_STATE: "{} optimizer state",

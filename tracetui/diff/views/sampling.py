@@ -8,7 +8,7 @@ from tracetui.store.errors import TraceError
 from tracetui.store.metadata import Guarantee
 from tracetui.store.records import Record, Slot, Step
 
-from .comparison import Comparison
+from ..comparison import Comparison
 
 Plan = TypeVar("Plan")
 Records = tuple[Record, ...]

@@ -4,7 +4,7 @@ from bisect import bisect_right
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from .result import Status, Stretch
+from ..result import Status, Stretch
 
 DIFFERING = (Status.ORIGIN, Status.RECEIVED, Status.DOWNSTREAM, Status.HEALED)
 _UNCOMPARED = (Status.UNREADABLE, Status.ONLY_A, Status.ONLY_B)
