@@ -15,6 +15,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 import recorder
 from tracetui.diff.comparison import Comparison
 from tracetui.store.metadata import EndKind
+from tracetui.store.records import Kind
 from tracetui.store.trace import open_trace
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("opinfo")]
@@ -151,6 +152,11 @@ def record_sweep(path, level, setting):
     trace = open_trace(path).ranks[0]
     assert trace.ending.kind is EndKind.FINISHED
     assert len(trace.index) == len(cases)
+    if level == "kernel":
+        some = [trace.read(number).records for number in range(0, len(cases), 50)]
+        assert (
+            sum(any(each.kind is Kind.OP for each in records) for records in some) > len(some) / 2
+        )
     return outcomes
 
 
@@ -188,6 +194,16 @@ def poisoned(byte):
         mallopt(M_PERTURB, 0)
 
 
+@pytest.mark.parametrize("size", [4, 100, 1000, 100_000])
+def test_the_poison_reaches_tensors_as_small_as_the_samples(size):
+    with poisoned(0x3C):
+        for _ in range(20):
+            fresh = torch.empty(size, dtype=torch.uint8)
+            assert set(fresh.tolist()) == {0x3C ^ 0xFF}
+            fresh.zero_()
+            del fresh
+
+
 def compare_poisoned(folder, record):
     paths = folder / "a.trace", folder / "b.trace"
     for path, byte in zip(paths, (0x3C, 0xC1), strict=True):
@@ -196,7 +212,7 @@ def compare_poisoned(folder, record):
     return Comparison(*map(open_trace, paths)).summary
 
 
-@pytest.mark.parametrize("name", ["backward", "no gradients", "inference"])
+@pytest.mark.parametrize("name", SETTINGS)
 def test_uninitialised_memory_of_an_op_is_no_divergence(name, tmp_path):
     summary = compare_poisoned(tmp_path, lambda path: record_sweep(path, "kernel", SETTINGS[name]))
     assert summary.verdict == "identical", summary.headline
