@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 OPEN_FILES = 1024
-VERDICT = re.compile(rb"\b(identical|diverged|inconclusive)\b", re.IGNORECASE)
+VERDICT = re.compile(rb"The runs (are identical|diverge)|is inconclusive")
 
 
 class Cost(NamedTuple):

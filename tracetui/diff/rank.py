@@ -19,7 +19,7 @@ from .exchanges import differing_exchanges, site
 from .notes import Notes, differ_in_context_alone
 from .precedents import Outcome, Precedents, pattern_of
 from .result import Status, Stretch
-from .shared_steps import SharedSteps
+from .shared_steps import SharedSteps, chosen
 from .sighting import Sighting, sighting_of
 from .step import StepDiff
 from .stretches import code, fold
@@ -72,10 +72,7 @@ class RankDiff:
     @property
     def compared(self) -> NDArray[np.int64]:
         """The complete steps that both sides hold, and that could be read."""
-        steps: NDArray[np.int64] = self.common[
-            self.complete & (self._codes != code(Status.UNREADABLE))
-        ]
-        return steps
+        return chosen(self.common, self.complete & (self._codes != code(Status.UNREADABLE)))
 
     def has_hole_before(self, step: int) -> bool:
         return int(np.count_nonzero(self.compared < step)) < step - int(self.common[0])

@@ -14,6 +14,13 @@ from tracetui.store.window import Window
 Selection = slice | NDArray[np.intp]
 
 
+def chosen(steps: NDArray[np.int64], wanted: NDArray[np.bool_]) -> NDArray[np.int64]:
+    """A view in the usual case, where at most the last step is left out."""
+    count = np.count_nonzero(wanted)
+    is_prefix = count == len(steps) or (count == len(steps) - 1 and not wanted[-1])
+    return steps[:count] if is_prefix else steps[wanted]
+
+
 class Held(NamedTuple):
     """One side's index rows inside a window."""
 
@@ -27,8 +34,7 @@ class Held(NamedTuple):
 
     @property
     def complete_steps(self) -> NDArray[np.int64]:
-        steps: NDArray[np.int64] = self.steps[self.rows["complete"]]
-        return steps
+        return chosen(self.steps, self.rows["complete"])
 
     @property
     def span(self) -> range | None:
