@@ -29,14 +29,15 @@ socket.gethostname = platform.node = lambda: "sample"
 
 
 def tracetui(folder, *arguments):
-    environment = {"PATH": os.defpath, "PYTHONPATH": str(folder / "site")}
+    search = os.pathsep.join([str(Path(sys.executable).parent), os.defpath])
+    environment = {"PATH": search, "PYTHONPATH": str(folder / "site")}
     command = [sys.executable, "-m", "tracetui", *arguments]
     return subprocess.check_output(command, cwd=folder, env=environment, text=True)
 
 
 def record(folder, level, fault):
     trace = f"{level}-{fault}.trace"
-    command = [sys.executable, SCRIPT, "--fault", fault]
+    command = [Path(sys.executable).name, SCRIPT, "--fault", fault]
     tracetui(folder, "record", "-o", trace, "--level", level, "--force", "--", *command)
     dump = tracetui(folder, "dump", trace)
     for private in (folder, SAMPLES.parent, Path.home(), sys.prefix, sys.base_prefix):
