@@ -21,7 +21,7 @@ PAIRS = {
     "batch": ("step", "batch"),
 }
 
-# A trace holds its host's name, and these are published.
+# A trace holds its host's name, and its user's in the path of a cache. These are published.
 ANONYMOUS_HOST = """\
 import platform, socket
 socket.gethostname = platform.node = lambda: "sample"
@@ -30,7 +30,7 @@ socket.gethostname = platform.node = lambda: "sample"
 
 def tracetui(folder, *arguments):
     search = os.pathsep.join([str(Path(sys.executable).parent), os.defpath])
-    environment = {"PATH": search, "PYTHONPATH": str(folder / "site")}
+    environment = {"PATH": search, "USER": "sample", "PYTHONPATH": str(folder / "site")}
     command = [sys.executable, "-m", "tracetui", *arguments]
     return subprocess.check_output(command, cwd=folder, env=environment, text=True)
 
