@@ -26,13 +26,15 @@ def marks(summary):
     ("name", "expected", "last_details"),
     [
         ("identical", "++++.", ["recorded layers equal", "needs --level kernel"]),
-        ("bit-flip", "x+xxx", ["blocks.1.attn.proj, forward", "aten.addmm"]),
-        ("batch", "x+x..", ["born in the data", "born in the data"]),
+        ("bit-flip", "xxxxx", ["blocks.1.attn.proj, forward", "aten.addmm"]),
+        ("batch", "xxx..", ["born in the data", "born in the data"]),
     ],
 )
 def test_each_checkpoint_goes_as_far_as_the_level_allows(name, expected, last_details):
     summary = summary_of(name)
     assert marks(summary) == expected
+    # A faulty side is started with --fault, which the fingerprint shows.
+    assert any(each.key == "command" for each in summary.fingerprint) == (name != "identical")
     assert [each.detail for each in checkpoints(summary)[3:]] == last_details
 
 
