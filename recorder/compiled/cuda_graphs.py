@@ -17,7 +17,6 @@ from tracetui.store.records import Level
 from .. import private
 from ..capture.patching import Function, patch
 from ..entries import Entry
-from ..reading import is_dense
 from ..session import guarded
 from .launcher import Launcher
 from .results import Results
@@ -110,11 +109,11 @@ class CudaGraphCapture:
         self._open = _Capture()
         if not self._is_listening:
             self._is_listening = True
-            patch(self.session, self.session.observer, "untraced", self._noting)
+            patch(self.session, self.session.observer, "dense", self._noting)
 
     def _noting(self, original: Function) -> Function:
         def read(name: str, tensor: torch.Tensor, *role: Any) -> Any:
-            if self._open is not None and is_dense(tensor):
+            if self._open is not None:
                 self._open.views[_View.of(tensor)] = None
             return original(name, tensor, *role)
 
