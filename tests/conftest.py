@@ -1,4 +1,14 @@
+import sys
+
 import pytest
+
+
+@pytest.fixture(autouse=True)
+def backend_flags_can_be_set():
+    """Importing PyTorch's OpInfo samples freezes them for the rest of the process."""
+    if "torch.backends" in sys.modules:
+        frozen = sys.modules["torch.backends"].flags_frozen
+        frozen.__globals__["__allow_nonbracketed_mutation_flag"] = True
 
 
 @pytest.fixture
