@@ -19,7 +19,7 @@ demo: .venv/installed
 	$(BIN)/tracetui demo
 
 test: lint
-	$(BIN)/pytest -m "not slow" -n $(WORKERS)
+	$(BIN)/pytest -m "not slow" -n $(WORKERS) --dist loadfile
 
 test-full: .venv/installed-test-full lint
 	$(BIN)/pytest -n $(WORKERS) --dist loadgroup

@@ -22,6 +22,7 @@ def test_every_block_of_commands_has_an_excerpt_to_check():
 
 
 @pytest.mark.skipif((os.cpu_count() or 1) < 2, reason="the race needs two cores")
+@pytest.mark.slow
 def test_the_walk_through_does_what_the_page_says(tmp_path, monkeypatch):
     (tmp_path / "samples").mkdir()
     shutil.copy(ROOT / "samples" / "train_graph.py", tmp_path / "samples")

@@ -124,6 +124,7 @@ def test_an_error_is_not_mistaken_for_several_results(run, op, expected):
     assert (code, line.startswith("repro.py: "), expected in line) == (2, True, True)
 
 
+@pytest.mark.slow
 def test_a_real_race_is_repeated_by_torch_alone(spawn, call):
     Path("train.py").write_text(RACE)
     recorded = spawn("record", "-o", "a", "--replay", "--", sys.executable, "train.py")

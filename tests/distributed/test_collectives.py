@@ -8,6 +8,8 @@ from tracetui.store.digest import digest_bytes
 from tracetui.store.records import Kind, Role
 from tracetui.store.trace import open_trace
 
+pytestmark = pytest.mark.slow
+
 
 def digest(*values):
     return digest_bytes(np.array(values, np.float32).view(np.uint8))

@@ -8,6 +8,8 @@ from tracetui.diff.result import Verdict
 from tracetui.store.records import BUCKETS, Kind, Phase, Role
 from tracetui.store.trace import open_trace
 
+pytestmark = pytest.mark.slow
+
 
 def slow(*names):
     return [pytest.param(name, marks=pytest.mark.slow) for name in names]
