@@ -14,7 +14,7 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 from tests.store.bombs import BOMBS
 from tests.store.building import FINISHED, HEADER, put, step
 from tests.store.crafting import rewrite
-from tracetui.store.writer import TraceWriter
+from tracetui.store.writing.writer import TraceWriter
 
 TARGETS = (b"HEAD", b"FING", b"LAYO", b"STEP", b"PAGE", b"FOOT")
 REFUSED = (2, 3)  # an error, or inconclusive

@@ -20,7 +20,7 @@ import recorder
 from recorder.digest.deferred import batched, collect, defer, defer_on_host
 from recorder.digest.launch import uses_triton
 from tracetui.store.metadata import EndKind
-from tracetui.store.trace import open_trace
+from tracetui.store.reading.trace import open_trace
 
 TARGETS = {"step": 0.01, "layer": 0.15}
 BANDWIDTH_TARGET = 0.8

@@ -7,9 +7,9 @@ import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from tracetui.store.conditions import is_chosen_seed
-from tracetui.store.guarantees import Standing, check, missing_environment, requirements
 from tracetui.store.metadata import Fingerprint, Guarantee
+from tracetui.store.rules.conditions import is_chosen_seed
+from tracetui.store.rules.guarantees import Standing, check, missing_environment, requirements
 
 from .messages import warn
 from .options import Options, checked_guarantee
@@ -102,7 +102,7 @@ def _switch_on(guarantee: Guarantee) -> list[str]:
     # Before torch is imported, if it is not yet. Child processes gain from the late ones too.
     os.environ.update(added)
 
-    from .context import fingerprint
+    from .readings.context import fingerprint
 
     for each in requirements(guarantee):
         if each.variable is None and each.value is not None:

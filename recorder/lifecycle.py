@@ -11,11 +11,11 @@ import torch
 from tracetui.store.metadata import Ending, EndKind
 
 from .capture import install
-from .lookout import Lookout
 from .messages import warn
 from .options import Options
+from .output.lookout import Lookout
+from .output.sink import Sink
 from .session import Session
-from .sink import Sink
 
 OLDEST_TORCH = (2, 6)
 

@@ -5,14 +5,14 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from tracetui.store import paths
 from tracetui.store.errors import TraceExists
 from tracetui.store.groups import parse_ranks
-from tracetui.store.launchers import Launch, current_launch, job_id
 from tracetui.store.metadata import Guarantee, Header
+from tracetui.store.naming import paths
+from tracetui.store.naming.launchers import Launch, current_launch, job_id
 from tracetui.store.records import Level
 from tracetui.store.window import Window, in_window, parse_window
-from tracetui.store.writer import TraceWriter
+from tracetui.store.writing.writer import TraceWriter
 
 Steps = str | int | range | tuple[int, int | None] | list[int | None] | None
 

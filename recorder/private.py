@@ -11,8 +11,8 @@ from typing import Any
 
 import torch
 
+from .features.lookup import find
 from .features.private import HIDING, NODE_NUMBERS, OWN_OPS, VERSIONS
-from .lookup import find
 
 _C: Any = torch._C
 _NO_CALL = 2**64 - 1  # the number of a node that belongs to no module

@@ -26,7 +26,7 @@ class Run:
 
     def __enter__(self) -> Run:
         if self._options.against:
-            from tracetui.store.golden import open_golden
+            from tracetui.store.reading.golden import open_golden
 
             open_golden(self._options.against, self._options.path)
         self._options = replace(self._options, guarantee=self._options.guarantee or mode.guarantee)

@@ -17,18 +17,18 @@ from tracetui.store.window import name_matches
 
 from . import private
 from .calls import Call, Timelines
-from .claim import Claim
-from .entries import Entry
 from .launches import LaunchRecorder
 from .messages import warn
-from .models import Model, Models
-from .observer import Observer
+from .models.registry import Model, Models
+from .models.state import State
 from .options import Options
-from .setup_updates import SetupUpdates
-from .sink import Sink
+from .output.claim import Claim
+from .output.sink import Sink
+from .readings.entries import Entry
+from .readings.observer import Observer
 from .sources import source_line
-from .state import State
-from .steps import Steps, StopRun
+from .steps.boundaries import Steps, StopRun
+from .steps.setup_updates import SetupUpdates
 from .trainers import real_optimizer
 
 STOPPED = (EndKind.MAX_STEPS, EndKind.DIVERGED)

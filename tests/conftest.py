@@ -18,7 +18,7 @@ def recorded(tmp_path):
 
     import recorder
     from tracetui.store.metadata import EndKind
-    from tracetui.store.trace import open_trace
+    from tracetui.store.reading.trace import open_trace
 
     def record(script, level="layer", name="a", **options):
         path = tmp_path / f"{name}.trace"

@@ -9,10 +9,10 @@ import numpy as np
 from tracetui.diff.comparison import Comparison
 from tracetui.store.digest import digest_bytes
 from tracetui.store.metadata import Ending, EndKind, Header
-from tracetui.store.paths import claim
+from tracetui.store.naming.paths import claim
+from tracetui.store.reading.trace import open_trace
 from tracetui.store.records import Kind, Level, Phase, Record, Role, Slot
-from tracetui.store.trace import open_trace
-from tracetui.store.writer import StepEnd
+from tracetui.store.writing.writer import StepEnd
 
 LAYERS = ("embed", "blocks.0.attn", "blocks.0.mlp", "blocks.1.attn", "blocks.1.mlp", "head")
 

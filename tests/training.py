@@ -6,8 +6,8 @@ import torch
 from torch import nn
 
 from tracetui.diff.comparison import Comparison
+from tracetui.store.reading.trace import open_trace
 from tracetui.store.records import Kind
-from tracetui.store.trace import open_trace
 
 LEVELS = ["step", "layer", "kernel"]
 CLOSE_LEVELS = ["layer", "kernel"]

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from tracetui.store.errors import DamagedStep
-from tracetui.store.reader import RankTrace
+from tracetui.store.reading.reader import RankTrace
 from tracetui.store.records import STATE_KINDS, Kind, Phase, Record, Role, Step
 
 LAYOUTS_KEPT = 8

@@ -7,13 +7,13 @@ from itertools import chain
 
 import numpy as np
 
+from tracetui.store.encoding.rollups import RollupPlan, Rollups
 from tracetui.store.errors import DamagedStep
-from tracetui.store.reader import RankTrace
+from tracetui.store.reading.reader import RankTrace
 from tracetui.store.records import Level, Record, Step
-from tracetui.store.rollups import RollupPlan, Rollups
 
-from ..journal import Frozen
 from ..options import Options
+from ..steps.journal import Frozen
 from .alignment import Alignment
 from .differences import find_difference, has_other_calls
 

@@ -3,18 +3,18 @@
 from collections import deque
 
 from tracetui.store.errors import TraceError
-from tracetui.store.golden import golden_rank
 from tracetui.store.metadata import Ending, EndKind, Guarantee
-from tracetui.store.reader import RankTrace
+from tracetui.store.reading.golden import golden_rank
+from tracetui.store.reading.reader import RankTrace
 from tracetui.store.records import Level
-from tracetui.store.writer import StepEnd
+from tracetui.store.writing.writer import StepEnd
 
-from ..context import is_capturing_graph
 from ..digest.deferred import defers_on_host
-from ..journal import Frozen
 from ..messages import warn
+from ..readings.context import is_capturing_graph
 from ..session import Session
-from ..steps import StopRun
+from ..steps.boundaries import StopRun
+from ..steps.journal import Frozen
 from .alignment import CannotAlign
 from .checker import Checker, Divergence, Written
 

@@ -3,8 +3,9 @@
 from tracetui.store.metadata import CaveatKind
 from tracetui.store.records import Level
 
-from .. import against, fingerprint, pace
+from .. import against, fingerprint
 from ..features.private import BACKWARD, OPS
+from ..output import pace
 from ..session import Session
 from .backward import BackwardCapture
 from .batches import BatchCapture

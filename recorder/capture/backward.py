@@ -17,8 +17,8 @@ from tracetui.store.records import ADDS_TO_EARLIER, Kind, Level, Phase
 
 from .. import private
 from ..calls import Call, ThreadTimelines
-from ..entries import Entry, Reading
-from ..reading import read_value
+from ..readings.entries import Entry, Reading
+from ..readings.reading import read_value
 from ..session import Session, guarded
 from ..sources import source_line
 from .mode_effects import SENSITIVE_NODES

@@ -13,7 +13,7 @@ from torch.utils.data import get_worker_info
 from tracetui.store.records import Kind, Level, Phase
 
 from .. import private, trainers
-from ..entries import Entry
+from ..readings.entries import Entry
 from ..session import Session, guarded
 from ..sources import source_line
 from .ops import OpCapture

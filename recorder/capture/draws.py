@@ -7,7 +7,7 @@ from collections import deque
 
 from tracetui.store.records import Kind, Level, Phase, Role
 
-from ..entries import Entry, Reading
+from ..readings.entries import Entry, Reading
 
 FIRST_KEPT = 200
 LAST_KEPT = 20

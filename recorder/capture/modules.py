@@ -14,11 +14,12 @@ from torch.utils.data import get_worker_info
 from tracetui.store.metadata import CaveatKind
 from tracetui.store.records import Kind, Level, Phase, Role
 
-from .. import context, private
+from .. import private
 from ..calls import Call
-from ..entries import Entry, Reading
-from ..leaves import leaves
-from ..models import Model, Place, class_name, has_state
+from ..models.registry import Model, Place, class_name, has_state
+from ..readings import context
+from ..readings.entries import Entry, Reading
+from ..readings.leaves import leaves
 from ..session import Session, guarded
 from ..sources import source_line
 from .patching import Function, patch

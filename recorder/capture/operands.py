@@ -5,10 +5,10 @@ from typing import Any
 import torch
 
 from .. import private
-from ..entries import Entry, Reading
-from ..observer import Observer
-from ..provenance import Owner
-from ..reading import describe, is_dense, read_value
+from ..readings.entries import Entry, Reading
+from ..readings.observer import Observer
+from ..readings.provenance import Owner
+from ..readings.reading import describe, is_dense, read_value
 from .op_facts import OpFacts
 from .unfilled import Unfilled, stand_ins
 

@@ -12,10 +12,11 @@ import torch
 from tracetui.store.metadata import CaveatKind
 from tracetui.store.records import Kind, Level, Phase
 
-from .. import context, private
+from .. import private
 from ..calls import ThreadTimelines
-from ..entries import Entry, Reading
-from ..reading import read_value
+from ..readings import context
+from ..readings.entries import Entry, Reading
+from ..readings.reading import read_value
 from ..replay import replayer
 from ..session import Session, guarded
 from ..sources import source_line

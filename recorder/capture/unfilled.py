@@ -7,9 +7,9 @@ import torch
 
 from tracetui.store.records import Role
 
-from ..entries import Reading
-from ..provenance import Writers
-from ..reading import describe, is_dense
+from ..readings.entries import Reading
+from ..readings.provenance import Writers
+from ..readings.reading import describe, is_dense
 from .op_facts import OpFacts
 
 

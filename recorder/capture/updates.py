@@ -14,14 +14,14 @@ from torch.optim.optimizer import (
 
 from tracetui.store.metadata import CaveatKind
 from tracetui.store.records import Kind, Level, Phase, Role
-from tracetui.store.secrets import mask_value
+from tracetui.store.rules.secrets import mask_value
 
 from .. import private
 from ..digest.deferred import batched
-from ..entries import Entry, Reading
-from ..holdings import Parameter, gradient_of
 from ..messages import warn
-from ..reading import read_value
+from ..models.holdings import Parameter, gradient_of
+from ..readings.entries import Entry, Reading
+from ..readings.reading import read_value
 from ..session import Session, guarded
 from ..sources import source_line
 from .patching import Function, patch

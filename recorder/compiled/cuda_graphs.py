@@ -16,7 +16,7 @@ from tracetui.store.records import Level
 
 from .. import private
 from ..capture.patching import Function, patch
-from ..entries import Entry
+from ..readings.entries import Entry
 from ..session import guarded
 from .launcher import Launcher
 from .results import Results

@@ -13,9 +13,9 @@ from typing import Any
 import torch
 
 from ..capture.patching import Function
-from ..entries import Entry
-from ..provenance import Owner
-from ..reading import is_dense
+from ..readings.entries import Entry
+from ..readings.provenance import Owner
+from ..readings.reading import is_dense
 from ..sources import source_line
 from . import private
 from .access import Access, triton_access

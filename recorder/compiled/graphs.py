@@ -11,12 +11,12 @@ import torch
 from tracetui.store.metadata import CaveatKind
 from tracetui.store.records import Level, Phase
 
-from .. import context
 from ..capture.patching import Function
-from ..entries import Entry, Reading
 from ..features.private import GRAPHS
 from ..private import hide_from_dynamo, is_tracing, next_sequence_number
-from ..reading import describe, read_value
+from ..readings import context
+from ..readings.entries import Entry, Reading
+from ..readings.reading import describe, read_value
 from ..session import guarded
 from . import private
 from .generated import GeneratedKernels

@@ -14,10 +14,10 @@ from .. import private
 from ..capture.op_facts import OpFacts
 from ..capture.ops import OpCapture
 from ..capture.patching import Function
-from ..entries import Entry
-from ..leaves import leaves
-from ..provenance import Owner
-from ..reading import describe, is_dense, read_value
+from ..readings.entries import Entry
+from ..readings.leaves import leaves
+from ..readings.provenance import Owner
+from ..readings.reading import describe, is_dense, read_value
 from ..session import Session, guarded
 from ..sources import source_line
 

@@ -8,7 +8,7 @@ import sys
 import textwrap
 from typing import Any
 
-from ..lookup import find
+from ..features.lookup import find
 
 # Each is a module and a class in it.
 GRAPH = "torch._inductor.output_code", "CompiledFxGraph"

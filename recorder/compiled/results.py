@@ -9,8 +9,8 @@ from tracetui.store.records import Role
 
 from .. import private
 from ..capture.patching import Function, patch
-from ..entries import Reading
-from ..reading import is_dense
+from ..readings.entries import Reading
+from ..readings.reading import is_dense
 from ..session import Session
 
 # An op that changes the tensor afterwards is not seen, but it changes the version.

@@ -2,7 +2,7 @@
 
 from contextlib import AbstractContextManager, nullcontext
 
-from ..lookup import find
+from ..features.lookup import find
 
 _Range = find("torch._C._profiler._RecordFunctionFast", nullcontext)
 

@@ -13,8 +13,8 @@ import torch
 import torch.distributed as dist
 
 from ..capture.patching import Function, patch
-from ..in_flight import extent
 from ..private import hide_from_dynamo
+from ..readings.in_flight import extent
 from ..session import guarded
 from . import private, signatures
 from .native import followed_by, patch_native

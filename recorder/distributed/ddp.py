@@ -18,9 +18,9 @@ from tracetui.store.metadata import CaveatKind
 from tracetui.store.records import BUCKETS, Kind, Level, Phase
 
 from ..capture.patching import Function, patch
-from ..entries import Entry
 from ..private import unobserved
-from ..reading import hashed, read_value
+from ..readings.entries import Entry
+from ..readings.reading import hashed, read_value
 from ..session import guarded
 from . import private
 from .gradients import Gradients

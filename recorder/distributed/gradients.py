@@ -12,10 +12,10 @@ from tracetui.store.records import GROUP, Kind, Level, Phase
 
 from .. import private
 from ..digest.deferred import batched
-from ..entries import Entry, Reading
-from ..holdings import Parameter, gradient_of, main_gradient
-from ..in_flight import extent
-from ..reading import is_dense
+from ..models.holdings import Parameter, gradient_of, main_gradient
+from ..readings.entries import Entry, Reading
+from ..readings.in_flight import extent
+from ..readings.reading import is_dense
 from ..session import Session, guarded
 from .private import accumulation_hooks
 from .signatures import REDUCING, Request

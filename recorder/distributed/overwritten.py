@@ -8,7 +8,7 @@ import torch
 
 from tracetui.store.records import Kind, Phase, Role
 
-from ..holdings import holdings_of
+from ..models.holdings import holdings_of
 from ..session import Session
 
 _COMPUTED = frozenset({Kind.OUTPUT, Kind.LOSS})

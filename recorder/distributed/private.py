@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from ..lookup import find
+from ..features.lookup import find
 from ..private import hide_from_dynamo
 
 _C: Any = torch._C

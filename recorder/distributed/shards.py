@@ -13,7 +13,7 @@ from tracetui.store.metadata import CaveatKind
 from tracetui.store.records import Placement
 
 from .. import private
-from ..sink import Sink
+from ..output.sink import Sink
 from .groups import is_distributed, spelled
 
 Cut = tuple[int, int, int]  # interleaved pieces, ranks along the mesh's dimension, this rank

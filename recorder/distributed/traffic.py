@@ -15,10 +15,10 @@ from tracetui.store.records import GROUP, NUMBER, PEER, Kind, Level, Phase, Role
 
 from .. import private
 from ..capture.ops import OpCapture
-from ..entries import Entry, Reading
-from ..holdings import state_storages
-from ..in_flight import extent
-from ..reading import describe, read_value
+from ..models.holdings import state_storages
+from ..readings.entries import Entry, Reading
+from ..readings.in_flight import extent
+from ..readings.reading import describe, read_value
 from ..session import Session
 from ..sources import source_line
 from .groups import is_distributed, members, spelled

@@ -11,7 +11,7 @@ import torch.utils.data  # noqa: F401
 from tracetui.store.metadata import CaveatKind
 from tracetui.store.records import Level
 
-from ..lookup import find
+from .lookup import find
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ import sysconfig
 from types import ModuleType
 
 from tracetui.store.metadata import Fingerprint
-from tracetui.store.secrets import mask_text, without_literal_secrets
+from tracetui.store.rules.secrets import mask_text, without_literal_secrets
 
 MOST_FILES = 300
 MOST_BYTES = 1 << 20  # of one file

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from tracetui.store.metadata import Fingerprint
-from tracetui.store.secrets import mask_command, mask_setting
+from tracetui.store.rules.secrets import mask_command, mask_setting
 
 COMMAND_VARIABLE = "TRACETUI_COMMAND"
 

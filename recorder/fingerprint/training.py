@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import nn
 
-from tracetui.store.conditions import is_chosen_seed
 from tracetui.store.metadata import Fingerprint, Setting
-from tracetui.store.secrets import mask_value
+from tracetui.store.rules.conditions import is_chosen_seed
+from tracetui.store.rules.secrets import mask_value
 
 from .. import private
-from ..models import class_name, named_modules
+from ..models.registry import class_name, named_modules
 
 MOST_GROUPS = 8
 LONGEST_LIST = 16

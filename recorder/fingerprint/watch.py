@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from tracetui.store.guarantees import Requirement, requirements
 from tracetui.store.metadata import Guarantee
+from tracetui.store.rules.guarantees import Requirement, requirements
 
 from .. import determinism
 from ..capture.patching import Function, patch

@@ -4,8 +4,8 @@ import contextlib
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 
-from ..entries import Entry
 from ..features.private import KERNEL_NAMES
+from ..readings.entries import Entry
 from . import private
 from .join import join
 from .profiling import Profiler, cuda_in_use

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 import torch.autograd.profiler
 
-from ..lookup import find
+from ..features.lookup import find
 
 with contextlib.suppress(ImportError):
     import torch.autograd.profiler_legacy

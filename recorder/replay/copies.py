@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from .. import private
-from ..reading import is_dense
+from ..readings.reading import is_dense
 
 # Kernels choose their vector path by alignment, so a copy keeps its place within this many bytes.
 ALIGNMENT = 256

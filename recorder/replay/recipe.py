@@ -5,8 +5,8 @@ from typing import Any
 import torch
 
 from ..capture.op_facts import OpFacts
-from ..keeping import Keeper
-from ..reading import describe
+from ..output.keeping import Keeper
+from ..readings.reading import describe
 
 
 class _CannotWrite(Exception):

@@ -9,11 +9,11 @@ import torch
 from tracetui.store.records import Role
 from tracetui.store.replays import REPLAY_SLOT, Replays, UnstableOp
 
-from .. import context
 from ..capture.op_facts import OpFacts
-from ..entries import Entry, Reading
-from ..keeping import Keeper
-from ..sink import Sink
+from ..output.keeping import Keeper
+from ..output.sink import Sink
+from ..readings import context
+from ..readings.entries import Entry, Reading
 from .copies import can_copy, copy_of, same_bits, tensors_in
 from .recipe import recipe
 

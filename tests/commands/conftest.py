@@ -10,9 +10,9 @@ import pytest
 
 from tracetui.cli import main
 from tracetui.store.metadata import Ending, EndKind, Header
-from tracetui.store.paths import claim
+from tracetui.store.naming.paths import claim
 from tracetui.store.records import Kind, Level, Phase, Record, Role, Slot
-from tracetui.store.writer import StepEnd
+from tracetui.store.writing.writer import StepEnd
 
 ROOT = Path(__file__).parents[2]
 FINISHED = Ending(EndKind.FINISHED)

@@ -6,7 +6,7 @@ import numpy as np
 
 from tracetui.store.digest import digest_bytes
 from tracetui.store.metadata import Ending, EndKind, Header
-from tracetui.store.paths import claim
+from tracetui.store.naming.paths import claim
 from tracetui.store.records import Level, Phase
 from tracetui.store.replays import Replays, TensorKey, UnstableOp
 

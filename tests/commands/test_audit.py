@@ -8,9 +8,9 @@ from tests.diff.causes.jobs import Layer, Lookup, looking_up
 from tests.training import mlp, train
 from tracetui.diff import audit as auditing
 from tracetui.store.metadata import Ending, EndKind, Guarantee, Header
-from tracetui.store.paths import claim
+from tracetui.store.naming.paths import claim
+from tracetui.store.reading.trace import open_trace
 from tracetui.store.records import Level
-from tracetui.store.trace import open_trace
 
 
 @pytest.fixture(autouse=True)

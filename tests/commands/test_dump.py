@@ -19,9 +19,9 @@ from tracetui.store.metadata import (
     Header,
     Whereabouts,
 )
-from tracetui.store.paths import claim
+from tracetui.store.naming.paths import claim
 from tracetui.store.records import Kind, Launch, Level, Phase, Placement, Record, Role, Slot
-from tracetui.store.writer import StepEnd
+from tracetui.store.writing.writer import StepEnd
 
 
 def parse(text):

@@ -11,8 +11,8 @@ from pathlib import Path
 import pytest
 
 from tests.training import summary_of
+from tracetui.store.reading.trace import open_trace
 from tracetui.store.records import Level
-from tracetui.store.trace import open_trace
 
 pytestmark = pytest.mark.slow
 

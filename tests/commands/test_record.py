@@ -7,18 +7,18 @@ from pathlib import Path
 
 import pytest
 
-from tracetui.store.trace import open_trace
+from tracetui.store.reading.trace import open_trace
 
 PRINT_OPTIONS = ("sh", "-c", 'echo "$TRACETUI_RECORD"')
 
 # Writes what the recorder would: argv is the number of steps, then how each run ends.
 WRITE_TRACE = """
 import json, os, pathlib, sys
-from tracetui.store.launchers import current_launch, place
+from tracetui.store.naming.launchers import current_launch, place
 from tracetui.store.metadata import Ending, EndKind, Header
-from tracetui.store.paths import claim
+from tracetui.store.naming.paths import claim
 from tracetui.store.records import Level
-from tracetui.store.writer import StepEnd
+from tracetui.store.writing.writer import StepEnd
 options = json.loads(os.environ["TRACETUI_RECORD"])
 header = Header(options["run_id"], Level.LAYER, *place(os.environ), keep=tuple(options["keep"]))
 launch = current_launch(id_is_local=options["id_is_local"], receipts=options["receipts"])

@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 
 from tracetui.store.metadata import EndKind
+from tracetui.store.reading.trace import open_trace
 from tracetui.store.records import Level
-from tracetui.store.trace import open_trace
 
 TRAIN = """
 import os

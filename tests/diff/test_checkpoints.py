@@ -7,8 +7,8 @@ from tracetui.diff.comparison import Comparison
 from tracetui.diff.result import Relevance, SettingDifference, Verdict
 from tracetui.diff.views.checkpoints import Outcome, checkpoints
 from tracetui.store.metadata import Guarantee
+from tracetui.store.reading.trace import open_trace
 from tracetui.store.records import Level, Phase
-from tracetui.store.trace import open_trace
 
 SAMPLES = Path(__file__).parents[2] / "samples" / "traces"
 MARKS = {Outcome.PASSED: "+", Outcome.FAILED: "x", Outcome.NOT_EXAMINED: "."}

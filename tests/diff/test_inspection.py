@@ -6,16 +6,16 @@ import pytest
 import torch
 from torch import nn
 
-from recorder import keeping
 from recorder.capture.op_facts import facts_about, lands_later
 from recorder.digest import deferred
+from recorder.output import keeping
 from tests.training import CLOSE_LEVELS, LEVELS, flip, mlp, steps_in, summary_of, train
 from tracetui.diff.comparison import Comparison
 from tracetui.diff.result import NodeKind, Status
 from tracetui.store.metadata import Ending, EndKind
+from tracetui.store.reading.trace import open_trace
 from tracetui.store.records import Launch
-from tracetui.store.trace import open_trace
-from tracetui.store.writer import StepEnd, TraceWriter
+from tracetui.store.writing.writer import StepEnd, TraceWriter
 
 
 def flipping(is_b, _):

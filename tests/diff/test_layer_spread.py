@@ -10,8 +10,8 @@ from tracetui.diff.result import RankRole, RankRow
 from tracetui.diff.views.rank_groups import rank_groups, rank_ranges
 from tracetui.diff.views.spread import Aspect, LayerSpread, Match
 from tracetui.store.metadata import Guarantee
+from tracetui.store.reading.trace import open_trace
 from tracetui.store.records import Kind, Level
-from tracetui.store.trace import open_trace
 
 SAMPLES = Path(__file__).parents[2] / "samples" / "traces"
 

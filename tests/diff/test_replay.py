@@ -12,7 +12,7 @@ from recorder.replay import replayer
 from tests.training import mlp, summary_of, train
 from tracetui.diff.comparison import Comparison
 from tracetui.diff.result import Status
-from tracetui.store.trace import open_trace
+from tracetui.store.reading.trace import open_trace
 
 
 @pytest.fixture

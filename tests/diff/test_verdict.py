@@ -12,7 +12,7 @@ import recorder
 from tests.training import LEVELS, batches, flip, mlp, place, summary_of, train, update
 from tracetui.diff.comparison import Comparison
 from tracetui.diff.result import NodeKind, Status
-from tracetui.store.trace import open_trace
+from tracetui.store.reading.trace import open_trace
 
 levels = pytest.mark.parametrize("level", LEVELS)
 

@@ -5,8 +5,8 @@ import pytest
 
 from tests.distributed.launching import read
 from tracetui.store.digest import digest_bytes
+from tracetui.store.reading.trace import open_trace
 from tracetui.store.records import Kind, Role
-from tracetui.store.trace import open_trace
 
 pytestmark = pytest.mark.slow
 

@@ -5,8 +5,8 @@ import pytest
 from tests.distributed.launching import final_weights, read
 from tests.training import LEVELS, summary_of, train
 from tracetui.diff.result import Verdict
+from tracetui.store.reading.trace import open_trace
 from tracetui.store.records import BUCKETS, Kind, Phase, Role
-from tracetui.store.trace import open_trace
 
 pytestmark = pytest.mark.slow
 

@@ -8,13 +8,13 @@ import pytest
 import torch
 
 from recorder.digest import deferred, placed
-from recorder.reading import read_tensor
+from recorder.readings.reading import read_tensor
 from tests.distributed.launching import read
 from tests.training import summary_of
 from tracetui.diff.result import Verdict
 from tracetui.store.metadata import Guarantee
+from tracetui.store.reading.trace import open_trace
 from tracetui.store.records import STATE_KINDS, Kind, Phase, Role
-from tracetui.store.trace import open_trace
 
 DTYPES = [torch.uint8, torch.bfloat16, torch.float32, torch.float64, torch.complex128]
 

@@ -20,8 +20,8 @@ from tracetui.diff.result import (
     Summary,
     Verdict,
 )
+from tracetui.store.reading.trace import open_trace
 from tracetui.store.records import Level, Phase
-from tracetui.store.trace import open_trace
 
 
 @pytest.fixture(scope="session")

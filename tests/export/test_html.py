@@ -12,8 +12,8 @@ from tests.scripted_runs import Script
 from tracetui.diff.comparison import Comparison
 from tracetui.diff.result import RankRole, RankRow, SettingDifference
 from tracetui.export import FORMATS, render, write
+from tracetui.store.reading.trace import open_trace
 from tracetui.store.text import clean
-from tracetui.store.trace import open_trace
 
 BROWSER = next(filter(None, map(shutil.which, ["chromium", "chromium-browser", "chrome"])), None)
 ODD_NAMES = ["[bold]x[/]", "<script>", '"><img>', "\x1b[31mx\x07", "```|`", "a\nb&amp;"]

@@ -9,7 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from tracetui.store.errors import TraceError
-from tracetui.store.trace import open_trace
+from tracetui.store.reading.trace import open_trace
 
 ROOT = Path(__file__).parents[2]
 PATIENCE = 120

@@ -5,8 +5,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.store.building import TENSOR
-from tracetui.diff.align import align
-from tracetui.diff.events import events_of
+from tracetui.diff.step.align import align
+from tracetui.diff.step.events import events_of
 from tracetui.store.records import Kind, Level, Phase, Record, Step
 
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=60)

@@ -4,12 +4,12 @@ import numpy as np
 import pytest
 
 from tracetui.diff.comparison import Comparison
-from tracetui.store import encoder
 from tracetui.store.errors import TraceError
 from tracetui.store.metadata import Ending, EndKind, Header, Whereabouts
+from tracetui.store.reading.trace import open_trace
 from tracetui.store.records import Kind, Level, Phase, Record, Role, Slot
-from tracetui.store.trace import open_trace
-from tracetui.store.writer import StepEnd, TraceWriter
+from tracetui.store.writing import encoder
+from tracetui.store.writing.writer import StepEnd, TraceWriter
 
 TENSOR = Slot("parameter", Role.TENSOR, "float32", (4, 2), "cpu")
 RECORDS = tuple(

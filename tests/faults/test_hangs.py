@@ -10,8 +10,8 @@ import pytest
 from tests.faults.jobs import PATIENCE, ROOT, live_rank, wait_for, write_script
 from tests.training import summary_of
 from tracetui.store.metadata import Whereabouts
+from tracetui.store.reading.trace import open_trace
 from tracetui.store.records import Kind, Phase
-from tracetui.store.trace import open_trace
 
 SCRIPT = """
 model, calls = mlp(), itertools.count()

@@ -21,7 +21,7 @@ from torch.distributed.fsdp import fully_shard
 sys.path.insert(0, str(Path(__file__).parents[2]))
 
 import recorder
-from recorder.sink import Sink
+from recorder.output.sink import Sink
 from tests.faults.jobs import live_rank, wait_for
 from tests.golden.contents import job_contents
 from tests.training import mlp, train

@@ -7,7 +7,7 @@ import pytest
 
 from tests.golden.contents import contents, job_contents
 from tracetui.diff.comparison import Comparison
-from tracetui.store.trace import open_trace
+from tracetui.store.reading.trace import open_trace
 
 versions = pytest.mark.parametrize("folder", [Path(__file__).parent / "v1"], ids=lambda p: p.name)
 

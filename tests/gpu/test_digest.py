@@ -5,7 +5,7 @@ import torch
 
 from recorder.digest import launch
 from recorder.digest.deferred import batched, collect, defer
-from recorder.reading import read_tensor
+from recorder.readings.reading import read_tensor
 from tests.gpu import layouts
 from tracetui.store.records import Role
 

@@ -13,7 +13,7 @@ import tracetui
 from recorder.digest import deferred
 from tests.training import LEVELS, batches, flip, mlp, update
 from tracetui.store.metadata import EndKind
-from tracetui.store.trace import open_trace
+from tracetui.store.reading.trace import open_trace
 
 STEPS = 6
 

@@ -16,8 +16,8 @@ from recorder.compiled.program import Holds, Program
 from samples import train_gpt
 from tests.training import LEVELS, batches, flip, records_in, steps_in, summary_of, train
 from tracetui.diff.comparison import Comparison
+from tracetui.store.reading.trace import open_trace
 from tracetui.store.records import Kind, Level, Phase, Role
-from tracetui.store.trace import open_trace
 
 ROOT = Path(__file__).parents[2]
 

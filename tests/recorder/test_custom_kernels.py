@@ -14,8 +14,8 @@ import recorder
 from recorder.compiled.hooks import RECOMPILED
 from recorder.private import MODES_ALLOW_COMPILING
 from tests.training import flip, mlp, place, records_in, steps_in, summary_of, train
+from tracetui.store.reading.trace import open_trace
 from tracetui.store.records import Kind, Role
-from tracetui.store.trace import open_trace
 
 SCRIPT = Path(__file__).parents[1] / "scripts" / "triton_layer.py"
 

@@ -11,7 +11,7 @@ import torch
 from recorder.digest import deferred, slots
 from recorder.digest.deferred import Pending, batched, collect, defer
 from recorder.digest.launch import Job, launch
-from recorder.reading import read_tensor
+from recorder.readings.reading import read_tensor
 from tests.gpu import layouts
 from tests.training import LEVELS, steps_in, train
 from tracetui.store.records import Role

@@ -15,13 +15,13 @@ from torch.nn.utils import parametrize
 from torch.utils.data import DataLoader
 
 import recorder
-from recorder import context
 from recorder.fingerprint import code, git, machine, private, process, training
+from recorder.readings import context
 from tests.training import batches, mlp, train, update
 from tracetui.cli import main
 from tracetui.diff.fingerprint import _fits
 from tracetui.diff.setting_rules import RULES
-from tracetui.store.trace import open_trace
+from tracetui.store.reading.trace import open_trace
 
 
 def fingerprint(path):

@@ -13,11 +13,12 @@ import torch
 from torch import nn
 
 import recorder
-from recorder import lifecycle, observer, private
+from recorder import lifecycle, private
+from recorder.readings import observer
 from tests.training import LEVELS, mlp, steps_in, summary_of, train
 from tracetui.store.errors import TraceExists
 from tracetui.store.metadata import EndKind
-from tracetui.store.trace import open_trace
+from tracetui.store.reading.trace import open_trace
 
 levels = pytest.mark.parametrize("level", LEVELS)
 

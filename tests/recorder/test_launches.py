@@ -12,9 +12,9 @@ from torch.profiler import profile, schedule
 from recorder import launches
 from recorder.digest import launch
 from recorder.digest.deferred import defer
-from recorder.entries import Entry
 from recorder.launches import private, profiling
 from recorder.launches.join import join
+from recorder.readings.entries import Entry
 from tracetui.store.records import Kind, Launch, Level, Phase
 
 KINETO = Path(__file__).resolve().parents[3] / "shared" / "kineto"

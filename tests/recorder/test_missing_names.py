@@ -14,7 +14,7 @@ from recorder.features import private as features
 from tests.training import summary_of, train
 from tracetui.diff.result import Verdict
 from tracetui.store.metadata import CaveatKind, EndKind
-from tracetui.store.trace import open_trace
+from tracetui.store.reading.trace import open_trace
 
 SCRIPT = Path(__file__).with_name("without_names.py")
 

@@ -15,8 +15,8 @@ from torch.utils._pytree import tree_leaves, tree_map
 import recorder
 from tracetui.diff.comparison import Comparison
 from tracetui.store.metadata import EndKind
+from tracetui.store.reading.trace import open_trace
 from tracetui.store.records import Kind
-from tracetui.store.trace import open_trace
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("opinfo")]
 

@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 
 from tests.training import records_in, summary_of
+from tracetui.store.reading.trace import open_trace
 from tracetui.store.records import Kind
-from tracetui.store.trace import open_trace
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("parallel names")]
 

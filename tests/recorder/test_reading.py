@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from recorder.digest import device, host
-from recorder.reading import read_tensor, read_value
+from recorder.readings.reading import read_tensor, read_value
 from tests.gpu.layouts import DTYPES, random_bits, reference
 from tracetui.store.records import Role
 

@@ -14,8 +14,8 @@ from torch.utils.checkpoint import checkpoint
 import recorder
 from recorder.capture.mode_effects import SENSITIVE_COMPOSITES, SENSITIVE_NODES
 from tracetui.store.metadata import CaveatKind, EndKind
+from tracetui.store.reading.trace import open_trace
 from tracetui.store.records import Kind, Phase
-from tracetui.store.trace import open_trace
 
 STEPS = 2
 SIZE = 48

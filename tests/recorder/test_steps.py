@@ -8,11 +8,11 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 import recorder
-from recorder import steps as steps_module
+from recorder.steps import boundaries
 from tests.training import LEVELS, batches, flip, mlp, place, records_in, steps_in, train, update
 from tracetui.store.metadata import EndKind
+from tracetui.store.reading.trace import open_trace
 from tracetui.store.records import Kind, Level
-from tracetui.store.trace import open_trace
 
 levels = pytest.mark.parametrize("level", LEVELS)
 
@@ -233,8 +233,8 @@ def test_max_steps_ends_the_run_before_another_update(tmp_path, limit):
 
 
 def test_a_long_step_is_written_in_parts_and_still_compares(compared, monkeypatch):
-    monkeypatch.setattr(steps_module, "PART_ENTRIES", 100)
-    monkeypatch.setattr(steps_module, "MOST_ENTRIES", 200)
+    monkeypatch.setattr(boundaries, "PART_ENTRIES", 100)
+    monkeypatch.setattr(boundaries, "MOST_ENTRIES", 200)
     held = []
 
     def script(is_b, run):

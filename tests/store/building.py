@@ -5,10 +5,10 @@ from pathlib import Path
 import numpy as np
 
 from tracetui.store.metadata import Ending, EndKind, Header
-from tracetui.store.reader import RankTrace
+from tracetui.store.reading.reader import RankTrace
+from tracetui.store.reading.trace import open_trace
 from tracetui.store.records import Kind, Level, Phase, Record, Role, Slot, Step
-from tracetui.store.trace import open_trace
-from tracetui.store.writer import StepEnd, TraceWriter
+from tracetui.store.writing.writer import StepEnd, TraceWriter
 
 HEADER = Header("job", Level.KERNEL)
 FINISHED = Ending(EndKind.FINISHED)

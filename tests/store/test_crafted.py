@@ -13,7 +13,7 @@ from tracetui.store import limits
 from tracetui.store.errors import DamagedStep, TraceError
 from tracetui.store.metadata import Caveat, CaveatKind
 from tracetui.store.records import Kind, Level, Phase, Role
-from tracetui.store.writer import TraceWriter
+from tracetui.store.writing.writer import TraceWriter
 
 STEP = step(0, [op("a"), op("b")])
 

@@ -10,7 +10,7 @@ from tests.store.test_writer import wait_for
 from tracetui.store import limits
 from tracetui.store.errors import DamagedStep, TraceWriteError
 from tracetui.store.records import Launch, Level
-from tracetui.store.writer import StepEnd, TraceWriter
+from tracetui.store.writing.writer import StepEnd, TraceWriter
 
 GEMM = Launch("gemm", (4, 2, 1), (128, 1, 1), 7)
 

@@ -6,11 +6,11 @@ import pytest
 
 from tests.store.building import FINISHED, put, step
 from tracetui.store.errors import TraceExists
-from tracetui.store.launchers import Launch, current_launch, job_id, place
 from tracetui.store.metadata import Header
-from tracetui.store.paths import check_free, claim
+from tracetui.store.naming.launchers import Launch, current_launch, job_id, place
+from tracetui.store.naming.paths import check_free, claim
+from tracetui.store.reading.trace import open_trace
 from tracetui.store.records import Level
-from tracetui.store.trace import open_trace
 
 NO_ID = Launch(id_is_local=True)
 

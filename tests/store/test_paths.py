@@ -6,9 +6,9 @@ import pytest
 from tests.store.building import FINISHED, put, rank_of, step
 from tracetui.store.errors import TraceError, TraceExists
 from tracetui.store.metadata import Header
-from tracetui.store.paths import check_free, claim, remove_trace
+from tracetui.store.naming.paths import check_free, claim, remove_trace
+from tracetui.store.reading.trace import open_trace
 from tracetui.store.records import Level
-from tracetui.store.trace import open_trace
 
 
 @pytest.fixture

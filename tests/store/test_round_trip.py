@@ -16,7 +16,7 @@ from tracetui.store import limits
 from tracetui.store.metadata import Caveat, CaveatKind, Ending, EndKind, Header
 from tracetui.store.records import Kind, Launch, Level, Phase, Placement, Record, Role, Slot
 from tracetui.store.text import clean
-from tracetui.store.writer import StepEnd, TraceWriter
+from tracetui.store.writing.writer import StepEnd, TraceWriter
 
 names = st.text("ab.[]/é字 ", max_size=4)
 shapes = st.lists(st.integers(0, 1 << 40), max_size=3).map(tuple)

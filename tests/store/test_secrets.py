@@ -4,7 +4,7 @@ import string
 
 import pytest
 
-from tracetui.store.secrets import (
+from tracetui.store.rules.secrets import (
     mask_command,
     mask_setting,
     mask_text,

@@ -8,7 +8,7 @@ from tests.store.building import FINISHED, HEADER, facts, op, put, rank_of, step
 from tests.store.test_writer import wait_for
 from tracetui.store.metadata import Ending, EndKind, Whereabouts
 from tracetui.store.records import Level, Phase
-from tracetui.store.writer import StepEnd, TraceWriter
+from tracetui.store.writing.writer import StepEnd, TraceWriter
 
 PLACE = Whereabouts(1, Phase.REDUCE, "blocks.0", "all_reduce", "0-7", 12)
 TERMINATED = Ending(EndKind.SIGNAL, "SIGTERM")

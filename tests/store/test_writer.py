@@ -11,12 +11,13 @@ from pathlib import Path
 import pytest
 
 from tests.store.building import FINISHED, HEADER, TENSOR, facts, op, put, rank_of, step
-from tracetui.store import encoder, limits
-from tracetui.store.chunks import ChunkSink
+from tracetui.store import limits
+from tracetui.store.encoding.chunks import ChunkSink
 from tracetui.store.errors import TraceExists, TraceWriteError
 from tracetui.store.metadata import Ending, EndKind, Header
 from tracetui.store.records import Level
-from tracetui.store.writer import StepEnd, TraceWriter
+from tracetui.store.writing import encoder
+from tracetui.store.writing.writer import StepEnd, TraceWriter
 
 PRELUDE = """
 import itertools, os, resource, sys, time

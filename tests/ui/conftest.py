@@ -13,9 +13,9 @@ from textual.keys import _character_to_key
 
 from tests.ui.made_runs import make_pair
 from tracetui.commands.opening import Request
-from tracetui.store.paths import claim
-from tracetui.store.trace import open_trace
-from tracetui.store.writer import StepEnd
+from tracetui.store.naming.paths import claim
+from tracetui.store.reading.trace import open_trace
+from tracetui.store.writing.writer import StepEnd
 from tracetui.ui.app import TraceApp
 from tracetui.ui.jobs import Updates
 

@@ -7,9 +7,9 @@ import numpy as np
 
 from tracetui.store.digest import digest_bytes
 from tracetui.store.metadata import Ending, EndKind, Header
-from tracetui.store.paths import claim
+from tracetui.store.naming.paths import claim
 from tracetui.store.records import Kind, Level, Phase, Record, Role, Slot
-from tracetui.store.writer import StepEnd
+from tracetui.store.writing.writer import StepEnd
 
 BLOCKS = 6
 STEPS = 6

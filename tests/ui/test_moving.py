@@ -1,13 +1,13 @@
 from tracetui.diff.comparison import Comparison
 from tracetui.diff.result import Status
 from tracetui.diff.views.search import Place
-from tracetui.store.trace import open_trace
-from tracetui.ui import goals
-from tracetui.ui.entries import DIVERGENT
-from tracetui.ui.outline import Outline
-from tracetui.ui.run_rows import Step
-from tracetui.ui.step_rows import Fold
-from tracetui.ui.trees import UndecodedError
+from tracetui.store.reading.trace import open_trace
+from tracetui.ui.tree import goals
+from tracetui.ui.tree.decoded import UndecodedError
+from tracetui.ui.tree.entries import DIVERGENT
+from tracetui.ui.tree.outline import Outline
+from tracetui.ui.tree.run_rows import Step
+from tracetui.ui.tree.step_rows import Fold
 
 
 def decoding(outline, move):

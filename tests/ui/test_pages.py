@@ -8,7 +8,7 @@ from tracetui.ui.app import TraceApp
 from tracetui.ui.glyphs import ASCII, LOOKS, OUTCOMES, SHADES
 from tracetui.ui.maps import Timeline
 from tracetui.ui.navigator import Navigator
-from tracetui.ui.tree import StepTree
+from tracetui.ui.tree.widget import StepTree
 
 
 def test_every_status_has_a_glyph_of_its_own_in_ascii_too():

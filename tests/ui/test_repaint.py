@@ -6,7 +6,7 @@ from itertools import pairwise
 import pyte
 import pytest
 
-from tracetui.ui.repaint import Painter
+from tracetui.ui.terminal.repaint import Painter
 
 WIDTH, HEIGHT = 60, 14
 STYLES = ["", "39;49", "1;31;49", "2", "7", "4;34", "1;7;32", "44"]

@@ -4,7 +4,7 @@ import pytest
 
 from tracetui.diff.comparison import Comparison
 from tracetui.diff.views.search import Place, Query, Search, walk
-from tracetui.store.trace import open_trace
+from tracetui.store.reading.trace import open_trace
 
 
 @pytest.mark.parametrize("only_differences", [False, True])

@@ -189,7 +189,7 @@ import sys
 from tracetui import ui
 from tracetui.diff.comparison import Comparison
 from tracetui.diff.views.following import Update
-from tracetui.store.trace import open_trace
+from tracetui.store.reading.trace import open_trace
 
 class Failing(Comparison):
     def tree(self, step, rank):

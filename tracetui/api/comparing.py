@@ -8,7 +8,7 @@ from tracetui import export
 from tracetui.diff.comparison import Comparison
 from tracetui.diff.result import Verdict
 from tracetui.store.metadata import Guarantee
-from tracetui.store.trace import open_trace
+from tracetui.store.reading.trace import open_trace
 from tracetui.store.window import Window, parse_window
 
 from .summary import GuaranteeName, Summary

@@ -8,11 +8,11 @@ from pathlib import Path
 
 from tracetui.store.errors import TraceError
 from tracetui.store.groups import spell_ranks
-from tracetui.store.launchers import place
 from tracetui.store.metadata import Ending, EndKind, Header
-from tracetui.store.paths import claim
+from tracetui.store.naming.launchers import place
+from tracetui.store.naming.paths import claim
+from tracetui.store.reading.trace import Trace
 from tracetui.store.records import Level
-from tracetui.store.trace import Trace
 from tracetui.store.version import VERSION
 
 from .console import say

@@ -7,7 +7,7 @@ from tracetui.diff.comparison import Comparison
 from tracetui.diff.result import Verdict
 from tracetui.store.errors import TraceError
 from tracetui.store.metadata import EndKind, Guarantee
-from tracetui.store.trace import Trace, open_trace
+from tracetui.store.reading.trace import Trace, open_trace
 
 from .console import say
 from .exits import Exit

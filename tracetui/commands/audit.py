@@ -5,9 +5,9 @@ from collections.abc import Sequence
 
 from tracetui.diff.audit import Audit, Item, audit
 from tracetui.export.lines import LABEL_WIDTH, Line, Span, labelled, paragraphs, plain, wrap
-from tracetui.store.guarantees import PROMISES
 from tracetui.store.metadata import Guarantee
-from tracetui.store.trace import open_trace
+from tracetui.store.reading.trace import open_trace
+from tracetui.store.rules.guarantees import PROMISES
 
 from .console import emit
 from .exits import CommandError, Exit

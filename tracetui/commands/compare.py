@@ -9,7 +9,7 @@ from tracetui.diff.comparison import Comparison
 from tracetui.diff.result import Verdict
 from tracetui.diff.views.following import Feed, Update
 from tracetui.store.metadata import Guarantee
-from tracetui.store.names import peek_header
+from tracetui.store.naming.names import peek_header
 from tracetui.store.text import clean
 from tracetui.store.version import VERSION
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from tracetui.diff.comparison import Comparison
-from tracetui.store.trace import open_trace
+from tracetui.store.reading.trace import open_trace
 
 from .compare import show
 from .console import say

@@ -14,10 +14,10 @@ from numpy.typing import NDArray
 from tracetui.store.digest import recover
 from tracetui.store.errors import DamagedStep
 from tracetui.store.metadata import Setting
-from tracetui.store.reader import RankTrace
+from tracetui.store.reading.reader import RankTrace
+from tracetui.store.reading.trace import open_trace
 from tracetui.store.records import STATISTICS, Role, Slot, Step
 from tracetui.store.replays import TensorKey, UnstableOp
-from tracetui.store.trace import open_trace
 from tracetui.store.window import Window
 
 from .console import emit, say

@@ -7,8 +7,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
-from tracetui.store.guarantees import missing_environment
 from tracetui.store.metadata import Guarantee
+from tracetui.store.rules.guarantees import missing_environment
 from tracetui.store.window import Window
 
 from .exits import CommandError

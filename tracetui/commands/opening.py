@@ -11,8 +11,8 @@ from tracetui.diff.comparison import Comparison
 from tracetui.diff.views.following import Report, Update, is_settled, training_words
 from tracetui.store.errors import Unwritten
 from tracetui.store.metadata import Guarantee
+from tracetui.store.reading.trace import Trace, open_trace, refresh
 from tracetui.store.text import clean
-from tracetui.store.trace import Trace, open_trace, refresh
 from tracetui.store.window import Window
 
 WAITING = "Waiting for"

@@ -4,10 +4,10 @@ import os
 from pathlib import Path
 
 from tracetui.store.errors import TraceError
-from tracetui.store.launchers import current_launch, place
-from tracetui.store.names import list_directory, peek_header
-from tracetui.store.reader import RankTrace
-from tracetui.store.trace import Trace, open_trace
+from tracetui.store.naming.launchers import current_launch, place
+from tracetui.store.naming.names import list_directory, peek_header
+from tracetui.store.reading.reader import RankTrace
+from tracetui.store.reading.trace import Trace, open_trace
 
 from .launch import Recording
 

@@ -9,9 +9,9 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 
-from tracetui.store.golden import open_golden
-from tracetui.store.launchers import current_launch, job_id, place
-from tracetui.store.paths import check_free, check_replaceable
+from tracetui.store.naming.launchers import current_launch, job_id, place
+from tracetui.store.naming.paths import check_free, check_replaceable
+from tracetui.store.reading.golden import open_golden
 from tracetui.store.records import Level
 
 from .aftermath import report

@@ -6,10 +6,10 @@ from argparse import Namespace
 from collections.abc import Sequence
 from pathlib import Path
 
-from tracetui.store.reader import RankTrace
+from tracetui.store.reading.reader import RankTrace
+from tracetui.store.reading.trace import Trace, open_trace
 from tracetui.store.replays import UnstableOp
 from tracetui.store.text import clean
-from tracetui.store.trace import Trace, open_trace
 
 from .console import emit, say
 from .exits import CommandError, Exit

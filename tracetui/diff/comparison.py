@@ -9,26 +9,26 @@ import numpy as np
 from tracetui.store.errors import DamagedStep
 from tracetui.store.metadata import Guarantee
 from tracetui.store.progress import Progress, share, silent
-from tracetui.store.reader import RankTrace
+from tracetui.store.reading.reader import RankTrace
+from tracetui.store.reading.trace import Trace
 from tracetui.store.records import STATE_KINDS, Kind
-from tracetui.store.trace import Trace
 from tracetui.store.window import Window
 
-from .align import Pair, align
-from .alone import summarise_alone
-from .events import events_of
-from .notes import Notes
-from .precedents import Precedents
 from .rank import RankDiff
-from .replays import disagreed, steps_caught
 from .reshard import Resharding
-from .reshard_summary import summarise_resharding
 from .result import Node, NodeKind, RankRole, Status, Stretch, Summary, Verdict
 from .resume import Resume, find_resume
 from .shared_steps import held_by
-from .step import StepDiff
+from .step.align import Pair, align
+from .step.events import events_of
+from .step.judgement import StepDiff
+from .step.precedents import Precedents
 from .stretches import code, fold
-from .summary import Evidence, summarise
+from .verdict.alone import summarise_alone
+from .verdict.notes import Notes
+from .verdict.replays import disagreed, steps_caught
+from .verdict.reshard_summary import summarise_resharding
+from .verdict.summary import Evidence, summarise
 from .views.tree import diff_tree, step_tree
 
 THOROUGH_RANKS = 4

@@ -4,9 +4,9 @@ import re
 import shlex
 from fnmatch import fnmatchcase
 
-from tracetui.store.conditions import is_chosen_seed, uses_gpu
 from tracetui.store.metadata import Fingerprint, Guarantee, Setting
-from tracetui.store.reader import RankTrace
+from tracetui.store.reading.reader import RankTrace
+from tracetui.store.rules.conditions import is_chosen_seed, uses_gpu
 
 from .result import Relevance, SettingDifference
 from .setting_rules import KERNEL_PACKAGES, RULES, Device, Rule

@@ -7,22 +7,22 @@ from functools import partial
 import numpy as np
 from numpy.typing import NDArray
 
+from tracetui.store.encoding.rollups import Rollups
 from tracetui.store.errors import DamagedStep
 from tracetui.store.progress import Progress, silent
-from tracetui.store.reader import RankTrace
+from tracetui.store.reading.reader import RankTrace
 from tracetui.store.records import Kind
-from tracetui.store.rollups import Rollups
 from tracetui.store.window import Window
 
-from .decoding import diff_step
-from .exchanges import differing_exchanges, site
-from .notes import Notes, differ_in_context_alone
-from .precedents import Outcome, Precedents, pattern_of
 from .result import Status, Stretch
 from .shared_steps import SharedSteps, chosen
-from .sighting import Sighting, sighting_of
-from .step import StepDiff
+from .step.decoding import diff_step
+from .step.exchanges import differing_exchanges, site
+from .step.judgement import StepDiff
+from .step.precedents import Outcome, Precedents, pattern_of
+from .step.sighting import Sighting, sighting_of
 from .stretches import code, fold
+from .verdict.notes import Notes, differ_in_context_alone
 
 # Steps proven equal are decoded only for their notes, and only this far.
 STEPS_READ_FOR_NOTES = 50

@@ -1,7 +1,7 @@
 """The command that records a run once more."""
 
 from tracetui.store.metadata import Guarantee
-from tracetui.store.reader import RankTrace
+from tracetui.store.reading.reader import RankTrace
 
 
 def record_again(trace: RankTrace, output: str, flags: list[str]) -> str:

@@ -6,12 +6,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from tracetui.store.errors import DamagedStep
+from tracetui.store.reading.trace import Trace
 from tracetui.store.records import STATE_KINDS, Kind, Level, Phase, Record, Role, Slot
-from tracetui.store.trace import Trace
 
-from .events import Event, Value, as_starting_state, events_of
 from .resume import steps_worth_reading
-from .step import StepDiff, full_name
+from .step.events import Event, Value, as_starting_state, events_of
+from .step.judgement import StepDiff, full_name
 
 MOST_READS = 4_000  # a step of a rank each, in search of the step that a checkpoint was saved at
 

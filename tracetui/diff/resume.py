@@ -9,7 +9,7 @@ import numpy as np
 
 from tracetui.store.digest import recover
 from tracetui.store.errors import DamagedStep
-from tracetui.store.reader import RankTrace
+from tracetui.store.reading.reader import RankTrace
 from tracetui.store.records import STATE_KINDS, Kind, Level, Phase, Record, Role, Step
 
 # A longer trace is not read whole: only the steps at which a checkpoint was likely saved.

@@ -4,13 +4,13 @@ import struct
 from collections.abc import Collection
 
 from tracetui.store.digest import recover
-from tracetui.store.reader import RankTrace
+from tracetui.store.reading.reader import RankTrace
 from tracetui.store.records import Launch, Role
 from tracetui.store.replays import TensorKey
 
-from .align import Pair, Values
-from .events import Value
 from .result import Cell, Row, TensorDifference
+from .step.align import Pair, Values
+from .step.events import Value
 from .tensors import tensor_difference
 
 

@@ -16,11 +16,11 @@ from tracetui.diff.views.following import Update
 from tracetui.export.lines import Tone
 from tracetui.store.errors import TraceError
 
-from .charset import AsciiOnly
 from .jobs import Updates
 from .navigator import Navigator
 from .opening import Opening
-from .repaint import Painter
+from .terminal.charset import AsciiOnly
+from .terminal.repaint import Painter
 
 
 class TraceApp(App[None]):

@@ -9,11 +9,11 @@ from rich.cells import cell_len
 from tracetui.diff.result import Summary
 from tracetui.export.lines import Line, Span, Tone, plain
 
-from .entries import Entry
 from .glyphs import ELLIPSIS, PATH
 from .jobs import Progress
-from .run_rows import Ranks, Steps
-from .step_rows import Fold
+from .tree.entries import Entry
+from .tree.run_rows import Ranks, Steps
+from .tree.step_rows import Fold
 from .views import clip, shorten
 
 _BAR = 20

@@ -10,15 +10,15 @@ from tracetui import export
 from tracetui.diff.result import Node, NodeKind
 from tracetui.diff.views.following import Report
 from tracetui.export.lines import Span, Tone
-from tracetui.store.names import peek_header
+from tracetui.store.naming.names import peek_header
 from tracetui.store.text import clean
 
 from .footer import Footer
-from .outline import Outline
 from .prompt import Prompt
-from .run_rows import Step
-from .step_rows import Fold, Part
 from .tasks import Task, Tasks
+from .tree.outline import Outline
+from .tree.run_rows import Step
+from .tree.step_rows import Fold, Part
 
 _SUFFIXES = ".md, .html, .txt or .json"
 

@@ -62,8 +62,8 @@ def _make_app(updates: Updates) -> "TraceApp":
     from rich.console import Console
 
     from .app import TraceApp
-    from .charset import terminal_is_utf8
-    from .driver import FrugalDriver
+    from .terminal.charset import terminal_is_utf8
+    from .terminal.driver import FrugalDriver
 
     app = TraceApp(updates, ascii_only=not terminal_is_utf8(), driver=FrugalDriver)
     # Textual reports a crash here, with every local variable.

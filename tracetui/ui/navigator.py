@@ -14,19 +14,19 @@ from tracetui.export.text import summary_lines
 from tracetui.store.errors import TraceError
 
 from .exporter import Exporter
-from .finder import Finder
 from .footer import Footer
 from .glyphs import DIFFERS
 from .header import Banner, Checkpoints
-from .jumps import Jumps
 from .keys import JUMPS, OTHERS, VIEWS, main_keys
 from .maps import FingerprintDiff, LayerMap, RankMap, StepChosen, Timeline
-from .moves import Moves
-from .outline import Outline
 from .pages import TIMELINE_HINTS, CheckpointsPage, Page, TimelinePage, help_lines
 from .panels import Panels
 from .tasks import Task, Tasks
-from .tree import StepTree
+from .tree.finder import Finder
+from .tree.jumps import Jumps
+from .tree.moves import Moves
+from .tree.outline import Outline
+from .tree.widget import StepTree
 
 
 class Navigator(Screen[None]):

@@ -8,12 +8,12 @@ from textual.containers import Container, Vertical
 from tracetui.export.lines import Line
 
 from . import chrome
-from .details import details, record_at
-from .entries import Entry
-from .origin import OriginPane
-from .outline import Outline
+from .pane.details import details, record_at
+from .pane.origin import OriginPane
 from .tasks import Task, Tasks
-from .tree import Move, StepTree
+from .tree.entries import Entry
+from .tree.outline import Outline
+from .tree.widget import Move, StepTree
 from .views import Caption, Scroller
 
 _FEWEST_TREE_ROWS = 4

@@ -11,8 +11,8 @@ from tests.training import LEVELS, summary_of
 from tracetui.diff.comparison import Comparison
 from tracetui.diff.ranks import replicas
 from tracetui.diff.result import CauseKind, Confidence, RankRole, Status, Verdict
+from tracetui.store.reading.trace import open_trace
 from tracetui.store.records import Phase
-from tracetui.store.trace import open_trace
 
 pytestmark = pytest.mark.xdist_group("ranks")
 HERE = Path(__file__).parent

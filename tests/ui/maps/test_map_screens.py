@@ -5,8 +5,8 @@ from textual import events
 from tests.scripted_runs import Script
 from tracetui.diff.comparison import Comparison
 from tracetui.diff.result import Relevance, SettingDifference
+from tracetui.store.reading.trace import open_trace
 from tracetui.store.records import Level
-from tracetui.store.trace import open_trace
 from tracetui.ui.maps import FingerprintDiff, LayerMap, RankMap, Timeline
 
 SETTINGS = (

@@ -8,7 +8,7 @@ from tests.scripted_runs import Script
 from tracetui.diff.comparison import Comparison
 from tracetui.diff.views.losses import Loss
 from tracetui.export.lines import plain
-from tracetui.store.trace import open_trace
+from tracetui.store.reading.trace import open_trace
 from tracetui.ui.maps import Timeline
 from tracetui.ui.maps.plots import GUTTER, gap_plot, loss_plot
 from tracetui.ui.maps.viewport import Viewport

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from tracetui.diff.resume import find_resume
 from tracetui.store.errors import DamagedStep
-from tracetui.store.reader import RankTrace
+from tracetui.store.reading.reader import RankTrace
 from tracetui.store.records import Kind, Phase
 
 from .runs import Run

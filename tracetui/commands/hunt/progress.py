@@ -8,7 +8,7 @@ from pathlib import Path
 
 from tracetui.diff.views.checkpoints import Checkpoint
 from tracetui.store.errors import TraceError
-from tracetui.store.trace import open_trace
+from tracetui.store.reading.trace import open_trace
 
 from ..console import say
 

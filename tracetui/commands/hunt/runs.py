@@ -8,9 +8,9 @@ from pathlib import Path
 from tracetui.diff.words import count
 from tracetui.store.errors import TraceError
 from tracetui.store.metadata import EndKind
+from tracetui.store.reading.trace import Trace, open_trace
 from tracetui.store.records import Level
-from tracetui.store.secrets import mask_command
-from tracetui.store.trace import Trace, open_trace
+from tracetui.store.rules.secrets import mask_command
 from tracetui.store.window import Window
 
 from ..launch import Recording
@@ -19,7 +19,7 @@ from .folder import COMMANDS_FILE
 from .process import run_guarded
 from .progress import RunningLine, remark
 
-PACE_VARIABLE = "TRACETUI_PACE"  # read by recorder/pace.py
+PACE_VARIABLE = "TRACETUI_PACE"  # read by recorder/output/pace.py
 
 
 @dataclass(frozen=True)

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from tracetui.store.metadata import CaveatKind, Guarantee
-from tracetui.store.reader import RankTrace
-from tracetui.store.trace import Trace
+from tracetui.store.reading.reader import RankTrace
+from tracetui.store.reading.trace import Trace
 
 from ..record_again import record_again
 from ..words import count

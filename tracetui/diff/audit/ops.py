@@ -3,10 +3,10 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 
-from tracetui.store.trace import Trace
+from tracetui.store.reading.trace import Trace
 
 from ..hazards import advice
-from ..replays import race_fix, replayed_calls, skipped_note
+from ..verdict.replays import race_fix, replayed_calls, skipped_note
 from ..words import count, module_words
 from .checklist import Item, Mark
 from .survey import Race, Site, Survey

@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 from itertools import pairwise
 
-from tracetui.store import conditions
-from tracetui.store.guarantees import Check, Standing, check
 from tracetui.store.metadata import CaveatKind, Guarantee, Setting
-from tracetui.store.reader import RankTrace
+from tracetui.store.reading.reader import RankTrace
+from tracetui.store.rules import conditions
+from tracetui.store.rules.guarantees import Check, Standing, check
 
 from .checklist import Item, Mark
 from .survey import Survey

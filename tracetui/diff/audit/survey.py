@@ -8,7 +8,7 @@ import numpy as np
 
 from tracetui.store.errors import DamagedStep
 from tracetui.store.metadata import Fingerprint
-from tracetui.store.reader import RankTrace
+from tracetui.store.reading.reader import RankTrace
 from tracetui.store.records import Kind, Level, Phase, Record, Role, Step
 
 from ..hazards import Call, Hazard, Mode, hazard_of, rows_for

@@ -4,11 +4,11 @@ import re
 
 from tracetui.store.records import ADDS_TO_EARLIER, Kind, Phase
 
-from ..accounts import subject
-from ..align import Pair, Values
-from ..origin import Birth
 from ..result import Cause, CauseKind, Confidence
-from ..step import full_name
+from ..step.align import Pair, Values
+from ..step.judgement import full_name
+from ..step.origin import Birth
+from ..verdict.accounts import subject
 from ..words import change, shown
 from .case import Case, both_ways, name_of, placed
 from .over_time import past_of

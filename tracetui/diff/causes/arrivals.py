@@ -2,8 +2,8 @@
 
 from tracetui.store.records import Kind, Level, Phase, Record, Role
 
-from ..align import Pair
-from ..events import Value
+from ..step.align import Pair
+from ..step.events import Value
 from .case import Case
 from .history import History
 

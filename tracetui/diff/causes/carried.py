@@ -2,8 +2,8 @@
 
 from tracetui.store.records import Kind, Phase, Record, Role
 
-from ..origin import Birth
 from ..result import Cause, CauseKind, Confidence
+from ..step.origin import Birth
 from .case import Case, Symptom, placed, was_written
 from .data import is_target
 from .starting import save_and_load

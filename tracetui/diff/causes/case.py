@@ -7,14 +7,14 @@ from typing import NamedTuple
 from tracetui.store.metadata import Guarantee
 from tracetui.store.records import Kind, Level, Phase, Record
 
-from ..accounts import subject
-from ..align import Pair, Values
-from ..events import Value
 from ..hazards.call import MODE_SLOT
-from ..origin import Birth, Origin
 from ..rank import RankDiff
 from ..result import Finding, SettingDifference, Unstable
-from ..step import StepDiff
+from ..step.align import Pair, Values
+from ..step.events import Value
+from ..step.judgement import StepDiff
+from ..step.origin import Birth, Origin
+from ..verdict.accounts import subject
 from .history import History
 
 STATE_SLOT = "rng"

@@ -2,8 +2,8 @@
 
 from tracetui.store.records import Kind, Level, Phase, Role
 
-from ..origin import Birth
 from ..result import Cause, CauseKind, Confidence
+from ..step.origin import Birth
 from ..words import change, shown, type_words
 from . import generators
 from .arguments import SAVE_COUNTER

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from tracetui.store.records import Kind, Record, Role
 
-from ..align import Pair
-from ..events import Event, Value
+from ..step.align import Pair
+from ..step.events import Event, Value
 from ..words import module_words
 from .case import SEED_SLOT, STATE_SLOT
 from .history import History

@@ -3,12 +3,12 @@
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
-from tracetui.store.conditions import is_chosen_seed
 from tracetui.store.errors import DamagedStep
 from tracetui.store.records import Kind
+from tracetui.store.rules.conditions import is_chosen_seed
 
-from ..align import Pair
-from ..events import Event
+from ..step.align import Pair
+from ..step.events import Event
 from ..words import steps_words
 from . import draws
 from .case import STATE_SLOT, Case, both_ways

@@ -4,11 +4,11 @@ from collections.abc import Callable, Iterator
 
 from tracetui.store.errors import DamagedStep
 from tracetui.store.metadata import Setting
-from tracetui.store.reader import RankTrace
+from tracetui.store.reading.reader import RankTrace
 from tracetui.store.records import Kind, Level, Record, Step
 
-from ..events import Event, events_of
 from ..hazards.call import values_of
+from ..step.events import Event, events_of
 
 NEARBY_STEPS = 30
 EARLIEST_STEPS = 200

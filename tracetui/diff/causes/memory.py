@@ -4,9 +4,9 @@ from itertools import chain
 
 from tracetui.store.records import STATE_KINDS, Kind, Phase, Role
 
-from ..accounts import subject
-from ..origin import Birth
 from ..result import Cause, CauseKind, Confidence
+from ..step.origin import Birth
+from ..verdict.accounts import subject
 from . import generators
 from .case import Case, Symptom, placed, was_written
 from .closer import closer_look

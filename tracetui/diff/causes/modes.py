@@ -4,9 +4,9 @@ import re
 
 from tracetui.store.records import Kind, Level, Phase, Role
 
-from ..align import Pair
-from ..origin import Birth
 from ..result import Cause, CauseKind, Confidence
+from ..step.align import Pair
+from ..step.origin import Birth
 from ..words import change, module_words
 from .case import Case, name_of, placed
 

@@ -1,7 +1,7 @@
 """A tensor made from Python or NumPy values differs, and no global generator explains it."""
 
-from ..origin import Birth
 from ..result import Cause, CauseKind, Confidence
+from ..step.origin import Birth
 from .case import Case
 from .data import any_source, hash_seed
 from .history import History

@@ -2,8 +2,8 @@
 
 from tracetui.store.records import Record
 
-from ..align import Values
-from ..origin import Birth
+from ..step.align import Values
+from ..step.origin import Birth
 from .case import Case, name_of
 from .history import History
 

@@ -4,9 +4,9 @@ from collections import Counter
 
 from tracetui.store.records import Kind, Phase, Record, Role
 
-from ..align import Pair
-from ..origin import Birth
 from ..result import Cause, CauseKind, Confidence
+from ..step.align import Pair
+from ..step.origin import Birth
 from ..words import module_words, type_words
 from .case import Case, both_ways, listed, placed, was_written
 from .data import SORT_SETS

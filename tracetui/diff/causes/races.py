@@ -2,12 +2,12 @@
 
 from tracetui.store.records import Kind
 
-from ..events import Event
 from ..hazards import Call, advice, hazard_of, rows_for
 from ..hazards.call import values_of
-from ..origin import Birth
-from ..replays import proven_race
 from ..result import Cause, CauseKind, Confidence
+from ..step.events import Event
+from ..step.origin import Birth
+from ..verdict.replays import proven_race
 from ..words import count
 from .case import Case, placed
 from .history import History

@@ -2,9 +2,9 @@
 
 from tracetui.store.records import Kind, Level, Phase
 
-from ..align import Pair
-from ..origin import Birth
 from ..result import Cause, CauseKind, Confidence
+from ..step.align import Pair
+from ..step.origin import Birth
 from ..words import module_words, shown
 from . import draws, generators
 from .arguments import is_an_option

@@ -6,8 +6,8 @@ from typing import NamedTuple
 from tracetui.store.records import Kind, Role
 
 from ..hazards.call import MODE_SLOT, Call, Mode
-from ..origin import Birth
 from ..result import Cause, CauseKind, Confidence, Relevance, SettingDifference
+from ..step.origin import Birth
 from .case import Case, both_ways, placed
 
 _MATMUL = "mm|matmul|mv|dot|linear|attention|rnn|lstm|gru|conv|einsum"

@@ -7,10 +7,10 @@ from typing import NamedTuple
 from tracetui.store.metadata import Guarantee
 from tracetui.store.records import Kind, Phase, Record
 
-from ..accounts import subject
-from ..align import Pair
-from ..events import Value
 from ..result import Cause, CauseKind, Confidence
+from ..step.align import Pair
+from ..step.events import Value
+from ..verdict.accounts import subject
 from ..words import shown, type_words
 from . import generators
 from .case import Case, listed

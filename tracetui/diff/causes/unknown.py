@@ -2,8 +2,8 @@
 
 from tracetui.store.records import Kind
 
-from ..origin import Birth
 from ..result import Cause, CauseKind, Confidence
+from ..step.origin import Birth
 from .case import Case, placed
 from .closer import closer_look
 from .races import acquittal

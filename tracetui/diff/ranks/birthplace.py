@@ -8,11 +8,11 @@ from typing import NamedTuple
 from tracetui.store.errors import DamagedStep
 from tracetui.store.records import BUCKETS, Kind
 
-from ..exchanges import EXCHANGE_KINDS, Exchange, differing_exchanges, exchange_of
-from ..origin import Birth, Origin
 from ..rank import RankDiff
-from ..sighting import Sighting, sent_in
-from ..step import StepDiff
+from ..step.exchanges import EXCHANGE_KINDS, Exchange, differing_exchanges, exchange_of
+from ..step.judgement import StepDiff
+from ..step.origin import Birth, Origin
+from ..step.sighting import Sighting, sent_in
 from .naming import members
 
 _SAME_FOR_ALL = frozenset({"all_reduce", "all_gather"})

@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import suppress
 
 from tracetui.store.groups import parse_ranks, spell_ranks
-from tracetui.store.reader import RankTrace
+from tracetui.store.reading.reader import RankTrace
 
 MOST_RUNS = 6
 

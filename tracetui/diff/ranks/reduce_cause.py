@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from tracetui.store.records import BUCKETS
 
-from ..exchanges import exchange_of
 from ..result import Cause, CauseKind, Confidence, SettingDifference
+from ..step.exchanges import exchange_of
 from ..words import change
 from .birthplace import Birthplace
 from .naming import members, ranks_words

@@ -8,13 +8,13 @@ from typing import NamedTuple
 import numpy as np
 
 from tracetui.store.errors import DamagedStep
-from tracetui.store.reader import RankTrace
+from tracetui.store.reading.reader import RankTrace
+from tracetui.store.reading.trace import Trace
 from tracetui.store.records import STATE_KINDS, Kind, Phase, Role
-from tracetui.store.trace import Trace
 from tracetui.store.window import Window
 
-from ..events import Value, events_of
 from ..shared_steps import held_by
+from ..step.events import Value, events_of
 from .standing import last_step
 
 MOST_READS = 3_000  # a step of a rank each; disagreement lasts, so a sample and a bisection find it

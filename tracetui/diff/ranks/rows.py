@@ -3,14 +3,14 @@
 from collections import defaultdict
 from collections.abc import Collection, Hashable, Mapping
 
+from tracetui.store.reading.trace import Trace
 from tracetui.store.records import Phase
-from tracetui.store.trace import Trace
 
-from ..finding import finding
-from ..headline import place_words
 from ..rank import RankDiff
 from ..result import Finding, RankRole, RankRow, Status
-from ..sighting import Sighting
+from ..step.sighting import Sighting
+from ..verdict.finding import finding
+from ..verdict.headline import place_words
 from ..words import count
 from .birthplace import Birthplace
 from .naming import ranks_words

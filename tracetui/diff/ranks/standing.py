@@ -7,13 +7,13 @@ from typing import NamedTuple
 
 from tracetui.store.errors import DamagedStep
 from tracetui.store.metadata import EndKind
-from tracetui.store.reader import RankTrace
+from tracetui.store.reading.reader import RankTrace
+from tracetui.store.reading.trace import Trace
 from tracetui.store.records import Kind, Record, Role
-from tracetui.store.trace import Trace
 
-from ..events import events_of
-from ..exchanges import POINT_TO_POINT, Exchange, exchange_of
 from ..shared_steps import broke_off
+from ..step.events import events_of
+from ..step.exchanges import POINT_TO_POINT, Exchange, exchange_of
 from ..words import type_words
 from .naming import members, ranks_words
 

@@ -4,9 +4,9 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from tracetui.store.metadata import Guarantee
-from tracetui.store.reader import RankTrace
+from tracetui.store.reading.reader import RankTrace
+from tracetui.store.reading.trace import Trace
 from tracetui.store.records import Phase
-from tracetui.store.trace import Trace
 
 from ..comparison import Comparison
 from ..result import Summary

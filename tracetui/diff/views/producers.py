@@ -4,9 +4,9 @@ from typing import NamedTuple
 
 from tracetui.store.records import Kind, Role
 
-from ..align import Pair
-from ..events import Event, Value
 from ..result import Node
+from ..step.align import Pair
+from ..step.events import Event, Value
 from .record_node import RecordNode
 from .search import Path, walk
 

@@ -5,8 +5,8 @@ from functools import cached_property
 
 from tracetui.store.records import Kind, Record
 
-from ..align import Pair
 from ..result import Node, NodeKind, Row, Status
+from ..step.align import Pair
 from ..words import launch_words
 
 _LABELS = {

@@ -10,13 +10,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tracetui.store.cache import Cache
-from tracetui.store.reader import RankTrace
+from tracetui.store.reading.reader import RankTrace
 from tracetui.store.records import STATISTICS, Kind, Phase, Record, Slot, Step, decides
 
 from ..comparison import Comparison
-from ..events import events_of
-from ..model_names import match_model_names
 from ..result import Finding
+from ..step.events import events_of
+from ..step.model_names import match_model_names
 from .sampling import Plans, Records, outputs_of, read_sides
 
 _REMEMBERED_CELLS = 2_000_000

@@ -5,10 +5,10 @@ from itertools import groupby
 
 from tracetui.store.records import Kind, Level, Phase, Record, Role
 
-from ..align import Pair
-from ..finding import origin_rows
 from ..result import Node, NodeKind, Row, Status
-from ..step import StepDiff
+from ..step.align import Pair
+from ..step.judgement import StepDiff
+from ..verdict.finding import origin_rows
 from ..words import rows
 from .record_node import RecordNode
 

@@ -1,0 +1,50 @@
+"""Keep the bits of whole tensors, for --keep and for the ops that --replay catches."""
+
+import ctypes
+
+import torch
+
+from tracetui.store.metadata import CaveatKind
+from tracetui.store.replays import TensorKey
+
+from .. import private
+from ..digest.host import digest_memory
+from ..readings.entries import Entry
+from ..readings.reading import describe
+from .sink import Sink
+
+MOST_BYTES = 256 << 20
+MOST_TENSORS = 50_000
+
+
+class Keeper:
+    def __init__(self, sink: Sink, purpose: str) -> None:
+        self._sink = sink
+        self._purpose = purpose
+        self._kept: set[TensorKey] = set()
+        self._room = MOST_BYTES
+
+    def keep_all(self, entry: Entry) -> None:
+        for reading in entry.readings():
+            is_new = (reading.digest, reading.dtype, reading.shape) not in self._kept
+            if reading.tensor is not None and is_new:
+                self.keep(reading.tensor)
+
+    def keep(self, tensor: torch.Tensor) -> TensorKey | None:
+        """None once the cap is reached."""
+        if tensor.nbytes > self._room or len(self._kept) >= MOST_TENSORS:
+            cap = f"{MOST_BYTES >> 20} MiB or {MOST_TENSORS:,} tensors"
+            self._sink.caveat(
+                CaveatKind.UNSEEN, f"tensors for {self._purpose} past the cap of {cap}"
+            )
+            return None
+        with private.unobserved():
+            dense = tensor.resolve_conj().resolve_neg().cpu().contiguous()
+        kind = describe("", dense)
+        digest = digest_memory(dense.data_ptr(), dense.element_size(), kind.shape, ())
+        key = TensorKey(digest, kind.dtype, kind.shape)
+        if key not in self._kept:
+            self._kept.add(key)
+            self._room -= dense.nbytes
+            self._sink.keep(key, ctypes.string_at(dense.data_ptr(), dense.nbytes))
+        return key

@@ -1,0 +1,214 @@
+"""Where a recording goes: claims the trace file and hands it what the session made."""
+
+import os
+import socket
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+
+import torch
+
+from tracetui.store.errors import TraceError
+from tracetui.store.metadata import Caveat, CaveatKind, Ending, EndKind, Fingerprint, Header
+from tracetui.store.naming import launchers
+from tracetui.store.naming.names import peek_header
+from tracetui.store.records import Level
+from tracetui.store.replays import Replays, TensorKey
+from tracetui.store.version import VERSION
+from tracetui.store.writing.writer import StepEnd, TraceWriter
+
+from ..determinism import mode
+from ..messages import warn
+from ..options import Options
+from ..steps.journal import Frozen
+
+MOST_CAVEATS = 100
+MOST_HELD_PARTS = 8
+SLOW_DISK_SECONDS = 5
+
+
+class Sink:
+    def __init__(self, options: Options, *, lazy: bool) -> None:
+        self.lazy = lazy
+        self.fingerprint: Fingerprint = {}
+        self.replays: Replays | None = None
+        self.watchers: list[Callable[[int, Level, Frozen, StepEnd], None]] = []
+        self.parts_given = 0
+        self.ended_step: int | None = None
+        self._options = options
+        self._opening = threading.RLock()  # the lookout's thread opens the file too
+        self._early: tuple[int, int] | None = None  # the place, while only the lookout has written
+        self._closed = False
+        self._warned_of_delay = False
+        self._kept: list[tuple[TensorKey, bytes]] = []
+        self._held: list[tuple[int, Level, Frozen]] = []
+        self._unstable_written = 0
+        self._writer: TraceWriter | None = None
+        self._caveats: dict[Caveat, bool] = {}  # whether each is written yet
+        self._started = time.time()
+        self._described = False
+        self._place: tuple[int, int] | None = None
+
+    def note_place(self) -> tuple[int, int]:
+        """The rank and world size, remembered: the process group may be gone by the end."""
+        if torch.distributed.is_available() and torch.distributed.is_initialized():
+            self._place = torch.distributed.get_rank(), torch.distributed.get_world_size()
+        return self._place or launchers.place(os.environ)
+
+    @property
+    def is_alone(self) -> bool:
+        return self._place is None or self._place[1] == 1
+
+    @property
+    def has_file(self) -> bool:
+        with self._opening:
+            self._withdraw_if_outdated()
+            return self._writer is not None
+
+    def open(self) -> TraceWriter:
+        with self._opening:
+            self._withdraw_if_outdated()
+            self._early = None
+            if self._writer is None:
+                self._writer = self._options.claim(self._header(self.note_place()))
+            return self._writer
+
+    def open_early(self) -> TraceWriter | None:
+        """For a run that may never end its first step. None if that could cost another's trace."""
+        if self._described and self._writer is not None:
+            return self._writer  # with no lock, which a thread stopped by SIGTERM may hold
+        with self._opening:
+            if self._writer is None:
+                place = self.note_place()
+                if self._closed or self._may_be_a_helper() or self._options.would_replace(place):
+                    return None
+                self._writer, self._early = self._options.claim(self._header(place)), place
+            self._describe_once(self._writer)
+            return self._writer
+
+    def _withdraw_if_outdated(self) -> None:
+        """An early file is wrong once a process group starts, or the job's ranks take its path."""
+        writer = self._writer
+        if writer is None or self._early is None:
+            return
+        header = peek_header(writer.file)
+        is_there = header is not None and header.started == self._started
+        if is_there and self._early == self.note_place():
+            return
+        self._writer, self._early, self._described = None, None, False
+        with suppress(TraceError):
+            writer.close(Ending(EndKind.RECORDER_FAILED))
+        with suppress(OSError):
+            if is_there:
+                writer.file.unlink()
+
+    def _may_be_a_helper(self) -> bool:
+        """A process with no step must not hide the trace of the one that trains."""
+        # Its environment may name a rank, but only the one that trains joins the process group.
+        if not self.lazy or (self.note_place()[1] > 1 and self._place is not None):
+            return False
+        if self.note_place()[1] > 1 or torch.utils.data.get_worker_info() is not None:
+            return True
+        options = self._options
+        return bool(options.launch.files()) or (options.path.exists() and not options.force)
+
+    def _header(self, place: tuple[int, int]) -> Header:
+        options = self._options
+        return Header(
+            run_id=options.run_id,
+            level=options.level,
+            rank=place[0],
+            world_size=place[1],
+            first_step=options.first_step,
+            steps=options.steps,
+            only=options.only,
+            stats=options.stats,
+            keep=options.keep,
+            replay=options.replay,
+            guarantee=options.guarantee or mode.guarantee,
+            host=socket.gethostname(),
+            started=self._started,
+            version=VERSION,
+        )
+
+    def caveat(self, kind: CaveatKind, text: str, *, quietly: bool = False) -> None:
+        caveat = Caveat(kind, text)
+        if caveat in self._caveats:
+            return
+        if sum(each.kind is kind for each in self._caveats) < MOST_CAVEATS:
+            self._caveats[caveat] = False
+            if not (quietly or kind is CaveatKind.UNSEEN):
+                warn(text)
+
+    def describe(self, settings: Fingerprint) -> None:
+        """Add to the fingerprint, at any time."""
+        with self._opening:
+            self.fingerprint.update(settings)
+            if self._described and self.has_file and self._writer is not None:
+                self._writer.fingerprint(settings)
+
+    def _describe_once(self, writer: TraceWriter) -> None:
+        if not self._described:
+            self._described = True
+            writer.fingerprint(self.fingerprint)
+
+    def keep(self, key: TensorKey, data: bytes) -> None:
+        self._kept.append((key, data))
+
+    def write(self, step: int, level: Level, frozen: Frozen, end: StepEnd) -> None:
+        if end is StepEnd.MORE and not self.has_file and self._may_be_a_helper():
+            self._hold(step, level, frozen)
+            return
+        while self._held:
+            self._give(*self._held.pop(0), StepEnd.MORE)
+        self._give(step, level, frozen, end)
+
+    def _hold(self, step: int, level: Level, frozen: Frozen) -> None:
+        """Keep the parts of a long first step until it is clear that this process trains."""
+        if len(self._held) < MOST_HELD_PARTS:
+            self._held.append((step, level, frozen))
+        else:
+            self._caveats[Caveat(CaveatKind.UNREAD, "a part of the first step was dropped")] = False
+            self.parts_given += 1
+
+    def _give(self, step: int, level: Level, frozen: Frozen, end: StepEnd) -> None:
+        with self._opening:
+            writer = self.open()
+            self._describe_once(writer)
+        for caveat, written in self._caveats.items():
+            if not written:
+                self._caveats[caveat] = True
+                writer.caveat(caveat)
+        while self._kept:
+            writer.keep(*self._kept.pop())
+        digests = frozen.digests if frozen.on_device else frozen.digests()
+        writer.write(step, level, frozen.records, digests, end, frozen.stats)
+        self.ended_step = None if end is StepEnd.MORE else step
+        self.parts_given += 1
+        if writer.held_back > SLOW_DISK_SECONDS and not self._warned_of_delay:
+            self._warned_of_delay = True
+            warn(
+                f"training has waited {writer.held_back:.0f} s for {writer.file} to be written; "
+                "nothing is dropped, but a faster disk or a lower level would cost less"
+            )
+        for watcher in self.watchers:
+            watcher(step, level, frozen, end)
+        # New findings go out at once, in case the job is killed; the counts can wait.
+        if self.replays is not None and len(self.replays.unstable) > self._unstable_written:
+            self._unstable_written = len(self.replays.unstable)
+            writer.replays(self.replays)
+
+    def close(self, ending: Ending) -> None:
+        with self._opening:
+            self._withdraw_if_outdated()
+            writer, self._writer, self._closed = self._writer, None, True
+        if writer is not None:
+            if self.replays is not None:
+                writer.replays(self.replays)
+            writer.close(ending)
+
+    def abandon(self) -> None:
+        writer, self._writer, self._closed = self._writer, None, True
+        if writer is not None:
+            writer.abandon()

@@ -1,0 +1,1 @@
+"""Where one step ends and the next begins, and its entries while it is open."""

@@ -1,0 +1,1 @@
+"""One step of one rank: pair its records, and follow each difference to its origin."""

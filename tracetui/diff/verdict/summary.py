@@ -1,0 +1,214 @@
+"""Put the ranks' results together into one verdict."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+
+from tracetui.store.metadata import CaveatKind, EndKind, Guarantee
+from tracetui.store.reading.trace import Trace
+from tracetui.store.records import Level
+from tracetui.store.window import Window
+
+from ..causes import Case, name_cause
+from ..fingerprint import setting_differences
+from ..rank import RankDiff
+from ..ranks.birthplace import Birthplace, find_birthplace
+from ..ranks.naming import folded, label, ranks_words
+from ..ranks.reduce_cause import collective_cause
+from ..ranks.rows import mark_receivers, rank_rows, spread
+from ..ranks.standing import first_mismatch
+from ..result import Cause, Coverage, Finding, Relevance, SettingDifference, Summary, Verdict
+from ..resume import Resume
+from ..words import count, span_words
+from . import headline, proof
+from .finding import finding
+from .notes import Notes
+from .replays import unstable_ops
+from .runs import capped, remarks, run_of
+
+
+@dataclass(frozen=True)
+class Evidence:
+    a: Trace
+    b: Trace
+    diffs: dict[int, RankDiff]
+    resume: Resume
+    window: Window | None
+    notes: Notes
+    ignore: Sequence[str]
+    guarantee: Guarantee
+
+
+def summarise(evidence: Evidence) -> Summary:
+    a, b, diffs, offset = evidence.a, evidence.b, evidence.diffs, evidence.resume.offset
+    born = find_birthplace(diffs, {rank: diff.first_seen for rank, diff in diffs.items()})
+    blocking, other = _problems(evidence, has_diverged=born is not None)
+    suspects = [born.diff.number] if born else []
+    mismatches = first_mismatch("A", a, suspects)
+    mismatches += first_mismatch("B", b, [step - offset for step in suspects])
+    coverage = _coverage(diffs, evidence.resume)
+    summary = Summary(
+        verdict=Verdict.INCONCLUSIVE,
+        headline="",
+        first=None,
+        lasting=None,
+        cause=None,
+        fingerprint=_settings(evidence, born),
+        compared=coverage,
+        runs=(run_of(a), run_of(b)),
+        problems=capped(mismatches + blocking + other),
+        notes=(*remarks("A", a), *remarks("B", b, offset), *evidence.notes.lines()),
+        waived=tuple(evidence.notes.waived(evidence.ignore)),
+        unstable=(*unstable_ops("A", a), *unstable_ops("B", b, offset)),
+        guarantee=evidence.guarantee,
+    )
+    if born is not None:
+        return _diverged(summary, evidence, born)
+    summary = replace(summary, ranks=rank_rows(a, b, diffs, None, None))
+    if blocking:
+        return replace(summary, headline=headline.inconclusive(blocking[0], coverage.steps))
+    return replace(summary, verdict=Verdict.IDENTICAL, headline=_identical(evidence, coverage))
+
+
+def _settings(evidence: Evidence, born: Birthplace | None) -> tuple[SettingDifference, ...]:
+    """Those of the origin's rank, and those that the first rank alone holds, such as git's."""
+    ranks = dict.fromkeys([*([born.rank] if born else []), *list(evidence.diffs)[:1]])
+    found: dict[str, SettingDifference] = {}
+    known: set[str] = set()
+    for diff in (evidence.diffs[rank] for rank in ranks):
+        differences = setting_differences(diff.a, diff.b, evidence.guarantee)
+        found |= {each.key: each for each in differences if each.key not in known}
+        known = {*diff.a.fingerprint, *diff.b.fingerprint}
+    return tuple(sorted(found.values(), key=lambda each: list(Relevance).index(each.relevance)))
+
+
+def _identical(evidence: Evidence, coverage: Coverage) -> str:
+    apart = ", apart from what --ignore waived" if evidence.notes.has_waived else ""
+    steps = span_words(coverage.first_step or 0, coverage.last_step or 0)
+    traces = (each for trace in (evidence.a, evidence.b) for each in trace.ranks.values())
+    only = dict.fromkeys(glob for each in traces for glob in each.header.only)
+    narrowed = f" for {', '.join(only)}" if only and coverage.level > Level.STEP else ""
+    ranks = f" on {coverage.ranks:,} ranks" if coverage.ranks > 1 else ""
+    level = f"at {coverage.level.label} level{narrowed}"
+    return f"The runs are identical in {steps}{ranks}, {level}{apart}."
+
+
+def _diverged(summary: Summary, evidence: Evidence, born: Birthplace) -> Summary:
+    a, b, diffs, step = evidence.a, evidence.b, evidence.diffs, born.diff.number
+    lastings = {rank: diff.lasting_seen for rank, diff in diffs.items()}
+    lasts_at_once = any(seen and seen.step == step for seen in lastings.values())
+    lasted = born if lasts_at_once else find_birthplace(diffs, lastings)
+    mark_receivers(diffs, [lasted] if lasted else [])
+
+    healed = not lasts_at_once or born.diff.lasting is not None
+    first, lasting = _finding(born, healed=healed), None
+    if healed and lasted is not None:
+        lasting = _finding(
+            replace(lasted, origin=lasted.diff.lasting or lasted.origin), healed=False
+        )
+    hole = "A step before this one could not be read, and may hold the origin."
+    return replace(
+        summary,
+        verdict=Verdict.DIVERGED,
+        headline=headline.diverged(first, born.origin.birth, a.world_size),
+        first=first,
+        lasting=lasting,
+        cause=_cause(summary, evidence, born, first),
+        problems=(*summary.problems, *([hole] if diffs[born.rank].has_hole_before(step) else [])),
+        ranks=rank_rows(a, b, diffs, born, first),
+        spread=spread(a, b, born, first),
+    )
+
+
+def _finding(place: Birthplace, *, healed: bool) -> Finding:
+    found = finding(place.diff, place.origin, place.rank if place.born else None, healed=healed)
+    if place.born:
+        return found
+    if place.is_collective:
+        text = f"{found.explanation} No rank's input differs."
+        return replace(found, explanation=text, inputs_match=True)
+    text = f"{found.explanation} It may have come from {ranks_words(place.unheard)}."
+    return replace(found, explanation=text, inputs_match=None)
+
+
+def _cause(summary: Summary, evidence: Evidence, born: Birthplace, first: Finding) -> Cause:
+    if not born.born:
+        return collective_cause(born, summary.fingerprint)
+    rank = evidence.diffs[born.rank]
+    starts = rank.a.index["step"][0], rank.b.index["step"][0] + rank.offset
+    case = Case(
+        rank=rank,
+        diff=born.diff,
+        origin=born.origin,
+        finding=first,
+        resumed=bool(starts[0] != starts[1]),
+        both_ran_before=bool(max(starts) < rank.common[0] == first.step),
+        fingerprint=summary.fingerprint,
+        unstable=summary.unstable,
+        guarantee=evidence.guarantee,
+    )
+    return name_cause(case)
+
+
+def _problems(evidence: Evidence, *, has_diverged: bool) -> tuple[list[str], list[str]]:
+    """Those that rule out `identical`, and those that are only worth knowing."""
+    a, b, window = evidence.a, evidence.b, evidence.window
+    blocking = [*proof.missing_ranks("A", a), *proof.missing_ranks("B", b)]
+    other: list[str] = []
+    if a.world_size != b.world_size:
+        blocking.append(
+            f"A ran on {count(a.world_size, 'rank')} and B on {b.world_size}; "
+            "`--guarantee reshard` compares the state that they start from."
+        )
+    whole = {r for r, d in evidence.diffs.items() if proof.holds_whole(d, window) and d.has_proof}
+    for side, trace in ("A", a), ("B", b):
+        shared = {rank: trace.ranks[rank] for rank in evidence.diffs}
+        for lines, is_whole in (blocking, False), (other, True):
+            some = {rank: each for rank, each in shared.items() if (rank in whole) == is_whole}
+            lines += folded(side, some, trace.world_size, proof.losses)
+        for lines, kind in (blocking, CaveatKind.UNREAD), (other, CaveatKind.PERTURBED):
+            lines += folded(side, shared, trace.world_size, partial(proof.caveats, kind=kind))
+
+    endings = (each.ending for trace in (a, b) for each in trace.ranks.values())
+    if has_diverged and any(ending and ending.kind is EndKind.DIVERGED for ending in endings):
+        return blocking, other  # one run is shorter because it was stopped there
+    alike: dict[tuple[str, ...], list[int]] = defaultdict(list)
+    for rank, diff in evidence.diffs.items():
+        if rank not in whole:
+            alike[tuple(proof.gaps(diff, "A", "B", window))].append(rank)
+    for story, ranks in sorted(alike.items(), key=lambda item: len(item[1])):
+        names = label("A", a.world_size, ranks), label("B", b.world_size, ranks)
+        blocking += proof.gaps(evidence.diffs[ranks[0]], *names, window) if story else ()
+    return blocking, other
+
+
+def _coverage(diffs: dict[int, RankDiff], resume: Resume) -> Coverage:
+    least = min(diffs.values(), key=lambda diff: len(diff.compared), default=None)
+    if least is None or not len(steps := least.compared):
+        level = Level.STEP if least is None else min(least.a.header.level, least.b.header.level)
+        return Coverage(0, len(diffs), level, None, None, resume.offset, "No complete step.")
+    levels = {rank: int(diff.levels.max(initial=0)) for rank, diff in diffs.items()}
+    level = Level(max(levels.values()))
+    close_ranks = [rank for rank in diffs if levels[rank] == level]
+    closest = diffs[close_ranks[0]]
+    closely = closest.common[(closest.levels == level) & closest.complete]
+    first, last = int(steps[0]), int(steps[-1])
+    ranks = f" on {len(diffs):,} ranks" if len(diffs) > 1 else ""
+    text = f"{span_words(first, last, len(steps)).capitalize()}{ranks}, at {level.label} level"
+    narrowing = []
+    if 0 < len(closely) < np.count_nonzero(closest.complete):
+        narrowing.append(f"in {span_words(int(closely[0]), int(closely[-1]), len(closely))}")
+    if len(close_ranks) < len(diffs):
+        narrowing.append(f"on {ranks_words(close_ranks)}")
+    only = [*closest.a.header.only, *closest.b.header.only]
+    if only and level > Level.STEP:
+        narrowing.append(f"for {', '.join(dict.fromkeys(only))}")
+    text += f" {' '.join(narrowing)}, and at step level elsewhere." if narrowing else "."
+    if resume.offset:
+        start = int(least.common[0])
+        by = "a guess from its batches" if resume.by_batches else "found by its state"
+        text += f" B's step {start - resume.offset} is A's step {start} ({by})."
+    return Coverage(len(steps), len(diffs), level, first, last, resume.offset, text)

@@ -1,0 +1,1 @@
+"""Each kind of chunk, to and from its bytes."""

@@ -1,0 +1,112 @@
+"""Index rows and the parts of steps, to and from packed columns."""
+
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .. import limits
+from ..errors import Unsound
+from ..records import STATISTICS, Level
+from .payload import Payload, column, field, member
+
+Rows = NDArray[np.void]
+
+_SUMMARY: list[Any] = [
+    ("step", "<i8"),
+    ("level", "u1"),
+    ("complete", "?"),
+    ("rollups", "<u8", (len(Level),)),
+    ("state", "<u8"),
+    ("everything", "<u8"),
+]
+# `chunk` is the offset of the steps chunk that holds the step's last part.
+INDEX_ROW = np.dtype([*_SUMMARY, ("chunk", "<u8")])
+# A part sums up its step so far, so that the index can be rebuilt from the parts alone.
+PART_ROW = np.dtype(
+    [
+        *_SUMMARY,
+        ("last", "?"),
+        ("number", "<u4"),  # within the step, from 0
+        ("previous", "<u8"),  # the chunk of the part before, or 0 if that is in this chunk
+        ("layout", "<u8"),
+        ("records", "<u4"),
+        ("slots", "<u4"),
+    ]
+)
+SUMMARY_FIELDS = [entry[0] for entry in _SUMMARY]
+
+
+def encode_rows(rows: Rows) -> Payload:
+    return {name: rows[name].tobytes() for name in rows.dtype.names or ()}
+
+
+def decode_rows(columns: Payload, dtype: np.dtype[np.void]) -> Rows:
+    rows = np.empty(len(column(columns, "step", "<i8", most=limits.ROWS)), dtype)
+    fill_rows(rows, columns)
+    return rows
+
+
+def fill_rows(rows: Rows, columns: Payload) -> None:
+    target = rows.view(_as_cells(rows.dtype))
+    for name in target.dtype.names or ():
+        cell = target.dtype[name]
+        target[name] = column(columns, name, "u1" if cell.kind == "b" else cell, rows=len(rows))
+    member(Level, int(np.frombuffer(columns["level"], "u1").max(initial=0)))
+
+
+@cache
+def _as_cells(row: np.dtype[np.void]) -> np.dtype[np.void]:
+    """The same row with each array field as one opaque value, which numpy copies far faster."""
+    cells = [(name, row[name]) for name in row.names or ()]
+    return np.dtype([(name, f"V{cell.itemsize}" if cell.shape else cell) for name, cell in cells])
+
+
+def index_rows(parts: Rows, chunk: int) -> Rows:
+    rows = np.empty(len(parts), INDEX_ROW)
+    for name in SUMMARY_FIELDS:
+        rows[name] = parts[name]
+    rows["chunk"] = chunk
+    return rows
+
+
+@dataclass(frozen=True)
+class Batch:
+    """The content of one steps chunk."""
+
+    parts: Rows
+    digests: NDArray[np.uint64]
+    starts: list[int]  # where each part's digests begin, and where the last one's end
+    positions: dict[int, int]  # of each step's latest part
+    stats: dict[int, NDArray[np.float64]]  # by position, for the parts that have them
+
+    @property
+    def size(self) -> int:
+        return self.digests.nbytes + sum(rows.nbytes for rows in self.stats.values())
+
+
+def encode_batch(parts: Rows, digests: bytes, measured: bytes, stats: bytes) -> Payload:
+    payload = {"parts": encode_rows(parts), "digests": digests}
+    return {**payload, "measured": measured, "stats": stats} if any(measured) else payload
+
+
+def decode_batch(payload: Payload) -> Batch:
+    parts = decode_rows(field(payload, "parts", dict), PART_ROW)
+    if not len(parts):
+        raise Unsound("a steps chunk holds no step")
+    starts = [0, *np.cumsum(parts["slots"], dtype=np.int64).tolist()]
+    digests = column(payload, "digests", "<u8", rows=starts[-1])
+    positions = {step: position for position, step in enumerate(parts["step"].tolist())}
+    return Batch(parts, digests, starts, positions, _decode_stats(payload, parts))
+
+
+def _decode_stats(payload: Payload, parts: Rows) -> dict[int, NDArray[np.float64]]:
+    if "measured" not in payload:
+        return {}
+    measured = np.flatnonzero(column(payload, "measured", "u1", rows=len(parts)))
+    starts = [0, *np.cumsum(parts["slots"][measured], dtype=np.int64).tolist()]
+    rows = column(payload, "stats", ("<f8", (len(STATISTICS),)), rows=starts[-1])
+    spans = zip(measured.tolist(), starts, starts[1:], strict=False)
+    return {position: rows[start:end] for position, start, end in spans}

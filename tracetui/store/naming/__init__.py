@@ -1,0 +1,1 @@
+"""Which file a rank and an attempt get, under any launcher."""

@@ -1,0 +1,191 @@
+"""One rank's trace file. Opening it reads the index; steps are decoded when asked for."""
+
+import os
+import threading
+from bisect import bisect_left
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+
+from ..encoding.chunks import decompress, open_source, stamp_of
+from ..encoding.kept import KeptTensors
+from ..encoding.notes import decode_fingerprint, read_header
+from ..encoding.payload import unpack
+from ..encoding.rows import Rows
+from ..errors import DamagedStep, TooNew, Unsound
+from ..metadata import Caveat, Ending, EndKind, Fingerprint, Header, Whereabouts
+from ..progress import Progress, share, silent
+from ..records import Phase, Step
+from ..replays import Replays, TensorKey
+from .contents import Contents
+from .scan import load_contents, scan
+from .steps import StepLoader
+
+_ORDERLY = (EndKind.FINISHED, EndKind.MAX_STEPS, EndKind.DIVERGED, EndKind.RECORDER_FAILED)
+_STEPS_PER_REPORT = 64
+
+
+class RankTrace:
+    """`damage` says in plain sentences what was lost, and grows as more is found.
+
+    Any number of threads may read at once. A `live` file may still be written to, so an end that
+    is not whole is no damage. What an `earlier` opening of the file has read is not read again.
+    """
+
+    def __init__(
+        self,
+        file: Path,
+        progress: Progress = silent,
+        *,
+        live: bool = False,
+        earlier: "RankTrace | None" = None,
+    ) -> None:
+        self._name = str(file)
+        self._live = live
+        self.file = file.absolute()
+        with open_source(self.file, self._name) as source:
+            self.header: Header = read_header(source, self._name)
+            if earlier and (earlier._salt != source.salt or earlier._size > source.size):
+                earlier = None
+            try:
+                if earlier and earlier.ending is None:
+                    contents = scan(source, earlier._contents, progress, live=live)
+                else:
+                    contents = load_contents(source, progress, live=live)
+            except TooNew as error:
+                raise error.about(self._name) from error
+        self.caveats: tuple[Caveat, ...] = tuple(contents.caveats)
+        self.ending: Ending | None = contents.ending
+        self.damage: list[str] = _damage(contents)
+        self.index: Rows = contents.steps()
+        self.whereabouts: Whereabouts | None = _still_holding(contents)
+        self.replays: Replays | None = contents.replays
+        self.keeps_tensors = bool(contents.kept)
+        self._contents: Contents = contents
+        self._salt: bytes = source.salt
+        self._size: int = source.size
+        self._stamp = source.stamp
+        place = self.file, self._name, self._salt
+        self._kept = KeptTensors(*place, contents.kept, self.damage)
+        self._loader: StepLoader = earlier._loader if earlier else StepLoader(*place)
+        self._lost = _LostSteps(self.damage)
+
+    @cached_property
+    def fingerprint(self) -> Fingerprint:
+        settings: Fingerprint = {}
+        for frame in self._contents.settings:
+            try:
+                settings.update(decode_fingerprint(unpack(decompress(frame))))
+            except Unsound:
+                self._add_damage(["Some settings of the fingerprint cannot be read."])
+        return settings
+
+    def is_current(self) -> bool:
+        """Whether the file is as it was when this was opened."""
+        try:
+            return stamp_of(os.stat(self.file)) == self._stamp
+        except OSError:
+            return False
+
+    def read(self, step: int) -> Step:
+        """Raises KeyError if the trace has no such step, and DamagedStep if it is unsound."""
+        steps = self.index["step"]
+        # np.searchsorted would copy the whole strided column first.
+        position = bisect_left(steps, step)
+        if position == len(steps) or steps[position] != step:
+            raise KeyError(step)
+        try:
+            return self._load(self.index[position])
+        except Unsound as error:
+            raise DamagedStep(f"{self._name}: step {step} is damaged ({error})") from error
+
+    def keeps(self, key: TensorKey) -> bool:
+        """Whether the trace lists this tensor. Its bytes are not read."""
+        return key in self._kept
+
+    def tensor(self, key: TensorKey) -> bytes | None:
+        """Its row-major bytes. None if it was not kept, or is damaged, which `damage` notes."""
+        return self._kept.read(key)
+
+    def verify(self, progress: Progress | None = None) -> None:
+        """Check every byte of the file, and that steps and tensors decode. Adds to `damage`."""
+        walking, decoding = (share(progress or silent, part, 2) for part in range(2))
+        with open_source(self.file, self._name) as source:
+            if source.salt != self._salt:
+                found = ["The file was replaced after it was opened."]
+            else:
+                try:
+                    found = _damage(scan(source, Contents(), walking, live=self._live))
+                except TooNew as error:
+                    raise error.about(self._name) from error
+        self._add_damage(found)
+        _ = self.fingerprint
+        self._kept.verify(lambda: decoding(0, 1))
+        self._loader.forget()
+        for done, row in enumerate(self.index):
+            if not done % _STEPS_PER_REPORT:
+                decoding(done, len(self.index))
+            try:
+                self._load(row)
+            except Unsound:
+                continue
+        decoding(1, 1)
+
+    def _add_damage(self, found: list[str]) -> None:
+        self.damage.extend(sentence for sentence in found if sentence not in self.damage)
+
+    def _load(self, row: np.void) -> Step:
+        try:
+            return self._loader.load(row)
+        except Unsound:
+            self._lost.add(int(row["step"]))
+            raise
+        except TooNew as error:
+            raise error.about(self._name) from error
+
+
+def _damage(contents: Contents) -> list[str]:
+    return contents.damage + ([contents.torn] if contents.torn else [])
+
+
+def _still_holding(contents: Contents) -> Whereabouts | None:
+    """The last note of where the run stood, unless the trace shows that it went on."""
+    place = contents.whereabouts
+    if place is None or (contents.ending and contents.ending.kind in _ORDERLY):
+        return None
+    last = contents.index.rows[-1:]
+    passed = place.step + (place.phase is Phase.OPTIMIZER)
+    return None if (last["step"] + last["complete"] > passed).any() else place
+
+
+class _LostSteps:
+    """Keeps one sentence of `damage` up to date: one bad layout can cost a million steps."""
+
+    def __init__(self, damage: list[str]) -> None:
+        self._damage = damage
+        self._sentence = ""
+        self._steps: set[int] = set()
+        self._span: tuple[int, ...] = ()
+        self._lock = threading.Lock()
+
+    def add(self, step: int) -> None:
+        with self._lock:
+            self._add(step)
+
+    def _add(self, step: int) -> None:
+        self._steps.add(step)
+        first, last = self._span = min((step, *self._span)), max((step, *self._span))
+        count = len(self._steps)
+        if count == 1:
+            subject = f"Step {step} is"
+        elif count == last - first + 1:
+            subject = f"Steps {first} to {last} are"
+        else:
+            subject = f"{count:,} of the steps from {first} to {last} are"
+        sentence = f"{subject} damaged and cannot be read."
+        if self._sentence in self._damage:
+            self._damage[self._damage.index(self._sentence)] = sentence
+        else:
+            self._damage.append(sentence)
+        self._sentence = sentence

@@ -1,0 +1,1 @@
+"""Writes a trace, off the training thread and in bounded memory."""

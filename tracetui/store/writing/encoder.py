@@ -1,0 +1,219 @@
+"""Turns steps and notes into chunks. Runs on the writer's thread, in bounded memory."""
+
+from dataclasses import dataclass, field, replace
+from hashlib import blake2b
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .. import limits
+from ..cache import Cache
+from ..encoding import notes
+from ..encoding.chunks import ChunkKind, ChunkSink
+from ..encoding.kept import KEYS_PER_CHUNK, encode_kept
+from ..encoding.layout import Layout, encode_layout, layout_of, within_limits
+from ..encoding.payload import Payload, pack
+from ..encoding.replay_notes import encode_replays
+from ..encoding.rollups import RollupPlan, Rollups
+from ..encoding.rows import PART_ROW, encode_batch, index_rows
+from ..metadata import Caveat, Ending, Fingerprint, Whereabouts
+from ..records import STATISTICS, Level, Record
+from ..replays import Replays, TensorKey
+from .page_writer import PageWriter
+
+_BATCH_BYTES = 64 << 10  # reading one step decodes its whole batch, on each of a thousand ranks
+_BATCH_PARTS = 1024
+_RECENT_LAYOUTS = 32
+_RECENT_ITEMS = 200_000
+_KNOWN_LAYOUTS = 4096
+
+
+@dataclass(frozen=True)
+class _StoredLayout:
+    layout: Layout
+    offset: int
+    plan: RollupPlan
+
+
+@dataclass
+class _OpenStep:
+    number: int
+    level: Level
+    rollups: Rollups = field(default_factory=Rollups)
+    parts: int = 0
+    records: int = 0
+    slots: int = 0
+    chunk: int = 0  # of its latest part; 0 while that part is still in the batch
+
+
+class Encoder:
+    def __init__(self, sink: ChunkSink) -> None:
+        self._sink = sink
+        self._recent: list[_StoredLayout] = []  # newest first
+        self._offsets: Cache[int] = Cache(_KNOWN_LAYOUTS)  # by content, for those not recent
+        self._step: _OpenStep | None = None
+        self._parts: list[tuple[Any, ...]] = []
+        self._digests = bytearray()
+        self._measured = bytearray()  # a flag for each part
+        self._stats = bytearray()
+        self._kept: list[tuple[TensorKey, list[int]]] = []
+        self._pages = PageWriter(sink)
+
+    @property
+    def needs_flush(self) -> bool:
+        return bool(self._parts or self._kept)
+
+    def add_part(
+        self,
+        number: int,
+        level: Level,
+        records: tuple[Record, ...],
+        digests: NDArray[np.uint64],
+        stats: NDArray[np.float64] | None = None,
+        *,
+        last: bool,
+        complete: bool,
+    ) -> None:
+        if self._step and self._step.number != number:
+            self._end_open_step()
+        stored = self._store(records)
+        if stored is None:
+            half = len(records) // 2
+            if not half:
+                raise ValueError(f"a record of step {number} is larger than a trace can hold")
+            cut = layout_of(records[:half]).slots
+            front = records[:half], digests[:cut], None if stats is None else stats[:cut]
+            back = records[half:], digests[cut:], None if stats is None else stats[cut:]
+            self.add_part(number, level, *front, last=False, complete=False)
+            self.add_part(number, level, *back, last=last, complete=complete)
+            return
+
+        step = self._step or _OpenStep(number, level)
+        _check(step, stored.layout, digests)
+        if stats is not None and stats.shape != (len(digests), len(STATISTICS)):
+            raise ValueError(f"step {number} has {len(digests)} slots but statistics {stats.shape}")
+        step.rollups.add(stored.plan, digests)
+        summary = number, level, complete, *step.rollups.values()
+        place = last, step.parts, step.chunk, stored.offset, len(records), len(digests)
+        self._parts.append((*summary, *place))
+        self._digests += digests.tobytes()
+        self._measured.append(stats is not None)
+        self._stats += b"" if stats is None else stats.tobytes()
+        step.level = level
+        step.parts += 1
+        step.records += len(records)
+        step.slots += len(digests)
+        step.chunk = 0
+        self._step = None if last else step
+        if (
+            len(self._digests) + len(self._stats) >= _BATCH_BYTES
+            or len(self._parts) >= _BATCH_PARTS
+        ):
+            self.flush()
+
+    def add_draft(
+        self, number: int, level: Level, records: tuple[Record, ...], digests: NDArray[np.uint64]
+    ) -> None:
+        """Write a part that nothing will point at: it counts only while no other part follows."""
+        self.flush()
+        step = self._step
+        self._step = step and replace(step, rollups=step.rollups.copy())
+        self.add_part(number, level, records, digests, last=False, complete=False)
+        self.flush()
+        self._step = step
+
+    def add_whereabouts(self, place: Whereabouts) -> None:
+        packed = pack(notes.encode_whereabouts(place))
+        self._pages.latest["whereabouts"] = self._sink.append(ChunkKind.WHEREABOUTS, packed)
+
+    def add_fingerprint(self, fingerprint: Fingerprint) -> None:
+        for payload in notes.encode_fingerprint(fingerprint):
+            self._add_note(ChunkKind.FINGERPRINT, payload)
+
+    def add_caveat(self, caveat: Caveat) -> None:
+        self._add_note(ChunkKind.CAVEAT, notes.encode_caveat(caveat))
+
+    def add_piece(self, pieces: list[int], data: bytes) -> None:
+        """Write a piece of a tensor, and add its offset to `pieces`."""
+        pieces.append(self._sink.append(ChunkKind.PIECE, pack({"bytes": data})))
+
+    def add_kept(self, key: TensorKey, pieces: list[int]) -> None:
+        self._kept.append((key, pieces))
+        if len(self._kept) == KEYS_PER_CHUNK:
+            self._write_kept()
+
+    def add_replays(self, replays: Replays) -> None:
+        self._write_kept()  # after a kill, replays must not name inputs that cannot be found
+        packed = pack(encode_replays(replays))
+        self._pages.latest["replays"] = self._sink.append(ChunkKind.REPLAYS, packed)
+
+    def flush(self) -> None:
+        self._write_kept()
+        if not self._parts:
+            return
+        parts = np.array(self._parts, PART_ROW)
+        batch = encode_batch(parts, bytes(self._digests), bytes(self._measured), bytes(self._stats))
+        for held in (self._parts, self._digests, self._measured, self._stats):
+            held.clear()
+        chunk = self._sink.append(ChunkKind.STEPS, pack(batch))
+        if self._step:
+            self._step.chunk = chunk
+        if len(rows := index_rows(parts[parts["last"]], chunk)):
+            self._pages.add_rows(rows, _BATCH_PARTS)
+        self._sink.check_exists()
+
+    def finish(self, ending: Ending) -> None:
+        self._end_open_step()
+        self.flush()
+        footer = {**notes.encode_ending(ending), **self._pages.finish()}
+        self._sink.point_at(self._sink.append(ChunkKind.FOOTER, pack(footer)))
+
+    def _end_open_step(self) -> None:
+        if step := self._step:
+            nothing = np.empty(0, np.uint64)
+            self.add_part(step.number, step.level, (), nothing, last=True, complete=False)
+
+    def _add_note(self, kind: ChunkKind, payload: Payload) -> None:
+        self._pages.add_note(self._sink.append(kind, pack(payload)))
+
+    def _write_kept(self) -> None:
+        if kept := self._kept:
+            self._kept = []
+            self._add_note(ChunkKind.KEPT, encode_kept(kept))
+
+    def _store(self, records: tuple[Record, ...]) -> _StoredLayout | None:
+        """Find or write the layout of these records. None if they are too many for one."""
+        # Comparing beats hashing: it passes shared records at once, and stops at a difference.
+        for position, stored in enumerate(self._recent):
+            known = stored.layout.records
+            if known is records or (len(known) == len(records) and known == records):
+                self._recent.insert(0, self._recent.pop(position))
+                return stored
+        payload = encode_layout(records)
+        if not within_limits(payload):
+            return None
+        packed = pack(payload)
+        key = blake2b(packed, digest_size=16).digest()
+        offset = self._offsets.get(key)
+        if offset is None:
+            offset = self._offsets.put(key, self._sink.append(ChunkKind.LAYOUT, packed))
+        stored = _StoredLayout(layout_of(records), offset, RollupPlan(records))
+        del self._recent[_RECENT_LAYOUTS - 1 :]
+        while sum(each.layout.items for each in self._recent) > _RECENT_ITEMS:
+            self._recent.pop()
+        self._recent.insert(0, stored)
+        return stored
+
+
+def _check(step: _OpenStep, layout: Layout, digests: NDArray[np.uint64]) -> None:
+    """Refuse what a reader would call damage."""
+    if not -(1 << 63) <= step.number < 1 << 63:
+        raise ValueError(f"step {step.number} is out of range")
+    if digests.shape != (layout.slots,):
+        raise ValueError(f"step {step.number} has {layout.slots} slots but {digests.size} digests")
+    if layout.reach > step.slots:
+        raise ValueError(f"a link of step {step.number} points before its first slot")
+    items = step.records + step.slots + layout.items
+    if items > limits.STEP_ITEMS or step.parts >= limits.STEP_PARTS:
+        raise ValueError(f"step {step.number} is larger than a trace can hold")

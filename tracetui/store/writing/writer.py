@@ -1,0 +1,188 @@
+"""Writes one trace file, with the packing and the waiting for the disk on a thread of its own."""
+
+import os
+from collections.abc import Callable
+from contextlib import nullcontext, suppress
+from enum import Enum
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .. import limits
+from ..encoding.chunks import ChunkKind, ChunkSink
+from ..encoding.kept import fits
+from ..encoding.notes import decode_header, encode_header
+from ..encoding.payload import pack
+from ..errors import TraceExists, TraceWriteError, Unsound, reason
+from ..metadata import Caveat, Ending, Fingerprint, Header, Whereabouts
+from ..records import Level, Record, Step
+from ..replays import Replays, TensorKey
+from .encoder import Encoder
+from .worker import LEAST_WEIGHT, Job, Worker
+
+Digests = NDArray[np.uint64] | Callable[[], NDArray[np.uint64]]
+Stats = NDArray[np.float64] | Callable[[], NDArray[np.float64] | None] | None
+
+_SLOTS_PER_RECORD = 3  # a guess, for weighing a part whose digests have not arrived
+_BYTES_PER_WEIGHT = 256  # so a full queue holds about 50 MB of kept tensors
+
+
+class StepEnd(Enum):
+    MORE = "more"  # further parts of this step follow
+    COMPLETE = "complete"
+    PARTIAL = "partial"  # the step is over, and no update ended it
+
+
+class TraceWriter:
+    """Creates `file`, which must not exist, and writes its header before returning.
+
+    Calls wait while the disk is behind, but not for ever. A failure on the thread ends the trace,
+    and is raised as `TraceWriteError` by the calls that follow, up to the first `close`.
+    """
+
+    def __init__(self, file: Path, header: Header) -> None:
+        self.file = file
+        sink = _create(file, header)
+        self._encoder = Encoder(sink)
+        self._worker = Worker(file, sink, self._encoder)
+        self._process: int | None = os.getpid()
+        self._kept: set[TensorKey] = set()
+
+    @property
+    def held_back(self) -> float:
+        """How many seconds calls have waited for the disk."""
+        return self._worker.held_back
+
+    def write(
+        self,
+        step: int,
+        level: Level,
+        records: tuple[Record, ...],
+        digests: Digests,
+        end: StepEnd,
+        stats: Stats = None,
+    ) -> None:
+        """Add a step, or a part of one. The caller may reuse the arrays afterwards.
+
+        A callable is called once on the writer's thread, `digests` before `stats`, and its
+        result is copied at once.
+        """
+        slots = _SLOTS_PER_RECORD * len(records) if callable(digests) else len(digests)
+        is_deferred = callable(digests) or callable(stats)
+        get_digests, get_stats = _getter(digests, "<u8"), _getter(stats, "<f8")
+
+        def add() -> None:
+            with self._worker.waiting() if is_deferred else nullcontext():
+                try:
+                    arrays = get_digests(), get_stats()
+                except Exception as error:
+                    message = f"the results of step {step} did not arrive: {reason(error)}"
+                    raise ValueError(message) from error
+            last, complete = end is not StepEnd.MORE, end is StepEnd.COMPLETE
+            self._encoder.add_part(step, level, records, *arrays, last=last, complete=complete)
+
+        self._submit(Job(add, max(len(records) + slots, LEAST_WEIGHT)))
+
+    def keep(self, key: TensorKey, data: bytes) -> bool:
+        """Store a tensor's row-major bytes, once. False if that would pass the format's limits."""
+        if key in self._kept:
+            return True
+        if len(data) > limits.TENSOR_BYTES or len(self._kept) >= limits.KEPT_TENSORS:
+            return False
+        if not fits(key, len(data)):
+            tensor = f"{key.dtype}{list(key.shape)}"
+            raise TraceWriteError(f"{self.file}: {len(data):,} bytes are not a {tensor} tensor")
+        self._kept.add(key)
+        pieces: list[int] = []
+        for start in range(0, len(data), limits.TENSOR_PIECE_BYTES):
+            piece = bytes(data[start : start + limits.TENSOR_PIECE_BYTES])
+            weight = max(len(piece) // _BYTES_PER_WEIGHT, LEAST_WEIGHT)
+            self._submit(Job(partial(self._encoder.add_piece, pieces, piece), weight))
+        self._submit(Job(partial(self._encoder.add_kept, key, pieces)))
+        return True
+
+    def replays(self, replays: Replays) -> None:
+        """Say what --replay has found so far. The latest call stands."""
+        self._submit(Job(partial(self._encoder.add_replays, replays)))
+
+    def fingerprint(self, fingerprint: Fingerprint) -> None:
+        """Add settings. A key that was given before takes the new value."""
+        self._submit(Job(partial(self._encoder.add_fingerprint, dict(fingerprint))))
+
+    def caveat(self, caveat: Caveat) -> None:
+        self._submit(Job(partial(self._encoder.add_caveat, caveat)))
+
+    def whereabouts(self, place: Whereabouts) -> None:
+        """Write at once, on the caller's thread: the writer's may be waiting on a hung device."""
+        if self._process == os.getpid():
+            self._worker.interject(partial(self._encoder.add_whereabouts, place))
+
+    def draft(self, step: Step, is_current: Callable[[], bool]) -> None:
+        """Add what the open step holds beyond its parts. It is read only if no part follows."""
+
+        def add() -> None:
+            if is_current():
+                self._encoder.add_draft(step.number, step.level, step.records, step.digests)
+
+        self._submit(Job(add, max(len(step.records) + len(step.digests), LEAST_WEIGHT)))
+
+    def interrupt(self, ending: Ending, step: Step | None) -> None:
+        """Close the trace of a dying process from any thread, with the rest of its open step."""
+
+        def finish(is_drained: bool) -> None:
+            if step and is_drained:
+                part = step.number, step.level, step.records, step.digests
+                self._encoder.add_part(*part, last=True, complete=False)
+            self._encoder.finish(ending)
+
+        if self._process == os.getpid():
+            self._worker.interrupt(finish)
+
+    def close(self, ending: Ending) -> None:
+        """Write all that is queued, then the index and the footer. Later calls do nothing."""
+        if self._process == os.getpid():
+            self._worker.finish(partial(self._encoder.finish, ending))
+
+    def abandon(self) -> None:
+        """Make every later call do nothing. Safe in a forked child, whose locks may be held."""
+        self._process = None
+
+    def _submit(self, job: Job) -> None:
+        if self._process == os.getpid():
+            self._worker.submit(job)
+
+
+def _getter(source: Digests | Stats, dtype: str) -> Callable[[], Any]:
+    """Copies an array now, and a callable's array when it is asked for."""
+    if callable(source):
+        return lambda: _copy(source(), dtype)
+    copy = _copy(source, dtype)
+    return lambda: copy
+
+
+def _copy(array: NDArray[Any] | None, dtype: str) -> NDArray[Any] | None:
+    return None if array is None else np.array(array, dtype)
+
+
+def _create(file: Path, header: Header) -> ChunkSink:
+    try:
+        payload = encode_header(header)
+        decode_header(payload)  # a header that no reader takes would lose the whole run
+        packed = pack(payload)
+        sink = ChunkSink(file)
+    except FileExistsError as error:
+        raise TraceExists(f"{file}: already exists; use --force to replace it") from error
+    except (OSError, OverflowError, ValueError, Unsound) as error:
+        raise TraceWriteError(f"{file}: cannot be written: {reason(error)}") from error
+    try:
+        sink.append(ChunkKind.HEADER, packed)
+    except OSError as error:
+        with suppress(OSError):
+            sink.close()
+        with suppress(OSError):
+            os.unlink(file)
+        raise TraceWriteError(f"{file}: cannot be written: {reason(error)}") from error
+    return sink

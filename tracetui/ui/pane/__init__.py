@@ -1,0 +1,1 @@
+"""What the pane says about the row under the cursor."""

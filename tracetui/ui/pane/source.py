@@ -1,0 +1,106 @@
+"""The user's source line among its neighbours.
+
+The path comes from a trace, so only a Python file of modest size is read, never a device or a
+pipe, and what is read goes to the screen alone, never into an export.
+"""
+
+import hashlib
+import io
+import os
+import re
+import stat
+import sys
+import textwrap
+import tokenize
+from collections.abc import Iterator
+from functools import lru_cache
+from pathlib import Path
+from typing import NamedTuple
+
+from tracetui.export.lines import LABEL_WIDTH, Line, Span, Tone, labelled
+from tracetui.store.reading.reader import RankTrace
+from tracetui.store.rules.secrets import without_literal_secrets
+from tracetui.store.text import clean
+
+from ..glyphs import CLOSED
+from ..views import clip
+
+_LARGEST_FILE = 1 << 20
+_FOLDERS_ABOVE_THE_TRACE = 4
+_LONGEST_LINE = 400
+
+
+class _File(NamedTuple):
+    lines: list[str]
+    modified: float
+    hash: str  # as in the fingerprint
+    is_installed: bool
+
+
+def source_lines(
+    source: str | None, trace: RankTrace | None, width: int, around: int
+) -> list[Line]:
+    """`path:line`, and under it the code if the file is here."""
+    if not source:
+        return []
+    heading = [Span(source)]
+    match = re.fullmatch(r"(.+):([0-9]{1,7})", source)
+    files = list(_candidates(match[1], trace)) if match and trace else []
+    if not (match and files and trace):
+        return labelled("Source", [heading])
+    hashes = {value for key, value in trace.fingerprint.items() if key.startswith("code.")}
+    file, number = max(files, key=lambda each: each.hash in hashes), int(match[2])
+    if not 0 < number <= len(file.lines):
+        return labelled("Source", [[*heading, Span("  the file has changed", Tone.WARNING)]])
+    if hashes and not file.is_installed:
+        heading += [Span("  this file is not as the run saw it", Tone.WARNING)] * (
+            file.hash not in hashes
+        )
+    elif file.modified > trace.header.started:
+        heading.append(Span("  newer than the run, so it may have changed", Tone.MUTED))
+    return labelled("Source", [heading]) + _excerpt(file.lines, number, around, width)
+
+
+def _excerpt(lines: list[str], number: int, around: int, width: int) -> list[Line]:
+    first = max(1, number - around)
+    chosen = (
+        clean(line[:_LONGEST_LINE].expandtabs(4)) for line in lines[first - 1 : number + around]
+    )
+    excerpt = []
+    for at, text in enumerate(textwrap.dedent("\n".join(chosen)).rstrip().split("\n"), first):
+        is_it = at == number
+        margin = f"{CLOSED if is_it else ''} {at} │ ".rjust(LABEL_WIDTH)
+        code = Span(clip(text, width - len(margin)), Tone.CODE if is_it else Tone.MUTED)
+        excerpt.append([Span(margin, Tone.CODE if is_it else Tone.MUTED), code])
+    return excerpt
+
+
+def _candidates(path: str, trace: RankTrace) -> Iterator[_File]:
+    for folder in _folders(trace):
+        try:
+            real = os.path.realpath(folder / path)
+            status = os.stat(real)
+            if real.endswith(".py") and stat.S_ISREG(status.st_mode):
+                yield _read(real, status.st_mtime)
+        except (OSError, ValueError, SyntaxError, LookupError):  # a NUL, or an odd encoding
+            continue
+
+
+def _folders(trace: RankTrace) -> Iterator[Path]:
+    """The recorder spells a path from the working directory, the script's or site-packages."""
+    yield Path()
+    yield from list(trace.file.parents)[:_FOLDERS_ABOVE_THE_TRACE]
+    yield from (Path(each) for each in sys.path if each.endswith("-packages"))
+
+
+@lru_cache(16)
+def _read(path: str, modified: float) -> _File:
+    with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOFOLLOW), "rb") as file:
+        data = file.read(_LARGEST_FILE + 1) or b""
+    if len(data) > _LARGEST_FILE:
+        raise ValueError("too large")
+    encoding, _ = tokenize.detect_encoding(io.BytesIO(data).readline)
+    # As Python counts lines: str.splitlines would also break at a form feed.
+    lines = [line.decode(encoding, "replace") for line in data.splitlines()]
+    hash = hashlib.sha256(without_literal_secrets(data)).hexdigest()[:12]
+    return _File(lines, modified, hash, f"-packages{os.sep}" in path)

@@ -1,0 +1,86 @@
+"""`/`, `n` and `N`. The search runs in the background, and the cursor stays free meanwhile."""
+
+from collections import deque
+from functools import partial
+
+from tracetui.diff.views.following import Report
+from tracetui.diff.views.search import Place, Query, Search
+from tracetui.export.lines import Tone
+
+from ..footer import Footer
+from ..prompt import Prompt
+from ..tasks import Task, Tasks
+from .jumps import Jumps
+from .moves import Moves
+from .step_rows import Fold
+from .widget import StepTree
+
+_PAST_ANY_ROW = 1 << 62
+
+
+class Finder:
+    def __init__(
+        self, tree: StepTree, moves: Moves, jumps: Jumps, tasks: Tasks, footer: Footer
+    ) -> None:
+        self._tree, self._outline, self._footer = tree, tree.outline, footer
+        self._moves, self._jumps, self._tasks = moves, jumps, tasks
+        self._query: Query | None = None
+        self._asked_meanwhile: deque[bool] = deque()
+
+    def ask(self) -> None:
+        def accept(text: str) -> None:
+            self.cancel()
+            if text.strip():
+                self._query = Query(text.strip())
+                self.next(True)
+
+        keys = [
+            ("Enter", "find a layer, op, kernel, tensor, file:line or digest"),
+            ("Esc", "cancel"),
+        ]
+        self._footer.ask(Prompt("/", accept, keys, text=self._query.text if self._query else ""))
+
+    def next(self, forward: bool) -> None:
+        if self._query is None:
+            self._footer.say("Press / to search first.")
+        else:
+            self._moves.perform(partial(self._start, self._query, forward))
+
+    def cancel(self) -> None:
+        self._asked_meanwhile.clear()
+        self._tasks.cancel(Task.SEARCH)
+        self._tree.sought = None
+        self._tree.refresh()
+
+    def _start(self, query: Query, forward: bool) -> None:
+        if Task.SEARCH in self._tasks:
+            self._asked_meanwhile.append(forward)
+            return
+        outline, start = self._outline, self._outline.place
+        if isinstance(outline.cursor, Fold):  # which comes before its first row
+            start = start._replace(path=(*start.path[:-1], start.path[-1] - 1, _PAST_ANY_ROW))
+        trees = outline.trees
+        search = Search(trees.comparison, trees.decode, query, outline.only_differences)
+        self._tree.sought = query.pattern
+        self._tree.refresh()
+
+        def work(report: Report) -> Place | None:
+            if start.rank not in trees.comparison.ranks:
+                return None
+            return search.next(start, forward, partial(report, f"Searching for {query.text}"))
+
+        self._tasks.start(Task.SEARCH, work, partial(self._arrive, search, start, forward))
+
+    def _arrive(self, search: Search, start: Place, forward: bool, found: Place | None) -> None:
+        if found is None:
+            self._asked_meanwhile.clear()
+            rows = "No row that differs" if search.only_differences else "No row"
+            rank = f" on rank {start.rank}" if search.comparison.ranks[1:] else ""
+            self._footer.say(f"{rows}{rank} matches", whole=search.query.text)
+            return
+        self._jumps.to_place(found)
+        if found <= start if forward else found >= start:
+            end = "first" if forward else "last"
+            self._footer.say(f"The search went round to the {end} match.", Tone.PLAIN)
+        if self._asked_meanwhile:
+            self.next(self._asked_meanwhile.popleft())

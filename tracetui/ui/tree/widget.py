@@ -1,0 +1,177 @@
+"""The tree widget: it paints the rows of an outline that are in view, and moves its cursor."""
+
+import re
+from collections.abc import Callable
+from typing import ClassVar
+
+from rich.cells import cell_len
+from textual import events
+from textual.binding import Binding, BindingType
+from textual.strip import Strip
+from textual.widget import Widget
+
+from tracetui.export.lines import Line, Span, Tone, plain
+
+from ..glyphs import CLOSED, LOOKS, OPEN
+from ..views import TONE_CLASSES, clip, elide, light, paint, shorten
+from .entries import Entry
+from .outline import Outline
+
+Move = Callable[[], object]
+
+_INDENT = "│ "
+_SHORTEST_REMARK = 12
+_ROOM_FOR_A_LABEL = 24
+_WHEEL_ROWS = 2
+
+
+class StepTree(Widget, can_focus=True):
+    """Not a ScrollView, which scrolls a frame after the cursor has moved."""
+
+    COMPONENT_CLASSES: ClassVar[set[str]] = TONE_CLASSES | {"tree--cursor", "tree--match"}
+    BINDINGS: ClassVar[list[BindingType]] = [
+        Binding("up,k", "move(-1)", "up"),
+        Binding("down,j", "move(1)", "down"),
+        Binding("left,h", "leave", "close the row, or go to its parent"),
+        Binding("right,l", "enter", "open the row, or go into it"),
+        Binding("enter,space", "toggle_row", "open or close the row"),
+        Binding("pageup,ctrl+b", "page(-1)", "a page up"),
+        Binding("pagedown,ctrl+f", "page(1)", "a page down"),
+        Binding("g,home", "first", "the first row"),
+        Binding("G,end", "last", "the last row"),
+    ]
+
+    def __init__(
+        self, outline: Outline, perform: Callable[[Move], None], on_scroll: Callable[[], None]
+    ) -> None:
+        """`perform` makes a move as soon as the steps that it needs are decoded."""
+        super().__init__(id="tree")
+        self.outline = outline
+        self.top = 0
+        self.has_jumped = False  # whether the last move was one of the far ones
+        self.sought: re.Pattern[str] | None = None
+        self._perform = perform
+        self._on_scroll = on_scroll
+
+    @property
+    def rows_out_of_view(self) -> str:
+        counts = (("↑", self.top), ("↓", len(self.outline.visible) - self.top - self.size.height))
+        return " ".join(f"{arrow}{count:,}" for arrow, count in counts if count > 0)
+
+    def follow_cursor(self, *, jumped: bool = False) -> None:
+        """Show the outline as it now is. After a jump, show what leads to the cursor too."""
+        index, height = self.outline.index, self.size.height
+        self.has_jumped = jumped
+        margin = min(2, max(0, height - 2) // 2)
+        if jumped and not self.top < index < self.top + height - 1:
+            self._scroll_rows_to(index - (height - 1) * 3 // 4)
+        else:
+            self._scroll_rows_to(min(max(self.top, index + margin - height + 1), index - margin))
+
+    def on_resize(self) -> None:
+        self.top = 0
+        self.follow_cursor(jumped=True)
+
+    def on_click(self, event: events.Click) -> None:
+        offset = event.get_content_offset(self)
+        if offset is None or (index := offset.y + self.top) >= len(self.outline.visible):
+            return
+        depth = _depth_shown(self.outline.visible[index], self.size.width)
+        toggles = offset.x // len(_INDENT) == depth or index == self.outline.index
+
+        def select() -> None:
+            self.outline.move(index)
+            if toggles:
+                self.outline.toggle()
+            self._scroll_rows_to(self.top)  # the row stays under the pointer
+
+        self._perform(select)
+
+    def on_mouse_scroll_up(self) -> None:
+        self._scroll_rows_to(self.top - _WHEEL_ROWS)
+
+    def on_mouse_scroll_down(self) -> None:
+        self._scroll_rows_to(self.top + _WHEEL_ROWS)
+
+    def action_move(self, rows: int, scrolled: int = 0) -> None:
+        def move() -> None:
+            self.top += scrolled
+            self.outline.move(self.outline.index + rows)
+            self.follow_cursor()
+
+        self._perform(move)
+
+    def action_page(self, pages: int) -> None:
+        rows = pages * max(1, self.size.height - 1)
+        self.action_move(rows, rows)
+
+    def action_first(self) -> None:
+        self._change(lambda: self.outline.move(0))
+
+    def action_last(self) -> None:
+        self._change(lambda: self.outline.move(len(self.outline.visible)))
+
+    def action_leave(self) -> None:
+        self._change(self.outline.leave)
+
+    def action_enter(self) -> None:
+        self._change(self.outline.enter)
+
+    def action_toggle_row(self) -> None:
+        self._change(self.outline.toggle)
+
+    def render_line(self, y: int) -> Strip:
+        index = y + self.top
+        if index >= len(self.outline.visible):
+            return paint(self, [] if index else [Span("No step was recorded.", Tone.MUTED)])
+        line = _row(self.outline.visible[index], self.size.width)
+        if index == self.outline.index:
+            style = self.get_component_rich_style("tree--cursor", partial=True)
+            return paint(self, [Span(plain(line))]).apply_style(style)
+        strip, text = paint(self, line), plain(line)
+        if self.sought and (match := self.sought.search(text, len(plain(line[:3])))):
+            style = self.get_component_rich_style("tree--match", partial=True)
+            return light(strip, cell_len(text[: match.start()]), cell_len(match[0]), style)
+        return strip
+
+    def _change(self, change: Move) -> None:
+        """Make a change, and bring into view the rows that it opened."""
+
+        def move() -> None:
+            before = len(self.outline.visible)
+            change()
+            index, opened = self.outline.index, len(self.outline.visible) - before
+            self.follow_cursor()
+            if opened > 0:
+                self._scroll_rows_to(
+                    max(self.top, min(index, index + opened - self.size.height + 1))
+                )
+
+        self._perform(move)
+
+    def _scroll_rows_to(self, top: int) -> None:
+        self.top = max(0, min(top, len(self.outline.visible) - self.size.height))
+        self.refresh()
+        self._on_scroll()
+
+
+def _depth_shown(entry: Entry, width: int) -> int:
+    return min(entry.depth, max(0, width - _ROOM_FOR_A_LABEL) // len(_INDENT))
+
+
+def _row(entry: Entry, width: int) -> Line:
+    arrow = (OPEN if entry.is_open else CLOSED) if entry.can_open else " "
+    lead = [
+        Span(f"{_INDENT * _depth_shown(entry, width)}{arrow} ", Tone.MUTED),
+        LOOKS[entry.status].mark,
+        Span(" "),
+    ]
+    tone = Tone.STRONG if entry.holds_origin else Tone.PLAIN
+    room = width - len(plain(lead))
+    fit = elide if entry.is_kernel else shorten
+    label = Span(fit(entry.label, room), Tone.BAD if entry.is_origin else tone)
+    remark, tone = ("← origin", Tone.BAD) if entry.is_origin else (entry.remark, Tone.MUTED)
+    room -= cell_len(label.text) + 2
+    if remark and room >= min(cell_len(remark), _SHORTEST_REMARK):
+        return [*lead, label, Span("  "), Span(clip(remark, room), tone)]
+    return [*lead, label]
