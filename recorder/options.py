@@ -8,13 +8,14 @@ from pathlib import Path
 from tracetui.store.errors import TraceExists
 from tracetui.store.groups import parse_ranks
 from tracetui.store.metadata import Guarantee, Header
+from tracetui.store.metadata import checked_guarantee as checked_guarantee
 from tracetui.store.naming import paths
 from tracetui.store.naming.launchers import Launch, current_launch, job_id
 from tracetui.store.records import Level
-from tracetui.store.window import Window, in_window, parse_window
+from tracetui.store.window import GivenSteps, Window, in_window, window_of
 from tracetui.store.writing.writer import TraceWriter
 
-Steps = str | int | range | tuple[int, int | None] | list[int | None] | None
+Steps = GivenSteps | None
 
 
 @dataclass(frozen=True)
@@ -114,7 +115,7 @@ def checked_options(
         # Absolute, as the script may change directory before the trace is opened.
         path=Path(path).absolute(),
         level=levels[level],
-        steps=_window(steps),
+        steps=window_of(steps),
         only=_globs("only", only),
         first_step=_count("first_step", first_step, least=0),
         max_steps=_count("max_steps", max_steps, least=1),
@@ -130,14 +131,6 @@ def checked_options(
         stop_on_divergence=bool(stop_on_divergence),
         launch=current_launch(id_is_local=id_is_local or run_id is None, receipts=receipts),
     )
-
-
-def checked_guarantee(name: str) -> Guarantee:
-    try:
-        return Guarantee(name)
-    except ValueError:
-        known = ", ".join(repr(each.value) for each in Guarantee)
-        raise ValueError(f"guarantee must be one of {known}, not {name!r}") from None
 
 
 def _ranks(given: str | int | Iterable[int] | None) -> tuple[int, ...] | None:
@@ -157,13 +150,3 @@ def _count(name: str, value: int | None, *, least: int) -> int | None:
     if value is not None and not (isinstance(value, int) and least <= value < 2**62):
         raise ValueError(f"{name} must be a whole number from {least} up, not {value!r}")
     return value
-
-
-def _window(steps: Steps) -> Window | None:
-    if steps is None:
-        return None
-    if isinstance(steps, range) and steps.step == 1:
-        steps = (steps.start, steps.stop)
-    if isinstance(steps, tuple | list) and len(steps) == 2:
-        steps = ":".join("" if bound is None else str(bound) for bound in steps)
-    return parse_window(str(steps))

@@ -2,14 +2,14 @@
 
 import contextlib
 import functools
-import hashlib
 import os
 import sys
 import sysconfig
 from types import ModuleType
 
 from tracetui.store.metadata import Fingerprint
-from tracetui.store.rules.secrets import mask_text, without_literal_secrets
+from tracetui.store.rules.code_hash import short_hash as short_hash
+from tracetui.store.rules.secrets import mask_text
 
 MOST_FILES = 300
 MOST_BYTES = 1 << 20  # of one file
@@ -18,10 +18,6 @@ _INSTALLED = ("site-packages", "dist-packages")
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 _OURS = (__name__.partition(".")[0], "tracetui", "_tracetui_hook")
 _LISTED_APART = ("torch", "numpy", "__main__", "__mp_main__")
-
-
-def short_hash(source: bytes) -> str:
-    return hashlib.sha256(without_literal_secrets(source)).hexdigest()[:12]
 
 
 def _own(module: object, attribute: str) -> str | None:

@@ -7,9 +7,9 @@ from typing import cast
 from tracetui import export
 from tracetui.diff.comparison import Comparison
 from tracetui.diff.result import Verdict
-from tracetui.store.metadata import Guarantee
+from tracetui.store.metadata import checked_guarantee
 from tracetui.store.reading.trace import open_trace
-from tracetui.store.window import Window, parse_window
+from tracetui.store.window import window_of
 
 from .summary import GuaranteeName, Summary
 
@@ -58,27 +58,10 @@ def _compare(
     guarantee: GuaranteeName | None,
     verify: bool,
 ) -> Comparison:
-    window, promised = _window(steps), _guarantee(guarantee)
+    window = window_of(steps)
+    promised = None if guarantee is None else checked_guarantee(guarantee)
     globs = [ignore] if isinstance(ignore, str) else list(ignore)
     if not all(isinstance(glob, str) and glob for glob in globs):
         raise ValueError(f"ignore takes names or globs, such as 'blocks.*.norm', not {globs!r}")
     ours, theirs = (open_trace(os.fsdecode(path)) for path in (a, b))
     return Comparison(ours, theirs, steps=window, ignore=globs, guarantee=promised, verify=verify)
-
-
-def _window(steps: Steps | None) -> Window | None:
-    if steps is None:
-        return None
-    if isinstance(steps, range) and steps.step == 1:
-        steps = steps.start, steps.stop
-    if isinstance(steps, tuple | list) and len(steps) == 2:
-        steps = ":".join("" if bound is None else str(bound) for bound in steps)
-    return parse_window(str(steps))
-
-
-def _guarantee(name: GuaranteeName | None) -> Guarantee | None:
-    try:
-        return None if name is None else Guarantee(name)
-    except ValueError:
-        known = ", ".join(repr(each.value) for each in Guarantee)
-        raise ValueError(f"guarantee must be one of {known}, not {name!r}") from None

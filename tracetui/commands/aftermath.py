@@ -14,6 +14,7 @@ from tracetui.store.naming.paths import claim
 from tracetui.store.reading.trace import Trace
 from tracetui.store.records import Level
 from tracetui.store.version import VERSION
+from tracetui.store.window import spell_window
 
 from .console import say
 from .launch import Recording
@@ -94,7 +95,7 @@ def _report(recording: Recording, name: str, trace: Trace, *, succeeded: bool) -
     keeping = [each for each in trace.ranks.values() if each.header.keep]
     if missed:
         say(
-            f"warning: --steps {start}:{stop or ''} was never reached: "
+            f"warning: --steps {spell_window((start, stop))} was never reached: "
             f"the run had steps {first} to {last}"
         )
     elif keeping and not any(each.keeps_tensors for each in keeping):

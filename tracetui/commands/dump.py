@@ -2,21 +2,18 @@
 
 import json
 import math
-import struct
 from argparse import Namespace
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from itertools import islice, repeat
 
-import numpy as np
-from numpy.typing import NDArray
-
+from tracetui.diff.shared_steps import held_by
 from tracetui.store.digest import recover
 from tracetui.store.errors import DamagedStep
 from tracetui.store.metadata import Setting
 from tracetui.store.reading.reader import RankTrace
 from tracetui.store.reading.trace import open_trace
-from tracetui.store.records import STATISTICS, Role, Slot, Step
+from tracetui.store.records import STATISTICS, Role, Slot, Step, number_in
 from tracetui.store.replays import TensorKey, UnstableOp
 from tracetui.store.window import Window
 
@@ -27,7 +24,6 @@ from .parsing import Parser, nonempty, window
 Line = dict[str, object]
 
 LINES_PER_WRITE = 256
-VALUE_FORMATS = {"float": "<d", "int": "<q", "bool": "<?7x"}
 
 DESCRIPTION = """\
 Print a trace as JSON lines. For each rank: the header, the fingerprint, the
@@ -70,17 +66,9 @@ def run(options: Namespace) -> int:
             losses.append(f"{where}: The trace has no ending: its run was killed or still goes on.")
     for loss in losses:
         say(loss)
-    if options.steps and not any(len(_numbers(r, options.steps)) for r in trace.ranks.values()):
+    if options.steps and not any(len(held_by(r, options.steps).rows) for r in trace.ranks.values()):
         say(f"{trace.path} holds none of the steps that --steps names")
     return Exit.INCONCLUSIVE if losses else Exit.OK
-
-
-def _numbers(trace: RankTrace, steps: Window | None) -> NDArray[np.int64]:
-    numbers: NDArray[np.int64] = trace.index["step"]
-    if steps is None:
-        return numbers
-    start, stop = steps
-    return numbers[(numbers >= start) & (True if stop is None else numbers < stop)]
 
 
 def _lines(trace: RankTrace, steps: Window | None) -> Iterator[Line]:
@@ -91,7 +79,7 @@ def _lines(trace: RankTrace, steps: Window | None) -> Iterator[Line]:
     yield {"type": "fingerprint", "rank": rank, "settings": settings}
     for caveat in trace.caveats:
         yield {"type": "caveat", "rank": rank, "kind": caveat.kind.value, "text": caveat.text}
-    for number in map(int, _numbers(trace, steps)):
+    for number in map(int, held_by(trace, steps).steps):
         try:
             yield from _records(trace, trace.read(number))
         except DamagedStep:
@@ -165,10 +153,7 @@ def _value(slot: Slot, digest: int) -> Setting:
         return None
     if slot.role is not Role.VALUE:
         return recover(digest, slot.dtype, slot.shape)
-    if slot.dtype not in VALUE_FORMATS:
-        return slot.text if slot.dtype == "text" else None
-    value: Setting = struct.unpack(VALUE_FORMATS[slot.dtype], digest.to_bytes(8, "little"))[0]
-    return value
+    return slot.text if slot.dtype == "text" else number_in(slot, digest)
 
 
 def _strict(value: object) -> object:

@@ -12,7 +12,7 @@ from tracetui.store.progress import Progress, share, silent
 from tracetui.store.reading.reader import RankTrace
 from tracetui.store.reading.trace import Trace
 from tracetui.store.records import STATE_KINDS, Kind
-from tracetui.store.window import Window
+from tracetui.store.window import Window, spell_window
 
 from .rank import RankDiff
 from .reshard import Resharding
@@ -80,7 +80,7 @@ class Comparison:
                 Evidence(a, b, self._diffs, self._resume, steps, notes, ignore, guarantee)
             )
 
-        flags = ["--steps", f"{steps[0]}:{steps[1] or ''}"] if steps else []
+        flags = ["--steps", spell_window(steps)] if steps else []
         flags += [word for glob in ignore for word in ("--ignore", glob)]
         self.summary = replace(self.summary, compared_with=shlex.join(flags))
 

@@ -1,11 +1,10 @@
 """How values and places are spelled, everywhere."""
 
-import struct
 from collections.abc import Collection
 
 from tracetui.store.digest import recover
 from tracetui.store.reading.reader import RankTrace
-from tracetui.store.records import Launch, Role
+from tracetui.store.records import Launch, Role, number_in
 from tracetui.store.replays import TensorKey
 
 from .result import Cell, Row, TensorDifference
@@ -41,13 +40,8 @@ def shown(value: Value | None) -> str:
     if slot.role is Role.UNREAD:
         return "not read"
     if slot.role is Role.VALUE and slot.dtype != "hash":
-        raw = digest.to_bytes(8, "little")
-        spellings = {
-            "float": repr(struct.unpack("<d", raw)[0]),
-            "int": str(struct.unpack("<q", raw)[0]),
-            "bool": str(bool(digest)),
-        }
-        return spellings.get(slot.dtype, slot.text)
+        number = number_in(slot, digest)
+        return slot.text if number is None else str(number)
     number = recover(digest, slot.dtype, slot.shape) if slot.role is not Role.VALUE else None
     # Two NaNs can differ, and would read the same.
     if number is None or number != number:

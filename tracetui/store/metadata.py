@@ -18,6 +18,14 @@ class Guarantee(str, Enum):
     RESHARD = "reshard"  # a checkpoint under another world size or sharding: its state alone
 
 
+def checked_guarantee(name: str) -> Guarantee:
+    try:
+        return Guarantee(name)
+    except ValueError:
+        known = ", ".join(repr(each.value) for each in Guarantee)
+        raise ValueError(f"guarantee must be one of {known}, not {name!r}") from None
+
+
 @dataclass(frozen=True)
 class Header:
     run_id: str  # processes with the same id belong to one job

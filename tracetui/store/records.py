@@ -1,5 +1,6 @@
 """What a step is made of. Records and slots are tuples: the recorder builds thousands a step."""
 
+import struct
 from dataclasses import dataclass
 from enum import Enum, IntEnum
 from typing import NamedTuple
@@ -84,6 +85,17 @@ class Slot(NamedTuple):
     writer: int = 0  # the op output that last wrote or viewed this memory
     seen: int = 0  # the module boundary that last saw this very tensor, with no op on it since
     placement: Placement | None = None  # of state that is sharded or replicated
+
+
+_NUMBER_FORMATS = {"float": "<d", "int": "<q", "bool": "<?7x"}
+
+
+def number_in(slot: Slot, digest: int) -> float | int | bool | None:
+    """The value of a VALUE slot. None if it holds a text or a hash."""
+    if slot.dtype not in _NUMBER_FORMATS:
+        return None
+    number: float = struct.unpack(_NUMBER_FORMATS[slot.dtype], digest.to_bytes(8, "little"))[0]
+    return number
 
 
 class Launch(NamedTuple):

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from fnmatch import fnmatchcase
 
 Window = tuple[int, int | None]
+GivenSteps = str | int | range | tuple[int, int | None] | list[int | None]
 
 
 def parse_window(text: str) -> Window:
@@ -19,6 +20,21 @@ def parse_window(text: str) -> Window:
             f"{text!r} holds no step: the end is left out, so step {start} is {start}:{start + 1}"
         )
     return start, stop
+
+
+def window_of(steps: GivenSteps | None) -> Window | None:
+    """From a `steps` keyword of either Python API."""
+    if steps is None:
+        return None
+    if isinstance(steps, range) and steps.step == 1:
+        steps = steps.start, steps.stop
+    if isinstance(steps, tuple | list) and len(steps) == 2:
+        steps = ":".join("" if bound is None else str(bound) for bound in steps)
+    return parse_window(str(steps))
+
+
+def spell_window(window: Window) -> str:
+    return f"{window[0]}:{window[1] or ''}"
 
 
 def in_window(step: int, window: Window | None) -> bool:

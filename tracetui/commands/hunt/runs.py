@@ -11,7 +11,7 @@ from tracetui.store.metadata import EndKind
 from tracetui.store.reading.trace import Trace, open_trace
 from tracetui.store.records import Level
 from tracetui.store.rules.secrets import mask_command
-from tracetui.store.window import Window
+from tracetui.store.window import Window, spell_window
 
 from ..launch import Recording
 from .arguments import Request
@@ -35,7 +35,7 @@ class Recipe:
 
     @property
     def words(self) -> str:
-        window = f" in steps {self.steps[0]}:{self.steps[1]}" if self.steps else ""
+        window = f" in steps {spell_window(self.steps)}" if self.steps else ""
         return f"{self.level.label} level{window}{', deterministic' * self.deterministic}"
 
 

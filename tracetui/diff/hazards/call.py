@@ -1,16 +1,14 @@
 """One call of an op, as far as it bears on whether the op can race."""
 
 import math
-import struct
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from enum import IntEnum
 
 from tracetui.store.metadata import Setting
-from tracetui.store.records import Record, Role, Slot
+from tracetui.store.records import Record, Role, Slot, number_in
 
 MODE_SLOT = "deterministic mode"
-_FORMATS = {"float": "<d", "int": "<q", "bool": "<?7x"}
 
 
 class Mode(IntEnum):
@@ -27,9 +25,8 @@ class Mode(IntEnum):
 
 def decoded(slot: Slot, digest: int) -> Setting:
     """The Python value of a VALUE slot. Strings lose the quotes that they were stored with."""
-    if slot.dtype in _FORMATS:
-        value: Setting = struct.unpack(_FORMATS[slot.dtype], digest.to_bytes(8, "little"))[0]
-        return value
+    if (number := number_in(slot, digest)) is not None:
+        return number
     if slot.dtype != "text":
         return f"{digest:016x}"
     return None if slot.text == "None" else slot.text.strip("'")

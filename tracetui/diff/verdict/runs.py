@@ -9,6 +9,7 @@ from tracetui.store.groups import spell_ranks
 from tracetui.store.metadata import CaveatKind, EndKind
 from tracetui.store.reading.reader import RankTrace
 from tracetui.store.reading.trace import Trace
+from tracetui.store.window import spell_window
 
 from ..ranks.naming import folded, label
 from ..ranks.standing import whereabouts
@@ -41,10 +42,9 @@ def _flags(trace: Trace, closest: RankTrace) -> Iterator[str]:
     header = closest.header
     close_ranks = [rank for rank, each in trace.ranks.items() if each.header.level == header.level]
     stopped = closest.ending is not None and closest.ending.kind is EndKind.MAX_STEPS
-    window = header.steps and f"{header.steps[0]}:{header.steps[1] or ''}"
     valued = [
         ("--level", header.level.label),
-        ("--steps", window),
+        ("--steps", header.steps and spell_window(header.steps)),
         ("--first-step", header.first_step),
         ("--max-steps", np.count_nonzero(closest.index["complete"]) if stopped else None),
         ("--ranks", spell_ranks(close_ranks) if len(close_ranks) < len(trace.ranks) else None),

@@ -1,1 +1,1 @@
-"""What the recorder and the viewer must agree on: the guarantees, and what is a secret."""
+"""What the recorder and the viewer must agree on: guarantees, secrets and the code hash."""

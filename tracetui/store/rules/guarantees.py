@@ -19,7 +19,6 @@ _NONE: frozenset[Guarantee] = frozenset()
 class Promise:
     claim: str
     needs: tuple[str, ...]  # what is up to the script: no setting shows it
-    may_differ: str
 
 
 _SAME_JOB = "the same code, data, settings and library versions"
@@ -27,7 +26,6 @@ PROMISES = {
     Guarantee.RERUN: Promise(
         "The same job gives the same bits twice on the same machines.",
         (_SAME_JOB, "a seed for every generator that training draws from"),
-        "time, process ids and the paths of outputs",
     ),
     Guarantee.RESUME: Promise(
         "A run restored from a checkpoint equals the uninterrupted one.",
@@ -36,17 +34,14 @@ PROMISES = {
             "a checkpoint of the model, optimizer, scheduler, scaler and any EMA",
             "every generator, from recorder.rng_state(), and the sampler's place",
         ),
-        "the command line, and the seeds that the checkpoint replaces",
     ),
     Guarantee.CLUSTER: Promise(
         "The same job gives the same bits on other nodes of the same kind.",
         (_SAME_JOB, "the same GPU model, instruction set, world size and ranks per node"),
-        "hosts, device numbers and network interfaces",
     ),
     Guarantee.RESHARD: Promise(
         "A checkpoint loads to the same bits under another world size or sharding.",
         ("the same model, loaded whole and without a cast",),
-        "the layout, the hardware, and everything after the starting state",
     ),
 }
 

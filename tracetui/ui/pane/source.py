@@ -4,7 +4,6 @@ The path comes from a trace, so only a Python file of modest size is read, never
 pipe, and what is read goes to the screen alone, never into an export.
 """
 
-import hashlib
 import io
 import os
 import re
@@ -19,7 +18,7 @@ from typing import NamedTuple
 
 from tracetui.export.lines import LABEL_WIDTH, Line, Span, Tone, labelled
 from tracetui.store.reading.reader import RankTrace
-from tracetui.store.rules.secrets import without_literal_secrets
+from tracetui.store.rules.code_hash import short_hash
 from tracetui.store.text import clean
 
 from ..glyphs import CLOSED
@@ -102,5 +101,4 @@ def _read(path: str, modified: float) -> _File:
     encoding, _ = tokenize.detect_encoding(io.BytesIO(data).readline)
     # As Python counts lines: str.splitlines would also break at a form feed.
     lines = [line.decode(encoding, "replace") for line in data.splitlines()]
-    hash = hashlib.sha256(without_literal_secrets(data)).hexdigest()[:12]
-    return _File(lines, modified, hash, f"-packages{os.sep}" in path)
+    return _File(lines, modified, short_hash(data), f"-packages{os.sep}" in path)
