@@ -1,4 +1,4 @@
-"""The types of the JSON summary, which docs/exports.md describes field by field."""
+"""The types of the JSON summary, which docs/interface.md describes field by field."""
 
 from typing import Literal, TypedDict
 
