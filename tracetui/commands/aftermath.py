@@ -36,7 +36,7 @@ def report(recording: Recording, name: str, *, succeeded: bool, began: float = 0
             _report_nothing(recording, name, began, succeeded=succeeded)
             return None
         _report(recording, name, trace, succeeded=succeeded)
-        return next(iter(trace.ranks.values())).header.run_id
+        return trace.first_rank.header.run_id
     except TraceError as error:
         say(str(error))
     except Exception as error:

@@ -9,7 +9,6 @@ from itertools import islice, repeat
 
 from tracetui.diff.shared_steps import held_by
 from tracetui.store.digest import recover
-from tracetui.store.errors import DamagedStep
 from tracetui.store.metadata import Setting
 from tracetui.store.reading.reader import RankTrace
 from tracetui.store.reading.trace import open_trace
@@ -80,10 +79,8 @@ def _lines(trace: RankTrace, steps: Window | None) -> Iterator[Line]:
     for caveat in trace.caveats:
         yield {"type": "caveat", "rank": rank, "kind": caveat.kind.value, "text": caveat.text}
     for number in map(int, held_by(trace, steps).steps):
-        try:
-            yield from _records(trace, trace.read(number))
-        except DamagedStep:
-            continue  # the reader has added it to `damage`
+        if step := trace.get(number):
+            yield from _records(trace, step)
     if replays := trace.replays:
         yield {
             "type": "replays",

@@ -32,7 +32,7 @@ def own_part(recording: Recording, began: float) -> Trace | None:
             raise
         return None
     # With no receipt, the ranks may have run on other hosts.
-    header = next(iter(trace.ranks.values())).header
+    header = trace.first_rank.header
     is_new = recording.id_is_local or header.started >= began
     return trace if files or (header.run_id == recording.run_id and is_new) else None
 

@@ -120,7 +120,7 @@ def matching_states(a: Trace, b: Trace) -> tuple[WholeState, WholeState]:
 
 
 def _candidates(original: Trace, resumed: Trace) -> Iterator[int]:
-    ours, theirs = (next(iter(each.ranks.values())) for each in (original, resumed))
+    ours, theirs = original.first_rank, resumed.first_rank
     if len(ours.index) and len(theirs.index):
         most = max(MOST_READS // len(original.ranks), 4)
         steps = steps_worth_reading(ours, theirs, most)
@@ -188,6 +188,6 @@ def _renamed(
 def _event(record: Record, trace: Trace, wholes: list[Whole | None]) -> Event:
     held = [each for each in wholes if each is not None]
     record = record._replace(outputs=tuple(slot for slot, _ in held))
-    event = Event(record, next(iter(trace.ranks.values())))
+    event = Event(record, trace.first_rank)
     event.values = [Value(slot, digest, True, event) for slot, digest in held]
     return event

@@ -12,6 +12,8 @@ from tracetui.store.errors import DamagedStep
 from tracetui.store.reading.reader import RankTrace
 from tracetui.store.records import STATE_KINDS, Kind, Level, Phase, Record, Role, Step
 
+from .plans import Plans
+
 # A longer trace is not read whole: only the steps at which a checkpoint was likely saved.
 MOST_DIGESTS_READ = 2_000_000
 MOST_STEPS_READ = 5_000
@@ -58,11 +60,11 @@ def _numbered_by_hand(resumed: RankTrace, other: RankTrace) -> bool:
 
 def steps_worth_reading(original: RankTrace, resumed: RankTrace, most: int) -> list[int]:
     """The steps that `resumed` may start at, in order: all of them, or the likeliest."""
-    first, stop = int(original.index["step"][0]), _last_step(original) + 2
+    first, stop = int(original.index["step"][0]), _stop(original) + 1
     if stop - first <= most:
         return list(range(first, stop))
     start = int(resumed.index["step"][0])
-    likely = {start, stop - 1, stop - 2 - _last_step(resumed) + start}
+    likely = {start, stop - 1, stop - 1 - _stop(resumed) + start}
     likely.update(range(first, first + most // 4))
     # Where the resumed run's first step ends just as one of the original's did.
     same = np.flatnonzero(original.index["state"] == resumed.index["state"][0])[:8]
@@ -125,7 +127,7 @@ def _search(original: RankTrace, resumed: RankTrace) -> Resume | None:
         return None
     # With the seeded weights still in place, only its length tells a failed load from a new run.
     offset = by_batches.step - start.step
-    ends_alike = _last_step(resumed) + offset == _last_step(original)
+    ends_alike = _stop(resumed) + offset == _stop(original)
     return Resume(offset, by_batches=True) if ends_alike or not best_score[0] else None
 
 
@@ -133,16 +135,16 @@ def _is_long(trace: RankTrace) -> bool:
     return len(trace.index) > 5 * FEWEST_STEPS_READ
 
 
-def _last_step(trace: RankTrace) -> int:
-    rows = trace.index[-2:]
-    return int(rows["step"][rows["complete"]].max(initial=int(rows["step"][0]) - 1))
+def _stop(trace: RankTrace) -> int:
+    """The step after the last complete one, or the first if none is complete."""
+    last = trace.last_step
+    return int(trace.index["step"][0]) if last is None else last + 1
 
 
 class _Plan:
     """Where in a layout the state and the model's first inputs are."""
 
     def __init__(self, records: tuple[Record, ...]) -> None:
-        self.records = records
         self.starting: list[tuple[Name, int, bool]] = []  # and whether it is learned
         self.ending: list[tuple[Name, int, bool]] = []
         self.inputs: list[int] | None = None
@@ -161,18 +163,11 @@ class _Plan:
 
 
 def _moments(trace: RankTrace, numbers: Iterable[int]) -> Iterator[_Moment]:
-    plans: dict[int, _Plan] = {}
+    plans = Plans(_Plan)
 
     def read(number: int) -> tuple[Step, _Plan] | None:
-        try:
-            step = trace.read(number)
-        except (KeyError, DamagedStep):
-            return None
-        if id(step.records) not in plans:
-            if len(plans) > 8:
-                plans.clear()
-            plans[id(step.records)] = _Plan(step.records)
-        return step, plans[id(step.records)]
+        step = trace.get(number)
+        return None if step is None else (step, plans.of(step))
 
     latest = None
     for number in map(int, numbers):

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 
 from tracetui.diff.resume import find_resume
-from tracetui.store.errors import DamagedStep
 from tracetui.store.reading.reader import RankTrace
 from tracetui.store.records import Kind, Phase
 
@@ -47,15 +46,13 @@ def picked_up(run: Run, earlier: Sequence[Run]) -> str | None:
 
 
 def first_rank(run: Run) -> RankTrace | None:
-    rank = next(iter(run.trace.ranks.values())) if run.trace else None
+    rank = run.trace.first_rank if run.trace else None
     return rank if rank is not None and len(rank.index) else None
 
 
 def starts_trained(run: Run) -> bool:
     rank = first_rank(run)
-    try:
-        records = rank.read(int(rank.index["step"][0])).records if rank else ()
-    except DamagedStep:
-        return False
+    step = rank.get(int(rank.index["step"][0])) if rank else None
+    records = step.records if step else ()
     starting = (record for record in records if record.phase is Phase.INIT)
     return any(record.kind is Kind.OPTIMIZER_STATE and record.outputs for record in starting)

@@ -71,7 +71,7 @@ class RunningLine:
             return
         if (now := time.monotonic()) >= self._next_read:
             with suppress(TraceError, IndexError):
-                rank = next(iter(open_trace(self._trace).ranks.values()))
+                rank = open_trace(self._trace).first_rank
                 self._steps = f"step {rank.index['step'][-1]:,}"
             self._next_read = now + REST_PER_READ * (time.monotonic() - now)
         self._draw(f"tracetui: {INDENT}{self._title}: {self._steps}, {self.seconds:.0f} s")

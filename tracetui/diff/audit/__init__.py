@@ -23,7 +23,7 @@ STEPS_TO_RECORD = 3
 
 
 def audit(trace: Trace, guarantee: Guarantee | None = None) -> Audit:
-    first = next(iter(trace.ranks.values()))
+    first = trace.first_rank
     guarantee = guarantee or first.header.guarantee or Guarantee.RERUN
     shares = [max(3, most // len(trace.ranks)) for most in (STEPS_WITHOUT_OPS, STEPS_WITH_OPS)]
     surveys = {number: survey(rank, *shares) for number, rank in trace.ranks.items()}

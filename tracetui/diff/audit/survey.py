@@ -6,13 +6,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tracetui.store.errors import DamagedStep
 from tracetui.store.metadata import Fingerprint
 from tracetui.store.reading.reader import RankTrace
 from tracetui.store.records import Kind, Level, Phase, Record, Role, Step
 
 from ..hazards import Call, Hazard, Mode, hazard_of, rows_for
 from ..hazards.call import values_of
+from ..plans import Plans
 
 MOST_LAYOUTS = 64
 
@@ -47,7 +47,6 @@ class _Plan:
     """Where one layout keeps what the audit reads. Steps of one structure share it."""
 
     def __init__(self, records: tuple[Record, ...]) -> None:
-        self.records = records  # kept alive, as the plan is found by their id
         self.contexts: dict[str, tuple[Record, slice]] = {}
         self.suspects: list[tuple[Record, slice]] = []
         scalars: list[int] = []
@@ -71,21 +70,14 @@ class _Plan:
 class _Surveyor:
     def __init__(self, trace: RankTrace) -> None:
         self._trace = trace
-        self._plans: dict[int, _Plan] = {}
+        self._plans = Plans(_Plan, MOST_LAYOUTS)
         self._generators: Fingerprint = {}
         self._bits: object = None
         self.found = Survey()
 
     def _open(self, number: int) -> tuple[Step, _Plan] | None:
-        try:
-            step = self._trace.read(number)
-        except (KeyError, DamagedStep):
-            return None
-        if id(step.records) not in self._plans:
-            if len(self._plans) == MOST_LAYOUTS:
-                self._plans.clear()
-            self._plans[id(step.records)] = _Plan(step.records)
-        return step, self._plans[id(step.records)]
+        step = self._trace.get(number)
+        return None if step is None else (step, self._plans.of(step))
 
     def take(self, number: int, previous: int) -> None:
         opened = self._open(number)

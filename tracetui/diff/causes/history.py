@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator
 
-from tracetui.store.errors import DamagedStep
 from tracetui.store.metadata import Setting
 from tracetui.store.reading.reader import RankTrace
 from tracetui.store.records import Kind, Level, Record, Step
@@ -23,10 +22,7 @@ class History:
         self._contexts: dict[tuple[int, str], dict[str, Setting]] = {}
 
     def read(self, number: int) -> Step | None:
-        try:
-            return self.trace.read(number - self.offset)
-        except (KeyError, DamagedStep):
-            return None
+        return self.trace.get(number - self.offset)
 
     def events(self, number: int, wanted: Callable[[Record], bool]) -> list[Event]:
         step = self.read(number)

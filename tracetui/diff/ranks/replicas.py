@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tracetui.store.errors import DamagedStep
 from tracetui.store.reading.reader import RankTrace
 from tracetui.store.reading.trace import Trace
 from tracetui.store.records import STATE_KINDS, Kind, Phase, Role
@@ -15,7 +14,6 @@ from tracetui.store.window import Window
 
 from ..shared_steps import held_by
 from ..step.events import Value, events_of
-from .standing import last_step
 
 MOST_READS = 3_000  # a step of a rank each; disagreement lasts, so a sample and a bisection find it
 LEAST_STEPS = 2
@@ -113,7 +111,7 @@ class ReplicaCheck:
         traces = [self._ranks[rank] for rank in split.copies]
         if len({_starts_with_eval(each, step + 1) for each in traces}) == 1:
             return split
-        goes_on = all((last_step(each) or 0) > step for each in traces)
+        goes_on = all((each.last_step or 0) > step for each in traces)
         if goes_on and self._split_at(step + 1, at_start=False) is None:
             return None
         return replace(split, may_be_swapped=True)
@@ -135,10 +133,8 @@ class ReplicaCheck:
 
 
 def _starts_with_eval(trace: RankTrace, number: int) -> bool:
-    try:
-        calls = events_of(trace, trace.read(number), lambda record: record.kind is Kind.INPUT)
-    except (KeyError, DamagedStep):
-        return False
+    step = trace.get(number)
+    calls = events_of(trace, step, lambda record: record.kind is Kind.INPUT) if step else []
     values = calls[0].values if calls else []
     return any(value.slot.name == "grad enabled" and not value.digest for value in values)
 
@@ -162,9 +158,7 @@ def _moved(trace: RankTrace, step: int) -> dict[Name, int] | None:
 
 
 def _state(trace: RankTrace, number: int, *, at_start: bool) -> Iterator[tuple[Name, Value]]:
-    try:
-        step = trace.read(number)
-    except (KeyError, DamagedStep):
+    if (step := trace.get(number)) is None:
         return
     wanted = events_of(
         trace, step, lambda r: r.kind in STATE_KINDS and (r.phase is Phase.INIT) == at_start

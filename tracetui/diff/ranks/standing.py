@@ -30,16 +30,9 @@ class _Call(NamedTuple):
     source: str | None
 
 
-def last_step(trace: RankTrace) -> int | None:
-    """The last complete one."""
-    rows = trace.index[-2:]
-    steps = rows["step"][rows["complete"]]
-    return int(steps[-1]) if len(steps) else None
-
-
 def lagging(trace: Trace) -> dict[int, str]:
     """The ranks that end before the others, or alone without a footer."""
-    ends = {rank: last_step(each) for rank, each in trace.ranks.items()}
+    ends = {rank: each.last_step for rank, each in trace.ranks.items()}
     furthest = max((end for end in ends.values() if end is not None), default=None)
     some_closed = any(each.ending for each in trace.ranks.values())
     found = {}
@@ -68,7 +61,7 @@ def first_mismatch(side: str, trace: Trace, also: Iterable[int] = ()) -> list[st
     is_sound = not any(map(broke_off, ranks.values()))
     if len(ranks) < 2 or (is_sound and len(ranks) > MOST_RANKS_READ_IF_FINISHED):
         return []
-    end = min((last_step(each) or 0) for each in ranks.values())
+    end = min((each.last_step or 0) for each in ranks.values())
     steps = sorted({*also, *range(end - LAST_STEPS_READ + 2, end + 3)})
     calls: dict[Exchange, dict[int, _Call]] = defaultdict(dict)
     for rank, each in ranks.items():

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 
-from tracetui.store.errors import DamagedStep
 from tracetui.store.reading.reader import RankTrace
 from tracetui.store.records import Kind, Level, Phase, Record, Step
 from tracetui.store.window import name_matches
@@ -50,9 +49,7 @@ def _carried_in(
     needed = _starting(other) - has
     if not (needed or everything):
         return []
-    try:
-        before = trace.read(step.number - 1)
-    except (KeyError, DamagedStep):
+    if (before := trace.get(step.number - 1)) is None:
         return []
     return [
         event

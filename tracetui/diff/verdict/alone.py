@@ -37,7 +37,7 @@ def summarise_alone(trace: Trace, window: Window | None) -> Summary:
         *proof.missing_ranks("A", trace),
         *folded("A", trace.ranks, trace.world_size, proof.losses),
     ]
-    steps = held_by(next(iter(trace.ranks.values())), window).complete_steps
+    steps = held_by(trace.first_rank, window).complete_steps
     holds = f"{count(len(steps), 'step')} at {run.level.label} level"
     first, last = (int(steps[0]), int(steps[-1])) if len(steps) else (None, None)
     unstable = tuple(unstable_ops("A", trace))

@@ -4,7 +4,6 @@ from bisect import bisect_left
 
 import numpy as np
 
-from tracetui.store.errors import DamagedStep
 from tracetui.store.reading.reader import RankTrace
 from tracetui.store.records import STATISTICS, Kind, Step
 
@@ -22,22 +21,15 @@ def first_nan(side: str, trace: RankTrace, offset: int = 0) -> list[str]:
         return []
     numbers, slots, at = trace.index["step"], 0, 0
     while at < min(len(numbers), MOST_STEPS_READ) and slots < MOST_SLOTS_READ:
-        step = _read(trace, numbers[at])
+        step = trace.get(int(numbers[at]))
         if step is not None and _has_nan(step):
             return [f"The first NaN of {side} is {_place(trace, step, offset)}."]
         at, slots = at + 1, slots + (len(step.digests) if step else 0)
     # The rest is bisected, which finds the NaNs that last.
     rest = range(at, len(numbers))
-    found = bisect_left(rest, True, key=lambda each: _has_nan(_read(trace, numbers[each])))
-    step = _read(trace, numbers[rest[found]]) if found < len(rest) else None
+    found = bisect_left(rest, True, key=lambda each: _has_nan(trace.get(int(numbers[each]))))
+    step = trace.get(int(numbers[rest[found]])) if found < len(rest) else None
     return [f"A NaN appears in {side} {_place(trace, step, offset)}."] if step else []
-
-
-def _read(trace: RankTrace, number: int) -> Step | None:
-    try:
-        return trace.read(int(number))
-    except DamagedStep:
-        return None
 
 
 def _has_nan(step: Step | None) -> bool:

@@ -4,7 +4,6 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from tracetui.store.errors import DamagedStep
 from tracetui.store.metadata import CaveatKind, EndKind
 from tracetui.store.reading.reader import RankTrace
 from tracetui.store.reading.trace import Trace
@@ -13,7 +12,6 @@ from tracetui.store.window import Window
 
 from ..rank import RankDiff
 from ..ranks.naming import ranks_words
-from ..ranks.standing import last_step
 from ..shared_steps import broke_off
 from ..step.align import align
 from ..step.events import as_starting_state
@@ -45,7 +43,7 @@ def losses(side: str, trace: RankTrace) -> Iterator[str]:
     """What is missing from one rank's file."""
     for text in trace.damage:
         yield f"{side} is damaged: {text[:1].lower()}{text[1:].rstrip('.')}."
-    last = last_step(trace)
+    last = trace.last_step
     after = "before its first step" if last is None else f"after step {last}"
     if trace.ending is None:
         yield f"{side} is cut short {after}: it was killed, or is still running."
@@ -123,10 +121,7 @@ def _loose_ends(diff: RankDiff, a: str, b: str, window: Window | None) -> Iterat
 def _last_part(trace: RankTrace, back: int = 1) -> Step | None:
     if trace.index["complete"][-1] or len(trace.index) < back:
         return None
-    try:
-        return trace.read(int(trace.index["step"][-back]))
-    except DamagedStep:
-        return None
+    return trace.get(int(trace.index["step"][-back]))
 
 
 def _backward_passes_left(trace: RankTrace) -> int:

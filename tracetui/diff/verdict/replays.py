@@ -1,8 +1,5 @@
 """What --replay found: the self-check that gives one trace alone a verdict."""
 
-import contextlib
-
-from tracetui.store.errors import DamagedStep
 from tracetui.store.reading.reader import RankTrace
 from tracetui.store.reading.trace import Trace
 from tracetui.store.records import Level, Record
@@ -25,9 +22,8 @@ def steps_caught(trace: RankTrace) -> list[int]:
     caught = {each.first_step for each in unstable}
     replayed = trace.index["step"][trace.index["level"] == Level.KERNEL]
     for number in replayed[:MOST_STEPS_READ].tolist() if unstable else ():
-        with contextlib.suppress(DamagedStep):
-            if any(map(disagreed, trace.read(number).records)):
-                caught.add(number)
+        if (step := trace.get(number)) and any(map(disagreed, step.records)):
+            caught.add(number)
     return sorted(caught)
 
 
@@ -102,11 +98,8 @@ def _finding(trace: RankTrace, op: UnstableOp, rank: int, offset: int) -> Findin
 
 
 def _kernels(trace: RankTrace, op: UnstableOp) -> tuple[str, ...]:
-    try:
-        records = trace.read(op.first_step).records
-    except (KeyError, DamagedStep):
-        return ()
-    for record in records:
+    step = trace.get(op.first_step)
+    for record in step.records if step else ():
         if (record.name, record.module) == (op.op, op.module) and disagreed(record):
             return tuple(kernel.name for kernel in record.kernels)
     return ()

@@ -32,7 +32,6 @@ def summarise_resharding(found: Resharding, ignore: Sequence[str]) -> Summary:
     description = f"The starting state alone: {what}."
     offset = found.a.step - found.b.step
     ranks = max(len(a.ranks), len(b.ranks))
-    firsts = next(iter(a.ranks.values())), next(iter(b.ranks.values()))
     apart = ", apart from what --ignore waived" if notes.has_waived else ""
     summary = Summary(
         verdict=Verdict.IDENTICAL,
@@ -40,7 +39,7 @@ def summarise_resharding(found: Resharding, ignore: Sequence[str]) -> Summary:
         first=None,
         lasting=None,
         cause=None,
-        fingerprint=setting_differences(*firsts, Guarantee.RESHARD),
+        fingerprint=setting_differences(a.first_rank, b.first_rank, Guarantee.RESHARD),
         compared=Coverage(0, ranks, Level.STEP, diff.number, diff.number, offset, description),
         runs=(run_of(a), run_of(b)),
         problems=capped(problems),

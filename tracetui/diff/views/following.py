@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from tracetui.store.metadata import Guarantee
-from tracetui.store.reading.reader import RankTrace
 from tracetui.store.reading.trace import Trace
 from tracetui.store.records import Phase
 
@@ -74,13 +73,9 @@ def _reached(traces: Sequence[Trace], summary: Summary) -> list[int]:
     """The last step that all ranks of each run completed, in A's numbering, or -1."""
     reached = []
     for trace, offset in zip(traces, (0, summary.compared.offset), strict=False):
-        last = min(map(_last_step, trace.ranks.values())) if _is_whole(trace) else -1
-        reached.append(last + offset if last >= 0 else -1)
+        ends = [last for each in trace.ranks.values() if (last := each.last_step) is not None]
+        reached.append(min(ends) + offset if len(ends) >= trace.world_size else -1)
     return reached
-
-
-def _last_step(trace: RankTrace) -> int:
-    return max((int(row["step"]) for row in trace.index[-2:] if row["complete"]), default=-1)
 
 
 def _is_whole(trace: Trace) -> bool:

@@ -12,9 +12,10 @@ from tracetui.store.digest import recover
 from tracetui.store.records import Kind, Role, Slot, Step
 
 from ..comparison import Comparison
+from ..plans import Plans, Records
 from ..result import Status
 from ..words import count
-from .sampling import Plans, Records, outputs_of, read_sides
+from .sampling import outputs_of, read_sides
 from .timeline import DIFFERING, Steps
 
 # Steps are read one by one this far past the origin; further on, by bisection.

@@ -1,19 +1,13 @@
 """Read single steps for a picture, without the cost of aligning their records."""
 
 from collections.abc import Callable, Iterator
-from typing import Generic, TypeVar
 
-from tracetui.store.cache import Cache
 from tracetui.store.errors import TraceError
 from tracetui.store.metadata import Guarantee
 from tracetui.store.records import Record, Slot, Step
 
 from ..comparison import Comparison
-
-Plan = TypeVar("Plan")
-Records = tuple[Record, ...]
-
-_STRUCTURES = 8
+from ..plans import Records
 
 
 def read_sides(comparison: Comparison, rank: int, step: int) -> tuple[Step | None, Step | None]:
@@ -41,16 +35,3 @@ def outputs_of(
             for index, slot in enumerate(record.outputs, position):
                 yield record, slot, index
         position += len(record.outputs)
-
-
-class Plans(Generic[Plan]):
-    """Works something out once for all steps of one structure, which share their records."""
-
-    def __init__(self, make: Callable[..., Plan]) -> None:
-        self._make = make
-        self._made: Cache[tuple[tuple[Records, ...], Plan]] = Cache(_STRUCTURES)
-
-    def of(self, *steps: Step) -> Plan:
-        records = tuple(step.records for step in steps)
-        key = tuple(map(id, records))  # the entry holds the records, so no id is reused
-        return (self._made.get(key) or self._made.put(key, (records, self._make(*records))))[1]

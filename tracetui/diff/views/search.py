@@ -2,13 +2,12 @@
 
 import re
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
 from typing import NamedTuple
 
-from tracetui.store.errors import DamagedStep
 from tracetui.store.records import Record, Step
 
 from ..comparison import Comparison
+from ..plans import Plans, Records
 from ..result import Node, Status, Stretch
 from ..words import launch_words
 from .record_node import RecordNode, label_of
@@ -39,7 +38,7 @@ class Query:
         self.text = text
         self.pattern = re.compile(re.escape(text), re.IGNORECASE if text == text.lower() else 0)
         self._digest = int(text, 16) if re.fullmatch("[0-9a-fA-F]{16}", text) else None
-        self._structures: dict[int, tuple[tuple[Record, ...], bool]] = {}
+        self._is_named_in = Plans(self._is_named_by_any, _STRUCTURES_REMEMBERED)
 
     def matches(self, node: Node) -> bool:
         if self.pattern.search(node.label):
@@ -56,12 +55,10 @@ class Query:
     def may_be_in(self, step: Step) -> bool:
         if self._digest is not None and bool((step.digests == self._digest).any()):
             return True
-        if id(step.records) not in self._structures:  # steps of one structure share the tuple
-            if len(self._structures) >= _STRUCTURES_REMEMBERED:
-                self._structures.clear()
-            found = any(self.pattern.search(_everything(record)) for record in step.records)
-            self._structures[id(step.records)] = step.records, found
-        return self._structures[id(step.records)][1]
+        return self._is_named_in.of(step)
+
+    def _is_named_by_any(self, records: Records) -> bool:
+        return any(self.pattern.search(_everything(record)) for record in records)
 
 
 class Search(NamedTuple):
@@ -102,9 +99,8 @@ class Search(NamedTuple):
         a, b = self.comparison.traces(rank)
         sides = [(a, step), (b, step - self.comparison.summary.compared.offset)]
         for trace, number in sides[:1] if status is Status.EQUAL else sides:
-            with suppress(KeyError, DamagedStep):
-                if trace is not None and self.query.may_be_in(trace.read(number)):
-                    return True
+            if trace and (held := trace.get(number)) and self.query.may_be_in(held):
+                return True
         return False
 
 

@@ -14,10 +14,11 @@ from tracetui.store.reading.reader import RankTrace
 from tracetui.store.records import STATISTICS, Kind, Phase, Record, Slot, Step, decides
 
 from ..comparison import Comparison
+from ..plans import Plans, Records
 from ..result import Finding
 from ..step.events import events_of
 from ..step.model_names import match_model_names
-from .sampling import Plans, Records, outputs_of, read_sides
+from .sampling import outputs_of, read_sides
 
 _REMEMBERED_CELLS = 2_000_000
 _NORM = STATISTICS.index("norm")

@@ -81,6 +81,13 @@ class RankTrace:
                 self._add_damage(["Some settings of the fingerprint cannot be read."])
         return settings
 
+    @property
+    def last_step(self) -> int | None:
+        """The last complete one, which at most one incomplete step follows."""
+        rows = self.index[-2:]
+        steps = rows["step"][rows["complete"]]
+        return int(steps[-1]) if len(steps) else None
+
     def is_current(self) -> bool:
         """Whether the file is as it was when this was opened."""
         try:
@@ -99,6 +106,13 @@ class RankTrace:
             return self._load(self.index[position])
         except Unsound as error:
             raise DamagedStep(f"{self._name}: step {step} is damaged ({error})") from error
+
+    def get(self, step: int) -> Step | None:
+        """None if the step is missing, or is damaged, which `damage` notes."""
+        try:
+            return self.read(step)
+        except (KeyError, DamagedStep):
+            return None
 
     def keeps(self, key: TensorKey) -> bool:
         """Whether the trace lists this tensor. Its bytes are not read."""

@@ -27,6 +27,10 @@ class Trace:
     attempts: int = 1
     damage: list[str] = field(default_factory=list)  # files that could not be used
 
+    @property
+    def first_rank(self) -> RankTrace:
+        return next(iter(self.ranks.values()))
+
 
 @dataclass(frozen=True)
 class _Opener:
