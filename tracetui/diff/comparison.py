@@ -75,7 +75,8 @@ class Comparison:
             self.summary = summarise_resharding(resharding, ignore)
         else:
             notes = self._compare_ranks(a, b, ignore, progress)
-            guarantee = guarantee or (Guarantee.RESUME if self._is_resumed() else Guarantee.RERUN)
+            is_resumed = any(diff.is_resumed for diff in list(self._diffs.values())[:1])
+            guarantee = guarantee or (Guarantee.RESUME if is_resumed else Guarantee.RERUN)
             self.summary = summarise(
                 Evidence(a, b, self._diffs, self._resume, steps, notes, ignore, guarantee)
             )
@@ -105,12 +106,6 @@ class Comparison:
                 progress=share(progress, at, len(shared)),
             )
         return notes
-
-    def _is_resumed(self) -> bool:
-        return any(
-            len(diff.common) and diff.a.index["step"][0] != diff.b.index["step"][0] + diff.offset
-            for diff in list(self._diffs.values())[:1]
-        )
 
     def traces(self, rank: int) -> tuple[RankTrace | None, RankTrace | None]:
         """A's and B's. B's step number plus `summary.compared.offset` is A's."""

@@ -11,7 +11,7 @@ from tracetui.store.encoding.rollups import Rollups
 from tracetui.store.errors import DamagedStep
 from tracetui.store.progress import Progress, silent
 from tracetui.store.reading.reader import RankTrace
-from tracetui.store.records import Kind
+from tracetui.store.records import Kind, Step
 from tracetui.store.window import Window
 
 from .result import Status, Stretch
@@ -53,13 +53,14 @@ class RankDiff:
         self.complete = self.shared.complete
         self.first_seen: Sighting | None = None
         self.lasting_seen: Sighting | None = None
-        self.has_proof = False
         self._ignore, self._notes, self._thorough = ignore, notes, thorough
         self._precedents = precedents
         self._codes = np.full(len(self.common), code(Status.EQUAL))
         self._kept: dict[int, StepDiff] = {}
         self._undone: set[int] = set()
+        self._unequal_steps_read = 0
         equal = self.shared.proven_equal()
+        self.has_proof = self._start_is_proven(equal)
         self._walk(equal, progress)
         self._check_equal_steps(equal)
         if thorough:
@@ -74,6 +75,20 @@ class RankDiff:
         """The complete steps that both sides hold, and that could be read."""
         return chosen(self.common, self.complete & (self._codes != code(Status.UNREADABLE)))
 
+    @property
+    def is_resumed(self) -> bool:
+        """Whether the two share steps, and one starts later than the other."""
+        return bool(len(self.common)) and len(set(self._starts)) > 1
+
+    @property
+    def both_ran_before(self) -> bool:
+        """Whether both hold steps before the first one compared, as under --steps."""
+        return bool(len(self.common)) and max(self._starts) < int(self.common[0])
+
+    @property
+    def _starts(self) -> tuple[int, int]:
+        return int(self.a.index["step"][0]), int(self.b.index["step"][0]) + self.offset
+
     def has_hole_before(self, step: int) -> bool:
         return int(np.count_nonzero(self.compared < step)) < step - int(self.common[0])
 
@@ -84,36 +99,40 @@ class RankDiff:
 
     def _walk(self, equal: NDArray[np.bool_], progress: Progress) -> None:
         suspect = ~equal
-        if len(suspect) and not self._start_is_proven(equal):
+        if len(suspect) and not self.has_proof:
             suspect[0] = True  # it shows that the two have something in common, and how they began
         same_state = self.shared.same("state")
-        pending = np.flatnonzero(suspect)
-        done = differed = 0
-        while done < len(pending):
-            at, done = int(pending[done]), done + 1
-            progress(at, len(suspect))
+        # Up to the first difference that lasts. After many that healed, equal state means healed.
+        rest = self._examine_in_turn(np.flatnonzero(suspect), progress)
+        if self.lasting_seen is None:
+            self._codes[rest[same_state[rest]]] = code(Status.HEALED)
+            rest = self._examine_in_turn(rest[~same_state[rest]], progress, unbounded=True)
+        # After it, only a step that ends with equal state can be anything but downstream.
+        self._codes[rest] = code(Status.DOWNSTREAM)
+        self._examine_in_turn(rest[same_state[rest]], progress)
+
+    def _examine_in_turn(
+        self, positions: NDArray[np.intp], progress: Progress, *, unbounded: bool = False
+    ) -> NDArray[np.intp]:
+        """Until the origin, or until enough steps have differed. Returns the positions left."""
+        for done, at in enumerate(map(int, positions)):
+            is_enough = self._unequal_steps_read >= STEPS_READ_AFTER_HEALING
+            if is_enough and self.first_seen is not None and not unbounded:
+                return positions[done:]
+            progress(at, len(self.common))
             status = self._examine(int(self.common[at]))
             self._codes[at] = code(status)
-            differed += status is not Status.EQUAL
-            # From here on the hash of the state tells enough.
+            self._unequal_steps_read += status is not Status.EQUAL
             if status is Status.ORIGIN:
-                rest = pending[done:]
-                self._codes[rest] = code(Status.DOWNSTREAM)
-                pending, done = rest[same_state[rest]], 0
-            if differed >= STEPS_READ_AFTER_HEALING:
-                rest, differed = pending[done:], 0
-                guess = Status.DOWNSTREAM if self.lasting_seen else Status.HEALED
-                if self.first_seen is not None:
-                    self._codes[rest[same_state[rest]]] = code(guess)
-                    pending, done = rest[~same_state[rest]], 0
+                return positions[done + 1 :]
+        return positions[:0]
 
     def _start_is_proven(self, equal: NDArray[np.bool_]) -> bool:
-        starts = self.a.index["step"][0], self.b.index["step"][0] + self.offset
+        if not len(equal) or not equal[0] or self.is_resumed or self.both_ran_before:
+            return False
         states = self.shared.columns("state")[0]
         # State that changes was read, so the equal hashes cover something.
-        changes = len({int(states[0]), int(states[(len(states) - 1) // 2 or -1]), _NO_STATE}) == 3
-        self.has_proof = bool(starts[0] == starts[1] == self.common[0] and equal[0] and changes)
-        return self.has_proof
+        return len({int(states[0]), int(states[(len(states) - 1) // 2 or -1]), _NO_STATE}) == 3
 
     def _check_equal_steps(self, equal: NDArray[np.bool_]) -> None:
         for at in range(1, min(len(equal), STEPS_READ_FOR_NOTES)):
@@ -122,8 +141,7 @@ class RankDiff:
         # The index alone would prove these equal, but known damage is shown as that.
         for at in np.flatnonzero(equal).tolist() if self.a.damage or self.b.damage else ():
             try:
-                self.a.read(int(self.common[at]))
-                self.b.read(int(self.common[at]) - self.offset)
+                self._read(int(self.common[at]))
             except DamagedStep:
                 self._codes[at] = code(Status.UNREADABLE)
 
@@ -135,9 +153,7 @@ class RankDiff:
         for at in np.flatnonzero(noteworthy)[:STEPS_READ_FOR_NOTES].tolist():
             number = int(self.common[at])
             with suppress(DamagedStep):
-                if not differ_in_context_alone(
-                    self.a.read(number), self.b.read(number - self.offset)
-                ):
+                if not differ_in_context_alone(*self._read(number)):
                     diff = self.step(number)
                     self._notes.take(diff)
                     records += len(diff.pairs)
@@ -161,9 +177,8 @@ class RankDiff:
         return Status.ORIGIN
 
     def _outcome(self, number: int) -> Outcome | None:
-        step = self.a.read(number)
         is_plain = not self._thorough and number != self.common[0]
-        pattern = pattern_of(step, self.b.read(number - self.offset)) if is_plain else None
+        pattern = pattern_of(*self._read(number)) if is_plain else None
         if (outcome := self._precedents.get(pattern)) is not None:
             return outcome
         diff = self.step(number)
@@ -178,7 +193,7 @@ class RankDiff:
         if self._thorough and (self.first_seen is None or not (diff.healed or self.lasting_seen)):
             self._kept[number] = diff
         outcome = Outcome(sighting_of(diff, diff.first), diff.healed)
-        self._precedents.add(pattern, step, diff, outcome)
+        self._precedents.add(pattern, diff, outcome)
         return outcome
 
     def _is_undone(self, diff: StepDiff) -> bool:
@@ -209,6 +224,9 @@ class RankDiff:
         except (KeyError, DamagedStep):
             return set()
         return set() if diff.first else {site(p.record) for p in differing_exchanges(diff.pairs)}
+
+    def _read(self, number: int) -> tuple[Step, Step]:
+        return self.a.read(number), self.b.read(number - self.offset)
 
     def _decode(self, number: int) -> StepDiff:
         is_first = number == self.common[0]

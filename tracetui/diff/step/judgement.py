@@ -70,8 +70,7 @@ class StepDiff:
         first = self.first
         if first is None or first.pair.record.phase is Phase.INIT or first.birth is Birth.COMPUTED:
             return
-        before = differing_exchanges(self.pairs[: first.pair.position])
-        candidates = [pair for pair in before if pair.record.live]
+        candidates = list(differing_exchanges(self.pairs[: first.pair.position]))
         known = harmless() if candidates else ()
         for pair in candidates:
             record, sends = pair.record, sends_other_bits(pair)

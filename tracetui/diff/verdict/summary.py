@@ -5,8 +5,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
-import numpy as np
-
 from tracetui.store.metadata import CaveatKind, EndKind, Guarantee
 from tracetui.store.reading.trace import Trace
 from tracetui.store.records import Level
@@ -24,6 +22,7 @@ from ..result import Cause, Coverage, Finding, Relevance, SettingDifference, Sum
 from ..resume import Resume
 from ..words import count, span_words
 from . import headline, proof
+from .coverage import coverage_of
 from .finding import finding
 from .notes import Notes
 from .replays import unstable_ops
@@ -49,7 +48,7 @@ def summarise(evidence: Evidence) -> Summary:
     suspects = [born.diff.number] if born else []
     mismatches = first_mismatch("A", a, suspects)
     mismatches += first_mismatch("B", b, [step - offset for step in suspects])
-    coverage = _coverage(diffs, evidence.resume)
+    coverage = coverage_of(diffs, evidence.resume)
     summary = Summary(
         verdict=Verdict.INCONCLUSIVE,
         headline="",
@@ -138,14 +137,13 @@ def _cause(summary: Summary, evidence: Evidence, born: Birthplace, first: Findin
     if not born.born:
         return collective_cause(born, summary.fingerprint)
     rank = evidence.diffs[born.rank]
-    starts = rank.a.index["step"][0], rank.b.index["step"][0] + rank.offset
     case = Case(
         rank=rank,
         diff=born.diff,
         origin=born.origin,
         finding=first,
-        resumed=bool(starts[0] != starts[1]),
-        both_ran_before=bool(max(starts) < rank.common[0] == first.step),
+        resumed=rank.is_resumed,
+        both_ran_before=rank.both_ran_before and first.step == int(rank.common[0]),
         fingerprint=summary.fingerprint,
         unstable=summary.unstable,
         guarantee=evidence.guarantee,
@@ -183,32 +181,3 @@ def _problems(evidence: Evidence, *, has_diverged: bool) -> tuple[list[str], lis
         names = label("A", a.world_size, ranks), label("B", b.world_size, ranks)
         blocking += proof.gaps(evidence.diffs[ranks[0]], *names, window) if story else ()
     return blocking, other
-
-
-def _coverage(diffs: dict[int, RankDiff], resume: Resume) -> Coverage:
-    least = min(diffs.values(), key=lambda diff: len(diff.compared), default=None)
-    if least is None or not len(steps := least.compared):
-        level = Level.STEP if least is None else min(least.a.header.level, least.b.header.level)
-        return Coverage(0, len(diffs), level, None, None, resume.offset, "No complete step.")
-    levels = {rank: int(diff.levels.max(initial=0)) for rank, diff in diffs.items()}
-    level = Level(max(levels.values()))
-    close_ranks = [rank for rank in diffs if levels[rank] == level]
-    closest = diffs[close_ranks[0]]
-    closely = closest.common[(closest.levels == level) & closest.complete]
-    first, last = int(steps[0]), int(steps[-1])
-    ranks = f" on {len(diffs):,} ranks" if len(diffs) > 1 else ""
-    text = f"{span_words(first, last, len(steps)).capitalize()}{ranks}, at {level.label} level"
-    narrowing = []
-    if 0 < len(closely) < np.count_nonzero(closest.complete):
-        narrowing.append(f"in {span_words(int(closely[0]), int(closely[-1]), len(closely))}")
-    if len(close_ranks) < len(diffs):
-        narrowing.append(f"on {ranks_words(close_ranks)}")
-    only = [*closest.a.header.only, *closest.b.header.only]
-    if only and level > Level.STEP:
-        narrowing.append(f"for {', '.join(dict.fromkeys(only))}")
-    text += f" {' '.join(narrowing)}, and at step level elsewhere." if narrowing else "."
-    if resume.offset:
-        start = int(least.common[0])
-        by = "a guess from its batches" if resume.by_batches else "found by its state"
-        text += f" B's step {start - resume.offset} is A's step {start} ({by})."
-    return Coverage(len(steps), len(diffs), level, first, last, resume.offset, text)
