@@ -1,15 +1,22 @@
 """--follow, on traces that the real writer is still writing."""
 
 import json
+import os
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
 
-from tests.ui.made_runs import Run
+from tests.ui.made_runs import Run, step_of
 from tracetui.commands import opening
 from tracetui.commands.opening import Request
+from tracetui.store.encoding.chunks import ChunkKind
+from tracetui.store.metadata import Ending, EndKind, Header
+from tracetui.store.reading.trace import open_trace
+from tracetui.store.records import Level
+from tracetui.store.writing.writer import StepEnd, TraceWriter
 
 FOLLOW = [sys.executable, "-m", "tracetui", "a.trace", "b.trace", "--follow"]
 
@@ -114,3 +121,104 @@ def test_what_can_never_be_a_trace_or_be_exported_is_refused_at_once():
         done = subprocess.run([*FOLLOW, *more], capture_output=True, text=True, timeout=60)
         assert done.returncode == 2
         assert said in done.stderr
+
+
+def killed(name, steps, *, minutes_ago=0, **options):
+    """Its steps without the index and the footer, as SIGKILL leaves them."""
+    path = Run(name, **options).train(steps).finish()
+    data = path.read_bytes()
+    path.write_bytes(data[: data.index(b"CHNK" + ChunkKind.PAGE.value) - 8])
+    os.utime(path, (time.time() - 60 * minutes_ago,) * 2)
+
+
+def stalled(how_long):
+    return f"Waiting for B: no new step for over {how_long}. It may be slow, hung or killed."
+
+
+@pytest.mark.parametrize(
+    ("minutes", "words"), [(1, "1 minute"), (17, "10 minutes"), (200, "3 hours")]
+)
+def test_a_killed_run_is_not_identical_and_is_said_to_have_stopped_growing(minutes, words):
+    Run("a.trace").train(3).finish()
+    killed("b.trace", 3, minutes_ago=minutes)
+    update = next(updates())
+    assert (update.is_open, update.comparison.summary.verdict) == (True, "inconclusive")
+    assert update.headline.endswith(stalled(words))
+
+
+def test_with_no_terminal_a_stall_is_logged():
+    Run("a.trace").train(3).finish()
+    killed("b.trace", 3, minutes_ago=6)
+    with subprocess.Popen(FOLLOW, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            assert process.stderr.readline() == f"tracetui: w{stalled('5 minutes')[1:]}\n"
+        finally:
+            process.kill()
+
+
+def test_the_ui_shows_a_stall_until_the_run_goes_on(use):
+    Run("a.trace").train(5).finish()
+    killed("b.trace", 2, minutes_ago=6)
+
+    @use(feed=Request(["a.trace", "b.trace"]).follow)
+    async def _(user):
+        await user.until(lambda: "hung or killed" in " ".join(" ".join(user.lines[:4]).split()))
+        assert user.lines[0].startswith(" FOLLOWING")
+        Path("b.trace").unlink()
+        b = Run("b.trace").train(3)
+        await user.until(lambda: "so far, in 3 steps" in user.lines[0])
+        assert "Waiting" not in user.screen
+        b.finish()
+
+
+def giving_up(each_time=lambda: None, polls=500):
+    """A report that ends the test, where the feed would wait for ever."""
+    left = iter(range(polls))
+
+    def report(work, done, total):
+        if "has finished" in work:
+            assert next(left, None) is not None, work
+            each_time()
+
+    return report
+
+
+def test_a_run_that_diverged_and_was_killed_is_announced_while_the_other_trains_on(monkeypatch):
+    monkeypatch.setattr(opening, "SETTLING_SECONDS", 0.5)
+    monkeypatch.setattr(opening, "REST_PER_WORK", 0)
+    killed("b.trace", 3, is_faulty=True)
+    a = Run("a.trace")
+
+    def train():
+        size = a.path.stat().st_size
+        a.train(1)
+        while a.path.stat().st_size == size:
+            time.sleep(0.01)
+
+    feed = Request(["a.trace", "b.trace"]).follow(giving_up(train, polls=40))
+    assert verdict(feed).first.step == 2
+    a.finish()
+
+
+def test_a_step_that_was_seen_half_written_is_compared_once_it_is_whole():
+    Run("a.trace").train(1).finish()
+    b = TraceWriter(Path("b.trace"), Header("b", Level.KERNEL))
+    records, digests = step_of(0, False)
+    b.write(0, Level.KERNEL, records[:1], digests[:1], StepEnd.MORE)
+    while not len(open_trace("b.trace", live=True).first_rank.index):
+        time.sleep(0.01)
+    feed = Request(["a.trace", "b.trace"], steps=(0, 1)).follow(giving_up())
+    assert next(feed).is_open
+    b.write(0, Level.KERNEL, records[1:], digests[1:], StepEnd.COMPLETE)
+    assert verdict(feed).verdict == "identical"
+    b.close(Ending(EndKind.FINISHED))
+
+
+def test_a_trace_is_waited_for_under_a_folder_with_an_at_sign():
+    Path("me").mkdir()
+
+    def report(work, done, total):
+        if work == "Waiting for me@lab/a.trace":
+            Run("me@lab/a.trace").train(2).finish()
+
+    assert verdict(Request(["me@lab/a.trace"]).follow(report)).compared.steps == 2

@@ -7,7 +7,7 @@ from pathlib import Path
 from tracetui import export
 from tracetui.diff.comparison import Comparison
 from tracetui.diff.result import Verdict
-from tracetui.diff.views.following import Feed, Update
+from tracetui.diff.views.following import WAITING, Feed, Update
 from tracetui.store.metadata import Guarantee
 from tracetui.store.naming.names import peek_header
 from tracetui.store.text import clean
@@ -15,7 +15,7 @@ from tracetui.store.version import VERSION
 
 from .console import emit, is_interactive, say
 from .exits import CommandError, Exit
-from .opening import WAITING, Request
+from .opening import Request
 from .parsing import Parser, add_guarantee, nonempty, one_of, window
 from .progress_bar import ProgressBar
 
@@ -156,12 +156,13 @@ def _browse(feed: Feed) -> Update:
 
 def _await_verdict(feed: Feed) -> Update:
     bar = ProgressBar()
-    said = set()
+    said = ""
 
     def report(work: str, done: int, total: int) -> None:
         """A log has no bar, and should still show why nothing happens."""
-        if work.startswith(WAITING) and not bar.is_shown and work not in said:
-            said.add(work)
+        nonlocal said
+        if work.startswith(WAITING) and not bar.is_shown and work != said:
+            said = work
             say(work[0].lower() + work[1:])
         bar(work, done, total)
 

@@ -6,16 +6,24 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 
 from tracetui.diff.comparison import Comparison
-from tracetui.diff.views.following import Report, Update, is_settled, training_words
+from tracetui.diff.views.following import (
+    WAITING,
+    Report,
+    Update,
+    stall_words,
+    training_words,
+    unsettled_sides,
+)
 from tracetui.store.errors import Unwritten
 from tracetui.store.metadata import Guarantee
+from tracetui.store.naming.names import split_attempt
 from tracetui.store.reading.trace import Trace, open_trace, refresh
 from tracetui.store.text import clean
 from tracetui.store.window import Window
 
-WAITING = "Waiting for"
 POLL_SECONDS = 0.5
 REST_PER_WORK = 4  # following long runs takes a fifth of a core at most
 SETTLING_SECONDS = 30.0  # a run that hangs or was killed never writes the next step
@@ -34,25 +42,30 @@ class Request:
 
     def follow(self, report: Report) -> Iterator[Update]:
         """Ends when no further step can be compared."""
-        traces = [_open_when_there(path, report) for path in self.paths]
+        watches = [_Watch(_open_when_there(path, report)) for path in self.paths]
+        undiverged_at = time.monotonic()
         while True:
             started = time.monotonic()
+            traces = [watch.trace for watch in watches]
             comparison = self._compare(traces, report)
             summary = comparison.summary
-            stop = self.steps[1] if self.steps else None
-            update = Update(comparison, training_words(traces, summary, stop))
-            is_held = bool(update.training) and not is_settled(traces, summary)
-            if not is_held:
-                yield update
-            if not update.training:
+            training = training_words(traces, summary, self.steps[1] if self.steps else None)
+            if not training:
+                yield Update(comparison)
                 return
-            rest = (time.monotonic() - started) * REST_PER_WORK
-            for waited in _waiting(update.training, report):
-                if is_held and waited > SETTLING_SECONDS:
-                    is_held = False
+            rested_at = time.monotonic() + (time.monotonic() - started) * REST_PER_WORK
+            awaited = [watches[side] for side in unsettled_sides(traces, summary)]
+            shown = None
+            while True:
+                if summary.first is None:
+                    undiverged_at = time.monotonic()
+                stall = stall_words(traces, summary, [watch.idle for watch in watches])
+                update = Update(comparison, f"{training} {stall}".rstrip())
+                if update != shown and not any(each.may_go_on(undiverged_at) for each in awaited):
+                    shown = update
                     yield update
-                if waited >= rest and (grown := _grown(traces)):
-                    traces = grown
+                _pause(stall or training, report)
+                if time.monotonic() >= rested_at and sum(watch.look() for watch in watches):
                     break
 
     def _compare(self, traces: Sequence[Trace], report: Report) -> Comparison:
@@ -75,36 +88,48 @@ def _open(path: str, report: Report, *, live: bool = False) -> Trace:
 
 
 def _open_when_there(path: str, report: Report) -> Trace:
-    pauses = _waiting(f"{WAITING} {clean(path)}", report)
     while True:
         with suppress(Unwritten):
             if not _is_to_come(path):
                 return _open(path, report, live=True)
-        next(pauses)
+        _pause(f"{WAITING} {clean(path)}", report)
 
 
 def _is_to_come(path: str) -> bool:
     """Whatever else is wrong with it, opening says."""
     if os.path.isdir(path):
         return os.access(path, os.R_OK) and not os.listdir(path)
-    return not os.path.lexists(path) and not os.path.lexists(path.rpartition("@")[0])
+    attempt = split_attempt(Path(path))
+    return not os.path.lexists(path) and not (attempt and os.path.lexists(attempt[0]))
 
 
-def _waiting(what: str, report: Report) -> Iterator[float]:
-    """Pauses, and yields the seconds waited in all."""
-    started = time.monotonic()
-    while True:
-        report(what, 0, 0)
-        time.sleep(POLL_SECONDS)
-        yield time.monotonic() - started
+def _pause(what: str, report: Report) -> None:
+    report(what, 0, 0)
+    time.sleep(POLL_SECONDS)
 
 
-def _grown(traces: Sequence[Trace]) -> list[Trace] | None:
-    """A trace that is gone is being replaced, by a restart or by --force."""
-    fresh = [trace if _is_to_come(trace.path) else refresh(trace) or trace for trace in traces]
-    return None if list(map(_extent, fresh)) == list(map(_extent, traces)) else fresh
+class _Watch:
+    """A trace that may grow. `idle` is for how many seconds it had not, when last looked at."""
+
+    def __init__(self, trace: Trace) -> None:
+        self.trace = trace
+        # Only here is the file system's clock used, which on a cluster may not be ours.
+        self.idle = max(0.0, time.time() - max(each.modified for each in trace.ranks.values()))
+        self._looked_at = time.monotonic()
+
+    def look(self) -> bool:
+        """Whether it has grown. One that is gone is being replaced, by a restart or by --force."""
+        before, now = self.trace, time.monotonic()
+        self.trace = before if _is_to_come(before.path) else refresh(before) or before
+        has_grown = _extent(self.trace) != _extent(before)
+        self.idle = 0.0 if has_grown else self.idle + now - self._looked_at
+        self._looked_at = now
+        return has_grown
+
+    def may_go_on(self, awaited_since: float) -> bool:
+        return min(self.idle, time.monotonic() - awaited_since) <= SETTLING_SECONDS
 
 
 def _extent(trace: Trace) -> object:
     """A hung run's trace still grows, by notes of where it stands."""
-    return [(each.header, len(each.index), each.ending) for each in trace.ranks.values()]
+    return [(r.header, len(r.index), r.last_step, r.ending) for r in trace.ranks.values()]

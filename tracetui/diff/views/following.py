@@ -13,6 +13,9 @@ from ..words import count
 
 Report = Callable[[str, int, int], None]  # the work, done, and total or 0. It may raise, to cancel
 
+WAITING = "Waiting for"
+_ROUND_MINUTES = (30, 10, 5, 2, 1)
+
 
 @dataclass(frozen=True)
 class Update:
@@ -53,20 +56,41 @@ def training_words(traces: Sequence[Trace], summary: Summary, stop: int | None) 
     return f"{', '.join(places)}."
 
 
-def is_settled(traces: Sequence[Trace], summary: Summary) -> bool:
-    """Whether steps still to come cannot move the origin.
+def stall_words(traces: Sequence[Trace], summary: Summary, idle: Sequence[float]) -> str:
+    """Of the run that holds the comparison up, once its trace has not grown for a minute.
+
+    No trace can show that its writer is dead, so this is all that can be said. `idle` is in
+    seconds, and is rounded down so far that the words seldom change.
+    """
+    reached = _reached(traces, summary)
+    running = [side for side, trace in enumerate(traces) if not _has_ended(trace)]
+    side = min(running, key=lambda each: (reached[each], -idle[each]))
+    hours, minutes = divmod(int(idle[side]) // 60, 60)
+    if not (hours or minutes):
+        return ""
+    if hours:
+        length = count(hours, "hour")
+    else:
+        length = count(next(each for each in _ROUND_MINUTES if each <= minutes), "minute")
+    name = "AB"[side] if traces[1:] else "the run"
+    return f"{WAITING} {name}: no new step for over {length}. It may be slow, hung or killed."
+
+
+def unsettled_sides(traces: Sequence[Trace], summary: Summary) -> list[int]:
+    """The runs whose steps still to come could move the origin.
 
     A slower rank may hold it, the next step may undo an eval's weights, and the step that B
     resumed from may be one that A has yet to reach.
     """
     if summary.first is None:
-        return True
+        return []
     if summary.guarantee is Guarantee.RESUME and summary.first.phase is Phase.INIT:
-        return _has_ended(traces[0])
-    return all(
-        _has_ended(trace) or last > summary.first.step
-        for trace, last in zip(traces, _reached(traces, summary), strict=True)
-    )
+        return [] if _has_ended(traces[0]) else [0]
+    return [
+        side
+        for side, last in enumerate(_reached(traces, summary))
+        if last <= summary.first.step and not _has_ended(traces[side])
+    ]
 
 
 def _reached(traces: Sequence[Trace], summary: Summary) -> list[int]:

@@ -113,7 +113,7 @@ class ChunkSource:
     def __init__(self, stream: BinaryIO, name: str, salt: bytes | None) -> None:
         self._stream = stream
         status = os.fstat(stream.fileno())
-        self.size, self.stamp = status.st_size, stamp_of(status)
+        self.size, self.modified, self.stamp = status.st_size, status.st_mtime, stamp_of(status)
         self.salt = salt or self._read_preamble(name)
 
     def _read(self, offset: int, length: int) -> bytes:

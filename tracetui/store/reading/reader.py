@@ -66,6 +66,7 @@ class RankTrace:
         self._salt: bytes = source.salt
         self._size: int = source.size
         self._stamp = source.stamp
+        self.modified: float = source.modified  # Unix time, by the file system's clock
         place = self.file, self._name, self._salt
         self._kept = KeptTensors(*place, contents.kept, self.damage)
         self._loader: StepLoader = earlier._loader if earlier else StepLoader(*place)
