@@ -6,9 +6,10 @@ import pytest
 
 from tests.scripted_runs import LAYERS, Script
 from tracetui.diff.comparison import Comparison
+from tracetui.diff.ranks.naming import rank_ranges
 from tracetui.diff.result import RankRole, RankRow
-from tracetui.diff.views.rank_groups import rank_groups, rank_ranges
-from tracetui.diff.views.spread import Aspect, LayerSpread, Match
+from tracetui.diff.views.layer_spread import Aspect, LayerSpread, Match
+from tracetui.diff.views.rank_groups import rank_groups
 from tracetui.store.metadata import Guarantee
 from tracetui.store.reading.trace import open_trace
 from tracetui.store.records import Kind, Level

@@ -6,6 +6,7 @@ import time
 from collections.abc import Collection
 from pathlib import Path
 
+from tracetui.diff.words import count
 from tracetui.store.errors import TraceError
 from tracetui.store.groups import spell_ranks
 from tracetui.store.metadata import Ending, EndKind, Header
@@ -76,11 +77,11 @@ def _report(recording: Recording, name: str, trace: Trace, *, succeeded: bool) -
     missed = start > last or (stop is not None and stop <= first)
     levels = {number: each.header.level for number, each in trace.ranks.items()}
     level = Level.STEP.label if missed else max(levels.values()).label
-    ranks = _count(len(trace.ranks), "rank")
+    ranks = count(len(trace.ranks), "rank")
     if len(trace.ranks) < trace.world_size:
         ranks = f"{_name_ranks(trace.ranks)} (of {trace.world_size:,})"
     size = _size(sum(each.file.stat().st_size for each in trace.ranks.values()))
-    line = f"recorded {_count(len(rows), 'step')} of {ranks} at {level} level in {name} ({size})"
+    line = f"recorded {count(len(rows), 'step')} of {ranks} at {level} level in {name} ({size})"
     coarse = [number for number, each in levels.items() if each.label != level and not missed]
     remarks = [
         f"{_name_ranks(coarse)} at step level" if coarse else "",
@@ -90,7 +91,7 @@ def _report(recording: Recording, name: str, trace: Trace, *, succeeded: bool) -
     say("; ".join(filter(None, [line, *remarks])))
     absent = [number for number in recording.ranks or () if number >= trace.world_size]
     if absent:
-        has = _count(trace.world_size, "rank")
+        has = count(trace.world_size, "rank")
         say(f"warning: --ranks names {_name_ranks(absent)}, and the run has only {has}")
     keeping = [each for each in trace.ranks.values() if each.header.keep]
     if missed:
@@ -111,12 +112,12 @@ def _replay_findings(trace: Trace, name: str) -> str:
         if not calls:
             return "no op was replayed"
         return (
-            f"0 ops disagreed with themselves in {_count(calls, 'replayed call')}; "
+            f"0 ops disagreed with themselves in {count(calls, 'replayed call')}; "
             "a rare race may need more steps, or a second run to compare with"
         )
     typed = shlex.quote(name)
     who, them = ("itself", "it") if len(sites) == 1 else ("themselves", "them")
-    line = f"{_count(len(sites), 'op')} disagreed with {who}: run `tracetui {typed}` to see {them}"
+    line = f"{count(len(sites), 'op')} disagreed with {who}: run `tracetui {typed}` to see {them}"
     if any(op.call for sightings in sites for _, op in sightings):
         line += f", and `tracetui repro {typed} -o repro` for a script"
     return line
@@ -169,10 +170,6 @@ def _ending_words(ending: Ending | None) -> str:
 
 def _name_ranks(ranks: Collection[int]) -> str:
     return f"{'rank' if len(ranks) == 1 else 'ranks'} {spell_ranks(ranks)}"
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
 def _size(size: float) -> str:

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from tracetui.diff.encodings import Encoding, Words, encoding_of
-from tracetui.diff.result import TensorDifference
+from .encodings import Encoding, Words, encoding_of
+from .result import TensorDifference
 
 CHUNK = 1 << 16  # elements at a time, so that temporaries stay at a few MiB
 _RADIX_BITS = 16

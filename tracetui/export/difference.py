@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from itertools import groupby
 
 from tracetui.diff.result import Finding, Row, TensorDifference
+from tracetui.diff.words import count
 
 from .lines import LABEL_WIDTH, Line, Span, Tone, labelled, plain, wrap
-from .wording import counted
 
 _COMPLEX_PARTS = 2
 
@@ -20,8 +20,8 @@ def measured(finding: Finding) -> list[Row]:
 def extent(difference: TensorDifference) -> str:
     """How many elements differ, where, and by how much."""
     one = difference.differing == 1
-    count = f"{difference.differing:,} of {counted(difference.elements, 'element')}"
-    parts = (f"{count} differ{'s' if one else ''}", _region(difference), _distance(difference))
+    share = f"{difference.differing:,} of {count(difference.elements, 'element')}"
+    parts = (f"{share} differ{'s' if one else ''}", _region(difference), _distance(difference))
     return ", ".join(filter(None, parts)) + "."
 
 
@@ -91,7 +91,7 @@ def _distance(difference: TensorDifference) -> str:
         return ""
     if most == 0:
         return "by 0 ULPs (the sign of a zero)"
-    amount = f"{most:,}" if "int" in difference.dtype else counted(most, "ULP")
+    amount = f"{most:,}" if "int" in difference.dtype else count(most, "ULP")
     if difference.differing == 1 or most == 1:
         return f"by {amount}"
     return f"by up to {amount} (median {median:,})"

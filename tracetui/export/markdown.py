@@ -4,9 +4,10 @@ import re
 from collections.abc import Sequence
 from itertools import compress
 
+from tracetui.diff.ranks.naming import rank_ranges
 from tracetui.diff.result import Cause, Cell, Finding, Relevance, SettingDifference, Status, Summary
 from tracetui.diff.views.checkpoints import Outcome, checkpoints
-from tracetui.diff.views.rank_groups import rank_ranges
+from tracetui.diff.words import count
 
 from . import wording
 from .difference import bit_lines, extent, measured
@@ -96,7 +97,7 @@ def _settings(summary: Summary) -> list[str]:
 
     blocks = ["### Settings that differ", *listed(wording.grave_settings(summary))]
     if harmless := wording.ranked_settings(summary).get(Relevance.HARMLESS):
-        title = wording.counted(len(harmless), "harmless difference")
+        title = count(len(harmless), "harmless difference")
         blocks += [f"<details><summary>{title}</summary>", *listed(harmless), "</details>"]
     return blocks
 
@@ -144,7 +145,7 @@ def _finding(finding: Finding, summary: Summary) -> list[str]:
 
 
 def _kernels(finding: Finding) -> list[str]:
-    return [f"{code(name)}{count}" for name, count in wording.kernels(finding)]
+    return [f"{code(name)}{remark}" for name, remark in wording.kernels(finding)]
 
 
 def _unstable(summary: Summary) -> list[str]:

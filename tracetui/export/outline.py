@@ -1,15 +1,16 @@
 """A tree cut down to a size that can be read, with the way to the origin always left in."""
 
 import heapq
+import itertools
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import count, groupby
 from typing import NamedTuple
 
 from tracetui.diff.result import Node, Status
+from tracetui.diff.words import count
 
-from .wording import STATUSES, counted
+from .wording import STATUSES
 
 _QUIET = (Status.EQUAL, Status.RECORDED)
 
@@ -32,7 +33,7 @@ class Branch:
     def hidden(self) -> str:
         """What is under it, if none of that is shown."""
         inside = 0 if self.children else len(self.node.children)
-        return f"{counted(inside, 'row')} inside" if inside else ""
+        return f"{count(inside, 'row')} inside" if inside else ""
 
     def walk(self, depth: int = 0) -> Iterator[tuple[int, "Branch | str"]]:
         yield depth, self
@@ -42,7 +43,7 @@ class Branch:
 
 def outline(node: Node, size: Size) -> Branch:
     """Rows that differ are opened before equal ones, and shallow ones before deep ones."""
-    root, order, left = Branch(node), count(), size.rows
+    root, order, left = Branch(node), itertools.count(), size.rows
     waiting = [(0, next(order), root)]
     while waiting:
         urgency, _, branch = heapq.heappop(waiting)
@@ -72,7 +73,7 @@ def _chosen(nodes: Sequence[Node], most: int) -> list[Branch | str]:
     )
     kept = set(nearest[:most])
     chosen: list[Branch | str] = []
-    for is_kept, run in groupby(range(len(nodes)), key=kept.__contains__):
+    for is_kept, run in itertools.groupby(range(len(nodes)), key=kept.__contains__):
         members = [nodes[at] for at in run]
         chosen += map(Branch, members) if is_kept or not members[1:] else [_left_out(members)]
     return chosen

@@ -2,9 +2,10 @@
 
 from collections.abc import Sequence
 
+from tracetui.diff.ranks.naming import rank_ranges
 from tracetui.diff.result import Cause, Confidence, Finding, Relevance, Summary, Verdict
 from tracetui.diff.views.checkpoints import Outcome, checkpoints
-from tracetui.diff.views.rank_groups import rank_ranges
+from tracetui.diff.words import count
 from tracetui.store.text import clean
 
 from . import wording
@@ -92,7 +93,7 @@ def cause_lines(cause: Cause, width: int, whole: Sequence[str] = ()) -> list[Lin
 def kernel_lines(finding: Finding) -> list[Line]:
     """Names stay whole, however long, so that they can be searched for."""
     launches = wording.kernels(finding)
-    lines = [[Span(name), Span(count, Tone.MUTED)] for name, count in launches]
+    lines = [[Span(name), Span(remark, Tone.MUTED)] for name, remark in launches]
     return labelled("Kernels" if lines[1:] else "Kernel", lines)
 
 
@@ -131,7 +132,7 @@ def rank_lines(summary: Summary, width: int) -> list[Line]:
         first, *rest = fill([*who, *words(row.text)], room - 2)
         lines += [first, *hanging(Span("  "), rest)]
     if rest_of_them := sum(len(row.ranks) for row in summary.ranks[_ROWS:]):
-        lines.append([Span(f"and {wording.counted(rest_of_them, 'more rank')}", Tone.MUTED)])
+        lines.append([Span(f"and {count(rest_of_them, 'more rank')}", Tone.MUTED)])
     return labelled("Ranks", lines)
 
 
@@ -197,7 +198,7 @@ def setting_lines(summary: Summary, width: int) -> list[Line]:
         lines += [first, *hanging(Span("  "), rest)]
     more, harmless = len(grave[_SETTINGS:]), len(summary.fingerprint) - len(grave)
     folded = [f"{more:,} more"] * (more > 0)
-    folded += [wording.counted(harmless, "harmless difference")] * (harmless > 0)
+    folded += [count(harmless, "harmless difference")] * (harmless > 0)
     if folded:
         lines.append([Span("and " * bool(grave) + ", and ".join(folded), Tone.MUTED)])
     return labelled("Settings", lines)

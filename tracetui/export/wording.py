@@ -18,6 +18,7 @@ from tracetui.diff.result import (
     Summary,
     Unstable,
 )
+from tracetui.diff.words import count
 from tracetui.store.metadata import Guarantee, Setting
 
 ABSENT = "(absent)"
@@ -68,10 +69,6 @@ def split_code(text: str, span: re.Pattern[str]) -> list[tuple[str, bool]]:
     return [(part[1:-1], True) if at % 2 else (part, False) for at, part in enumerate(parts)]
 
 
-def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
-
-
 def module_name(module: str) -> str:
     return module or "(root)"
 
@@ -112,7 +109,7 @@ def hosts_words(hosts: Sequence[str]) -> str:
 
 def about_run(run: Run) -> str:
     ranks = f" on {run.ranks:,} ranks" if run.ranks > 1 else ""
-    return f"{counted(run.steps, 'step')}{ranks}, {run.level.label} level, {run.ending}"
+    return f"{count(run.steps, 'step')}{ranks}, {run.level.label} level, {run.ending}"
 
 
 def findings(summary: Summary) -> list[tuple[str, Finding]]:
@@ -140,7 +137,7 @@ def place(finding: Finding, summary: Summary) -> list[tuple[str, str]]:
 def kernels(finding: Finding) -> list[tuple[str, str]]:
     """Each device kernel once, with a remark if it was launched more often."""
     launches = Counter(finding.kernels)
-    return [(name, f" ({count:,} launches)" * (count > 1)) for name, count in launches.items()]
+    return [(name, f" ({times:,} launches)" * (times > 1)) for name, times in launches.items()]
 
 
 def sides(rows: Sequence[Row], summary: Summary) -> tuple[str, ...]:
@@ -156,7 +153,7 @@ def finding_sides(finding: Finding, summary: Summary) -> tuple[str, ...]:
 
 def how_often(unstable: Unstable, summary: Summary) -> str:
     trace = f" in {unstable.side}" if len(summary.runs) > 1 else ""
-    return f"{unstable.mismatches:,} of {counted(unstable.calls, 'call')}{trace}"
+    return f"{unstable.mismatches:,} of {count(unstable.calls, 'call')}{trace}"
 
 
 def repro_commands(summary: Summary) -> list[str]:

@@ -11,18 +11,27 @@ _RUN = re.compile(r"([0-9]{1,7})(?:-([0-9]{1,7})(?:/([1-9][0-9]{0,6}))?)?")
 
 def spell_ranks(ranks: Iterable[int]) -> str:
     """The same set always gets the same text."""
+    return ",".join(map(spell_run, runs_of(ranks)))
+
+
+def runs_of(ranks: Iterable[int], *, strided: bool = True) -> list[range]:
     ordered, runs, at = sorted(set(ranks)), [], 0
     while at < len(ordered):
         end = at + 1
-        stride = ordered[end] - ordered[at] if end < len(ordered) else 1
+        stride = ordered[end] - ordered[at] if strided and end < len(ordered) else 1
         while end < len(ordered) and ordered[end] - ordered[end - 1] == stride:
             end += 1
         if stride > 1 and end - at < 4:
             end = at + 1
-        span = f"-{ordered[end - 1]}{f'/{stride}' if stride > 1 else ''}" if end - at > 1 else ""
-        runs.append(f"{ordered[at]}{span}")
+        runs.append(range(ordered[at], ordered[end - 1] + 1, stride))
         at = end
-    return ",".join(runs)
+    return runs
+
+
+def spell_run(run: range) -> str:
+    if len(run) == 1:
+        return str(run[0])
+    return f"{run[0]}-{run[-1]}" + (f"/{run.step}" if run.step > 1 else "")
 
 
 @lru_cache(maxsize=256)

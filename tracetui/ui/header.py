@@ -12,8 +12,8 @@ from textual.widgets import Static
 
 from tracetui.diff.views.checkpoints import Checkpoint, Outcome, checkpoints
 from tracetui.diff.views.following import Update
+from tracetui.diff.words import count
 from tracetui.export.lines import Line, Span, Tone, hanging, plain, wrap
-from tracetui.export.wording import counted
 
 from .glyphs import ELLIPSIS, OUTCOMES
 from .views import Caption, clip
@@ -80,7 +80,7 @@ def _verdict_lines(update: Update, width: int) -> list[Line]:
     unsaid = [each for each in summary.problems if each not in summary.headline]
     problems = [line for problem in unsaid for line in hanging(lead, wrap(problem, width - 2))]
     if len(problems) > _PROBLEM_LINES:
-        rest = f"{ELLIPSIS} press s to read {counted(len(summary.problems), 'problem')} in full"
+        rest = f"{ELLIPSIS} press s to read {count(len(summary.problems), 'problem')} in full"
         problems[_PROBLEM_LINES - 1 :] = [[Span(f"  {rest}", Tone.WARNING)]]
     return headline + problems
 

@@ -32,7 +32,7 @@ def left_behind(case: Case) -> Cause | None:
     is_inside = symptom.record.kind is Kind.OP and symptom.record.phase is not Phase.DATA
     is_rebuilt = (
         case.origin.birth is Birth.ONE_SIDED
-        and (case.step, case.lone_side) == (restored.first, restored.name)
+        and (case.step, case.origin.side) == (restored.first, restored.name)
         and case.record.phase is Phase.DATA
         and not case.origin.pair.event.is_view
     )

@@ -64,12 +64,6 @@ class Case:
         return max(reversed(self.sides), key=lambda side: side.first)
 
     @property
-    def lone_side(self) -> str:
-        """Of a one-sided origin, the run that has it."""
-        event = self.origin.value.event if self.origin.value else self.origin.pair.event
-        return "A" if event is self.origin.pair.a else "B"
-
-    @property
     def sees_ops(self) -> bool:
         return self.diff.level is Level.KERNEL and self.diff.covers(self.finding.module)
 

@@ -99,7 +99,7 @@ def _what_differs(case: Case) -> str:
     if record.name == "aten.lift_fresh":
         return f"A tensor made from Python or NumPy values at {record.source} differs."
     if case.origin.birth is Birth.ONE_SIDED and not case.resumed:
-        return f"The data differs, and only {case.lone_side} made it with {placed(record)}."
+        return f"The data differs, and only {case.origin.side} made it with {placed(record)}."
     if arrival is None or arrival.record.kind is not Kind.BATCH:
         return f"The data differs where it goes into {placed((arrival or case).record)}."
     names = [a.slot.name for a, _ in arrival.differing if a.is_tensor]

@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 from tracetui.store.records import Kind, Record, Role
 
-from ..step.align import Pair
 from ..step.events import Event, Value
 from ..words import module_words
 from .case import SEED_SLOT, STATE_SLOT
@@ -91,10 +90,6 @@ def setup_draws(side: History) -> list[Draw]:
         if record.kind is Kind.CONTEXT and record.name == SETUP_RECORD
         for slot, digest in zip(record.inputs, digests, strict=False)
     ]
-
-
-def one_side(pairs: list[Pair], side: int) -> list[Event]:
-    return [event for pair in pairs if (event := (pair.a, pair.b)[side]) is not None]
 
 
 def surplus(ours: list[Draw], theirs: list[Draw]) -> Draw | None:

@@ -7,7 +7,7 @@ from tracetui.store.errors import DamagedStep
 from tracetui.store.records import Kind
 from tracetui.store.rules.conditions import is_chosen_seed
 
-from ..step.align import Pair
+from ..step.align import Pair, one_side
 from ..step.events import Event
 from ..words import steps_words
 from . import draws
@@ -86,7 +86,7 @@ def _drawn_on(case: Case, name: str, equal: int) -> Story:
         return Story(evidence, "Give that code a generator of its own.", f"own = {module}")
 
     pairs = [pair for step in steps for pair in _pairs(case, step)]
-    events = [draws.one_side(pairs, side) for side in (0, 1)]
+    events = [one_side(pairs, side) for side in (0, 1)]
     has_ops = all(side.has_every_op(step) for side in case.sides for step in steps)
     finders: list[Callable[[list[Event]], Iterable[Draw]]]
     finders = [draws.op_draws] if has_ops else [draws.module_draws, draws.loader_draws]

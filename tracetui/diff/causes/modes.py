@@ -6,6 +6,7 @@ from tracetui.store.records import Kind, Level, Phase, Role
 
 from ..result import Cause, CauseKind, Confidence
 from ..step.align import Pair
+from ..step.judgement import full_name
 from ..step.origin import Birth
 from ..words import change, module_words
 from .case import Case, name_of, placed
@@ -67,7 +68,7 @@ def precision(case: Case) -> Cause | None:
     is_cast = record.name == "aten._to_copy" and _are_other_floats(*dtypes[:2])
     if case.origin.birth is Birth.ONE_SIDED and is_cast and record.phase is not Phase.DATA:
         evidence = (
-            f"Only {case.lone_side} casts from {dtypes[0]} to {dtypes[1]}, in {placed(record)}."
+            f"Only {case.origin.side} casts from {dtypes[0]} to {dtypes[1]}, in {placed(record)}."
         )
         snippet = f"# {record.source}: cast alike in both runs"
         return Cause(CauseKind.CONFIG, Confidence.LIKELY, evidence, fix, snippet)
@@ -143,11 +144,11 @@ def other_kernels(case: Case) -> Cause | None:
 def frozen(case: Case) -> Cause | None:
     if case.origin.birth is not Birth.ONE_SIDED or case.record.kind is not Kind.GRADIENT:
         return None
-    name = ".".join(filter(None, (case.record.module, case.record.name)))
+    name = full_name(case.record)
     return Cause(
         CauseKind.STATE if case.resumed else CauseKind.CONFIG,
         Confidence.LIKELY,
-        f"Only {case.lone_side} updates {name}: in the other run it is frozen, unused, "
+        f"Only {case.origin.side} updates {name}: in the other run it is frozen, unused, "
         "or not among the optimizer's parameters.",
         "Freeze the same parameters in both runs; no checkpoint holds `requires_grad`. "
         "Build the optimizer after anything that replaces parameters.",

@@ -5,7 +5,7 @@ from collections import Counter
 from tracetui.store.records import Kind, Phase, Record, Role
 
 from ..result import Cause, CauseKind, Confidence
-from ..step.align import Pair
+from ..step.align import Pair, one_side
 from ..step.origin import Birth
 from ..words import module_words, type_words
 from .case import Case, both_ways, listed, placed, was_written
@@ -66,7 +66,7 @@ def other_order(case: Case) -> Cause | None:
 
 def _first_inputs(pairs: list[Pair], side: int) -> list[int]:
     """The tensors that came from elsewhere; a running sum differs from its first term on."""
-    events = [event for pair in pairs if (event := (pair.a, pair.b)[side]) is not None]
+    events = one_side(pairs, side)
     inside = set(events)
     return [
         value.digest
@@ -85,7 +85,7 @@ def other_code(case: Case) -> Cause | None:
         return Cause(
             CauseKind.CONTROL_FLOW,
             Confidence.SHOWN,
-            f"Only {case.lone_side} has {placed(record)} here, so the sums take another order.",
+            f"Only {case.origin.side} has {placed(record)} here, so the sums take another order.",
             "Reduce after the same microbatches in both runs.",
             "with model.no_sync():\n    ...  # each microbatch but the last",
         )
@@ -95,7 +95,7 @@ def other_code(case: Case) -> Cause | None:
     elif record.kind in (Kind.OP, Kind.OUTPUT):
         other = _counterpart(case)
         fix = fix if other else "Run that code in both runs, or in neither."
-        evidence = f"Only {case.lone_side} ran {placed(record)}"
+        evidence = f"Only {case.origin.side} ran {placed(record)}"
         if other is not None and placed(other) == placed(record):
             evidence += f" on {_tensors(record)}; the other ran it on {_tensors(other)}."
         else:

@@ -119,7 +119,7 @@ def random_choice(case: Case) -> Cause | None:
             if is_steady(case):
                 return None
             lead, story = story_of_op(case, pair)
-            what = f"Only {case.lone_side} ran" if is_lone else "An argument differs in"
+            what = f"Only {case.origin.side} ran" if is_lone else "An argument differs in"
             return _cause(Confidence.LIKELY, f"{what} {placed(record)}. Before that, {lead}", story)
     return None
 
@@ -140,7 +140,7 @@ def _blame_python_or_numpy(case: Case) -> Cause | None:
         if is_steady(case):
             return None
         if birth is Birth.ONE_SIDED:
-            what = f"Only {case.lone_side} ran {placed(record)}"
+            what = f"Only {case.origin.side} ran {placed(record)}"
         elif arguments:
             values = " and ".join(map(shown, arguments[0]))
             what = f"{placed(record)} got {values} as {name_of(arguments[0])}"

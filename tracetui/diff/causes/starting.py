@@ -106,14 +106,13 @@ def _optimizer(case: Case, pairs: list[Pair]) -> Loss:
         if not any(case.of(side, both) for pair in pairs for both in pair.values):
             evidence = f"{side.name}'s optimizer starts with no state for {_names(pairs)}."
             return Loss(evidence, "Load the optimizer's state, after building it.", snippet)
-    differing = [both for pair in pairs for both in pair.differing]
-    ours, theirs = (sorted(both[at].digest for both in differing) for at in (0, 1))
-    if differing and ours == theirs:
+    if _changed_places(pairs):
         return Loss(
             f"The optimizer's state went to other parameters: {_names(pairs)}.",
             "It is matched by position, so give the optimizer its parameters in a fixed order.",
             "parameters = [p for _, p in sorted(model.named_parameters())]",
         )
+    differing = [both for pair in pairs for both in pair.differing]
     slots = [value.slot.name for pair in pairs for value in pair.unshared]
     slots += [a.slot.name for a, _ in differing]
     steps = next(((a, b) for a, b in differing if a.slot.name == "step"), None)
@@ -122,6 +121,13 @@ def _optimizer(case: Case, pairs: list[Pair]) -> Loss:
     )
     evidence = f"The optimizer's {listed(slots)} differs for {_names(pairs)}.{counts}"
     return Loss(evidence, "Save and load the optimizer's state whole, with no cast.", snippet)
+
+
+def _changed_places(pairs: list[Pair]) -> bool:
+    """Whether both runs hold the same values, in other tensors."""
+    differing = [both for pair in pairs for both in pair.differing]
+    ours, theirs = (sorted(both[at].digest for both in differing) for at in (0, 1))
+    return bool(differing) and ours == theirs
 
 
 def _buffers(case: Case, pairs: list[Pair]) -> Loss:
@@ -226,9 +232,7 @@ def _built_otherwise(case: Case, parts: dict[Describe, list[Pair]]) -> Cause:
             )
 
     lead = f"{_names(pairs)} {'differs' if len(pairs) == 1 else 'differ'} before any training"
-    differing = [both for pair in pairs for both in pair.differing]
-    ours, theirs = (sorted(both[at].digest for both in differing) for at in (0, 1))
-    if differing and ours == theirs:
+    if _changed_places(pairs):
         evidence = f"{lead}. The same values went to other tensors, as when the order changes."
         fix = "Build the modules in the same order: loop over a list, and not over a set."
         return Cause(CauseKind.INIT, Confidence.SHOWN, evidence, fix, "names = sorted(names)")

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import suppress
 
-from tracetui.store.groups import parse_ranks, spell_ranks
+from tracetui.store.groups import parse_ranks, runs_of, spell_run
 from tracetui.store.reading.reader import RankTrace
 
 MOST_RUNS = 6
@@ -16,11 +16,15 @@ def members(group: str) -> tuple[int, ...]:
     return ()
 
 
+def rank_ranges(ranks: Iterable[int], most: int = 8, *, strided: bool = False) -> str:
+    """Such as "0-2, 5", with at most `most` ranges."""
+    runs = runs_of(ranks, strided=strided)
+    text, rest = ", ".join(map(spell_run, runs[:most])), sum(map(len, runs[most:]))
+    return f"{text} and {rest:,} more" if rest else text
+
+
 def ranks_words(ranks: Collection[int]) -> str:
-    runs = spell_ranks(ranks).split(",")
-    more = len(ranks) - len(members(",".join(runs[:MOST_RUNS])))
-    rest = f" and {more:,} more" if len(runs) > MOST_RUNS else ""
-    return f"rank{'' if len(ranks) == 1 else 's'} {', '.join(runs[:MOST_RUNS])}{rest}"
+    return f"rank{'' if len(ranks) == 1 else 's'} {rank_ranges(ranks, MOST_RUNS, strided=True)}"
 
 
 def label(side: str, world_size: int, ranks: Collection[int]) -> str:

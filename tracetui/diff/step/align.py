@@ -74,6 +74,10 @@ class Pair:
         ]
 
 
+def one_side(pairs: list[Pair], side: int) -> list[Event]:
+    return [event for pair in pairs if (event := (pair.a, pair.b)[side]) is not None]
+
+
 def align(a: list[Event], b: list[Event]) -> list[Pair]:
     """Outermost calls and backward passes pair up first, then the events inside them."""
     if len(a) == len(b) and all(x.record is y.record for x, y in zip(a, b, strict=True)):

@@ -18,18 +18,18 @@ class _Model:
 
 
 def match_model_names(a: list[Event], b: list[Event]) -> None:
-    theirs, ours = _models(a), _models(b)
+    in_a, in_b = _models(a), _models(b)
     candidates = [
         (-len(model.bits & twin.bits), name != other, name, other)
-        for name, model in ours.items()
-        for other, twin in theirs.items()
+        for name, model in in_b.items()
+        for other, twin in in_a.items()
         if model.layout == twin.layout
     ]
     names: dict[str | None, str] = {}
     for _, _, name, other in sorted(candidates):
         if name not in names and other not in names.values():
             names[name] = other
-    for name in ours:
+    for name in in_b:
         if name not in names and name in names.values():
             names[name] = f"{name} of B"
     for event in b:

@@ -32,6 +32,12 @@ class Origin:
     reader: tuple[Value, Value] | None = None  # for a gap: where the change was seen
 
     @property
+    def side(self) -> str:
+        """Of a one-sided origin, the run that has it."""
+        event = self.value.event if self.value else self.pair.event
+        return "A" if event is self.pair.a else "B"
+
+    @property
     def is_garbage(self) -> bool:
         return self.birth is Birth.UNWRITTEN and "empty" in self.pair.record.name
 

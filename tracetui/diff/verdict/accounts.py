@@ -83,7 +83,7 @@ def account_of(diff: StepDiff, origin: Origin) -> Account:
         text = f"Input {tensor} of {name} already differed, and no op in this step made it so."
         return Account(record.phase, module, False, text)
     if origin.birth is Birth.ONE_SIDED:
-        side = _side(origin)
+        side = origin.side
         phase: Phase | None = record.phase
         if record.kind is Kind.GRAD_INPUT:
             text = f"The runs' backward graphs differ in {name}: only {side} has its {tensor}."
@@ -98,11 +98,6 @@ def account_of(diff: StepDiff, origin: Origin) -> Account:
             phase = Phase.BACKWARD if diff.covers(record.module) else None
         return Account(phase, module, None, text)
     return _observed(diff, origin)
-
-
-def _side(origin: Origin) -> str:
-    event = origin.value.event if origin.value else origin.pair.event
-    return "A" if event is origin.pair.a else "B"
 
 
 def _reading_place(reader: Record) -> str:

@@ -24,7 +24,8 @@ from ..result import (
 )
 from ..shared_steps import held_by
 from ..step.judgement import full_name
-from ..words import count, row
+from ..value_rows import row
+from ..words import count
 from . import headline, proof
 from .replays import proven_race, replayed_calls, skipped_note, unstable_ops
 from .runs import capped, remarks, run_of

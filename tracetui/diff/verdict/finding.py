@@ -9,7 +9,8 @@ from ..result import Finding, Row
 from ..step.align import Pair
 from ..step.judgement import StepDiff
 from ..step.origin import Birth, Origin
-from ..words import launch_words, row, rows
+from ..value_rows import row, rows
+from ..words import launch_words
 from .accounts import account_of, owner, tensor_name
 
 

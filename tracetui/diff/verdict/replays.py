@@ -7,7 +7,8 @@ from tracetui.store.replays import REPLAY_SLOT, UnstableOp
 
 from ..hazards import STRICT_MODE, Call, Mode, advice, hazard_of, rows_for
 from ..result import Cause, CauseKind, Cell, Confidence, Finding, Row, Unstable
-from ..words import count, kept_difference, type_words
+from ..value_rows import kept_difference
+from ..words import count, type_words
 
 MOST_STEPS_READ = 200
 

@@ -1,8 +1,7 @@
 """Ranks by steps, with the ranks that show the same thing folded into one row."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass
-from itertools import groupby
 
 from ..comparison import Comparison
 from ..result import RankRow, Stretch, Summary
@@ -39,14 +38,3 @@ def leading_rank(summary: Summary, ranks: tuple[int, ...]) -> int:
     named = [summary.first.rank] if summary.first else []
     listed = [rank for row in summary.ranks for rank in row.ranks]
     return next(rank for rank in (*named, *listed, *ranks) if rank is not None and rank in ranks)
-
-
-def rank_ranges(ranks: Iterable[int], most: int = 8) -> str:
-    """Such as "0-2, 5", with at most `most` ranges."""
-    runs = [
-        [rank for _, rank in run]
-        for _, run in groupby(enumerate(sorted(ranks)), key=lambda each: each[1] - each[0])
-    ]
-    text = ", ".join(f"{run[0]}-{run[-1]}" if run[1:] else str(run[0]) for run in runs[:most])
-    rest = sum(map(len, runs[most:]))
-    return f"{text} and {rest:,} more" if rest else text

@@ -8,8 +8,8 @@ from tracetui.store.records import Kind, Level, Phase, Record, Role
 from ..result import Node, NodeKind, Row, Status
 from ..step.align import Pair
 from ..step.judgement import StepDiff
+from ..value_rows import rows
 from ..verdict.finding import origin_rows
-from ..words import rows
 from .record_node import RecordNode
 
 _GRAVEST_FIRST = (

@@ -2,13 +2,14 @@
 
 import math
 
+from tracetui.diff.ranks.naming import rank_ranges
 from tracetui.diff.result import Status
-from tracetui.diff.views.rank_groups import rank_groups, rank_ranges
-from tracetui.diff.views.spread import Aspect, LayerSpread, Match, growth_share, origin_aspect
+from tracetui.diff.views.layer_spread import Aspect, LayerSpread, Match, growth_share, origin_aspect
+from tracetui.diff.views.rank_groups import rank_groups
 from tracetui.diff.views.timeline import hull
+from tracetui.diff.words import count
 
 from ..report import Traces
-from ..wording import counted
 from .frame import STRIP, Frame, label_room, picture
 from .markup import Child, Markup, joined, tag
 from .plots import COLUMNS
@@ -79,6 +80,6 @@ def rank_map(traces: Traces) -> Markup | None:
         parts.append(frame.label(label, y + STRIP / 2, ""))
         parts.append(frame.strip(group.steps.columns(steps, COLUMNS // 2), y))
     rest = sum(len(group.ranks) for group in groups[_RANK_ROWS:])
-    more = tag("span", f"and {counted(rest, 'more rank')}", class_="muted") if rest else None
+    more = tag("span", f"and {count(rest, 'more rank')}", class_="muted") if rest else None
     svg = picture("Ranks by steps", _AXIS + len(shown) * (STRIP + 4), *parts)
     return joined([svg, legend((each for group in shown for each in group.steps.statuses), more)])

@@ -2,9 +2,10 @@
 
 from collections.abc import Iterator, Sequence
 
+from tracetui.diff.ranks.naming import rank_ranges
 from tracetui.diff.result import Confidence, Finding, Relevance, SettingDifference, Summary
 from tracetui.diff.views.checkpoints import Outcome, checkpoints
-from tracetui.diff.views.rank_groups import rank_ranges
+from tracetui.diff.words import count
 from tracetui.store.version import VERSION
 
 from .. import wording
@@ -92,7 +93,7 @@ def _checkpoints(summary: Summary) -> Markup:
 
 
 def _finding(finding: Finding, summary: Summary) -> list[Child]:
-    kernels = [("kernel", name + count) for name, count in wording.kernels(finding)[:_ROWS]]
+    kernels = [("kernel", name + remark) for name, remark in wording.kernels(finding)[:_ROWS]]
     return [
         facts([*wording.place(finding, summary), *kernels]),
         tag("p", finding.explanation),
@@ -181,7 +182,7 @@ def _settings(summary: Summary) -> list[Child]:
         return found and tag("div", found, class_="settings")
 
     harmless = wording.ranked_settings(summary).get(Relevance.HARMLESS, [])
-    title = tag("summary", wording.counted(len(harmless), "harmless difference"), class_="muted")
+    title = tag("summary", count(len(harmless), "harmless difference"), class_="muted")
     folded = tag("details", title, listed(harmless)) if harmless else None
     return [listed(wording.grave_settings(summary)), folded]
 

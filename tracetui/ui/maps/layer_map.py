@@ -9,7 +9,7 @@ from textual.binding import Binding, BindingType
 
 from tracetui.diff.comparison import Comparison
 from tracetui.diff.result import Status
-from tracetui.diff.views.spread import (
+from tracetui.diff.views.layer_spread import (
     Aspect,
     Layer,
     LayerSpread,

@@ -5,8 +5,9 @@ from typing import ClassVar
 from textual.binding import Binding, BindingType
 
 from tracetui.diff.comparison import Comparison
+from tracetui.diff.ranks.naming import rank_ranges
 from tracetui.diff.result import RankRole, Status
-from tracetui.diff.views.rank_groups import RankGroup, leading_rank, rank_groups, rank_ranges
+from tracetui.diff.views.rank_groups import RankGroup, leading_rank, rank_groups
 from tracetui.diff.views.timeline import Column, hull
 from tracetui.export.lines import Line, Span, Tone, wrap
 from tracetui.export.wording import hosts_words

@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterator, Sequence
 
 from tracetui.diff.result import Node, RankRole, RankRow, Status, Stretch
 from tracetui.diff.views.search import Place
-from tracetui.export.wording import counted
+from tracetui.diff.words import count
 from tracetui.store.groups import spell_ranks
 
 from ..glyphs import LOOKS
@@ -93,7 +93,7 @@ class Steps(Entry):
     @property
     def remark(self) -> str:
         words = ", ".join(LOOKS[status].word for status in LOOKS if status in self.statuses)
-        return f"{counted(self.stop - self.start, 'step')}, {words}"
+        return f"{count(self.stop - self.start, 'step')}, {words}"
 
     def holds(self, place: Place) -> bool:
         return self.start <= place.step < self.stop
@@ -155,9 +155,9 @@ def _range(parent: Entry, stretches: Sequence[Stretch], trees: Trees) -> Entry:
     return Steps(parent, stretches, trees)
 
 
-def _part_size(count: int) -> int:
+def _part_size(items: int) -> int:
     size = 1
-    while count > size * _FAN_OUT:
+    while items > size * _FAN_OUT:
         size *= _FAN_OUT
     return size
 
