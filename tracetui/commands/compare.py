@@ -13,7 +13,7 @@ from tracetui.store.naming.names import peek_header
 from tracetui.store.text import clean
 from tracetui.store.version import VERSION
 
-from .console import emit, is_interactive, say
+from .console import STANDARD_OUTPUT, emit, is_interactive, say
 from .exits import CommandError, Exit
 from .opening import Request
 from .parsing import Parser, add_guarantee, nonempty, one_of, window
@@ -120,7 +120,7 @@ def show(comparison: Comparison) -> None:
 
 
 def _compare(options: Namespace) -> Update:
-    target = None if options.export in (None, "-", "/dev/stdout") else Path(options.export)
+    target = None if options.export in (None, *STANDARD_OUTPUT) else Path(options.export)
     if target and target.is_file() and peek_header(target):
         raise CommandError(f"{target} is a trace: export to another file")
     if target and options.follow and target.is_file() and not options.force:  # not hours later

@@ -10,6 +10,8 @@ from tracetui.store.text import clean
 
 from .exits import CommandError
 
+STANDARD_OUTPUT = "-", "/dev/stdout"  # as --export names it
+
 
 def prepare_streams() -> None:
     for stream in (sys.stdout, sys.stderr):
@@ -20,6 +22,10 @@ def prepare_streams() -> None:
 def is_interactive() -> bool:
     terminals = all(stream is not None and stream.isatty() for stream in (sys.stdin, sys.stdout))
     return terminals and os.environ.get("TERM") != "dumb"
+
+
+def can_redraw_stderr() -> bool:
+    return sys.stderr is not None and sys.stderr.isatty() and os.environ.get("TERM") != "dumb"
 
 
 def emit(text: str) -> bool:

@@ -31,6 +31,15 @@ class Parser(argparse.ArgumentParser):
             return self.parse_args(arguments)
         return self.parse_intermixed_args(arguments)
 
+    def parse_before_command(
+        self, arguments: Sequence[str], example: str
+    ) -> tuple[argparse.Namespace, list[str]]:
+        """Our own options, and what follows the first "--"."""
+        own = list(arguments[: arguments.index("--")] if "--" in arguments else arguments)
+        if "--" not in arguments and not {"-h", "--help"} & set(own):
+            self.error(f"put the command after '--': {self.prog} {example}")
+        return self.parse(own), list(arguments[len(own) + 1 :])
+
     def error(self, message: str) -> NoReturn:
         raise CommandError(f"{message} (see '{self.prog} --help')")
 

@@ -5,6 +5,8 @@ import sys
 import time
 from contextlib import suppress
 
+from .console import can_redraw_stderr
+
 QUIET_SECONDS = 0.5
 REDRAW_SECONDS = 0.1
 _BAR = 24
@@ -14,8 +16,7 @@ class ProgressBar:
     """A `Report`. As a context manager it leaves nothing behind."""
 
     def __init__(self) -> None:
-        is_terminal = sys.stderr is not None and sys.stderr.isatty()
-        self.is_shown = is_terminal and os.environ.get("TERM") != "dumb"
+        self.is_shown = can_redraw_stderr()
         self._due = time.monotonic() + QUIET_SECONDS
         self._line = ""
 

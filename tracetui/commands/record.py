@@ -104,11 +104,8 @@ def parse(arguments: Sequence[str]) -> Namespace:
     )
     add("--force", action="store_true", help="replace another job's TRACE, once a step is recorded")
 
-    own = list(arguments[: arguments.index("--")] if "--" in arguments else arguments)
-    if "--" not in arguments and not {"-h", "--help"} & set(own):
-        parser.error("put the command after '--': tracetui record -o a.trace -- python train.py")
-    options = parser.parse(own)
-    options.command = list(arguments[len(own) + 1 :])
+    options, command = parser.parse_before_command(arguments, "-o a.trace -- python train.py")
+    options.command = command
     if options.output is None:
         parser.error("name the trace to write with -o TRACE")
     if options.output == "-":

@@ -72,11 +72,7 @@ def parse(arguments: Sequence[str]) -> Request:
         help="also write the summary to this new file; the suffix gives the format",
     )
 
-    own = list(arguments[: arguments.index("--")] if "--" in arguments else arguments)
-    if "--" not in arguments and not {"-h", "--help"} & set(own):
-        parser.error("put the command after '--': tracetui hunt -- python train.py")
-    options = parser.parse(own)
-    command = tuple(arguments[len(own) + 1 :])
+    options, command = parser.parse_before_command(arguments, "-- python train.py")
     if not command or not command[0]:
         parser.error("there is no command after '--'")
     if options.plan and options.export:
@@ -85,7 +81,7 @@ def parse(arguments: Sequence[str]) -> Request:
     if guarantee in (Guarantee.RESUME, Guarantee.RESHARD) and options.versus is None:
         parser.error(f'--guarantee {options.guarantee} needs --versus "COMMAND" for the other run')
     return Request(
-        command,
+        tuple(command),
         options.versus,
         options.output,
         options.max_steps,

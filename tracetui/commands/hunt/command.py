@@ -11,7 +11,7 @@ from tracetui.export.lines import LABEL_WIDTH, labelled, plain, wrap
 from tracetui.export.text import WIDTH
 from tracetui.store.text import clean
 
-from ..console import emit, say
+from ..console import STANDARD_OUTPUT, emit, say
 from ..exits import CommandError, Exit
 from ..launch import check_launchable
 from .arguments import Request
@@ -25,7 +25,6 @@ from .runs import Runner
 from .search import Result, search
 
 SUMMARY_FILE = "summary.txt"
-STANDARD_OUTPUT = "-", "/dev/stdout"
 
 
 def run(request: Request) -> int:

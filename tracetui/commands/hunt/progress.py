@@ -10,7 +10,7 @@ from tracetui.diff.views.checkpoints import Checkpoint
 from tracetui.store.errors import TraceError
 from tracetui.store.reading.trace import open_trace
 
-from ..console import say
+from ..console import can_redraw_stderr, say
 
 INDENT = " " * 6
 TAIL_LINES = 15
@@ -56,9 +56,7 @@ class RunningLine:
         self._title, self._trace = title, trace
         self._started = self._next_read = time.monotonic()
         self._steps = "starting"
-        self._is_live = (
-            sys.stderr is not None and sys.stderr.isatty() and os.environ.get("TERM") != "dumb"
-        )
+        self._is_live = can_redraw_stderr()
         if not self._is_live:
             remark(f"{title} ...")
 
