@@ -1,10 +1,10 @@
 from tracetui.diff.comparison import Comparison
 from tracetui.diff.result import Status
 from tracetui.diff.views.search import Place
+from tracetui.diff.views.timeline import DIFFERING
 from tracetui.store.reading.trace import open_trace
 from tracetui.ui.tree import goals
 from tracetui.ui.tree.decoded import UndecodedError
-from tracetui.ui.tree.entries import DIVERGENT
 from tracetui.ui.tree.outline import Outline
 from tracetui.ui.tree.run_rows import Step
 from tracetui.ui.tree.step_rows import Fold
@@ -20,7 +20,7 @@ def decoding(outline, move):
 
 def divergent_leaves(node):
     if not node.children:
-        return [(node.label, node.rows)] if node.status in DIVERGENT else []
+        return [(node.label, node.rows)] if node.status in DIFFERING else []
     return [leaf for child in node.children for leaf in divergent_leaves(child)]
 
 

@@ -9,12 +9,12 @@ from rich.cells import cell_len
 from tracetui.diff.result import Summary
 from tracetui.export.lines import Line, Span, Tone, plain
 
+from .fitting import clip, shorten
 from .glyphs import ELLIPSIS, PATH
 from .jobs import Progress
 from .tree.entries import Entry
 from .tree.run_rows import Ranks, Steps
 from .tree.step_rows import Fold
-from .views import clip, shorten
 
 _BAR = 20
 

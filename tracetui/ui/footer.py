@@ -10,9 +10,10 @@ from textual.strip import Strip
 from tracetui.export.lines import Line, Span, Tone, fill, plain, wrap
 
 from .chrome import hints, progress_line
+from .fitting import clip, shorten
 from .jobs import Progress
 from .prompt import Prompt
-from .views import TONE_CLASSES, Caption, clip, light, shorten
+from .widgets import TONE_CLASSES, Caption, light
 
 
 class Footer(Caption):

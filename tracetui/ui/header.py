@@ -15,8 +15,9 @@ from tracetui.diff.views.following import Update
 from tracetui.diff.words import count
 from tracetui.export.lines import Line, Span, Tone, hanging, plain, wrap
 
+from .fitting import clip
 from .glyphs import ELLIPSIS, OUTCOMES
-from .views import Caption, clip
+from .widgets import Caption
 
 _PROBLEM_LINES = 3
 _GAP = 2

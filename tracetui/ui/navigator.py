@@ -13,15 +13,18 @@ from tracetui.export.lines import Tone
 from tracetui.export.text import summary_lines
 from tracetui.store.errors import TraceError
 
+from .checkpoints_page import CheckpointsPage
 from .exporter import Exporter
 from .footer import Footer
 from .glyphs import DIFFERS
 from .header import Banner, Checkpoints
+from .help import help_lines
 from .keys import JUMPS, OTHERS, VIEWS, main_keys
 from .maps import FingerprintDiff, LayerMap, RankMap, StepChosen, Timeline
-from .pages import TIMELINE_HINTS, CheckpointsPage, Page, TimelinePage, help_lines
+from .maps.timeline_page import TIMELINE_HINTS, TimelinePage
+from .page import Page
 from .panels import Panels
-from .tasks import Task, Tasks
+from .tasks import AWAITED, Task, Tasks
 from .tree.finder import Finder
 from .tree.jumps import Jumps
 from .tree.moves import Moves
@@ -109,7 +112,7 @@ class Navigator(Screen[None]):
         self._finder.next(forward)
 
     def action_cancel(self) -> None:
-        if any(task in self.tasks for task in (Task.DECODE, Task.SEARCH, Task.EXPORT)):
+        if any(task in self.tasks for task in AWAITED):
             self.footer.say("Cancelled.", Tone.PLAIN)
         self._moves.cancel()
         self._finder.cancel()

@@ -11,7 +11,7 @@ from tracetui.export.lines import Span, Tone
 
 from .chrome import hints, progress_line, rule
 from .jobs import Progress
-from .views import Caption
+from .widgets import Caption
 
 
 class Opening(Screen[None]):

@@ -14,7 +14,7 @@ from .tasks import Task, Tasks
 from .tree.entries import Entry
 from .tree.outline import Outline
 from .tree.widget import Move, StepTree
-from .views import Caption, Scroller
+from .widgets import Caption, Scroller
 
 _FEWEST_TREE_ROWS = 4
 _RULE = 1

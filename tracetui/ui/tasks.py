@@ -22,7 +22,7 @@ class Task(Enum):
     READ_AHEAD = auto()
 
 
-_AWAITED = (Task.DECODE, Task.SEARCH, Task.EXPORT)
+AWAITED = (Task.DECODE, Task.SEARCH, Task.EXPORT)
 
 
 class Tasks:
@@ -52,13 +52,10 @@ class Tasks:
         job.wait(0 if task is Task.READ_AHEAD else _PATIENCE_SECONDS)
         check()
 
-    def cancel(self, *tasks: Task) -> bool:
-        """Whether any of them was running."""
-        running = [self._jobs.pop(task) for task in tasks if task in self._jobs]
-        for job in running:
+    def cancel(self, task: Task) -> None:
+        if job := self._jobs.pop(task, None):
             job.is_cancelled = True
         self._show_progress()
-        return bool(running)
 
     def _check(self, task: Task, job: Job[Result], then: Callable[[Result], object]) -> None:
         if self._jobs.get(task) is not job:
@@ -73,5 +70,5 @@ class Tasks:
             then(job.result())
 
     def _show_progress(self) -> None:
-        awaited = (self._jobs[task].progress for task in _AWAITED if task in self._jobs)
+        awaited = (self._jobs[task].progress for task in AWAITED if task in self._jobs)
         self._on_progress(next(awaited, None))

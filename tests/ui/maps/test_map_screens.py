@@ -5,8 +5,10 @@ from textual import events
 from tests.scripted_runs import Script
 from tracetui.diff.comparison import Comparison
 from tracetui.diff.result import Relevance, SettingDifference
+from tracetui.export.lines import plain
 from tracetui.store.reading.trace import open_trace
 from tracetui.store.records import Level
+from tracetui.ui.help import help_lines
 from tracetui.ui.maps import FingerprintDiff, LayerMap, RankMap, Timeline
 
 SETTINGS = (
@@ -105,3 +107,9 @@ def test_settings_are_ranked_with_the_harmless_ones_folded(view, long_pair, size
         assert "node1" in user.text
         await user.press("q")
         assert user.chosen == [None]
+
+
+def test_the_help_shows_keys_as_they_are_printed_on_the_keyboard():
+    lines = [plain(line).split() for line in help_lines({"Layers": LayerMap.BINDINGS}, 80)]
+    assert ["<", ",", "fold"] in [line[:3] for line in lines]
+    assert [">", ".", "Space"] in [line[:3] for line in lines]

@@ -18,7 +18,7 @@ from textual.worker import get_current_worker
 
 from tracetui.export.lines import Line, Span, Tone
 
-from ..views import TONE_CLASSES, paint
+from ..widgets import TONE_CLASSES, paint
 from .viewport import Viewport
 
 Check = Callable[[], None]  # raises when the work is no longer wanted

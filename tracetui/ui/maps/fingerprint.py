@@ -14,8 +14,9 @@ from tracetui.export import wording
 from tracetui.export.lines import Line, Span, Tone, hanging, paragraphs, wrap
 
 from ..chrome import hints, rule
+from ..fitting import fold
 from ..glyphs import CLOSED, OPEN
-from ..views import Caption, Scroller, fold
+from ..widgets import Caption, Scroller
 from .grid import Choice
 
 _MARKS = {

@@ -11,6 +11,8 @@ from textual.screen import Screen
 from tracetui.export.lines import Line, Span, Tone
 
 from ..chrome import hints, rule
+from ..help import help_lines
+from ..page import Page
 from .canvas import Drawn, StepCanvas
 from .strips import axis, scale_words
 
@@ -157,8 +159,6 @@ class MapScreen(Screen[Choice | None]):
         yield self.grid
 
     def action_help(self) -> None:
-        from ..pages import Page, help_lines  # which imports the timeline from this package
-
         groups = {self.grid.title: self.BINDINGS}
         self.app.push_screen(Page("Help", lambda width: help_lines(groups, width)))
 

@@ -21,8 +21,8 @@ from tracetui.diff.views.layer_spread import (
 from tracetui.diff.views.timeline import Column, Steps
 from tracetui.export.lines import Line, Span, Tone
 
+from ..fitting import shorten
 from ..glyphs import LOOKS
-from ..views import shorten
 from .canvas import Check
 from .grid import Choice, MapScreen, StepGrid, every_binding
 from .strips import status_words

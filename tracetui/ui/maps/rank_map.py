@@ -12,8 +12,8 @@ from tracetui.diff.views.timeline import Column, hull
 from tracetui.export.lines import Line, Span, Tone, wrap
 from tracetui.export.wording import hosts_words
 
+from ..fitting import clip
 from ..glyphs import CLOSED, OPEN
-from ..views import clip
 from .canvas import Check
 from .grid import Choice, MapScreen, StepGrid, every_binding
 from .strips import legend, status_strip, status_words

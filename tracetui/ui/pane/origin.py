@@ -18,8 +18,8 @@ from tracetui.export.text import (
     unstable_lines,
 )
 
+from ..fitting import clip, elide, fold, weight
 from ..glyphs import DIFFERS
-from ..views import clip, elide, fold, weight
 from .picture import picture_lines
 from .source import source_lines
 

@@ -21,8 +21,8 @@ from tracetui.store.reading.reader import RankTrace
 from tracetui.store.rules.code_hash import short_hash
 from tracetui.store.text import clean
 
+from ..fitting import clip
 from ..glyphs import CLOSED
-from ..views import clip
 
 _LARGEST_FILE = 1 << 20
 _FOLDERS_ABOVE_THE_TRACE = 4

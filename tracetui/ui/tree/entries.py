@@ -5,8 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from tracetui.diff.result import Status
 from tracetui.diff.views.search import Place
-
-DIVERGENT = frozenset({Status.ORIGIN, Status.DOWNSTREAM, Status.RECEIVED, Status.HEALED})
+from tracetui.diff.views.timeline import DIFFERING
 
 
 class Entry(ABC):
@@ -26,7 +25,7 @@ class Entry(ABC):
     @property
     def holds_divergence(self) -> bool:
         """Whether this row or one inside it differs. Decodes nothing."""
-        return self.status in DIVERGENT
+        return self.status in DIFFERING
 
     @property
     def holds_origin(self) -> bool:

@@ -34,7 +34,7 @@ def layer(step: Entry | None, module: str) -> Entry | None:
         is_layer = isinstance(entry, Part) and entry.node.kind is NodeKind.LAYER
         return is_layer and f"{entry.label.rpartition(': ')[2]}.".startswith(f"{module}.")
 
-    for holds in (_holds_divergence, lambda entry: True) if step else ():
+    for holds in (_holds_divergence, lambda entry: True):
         if step and (found := _first(step.children, holds, is_it, forward=True)):
             return found
     return landing(step)

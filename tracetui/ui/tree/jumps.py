@@ -48,7 +48,7 @@ class Jumps:
         if first := comparison.summary.first:
             grave = next((row for row in self._outline.root.children if row.holds_origin), None)
             usual = grave.place.rank if grave else comparison.ranks[0]
-            has_rank = first.rank is not None and first.rank in comparison.ranks
+            has_rank = first.rank in comparison.ranks
             self.to_step(first.step, first.rank if first.rank is not None and has_rank else usual)
         else:
             self._footer.say("There is no origin: no divergence was found.")

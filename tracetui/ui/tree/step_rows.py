@@ -6,9 +6,10 @@ from itertools import groupby
 
 from tracetui.diff.result import Node, NodeKind, Status
 from tracetui.diff.views.search import Place
+from tracetui.diff.views.timeline import DIFFERING
 
 from ..glyphs import ELLIPSIS, LOOKS
-from .entries import DIVERGENT, Entry
+from .entries import Entry
 
 _NAMES_IN_A_FOLD = 3
 _FEWEST_ALIKE = 3
@@ -131,4 +132,4 @@ def _is_kernel(node: Node) -> bool:
 def _holds_divergence(node: Node) -> bool:
     if node.status is Status.EQUAL or _is_kernel(node):
         return False
-    return node.status in DIVERGENT or any(map(_holds_divergence, node.children))
+    return node.status in DIFFERING or any(map(_holds_divergence, node.children))

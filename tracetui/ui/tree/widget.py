@@ -12,8 +12,9 @@ from textual.widget import Widget
 
 from tracetui.export.lines import Line, Span, Tone, plain
 
+from ..fitting import clip, elide, shorten
 from ..glyphs import CLOSED, LOOKS, OPEN
-from ..views import TONE_CLASSES, clip, elide, light, paint, shorten
+from ..widgets import TONE_CLASSES, light, paint
 from .entries import Entry
 from .outline import Outline
 

@@ -1,0 +1,65 @@
+"""Fit text to a width in cells, and weigh it in bytes."""
+
+import re
+from collections.abc import Sequence
+from itertools import groupby
+
+from rich.cells import cell_len, chop_cells, set_cell_size
+
+from tracetui.export.lines import Line, Span, plain
+
+from .glyphs import ELLIPSIS
+
+
+def fold(lines: Sequence[Line], width: int) -> list[Line]:
+    """Continue on the next line whatever is too wide: a long path is shown, not cut."""
+    folded: list[Line] = []
+    for line in lines:
+        if cell_len(plain(line)) <= width:
+            folded.append(line)
+            continue
+        whole = plain(line)
+        margin = len(whole) - len(whole.lstrip())
+        indent = Span(" " * min(margin and margin + 2, width // 3))
+        folded.append([])
+        for text, tone in line:
+            while (room := width - cell_len(plain(folded[-1]))) < cell_len(text):
+                is_fresh = not plain(folded[-1]).strip() and room > width // 2
+                head = chop_cells(text, max(room, 1))[0] if room > 1 or is_fresh else ""
+                if (space := head.rfind(" ") + 1) > len(head) // 2:
+                    head = head[:space]
+                folded[-1].append(Span(head, tone))
+                folded.append([indent])
+                text = text[len(head) :]
+            folded[-1].append(Span(text, tone))
+    return folded
+
+
+def weight(line: Line) -> int:
+    """About how many bytes it takes to send: the text, a move to it, and its changes of tone."""
+    tones = groupby(span.tone for span in line if span.text.strip())
+    return len(re.sub(" {4,}", "    ", plain(line)).encode()) + 7 * (1 + sum(1 for _ in tones))
+
+
+def shorten(text: str, width: int) -> str:
+    """Keep the end, which is the telling part of a path or a dotted name."""
+    if cell_len(text) <= width:
+        return text
+    while text and cell_len(text) >= width:
+        text = text[max(1, len(text) - width) :]
+    return ELLIPSIS + text if width > 0 else ""
+
+
+def clip(text: str, width: int) -> str:
+    """Keep the start, which is the telling part of a kernel's name."""
+    if cell_len(text) <= width:
+        return text
+    return set_cell_size(text, width - 1) + ELLIPSIS if width > 0 else ""
+
+
+def elide(text: str, width: int) -> str:
+    """Keep both ends: a kernel's row starts with its name and ends with its launch shape."""
+    if cell_len(text) <= width:
+        return text
+    end = shorten(text, width * 4 // 9)
+    return set_cell_size(text, max(0, width - cell_len(end))) + end
