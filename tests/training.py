@@ -63,3 +63,8 @@ def steps_in(path):
 
 def records_in(step, kind: Kind):
     return [record for record in step.records if record.kind is kind]
+
+
+def evaluate(model):
+    with torch.no_grad():
+        model(torch.ones(8))

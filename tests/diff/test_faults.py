@@ -4,7 +4,9 @@ import pytest
 import torch
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.data import DataLoader
 
+from tests.diff.causes.jobs import Lookup, looking_up
 from tests.training import CLOSE_LEVELS, LEVELS, batches, flip, mlp, place, train, update
 
 close_levels = pytest.mark.parametrize("level", CLOSE_LEVELS)
@@ -217,23 +219,8 @@ def test_the_thread_count(compared, level):
 
 
 def test_a_racing_op_points_to_its_forward_line(compared):
-    class Lookup(nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.table = nn.Parameter(torch.randn(8, 16))
 
-        def forward(self, rows):
-            return self.table[rows]
-
-    def script(is_b, _):
-        torch.set_num_threads(2)
-        model = nn.ModuleDict({"lookup": Lookup()})
-        optimizer = torch.optim.SGD(model.parameters(), lr=1e-6)
-        for _ in range(12):
-            (model.lookup(torch.randint(8, (40_000,))) * torch.randn(40_000, 1)).sum().backward()
-            optimizer.step()
-
-    summary = compared(script, "kernel")
+    summary = compared(lambda *_: looking_up(rows=40_000, steps=12), "kernel")
     if summary.verdict == "identical":
         pytest.skip("the two threads never overlapped on this machine")
     first = summary.first
@@ -307,3 +294,57 @@ def test_step_level_leaves_out_what_it_cannot_know(compared):
     assert (summary.first.step, summary.first.module, summary.first.op) == (3, None, None)
     assert summary.cause.kind == "unknown"
     assert "--level kernel --steps 3:4" in summary.cause.fix
+
+
+@close_levels
+def test_a_parameter_left_out_of_the_optimizer(compared, level):
+    def script(is_b, _):
+        model = mlp()
+        parameters = list(model.parameters())
+        update(model, torch.optim.SGD(parameters[:-1] if is_b else parameters), batches()[0])
+
+    assert place(compared(script, level).first) == (0, "optimizer", "fc2")
+
+
+@close_levels
+def test_a_fault_in_a_tied_heads_backward_names_the_head(compared, level):
+    class Head(nn.Module):
+        def forward(self, x):
+            weight = self.weight * 1
+            if self.upset:
+                weight.register_hook(lambda gradient: flip(gradient))
+            return x @ weight.t()
+
+    def script(is_b, _):
+        model = nn.Sequential(nn.Embedding(4, 8), Head())
+        model[1].weight, model[1].upset = model[0].weight, is_b
+        update(model, torch.optim.SGD(model.parameters()), (torch.tensor([1]), torch.ones(1, 4)))
+
+    assert place(compared(script, level).first) == (0, "backward", "1")
+
+
+def test_a_difference_is_followed_through_item(compared):
+    class Normalise(nn.Module):
+        def forward(self, x):
+            return x / (x.detach().abs().max() * self.factor).item()
+
+    def script(is_b, _):
+        model = mlp(norm=Normalise())
+        model.norm.factor = 3 if is_b else 2
+        train(model)
+
+    assert compared(script, "kernel").first.op == "aten.mul"
+
+
+def test_a_batch_fetched_ahead_is_not_called_healed(compared):
+    def script(is_b, _):
+        data = batches()
+        data[3][0][0, 0] += is_b
+        model, loader = mlp(), iter(DataLoader(data, batch_size=None))
+        optimizer, batch = torch.optim.SGD(model.parameters()), next(loader)
+        for upcoming in loader:
+            update(model, optimizer, batch)
+            batch = upcoming
+
+    first = compared(script).first
+    assert (first.phase, first.healed) == ("data", False)

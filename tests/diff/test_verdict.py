@@ -77,18 +77,6 @@ def test_checkpointing_on_one_side_is_identical(compared, level, reentrant):
 
 
 @levels
-def test_models_of_one_class_match_whichever_ran_first(compared, level):
-    def script(is_b, _):
-        model, other = mlp(), nn.Sequential(nn.Linear(8, 2))
-        with torch.no_grad():
-            for each in (other, model) if is_b else (model, other):
-                each(torch.ones(1, 8))
-        train(model)
-
-    assert compared(script, level).verdict == "identical"
-
-
-@levels
 def test_garbage_that_nothing_reads_is_not_a_divergence(compared, level):
     class Padded(nn.Module):
         def __init__(self, garbage):

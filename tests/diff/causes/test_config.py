@@ -126,9 +126,9 @@ def test_another_memory_format(cause_of, level):
     assert "strides" in cause.evidence
 
 
-@pytest.mark.parametrize("level", CLOSE_LEVELS)
-def test_a_missed_zero_grad(cause_of, level):
-    def script(is_b):
+@pytest.mark.parametrize("level", ["layer", "kernel"])
+def test_a_missed_zero_grad_is_in_backward(compared, explained, level):
+    def script(is_b, _):
         model = mlp()
         optimizer = torch.optim.SGD(model.parameters())
         for step, (inputs, _) in enumerate(batches()):
@@ -137,7 +137,9 @@ def test_a_missed_zero_grad(cause_of, level):
             model(inputs).sum().backward()
             optimizer.step()
 
-    cause = cause_of(script, level)
+    summary = compared(script, level)
+    assert (summary.first.step, summary.first.phase) == (2, "backward")
+    cause = explained(summary)
     assert (cause.kind, cause.snippet) == ("control-flow", "optimizer.zero_grad()")
 
 
