@@ -2,7 +2,9 @@
 
 from collections import defaultdict
 from dataclasses import replace
+from functools import partial
 
+from tracetui.store.metadata import CaveatKind
 from tracetui.store.reading.trace import Trace
 from tracetui.store.records import Kind, Phase
 from tracetui.store.window import Window
@@ -38,6 +40,10 @@ def summarise_alone(trace: Trace, window: Window | None) -> Summary:
         *proof.missing_ranks("A", trace),
         *folded("A", trace.ranks, trace.world_size, proof.losses),
     ]
+    unread, perturbed = (
+        folded("A", trace.ranks, trace.world_size, partial(proof.caveats, kind=kind))
+        for kind in (CaveatKind.UNREAD, CaveatKind.PERTURBED)
+    )
     steps = held_by(trace.first_rank, window).complete_steps
     holds = f"{count(len(steps), 'step')} at {run.level.label} level"
     first, last = (int(steps[0]), int(steps[-1])) if len(steps) else (None, None)
@@ -67,7 +73,7 @@ def summarise_alone(trace: Trace, window: Window | None) -> Summary:
             description[0].upper() + description[1:],
         ),
         runs=(run,),
-        problems=capped(problems),
+        problems=capped(problems + unread + perturbed),
         notes=remarks("A", trace),
         waived=(),
         unstable=unstable,
@@ -83,7 +89,8 @@ def summarise_alone(trace: Trace, window: Window | None) -> Summary:
             first=unstable[0].finding,
             cause=proven_race(unstable[0]),
         )
-    if not (checked and len(steps)) or problems:
+    # What was not read may be the very weight in which the ranks differ.
+    if not (checked and len(steps)) or problems or (unread and replicas.has_replicas):
         return summary
     sentences = []
     if calls:
