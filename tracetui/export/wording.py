@@ -157,12 +157,10 @@ def how_often(unstable: Unstable, summary: Summary) -> str:
 
 
 def repro_commands(summary: Summary) -> list[str]:
-    """One for each trace that caught an unstable op, unless the fix already gives it."""
+    """One for each trace that caught an unstable op."""
     caught = {each.side for each in summary.unstable}
     paths = (run.path for side, run in zip(RUNS, summary.runs, strict=False) if side in caught)
-    starts = (f"tracetui repro {shlex.quote(path)} " for path in paths)
-    fix = summary.cause.fix if summary.cause else ""
-    return [f"{start}-o DIR" for start in starts if start not in fix]
+    return [f"tracetui repro {shlex.quote(path)} -o DIR" for path in paths]
 
 
 def snippet_lines(cause: Cause) -> list[str]:

@@ -21,6 +21,8 @@ from tests.diff.causes.jobs import (
     weights_and_optimizer,
 )
 from tests.training import batches, mlp, train
+from tracetui.store.errors import DamagedStep
+from tracetui.store.reading.reader import RankTrace
 
 
 def dropping():
@@ -37,7 +39,17 @@ def test_a_logging_draw_is_named_by_its_line(cause_of):
     assert line("torch.randint") in cause.evidence
 
 
-def test_a_draw_is_found_many_steps_before_it_matters(cause_of):
+@pytest.mark.parametrize("damaged", [None, 27, 4])
+def test_a_draw_is_found_many_steps_before_it_matters(cause_of, monkeypatch, damaged):
+    """A step that cannot be read must not pass for one in which the generators were equal."""
+
+    def read(trace, step, sound=RankTrace.read):
+        if step == damaged:
+            raise DamagedStep(f"step {step} is damaged")
+        return sound(trace, step)
+
+    monkeypatch.setattr(RankTrace, "read", read)
+
     def script(is_b):
         late = Layer(lambda x: x + torch.rand(16) if len(done) == 28 else x)
         done = []

@@ -63,17 +63,21 @@ def story(case: Case, name: str) -> Story:
 
 
 def _last_equal(case: Case, name: str) -> int | None:
-    """The last step, up to the origin's, that both runs began with the same state."""
+    """The last step, up to the origin's, that both runs are seen to begin with the same state."""
+
+    def is_equal(step: int) -> bool:
+        return not differs(case, name, step) and all(side.read(step) for side in case.sides)
+
     low = case.restored.first
     high = max(low, case.step - STEPS_WALKED_BACK)
     for step in range(case.step, high - 1, -1):
-        if not differs(case, name, step):
+        if is_equal(step):
             return step
-    if differs(case, name, low):
+    if not is_equal(low):
         return None
     while high - low > 1:
         middle = (low + high) // 2
-        low, high = (low, middle) if differs(case, name, middle) else (middle, high)
+        low, high = (middle, high) if is_equal(middle) else (low, middle)
     return low
 
 
