@@ -39,16 +39,30 @@ def test_a_logging_draw_is_named_by_its_line(cause_of):
     assert line("torch.randint") in cause.evidence
 
 
-@pytest.mark.parametrize("damaged", [None, 27, 4])
-def test_a_draw_is_found_many_steps_before_it_matters(cause_of, monkeypatch, damaged):
-    """A step that cannot be read must not pass for one in which the generators were equal."""
-
+def damage(monkeypatch, damaged):
     def read(trace, step, sound=RankTrace.read):
         if step == damaged:
             raise DamagedStep(f"step {step} is damaged")
         return sound(trace, step)
 
     monkeypatch.setattr(RankTrace, "read", read)
+
+
+def test_a_generator_that_was_never_seen_equal_gives_only_a_guess(cause_of, monkeypatch):
+    def script(is_b):
+        late = Layer(lambda x: x + torch.rand(16) if len(done) == 3 else x)
+        model, done = mlp(late=late), []
+        torch.manual_seed(is_b)
+        fit(model, batches(), after_step=done.append)
+
+    damage(monkeypatch, 0)
+    cause = cause_of(script)
+    assert (cause.kind, cause.confidence) == ("rng", "likely")
+
+
+@pytest.mark.parametrize("damaged", [None, 27, 4, 0])
+def test_a_draw_is_found_many_steps_before_it_matters(cause_of, monkeypatch, damaged):
+    damage(monkeypatch, damaged)
 
     def script(is_b):
         late = Layer(lambda x: x + torch.rand(16) if len(done) == 28 else x)

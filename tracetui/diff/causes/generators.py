@@ -1,7 +1,7 @@
 """Why a generator's state differs: never seeded, not restored, or drawn on, and by which line."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tracetui.store.errors import DamagedStep
 from tracetui.store.records import Kind
@@ -58,27 +58,32 @@ def differs(case: Case, name: str, step: int) -> bool:
 def story(case: Case, name: str) -> Story:
     equal = _last_equal(case, name)
     if equal is not None:
-        return _drawn_on(case, name, equal)
+        found = _drawn_on(case, name, equal)
+        return found if _is_readable(case, equal) else replace(found, is_shown=False)
     return _not_restored(case, name) if case.resumed else before_training(case, name)
 
 
 def _last_equal(case: Case, name: str) -> int | None:
-    """The last step, up to the origin's, that both runs are seen to begin with the same state."""
+    """The last step, up to the origin's, that both runs began with the same state."""
 
     def is_equal(step: int) -> bool:
-        return not differs(case, name, step) and all(side.read(step) for side in case.sides)
+        return not differs(case, name, step) and _is_readable(case, step)
 
     low = case.restored.first
     high = max(low, case.step - STEPS_WALKED_BACK)
     for step in range(case.step, high - 1, -1):
         if is_equal(step):
             return step
-    if not is_equal(low):
+    if differs(case, name, low):
         return None
     while high - low > 1:
         middle = (low + high) // 2
         low, high = (middle, high) if is_equal(middle) else (low, middle)
     return low
+
+
+def _is_readable(case: Case, step: int) -> bool:
+    return all(side.read(step) for side in case.sides)
 
 
 def _drawn_on(case: Case, name: str, equal: int) -> Story:
