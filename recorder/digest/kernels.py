@@ -60,14 +60,20 @@ def _any_tile(
     count: tl.tensor,
     first: tl.tensor,
     tile: tl.tensor,
-    sizes: tl.tuple,
-    strides: tl.tuple,
     UNIT: tl.constexpr,
-    RANK: tl.constexpr,
+    RANK: tl.constexpr = 0,
+    size0: tl.tensor = 1,
+    size1: tl.tensor = 1,
+    size2: tl.tensor = 1,
+    stride0: tl.tensor = 0,
+    stride1: tl.tensor = 0,
+    stride2: tl.tensor = 0,
+    stride3: tl.tensor = 0,
 ) -> tl.tensor:
     """Build words out of `count` units of UNIT bytes, which start at `first` in the whole tensor.
 
-    Dimensions come innermost first. A RANK of 0 is contiguous memory.
+    Dimensions come innermost first, and one by one, as Triton 3.2 has no tuples. A RANK of 0 is
+    contiguous memory.
     """
     units = _pointer(address, UNIT)
     per_word = (3 + UNIT) // UNIT
@@ -82,11 +88,16 @@ def _any_tile(
             inside = (index >= 0) & (index < count)
             place = index
             if RANK > 0:
-                place = tl.zeros((COLUMNS,), tl.int64)
-                for dim in tl.static_range(RANK - 1):
-                    place += index % sizes[dim] * strides[dim]
-                    index = index // sizes[dim]
-                place += index * strides[RANK - 1]
+                place = index * stride0
+            # Each further dimension moves the rows that the one before it ran past.
+            if RANK > 1:
+                index = index // size0
+                place += index * (stride1 - size0 * stride0)
+            if RANK > 2:
+                index = index // size1
+                place += index * (stride2 - size1 * stride1)
+            if RANK > 3:
+                place += index // size2 * (stride3 - size2 * stride2)
             unit = tl.load(units + place, mask=inside, other=0)
             words |= unit.to(tl.uint64) << (8 * UNIT * lane)
         if UNIT == 8:
@@ -106,15 +117,15 @@ def _contiguous_tile(
     is_whole = (start >= 0) & (start + 4 * COLUMNS * ROWS <= size)
     low_bits = address | size | first
     if wide != 0:
-        total = _any_tile(address, size // 8, first // 8, tile, (), (), 8, 0)
+        total = _any_tile(address, size // 8, first // 8, tile, 8)
     elif is_whole & ((address + start) % 16 == 0):
         total = _whole_tile(address + start, row)
     elif low_bits % 4 == 0:
-        total = _any_tile(address, size // 4, first // 4, tile, (), (), 4, 0)
+        total = _any_tile(address, size // 4, first // 4, tile, 4)
     elif low_bits % 2 == 0:
-        total = _any_tile(address, size // 2, first // 2, tile, (), (), 2, 0)
+        total = _any_tile(address, size // 2, first // 2, tile, 2)
     else:
-        total = _any_tile(address, size, first, tile, (), (), 1, 0)
+        total = _any_tile(address, size, first, tile, 1)
     return total
 
 
@@ -179,10 +190,15 @@ def tracetui_digest_strided(
         count.to(tl.int64),
         first.to(tl.int64),
         tl.program_id(0).to(tl.int64),
-        (size0.to(tl.int64), size1.to(tl.int64), size2.to(tl.int64)),
-        (stride0.to(tl.int64), stride1.to(tl.int64), stride2.to(tl.int64), stride3.to(tl.int64)),
         UNIT,
         RANK,
+        size0.to(tl.int64),
+        size1.to(tl.int64),
+        size2.to(tl.int64),
+        stride0.to(tl.int64),
+        stride1.to(tl.int64),
+        stride2.to(tl.int64),
+        stride3.to(tl.int64),
     )
     _add(slots + slot, total)
 

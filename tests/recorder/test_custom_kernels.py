@@ -50,6 +50,8 @@ def names(slots, role=Role.TENSOR):
 def triton(monkeypatch):
     """Triton with its interpreter on. Kernels look `tl` up among this module's globals."""
     module = pytest.importorskip("triton", reason="Triton is not installed")
+    if module.__version__.startswith("3.2."):
+        pytest.skip("this Triton's interpreter launches kernels otherwise than its compiler")
     monkeypatch.setenv("TRITON_INTERPRET", "1")
     monkeypatch.setitem(globals(), "tl", module.language)
     return module

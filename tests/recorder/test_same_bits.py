@@ -13,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 import recorder
 from recorder.capture.mode_effects import SENSITIVE_COMPOSITES, SENSITIVE_NODES
+from recorder.private import MODES_ALLOW_COMPILING
 from tracetui.store.metadata import CaveatKind, EndKind
 from tracetui.store.reading.trace import open_trace
 from tracetui.store.records import Kind, Phase
@@ -54,11 +55,11 @@ def train(build, shape, context):
     return [bits(each) for each in (*model.state_dict().values(), *getattr(model, "kept", ()))]
 
 
-def finished_trace(path):
+def finished_trace(path, *, is_perturbed=False):
     trace = open_trace(path).ranks[0]
     assert trace.ending.kind is EndKind.FINISHED
     assert len(trace.index) == STEPS
-    assert not trace.caveats
+    assert [each.kind for each in trace.caveats] == [CaveatKind.PERTURBED] * is_perturbed
     return trace
 
 
@@ -295,7 +296,7 @@ def test_compiled_code_with_diverted_ops_keeps_its_bits(dynamic, tmp_path):
 
     recorded = train_compiled(recorder.record(tmp_path / "a", level="kernel"))
     assert recorded == train_compiled(contextlib.nullcontext())
-    assert ops_of(finished_trace(tmp_path / "a"))
+    assert ops_of(finished_trace(tmp_path / "a", is_perturbed=not MODES_ALLOW_COMPILING))
 
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.bfloat16])

@@ -18,13 +18,22 @@ from tests.gpu import layouts
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="needs Triton")
 
 
+class Counted:
+    def __init__(self, kernel, launched):
+        self.kernel, self.launched = kernel, launched
+
+    def __getitem__(self, grid):
+        self.launched.append(self.kernel.fn.__name__)
+        return self.kernel[grid]
+
+
 def interpret():
     """Triton chooses the interpreter on import, so this has a process to itself."""
     from recorder.digest import kernels
 
     launched = []
     for name in "tracetui_digest", "tracetui_digest_many", "tracetui_digest_strided":
-        getattr(kernels, name).add_pre_run_hook(lambda *_, name=name, **__: launched.append(name))
+        setattr(kernels, name, Counted(getattr(kernels, name), launched))
     for check in layouts.CHECKS:
         launched.clear()
         check("cpu")
@@ -80,7 +89,7 @@ def compile_for(tmp_path, monkeypatch):
             get_current_stream=lambda _: 0,
             get_current_target=lambda: GPUTarget("cuda", architecture, 32),
         )
-        monkeypatch.setattr(driver, "_active", card)
+        monkeypatch.setattr(driver, "_active" if "_active" in vars(driver) else "active", card)
         jobs = [launch.Job(tensor, 0, 0) for tensor in tensors]
         launch._run_kernels(kernels, torch.zeros(1, dtype=torch.int64), jobs)
         kernel = built.pop()
