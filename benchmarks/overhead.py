@@ -113,14 +113,16 @@ def compare_costs(name: str, folder: Path, rounds: int, only: list[str]) -> None
     ops = sizes["kernel"][1]
     plain = statistics.median(plain for found in pairs.values() for _, plain in found)
     print(f"\n{name}: {plain * 1000:.1f} ms and {ops} ops a step, unrecorded")
-    print(f"{'':<24}{'median':>7}  {'quartiles':<16}{'added µs an op':>15}{'bytes a digest':>16}")
+    print(f"{'':<24}{'median':>7}  {'quartiles':<16}{'mean':>7}", end="")
+    print(f"{'added µs an op':>16}{'bytes a digest':>16}")
     for label, found in pairs.items():
         ratios = [theirs / plain for theirs, plain in found]
         low, median, high = statistics.quantiles(ratios, n=4, method="inclusive")
         added = statistics.median(theirs - plain for theirs, plain in found) / ops * 1e6
         size = f"{sizes[label][0]:>16.1f}" if label in sizes else ""
-        spread = f"{low:.2f} to {high:.2f}"
-        print(f"{label:<24}{median:>6.2f}x  {spread:<16}{added:>15.0f}{size}", flush=True)
+        # The mean also counts what is rare, such as a full garbage collection.
+        spread = f"{f'{low:.2f} to {high:.2f}':<16}{statistics.mean(ratios):>6.2f}x"
+        print(f"{label:<24}{median:>6.2f}x  {spread}{added:>16.0f}{size}", flush=True)
 
 
 def trace_size(step: workloads.Step, folder: Path, level: str, steps: int) -> tuple[float, int]:
@@ -168,7 +170,7 @@ def report_memory(folder: Path, steps: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"of {', '.join(PARTS)}")
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=15)
     parser.add_argument("--only", action="append", default=[], help="a row, such as kernel")
     parser.add_argument("--long-run", type=int, default=100_000, help="steps, for memory")
     options = parser.parse_args()
