@@ -45,8 +45,6 @@ _jit_trace = find("torch._C._get_tracing_state", _nothing)
 _fx = find("torch.fx._symbolic_trace")
 _fx_trace = getattr(_fx, "_get_is_fx_tracing", partial(getattr, _fx, "_is_fx_tracing_flag", False))
 _transform = find("torch._C._functorch.peek_interpreter_stack", _nothing)
-_is_wrapped = find("torch._C._functorch.is_functorch_wrapped_tensor", _nothing)
-_is_batched = find("torch._C._functorch.is_legacy_batchedtensor", _nothing)
 _dispatch_keys = find("torch._C._dispatch_keys")
 _FakeTensor = find("torch._subclasses.FakeTensor", ())
 
@@ -57,6 +55,9 @@ switch_dynamo: Callable[[Any], Any] = (
     if CAN_HIDE_CALLEES or not _CAN_HIDE
     else _frames.set_eval_frame
 )
+# Whether a tensor is a stand-in that grad, vmap or another transform made.
+is_wrapped = find("torch._C._functorch.is_functorch_wrapped_tensor", _nothing)
+is_batched = find("torch._C._functorch.is_legacy_batchedtensor", _nothing)
 current_node: Callable[[], Any] = find("torch._C._current_autograd_node", _nothing)
 
 
@@ -227,10 +228,6 @@ def has_python_dispatch(tensor: torch.Tensor) -> bool:
     if _dispatch_keys is None:  # then any subclass may have it
         return type(tensor) not in (torch.Tensor, torch.nn.Parameter)
     return bool(_dispatch_keys(tensor).has(_C.DispatchKey.Python))
-
-
-def is_transformed(tensor: torch.Tensor) -> bool:
-    return bool(_is_wrapped(tensor) or _is_batched(tensor))
 
 
 def loader_is_spent(iterator: Any) -> bool:

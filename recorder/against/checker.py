@@ -13,7 +13,7 @@ from tracetui.store.reading.reader import RankTrace
 from tracetui.store.records import Level, Record, Step
 
 from ..options import Options
-from ..steps.journal import Frozen
+from ..steps.freezing import Frozen
 from .alignment import Alignment
 from .differences import find_difference, has_other_calls
 

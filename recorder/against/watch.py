@@ -14,7 +14,7 @@ from ..messages import warn
 from ..readings.context import is_capturing_graph
 from ..session import Session
 from ..steps.boundaries import StopRun
-from ..steps.journal import Frozen
+from ..steps.freezing import Frozen
 from .alignment import CannotAlign
 from .checker import Checker, Divergence, Written
 

@@ -8,7 +8,7 @@ from tracetui.store.records import STATE_KINDS, Phase, Step
 from ..options import Options
 from ..readings.entries import Entry, Reading
 from ..steps.boundaries import Steps
-from ..steps.journal import freeze
+from ..steps.freezing import Freezer
 from .sink import Sink
 
 
@@ -53,7 +53,7 @@ class Drafts:
         if not entries or not all(isinstance(digest, int) for digest in digests):
             return None
         level = self._options.on_rank(self._sink.note_place()[0]).level_at(before.number)
-        frozen = freeze(entries, level)
+        frozen = Freezer().freeze(entries, level)
         step = Step(before.number, level, False, frozen.records, frozen.digests())
         return step if self.progress() == before else None
 

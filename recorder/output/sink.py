@@ -21,7 +21,7 @@ from tracetui.store.writing.writer import StepEnd, TraceWriter
 from ..determinism import mode
 from ..messages import warn
 from ..options import Options
-from ..steps.journal import Frozen
+from ..steps.freezing import Frozen
 
 MOST_CAVEATS = 100
 MOST_HELD_PARTS = 8

@@ -86,8 +86,9 @@ def ancestry(entries: Iterable[Entry]) -> set[Entry]:
     found = set(entries)
     pending = list(found)
     while pending:
-        for writer in pending.pop().writers():
-            if writer not in found:
+        entry = pending.pop()
+        for reading in entry.inputs + entry.outputs:
+            if (link := reading.writer) and (writer := link.entry) and writer not in found:
                 found.add(writer)
                 pending.append(writer)
     return found

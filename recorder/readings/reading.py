@@ -1,6 +1,7 @@
 """Turn a tensor or a Python value into readings, without changing it or keeping it alive."""
 
 import enum
+import functools
 import hashlib
 import struct
 from collections import deque
@@ -33,6 +34,9 @@ _COMPRESSED_PARTS = {
     torch.sparse_bsc: ("ccol_indices", "row_indices", "values"),
 }
 
+# Equal shapes share one tuple, which the garbage collector then does not count again.
+_shape: Callable[[torch.Size], tuple[int, ...]] = functools.lru_cache(4096)(tuple)
+
 Complaint = Callable[[str], None]
 
 
@@ -41,14 +45,15 @@ def is_dense(tensor: torch.Tensor) -> bool:
     return (
         type(tensor) in _PLAIN
         and tensor.layout is torch.strided
-        and not (tensor.is_nested or tensor.is_quantized or private.is_transformed(tensor))
+        and not (tensor.is_nested or tensor.is_quantized)
+        and not (private.is_wrapped(tensor) or private.is_batched(tensor))
     )
 
 
 def describe(name: str, tensor: torch.Tensor) -> Reading:
     """The tensor's type, with its bits left unread."""
     if type(tensor) in _PLAIN and not tensor.is_nested:
-        shape = tuple(tensor.shape)
+        shape = _shape(tensor.shape)
     else:
         shapeless = tensor.is_nested or torch.nn.parameter.is_lazy(tensor)
         shape = () if shapeless else tuple([n if type(n) is int else 0 for n in tensor.shape])
@@ -62,7 +67,8 @@ def read_tensor(name: str, tensor: torch.Tensor, role: Role, complain: Complaint
         return [read_dense(name, tensor, role)]
     if torch.nn.parameter.is_lazy(tensor) or tensor.is_meta or private.is_fake(tensor):
         return [describe(name, tensor)]
-    if private.is_pending_collective(tensor) or private.is_transformed(tensor):
+    is_transformed = private.is_wrapped(tensor) or private.is_batched(tensor)
+    if is_transformed or private.is_pending_collective(tensor):
         return [describe(name, tensor)]
     try:
         parts = private.inner_tensors(tensor)
@@ -118,7 +124,7 @@ def read_dense(
     if tensor.is_conj() or tensor.is_neg():
         with private.unobserved():
             tensor = tensor.resolve_conj().resolve_neg()
-    shape = tuple(tensor.shape)
+    shape = _shape(tensor.shape)
     item_size = tensor.element_size()
     address = tensor.data_ptr()
     # Sharded training frees a parameter's storage and keeps its shape.

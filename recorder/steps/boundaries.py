@@ -15,7 +15,8 @@ from ..output.keeping import Keeper
 from ..output.sink import Sink
 from ..readings import context
 from ..readings.entries import Entry
-from .journal import Journal, freeze
+from .freezing import Freezer
+from .journal import Journal
 
 # A longer step is written in parts, at the next outermost call or, failing that, at once.
 PART_ENTRIES = 20_000
@@ -48,6 +49,7 @@ class Steps:
         self.before_write: list[Callable[[int, list[Entry]], None]] = []
         # Told of each complete step, and of whether raising StopRun can still end the run.
         self.after_step: list[Callable[[int, bool], None]] = []
+        self._freezer = Freezer()
         self._keeper = Keeper(sink, "--keep")
         self._options = self._given = options
         self._sink = sink
@@ -246,4 +248,4 @@ class Steps:
         entries = self.journal.take(count)
         for hook in self.before_write:
             hook(self.number, entries)
-        self._sink.write(self.number, self._level, freeze(entries, self._level), end)
+        self._sink.write(self.number, self._level, self._freezer.freeze(entries, self._level), end)
