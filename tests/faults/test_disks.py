@@ -140,8 +140,9 @@ def threads():
 
 
 SLOW_DISK = """
-from recorder import sink
-from tracetui.store import chunks, worker
+from recorder.output import sink
+from tracetui.store.encoding import chunks
+from tracetui.store.writing import worker
 worker._QUEUE_WEIGHT, worker._PATIENCE_SECONDS, sink.SLOW_DISK_SECONDS = 500, {patience}, 0.2
 def slow_down():
     write = chunks.ChunkSink._write

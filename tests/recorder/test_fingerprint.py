@@ -85,7 +85,7 @@ def test_reading_it_draws_nothing_and_starts_no_device():
 def test_reading_it_imports_nothing():
     program = """
 import sys
-from recorder import context
+from recorder.readings import context
 from recorder.fingerprint import code, flags, process
 before = set(sys.modules)
 context.fingerprint(), code.Imports().news(), flags.inductor(), process.command()
