@@ -23,6 +23,7 @@ def serve():
 
 
 if __name__ == "__main__":
+    sys.modules["triton"] = None  # once frozen below, it would list its objects as leaks on stderr
     torch.set_num_threads(1)
     train(steps=1)  # the first optimizer imports Dynamo
     signal.signal(signal.SIGINT, signal.default_int_handler)
