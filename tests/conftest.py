@@ -12,7 +12,17 @@ def backend_flags_can_be_set():
 
 
 @pytest.fixture
-def recorded(tmp_path):
+def one_thread():
+    import torch
+
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
+
+
+@pytest.fixture
+def recorded(tmp_path, one_thread):
     """Record `script(run)` from a fixed seed, and return the trace's path."""
     import torch
 
@@ -29,10 +39,7 @@ def recorded(tmp_path):
         assert ending.kind is EndKind.FINISHED, ending.detail
         return path
 
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    yield record
-    torch.set_num_threads(threads)
+    return record
 
 
 @pytest.fixture

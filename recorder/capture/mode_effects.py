@@ -10,6 +10,8 @@ from collections.abc import Callable
 
 from torch import Tensor
 
+RECOMPILED = "this release of torch compiles otherwise under kernel-level recording"
+
 # Wraps the node of an in-place op on a view, and does not say which op that was.
 VIEW_WRITE_NODE = "CopySlices"
 

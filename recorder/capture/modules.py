@@ -22,6 +22,7 @@ from ..readings.entries import Entry, Reading
 from ..readings.leaves import leaves
 from ..session import Session, guarded
 from ..sources import source_line
+from .mode_effects import RECOMPILED
 from .patching import Function, patch
 
 _RAISED = object()
@@ -131,8 +132,7 @@ class ModuleCapture:
         if type(module).__name__ == "OptimizedModule":
             self.session.sink.caveat(CaveatKind.UNSEEN, f"modules inside compiled code in {model}")
             if self.session.observer.follows_ops and not private.MODES_ALLOW_COMPILING:
-                text = "this release of torch compiles otherwise under kernel-level recording"
-                self.session.sink.caveat(CaveatKind.PERTURBED, text)
+                self.session.sink.caveat(CaveatKind.PERTURBED, RECOMPILED)
         return Call(model, place.name, kind, parent, is_wrapper=place.is_wrapper)
 
     def _record_inputs(

@@ -37,7 +37,7 @@ class Operands:
             elif isinstance(value, torch.Tensor):
                 inputs += self._input(facts, argument, argument, value, holed)
             elif isinstance(value, _SEQUENCES):
-                if found := tensors_in(argument, value):
+                if found := named_tensors(argument, value):
                     for name, tensor in found:
                         inputs += self._input(facts, argument, name, tensor, holed)
                 elif value and isinstance(value[0], float):
@@ -75,7 +75,7 @@ class Operands:
         """The one module whose parameter, gradient or state an optimizer op works on."""
         owner = None
         for argument, value in arguments:
-            for _, tensor in () if type(value) in _NUMBERS else tensors_in(argument, value):
+            for _, tensor in () if type(value) in _NUMBERS else named_tensors(argument, value):
                 memory = self._writers.find(tensor)
                 if memory is not None and memory.owner is not None:
                     if owner not in (None, memory.owner):
@@ -138,15 +138,15 @@ def outputs_of(facts: OpFacts, arguments: Named, result: Any) -> list[Output]:
         outputs = [
             (name, tensor, at in facts.scratch_outputs)
             for at, value in enumerate(results)
-            for name, tensor in tensors_in(f"output {at}", value)
+            for name, tensor in named_tensors(f"output {at}", value)
         ]
     for argument, value in arguments if facts.written else ():
         if argument in facts.written and id(value) not in map(id, results):
-            outputs += [(name, tensor, False) for name, tensor in tensors_in(argument, value)]
+            outputs += [(name, tensor, False) for name, tensor in named_tensors(argument, value)]
     return outputs
 
 
-def tensors_in(name: str, value: object) -> list[tuple[str, torch.Tensor]]:
+def named_tensors(name: str, value: object) -> list[tuple[str, torch.Tensor]]:
     if isinstance(value, torch.Tensor):
         return [(name, value)]
     if isinstance(value, _SEQUENCES):

@@ -3,6 +3,7 @@
 from tracetui.store.metadata import CaveatKind
 from tracetui.store.records import Level
 
+from ..capture.mode_effects import RECOMPILED
 from ..capture.ops import OpCapture
 from ..private import MODES_ALLOW_COMPILING
 from ..session import Session
@@ -15,8 +16,6 @@ from .imports import LatePatches
 from .launcher import Launcher
 from .results import Results
 from .updates import CompiledUpdates
-
-RECOMPILED = "this release of torch compiles otherwise under kernel-level recording"
 
 
 def install(session: Session, ops: OpCapture | None, updates: CompiledUpdates) -> None:

@@ -15,10 +15,11 @@ import torch.distributed as dist
 from ..capture.patching import Function, patch
 from ..private import hide_from_dynamo
 from ..readings.in_flight import extent
+from ..readings.leaves import tensors_in
 from ..session import guarded
 from . import private, signatures
 from .native import followed_by, patch_native
-from .signatures import POINT_TO_POINT, Request, tensors_in
+from .signatures import POINT_TO_POINT, Request
 from .traffic import Flight, Traffic
 
 

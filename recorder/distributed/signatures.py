@@ -1,11 +1,11 @@
 """What each way of calling a collective sends and receives."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
 
+from ..readings.leaves import tensors_in
 from . import private
 
 POINT_TO_POINT = frozenset({"send", "recv"})
@@ -77,14 +77,6 @@ class Request:
     outputs: list[torch.Tensor] = field(default_factory=list)
     peer: int | None = None  # as a rank of the group
     op: str | None = None
-
-
-def tensors_in(value: object) -> Iterator[torch.Tensor]:
-    if isinstance(value, torch.Tensor):
-        yield value
-    elif isinstance(value, list | tuple):
-        for each in value:
-            yield from tensors_in(each)
 
 
 def of_method(method: str, group: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Request:

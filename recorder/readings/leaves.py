@@ -28,6 +28,15 @@ def leaves(name: str, value: object, *, thorough: bool = False) -> Iterable[Leaf
     return _walk(name, value, thorough, depth=0, in_object=False, visiting=set())
 
 
+def tensors_in(value: object) -> Iterator[torch.Tensor]:
+    """Those of an op's or a collective's arguments, which nest in lists and tuples alone."""
+    if isinstance(value, torch.Tensor):
+        yield value
+    elif isinstance(value, list | tuple):
+        for each in value:
+            yield from tensors_in(each)
+
+
 def _walk(
     name: str, value: object, thorough: bool, depth: int, in_object: bool, visiting: set[int]
 ) -> Iterator[Leaf]:

@@ -1,23 +1,15 @@
 """Copy an op's arguments so that it can run on them exactly as on the real ones."""
 
-from collections.abc import Iterator
 from typing import Any
 
 import torch
 
 from .. import private
+from ..readings.leaves import tensors_in
 from ..readings.reading import is_dense
 
 # Kernels choose their vector path by alignment, so a copy keeps its place within this many bytes.
 ALIGNMENT = 256
-
-
-def tensors_in(value: object) -> Iterator[torch.Tensor]:
-    if isinstance(value, torch.Tensor):
-        yield value
-    elif isinstance(value, list | tuple):
-        for each in value:
-            yield from tensors_in(each)
 
 
 def can_copy(tensor: torch.Tensor) -> bool:

@@ -14,7 +14,8 @@ from ..output.keeping import Keeper
 from ..output.sink import Sink
 from ..readings import context
 from ..readings.entries import Entry, Reading
-from .copies import can_copy, copy_of, same_bits, tensors_in
+from ..readings.leaves import tensors_in
+from .copies import can_copy, copy_of, same_bits
 from .recipe import recipe
 
 MOST_UNSTABLE = 200

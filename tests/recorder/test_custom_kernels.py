@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 import recorder
-from recorder.compiled.hooks import RECOMPILED
+from recorder.capture.mode_effects import RECOMPILED
 from recorder.private import MODES_ALLOW_COMPILING
 from tests.training import flip, mlp, place, records_in, steps_in, summary_of, train
 from tracetui.store.reading.trace import open_trace

@@ -18,7 +18,11 @@ from tracetui.store.metadata import EndKind
 from tracetui.store.reading.trace import open_trace
 from tracetui.store.records import Kind
 
-pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("opinfo")]
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.xdist_group("opinfo"),
+    pytest.mark.usefixtures("one_thread"),
+]
 
 SAMPLES_PER_OP = 3
 M_PERTURB = -6
@@ -44,14 +48,6 @@ SETTINGS = {
     "inference": Setting(gradients=0, autocast=True, inference=True),
     "in place on a view": Setting(on_view=True),
 }
-
-
-@pytest.fixture(autouse=True)
-def one_thread():
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    yield
-    torch.set_num_threads(threads)
 
 
 @functools.cache

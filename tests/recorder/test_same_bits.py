@@ -22,13 +22,7 @@ STEPS = 2
 SIZE = 48
 LEVELS = ["step", "layer", "kernel"]
 
-
-@pytest.fixture(autouse=True)
-def one_thread():
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    yield
-    torch.set_num_threads(threads)
+pytestmark = pytest.mark.usefixtures("one_thread")
 
 
 class BareMode(TorchDispatchMode):
