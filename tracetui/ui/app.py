@@ -88,6 +88,8 @@ class TraceApp(App[None]):
             super().bell()
 
     async def _take_news(self) -> None:
+        if not self.is_running:  # its widgets are being removed
+            return
         job, latest = self._updates.job, self._updates.latest
         if latest and latest is not self.shown:
             self.shown = latest

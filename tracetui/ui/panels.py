@@ -32,12 +32,13 @@ class Panels(Container):
         self.pane = Scroller(self._pane_lines, id="pane")
         self._tree_rule = Caption(id="tree-rule")
         self._pane_rule = Caption(id="pane-rule")
+        self._pane_panel = Vertical(self._pane_rule, self.pane, id="pane-panel")
         self._budget: int | None = None
         self._shown: tuple[Entry | None, bool] | None = None  # the row, and whether it was open
 
     def compose(self) -> ComposeResult:
         yield Vertical(self._tree_rule, self.steps, id="tree-panel")
-        yield Vertical(self._pane_rule, self.pane, id="pane-panel")
+        yield self._pane_panel
 
     def on_mount(self) -> None:
         self.watch(self.pane, "lines_below", self._retitle)
@@ -51,7 +52,7 @@ class Panels(Container):
             needed = _RULE + OriginPane(first, comparison, max(20, width - _PADDING)).least_height
             rows = max(rows, min(max(needed, height * 3 // 5), height - _FEWEST_TREE_ROWS - _RULE))
         is_shared = self.screen.has_class("-narrow") and not self.has_class("zoomed")
-        self.query_one("#pane-panel").styles.height = rows if is_shared else None
+        self._pane_panel.styles.height = rows if is_shared else None
 
     def toggle_zoom(self) -> None:
         self.toggle_class("zoomed")
