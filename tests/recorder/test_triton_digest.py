@@ -96,7 +96,7 @@ def compile_for(tmp_path, monkeypatch):
         assert kernel.asm["cubin"]
         assert kernel.name.startswith("tracetui_")
         assert re.search(rf"\.target sm_{architecture}", kernel.asm["ptx"])
-        assert len(re.findall(r"\batom\.global", kernel.asm["ptx"])) == 1
+        assert len(re.findall(r"\b(?:atom|red)\.global", kernel.asm["ptx"])) == 1
         return kernel
 
     return build
