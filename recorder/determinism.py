@@ -7,12 +7,12 @@ import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from tracetui.store.metadata import Fingerprint, Guarantee
+from tracetui.store.metadata import Fingerprint, Guarantee, checked_guarantee
 from tracetui.store.rules.conditions import is_chosen_seed
 from tracetui.store.rules.guarantees import Standing, check, missing_environment, requirements
 
 from .messages import warn
-from .options import Options, checked_guarantee
+from .options import Options
 
 _DRAWN_UNSEEDED = (
     "the seed came too late: torch has already drawn random numbers, such as initial weights. "

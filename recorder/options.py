@@ -7,8 +7,7 @@ from pathlib import Path
 
 from tracetui.store.errors import TraceExists
 from tracetui.store.groups import parse_ranks
-from tracetui.store.metadata import Guarantee, Header
-from tracetui.store.metadata import checked_guarantee as checked_guarantee
+from tracetui.store.metadata import Guarantee, Header, checked_guarantee
 from tracetui.store.naming import paths
 from tracetui.store.naming.launchers import Launch, current_launch, job_id
 from tracetui.store.records import Level

@@ -8,7 +8,7 @@ import sysconfig
 from types import ModuleType
 
 from tracetui.store.metadata import Fingerprint
-from tracetui.store.rules.code_hash import short_hash as short_hash
+from tracetui.store.rules.code_hash import short_hash
 from tracetui.store.rules.secrets import mask_text
 
 MOST_FILES = 300

@@ -6,8 +6,7 @@ import re
 import subprocess
 
 from tracetui.store.metadata import Fingerprint
-
-from .code import short_hash
+from tracetui.store.rules.code_hash import short_hash
 
 SECONDS = 2  # for each of two commands
 MOST_BYTES = 4 << 20
