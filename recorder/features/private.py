@@ -44,6 +44,7 @@ _C = "torch._C"
 _FRAMES = "torch._C._dynamo.eval_frame"
 _C10D = "torch._C._distributed_c10d"
 _FSDP = "torch.distributed.fsdp._fully_shard"
+_PIPELINING = "torch.distributed.pipelining"
 _COMPILER = "torch._inductor.compile_fx"  # imported by the first torch.compile
 _AUTOTUNER = "torch._inductor.runtime.triton_heuristics"
 _CURRENT_NODE = "torch._C._current_autograd_node"
@@ -176,8 +177,17 @@ FSDP = Feature(
     module="torch.distributed.fsdp",
     is_distributed=True,
 )
+PIPELINES = Feature(
+    "a pipeline's trial run and the order of its weights may make equal runs look different",
+    (
+        f"{_PIPELINING}.stage.PipelineStage._forward_metadata_inference|_shape_inference",
+        f"{_PIPELINING}._backward.get_param_groups",
+    ),
+    module=_PIPELINING,
+    is_distributed=True,
+)
 
 FEATURES = (
     *(BATCHES, BACKWARD, BACKWARD_THREADS, NODE_NUMBERS, VERSIONS, STAND_INS, OWN_OPS, HIDING),
-    *(OPS, KERNEL_NAMES, GRAPHS, CPP_KERNELS, TRITON_KERNELS, COLLECTIVES, DDP, FSDP),
+    *(OPS, KERNEL_NAMES, GRAPHS, CPP_KERNELS, TRITON_KERNELS, COLLECTIVES, DDP, FSDP, PIPELINES),
 )

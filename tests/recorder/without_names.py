@@ -30,6 +30,8 @@ def refuse_the_recorder(name):
 def take_away(path):
     owner_path, _, name = path.rpartition(".")
     owner = sys.modules.get(owner_path) or pkgutil.resolve_name(owner_path)
+    if not isinstance(owner, ModuleType):
+        name = next((each for each in name.split("|") if hasattr(owner, each)), name)
     original = inspect.getattr_static(owner, name, None)
 
     class Module(ModuleType):
@@ -101,13 +103,14 @@ def fork(name, rank):
 WRAPS = {"plain": lambda model: model, "compiled": torch.compile}
 WRAPS["ranks"] = nn.parallel.DistributedDataParallel
 IMPORTS = {
-    "compiled": "torch._inductor.runtime.triton_heuristics",
-    "ranks": "torch.distributed.fsdp",
+    "compiled": ["torch._inductor.runtime.triton_heuristics"],
+    "ranks": ["torch.distributed.fsdp", "torch.distributed.pipelining"],
 }
 
 scenario, level, directory, names = sys.argv[1], sys.argv[2], Path(sys.argv[3]), sys.argv[4:]
 torch.set_num_threads(1)
-importlib.import_module(IMPORTS.get(scenario, "torch"))
+for module in IMPORTS.get(scenario, ()):
+    importlib.import_module(module)
 train(WRAPS["compiled" if scenario == "compiled" else "plain"])  # so that no child pays for imports
 for name in names:
     for process in [fork(name, rank) for rank in range(2 if scenario == "ranks" else 1)]:
