@@ -2,7 +2,7 @@
 
 import re
 
-from tracetui.store.records import ADDS_TO_EARLIER, Kind, Phase
+from tracetui.store.records import ADDS_TO_EARLIER, Kind, Phase, Record
 
 from ..result import Cause, CauseKind, Confidence
 from ..step.align import Pair, Values
@@ -110,14 +110,26 @@ def _other_groups(case: Case) -> Cause | None:
     )
 
 
-def scalars(case: Case) -> Cause | None:
+def differing_numbers(case: Case) -> list[Values]:
+    """The Python values that the origin got, as arguments or to make a tensor of."""
+    if case.origin.birth not in (Birth.COMPUTED, Birth.OBSERVED):
+        return []
     changes = case.arguments()
     if not changes and _is_number_from_python(case):
-        changes = list(case.origin.pair.differing)
-    if not changes or case.origin.birth not in (Birth.COMPUTED, Birth.OBSERVED):
+        return list(case.origin.pair.differing)
+    return changes
+
+
+def changes_words(record: Record, changes: list[Values]) -> str:
+    return f"In {placed(record)}, {'; '.join(list(dict.fromkeys(map(change, changes)))[:3])}."
+
+
+def scalars(case: Case) -> Cause | None:
+    changes = differing_numbers(case)
+    if not changes:
         return None
     record = (case.entry or case.origin.pair).record
-    evidence = f"In {placed(record)}, {'; '.join(list(dict.fromkeys(map(change, changes)))[:3])}."
+    evidence = changes_words(record, changes)
     # A module's arguments need not be what changed its result.
     is_exact = record.kind is Kind.OP and case.finding.inputs_match
     sure = Confidence.SHOWN if is_exact else Confidence.LIKELY
@@ -126,9 +138,12 @@ def scalars(case: Case) -> Cause | None:
         fix = "Restore the Python value that this comes from, such as a step counter or a schedule."
         sure = sure if is_seen else Confidence.LIKELY
         return Cause(CauseKind.STATE, sure, evidence + past, fix, SAVE_COUNTER)
-    where = record.source or subject(record)
-    snippet = f"# {where}: {name_of(changes[0])} = {shown(changes[0][0])}, in both runs"
+    snippet = same_value(record, changes[0])
     return Cause(CauseKind.CONFIG, sure, evidence, "Give both runs the same value.", snippet)
+
+
+def same_value(record: Record, both: Values) -> str:
+    return f"# {record.source or subject(record)}: {name_of(both)} = {shown(both[0])}, in both runs"
 
 
 def _is_number_from_python(case: Case) -> bool:

@@ -1,5 +1,6 @@
 """Find the line that drew from torch's generator in one run and not in the other."""
 
+import re
 from collections import Counter
 from collections.abc import Hashable, Iterator
 from typing import NamedTuple
@@ -14,6 +15,8 @@ from .history import History
 SETUP_RECORD = "draws"
 # DataLoader takes its base seed, and its sampler's, with this op.
 LOADER_DRAW = "aten.random_"
+# Ops and module classes that draw in training mode alone.
+_DROPOUT = re.compile(r"drop|bernoulli_|rrelu|attention|stochasticdepth", re.IGNORECASE)
 
 
 class Draw(NamedTuple):
@@ -21,6 +24,7 @@ class Draw(NamedTuple):
     source: str | None
     kind: Hashable  # equal for draws that take equally much
     state: int  # of the generator before it
+    trainee: str | None = None  # the dropout that made it, in training mode in a validation pass
 
     @property
     def words(self) -> str:
@@ -32,6 +36,29 @@ class Draw(NamedTuple):
 
 def slot_of(event: Event | None, name: str) -> Value | None:
     return next((v for v in event.values if v.slot.name == name), None) if event else None
+
+
+def is_on(event: Event | None, flag: str) -> bool:
+    value = slot_of(event, flag)
+    return value is not None and bool(value.digest)
+
+
+def _trainees(events: list[Event]) -> dict[Event, str]:
+    """Dropout's ops and results in a pass that trains nothing, with the module left training."""
+    found: dict[Event, str] = {}
+    trains: dict[tuple[str | None, str | None], bool] = {}
+    validates = False
+    for event in events:
+        record = event.record
+        if not record.nested:
+            learns = is_on(event, "training") and is_on(event, "grad enabled")
+            validates = record.kind is Kind.INPUT and not learns
+        place = record.model, record.module
+        if record.kind is Kind.INPUT:
+            trains[place] = is_on(event, "training")
+        elif validates and trains.get(place) and _DROPOUT.search(record.name):
+            found[event] = module_words(*place)
+    return found
 
 
 def really_draws(event: Event) -> bool:
@@ -49,20 +76,21 @@ def really_draws(event: Event) -> bool:
 
 def op_draws(events: list[Event], seed: int | None = None) -> Iterator[Draw]:
     """From the default generators, or from the one that has this seed."""
+    trainees = _trainees(events)
     for event in events:
         state, own = slot_of(event, STATE_SLOT), slot_of(event, SEED_SLOT)
         if state and really_draws(event) and (own and own.digest) == seed:
             record = event.record
             sizes = tuple(slot.shape for slot in record.outputs)
-            yield Draw(
-                record.name, record.source, (record.name, record.module, sizes), state.digest
-            )
+            kind = record.name, record.module, sizes
+            yield Draw(record.name, record.source, kind, state.digest, trainees.get(event))
 
 
 def module_draws(events: list[Event]) -> Iterator[Draw]:
     """The innermost calls across which the generator moved."""
     last: tuple[Record, int] | None = None
     outermost: Record | None = None
+    trainees = _trainees(events)
     for event in events:
         record, state = event.record, slot_of(event, STATE_SLOT)
         if state is None or record.kind not in (Kind.INPUT, Kind.OUTPUT):
@@ -72,7 +100,8 @@ def module_draws(events: list[Event]) -> Iterator[Draw]:
             module = record.module if record.kind is Kind.OUTPUT else record.caller
             sizes = tuple(slot.shape for slot in last[0].inputs if slot.role is Role.TENSOR)
             what = f"{module_words(record.model, module)}, in the pass"
-            yield Draw(what, (outermost or record).source, (record.model, module, sizes), last[1])
+            source, kind = (outermost or record).source, (record.model, module, sizes)
+            yield Draw(what, source, kind, last[1], trainees.get(event))
         last = record, state.digest
 
 

@@ -141,6 +141,13 @@ def _culprit(ours: list[Draw], theirs: list[Draw]) -> tuple[str, str, str] | Non
         text = f"only {'A' if a else 'B'} drew from it, in {draw.words}"
     if draw.what == draws.LOADER_DRAW or draw.kind == "loader":
         return text, "Give that DataLoader a generator of its own.", OWN_LOADER
+    if draw.trainee is not None and not (a and b):
+        text += f". {draw.trainee} was in training mode in that pass"
+        fix = (
+            f"Switch to eval mode for that pass, {draw.trainee} included. If it is meant to draw, "
+            "fork the generator around the pass with `torch.random.fork_rng()`."
+        )
+        return text, fix, "model.eval()\n...  # that pass\nmodel.train()"
     line = f"the code at {draw.source}" if draw.source else "that code"
     fix = f"Fork the generator around {line}, or give it a `torch.Generator` of its own."
     return text, fix, f"with torch.random.fork_rng():\n    ...  # {line}"

@@ -1,6 +1,6 @@
 """One run's other steps: what led up to the origin often lies before it."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 
 from tracetui.store.metadata import Setting
 from tracetui.store.reading.reader import RankTrace
@@ -11,6 +11,10 @@ from ..step.events import Event, events_of
 
 NEARBY_STEPS = 30
 EARLIEST_STEPS = 200
+
+
+def place_of(record: Record) -> Hashable:
+    return record.kind, record.name, record.model, record.module, record.source
 
 
 class History:
@@ -40,12 +44,8 @@ class History:
 
     def calls(self, number: int, like: Record) -> list[tuple[Record, list[int]]]:
         """What the same line of the same module did in that step."""
-        place = like.kind, like.name, like.model, like.module, like.source
-        return [
-            (record, digests)
-            for record, digests in self.records(number)
-            if (record.kind, record.name, record.model, record.module, record.source) == place
-        ]
+        place = place_of(like)
+        return [each for each in self.records(number) if place_of(each[0]) == place]
 
     def context(self, number: int, name: str) -> dict[str, Setting]:
         if (number, name) not in self._contexts:

@@ -10,6 +10,7 @@ from ..step.judgement import full_name
 from ..step.origin import Birth
 from ..words import change, module_words
 from .case import Case, name_of, placed
+from .draws import is_on
 
 _ATTENTION = """\
 with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
@@ -35,12 +36,24 @@ def train_or_eval(case: Case) -> Cause | None:
     ours, theirs = ("training", "eval") if flags[0].digest else ("eval", "training")
     module = module_words(call.record.model, call.record.module)
     minds = record.kind is Kind.OP or any(n in call.record.name for n in ("Dropout", "BatchNorm"))
-    return Cause(
-        CauseKind.CONFIG,
-        Confidence.SHOWN if minds else Confidence.LIKELY,
-        f"{module} ran in {ours} mode in A and in {theirs} mode in B.",
-        "Switch to eval mode for every validation pass, and back after it.",
-        "model.eval()\n...  # validate\nmodel.train()",
+    evidence = f"{module} ran in {ours} mode in A and in {theirs} mode in B."
+    fix = "Switch to eval mode for every validation pass, and back after it."
+    snippet = "model.eval()\n...  # validate\nmodel.train()"
+    head = next((p for p in case.diff.pairs[call.position :: -1] if not p.record.nested), call)
+    if head.record.kind is Kind.INPUT and not any(is_on(e, "training") for e in (head.a, head.b)):
+        evidence += f" {placed(head.record)} was in eval mode in both."
+        fix, snippet = stray_mode_fix(module, head.record.source)
+    sure = Confidence.SHOWN if minds else Confidence.LIKELY
+    return Cause(CauseKind.CONFIG, sure, evidence, fix, snippet)
+
+
+def stray_mode_fix(module: str, source: str | None) -> tuple[str, str]:
+    """The fix and the snippet for a module that trains inside a model in eval mode."""
+    return (
+        f"Switch {module} to eval mode too for that pass: look for a `train()` call after "
+        "`model.eval()`, an override of `train`, or a module that the model does not register.",
+        "model.eval()\nassert not any(module.training for module in model.modules())\n"
+        f"...  # {source or 'validate'}\nmodel.train()",
     )
 
 

@@ -1,14 +1,23 @@
 """How the number or the branch that differs goes in the other steps."""
 
-from tracetui.store.records import Record
+import math
+import re
+from collections.abc import Iterable
 
-from ..step.align import Values
+from tracetui.store.digest import recover
+from tracetui.store.records import Record, Role, Slot, number_in
+
+from ..step.align import Values, one_side
 from ..step.origin import Birth
 from .case import Case, name_of
-from .history import History
+from .history import History, place_of
 
 # A coin can fall alike a few times, so a branch needs more steps than a number to count as fixed.
 STEADY_STEPS, LEAST_FOR_A_NUMBER, LEAST_FOR_A_BRANCH = 8, 2, 4
+SERIES_STEPS = 15  # on each side of the origin
+_NUMBER = re.compile(r"(?<![\w.])-?\d+(?:\.\d*)?(?:e[-+]?\d+)?")
+
+Series = dict[int, float]  # by step, in order
 
 
 def is_steady(case: Case) -> bool:
@@ -33,6 +42,39 @@ def is_steady(case: Case) -> bool:
     if a == b or len(steps) < (LEAST_FOR_A_BRANCH if is_lone else LEAST_FOR_A_NUMBER):
         return False
     return all([seen(side, step) for side in case.sides] == [a, b] for step in steps)
+
+
+def series_of(case: Case, both: Values) -> tuple[Series, Series] | None:
+    """The number that the origin's call got in A and in B, in the steps around the origin."""
+    a, b = both
+    if a is None or b is None:
+        return None
+    # Of a list, such as a roll's shifts, follow the first item that differs.
+    now = zip(_numbers(a.slot, a.digest), _numbers(b.slot, b.digest), strict=False)
+    item = next((at for at, (x, y) in enumerate(now) if x != y), None)
+    if item is None:
+        return None
+    before = case.diff.pairs[: (case.entry or case.origin.pair).position]
+    found: tuple[Series, Series] = {}, {}
+    for at, (side, value) in enumerate(zip(case.sides, (a, b), strict=True)):
+        like = value.event.record
+        # One line can run many times in a step, each time with a number of its own.
+        nth = sum(place_of(event.record) == place_of(like) for event in one_side(before, at))
+        for step in range(case.step - SERIES_STEPS, case.step + SERIES_STEPS + 1):
+            for record, digests in side.calls(step, like)[nth : nth + 1]:
+                for slot, digest in _named(record, digests, value.slot.name):
+                    found[at].update((step, x) for x in _numbers(slot, digest)[item : item + 1])
+    return found if all(case.step in each for each in found) else None
+
+
+def _numbers(slot: Slot, digest: int) -> list[float]:
+    found: Iterable[float | str | None]
+    if slot.role is Role.TENSOR:
+        found = [recover(digest, slot.dtype, slot.shape)]
+    else:
+        found = _NUMBER.findall(slot.text) or [number_in(slot, digest)]
+    numbers = (float(each) for each in found if each is not None)
+    return [number for number in numbers if math.isfinite(number)]
 
 
 def past_of(case: Case, record: Record, both: Values) -> tuple[str, bool]:
@@ -61,6 +103,10 @@ def _digests(side: History, step: int, like: Record, name: str) -> set[int]:
     return {
         digest
         for record, digests in side.calls(step, like)
-        for slot, digest in zip((*record.inputs, *record.outputs), digests, strict=True)
-        if slot.name == name
+        for _, digest in _named(record, digests, name)
     }
+
+
+def _named(record: Record, digests: list[int], name: str) -> list[tuple[Slot, int]]:
+    slots = zip((*record.inputs, *record.outputs), digests, strict=True)
+    return [(slot, digest) for slot, digest in slots if slot.name == name]

@@ -15,34 +15,6 @@ from .history import History
 _FORMULAS = "Run the same code: formulas that are equal on paper round differently."
 
 
-def extra_pass(case: Case) -> Cause | None:
-    """One run alone ran the model in training mode, and so moved its buffers."""
-    moved = " ".join(
-        f"{pair.record.name} {a.slot.name}"
-        for pair in case.diff.pairs
-        if pair.record.module == case.finding.module
-        for a, _ in pair.differing
-    )
-    are_statistics = "running_" in moved
-    if case.origin.birth is Birth.COMPUTED or not (are_statistics or "buffer" in moved):
-        return None
-    what = "running statistics" if are_statistics else "buffers"
-    upto = case.diff.pairs[: case.origin.pair.position + 1]
-    for pair in reversed(upto):
-        record = pair.record
-        is_training = any(v.slot.name == "training" and v.digest for v in pair.event.values)
-        if record.kind is Kind.INPUT and not (record.nested or pair.is_shared) and is_training:
-            return Cause(
-                CauseKind.CONTROL_FLOW,
-                Confidence.SHOWN if are_statistics else Confidence.LIKELY,
-                f"Only {'A' if pair.a else 'B'} ran {placed(record)}. It was in training mode, so "
-                f"the pass updated {what}, even under `no_grad`.",
-                "Switch to eval mode for that pass.",
-                f"model.eval()\n...  # {record.source}\nmodel.train()",
-            )
-    return None
-
-
 def other_order(case: Case) -> Cause | None:
     """The same op got the same tensors, in another order."""
     record = case.record
