@@ -8,9 +8,8 @@ from typing import TypeVar
 
 import torch
 
-from tracetui.store.metadata import Ending, EndKind
-
 from .capture import install
+from .endings import Exits, end_by
 from .messages import warn
 from .options import Options
 from .output.lookout import Lookout
@@ -21,7 +20,7 @@ OLDEST_TORCH = (2, 6)
 
 T = TypeVar("T")
 _current: Session | None = None
-_lookout: Lookout | None = None
+_exits: Exits | None = None
 
 
 def start(options: Options, model: object, optimizer: object) -> Session:
@@ -51,22 +50,13 @@ def start_attached(options: Options) -> None:
         _begin(options, Sink(options, lazy=True))
 
 
-def finish(session: Session, error: BaseException | None) -> None:
-    clean_exit = isinstance(error, SystemExit) and error.code in (None, 0)
-    if error is None or clean_exit:
-        session.close(Ending(EndKind.FINISHED))
-    else:
-        if _lookout is not None:
-            _lookout.note_failure()
-        session.close(Ending(EndKind.EXCEPTION, type(error).__name__))
-
-
 def _begin(options: Options, sink: Sink) -> Session:
-    global _current, _lookout
+    global _current, _exits
     if _release(torch.__version__) < OLDEST_TORCH:
         warn(f"torch {torch.__version__} is older than 2.6; recording it is untested")
     _current = session = Session(options, sink)
-    _lookout = Lookout(session)
+    Lookout(session)
+    _exits = Exits(session) if sink.lazy else None
     try:
         install(session)
     except Exception as error:
@@ -97,7 +87,9 @@ def _named(given: object, kind: type[T], argument: str) -> list[tuple[str | None
 
 def _at_exit() -> None:
     if _current is not None:
-        finish(_current, getattr(sys, "last_value", None))
+        error = getattr(sys, "last_value", None)
+        by_exit = _exits.latest if _exits is not None and error is None else None
+        _current.close(*(by_exit or end_by(error)))
 
 
 def _after_fork() -> None:

@@ -13,6 +13,7 @@ import torch
 
 from .features.lookup import find
 from .features.private import HIDING, NODE_NUMBERS, OWN_OPS, VERSIONS
+from .interruptions import ignoring_failure
 
 _C: Any = torch._C
 _NO_CALL = 2**64 - 1  # the number of a node that belongs to no module
@@ -235,6 +236,6 @@ def loader_is_spent(iterator: Any) -> bool:
     sampler = getattr(iterator, "_index_sampler", None)
     batches = getattr(sampler, "sampler", sampler)
     if type(sampler).__module__.startswith("torch.") and hasattr(batches, "__len__"):
-        with contextlib.suppress(Exception):
+        with ignoring_failure():
             return bool(iterator._num_yielded >= len(sampler))  # type: ignore[arg-type]
     return False

@@ -44,11 +44,12 @@ class Run:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        from . import against, lifecycle
+        from . import against
+        from .endings import end_by
 
         session, self._session = self._session, None
         if session is not None and session.options is self._options:
-            lifecycle.finish(session, error)
+            session.close(*end_by(error))
             against.conclude(session, error)
 
     def mark(self, name: str, value: object) -> None:

@@ -17,6 +17,7 @@ from tracetui.store.window import name_matches
 
 from . import private
 from .calls import Call, Timelines
+from .interruptions import ignoring_failure, is_interruption, pass_on_interruption
 from .launches import LaunchRecorder
 from .messages import warn
 from .models.registry import Model, Models
@@ -62,6 +63,9 @@ def guarded(hook: Callable[Concatenate[S, P], R]) -> Callable[Concatenate[S, P],
         except Exception as error:
             session.fail(error)
             return None
+        except BaseException as error:
+            session.interrupt(error)
+            raise
         finally:
             private.switch_dynamo(dynamo)
 
@@ -97,6 +101,8 @@ class Session:
         self.in_loader = False
         self.collective: tuple[str, str, int] | None = None  # the latest: name, group and number
         self.undo: list[Callable[[], object]] = [self.launches.close]
+        self.undo_at_close: list[Callable[[], object]] = []  # and not when a hook fails
+        self.before_breaking_off: Callable[[], None] = lambda: None
         self.follow_level: Callable[[], None] = lambda: None  # turns op capture on and off
         self.before_forward: list[Callable[[], None]] = []  # of each outermost call
         self._introduced: list[Any] = []
@@ -204,20 +210,19 @@ class Session:
         self.phase = Phase.DATA
         self.follow_level()
 
-    def close(self, ending: Ending) -> None:
-        if self.closed:
-            with contextlib.suppress(Exception):
+    def close(self, ending: Ending, is_sudden: bool = False) -> None:
+        was_closed = self.closed
+        self._unhook(self.undo, self.undo_at_close)
+        if was_closed:
+            with ignoring_failure():
                 self.launches.close()  # after a failure inside backward, it could not stop then
             return
         try:
-            self._unhook()
-            self._warn_of_idle_globs()
-            if self._claim.settle(ending) and ending.kind not in STOPPED:
-                self._read_unused_state()
-                self.steps.finish()
+            self._write_the_rest(ending, is_sudden)
             self.sink.close(ending)
         except Exception as error:
             self._give_up(error)
+            pass_on_interruption(error)
             return
         if self.steps.written or self.sink.lazy or ending.kind is not EndKind.FINISHED:
             return
@@ -226,6 +231,19 @@ class Session:
                 f"{self.options.path} holds no step: no optimizer stepped. "
                 "A loop without one ends its steps with run.step()."
             )
+
+    def _write_the_rest(self, ending: Ending, is_sudden: bool) -> None:
+        broke_off = ending.kind is EndKind.EXCEPTION
+        if broke_off:
+            self.before_breaking_off()
+        self._warn_of_idle_globs()
+        if not self._claim.settle(ending) or ending.kind in STOPPED:
+            return
+        if broke_off:
+            self.steps.break_off(is_sudden=is_sudden)
+        else:
+            self._read_unused_state()
+            self.steps.finish()
 
     def _read_unused_state(self) -> None:
         """A run that only loads a checkpoint has a starting state all the same."""
@@ -244,15 +262,27 @@ class Session:
                     some = ", ".join(sorted(filter(None, names), key=len)[:4])
                     warn(f"{option} {glob!r} matched no module; their names are like {some}")
 
-    def fail(self, error: Exception) -> None:
+    def interrupt(self, error: BaseException) -> None:
+        """It was raised in the middle of a hook, so the open step may be in any state."""
         if not self.closed:
-            self._unhook()
+            name = type(error).__name__
+            warn(f"{name} interrupted the recorder, so the trace ends in step {self.steps.number}")
+            self.steps.discard()
+            self.close(Ending(EndKind.EXCEPTION, name), is_sudden=True)
+
+    def fail(self, error: Exception) -> None:
+        """Raises what a signal handler of the script's raised, and nothing else."""
+        if is_interruption(error):
+            self.interrupt(error)
+            raise error
+        if not self.closed:
+            self._unhook(self.undo)
             self._give_up(error)
 
     def _give_up(self, error: Exception) -> None:
         reason = str(error) if isinstance(error, TraceError) else f"a bug in tracetui: {error!r}"
         warn(f"recording stopped at step {self.steps.number}, and training goes on: {reason}")
-        self.steps.journal.entries.clear()
+        self.steps.discard()
         try:
             self.sink.close(Ending(EndKind.RECORDER_FAILED, reason))
         except Exception:
@@ -260,14 +290,13 @@ class Session:
 
     def abandon(self) -> None:
         """In a forked child: the trace belongs to the parent."""
-        self._unhook()
+        self._unhook(self.undo, self.undo_at_close)
         self.sink.abandon()
 
-    def _unhook(self) -> None:
+    def _unhook(self, *undos: list[Callable[[], object]]) -> None:
         self.closed = True
-        while self.undo:
-            try:
-                self.undo.pop()()
-            except Exception:  # a hook that stays is inert
-                continue
+        for undo in undos:
+            while undo:
+                with contextlib.suppress(Exception):  # a hook that stays is inert
+                    undo.pop()()
         self.observer.sightings.clear()

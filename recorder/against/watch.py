@@ -10,6 +10,7 @@ from tracetui.store.records import Level
 from tracetui.store.writing.writer import StepEnd
 
 from ..digest.deferred import defers_on_host
+from ..interruptions import pass_on_interruption
 from ..messages import warn
 from ..readings.context import is_capturing_graph
 from ..session import Session
@@ -97,6 +98,7 @@ class _Watch:
         except (CannotAlign, TraceError) as error:
             self._give_up(str(error))
         except Exception as error:
+            pass_on_interruption(error)
             self._give_up(f"a bug in tracetui: {error!r}")
 
     def _open_golden(self) -> RankTrace:

@@ -73,8 +73,9 @@ class UpdateCapture:
 
         for hook in (before, after):
             private.hide_from_dynamo(hook.__code__, callees_too=True)
-        self.session.undo.append(register_optimizer_step_pre_hook(before).remove)
-        self.session.undo.append(register_optimizer_step_post_hook(after).remove)
+        # step() raises if one of these is removed while it goes through them.
+        self.session.undo_at_close.append(register_optimizer_step_pre_hook(before).remove)
+        self.session.undo_at_close.append(register_optimizer_step_post_hook(after).remove)
         patch(self.session, torch.amp.GradScaler, "scale", wrap_scale)
         patch(self.session, torch.amp.GradScaler, "step", wrap_step)
         self.session.steps.after_step.append(self._warn_if_no_gradients)

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ..interruptions import pass_on_interruption
 from ..messages import warn
 from . import tiling
 from .device import digest_on_device
@@ -60,6 +61,7 @@ def _launch_triton(page: Page, jobs: list[Job]) -> bool:
                 return False
             _run_kernels(_kernels(), page.slots, jobs)
         except Exception as error:
+            pass_on_interruption(error)
             _failed.add(page.device)
             reason = f"{type(error).__name__}: {str(error).strip().rpartition(os.linesep)[2]}"
             warn(f"Triton failed on {page.device} ({reason}); slower torch ops take the digests")

@@ -5,6 +5,8 @@ from typing import Any
 
 from tracetui.store.metadata import Fingerprint, Setting
 
+from ..interruptions import pass_on_interruption
+
 Getters = Mapping[str, Callable[[], Any]]
 
 
@@ -13,7 +15,8 @@ def read_one(getter: Callable[[], Any]) -> Setting:
     try:
         value = getter()
         return value if value is None or type(value) in (bool, int, float) else str(value)
-    except Exception:
+    except Exception as error:
+        pass_on_interruption(error)
         return None
 
 

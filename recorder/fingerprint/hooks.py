@@ -1,6 +1,5 @@
 """Add to the fingerprint what turns up only as the run goes."""
 
-import contextlib
 import os
 import sys
 import weakref
@@ -15,6 +14,7 @@ from tracetui.store.metadata import Fingerprint
 
 from .. import private
 from ..capture.patching import Function, patch
+from ..interruptions import ignoring_failure, pass_on_interruption
 from ..session import Session, guarded
 from . import code, flags, git, machine, process, training
 
@@ -46,7 +46,7 @@ class Describer:
 
         session = self.session
         private.hide_from_dynamo(before_update.__code__, callees_too=True)
-        session.undo.append(register_optimizer_step_pre_hook(before_update).remove)
+        session.undo_at_close.append(register_optimizer_step_pre_hook(before_update).remove)
         patch(session, DataLoader, "__iter__", wrap)
         session.before_forward.append(self._meet_forward)
         session.steps.before_write.append(lambda *_: self._catch_up())
@@ -55,7 +55,8 @@ class Describer:
         """The fingerprint is only evidence, so a part that cannot be read is left out."""
         try:
             found = read(*arguments)
-        except Exception:
+        except Exception as error:
+            pass_on_interruption(error)
             return
         known = self.session.sink.fingerprint
         news = {
@@ -107,7 +108,7 @@ class Describer:
     def _meet_loader(self, loader: object) -> None:
         if len(self._loaders) >= MOST_OF_A_KIND or get_worker_info() is not None:
             return
-        with contextlib.suppress(Exception):
+        with ignoring_failure():
             found = training.describe_loader(loader)
             if found not in self._loaders:
                 self._loaders.append(found)

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 
 from ..features.private import KERNEL_NAMES
+from ..interruptions import pass_on_interruption
 from ..readings.entries import Entry
 from . import private
 from .join import join
@@ -97,5 +98,6 @@ class LaunchRecorder:
         self._unseen(GAVE_WAY)
 
     def _fail(self, error: Exception) -> None:
+        pass_on_interruption(error)
         self._failed = True
         self._unseen(f"device kernels were not named: the profiler failed ({error})")

@@ -166,6 +166,10 @@ class State:
                 found |= parameter_ids(subject)
         return found
 
+    def outgrows(self, updated: set[int]) -> bool:
+        """Whether there are weights beside the parameters with these ids."""
+        return self.twins.are_watched or not self.held_parameters().keys() <= updated
+
     def owners(self) -> dict[int, tuple[str, str, str]]:
         """The model, module and name of every parameter, by its id."""
         held = self.held_parameters().items()

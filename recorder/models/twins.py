@@ -18,6 +18,10 @@ class Twins:
         self._read = read
         self._idle: dict[int, tuple[weakref.ref[nn.Module], list[Entry]]] = {}
 
+    @property
+    def are_watched(self) -> bool:
+        return bool(self._idle)
+
     def watch(self) -> None:
         roots = (model.root() for model in self._models.known)
         wanted = [_shapes(root) for root in roots if root is not None]

@@ -42,6 +42,7 @@ class Lookout:
         self._since_note = LOOKS_BETWEEN_NOTES
         self._drafted = 0
         session.steps.before_step.append(self._start)
+        session.before_breaking_off = self._note_failure
 
     def _start(self) -> None:
         if self._started:
@@ -97,11 +98,11 @@ class Lookout:
             self._drafted += 1
             writer.draft(step, lambda: self._drafts.progress() == progress)
 
-    def note_failure(self) -> None:
+    def _note_failure(self) -> None:
         """An exception has left the calls that it came from, so a stall's note is the truer."""
         was_stalled = self._still >= LOOKS_FOR_A_STALL and self._seen is not None
         place = self._seen[0] if was_stalled and self._seen else self._place()
-        if self._started and not self._session.closed and place != self._noted:
+        if self._started and place != self._noted:
             with suppress(Exception):
                 self._note(place)
 

@@ -1,7 +1,6 @@
 """Evidence for the cause of a divergence: generators, settings, and the run's fingerprint."""
 
 import array
-import contextlib
 import random
 import sys
 from typing import Any
@@ -18,6 +17,7 @@ from ..fingerprint import process
 from ..fingerprint.flags import SETTINGS, flags
 from ..fingerprint.getters import read_all
 from ..fingerprint.machine import cuda_is_up, machine
+from ..interruptions import ignoring_failure
 from .entries import Reading
 from .reading import hashed, read_value
 
@@ -30,7 +30,7 @@ def fingerprint() -> Fingerprint:
     """What can be read as a run starts. `fingerprint.hooks` adds the rest."""
     found: Fingerprint = {}
     for read in flags, machine, process.environment, process.seeds, describe_mode:
-        with contextlib.suppress(Exception):
+        with ignoring_failure():
             found |= read()
     return found
 

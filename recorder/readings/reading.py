@@ -16,6 +16,7 @@ from .. import private
 from ..digest.deferred import defer, defers_on_host
 from ..digest.host import digest_memory
 from ..digest.placed import digest_placed
+from ..interruptions import pass_on_interruption
 from .entries import Reading
 
 LONGEST_TEXT = 80
@@ -75,7 +76,8 @@ def read_tensor(name: str, tensor: torch.Tensor, role: Role, complain: Complaint
         if parts is None:
             with private.unobserved():
                 parts = _parts(tensor)
-    except Exception:
+    except Exception as error:
+        pass_on_interruption(error)
         complain(f"a {type(tensor).__name__} of layout {tensor.layout} could not be read")
         return [describe(name, tensor)]
     return [

@@ -10,6 +10,7 @@ from tracetui.store.records import Role
 from tracetui.store.replays import REPLAY_SLOT, Replays, UnstableOp
 
 from ..capture.op_facts import OpFacts
+from ..interruptions import pass_on_interruption
 from ..output.keeping import Keeper
 from ..output.sink import Sink
 from ..readings import context
@@ -67,7 +68,8 @@ class Replayer:
             copies = list(zip(names, copy_of(values), strict=True))
             result = run([value for _, value in copies[:positional]], dict(copies[positional:]))
             drawn = context.generator_state("rng", generators).digest
-        except Exception:  # out of memory, or an error that the real op is about to raise
+        except Exception as error:  # out of memory, or one that the real op is about to raise
+            pass_on_interruption(error)
             return None
         finally:
             for generator, state in zip(generators, states, strict=True):

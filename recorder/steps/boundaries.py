@@ -183,6 +183,20 @@ class Steps:
             self._add_snapshot()
             self._write(len(entries), StepEnd.PARTIAL)
 
+    def break_off(self, *, is_sudden: bool) -> None:
+        """A step stays incomplete if more was to come after its update, such as an average's."""
+        if self._tail is not None and not (is_sudden or self._state.outgrows(self._updated)):
+            self._pencil()
+        if self._pencilled is not None and not self._state.trainable() - self._updated:
+            self._ink(may_stop=False)
+        count = self.own_entries if self._tail is None else self.journal.split_tail(self._tail)
+        if any(e.kind not in (Kind.OP, Kind.CONTEXT) for e in self.journal.entries[:count]):
+            self._write(count, StepEnd.PARTIAL)
+
+    def discard(self) -> None:
+        self.journal.entries.clear()
+        self._pencilled = self._tail = None
+
     def restart(self) -> None:
         """The model was rebuilt or reloaded after a trial forward: the run starts only now."""
         for entry in self.journal.take(len(self.journal.entries)):

@@ -13,6 +13,7 @@ from tracetui.store.metadata import Ending, EndKind, Whereabouts
 from tracetui.store.records import Phase
 
 TERMINATED = Ending(EndKind.SIGNAL, "SIGTERM")
+EXITED = Ending(EndKind.EXCEPTION, "SystemExit")
 compiled = pytest.mark.skipif(not find_spec("recorder._sigterm"), reason="built without a compiler")
 
 ENDLESS = """
@@ -34,6 +35,18 @@ with recorder.record("a.trace"):
     train(model)
 print("trained")
 """
+LEAVING = """
+signal.signal(signal.SIGTERM, lambda *_: sys.exit())
+{begin}
+    model = train(steps=3)
+    {leave}
+"""
+RECORD = 'with recorder.record("a.trace"):'
+ATTACH = """\
+from recorder.attach import attach  # as `tracetui record` does
+unset = dict.fromkeys(["level", "steps", "only", "first_step", "max_steps", "run_id"])
+attach({"path": "a.trace", **unset})
+if True:"""
 
 
 def in_step_3(fault, before="", inside=""):
@@ -119,7 +132,31 @@ def test_the_scripts_own_sigterm_handler_runs_and_outlives_the_recording(start, 
 def test_a_handler_that_exits_keeps_its_exit_code(start):
     handler = "signal.signal(signal.SIGTERM, lambda *_: sys.exit(75))"
     job = start(in_step_3("os.kill(os.getpid(), signal.SIGTERM)", handler))
-    assert (job.wait(), job.rank().ending) == (75, Ending(EndKind.EXCEPTION, "SystemExit"))
+    assert (job.wait(), job.rank().ending) == (75, EXITED)
+
+
+@pytest.mark.parametrize(
+    ("leave", "code", "ending", "verdict"),
+    [
+        ("sys.exit(3)", 3, Ending(EndKind.FINISHED, "sys.exit(3)"), "identical"),
+        ("signal.raise_signal(signal.SIGTERM)", 0, EXITED, "inconclusive"),
+        ("try: 1 / 0\n    except ArithmeticError: sys.exit(1)", 1, EXITED, "inconclusive"),
+        ("1 / 0", 1, Ending(EndKind.EXCEPTION, "ZeroDivisionError"), "inconclusive"),
+        (
+            "try: sys.exit(3)\n    except SystemExit: train(steps=1)",
+            0,
+            Ending(EndKind.FINISHED),
+            "identical",
+        ),
+    ],
+    ids=["its own exit", "a handler's exit", "an exit after an error", "an error", "a caught exit"],
+)
+@pytest.mark.parametrize("attached", [False, True])
+def test_only_a_chosen_end_is_identical_to_itself(start, attached, leave, code, ending, verdict):
+    job = start(LEAVING.format(begin=ATTACH if attached else RECORD, leave=leave))
+    assert (job.wait(), job.rank().ending) == (code, ending)
+    assert summary_of(job.trace, job.trace).verdict == verdict
+    assert summary_of(job.trace, job.trace, steps=(0, 2)).verdict == "identical"
 
 
 def test_an_ignored_sigterm_stays_ignored(start):

@@ -162,6 +162,7 @@ def _ending_words(ending: Ending | None) -> str:
     if ending is None:
         return "the recording was cut short"
     return {
+        EndKind.FINISHED: f"the run finished with {ending.detail}" if ending.detail else "",
         EndKind.RECORDER_FAILED: f"the recorder stopped early ({ending.detail})",
         EndKind.EXCEPTION: f"the run raised {ending.detail or 'an exception'}",
         EndKind.SIGNAL: f"the run was ended by {ending.detail or 'a signal'}",

@@ -37,7 +37,7 @@ def lagging(trace: Trace) -> dict[int, str]:
     some_closed = any(each.ending for each in trace.ranks.values())
     found = {}
     for rank, end in ends.items():
-        after = "before its first step" if end is None else f"after step {end}"
+        after = "before any step was written" if end is None else f"after step {end}"
         if end != furthest:
             found[rank] = f"it ends {after}, and others reach step {furthest}"
         elif some_closed and trace.ranks[rank].ending is None:

@@ -23,7 +23,7 @@ def ending_words(trace: RankTrace) -> str:
     if ending is None:
         return "cut short"
     return {
-        EndKind.FINISHED: "finished",
+        EndKind.FINISHED: f"finished with {ending.detail}" if ending.detail else "finished",
         EndKind.MAX_STEPS: "stopped by --max-steps",
         EndKind.DIVERGED: "stopped by --stop-on-divergence",
         EndKind.SIGNAL: f"was ended by {ending.detail}",
@@ -44,7 +44,7 @@ def losses(side: str, trace: RankTrace) -> Iterator[str]:
     for text in trace.damage:
         yield f"{side} is damaged: {text[:1].lower()}{text[1:].rstrip('.')}."
     last = trace.last_step
-    after = "before its first step" if last is None else f"after step {last}"
+    after = "before any step was written" if last is None else f"after step {last}"
     if trace.ending is None:
         yield f"{side} is cut short {after}: it was killed, or is still running."
     elif trace.ending.kind is EndKind.RECORDER_FAILED:
@@ -88,7 +88,7 @@ def gaps(diff: RankDiff, a: str, b: str, window: Window | None) -> Iterator[str]
             f"`--steps {start}:{stop}` compares what both hold."
         )
     else:
-        yield from _loose_ends(diff, a, b, window)
+        yield from _loose_ends(diff, a, b, window, f"{start}:{stop}")
     lost = int(stop - start) - int(np.count_nonzero(diff.compared < stop))
     if lost:
         yield f"{count(lost, 'step')} of {a} or {b} could not be compared."
@@ -96,7 +96,7 @@ def gaps(diff: RankDiff, a: str, b: str, window: Window | None) -> Iterator[str]
         yield f"{a} and {b} have no tensor in common."
 
 
-def _loose_ends(diff: RankDiff, a: str, b: str, window: Window | None) -> Iterator[str]:
+def _loose_ends(diff: RankDiff, a: str, b: str, window: Window | None, held: str) -> Iterator[str]:
     """After the last update, an eval pass on one side is a note. Anything more is unmatched."""
     if (
         window is not None
@@ -105,15 +105,17 @@ def _loose_ends(diff: RankDiff, a: str, b: str, window: Window | None) -> Iterat
     ):
         return
     sides = (a, diff.a), (b, diff.b)
-    endings = [ending_words(trace) for _, trace in sides]
     passes = [_backward_passes_left(trace) for _, trace in sides]
     for at, (side, trace) in enumerate(sides):
         other = sides[1 - at][1]
         has_raised = trace.ending is not None and broke_off(trace)
-        if passes[at] > passes[1 - at]:
+        if has_raised:
+            yield (
+                f"{side} {ending_words(trace)} after the last step that both finished; "
+                f"`--steps {held}` compares what both hold."
+            )
+        elif passes[at] > passes[1 - at]:
             yield f"{side} went on training after the last step that both finished."
-        elif has_raised and endings[0] != endings[1]:
-            yield f"{side} {endings[at]} after the last step that both finished."
         elif other.index["complete"][-1] and _changed_state_after_its_steps(trace):
             yield f"{side} changed its state after the last step that both finished."
 

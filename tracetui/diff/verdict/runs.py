@@ -19,6 +19,7 @@ from . import proof
 from .nans import first_nan
 from .replays import skipped_note
 
+_NOTED_ENDINGS = (EndKind.EXCEPTION, EndKind.SIGNAL, EndKind.FINISHED)
 MOST_LINES = 12
 MOST_RANKS_READ_FOR_NANS = 16
 
@@ -77,6 +78,7 @@ def remarks(side: str, trace: Trace, offset: int = 0) -> tuple[str, ...]:
 
 
 def _how_it_ended(side: str, trace: RankTrace) -> Iterator[str]:
-    if trace.ending is not None and trace.ending.kind in (EndKind.EXCEPTION, EndKind.SIGNAL):
+    ending = trace.ending
+    if ending is not None and ending.detail and ending.kind in _NOTED_ENDINGS:
         yield f"{side} {proof.ending_words(trace)}."
     yield from whereabouts(side, trace)
