@@ -5,15 +5,18 @@ Each has a stand-in, or is used only by a part that `features` turns off where i
 
 import contextlib
 from collections.abc import Callable, Iterator
-from functools import partial
+from functools import partial, wraps
 from types import CodeType
-from typing import Any
+from typing import Any, ParamSpec, TypeVar
 
 import torch
 
 from .features.lookup import find
 from .features.private import HIDING, NODE_NUMBERS, OWN_OPS, VERSIONS
 from .interruptions import ignoring_failure
+
+P = ParamSpec("P")
+R = TypeVar("R")
 
 _C: Any = torch._C
 _NO_CALL = 2**64 - 1  # the number of a node that belongs to no module
@@ -98,6 +101,22 @@ def hide_from_dynamo(code: CodeType, *, callees_too: bool) -> None:
         _frames.set_code_exec_strategy(code, _frames._FrameExecStrategy(action.SKIP, callees))
     elif _CAN_HIDE:
         _frames.skip_code(code)
+
+
+def beyond_dynamo(function: Callable[P, R]) -> Callable[P, R]:
+    """Hide a function and all that it calls, also where a frame cannot hide its callees."""
+
+    @wraps(function)
+    def switched_off(*args: P.args, **kwargs: P.kwargs) -> R:
+        dynamo = switch_dynamo(None)
+        try:
+            return function(*args, **kwargs)
+        finally:
+            switch_dynamo(dynamo)
+
+    hidden = function if CAN_HIDE_CALLEES else switched_off
+    hide_from_dynamo(hidden.__code__, callees_too=True)
+    return hidden
 
 
 def mode_stack() -> list[Any]:

@@ -42,8 +42,9 @@ class Mode(private.DispatchMode):  # type: ignore[misc]
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
-        return not private.CAN_HIDE_CALLEES  # that imports Dynamo, so the frame is hidden below
+        return not private.CAN_HIDE_CALLEES  # that imports Dynamo, so the handler hides itself
 
+    @private.beyond_dynamo
     def __torch_dispatch__(
         self, op: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
@@ -65,8 +66,6 @@ class Mode(private.DispatchMode):  # type: ignore[misc]
         self._capture.after(begun, result, rehearsal)
         return result
 
-    private.hide_from_dynamo(__torch_dispatch__.__code__, callees_too=True)
-
     def divert_composites(self) -> Callable[[], None]:
         """Returns the undo."""
         return private.override_composite(tuple(SENSITIVE_COMPOSITES), self._diverted)
@@ -74,6 +73,7 @@ class Mode(private.DispatchMode):  # type: ignore[misc]
     def _diverted(self, name: str, op: Any, original: Function) -> Function:
         is_sensitive = SENSITIVE_COMPOSITES[name]
 
+        @private.beyond_dynamo
         def composite(*args: Any, **kwargs: Any) -> Any:
             is_watched = self in private.mode_stack() and not private.is_faking()
             if not (is_watched and is_sensitive(*args, **kwargs)):
@@ -91,7 +91,6 @@ class Mode(private.DispatchMode):  # type: ignore[misc]
             finally:
                 self._return()
 
-        private.hide_from_dynamo(composite.__code__, callees_too=True)
         return composite
 
     def divert_node(self, node: Any) -> list[Any]:

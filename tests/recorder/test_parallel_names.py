@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 from tests.training import records_in, summary_of
 from tracetui.store.reading.trace import open_trace
@@ -24,6 +25,8 @@ BLOCKS = {
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
+    if torch.__version__ < "2.7":
+        pytest.skip("torch 2.6 runs neither FSDP2 nor pipelines on the CPU")
     folder = tmp_path_factory.mktemp("names")
     torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1"]
     loopback = {"GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0"}

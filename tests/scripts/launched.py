@@ -6,7 +6,9 @@ in two processes of its own. With DIE_AT set, rank 1 of the first attempt dies a
 
 import os
 import sys
+import time
 from contextlib import nullcontext
+from glob import glob
 
 import torch
 import torch.distributed as dist
@@ -27,6 +29,8 @@ def train(rank, world_size, path=None):
         for step in range(4):
             if (rank, attempt, str(step)) == (1, "0", os.environ.get("DIE_AT")):
                 if step == 0:
+                    while path and not glob(f"{path}/*"):  # so that there is a first attempt
+                        time.sleep(0.05)
                     os._exit(1)  # before it has a file
                 raise RuntimeError("a failing node")
             optimizer.zero_grad()
