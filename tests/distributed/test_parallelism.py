@@ -2,9 +2,11 @@
 
 import pytest
 
+from recorder.private import MODES_ALLOW_COMPILING
 from tests.distributed.launching import final_weights, read
 from tests.training import LEVELS, summary_of, train
 from tracetui.diff.result import Verdict
+from tracetui.store.metadata import CaveatKind
 from tracetui.store.reading.trace import open_trace
 from tracetui.store.records import BUCKETS, Kind, Phase, Role
 
@@ -33,8 +35,13 @@ def trace(launched):
 def test_recording_changes_no_bit(launched, kind):
     ranks = final_weights(launched(kind), kind)
     assert len(ranks) >= 2
+    levels = LEVELS
+    if kind not in EAGER and not MODES_ALLOW_COMPILING:
+        caveats = open_trace(launched(kind) / f"{kind}-kernel" / "a.trace").ranks[0].caveats
+        assert CaveatKind.PERTURBED in {each.kind for each in caveats}
+        levels = ["step", "layer"]
     for weights in ranks:
-        assert {weights[f"{level} a"] for level in LEVELS} == {weights["unrecorded"]}
+        assert {weights[f"{level} a"] for level in levels} == {weights["unrecorded"]}
 
 
 @pytest.mark.parametrize("level", LEVELS)

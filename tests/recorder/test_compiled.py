@@ -11,8 +11,9 @@ import torch
 from torch import nn
 from torch._dynamo.utils import counters
 
+from recorder.private import MODES_ALLOW_COMPILING
 from samples import train_gpt
-from tests.training import LEVELS, batches, flip, records_in, steps_in, summary_of, train
+from tests.training import batches, flip, records_in, steps_in, summary_of, train
 from tracetui.diff.comparison import Comparison
 from tracetui.store.reading.trace import open_trace
 from tracetui.store.records import Kind, Level, Phase, Role
@@ -20,6 +21,10 @@ from tracetui.store.records import Kind, Level, Phase, Role
 ROOT = Path(__file__).parents[2]
 
 slow = pytest.mark.slow
+compiles_once = pytest.mark.skipif(
+    not MODES_ALLOW_COMPILING, reason="this torch compiles anew at each call under a dispatch mode"
+)
+KERNEL = pytest.param("kernel", marks=compiles_once)
 
 
 @pytest.fixture(autouse=True)
@@ -86,6 +91,7 @@ def ops(step, prefix):
 
 
 @slow
+@compiles_once
 def test_replay_runs_generated_kernels_twice_and_keeps_the_bits(recorded, monkeypatch):
     results = []
     path = recorded(lambda run: results.append(outcome(train_gpt_compiled)), "kernel", replay=True)
@@ -109,7 +115,7 @@ def test_replay_runs_generated_kernels_twice_and_keeps_the_bits(recorded, monkey
 
 
 @slow
-@pytest.mark.parametrize("level", LEVELS)
+@pytest.mark.parametrize("level", ["step", "layer", KERNEL])
 def test_a_compiled_gpt_keeps_its_graphs_and_bits(recorded, level):
     results = []
     recorded(lambda run: results.append(outcome(train_gpt_compiled)), level)
@@ -153,7 +159,7 @@ def test_kernels_of_code_compiled_before_the_recording_have_their_places(recorde
 
 
 @slow
-@pytest.mark.parametrize("level", ["layer", "kernel"])
+@pytest.mark.parametrize("level", ["layer", KERNEL])
 @pytest.mark.parametrize(
     ("kernel", "phase"), [("cpp_fused_relu", "forward"), ("cpp_fused_threshold", "backward")]
 )
@@ -177,7 +183,7 @@ def test_dropout_in_compiled_code_points_to_the_generator(compared, level):
 
 @slow
 def test_inductors_triton_kernels_are_named_with_their_config(tmp_path):
-    pytest.importorskip("triton", reason="Triton is not installed")
+    pytest.importorskip("triton", "3.3", reason="needs a Triton that can interpret them")
     command = [sys.executable, "-m", "tests.scripts.inductor_triton", str(tmp_path / "run")]
     subprocess.run(command, check=True, cwd=ROOT)
     good, same, bad = (tmp_path / f"run-{name}.trace" for name in ("good", "same", "bad"))
@@ -224,7 +230,7 @@ def train_whole_step(backend="inductor"):
 
 
 @slow
-@pytest.mark.parametrize("level", LEVELS)
+@pytest.mark.parametrize("level", ["step", "layer", KERNEL])
 def test_a_compiled_optimizer_step_still_ends_the_step(recorded, level):
     results = []
     steps = steps_in(recorded(lambda run: results.append(outcome(train_whole_step)), level))
