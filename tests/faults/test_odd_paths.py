@@ -11,6 +11,7 @@ import torch
 
 import recorder
 from tests.training import train
+from tracetui import TraceError
 from tracetui.cli import main
 
 PATHS = {
@@ -52,6 +53,12 @@ def test_it_records_compares_and_dumps(kind, capfd):
     capfd.readouterr()
     assert main(["dump", path]) == 0
     assert json.loads(capfd.readouterr().out.splitlines()[-1])["kind"] == "finished"
+
+
+def test_a_link_to_nothing_is_refused_as_that():
+    Path("a.trace").symlink_to("gone")
+    with pytest.raises(TraceError, match="is a link to gone, which is not there"):
+        record("a.trace")
 
 
 def test_a_dump_into_head_ends_quietly():

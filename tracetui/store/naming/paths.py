@@ -105,7 +105,9 @@ def _make_directory(directory: Path) -> None:
 
 
 def _in_the_way(path: Path, what: str | None = None) -> TraceExists:
-    if what is None:
+    if what is None and path.is_symlink() and not path.exists():
+        what = f"is a link to {os.readlink(path)}, which is not there"
+    elif what is None:
         what = "holds another job's trace" if peek_header(path) else "already exists"
     return TraceExists(f"{path}: {what}; use --force to replace it, or choose another path")
 
