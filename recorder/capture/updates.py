@@ -113,7 +113,8 @@ class UpdateCapture:
     ) -> Arguments | None:
         session = self.session
         if not session.is_mine():
-            session.sink.caveat(CaveatKind.UNSEEN, "optimizer steps on other threads")
+            text = "an optimizer stepped on another thread, whose training is not recorded"
+            session.sink.caveat(CaveatKind.UNREAD, text)
             return None
         if private.is_tracing():
             return None

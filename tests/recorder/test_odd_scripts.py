@@ -1,5 +1,6 @@
 """The recorder under scripts and options that stray from the usual."""
 
+import threading
 from collections.abc import Mapping
 
 import torch
@@ -45,3 +46,15 @@ def test_a_glob_that_matches_no_module_gets_a_warning(recorded, capsys):
     recorded(lambda _: train(), only=["fc1", "blocks.*"])
     (warning,) = capsys.readouterr().err.splitlines()
     assert "'blocks.*' matched no module" in warning
+
+
+def test_training_on_a_second_thread_is_not_called_identical(compared, capsys):
+    def script(is_b, run):
+        train(steps=2)
+        other = threading.Thread(target=train, kwargs={"steps": 1})
+        other.start()
+        other.join()
+        train(steps=1)
+
+    assert compared(script).verdict == "inconclusive"
+    assert "an optimizer stepped on another thread" in capsys.readouterr().err
