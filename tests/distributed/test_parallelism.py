@@ -36,7 +36,7 @@ def test_recording_changes_no_bit(launched, kind):
     ranks = final_weights(launched(kind), kind)
     assert len(ranks) >= 2
     levels = LEVELS
-    if kind not in EAGER and not MODES_ALLOW_COMPILING:
+    if kind.startswith("compiled") and not MODES_ALLOW_COMPILING:
         caveats = open_trace(launched(kind) / f"{kind}-kernel" / "a.trace").ranks[0].caveats
         assert CaveatKind.PERTURBED in {each.kind for each in caveats}
         levels = ["step", "layer"]
