@@ -9,17 +9,18 @@
 #define MOST_DIMS 64
 #define CACHE_LINE 64
 #define MOST_TILE_BYTES (4 << 20)
+#define LONG_RUN_BYTES (64 << 10)
 #define WORTH_RELEASING_THE_GIL (1 << 20)
 
 #if defined(__x86_64__) && defined(__GLIBC__) && defined(__GNUC__) && !defined(__clang__)
 #include <immintrin.h>
-#define HAS_AVX2_LOOP
+#define HAS_X86_LOOPS
 #define VECTORISED __attribute__((target_clones("avx512f", "avx2", "default")))
 #else
 #define VECTORISED
 #endif
 
-static uint32_t key_low[BLOCK], key_high[BLOCK];
+static _Alignas(CACHE_LINE) uint32_t key_low[BLOCK], key_high[BLOCK];
 
 static inline uint64_t mix(uint64_t z) {
     z = (z ^ z >> 30) * 0xBF58476D1CE4E5B9u;
@@ -42,31 +43,43 @@ VECTORISED static uint64_t narrow_words(const char *data, size_t first, size_t w
     return low + ((uint64_t)high << 32);
 }
 
-#ifdef HAS_AVX2_LOOP
-#define LOAD(address) _mm256_loadu_si256((const __m256i *)(address))
-
+#ifdef HAS_X86_LOOPS
 /* The same sum with no shuffles. It also fetches ahead, which the CPU does not across pages. */
-__attribute__((target("avx2"))) static uint64_t narrow_avx2(const char *data, size_t words) {
-    __m256i low = _mm256_setzero_si256(), high = low;
-    for (size_t i = 0; i < words; i += 8) {
-        __builtin_prefetch((const char *)((uintptr_t)data + 4 * i + 2048));
-        __m256i word = LOAD(data + 4 * i), keys = LOAD(key_low + i);
-        __m256i odd = _mm256_mul_epu32(_mm256_srli_epi64(word, 32), _mm256_srli_epi64(keys, 32));
-        low = _mm256_add_epi64(low, _mm256_add_epi64(_mm256_mul_epu32(word, keys), odd));
-        high = _mm256_add_epi32(high, _mm256_mullo_epi32(word, LOAD(key_high + i)));
+#define NARROW_LOOP(BITS, TARGET) \
+    __attribute__((target(TARGET))) \
+    static uint64_t narrow_##BITS(const char *data, size_t words) { \
+        typedef __m##BITS##i Vector; \
+        Vector low = {0}, high = {0}; \
+        for (size_t i = 0; i < words; i += BITS / 32) { \
+            __builtin_prefetch((const char *)((uintptr_t)data + 4 * i + 2048)); \
+            Vector word = _mm##BITS##_loadu_si##BITS((const Vector *)(data + 4 * i)); \
+            Vector keys = _mm##BITS##_loadu_si##BITS((const Vector *)(key_low + i)); \
+            Vector upper_keys = _mm##BITS##_loadu_si##BITS((const Vector *)(key_high + i)); \
+            Vector odd = _mm##BITS##_mul_epu32(_mm##BITS##_srli_epi64(word, 32), \
+                                               _mm##BITS##_srli_epi64(keys, 32)); \
+            low = _mm##BITS##_add_epi64(low, _mm##BITS##_mul_epu32(word, keys)); \
+            low = _mm##BITS##_add_epi64(low, odd); \
+            high = _mm##BITS##_add_epi32(high, _mm##BITS##_mullo_epi32(word, upper_keys)); \
+        } \
+        uint64_t sum = 0; \
+        for (int lane = 0; lane < BITS / 64; lane++) { \
+            uint64_t pair = high[lane]; \
+            sum += low[lane] + ((pair + (pair >> 32)) << 32); \
+        } \
+        return sum; \
     }
-    uint64_t lanes[4], upper = 0xFFFFFFFF00000000u;
-    high = _mm256_add_epi32(high, _mm256_slli_epi64(high, 32));
-    low = _mm256_add_epi64(low, _mm256_and_si256(high, _mm256_set1_epi64x(upper)));
-    _mm256_storeu_si256((__m256i *)lanes, low);
-    return lanes[0] + lanes[1] + lanes[2] + lanes[3];
-}
+
+NARROW_LOOP(256, "avx2")
+NARROW_LOOP(512, "avx512f")
 #endif
 
-static uint64_t narrow_block(const char *data, size_t words) {
-#ifdef HAS_AVX2_LOOP
+/* AVX-512 lowers some CPUs' clock for a while, which pays only over a long, unbroken run. */
+static uint64_t narrow_block(const char *data, size_t words, int is_long_run) {
+#ifdef HAS_X86_LOOPS
+    if (is_long_run && words == BLOCK && __builtin_cpu_supports("avx512f"))
+        return narrow_512(data, words);
     if (__builtin_cpu_supports("avx2"))
-        return narrow_avx2(data, words & ~7) + narrow_words(data, words & ~7, words);
+        return narrow_256(data, words & ~7) + narrow_words(data, words & ~7, words);
 #endif
     return narrow_words(data, 0, words);
 }
@@ -82,8 +95,9 @@ VECTORISED static uint64_t wide_block(const char *data, size_t words) {
 }
 
 /* Takes at most one block. */
-static uint64_t block_digest(const char *data, size_t bytes, int wide, uint64_t block) {
-    uint64_t sum = wide ? wide_block(data, bytes / 8) : narrow_block(data, bytes / 4);
+static uint64_t block_digest(const char *data, size_t bytes, int wide, uint64_t block,
+                             int is_long_run) {
+    uint64_t sum = wide ? wide_block(data, bytes / 8) : narrow_block(data, bytes / 4, is_long_run);
     if (bytes % 4) {
         size_t last = bytes / 4;
         uint32_t word = 0;
@@ -97,7 +111,8 @@ static uint64_t dense_digest(const char *data, size_t bytes, int wide) {
     size_t span = BLOCK * (wide ? 8 : 4);
     uint64_t sum = 0;
     for (size_t at = 0; at < bytes; at += span)
-        sum += block_digest(data + at, bytes - at < span ? bytes - at : span, wide, at / span);
+        sum += block_digest(data + at, bytes - at < span ? bytes - at : span, wide, at / span,
+                            bytes >= LONG_RUN_BYTES);
     return sum;
 }
 
@@ -128,7 +143,7 @@ static void feed(Stream *to, const char *data, size_t count, size_t stride) {
         count -= some;
         to->filled += some * item;
         if (to->filled == span) {
-            to->sum += block_digest(to->buffer, span, item == 8, to->block++);
+            to->sum += block_digest(to->buffer, span, item == 8, to->block++, 0);
             to->filled = 0;
         }
     }
@@ -176,7 +191,7 @@ static uint64_t strided_digest(const char *data, size_t item, int dims, const si
         }
     }
     free(tile);
-    return stream.sum + block_digest(stream.buffer, stream.filled, item == 8, stream.block);
+    return stream.sum + block_digest(stream.buffer, stream.filled, item == 8, stream.block, 0);
 }
 
 static PyObject *digest(PyObject *self, PyObject *args) {

@@ -48,6 +48,12 @@ def test_a_batch_of_transposed_matrices_digests_as_its_row_major_copy(dtype):
     assert every_digest(tensor) == {reference(tensor)}
 
 
+@pytest.mark.parametrize("size", [(64 << 10) - 1, 64 << 10, (1 << 20) + 45])
+def test_long_unaligned_memory_digests_alike_in_the_widest_loop(size):
+    tensor = random_bits((size + 1,), torch.uint8)[1:]
+    assert every_digest(tensor) == {reference(tensor)}
+
+
 @pytest.mark.parametrize("dtype", [torch.uint8, torch.float32, torch.int64])
 def test_chunks_add_up(monkeypatch, dtype):
     monkeypatch.setattr(host, "CHUNK_ELEMENTS", 1000)
