@@ -17,6 +17,7 @@ from tests.store.crafting import rewrite
 from tracetui.store.writing.writer import TraceWriter
 
 TARGETS = (b"HEAD", b"FING", b"LAYO", b"STEP", b"PAGE", b"FOOT")
+TRIES = 3
 REFUSED = (2, 3)  # an error, or inconclusive
 
 
@@ -29,13 +30,14 @@ def plant(file: Path, frame: bytes, target: bytes) -> None:
 
 
 def main() -> None:
-    print(f"The dearest of {len(TARGETS)} kinds of chunk, under --verify:")
+    print(f"The dearest of {len(TARGETS)} kinds of chunk, under --verify; medians of {TRIES}:")
     for name, make in BOMBS.items():
         costs, frame = [], make()
         for target in TARGETS:
             with tempfile.TemporaryDirectory() as folder:
                 plant(file := Path(folder, "a.trace"), frame, target)
-                costs.append(cost := piped(file, file, "--verify"))
+                tries = sorted(piped(file, file, "--verify") for _ in range(TRIES))
+                costs.append(cost := tries[TRIES // 2])
             if cost.code not in REFUSED or "internal error" in cost.output:
                 raise SystemExit(f"{name} in {target.decode()} was not refused:\n{cost.output}")
         worst = max(costs)._replace(megabytes=max(each.megabytes for each in costs))
