@@ -1,6 +1,14 @@
+import signal
 import sys
 
 import pytest
+
+
+def pytest_configure():
+    """`nohup` and `&` leave these ignored, which the processes that tests signal would inherit."""
+    for name, handler in ("SIGINT", signal.default_int_handler), ("SIGHUP", lambda *_: None):
+        if hasattr(signal, name) and signal.getsignal(signal.Signals[name]) is signal.SIG_IGN:
+            signal.signal(signal.Signals[name], handler)
 
 
 @pytest.fixture(autouse=True)
