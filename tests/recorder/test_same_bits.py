@@ -224,6 +224,8 @@ FUNCTIONS = DIVERTED | NESTING
 
 # A mode changes the path that these take, but not their bits in every build of PyTorch.
 MAY_AGREE = {"ctc_loss", "cumprod_backward", "cumprod_backward on a view", "linalg_eigvals"}
+# Nor on every CPU: which sum rounds otherwise depends on its vector units.
+MAY_AGREE |= {"bilinear", "prod_backward"}
 # Under a mode eig skips a check and vmap raises; pinverse is diverted for the sake of pinv.
 MAY_AGREE |= {"linalg_eig_backward", "custom op with vmap", "pinverse"}
 
