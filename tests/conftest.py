@@ -1,3 +1,4 @@
+import gc
 import signal
 import sys
 
@@ -9,6 +10,13 @@ def pytest_configure():
     for name, handler in ("SIGINT", signal.default_int_handler), ("SIGHUP", lambda *_: None):
         if hasattr(signal, name) and signal.getsignal(signal.Signals[name]) is signal.SIG_IGN:
             signal.signal(signal.Signals[name], handler)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def small_heap():
+    """Each recording looks through the process's objects for models: hide the imported ones."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)
