@@ -21,7 +21,7 @@ from ..readings.entries import Entry, Reading
 from ..readings.reading import read_value
 from ..session import Session, guarded
 from ..sources import source_line
-from .mode_effects import SENSITIVE_NODES
+from .mode_effects import MAY_BE_SENSITIVE
 from .ops import OpCapture
 from .patching import Function, patch
 
@@ -149,7 +149,7 @@ class BackwardCapture:
                 if owner is not None and session.wants(owner[1], Level.LAYER):
                     hook = partial(self._accumulated, started, owner, target.variable)
                     handles.append(target.register_prehook(hook))
-                if self._ops is not None and type(target).__name__ in SENSITIVE_NODES:
+                if self._ops is not None and type(target).__name__ in MAY_BE_SENSITIVE:
                     handles += self._ops.run_outside_mode(target)
             outer, inner = chains[node], chains[target]
             owner = owners.get(id(getattr(target, "variable", None)))

@@ -1,6 +1,5 @@
 """The dispatch mode, and the detours around it for the ops whose bits it would change."""
 
-from collections import deque
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -8,17 +7,17 @@ import torch
 
 from .. import private
 from .dispatch_keys import call_as_without
-from .mode_effects import SENSITIVE_COMPOSITES, SENSITIVE_NODES, VIEW_WRITE_NODE
+from .mode_effects import SENSITIVE_COMPOSITES, SENSITIVE_NODES, SENSITIVE_WRITES, VIEW_WRITE_NODE
 from .patching import Function
 
 if TYPE_CHECKING:
     from .ops import Begun, OpCapture
 
-MOST_FILLS = 4096
+MOST_WRITES = 4096
 
 # Given the chance, these turn into ops on plain tensors, which the mode then sees.
 _SELF_UNWRAPPING = frozenset({"DTensor", "AsyncCollectiveTensor"})
-_FILL_WITH_TENSOR = torch.ops.aten.masked_fill_.Tensor
+_WRITES_BY_ID = {id(op): node for op, node in SENSITIVE_WRITES.items()}  # an op's hash is slow
 _EXPAND = torch.ops.aten.expand.default
 _NUMBER_TYPES = {
     bool: torch.bool,
@@ -34,7 +33,7 @@ class Mode(private.DispatchMode):  # type: ignore[misc]
     def __init__(self, capture: "OpCapture") -> None:
         super().__init__()
         self._capture = capture
-        self._fills: deque[int] = deque(maxlen=MOST_FILLS)  # the number of each one's next node
+        self._writes: dict[int, str] = {}  # by the number of each one's next node
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
@@ -50,8 +49,8 @@ class Mode(private.DispatchMode):  # type: ignore[misc]
     ) -> Any:
         if types and any(kind.__name__ in _SELF_UNWRAPPING for kind in types):
             return NotImplemented
-        if op is _FILL_WITH_TENSOR and args[2].requires_grad:
-            self._fills.append(private.next_sequence_number())
+        if id(op) in _WRITES_BY_ID:
+            self._note_write(_WRITES_BY_ID[id(op)], args)
         if op is _EXPAND and type(args[0]) in _NUMBER_TYPES:
             # sgn's gradient + 1 expands the 1: C++ held it as a tensor, and Python gets a number.
             number = torch.tensor(args[0], dtype=_NUMBER_TYPES[type(args[0])], device="cpu")
@@ -65,6 +64,12 @@ class Mode(private.DispatchMode):  # type: ignore[misc]
             result = call_as_without(self, op, args, kwargs)
         self._capture.after(begun, result, rehearsal)
         return result
+
+    def _note_write(self, node: str, args: Any) -> None:
+        if any(isinstance(each, torch.Tensor) and each.requires_grad for each in args):
+            self._writes[private.next_sequence_number()] = node
+            if len(self._writes) > MOST_WRITES:
+                self._writes.pop(next(iter(self._writes)), None)
 
     def divert_composites(self) -> Callable[[], None]:
         """Returns the undo."""
@@ -96,7 +101,9 @@ class Mode(private.DispatchMode):  # type: ignore[misc]
     def divert_node(self, node: Any) -> list[Any]:
         """Hook a backward node so that its formula sees no mode. Returns the hooks' handles."""
         kind = type(node).__name__
-        if kind == VIEW_WRITE_NODE and private.sequence_number(node) not in self._fills:
+        if kind == VIEW_WRITE_NODE:
+            kind = self._writes.get(private.sequence_number(node), kind)
+        if kind not in SENSITIVE_NODES:
             return []
         begun: list[Begun | None] = []
 

@@ -86,6 +86,8 @@ def fresh_cases(setting):
         (op, tree_map(copy, sample))
         for op, sample in samples(setting.dtype)
         if op.inplace_variant or not setting.on_view
+        # Called directly on such strides, this kernel leaves part of its result unwritten.
+        if not (setting.transposed and op.name.endswith("flash_attention_for_cpu"))
     ]
 
 

@@ -170,12 +170,30 @@ def rows(x):
     return x.view(SIZE, 1, SIZE)
 
 
+BOUNDED = ("clamp", "clamp_max", "clamp_min", "fmax", "fmin", "maximum", "minimum")
+
+
+def against_a_row(name):
+    return lambda x: getattr(x.T, name)(x[0])
+
+
+def against_a_row_in_place(name):
+    def call(x):
+        copy = x.T.clone()
+        getattr(copy[3:], f"{name}_")(x[0])
+        return copy
+
+    return call
+
+
 # By the name of the op that the trace shows in their place, and a variant.
 DIVERTED = {
     "bilinear": frozen(lambda x: F.bilinear(x, x, torch.randn(5, SIZE, SIZE)), autocast=True),
     "binary_cross_entropy_with_logits_backward": lambda x: F.binary_cross_entropy_with_logits(
         x.bfloat16(), torch.rand(SIZE, SIZE)
     ),
+    **{f"{name}_backward": against_a_row(name) for name in BOUNDED},
+    **{f"{name}_backward on a view": against_a_row_in_place(name) for name in BOUNDED[:3]},
     "cross_entropy_loss": smoothed_losses,
     "ctc_loss": ctc,
     "cumprod_backward": lambda x: (x - x.detach() * (x > 2)).cumprod(1),
@@ -220,12 +238,16 @@ NESTING = {
     "custom op with vmap": frozen(norms),
     "custom op in autocast": frozen(square, autocast=True),
 }
+if hasattr(linalg, "polar"):
+    NESTING["polar"] = frozen(lambda x: linalg.polar(x)[1], autocast=True)
 FUNCTIONS = DIVERTED | NESTING
 
 # A mode changes the path that these take, but not their bits in every build of PyTorch.
 MAY_AGREE = {"ctc_loss", "cumprod_backward", "cumprod_backward on a view", "linalg_eigvals"}
 # Nor on every CPU: which sum rounds otherwise depends on its vector units.
 MAY_AGREE |= {"bilinear", "prod_backward"}
+if torch.__version__ < "2.14":
+    MAY_AGREE |= {name for name in DIVERTED if name.split("_backward")[0] in BOUNDED}
 # Under a mode eig skips a check and vmap raises; pinverse is diverted for the sake of pinv.
 MAY_AGREE |= {"linalg_eig_backward", "custom op with vmap", "pinverse"}
 
