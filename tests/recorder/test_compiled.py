@@ -243,9 +243,11 @@ def test_a_compiled_optimizer_step_still_ends_the_step(recorded, level):
 
 
 @slow
-def test_a_step_that_another_backend_compiled_is_owned_up_to(recorded):
+def test_a_step_that_another_backend_compiled_is_counted_or_owned_up_to(recorded):
     torch.compiler.reset()
-    assert "run.step()" in caveats(recorded(lambda run: train_whole_step("eager")))
+    path = recorded(lambda run: train_whole_step("eager"))
+    is_counted = [step.complete for step in steps_in(path)] == [True] * 3  # as on torch 2.14
+    assert ("run.step()" in caveats(path)) != is_counted
 
 
 @torch.library.custom_op("tracetui_tests::with_workspace", mutates_args=[])
