@@ -12,6 +12,10 @@ def pytest_configure():
             signal.signal(signal.Signals[name], handler)
 
 
+def pytest_unconfigure():
+    gc.unfreeze()  # or Triton's bindings report their objects as leaked
+
+
 @pytest.fixture(autouse=True, scope="module")
 def small_heap():
     """Each recording looks through the process's objects for models: hide the imported ones."""
