@@ -102,6 +102,7 @@ class Session:
         self.collective: tuple[str, str, int] | None = None  # the latest: name, group and number
         self.undo: list[Callable[[], object]] = [self.launches.close]
         self.undo_at_close: list[Callable[[], object]] = []  # and not when a hook fails
+        self.undo_again: list[Callable[[], object]] = []  # may not take at the first try
         self.before_breaking_off: Callable[[], None] = lambda: None
         self.follow_level: Callable[[], None] = lambda: None  # turns op capture on and off
         self.before_forward: list[Callable[[], None]] = []  # of each outermost call
@@ -212,7 +213,7 @@ class Session:
 
     def close(self, ending: Ending, is_sudden: bool = False) -> None:
         was_closed = self.closed
-        self._unhook(self.undo, self.undo_at_close)
+        self._unhook(self.undo, self.undo_at_close, list(self.undo_again))
         if was_closed:
             with ignoring_failure():
                 self.launches.close()  # after a failure inside backward, it could not stop then

@@ -23,6 +23,8 @@ def install(session: Session) -> None:
     # A dispatch mode changes how some ops run, so there is none below kernel level.
     ops = OpCapture(session) if session.options.level is Level.KERNEL and OPS.is_on() else None
     ranks, updates = Ranks(session, ops), CompiledUpdates(session)
+    if ops is not None:
+        ops.presence.install()  # first, so that its wrapper of backward is the innermost
     updates.install()  # not alone: without optimizer steps there is no step to record
     with alone("modules are not recorded"):
         ModuleCapture(session).install()

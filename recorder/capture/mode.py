@@ -94,7 +94,7 @@ class Mode(private.DispatchMode):  # type: ignore[misc]
                     self._capture.after(begun, result)
                 return result
             finally:
-                self._return()
+                self._capture.presence.restore()
 
         return composite
 
@@ -116,9 +116,6 @@ class Mode(private.DispatchMode):  # type: ignore[misc]
             if begun:
                 if (found := begun.pop()) is not None:
                     self._capture.after(found, results)
-                self._return()
+                self._capture.presence.restore()
 
         return [node.register_prehook(before), node.register_hook(after)]
-
-    def _return(self) -> None:
-        private.place_mode(self, present=not self._capture.session.closed)

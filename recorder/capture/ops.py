@@ -26,6 +26,7 @@ from .mode import Mode
 from .mode_effects import SENSITIVE_TANGENTS
 from .op_facts import OpFacts, facts_about, lands_later
 from .operands import Named, Operands, outputs_of
+from .presence import Presence
 
 Begun = tuple[Entry | None, OpFacts, Named]
 
@@ -39,13 +40,13 @@ class OpCapture:
             replayer.Replayer(session.sink, outputs_of) if session.options.replay else None
         )
         self._mode = Mode(self)
+        self.presence = Presence(session, self._mode)
         self._operands = Operands(session.observer)
         self._setup_draws = SetupDraws()
 
     def install(self) -> None:
         session = self.session
-        session.undo.append(self._mode.divert_composites())
-        session.undo.append(partial(private.place_mode, self._mode, present=False))
+        self.presence.divert_composites()
         if self.replayer is not None:
             session.steps.before_write.append(self.replayer.report)
         session.steps.before_write.append(self._setup_draws.report)
@@ -55,7 +56,7 @@ class OpCapture:
     def _follow_level(self) -> None:
         observer = self.session.observer
         wanted = self.session.steps.level is Level.KERNEL
-        private.place_mode(self._mode, present=wanted)
+        self.presence.want(wanted)
         if observer.follows_ops and not wanted:
             observer.writers.clear()
         observer.follows_ops = wanted

@@ -10,7 +10,14 @@ from ..session import Session
 Function = Callable[..., Any]
 
 
-def patch(session: Session, owner: object, name: str, wrap: Callable[[Function], Function]) -> None:
+def patch(
+    session: Session,
+    owner: object,
+    name: str,
+    wrap: Callable[[Function], Function],
+    *,
+    undo_with: list[Callable[[], object]] | None = None,
+) -> None:
     original = getattr(owner, name)
     wrapper = wrap(original)
     if wrapper is original:
@@ -24,4 +31,4 @@ def patch(session: Session, owner: object, name: str, wrap: Callable[[Function],
         if getattr(owner, name) is wrapper:
             setattr(owner, name, original)
 
-    session.undo.append(undo)
+    (session.undo if undo_with is None else undo_with).append(undo)

@@ -12,6 +12,9 @@ import pytest
 import torch
 
 import recorder
+from recorder.capture.operands import Operands
+from recorder.private import mode_stack
+from recorder.readings.observer import Observer
 from tests.training import LEVELS, batches, mlp, summary_of, update
 from tracetui.store.metadata import Ending, EndKind
 from tracetui.store.reading.trace import open_trace
@@ -102,6 +105,7 @@ def test_what_a_signal_handler_raises_reaches_the_script(tmp_path, handle, level
         striker = Striker(moment, lambda: signal.raise_signal(signal.SIGUSR1))
         with pytest.raises(Preempted):
             train_with_average(broken, level, striker)
+        assert mode_stack() == [], moment
         rank = open_trace(broken).ranks[0]
         rank.verify()
         assert (rank.ending, rank.damage) == (Ending(EndKind.EXCEPTION, "Preempted"), []), moment
@@ -114,8 +118,43 @@ def test_a_bug_of_ours_leaves_training_as_it_was(tmp_path, capsys, level, moment
     expected = train_with_average(whole, level, Striker())
     for moment in moments_of(whole, level, moments):
         assert train_with_average(broken, level, Striker(moment, lambda: 1 / 0)) == expected, moment
+        assert mode_stack() == [], moment
         assert len(capsys.readouterr().err.splitlines()) <= 1, moment
         assert summary_of(whole, broken).verdict != "diverged", moment
+
+
+def train_on_sensitive_ops():
+    """A dispatch mode with no detours changes these bits."""
+    torch.manual_seed(0)
+    model, results = torch.nn.Linear(48, 48), []
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    for batch in torch.randn(3, 48, 48):
+        with torch.inference_mode():
+            model(batch)
+        results.append(torch.linalg.svdvals(batch))
+        (model(batch).view(48, 1, 48) @ batch[None]).tanh().prod(1).sum().backward()
+        optimizer.step()
+    return [each.tolist() for each in (*results, *model.parameters())]
+
+
+@pytest.mark.parametrize("hook", [(Operands, "read_inputs"), (Observer, "read")], ids=["op", "any"])
+def test_a_failure_at_kernel_level_leaves_no_mode_to_change_bits(
+    tmp_path, monkeypatch, capsys, hook
+):
+    expected, works = train_on_sensitive_ops(), getattr(*hook)
+    entry = getattr(torch.autograd, recorder.private.ENGINE_ENTRY)
+    for moment in range(0, 36, 1 if hook[0] is Observer else 2):
+        calls = itertools.count(-moment)
+
+        def fails_once(*args, calls=calls, **kwargs):
+            return works(*args, **kwargs) if next(calls) else 1 / 0
+
+        monkeypatch.setattr(*hook, fails_once)
+        with recorder.record(tmp_path / "a", level="kernel", force=True):
+            assert train_on_sensitive_ops() == expected, moment
+            assert mode_stack() == [], moment
+        assert getattr(torch.autograd, recorder.private.ENGINE_ENTRY) is entry
+        assert "recording stopped" in capsys.readouterr().err, moment
 
 
 class Handlers:
