@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from .. import private
+from ..interruptions import ignoring_failure
 from ..session import Session
 from .patching import Function, patch
 
@@ -61,7 +62,8 @@ class Presence:
             return
         self.want(False)
         while self._undo:
-            self._undo.pop()()
+            with ignoring_failure():  # this may run inside the script's backward()
+                self._undo.pop()()
 
     def _would_come_back(self) -> bool:
         # Leaving inference_mode restores the dispatch keys that announce the mode.
