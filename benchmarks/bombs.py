@@ -37,9 +37,10 @@ def main() -> None:
             with tempfile.TemporaryDirectory() as folder:
                 plant(file := Path(folder, "a.trace"), frame, target)
                 tries = sorted(piped(file, file, "--verify") for _ in range(TRIES))
-                costs.append(cost := tries[TRIES // 2])
-            if cost.code not in REFUSED or "internal error" in cost.output:
-                raise SystemExit(f"{name} in {target.decode()} was not refused:\n{cost.output}")
+            for cost in tries:
+                if cost.code not in REFUSED or "internal error" in cost.output:
+                    raise SystemExit(f"{name} in {target.decode()} was not refused:\n{cost.output}")
+            costs.append(tries[TRIES // 2])
         worst = max(costs)._replace(megabytes=max(each.megabytes for each in costs))
         print(worst.row(name, 1, 200), flush=True)
 
