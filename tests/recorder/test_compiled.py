@@ -246,7 +246,8 @@ def test_a_compiled_optimizer_step_still_ends_the_step(recorded, level):
 def test_a_step_that_another_backend_compiled_is_counted_or_owned_up_to(recorded):
     torch.compiler.reset()
     path = recorded(lambda run: train_whole_step("eager"))
-    is_counted = [step.complete for step in steps_in(path)] == [True] * 3  # as on torch 2.14
+    is_counted = [step.complete for step in steps_in(path)] == [True] * 3
+    assert is_counted == (torch.__version__ >= "2.14")
     assert ("run.step()" in caveats(path)) != is_counted
 
 
