@@ -3,7 +3,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --disable-pip-version-check --constraint constraints.txt
-INPUTS := pyproject.toml constraints.txt $(wildcard recorder/digest/*.c)
+INPUTS := pyproject.toml constraints.txt $(wildcard recorder/tensors/digest/*.c)
 WORKERS ?= 2
 
 .PHONY: help demo test test-full test-gpu lint

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import torch
 
-from recorder.digest import host
+from recorder.tensors.digest import host
 
 TRIALS, ELEMENTS = 500, 4096
 Checksum = Callable[[torch.Tensor], object]

@@ -17,10 +17,10 @@ import torch
 from torch import nn
 
 import recorder
-from recorder.digest.deferred import batched, collect, defer, defer_on_host
-from recorder.digest.launch import uses_triton
-from tracetui.store.metadata import EndKind
-from tracetui.store.reading.trace import open_trace
+from recorder.tensors.digest.deferred import batched, collect, defer, defer_on_host
+from recorder.tensors.digest.launch import uses_triton
+from tracetui.job.traces import open_trace
+from tracetui.trace.metadata import EndKind
 
 TARGETS = {"step": 0.01, "layer": 0.15}
 BANDWIDTH_TARGET = 0.8

@@ -12,12 +12,12 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from tracetui.store.digest import digest_bytes
-from tracetui.store.groups import spell_ranks
-from tracetui.store.metadata import Ending, EndKind, Fingerprint, Header
-from tracetui.store.naming.names import rank_path
-from tracetui.store.records import STATE_KINDS, Kind, Level, Phase, Placement, Record, Role, Slot
+from tracetui.job.names import rank_path
 from tracetui.store.writing.writer import StepEnd, TraceWriter
+from tracetui.trace.digest import digest_bytes
+from tracetui.trace.groups import spell_ranks
+from tracetui.trace.metadata import Ending, EndKind, Fingerprint, Header
+from tracetui.trace.records import STATE_KINDS, Kind, Level, Phase, Placement, Record, Role, Slot
 
 MODEL = "GPT"
 OWNERS = ("tokens", "blocks.0.attn", "blocks.0.mlp", "blocks.1.attn", "blocks.1.mlp", "head")

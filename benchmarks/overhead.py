@@ -21,9 +21,9 @@ import workloads
 from torch.utils._debug_mode import DebugMode
 
 import recorder
-from recorder.digest import host
-from tracetui.store.reading.trace import open_trace
-from tracetui.store.records import Kind, Role
+from recorder.tensors.digest import host
+from tracetui.job.traces import open_trace
+from tracetui.trace.records import Kind, Role
 
 # Each model, and how many steps are timed together.
 MODELS = {"gpt": (workloads.gpt, 2), "cnn": (workloads.cnn, 2), "tiny": (workloads.tiny, 40)}

@@ -1,7 +1,7 @@
 """Record a PyTorch training run as a trace of checksums. Importing this changes nothing."""
 
-from .compiled.extensions import kernel
 from .determinism import deterministic
+from .probes.compiled.extensions import kernel
 from .rng import rng_state, set_rng_state
 from .run import Run, record
 

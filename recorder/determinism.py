@@ -7,9 +7,9 @@ import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from tracetui.store.metadata import Fingerprint, Guarantee, checked_guarantee
-from tracetui.store.rules.conditions import is_chosen_seed
-from tracetui.store.rules.guarantees import Standing, check, missing_environment, requirements
+from tracetui.job.conditions import is_chosen_seed
+from tracetui.job.guarantees import Standing, check, missing_environment, requirements
+from tracetui.trace.metadata import Fingerprint, Guarantee, checked_guarantee
 
 from .messages import warn
 from .options import Options
@@ -102,7 +102,7 @@ def _switch_on(guarantee: Guarantee) -> list[str]:
     # Before torch is imported, if it is not yet. Child processes gain from the late ones too.
     os.environ.update(added)
 
-    from .readings.context import fingerprint
+    from .fingerprint.context import fingerprint
 
     for each in requirements(guarantee):
         if each.variable is None and each.value is not None:

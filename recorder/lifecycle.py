@@ -8,13 +8,13 @@ from typing import TypeVar
 
 import torch
 
-from .capture import install
-from .endings import Exits, end_by
+from .core.endings import Exits, end_by
+from .core.session import Session
 from .messages import warn
 from .options import Options
-from .output.lookout import Lookout
 from .output.sink import Sink
-from .session import Session
+from .probes.watchdog import Watchdog
+from .wiring import install
 
 OLDEST_TORCH = (2, 6)
 
@@ -55,7 +55,7 @@ def _begin(options: Options, sink: Sink) -> Session:
     if _release(torch.__version__) < OLDEST_TORCH:
         warn(f"torch {torch.__version__} is older than 2.6; recording it is untested")
     _current = session = Session(options, sink)
-    Lookout(session)
+    Watchdog(session)
     _exits = Exits(session) if sink.lazy else None
     try:
         install(session)

@@ -5,14 +5,14 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from tracetui.store.errors import TraceExists
-from tracetui.store.groups import parse_ranks
-from tracetui.store.metadata import Guarantee, Header, checked_guarantee
-from tracetui.store.naming import paths
-from tracetui.store.naming.launchers import Launch, current_launch, job_id
-from tracetui.store.records import Level
-from tracetui.store.window import GivenSteps, Window, in_window, window_of
+from tracetui.job import paths
+from tracetui.job.launchers import Launch, current_launch, job_id
 from tracetui.store.writing.writer import TraceWriter
+from tracetui.trace.errors import TraceExists
+from tracetui.trace.groups import parse_ranks
+from tracetui.trace.metadata import Guarantee, Header, checked_guarantee
+from tracetui.trace.records import Level
+from tracetui.trace.window import GivenSteps, Window, in_window, window_of
 
 Steps = GivenSteps | None
 

@@ -13,7 +13,7 @@ from .messages import warn
 from .options import Options, Steps, checked_options
 
 if TYPE_CHECKING:
-    from .session import Session
+    from .core.session import Session
 
 
 class Run:
@@ -26,7 +26,7 @@ class Run:
 
     def __enter__(self) -> Run:
         if self._options.against:
-            from tracetui.store.reading.golden import open_golden
+            from tracetui.job.golden import open_golden
 
             open_golden(self._options.against, self._options.path)
         self._options = replace(self._options, guarantee=self._options.guarantee or mode.guarantee)
@@ -45,7 +45,7 @@ class Run:
         traceback: TracebackType | None,
     ) -> None:
         from . import against
-        from .endings import end_by
+        from .core.endings import end_by
 
         session, self._session = self._session, None
         if session is not None and session.options is self._options:

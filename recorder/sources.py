@@ -8,7 +8,7 @@ from types import FrameType
 
 import torch
 
-from .trainers import PLUMBING
+from .adapters.trainers import PLUMBING
 
 _NOT_THE_USERS = tuple(os.path.dirname(path) + os.sep for path in (torch.__file__, __file__))
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep

@@ -47,8 +47,8 @@ def recorded(tmp_path, one_thread):
     import torch
 
     import recorder
-    from tracetui.store.metadata import EndKind
-    from tracetui.store.reading.trace import open_trace
+    from tracetui.job.traces import open_trace
+    from tracetui.trace.metadata import EndKind
 
     def record(script, level="layer", name="a", **options):
         path = tmp_path / f"{name}.trace"

@@ -6,13 +6,13 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from tracetui.diff.comparison import Comparison
-from tracetui.store.digest import digest_bytes
-from tracetui.store.metadata import Ending, EndKind, Header
-from tracetui.store.naming.paths import claim
-from tracetui.store.reading.trace import open_trace
-from tracetui.store.records import Kind, Level, Phase, Record, Role, Slot
+from tracetui.job.paths import claim
+from tracetui.job.traces import open_trace
+from tracetui.report.comparison import Comparison
 from tracetui.store.writing.writer import StepEnd
+from tracetui.trace.digest import digest_bytes
+from tracetui.trace.metadata import Ending, EndKind, Header
+from tracetui.trace.records import Kind, Level, Phase, Record, Role, Slot
 
 LAYERS = ("embed", "blocks.0.attn", "blocks.0.mlp", "blocks.1.attn", "blocks.1.mlp", "head")
 

@@ -5,9 +5,9 @@ from collections import OrderedDict
 import torch
 from torch import nn
 
-from tracetui.diff.comparison import Comparison
-from tracetui.store.reading.trace import open_trace
-from tracetui.store.records import Kind
+from tracetui.job.traces import open_trace
+from tracetui.report.comparison import Comparison
+from tracetui.trace.records import Kind
 
 LEVELS = ["step", "layer", "kernel"]
 CLOSE_LEVELS = ["layer", "kernel"]

@@ -5,14 +5,14 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from .api.comparing import assert_identical, compare
     from .api.summary import Summary
-    from .store.errors import TraceError
+    from .trace.errors import TraceError
 
 __all__ = ["Summary", "TraceError", "assert_identical", "compare"]
 
 # Loaded on first use: every recorded process imports this package, for its store alone.
 _HOMES = {
     "Summary": ".api.summary",
-    "TraceError": ".store.errors",
+    "TraceError": ".trace.errors",
     "assert_identical": ".api.comparing",
     "compare": ".api.comparing",
 }

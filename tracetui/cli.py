@@ -10,7 +10,7 @@ from pathlib import Path
 from tracetui.commands.console import prepare_streams, say
 from tracetui.commands.exits import CommandError, Exit
 from tracetui.commands.parsing import closest
-from tracetui.store.errors import TraceError
+from tracetui.trace.errors import TraceError
 
 COMMANDS = ("record", "hunt", "audit", "repro", "dump", "demo")
 DEBUG_VARIABLE = "TRACETUI_DEBUG"

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from tracetui.store.errors import DamagedStep
 from tracetui.store.reading.reader import RankTrace
-from tracetui.store.records import STATE_KINDS, Kind, Phase, Record, Role, Step
+from tracetui.trace.errors import DamagedStep
+from tracetui.trace.records import STATE_KINDS, Kind, Phase, Record, Role, Step
 
 LAYOUTS_KEPT = 8
 

@@ -8,12 +8,12 @@ from itertools import chain
 import numpy as np
 
 from tracetui.store.encoding.rollups import RollupPlan, Rollups
-from tracetui.store.errors import DamagedStep
 from tracetui.store.reading.reader import RankTrace
-from tracetui.store.records import Level, Record, Step
+from tracetui.trace.errors import DamagedStep
+from tracetui.trace.records import Level, Record, Step
 
+from ..buffer.freezing import Frozen
 from ..options import Options
-from ..steps.freezing import Frozen
 from .alignment import Alignment
 from .differences import find_difference, has_other_calls
 

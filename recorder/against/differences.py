@@ -9,8 +9,8 @@ from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 
-from tracetui.store.records import STATE_KINDS, Kind, Level, Phase, Record, Role, Step, decides
-from tracetui.store.window import name_matches
+from tracetui.trace.records import STATE_KINDS, Kind, Level, Phase, Record, Role, Step, decides
+from tracetui.trace.window import name_matches
 
 _SUBJECTS = {
     Kind.STATE: "{tensor}",

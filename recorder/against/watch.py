@@ -2,20 +2,20 @@
 
 from collections import deque
 
-from tracetui.store.errors import TraceError
-from tracetui.store.metadata import Ending, EndKind, Guarantee
-from tracetui.store.reading.golden import golden_rank
+from tracetui.job.golden import golden_rank
 from tracetui.store.reading.reader import RankTrace
-from tracetui.store.records import Level
 from tracetui.store.writing.writer import StepEnd
+from tracetui.trace.errors import TraceError
+from tracetui.trace.metadata import Ending, EndKind, Guarantee
+from tracetui.trace.records import Level
 
-from ..digest.deferred import defers_on_host
+from ..buffer.freezing import Frozen
+from ..core.session import Session
+from ..core.steps import StopRun
+from ..fingerprint.context import is_capturing_graph
 from ..interruptions import pass_on_interruption
 from ..messages import warn
-from ..readings.context import is_capturing_graph
-from ..session import Session
-from ..steps.boundaries import StopRun
-from ..steps.freezing import Frozen
+from ..tensors.digest.deferred import defers_on_host
 from .alignment import CannotAlign
 from .checker import Checker, Divergence, Written
 

@@ -5,13 +5,13 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from ..session import Session
+    from ..core.session import Session
 
 
 def install(session: Session) -> None:
     # The session itself imports this package, through `context`.
-    from .hooks import Describer
-    from .watch import Watch
+    from ..probes.fingerprint import Describer
+    from ..probes.guarantee import Watch
 
     Describer(session).install()
     Watch(session).install()

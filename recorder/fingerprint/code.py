@@ -7,9 +7,9 @@ import sys
 import sysconfig
 from types import ModuleType
 
-from tracetui.store.metadata import Fingerprint
-from tracetui.store.rules.code_hash import short_hash
-from tracetui.store.rules.secrets import mask_text
+from tracetui.job.code_hash import short_hash
+from tracetui.job.secrets import mask_text
+from tracetui.trace.metadata import Fingerprint
 
 MOST_FILES = 300
 MOST_BYTES = 1 << 20  # of one file

@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 
-from tracetui.store.metadata import Fingerprint
+from tracetui.trace.metadata import Fingerprint
 
-from . import private
+from ..torch_compat import settings as private
 from .getters import Getters, read_all
 from .machine import cuda_is_up
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from tracetui.store.metadata import Fingerprint, Setting
+from tracetui.trace.metadata import Fingerprint, Setting
 
 from ..interruptions import pass_on_interruption
 

@@ -5,8 +5,8 @@ import os
 import re
 import subprocess
 
-from tracetui.store.metadata import Fingerprint
-from tracetui.store.rules.code_hash import short_hash
+from tracetui.job.code_hash import short_hash
+from tracetui.trace.metadata import Fingerprint
 
 SECONDS = 2  # for each of two commands
 MOST_BYTES = 4 << 20

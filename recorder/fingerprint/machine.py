@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from tracetui.store.metadata import Fingerprint
+from tracetui.trace.metadata import Fingerprint
 
 from .getters import Getters, read_all
 

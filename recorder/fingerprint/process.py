@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
-from tracetui.store.metadata import Fingerprint
-from tracetui.store.rules.secrets import mask_command, mask_setting
+from tracetui.job.secrets import mask_command, mask_setting
+from tracetui.trace.metadata import Fingerprint
 
 COMMAND_VARIABLE = "TRACETUI_COMMAND"
 

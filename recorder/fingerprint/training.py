@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import nn
 
-from tracetui.store.metadata import Fingerprint, Setting
-from tracetui.store.rules.conditions import is_chosen_seed
-from tracetui.store.rules.secrets import mask_value
+from tracetui.job.conditions import is_chosen_seed
+from tracetui.job.secrets import mask_value
+from tracetui.trace.metadata import Fingerprint, Setting
 
-from .. import private
-from ..models.registry import class_name, named_modules
+from ..state.registry import class_name, named_modules
+from ..torch_compat import eager as private
 
 MOST_GROUPS = 8
 LONGEST_LIST = 16

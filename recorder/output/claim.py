@@ -1,11 +1,11 @@
 """When a process takes its trace file: once it knows its rank, and before its first step."""
 
-from tracetui.store.errors import TraceExists
-from tracetui.store.metadata import Ending, EndKind
+from tracetui.trace.errors import TraceExists
+from tracetui.trace.metadata import Ending, EndKind
 
+from ..core.steps import Steps, StopRun
 from ..messages import warn
 from ..options import Options
-from ..steps.boundaries import Steps, StopRun
 from .sink import Sink
 
 REFUSED_EXIT_CODE = 2

@@ -3,12 +3,12 @@
 from dataclasses import replace
 from typing import NamedTuple
 
-from tracetui.store.records import STATE_KINDS, Phase, Step
+from tracetui.trace.records import STATE_KINDS, Phase, Step
 
+from ..buffer.entries import Entry, Reading
+from ..buffer.freezing import Freezer
+from ..core.steps import Steps
 from ..options import Options
-from ..readings.entries import Entry, Reading
-from ..steps.boundaries import Steps
-from ..steps.freezing import Freezer
 from .sink import Sink
 
 

@@ -4,13 +4,13 @@ import ctypes
 
 import torch
 
-from tracetui.store.metadata import CaveatKind
-from tracetui.store.replays import TensorKey
+from tracetui.trace.metadata import CaveatKind
+from tracetui.trace.replays import TensorKey
 
-from .. import private
-from ..digest.host import digest_memory
-from ..readings.entries import Entry
-from ..readings.reading import describe
+from ..buffer.entries import Entry
+from ..tensors.digest.host import digest_memory
+from ..tensors.reading import describe
+from ..torch_compat import eager as private
 from .sink import Sink
 
 MOST_BYTES = 256 << 20

@@ -9,19 +9,19 @@ from contextlib import suppress
 
 import torch
 
-from tracetui.store.errors import TraceError
-from tracetui.store.metadata import Caveat, CaveatKind, Ending, EndKind, Fingerprint, Header
-from tracetui.store.naming import launchers
-from tracetui.store.naming.names import peek_header
-from tracetui.store.records import Level
-from tracetui.store.replays import Replays, TensorKey
-from tracetui.store.version import VERSION
+from tracetui.job import launchers
+from tracetui.job.names import peek_header
 from tracetui.store.writing.writer import StepEnd, TraceWriter
+from tracetui.trace.errors import TraceError
+from tracetui.trace.metadata import Caveat, CaveatKind, Ending, EndKind, Fingerprint, Header
+from tracetui.trace.records import Level
+from tracetui.trace.replays import Replays, TensorKey
+from tracetui.trace.version import VERSION
 
+from ..buffer.freezing import Frozen
 from ..determinism import mode
 from ..messages import warn
 from ..options import Options
-from ..steps.freezing import Frozen
 
 MOST_CAVEATS = 100
 MOST_HELD_PARTS = 8

@@ -4,9 +4,9 @@ from typing import Any
 
 import torch
 
-from .. import private
-from ..readings.leaves import tensors_in
-from ..readings.reading import is_dense
+from ..tensors.leaves import tensors_in
+from ..tensors.reading import is_dense
+from ..torch_compat import eager as private
 
 # Kernels choose their vector path by alignment, so a copy keeps its place within this many bytes.
 ALIGNMENT = 256

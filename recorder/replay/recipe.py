@@ -4,9 +4,9 @@ from typing import Any
 
 import torch
 
-from ..capture.op_facts import OpFacts
 from ..output.keeping import Keeper
-from ..readings.reading import describe
+from ..probes.ops.op_facts import OpFacts
+from ..tensors.reading import describe
 
 
 class _CannotWrite(Exception):

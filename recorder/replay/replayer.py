@@ -6,16 +6,16 @@ from typing import Any
 
 import torch
 
-from tracetui.store.records import Role
-from tracetui.store.replays import REPLAY_SLOT, Replays, UnstableOp
+from tracetui.trace.records import Role
+from tracetui.trace.replays import REPLAY_SLOT, Replays, UnstableOp
 
-from ..capture.op_facts import OpFacts
+from ..buffer.entries import Entry, Reading
+from ..fingerprint import context
 from ..interruptions import pass_on_interruption
 from ..output.keeping import Keeper
 from ..output.sink import Sink
-from ..readings import context
-from ..readings.entries import Entry, Reading
-from ..readings.leaves import tensors_in
+from ..probes.ops.op_facts import OpFacts
+from ..tensors.leaves import tensors_in
 from .copies import can_copy, copy_of, same_bits
 from .recipe import recipe
 

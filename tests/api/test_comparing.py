@@ -12,10 +12,10 @@ import recorder
 import tracetui
 from tracetui.api import summary as summary_types
 from tracetui.cli import main
-from tracetui.diff import result
-from tracetui.diff.views import checkpoints
-from tracetui.store.metadata import Guarantee
-from tracetui.store.records import Level, Phase
+from tracetui.comparison import result
+from tracetui.report.views import checkpoints
+from tracetui.trace.metadata import Guarantee
+from tracetui.trace.records import Level, Phase
 
 ROOT = Path(__file__).parents[2]
 TRACES = ROOT / "samples" / "traces"

@@ -9,10 +9,10 @@ import numpy as np
 import pytest
 
 from tracetui.cli import main
-from tracetui.store.metadata import Ending, EndKind, Header
-from tracetui.store.naming.paths import claim
-from tracetui.store.records import Kind, Level, Phase, Record, Role, Slot
+from tracetui.job.paths import claim
 from tracetui.store.writing.writer import StepEnd
+from tracetui.trace.metadata import Ending, EndKind, Header
+from tracetui.trace.records import Kind, Level, Phase, Record, Role, Slot
 
 ROOT = Path(__file__).parents[2]
 FINISHED = Ending(EndKind.FINISHED)

@@ -4,11 +4,11 @@ from pathlib import Path
 
 import numpy as np
 
-from tracetui.store.digest import digest_bytes
-from tracetui.store.metadata import Ending, EndKind, Header
-from tracetui.store.naming.paths import claim
-from tracetui.store.records import Level, Phase
-from tracetui.store.replays import Replays, TensorKey, UnstableOp
+from tracetui.job.paths import claim
+from tracetui.trace.digest import digest_bytes
+from tracetui.trace.metadata import Ending, EndKind, Header
+from tracetui.trace.records import Level, Phase
+from tracetui.trace.replays import Replays, TensorKey, UnstableOp
 
 ONES = np.ones(64, np.float32)
 

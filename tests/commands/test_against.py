@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from tracetui.store.reading.trace import open_trace
+from tracetui.job.traces import open_trace
 
 SCRIPT = str(Path(__file__).parents[1] / "scripts" / "hunted.py")
 TRAIN = [sys.executable, SCRIPT]

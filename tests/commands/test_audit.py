@@ -4,13 +4,13 @@ import numpy as np
 import pytest
 import torch
 
-from tests.diff.causes.jobs import Layer, Lookup, looking_up
+from tests.diagnose.jobs import Layer, Lookup, looking_up
 from tests.training import mlp, train
-from tracetui.diff import audit as auditing
-from tracetui.store.metadata import Ending, EndKind, Guarantee, Header
-from tracetui.store.naming.paths import claim
-from tracetui.store.reading.trace import open_trace
-from tracetui.store.records import Level
+from tracetui.diagnose import audit as auditing
+from tracetui.job.paths import claim
+from tracetui.job.traces import open_trace
+from tracetui.trace.metadata import Ending, EndKind, Guarantee, Header
+from tracetui.trace.records import Level
 
 
 @pytest.fixture(autouse=True)

@@ -9,19 +9,19 @@ import numpy as np
 import pytest
 
 from tests.commands.replayed import ONES, caught, key_of, write_replayed
-from tracetui.store.digest import digest_bytes
-from tracetui.store.metadata import (
+from tracetui.job.paths import claim
+from tracetui.store.writing.writer import StepEnd
+from tracetui.trace.digest import digest_bytes
+from tracetui.trace.metadata import (
     Caveat,
     CaveatKind,
     Ending,
     EndKind,
     Guarantee,
     Header,
-    Whereabouts,
+    LastPosition,
 )
-from tracetui.store.naming.paths import claim
-from tracetui.store.records import Kind, Launch, Level, Phase, Placement, Record, Role, Slot
-from tracetui.store.writing.writer import StepEnd
+from tracetui.trace.records import Kind, Launch, Level, Phase, Placement, Record, Role, Slot
 
 
 def parse(text):
@@ -55,7 +55,7 @@ def test_a_terminated_run_shows_its_guarantee_shards_and_whereabouts(call):
     record = Record(Kind.STATE, Phase.INIT, Level.STEP, "weight", outputs=(shard,))
     writer = claim(Path("a"), Header("job", Level.STEP, guarantee=Guarantee.RESHARD), force=False)
     writer.write(0, Level.STEP, (record,), np.ones(1, np.uint64), StepEnd.PARTIAL)
-    writer.whereabouts(Whereabouts(0, Phase.REDUCE, None, "all_reduce", "0-1", 3))
+    writer.whereabouts(LastPosition(0, Phase.REDUCE, None, "all_reduce", "0-1", 3))
     writer.close(Ending(EndKind.SIGNAL, "SIGTERM"))
     header, _, state, place, ending = parse(call("dump", "a").out)
     assert header["guarantee"] == "reshard"

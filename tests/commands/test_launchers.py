@@ -11,8 +11,8 @@ from pathlib import Path
 import pytest
 
 from tests.training import summary_of
-from tracetui.store.reading.trace import open_trace
-from tracetui.store.records import Level
+from tracetui.job.traces import open_trace
+from tracetui.trace.records import Level
 
 pytestmark = pytest.mark.slow
 

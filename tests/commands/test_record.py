@@ -7,17 +7,17 @@ from pathlib import Path
 
 import pytest
 
-from tracetui.store.reading.trace import open_trace
+from tracetui.job.traces import open_trace
 
 PRINT_OPTIONS = ("sh", "-c", 'echo "$TRACETUI_RECORD"')
 
 # Writes what the recorder would: argv is the number of steps, then how each run ends.
 WRITE_TRACE = """
 import json, os, pathlib, sys
-from tracetui.store.naming.launchers import current_launch, place
-from tracetui.store.metadata import Ending, EndKind, Header
-from tracetui.store.naming.paths import claim
-from tracetui.store.records import Level
+from tracetui.job.launchers import current_launch, place
+from tracetui.trace.metadata import Ending, EndKind, Header
+from tracetui.job.paths import claim
+from tracetui.trace.records import Level
 from tracetui.store.writing.writer import StepEnd
 options = json.loads(os.environ["TRACETUI_RECORD"])
 header = Header(options["run_id"], Level.LAYER, *place(os.environ), keep=tuple(options["keep"]))
@@ -88,8 +88,8 @@ def test_replay_implies_kernel_level(spawn):
 )
 def test_a_replay_run_closes_with_what_it_caught(spawn, unstable, expected):
     report = f"""
-    from tracetui.store.records import Phase
-    from tracetui.store.replays import Replays, UnstableOp
+    from tracetui.trace.records import Phase
+    from tracetui.trace.replays import Replays, UnstableOp
     rest = Phase.FORWARD, None, None, None, 2, 1, 0, "0", None, dict(op="x")
     writer.replays(Replays(40, tuple(UnstableOp(str(n), *rest) for n in range({unstable})), ()))
     writer.close("""

@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from tracetui.store.metadata import EndKind
-from tracetui.store.reading.trace import open_trace
-from tracetui.store.records import Level
+from tracetui.job.traces import open_trace
+from tracetui.trace.metadata import EndKind
+from tracetui.trace.records import Level
 
 TRAIN = """
 import os

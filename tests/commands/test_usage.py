@@ -9,7 +9,7 @@ import pytest
 
 from tracetui.cli import COMMANDS
 from tracetui.commands import dump
-from tracetui.store.version import VERSION
+from tracetui.trace.version import VERSION
 
 REFERENCE = Path(__file__).parents[2] / "docs" / "interface.md"
 

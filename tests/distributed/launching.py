@@ -6,7 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from tracetui.store.reading.trace import open_trace
+from tracetui.job.traces import open_trace
 
 ROOT = Path(__file__).parents[2]
 LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"

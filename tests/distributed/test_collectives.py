@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 from tests.distributed.launching import read
-from tracetui.store.digest import digest_bytes
-from tracetui.store.reading.trace import open_trace
-from tracetui.store.records import Kind, Role
+from tracetui.job.traces import open_trace
+from tracetui.trace.digest import digest_bytes
+from tracetui.trace.records import Kind, Role
 
 pytestmark = pytest.mark.slow
 

@@ -2,7 +2,7 @@ import torch
 
 from tests.distributed.launching import read
 from tests.training import batches, mlp
-from tracetui.store.records import Kind
+from tracetui.trace.records import Kind
 
 
 def test_steps_without_gradients_are_warned_of_once(recorded, capfd):

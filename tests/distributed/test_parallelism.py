@@ -2,13 +2,13 @@
 
 import pytest
 
-from recorder.private import MODES_ALLOW_COMPILING
+from recorder.torch_compat.eager import MODES_ALLOW_COMPILING
 from tests.distributed.launching import final_weights, read
 from tests.training import LEVELS, summary_of, train
-from tracetui.diff.result import Verdict
-from tracetui.store.metadata import CaveatKind
-from tracetui.store.reading.trace import open_trace
-from tracetui.store.records import BUCKETS, Kind, Phase, Role
+from tracetui.comparison.result import Verdict
+from tracetui.job.traces import open_trace
+from tracetui.trace.metadata import CaveatKind
+from tracetui.trace.records import BUCKETS, Kind, Phase, Role
 
 pytestmark = pytest.mark.slow
 

@@ -6,7 +6,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from recorder.distributed import private, signatures
+from recorder.probes.distributed import signatures
+from recorder.torch_compat import c10d as private
 
 pytestmark = pytest.mark.skipif(not dist.is_available(), reason="no torch.distributed")
 

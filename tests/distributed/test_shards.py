@@ -7,14 +7,14 @@ from collections import defaultdict
 import pytest
 import torch
 
-from recorder.digest import deferred, placed
-from recorder.readings.reading import read_tensor
+from recorder.tensors.digest import deferred, placed
+from recorder.tensors.reading import read_tensor
 from tests.distributed.launching import read
 from tests.training import summary_of
-from tracetui.diff.result import Verdict
-from tracetui.store.metadata import Guarantee
-from tracetui.store.reading.trace import open_trace
-from tracetui.store.records import STATE_KINDS, Kind, Phase, Role
+from tracetui.comparison.result import Verdict
+from tracetui.job.traces import open_trace
+from tracetui.trace.metadata import Guarantee
+from tracetui.trace.records import STATE_KINDS, Kind, Phase, Role
 
 DTYPES = [torch.uint8, torch.bfloat16, torch.float32, torch.float64, torch.complex128]
 

@@ -8,8 +8,8 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from tracetui.store.errors import TraceError
-from tracetui.store.reading.trace import open_trace
+from tracetui.job.traces import open_trace
+from tracetui.trace.errors import TraceError
 
 ROOT = Path(__file__).parents[2]
 PATIENCE = 120

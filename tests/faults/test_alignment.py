@@ -5,9 +5,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.store.building import TENSOR
-from tracetui.diff.step.align import align
-from tracetui.diff.step.events import events_of
-from tracetui.store.records import Kind, Level, Phase, Record, Step
+from tracetui.comparison.step.align import align
+from tracetui.comparison.step.events import events_of
+from tracetui.trace.records import Kind, Level, Phase, Record, Step
 
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=60)
 

@@ -12,12 +12,12 @@ import pytest
 import torch
 
 import recorder
-from recorder.capture.operands import Operands
-from recorder.private import mode_stack
-from recorder.readings.observer import Observer
+from recorder.probes.ops.operands import Operands
+from recorder.tensors.observer import Observer
+from recorder.torch_compat.eager import mode_stack
 from tests.training import LEVELS, batches, mlp, summary_of, update
-from tracetui.store.metadata import Ending, EndKind
-from tracetui.store.reading.trace import open_trace
+from tracetui.job.traces import open_trace
+from tracetui.trace.metadata import Ending, EndKind
 
 RECORDER = os.path.dirname(recorder.__file__)
 
@@ -142,7 +142,7 @@ def test_a_failure_at_kernel_level_leaves_no_mode_to_change_bits(
     tmp_path, monkeypatch, capsys, hook
 ):
     expected, works = train_on_sensitive_ops(), getattr(*hook)
-    entry = getattr(torch.autograd, recorder.private.ENGINE_ENTRY)
+    entry = getattr(torch.autograd, recorder.torch_compat.eager.ENGINE_ENTRY)
     for moment in range(0, 36, 1 if hook[0] is Observer else 2):
         calls = itertools.count(-moment)
 
@@ -153,7 +153,7 @@ def test_a_failure_at_kernel_level_leaves_no_mode_to_change_bits(
         with recorder.record(tmp_path / "a", level="kernel", force=True):
             assert train_on_sensitive_ops() == expected, moment
             assert mode_stack() == [], moment
-        assert getattr(torch.autograd, recorder.private.ENGINE_ENTRY) is entry
+        assert getattr(torch.autograd, recorder.torch_compat.eager.ENGINE_ENTRY) is entry
         assert "recording stopped" in capsys.readouterr().err, moment
 
 

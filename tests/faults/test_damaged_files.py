@@ -3,13 +3,13 @@
 import numpy as np
 import pytest
 
-from tracetui.diff.comparison import Comparison
-from tracetui.store.errors import TraceError
-from tracetui.store.metadata import Ending, EndKind, Header, Whereabouts
-from tracetui.store.reading.trace import open_trace
-from tracetui.store.records import Kind, Level, Phase, Record, Role, Slot
+from tracetui.job.traces import open_trace
+from tracetui.report.comparison import Comparison
 from tracetui.store.writing import encoder
 from tracetui.store.writing.writer import StepEnd, TraceWriter
+from tracetui.trace.errors import TraceError
+from tracetui.trace.metadata import Ending, EndKind, Header, LastPosition
+from tracetui.trace.records import Kind, Level, Phase, Record, Role, Slot
 
 TENSOR = Slot("parameter", Role.TENSOR, "float32", (4, 2), "cpu")
 RECORDS = tuple(
@@ -25,7 +25,7 @@ def runs(tmp_path, monkeypatch):
     for name, last in ("a", 0), ("equal", 0), ("other", 7):
         writer = TraceWriter(tmp_path / name, Header("job", Level.STEP))
         writer.fingerprint({"threads": 1})
-        writer.whereabouts(Whereabouts(0, Phase.DATA))
+        writer.whereabouts(LastPosition(0, Phase.DATA))
         for step in range(3):
             digests = np.array([1, 2], np.uint64) + np.uint64(10 * step + last * (step > 0))
             writer.write(step, Level.STEP, RECORDS, digests, StepEnd.COMPLETE)

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.training import summary_of
-from tracetui.store.metadata import EndKind
+from tracetui.trace.metadata import EndKind
 
 SCRIPT = """
 expected = weights(train(steps={steps}))

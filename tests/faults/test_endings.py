@@ -9,8 +9,8 @@ import pytest
 
 from tests.faults.jobs import live_rank, wait_for
 from tests.training import summary_of
-from tracetui.store.metadata import Ending, EndKind, Whereabouts
-from tracetui.store.records import Phase
+from tracetui.trace.metadata import Ending, EndKind, LastPosition
+from tracetui.trace.records import Phase
 
 TERMINATED = Ending(EndKind.SIGNAL, "SIGTERM")
 EXITED = Ending(EndKind.EXCEPTION, "SystemExit")
@@ -99,7 +99,7 @@ def test_after_sigterm_the_script_runs_no_further_and_has_not_diverged(start):
     assert (job.wait(), job.out, job.err) == (-signal.SIGTERM, "", "")
     rank = job.rank()
     assert (rank.ending, complete_steps(rank)) == (TERMINATED, [0, 1, 2])
-    assert rank.whereabouts == Whereabouts(3, Phase.FORWARD, "act")
+    assert rank.whereabouts == LastPosition(3, Phase.FORWARD, "act")
     assert "fc1" in [record.module for record in rank.read(3).records]
     assert summary_of(whole.trace, job.trace).verdict == "inconclusive"
 
@@ -175,8 +175,8 @@ def test_an_exception_is_recorded_and_goes_on_its_way(start):
 
 def test_ctrl_c_in_a_hung_run_is_recorded_with_where_it_hung(start):
     job = start(in_step_3("hang()"))
-    wait_for(lambda: live_rank(job.trace).whereabouts == Whereabouts(3, Phase.FORWARD, "act"))
+    wait_for(lambda: live_rank(job.trace).whereabouts == LastPosition(3, Phase.FORWARD, "act"))
     assert job.end(signal.SIGINT) == -signal.SIGINT
     rank = job.rank()
     assert rank.ending == Ending(EndKind.EXCEPTION, "KeyboardInterrupt")
-    assert rank.whereabouts == Whereabouts(3, Phase.FORWARD, "act")
+    assert rank.whereabouts == LastPosition(3, Phase.FORWARD, "act")

@@ -9,9 +9,9 @@ import pytest
 
 from tests.faults.jobs import PATIENCE, ROOT, live_rank, wait_for, write_script
 from tests.training import summary_of
-from tracetui.store.metadata import Whereabouts
-from tracetui.store.reading.trace import open_trace
-from tracetui.store.records import Kind, Phase
+from tracetui.job.traces import open_trace
+from tracetui.trace.metadata import LastPosition
+from tracetui.trace.records import Kind, Phase
 
 SCRIPT = """
 model, calls = mlp(), itertools.count()
@@ -56,7 +56,7 @@ def test_a_hung_and_then_killed_run_shows_where_and_has_not_diverged(start, plac
     _, phase, module, kind = PLACES[place]
     job = start(script(place, "hang()"))
     job.expect("hanging")
-    wait_for(lambda: live_rank(job.trace).whereabouts == Whereabouts(2, phase, module))
+    wait_for(lambda: live_rank(job.trace).whereabouts == LastPosition(2, phase, module))
     wait_for(lambda: holds(job.trace, 2, kind))
     job.end()
     rank = job.rank()
@@ -114,7 +114,7 @@ def stop(process):
 def test_a_hang_in_the_first_step_under_tracetui_record(tmp_path):
     process = record(tmp_path, "model = mlp(); model.act.register_forward_hook(hang); train(model)")
     try:
-        place = Whereabouts(0, Phase.FORWARD, "act")
+        place = LastPosition(0, Phase.FORWARD, "act")
         wait_for(lambda: live_rank(tmp_path / "a.trace").whereabouts == place)
     finally:
         stop(process)

@@ -4,8 +4,8 @@ import hashlib
 import json
 from dataclasses import astuple
 
-from tracetui.store.reading.trace import open_trace
-from tracetui.store.replays import TensorKey
+from tracetui.job.traces import open_trace
+from tracetui.trace.replays import TensorKey
 
 RECORD_FIELDS = ("kind", "phase", "level", "name", "model", "module", "caller", "source")
 SLOT_FIELDS = ("name", "role", "dtype", "shape", "device", "strides", "text", "writer", "seen")

@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 
 from tests.golden.contents import contents, job_contents
-from tracetui.diff.comparison import Comparison
-from tracetui.store.reading.trace import open_trace
+from tracetui.job.traces import open_trace
+from tracetui.report.comparison import Comparison
 
 versions = pytest.mark.parametrize("folder", [Path(__file__).parent / "v1"], ids=lambda p: p.name)
 

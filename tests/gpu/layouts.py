@@ -4,8 +4,8 @@ import itertools
 
 import torch
 
-from recorder.digest.deferred import batched, collect, defer
-from tracetui.store.digest import digest_bytes
+from recorder.tensors.digest.deferred import batched, collect, defer
+from tracetui.trace.digest import digest_bytes
 
 DTYPES = [
     *(torch.float64, torch.float32, torch.float16, torch.bfloat16),

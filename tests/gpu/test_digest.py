@@ -3,11 +3,11 @@
 import pytest
 import torch
 
-from recorder.digest import launch
-from recorder.digest.deferred import batched, collect, defer
-from recorder.readings.reading import read_tensor
+from recorder.tensors.digest import launch
+from recorder.tensors.digest.deferred import batched, collect, defer
+from recorder.tensors.reading import read_tensor
 from tests.gpu import layouts
-from tracetui.store.records import Role
+from tracetui.trace.records import Role
 
 BUSY_CYCLES = 200_000_000  # long enough for the host to run far ahead
 

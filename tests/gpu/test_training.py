@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from tests.training import LEVELS, batches, mlp, place, records_in, steps_in, summary_of, update
-from tracetui.store.records import Kind, Phase
+from tracetui.trace.records import Kind, Phase
 
 
 def train(around_steps=contextlib.nullcontext, before_step=lambda model, step: None):

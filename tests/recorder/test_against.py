@@ -10,10 +10,10 @@ from torch import nn
 
 import recorder
 import tracetui
-from recorder.digest import deferred
+from recorder.tensors.digest import deferred
 from tests.training import LEVELS, batches, flip, mlp, update
-from tracetui.store.metadata import EndKind
-from tracetui.store.reading.trace import open_trace
+from tracetui.job.traces import open_trace
+from tracetui.trace.metadata import EndKind
 
 STEPS = 6
 

@@ -11,7 +11,7 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoi
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, TensorDataset
 
-from recorder import private
+from recorder.torch_compat import eager as private
 from tests.training import (
     CLOSE_LEVELS,
     LEVELS,
@@ -24,7 +24,7 @@ from tests.training import (
     train,
     update,
 )
-from tracetui.store.records import Kind
+from tracetui.trace.records import Kind
 
 levels = pytest.mark.parametrize("level", LEVELS)
 

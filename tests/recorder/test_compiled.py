@@ -11,12 +11,12 @@ import torch
 from torch import nn
 from torch._dynamo.utils import counters
 
-from recorder.private import MODES_ALLOW_COMPILING
+from recorder.torch_compat.eager import MODES_ALLOW_COMPILING
 from samples import train_gpt
 from tests.training import batches, flip, records_in, steps_in, summary_of, train
-from tracetui.diff.comparison import Comparison
-from tracetui.store.reading.trace import open_trace
-from tracetui.store.records import Kind, Level, Phase, Role
+from tracetui.job.traces import open_trace
+from tracetui.report.comparison import Comparison
+from tracetui.trace.records import Kind, Level, Phase, Role
 
 ROOT = Path(__file__).parents[2]
 

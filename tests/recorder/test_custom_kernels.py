@@ -11,11 +11,11 @@ import torch
 from torch import nn
 
 import recorder
-from recorder.capture.mode_effects import RECOMPILED
-from recorder.private import MODES_ALLOW_COMPILING
+from recorder.probes.ops.mode_effects import RECOMPILED
+from recorder.torch_compat.eager import MODES_ALLOW_COMPILING
 from tests.training import flip, mlp, place, records_in, steps_in, summary_of, train
-from tracetui.store.reading.trace import open_trace
-from tracetui.store.records import Kind, Role
+from tracetui.job.traces import open_trace
+from tracetui.trace.records import Kind, Role
 
 SCRIPT = Path(__file__).parents[1] / "scripts" / "triton_layer.py"
 

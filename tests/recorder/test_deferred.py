@@ -8,13 +8,13 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from recorder.digest import deferred, slots
-from recorder.digest.deferred import Pending, batched, collect, defer
-from recorder.digest.launch import Job, launch
-from recorder.readings.reading import read_tensor
+from recorder.tensors.digest import deferred, slots
+from recorder.tensors.digest.deferred import Pending, batched, collect, defer
+from recorder.tensors.digest.launch import Job, launch
+from recorder.tensors.reading import read_tensor
 from tests.gpu import layouts
 from tests.training import LEVELS, steps_in, train
-from tracetui.store.records import Role
+from tracetui.trace.records import Role
 
 CPU = torch.device("cpu")
 

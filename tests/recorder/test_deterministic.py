@@ -13,9 +13,9 @@ import recorder
 from recorder import determinism
 from recorder.fingerprint import machine
 from tests.training import train
-from tracetui.store.metadata import Guarantee
-from tracetui.store.reading.trace import open_trace
-from tracetui.store.rules.guarantees import check
+from tracetui.job.guarantees import check
+from tracetui.job.traces import open_trace
+from tracetui.trace.metadata import Guarantee
 
 UNSEEDED = 2**63 + 12345
 ALGORITHMS = "torch.deterministic_algorithms"
@@ -166,7 +166,7 @@ import recorder
 assert "torch" not in sys.modules and dict(os.environ) == before
 problems = recorder.deterministic(guarantee="cluster")
 import torch
-from recorder.readings.context import fingerprint
+from recorder.fingerprint.context import fingerprint
 print(json.dumps([problems, torch.get_num_threads(), fingerprint().get("env.PYTHONHASHSEED")]))
 """
     (problem,), threads, hash_seed = json.loads(python("-c", code).stdout)

@@ -15,13 +15,13 @@ from torch.nn.utils import parametrize
 from torch.utils.data import DataLoader
 
 import recorder
-from recorder.fingerprint import code, git, machine, private, process, training
-from recorder.readings import context
+from recorder.fingerprint import code, context, git, machine, process, training
+from recorder.torch_compat import settings as private
 from tests.training import batches, mlp, train, update
 from tracetui.cli import main
-from tracetui.diff.fingerprint import _fits
-from tracetui.diff.setting_rules import RULES
-from tracetui.store.reading.trace import open_trace
+from tracetui.diagnose.fingerprint import _fits
+from tracetui.diagnose.setting_rules import RULES
+from tracetui.job.traces import open_trace
 
 
 def fingerprint(path):
@@ -85,7 +85,7 @@ def test_reading_it_draws_nothing_and_starts_no_device():
 def test_reading_it_imports_nothing():
     program = """
 import sys
-from recorder.readings import context
+from recorder.tensors import context
 from recorder.fingerprint import code, flags, process
 before = set(sys.modules)
 context.fingerprint(), code.Imports().news(), flags.inductor(), process.command()

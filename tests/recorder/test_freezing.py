@@ -2,9 +2,9 @@
 
 import pytest
 
-from recorder.readings.entries import Entry, Reading
-from recorder.steps.freezing import Freezer
-from tracetui.store.records import Kind, Launch, Level, Phase, Placement, Record, Role, Slot
+from recorder.buffer.entries import Entry, Reading
+from recorder.buffer.freezing import Freezer
+from tracetui.trace.records import Kind, Launch, Level, Phase, Placement, Record, Role, Slot
 
 OTHER_RECORD = {
     "kind": Kind.LOSS,

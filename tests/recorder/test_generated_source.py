@@ -1,7 +1,7 @@
 """What the source that Inductor generates says of a kernel's reads and writes."""
 
-from recorder.compiled.access import cpp_access
-from recorder.compiled.program import Holds, Program
+from recorder.probes.compiled.access import cpp_access
+from recorder.probes.compiled.program import Holds, Program
 
 
 def test_a_cpp_kernel_reads_only_what_it_loads_before_it_stores():

@@ -13,12 +13,13 @@ import torch
 from torch import nn
 
 import recorder
-from recorder import lifecycle, private
-from recorder.readings import observer
+from recorder import lifecycle
+from recorder.tensors import observer
+from recorder.torch_compat import eager as private
 from tests.training import LEVELS, mlp, steps_in, summary_of, train
-from tracetui.store.errors import TraceExists
-from tracetui.store.metadata import EndKind
-from tracetui.store.reading.trace import open_trace
+from tracetui.job.traces import open_trace
+from tracetui.trace.errors import TraceExists
+from tracetui.trace.metadata import EndKind
 
 levels = pytest.mark.parametrize("level", LEVELS)
 

@@ -9,13 +9,14 @@ import pytest
 import torch
 from torch.profiler import profile, schedule
 
-from recorder import launches
-from recorder.digest import launch
-from recorder.digest.deferred import defer
-from recorder.launches import private, profiling
-from recorder.launches.join import join
-from recorder.readings.entries import Entry
-from tracetui.store.records import Kind, Launch, Level, Phase
+from recorder.buffer.entries import Entry
+from recorder.probes import launches
+from recorder.probes.launches import profiling
+from recorder.probes.launches.join import join
+from recorder.tensors.digest import launch
+from recorder.tensors.digest.deferred import defer
+from recorder.torch_compat import profiler as private
+from tracetui.trace.records import Kind, Launch, Level, Phase
 
 KINETO = Path(__file__).resolve().parents[3] / "shared" / "kineto"
 

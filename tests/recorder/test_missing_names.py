@@ -9,12 +9,12 @@ from pathlib import Path
 import pytest
 import torch
 
-from recorder.capture.batches import BatchCapture
-from recorder.features import private as features
+from recorder.probes.batches import BatchCapture
+from recorder.torch_compat import features as features
 from tests.training import summary_of, train
-from tracetui.diff.result import Verdict
-from tracetui.store.metadata import CaveatKind, EndKind
-from tracetui.store.reading.trace import open_trace
+from tracetui.comparison.result import Verdict
+from tracetui.job.traces import open_trace
+from tracetui.trace.metadata import CaveatKind, EndKind
 
 SCRIPT = Path(__file__).with_name("without_names.py")
 

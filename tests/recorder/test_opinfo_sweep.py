@@ -13,10 +13,10 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map
 
 import recorder
-from tracetui.diff.comparison import Comparison
-from tracetui.store.metadata import EndKind
-from tracetui.store.reading.trace import open_trace
-from tracetui.store.records import Kind
+from tracetui.job.traces import open_trace
+from tracetui.report.comparison import Comparison
+from tracetui.trace.metadata import EndKind
+from tracetui.trace.records import Kind
 
 pytestmark = [
     pytest.mark.slow,

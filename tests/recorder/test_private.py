@@ -4,7 +4,7 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader
 
-from recorder import private
+from recorder.torch_compat import eager as private
 
 
 def test_autograd_numbers_its_nodes_and_names_the_running_one():

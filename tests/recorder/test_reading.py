@@ -5,10 +5,10 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from recorder.digest import device, host
-from recorder.readings.reading import read_tensor, read_value
+from recorder.tensors.digest import device, host
+from recorder.tensors.reading import read_tensor, read_value
 from tests.gpu.layouts import DTYPES, random_bits, reference
-from tracetui.store.records import Role
+from tracetui.trace.records import Role
 
 
 def every_digest(tensor):
@@ -28,7 +28,9 @@ def test_the_published_value():
 
 
 def test_the_c_loop_is_the_one_in_use():
-    native = pytest.importorskip("recorder.digest._native", reason="built without a compiler")
+    native = pytest.importorskip(
+        "recorder.tensors.digest._native", reason="built without a compiler"
+    )
     assert host.digest_memory is native.digest
 
 

@@ -12,11 +12,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import recorder
-from recorder.capture.mode_effects import SENSITIVE_COMPOSITES, SENSITIVE_NODES
-from recorder.private import MODES_ALLOW_COMPILING
-from tracetui.store.metadata import CaveatKind, EndKind
-from tracetui.store.reading.trace import open_trace
-from tracetui.store.records import Kind, Phase
+from recorder.probes.ops.mode_effects import SENSITIVE_COMPOSITES, SENSITIVE_NODES
+from recorder.torch_compat.eager import MODES_ALLOW_COMPILING
+from tracetui.job.traces import open_trace
+from tracetui.trace.metadata import CaveatKind, EndKind
+from tracetui.trace.records import Kind, Phase
 
 STEPS = 2
 SIZE = 48

@@ -8,11 +8,11 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 import recorder
-from recorder.steps import boundaries
+from recorder.core import steps as boundaries
 from tests.training import LEVELS, batches, flip, mlp, place, records_in, steps_in, train, update
-from tracetui.store.metadata import EndKind
-from tracetui.store.reading.trace import open_trace
-from tracetui.store.records import Kind, Level
+from tracetui.job.traces import open_trace
+from tracetui.trace.metadata import EndKind
+from tracetui.trace.records import Kind, Level
 
 levels = pytest.mark.parametrize("level", LEVELS)
 

@@ -12,7 +12,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from recorder.digest import deferred, launch, tiling
+from recorder.tensors.digest import deferred, launch, tiling
 from tests.gpu import layouts
 
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="needs Triton")
@@ -29,7 +29,7 @@ class Counted:
 
 def interpret():
     """Triton chooses the interpreter on import, so this has a process to itself."""
-    from recorder.digest import kernels
+    from recorder.tensors.digest import kernels
 
     launched = []
     for name in "tracetui_digest", "tracetui_digest_many", "tracetui_digest_strided":
@@ -74,7 +74,7 @@ def compile_for(tmp_path, monkeypatch):
     from triton.backends.compiler import GPUTarget
     from triton.runtime import driver
 
-    from recorder.digest import kernels
+    from recorder.tensors.digest import kernels
 
     built, run = [], JITFunction.run
     monkeypatch.setattr(

@@ -4,11 +4,11 @@ from pathlib import Path
 
 import numpy as np
 
-from tracetui.store.metadata import Ending, EndKind, Header
+from tracetui.job.traces import open_trace
 from tracetui.store.reading.reader import RankTrace
-from tracetui.store.reading.trace import open_trace
-from tracetui.store.records import Kind, Level, Phase, Record, Role, Slot, Step
 from tracetui.store.writing.writer import StepEnd, TraceWriter
+from tracetui.trace.metadata import Ending, EndKind, Header
+from tracetui.trace.records import Kind, Level, Phase, Record, Role, Slot, Step
 
 HEADER = Header("job", Level.KERNEL)
 FINISHED = Ending(EndKind.FINISHED)

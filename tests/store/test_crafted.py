@@ -9,11 +9,11 @@ import pytest
 from tests.store.bombs import BOMBS
 from tests.store.building import FINISHED, HEADER, facts, op, put, rank_of, step
 from tests.store.crafting import rewrite
-from tracetui.store import limits
-from tracetui.store.errors import DamagedStep, TraceError
-from tracetui.store.metadata import Caveat, CaveatKind
-from tracetui.store.records import Kind, Level, Phase, Role
 from tracetui.store.writing.writer import TraceWriter
+from tracetui.trace import limits
+from tracetui.trace.errors import DamagedStep, TraceError
+from tracetui.trace.metadata import Caveat, CaveatKind
+from tracetui.trace.records import Kind, Level, Phase, Role
 
 STEP = step(0, [op("a"), op("b")])
 

@@ -4,11 +4,11 @@ import pytest
 
 from tests.store.building import FINISHED, HEADER, facts, op, put, rank_of, step, write
 from tests.store.crafting import chunks_of, preamble
-from tracetui.store.errors import DamagedStep, TraceError
-from tracetui.store.metadata import Caveat, CaveatKind
-from tracetui.store.reading.trace import open_trace
+from tracetui.job.traces import open_trace
 from tracetui.store.writing import encoder
 from tracetui.store.writing.writer import TraceWriter
+from tracetui.trace.errors import DamagedStep, TraceError
+from tracetui.trace.metadata import Caveat, CaveatKind
 
 STEPS = [step(0), step(1, [op("a"), op("b")]), step(2), step(3)]
 CAVEAT = Caveat(CaveatKind.UNSEEN, "a graph")

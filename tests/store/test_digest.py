@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tracetui.store.digest import digest_bytes, recover
+from tracetui.trace.digest import digest_bytes, recover
 
 MODULUS = 1 << 64
 

@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tracetui.store.groups import parse_ranks, spell_ranks
+from tracetui.trace.groups import parse_ranks, spell_ranks
 
 
 @pytest.mark.parametrize(

@@ -2,8 +2,8 @@ from pathlib import Path
 
 import pytest
 
-from tracetui.store.metadata import Guarantee
-from tracetui.store.rules.guarantees import PROMISES, REQUIREMENTS, check, missing_environment
+from tracetui.job.guarantees import PROMISES, REQUIREMENTS, check, missing_environment
+from tracetui.trace.metadata import Guarantee
 
 CPU = {
     "seed.torch": 0,

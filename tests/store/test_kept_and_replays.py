@@ -7,12 +7,12 @@ import pytest
 from tests.store.building import FINISHED, HEADER, put, rank_of, step, write
 from tests.store.crafting import chunks_of, rewrite
 from tests.store.test_writer import wait_for
-from tracetui.store import limits
 from tracetui.store.encoding.chunks import ChunkSink
-from tracetui.store.errors import TraceWriteError
-from tracetui.store.records import Phase
-from tracetui.store.replays import Replays, TensorKey, UnstableOp
 from tracetui.store.writing.writer import TraceWriter
+from tracetui.trace import limits
+from tracetui.trace.errors import TraceWriteError
+from tracetui.trace.records import Phase
+from tracetui.trace.replays import Replays, TensorKey, UnstableOp
 
 KEY, DATA = TensorKey((1 << 64) - 1, "float32", (2, 3)), bytes(range(24))
 CALL = {"op": "aten.sum.default", "args": [[{"tensor": {"shape": [2]}}], float("inf"), None]}

@@ -7,10 +7,10 @@ import pytest
 from tests.store.building import FINISHED, HEADER, facts, op, put, rank_of, step, write
 from tests.store.crafting import rewrite
 from tests.store.test_writer import wait_for
-from tracetui.store import limits
-from tracetui.store.errors import DamagedStep, TraceWriteError
-from tracetui.store.records import Launch, Level
 from tracetui.store.writing.writer import StepEnd, TraceWriter
+from tracetui.trace import limits
+from tracetui.trace.errors import DamagedStep, TraceWriteError
+from tracetui.trace.records import Launch, Level
 
 GEMM = Launch("gemm", (4, 2, 1), (128, 1, 1), 7)
 

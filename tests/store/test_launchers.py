@@ -5,12 +5,12 @@ import os
 import pytest
 
 from tests.store.building import FINISHED, put, step
-from tracetui.store.errors import TraceExists
-from tracetui.store.metadata import Header
-from tracetui.store.naming.launchers import Launch, current_launch, job_id, place
-from tracetui.store.naming.paths import check_free, claim
-from tracetui.store.reading.trace import open_trace
-from tracetui.store.records import Level
+from tracetui.job.launchers import Launch, current_launch, job_id, place
+from tracetui.job.paths import check_free, claim
+from tracetui.job.traces import open_trace
+from tracetui.trace.errors import TraceExists
+from tracetui.trace.metadata import Header
+from tracetui.trace.records import Level
 
 NO_ID = Launch(id_is_local=True)
 

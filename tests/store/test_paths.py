@@ -4,11 +4,11 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.store.building import FINISHED, put, rank_of, step
-from tracetui.store.errors import TraceError, TraceExists
-from tracetui.store.metadata import Header
-from tracetui.store.naming.paths import check_free, claim, remove_trace
-from tracetui.store.reading.trace import open_trace
-from tracetui.store.records import Level
+from tracetui.job.paths import check_free, claim, remove_trace
+from tracetui.job.traces import open_trace
+from tracetui.trace.errors import TraceError, TraceExists
+from tracetui.trace.metadata import Header
+from tracetui.trace.records import Level
 
 
 @pytest.fixture

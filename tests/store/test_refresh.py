@@ -9,14 +9,14 @@ import pytest
 
 from tests.store.building import FINISHED, HEADER, facts, op, put, rank_of, step, write
 from tests.store.crafting import chunks_of
-from tracetui.store import limits
+from tracetui.job.names import rank_path
+from tracetui.job.paths import claim
+from tracetui.job.traces import open_trace, refresh
 from tracetui.store.encoding.chunks import ChunkSource
-from tracetui.store.errors import TraceError, Unwritten
-from tracetui.store.naming.names import rank_path
-from tracetui.store.naming.paths import claim
-from tracetui.store.reading.trace import open_trace, refresh
 from tracetui.store.writing import encoder, page_writer
 from tracetui.store.writing.writer import TraceWriter
+from tracetui.trace import limits
+from tracetui.trace.errors import TraceError, Unwritten
 
 STEPS = [step(number, [op("a"), op(f"b{number % 3}")]) for number in range(40)]
 

@@ -5,7 +5,7 @@ from hashlib import blake2b
 import pytest
 
 from tests.store.building import TENSOR, op, rank_of, step, write
-from tracetui.store.records import Kind, Level, Phase, Record, Role
+from tracetui.trace.records import Kind, Level, Phase, Record, Role
 
 ALL = {"step", "layer", "kernel", "state", "everything"}
 WEIGHT = Record(Kind.STATE, Phase.OPTIMIZER, Level.STEP, "weight", "Net", "fc", outputs=(TENSOR,))

@@ -12,11 +12,11 @@ from hypothesis import strategies as st
 
 from tests.store.building import FINISHED, HEADER, TENSOR, facts, op, put, rank_of, step, write
 from tests.store.crafting import chunks_of
-from tracetui.store import limits
-from tracetui.store.metadata import Caveat, CaveatKind, Ending, EndKind, Header
-from tracetui.store.records import Kind, Launch, Level, Phase, Placement, Record, Role, Slot
-from tracetui.store.text import clean
 from tracetui.store.writing.writer import StepEnd, TraceWriter
+from tracetui.trace import limits
+from tracetui.trace.metadata import Caveat, CaveatKind, Ending, EndKind, Header
+from tracetui.trace.records import Kind, Launch, Level, Phase, Placement, Record, Role, Slot
+from tracetui.trace.text import clean
 
 names = st.text("ab.[]/é字 ", max_size=4)
 shapes = st.lists(st.integers(0, 1 << 40), max_size=3).map(tuple)

@@ -4,7 +4,7 @@ import string
 
 import pytest
 
-from tracetui.store.rules.secrets import (
+from tracetui.job.secrets import (
     mask_command,
     mask_setting,
     mask_text,

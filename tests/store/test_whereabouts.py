@@ -6,11 +6,11 @@ import pytest
 
 from tests.store.building import FINISHED, HEADER, facts, op, put, rank_of, step, write
 from tests.store.test_writer import wait_for
-from tracetui.store.metadata import Ending, EndKind, Whereabouts
-from tracetui.store.records import Level, Phase
 from tracetui.store.writing.writer import StepEnd, TraceWriter
+from tracetui.trace.metadata import Ending, EndKind, LastPosition
+from tracetui.trace.records import Level, Phase
 
-PLACE = Whereabouts(1, Phase.REDUCE, "blocks.0", "all_reduce", "0-7", 12)
+PLACE = LastPosition(1, Phase.REDUCE, "blocks.0", "all_reduce", "0-7", 12)
 TERMINATED = Ending(EndKind.SIGNAL, "SIGTERM")
 
 
@@ -24,7 +24,7 @@ def writer(tmp_path):
 
 @pytest.mark.parametrize(("ending", "expected"), [(FINISHED, None), (TERMINATED, PLACE)])
 def test_the_last_note_stands_unless_the_run_finished(writer, ending, expected):
-    writer.whereabouts(Whereabouts(1, Phase.DATA))
+    writer.whereabouts(LastPosition(1, Phase.DATA))
     writer.whereabouts(PLACE)
     assert rank_of(writer.file).whereabouts == PLACE
     writer.close(ending)

@@ -11,18 +11,18 @@ from pathlib import Path
 import pytest
 
 from tests.store.building import FINISHED, HEADER, TENSOR, facts, op, put, rank_of, step
-from tracetui.store import limits
 from tracetui.store.encoding.chunks import ChunkSink
-from tracetui.store.errors import TraceExists, TraceWriteError
-from tracetui.store.metadata import Ending, EndKind, Header
-from tracetui.store.records import Level
 from tracetui.store.writing import encoder
 from tracetui.store.writing.writer import StepEnd, TraceWriter
+from tracetui.trace import limits
+from tracetui.trace.errors import TraceExists, TraceWriteError
+from tracetui.trace.metadata import Ending, EndKind, Header
+from tracetui.trace.records import Level
 
 PRELUDE = """
 import itertools, os, resource, sys, time
 from tests.store.building import *
-from tracetui.store.errors import TraceWriteError
+from tracetui.trace.errors import TraceWriteError
 file = Path(sys.argv[1])
 """
 

@@ -10,8 +10,8 @@ import pytest
 import torch
 
 from tests.training import LEVELS, records_in, steps_in, summary_of
-from tracetui.store.reading.trace import open_trace
-from tracetui.store.records import Kind
+from tracetui.job.traces import open_trace
+from tracetui.trace.records import Kind
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("trainers")]
 

@@ -13,8 +13,8 @@ from textual.keys import _character_to_key
 
 from tests.ui.made_runs import make_pair
 from tracetui.commands.opening import Request
-from tracetui.store.naming.paths import claim
-from tracetui.store.reading.trace import open_trace
+from tracetui.job.paths import claim
+from tracetui.job.traces import open_trace
 from tracetui.store.writing.writer import StepEnd
 from tracetui.ui.app import TraceApp
 from tracetui.ui.jobs import Updates

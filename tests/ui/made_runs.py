@@ -5,11 +5,11 @@ from pathlib import Path
 
 import numpy as np
 
-from tracetui.store.digest import digest_bytes
-from tracetui.store.metadata import Ending, EndKind, Header
-from tracetui.store.naming.paths import claim
-from tracetui.store.records import Kind, Level, Phase, Record, Role, Slot
+from tracetui.job.paths import claim
 from tracetui.store.writing.writer import StepEnd
+from tracetui.trace.digest import digest_bytes
+from tracetui.trace.metadata import Ending, EndKind, Header
+from tracetui.trace.records import Kind, Level, Phase, Record, Role, Slot
 
 BLOCKS = 6
 STEPS = 6

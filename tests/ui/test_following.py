@@ -12,11 +12,11 @@ import pytest
 from tests.ui.made_runs import Run, step_of
 from tracetui.commands import opening
 from tracetui.commands.opening import Request
+from tracetui.job.traces import open_trace
 from tracetui.store.encoding.chunks import ChunkKind
-from tracetui.store.metadata import Ending, EndKind, Header
-from tracetui.store.reading.trace import open_trace
-from tracetui.store.records import Level
 from tracetui.store.writing.writer import StepEnd, TraceWriter
+from tracetui.trace.metadata import Ending, EndKind, Header
+from tracetui.trace.records import Level
 
 FOLLOW = [sys.executable, "-m", "tracetui", "a.trace", "b.trace", "--follow"]
 

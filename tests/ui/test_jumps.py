@@ -2,8 +2,8 @@ import threading
 
 import pytest
 
-from tracetui.diff.comparison import Comparison
-from tracetui.diff.result import Status
+from tracetui.comparison.result import Status
+from tracetui.report.comparison import Comparison
 
 
 def test_repeated_blocks_fold_and_the_walk_goes_into_them(use, runs):

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tracetui.store.records import Kind, Launch
+from tracetui.trace.records import Kind, Launch
 
 LONG = "void at::native::reduce<[bold]512, float*[/]>" + "(at::native::Op<int[2]>, float*)" * 12
 LAUNCHES = (Launch(LONG, (64, 1, 1), (128, 1, 1), 7), Launch("fill<*>", (1, 1, 1), (32, 1, 1), 7))

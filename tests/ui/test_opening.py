@@ -2,7 +2,7 @@ import re
 
 import pytest
 
-from tracetui.diff.result import Status
+from tracetui.comparison.result import Status
 
 
 @pytest.mark.parametrize("name", ["bit-flip", "healed", "rng", "lr", "batch"])

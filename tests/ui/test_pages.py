@@ -2,8 +2,8 @@ from pathlib import Path
 
 import pytest
 
-from tracetui.diff.result import Status
-from tracetui.export import render
+from tracetui.comparison.result import Status
+from tracetui.report.export import render
 from tracetui.ui.app import TraceApp
 from tracetui.ui.glyphs import ASCII, LOOKS, OUTCOMES, SHADES
 from tracetui.ui.maps import Timeline

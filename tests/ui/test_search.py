@@ -2,9 +2,9 @@ import threading
 
 import pytest
 
-from tracetui.diff.comparison import Comparison
-from tracetui.diff.views.search import Place, Query, Search, walk
-from tracetui.store.reading.trace import open_trace
+from tracetui.job.traces import open_trace
+from tracetui.report.comparison import Comparison
+from tracetui.report.views.search import Place, Query, Search, walk
 
 
 @pytest.mark.parametrize("only_differences", [False, True])

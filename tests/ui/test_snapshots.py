@@ -10,7 +10,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from tracetui.commands.opening import Request
-from tracetui.diff.result import Cause, CauseKind, Confidence, Relevance, SettingDifference
+from tracetui.diagnose.result import CauseKind, Confidence, Relevance
+from tracetui.report.summary import Cause, SettingDifference
 
 SNAPSHOTS = Path(__file__).with_name("snapshots")
 SETTING = SettingDifference("torch.num_threads", 1, 2, Relevance.CHANGES_BITS, "Why it matters.")

@@ -5,9 +5,9 @@ from pathlib import Path
 import pytest
 
 from tests.ui.made_runs import Run
-from tracetui.export.lines import plain
-from tracetui.store.reading.trace import open_trace
-from tracetui.store.rules.code_hash import short_hash
+from tracetui.job.code_hash import short_hash
+from tracetui.job.traces import open_trace
+from tracetui.report.lines import plain
 from tracetui.ui.pane.source import source_lines
 
 CODE = b"class B:\n    def forward(self, x):\n\t\treturn x @ self.w  # [b]\x1b[31m\n    \x0c\nend\n"

@@ -187,9 +187,9 @@ def test_a_bad_trace_is_one_line_and_opens_nothing(tmp_path):
 CRASH = """
 import sys
 from tracetui import ui
-from tracetui.diff.comparison import Comparison
-from tracetui.diff.views.following import Update
-from tracetui.store.reading.trace import open_trace
+from tracetui.report.comparison import Comparison
+from tracetui.report.views.following import Update
+from tracetui.job.traces import open_trace
 
 class Failing(Comparison):
     def tree(self, step, rank):

@@ -4,12 +4,12 @@ import os
 from collections.abc import Iterable
 from typing import cast
 
-from tracetui import export
-from tracetui.diff.comparison import Comparison
-from tracetui.diff.result import Verdict
-from tracetui.store.metadata import checked_guarantee
-from tracetui.store.reading.trace import open_trace
-from tracetui.store.window import window_of
+from tracetui.comparison.result import Verdict
+from tracetui.job.traces import open_trace
+from tracetui.report import export
+from tracetui.report.comparison import Comparison
+from tracetui.trace.metadata import checked_guarantee
+from tracetui.trace.window import window_of
 
 from .summary import GuaranteeName, Summary
 

@@ -3,11 +3,11 @@
 import shlex
 from dataclasses import replace
 
-from tracetui.diff.comparison import Comparison
-from tracetui.diff.result import Verdict
-from tracetui.store.errors import TraceError
-from tracetui.store.metadata import EndKind, Guarantee
-from tracetui.store.reading.trace import Trace, open_trace
+from tracetui.comparison.result import Verdict
+from tracetui.job.traces import Trace, open_trace
+from tracetui.report.comparison import Comparison
+from tracetui.trace.errors import TraceError
+from tracetui.trace.metadata import EndKind, Guarantee
 
 from .console import say
 from .exits import Exit

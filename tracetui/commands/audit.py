@@ -3,11 +3,11 @@
 from argparse import Namespace
 from collections.abc import Sequence
 
-from tracetui.diff.audit import Audit, Item, audit
-from tracetui.export.lines import LABEL_WIDTH, Line, Span, labelled, paragraphs, plain, wrap
-from tracetui.store.metadata import Guarantee
-from tracetui.store.reading.trace import open_trace
-from tracetui.store.rules.guarantees import PROMISES
+from tracetui.diagnose.audit import Audit, Item, audit
+from tracetui.job.guarantees import PROMISES
+from tracetui.job.traces import open_trace
+from tracetui.report.lines import LABEL_WIDTH, Line, Span, labelled, paragraphs, plain, wrap
+from tracetui.trace.metadata import Guarantee
 
 from .console import emit
 from .exits import CommandError, Exit

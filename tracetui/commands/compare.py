@@ -4,14 +4,14 @@ from argparse import Namespace
 from collections.abc import Sequence
 from pathlib import Path
 
-from tracetui import export
-from tracetui.diff.comparison import Comparison
-from tracetui.diff.result import Verdict
-from tracetui.diff.views.following import WAITING, Feed, Update
-from tracetui.store.metadata import Guarantee
-from tracetui.store.naming.names import peek_header
-from tracetui.store.text import clean
-from tracetui.store.version import VERSION
+from tracetui.comparison.result import Verdict
+from tracetui.job.names import peek_header
+from tracetui.report import export
+from tracetui.report.comparison import Comparison
+from tracetui.report.views.following import WAITING, Feed, Update
+from tracetui.trace.metadata import Guarantee
+from tracetui.trace.text import clean
+from tracetui.trace.version import VERSION
 
 from .console import STANDARD_OUTPUT, emit, is_interactive, say
 from .exits import CommandError, Exit

@@ -6,7 +6,7 @@ import sys
 from contextlib import suppress
 from typing import TextIO
 
-from tracetui.store.text import clean
+from tracetui.trace.text import clean
 
 from .exits import CommandError
 

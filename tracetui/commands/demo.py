@@ -10,8 +10,8 @@ from importlib.util import find_spec
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from tracetui.diff.comparison import Comparison
-from tracetui.store.reading.trace import open_trace
+from tracetui.job.traces import open_trace
+from tracetui.report.comparison import Comparison
 
 from .compare import show
 from .console import say

@@ -7,14 +7,14 @@ from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from itertools import islice, repeat
 
-from tracetui.diff.shared_steps import held_by
-from tracetui.store.digest import recover
-from tracetui.store.metadata import Setting
+from tracetui.comparison.shared_steps import held_by
+from tracetui.job.traces import open_trace
 from tracetui.store.reading.reader import RankTrace
-from tracetui.store.reading.trace import open_trace
-from tracetui.store.records import STATISTICS, Role, Slot, Step, number_in
-from tracetui.store.replays import TensorKey, UnstableOp
-from tracetui.store.window import Window
+from tracetui.trace.digest import recover
+from tracetui.trace.metadata import Setting
+from tracetui.trace.records import STATISTICS, Role, Slot, Step, number_in
+from tracetui.trace.replays import TensorKey, UnstableOp
+from tracetui.trace.window import Window
 
 from .console import emit, say
 from .exits import Exit

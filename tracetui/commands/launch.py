@@ -7,9 +7,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
-from tracetui.store.metadata import Guarantee
-from tracetui.store.rules.guarantees import missing_environment
-from tracetui.store.window import Window
+from tracetui.job.guarantees import missing_environment
+from tracetui.trace.metadata import Guarantee
+from tracetui.trace.window import Window
 
 from .exits import CommandError
 

@@ -8,8 +8,10 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from tracetui.diff.comparison import Comparison
-from tracetui.diff.views.following import (
+from tracetui.job.names import split_attempt
+from tracetui.job.traces import Trace, open_trace, refresh
+from tracetui.report.comparison import Comparison
+from tracetui.report.views.following import (
     WAITING,
     Report,
     Update,
@@ -17,12 +19,10 @@ from tracetui.diff.views.following import (
     training_words,
     unsettled_sides,
 )
-from tracetui.store.errors import Unwritten
-from tracetui.store.metadata import Guarantee
-from tracetui.store.naming.names import split_attempt
-from tracetui.store.reading.trace import Trace, open_trace, refresh
-from tracetui.store.text import clean
-from tracetui.store.window import Window
+from tracetui.trace.errors import Unwritten
+from tracetui.trace.metadata import Guarantee
+from tracetui.trace.text import clean
+from tracetui.trace.window import Window
 
 POLL_SECONDS = 0.5
 REST_PER_WORK = 4  # following long runs takes a fifth of a core at most

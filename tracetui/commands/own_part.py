@@ -3,11 +3,11 @@
 import os
 from pathlib import Path
 
-from tracetui.store.errors import TraceError
-from tracetui.store.naming.launchers import current_launch, place
-from tracetui.store.naming.names import list_directory, peek_header
+from tracetui.job.launchers import current_launch, place
+from tracetui.job.names import list_directory, peek_header
+from tracetui.job.traces import Trace, open_trace
 from tracetui.store.reading.reader import RankTrace
-from tracetui.store.reading.trace import Trace, open_trace
+from tracetui.trace.errors import TraceError
 
 from .launch import Recording
 

@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterable, Sequence
 from difflib import get_close_matches
 from typing import Any, NoReturn
 
-from tracetui.store.groups import parse_ranks
-from tracetui.store.metadata import Guarantee
-from tracetui.store.window import Window, parse_window
+from tracetui.trace.groups import parse_ranks
+from tracetui.trace.metadata import Guarantee
+from tracetui.trace.window import Window, parse_window
 
 from .console import emit
 from .exits import CommandError

@@ -9,15 +9,15 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 
-from tracetui.store.naming.launchers import current_launch, job_id, place
-from tracetui.store.naming.paths import check_free, check_replaceable
-from tracetui.store.reading.golden import open_golden
-from tracetui.store.records import Level
+from tracetui.job.golden import open_golden
+from tracetui.job.launchers import current_launch, job_id, place
+from tracetui.job.paths import check_free, check_replaceable
+from tracetui.trace.records import Level
 
-from .aftermath import report
 from .against import conclude
 from .launch import Recording, check_launchable
 from .parsing import Parser, add_guarantee, at_least, nonempty, one_of, ranks, window
+from .record_report import report
 from .supervise import supervise
 
 LEVELS = [level.label for level in Level]

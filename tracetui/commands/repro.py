@@ -6,10 +6,10 @@ from argparse import Namespace
 from collections.abc import Sequence
 from pathlib import Path
 
+from tracetui.job.traces import Trace, open_trace
 from tracetui.store.reading.reader import RankTrace
-from tracetui.store.reading.trace import Trace, open_trace
-from tracetui.store.replays import UnstableOp
-from tracetui.store.text import clean
+from tracetui.trace.replays import UnstableOp
+from tracetui.trace.text import clean
 
 from .console import emit, say
 from .exits import CommandError, Exit

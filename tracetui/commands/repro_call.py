@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from tracetui.store.replays import TensorKey
+from tracetui.trace.replays import TensorKey
 
 _NAME = r"[A-Za-z_][A-Za-z0-9_]*"
 _OP = re.compile(rf"({_NAME})\.({_NAME})\.(?!__){_NAME}")

@@ -12,9 +12,9 @@ from textual.driver import Driver
 from textual.filter import LineFilter
 from textual.screen import Screen
 
-from tracetui.diff.views.following import Update
-from tracetui.export.lines import Tone
-from tracetui.store.errors import TraceError
+from tracetui.report.lines import Tone
+from tracetui.report.views.following import Update
+from tracetui.trace.errors import TraceError
 
 from .jobs import Updates
 from .navigator import Navigator

@@ -5,10 +5,10 @@ from typing import ClassVar
 
 from textual.binding import Binding, BindingType
 
-from tracetui.diff.result import Summary
-from tracetui.diff.views.checkpoints import checkpoints
-from tracetui.export.lines import Line, Span, Tone, hanging, paragraphs, wrap
-from tracetui.export.text import cause_lines
+from tracetui.report.export.text import cause_lines
+from tracetui.report.lines import Line, Span, Tone, hanging, paragraphs, wrap
+from tracetui.report.summary import Summary
+from tracetui.report.views.checkpoints import checkpoints
 
 from .glyphs import OUTCOMES
 from .page import Page

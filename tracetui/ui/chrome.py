@@ -6,8 +6,8 @@ from os.path import basename, dirname
 
 from rich.cells import cell_len
 
-from tracetui.diff.result import Summary
-from tracetui.export.lines import Line, Span, Tone, plain
+from tracetui.report.lines import Line, Span, Tone, plain
+from tracetui.report.summary import Summary
 
 from .fitting import clip, shorten
 from .glyphs import ELLIPSIS, PATH

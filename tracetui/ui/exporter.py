@@ -6,12 +6,12 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
-from tracetui import export
-from tracetui.diff.result import Node, NodeKind
-from tracetui.diff.views.following import Report
-from tracetui.export.lines import Span, Tone
-from tracetui.store.naming.names import peek_header
-from tracetui.store.text import clean
+from tracetui.job.names import peek_header
+from tracetui.report import export
+from tracetui.report.lines import Span, Tone
+from tracetui.report.summary import Node, NodeKind
+from tracetui.report.views.following import Report
+from tracetui.trace.text import clean
 
 from .footer import Footer
 from .prompt import Prompt

@@ -6,7 +6,7 @@ from itertools import groupby
 
 from rich.cells import cell_len, chop_cells, set_cell_size
 
-from tracetui.export.lines import Line, Span, plain
+from tracetui.report.lines import Line, Span, plain
 
 from .glyphs import ELLIPSIS
 

@@ -7,7 +7,7 @@ from rich.cells import cell_len
 from textual import events
 from textual.strip import Strip
 
-from tracetui.export.lines import Line, Span, Tone, fill, plain, wrap
+from tracetui.report.lines import Line, Span, Tone, fill, plain, wrap
 
 from .chrome import hints, progress_line
 from .fitting import clip, shorten

@@ -2,9 +2,9 @@
 
 from typing import NamedTuple
 
-from tracetui.diff.result import Status
-from tracetui.diff.views.checkpoints import Outcome
-from tracetui.export.lines import Span, Tone
+from tracetui.comparison.result import Status
+from tracetui.report.lines import Span, Tone
+from tracetui.report.views.checkpoints import Outcome
 
 
 class Look(NamedTuple):

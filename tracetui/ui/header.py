@@ -10,10 +10,10 @@ from textual.containers import Horizontal
 from textual.content import Content
 from textual.widgets import Static
 
-from tracetui.diff.views.checkpoints import Checkpoint, Outcome, checkpoints
-from tracetui.diff.views.following import Update
-from tracetui.diff.words import count
-from tracetui.export.lines import Line, Span, Tone, hanging, plain, wrap
+from tracetui.report.lines import Line, Span, Tone, hanging, plain, wrap
+from tracetui.report.views.checkpoints import Checkpoint, Outcome, checkpoints
+from tracetui.report.views.following import Update
+from tracetui.report.words import count
 
 from .fitting import clip
 from .glyphs import ELLIPSIS, OUTCOMES

@@ -5,7 +5,7 @@ from itertools import zip_longest
 
 from textual.binding import Binding, BindingType
 
-from tracetui.export.lines import Line, Span, Tone, hanging, paragraphs, plain, wrap
+from tracetui.report.lines import Line, Span, Tone, hanging, paragraphs, plain, wrap
 
 from .glyphs import LOOKS
 

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 from typing import Generic, NamedTuple, TypeVar
 
-from tracetui.diff.views.following import Feed, Report, Update
+from tracetui.report.views.following import Feed, Report, Update
 
 Result = TypeVar("Result")
 _NEWS_SECONDS = 0.2

@@ -2,7 +2,7 @@
 
 from textual.binding import Binding, BindingType
 
-from tracetui.diff.comparison import Comparison
+from tracetui.report.comparison import Comparison
 
 JUMPS: list[BindingType] = [
     Binding("]", "divergence(True)", "the next divergence, in this step or a later one"),

@@ -11,8 +11,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING
 
-from tracetui.diff.views.following import Feed, Update
-from tracetui.store.errors import TraceError
+from tracetui.report.views.following import Feed, Update
+from tracetui.trace.errors import TraceError
 
 from .jobs import Updates
 

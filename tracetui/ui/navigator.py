@@ -7,11 +7,11 @@ from textual.app import ComposeResult
 from textual.binding import BindingType
 from textual.screen import Screen
 
-from tracetui.diff.comparison import Comparison
-from tracetui.diff.views.following import Update
-from tracetui.export.lines import Tone
-from tracetui.export.text import summary_lines
-from tracetui.store.errors import TraceError
+from tracetui.report.comparison import Comparison
+from tracetui.report.export.text import summary_lines
+from tracetui.report.lines import Tone
+from tracetui.report.views.following import Update
+from tracetui.trace.errors import TraceError
 
 from .checkpoints_page import CheckpointsPage
 from .exporter import Exporter

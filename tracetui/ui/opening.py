@@ -7,7 +7,7 @@ from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
 from textual.screen import Screen
 
-from tracetui.export.lines import Span, Tone
+from tracetui.report.lines import Span, Tone
 
 from .chrome import hints, progress_line, rule
 from .jobs import Progress

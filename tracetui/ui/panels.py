@@ -5,7 +5,7 @@ from collections.abc import Callable
 from textual.app import ComposeResult
 from textual.containers import Container, Vertical
 
-from tracetui.export.lines import Line
+from tracetui.report.lines import Line
 
 from . import chrome
 from .pane.details import details, record_at

@@ -8,8 +8,8 @@ import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from tracetui.export.lines import Span
-from tracetui.store.text import clean
+from tracetui.report.lines import Span
+from tracetui.trace.text import clean
 
 
 @dataclass

@@ -5,8 +5,8 @@ from enum import Enum, auto
 from functools import partial
 from typing import Any
 
-from tracetui.diff.views.following import Report
-from tracetui.store.errors import TraceError
+from tracetui.report.views.following import Report
+from tracetui.trace.errors import TraceError
 
 from .jobs import Job, Progress, Result
 

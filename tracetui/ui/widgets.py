@@ -12,7 +12,7 @@ from textual.reactive import var
 from textual.strip import Strip
 from textual.widget import Widget
 
-from tracetui.export.lines import Line, Tone
+from tracetui.report.lines import Line, Tone
 
 from .fitting import fold, weight
 from .glyphs import ELLIPSIS

@@ -10,7 +10,7 @@ from pathlib import Path
 import pexpect
 import pytest
 
-from tracetui.store.reading.trace import open_trace
+from tracetui.job.traces import open_trace
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
 

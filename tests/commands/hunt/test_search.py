@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from tracetui.store.reading.trace import open_trace
-from tracetui.store.records import Level
+from tracetui.job.traces import open_trace
+from tracetui.trace.records import Level
 
 SCRIPT = str(Path(__file__).parents[2] / "scripts" / "hunted.py")
 TRAIN = [sys.executable, SCRIPT]

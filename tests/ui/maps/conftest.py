@@ -10,7 +10,8 @@ from textual.app import App
 
 import tracetui.ui
 from tests.scripted_runs import Script
-from tracetui.diff.result import RankRole, RankRow
+from tracetui.comparison.result import RankRole
+from tracetui.report.summary import RankRow
 from tracetui.ui.glyphs import ASCII
 from tracetui.ui.maps import Timeline
 

@@ -3,11 +3,12 @@ from dataclasses import replace
 from textual import events
 
 from tests.scripted_runs import Script
-from tracetui.diff.comparison import Comparison
-from tracetui.diff.result import Relevance, SettingDifference
-from tracetui.export.lines import plain
-from tracetui.store.reading.trace import open_trace
-from tracetui.store.records import Level
+from tracetui.diagnose.result import Relevance
+from tracetui.job.traces import open_trace
+from tracetui.report.comparison import Comparison
+from tracetui.report.lines import plain
+from tracetui.report.summary import SettingDifference
+from tracetui.trace.records import Level
 from tracetui.ui.help import help_lines
 from tracetui.ui.maps import FingerprintDiff, LayerMap, RankMap, Timeline
 

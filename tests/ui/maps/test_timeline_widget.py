@@ -5,10 +5,10 @@ from hypothesis import strategies as st
 from textual import events
 
 from tests.scripted_runs import Script
-from tracetui.diff.comparison import Comparison
-from tracetui.diff.views.losses import Loss
-from tracetui.export.lines import plain
-from tracetui.store.reading.trace import open_trace
+from tracetui.job.traces import open_trace
+from tracetui.report.comparison import Comparison
+from tracetui.report.lines import plain
+from tracetui.report.views.losses import Loss
 from tracetui.ui.maps import Timeline
 from tracetui.ui.maps.plots import GUTTER, gap_plot, loss_plot
 from tracetui.ui.maps.viewport import Viewport

@@ -6,7 +6,7 @@ from argparse import ArgumentTypeError
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from tracetui.store.metadata import Guarantee
+from tracetui.trace.metadata import Guarantee
 
 from ..parsing import Parser, add_guarantee, at_least, nonempty
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from tracetui.diff.comparison import Comparison
+from tracetui.report.comparison import Comparison
 
 from .pairs import Pair, Pairs
 from .progress import remark

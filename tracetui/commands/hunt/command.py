@@ -6,10 +6,10 @@ import sys
 from dataclasses import replace
 from pathlib import Path
 
-from tracetui import export
-from tracetui.export.lines import LABEL_WIDTH, labelled, plain, wrap
-from tracetui.export.text import WIDTH
-from tracetui.store.text import clean
+from tracetui.report import export
+from tracetui.report.export.text import WIDTH
+from tracetui.report.lines import LABEL_WIDTH, labelled, plain, wrap
+from tracetui.trace.text import clean
 
 from ..console import STANDARD_OUTPUT, emit, say
 from ..exits import CommandError, Exit

@@ -2,9 +2,9 @@
 
 from statistics import median, quantiles
 
-from tracetui.diff.result import Verdict
-from tracetui.diff.words import count, module_words
-from tracetui.store.metadata import Guarantee
+from tracetui.comparison.result import Verdict
+from tracetui.report.words import count, module_words
+from tracetui.trace.metadata import Guarantee
 
 from .leftovers import first_rank
 from .pairs import Pair, Pairs, PickedUp, RunFailed

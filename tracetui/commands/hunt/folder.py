@@ -4,7 +4,7 @@ import os
 from itertools import count
 from pathlib import Path
 
-from tracetui.store.errors import reason
+from tracetui.trace.errors import reason
 
 from ..exits import CommandError
 

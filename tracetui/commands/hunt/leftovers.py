@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-from tracetui.diff.resume import find_resume
+from tracetui.comparison.resume import find_resume
 from tracetui.store.reading.reader import RankTrace
-from tracetui.store.records import Kind, Phase
+from tracetui.trace.records import Kind, Phase
 
 from .runs import Run
 

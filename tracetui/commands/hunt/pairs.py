@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass, replace
 
-from tracetui.diff.comparison import Comparison
-from tracetui.diff.result import Finding, Summary
-from tracetui.store.metadata import EndKind, Guarantee
-from tracetui.store.records import Level
-from tracetui.store.window import Window
+from tracetui.report.comparison import Comparison
+from tracetui.report.summary import Finding, Summary
+from tracetui.trace.metadata import EndKind, Guarantee
+from tracetui.trace.records import Level
+from tracetui.trace.window import Window
 
 from ..against import compare_shared_steps
 from .leftovers import ADVICE, picked_up, starts_trained

@@ -6,9 +6,9 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from tracetui.diff.views.checkpoints import Checkpoint
-from tracetui.store.errors import TraceError
-from tracetui.store.reading.trace import open_trace
+from tracetui.job.traces import open_trace
+from tracetui.report.views.checkpoints import Checkpoint
+from tracetui.trace.errors import TraceError
 
 from ..console import can_redraw_stderr, say
 

@@ -5,13 +5,13 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
-from tracetui.diff.words import count
-from tracetui.store.errors import TraceError
-from tracetui.store.metadata import EndKind
-from tracetui.store.reading.trace import Trace, open_trace
-from tracetui.store.records import Level
-from tracetui.store.rules.secrets import mask_command
-from tracetui.store.window import Window, spell_window
+from tracetui.job.secrets import mask_command
+from tracetui.job.traces import Trace, open_trace
+from tracetui.report.words import count
+from tracetui.trace.errors import TraceError
+from tracetui.trace.metadata import EndKind
+from tracetui.trace.records import Level
+from tracetui.trace.window import Window, spell_window
 
 from ..launch import Recording
 from .arguments import Request
@@ -19,7 +19,7 @@ from .folder import COMMANDS_FILE
 from .process import run_guarded
 from .progress import RunningLine, remark
 
-PACE_VARIABLE = "TRACETUI_PACE"  # read by recorder/output/pace.py
+PACE_VARIABLE = "TRACETUI_PACE"  # read by recorder/probes/step_times.py
 
 
 @dataclass(frozen=True)

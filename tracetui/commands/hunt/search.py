@@ -3,12 +3,12 @@
 import shlex
 from dataclasses import dataclass
 
-from tracetui.diff.audit import audit
-from tracetui.diff.comparison import Comparison
-from tracetui.diff.result import Verdict
-from tracetui.diff.views.checkpoints import checkpoints
-from tracetui.store.metadata import EndKind, Guarantee
-from tracetui.store.records import Phase
+from tracetui.comparison.result import Verdict
+from tracetui.diagnose.audit import audit
+from tracetui.report.comparison import Comparison
+from tracetui.report.views.checkpoints import checkpoints
+from tracetui.trace.metadata import EndKind, Guarantee
+from tracetui.trace.records import Phase
 
 from ..console import say
 from ..exits import CommandError, Exit

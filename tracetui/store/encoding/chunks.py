@@ -13,8 +13,9 @@ from zlib import crc32
 
 import zstandard
 
-from .. import limits
-from ..errors import TraceError, Unsound, Unwritten, reason
+from tracetui.trace import limits
+from tracetui.trace.errors import TraceError, Unsound, Unwritten, reason
+
 from .payload import Payload, unpack
 
 FORMAT_VERSION = 1

@@ -8,10 +8,11 @@ from pathlib import Path
 
 import numpy as np
 
-from .. import limits
-from ..errors import Unsound
-from ..replays import TensorKey
-from ..text import fit
+from tracetui.trace import limits
+from tracetui.trace.errors import Unsound
+from tracetui.trace.replays import TensorKey
+from tracetui.trace.text import fit
+
 from .chunks import Chunk, ChunkKind, ChunkSource, open_source
 from .payload import Payload, column, field, maps, text
 

@@ -7,9 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from .. import limits
-from ..records import Placement, Record, Slot
-from ..text import fit
+from tracetui.trace import limits
+from tracetui.trace.records import Placement, Record, Slot
+from tracetui.trace.text import fit
+
 from .payload import Payload
 
 CELL = "<u4"

@@ -8,9 +8,10 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from .. import limits
-from ..errors import Unsound
-from ..records import Kind, Launch, Level, Phase, Placement, Record, Role, Slot
+from tracetui.trace import limits
+from tracetui.trace.errors import Unsound
+from tracetui.trace.records import Kind, Launch, Level, Phase, Placement, Record, Role, Slot
+
 from .layout import CELL, Layout, reach_of
 from .payload import Payload, column, field, member, text
 

@@ -4,9 +4,9 @@ import sys
 from collections.abc import Iterator
 from numbers import Integral
 
-from .. import limits
-from ..errors import TooNew, TraceError, Unsound, Unwritten
-from ..metadata import (
+from tracetui.trace import limits
+from tracetui.trace.errors import TooNew, TraceError, Unsound, Unwritten
+from tracetui.trace.metadata import (
     Caveat,
     CaveatKind,
     Ending,
@@ -14,11 +14,12 @@ from ..metadata import (
     Fingerprint,
     Guarantee,
     Header,
+    LastPosition,
     Setting,
-    Whereabouts,
 )
-from ..records import Level, Phase
-from ..text import fit
+from tracetui.trace.records import Level, Phase
+from tracetui.trace.text import fit
+
 from .chunks import FIRST_CHUNK, PREFIX_SIZE, ChunkKind, ChunkSource
 from .payload import Payload, field, member, optional, text
 
@@ -122,7 +123,7 @@ def decode_caveat(payload: Payload) -> Caveat:
     return Caveat(member(CaveatKind, field(payload, "kind", str)), text(payload.get("text")))
 
 
-def encode_whereabouts(place: Whereabouts) -> Payload:
+def encode_whereabouts(place: LastPosition) -> Payload:
     texts = {name: getattr(place, name) for name in _PLACE_TEXTS}
     return {
         "step": int(place.step),
@@ -132,8 +133,8 @@ def encode_whereabouts(place: Whereabouts) -> Payload:
     }
 
 
-def decode_whereabouts(payload: Payload) -> Whereabouts:
-    return Whereabouts(
+def decode_whereabouts(payload: Payload) -> LastPosition:
+    return LastPosition(
         step=field(payload, "step", int),
         phase=member(Phase, field(payload, "phase", str)),
         **{name: text(payload[name]) for name in _PLACE_TEXTS if name in payload},

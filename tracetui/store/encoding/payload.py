@@ -8,9 +8,9 @@ import msgpack
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from .. import limits
-from ..errors import TooNew, Unsound
-from ..text import clean
+from tracetui.trace import limits
+from tracetui.trace.errors import TooNew, Unsound
+from tracetui.trace.text import clean
 
 Payload = dict[str, Any]
 Value = TypeVar("Value")

@@ -3,11 +3,12 @@
 import json
 from typing import Any
 
-from .. import limits
-from ..errors import Unsound
-from ..records import Phase
-from ..replays import Replays, TensorKey, UnstableOp
-from ..text import fit
+from tracetui.trace import limits
+from tracetui.trace.errors import Unsound
+from tracetui.trace.records import Phase
+from tracetui.trace.replays import Replays, TensorKey, UnstableOp
+from tracetui.trace.text import fit
+
 from .kept import decode_key, encode_key
 from .payload import Payload, field, maps, member, optional, text
 

@@ -6,8 +6,8 @@ from hashlib import blake2b
 import numpy as np
 from numpy.typing import NDArray
 
-from ..records import STATE_KINDS, Level, Phase, Record, decides
-from ..text import fit
+from tracetui.trace.records import STATE_KINDS, Level, Phase, Record, decides
+from tracetui.trace.text import fit
 
 # One bit for each hash that covers an item: the three levels, then these two.
 _STATE = 1 << len(Level)

@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from .. import limits
-from ..errors import Unsound
-from ..records import STATISTICS, Level
+from tracetui.trace import limits
+from tracetui.trace.errors import Unsound
+from tracetui.trace.records import STATISTICS, Level
+
 from .payload import Payload, column, field, member
 
 Rows = NDArray[np.void]

@@ -3,16 +3,17 @@
 from copy import copy
 from dataclasses import dataclass, field, replace
 
-from .. import limits
+from tracetui.trace import limits
+from tracetui.trace.errors import Unsound
+from tracetui.trace.metadata import Caveat, Ending, LastPosition
+from tracetui.trace.replays import Replays
+
 from ..encoding import notes, payload
 from ..encoding.chunks import FIRST_CHUNK, Chunk, ChunkKind, ChunkSource, content_size
 from ..encoding.payload import Payload
 from ..encoding.replay_notes import decode_replays
 from ..encoding.rows import Rows
-from ..errors import Unsound
-from ..metadata import Caveat, Ending, Whereabouts
 from ..progress import Progress
-from ..replays import Replays
 from .pages import GrowingIndex, most_steps, read_pages
 
 _NOTES_PER_BYTE = 64  # real notes compress far less, and a bomb far more
@@ -25,7 +26,7 @@ class Contents:
     settings: list[bytes] = field(default_factory=list)  # frames, decoded when asked for
     caveats: list[Caveat] = field(default_factory=list)
     ending: Ending | None = None
-    whereabouts: Whereabouts | None = None
+    whereabouts: LastPosition | None = None
     kept: list[Chunk] = field(default_factory=list)  # decoded when a tensor is asked for
     replays: Replays | None = None
     damage: list[str] = field(default_factory=list)

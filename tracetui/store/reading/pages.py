@@ -4,11 +4,12 @@ import threading
 
 import numpy as np
 
-from .. import limits
+from tracetui.trace import limits
+from tracetui.trace.errors import Unsound
+
 from ..encoding import payload
 from ..encoding.chunks import ChunkKind, ChunkSource
 from ..encoding.rows import INDEX_ROW, Rows, fill_rows
-from ..errors import Unsound
 from ..progress import Progress
 
 _APPENDING = threading.Lock()

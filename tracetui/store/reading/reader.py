@@ -8,16 +8,17 @@ from pathlib import Path
 
 import numpy as np
 
+from tracetui.trace.errors import DamagedStep, TooNew, Unsound
+from tracetui.trace.metadata import Caveat, Ending, EndKind, Fingerprint, Header, LastPosition
+from tracetui.trace.records import Phase, Step
+from tracetui.trace.replays import Replays, TensorKey
+
 from ..encoding.chunks import decompress, open_source, stamp_of
 from ..encoding.kept import KeptTensors
 from ..encoding.notes import decode_fingerprint, read_header
 from ..encoding.payload import unpack
 from ..encoding.rows import Rows
-from ..errors import DamagedStep, TooNew, Unsound
-from ..metadata import Caveat, Ending, EndKind, Fingerprint, Header, Whereabouts
 from ..progress import Progress, share, silent
-from ..records import Phase, Step
-from ..replays import Replays, TensorKey
 from .contents import Contents
 from .scan import load_contents, scan
 from .steps import StepLoader
@@ -59,7 +60,7 @@ class RankTrace:
         self.ending: Ending | None = contents.ending
         self.damage: list[str] = _damage(contents)
         self.index: Rows = contents.steps()
-        self.whereabouts: Whereabouts | None = _still_holding(contents)
+        self.whereabouts: LastPosition | None = _still_holding(contents)
         self.replays: Replays | None = contents.replays
         self.keeps_tensors = bool(contents.kept)
         self._contents: Contents = contents
@@ -164,7 +165,7 @@ def _damage(contents: Contents) -> list[str]:
     return contents.damage + ([contents.torn] if contents.torn else [])
 
 
-def _still_holding(contents: Contents) -> Whereabouts | None:
+def _still_holding(contents: Contents) -> LastPosition | None:
     """The last note of where the run stood, unless the trace shows that it went on."""
     place = contents.whereabouts
     if place is None or (contents.ending and contents.ending.kind in _ORDERLY):

@@ -2,11 +2,12 @@
 
 from contextlib import suppress
 
+from tracetui.trace.errors import Unsound
+
 from ..encoding import notes
 from ..encoding.chunks import TRAILER_SIZE, Chunk, ChunkKind, ChunkSource
 from ..encoding.replay_notes import decode_replays
 from ..encoding.rows import decode_batch, index_rows
-from ..errors import Unsound
 from ..progress import Progress
 from .contents import Contents, from_footer, from_last_page
 from .pages import most_steps

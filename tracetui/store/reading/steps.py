@@ -8,15 +8,16 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from .. import limits
+from tracetui.trace import limits
+from tracetui.trace.errors import Unsound
+from tracetui.trace.records import STATISTICS, Level, Record, Step
+
 from ..cache import Cache
 from ..encoding.chunks import ChunkKind, decompress, open_source
 from ..encoding.layout import Layout
 from ..encoding.layout_decoding import decode_layout
 from ..encoding.payload import unpack
 from ..encoding.rows import Batch, decode_batch
-from ..errors import Unsound
-from ..records import STATISTICS, Level, Record, Step
 
 # Shared by all open traces, so that a thousand ranks take no more memory than one. Layouts are
 # known by content: ranks and runs of one structure share a tuple of records.

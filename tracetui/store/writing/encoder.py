@@ -7,7 +7,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from .. import limits
+from tracetui.trace import limits
+from tracetui.trace.metadata import Caveat, Ending, Fingerprint, LastPosition
+from tracetui.trace.records import STATISTICS, Level, Record
+from tracetui.trace.replays import Replays, TensorKey
+
 from ..cache import Cache
 from ..encoding import notes
 from ..encoding.chunks import ChunkKind, ChunkSink
@@ -17,9 +21,6 @@ from ..encoding.payload import Payload, pack
 from ..encoding.replay_notes import encode_replays
 from ..encoding.rollups import RollupPlan, Rollups
 from ..encoding.rows import PART_ROW, encode_batch, index_rows
-from ..metadata import Caveat, Ending, Fingerprint, Whereabouts
-from ..records import STATISTICS, Level, Record
-from ..replays import Replays, TensorKey
 from .page_writer import PageWriter
 
 _BATCH_BYTES = 64 << 10  # reading one step decodes its whole batch, on each of a thousand ranks
@@ -123,7 +124,7 @@ class Encoder:
         self.flush()
         self._step = step
 
-    def add_whereabouts(self, place: Whereabouts) -> None:
+    def add_whereabouts(self, place: LastPosition) -> None:
         packed = pack(notes.encode_whereabouts(place))
         self._pages.latest["whereabouts"] = self._sink.append(ChunkKind.WHEREABOUTS, packed)
 

@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from .. import limits
+from tracetui.trace import limits
+
 from ..encoding.chunks import ChunkKind, ChunkSink
 from ..encoding.payload import Payload, pack
 from ..encoding.rows import INDEX_ROW, Rows, encode_rows

@@ -8,8 +8,9 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from tracetui.trace.errors import TraceWriteError, reason
+
 from ..encoding.chunks import ChunkSink
-from ..errors import TraceWriteError, reason
 from .encoder import Encoder
 
 LEAST_WEIGHT = 100  # bounds the number of small jobs

@@ -11,15 +11,16 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from .. import limits
+from tracetui.trace import limits
+from tracetui.trace.errors import TraceExists, TraceWriteError, Unsound, reason
+from tracetui.trace.metadata import Caveat, Ending, Fingerprint, Header, LastPosition
+from tracetui.trace.records import Level, Record, Step
+from tracetui.trace.replays import Replays, TensorKey
+
 from ..encoding.chunks import ChunkKind, ChunkSink
 from ..encoding.kept import fits
 from ..encoding.notes import decode_header, encode_header
 from ..encoding.payload import pack
-from ..errors import TraceExists, TraceWriteError, Unsound, reason
-from ..metadata import Caveat, Ending, Fingerprint, Header, Whereabouts
-from ..records import Level, Record, Step
-from ..replays import Replays, TensorKey
 from .encoder import Encoder
 from .worker import LEAST_WEIGHT, Job, Worker
 
@@ -115,7 +116,7 @@ class TraceWriter:
     def caveat(self, caveat: Caveat) -> None:
         self._submit(Job(partial(self._encoder.add_caveat, caveat)))
 
-    def whereabouts(self, place: Whereabouts) -> None:
+    def whereabouts(self, place: LastPosition) -> None:
         """Write at once, on the caller's thread: the writer's may be waiting on a hung device."""
         if self._process == os.getpid():
             self._worker.interject(partial(self._encoder.add_whereabouts, place))

@@ -16,7 +16,7 @@ from textual.strip import Strip
 from textual.widget import Widget
 from textual.worker import get_current_worker
 
-from tracetui.export.lines import Line, Span, Tone
+from tracetui.report.lines import Line, Span, Tone
 
 from ..widgets import TONE_CLASSES, paint
 from .viewport import Viewport

@@ -9,9 +9,10 @@ from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
 from textual.screen import Screen
 
-from tracetui.diff.result import Relevance, SettingDifference, Summary
-from tracetui.export import wording
-from tracetui.export.lines import Line, Span, Tone, hanging, paragraphs, wrap
+from tracetui.diagnose.result import Relevance
+from tracetui.report.export import wording
+from tracetui.report.lines import Line, Span, Tone, hanging, paragraphs, wrap
+from tracetui.report.summary import SettingDifference, Summary
 
 from ..chrome import hints, rule
 from ..fitting import fold

@@ -8,7 +8,7 @@ from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
 from textual.screen import Screen
 
-from tracetui.export.lines import Line, Span, Tone
+from tracetui.report.lines import Line, Span, Tone
 
 from ..chrome import hints, rule
 from ..help import help_lines

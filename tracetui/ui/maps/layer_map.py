@@ -7,9 +7,10 @@ from typing import ClassVar
 import numpy as np
 from textual.binding import Binding, BindingType
 
-from tracetui.diff.comparison import Comparison
-from tracetui.diff.result import Status
-from tracetui.diff.views.layer_spread import (
+from tracetui.comparison.result import Status
+from tracetui.report.comparison import Comparison
+from tracetui.report.lines import Line, Span, Tone
+from tracetui.report.views.layer_spread import (
     Aspect,
     Layer,
     LayerSpread,
@@ -18,8 +19,7 @@ from tracetui.diff.views.layer_spread import (
     growth_share,
     origin_aspect,
 )
-from tracetui.diff.views.timeline import Column, Steps
-from tracetui.export.lines import Line, Span, Tone
+from tracetui.report.views.timeline import Column, Steps
 
 from ..fitting import shorten
 from ..glyphs import LOOKS

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from itertools import pairwise
 from typing import TypeGuard
 
-from tracetui.diff.views.losses import Loss
-from tracetui.export.lines import Line, Span, Tone
+from tracetui.report.lines import Line, Span, Tone
+from tracetui.report.views.losses import Loss
 
 from .strips import middle
 

@@ -4,13 +4,13 @@ from typing import ClassVar
 
 from textual.binding import Binding, BindingType
 
-from tracetui.diff.comparison import Comparison
-from tracetui.diff.ranks.naming import rank_ranges
-from tracetui.diff.result import RankRole, Status
-from tracetui.diff.views.rank_groups import RankGroup, leading_rank, rank_groups
-from tracetui.diff.views.timeline import Column, hull
-from tracetui.export.lines import Line, Span, Tone, wrap
-from tracetui.export.wording import hosts_words
+from tracetui.comparison.result import RankRole, Status
+from tracetui.report.comparison import Comparison
+from tracetui.report.export.wording import hosts_words
+from tracetui.report.lines import Line, Span, Tone, wrap
+from tracetui.report.verdict.rank_words import rank_ranges
+from tracetui.report.views.rank_groups import RankGroup, leading_rank, rank_groups
+from tracetui.report.views.timeline import Column, hull
 
 from ..fitting import clip
 from ..glyphs import CLOSED, OPEN

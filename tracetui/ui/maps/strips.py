@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Sequence
 from itertools import count
 
-from tracetui.diff.result import Status
-from tracetui.export.lines import Line, Span, Tone
+from tracetui.comparison.result import Status
+from tracetui.report.lines import Line, Span, Tone
 
 from ..glyphs import LOOKS
 from .viewport import Viewport

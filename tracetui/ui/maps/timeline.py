@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from textual import events
 from textual.message import Message
 
-from tracetui.diff.comparison import Comparison
-from tracetui.diff.views.losses import Lead, Loss, Losses
-from tracetui.diff.views.timeline import Steps
-from tracetui.export.lines import Line, Span, Tone, plain
+from tracetui.report.comparison import Comparison
+from tracetui.report.lines import Line, Span, Tone, plain
+from tracetui.report.views.losses import Lead, Loss, Losses
+from tracetui.report.views.timeline import Steps
 
 from .canvas import Check, Drawn, StepCanvas
 from .plots import GUTTER, gap_plot, loss_plot

@@ -7,8 +7,8 @@ from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
 from textual.screen import Screen
 
-from tracetui.diff.comparison import Comparison
-from tracetui.export.lines import Span, Tone
+from tracetui.report.comparison import Comparison
+from tracetui.report.lines import Span, Tone
 
 from ..chrome import hints, rule
 from ..widgets import Caption

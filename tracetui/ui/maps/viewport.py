@@ -1,6 +1,6 @@
 """Which steps are in view, at what zoom, and where the cursor is."""
 
-from tracetui.diff.views.timeline import cut, stride_for
+from tracetui.report.views.timeline import cut, stride_for
 
 
 class Viewport:

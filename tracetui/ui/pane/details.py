@@ -2,13 +2,13 @@
 
 from collections.abc import Iterator, Sequence
 
-from tracetui.diff.comparison import Comparison
-from tracetui.diff.result import Finding, Node, Status, Summary
-from tracetui.diff.views.producers import inputs_of
-from tracetui.diff.views.record_node import RecordNode, label_of
-from tracetui.export import wording
-from tracetui.export.difference import difference_lines
-from tracetui.export.lines import (
+from tracetui.comparison.result import Status
+from tracetui.report.comparison import Comparison
+from tracetui.report.export import wording
+from tracetui.report.export.difference import difference_lines
+from tracetui.report.export.table import side_by_side
+from tracetui.report.export.text import coverage_lines, remark_lines, setting_lines, unstable_lines
+from tracetui.report.lines import (
     LABEL_WIDTH,
     Line,
     Span,
@@ -20,13 +20,9 @@ from tracetui.export.lines import (
     words,
     wrap,
 )
-from tracetui.export.table import side_by_side
-from tracetui.export.text import (
-    coverage_lines,
-    remark_lines,
-    setting_lines,
-    unstable_lines,
-)
+from tracetui.report.summary import Finding, Node, Summary
+from tracetui.report.views.producers import inputs_of
+from tracetui.report.views.record_node import RecordNode, label_of
 
 from ..glyphs import DIFFERS, LOOKS
 from ..tree import goals

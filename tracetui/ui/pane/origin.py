@@ -5,18 +5,13 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import chain, product
 
-from tracetui.diff.comparison import Comparison
-from tracetui.diff.result import Finding, Node
-from tracetui.export import wording
-from tracetui.export.difference import difference_lines, measured
-from tracetui.export.lines import LABEL_WIDTH, Line, Span, fact_lines, labelled, paragraphs, wrap
-from tracetui.export.table import side_by_side
-from tracetui.export.text import (
-    cause_lines,
-    kernel_lines,
-    setting_lines,
-    unstable_lines,
-)
+from tracetui.report.comparison import Comparison
+from tracetui.report.export import wording
+from tracetui.report.export.difference import difference_lines, measured
+from tracetui.report.export.table import side_by_side
+from tracetui.report.export.text import cause_lines, kernel_lines, setting_lines, unstable_lines
+from tracetui.report.lines import LABEL_WIDTH, Line, Span, fact_lines, labelled, paragraphs, wrap
+from tracetui.report.summary import Finding, Node
 
 from ..fitting import clip, elide, fold, weight
 from ..glyphs import DIFFERS

@@ -4,9 +4,10 @@ import math
 from collections.abc import Sequence
 from itertools import groupby, zip_longest
 
-from tracetui.diff.result import Row, TensorDifference
-from tracetui.diff.tensors import as_matrix
-from tracetui.export.lines import LABEL_WIDTH, Line, Span, Tone, labelled, wrap
+from tracetui.comparison.result import TensorDifference
+from tracetui.comparison.tensors import as_matrix
+from tracetui.report.lines import LABEL_WIDTH, Line, Span, Tone, labelled, wrap
+from tracetui.report.summary import Row
 
 from ..glyphs import SHADES
 

@@ -16,10 +16,10 @@ from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
-from tracetui.export.lines import LABEL_WIDTH, Line, Span, Tone, labelled
+from tracetui.job.code_hash import short_hash
+from tracetui.report.lines import LABEL_WIDTH, Line, Span, Tone, labelled
 from tracetui.store.reading.reader import RankTrace
-from tracetui.store.rules.code_hash import short_hash
-from tracetui.store.text import clean
+from tracetui.trace.text import clean
 
 from ..fitting import clip
 from ..glyphs import CLOSED

@@ -2,8 +2,8 @@
 
 import threading
 
-from tracetui.diff.comparison import Comparison
-from tracetui.diff.result import Node
+from tracetui.report.comparison import Comparison
+from tracetui.report.summary import Node
 
 _STEPS_KEPT = 2
 

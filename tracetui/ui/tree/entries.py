@@ -3,9 +3,9 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 
-from tracetui.diff.result import Status
-from tracetui.diff.views.search import Place
-from tracetui.diff.views.timeline import DIFFERING
+from tracetui.comparison.result import Status
+from tracetui.report.views.search import Place
+from tracetui.report.views.timeline import DIFFERING
 
 
 class Entry(ABC):

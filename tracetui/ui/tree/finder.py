@@ -3,9 +3,9 @@
 from collections import deque
 from functools import partial
 
-from tracetui.diff.views.following import Report
-from tracetui.diff.views.search import Place, Query, Search
-from tracetui.export.lines import Tone
+from tracetui.report.lines import Tone
+from tracetui.report.views.following import Report
+from tracetui.report.views.search import Place, Query, Search
 
 from ..footer import Footer
 from ..prompt import Prompt

@@ -3,8 +3,9 @@
 from collections.abc import Callable, Iterable, Iterator
 from itertools import chain
 
-from tracetui.diff.result import NodeKind, Status
-from tracetui.diff.views.search import Place
+from tracetui.comparison.result import Status
+from tracetui.report.summary import NodeKind
+from tracetui.report.views.search import Place
 
 from .entries import Entry
 from .run_rows import Step

@@ -4,10 +4,10 @@ import re
 from collections.abc import Callable
 from functools import partial
 
-from tracetui.diff.result import Status
-from tracetui.diff.views.producers import Input, first_with_the_bits, inputs_of, path_of
-from tracetui.diff.views.search import Place
-from tracetui.export.lines import Span, Tone
+from tracetui.comparison.result import Status
+from tracetui.report.lines import Span, Tone
+from tracetui.report.views.producers import Input, first_with_the_bits, inputs_of, path_of
+from tracetui.report.views.search import Place
 
 from ..footer import Footer
 from ..pane.details import record_at

@@ -4,8 +4,8 @@ from collections import deque
 from collections.abc import Callable
 from functools import partial
 
-from tracetui.diff.views.following import Report
-from tracetui.diff.views.search import Place
+from tracetui.report.views.following import Report
+from tracetui.report.views.search import Place
 
 from ..tasks import Task, Tasks
 from . import goals

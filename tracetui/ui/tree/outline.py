@@ -4,9 +4,9 @@ from collections import deque
 from collections.abc import Iterator
 from contextlib import suppress
 
-from tracetui.diff.comparison import Comparison
-from tracetui.diff.result import Status
-from tracetui.diff.views.search import Place
+from tracetui.comparison.result import Status
+from tracetui.report.comparison import Comparison
+from tracetui.report.views.search import Place
 
 from . import goals
 from .decoded import Trees, UndecodedError

@@ -2,10 +2,11 @@
 
 from collections.abc import Collection, Iterator, Sequence
 
-from tracetui.diff.result import Node, RankRole, RankRow, Status, Stretch
-from tracetui.diff.views.search import Place
-from tracetui.diff.words import count
-from tracetui.store.groups import spell_ranks
+from tracetui.comparison.result import RankRole, Status, Stretch
+from tracetui.report.summary import Node, RankRow
+from tracetui.report.views.search import Place
+from tracetui.report.words import count
+from tracetui.trace.groups import spell_ranks
 
 from ..glyphs import LOOKS
 from .decoded import Trees

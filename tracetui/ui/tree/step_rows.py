@@ -4,9 +4,10 @@ import re
 from collections.abc import Hashable, Iterator, Sequence
 from itertools import groupby
 
-from tracetui.diff.result import Node, NodeKind, Status
-from tracetui.diff.views.search import Place
-from tracetui.diff.views.timeline import DIFFERING
+from tracetui.comparison.result import Status
+from tracetui.report.summary import Node, NodeKind
+from tracetui.report.views.search import Place
+from tracetui.report.views.timeline import DIFFERING
 
 from ..glyphs import ELLIPSIS, LOOKS
 from .entries import Entry

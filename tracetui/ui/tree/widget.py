@@ -10,7 +10,7 @@ from textual.binding import Binding, BindingType
 from textual.strip import Strip
 from textual.widget import Widget
 
-from tracetui.export.lines import Line, Span, Tone, plain
+from tracetui.report.lines import Line, Span, Tone, plain
 
 from ..fitting import clip, elide, shorten
 from ..glyphs import CLOSED, LOOKS, OPEN

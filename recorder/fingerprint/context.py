@@ -1,0 +1,66 @@
+"""Evidence for the cause of a divergence: generators, settings, and the run's fingerprint."""
+
+import array
+import random
+import sys
+from typing import Any
+
+import numpy as np
+import torch
+
+from tracetui.trace.metadata import Fingerprint
+from tracetui.trace.records import Role
+
+from ..buffer.entries import Reading
+from ..determinism import describe_mode
+from ..interruptions import ignoring_failure
+from ..tensors.digest.host import digest_memory
+from ..tensors.reading import hashed, read_value
+from . import process
+from .flags import SETTINGS, flags
+from .getters import read_all
+from .machine import cuda_is_up, machine
+
+
+def is_capturing_graph() -> bool:
+    return cuda_is_up() and torch.cuda.is_current_stream_capturing()
+
+
+def fingerprint() -> Fingerprint:
+    """What can be read as a run starts. `fingerprint.hooks` adds the rest."""
+    found: Fingerprint = {}
+    for read in flags, machine, process.environment, process.seeds, describe_mode:
+        with ignoring_failure():
+            found |= read()
+    return found
+
+
+def settings() -> list[Reading]:
+    return [read_value(key, value) for key, value in read_all(SETTINGS).items()]
+
+
+def generator_state(name: str, generators: list[torch.Generator]) -> Reading:
+    total = 0
+    for generator in generators:
+        state = generator.get_state()
+        total = (total * 3 + digest_memory(state.data_ptr(), 1, (state.numel(),), ())) % 2**64
+    return Reading(name, Role.VALUE, "hash", digest=total)
+
+
+def default_generators() -> list[torch.Generator]:
+    if cuda_is_up() and not is_capturing_graph():
+        return [torch.default_generator, torch.cuda.default_generators[torch.cuda.current_device()]]
+    return [torch.default_generator]
+
+
+def rng_states() -> list[Reading]:
+    python_state = array.array("I", random.getstate()[1])
+    states = [
+        generator_state("torch", default_generators()),
+        hashed("python", python_state.tobytes()),
+    ]
+    if "numpy.random" in sys.modules:
+        state: Any = np.random.get_state(legacy=False)["state"]
+        spelled = b"".join(np.asarray(part).tobytes() for part in state.values())
+        states.append(hashed("numpy", spelled))
+    return states

@@ -1,0 +1,1 @@
+"""The hooks: one module for each thing that a training loop does."""

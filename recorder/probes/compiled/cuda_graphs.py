@@ -1,0 +1,168 @@
+"""Replays of the user's own CUDA graphs.
+
+A replay has no arguments. Its tensors are those that the recorder met during the capture and that
+are still alive: the ones in the graph's memory pool come out, and the others go in as well.
+"""
+
+import contextlib
+import weakref
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from tracetui.trace.metadata import CaveatKind
+from tracetui.trace.records import Level
+
+from ...buffer.entries import Entry
+from ...core.patches import Function, patch
+from ...core.session import guarded
+from ...torch_compat import eager as private
+from .launcher import Launcher
+from .results import Results
+
+NAME = "CUDA graph replay"
+INSIDE = "the inside of CUDA graph replays"
+UNKNOWN = "the tensors of a CUDA graph whose capture was not recorded"
+
+
+@dataclass(frozen=True)
+class _View:
+    """Enough to find a tensor again without keeping it alive."""
+
+    storage: "weakref.ref[torch.UntypedStorage]"
+    dtype: torch.dtype
+    offset: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    original: "weakref.ref[torch.Tensor] | None" = field(compare=False)
+
+    @classmethod
+    def of(cls, tensor: torch.Tensor) -> "_View":
+        # A weak reference to a parameter would make torch.utils.swap_tensors refuse it.
+        original = weakref.ref(tensor) if type(tensor) is torch.Tensor else None
+        storage, offset = weakref.ref(tensor.untyped_storage()), int(tensor.storage_offset())
+        return cls(storage, tensor.dtype, offset, tensor.shape, tensor.stride(), original)
+
+    def tensor(self) -> torch.Tensor | None:
+        storage = self.storage()
+        if storage is None or not storage.nbytes():
+            return None
+        original = self.original() if self.original else None
+        if original is not None and _View.of(original) == self:
+            return original  # its version tells later whether an op has changed it
+        with private.unobserved():
+            empty: Any = torch.empty(0, dtype=self.dtype, device=storage.device)
+            tensor: torch.Tensor = empty.set_(storage, self.offset, self.shape, self.strides)
+        return tensor
+
+
+@dataclass
+class _Capture:
+    views: dict[_View, None] = field(default_factory=dict)  # in the order that they were met
+    pool: list[range] = field(default_factory=list)  # of addresses
+
+
+class CudaGraphCapture:
+    def __init__(self, launcher: Launcher, results: Results) -> None:
+        self.session = launcher.session
+        self._launcher = launcher
+        self._results = results
+        self._captures: weakref.WeakKeyDictionary[Any, _Capture] = weakref.WeakKeyDictionary()
+        self._open: _Capture | None = None
+        self._is_listening = False
+
+    def install(self) -> None:
+        def wrap_begin(original: Function) -> Function:
+            def capture_begin(graph: Any, *args: Any, **kwargs: Any) -> None:
+                original(graph, *args, **kwargs)
+                self._capture_began()
+
+            return capture_begin
+
+        def wrap_end(original: Function) -> Function:
+            def capture_end(graph: Any, *args: Any, **kwargs: Any) -> None:
+                capture, self._open = self._open, None
+                original(graph, *args, **kwargs)
+                self._capture_ended(graph, capture)
+
+            return capture_end
+
+        def wrap_replay(original: Function) -> Function:
+            def replay(graph: Any) -> None:
+                entry = self._before(graph)
+                with self.session.launches.around(entry) if entry else contextlib.nullcontext():
+                    original(graph)
+                if entry is not None:
+                    self._after(graph, entry)
+
+            return replay
+
+        patch(self.session, torch.cuda.CUDAGraph, "capture_begin", wrap_begin)
+        patch(self.session, torch.cuda.CUDAGraph, "capture_end", wrap_end)
+        patch(self.session, torch.cuda.CUDAGraph, "replay", wrap_replay)
+
+    @guarded
+    def _capture_began(self) -> None:
+        if self._launcher.graph_depth:
+            return
+        self._open = _Capture()
+        if not self._is_listening:
+            self._is_listening = True
+            patch(self.session, self.session.observer, "dense", self._noting)
+
+    def _noting(self, original: Function) -> Function:
+        def read(name: str, tensor: torch.Tensor, *role: Any) -> Any:
+            if self._open is not None:
+                self._open.views[_View.of(tensor)] = None
+            return original(name, tensor, *role)
+
+        return read
+
+    @guarded
+    def _capture_ended(self, graph: Any, capture: _Capture | None) -> None:
+        if capture is not None and capture.views:
+            pool = tuple(graph.pool())
+            capture.pool = [
+                range(segment["address"], segment["address"] + segment["total_size"])
+                for segment in torch.cuda.memory_snapshot()  # type: ignore[no-untyped-call]
+                if tuple(segment.get("segment_pool_id", ())) == pool
+            ]
+            self._captures[graph] = capture
+
+    def _tensors(self, graph: Any) -> list[tuple[torch.Tensor, bool]]:
+        """Each with whether the graph allocated it."""
+        capture = self._captures.get(graph, _Capture())
+        alive = {view: tensor for view in capture.views if (tensor := view.tensor()) is not None}
+        capture.views = dict.fromkeys(alive)
+        return [
+            (tensor, any(tensor.data_ptr() in segment for segment in capture.pool))
+            for tensor in alive.values()
+        ]
+
+    @guarded
+    def _before(self, graph: Any) -> Entry | None:
+        session = self.session
+        if (
+            self._launcher.graph_depth
+            or session.steps.level is Level.STEP
+            or not session.on_training_thread()
+        ):
+            return None
+        entry = self._launcher.locate(NAME, Level.LAYER)
+        session.sink.caveat(CaveatKind.UNSEEN, INSIDE if graph in self._captures else UNKNOWN)
+        for at, (tensor, is_own) in enumerate(self._tensors(graph)):
+            if not is_own:
+                entry.inputs += session.observer.tensor(f"tensor {at}", tensor)
+        return entry
+
+    @guarded
+    def _after(self, graph: Any, entry: Entry) -> None:
+        observer = self.session.observer
+        made = []
+        for at, (tensor, _) in enumerate(self._tensors(graph)):
+            if not observer.writers.is_scratch(tensor):
+                entry.outputs += observer.untraced(f"tensor {at}", tensor)
+                made.append((tensor, entry.outputs[-1]))
+        self._results.made(made, is_opaque=True)
+        self.session.add(entry)

@@ -1,0 +1,110 @@
+"""The user's own kernels: Triton launches, and functions marked with `recorder.kernel`."""
+
+import inspect
+import sys
+import weakref
+from functools import partial
+from types import FrameType
+from typing import Any
+
+from ...core.patches import Function
+from ...sources import short_path
+from ...torch_compat import inductor as private
+from ...torch_compat.eager import hide_from_dynamo
+from . import extensions
+from .access import Access, triton_access
+from .launcher import Argument, Launcher, Plan
+
+_OURS = "recorder.tensors.digest"
+
+
+class CustomKernels:
+    def __init__(self, launcher: Launcher) -> None:
+        self._launcher = launcher
+        self._accesses: weakref.WeakKeyDictionary[Any, Access] = weakref.WeakKeyDictionary()
+
+    def install(self) -> None:
+        extensions.recorders.append(self._run_marked)
+        self._launcher.session.undo.append(lambda: extensions.recorders.remove(self._run_marked))
+
+    def wrap_triton(self, original: Function) -> Function:
+        def run(kernel: Any, /, *args: Any, **kwargs: Any) -> Any:
+            is_ours = _OURS in (getattr(kernel.fn, "__module__", None) or "")
+            if is_ours or kwargs.get("warmup"):
+                return original(kernel, *args, **kwargs)
+            plan = partial(self._plan_triton, kernel, args, kwargs)
+            return self._launcher.call(plan, original, (kernel, *args), kwargs)
+
+        return run
+
+    def wrap_trials(self, original: Function) -> Function:
+        def run_trials(*args: Any, **kwargs: Any) -> Any:
+            with self._launcher.muted():
+                return original(*args, **kwargs)
+
+        return run_trials
+
+    def _plan_triton(self, kernel: Any, args: Any, kwargs: dict[str, Any]) -> Plan:
+        if kernel.fn not in self._accesses:
+            self._accesses[kernel.fn] = triton_access(kernel)
+        access = self._accesses[kernel.fn]
+        given = dict(zip(access.names, args, strict=False)) | kwargs
+        arguments = [
+            self._argument(
+                name,
+                private.pointed_at(value),
+                name in access.loads or access.reads(name),
+                access.writes(name),
+            )
+            for name, value in given.items()
+            if name not in ("grid", "warmup")
+        ]
+        grids = [kwargs.get("grid")]
+        if callable(choose := grids[0]):
+            # The launch itself asks, so that the user's function runs once.
+            def choose_and_note(meta: Any) -> Any:
+                grids.append(choose(meta))
+                return grids[-1]
+
+            kwargs["grid"] = choose_and_note
+        return Plan(
+            kernel.fn.__name__,
+            arguments,
+            source=_launching_line(),
+            settled=lambda: {"grid": grids[-1]},
+        )
+
+    def _run_marked(self, name: str, function: Function, args: Any, kwargs: dict[str, Any]) -> Any:
+        plan = partial(self._plan_marked, name, function, args, kwargs)
+        return self._launcher.call(plan, function, args, kwargs)
+
+    hide_from_dynamo(_run_marked.__code__, callees_too=False)
+
+    def _plan_marked(
+        self, name: str, function: Function, args: Any, kwargs: dict[str, Any]
+    ) -> Plan:
+        try:
+            given = inspect.signature(function).bind(*args, **kwargs).arguments
+        except (TypeError, ValueError):  # an extension's function may have no signature
+            given = {f"input {at}": value for at, value in enumerate(args)} | kwargs
+        # Nothing says which of its tensors an extension writes.
+        arguments = [self._argument(key, value, True, True) for key, value in given.items()]
+        return Plan(name, arguments, returns_results=True)
+
+    def _argument(self, name: str, value: object, is_read: bool, is_written: bool) -> Argument:
+        tensors = [tensor for _, tensor in Argument(name, value).tensors()]
+        is_blank = bool(tensors) and all(
+            map(self._launcher.session.observer.writers.is_blank, tensors)
+        )
+        return Argument(name, value, is_read and not is_blank, is_written)
+
+
+def _launching_line() -> str | None:
+    """The nearest line of the user's, past Triton's own launchers."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        is_tritons = str(frame.f_globals.get("__name__")).startswith("triton.")
+        if not is_tritons and (shown := short_path(frame.f_code.co_filename)):
+            return f"{shown}:{frame.f_lineno}"
+        frame = frame.f_back
+    return None

@@ -1,0 +1,203 @@
+"""DistributedDataParallel: when its reducer runs, how its buckets lie, and what it replicates.
+
+The reducer works in C++, in a hook on each parameter's node and in a callback after the graph.
+Nothing that it does there is recorded: its buckets are laid out differently after a resume, and
+hold stale bytes. Its work shows as each parameter's gradient before and after.
+"""
+
+import gc
+import weakref
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+from torch.nn.parallel import DistributedDataParallel
+
+from tracetui.trace.metadata import CaveatKind
+from tracetui.trace.records import BUCKETS, Kind, Level, Phase
+
+from ...buffer.entries import Entry
+from ...core.patches import Function, patch
+from ...core.session import guarded
+from ...tensors.reading import hashed, read_value
+from ...torch_compat import c10d as private
+from ...torch_compat.eager import unobserved
+from .gradients import Gradients
+from .groups import is_distributed, members, spelled
+from .native import followed_by, patch_native
+from .traffic import CollectiveRecorder
+
+# Under these, each rank's weights go their own way on purpose.
+_LOCAL_HOOKS = frozenset({"post_localSGD_hook", "noop_hook"})
+
+
+@dataclass(eq=False)
+class _Replica:
+    ddp: "weakref.ref[Any]"
+    group: str
+    positions: dict[int, int]  # of its parameters, by id
+    buckets: list[list[int]] | None = None
+    is_armed: bool = False  # the next backward pass reduces
+    reached: set[int] = field(default_factory=set)  # since the last reduce
+    reduces: int = 0
+    has_drifted: bool = False
+
+
+class DdpCapture:
+    def __init__(self, traffic: CollectiveRecorder, gradients: Gradients) -> None:
+        self.session = traffic.session
+        self._traffic = traffic
+        self._gradients = gradients
+        self._replicas: list[_Replica] = []
+        self._handles: list[Any] = []
+        self._was_muted = False
+
+    def install(self) -> None:
+        session, reducer = self.session, private.reducer_class()
+        for method in ("__init__", "__setstate__"):
+            patch(session, DistributedDataParallel, method, partial(followed_by, self._meet))
+        patch_native(session, reducer, "prepare_for_backward", partial(followed_by, self._arm))
+        patch_native(session, reducer, private.REBUILD_BUCKETS, self._wrap_rebuild)
+        session.steps.before_write.append(self._forget_freed)
+        session.undo.append(self.unhook)
+        if is_distributed():
+            # type(), because isinstance() runs the `__class__` property of lazy proxies.
+            for each in gc.get_objects():
+                if issubclass(type(each), DistributedDataParallel):
+                    self._meet(each)
+
+    @guarded
+    def _meet(self, ddp: Any, _: object = None) -> None:
+        ranks = members(ddp.process_group) if "reducer" in vars(ddp) else ()
+        if not ranks or not is_distributed():
+            return
+        positions = {id(each): at for at, each in enumerate(_parameters(ddp))}
+        self._replicas.append(_Replica(weakref.ref(ddp), spelled(ranks), positions))
+
+    def _forget_freed(self, *_: object) -> None:
+        # Not sooner: the last step's state is read after the wrapper has gone.
+        self._replicas = [each for each in self._replicas if each.ddp() is not None]
+
+    def _of(self, reducer: Any) -> _Replica | None:
+        found = (r for r in self._replicas if getattr(r.ddp(), "reducer", None) is reducer)
+        return next(found, None)
+
+    def group_of(self, parameter: torch.Tensor) -> str | None:
+        """The ranks that should hold these very bits, at the start of a run or end of a step."""
+        for replica in self._replicas:
+            if id(parameter) in replica.positions:
+                # An update from gradients that were never reduced parts the replicas for good.
+                replica.has_drifted |= bool(replica.reached)
+                return None if replica.has_drifted else replica.group
+        return None
+
+    def falls_behind(self, ddp: Any) -> None:
+        """A joined rank gets the others' weights in the end, but never their optimizer state."""
+        if (replica := self._of(ddp.reducer)) is not None:
+            replica.has_drifted = True
+
+    def _wrap_rebuild(self, original: Function) -> Function:
+        def rebuild(reducer: Any) -> Any:
+            muted = self._traffic.mute(True)
+            try:
+                rebuilt = original(reducer)
+            finally:
+                self._traffic.mute(muted)
+            self._note_layout(reducer, rebuilt)
+            return rebuilt
+
+        return rebuild
+
+    @guarded
+    def _note_layout(self, reducer: Any, rebuilt: bool) -> None:
+        """Asking costs a copy of the buckets, so it is done before a forward pass, and seldom."""
+        replica = self._of(reducer)
+        if replica is None or not (rebuilt or replica.buckets is None):
+            return
+        try:
+            with unobserved():
+                buckets = private.bucket_parameters(reducer)
+        except (AttributeError, RuntimeError):  # out of memory, or sparse gradients
+            self.session.sink.caveat(CaveatKind.UNSEEN, "the layout of DDP's buckets")
+            buckets = []
+        replica.buckets = [[replica.positions.get(id(p), -1) for p in each] for each in buckets]
+        ddp: Any = replica.ddp()
+        hooks = private.comm_hook_names(ddp)
+        replica.has_drifted |= not _LOCAL_HOOKS.isdisjoint(hooks)
+        settings = {
+            "group_size": len(members(ddp.process_group)),
+            "bucket_bytes": getattr(ddp, "bucket_bytes_cap", None),
+            "find_unused_parameters": ddp.find_unused_parameters,
+            "static_graph": ddp.static_graph,
+            "gradient_as_bucket_view": ddp.gradient_as_bucket_view,
+            "comm_hook": ", ".join(hooks) or "none",
+        }
+        self.session.sink.describe({f"layout.ddp.{key}": each for key, each in settings.items()})
+
+    @guarded
+    def _arm(self, reducer: Any, _: object) -> None:
+        if (replica := self._of(reducer)) is not None:
+            replica.is_armed = True
+
+    def begin(self, roots: Any) -> None:
+        """For every pass, nested ones too: the reducer finishes in whichever comes last."""
+        self._forget_freed()
+        if not any(each.is_armed for each in self._replicas):
+            return
+        nodes = (each.grad_fn if isinstance(each, torch.Tensor) else each.node for each in roots)
+        for node in filter(None, nodes):
+            self._handles.append(node.register_prehook(self._graph_begins))
+
+    @guarded
+    def _graph_begins(self, _: object) -> None:
+        private.after_graph(self._enter_reducer)
+
+    def accumulated(self, parameter: torch.Tensor, node: Any) -> None:
+        """The reducer's hook on this node is next, and a hook added now comes after it."""
+        for replica in self._replicas:
+            if id(parameter) in replica.positions:
+                replica.reached.add(id(parameter))
+                if replica.is_armed and node is not None:
+                    self.session.collective = "DDP reduce", replica.group, replica.reduces
+                    self._handles.append(node.register_hook(self.leave_reducer))
+                    self._enter_reducer()
+
+    def _enter_reducer(self) -> None:
+        if not self._traffic.is_silenced:
+            self._traffic.is_silenced = True
+            self._was_muted = self._traffic.mute(True)
+
+    def leave_reducer(self, *_: object) -> None:
+        if self._traffic.is_silenced:
+            self._traffic.is_silenced = False
+            self._traffic.mute(self._was_muted)
+
+    def unhook(self) -> None:
+        while self._handles:
+            self._handles.pop().remove()
+
+    def record_reduces(self) -> None:
+        """Once the outermost backward pass has returned."""
+        for replica in self._replicas:
+            ddp = replica.ddp()
+            if ddp is None or not (replica.is_armed and replica.reached):
+                continue
+            trained = [each for each in _parameters(ddp) if each.requires_grad]
+            skips_unused = ddp.find_unused_parameters or ddp.static_graph
+            if not skips_unused and len(replica.reached) < len(trained):
+                continue  # a later pass brings the rest
+            if replica.buckets:
+                order = hashed("order", repr(replica.buckets).encode())
+                entry = Entry(Kind.CONTEXT, Phase.REDUCE, Level.STEP, BUCKETS)
+                entry.inputs = [read_value("count", len(replica.buckets)), order]
+                self.session.add(entry)
+            self._gradients.record_reduced(trained[::-1], replica.group, in_place=True)
+            replica.is_armed = False
+            replica.reached.clear()
+            replica.reduces += 1
+
+
+def _parameters(ddp: Any) -> list[torch.Tensor]:
+    named = ddp.module.named_parameters()
+    return [each for name, each in named if name not in ddp.parameters_to_ignore]

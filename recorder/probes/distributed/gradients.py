@@ -1,0 +1,205 @@
+"""Each rank's own gradient of a parameter, and that gradient once it has been reduced."""
+
+import weakref
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+import torch
+
+from tracetui.trace.records import GROUP, Kind, Level, Phase
+
+from ...buffer.entries import Entry, Reading
+from ...core.session import Session, guarded
+from ...state.holdings import Parameter, gradient_of, main_gradient
+from ...tensors.digest.deferred import batched
+from ...tensors.in_flight import extent
+from ...tensors.reading import is_dense
+from ...torch_compat import eager as private
+from ...torch_compat.c10d import accumulation_hooks
+from .signatures import REDUCING, Request
+from .traffic import text_value
+
+
+class Arrival(NamedTuple):
+    """A gradient on its way into an empty `.grad`."""
+
+    reading: Reading
+    memory: tuple[int, int]  # its address and version
+
+
+@dataclass
+class _Pass:
+    watched: dict[int, Parameter]
+    handles: list[Any] = field(default_factory=list)
+    arrivals: dict[int, Arrival] = field(default_factory=dict)
+    read_early: set[int] = field(default_factory=set)
+    reached: dict[int, None] = field(default_factory=dict)  # in backward order
+    unread_mains: dict[int, list[Parameter]] = field(default_factory=lambda: defaultdict(list))
+
+
+class Gradients:
+    def __init__(self, session: Session) -> None:
+        self.session = session
+        self.on_accumulated: Callable[[torch.Tensor], None] = lambda parameter: None
+        self._pass: _Pass | None = None
+        self._latest: dict[tuple[str, str | None, str], Reading] = {}
+        self._storages: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._elements = 0
+        session.undo.append(self._unhook)
+
+    def begin(self) -> None:
+        """The hooks last one pass, so that they come after the script's own."""
+        state = self.session.state
+        sharded = {id(original) for _, original in state.stand_ins()}
+        watched = {
+            key: each
+            for key, each in state.held_parameters().items()
+            if key not in sharded and each.tensor.requires_grad and each.tensor.is_leaf
+            if not torch.nn.parameter.is_lazy(each.tensor)
+        }
+        self._pass = started = _Pass(watched)
+        for parameter in watched.values():
+            hook = parameter.tensor.register_post_accumulate_grad_hook(self._accumulated)  # type: ignore[no-untyped-call]
+            started.handles.append(hook)
+            if (main := main_gradient(parameter.tensor)) is not None:
+                started.unread_mains[extent(main).storage].append(parameter)
+                self._note_memory(main)
+
+    def arriving(self, parameter: torch.Tensor, gradient: torch.Tensor, reading: Reading) -> None:
+        if self._pass is not None:
+            self._pass.arrivals[id(parameter)] = Arrival(reading, _memory(gradient))
+
+    @guarded
+    def _accumulated(self, tensor: torch.Tensor) -> None:
+        current, key = self._pass, id(tensor)
+        if current is None or key not in current.watched:
+            return
+        current.reached[key] = None
+        if key in current.read_early:
+            current.read_early.remove(key)
+        else:
+            self._read_accumulated(current, current.watched[key])
+        self.on_accumulated(tensor)
+
+    def _read_accumulated(self, current: _Pass, parameter: Parameter) -> None:
+        tensor = parameter.tensor
+        arrival = current.arrivals.pop(id(tensor), None)
+        if tensor.grad is None or main_gradient(tensor) is not None:
+            return
+        readings = self._record_local(parameter, tensor.grad)
+        if arrival is not None and len(readings) == 1:
+            # A hook of the script's may have run ops on it since.
+            is_same = accumulation_hooks(tensor) == 1 or arrival.memory == _memory(tensor.grad)
+            readings[0].seen = arrival.reading if is_same else None
+
+    def _record_local(self, parameter: Parameter, gradient: torch.Tensor) -> list[Reading]:
+        model, module, name, _ = parameter
+        entry = Entry(Kind.LOCAL_GRADIENT, Phase.BACKWARD, Level.STEP, name, model, module)
+        entry.nested = True
+        entry.outputs = self.session.observer.read("gradient", gradient, at_boundary=True)
+        for reading in entry.outputs:
+            reading.seen = None  # `.data` may have been added to, which leaves no mark
+        self.session.add(entry)
+        if entry.outputs:
+            self._latest[model, module, name] = entry.outputs[-1]
+        self._note_memory(gradient)
+        return entry.outputs
+
+    def _note_memory(self, gradient: torch.Tensor) -> None:
+        local = private.local_tensor(gradient)
+        if is_dense(local):
+            self._storages.add(local.untyped_storage())
+
+    def is_reduced_by(self, request: Request) -> bool:
+        """Also reads the local gradients that this collective is about to overwrite."""
+        if request.name not in REDUCING:
+            return False
+        tensors = [each for each in request.inputs if is_dense(each)]
+        if self._pass is not None:
+            self._read_ahead(self._pass, tensors)
+        elif self.session.phase is not Phase.OPTIMIZER:
+            return False
+        elif sum(each.numel() for each in tensors) == self._elements > 1:
+            return True  # all of them, flattened into one
+        return any(each.untyped_storage() in self._storages for each in tensors)
+
+    def _read_ahead(self, current: _Pass, tensors: list[torch.Tensor]) -> None:
+        """A hook of the script's reduces while backward is still running."""
+        key = id(getattr(private.current_node(), "variable", None))
+        if key in current.watched and key not in current.reached and key not in current.read_early:
+            current.read_early.add(key)
+            self._read_accumulated(current, current.watched[key])
+        for reduced in map(extent, tensors):
+            waiting = current.unread_mains.get(reduced.storage, [])
+            due = {id(each): each for each in waiting if reduced.overlaps(extent(_main(each)))}
+            waiting[:] = [each for each in waiting if id(each) not in due]
+            self._read_mains(current, list(due.values()))
+
+    def _read_mains(self, current: _Pass, parameters: list[Parameter]) -> None:
+        order = {key: at for at, key in enumerate(current.reached)} if parameters else {}
+        parameters.reverse()  # the likely order of those whose hooks never fired
+        with batched():
+            for each in sorted(parameters, key=lambda p: order.get(id(p.tensor), len(order))):
+                self._record_local(each, _main(each))
+
+    def end(self, *, accumulated: bool) -> None:
+        current = self._pass
+        self._unhook()
+        if current is None or not accumulated:
+            return
+        unread = {id(each) for found in current.unread_mains.values() for each in found}
+        # One that the script's hook has only just made was not there when the pass began.
+        due = [
+            each
+            for key, each in current.watched.items()
+            if (main := main_gradient(each.tensor)) is not None
+            if id(each) in unread or extent(main).storage not in current.unread_mains
+        ]
+        self._read_mains(current, due)
+        held = (each.tensor for each in current.watched.values())
+        self._elements = sum(t.numel() for t in held if gradient_of(t) is not None)
+
+    def _unhook(self) -> None:
+        current, self._pass = self._pass, None
+        for handle in current.handles if current else ():
+            handle.remove()
+
+    def record_reduced(self, tensors: list[torch.Tensor], group: str, *, in_place: bool) -> None:
+        """`in_place` says that no recorded op or collective wrote the results."""
+        session, observer = self.session, self.session.observer
+        owners = session.state.owners()
+        written = []
+        with batched():
+            for tensor in tensors:
+                owner, gradient = owners.get(id(tensor)), tensor.grad
+                if owner is None or gradient is None:
+                    continue
+                model, module, name = owner
+                entry = Entry(Kind.REDUCTION, Phase.REDUCE, Level.STEP, name, model, module)
+                entry.inputs = [text_value(GROUP, group)]
+                local = self._latest.pop(owner, None)
+                if local is not None and local.entry is not None:
+                    entry.inputs.append(replace(local, name="local gradient", seen=local))
+                entry.outputs = observer.read("gradient", gradient, at_boundary=True)
+                for reading in entry.outputs:
+                    reading.seen = None
+                    reading.writer = None if in_place else reading.writer
+                session.add(entry)
+                written += [(gradient, reading) for reading in entry.outputs[:1]]
+        if in_place and observer.follows_ops:
+            for gradient, _ in written:
+                observer.writers.wrote(gradient, None)
+            for gradient, reading in written:  # as views: they may share a bucket
+                observer.writers.wrote_part(gradient, reading)
+
+
+def _main(parameter: Parameter) -> torch.Tensor:
+    found = main_gradient(parameter.tensor)
+    return parameter.tensor if found is None else found
+
+
+def _memory(tensor: torch.Tensor) -> tuple[int, int]:
+    local = private.local_tensor(tensor)
+    return local.data_ptr() if is_dense(local) else id(local), private.version(tensor)

@@ -1,0 +1,96 @@
+"""Notice a script that switches off what its guarantee needs. `--deterministic` overrules it."""
+
+import sys
+from typing import Any
+
+import torch
+
+from tracetui.job.guarantees import Requirement, requirements
+from tracetui.trace.metadata import Guarantee
+
+from .. import determinism
+from ..core.patches import Function, patch
+from ..core.session import Session, guarded
+from ..fingerprint.flags import SETTINGS
+from ..fingerprint.getters import read_one
+from ..messages import warn
+from ..sources import source_line
+
+_ALGORITHMS = "torch.deterministic_algorithms"
+
+
+class Watch:
+    def __init__(self, session: Session) -> None:
+        self.session = session
+        self._flags = [each for each in requirements(Guarantee.RERUN) if each.key in SETTINGS]
+        self._was_met: set[str] = set()
+        self._said: set[str] = set()
+        self._softened = False  # warn_only stands in for the script's False until the next step
+
+    def install(self) -> None:
+        self.session.steps.before_step.append(self._look)
+        if not self._holds:
+            return
+
+        def wrap(original: Function) -> Function:
+            def use_deterministic_algorithms(mode: Any, **options: Any) -> Any:
+                # The script may be about to run an op that has no deterministic kernel.
+                caller = str(sys._getframe(1).f_globals.get("__name__"))
+                if self._overrules(mode, bool(options.get("warn_only")), caller):
+                    return original(True, warn_only=True)
+                return original(mode, **options)
+
+            return use_deterministic_algorithms
+
+        patch(self.session, torch, "use_deterministic_algorithms", wrap)
+
+    @property
+    def _guarantee(self) -> Guarantee | None:
+        """The one that deterministic mode was set up for, if its switches were set."""
+        chosen = determinism.mode.guarantee
+        return None if chosen is Guarantee.RESHARD else chosen
+
+    @property
+    def _holds(self) -> bool:
+        return self.session.options.deterministic and self._guarantee is not None
+
+    @guarded
+    def _overrules(self, mode: object, warn_only: bool, caller: str) -> bool:
+        if mode is False:
+            was_strict = self._softened or not torch.is_deterministic_algorithms_warn_only_enabled()
+            self._softened = was_strict and not warn_only
+            self._note_overruled(_ALGORITHMS, False, source_line() or "the script")
+        elif not caller.startswith("torch."):  # Dynamo only puts back what it found
+            self._softened = False
+        return mode is False
+
+    def _look(self) -> None:
+        if self._softened:
+            self._softened = False
+            determinism.set_flag(_ALGORITHMS)
+        for need in self._flags:
+            value = read_one(SETTINGS[need.key])
+            if need.accepts(value):
+                self._was_met.add(need.key)
+            elif self._holds and need.value is not None:
+                determinism.set_flag(need.key)
+                self._note_overruled(need.key, value, "the script")
+            elif need.key not in self._said:
+                self._note_changed(need, value)
+
+    def _note_overruled(self, key: str, value: object, where: str) -> None:
+        if key not in self._said:
+            self._said.add(key)
+            self.session.sink.describe({f"overruled.{key}": where})
+            warn(f"deterministic mode: {where} sets {key} to {value}, which is overruled")
+
+    def _note_changed(self, need: Requirement, value: object) -> None:
+        self._said.add(need.key)
+        step = self.session.steps.number
+        if need.key in self._was_met:
+            self.session.sink.describe({f"changed.{need.key}": f"{value} from step {step}"})
+        if self._guarantee is not None:
+            warn(
+                f"deterministic mode: the script has set {need.key} to {value} by step {step}. "
+                f"{need.why} To undo that: {need.fix}"
+            )

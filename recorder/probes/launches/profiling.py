@@ -1,0 +1,127 @@
+"""Run the PyTorch profiler whenever the script does not: a process has only one."""
+
+import functools
+import json
+import os
+import tempfile
+import threading
+import weakref
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ...torch_compat import profiler as private
+from ...torch_compat.eager import in_backward
+from .join import Event
+
+
+class Profiler:
+    def __init__(self, before_other: Callable[[], None]) -> None:
+        """`before_other` is called when the script is about to take the profiler from us."""
+        self.running = False
+        self._before_other = before_other
+        self._thread = 0
+        self._devices: set[int] = set()
+        self._lent = False
+        self._has_run = False
+        self._undo: list[Callable[[], None]] = []
+        _profilers.add(self)
+        self._watch(private.PREPARE, self._other_prepares)
+        self._watch(private.ENABLE, self._other_enables)
+        self._watch(private.DISABLE, self._other_disables)
+        self._watch(private.ENABLE_LEGACY, self._make_room)
+
+    def is_taken(self) -> bool:
+        return self._lent or private.any_profiler_runs()
+
+    def can_switch(self) -> bool:
+        """Whether it is safe to start or stop here."""
+        # Its state is thread-local, and autograd restores that state when a node returns.
+        if in_backward() or (self.running and self._thread != threading.get_ident()):
+            return False
+        # Stopping synchronises, which would abort a graph capture.
+        return not (cuda_in_use() and torch.cuda.is_current_stream_capturing())
+
+    def start(self) -> None:
+        private.start(on_device=cuda_in_use())
+        self._devices = {torch.cuda.current_device()} if cuda_in_use() else set()
+        self._thread = threading.get_ident()
+        self.running = self._has_run = True
+
+    def stop(self) -> list[Event]:
+        self.running = False
+        try:
+            # A kernel is reported once it has run. Unused devices are left without a context.
+            for device in range(torch.cuda.device_count() if self._devices else 0):
+                if device in self._devices or torch.cuda.memory_reserved(device):
+                    torch.cuda.synchronize(device)
+        finally:
+            save = private.stop()
+        with tempfile.TemporaryDirectory(prefix="tracetui-") as directory:
+            path = Path(directory, "profile.json")
+            save(str(path))
+            text = path.read_text(encoding="utf-8", errors="replace")
+        events: list[Event] = json.loads(text, strict=False)["traceEvents"]
+        return events
+
+    def close(self) -> None:
+        while self._undo:
+            self._undo.pop()()
+
+    def _make_room(self, *_: Any) -> None:
+        if self.running:
+            self._before_other()
+
+    def _other_prepares(self, *_: Any) -> None:
+        self._make_room()
+        self._lent = True
+
+    def _other_enables(self, config: Any, activities: Any, *_: Any) -> None:
+        self._make_room()
+        if self._has_run and not self._lent:
+            # It began to warm up before we could see it, and our run has undone that.
+            private.prepare(config, activities)
+        self._lent = True
+
+    def _other_disables(self, *_: Any) -> None:
+        self._lent = False
+
+    def _watch(self, target: tuple[object, str], before: Callable[..., None]) -> None:
+        owner, name = target
+        original = getattr(owner, name, None)
+        if original is None:
+            return
+
+        @functools.wraps(original)
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            if self._undo:
+                before(*args)
+            return original(*args, **kwargs)
+
+        def undo() -> None:
+            if getattr(owner, name) is wrapper:
+                setattr(owner, name, original)
+
+        setattr(owner, name, wrapper)
+        self._undo.append(undo)
+
+
+_profilers: weakref.WeakSet[Profiler] = weakref.WeakSet()
+
+
+def _after_fork() -> None:
+    """A DataLoader worker inherits the profiler, and would pile up events that nobody reads."""
+    for profiler in _profilers:
+        if profiler.running:
+            profiler.running = False
+            private.mute()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
+
+
+def cuda_in_use() -> bool:
+    return bool(torch.cuda.is_initialized())  # type: ignore[no-untyped-call]

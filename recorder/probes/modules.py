@@ -1,0 +1,239 @@
+"""Module calls.
+
+`Module.__call__` is wrapped, because a global pre-hook does not see keyword arguments, and a
+hook on each module turns off fast paths and breaks pickling.
+"""
+
+import threading
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils.data import get_worker_info
+
+from tracetui.trace.metadata import CaveatKind
+from tracetui.trace.records import Kind, Level, Phase, Role
+
+from ..buffer.entries import Entry, Reading
+from ..core.calls import Call
+from ..core.patches import Function, patch
+from ..core.session import Session, guarded
+from ..fingerprint import context
+from ..sources import source_line
+from ..state.registry import Model, Place, class_name, has_state
+from ..tensors.leaves import leaves
+from ..torch_compat import eager as private
+from .ops.mode_effects import RECOMPILED
+
+_RAISED = object()
+
+
+class ModuleCapture:
+    def __init__(self, session: Session) -> None:
+        self.session = session
+        self._trial_weights: dict[Model, list[tuple[int, int]]] = {}
+
+    def install(self) -> None:
+        enter, leave = self._enter, self._leave
+
+        def wrap(original: Function) -> Function:
+            def call_module(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+                if torch.compiler.is_compiling():
+                    return original(module, *args, **kwargs)
+                call = enter(module, args, kwargs)
+                if call is None:
+                    return original(module, *args, **kwargs)
+                result = _RAISED
+                try:
+                    result = original(module, *args, **kwargs)
+                    return result
+                finally:
+                    leave(module, call, result)
+
+            return call_module
+
+        def wrap_restore(original: Function) -> Function:
+            def restore(module: nn.Module, state: Any) -> None:
+                twins.may_have_grown = True  # deepcopy, as an EMA is made
+                original(module, state)
+
+            return restore
+
+        twins = self.session.state.twins
+        patch(self.session, nn.Module, "__call__", wrap)
+        patch(self.session, nn.Module, "__setstate__", wrap_restore)
+
+    @guarded
+    def _enter(
+        self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Call | None:
+        session = self.session
+        if not (session.on_training_thread() or self._takes_over(module)) or session.in_loader:
+            return None
+        parent = session.call
+        outermost = parent is None and not session.backward_depth
+        unwanted = not outermost and session.steps.level is Level.STEP and session.has_trained
+        if unwanted and session.models.get(module) is not None:
+            return None
+        if private.is_tracing() or (outermost and get_worker_info() is not None):
+            return None
+
+        if outermost:
+            session.work_begins()
+            for hook in session.before_forward:
+                hook()
+        is_early = outermost and not session.has_trained and not session.steps.written
+        place = self._place(module, parent, is_early=is_early)
+        call = self._call(module, place, parent)
+        if call is None:
+            return None
+        if place is not None:
+            if is_early:
+                self._restart_if_reloaded(place.model)
+            session.start_model(place.model)
+
+        session.call = call
+        if not session.backward_depth:
+            session.phase = Phase.FORWARD
+        if session.options.level > Level.STEP:
+            session.timelines.here().calls.note(private.next_sequence_number(), call)
+        if outermost or session.wants(call.module, Level.LAYER):
+            self._record_inputs(module, call, args, kwargs, outermost=outermost)
+        return call
+
+    def _takes_over(self, module: nn.Module) -> bool:
+        """Training may run on another thread than the one that started the recording."""
+        session = self.session
+        trains = torch.is_grad_enabled() and any(p.requires_grad for p in module.parameters())
+        if trains and not session.has_trained and session.call is None:
+            session.thread = threading.get_ident()
+            return True
+        if trains:
+            session.sink.caveat(CaveatKind.UNSEEN, "modules that ran on other threads")
+        return False
+
+    def _place(self, module: nn.Module, parent: Call | None, *, is_early: bool) -> Place | None:
+        models = self.session.models
+        place = models.get(module)
+        if place is None and (parent is None or has_state(module)):
+            place = models.find(module, absorb=is_early)
+        return place
+
+    def _call(self, module: nn.Module, place: Place | None, parent: Call | None) -> Call | None:
+        kind = class_name(module)
+        if place is None:  # made on the spot, as in nn.ReLU()(x)
+            if parent is None:
+                return Call(kind, "", kind, None)
+            name = f"{parent.module}.<{kind}>".lstrip(".")
+            return Call(parent.model, name, kind, parent)
+        model = place.model.name
+        if parent and parent.is_wrapper and (parent.model, parent.module) == (model, place.name):
+            return None
+        if type(module).__name__ == "OptimizedModule":
+            self.session.sink.caveat(CaveatKind.UNSEEN, f"modules inside compiled code in {model}")
+            if self.session.observer.follows_ops and not private.MODES_ALLOW_COMPILING:
+                self.session.sink.caveat(CaveatKind.PERTURBED, RECOMPILED)
+        return Call(model, place.name, kind, parent, is_wrapper=place.is_wrapper)
+
+    def _record_inputs(
+        self,
+        module: nn.Module,
+        call: Call,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        *,
+        outermost: bool,
+    ) -> None:
+        session = self.session
+        call.source = source_line()
+        level = Level.STEP if outermost else Level.LAYER
+        entry = self._entry(Kind.INPUT, call, level, nested=not outermost)
+        entry.caller = call.parent.module if call.parent else None
+        for name, value in [
+            *((f"input {at}", arg) for at, arg in enumerate(args)),
+            *kwargs.items(),
+        ]:
+            entry.inputs += session.observer.read(name, value, at_boundary=True)
+        entry.inputs.append(_flag("training", module.training))
+        if outermost:
+            entry.inputs.append(_flag("grad enabled", torch.is_grad_enabled()))
+            if not _has_history((args, kwargs)):
+                entry.phase = Phase.DATA
+            session.steps.journal.relabel_data(entry)
+        if session.wants(call.module, Level.LAYER):
+            entry.inputs += self._held(private.own_parameters(module))
+            entry.inputs += self._held(private.own_buffers(module))
+        # At step level too: a trainer may draw, or restore the generator, after the step began.
+        entry.inputs.append(context.generator_state("rng", context.default_generators()))
+        session.add(entry)
+
+    @guarded
+    def _leave(self, module: nn.Module, call: Call, result: object) -> None:
+        session = self.session
+        session.call = call.parent
+        if session.options.level > Level.STEP:
+            session.timelines.here().calls.note(private.next_sequence_number(), call.parent)
+        outermost = call.parent is None and not session.backward_depth
+        if outermost and not session.has_trained:
+            place = session.models.get(module)
+            if place is not None:
+                self._trial_weights[place.model] = _weight_versions(place.model)
+        # No loss follows an eval or inference pass, so its result stands in at step level.
+        stands_for_loss = outermost and not torch.is_grad_enabled()
+        wanted = session.wants(call.module, Level.LAYER)
+        if result is _RAISED or not (wanted or stands_for_loss):
+            return
+        level = Level.STEP if stands_for_loss else Level.LAYER
+        entry = self._entry(Kind.OUTPUT, call, level, nested=True)
+        results: Any = result if type(result) in (tuple, list) else (result,)
+        for at, value in enumerate(results):
+            entry.outputs += session.observer.read(f"output {at}", value, at_boundary=True)
+        if wanted:
+            entry.outputs += self._held(private.own_buffers(module))
+            entry.outputs.append(context.generator_state("rng", context.default_generators()))
+        session.add(entry)
+
+    def _entry(self, kind: Kind, call: Call, level: Level, *, nested: bool) -> Entry:
+        phase = Phase.BACKWARD if self.session.backward_depth else Phase.FORWARD
+        return Entry(
+            kind, phase, level, call.class_name, call.model, call.module, None, call.source, nested
+        )
+
+    def _held(self, tensors: dict[str, Any]) -> list[Reading]:
+        return [
+            reading
+            for name, tensor in tensors.items()
+            if tensor is not None
+            for reading in self.session.observer.tensor(name, tensor, Role.HELD)
+        ]
+
+    def _restart_if_reloaded(self, model: Model) -> None:
+        """Scripts often try one forward pass and only then load their checkpoint."""
+        session = self.session
+        before = self._trial_weights.get(model)
+        reloaded = before is not None and before != _weight_versions(model)
+        if not (reloaded or session.models.absorbed):
+            return
+        session.models.absorbed.clear()
+        self._trial_weights.clear()
+        session.steps.restart()
+        session.state.forget_models()
+        for known in session.models.known:
+            if known.started:
+                known.started = False
+                session.start_model(known)
+
+
+def _flag(name: str, value: bool) -> Reading:
+    return Reading(name, Role.VALUE, "bool", digest=int(bool(value)))
+
+
+def _has_history(value: object) -> bool:
+    found = leaves("", value)
+    return any(isinstance(leaf, torch.Tensor) and leaf.grad_fn is not None for _, leaf in found)
+
+
+def _weight_versions(model: Model) -> list[tuple[int, int]]:
+    root = model.root()
+    parameters = [] if root is None else root.parameters()
+    return [(id(p), private.version(p)) for p in parameters if not nn.parameter.is_lazy(p)]

@@ -1,0 +1,1 @@
+"""ATen ops, recorded through a dispatch mode at kernel level."""

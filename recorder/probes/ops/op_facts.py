@@ -1,0 +1,158 @@
+"""What each ATen op reads and writes: its schema, corrected where the schema does not tell."""
+
+import functools
+import re
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from ...torch_compat import eager as private
+
+# Bookkeeping, and the detach calls that autograd makes only because a mode is active.
+# Collectives have records of their own.
+_IGNORED_NAMESPACES = frozenset(
+    {"profiler", "prim", "c10d", "_c10d_functional", "c10d_functional"}
+    | {"_c10d_functional_autograd", "_dtensor"}
+)
+_IGNORED = frozenset({"detach", "detach_", "record_stream", "is_pinned", "is_same_size"})
+
+# Their results are not ready when they return.
+_ASYNCHRONOUS_NAMESPACES = frozenset({"fsdp"})
+
+_ALLOCATORS = frozenset(
+    {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"}
+    | {"_efficientzerotensor", "resize_", "resize_as_", "_resize_output_"}
+)
+_UNDECLARED_VIEWS = frozenset({"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes"})
+
+# They overwrite `self` without reading it.
+_PURE_WRITERS = frozenset(
+    {"bernoulli_", "cauchy_", "exponential_", "geometric_", "log_normal_", "normal_", "random_"}
+    | {"uniform_", "copy_", "fill_", "zero_", "_foreach_copy_", "_foreach_zero_"}
+)
+
+# They write, or read, only some elements of `self`. In-place variants are included.
+_SCATTERS = frozenset(
+    {"index_put", "_index_put_impl", "index_copy", "index_fill", "put", "scatter"}
+    | {"masked_fill", "masked_scatter"}
+)
+_GATHERS = frozenset({"index", "index_select", "gather", "take", "masked_select"})
+
+# Those that may race on some device. The viewer's catalogue says when.
+_HEEDS_DETERMINISTIC_MODE = re.compile(
+    r"index_(put|add|copy|reduce)|^put_?$|^scatter|unpool|lstsq|^cumsum|histc|bincount|median"
+    r"|nll_loss2d_forward|(embedding|attention|convolution|pool|_pad|sampler|upsample|ctc).*backward"
+)
+
+_STATISTICS = frozenset({"running_mean", "running_var"})
+_UNDECLARED_WRITES = {
+    "native_batch_norm": _STATISTICS,
+    "cudnn_batch_norm": _STATISTICS,
+    "miopen_batch_norm": _STATISTICS,
+    "batch_norm_update_stats": _STATISTICS,
+    "batch_norm_gather_stats": _STATISTICS,
+    "batch_norm_gather_stats_with_counts": _STATISTICS,
+}
+
+# Outputs that hold workspace, padding or addresses beside what the backward pass needs.
+_SCRATCH_OUTPUTS = {
+    "_ctc_loss": {1},
+    "mkldnn_rnn_layer": {3},
+    "_embedding_bag": {1},  # on CUDA, not written past the last bag
+    "_embedding_bag_forward_only": {1},
+    "_batch_norm_with_update": {3},
+    "_batch_norm_no_update": {3},
+    "cudnn_batch_norm": {3},
+    "_cudnn_rnn": {3},
+    "_cudnn_init_dropout_state": {0},
+    "miopen_rnn": {3},
+    "_scaled_dot_product_flash_attention": {6, 7, 8},
+    "_scaled_dot_product_efficient_attention": {1, 2, 3},
+    "_scaled_dot_product_cudnn_attention": {6, 7, 8},
+    "_scaled_dot_product_fused_attention_overrideable": {6, 7, 8},
+    "_cudnn_attention_forward": {6, 7, 8},
+    "_flash_attention_forward": {2, 3, 4},
+    "_efficient_attention_forward": {1, 2, 3},
+}
+
+# Such memory as an argument: its making may have gone unseen. RReLU fills its noise only to train.
+_SCRATCH_ARGUMENTS = {
+    "_ctc_loss_backward": {"log_alpha"},
+    "mkldnn_rnn_layer_backward": {"workspace"},
+    "rrelu_with_noise": {"noise"},
+    "rrelu_with_noise_": {"noise"},
+    "rrelu_with_noise_backward": {"noise"},
+}
+
+
+@dataclass(frozen=True)
+class OpFacts:
+    name: str
+    arguments: tuple[str, ...] = ()
+    unread: frozenset[str] = frozenset()  # arguments whose bits do not matter
+    written: frozenset[str] = frozenset()
+    scratch_outputs: frozenset[int] = frozenset()
+    is_view: bool = False
+    reads_nothing: bool = False  # neither its tensors nor its results may be read
+    is_random: bool = False
+    allocates: bool = False
+    scatters: bool = False
+    gathers: bool = False
+    heeds_deterministic_mode: bool = False
+
+    @functools.cached_property
+    def may_skip_holes(self) -> bool:
+        return self.scatters or self.gathers or self.name == "aten.copy_"
+
+
+@functools.lru_cache(maxsize=8192)
+def facts_about(op: Any) -> OpFacts | None:
+    """None for an op that is not recorded."""
+    schema = private.schema(op)
+    if schema is None:  # a higher-order op, such as flex_attention
+        return OpFacts(f"higher_order.{op.name()}")
+    namespace, _, name = schema.name.partition("::")
+    if namespace in _IGNORED_NAMESPACES or (namespace == "aten" and name in _IGNORED):
+        return None
+    full_name = f"{namespace}.{name}"
+    arguments = tuple(argument.name for argument in schema.arguments)
+    if namespace != "aten":
+        name = ""
+    if name == "lift_fresh":  # torch.tensor(...): the data enters here
+        return OpFacts(full_name, arguments, unread=frozenset(arguments))
+
+    written = [a for a in schema.arguments if a.alias_info is not None and a.alias_info.is_write]
+    unread = {argument.name for argument in written if argument.is_out}
+    scratch = _SCRATCH_ARGUMENTS.get(name, ())
+    unread.update(scratch)
+    if name in _PURE_WRITERS or name.endswith("_like") or name.startswith("new_"):
+        unread.add("self")
+    reshapes = torch.Tag.inplace_view in op.tags and name not in _ALLOCATORS
+    is_view = op.is_view or reshapes or name in _UNDECLARED_VIEWS
+    return OpFacts(
+        full_name,
+        arguments,
+        frozenset(unread),
+        frozenset(argument.name for argument in written).difference(scratch)
+        | _UNDECLARED_WRITES.get(name, frozenset()),
+        frozenset(_SCRATCH_OUTPUTS.get(name, ())),
+        is_view,
+        is_view or name in _ALLOCATORS or namespace in _ASYNCHRONOUS_NAMESPACES,
+        torch.Tag.nondeterministic_seeded in op.tags,
+        allocates=name in _ALLOCATORS,
+        scatters=name.removesuffix("_") in _SCATTERS,
+        gathers=name in _GATHERS,
+        heeds_deterministic_mode=bool(_HEEDS_DETERMINISTIC_MODE.search(name)),
+    )
+
+
+def lands_later(facts: OpFacts, arguments: list[tuple[str, Any]]) -> bool:
+    """A non-blocking copy to the host returns before its result is there."""
+    if facts.name not in ("aten._to_copy", "aten.copy_"):
+        return False
+    given = dict(arguments)
+    source = given.get("src", given["self"])
+    target = given.get("device") or given["self"].device
+    from_device = isinstance(source, torch.Tensor) and not source.is_cpu
+    return bool(given.get("non_blocking")) and from_device and torch.device(target).type == "cpu"

@@ -1,0 +1,199 @@
+"""Turn a tensor or a Python value into readings, without changing it or keeping it alive."""
+
+import enum
+import functools
+import hashlib
+import struct
+from collections import deque
+from collections.abc import Callable
+
+import numpy as np
+import torch
+
+from tracetui.trace.records import Placement, Role
+
+from ..buffer.entries import Reading
+from ..interruptions import pass_on_interruption
+from ..torch_compat import eager as private
+from .digest.deferred import defer, defers_on_host
+from .digest.host import digest_memory
+from .digest.placed import digest_placed
+
+LONGEST_TEXT = 80
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
+_VALUE, _UNREAD = Role.VALUE, Role.UNREAD  # an enum's member is slow to look up
+_FLOAT = struct.Struct("<d")
+_DTYPE_NAMES = {
+    dtype: str(dtype).removeprefix("torch.")
+    for dtype in vars(torch).values()
+    if isinstance(dtype, torch.dtype)
+}
+_COMPRESSED_PARTS = {
+    torch.sparse_csr: ("crow_indices", "col_indices", "values"),
+    torch.sparse_bsr: ("crow_indices", "col_indices", "values"),
+    torch.sparse_csc: ("ccol_indices", "row_indices", "values"),
+    torch.sparse_bsc: ("ccol_indices", "row_indices", "values"),
+}
+
+# Equal shapes share one tuple, which the garbage collector then does not count again.
+_shape: Callable[[torch.Size], tuple[int, ...]] = functools.lru_cache(4096)(tuple)
+
+Complaint = Callable[[str], None]
+
+
+def is_dense(tensor: torch.Tensor) -> bool:
+    """Whether it is an ordinary strided tensor with a storage of its own."""
+    return (
+        type(tensor) in _PLAIN
+        and tensor.layout is torch.strided
+        and not (tensor.is_nested or tensor.is_quantized)
+        and not (private.is_wrapped(tensor) or private.is_batched(tensor))
+    )
+
+
+def describe(name: str, tensor: torch.Tensor) -> Reading:
+    """The tensor's type, with its bits left unread."""
+    if type(tensor) in _PLAIN and not tensor.is_nested:
+        shape = _shape(tensor.shape)
+    else:
+        shapeless = tensor.is_nested or torch.nn.parameter.is_lazy(tensor)
+        shape = () if shapeless else tuple([n if type(n) is int else 0 for n in tensor.shape])
+    device = "cpu" if tensor.is_cpu else str(tensor.device)
+    return Reading(name, _UNREAD, _DTYPE_NAMES[tensor.dtype], shape, device)
+
+
+def read_tensor(name: str, tensor: torch.Tensor, role: Role, complain: Complaint) -> list[Reading]:
+    """One reading, or one for each part of a sparse, nested or wrapped tensor."""
+    if is_dense(tensor):
+        return [read_dense(name, tensor, role)]
+    if torch.nn.parameter.is_lazy(tensor) or tensor.is_meta or private.is_fake(tensor):
+        return [describe(name, tensor)]
+    is_transformed = private.is_wrapped(tensor) or private.is_batched(tensor)
+    if is_transformed or private.is_pending_collective(tensor):
+        return [describe(name, tensor)]
+    try:
+        parts = private.inner_tensors(tensor)
+        if parts is None:
+            with private.unobserved():
+                parts = _parts(tensor)
+    except Exception as error:
+        pass_on_interruption(error)
+        complain(f"a {type(tensor).__name__} of layout {tensor.layout} could not be read")
+        return [describe(name, tensor)]
+    return [
+        reading
+        for suffix, part in parts.items()
+        if isinstance(part, torch.Tensor)
+        for reading in read_tensor(f"{name}.{suffix}" if suffix else name, part, role, complain)
+    ]
+
+
+def _parts(tensor: torch.Tensor) -> dict[str, torch.Tensor]:
+    if tensor.layout is torch.sparse_coo:
+        return private.coo_parts(tensor)
+    if tensor.layout in _COMPRESSED_PARTS:
+        return {part: getattr(tensor, part)() for part in _COMPRESSED_PARTS[tensor.layout]}
+    if tensor.is_nested:
+        return {str(at): part for at, part in enumerate(tensor.unbind())}
+    if tensor.is_mkldnn:
+        return {"": tensor.to_dense()}
+    if tensor.is_quantized:
+        return {"integers": tensor.int_repr(), "values": tensor.dequantize()}
+    if private.has_python_dispatch(tensor) and tensor.numel() and not tensor.data_ptr():
+        held = {key: part for key, part in vars(tensor).items() if isinstance(part, torch.Tensor)}
+        if not held:
+            raise TypeError("a wrapper subclass that does not say what it wraps")
+        return held
+    plain = tensor.detach()
+    if type(plain) not in _PLAIN:
+        raise TypeError("a subclass that cannot be unwrapped")
+    return {"": plain}
+
+
+def read_placed(name: str, tensor: torch.Tensor, placement: Placement) -> Reading:
+    """A dense shard or replica, with its digest taken where it lies in the whole."""
+    reading = read_dense(name, tensor, Role.TENSOR, placement)
+    reading.placement = placement if reading.role is Role.TENSOR else None
+    return reading
+
+
+def read_dense(
+    name: str, tensor: torch.Tensor, role: Role, placement: Placement | None = None
+) -> Reading:
+    on_host = tensor.is_cpu
+    if not on_host and (tensor.is_meta or _is_capturing_graph(tensor)):
+        return describe(name, tensor)
+    if tensor.is_conj() or tensor.is_neg():
+        with private.unobserved():
+            tensor = tensor.resolve_conj().resolve_neg()
+    shape = _shape(tensor.shape)
+    item_size = tensor.element_size()
+    address = tensor.data_ptr()
+    # Sharded training frees a parameter's storage and keeps its shape.
+    if address in (0, tensor.storage_offset() * item_size) and tensor.numel():
+        return describe(name, tensor)
+    strides = () if tensor.is_contiguous() else tensor.stride()
+    dtype = _DTYPE_NAMES[tensor.dtype]
+    if placement is not None and placement.whole != shape:
+        placed = digest_placed(tensor, placement.whole, placement.offsets)
+        return Reading(name, role, dtype, shape, str(tensor.device), strides, "", placed)
+    if on_host and not defers_on_host():
+        digest = digest_memory(address, item_size, shape, strides)
+        return Reading(name, role, dtype, shape, "cpu", strides, "", digest)
+    return Reading(name, role, dtype, shape, str(tensor.device), strides, "", defer(tensor))
+
+
+def _is_capturing_graph(tensor: torch.Tensor) -> bool:
+    return tensor.is_cuda and torch.cuda.is_current_stream_capturing()
+
+
+def hashed(name: str, data: bytes) -> Reading:
+    digest = int.from_bytes(hashlib.blake2b(data, digest_size=8).digest(), "little")
+    return Reading(name, Role.VALUE, "hash", digest=digest)
+
+
+def read_value(name: str, value: object, *, show_text: bool = True) -> Reading:
+    """Numbers go in the digest array, so that a changing learning rate is not a new structure."""
+    if isinstance(value, np.generic):
+        value = value.item()
+    if isinstance(value, float):
+        return Reading(name, _VALUE, "float", digest=int.from_bytes(_FLOAT.pack(value), "little"))
+    if isinstance(value, bool):
+        return Reading(name, _VALUE, "bool", digest=int(value))
+    if isinstance(value, int) and -(2**63) <= value < 2**63:
+        return Reading(name, _VALUE, "int", digest=value % 2**64)
+    if isinstance(value, np.ndarray):
+        return _read_array(name, value)
+    text = _spelling(value)
+    if show_text and len(text) <= LONGEST_TEXT:
+        return Reading(name, _VALUE, "text", text=text)
+    return hashed(name, text.encode(errors="backslashreplace"))
+
+
+def _read_array(name: str, array: np.ndarray) -> Reading:
+    if array.dtype.kind not in "biufc" or array.itemsize > 16:
+        return hashed(name, _spelling(array.tolist()).encode(errors="backslashreplace"))
+    dense = np.ascontiguousarray(array)
+    digest = digest_memory(dense.ctypes.data, dense.itemsize, dense.shape, ())
+    return Reading(name, Role.TENSOR, array.dtype.name, array.shape, "cpu", digest=digest)
+
+
+def _spelling(value: object) -> str:
+    """Text that is the same in every process: no addresses, no set order."""
+    if type(value) is str or (type(value) is int and value.bit_length() <= 64):
+        return repr(value)
+    if isinstance(value, (list, tuple, deque)):
+        return f"[{', '.join(map(_spelling, value))}]"
+    if isinstance(value, set | frozenset):
+        return f"{{{', '.join(sorted(map(_spelling, value)))}}}"
+    if isinstance(value, np.generic):
+        value = value.item()
+    if isinstance(value, torch.device):
+        return value.type
+    if isinstance(value, torch.dtype | torch.layout | torch.memory_format | enum.Enum):
+        return str(value)
+    if isinstance(value, int) and value.bit_length() > 64:
+        return hex(value)
+    if isinstance(value, str | bytes | int | float | complex | None):
+        return repr(value)
+    return f"<{type(value).__name__}>"

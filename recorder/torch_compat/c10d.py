@@ -1,0 +1,118 @@
+"""The private names of torch.distributed in use. tests/distributed/test_private.py pins them."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+
+from .eager import hide_from_dynamo
+from .lookup import find
+
+_C: Any = torch._C
+_autograd: Any = torch.autograd
+
+Future: Any = find("torch._C.Future")
+FUNCTIONAL = "_c10d_functional"
+WAIT = f"{FUNCTIONAL}::wait_tensor"
+START_COALESCING, END_COALESCING = "_start_coalescing", "_end_coalescing"
+BROADCAST_COALESCED = "_broadcast_coalesced"  # in torch.distributed: DDP's weights and buffers
+REBUILD_BUCKETS = "_rebuild_buckets"
+SHADOW_REDUCE, SHADOW_UNUSED = "_match_all_reduce_for_bwd_pass", "_match_unused_params_allreduce"
+FSDP_GROUP = ("torch.distributed.fsdp._fully_shard._fsdp_param_group", "FSDPParamGroup")
+FSDP_PARAMETER = ("torch.distributed.fsdp._fully_shard._fsdp_param", "FSDPParam")
+PIPELINE_STAGE = ("torch.distributed.pipelining.stage", "PipelineStage")
+PARAMETER_GROUPS = ("torch.distributed.pipelining", "_backward", "get_param_groups")
+SHAPE_INFERENCE = (
+    "_forward_metadata_inference",
+    "_backward_metadata_inference",
+    "_shape_inference",
+)
+
+Kernel = Callable[[Callable[[], Any], dict[str, Any]], Any]
+
+
+def intercept(kernels: Iterable[tuple[str, Kernel]]) -> Callable[[], None]:
+    """Wrap ops just above their backend, where every tensor is plain. Returns the undo.
+
+    A kernel is given the real call and its arguments by name. Unlike a dispatch mode, this
+    leaves every other op alone.
+    """
+    key = _C.DispatchKey.BackendSelect
+    below = _C._dispatch_keyset_full_after(key)
+    libraries: dict[str, Any] = {}
+    running: list[None] = []
+
+    def register(namespace: str, name: str, op: Any, kernel: Kernel) -> None:
+        names = [argument.name for argument in op._schema.arguments]
+
+        def run(keys: Any, *args: Any, **kwargs: Any) -> Any:
+            running.append(None)
+            try:
+                given = {**dict(zip(names, args, strict=False)), **kwargs}
+                return kernel(lambda: op.redispatch(keys & below, *args, **kwargs), given)
+            finally:
+                running.pop()
+
+        hide_from_dynamo(run.__code__, callees_too=True)
+        if namespace not in libraries:
+            libraries[namespace] = torch.library.Library(namespace, "IMPL")  # type: ignore[no-untyped-call]
+        libraries[namespace].impl(name, run, key.name, with_keyset=True)
+
+    for qualified, kernel in kernels:
+        namespace, _, name = qualified.partition("::")
+        op = getattr(getattr(getattr(torch.ops, namespace), name, None), "default", None)
+        if op is not None and not _C._dispatch_has_kernel_for_dispatch_key(qualified, key):
+            register(namespace, name, op, kernel)
+
+    def undo() -> None:
+        if running:  # a kernel cannot be freed from inside itself; it stays, and passes calls on
+            _stranded.extend(libraries.values())
+            return
+        for library in libraries.values():
+            library._destroy()
+
+    return undo
+
+
+_stranded: list[Any] = []
+
+
+def resolve_group(group: Any) -> Any:
+    """A functional collective names its group, or holds it boxed."""
+    if isinstance(group, str):
+        return _C._distributed_c10d._resolve_process_group(group)
+    if isinstance(group, _C.ScriptObject):
+        return _C._distributed_c10d.ProcessGroup.unbox(group)
+    return group
+
+
+def reducer_class() -> Any:
+    return _C._distributed_c10d.Reducer
+
+
+def source_rank(work: Any) -> int:
+    return int(work._source_rank())
+
+
+def after_graph(callback: Callable[[], object]) -> None:
+    """From inside a backward pass: run this once every node has, before later such callbacks."""
+    _autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def accumulation_hooks(parameter: torch.Tensor) -> int:
+    return len(getattr(parameter, "_post_accumulate_grad_hooks", None) or ())
+
+
+def bucket_parameters(reducer: Any) -> list[list[torch.Tensor]]:
+    return [bucket.parameters() for bucket in reducer._get_zeros_like_grad_buckets()]
+
+
+def comm_hook_names(ddp: Any) -> list[str]:
+    hooks = getattr(ddp, "_comm_hooks", ())
+    return [getattr(hook, "__name__", type(hook).__name__) for hook, _ in hooks]
+
+
+def stand_ins(fsdp_parameter: Any) -> list[torch.Tensor]:
+    """What FSDP2 puts in a module in the place of the sharded parameter."""
+    names = ("_unsharded_param", "_sharded_post_forward_param")
+    return [found for name in names if (found := getattr(fsdp_parameter, name, None)) is not None]

@@ -1,0 +1,116 @@
+"""Every private name of Inductor and Triton that the recorder uses.
+
+tests/recorder/test_compiled.py and test_custom_kernels.py fail when one moves.
+"""
+
+import inspect
+import sys
+import textwrap
+from typing import Any
+
+from .lookup import find
+
+# Each is a module and a class in it.
+GRAPH = "torch._inductor.output_code", "CompiledFxGraph"
+GENERATED_TRITON = "torch._inductor.runtime.triton_heuristics", "CachingAutotuner"
+USER_TRITON = (
+    ("triton.runtime.jit", "JITFunction"),
+    ("triton.runtime.interpreter", "InterpretedFunction"),
+)
+
+# Methods that launch a kernel many times in order to time it.
+TRIALS = (
+    ("triton.runtime.autotuner", "Autotuner", "_bench"),
+    ("torch._inductor.codegen.multi_kernel", "MultiKernelCall", "benchmark_sub_kernels"),
+)
+
+WORKSPACES = ("ws_ptr", "sem_ptr")  # how Inductor names a kernel's scratch arguments
+
+
+def graph_key(graph: Any) -> str:
+    """The hash of the generated module, which is also its file's name."""
+    return str(graph.cache_key)
+
+
+def graph_source(graph: Any) -> str:
+    return getattr(graph, "source_code", None) or ""
+
+
+def stack_traces(graph: Any) -> list[tuple[int, str]]:
+    """The user's stack for each stretch of the generated module, by its first line."""
+    return [(line, trace or "") for line, trace in graph.cache_linemap or ()]
+
+
+def mutated_inputs(graph: Any) -> list[int]:
+    return sorted(graph.mutated_input_idxs)
+
+
+def is_backward(graph: Any) -> bool:
+    return bool(graph.fx_kwargs.get("is_backward"))
+
+
+def saves_for_backward(graph: Any) -> bool:
+    return not (is_backward(graph) or graph.fx_kwargs.get("is_inference"))
+
+
+def has_cpp_wrapper(graph: Any) -> bool:
+    return bool(graph.fx_kwargs.get("cpp_wrapper") or graph.fx_kwargs.get("fx_wrapper"))
+
+
+def uses_cuda_graphs(graph: Any) -> bool:
+    info = graph.cudagraph_info
+    return info is not None and not info.cudagraph_fail_reasons and "cuda" in graph.device_types
+
+
+def namespaces(graph: Any) -> list[dict[str, Any]]:
+    """The globals of the generated module. One with constants may be loaded several times."""
+    key = graph_key(graph)
+    direct: dict[str, Any] = getattr(graph.current_callable, "__globals__", {})
+    if direct.get("key") == key:
+        return [direct]
+    modules = find("torch._inductor.codecache.PyCodeCache.modules", ())
+    return [vars(module) for module in modules if getattr(module, "key", None) == key]
+
+
+def compiled_graphs() -> int:
+    """How many graphs Dynamo has made, for any backend."""
+    counters = getattr(sys.modules.get("torch._dynamo.utils"), "counters", {})
+    return int(counters.get("stats", {}).get("unique_graphs", 0))
+
+
+def generated_name(tuner: Any) -> str:
+    return str(tuner.inductor_meta.get("kernel_name") or tuner.fn.__name__)
+
+
+def generated_arguments(tuner: Any) -> list[str]:
+    """The kernel's parameters, less those that its config fills."""
+    configs = [launcher.config for launcher in tuner.launchers] or tuner.configs or ()
+    tuned = {name for config in configs for name in config.kwargs}
+    return [name for name in tuner.fn.arg_names if name not in tuned]
+
+
+def chosen_config(tuner: Any) -> dict[str, object]:
+    config = tuner.launchers[0].config if tuner.launchers else tuner.configs[0]
+    return {**config.kwargs, "num_warps": config.num_warps, "num_stages": config.num_stages}
+
+
+def is_triton_function(value: object) -> bool:
+    return type(value).__module__.startswith("triton.") and hasattr(value, "arg_names")
+
+
+def triton_source(kernel: Any) -> str:
+    """Empty where it cannot be had. One that came from a compile worker has only its text."""
+    try:
+        return getattr(kernel, "src", None) or textwrap.dedent(inspect.getsource(kernel.fn))
+    except (OSError, TypeError):
+        return ""
+
+
+def triton_globals(kernel: Any) -> dict[str, Any]:
+    return getattr(kernel.fn, "__globals__", None) or {}
+
+
+def pointed_at(argument: object) -> object:
+    """The tensor inside a tensor descriptor or a `triton.reinterpret`."""
+    is_tritons = type(argument).__module__.startswith("triton.")
+    return getattr(argument, "base", argument) if is_tritons else argument

@@ -1,0 +1,138 @@
+"""Other data: its order, its augmentation, its labels and the sampler's place."""
+
+import random
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.utils.data import DataLoader
+
+from tests.diagnose.jobs import LEVELS, fit, job, line, loader, weights_and_optimizer
+from tests.training import batches, mlp, update
+
+
+class Jittered:
+    def __init__(self, draw):
+        self.draw = draw
+
+    def __len__(self):
+        return 16
+
+    def __getitem__(self, index):
+        return torch.full((8,), index + float(self.draw())), torch.full((4,), float(index))
+
+
+@pytest.mark.parametrize("level", LEVELS)
+def test_a_shuffle_with_another_seed(cause_of, level):
+    def script(is_b):
+        fit(mlp(), loader(shuffle=True, generator=torch.Generator().manual_seed(int(is_b))))
+
+    cause = cause_of(script, level)
+    assert cause.kind == "data"
+    assert level != "kernel" or "seed is 0 in A and 1 in B" in cause.evidence
+
+
+@pytest.mark.parametrize("level", LEVELS)
+def test_a_draw_that_reshuffles_the_next_epoch(cause_of, level):
+    def script(is_b):
+        model, data = mlp(), loader(shuffle=True)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        for _ in range(2):
+            fit(model, data, optimizer, lambda step: is_b and step == 1 and torch.rand(1))
+
+    cause = cause_of(script, level)
+    assert cause.kind == "data"
+    assert "torch's generator" in cause.evidence
+    assert (
+        line("torch.rand(") in cause.evidence
+        if level == "kernel"
+        else "--steps 1:3" in cause.snippet
+    )
+
+
+@pytest.mark.parametrize("level", ["step", "kernel"])
+@pytest.mark.parametrize(("draw", "name"), [(random.random, "`random`"), (np.random.rand, "numpy")])
+def test_augmentation_names_its_generator(cause_of, level, draw, name):
+    def script(is_b):
+        random.seed(int(is_b))
+        np.random.seed(int(is_b))
+        fit(mlp(), DataLoader(Jittered(draw), batch_size=4))
+
+    cause = cause_of(script, level)
+    assert cause.kind == "data"
+    assert name in cause.evidence.partition("likely source")[2]
+
+
+def test_augmentation_in_place_is_not_corruption(cause_of):
+    def script(is_b):
+        np.random.seed(int(is_b))
+
+        def jittered():
+            for inputs, targets in batches():
+                inputs = inputs.clone()
+                inputs.numpy()[:] += np.random.rand()
+                yield inputs, targets
+
+        fit(mlp(), jittered())
+
+    assert cause_of(script).kind == "data"
+
+
+@pytest.mark.slow
+def test_another_number_of_workers(cause_of):
+    def script(is_b):
+        fit(mlp(), DataLoader(Jittered(lambda: torch.rand(())), batch_size=4, num_workers=1 + is_b))
+
+    cause = cause_of(script, "layer")
+    assert cause.kind == "data"
+    assert "num_workers is 1 in A and 2 in B" in cause.evidence
+
+
+def test_another_batch_size_is_a_setting(cause_of):
+    cause = cause_of(lambda is_b: fit(mlp(), loader(batch_size=6 if is_b else 4)), "step")
+    assert cause.kind == "config"
+    assert "float32[4, 8] in A and float32[6, 8] in B" in cause.evidence
+
+
+@pytest.mark.parametrize("level", LEVELS)
+def test_a_resume_that_starts_the_epoch_again(cause_of_resume, level):
+    def step(job, _):
+        update(job.model, job.optimizer, batches()[job.done])
+        job.done += 1
+
+    cause = cause_of_resume(lambda: job(done=0), step, weights_and_optimizer, level=level)
+    assert cause.kind == "data"
+    assert "is A's of step 0: the sampler's place was not restored" in cause.evidence
+
+
+def with_labels(labels):
+    model = mlp()
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    for step, (inputs, _) in enumerate(batches(4)):
+        nn.functional.cross_entropy(model(inputs), labels[step]).backward()
+        optimizer.step()
+
+
+@pytest.mark.parametrize("level", ["layer", "kernel"])
+@pytest.mark.parametrize("step", [0, 2])
+def test_labels_under_another_hash_seed(cause_of, monkeypatch, level, step):
+    def script(is_b):
+        # A process keeps the hash seed that it started with.
+        monkeypatch.setattr("recorder.fingerprint.process._hash_seed", lambda: str(1 + is_b))
+        with_labels(torch.tensor([[int(is_b and n == step)] * 5 for n in range(4)]))
+
+    cause = cause_of(script, level)
+    assert cause.kind == "data"
+    assert "PYTHONHASHSEED is 1 in A and 2 in B" in cause.evidence
+
+
+def test_a_differing_loss_alone_is_not_blamed_on_the_labels(cause_of):
+    cause = cause_of(lambda is_b: with_labels(torch.full((4, 5), int(is_b))), "layer")
+    assert (cause.kind, cause.confidence) == ("unknown", "none")
+
+
+def test_a_list_of_batches_in_another_order_is_not_corruption(cause_of):
+    cause = cause_of(lambda is_b: fit(mlp(), batches()[:: -1 if is_b else 1]))
+    assert cause.kind == "data"
+    assert "the order differs" in cause.evidence

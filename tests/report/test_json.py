@@ -1,0 +1,84 @@
+import json
+from dataclasses import replace
+
+import pytest
+
+from tracetui.comparison.result import Verdict
+from tracetui.report.export import render
+from tracetui.report.summary import SettingDifference
+
+
+def test_the_fields_that_scripts_rely_on(diverged):
+    assert json.loads(render(diverged, "json")) == {
+        "schema": 1,
+        "verdict": "diverged",
+        "headline": diverged.headline,
+        "guarantee": "rerun",
+        "checkpoints": [
+            {"name": "guarantee", "outcome": "failed", "detail": "rerun is broken"},
+            {"name": "fingerprint", "outcome": "failed", "detail": "torch.num_threads differs"},
+            {"name": "step", "outcome": "failed", "detail": "step 3"},
+            {"name": "layer", "outcome": "failed", "detail": "blocks.1.attn, backward"},
+            {"name": "kernel", "outcome": "failed", "detail": "aten.index_put"},
+        ],
+        "first": {
+            "step": 3,
+            "rank": 0,
+            "phase": "backward",
+            "model": "GPT",
+            "module": "blocks.1.attn",
+            "tensor": "output 0",
+            "op": "aten.index_put",
+            "kernels": [],
+            "source": "train.py:41",
+            "inputs_match": True,
+            "healed": False,
+            "explanation": diverged.first.explanation,
+            "difference": None,
+            "stats": [],
+        },
+        "lasting": None,
+        "cause": {
+            "kind": "nondeterministic-op",
+            "confidence": "likely",
+            "evidence": diverged.cause.evidence,
+            "fix": diverged.cause.fix,
+            "snippet": None,
+        },
+        "unstable": [],
+        "fingerprint": [
+            {"key": "torch.num_threads", "a": 1, "b": 2, "relevance": "may-change-bits"}
+        ],
+        "ranks": [],
+        "spread": None,
+        "compared": {
+            "steps": 12,
+            "ranks": 1,
+            "level": "kernel",
+            "first_step": 0,
+            "last_step": 11,
+            "offset": 0,
+        },
+        "problems": [],
+        "notes": [],
+        "waived": [],
+    }
+
+
+@pytest.mark.parametrize("verdict", [Verdict.IDENTICAL, Verdict.INCONCLUSIVE])
+def test_first_and_cause_are_null_unless_diverged(diverged, verdict):
+    document = json.loads(render(replace(diverged, verdict=verdict), "json"))
+    assert (document["first"], document["lasting"], document["cause"]) == (None, None, None)
+
+
+def test_the_root_module_is_empty_and_what_is_not_known_is_null(diverged):
+    first = replace(diverged.first, module="", phase=None, op=None, healed=True)
+    document = json.loads(render(replace(diverged, first=first, lasting=diverged.first), "json"))
+    assert [document["first"][key] for key in ("module", "phase", "op")] == ["", None, None]
+    assert document["lasting"].keys() == document["first"].keys()
+
+
+def test_settings_that_json_has_no_number_for_become_strings(diverged):
+    clip = SettingDifference("clip", float("nan"), float("-inf"))
+    document = json.loads(render(replace(diverged, fingerprint=(clip,)), "json"))
+    assert [(each["a"], each["b"]) for each in document["fingerprint"]] == [("nan", "-inf")]

@@ -1,0 +1,181 @@
+"""What `tracetui record` says once its command has ended."""
+
+import os
+import shlex
+import time
+from collections.abc import Collection
+from pathlib import Path
+
+from tracetui.job.launchers import place
+from tracetui.job.paths import claim
+from tracetui.job.traces import Trace
+from tracetui.report.words import count
+from tracetui.trace.errors import TraceError
+from tracetui.trace.groups import spell_ranks
+from tracetui.trace.metadata import Ending, EndKind, Header
+from tracetui.trace.records import Level
+from tracetui.trace.version import VERSION
+from tracetui.trace.window import spell_window
+
+from .console import say
+from .launch import Recording
+from .own_part import is_in_use, is_vacant, own_part
+from .repro import unstable_sites
+
+NO_STEP_REASONS = (
+    "it never called optimizer.step(); an inference loop marks its steps with run.step()",
+    "its Python ignores PYTHONPATH (-I, -E or -S), or a script replaced that variable",
+    "it trains in a container or on another host; run 'tracetui record' there",
+)
+
+
+def report(recording: Recording, name: str, *, succeeded: bool, began: float = 0.0) -> str | None:
+    """Return the run id of what was recorded. Never raises: the exit code is the command's."""
+    try:
+        trace = own_part(recording, began)
+        if trace is None:
+            _report_nothing(recording, name, began, succeeded=succeeded)
+            return None
+        _report(recording, name, trace, succeeded=succeeded)
+        return trace.first_rank.header.run_id
+    except TraceError as error:
+        say(str(error))
+    except Exception as error:
+        say(f"cannot tell what {name} holds: {type(error).__name__}: {error}")
+    return None
+
+
+def _report_nothing(recording: Recording, name: str, began: float, *, succeeded: bool) -> None:
+    path = Path(recording.path)
+    task, tasks = place(os.environ)
+    if not succeeded:
+        fate = "was not written" if is_vacant(path) else "still holds what another run wrote"
+        say(f"no step was recorded: the command failed first, and {name} {fate}")
+    elif tasks > 1:
+        say(f"no step was recorded in {name} by task {task} of {tasks}")
+    elif is_vacant(path) or (recording.force and not is_in_use(recording, began)):
+        _write_empty(recording)
+        _explain_no_step(name)
+    else:
+        say(f"no step was recorded: {name} holds what another run wrote")
+
+
+def _report(recording: Recording, name: str, trace: Trace, *, succeeded: bool) -> None:
+    rank = max(trace.ranks.values(), key=lambda each: len(each.index))
+    rows = rank.index[rank.index["complete"].astype(bool)]
+    if not len(rows):
+        if succeeded and rank.ending and rank.ending.kind is EndKind.FINISHED:
+            _explain_no_step(name, NO_STEP_REASONS[:1])
+        else:
+            say(f"no step was recorded in {name}: {_how_it_ended(trace) or 'the command failed'}")
+        if unstable_sites(trace):
+            say(_replay_findings(trace, name))
+        return
+
+    first, last = int(rows["step"][0]), int(rows["step"][-1])
+    start, stop = recording.steps or (first, None)
+    missed = start > last or (stop is not None and stop <= first)
+    levels = {number: each.header.level for number, each in trace.ranks.items()}
+    level = Level.STEP.label if missed else max(levels.values()).label
+    ranks = count(len(trace.ranks), "rank")
+    if len(trace.ranks) < trace.world_size:
+        ranks = f"{_name_ranks(trace.ranks)} (of {trace.world_size:,})"
+    size = _size(sum(each.file.stat().st_size for each in trace.ranks.values()))
+    line = f"recorded {count(len(rows), 'step')} of {ranks} at {level} level in {name} ({size})"
+    coarse = [number for number, each in levels.items() if each.label != level and not missed]
+    remarks = [
+        f"{_name_ranks(coarse)} at step level" if coarse else "",
+        _how_it_ended(trace),
+        f"that is attempt {trace.attempt}, and {name}@N names an earlier one" * (trace.attempt > 1),
+    ]
+    say("; ".join(filter(None, [line, *remarks])))
+    absent = [number for number in recording.ranks or () if number >= trace.world_size]
+    if absent:
+        has = count(trace.world_size, "rank")
+        say(f"warning: --ranks names {_name_ranks(absent)}, and the run has only {has}")
+    keeping = [each for each in trace.ranks.values() if each.header.keep]
+    if missed:
+        say(
+            f"warning: --steps {spell_window((start, stop))} was never reached: "
+            f"the run had steps {first} to {last}"
+        )
+    elif keeping and not any(each.keeps_tensors for each in keeping):
+        say("warning: --keep stored no tensor: no recorded module matches, or none fits in 256 MiB")
+    if recording.replay and level != Level.STEP.label:
+        say(_replay_findings(trace, name))
+
+
+def _replay_findings(trace: Trace, name: str) -> str:
+    sites = unstable_sites(trace)
+    if not sites:
+        calls = sum(rank.replays.calls for rank in trace.ranks.values() if rank.replays)
+        if not calls:
+            return "no op was replayed"
+        return (
+            f"0 ops disagreed with themselves in {count(calls, 'replayed call')}; "
+            "a rare race may need more steps, or a second run to compare with"
+        )
+    typed = shlex.quote(name)
+    who, them = ("itself", "it") if len(sites) == 1 else ("themselves", "them")
+    line = f"{count(len(sites), 'op')} disagreed with {who}: run `tracetui {typed}` to see {them}"
+    if any(op.call for sightings in sites for _, op in sightings):
+        line += f", and `tracetui repro {typed} -o repro` for a script"
+    return line
+
+
+def _write_empty(recording: Recording) -> None:
+    """So that the comparison which follows in a script says `inconclusive`, and why."""
+    header = Header(
+        recording.run_id,
+        Level[recording.level.upper()],
+        first_step=recording.first_step,
+        steps=recording.steps,
+        only=recording.only,
+        started=time.time(),
+        version=VERSION,
+        stats=recording.stats,
+        keep=recording.keep,
+        replay=recording.replay,
+    )
+    claim(Path(recording.path), header, force=recording.force).close(Ending(EndKind.FINISHED))
+
+
+def _explain_no_step(name: str, reasons: tuple[str, ...] = NO_STEP_REASONS) -> None:
+    say(f"no step was recorded in {name}, although the command succeeded. Most likely:")
+    for reason in reasons:
+        say(f"  - {reason}")
+
+
+def _how_it_ended(trace: Trace) -> str:
+    """Empty when every rank finished as planned."""
+    endings: dict[str, list[int]] = {}
+    for number, rank in trace.ranks.items():
+        if words := _ending_words(rank.ending):
+            endings.setdefault(words, []).append(number)
+    return "; ".join(
+        words if len(ranks) == len(trace.ranks) else f"on {_name_ranks(ranks)}, {words}"
+        for words, ranks in endings.items()
+    )
+
+
+def _ending_words(ending: Ending | None) -> str:
+    if ending is None:
+        return "the recording was cut short"
+    return {
+        EndKind.FINISHED: f"the run finished with {ending.detail}" if ending.detail else "",
+        EndKind.RECORDER_FAILED: f"the recorder stopped early ({ending.detail})",
+        EndKind.EXCEPTION: f"the run raised {ending.detail or 'an exception'}",
+        EndKind.SIGNAL: f"the run was ended by {ending.detail or 'a signal'}",
+    }.get(ending.kind, "")
+
+
+def _name_ranks(ranks: Collection[int]) -> str:
+    return f"{'rank' if len(ranks) == 1 else 'ranks'} {spell_ranks(ranks)}"
+
+
+def _size(size: float) -> str:
+    for unit in ("bytes", "kB", "MB"):
+        if size < 999.5:
+            return f"{size:.3g} {unit}"
+        size /= 1000
+    return f"{size:,.1f} GB"

@@ -1,0 +1,193 @@
+"""Compare the state that two runs start from, however each spread it over its ranks."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+from tracetui.job.traces import Trace
+from tracetui.trace.errors import DamagedStep
+from tracetui.trace.records import STATE_KINDS, Kind, Level, Phase, Record, Role, Slot
+
+from .resume import steps_worth_reading
+from .step.events import Event, Value, as_starting_state, events_of
+from .step.judgement import StepDiff, full_name
+
+MOST_READS = 4_000  # a step of a rank each, in search of the step that a checkpoint was saved at
+
+Key = tuple[Kind, str | None, str | None, str]  # model, module, tensor
+Whole = tuple[Slot, int]
+Box = tuple[tuple[int, ...], tuple[int, ...]]  # offsets, shape
+
+
+@dataclass
+class _Pieces:
+    """One tensor, as the ranks hold it."""
+
+    plain: dict[Whole, None] = field(default_factory=dict)
+    boxes: dict[tuple[Slot, str], dict[Box, set[int]]] = field(default_factory=dict)
+
+    def add(self, value: Value) -> None:
+        slot, placement = value.slot, value.slot.placement
+        bare = Slot(slot.name, slot.role, slot.dtype, slot.shape, text=slot.text)
+        if placement is None:
+            # Each rank keeps running statistics of its own, and a checkpoint holds the first's.
+            if not (self.plain and slot.name == "buffer"):
+                self.plain[bare, value.digest] = None
+            return
+        boxes = self.boxes.setdefault((bare._replace(shape=placement.whole), placement.group), {})
+        boxes.setdefault((placement.offsets, slot.shape), set()).add(value.digest)
+
+    def wholes(self) -> set[Whole]:
+        """Several if copies disagree, or if stages of a pipeline use one name."""
+        found = set(self.plain)
+        for (slot, _), boxes in self.boxes.items():
+            total = sum(min(digests) for digests in boxes.values())
+            others = {each - min(digests) for digests in boxes.values() for each in digests}
+            found |= {(slot, (total + other) % 2**64) for other in others}
+        return found
+
+    @property
+    def is_readable(self) -> bool:
+        covered = (
+            sum(math.prod(shape) for _, shape in boxes) == math.prod(slot.shape)
+            for (slot, _), boxes in self.boxes.items()
+        )
+        return all(covered) and all(slot.role is not Role.UNREAD for slot, _ in self.wholes())
+
+
+class WholeState:
+    """Every rank's state as a step begins."""
+
+    def __init__(self, trace: Trace, step: int) -> None:
+        self.trace, self.step = trace, step
+        self.tensors: dict[Key, dict[str, _Pieces]] = {}
+        self.unread: list[int] = []
+        for rank, each in trace.ranks.items():
+            try:
+                if len(each.index) and step == each.index["step"][0]:
+                    events = events_of(each, each.read(step), _is_starting_state)
+                else:
+                    events = as_starting_state(each, each.read(step - 1))
+            except (KeyError, DamagedStep):
+                self.unread.append(rank)
+                continue
+            for event in events:
+                self._add(event)
+
+    def _add(self, event: Event) -> None:
+        record = event.record
+        values = [v for v in event.values if not v.slot.name.startswith("unsaved buffer")]
+        if values or not event.values:
+            key = record.kind, record.model, record.module, record.name
+            slots = self.tensors.setdefault(key, defaultdict(_Pieces))
+            for value in values:
+                slots[value.slot.name].add(value)
+
+    def learned(self) -> set[tuple[str | None, str, int]]:
+        return {
+            (module, name, digest)
+            for (_, _, module, name), slots in self.tensors.items()
+            for pieces in slots.values()
+            for slot, digest in pieces.wholes()
+            if digest and slot.shape and slot.name != "buffer"
+        }
+
+
+def _is_starting_state(record: Record) -> bool:
+    return record.kind in STATE_KINDS and record.phase is Phase.INIT
+
+
+def first_step(trace: Trace) -> int:
+    return min((int(t.index["step"][0]) for t in trace.ranks.values() if len(t.index)), default=0)
+
+
+def matching_states(a: Trace, b: Trace) -> tuple[WholeState, WholeState]:
+    """Both starts; or one's start, and the step of the other that it was saved at."""
+    best = WholeState(a, first_step(a)), WholeState(b, first_step(b))
+    starts = best
+    score = len(starts[0].learned() & starts[1].learned())
+    for original, start, is_a in (a, starts[1], True), (b, starts[0], False):
+        wanted = start.learned()
+        for step in _candidates(original, start.trace) if score < len(wanted) else ():
+            state = WholeState(original, step)
+            shared = len(state.learned() & wanted)
+            if shared > score or (step == start.step > first_step(original) and not score):
+                best, score = (state, start) if is_a else (start, state), shared
+            if score == len(wanted):
+                return best
+    return best
+
+
+def _candidates(original: Trace, resumed: Trace) -> Iterator[int]:
+    ours, theirs = original.first_rank, resumed.first_rank
+    if len(ours.index) and len(theirs.index):
+        most = max(MOST_READS // len(original.ranks), 4)
+        steps = steps_worth_reading(ours, theirs, most)
+        yield from (step for step in reversed(steps) if step > ours.index["step"][0])
+
+
+class Resharding:
+    def __init__(self, a: Trace, b: Trace, ignore: Sequence[str]) -> None:
+        self.a, self.b = matching_states(a, b)
+        self.unproven: dict[str, list[str]] = defaultdict(list)  # a reason, and its tensors
+        self.compared = 0
+        sides: tuple[list[Event], list[Event]] = [], []
+        ours, theirs = self.a.tensors, _renamed(self.b.tensors, self.a.tensors)
+        for key in {**ours, **theirs}:
+            kind, model, module, name = key
+            record = Record(kind, Phase.INIT, Level.STEP, name, model, module)
+            if key in ours and key in theirs:
+                wholes = list(self._pair(record, ours[key], theirs[key]))
+                for at, trace in enumerate((a, b)):
+                    sides[at].append(_event(record, trace, [each[at] for each in wholes]))
+            elif kind is Kind.STATE and module is not None:
+                side = "A" if key in ours else "B"
+                self.unproven[f"only {side} has a tensor of that name"].append(full_name(record))
+            elif kind is Kind.STATE or any((ours.get(key) or theirs.get(key) or {}).values()):
+                self.unproven[OPTIMIZER_UNSEEN].append(full_name(record))
+        self.diff = StepDiff(self.a.step, Level.STEP, *sides, whole=False, ignore=ignore)
+
+    def _pair(
+        self, record: Record, ours: dict[str, _Pieces], theirs: dict[str, _Pieces]
+    ) -> Iterator[tuple[Whole | None, Whole | None]]:
+        for name in {**ours, **theirs}:
+            both = ours.get(name, _Pieces()), theirs.get(name, _Pieces())
+            a, b = (each.wholes() for each in both)
+            shapes = [{slot.shape for slot, _ in each} for each in (a, b)]
+            by_hand = any(len(each.plain) > 1 for each in both)
+            other_size = self.a.trace.world_size != self.b.trace.world_size
+            if not all(each.is_readable for each in both):
+                self.unproven["a part of it is missing or was not read"].append(full_name(record))
+            elif a and b and a != b and by_hand and (other_size or shapes[0] != shapes[1]):
+                reason = "it differs between ranks, and is no DTensor that says how it is sharded"
+                self.unproven[reason].append(full_name(record))
+            else:
+                self.compared += 1
+                yield _unlike(a, b), _unlike(b, a)
+
+
+OPTIMIZER_UNSEEN = "only one run has this state of an optimizer or a scaler"
+
+
+def _unlike(ours: set[Whole], theirs: set[Whole]) -> Whole | None:
+    """One that the other side lacks, if there is one."""
+    return min(ours - theirs or ours, key=lambda whole: whole[1], default=None)
+
+
+def _renamed(
+    theirs: dict[Key, dict[str, _Pieces]], ours: dict[Key, dict[str, _Pieces]]
+) -> dict[Key, dict[str, _Pieces]]:
+    """A model may be another class, or have another name, under another kind of sharding."""
+    mine, other = (dict.fromkeys(key[1] for key in keys) for keys in (ours, theirs))
+    lone = [name for name in other if name not in mine], [n for n in mine if n not in other]
+    names = dict(zip(*lone, strict=False))
+    return {(k[0], names.get(k[1], k[1]), k[2], k[3]): slots for k, slots in theirs.items()}
+
+
+def _event(record: Record, trace: Trace, wholes: list[Whole | None]) -> Event:
+    held = [each for each in wholes if each is not None]
+    record = record._replace(outputs=tuple(slot for slot, _ in held))
+    event = Event(record, trace.first_rank)
+    event.values = [Value(slot, digest, True, event) for slot, digest in held]
+    return event

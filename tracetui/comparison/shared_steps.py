@@ -1,0 +1,112 @@
+"""The steps that two indexes have in common. With millions of rows, neither is copied."""
+
+from bisect import bisect_left
+from collections.abc import Sequence
+from typing import Any, NamedTuple, cast
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tracetui.store.reading.reader import RankTrace
+from tracetui.trace.metadata import EndKind
+from tracetui.trace.window import Window
+
+Selection = slice | NDArray[np.intp]
+
+
+def chosen(steps: NDArray[np.int64], wanted: NDArray[np.bool_]) -> NDArray[np.int64]:
+    """A view in the usual case, where at most the last step is left out."""
+    count = np.count_nonzero(wanted)
+    is_prefix = count == len(steps) or (count == len(steps) - 1 and not wanted[-1])
+    return steps[:count] if is_prefix else steps[wanted]
+
+
+class Held(NamedTuple):
+    """One side's index rows inside a window."""
+
+    rows: NDArray[np.void]  # a view, in the trace's own numbering
+    offset: int  # added to those numbers, it gives A's
+
+    @property
+    def steps(self) -> NDArray[np.int64]:
+        steps: NDArray[np.int64] = self.rows["step"]
+        return steps + self.offset if self.offset else steps
+
+    @property
+    def complete_steps(self) -> NDArray[np.int64]:
+        return chosen(self.steps, self.rows["complete"])
+
+    @property
+    def span(self) -> range | None:
+        """The steps, unless there is a hole among them."""
+        if not len(self.rows):
+            return range(0)
+        first, last = (int(self.rows["step"][at]) + self.offset for at in (0, -1))
+        return range(first, last + 1) if last - first + 1 == len(self.rows) else None
+
+
+def held_by(trace: RankTrace, window: Window | None, offset: int = 0) -> Held:
+    if window is None:
+        return Held(trace.index, offset)
+    steps = cast(Sequence[int], trace.index["step"])
+    stop = None if window[1] is None else bisect_left(steps, window[1] - offset)
+    return Held(trace.index[bisect_left(steps, window[0] - offset) : stop], offset)
+
+
+def broke_off(trace: RankTrace) -> bool:
+    return trace.ending is None or trace.ending.kind in (EndKind.EXCEPTION, EndKind.SIGNAL)
+
+
+class SharedSteps:
+    def __init__(self, a: RankTrace, b: RankTrace, offset: int, window: Window | None) -> None:
+        self.a, self.b = held_by(a, window), held_by(b, window, offset)
+        self._in_a, self._in_b = _intersect(self.a, self.b)
+        ours, theirs = self.columns("complete")
+        # A finished run's closing eval is not the start of the other run's next step.
+        comparable = ~(ours | theirs) | ((ours | broke_off(a)) & (theirs | broke_off(b)))
+        if not comparable.all():
+            self._in_a, self._in_b = (_keep(each, comparable) for each in (self._in_a, self._in_b))
+        self.numbers: NDArray[np.int64] = self.columns("step")[0]
+        self.levels: NDArray[np.uint8] = np.minimum(*self.columns("level"))
+        self.complete: NDArray[np.bool_] = np.logical_and(*self.columns("complete"))
+
+    def columns(self, name: str) -> tuple[NDArray[Any], NDArray[Any]]:
+        return self.a.rows[name][self._in_a], self.b.rows[name][self._in_b]
+
+    def same(self, name: str) -> NDArray[np.bool_]:
+        same: NDArray[np.bool_] = np.equal(*self.columns(name))
+        return same
+
+    def proven_equal(self) -> NDArray[np.bool_]:
+        """By the hash of the closest level that both sides have."""
+        ours, theirs = self.columns("rollups")
+        equal = np.zeros(len(self.numbers), np.bool_)
+        for level in range(self.levels.min(initial=255), int(self.levels.max(initial=0)) + 1):
+            equal |= (self.levels == level) & (ours[:, level] == theirs[:, level])
+        return equal
+
+    def position(self, number: int) -> int | None:
+        at = bisect_left(cast(Sequence[int], self.numbers), number)
+        return at if at < len(self.numbers) and self.numbers[at] == number else None
+
+
+def _intersect(a: Held, b: Held) -> tuple[Selection, Selection]:
+    ours, theirs = a.span, b.span
+    if ours is None or theirs is None:
+        _, in_a, in_b = np.intersect1d(a.steps, b.steps, assume_unique=True, return_indices=True)
+        return in_a, in_b
+    start, stop = max(ours.start, theirs.start), min(ours.stop, theirs.stop)
+    if start >= stop:
+        return slice(0, 0), slice(0, 0)
+    return (
+        slice(start - ours.start, stop - ours.start),
+        slice(start - theirs.start, stop - theirs.start),
+    )
+
+
+def _keep(selection: Selection, wanted: NDArray[np.bool_]) -> Selection:
+    if not isinstance(selection, slice):
+        return selection[wanted]
+    if wanted[:-1].all():
+        return slice(selection.start, selection.stop - 1)
+    return np.flatnonzero(wanted) + int(selection.start)

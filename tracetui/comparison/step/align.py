@@ -1,0 +1,232 @@
+"""Pair A's events with B's by what they are, never by position alone."""
+
+from __future__ import annotations
+
+from collections import defaultdict, deque
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass, field
+from difflib import SequenceMatcher
+
+from tracetui.trace.records import STATE_KINDS, Kind, Record, Role
+
+from .events import Event, Value
+
+# These name one tensor each, so they pair up in any order.
+TENSOR_KINDS = STATE_KINDS | {
+    Kind.GRAD_PARAMETER,
+    Kind.LOCAL_GRADIENT,
+    Kind.REDUCTION,
+    Kind.GRADIENT,
+    Kind.UPDATE,
+}
+_NAMED_KINDS = TENSOR_KINDS | {Kind.MARK}
+
+Values = tuple[Value | None, Value | None]
+Key = Callable[[Event], Hashable]
+
+
+@dataclass(slots=True, eq=False)
+class Pair:
+    a: Event | None
+    b: Event | None
+    position: int = 0
+    values: list[Values] = field(default_factory=list)
+    differing: list[tuple[Value, Value]] = field(default_factory=list)
+
+    @property
+    def event(self) -> Event:
+        event = self.a or self.b
+        assert event is not None
+        return event
+
+    @property
+    def record(self) -> Record:
+        return self.a.record if self.a is not None else self.event.record
+
+    @property
+    def is_shared(self) -> bool:
+        return self.a is not None and self.b is not None
+
+    @property
+    def unshared(self) -> list[Value]:
+        """The values that only one side has."""
+        return [value for both in self.values if None in both for value in both if value]
+
+    @property
+    def ran_other_kernels(self) -> bool:
+        """Streams are numbered anew in each process, and a side may not have been profiled."""
+        if self.a is None or self.b is None:
+            return False
+        ours, theirs = ([k[:3] for k in side.record.kernels] for side in (self.a, self.b))
+        return bool(ours and theirs) and ours != theirs
+
+    def differing_tensors(self, *, outputs: bool) -> list[tuple[Value, Value]]:
+        return [(a, b) for a, b in self.differing if a.is_output == outputs and a.is_tensor]
+
+    def differing_arguments(self) -> list[Values]:
+        """Inputs that are not tensors: scalars, flags, a generator's state."""
+        return [
+            (a, b)
+            for a, b in self.values
+            for value in [a or b]
+            if value and not value.is_output and value.slot.role is Role.VALUE
+            if a is None or b is None or a.differs_from(b)
+        ]
+
+
+def one_side(pairs: list[Pair], side: int) -> list[Event]:
+    return [event for pair in pairs if (event := (pair.a, pair.b)[side]) is not None]
+
+
+def align(a: list[Event], b: list[Event]) -> list[Pair]:
+    """Outermost calls and backward passes pair up first, then the events inside them."""
+    if len(a) == len(b) and all(x.record is y.record for x, y in zip(a, b, strict=True)):
+        return [_twins(x, y, at) for at, (x, y) in enumerate(zip(a, b, strict=True))]
+    pairs: list[Pair] = []
+    units_a, units_b = _units(a), _units(b)
+    heads_a, heads_b = [unit[0] for unit in units_a], [unit[0] for unit in units_b]
+    for at_a, at_b in _match(heads_a, heads_b):
+        inside_a = [] if at_a is None else units_a[at_a]
+        inside_b = [] if at_b is None else units_b[at_b]
+        pairs.append(Pair(inside_a[0] if inside_a else None, inside_b[0] if inside_b else None))
+        pairs += _join_moved(
+            [
+                Pair(None if x is None else inside_a[x + 1], None if y is None else inside_b[y + 1])
+                for x, y in _match(inside_a[1:], inside_b[1:])
+            ],
+            lambda record: record.kind is not Kind.OP,
+        )
+    pairs = _join_moved(pairs, lambda record: record.kind in _NAMED_KINDS and not record.nested)
+    for position, pair in enumerate(pairs):
+        pair.position = position
+        _pair_values(pair)
+    return pairs
+
+
+def _twins(a: Event, b: Event, position: int) -> Pair:
+    """Events of one layout differ in their digests alone."""
+    values = list(zip(a.values, b.values, strict=True))
+    differing = [(x, y) for x, y in values if x.digest != y.digest and x.differs_from(y)]
+    return Pair(a, b, position, [*values], differing)
+
+
+def _units(events: list[Event]) -> list[list[Event]]:
+    units: list[list[Event]] = []
+    for event in events:
+        if event.record.nested and units:
+            units[-1].append(event)
+        else:
+            units.append([event])
+    return units
+
+
+def _identity(event: Event) -> Hashable:
+    record = event.record
+    # A loose op's or call's phase depends on its neighbours, which one side may lack.
+    phase = record.phase if record.nested or record.kind in STATE_KINDS else None
+    # A wrapper's class is not its module's.
+    name = record.name if record.kind not in (Kind.INPUT, Kind.OUTPUT) else None
+    return record.kind, phase, name, record.model, record.module
+
+
+def _flag(event: Event, name: str) -> int | None:
+    if event.record.kind is not Kind.INPUT:
+        return None
+    return next((value.digest for value in event.values if value.slot.name == name), None)
+
+
+def _kin(event: Event) -> Hashable:
+    """The least that two events must share. An eval pass is not a training pass."""
+    is_op = event.record.kind is Kind.OP
+    return _identity(event), _flag(event, "grad enabled"), event.record.source if is_op else None
+
+
+def _by_shapes(event: Event) -> Hashable:
+    shapes = [value.slot.shape for value in event.values if value.slot.role is not Role.VALUE]
+    return _identity(event), _flag(event, "grad enabled"), *shapes
+
+
+def _by_place(event: Event) -> Hashable:
+    return _by_shapes(event), event.record.source, _flag(event, "training")
+
+
+def _by_bits(event: Event) -> Hashable:
+    is_op = event.record.kind is Kind.OP
+    bits = [
+        (value.digest, value.slot.shape)
+        for value in event.values
+        if (is_op and not value.is_output) or (not is_op and value.slot.role is Role.TENSOR)
+    ]
+    return _identity(event), *bits
+
+
+def _by_everything(event: Event) -> Hashable:
+    return _by_bits(event), _by_place(event)
+
+
+_KEYS: tuple[Key, ...] = (_by_everything, _by_bits, _by_place, _by_shapes, _kin)
+
+
+def _match(a: Sequence[Event], b: Sequence[Event]) -> Iterator[tuple[int | None, int | None]]:
+    if len(a) == len(b) and all(
+        x.record is y.record or _by_place(x) == _by_place(y) for x, y in zip(a, b, strict=True)
+    ):
+        yield from ((at, at) for at in range(len(a)))
+    else:
+        yield from _match_gap(a, b, range(len(a)), range(len(b)), _KEYS)
+
+
+def _match_gap(
+    a: Sequence[Event], b: Sequence[Event], in_a: range, in_b: range, keys: tuple[Key, ...]
+) -> Iterator[tuple[int | None, int | None]]:
+    """Match by the strictest key, then what lies between those matches by the next."""
+    if not (keys and in_a and in_b):
+        yield from ((at, None) for at in in_a)
+        yield from ((None, at) for at in in_b)
+        return
+    numbers: dict[Hashable, int] = {}
+    keys_a = [numbers.setdefault(keys[0](a[at]), len(numbers)) for at in in_a]
+    keys_b = [numbers.setdefault(keys[0](b[at]), len(numbers)) for at in in_b]
+    done_a = done_b = 0
+    for start_a, start_b, size in _common_blocks(keys_a, keys_b):
+        yield from _match_gap(a, b, in_a[done_a:start_a], in_b[done_b:start_b], keys[1:])
+        done_a, done_b = start_a + size, start_b + size
+        yield from zip(in_a[start_a:done_a], in_b[start_b:done_b], strict=True)
+
+
+def _common_blocks(a: list[int], b: list[int]) -> list[tuple[int, int, int]]:
+    """As difflib gives them, with the equal ends cut off first, since it is quadratic."""
+    shortest = min(len(a), len(b))
+    head = next((at for at in range(shortest) if a[at] != b[at]), shortest)
+    tail = next((at for at in range(shortest - head) if a[~at] != b[~at]), shortest - head)
+    middle = SequenceMatcher(None, a[head : len(a) - tail], b[head : len(b) - tail], autojunk=False)
+    blocks = [(head + x, head + y, size) for x, y, size in middle.get_matching_blocks() if size]
+    first = [(0, 0, head)] if head else []
+    return [*first, *blocks, (len(a) - tail, len(b) - tail, tail)]
+
+
+def _join_moved(pairs: list[Pair], movable: Callable[[Record], bool]) -> list[Pair]:
+    """Pair up one-sided events that are the same thing in another order."""
+    waiting: dict[tuple[bool, Hashable], deque[Pair]] = defaultdict(deque)
+    joined = []
+    for pair in pairs:
+        if not pair.is_shared and movable(pair.record):
+            is_a, identity = pair.a is not None, _identity(pair.event)
+            if others := waiting[not is_a, identity]:
+                other = others.popleft()
+                other.a, other.b = other.a or pair.a, other.b or pair.b
+                continue
+            waiting[is_a, identity].append(pair)
+        joined.append(pair)
+    return joined
+
+
+def _pair_values(pair: Pair) -> None:
+    theirs: dict[tuple[bool, str], deque[Value]] = defaultdict(deque)
+    for value in pair.b.values if pair.b else ():
+        theirs[value.is_output, value.slot.name].append(value)
+    for value in pair.a.values if pair.a else ():
+        twins = theirs.get((value.is_output, value.slot.name))
+        pair.values.append((value, twins.popleft() if twins else None))
+    pair.values += [(None, value) for rest in theirs.values() for value in rest]
+    pair.differing = [(a, b) for a, b in pair.values if a and b and a.differs_from(b)]

@@ -1,0 +1,257 @@
+"""Judge one step: which differences count, where they were born, and whether they last."""
+
+from collections.abc import Callable, Container, Hashable, Sequence
+
+from tracetui.trace.records import STATE_KINDS, Kind, Level, Phase, Record, Role
+from tracetui.trace.window import name_matches
+
+from .align import TENSOR_KINDS, Pair, align
+from .events import Event, Value, is_end_state
+from .exchanges import differing_exchanges, is_part_of_training, is_small, sends_other_bits, site
+from .model_names import match_model_names
+from .origin import Origin, OriginKind, Origins, earliest
+
+_WHOLE_KINDS = STATE_KINDS | {Kind.MARK}  # a part that one side lacks is a difference
+
+
+def full_name(record: Record, value: Value | None = None) -> str:
+    """The dotted name of a record's parameter or buffer, or else of its module."""
+    if value is not None and value.slot.role is Role.HELD:
+        own = value.slot.name
+    else:
+        own = record.name if record.kind in TENSOR_KINDS else ""
+    return ".".join(part for part in (record.module, own) if part)
+
+
+class StepDiff:
+    def __init__(
+        self,
+        number: int,
+        level: Level,
+        a: list[Event],
+        b: list[Event],
+        *,
+        whole: bool,
+        only: Sequence[Sequence[str]] = (),
+        ignore: Sequence[str] = (),
+    ) -> None:
+        self.number = number
+        self.level = level
+        self._only = only
+        self._ignore = ignore
+        self.whole = whole
+        self.possible_carrier: Pair | None = None  # a collective that may have brought `first`
+        match_model_names(a, b)
+        self.pairs = align(a, b)
+        self.counted: dict[Pair, Origin] = {}
+        self.waived: dict[Pair, str] = {}  # and by which glob
+        self.idle: list[Pair] = []  # state that differs and that nothing depended on
+        self._origins = Origins(self.pairs)
+        self._judge()
+        ends = any(pair.is_shared and is_end_state(pair.record) for pair in self.pairs)
+        if whole and ends and all(pair.record.phase is Phase.INIT for pair in self.counted):
+            self.set_aside()  # it was all overwritten before anything read it
+        self.first = earliest(list(self.counted.values()))
+        self._weigh_idle_buffers()
+
+        outcome = [
+            origin
+            for pair, origin in self.counted.items()
+            if is_end_state(pair.record) or pair.record.kind is Kind.MARK
+        ]
+        updated = any(pair.is_shared and pair.record.kind is Kind.GRADIENT for pair in self.pairs)
+        # A batch may be fetched in one step and used in a later one.
+        fetched = any(pair.record.kind is Kind.BATCH for pair in self.counted)
+        self.healed = self.first is not None and updated and whole and not (outcome or fetched)
+        self.lasting = self._other_lasting(earliest(list(outcome)))
+
+    def follow_collectives(self, harmless: Callable[[], Container[Hashable]]) -> None:
+        """Below kernel level nothing links a collective to what it feeds, so go by their order."""
+        first = self.first
+        if (
+            first is None
+            or first.pair.record.phase is Phase.INIT
+            or first.birth is OriginKind.COMPUTED
+        ):
+            return
+        candidates = list(differing_exchanges(self.pairs[: first.pair.position]))
+        known = harmless() if candidates else ()
+        for pair in candidates:
+            record, sends = pair.record, sends_other_bits(pair)
+            # A reduce runs beside the backward pass, which never reads its result.
+            overlaps = record.phase is Phase.REDUCE and first.pair.record.phase is Phase.BACKWARD
+            if site(record) in known or (is_small(record) if sends else overlaps):
+                continue
+            if is_part_of_training(record):
+                self.adopt(pair)
+                return
+            if sends:
+                return
+            self.possible_carrier = self.possible_carrier or pair
+
+    def adopt(self, exchange: Pair) -> Origin:
+        """Take a collective that differs for where this rank's difference starts."""
+        origin = self._origins.of_exchange(exchange)
+        assert origin is not None
+        self.first = self.counted[exchange] = origin
+        return origin
+
+    def set_aside(self) -> None:
+        """Turn the differences in state into notes: training never saw them."""
+        self.idle += self.counted
+        self.counted, self.first, self.lasting = {}, None, None
+
+    @property
+    def only_ends_differently(self) -> bool:
+        return all(is_end_state(pair.record) and pair.is_shared for pair in self.counted)
+
+    @property
+    def has_proof(self) -> bool:
+        """Whether the sides share anything that could have differed."""
+        return any(a and b and a.decides for pair in self.pairs for a, b in pair.values)
+
+    def covers(self, module: str | None) -> bool:
+        """Whether this module's boundaries were recorded on both sides."""
+        return self.level > Level.STEP and all(
+            module is not None and name_matches(module, globs) for globs in self._only
+        )
+
+    def context(self, name: str) -> Pair | None:
+        named = (p for p in self.pairs if p.record.kind is Kind.CONTEXT and p.record.name == name)
+        return next((pair for pair in named if pair.is_shared), None)
+
+    def hyperparameter_changes(self) -> list[tuple[Value, Value]]:
+        groups = (pair for pair in self.pairs if pair.record.kind is Kind.CONTEXT)
+        return [each for p in groups if p.record.phase is Phase.OPTIMIZER for each in p.differing]
+
+    def entry_of(self, exit_pair: Pair) -> Pair | None:
+        """The INPUT of the call that an OUTPUT ends."""
+        place = exit_pair.record.model, exit_pair.record.module
+        for pair in reversed(self.pairs[: exit_pair.position]):
+            if pair.record.kind is Kind.INPUT and (pair.record.model, pair.record.module) == place:
+                return pair
+        return None
+
+    def _judge(self) -> None:
+        shared_models = {
+            (pair.record.model, pair.record.phase is Phase.INIT)
+            for pair in self.pairs
+            if pair.is_shared and pair.record.kind is Kind.STATE
+        }
+        idle_names = self._idle_buffer_names()
+        for pair in self.pairs:
+            record = pair.record
+            if not pair.differing and record.kind is Kind.OP:
+                continue
+            if not pair.is_shared:
+                # A gradient of zeros and a missing one are the same until they move a weight.
+                has_gradient = record.kind is Kind.GRADIENT and any(v.digest for v in pair.unshared)
+                is_lost = record.kind is Kind.STATE or (has_gradient and self.whole)
+                if not is_lost or (record.model, record.phase is Phase.INIT) not in shared_models:
+                    continue
+                found = [
+                    (value, Origin(pair, OriginKind.ONE_SIDED, value)) for value in pair.unshared
+                ]
+            elif record.kind is Kind.OP:
+                found = self._healed_inside(pair)
+            else:
+                found = [
+                    (a, self._origins.of_boundary(a))
+                    for a, b in pair.differing
+                    if a.decides or b.decides
+                ]
+                if record.kind in (Kind.INPUT, Kind.OUTPUT):  # garbage, unless it goes further
+                    found = [(a, origin) for a, origin in found if not origin.is_garbage]
+                if record.kind in _WHOLE_KINDS:
+                    found += [(v, Origin(pair, OriginKind.OBSERVED, v)) for v in pair.unshared]
+
+            counted: list[Origin | None] = []
+            for value, origin in found:
+                glob = self._waiver(record, value)
+                if glob is None and record.kind is Kind.OP:
+                    glob = self._waiver(origin.pair.record, origin.value)
+                is_buffer = record.kind is Kind.STATE or value.slot.role is Role.HELD
+                if glob is not None:
+                    self.waived[pair] = glob
+                elif is_buffer and (record.model, full_name(record, value)) in idle_names:
+                    self.idle.append(pair)
+                else:
+                    counted.append(origin)
+            if (first := earliest(counted)) is not None:
+                self.counted[pair] = first
+
+    def _healed_inside(self, pair: Pair) -> list[tuple[Value, Origin]]:
+        """A difference between ops counts even if it heals, when the model's own work made it.
+
+        A dataset that differs elsewhere, garbage in a buffer, or another way to the same result
+        does not.
+        """
+        found = []
+        for a, b in pair.differing_tensors(outputs=False):
+            origin = self._origins.of_input(a, b) if a.decides and b.decides else None
+            if (
+                origin is not None
+                and origin.birth in (OriginKind.COMPUTED, OriginKind.GAP)
+                and origin.pair.record.phase is not Phase.DATA
+                and not origin.pair.event.is_view
+                and a.slot.shape == b.slot.shape
+            ):
+                found.append((a, origin))
+        return found
+
+    def _idle_buffer_names(self) -> set[tuple[str | None, str]]:
+        """Buffers that no checkpoint holds, and those overwritten before the first step's end."""
+        names = set()
+        for pair in self.pairs:
+            record = pair.record
+            if record.kind is not Kind.STATE or not record.outputs:
+                continue
+            slot = record.outputs[0].name
+            agrees = is_end_state(record) and pair.is_shared and not pair.differing
+            if slot.startswith("unsaved buffer") or (agrees and slot.startswith("buffer")):
+                names.add((record.model, full_name(record)))
+        return names
+
+    def _weigh_idle_buffers(self) -> None:
+        """A buffer that started out different is the origin after all, if something read it."""
+        first = self.first
+        starting = [pair for pair in self.idle if pair.record.phase is Phase.INIT]
+        if first is None or not starting or first.pair.record.phase in (Phase.INIT, Phase.DATA):
+            return
+        entry = self.entry_of(first.pair) if first.pair.record.kind is Kind.OUTPUT else None
+        read_it = (
+            first.birth is OriginKind.INHERITED
+            or self.level is Level.STEP
+            or (first.birth is OriginKind.OBSERVED and first.pair.record.kind is Kind.INPUT)
+            or (entry is not None and bool(entry.differing_tensors(outputs=False)))
+            or bool(first.pair.differing_arguments())
+        )
+        if read_it:
+            pair = starting[0]
+            birth = OriginKind.OBSERVED if pair.is_shared else OriginKind.ONE_SIDED
+            self.idle.remove(pair)
+            self.first = self.counted[pair] = Origin(pair, birth, pair.event.values[0])
+
+    def _other_lasting(self, lasting: Origin | None) -> Origin | None:
+        """The origin that reached the state, where the ops prove that the first one did not."""
+        if lasting is None or self.first is None or lasting.pair is self.first.pair or self._only:
+            return None
+        traced = all(origin.pair.record.kind is Kind.OP for origin in self.counted.values())
+        born_anew = lasting.birth in (OriginKind.COMPUTED, OriginKind.GAP)
+        return lasting if traced and born_anew and not lasting.pair.differing_arguments() else None
+
+    def _waiver(self, record: Record, value: Value | None) -> str | None:
+        if not self._ignore:
+            return None
+        name = full_name(record, value)
+        names = [name, f"{record.model}.{name}" if record.model else ""]
+        if record.kind in (Kind.OP, Kind.MARK, Kind.LOSS, Kind.BATCH):
+            names.append(record.name)
+        if value is not None and record.kind is Kind.BATCH:
+            names.append(value.slot.name)
+        if value is not None and record.kind in (Kind.OPTIMIZER_STATE, Kind.UPDATE):
+            names.append(f"{name}.{value.slot.name}")
+        if value is not None and record.kind is Kind.MARK:
+            names.append(record.name + value.slot.name.removeprefix("value"))
+        matches = (g for g in self._ignore if any(n and name_matches(n, [g]) for n in names))
+        return next(matches, None)

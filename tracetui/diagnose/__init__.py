@@ -1,0 +1,1 @@
+"""Why two runs differ, and whether one run is set up for its guarantee."""

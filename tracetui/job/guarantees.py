@@ -1,0 +1,257 @@
+"""What each guarantee promises and needs, as rows that a fingerprint can be checked against."""
+
+import re
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from enum import Enum
+
+from tracetui.trace.metadata import Fingerprint, Guarantee, Setting
+
+from . import conditions
+from .conditions import ALWAYS, Condition
+
+_TRAINING = frozenset({Guarantee.RERUN, Guarantee.RESUME, Guarantee.CLUSTER})
+_RESUME = frozenset({Guarantee.RESUME})
+_CLUSTER = frozenset({Guarantee.CLUSTER})
+_NONE: frozenset[Guarantee] = frozenset()
+
+
+@dataclass(frozen=True)
+class Promise:
+    claim: str
+    needs: tuple[str, ...]  # what is up to the script: no setting shows it
+
+
+_SAME_JOB = "the same code, data, settings and library versions"
+PROMISES = {
+    Guarantee.RERUN: Promise(
+        "The same job gives the same bits twice on the same machines.",
+        (_SAME_JOB, "a seed for every generator that training draws from"),
+    ),
+    Guarantee.RESUME: Promise(
+        "A run restored from a checkpoint equals the uninterrupted one.",
+        (
+            _SAME_JOB,
+            "a checkpoint of the model, optimizer, scheduler, scaler and any EMA",
+            "every generator, from recorder.rng_state(), and the sampler's place",
+        ),
+    ),
+    Guarantee.CLUSTER: Promise(
+        "The same job gives the same bits on other nodes of the same kind.",
+        (_SAME_JOB, "the same GPU model, instruction set, world size and ranks per node"),
+    ),
+    Guarantee.RESHARD: Promise(
+        "A checkpoint loads to the same bits under another world size or sharding.",
+        ("the same model, loaded whole and without a cast",),
+    ),
+}
+
+
+@dataclass(frozen=True)
+class Requirement:
+    key: str  # in the fingerprint; "env.NAME" is a variable, and None means that it is unset
+    wanted: str  # the accepted values, in words
+    accepts: Callable[[Setting], bool]
+    why: str
+    fix: str  # one line to paste: shell for a variable, and otherwise Python
+    when: Condition = ALWAYS
+    value: Setting = None  # what deterministic mode sets; None if it leaves this alone
+    guarantees: frozenset[Guarantee] = _TRAINING
+    essential: frozenset[Guarantee] = _TRAINING  # under the others it is a precaution
+
+    @property
+    def variable(self) -> str | None:
+        return self.key.removeprefix("env.") if self.key.startswith("env.") else None
+
+
+def _is(*accepted: Setting) -> tuple[str, Callable[[Setting], bool]]:
+    words = " or ".join("unset" if each is None else str(each) for each in accepted)
+    return words, lambda value: value in accepted
+
+
+_A_NUMBER = "a number", lambda value: str(value).isdecimal()
+_STRICT = "torch.use_deterministic_algorithms(True)"
+
+REQUIREMENTS = (
+    Requirement(
+        "seed.torch",
+        "a seed of your own",
+        conditions.is_chosen_seed,
+        "Unless it is seeded, torch draws a new 64-bit seed in every process.",
+        "torch.manual_seed(0)",
+        essential=_TRAINING - _RESUME,
+    ),
+    Requirement(
+        "torch.deterministic_algorithms",
+        *_is(True),
+        "Some ops add from several threads in no fixed order.",
+        _STRICT,
+        conditions.PARALLEL,
+        value=True,
+    ),
+    Requirement(
+        "torch.deterministic_warn_only",
+        *_is(False),
+        "With warn_only, fused attention and ops with no deterministic kernel still race.",
+        _STRICT,
+        conditions.GPU,
+    ),
+    Requirement(
+        "cudnn.benchmark",
+        *_is(False),
+        "cuDNN picks each convolution's algorithm by timing it.",
+        "torch.backends.cudnn.benchmark = False",
+        conditions.GPU,
+        value=False,
+    ),
+    Requirement(
+        "inductor.deterministic",
+        *_is(True),
+        "Inductor picks paddings, templates and reduction sizes by timing them.",
+        "torch._inductor.config.deterministic = True",
+        conditions.COMPILED_GPU,
+    ),
+    Requirement(
+        "env.CUBLAS_WORKSPACE_CONFIG",
+        *_is(":4096:8", ":16:8"),
+        "Streams that share a cuBLAS workspace may get different algorithms.",
+        "export CUBLAS_WORKSPACE_CONFIG=:4096:8",
+        conditions.OLD_CUBLAS,
+        value=":4096:8",
+    ),
+    Requirement(
+        "env.NVTE_ALLOW_NONDETERMINISTIC_ALGO",
+        *_is("0"),
+        "Transformer Engine's attention uses atomics in its backward pass.",
+        "export NVTE_ALLOW_NONDETERMINISTIC_ALGO=0",
+        conditions.TRANSFORMER_ENGINE,
+        value="0",
+    ),
+    Requirement(
+        "env.NCCL_ALGO",
+        "one algorithm",
+        lambda value: isinstance(value, str) and value.isalpha(),
+        "NCCL picks an algorithm by topology and message size, and each adds in its own order.",
+        "export NCCL_ALGO=Ring",
+        conditions.NCCL,
+        value="Ring",
+        essential=_CLUSTER,
+    ),
+    Requirement(
+        "env.NCCL_NVLS_ENABLE",
+        *_is("0"),
+        "With NVLS the switch does the adding, in an order of its own.",
+        "export NCCL_NVLS_ENABLE=0",
+        conditions.NCCL,
+        value="0",
+        essential=_CLUSTER,
+    ),
+    Requirement(
+        "env.OMP_NUM_THREADS",
+        *_A_NUMBER,
+        "CPU sums follow the thread count, which by default follows the node's cores.",
+        "export OMP_NUM_THREADS=1",
+        conditions.CPU_ONLY,
+        value="1",
+        guarantees=_CLUSTER,
+    ),
+    Requirement(
+        "env.OMP_DYNAMIC",
+        "unset or false",
+        lambda value: str(value).strip().lower() != "true",
+        "OpenMP then picks the thread count by the machine's load, and CPU sums follow it.",
+        "unset OMP_DYNAMIC",
+    ),
+    Requirement(
+        "env.PYTHONHASHSEED",
+        *_A_NUMBER,
+        "The order of a set of strings changes with every process.",
+        "export PYTHONHASHSEED=0",
+        value="0",
+        guarantees=frozenset(Guarantee),
+        essential=_NONE,
+    ),
+    Requirement(
+        "layout.ddp.find_unused_parameters",
+        *_is(True),
+        "DDP re-sorts its buckets after one step, so a resumed run's first sums differ.",
+        "model = DistributedDataParallel(model, find_unused_parameters=True)",
+        conditions.WIDE_DDP,
+        guarantees=_RESUME,
+    ),
+    Requirement(
+        "loader.in_order",
+        *_is(True, None),
+        "Batches then come in the order in which the workers finish them.",
+        "loader = DataLoader(dataset, in_order=True)",
+        conditions.WORKERS,
+    ),
+    Requirement(
+        "loader.persistent_workers",
+        *_is(False),
+        "Workers that outlive an epoch keep generators that no checkpoint holds.",
+        "loader = DataLoader(dataset, persistent_workers=False)",
+        conditions.WORKERS,
+        guarantees=_RESUME,
+        essential=_NONE,
+    ),
+)
+
+
+class Standing(str, Enum):
+    BROKEN = "broken"  # the guarantee is at risk
+    ADVISED = "advised"  # a precaution is not taken; it matters to some scripts only
+    UNKNOWN = "unknown"  # the fingerprint does not say
+    MET = "met"
+
+
+@dataclass(frozen=True)
+class Check:
+    requirement: Requirement
+    value: Setting
+    standing: Standing
+
+
+def requirements(guarantee: Guarantee) -> tuple[Requirement, ...]:
+    return tuple(each for each in REQUIREMENTS if guarantee in each.guarantees)
+
+
+def check(run: Fingerprint, guarantee: Guarantee) -> tuple[Check, ...]:
+    """Every requirement that applies to this run, in the table's order."""
+    found = (
+        [_check(each, view, guarantee) for view in _by_loader(run) if each.when.holds(view)]
+        for each in requirements(guarantee)
+    )
+    order = list(Standing)
+    return tuple(min(some, key=lambda c: order.index(c.standing)) for some in found if some)
+
+
+def _by_loader(run: Fingerprint) -> Iterator[Fingerprint]:
+    """The run, and then the run with each later loader in the first one's place."""
+    yield run
+    names = {key.partition(".")[0] for key in run if re.match(r"loader#[2-9]\.", key)}
+    for name in sorted(names):
+        own = (key for key in run if key.startswith(f"{name}."))
+        yield run | {f"loader{key.removeprefix(name)}": run[key] for key in own}
+
+
+def _check(requirement: Requirement, run: Fingerprint, guarantee: Guarantee) -> Check:
+    key = requirement.key
+    unmet = Standing.BROKEN if guarantee in requirement.essential else Standing.ADVISED
+    if f"changed.{key}" in run:
+        return Check(requirement, run[f"changed.{key}"], unmet)
+    if f"late.{key}" in run:
+        return Check(requirement, f"set too late, as {run[f'late.{key}']}", unmet)
+    if not run or (requirement.variable is None and key not in run):
+        return Check(requirement, None, Standing.UNKNOWN)
+    value = run.get(key)
+    return Check(requirement, value, Standing.MET if requirement.accepts(value) else unmet)
+
+
+def missing_environment(guarantee: Guarantee, environment: Mapping[str, str]) -> dict[str, str]:
+    """The variables that deterministic mode adds. One that the user has set is left alone."""
+    return {
+        each.variable: str(each.value)
+        for each in requirements(guarantee)
+        if each.variable and each.value is not None and not environment.get(each.variable)
+    }

@@ -1,0 +1,235 @@
+"""Where a new trace may go: never over another job's, and beside an earlier attempt's."""
+
+import os
+import stat
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from pathlib import Path
+
+from tracetui.store.reading.reader import RankTrace
+from tracetui.store.writing.writer import TraceWriter
+from tracetui.trace.errors import TraceError, TraceExists, reason
+from tracetui.trace.metadata import Header
+from tracetui.trace.text import clean, fit
+
+from .launchers import Launch
+from .names import RankFile, attempt_path, later_attempts, list_directory, peek_header, rank_path
+from .run_ids import derived_id, inherited_id
+
+NAMED_JOB = Launch()
+
+
+def claim(path: Path, header: Header, *, force: bool, launch: Launch = NAMED_JOB) -> TraceWriter:
+    """Create this rank's file for this attempt. Ranks may call it at the same moment."""
+    with _reporting(path, "written"):
+        _make_directory(path.parent)
+        # A helper process that runs alone must not replace what the job's ranks write.
+        if force and path.is_dir() != (header.world_size > 1):
+            force = not launch.files()
+        if header.world_size > 1 and _is_helpers(path, launch):
+            with suppress(OSError):  # another rank may have put the directory there already
+                path.unlink()
+        if header.world_size == 1:
+            header = replace(header, run_id=inherited_id(path, header.run_id, launch))
+            file = _claim_file(path, header.run_id, force)
+        else:
+            file, header = _claim_rank(path, header, force, launch)
+        writer = TraceWriter(file, header)
+        launch.note(file)
+        return writer
+
+
+def check_free(
+    path: Path,
+    *,
+    run_id: str | None = None,
+    place: tuple[int, int] = (0, 1),
+    launch: Launch = NAMED_JOB,
+) -> None:
+    """Raise what `claim` would for this rank of a job with this id, before the job is started."""
+    with _reporting(path, "written"):
+        _make_directory(path.parent)
+        exists = os.path.lexists(path)  # asked first: another rank may be making the directory
+        if path.is_dir():
+            files, others = list_directory(path)
+            if launch.id_is_local and place[1] > 1:
+                run_id = derived_id(files, *place, launch)
+            _check_directory(path, _sample(files, place[0]), others, run_id)
+        elif exists and not _is_helpers(path, launch):
+            is_alone = place[1] == 1
+            if not (is_alone and run_id and _is_of_run(path, inherited_id(path, run_id, launch))):
+                raise _in_the_way(path)
+        _check_writable(path)
+
+
+def check_replaceable(path: Path) -> None:
+    """Raise unless --force may replace what is there. That waits for the job's first step."""
+    with _reporting(path, "written"):
+        _make_directory(path.parent)
+        if path.is_dir():
+            with suppress(FileNotFoundError):
+                _check_only_trace(path, list_directory(path)[1])
+        else:
+            _check_regular(path)
+        _check_writable(path)
+
+
+def remove_trace(path: Path) -> None:
+    """Remove a file with its attempts, or a directory that holds only rank files."""
+    with _reporting(path, "removed"):
+        if not path.is_dir():
+            _remove_file(path)
+            return
+        with suppress(FileNotFoundError):  # another task of the job got there first
+            files, others = list_directory(path)
+            _check_only_trace(path, others)
+            for file in files:
+                file.path.unlink(missing_ok=True)
+            if not path.is_symlink():
+                path.rmdir()
+
+
+@contextmanager
+def _reporting(path: Path, verb: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise TraceError(f"{path}: cannot be {verb}: {reason(error)}") from error
+
+
+def _make_directory(directory: Path) -> None:
+    try:
+        directory.mkdir(parents=True, exist_ok=True)
+    except FileExistsError:
+        raise OSError(f"{directory} is not a directory") from None
+
+
+def _in_the_way(path: Path, what: str | None = None) -> TraceExists:
+    if what is None and path.is_symlink() and not path.exists():
+        what = f"is a link to {os.readlink(path)}, which is not there"
+    elif what is None:
+        what = "holds another job's trace" if peek_header(path) else "already exists"
+    return TraceExists(f"{path}: {what}; use --force to replace it, or choose another path")
+
+
+def _is_run(header: Header | None, run_id: str | None) -> bool:
+    return header is not None and run_id is not None and header.run_id == clean(fit(run_id))
+
+
+def _is_of_run(file: Path, run_id: str | None) -> bool:
+    return _is_run(peek_header(file), run_id)
+
+
+def _is_helpers(file: Path, launch: Launch) -> bool:
+    """Whether an earlier process of this command left it, with a trial forward and no step."""
+    try:
+        return file in launch.files() and not RankTrace(file).index["complete"].any()
+    except TraceError:
+        return not file.is_file()
+
+
+def _is_unwritten(file: Path) -> bool:
+    """Whether the file is gone, or so new that its header is still to come."""
+    try:
+        return not file.stat().st_size
+    except FileNotFoundError:
+        return True
+
+
+def _check_writable(path: Path) -> None:
+    if not os.access(path if path.is_dir() else path.parent, os.W_OK | os.X_OK):
+        raise TraceError(f"{path}: cannot be written: the directory is read-only")
+
+
+def _check_only_trace(directory: Path, others: list[str]) -> None:
+    if others:
+        raise TraceError(
+            f"{directory}: not replaced, as the directory holds more than a trace ({others[0]})"
+        )
+
+
+def _check_regular(file: Path) -> None:
+    with suppress(FileNotFoundError):
+        if stat.S_IFMT(file.lstat().st_mode) not in (stat.S_IFREG, stat.S_IFLNK, stat.S_IFDIR):
+            raise TraceError(f"{file}: not replaced, as it is not a regular file")
+
+
+def _sample(files: list[RankFile], rank: int) -> list[RankFile]:
+    """A thousand ranks must not each open a thousand files."""
+    return [file for file in files if file.rank == rank] + files[:1]
+
+
+def _remove_file(file: Path) -> None:
+    _check_regular(file)
+    for sibling in later_attempts(file).values():
+        if peek_header(sibling) or _is_unwritten(sibling):
+            sibling.unlink(missing_ok=True)
+    file.unlink(missing_ok=True)
+
+
+def _check_directory(
+    path: Path, files: list[RankFile], others: list[str], run_id: str | None
+) -> None:
+    for file in files:
+        # Asked first: a racing rank's header can arrive between the two questions.
+        if run_id is not None and _is_unwritten(file.path):
+            continue
+        if not _is_of_run(file.path, run_id):
+            raise _in_the_way(path, "holds another job's trace")
+    if others and not files:
+        raise _in_the_way(path, "is a directory that is not empty")
+
+
+def _claim_file(path: Path, run_id: str, force: bool) -> Path:
+    if path.is_dir():
+        if os.listdir(path) and not force:
+            raise _in_the_way(path, "is a directory that is not empty")
+        remove_trace(path)
+        path.unlink(missing_ok=True)  # a link to the directory
+    elif _is_of_run(path, run_id):
+        return attempt_path(path, max(later_attempts(path), default=1) + 1)
+    elif force:
+        _remove_file(path)
+    elif os.path.lexists(path):
+        raise _in_the_way(path)
+    return path
+
+
+def _claim_rank(path: Path, header: Header, force: bool, launch: Launch) -> tuple[Path, Header]:
+    if os.path.lexists(path) and not path.is_dir():
+        if not force:
+            raise _in_the_way(path)
+        try:
+            _remove_file(path)
+        except (OSError, TraceError):
+            if not path.is_dir():  # else another rank has just put the directory there
+                raise
+    _make_directory(path)
+    files, others = list_directory(path)
+    if launch.id_is_local:
+        header = replace(header, run_id=derived_id(files, header.rank, header.world_size, launch))
+    if force:
+        own = [file for file in files if file.rank == header.rank]
+        spare = [file for file in files if header.rank == 0 and file.rank >= header.world_size]
+        for file in own + spare:
+            if not _is_of_run(file.path, header.run_id):
+                file.path.unlink(missing_ok=True)
+                files.remove(file)
+    else:
+        _check_directory(path, _sample(files, header.rank), others, header.run_id)
+    attempt = max(_next_attempt(files, header, launch), launch.least_attempt)
+    return attempt_path(rank_path(path, header.rank), attempt), header
+
+
+def _next_attempt(files: list[RankFile], header: Header, launch: Launch) -> int:
+    """The attempt that the other ranks are in, which a rank new to the job has to join."""
+    own = max((file.attempt for file in files if file.rank == header.rank), default=0)
+    samples = {file.attempt: file.path for file in reversed(files) if file.attempt > own}
+    for attempt in sorted(samples, reverse=True):
+        theirs = peek_header(samples[attempt])
+        if theirs and _is_run(theirs, header.run_id):
+            # This rank may have died in that attempt before it wrote anything.
+            is_over = theirs.world_size != header.world_size or theirs.started < launch.restarted
+            return attempt + is_over
+    return own + 1

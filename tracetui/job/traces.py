@@ -1,0 +1,180 @@
+"""Opens what the user names: a file or a directory of ranks, and one attempt of it."""
+
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from tracetui.store.progress import Progress, share, silent
+from tracetui.store.reading.reader import RankTrace
+from tracetui.trace.errors import TraceError, Unwritten, reason
+from tracetui.trace.metadata import Header
+
+from .names import RankFile, header_of, later_attempts, list_directory, peek_header, split_attempt
+
+
+@dataclass
+class Trace:
+    path: str  # as typed
+    ranks: dict[int, RankTrace]  # those that could be opened, in order; never empty
+    world_size: int
+    attempt: int = 1
+    attempts: int = 1
+    damage: list[str] = field(default_factory=list)  # files that could not be used
+
+    @property
+    def first_rank(self) -> RankTrace:
+        return next(iter(self.ranks.values()))
+
+
+@dataclass(frozen=True)
+class _Opener:
+    progress: Progress
+    live: bool
+    known: dict[Path, RankTrace] = field(default_factory=dict)
+
+    def _earlier(self, file: Path) -> RankTrace | None:
+        return self.known.get(file.absolute()) if self.known else None
+
+    def header(self, file: Path) -> Header:
+        earlier = self._earlier(file)
+        return earlier.header if earlier and earlier.is_current() else header_of(file)
+
+    def rank(self, file: Path, progress: Progress) -> RankTrace:
+        earlier = self._earlier(file)
+        if earlier and earlier.is_current():
+            return earlier
+        return RankTrace(file, progress, live=self.live, earlier=earlier)
+
+    def is_damage(self, error: TraceError) -> bool:
+        return not (self.live and isinstance(error, Unwritten))
+
+
+def open_trace(path: str | Path, progress: Progress | None = None, *, live: bool = False) -> Trace:
+    """Open the latest attempt, or the one that `TRACE@N` names.
+
+    With `live` the run may still go on, so what is only half written is not damage.
+    """
+    return _open(str(path), _Opener(progress or silent, live))
+
+
+def refresh(trace: Trace, progress: Progress | None = None) -> Trace | None:
+    """The trace as it stands now, from its new bytes alone. None if nothing changed.
+
+    `trace` stays as it is, and ranks that did not change are the same objects in both. A restart
+    gives its new attempt, and `--force` the new job. Raises TraceError if the trace is gone.
+    """
+    known = {rank.file: rank for rank in trace.ranks.values()}
+    try:
+        fresh = _open(trace.path, _Opener(progress or silent, True, known))
+    except Unwritten:
+        return None
+    return None if fresh == trace else fresh
+
+
+def _open(typed: str, opener: _Opener) -> Trace:
+    if not typed or "\0" in typed:
+        raise TraceError(f"{typed!r}: not a path")
+    try:
+        base, attempt = _locate(Path(typed))
+        if base.is_dir():
+            return _open_directory(typed, base, attempt, opener)
+        if not os.path.lexists(base):
+            os.stat(base)  # says why: missing, or in a directory that is closed to us
+        return _open_file(typed, base, attempt, opener)
+    except OSError as error:
+        cause = reason(error)
+        if not isinstance(error, FileNotFoundError):
+            cause = f"cannot be read: {cause}"
+        raise TraceError(f"{typed}: {cause}") from error
+
+
+def _locate(path: Path) -> tuple[Path, int | None]:
+    split = split_attempt(path)
+    if split is None or not split[0].exists():
+        return path, None
+    if not path.exists():
+        return split
+    first, later = peek_header(split[0]), peek_header(path)
+    return split if first and later and _follows(first, later) else (path, None)
+
+
+def _follows(first: Header, later: Header) -> bool:
+    # An older sibling was left behind when the first attempt was deleted and recorded anew.
+    return later.run_id == first.run_id and later.started >= first.started
+
+
+def _choose(typed: str, attempts: set[int], wanted: int | None) -> int:
+    if wanted is None:
+        return max(attempts)
+    if wanted not in attempts:
+        known = ", ".join(map(str, sorted(attempts)))
+        raise TraceError(f"{typed}: there is no attempt {wanted}; the trace has {known}")
+    return wanted
+
+
+def _open_file(typed: str, file: Path, wanted: int | None, opener: _Opener) -> Trace:
+    first = opener.header(file)
+    files = {1: file}
+    unreadable = {}
+    for number, sibling in later_attempts(file).items():
+        try:
+            if _follows(first, header_of(sibling)):
+                files[number] = sibling
+        except TraceError as error:
+            if opener.is_damage(error):
+                unreadable[number] = f"{error}."
+    attempt = _choose(typed, set(files), wanted)
+    damage = [line for number, line in unreadable.items() if wanted is None and number > attempt]
+    rank = opener.rank(files[attempt], opener.progress)
+    header = rank.header
+    return Trace(typed, {header.rank: rank}, header.world_size, attempt, max(files), damage)
+
+
+def _open_directory(typed: str, directory: Path, wanted: int | None, opener: _Opener) -> Trace:
+    files, _ = list_directory(directory)
+    if not files:
+        raise Unwritten(f"{typed}: not a trace: the directory holds no rank-NNNNN.trace file")
+    headers: dict[RankFile, Header] = {}
+    problems: dict[RankFile, TraceError] = {}
+    listing, loading = (share(opener.progress, part, 2) for part in range(2))
+    for done, file in enumerate(files):
+        listing(done, len(files))
+        try:
+            headers[file] = opener.header(file.path)
+        except TraceError as error:
+            problems[file] = error
+    if not headers:
+        raise problems[files[0]]
+
+    # Ranks replace their files one by one under --force, so the newest job is the one meant.
+    run_id = max(headers.values(), key=lambda header: header.started).run_id
+    attempts = {file.attempt for file, header in headers.items() if header.run_id == run_id}
+    attempt = _choose(typed, attempts, wanted)
+    chosen = {file: header for file, header in headers.items() if file.attempt == attempt}
+    world_size = next(each.world_size for each in chosen.values() if each.run_id == run_id)
+    ranks = {}
+    for done, (file, header) in enumerate(chosen.items()):
+        try:
+            _check_belongs(file, header, run_id, world_size)
+            ranks[file.rank] = opener.rank(file.path, share(loading, done, len(chosen)))
+        except TraceError as error:
+            problems[file] = error
+    damage = [
+        problem
+        for file, problem in sorted(problems.items())
+        if file.attempt == attempt or (wanted is None and file.attempt > attempt)
+    ]
+    if not ranks:
+        raise damage[0]
+    sentences = [f"{problem}." for problem in damage if opener.is_damage(problem)]
+    return Trace(typed, ranks, world_size, attempt, max(attempts), sentences)
+
+
+def _check_belongs(file: RankFile, header: Header, run_id: str, world_size: int) -> None:
+    if header.run_id != run_id:
+        raise TraceError(f"{file.path}: belongs to another job ({header.run_id}, not {run_id})")
+    if (header.rank, header.world_size) != (file.rank, world_size):
+        raise TraceError(
+            f"{file.path}: holds rank {header.rank} of {header.world_size}, "
+            f"not rank {file.rank} of {world_size}"
+        )

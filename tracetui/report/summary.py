@@ -1,0 +1,156 @@
+"""A result in words. The UI and the exports render this and decide nothing."""
+
+from dataclasses import dataclass
+from enum import Enum
+
+from tracetui.comparison.result import RankRole, Status, TensorDifference, Verdict
+from tracetui.diagnose.result import CauseKind, Confidence, Relevance
+from tracetui.trace.metadata import Guarantee, Setting
+from tracetui.trace.records import Level, Phase
+
+
+@dataclass(frozen=True)
+class Cell:
+    """One side of a tensor or value."""
+
+    type: str  # "float32[16, 32] cpu", or "float"
+    value: str  # the digest in hex, the value itself where it is known, or "not read"
+    stats: str = ""  # with --stats: "norm 3.1, max 0.52, 2 NaN"
+
+
+@dataclass(frozen=True)
+class Row:
+    """A tensor or value, A beside B. A side that lacks it is None."""
+
+    name: str
+    is_output: bool
+    a: Cell | None
+    b: Cell | None
+    differs: bool
+    difference: TensorDifference | None = None  # when both sides were kept
+
+
+@dataclass(frozen=True)
+class Finding:
+    """Where bits parted. A field that the recorded level cannot know is None."""
+
+    step: int  # in A's numbering
+    rank: int | None
+    phase: Phase | None
+    model: str | None
+    module: str | None  # "" is the root
+    tensor: str | None
+    op: str | None
+    kernels: tuple[str, ...]
+    source: str | None
+    inputs_match: bool | None
+    healed: bool  # the difference did not reach the state
+    explanation: str  # a sentence or two: what was equal, what was not, and any gap
+    rows: tuple[Row, ...]
+    sides: tuple[str, str] | None = None  # what the rows' two columns are, if not the runs
+
+    @property
+    def difference(self) -> TensorDifference | None:
+        found = [row for row in self.rows if row.difference is not None]
+        return min(found, key=lambda row: not row.is_output).difference if found else None
+
+
+@dataclass(frozen=True)
+class Unstable:
+    """An op that disagreed with itself under --replay. A and B are the run and the replay."""
+
+    side: str  # the trace that caught it: "A" or "B"
+    finding: Finding  # the first time
+    calls: int
+    mismatches: int
+
+
+@dataclass(frozen=True)
+class Cause:
+    kind: CauseKind
+    confidence: Confidence
+    evidence: str
+    fix: str
+    snippet: str = ""  # the fix as lines of Python or shell, to paste
+
+
+@dataclass(frozen=True)
+class SettingDifference:
+    key: str
+    a: Setting
+    b: Setting
+    relevance: Relevance = Relevance.MAY_CHANGE_BITS
+    why: str = ""
+
+
+@dataclass(frozen=True)
+class RankRow:
+    """Ranks with the same finding."""
+
+    ranks: tuple[int, ...]
+    role: RankRole
+    hosts: tuple[str, ...]
+    text: str  # what they show, in a sentence
+
+
+@dataclass(frozen=True)
+class Coverage:
+    steps: int  # complete steps compared
+    ranks: int
+    level: Level  # the closest level at which any step was compared
+    first_step: int | None
+    last_step: int | None  # inclusive
+    offset: int  # B's step number plus this is A's
+    description: str  # all of the above in a sentence, with any narrowing
+
+
+@dataclass(frozen=True)
+class Run:
+    path: str
+    steps: int
+    ranks: int
+    level: Level
+    ending: str  # "finished", "cut short", "raised ValueError", ...
+    command: str = ""  # as a shell would take it, with secrets masked
+    recorded_with: str = ""  # the flags of `tracetui record` that give this trace
+
+
+@dataclass(frozen=True)
+class Summary:
+    verdict: Verdict
+    headline: str  # the verdict in one plain sentence
+    first: Finding | None
+    lasting: Finding | None  # when `first` healed: the first difference that did not
+    cause: Cause | None
+    fingerprint: tuple[SettingDifference, ...]
+    compared: Coverage
+    runs: tuple[Run, ...]  # A and B, or A alone
+    problems: tuple[str, ...]  # damage, missing ranks, a perturbed run: what limits the proof
+    notes: tuple[str, ...]  # differences that decide nothing, and what was not seen
+    waived: tuple[str, ...]  # what --ignore set aside
+    unstable: tuple[Unstable, ...] = ()
+    guarantee: Guarantee = Guarantee.RERUN
+    ranks: tuple[RankRow, ...] = ()  # of a distributed run, origins first
+    compared_with: str = ""  # the --steps and --ignore flags, as a shell would take them
+    spread: str = ""  # whether one rank, one host or all show the origin, and what that suggests
+
+
+class NodeKind(str, Enum):
+    STEP = "step"
+    PHASE = "phase"
+    LAYER = "layer"
+    OP = "op"
+    KERNEL = "kernel"  # a device kernel, under the op that launched it
+    RECORD = "record"  # a batch, a tensor or a module's boundary
+
+
+@dataclass(frozen=True, eq=False)
+class Node:
+    """A row of one step's tree. A parent has the gravest status among its children."""
+
+    kind: NodeKind
+    label: str
+    status: Status
+    children: tuple["Node", ...] = ()
+    facts: tuple[tuple[str, str], ...] = ()  # ("module", "blocks.1.attn"), ("source", ...)
+    rows: tuple[Row, ...] = ()

@@ -1,0 +1,110 @@
+"""What can be said of runs that are still training, and the stream that brings it."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+from tracetui.job.traces import Trace
+from tracetui.trace.metadata import Guarantee
+from tracetui.trace.records import Phase
+
+from ..comparison import Comparison
+from ..summary import Summary
+from ..words import count
+
+Report = Callable[[str, int, int], None]  # the work, done, and total or 0. It may raise, to cancel
+
+WAITING = "Waiting for"
+_ROUND_MINUTES = (30, 10, 5, 2, 1)
+
+
+@dataclass(frozen=True)
+class Update:
+    comparison: Comparison
+    training: str = ""  # where the runs stand, while there is more to come
+
+    @property
+    def is_open(self) -> bool:
+        """Whether the verdict is still to come."""
+        return bool(self.training) and self.comparison.summary.first is None
+
+    @property
+    def headline(self) -> str:
+        summary = self.comparison.summary
+        if not self.is_open:
+            return summary.headline
+        return f"No divergence so far, in {count(summary.compared.steps, 'step')}. {self.training}"
+
+
+Feed = Callable[[Report], Iterator[Update]]  # one update, or with --follow one for each change
+
+
+def training_words(traces: Sequence[Trace], summary: Summary, stop: int | None) -> str:
+    """Empty once no further step can be compared. `stop` is the end of --steps."""
+    reached = _reached(traces, summary)
+    ended = [_has_ended(trace) for trace in traces]
+    limits = [last for last, over in zip(reached, ended, strict=True) if over]
+    if all(ended) or (stop is not None and min(reached) >= stop - 1):
+        return ""
+    # The other run has only to close its trace if it stops at the same step.
+    if limits and max(reached) > min(limits):
+        return ""
+    names = "AB" if traces[1:] else ["The run"]
+    places = (
+        f"{name} has finished {'no step' if last < 0 else f'step {last}'}{' and ended' * over}"
+        for name, last, over in zip(names, reached, ended, strict=True)
+    )
+    return f"{', '.join(places)}."
+
+
+def stall_words(traces: Sequence[Trace], summary: Summary, idle: Sequence[float]) -> str:
+    """Of the run that holds the comparison up, once its trace has not grown for a minute.
+
+    No trace can show that its writer is dead, so this is all that can be said. `idle` is in
+    seconds, and is rounded down so far that the words seldom change.
+    """
+    reached = _reached(traces, summary)
+    running = [side for side, trace in enumerate(traces) if not _has_ended(trace)]
+    side = min(running, key=lambda each: (reached[each], -idle[each]))
+    hours, minutes = divmod(int(idle[side]) // 60, 60)
+    if not (hours or minutes):
+        return ""
+    if hours:
+        length = count(hours, "hour")
+    else:
+        length = count(next(each for each in _ROUND_MINUTES if each <= minutes), "minute")
+    name = "AB"[side] if traces[1:] else "the run"
+    return f"{WAITING} {name}: no new step for over {length}. It may be slow, hung or killed."
+
+
+def unsettled_sides(traces: Sequence[Trace], summary: Summary) -> list[int]:
+    """The runs whose steps still to come could move the origin.
+
+    A slower rank may hold it, the next step may undo an eval's weights, and the step that B
+    resumed from may be one that A has yet to reach.
+    """
+    if summary.first is None:
+        return []
+    if summary.guarantee is Guarantee.RESUME and summary.first.phase is Phase.INIT:
+        return [] if _has_ended(traces[0]) else [0]
+    return [
+        side
+        for side, last in enumerate(_reached(traces, summary))
+        if last <= summary.first.step and not _has_ended(traces[side])
+    ]
+
+
+def _reached(traces: Sequence[Trace], summary: Summary) -> list[int]:
+    """The last step that all ranks of each run completed, in A's numbering, or -1."""
+    reached = []
+    for trace, offset in zip(traces, (0, summary.compared.offset), strict=False):
+        ends = [last for each in trace.ranks.values() if (last := each.last_step) is not None]
+        reached.append(min(ends) + offset if len(ends) >= trace.world_size else -1)
+    return reached
+
+
+def _is_whole(trace: Trace) -> bool:
+    return len(trace.ranks) >= trace.world_size
+
+
+def _has_ended(trace: Trace) -> bool:
+    return _is_whole(trace) and all(each.ending for each in trace.ranks.values())

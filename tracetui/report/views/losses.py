@@ -1,0 +1,161 @@
+"""Both runs' loss, recovered from its digest, and how long after the bits it parted."""
+
+import math
+from bisect import bisect_right
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import NamedTuple
+
+from tracetui.comparison.plans import Plans, Records
+from tracetui.comparison.result import Status
+from tracetui.store.cache import Cache
+from tracetui.trace.digest import recover
+from tracetui.trace.records import Kind, Role, Slot, Step
+
+from ..comparison import Comparison
+from ..words import count
+from .sampling import outputs_of, read_sides
+from .timeline import DIFFERING, Steps
+
+# Steps are read one by one this far past the origin; further on, by bisection.
+STEPS_SCANNED = 256
+DIGESTS_SCANNED = 2_000_000
+_REMEMBERED = 20_000
+
+
+class Loss(NamedTuple):
+    """Of one step. With several backward passes, their mean, and the widest gap of any."""
+
+    a: float | None
+    b: float | None
+    gap: float | None  # None unless both are known; infinite beside a NaN
+    differs: bool | None  # by the bits; None unless both sides hold a loss
+
+
+@dataclass(frozen=True)
+class Lead:
+    """How long the loss hid the difference."""
+
+    parted: int  # the step of the origin
+    loss_parted: int | None
+    examined: int  # differing steps whose loss was read
+    exact: bool  # false if some step that could change the answer was not read
+    rank: int | None = None  # whose loss, if there are several
+
+    @property
+    def sentence(self) -> str:
+        loss = "the loss" if self.rank is None else f"rank {self.rank}'s loss"
+        if not self.examined:
+            return "No loss was recorded on both sides after the bits parted."
+        if self.loss_parted is None:
+            steps = count(self.examined, "differing step")
+            if self.exact:
+                return f"{loss.capitalize()} never shows it: equal in {steps}."
+            return f"{loss.capitalize()} is equal in a sample of {steps}."
+        lead, step = count(self.loss_parted - self.parted, "step"), self.loss_parted
+        if step <= self.parted:
+            return f"{loss.capitalize()} parts with the bits, at step {step}."
+        if self.exact:
+            return f"The bits parted {lead} before {loss} (step {step})."
+        return f"The bits parted up to {lead} before {loss} (step {step}, sampled)."
+
+
+class Losses:
+    """Safe to share between threads. Only `at` and `lead` decode steps."""
+
+    def __init__(self, comparison: Comparison, rank: int) -> None:
+        self._comparison, self._rank = comparison, rank
+        self._slots = Plans(_loss_slots)
+        self._known: Cache[Loss] = Cache(_REMEMBERED)
+        self._digests_read = 0  # in the largest step so far
+        self._unread: set[int] = set()  # steps that a side lacks, or that are damaged
+
+    def known(self, step: int) -> Loss | None:
+        return self._known.get(step)
+
+    def at(self, step: int) -> Loss:
+        return self.known(step) or self._known.put(step, self._read(step))
+
+    def lead(self, check: Callable[[], None] = lambda: None) -> Lead | None:
+        """None unless two runs differ on this rank. `check` may raise, to cancel."""
+        summary = self._comparison.summary
+        every = self._comparison.stretches(self._rank)
+        stretches = [each for each in every if each.status in DIFFERING]
+        if summary.first is None or len(summary.runs) < 2 or not stretches:
+            return None
+        ends = list(accumulate(each.stop - each.start for each in stretches))
+        seen: dict[int, bool | None] = {}
+
+        def step(position: int) -> int:
+            at = bisect_right(ends, position)
+            return stretches[at].stop - (ends[at] - position)
+
+        def differs(position: int) -> bool:
+            check()
+            seen[position] = self.at(step(position)).differs
+            return bool(seen[position])
+
+        differs(0)
+        scan = min(STEPS_SCANNED, DIGESTS_SCANNED // max(1, self._digests_read))
+        found = _first(differs, ends[-1], scan)
+        parted, loss_parted = summary.first.step, None if found is None else step(found)
+        between = range(parted, every[-1].stop if loss_parted is None else loss_parted)
+        damaged = Steps(each for each in every if each.status is Status.UNREADABLE)
+        exact = (
+            all(position in seen for position in range(ends[-1] if found is None else found))
+            and not any(step(position) in self._unread for position in seen)
+            and damaged.column(between).status is None
+        )
+        examined = sum(each is not None for each in seen.values())
+        rank = self._rank if len(self._comparison.ranks) > 1 else None
+        return Lead(parted, loss_parted, examined, exact, rank)
+
+    def _read(self, number: int) -> Loss:
+        sides = read_sides(self._comparison, self._rank, number)
+        self._digests_read = max(self._digests_read, *(len(s.digests) if s else 0 for s in sides))
+        if not all(sides):
+            self._unread.add(number)
+        ours, theirs = map(self._values, sides)
+        a, b = _mean(ours), _mean(theirs)
+        if not ours or not theirs:
+            return Loss(a, b, None, None)
+        differs = [digest for digest, _ in ours] != [digest for digest, _ in theirs]
+        if a is None or b is None:
+            return Loss(a, b, None, differs)
+        pairs = [(a, b)]
+        if len(ours) == len(theirs):
+            pairs = [
+                (x or 0, y or 0) for (i, x), (j, y) in zip(ours, theirs, strict=True) if i != j
+            ]
+        gaps = (abs(x - y) if math.isfinite(x - y) else math.inf for x, y in pairs)
+        return Loss(a, b, max(gaps, default=0.0), differs)
+
+    def _values(self, step: Step | None) -> list[tuple[int, float | None]]:
+        if step is None:
+            return []
+        digests = [(int(step.digests[at]), slot) for slot, at in self._slots.of(step)]
+        return [(digest, recover(digest, slot.dtype, slot.shape)) for digest, slot in digests]
+
+
+def _loss_slots(records: Records) -> list[tuple[Slot, int]]:
+    found = outputs_of(records, lambda record: record.kind is Kind.LOSS)
+    return [(slot, at) for _, slot, at in found if slot.role is Role.TENSOR]
+
+
+def _mean(values: list[tuple[int, float | None]]) -> float | None:
+    numbers = [number for _, number in values if number is not None]
+    return sum(numbers) / len(numbers) if numbers and len(numbers) == len(values) else None
+
+
+def _first(holds: Callable[[int], bool], total: int, scan: int) -> int | None:
+    """One by one up to `scan`, then by doubling and bisection, which can miss an earlier one."""
+    low, high = -1, 0
+    while not holds(high):
+        if high == total - 1:
+            return None
+        low, high = high, min(total - 1, high + 1 if high < scan else 2 * high + 1)
+    while high - low > 1:
+        middle = (low + high) // 2
+        low, high = (low, middle) if holds(middle) else (middle, high)
+    return high

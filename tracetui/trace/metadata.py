@@ -1,0 +1,83 @@
+"""What a trace says about its run, apart from the steps."""
+
+from dataclasses import dataclass
+from enum import Enum
+
+from .records import Level, Phase
+
+Setting = str | int | float | bool | None
+Fingerprint = dict[str, Setting]
+
+
+class Guarantee(str, Enum):
+    """Which runs are meant to match."""
+
+    RERUN = "rerun"  # the same job twice on the same machines
+    RESUME = "resume"  # a run restored from a checkpoint, and the uninterrupted one
+    CLUSTER = "cluster"  # the same job on other nodes of the same kind
+    RESHARD = "reshard"  # a checkpoint under another world size or sharding: its state alone
+
+
+def checked_guarantee(name: str) -> Guarantee:
+    try:
+        return Guarantee(name)
+    except ValueError:
+        known = ", ".join(repr(each.value) for each in Guarantee)
+        raise ValueError(f"guarantee must be one of {known}, not {name!r}") from None
+
+
+@dataclass(frozen=True)
+class Header:
+    run_id: str  # processes with the same id belong to one job
+    level: Level
+    rank: int = 0
+    world_size: int = 1
+    first_step: int | None = None  # None: not given, so a resume is found by its weights
+    steps: tuple[int, int | None] | None = None  # the half-open window recorded at `level`
+    only: tuple[str, ...] = ()
+    host: str = ""
+    started: float = 0.0  # Unix time
+    version: str = ""  # of the recorder
+    stats: bool = False
+    keep: tuple[str, ...] = ()  # globs of the modules whose tensors are kept
+    replay: bool = False
+    guarantee: Guarantee | None = None
+
+
+class CaveatKind(str, Enum):
+    UNSEEN = "unseen"  # the inside of something was not recorded, but its results were
+    UNREAD = "unread"  # a tensor that decides the verdict could not be read
+    PERTURBED = "perturbed"  # recording may have changed the run's bits
+
+
+@dataclass(frozen=True)
+class Caveat:
+    kind: CaveatKind
+    text: str
+
+
+class EndKind(str, Enum):
+    FINISHED = "finished"
+    MAX_STEPS = "max-steps"
+    DIVERGED = "diverged"  # --stop-on-divergence
+    EXCEPTION = "exception"
+    SIGNAL = "signal"  # the detail names it
+    RECORDER_FAILED = "recorder-failed"  # training went on unrecorded
+
+
+@dataclass(frozen=True)
+class LastPosition:
+    """Where the open step stood when the writer last looked: in a hung job, where it hangs."""
+
+    step: int
+    phase: Phase
+    module: str | None = None
+    collective: str | None = None  # in flight, or the last one launched in this step
+    group: str | None = None
+    number: int | None = None  # as in a COLLECTIVE record
+
+
+@dataclass(frozen=True)
+class Ending:
+    kind: EndKind
+    detail: str = ""
