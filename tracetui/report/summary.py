@@ -1,5 +1,6 @@
 """A result in words. The UI and the exports render this and decide nothing."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from enum import Enum
 
@@ -7,6 +8,15 @@ from tracetui.comparison.result import RankRole, Status, TensorDifference, Verdi
 from tracetui.diagnose.result import CauseKind, Confidence, Relevance
 from tracetui.trace.metadata import Guarantee, Setting
 from tracetui.trace.records import Level, Phase
+
+
+@dataclass(frozen=True)
+class Message:
+    """A problem, a note or a piece of evidence: a stable code, its values, and its sentence."""
+
+    code: str
+    text: str
+    data: Mapping[str, object]  # plain JSON values
 
 
 @dataclass(frozen=True)
@@ -72,6 +82,9 @@ class Cause:
     evidence: str
     fix: str
     snippet: str = ""  # the fix as lines of Python or shell, to paste
+    rule: str = ""  # the id of the rule that ranked first
+    evidence_details: tuple[Message, ...] = ()
+    other_rules: tuple[str, ...] = ()  # the ids of the others that apply, best first
 
 
 @dataclass(frozen=True)
@@ -133,6 +146,9 @@ class Summary:
     ranks: tuple[RankRow, ...] = ()  # of a distributed run, origins first
     compared_with: str = ""  # the --steps and --ignore flags, as a shell would take them
     spread: str = ""  # whether one rank, one host or all show the origin, and what that suggests
+    problem_details: tuple[Message, ...] = ()
+    note_details: tuple[Message, ...] = ()
+    waived_details: tuple[Message, ...] = ()
 
 
 class NodeKind(str, Enum):
