@@ -6,6 +6,9 @@ INSTALL := $(BIN)/python -m pip install --disable-pip-version-check --constraint
 INPUTS := pyproject.toml constraints.txt $(wildcard recorder/tensors/digest/*.c)
 WORKERS ?= 2
 
+# Without cached bytecode, each of the tests' many processes would compile the source again.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: help demo test test-full test-gpu lint
 
 help:
@@ -21,7 +24,7 @@ demo: .venv/installed
 test: lint
 	$(BIN)/pytest -m "not slow" -n $(WORKERS) --dist loadfile
 
-test-full: .venv/installed-test-full lint
+test-full: lint
 	$(BIN)/pytest -n $(WORKERS) --dist loadgroup
 
 test-gpu: .venv/installed-test
@@ -47,7 +50,3 @@ $(BIN)/pip:
 .venv/installed-test: $(INPUTS) | $(BIN)/pip
 	$(INSTALL) --editable ".[test]"
 	@touch .venv/installed $@
-
-.venv/installed-test-full: $(INPUTS) | $(BIN)/pip
-	$(INSTALL) --editable ".[test,test-full]"
-	@touch .venv/installed .venv/installed-test $@

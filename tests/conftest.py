@@ -1,8 +1,22 @@
 import gc
+import os
 import signal
+import socket
+import subprocess
 import sys
+import tempfile
+from pathlib import Path
 
 import pytest
+
+HERE = Path(__file__).parent
+FORKING_PYTHON = """\
+#!{python} -IS
+import sys
+sys.path.append({tests!r})
+import fork_client
+fork_client.main({address!r})
+"""
 
 
 def pytest_configure():
@@ -29,6 +43,38 @@ def backend_flags_can_be_set():
     if "torch.backends" in sys.modules:
         frozen = sys.modules["torch.backends"].flags_frozen
         frozen.__globals__["__allow_nonbracketed_mutation_flag"] = True
+
+
+@pytest.fixture(scope="session")
+def fork_server():
+    """The address of this worker's `fork_server.py`."""
+    # Not under tmp_path, which may be too long for a socket's name.
+    with tempfile.TemporaryDirectory() as folder, socket.socket(socket.AF_UNIX) as listener:
+        listener.bind(address := f"{folder}/socket")
+        listener.listen()
+        command = [sys.executable, "-u", HERE / "fork_server.py", str(listener.fileno())]
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+        with subprocess.Popen(command, pass_fds=[listener.fileno()], **pipes):
+            listener.close()  # so that a server that has died refuses its clients
+            yield address
+
+
+@pytest.fixture(scope="session")
+def python(fork_server, tmp_path_factory):
+    """The path of a `python` that starts with torch imported, for scripts and `-m` modules."""
+    path = tmp_path_factory.mktemp("bin") / "python"
+    path.write_text(
+        FORKING_PYTHON.format(python=sys.executable, tests=str(HERE), address=fork_server)
+    )
+    path.chmod(0o755)
+    return str(path)
+
+
+@pytest.fixture
+def programs_on_path(python, monkeypatch):
+    """Commands find this `tracetui`, and the fork server's `python`."""
+    for program in sys.executable, python:
+        monkeypatch.setenv("PATH", os.path.dirname(program), prepend=os.pathsep)
 
 
 @pytest.fixture

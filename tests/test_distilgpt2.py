@@ -25,7 +25,7 @@ ALTERNATE_SCREEN_OFF = b"\x1b[?1049l"
 @pytest.fixture(scope="module")
 def record(tmp_path_factory):
     if find_spec("transformers") is None:
-        pytest.skip("transformers is not installed; `make test-full` installs it")
+        pytest.skip("transformers is not installed")
     from huggingface_hub import snapshot_download
     from huggingface_hub.errors import HfHubHTTPError
 

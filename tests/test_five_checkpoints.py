@@ -4,7 +4,6 @@ import os
 import re
 import shutil
 import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -22,11 +21,9 @@ def test_every_block_of_commands_has_an_excerpt_to_check():
 
 
 @pytest.mark.skipif((os.cpu_count() or 1) < 2, reason="the race needs two cores")
-@pytest.mark.slow
-def test_the_walk_through_does_what_the_page_says(tmp_path, monkeypatch):
+def test_the_walk_through_does_what_the_page_says(tmp_path, programs_on_path):
     (tmp_path / "samples").mkdir()
     shutil.copy(ROOT / "samples" / "train_graph.py", tmp_path / "samples")
-    monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
     for commands, excerpts in BLOCKS:
         printed = "".join(run(line, tmp_path) for line in re.split(r"(?<!\\)\n", commands.strip()))
         for excerpt in excerpts.splitlines():

@@ -28,7 +28,7 @@ UNSUPPORTED = _BEYOND_2_6 if torch.__version__ < "2.7" else {}
 
 
 @pytest.fixture(scope="session")
-def launched(tmp_path_factory):
+def launched(python, tmp_path_factory):
     """The directory that a task wrote to. Its launch runs when it is first needed."""
     if not torch.distributed.is_available():
         pytest.skip("this build of torch has no torch.distributed")
@@ -44,7 +44,7 @@ def launched(tmp_path_factory):
             # The three ranks load the checkpoint that the two saved.
             directory = directory_of("save") if name == "three" else tmp_path_factory.mktemp(name)
             done[name] = None
-            done[name] = launch(size, directory, *tasks, fails="killed" in tasks)
+            done[name] = launch(python, size, directory, *tasks, fails="killed" in tasks)
         assert done[name], "its launch failed in an earlier test"
         return done[name]
 

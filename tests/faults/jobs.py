@@ -1,13 +1,13 @@
 """Real training processes for the fault tests, and ways to wait for them."""
 
 import os
-import select
 import signal
 import textwrap
 import time
 from contextlib import suppress
 from pathlib import Path
 
+from tests.fork_client import Fork
 from tracetui.job.traces import open_trace
 from tracetui.trace.errors import TraceError
 
@@ -52,16 +52,14 @@ def live_rank(path):
 
 class Job:
     def __init__(self, server, folder, body):
-        self._server, self._folder, self._code = server, folder, None
+        self._folder = folder
         self.trace = folder / "a.trace"
-        for name in "stdout", "stderr":
-            (folder / name).write_text("")
-        server.stdin.write(os.fsencode(write_script(folder, body)) + b"\n")
-        self.pid = self._answer()
-
-    def _answer(self):
-        assert select.select([self._server.stdout], [], [], PATIENCE)[0], "the job does not end"
-        return int(self._server.stdout.readline())
+        command = ["python", str(write_script(folder, body))]
+        environment = {**os.environ, "PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1"}
+        with open(folder / "stdout", "a") as out, open(folder / "stderr", "a") as err:
+            descriptors = [0, out.fileno(), err.fileno()]
+            self._fork = Fork(server, command, str(folder), environment, descriptors, PATIENCE)
+        self.pid = self._fork.pid
 
     @property
     def out(self):
@@ -76,14 +74,10 @@ class Job:
         assert text in self.out, self.err
 
     def wait(self):
-        if self._code is None:
-            self._code = self._answer()
-        return self._code
+        return self._fork.wait()
 
     def end(self, number=signal.SIGKILL):
-        if self._code is None:
-            with suppress(ProcessLookupError):
-                os.kill(self.pid, number)
+        self._fork.send_signal(number)
         return self.wait()
 
     def rank(self):

@@ -13,7 +13,7 @@ from tests.training import LEVELS, records_in, steps_in, summary_of
 from tracetui.job.traces import open_trace
 from tracetui.trace.records import Kind
 
-pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("trainers")]
+pytestmark = pytest.mark.xdist_group("trainers")
 
 ROOT = Path(__file__).parents[2]
 NEEDS = {
@@ -25,7 +25,7 @@ NEEDS = {
 
 def runs_of(name):
     for library in NEEDS[name]:
-        pytest.importorskip(library, reason=f"{library} is not installed; `make test-full` adds it")
+        pytest.importorskip(library, reason=f"{library} is not installed")
     return importlib.import_module(f"tests.trainers.with_{name}")
 
 
@@ -166,18 +166,18 @@ def test_a_wrapped_optimizer_keeps_the_name_that_it_was_given(tmp_path):
     assert "main group 0" in {record.name for record in step.records}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("trainer", NEEDS)
-def test_two_ranks_under_the_command_and_resumed_under_the_api(trainer, tmp_path):
+def test_two_ranks_under_the_command_and_resumed_under_the_api(trainer, python, tmp_path):
     runs = runs_of(trainer)
     torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1"]
     script = [*torchrun, "-m", "tests.trainers.run", trainer, tmp_path]
     a, b = tmp_path / "a", tmp_path / "b"
     loopback = {"GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0"}
-    for arguments in (
-        ["-m", "tracetui", "record", "-o", a, "--", sys.executable, *script],
-        [*script, "--resume=3", f"--record={b}"],
+    for command in (
+        [sys.executable, "-m", "tracetui", "record", "-o", a, "--", python, *script],
+        [python, *script, "--resume=3", f"--record={b}"],
     ):
-        command = [sys.executable, *arguments]
         subprocess.run(command, cwd=ROOT, env=os.environ | loopback, check=True, timeout=600)
     trace = open_trace(a)
     assert list(trace.ranks) == [0, 1]

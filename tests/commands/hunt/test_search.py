@@ -1,9 +1,8 @@
-"""Whole hunts of a real training script. Each starts Python and torch up to ten times."""
+"""Whole hunts of a real training script."""
 
 import json
 import shlex
 import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -12,10 +11,10 @@ from tracetui.job.traces import open_trace
 from tracetui.trace.records import Level
 
 SCRIPT = str(Path(__file__).parents[2] / "scripts" / "hunted.py")
-TRAIN = [sys.executable, SCRIPT]
-TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
+TRAIN = ["python", SCRIPT]
+TORCHRUN = ["python", "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("programs_on_path")]
 
 
 @pytest.fixture
@@ -139,8 +138,7 @@ def test_torchrun_gives_directories_and_names_the_rank(hunt):
     assert "Deterministic mode fixes it" in outcome.words
 
 
-def test_the_plan_runs_as_a_script(call, monkeypatch):
-    monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=":")
+def test_the_plan_runs_as_a_script(call):
     versus = shlex.join([*TRAIN, "--resume", "c.pt", "--flip", "2:7", "4:7"])
     plan = call(
         "hunt", "--plan", "-o", "a b", "--versus", versus, "--", *TRAIN, "--save", "c.pt", 4
