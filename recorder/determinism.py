@@ -1,16 +1,20 @@
-"""`recorder.deterministic(...)`: set what a guarantee needs, and say what came too late."""
+"""`recorder.deterministic(...)`: set what a guarantee needs, and say what came too late.
+
+Some variables must be set before torch loads, so what needs torch is imported where it is used.
+"""
 
 import operator
 import os
 import random
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass, field
 
 from tracetui.job.conditions import is_chosen_seed
 from tracetui.job.guarantees import Standing, check, missing_environment, requirements
-from tracetui.trace.metadata import Fingerprint, Guarantee, checked_guarantee
+from tracetui.trace.metadata import Guarantee, checked_guarantee
 
+from .fingerprint.process import mode as mode
+from .fingerprint.process import numpy_is_seeded
 from .messages import warn
 from .options import Options
 
@@ -18,18 +22,6 @@ _DRAWN_UNSEEDED = (
     "the seed came too late: torch has already drawn random numbers, such as initial weights. "
     "Call recorder.deterministic() before building the model and the data."
 )
-
-
-@dataclass
-class Mode:
-    """What this process has asked for."""
-
-    guarantee: Guarantee | None = None
-    seeded_python: bool = False  # which its state does not show
-    late: dict[str, str] = field(default_factory=dict)  # by variable, what had already happened
-
-
-mode = Mode()
 
 
 def deterministic(seed: int | None = 0, guarantee: str = "rerun") -> tuple[str, ...]:
@@ -45,7 +37,7 @@ def deterministic(seed: int | None = 0, guarantee: str = "rerun") -> tuple[str, 
     if seed is not None:
         problems += [_DRAWN_UNSEEDED] if _has_drawn_unseeded() else []
         _seed(seed, python=True, numpy=True)
-    return _say(problems)
+    return _report(problems)
 
 
 def apply_options(options: Options, *, at_import: bool) -> None:
@@ -58,15 +50,13 @@ def apply_options(options: Options, *, at_import: bool) -> None:
 
     import torch
 
-    from .fingerprint.process import numpy_is_seeded
-
     # Restored generators look unseeded, and seeding them would undo the checkpoint.
     may_be_restored = not at_import and (guarantee is Guarantee.RESUME or options.first_step)
     if not may_be_restored and not is_chosen_seed(torch.initial_seed()):
         problems += [_DRAWN_UNSEEDED] if _has_drawn_unseeded() else []
         # Under `tracetui record`, Python's was seeded at start-up, before the script could.
         _seed(_rank(), python=not at_import, numpy=not numpy_is_seeded())
-    _say(problems)
+    _report(problems)
 
 
 def set_flag(key: str) -> None:
@@ -78,14 +68,6 @@ def set_flag(key: str) -> None:
         "cudnn.benchmark": lambda: setattr(torch.backends.cudnn, "benchmark", False),
     }
     setters[key]()
-
-
-def describe_mode() -> Fingerprint:
-    return {
-        "deterministic_mode": mode.guarantee and mode.guarantee.value,
-        "seed.python": "seeded" if mode.seeded_python else None,
-        **{f"late.env.{name}": reason for name, reason in mode.late.items()},
-    }
 
 
 def _checked_seed(seed: int) -> int:
@@ -166,7 +148,7 @@ def _seed(seed: int, *, python: bool, numpy: bool) -> None:
         np.random.seed(seed)
 
 
-def _say(problems: list[str]) -> tuple[str, ...]:
+def _report(problems: list[str]) -> tuple[str, ...]:
     for problem in problems:
         warn(f"deterministic mode: {problem}")
     return tuple(problems)

@@ -12,7 +12,9 @@ _ACCELERATORS = ("cuda", "xpu", "mtia", "npu", "hpu", "musa", "mps")
 _OWN = "generator:"
 
 
-class _Access(NamedTuple):
+class _StateAccess(NamedTuple):
+    """How to read and restore one generator."""
+
     get: Callable[[], Any]
     set: Callable[[Any], object]
 
@@ -58,18 +60,18 @@ def set_rng_state(state: Mapping[str, Any], generators: Mapping[str, object] | N
         warn(f"the saved generators of {', '.join(absent)} are not restored: no such device here")
 
 
-def _host_generators() -> dict[str, _Access]:
+def _host_generators() -> dict[str, _StateAccess]:
     import numpy as np
     import torch
 
     return {
         "torch": _torch(torch.get_rng_state, torch.set_rng_state),
         "python": _python(random),
-        "numpy": _legacy_numpy(np.random),
+        "numpy": _random_state(np.random),
     }
 
 
-def _device_generators() -> dict[str, _Access]:
+def _device_generators() -> dict[str, _StateAccess]:
     import torch
 
     found = {}
@@ -93,13 +95,13 @@ def _start_devices(kinds: set[str]) -> None:
             module.init()
 
 
-def _own_generators(generators: Mapping[str, object] | None) -> dict[str, _Access]:
+def _own_generators(generators: Mapping[str, object] | None) -> dict[str, _StateAccess]:
     if generators is not None and not isinstance(generators, Mapping):
         raise TypeError("generators must be a dict of names, such as {'loader': generator}")
     return {f"{_OWN}{name}": _access(name, each) for name, each in (generators or {}).items()}
 
 
-def _access(name: str, generator: object) -> _Access:
+def _access(name: str, generator: object) -> _StateAccess:
     import numpy as np
     import torch
 
@@ -108,33 +110,33 @@ def _access(name: str, generator: object) -> _Access:
     if isinstance(generator, random.Random) and not isinstance(generator, random.SystemRandom):
         return _python(generator)
     if isinstance(generator, np.random.RandomState):
-        return _legacy_numpy(generator)
+        return _random_state(generator)
     bits = generator.bit_generator if isinstance(generator, np.random.Generator) else generator
     if isinstance(bits, np.random.BitGenerator):
-        return _Access(lambda: _without_arrays(bits.state), partial(setattr, bits, "state"))
+        return _StateAccess(lambda: _without_arrays(bits.state), partial(setattr, bits, "state"))
     raise TypeError(f"{name!r} is a {type(generator).__name__}, not a generator with a state")
 
 
-def _torch(get: Callable[[], Any], set_: Callable[[Any], object]) -> _Access:
+def _torch(get: Callable[[], Any], set_: Callable[[Any], object]) -> _StateAccess:
     import torch
 
     # Text, since `map_location` would move a tensor to where no generator accepts it.
-    return _Access(
+    return _StateAccess(
         lambda: bytes(get().tolist()).hex(),
         lambda text: set_(torch.frombuffer(bytearray.fromhex(text), dtype=torch.uint8)),
     )
 
 
-def _python(source: Any) -> _Access:
+def _python(source: Any) -> _StateAccess:
     def get() -> list[Any]:
         version, words, spare_normal = source.getstate()
         return [version, list(words), spare_normal]
 
-    return _Access(get, lambda saved: source.setstate((saved[0], tuple(saved[1]), saved[2])))
+    return _StateAccess(get, lambda saved: source.setstate((saved[0], tuple(saved[1]), saved[2])))
 
 
-def _legacy_numpy(source: Any) -> _Access:
-    return _Access(lambda: _without_arrays(source.get_state(legacy=False)), source.set_state)
+def _random_state(source: Any) -> _StateAccess:
+    return _StateAccess(lambda: _without_arrays(source.get_state(legacy=False)), source.set_state)
 
 
 def _without_arrays(value: Any) -> Any:

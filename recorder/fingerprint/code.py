@@ -1,8 +1,10 @@
-"""The code that runs: the versions of imported packages, and hashes of the user's own files."""
+"""The code that runs: imported packages' versions, hashes of the user's files, and the commit."""
 
 import contextlib
 import functools
 import os
+import re
+import subprocess
 import sys
 import sysconfig
 from types import ModuleType
@@ -13,15 +15,23 @@ from tracetui.trace.metadata import Fingerprint
 
 MOST_FILES = 300
 MOST_BYTES = 1 << 20  # of one file
+GIT_SECONDS = 2  # for each of two commands
+MOST_PATCH_BYTES = 4 << 20
 
 _INSTALLED = ("site-packages", "dist-packages")
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 _OURS = (__name__.partition(".")[0], "tracetui", "_tracetui_hook")
 _LISTED_APART = ("torch", "numpy", "__main__", "__mp_main__")
 
+_GIT = ("git", "-c", "core.fsmonitor=false", "-c", "core.bigFileThreshold=1m")
+# Not `git diff`, which locks the index to refresh it.
+_CHANGES = ("diff-index", "--patch", "--no-ext-diff", "--no-textconv", "--ignore-submodules=dirty")
+_QUIET = {"GIT_OPTIONAL_LOCKS": "0", "GIT_NO_LAZY_FETCH": "1", "GIT_TERMINAL_PROMPT": "0"}
+_BLOB_HASHES = re.compile(rb"^index .*\n", re.MULTILINE)
 
-def _own(module: object, attribute: str) -> str | None:
-    """Past `__getattr__` and `__getattribute__`, through which lazy modules import."""
+
+def _module_attribute(module: object, attribute: str) -> str | None:
+    """A module's string attribute, read without the lookup that makes a lazy module import."""
     if not issubclass(type(module), ModuleType):
         return None
     value = object.__getattribute__(module, "__dict__").get(attribute)
@@ -42,7 +52,7 @@ def _is_the_users(file: str) -> bool:
 
 def script() -> str | None:
     """The main script, unless it belongs to an installed tool."""
-    file = _own(sys.modules.get("__main__"), "__file__")
+    file = _module_attribute(sys.modules.get("__main__"), "__file__")
     return file if file and file.endswith(".py") and _is_the_users(file) else None
 
 
@@ -78,7 +88,7 @@ def _renamed(site: str) -> dict[str, str]:
 
 
 def _version(package: str, site: str | None) -> str | None:
-    declared = _own(sys.modules.get(package), "__version__")
+    declared = _module_attribute(sys.modules.get(package), "__version__")
     if declared or site is None:
         return declared
     listed = _distributions(site).get(package.lower())
@@ -86,14 +96,14 @@ def _version(package: str, site: str | None) -> str | None:
 
 
 class Imports:
-    """Describes each module once, as it turns up."""
+    """Describes each imported module once."""
 
     def __init__(self) -> None:
         self._seen: set[str] = set()
         self._packages: set[str] = set()
         self._files = 0
 
-    def news(self) -> Fingerprint:
+    def describe_new(self) -> Fingerprint:
         modules = sys.modules.copy()
         found: Fingerprint = {}
         if not self._seen and (main := script()):
@@ -103,7 +113,7 @@ class Imports:
             package = name.partition(".")[0]
             if package in _OURS or package in _LISTED_APART:
                 continue
-            if file := _own(modules[name], "__file__"):
+            if file := _module_attribute(modules[name], "__file__"):
                 found.update(self._describe(name, package, file))
         return found
 
@@ -119,3 +129,32 @@ class Imports:
             self._files += 1
             found[f"code.{name}"] = _file_hash(file)
         return found
+
+
+def _git(folder: str, *arguments: str) -> bytes | None:
+    try:
+        return subprocess.run(
+            [*_GIT, "-C", folder, *arguments],
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,
+            env={**os.environ, **_QUIET},
+            timeout=GIT_SECONDS,
+            check=True,
+        ).stdout
+    except (OSError, subprocess.SubprocessError):
+        return None
+
+
+@functools.cache
+def checkout(folder: str) -> Fingerprint:
+    """The commit that the folder is in, and a hash of what is not committed."""
+    commit = _git(folder, "rev-parse", "--verify", "HEAD")
+    if not commit:
+        return {}
+    patch = _git(folder, *_CHANGES, "HEAD", "--")
+    if patch is None:
+        changes = "unknown"
+    else:
+        changes = short_hash(_BLOB_HASHES.sub(b"", patch[:MOST_PATCH_BYTES])) if patch else "none"
+    return {"git.commit": commit.decode(errors="replace").strip(), "git.changes": changes}

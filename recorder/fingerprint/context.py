@@ -12,27 +12,26 @@ from tracetui.trace.metadata import Fingerprint
 from tracetui.trace.records import Role
 
 from ..buffer.entries import Reading
-from ..determinism import describe_mode
 from ..interruptions import ignoring_failure
 from ..tensors.digest.host import digest_memory
 from ..tensors.reading import hashed, read_value
 from . import process
 from .flags import SETTINGS, flags
-from .getters import read_all
-from .machine import cuda_is_up, machine
-
-
-def is_capturing_graph() -> bool:
-    return cuda_is_up() and torch.cuda.is_current_stream_capturing()
+from .machine import cuda_is_up, machine, read_all
+from .machine import is_capturing_graph as is_capturing_graph
 
 
 def fingerprint() -> Fingerprint:
-    """What can be read as a run starts. `fingerprint.hooks` adds the rest."""
+    """What can be read as a run starts. The fingerprint probe adds the rest."""
     found: Fingerprint = {}
-    for read in flags, machine, process.environment, process.seeds, describe_mode:
+    for read in flags, machine, process.environment, _seeds, process.describe_mode:
         with ignoring_failure():
             found |= read()
     return found
+
+
+def _seeds() -> Fingerprint:
+    return process.seeds(torch.initial_seed())
 
 
 def settings() -> list[Reading]:
@@ -61,6 +60,6 @@ def rng_states() -> list[Reading]:
     ]
     if "numpy.random" in sys.modules:
         state: Any = np.random.get_state(legacy=False)["state"]
-        spelled = b"".join(np.asarray(part).tobytes() for part in state.values())
-        states.append(hashed("numpy", spelled))
+        state_bytes = b"".join(np.asarray(part).tobytes() for part in state.values())
+        states.append(hashed("numpy", state_bytes))
     return states

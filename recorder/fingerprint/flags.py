@@ -7,9 +7,8 @@ import torch
 
 from tracetui.trace.metadata import Fingerprint
 
-from ..torch_compat import settings as private
-from .getters import Getters, read_all
-from .machine import cuda_is_up
+from ..torch_compat import inductor as private
+from .machine import Getters, cuda_is_up, read_all
 
 _backends: Any = torch.backends
 _utils: Any = torch.utils
@@ -73,4 +72,4 @@ def autocast() -> Fingerprint:
 
 
 def inductor() -> Fingerprint:
-    return read_all({f"inductor.{name}": get for name, get in private.inductor_options().items()})
+    return read_all({f"inductor.{name}": get for name, get in private.option_getters().items()})

@@ -4,20 +4,49 @@ import os
 import platform
 import re
 import socket
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 import torch
 
-from tracetui.trace.metadata import Fingerprint
+from tracetui.trace.metadata import Fingerprint, Setting
 
-from .getters import Getters, read_all
+from ..interruptions import pass_on_interruption
 
 _torch: Any = torch
+
+Getters = Mapping[str, Callable[[], Any]]  # any of which may raise
+
+
+def read_one(getter: Callable[[], Any]) -> Setting:
+    # Some getters raise once the API that replaces them was used, and some releases lack them.
+    try:
+        value = getter()
+        return value if value is None or type(value) in (bool, int, float) else str(value)
+    except Exception as error:
+        pass_on_interruption(error)
+        return None
+
+
+def read_all(getters: Getters) -> Fingerprint:
+    return {key: read_one(getter) for key, getter in getters.items()}
 
 
 def cuda_is_up() -> bool:
     return bool(_torch.cuda.is_initialized())
+
+
+def is_capturing_graph() -> bool:
+    return cuda_is_up() and torch.cuda.is_current_stream_capturing()
+
+
+def group_is_up() -> bool:
+    return torch.distributed.is_available() and torch.distributed.is_initialized()
+
+
+def is_distributed() -> bool:
+    return group_is_up() and torch.distributed.get_world_size() > 1
 
 
 def _find(path: str, pattern: str) -> str | None:
@@ -71,10 +100,6 @@ _GROUP: Getters = {
     "layout.rank": lambda: torch.distributed.get_rank(),
     "layout.backend": lambda: torch.distributed.get_backend(),
 }
-
-
-def group_is_up() -> bool:
-    return torch.distributed.is_available() and torch.distributed.is_initialized()
 
 
 def machine() -> Fingerprint:

@@ -1,16 +1,18 @@
-"""How this process was started: its command line, its variables and its seeds."""
+"""How this process was started: its command line, variables, seeds and deterministic mode.
+
+`import recorder` loads this, so it does not import torch.
+"""
 
 import contextlib
 import json
 import os
 import re
 import sys
+from dataclasses import dataclass, field
 from typing import Any
 
-import torch
-
 from tracetui.job.secrets import mask_command, mask_setting
-from tracetui.trace.metadata import Fingerprint
+from tracetui.trace.metadata import Fingerprint, Guarantee
 
 COMMAND_VARIABLE = "TRACETUI_COMMAND"
 
@@ -20,6 +22,26 @@ _ALLOWED_VARIABLES = re.compile(
     r"|PYTHONHASHSEED|ATEN_CPU_CAPABILITY|OPENBLAS_(NUM_THREADS|CORETYPE)|NVIDIA_TF32_OVERRIDE"
     r"|CUDA_(DEVICE_MAX_CONNECTIONS|LAUNCH_BLOCKING|VISIBLE_DEVICES)|PL_GLOBAL_SEED"
 )
+
+
+@dataclass
+class DeterministicMode:
+    """What `recorder.deterministic()` or `--deterministic` has set in this process."""
+
+    guarantee: Guarantee | None = None
+    seeded_python: bool = False  # which its state does not show
+    late: dict[str, str] = field(default_factory=dict)  # by variable, what had already happened
+
+
+mode = DeterministicMode()
+
+
+def describe_mode() -> Fingerprint:
+    return {
+        "deterministic_mode": mode.guarantee and mode.guarantee.value,
+        "seed.python": "seeded" if mode.seeded_python else None,
+        **{f"late.env.{name}": reason for name, reason in mode.late.items()},
+    }
 
 
 def command() -> Fingerprint:
@@ -69,6 +91,6 @@ def numpy_is_seeded() -> bool | None:
         return None
 
 
-def seeds() -> Fingerprint:
+def seeds(torch_seed: int) -> Fingerprint:
     numpy = {True: "seeded", False: "unseeded", None: None}[numpy_is_seeded()]
-    return {"seed.torch": torch.initial_seed(), "seed.numpy": numpy}
+    return {"seed.torch": torch_seed, "seed.numpy": numpy}

@@ -1,24 +1,40 @@
-"""Add to the fingerprint what turns up only as the run goes."""
+"""The parts of the fingerprint that are known only as the run goes.
 
+Models, optimizers and loaders are described without running any of their code.
+"""
+
+import hashlib
 import os
 import sys
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from types import FunctionType
 from typing import Any
 
 import torch
+from torch import nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.data import DataLoader, get_worker_info
 
-from tracetui.trace.metadata import Fingerprint
+from tracetui.job.conditions import is_chosen_seed
+from tracetui.job.secrets import mask_value
+from tracetui.trace.metadata import Fingerprint, Setting
 
 from ..core.patches import Function, patch
 from ..core.session import Session, guarded
-from ..fingerprint import code, flags, git, machine, process, training
+from ..fingerprint import code, flags, machine, process
 from ..interruptions import ignoring_failure, pass_on_interruption
+from ..state.registry import class_name, named_modules
 from ..torch_compat import eager as private
 
 MOST_OF_A_KIND = 8  # models, optimizers or loaders: some scripts build new ones all the time
+MOST_GROUPS = 8
+LONGEST_LIST = 16
+
+_LOADER = ("batch_size", "num_workers", "drop_last", "persistent_workers", "in_order")
+_SAMPLER = ("seed", "shuffle", "replacement", "num_replicas")
+# Schedulers move these, so a resumed run starts elsewhere. Each step's record has them.
+_SCHEDULED = ("lr", "momentum", "betas")
 
 
 class Describer:
@@ -29,17 +45,17 @@ class Describer:
         self._has_trained = False
         self._models: set[str] = set()
         self._optimizers: weakref.WeakSet[Any] = weakref.WeakSet()
-        self._optimizers_met = 0
+        self._optimizer_count = 0
         self._loaders: list[Fingerprint] = []
 
     def install(self) -> None:
         def before_update(optimizer: Any, args: object, kwargs: object) -> None:
             if not torch.compiler.is_compiling():
-                self._meet_optimizer(optimizer)
+                self._describe_optimizer(optimizer)
 
         def wrap(original: Function) -> Function:
             def iterate(loader: Any) -> Any:
-                self._meet_loader(loader)
+                self._describe_loader(loader)
                 return original(loader)
 
             return iterate
@@ -48,8 +64,8 @@ class Describer:
         private.hide_from_dynamo(before_update.__code__, callees_too=True)
         session.undo_at_close.append(register_optimizer_step_pre_hook(before_update).remove)
         patch(session, DataLoader, "__iter__", wrap)
-        session.before_forward.append(self._meet_forward)
-        session.steps.before_write.append(lambda *_: self._catch_up())
+        session.before_forward.append(self._describe_autocast)
+        session.steps.before_write.append(lambda *_: self._describe_process())
 
     def _add(self, read: Callable[..., Fingerprint], *arguments: object) -> None:
         """The fingerprint is only evidence, so a part that cannot be read is left out."""
@@ -59,58 +75,131 @@ class Describer:
             pass_on_interruption(error)
             return
         known = self.session.sink.fingerprint
-        news = {
+        added = {
             key: value
             for key, value in found.items()
             if key not in known or (known[key] is None and value is not None)
         }
-        if news:
-            self.session.sink.describe(news)
+        if added:
+            self.session.sink.describe(added)
 
-    def _catch_up(self) -> None:
+    def _describe_process(self) -> None:
         if not self._modules:
             rank, world_size = self.session.sink.note_place()
             self._add(lambda: {"layout.rank": rank, "layout.world_size": world_size})
             self._add(machine.machine)  # CUDA may have started during the step
             self._add(process.command)
             if rank == 0:  # the ranks of a job share a checkout, often on a network disk
-                self._add(lambda: git.checkout(os.path.dirname(code.script() or "") or os.getcwd()))
+                self._add(
+                    lambda: code.checkout(os.path.dirname(code.script() or "") or os.getcwd())
+                )
         if len(sys.modules) != self._modules:
-            self._add(self._imports.news)
+            self._add(self._imports.describe_new)
             self._add(flags.inductor)
             self._modules = len(sys.modules)
-        self._meet_models()
+        self._describe_models()
 
-    def _meet_forward(self) -> None:
+    def _describe_autocast(self) -> None:
         # An evaluation before training may run under another autocast.
         if not self._has_trained and torch.is_grad_enabled():
             self._has_trained = True
             self._add(flags.autocast)
 
-    def _meet_models(self) -> None:
+    def _describe_models(self) -> None:
         for model in self.session.models.known:
             if model.name not in self._models and len(self._models) < MOST_OF_A_KIND:
                 self._models.add(model.name)
                 if (root := model.root()) is not None:
-                    self._add(training.describe_model, model.name, root)
+                    self._add(describe_model, model.name, root)
 
     @guarded
-    def _meet_optimizer(self, optimizer: Any) -> None:
-        if optimizer in self._optimizers or self._optimizers_met >= MOST_OF_A_KIND:
+    def _describe_optimizer(self, optimizer: Any) -> None:
+        if optimizer in self._optimizers or self._optimizer_count >= MOST_OF_A_KIND:
             return
         if self.session.on_training_thread() and not private.is_tracing():
             self._optimizers.add(optimizer)
-            self._optimizers_met += 1
-            self._add(training.describe_optimizer, self.session.state.label(optimizer), optimizer)
-            self._meet_models()  # which may be freed before the step is written
+            self._optimizer_count += 1
+            self._add(describe_optimizer, self.session.state.label(optimizer), optimizer)
+            self._describe_models()  # which may be freed before the step is written
 
     @guarded
-    def _meet_loader(self, loader: object) -> None:
+    def _describe_loader(self, loader: object) -> None:
         if len(self._loaders) >= MOST_OF_A_KIND or get_worker_info() is not None:
             return
         with ignoring_failure():
-            found = training.describe_loader(loader)
+            found = describe_loader(loader)
             if found not in self._loaders:
                 self._loaders.append(found)
                 name = "loader" if len(self._loaders) == 1 else f"loader#{len(self._loaders)}"
                 self._add(lambda: {f"{name}.{key}": value for key, value in found.items()})
+
+
+def _plain(name: str, value: object) -> Setting:
+    """Never a `repr`, which may hold an address or read a device."""
+    value = mask_value(name, value, depth=0)
+    if value is None or type(value) is bool:
+        return value
+    if isinstance(value, int | float):
+        return int(value) if isinstance(value, int) else float(value)
+    if isinstance(value, str | torch.dtype):
+        return str(value)
+    if isinstance(value, tuple | list) and len(value) <= LONGEST_LIST:
+        return f"({', '.join(str(_plain(name, each)) for each in value)})"
+    return type(value).__name__
+
+
+def _name_of(subject: object) -> str | None:
+    if subject is None:
+        return None
+    return (subject if isinstance(subject, FunctionType) else type(subject)).__qualname__
+
+
+def describe_model(name: str, root: nn.Module) -> Fingerprint:
+    structure = hashlib.sha256()
+    sizes: dict[int, int] = {}
+    dtypes = set()
+    with private.unobserved():
+        for path, module in named_modules(root):
+            # Not `extra_repr`, which reads `self.bias` and so runs any parametrization of it.
+            constants = getattr(type(module), "__constants__", ())
+            facts: list[object] = [path, class_name(module)]
+            facts += [(key, _plain(key, vars(module).get(key))) for key in sorted(constants)]
+            for key, tensor in private.own_parameters(module).items():
+                if tensor is not None:
+                    facts.append((key, tuple(tensor.shape), tensor.dtype, tensor.requires_grad))
+                    sizes[id(tensor)] = tensor.numel()
+                    dtypes.add(str(tensor.dtype).removeprefix("torch."))
+            structure.update(repr(facts).encode())
+    return {
+        f"model.{name}.structure": structure.hexdigest()[:12],
+        f"model.{name}.parameters": sum(sizes.values()),
+        f"model.{name}.dtypes": ", ".join(sorted(dtypes)),
+    }
+
+
+def describe_optimizer(label: str, optimizer: Any) -> Fingerprint:
+    kind, groups = type(optimizer), optimizer.param_groups
+    defaults: Mapping[str, object] = getattr(optimizer, "defaults", {})
+    found = {str(key): _plain(str(key), value) for key, value in defaults.items()}
+    for at, group in enumerate(groups[:MOST_GROUPS]):
+        if len(groups) > 1:
+            found[f"group{at}.parameters"] = len(group["params"])
+        for key in defaults:
+            value = _plain(str(key), group.get(key))
+            if key not in _SCHEDULED and value != found[str(key)]:
+                found[f"group{at}.{key}"] = value
+    found |= {"class": f"{kind.__module__}.{kind.__qualname__}", "groups": len(groups)}
+    return {f"optimizer.{label}.{key}": value for key, value in found.items()}
+
+
+def describe_loader(loader: object) -> Fingerprint:
+    own = vars(loader)
+    found = {key: _plain(key, own.get(key)) for key in _LOADER}
+    for key in ("dataset", "sampler", "batch_sampler", "collate_fn", "worker_init_fn"):
+        found[key] = _name_of(own.get(key))
+    sampler = getattr(own.get("sampler"), "__dict__", {})
+    found |= {f"sampler.{key}": _plain(key, sampler[key]) for key in _SAMPLER if key in sampler}
+    generator = own.get("generator")
+    seed = generator.initial_seed() if isinstance(generator, torch.Generator) else None
+    found["generator"] = seed if seed is None or is_chosen_seed(seed) else "a 64-bit seed"
+    return found

@@ -12,7 +12,7 @@ from .. import determinism
 from ..core.patches import Function, patch
 from ..core.session import Session, guarded
 from ..fingerprint.flags import SETTINGS
-from ..fingerprint.getters import read_one
+from ..fingerprint.machine import read_one
 from ..messages import warn
 from ..sources import source_line
 
@@ -23,13 +23,13 @@ class Watch:
     def __init__(self, session: Session) -> None:
         self.session = session
         self._flags = [each for each in requirements(Guarantee.RERUN) if each.key in SETTINGS]
-        self._was_met: set[str] = set()
-        self._said: set[str] = set()
-        self._softened = False  # warn_only stands in for the script's False until the next step
+        self._was_satisfied: set[str] = set()
+        self._reported: set[str] = set()
+        self._uses_warn_only = False  # in place of the script's False, until the next step
 
     def install(self) -> None:
-        self.session.steps.before_step.append(self._look)
-        if not self._holds:
+        self.session.steps.before_step.append(self._check_flags)
+        if not self._is_enforced:
             return
 
         def wrap(original: Function) -> Function:
@@ -51,46 +51,48 @@ class Watch:
         return None if chosen is Guarantee.RESHARD else chosen
 
     @property
-    def _holds(self) -> bool:
+    def _is_enforced(self) -> bool:
         return self.session.options.deterministic and self._guarantee is not None
 
     @guarded
     def _overrules(self, mode: object, warn_only: bool, caller: str) -> bool:
         if mode is False:
-            was_strict = self._softened or not torch.is_deterministic_algorithms_warn_only_enabled()
-            self._softened = was_strict and not warn_only
+            was_strict = (
+                self._uses_warn_only or not torch.is_deterministic_algorithms_warn_only_enabled()
+            )
+            self._uses_warn_only = was_strict and not warn_only
             self._note_overruled(_ALGORITHMS, False, source_line() or "the script")
         elif not caller.startswith("torch."):  # Dynamo only puts back what it found
-            self._softened = False
+            self._uses_warn_only = False
         return mode is False
 
-    def _look(self) -> None:
-        if self._softened:
-            self._softened = False
+    def _check_flags(self) -> None:
+        if self._uses_warn_only:
+            self._uses_warn_only = False
             determinism.set_flag(_ALGORITHMS)
-        for need in self._flags:
-            value = read_one(SETTINGS[need.key])
-            if need.accepts(value):
-                self._was_met.add(need.key)
-            elif self._holds and need.value is not None:
-                determinism.set_flag(need.key)
-                self._note_overruled(need.key, value, "the script")
-            elif need.key not in self._said:
-                self._note_changed(need, value)
+        for flag in self._flags:
+            value = read_one(SETTINGS[flag.key])
+            if flag.accepts(value):
+                self._was_satisfied.add(flag.key)
+            elif self._is_enforced and flag.value is not None:
+                determinism.set_flag(flag.key)
+                self._note_overruled(flag.key, value, "the script")
+            elif flag.key not in self._reported:
+                self._note_changed(flag, value)
 
     def _note_overruled(self, key: str, value: object, where: str) -> None:
-        if key not in self._said:
-            self._said.add(key)
+        if key not in self._reported:
+            self._reported.add(key)
             self.session.sink.describe({f"overruled.{key}": where})
             warn(f"deterministic mode: {where} sets {key} to {value}, which is overruled")
 
-    def _note_changed(self, need: Requirement, value: object) -> None:
-        self._said.add(need.key)
+    def _note_changed(self, flag: Requirement, value: object) -> None:
+        self._reported.add(flag.key)
         step = self.session.steps.number
-        if need.key in self._was_met:
-            self.session.sink.describe({f"changed.{need.key}": f"{value} from step {step}"})
+        if flag.key in self._was_satisfied:
+            self.session.sink.describe({f"changed.{flag.key}": f"{value} from step {step}"})
         if self._guarantee is not None:
             warn(
-                f"deterministic mode: the script has set {need.key} to {value} by step {step}. "
-                f"{need.why} To undo that: {need.fix}"
+                f"deterministic mode: the script has set {flag.key} to {value} by step {step}. "
+                f"{flag.why} To undo that: {flag.fix}"
             )

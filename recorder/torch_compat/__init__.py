@@ -1,1 +1,1 @@
-"""The parts of a recording that turn off, each alone, where PyTorch lacks what they need."""
+"""Every private PyTorch name that the recorder uses, and what turns off without it."""

@@ -1,12 +1,12 @@
-"""The private names of torch.distributed in use. tests/distributed/test_private.py pins them."""
+"""The private names of torch.distributed. tests/distributed/test_private.py pins them."""
 
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from .eager import hide_from_dynamo
-from .lookup import find
+from .features import find
 
 _C: Any = torch._C
 _autograd: Any = torch.autograd
@@ -28,10 +28,66 @@ SHAPE_INFERENCE = (
     "_shape_inference",
 )
 
-Kernel = Callable[[Callable[[], Any], dict[str, Any]], Any]
+
+class GroupMethod(NamedTuple):
+    """A method of ProcessGroup: the positions of its input and its output."""
+
+    name: str
+    sends: int | None = None
+    receives: int | None = None
 
 
-def intercept(kernels: Iterable[tuple[str, Kernel]]) -> Callable[[], None]:
+def _each(methods: str, method: GroupMethod) -> dict[str, GroupMethod]:
+    return dict.fromkeys(methods.split(), method)
+
+
+# Releases differ in which of these they have.
+METHODS = {
+    **_each("allreduce allreduce_coalesced", GroupMethod("all_reduce", 0, 0)),
+    **_each(
+        "allgather allgather_coalesced _allgather_base allgather_into_tensor_coalesced "
+        "all_gather_single all_gather_single_coalesced",
+        GroupMethod("all_gather", 1, 0),
+    ),
+    **_each(
+        "reduce_scatter _reduce_scatter_base reduce_scatter_tensor_coalesced "
+        "reduce_scatter_single reduce_scatter_single_coalesced",
+        GroupMethod("reduce_scatter", 1, 0),
+    ),
+    **_each("alltoall alltoall_base all_to_all_single", GroupMethod("all_to_all", 1, 0)),
+    **_each("barrier monitored_barrier", GroupMethod("barrier")),
+    **_each("recv recv_anysource", GroupMethod("recv", None, 0)),
+    "send": GroupMethod("send", 0),
+    "broadcast": GroupMethod("broadcast", 0, 0),
+    "reduce": GroupMethod("reduce", 0, 0),
+    **_each("gather gather_single gather_into_tensor", GroupMethod("gather", 1, 0)),
+    "scatter": GroupMethod("scatter", 1, 0),
+}
+
+FUNCTIONAL_OPS = {
+    f"{FUNCTIONAL}::{op}": name
+    for name, ops in {
+        "all_reduce": "all_reduce all_reduce_ all_reduce_coalesced all_reduce_coalesced_",
+        "all_gather": "all_gather_into_tensor all_gather_into_tensor_out "
+        "all_gather_into_tensor_coalesced",
+        "reduce_scatter": "reduce_scatter_tensor reduce_scatter_tensor_out "
+        "reduce_scatter_tensor_coalesced",
+        "all_to_all": "all_to_all_single",
+        "broadcast": "broadcast broadcast_",
+        "send": "isend",
+        "recv": "irecv",
+    }.items()
+    for op in ops.split()
+}
+# It has waited by the time that it returns.
+SHARD_EXCHANGE = "_dtensor::shard_dim_alltoall"
+BATCHED_TRANSFERS = f"{FUNCTIONAL}::batch_p2p_ops"
+
+
+Interceptor = Callable[[Callable[[], Any], dict[str, Any]], Any]
+
+
+def intercept(kernels: Iterable[tuple[str, Interceptor]]) -> Callable[[], None]:
     """Wrap ops just above their backend, where every tensor is plain. Returns the undo.
 
     A kernel is given the real call and its arguments by name. Unlike a dispatch mode, this
@@ -42,7 +98,7 @@ def intercept(kernels: Iterable[tuple[str, Kernel]]) -> Callable[[], None]:
     libraries: dict[str, Any] = {}
     running: list[None] = []
 
-    def register(namespace: str, name: str, op: Any, kernel: Kernel) -> None:
+    def register(namespace: str, name: str, op: Any, kernel: Interceptor) -> None:
         names = [argument.name for argument in op._schema.arguments]
 
         def run(keys: Any, *args: Any, **kwargs: Any) -> Any:
@@ -66,7 +122,7 @@ def intercept(kernels: Iterable[tuple[str, Kernel]]) -> Callable[[], None]:
 
     def undo() -> None:
         if running:  # a kernel cannot be freed from inside itself; it stays, and passes calls on
-            _stranded.extend(libraries.values())
+            _kept_libraries.extend(libraries.values())
             return
         for library in libraries.values():
             library._destroy()
@@ -74,7 +130,7 @@ def intercept(kernels: Iterable[tuple[str, Kernel]]) -> Callable[[], None]:
     return undo
 
 
-_stranded: list[Any] = []
+_kept_libraries: list[Any] = []
 
 
 def resolve_group(group: Any) -> Any:
@@ -112,7 +168,34 @@ def comm_hook_names(ddp: Any) -> list[str]:
     return [getattr(hook, "__name__", type(hook).__name__) for hook, _ in hooks]
 
 
-def stand_ins(fsdp_parameter: Any) -> list[torch.Tensor]:
+def unsharded_copies(fsdp_parameter: Any) -> list[torch.Tensor]:
     """What FSDP2 puts in a module in the place of the sharded parameter."""
     names = ("_unsharded_param", "_sharded_post_forward_param")
     return [found for name in names if (found := getattr(fsdp_parameter, name, None)) is not None]
+
+
+def sharded_parameter(fsdp_parameter: Any) -> torch.Tensor:
+    sharded: torch.Tensor = fsdp_parameter.sharded_param
+    return sharded
+
+
+def sharded_parameters(fsdp_group: Any) -> list[torch.Tensor]:
+    return list(map(sharded_parameter, fsdp_group.fsdp_params))
+
+
+def fsdp_mesh(fsdp_group: Any) -> Any:
+    return fsdp_group.mesh_info.mesh
+
+
+def reduces_gradients(fsdp_group: Any) -> bool:
+    """False while gradient synchronisation is off."""
+    return bool(fsdp_group.reduce_grads)
+
+
+def completes_a_reduce(fsdp_group: Any) -> bool:
+    """Whether the group has gradients, and its reduce includes the all-reduce across replicas."""
+    return bool(fsdp_group.all_reduce_grads) and any(
+        each.unsharded_accumulated_grad is not None
+        or any(copy.grad is not None for copy in unsharded_copies(each))
+        for each in fsdp_group.fsdp_params
+    )

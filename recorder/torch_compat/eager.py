@@ -1,6 +1,7 @@
-"""Every private PyTorch name that the recorder uses. tests/recorder/test_private.py pins them.
+"""The private names of autograd, the dispatcher, Dynamo, modules, tensors and loaders.
 
-Each has a stand-in, or is used only by a part that `features` turns off where it is missing.
+Each has a fallback, or is used only by a part that `features` turns off where it is missing.
+tests/recorder/test_private.py pins them.
 """
 
 import contextlib
@@ -12,8 +13,7 @@ from typing import Any, ParamSpec, TypeVar
 import torch
 
 from ..interruptions import ignoring_failure
-from .features import HIDING, NODE_NUMBERS, OWN_OPS, VERSIONS
-from .lookup import find
+from .features import HIDING_FROM_DYNAMO, NODE_NUMBERS, OWN_OPS, VERSIONS, find
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -32,9 +32,11 @@ ENGINE_ENTRY = "_engine_run_backward"  # in torch.autograd; both backward() and 
 WRAPPED_ATTRIBUTES = frozenset(
     {"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"},
 )
+# The module and function in which a distributed checkpoint steps an optimizer that has no state.
+CHECKPOINT_SETUP = "torch.distributed.checkpoint.state_dict", "_init_optim_state"
 
 _frames = find("torch._C._dynamo.eval_frame")
-_CAN_HIDE = HIDING.is_on()
+_CAN_HIDE = HIDING_FROM_DYNAMO.is_on()
 CAN_HIDE_CALLEES = _CAN_HIDE and all(
     hasattr(_frames, name)
     for name in ("set_code_exec_strategy", "_FrameAction", "_FrameExecStrategy")
@@ -59,7 +61,7 @@ switch_dynamo: Callable[[Any], Any] = (
     if CAN_HIDE_CALLEES or not _CAN_HIDE
     else _frames.set_eval_frame
 )
-# Whether a tensor is a stand-in that grad, vmap or another transform made.
+# Whether a tensor is a wrapper that grad, vmap or another transform made.
 is_wrapped = find("torch._C._functorch.is_functorch_wrapped_tensor", _nothing)
 is_batched = find("torch._C._functorch.is_legacy_batchedtensor", _nothing)
 current_node: Callable[[], Any] = find("torch._C._current_autograd_node", _nothing)
@@ -78,7 +80,7 @@ def is_faking() -> bool:
 
 
 def is_tracing() -> bool:
-    """Whether modules are running on stand-ins: fake tensors, proxies, or vmap's wrappers."""
+    """Whether modules are running on placeholders: fake tensors, proxies, or vmap's wrappers."""
     return bool(is_faking() or _jit_trace() or _transform() is not None or _fx_trace())
 
 
@@ -193,6 +195,11 @@ def children(module: torch.nn.Module) -> dict[str, Any]:
     # A module whose __init__ is still running, or failed, has no such attribute yet.
     found: dict[str, Any] = getattr(module, "_modules", {})
     return found
+
+
+def is_built(module: object) -> bool:
+    """Whether `Module.__init__` has run on it."""
+    return "_modules" in vars(module)
 
 
 def unsaved_buffers(module: torch.nn.Module) -> set[str]:

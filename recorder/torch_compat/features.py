@@ -1,9 +1,11 @@
-"""What the recorder can do without, and the private PyTorch names that each part rests on.
+"""The optional parts of the recorder, and the private PyTorch names that each needs.
 
 tests/recorder/test_missing_names.py takes each name away.
 """
 
+import sys
 from dataclasses import dataclass
+from typing import Any
 
 import torch.fx  # `find` imports nothing
 import torch.utils.data  # noqa: F401
@@ -11,11 +13,26 @@ import torch.utils.data  # noqa: F401
 from tracetui.trace.metadata import CaveatKind
 from tracetui.trace.records import Level
 
-from .lookup import find
+
+def find(path: str, otherwise: Any = None) -> Any:
+    """What a dotted path names, in a module that is already imported."""
+    module, attributes = path, list[str]()
+    while module and module not in sys.modules:
+        module, _, last = module.rpartition(".")
+        attributes.insert(0, last)
+    found = sys.modules.get(module)
+    for name in attributes:
+        fields: Any = getattr(found, "__dataclass_fields__", {}) if isinstance(found, type) else {}
+        found = getattr(found, name, fields.get(name))
+        if found is None:
+            return otherwise
+    return otherwise if found is None else found
 
 
 @dataclass(frozen=True)
 class Feature:
+    """A part of the recorder that turns off, alone, where PyTorch lacks one of its names."""
+
     loss: str  # what a run goes without, as its caveat says it
     names: tuple[str, ...]  # `owner.new|old` where releases differ, and either will do
     kind: CaveatKind = CaveatKind.UNREAD  # which keeps a trace from being called identical
@@ -45,7 +62,7 @@ _FRAMES = "torch._C._dynamo.eval_frame"
 _C10D = "torch._C._distributed_c10d"
 _FSDP = "torch.distributed.fsdp._fully_shard"
 _PIPELINING = "torch.distributed.pipelining"
-_COMPILER = "torch._inductor.compile_fx"  # imported by the first torch.compile
+COMPILER = "torch._inductor.compile_fx"  # imported by the first torch.compile
 _AUTOTUNER = "torch._inductor.runtime.triton_heuristics"
 _CURRENT_NODE = "torch._C._current_autograd_node"
 
@@ -69,7 +86,7 @@ NODE_NUMBERS = Feature(
     level=Level.LAYER,
 )
 VERSIONS = Feature("writes in place are not traced to their writer", ("torch.Tensor._version",))
-STAND_INS = Feature(
+PROXY_TENSORS = Feature(
     "fake, traced, wrapped and vmapped tensors are not told from plain ones",
     (
         *_within(_C, "_get_dispatch_mode", "_TorchDispatchModeKey.FAKE", "_get_tracing_state"),
@@ -84,7 +101,7 @@ OWN_OPS = Feature(
     _within(_C, "_DisableTorchDispatch", "DisableTorchFunction"),
     CaveatKind.PERTURBED,
 )
-HIDING = Feature(
+HIDING_FROM_DYNAMO = Feature(
     "torch.compile may trace the recorder's hooks, and so compile otherwise",
     (
         *_within(_FRAMES, "set_code_exec_strategy|skip_code", "set_eval_frame"),
@@ -105,9 +122,9 @@ OPS = Feature(
         "torch.library.Library._destroy",
         _CURRENT_NODE,
         *NODE_NUMBERS.names,
-        *STAND_INS.names,
+        *PROXY_TENSORS.names,
         *OWN_OPS.names,
-        *BACKWARD.names,  # where the ops that a mode would change are led around it
+        *BACKWARD.names,  # where ops that a mode would change bypass it
     ),
     level=Level.KERNEL,
 )
@@ -131,13 +148,13 @@ GRAPHS = Feature(
         *("cache_key", "cache_linemap", "mutated_input_idxs", "fx_kwargs"),
         *("cudagraph_info", "device_types", "current_callable"),
     ),
-    module=_COMPILER,
+    module=COMPILER,
 )
 CPP_KERNELS = Feature(
     "Inductor's C++ kernels may go unrecorded",
     ("torch._inductor.codecache.PyCodeCache.modules",),
     level=Level.KERNEL,
-    module=_COMPILER,
+    module=COMPILER,
 )
 TRITON_KERNELS = Feature(
     "Inductor's Triton kernels are not recorded",
@@ -188,6 +205,7 @@ PIPELINES = Feature(
 )
 
 FEATURES = (
-    *(BATCHES, BACKWARD, BACKWARD_THREADS, NODE_NUMBERS, VERSIONS, STAND_INS, OWN_OPS, HIDING),
-    *(OPS, KERNEL_NAMES, GRAPHS, CPP_KERNELS, TRITON_KERNELS, COLLECTIVES, DDP, FSDP, PIPELINES),
+    *(BATCHES, BACKWARD, BACKWARD_THREADS, NODE_NUMBERS, VERSIONS, PROXY_TENSORS, OWN_OPS),
+    *(HIDING_FROM_DYNAMO, OPS, KERNEL_NAMES, GRAPHS, CPP_KERNELS, TRITON_KERNELS),
+    *(COLLECTIVES, DDP, FSDP, PIPELINES),
 )

@@ -1,4 +1,4 @@
-"""Every private name of Inductor and Triton that the recorder uses.
+"""The private names of Inductor and Triton.
 
 tests/recorder/test_compiled.py and test_custom_kernels.py fail when one moves.
 """
@@ -6,9 +6,12 @@ tests/recorder/test_compiled.py and test_custom_kernels.py fail when one moves.
 import inspect
 import sys
 import textwrap
+from collections.abc import Callable
+from functools import partial
+from operator import attrgetter
 from typing import Any
 
-from .lookup import find
+from .features import COMPILER, find
 
 # Each is a module and a class in it.
 GRAPH = "torch._inductor.output_code", "CompiledFxGraph"
@@ -25,6 +28,30 @@ TRIALS = (
 )
 
 WORKSPACES = ("ws_ptr", "sem_ptr")  # how Inductor names a kernel's scratch arguments
+TRITON_LOADS = frozenset({"load", "gather", "_experimental_descriptor_load"})
+TRITON_STORES = frozenset({"store", "scatter", "_experimental_descriptor_store"})
+
+INDUCTOR_CONFIG = "torch._inductor.config"
+INDUCTOR_OPTIONS = (
+    "deterministic",
+    "max_autotune",
+    "max_autotune_gemm",
+    "max_autotune_pointwise",
+    "coordinate_descent_tuning",
+    "benchmark_fusion",
+    "shape_padding",
+    "fallback_random",
+    "emulate_precision_casts",
+    "triton.cudagraphs",
+)
+
+
+def option_getters() -> dict[str, Callable[[], object]]:
+    """Empty until something is compiled. A getter raises where the release lacks its option."""
+    if COMPILER not in sys.modules:
+        return {}
+    config = sys.modules.get(INDUCTOR_CONFIG)
+    return {name: partial(attrgetter(name), config) for name in INDUCTOR_OPTIONS}
 
 
 def graph_key(graph: Any) -> str:

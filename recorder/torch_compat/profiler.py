@@ -15,7 +15,7 @@ from typing import Any
 import torch
 import torch.autograd.profiler
 
-from .lookup import find
+from .features import find
 
 with contextlib.suppress(ImportError):
     import torch.autograd.profiler_legacy
@@ -33,8 +33,14 @@ ENABLE_LEGACY = (find("torch.autograd.profiler_legacy"), "_enable_profiler_legac
 
 # Unlike `record_function`, it does not go through the dispatcher.
 named_range: Callable[[str], AbstractContextManager[None]] = find(
-    "torch._C._profiler._RecordFunctionFast"
+    "torch._C._profiler._RecordFunctionFast", contextlib.nullcontext
 )
+OWN_PREFIX = "tracetui_"  # of the recorder's own kernels and ranges
+
+
+def own_range() -> AbstractContextManager[None]:
+    """Tell a profiler that these kernels are ours, whatever their names. Free when none runs."""
+    return named_range("tracetui_digest")
 
 
 def any_profiler_runs() -> bool:

@@ -1,4 +1,4 @@
-"""The private names that recorder/distributed relies on, and that it leaves nothing behind."""
+"""The private names that the distributed probe relies on, and that it leaves nothing behind."""
 
 import importlib
 
@@ -6,7 +6,6 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from recorder.probes.distributed import signatures
 from recorder.torch_compat import c10d as private
 
 pytestmark = pytest.mark.skipif(not dist.is_available(), reason="no torch.distributed")
@@ -34,12 +33,12 @@ def _class_at(place):
 def test_no_collective_of_this_release_is_missing_from_the_tables():
     words = "reduce", "gather", "scatter", "toall", "to_all", "broadcast", "barrier", "send", "recv"
     methods = {name for name in vars(dist.ProcessGroup) if any(word in name for word in words)}
-    assert methods <= set(signatures.METHODS)
+    assert methods <= set(private.METHODS)
     schemas = {schema.name for schema in torch._C._jit_get_all_schemas()}
     ops = {name for name in schemas if name.startswith(f"{private.FUNCTIONAL}::")}
     ops = {name for name in ops if any(word in name.partition("::")[2] for word in words)}
     assert ops
-    assert ops <= set(signatures.FUNCTIONAL_OPS)
+    assert ops <= set(private.FUNCTIONAL_OPS)
 
 
 def test_everything_is_put_back(recorded):

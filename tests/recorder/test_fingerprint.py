@@ -15,8 +15,10 @@ from torch.nn.utils import parametrize
 from torch.utils.data import DataLoader
 
 import recorder
-from recorder.fingerprint import code, context, git, machine, process, training
-from recorder.torch_compat import settings as private
+from recorder.fingerprint import code, context, machine, process
+from recorder.probes import fingerprint as probe
+from recorder.torch_compat import features
+from recorder.torch_compat import inductor as private
 from tests.training import batches, mlp, train, update
 from tracetui.cli import main
 from tracetui.diagnose.fingerprint import _fits
@@ -85,10 +87,9 @@ def test_reading_it_draws_nothing_and_starts_no_device():
 def test_reading_it_imports_nothing():
     program = """
 import sys
-from recorder.tensors import context
-from recorder.fingerprint import code, flags, process
+from recorder.fingerprint import code, context, flags, process
 before = set(sys.modules)
-context.fingerprint(), code.Imports().news(), flags.inductor(), process.command()
+context.fingerprint(), code.Imports().describe_new(), flags.inductor(), process.command()
 print(sorted(sys.modules.keys() - before))
 """
     assert subprocess.check_output([sys.executable, "-c", program], text=True).strip() == "[]"
@@ -111,12 +112,12 @@ def test_describing_a_model_runs_none_of_it():
 
     model = parametrize.register_parametrization(nn.Linear(2, 2), "bias", Noise())
     before = recorder.rng_state()
-    assert training.describe_model("M", model)["model.M.parameters"] == 6
+    assert probe.describe_model("M", model)["model.M.parameters"] == 6
     assert recorder.rng_state() == before
 
 
 def test_a_part_that_fails_is_left_out_and_the_recording_goes_on(recorded, monkeypatch):
-    monkeypatch.setattr(training, "describe_model", lambda *_: 1 / 0)
+    monkeypatch.setattr(probe, "describe_model", lambda *_: 1 / 0)
     monkeypatch.setattr(process, "environment", lambda: 1 / 0)
     found = fingerprint(recorded(lambda _: train(steps=2)))
     assert "optimizer.Adam.lr" in found and "model.Sequential.structure" not in found
@@ -136,13 +137,13 @@ def test_imports_are_described_as_they_turn_up(tmp_path, monkeypatch):
             raise AssertionError("the fingerprint woke a lazy module")
 
     imports = code.Imports()
-    imports.news()
+    imports.describe_new()
     with monkeypatch.context() as patch:
         for name in "an_installed_one", "a_users_one":
             importlib.import_module(name)
             patch.setitem(sys.modules, name, sys.modules.pop(name))
         patch.setitem(sys.modules, "a_lazy_one", Lazy("a_lazy_one"))
-        news = imports.news()
+        news = imports.describe_new()
     assert news == {
         "package.an_installed_one": "1.5",
         "code.a_users_one": code.short_hash(b"WIDTH = 3"),
@@ -153,7 +154,7 @@ def test_imports_are_described_as_they_turn_up(tmp_path, monkeypatch):
 def test_git_is_read_without_writing_to_it(tmp_path):
     def read(text):
         (tmp_path / "t.py").write_text(text)
-        return git.checkout.__wrapped__(str(tmp_path))
+        return code.checkout.__wrapped__(str(tmp_path))
 
     def run_git(*arguments):
         who = ["-c", "user.name=test", "-c", "user.email=test@example.org"]
@@ -173,16 +174,16 @@ def test_git_is_read_without_writing_to_it(tmp_path):
 def test_a_git_that_hangs_or_is_missing_is_passed_over(tmp_path, monkeypatch):
     sleep = shutil.which("sleep")
     monkeypatch.setenv("PATH", str(tmp_path))
-    assert git.checkout.__wrapped__(".") == {}
+    assert code.checkout.__wrapped__(".") == {}
     (tmp_path / "git").write_text(f"#!/bin/sh\necho abc\nexec {sleep} 20\n")
     (tmp_path / "git").chmod(0o755)
-    monkeypatch.setattr(git, "SECONDS", 0.1)
-    assert git.checkout.__wrapped__(".") == {}
+    monkeypatch.setattr(code, "GIT_SECONDS", 0.1)
+    assert code.checkout.__wrapped__(".") == {}
 
 
 @pytest.mark.slow
 def test_inductors_private_names_are_where_we_look():
-    importlib.import_module(private.COMPILER)
+    importlib.import_module(features.COMPILER)
     config = sys.modules[private.INDUCTOR_CONFIG]
     newer = () if torch.__version__ >= (2, 10) else ("deterministic",)
     for name in set(private.INDUCTOR_OPTIONS).difference(newer):

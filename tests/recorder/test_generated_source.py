@@ -1,7 +1,7 @@
 """What the source that Inductor generates says of a kernel's reads and writes."""
 
 from recorder.probes.compiled.access import cpp_access
-from recorder.probes.compiled.program import Holds, Program
+from recorder.probes.compiled.generated_module import BufferContent, GeneratedModule
 
 
 def test_a_cpp_kernel_reads_only_what_it_loads_before_it_stores():
@@ -36,12 +36,18 @@ def call(args):
     alphas = both[1]
     return (again, unused, arg0, loss, alphas)
 """
-    program = Program(source, [(3, '  File "model.py", line 7, in forward')])
-    assert [site.arguments for site in program.sites.values()] == [
-        (Holds.INPUT, Holds.NOTHING),
-        (Holds.VALUE,),
-        (Holds.LEFTOVERS,),
-        (Holds.INPUT,),
+    program = GeneratedModule(source, [(3, '  File "model.py", line 7, in forward')])
+    assert [site.arguments for site in program.call_lines.values()] == [
+        (BufferContent.INPUT, BufferContent.UNINITIALISED),
+        (BufferContent.VALUE,),
+        (BufferContent.REUSED,),
+        (BufferContent.INPUT,),
     ]
-    assert (program.sites[5].inputs, program.sites[5].source) == ((1,), "model.py:7")
-    assert program.returned == [Holds.VALUE, Holds.NOTHING, Holds.INPUT, Holds.VALUE, Holds.SCRATCH]
+    assert (program.call_lines[5].inputs, program.call_lines[5].source) == ((1,), "model.py:7")
+    assert program.returned == [
+        BufferContent.VALUE,
+        BufferContent.UNINITIALISED,
+        BufferContent.INPUT,
+        BufferContent.VALUE,
+        BufferContent.SCRATCH,
+    ]

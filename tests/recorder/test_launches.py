@@ -10,9 +10,8 @@ import torch
 from torch.profiler import profile, schedule
 
 from recorder.buffer.entries import Entry
-from recorder.probes import launches
-from recorder.probes.launches import profiling
-from recorder.probes.launches.join import join
+from recorder.probes.launches import kernel_names, profiling
+from recorder.probes.launches.kernel_names import kernels_by_range
 from recorder.tensors.digest import launch
 from recorder.tensors.digest.deferred import defer
 from recorder.torch_compat import profiler as private
@@ -53,7 +52,7 @@ def test_a_kernel_belongs_to_the_innermost_range_on_its_thread():
         event("cpu_op", "other thread", 0, 50, thread=2),
         {"ph": "M", "name": "process_name"},
     ]
-    assert {owner["name"]: kernels for owner, kernels in join(events, is_op)} == {
+    assert {owner["name"]: kernels for owner, kernels in kernels_by_range(events, is_op)} == {
         "outer": (Launch("first", (2, 1, 1), (128, 1, 1), 7), Launch("last")),
         "inner": (Launch("nested"),),
         "other thread": (Launch("backward"),),
@@ -66,7 +65,11 @@ def test_every_kernel_of_real_gpu_traces_finds_its_op():
     for name in "alexnet_a100", "triton_a100", "train_mi250":
         events = json.loads(gzip.decompress((KINETO / f"{name}.json.gz").read_bytes()))
         events = events["traceEvents"]
-        pairs = [(op["name"], each) for op, kernels in join(events, is_op) for each in kernels]
+        pairs = [
+            (op["name"], each)
+            for op, kernels in kernels_by_range(events, is_op)
+            for each in kernels
+        ]
         expected = [each["name"] for each in events if each.get("cat") == "kernel"]
         assert sorted(kernel.name for _, kernel in pairs) == sorted(expected)
         found[name] = pairs
@@ -97,11 +100,11 @@ def follower(monkeypatch, unseen):
         return events
 
     monkeypatch.setattr(profiling.Profiler, "stop", stop_with_kernels)
-    launches.profile_on_host(True)
-    follower = launches.LaunchRecorder(unseen.append)
+    kernel_names.profile_on_host(True)
+    follower = kernel_names.LaunchRecorder(unseen.append)
     yield follower
     follower.close()
-    launches.profile_on_host(False)
+    kernel_names.profile_on_host(False)
     assert not private.any_profiler_runs()
 
 
@@ -148,7 +151,7 @@ def test_torch_ops_that_take_a_digest_are_left_out(follower, monkeypatch):
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="CUDA may be in use")
 def test_nothing_starts_without_cuda(follower):
-    launches.profile_on_host(False)
+    kernel_names.profile_on_host(False)
     follower.follow(True)
     assert not private.any_profiler_runs()
 
@@ -160,7 +163,7 @@ def test_it_stays_out_of_a_running_profiler(follower, unseen):
         follower.settle()
     assert names(users).count("aten::neg") == 1
     assert not entry.kernels
-    assert set(unseen) == {launches.GAVE_WAY}
+    assert set(unseen) == {kernel_names.PROFILER_IN_USE}
 
 
 def test_it_gives_way_to_a_later_profiler_and_then_resumes(follower, unseen):
@@ -174,7 +177,7 @@ def test_it_gives_way_to_a_later_profiler_and_then_resumes(follower, unseen):
     follower.settle()
     assert kernel_counts(before, during, after) == [1, 0, 1]
     assert names(users).count("aten::neg") == 1
-    assert set(unseen) == {launches.GAVE_WAY}
+    assert set(unseen) == {kernel_names.PROFILER_IN_USE}
 
 
 @pytest.mark.parametrize("seen_warming_up", [True, False])
@@ -182,7 +185,7 @@ def test_a_scheduled_profiler_keeps_its_steps(follower, seen_warming_up):
     with profile(schedule=schedule(wait=0, warmup=2, active=2, repeat=1)) as users:
         if not seen_warming_up:
             follower.close()
-            follower = launches.LaunchRecorder(lambda _: None)
+            follower = kernel_names.LaunchRecorder(lambda _: None)
         for _ in range(5):
             follower.follow(True)
             run_op(follower)
@@ -200,7 +203,7 @@ def test_a_step_that_ends_in_backward_leaves_the_profiler_alone(follower, unseen
     entry = run_op(follower)
     follower.settle()
     assert entry.kernels
-    assert set(unseen) == {launches.MISSED}
+    assert set(unseen) == {kernel_names.STEPS_MISSED}
 
 
 @pytest.mark.slow
@@ -232,5 +235,5 @@ def test_a_failing_profiler_is_reported_once(follower, unseen, monkeypatch):
 def test_closing_restores_torch():
     targets = private.PREPARE, private.ENABLE, private.DISABLE, private.ENABLE_LEGACY
     before = [getattr(*target) for target in targets]
-    launches.LaunchRecorder(pytest.fail).close()
+    kernel_names.LaunchRecorder(pytest.fail).close()
     assert [getattr(*target) for target in targets] == before

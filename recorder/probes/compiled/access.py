@@ -11,12 +11,12 @@ from ...torch_compat import inductor as private
 MOST_DEPTH = 8
 
 _CPP_SIGNATURE = re.compile(r'extern "C"[^(;]*?\bvoid\s+\w+\s*\(([^)]*)\)')
-_LOADS = frozenset({"load", "gather", "_experimental_descriptor_load"})
-_STORES = frozenset({"store", "scatter", "_experimental_descriptor_store"})
 
 
 @dataclass
-class Access:
+class PointerAccess:
+    """The names of a kernel's arguments, and which of them it loads from and stores to."""
+
     names: list[str] = field(default_factory=list)
     loads: set[str] = field(default_factory=set)
     stores: set[str] = field(default_factory=set)
@@ -37,8 +37,8 @@ class Access:
         return name not in self.stores_first
 
 
-def cpp_access(source: str) -> Access:
-    access = Access()
+def cpp_access(source: str) -> PointerAccess:
+    access = PointerAccess()
     signature = _CPP_SIGNATURE.search(source)
     if signature is None:
         return access
@@ -64,9 +64,9 @@ def _is_loaded_first(name: str, body: str) -> bool:
     return not is_store and (name.startswith("in_out_ptr") or "atomic_add" in first[0])
 
 
-def triton_access(kernel: Any) -> Access:
-    access = Access(list(kernel.arg_names))
-    _Flow(access, kernel, {name: {name} for name in access.names}, depth=0).follow()
+def triton_access(kernel: Any) -> PointerAccess:
+    access = PointerAccess(list(kernel.arg_names))
+    _PointerFlow(access, kernel, {name: {name} for name in access.names}, depth=0).follow()
     return access
 
 
@@ -79,11 +79,11 @@ def _body(source: str) -> list[ast.stmt]:
     return parsed[0].body if parsed and isinstance(parsed[0], ast.FunctionDef) else []
 
 
-class _Flow:
+class _PointerFlow:
     """Follows each argument through pointer arithmetic and calls, in the order of the text."""
 
     def __init__(
-        self, access: Access, kernel: Any, derived: dict[str, set[str]], depth: int
+        self, access: PointerAccess, kernel: Any, derived: dict[str, set[str]], depth: int
     ) -> None:
         self._access = access
         self._kernel = kernel
@@ -128,17 +128,17 @@ class _Flow:
         arguments = [self._visit(argument) for argument in node.args]
         keywords = {each.arg or "": self._visit(each.value) for each in node.keywords}
         name = function.attr if isinstance(function, ast.Attribute) else getattr(function, "id", "")
-        if name in _LOADS or name in _STORES or name.startswith("atomic_"):
+        if name in private.TRITON_LOADS | private.TRITON_STORES or name.startswith("atomic_"):
             pointer = owner or (arguments[0] if arguments else keywords.get("pointer", set()))
-            if name not in _STORES:
+            if name not in private.TRITON_STORES:
                 self._access.load(pointer)
-            if name not in _LOADS:
+            if name not in private.TRITON_LOADS:
                 self._access.store(pointer)
             return set()
         callee = self._resolve(function)
         if private.is_triton_function(callee) and self._depth < MOST_DEPTH:
             passed = dict(zip(callee.arg_names, arguments, strict=False)) | keywords
-            return _Flow(self._access, callee, passed, self._depth + 1).follow()
+            return _PointerFlow(self._access, callee, passed, self._depth + 1).follow()
         return owner.union(*arguments, *keywords.values())
 
     def _resolve(self, node: ast.expr) -> Any:

@@ -1,6 +1,6 @@
 """Replays of the user's own CUDA graphs.
 
-A replay has no arguments. Its tensors are those that the recorder met during the capture and that
+A replay has no arguments. Its tensors are those that the recorder read during the capture and that
 are still alive: the ones in the graph's memory pool come out, and the others go in as well.
 """
 
@@ -18,7 +18,7 @@ from ...buffer.entries import Entry
 from ...core.patches import Function, patch
 from ...core.session import guarded
 from ...torch_compat import eager as private
-from .launcher import Launcher
+from .kernel_records import KernelRecorder
 from .results import Results
 
 NAME = "CUDA graph replay"
@@ -27,7 +27,7 @@ UNKNOWN = "the tensors of a CUDA graph whose capture was not recorded"
 
 
 @dataclass(frozen=True)
-class _View:
+class _WeakView:
     """Enough to find a tensor again without keeping it alive."""
 
     storage: "weakref.ref[torch.UntypedStorage]"
@@ -38,7 +38,7 @@ class _View:
     original: "weakref.ref[torch.Tensor] | None" = field(compare=False)
 
     @classmethod
-    def of(cls, tensor: torch.Tensor) -> "_View":
+    def of(cls, tensor: torch.Tensor) -> "_WeakView":
         # A weak reference to a parameter would make torch.utils.swap_tensors refuse it.
         original = weakref.ref(tensor) if type(tensor) is torch.Tensor else None
         storage, offset = weakref.ref(tensor.untyped_storage()), int(tensor.storage_offset())
@@ -49,7 +49,7 @@ class _View:
         if storage is None or not storage.nbytes():
             return None
         original = self.original() if self.original else None
-        if original is not None and _View.of(original) == self:
+        if original is not None and _WeakView.of(original) == self:
             return original  # its version tells later whether an op has changed it
         with private.unobserved():
             empty: Any = torch.empty(0, dtype=self.dtype, device=storage.device)
@@ -58,18 +58,18 @@ class _View:
 
 
 @dataclass
-class _Capture:
-    views: dict[_View, None] = field(default_factory=dict)  # in the order that they were met
+class _CapturedGraph:
+    views: dict[_WeakView, None] = field(default_factory=dict)  # in the order that they were read
     pool: list[range] = field(default_factory=list)  # of addresses
 
 
 class CudaGraphCapture:
-    def __init__(self, launcher: Launcher, results: Results) -> None:
-        self.session = launcher.session
-        self._launcher = launcher
+    def __init__(self, kernel_recorder: KernelRecorder, results: Results) -> None:
+        self.session = kernel_recorder.session
+        self._kernel_recorder = kernel_recorder
         self._results = results
-        self._captures: weakref.WeakKeyDictionary[Any, _Capture] = weakref.WeakKeyDictionary()
-        self._open: _Capture | None = None
+        self._captures: weakref.WeakKeyDictionary[Any, _CapturedGraph] = weakref.WeakKeyDictionary()
+        self._open: _CapturedGraph | None = None
         self._is_listening = False
 
     def install(self) -> None:
@@ -104,9 +104,9 @@ class CudaGraphCapture:
 
     @guarded
     def _capture_began(self) -> None:
-        if self._launcher.graph_depth:
+        if self._kernel_recorder.graph_depth:
             return
-        self._open = _Capture()
+        self._open = _CapturedGraph()
         if not self._is_listening:
             self._is_listening = True
             patch(self.session, self.session.observer, "dense", self._noting)
@@ -114,13 +114,13 @@ class CudaGraphCapture:
     def _noting(self, original: Function) -> Function:
         def read(name: str, tensor: torch.Tensor, *role: Any) -> Any:
             if self._open is not None:
-                self._open.views[_View.of(tensor)] = None
+                self._open.views[_WeakView.of(tensor)] = None
             return original(name, tensor, *role)
 
         return read
 
     @guarded
-    def _capture_ended(self, graph: Any, capture: _Capture | None) -> None:
+    def _capture_ended(self, graph: Any, capture: _CapturedGraph | None) -> None:
         if capture is not None and capture.views:
             pool = tuple(graph.pool())
             capture.pool = [
@@ -132,7 +132,7 @@ class CudaGraphCapture:
 
     def _tensors(self, graph: Any) -> list[tuple[torch.Tensor, bool]]:
         """Each with whether the graph allocated it."""
-        capture = self._captures.get(graph, _Capture())
+        capture = self._captures.get(graph, _CapturedGraph())
         alive = {view: tensor for view in capture.views if (tensor := view.tensor()) is not None}
         capture.views = dict.fromkeys(alive)
         return [
@@ -144,12 +144,12 @@ class CudaGraphCapture:
     def _before(self, graph: Any) -> Entry | None:
         session = self.session
         if (
-            self._launcher.graph_depth
+            self._kernel_recorder.graph_depth
             or session.steps.level is Level.STEP
             or not session.on_training_thread()
         ):
             return None
-        entry = self._launcher.locate(NAME, Level.LAYER)
+        entry = self._kernel_recorder.locate(NAME, Level.LAYER)
         session.sink.caveat(CaveatKind.UNSEEN, INSIDE if graph in self._captures else UNKNOWN)
         for at, (tensor, is_own) in enumerate(self._tensors(graph)):
             if not is_own:

@@ -12,20 +12,22 @@ from ...sources import short_path
 from ...torch_compat import inductor as private
 from ...torch_compat.eager import hide_from_dynamo
 from . import extensions
-from .access import Access, triton_access
-from .launcher import Argument, Launcher, Plan
+from .access import PointerAccess, triton_access
+from .kernel_records import KernelArgument, KernelCall, KernelRecorder
 
 _OURS = "recorder.tensors.digest"
 
 
 class CustomKernels:
-    def __init__(self, launcher: Launcher) -> None:
-        self._launcher = launcher
-        self._accesses: weakref.WeakKeyDictionary[Any, Access] = weakref.WeakKeyDictionary()
+    def __init__(self, kernel_recorder: KernelRecorder) -> None:
+        self._kernel_recorder = kernel_recorder
+        self._accesses: weakref.WeakKeyDictionary[Any, PointerAccess] = weakref.WeakKeyDictionary()
 
     def install(self) -> None:
         extensions.recorders.append(self._run_marked)
-        self._launcher.session.undo.append(lambda: extensions.recorders.remove(self._run_marked))
+        self._kernel_recorder.session.undo.append(
+            lambda: extensions.recorders.remove(self._run_marked)
+        )
 
     def wrap_triton(self, original: Function) -> Function:
         def run(kernel: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -33,18 +35,18 @@ class CustomKernels:
             if is_ours or kwargs.get("warmup"):
                 return original(kernel, *args, **kwargs)
             plan = partial(self._plan_triton, kernel, args, kwargs)
-            return self._launcher.call(plan, original, (kernel, *args), kwargs)
+            return self._kernel_recorder.call(plan, original, (kernel, *args), kwargs)
 
         return run
 
     def wrap_trials(self, original: Function) -> Function:
         def run_trials(*args: Any, **kwargs: Any) -> Any:
-            with self._launcher.muted():
+            with self._kernel_recorder.muted():
                 return original(*args, **kwargs)
 
         return run_trials
 
-    def _plan_triton(self, kernel: Any, args: Any, kwargs: dict[str, Any]) -> Plan:
+    def _plan_triton(self, kernel: Any, args: Any, kwargs: dict[str, Any]) -> KernelCall:
         if kernel.fn not in self._accesses:
             self._accesses[kernel.fn] = triton_access(kernel)
         access = self._accesses[kernel.fn]
@@ -67,40 +69,42 @@ class CustomKernels:
                 return grids[-1]
 
             kwargs["grid"] = choose_and_note
-        return Plan(
+        return KernelCall(
             kernel.fn.__name__,
             arguments,
             source=_launching_line(),
-            settled=lambda: {"grid": grids[-1]},
+            launch_settings=lambda: {"grid": grids[-1]},
         )
 
     def _run_marked(self, name: str, function: Function, args: Any, kwargs: dict[str, Any]) -> Any:
         plan = partial(self._plan_marked, name, function, args, kwargs)
-        return self._launcher.call(plan, function, args, kwargs)
+        return self._kernel_recorder.call(plan, function, args, kwargs)
 
     hide_from_dynamo(_run_marked.__code__, callees_too=False)
 
     def _plan_marked(
         self, name: str, function: Function, args: Any, kwargs: dict[str, Any]
-    ) -> Plan:
+    ) -> KernelCall:
         try:
             given = inspect.signature(function).bind(*args, **kwargs).arguments
         except (TypeError, ValueError):  # an extension's function may have no signature
             given = {f"input {at}": value for at, value in enumerate(args)} | kwargs
         # Nothing says which of its tensors an extension writes.
         arguments = [self._argument(key, value, True, True) for key, value in given.items()]
-        return Plan(name, arguments, returns_results=True)
+        return KernelCall(name, arguments, returns_results=True)
 
-    def _argument(self, name: str, value: object, is_read: bool, is_written: bool) -> Argument:
-        tensors = [tensor for _, tensor in Argument(name, value).tensors()]
+    def _argument(
+        self, name: str, value: object, is_read: bool, is_written: bool
+    ) -> KernelArgument:
+        tensors = [tensor for _, tensor in KernelArgument(name, value).tensors()]
         is_blank = bool(tensors) and all(
-            map(self._launcher.session.observer.writers.is_blank, tensors)
+            map(self._kernel_recorder.session.observer.writers.is_blank, tensors)
         )
-        return Argument(name, value, is_read and not is_blank, is_written)
+        return KernelArgument(name, value, is_read and not is_blank, is_written)
 
 
 def _launching_line() -> str | None:
-    """The nearest line of the user's, past Triton's own launchers."""
+    """The nearest line of the user's, outside Triton's own code."""
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
         is_tritons = str(frame.f_globals.get("__name__")).startswith("triton.")

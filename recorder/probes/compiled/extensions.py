@@ -1,4 +1,4 @@
-"""`recorder.kernel`. Importing this does not import torch."""
+"""`recorder.kernel`, which marks a function as one op. Importing this does not import torch."""
 
 import functools
 from collections.abc import Callable

@@ -18,21 +18,21 @@ from ...sources import source_line
 from ...tensors.provenance import Owner
 from ...tensors.reading import is_dense
 from ...torch_compat import inductor as private
-from .access import Access, triton_access
-from .launcher import Argument, Launcher, Plan
-from .program import Holds, Program, Site
+from .access import PointerAccess, triton_access
+from .generated_module import BufferContent, CallLine, GeneratedModule
+from .kernel_records import KernelArgument, KernelCall, KernelRecorder
 
 
 @dataclass(frozen=True)
-class _Graph:
+class _WatchedGraph:
     filename: str
     caller: str | None  # the user's line, for what Inductor has none for
-    program: Program
+    program: GeneratedModule
     owners: dict[int, tuple[str, str]]  # of the inputs that are parameters
 
-    def owner(self, site: Site) -> Owner | None:
+    def owner(self, call_line: CallLine) -> Owner | None:
         """The innermost module that holds every parameter used on this line."""
-        owners = [self.owners[at] for at in site.inputs if at in self.owners]
+        owners = [self.owners[at] for at in call_line.inputs if at in self.owners]
         if len({model for model, _ in owners}) != 1:
             return None
         levels = zip(*(module.split(".") for _, module in owners), strict=False)
@@ -41,19 +41,21 @@ class _Graph:
 
 
 class GeneratedKernels:
-    def __init__(self, launcher: Launcher) -> None:
-        self._launcher = launcher
-        self._graph: _Graph | None = None
-        self._accesses: weakref.WeakKeyDictionary[Any, Access] = weakref.WeakKeyDictionary()
+    def __init__(self, kernel_recorder: KernelRecorder) -> None:
+        self._kernel_recorder = kernel_recorder
+        self._graph: _WatchedGraph | None = None
+        self._accesses: weakref.WeakKeyDictionary[Any, PointerAccess] = weakref.WeakKeyDictionary()
         self._owners: dict[int, tuple[str, str, str]] = {}
         self._owners_as_of: tuple[int, int] | None = None
 
     @contextlib.contextmanager
-    def watching(self, graph: Any, program: Program, inputs: Sequence[object]) -> Iterator[None]:
-        """The generated module calls our stand-ins for its C++ kernels, for this one run."""
-        entries = self._launcher.session.steps.journal.entries
+    def watching(
+        self, graph: Any, program: GeneratedModule, inputs: Sequence[object]
+    ) -> Iterator[None]:
+        """The generated module calls our wrappers of its C++ kernels, for this one run."""
+        entries = self._kernel_recorder.session.steps.journal.entries
         newest = entries[-1] if entries else None
-        current = _Graph(
+        current = _WatchedGraph(
             f"{private.graph_key(graph)}.py", source_line(), program, self._owners_of(inputs)
         )
         del inputs, entries  # the graph frees its inputs as it goes
@@ -71,51 +73,53 @@ class GeneratedKernels:
             self._graph = outer
             for namespace, name, kernel in originals:
                 namespace[name] = kernel
-        self._place_ops(current, newest)
+        self._relocate_ops(current, newest)
 
     def wrap_triton(self, original: Function) -> Function:
         def run(tuner: Any, *args: Any, **kwargs: Any) -> Any:
             if self._graph is None or kwargs.get("benchmark_run"):
                 return original(tuner, *args, **kwargs)
             plan = partial(self._plan_triton, tuner, args)
-            return self._launcher.call(plan, original, (tuner, *args), kwargs)
+            return self._kernel_recorder.call(plan, original, (tuner, *args), kwargs)
 
         return run
 
-    def _run_cpp(self, name: str, access: Access, kernel: Function, *args: Any) -> Any:
+    def _run_cpp(self, name: str, access: PointerAccess, kernel: Function, *args: Any) -> Any:
         plan = partial(self._plan, name, access, access.names, args)
-        return self._launcher.call(plan, kernel, args, {})
+        return self._kernel_recorder.call(plan, kernel, args, {})
 
-    def _plan_triton(self, tuner: Any, args: Sequence[object]) -> Plan | None:
+    def _plan_triton(self, tuner: Any, args: Sequence[object]) -> KernelCall | None:
         if tuner not in self._accesses:
             self._accesses[tuner] = triton_access(tuner.fn)
         name, names = private.generated_name(tuner), private.generated_arguments(tuner)
         plan = self._plan(name, self._accesses[tuner], names, args)
         if plan is not None:
-            plan.settled = lambda: {"config": _spelled(private.chosen_config(tuner))}
+            plan.launch_settings = lambda: {"config": _config_text(private.chosen_config(tuner))}
         return plan
 
     def _plan(
-        self, kernel: str, access: Access, names: list[str], args: Sequence[object]
-    ) -> Plan | None:
+        self, kernel: str, access: PointerAccess, names: list[str], args: Sequence[object]
+    ) -> KernelCall | None:
         graph = self._graph
-        if graph is None or (site := _calling_site(graph)) is None:
+        if graph is None or (call_line := _calling_line(graph)) is None:
             return None
         arguments = []
         for at, value in enumerate(args):
             name = names[at] if at < len(names) else f"argument {at}"
-            holds = site.arguments[at] if at < len(site.arguments) else Holds.LEFTOVERS
-            arguments.append(_argument(name, private.pointed_at(value), access, holds))
-        return Plan(
+            content = (
+                call_line.arguments[at] if at < len(call_line.arguments) else BufferContent.REUSED
+            )
+            arguments.append(_argument(name, private.pointed_at(value), access, content))
+        return KernelCall(
             kernel,
             _without_own_results(arguments),
-            graph.owner(site),
-            site.source or graph.caller,
+            graph.owner(call_line),
+            call_line.source or graph.caller,
             is_pure=True,
         )
 
     def _owners_of(self, inputs: Sequence[object]) -> dict[int, tuple[str, str]]:
-        session = self._launcher.session
+        session = self._kernel_recorder.session
         as_of = session.steps.number, len(session.models.known)
         if as_of != self._owners_as_of:
             self._owners_as_of, self._owners = as_of, session.state.owners()
@@ -125,47 +129,49 @@ class GeneratedKernels:
             if isinstance(each, torch.nn.Parameter) and id(each) in self._owners
         }
 
-    def _place_ops(self, graph: _Graph, newest_before: Entry | None) -> None:
-        """The dispatch mode took the generated module for the user's code."""
-        for entry in reversed(self._launcher.session.steps.journal.entries):
+    def _relocate_ops(self, graph: _WatchedGraph, newest_before: Entry | None) -> None:
+        """Give the graph's ops the user's lines: the dispatch mode saw the generated module's."""
+        for entry in reversed(self._kernel_recorder.session.steps.journal.entries):
             if entry is newest_before:
                 return
             filename, _, line = (entry.source or "").rpartition(":")
             if filename.endswith(graph.filename):
-                site = graph.program.sites.get(int(line), Site())
-                entry.source = site.source or graph.caller
-                entry.model, entry.module = graph.owner(site) or (entry.model, entry.module)
+                call_line = graph.program.call_lines.get(int(line), CallLine())
+                entry.source = call_line.source or graph.caller
+                entry.model, entry.module = graph.owner(call_line) or (entry.model, entry.module)
 
 
-def _calling_site(graph: _Graph) -> Site | None:
+def _calling_line(graph: _WatchedGraph) -> CallLine | None:
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
         if frame.f_code.co_filename.endswith(graph.filename):
-            return graph.program.sites.get(frame.f_lineno, Site())
+            return graph.program.call_lines.get(frame.f_lineno, CallLine())
         frame = frame.f_back
     return None
 
 
-def _argument(name: str, value: object, access: Access, holds: Holds) -> Argument:
+def _argument(
+    name: str, value: object, access: PointerAccess, content: BufferContent
+) -> KernelArgument:
     if name.startswith(private.WORKSPACES):
-        return Argument(name, value, is_read=False)
-    if holds is Holds.LEFTOVERS:
+        return KernelArgument(name, value, is_read=False)
+    if content is BufferContent.REUSED:
         is_read = access.reads(name)
     else:  # a kernel that stores into a live buffer may keep a part of it
-        is_read = holds not in (Holds.NOTHING, Holds.SCRATCH)
-    return Argument(name, value, is_read, access.writes(name))
+        is_read = content not in (BufferContent.UNINITIALISED, BufferContent.SCRATCH)
+    return KernelArgument(name, value, is_read, access.writes(name))
 
 
-def _without_own_results(arguments: list[Argument]) -> list[Argument]:
+def _without_own_results(arguments: list[KernelArgument]) -> list[KernelArgument]:
     """A fused kernel may fill the parts of a concatenation and then read the whole."""
     filled = {_memory(each) for each in arguments if each.is_written and not each.is_read} - {None}
     return [replace(each, is_read=False) if _memory(each) in filled else each for each in arguments]
 
 
-def _memory(argument: Argument) -> torch.UntypedStorage | None:
+def _memory(argument: KernelArgument) -> torch.UntypedStorage | None:
     value = argument.value
     return value.untyped_storage() if isinstance(value, torch.Tensor) and is_dense(value) else None
 
 
-def _spelled(config: dict[str, object]) -> str:
+def _config_text(config: dict[str, object]) -> str:
     return " ".join(f"{name}={value}" for name, value in config.items())

@@ -20,8 +20,8 @@ from ...torch_compat import inductor as private
 from ...torch_compat.eager import hide_from_dynamo, is_tracing, next_sequence_number
 from ...torch_compat.features import GRAPHS
 from .generated import GeneratedKernels
-from .launcher import Launcher
-from .program import Holds, Program
+from .generated_module import BufferContent, GeneratedModule
+from .kernel_records import KernelRecorder
 from .results import Results
 from .updates import CompiledUpdates
 
@@ -30,13 +30,13 @@ INSIDE = "the inside of compiled graphs, whose kernels `--level kernel` records"
 CPP_WRAPPER = "the kernels of graphs compiled with `cpp_wrapper`"
 CUDA_GRAPHS = "the kernels of compiled graphs that run as CUDA graphs"
 
-_UNREADABLE = (Holds.NOTHING, Holds.LEFTOVERS, Holds.SCRATCH)
+_UNREADABLE = (BufferContent.UNINITIALISED, BufferContent.REUSED, BufferContent.SCRATCH)
 
 
 @dataclass
-class _Running:
+class _RunningGraph:
     entry: Entry | None
-    program: Program
+    program: GeneratedModule
     mutated: list[tuple[str, object]]
     is_opaque: bool
     scope: contextlib.ExitStack
@@ -45,17 +45,17 @@ class _Running:
 class GraphCapture:
     def __init__(
         self,
-        launcher: Launcher,
+        kernel_recorder: KernelRecorder,
         kernels: GeneratedKernels,
         updates: CompiledUpdates,
         results: Results,
     ) -> None:
-        self.session = launcher.session
-        self._launcher = launcher
+        self.session = kernel_recorder.session
+        self._kernel_recorder = kernel_recorder
         self._kernels = kernels
         self._updates = updates
         self._results = results
-        self._programs: dict[str, Program] = {}
+        self._programs: dict[str, GeneratedModule] = {}
 
     def wrap(self, original: Function) -> Function:
         if not GRAPHS.is_on():
@@ -78,18 +78,18 @@ class GraphCapture:
         return run_graph
 
     @guarded
-    def _begin(self, graph: Any, inputs: Sequence[object]) -> _Running | None:
+    def _begin(self, graph: Any, inputs: Sequence[object]) -> _RunningGraph | None:
         session = self.session
         if not session.on_training_thread() or session.in_loader or is_tracing():
             return None
-        is_loose = session.call is None and not session.backward_depth
-        if is_loose and private.saves_for_backward(graph):  # the model is called inside it
+        is_outermost = session.call is None and not session.backward_depth
+        if is_outermost and private.saves_for_backward(graph):  # the model is called inside it
             session.work_begins()
             session.phase = Phase.FORWARD
         if session.steps.level is Level.STEP:
             return None
 
-        entry = self._launcher.locate(NAME, Level.LAYER)
+        entry = self._kernel_recorder.locate(NAME, Level.LAYER)
         is_wanted = session.wants(entry.module, Level.LAYER)
         program = self._program(graph)
         hidden = self._why_hidden(graph)
@@ -105,25 +105,27 @@ class GraphCapture:
         # The graph frees its inputs as it goes, so only those that it changes are held.
         mutated = [(f"input {at}", inputs[at]) for at in private.mutated_inputs(graph)]
         with contextlib.ExitStack() as scope:
-            self._launcher.graph_depth += 1
+            self._kernel_recorder.graph_depth += 1
             scope.callback(self._graph_left)
             if hidden is None:
                 scope.enter_context(self._kernels.watching(graph, program, inputs))
             else:
                 # A digest made during warm-up would be allocated in the CUDA graph's own pool.
-                scope.enter_context(self._launcher.muted())
+                scope.enter_context(self._kernel_recorder.muted())
                 if is_wanted:
                     scope.enter_context(session.launches.around(entry))
             wanted = entry if is_wanted else None
-            return _Running(wanted, program, mutated, hidden is not None, scope.pop_all())
+            return _RunningGraph(wanted, program, mutated, hidden is not None, scope.pop_all())
 
     def _graph_left(self) -> None:
-        self._launcher.graph_depth -= 1
+        self._kernel_recorder.graph_depth -= 1
 
-    def _program(self, graph: Any) -> Program:
+    def _program(self, graph: Any) -> GeneratedModule:
         key = private.graph_key(graph)
         if key not in self._programs:
-            self._programs[key] = Program(private.graph_source(graph), private.stack_traces(graph))
+            self._programs[key] = GeneratedModule(
+                private.graph_source(graph), private.stack_traces(graph)
+            )
         return self._programs[key]
 
     def _why_hidden(self, graph: Any) -> str | None:
@@ -146,7 +148,7 @@ class GraphCapture:
                 readings += observer.tensor(name, value)
         return readings
 
-    def _leave(self, running: _Running | None) -> None:
+    def _leave(self, running: _RunningGraph | None) -> None:
         try:
             if running is not None:
                 running.scope.close()
@@ -156,19 +158,26 @@ class GraphCapture:
     hide_from_dynamo(_leave.__code__, callees_too=True)
 
     @guarded
-    def _end(self, graph: Any, running: _Running, outputs: Sequence[object]) -> None:
+    def _end(self, graph: Any, running: _RunningGraph, outputs: Sequence[object]) -> None:
         entry, observer = running.entry, self.session.observer
         saves = private.saves_for_backward(graph)
-        holds = running.program.returned
-        if len(holds) != len(outputs):  # a saved tensor of unknown making may hold anything
-            holds = [Holds.SCRATCH if saves and at else Holds.VALUE for at in range(len(outputs))]
-        results = [(f"output {at}", each, holds[at]) for at, each in enumerate(outputs)]
-        results += [(name, value, Holds.VALUE) for name, value in running.mutated]
+        contents = running.program.returned
+        if len(contents) != len(outputs):  # a saved tensor of unknown origin may hold anything
+            contents = [
+                BufferContent.SCRATCH if saves and at else BufferContent.VALUE
+                for at in range(len(outputs))
+            ]
+        results = [(f"output {at}", each, contents[at]) for at, each in enumerate(outputs)]
+        results += [(name, value, BufferContent.VALUE) for name, value in running.mutated]
         made = []
-        for name, value, held in results:
-            if not isinstance(value, torch.Tensor) or held is Holds.INPUT:
+        for name, value, content in results:
+            if not isinstance(value, torch.Tensor) or content is BufferContent.INPUT:
                 continue
-            if entry is None or held in _UNREADABLE or (held is Holds.FOREIGN and saves):
+            if (
+                entry is None
+                or content in _UNREADABLE
+                or (content is BufferContent.FROM_CUSTOM_OP and saves)
+            ):
                 readings = [describe(name, value)]
             else:
                 readings = observer.untraced(name, value)

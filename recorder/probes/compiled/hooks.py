@@ -13,24 +13,30 @@ from .custom import CustomKernels
 from .generated import GeneratedKernels
 from .graphs import GraphCapture
 from .imports import LatePatches
-from .launcher import Launcher
+from .kernel_records import KernelRecorder
 from .results import Results
 from .updates import CompiledUpdates
 
 
 def install(session: Session, ops: OpCapture | None, updates: CompiledUpdates) -> None:
-    launcher, results, late = Launcher(session, ops), Results(session), LatePatches(session)
-    generated = GeneratedKernels(launcher)
+    kernel_recorder, results, late = (
+        KernelRecorder(session, ops),
+        Results(session),
+        LatePatches(session),
+    )
+    generated = GeneratedKernels(kernel_recorder)
     late.install()
     # At every level, since a graph may be where a step begins or ends.
-    late.patch(*private.GRAPH, "__call__", GraphCapture(launcher, generated, updates, results).wrap)
+    late.patch(
+        *private.GRAPH, "__call__", GraphCapture(kernel_recorder, generated, updates, results).wrap
+    )
     if session.options.level > Level.STEP:
-        CudaGraphCapture(launcher, results).install()
+        CudaGraphCapture(kernel_recorder, results).install()
     if ops is None:
         return
     if not MODES_ALLOW_COMPILING:
-        _own_up_to_compiling(session)
-    custom = CustomKernels(launcher)
+        _report_recompiles(session)
+    custom = CustomKernels(kernel_recorder)
     custom.install()
     late.patch(*private.GENERATED_TRITON, "run", generated.wrap_triton)
     for module, owner in private.USER_TRITON:
@@ -39,7 +45,7 @@ def install(session: Session, ops: OpCapture | None, updates: CompiledUpdates) -
         late.patch(module, owner, method, custom.wrap_trials)
 
 
-def _own_up_to_compiling(session: Session) -> None:
+def _report_recompiles(session: Session) -> None:
     """In torch 2.6 a dispatch mode fails Dynamo's guards, and stays on while it compiles again."""
     known = private.compiled_graphs()
 

@@ -20,44 +20,59 @@ from tracetui.trace.records import BUCKETS, Kind, Level, Phase
 from ...buffer.entries import Entry
 from ...core.patches import Function, patch
 from ...core.session import guarded
+from ...fingerprint.machine import is_distributed
 from ...tensors.reading import hashed, read_value
 from ...torch_compat import c10d as private
 from ...torch_compat.eager import unobserved
+from ...torch_compat.features import DDP
+from .collective_records import CollectiveRecorder
 from .gradients import Gradients
-from .groups import is_distributed, members, spelled
+from .layout import members, spelled
 from .native import followed_by, patch_native
-from .traffic import CollectiveRecorder
 
-# Under these, each rank's weights go their own way on purpose.
+# Under these, the ranks' weights differ on purpose.
 _LOCAL_HOOKS = frozenset({"post_localSGD_hook", "noop_hook"})
 
 
 @dataclass(eq=False)
 class _Replica:
+    """One DDP wrapper, and how far its reducer has come."""
+
     ddp: "weakref.ref[Any]"
     group: str
     positions: dict[int, int]  # of its parameters, by id
     buckets: list[list[int]] | None = None
-    is_armed: bool = False  # the next backward pass reduces
+    will_reduce: bool = False  # the next backward pass reduces
     reached: set[int] = field(default_factory=set)  # since the last reduce
     reduces: int = 0
     has_drifted: bool = False
 
 
 class DdpCapture:
-    def __init__(self, traffic: CollectiveRecorder, gradients: Gradients) -> None:
-        self.session = traffic.session
-        self._traffic = traffic
+    def __init__(self, collectives: CollectiveRecorder, gradients: Gradients) -> None:
+        self.session = collectives.session
+        self._collectives = collectives
         self._gradients = gradients
         self._replicas: list[_Replica] = []
         self._handles: list[Any] = []
         self._was_muted = False
 
     def install(self) -> None:
-        session, reducer = self.session, private.reducer_class()
+        session = self.session
+        for name, wrap in (
+            (private.SHADOW_REDUCE, self._wrap_joined_reduce),
+            (private.SHADOW_UNUSED, self._wrap_unrecorded),
+        ):
+            if hasattr(DistributedDataParallel, name):
+                patch(session, DistributedDataParallel, name, wrap)
+        if not DDP.is_on():
+            return
+        reducer = private.reducer_class()
         for method in ("__init__", "__setstate__"):
-            patch(session, DistributedDataParallel, method, partial(followed_by, self._meet))
-        patch_native(session, reducer, "prepare_for_backward", partial(followed_by, self._arm))
+            patch(session, DistributedDataParallel, method, partial(followed_by, self._register))
+        patch_native(
+            session, reducer, "prepare_for_backward", partial(followed_by, self._expect_reduce)
+        )
         patch_native(session, reducer, private.REBUILD_BUCKETS, self._wrap_rebuild)
         session.steps.before_write.append(self._forget_freed)
         session.undo.append(self.unhook)
@@ -65,10 +80,10 @@ class DdpCapture:
             # type(), because isinstance() runs the `__class__` property of lazy proxies.
             for each in gc.get_objects():
                 if issubclass(type(each), DistributedDataParallel):
-                    self._meet(each)
+                    self._register(each)
 
     @guarded
-    def _meet(self, ddp: Any, _: object = None) -> None:
+    def _register(self, ddp: Any, _: object = None) -> None:
         ranks = members(ddp.process_group) if "reducer" in vars(ddp) else ()
         if not ranks or not is_distributed():
             return
@@ -79,7 +94,7 @@ class DdpCapture:
         # Not sooner: the last step's state is read after the wrapper has gone.
         self._replicas = [each for each in self._replicas if each.ddp() is not None]
 
-    def _of(self, reducer: Any) -> _Replica | None:
+    def _replica_of(self, reducer: Any) -> _Replica | None:
         found = (r for r in self._replicas if getattr(r.ddp(), "reducer", None) is reducer)
         return next(found, None)
 
@@ -87,23 +102,18 @@ class DdpCapture:
         """The ranks that should hold these very bits, at the start of a run or end of a step."""
         for replica in self._replicas:
             if id(parameter) in replica.positions:
-                # An update from gradients that were never reduced parts the replicas for good.
+                # An update from gradients that were never reduced makes the replicas differ for good.
                 replica.has_drifted |= bool(replica.reached)
                 return None if replica.has_drifted else replica.group
         return None
 
-    def falls_behind(self, ddp: Any) -> None:
-        """A joined rank gets the others' weights in the end, but never their optimizer state."""
-        if (replica := self._of(ddp.reducer)) is not None:
-            replica.has_drifted = True
-
     def _wrap_rebuild(self, original: Function) -> Function:
         def rebuild(reducer: Any) -> Any:
-            muted = self._traffic.mute(True)
+            muted = self._collectives.mute(True)
             try:
                 rebuilt = original(reducer)
             finally:
-                self._traffic.mute(muted)
+                self._collectives.mute(muted)
             self._note_layout(reducer, rebuilt)
             return rebuilt
 
@@ -112,7 +122,7 @@ class DdpCapture:
     @guarded
     def _note_layout(self, reducer: Any, rebuilt: bool) -> None:
         """Asking costs a copy of the buckets, so it is done before a forward pass, and seldom."""
-        replica = self._of(reducer)
+        replica = self._replica_of(reducer)
         if replica is None or not (rebuilt or replica.buckets is None):
             return
         try:
@@ -136,14 +146,14 @@ class DdpCapture:
         self.session.sink.describe({f"layout.ddp.{key}": each for key, each in settings.items()})
 
     @guarded
-    def _arm(self, reducer: Any, _: object) -> None:
-        if (replica := self._of(reducer)) is not None:
-            replica.is_armed = True
+    def _expect_reduce(self, reducer: Any, _: object) -> None:
+        if (replica := self._replica_of(reducer)) is not None:
+            replica.will_reduce = True
 
     def begin(self, roots: Any) -> None:
         """For every pass, nested ones too: the reducer finishes in whichever comes last."""
         self._forget_freed()
-        if not any(each.is_armed for each in self._replicas):
+        if not any(each.will_reduce for each in self._replicas):
             return
         nodes = (each.grad_fn if isinstance(each, torch.Tensor) else each.node for each in roots)
         for node in filter(None, nodes):
@@ -158,20 +168,20 @@ class DdpCapture:
         for replica in self._replicas:
             if id(parameter) in replica.positions:
                 replica.reached.add(id(parameter))
-                if replica.is_armed and node is not None:
+                if replica.will_reduce and node is not None:
                     self.session.collective = "DDP reduce", replica.group, replica.reduces
                     self._handles.append(node.register_hook(self.leave_reducer))
                     self._enter_reducer()
 
     def _enter_reducer(self) -> None:
-        if not self._traffic.is_silenced:
-            self._traffic.is_silenced = True
-            self._was_muted = self._traffic.mute(True)
+        if not self._collectives.is_paused:
+            self._collectives.is_paused = True
+            self._was_muted = self._collectives.mute(True)
 
     def leave_reducer(self, *_: object) -> None:
-        if self._traffic.is_silenced:
-            self._traffic.is_silenced = False
-            self._traffic.mute(self._was_muted)
+        if self._collectives.is_paused:
+            self._collectives.is_paused = False
+            self._collectives.mute(self._was_muted)
 
     def unhook(self) -> None:
         while self._handles:
@@ -181,7 +191,7 @@ class DdpCapture:
         """Once the outermost backward pass has returned."""
         for replica in self._replicas:
             ddp = replica.ddp()
-            if ddp is None or not (replica.is_armed and replica.reached):
+            if ddp is None or not (replica.will_reduce and replica.reached):
                 continue
             trained = [each for each in _parameters(ddp) if each.requires_grad]
             skips_unused = ddp.find_unused_parameters or ddp.static_graph
@@ -193,9 +203,52 @@ class DdpCapture:
                 entry.inputs = [read_value("count", len(replica.buckets)), order]
                 self.session.add(entry)
             self._gradients.record_reduced(trained[::-1], replica.group, in_place=True)
-            replica.is_armed = False
+            replica.will_reduce = False
             replica.reached.clear()
             replica.reduces += 1
+
+    def _wrap_unrecorded(self, original: Function) -> Function:
+        """The other ranks launch these from the reducer, where they are not counted."""
+
+        def match_collective(ddp: Any) -> Any:
+            with self._collectives.paused():
+                return original(ddp)
+
+        return match_collective
+
+    def _wrap_joined_reduce(self, original: Function) -> Function:
+        unrecorded = self._wrap_unrecorded(original)
+
+        def match_reduce(ddp: Any) -> Any:
+            self._count_joined_step(ddp)
+            return unrecorded(ddp)
+
+        return match_reduce
+
+    @guarded
+    def _count_joined_step(self, ddp: Any) -> None:
+        """Under `Join`, a rank with no batches left matches the collectives of the others' steps.
+
+        Each counts as an empty step here, so that step n means the same on every rank.
+        """
+        session = self.session
+        if not session.on_training_thread():
+            return
+        session.work_begins(new_batch=True)
+        if (replica := self._replica_of(ddp.reducer)) is not None:
+            replica.has_drifted = True  # it gets the others' weights, but not their optimizer state
+        if session.steps.by_hand:
+            session.steps.end_by_hand()
+        else:
+            session.steps.update_ended(_Shadow(ddp))
+            session.state.expect_snapshot()
+
+
+class _Shadow:
+    """Stands where the optimizer would, in a step that has none."""
+
+    def __init__(self, ddp: Any) -> None:
+        self.param_groups = [{"params": list(ddp.parameters())}]
 
 
 def _parameters(ddp: Any) -> list[torch.Tensor]:

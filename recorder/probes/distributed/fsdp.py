@@ -1,4 +1,4 @@
-"""FSDP2: which parameter stands for which, and when a sharded gradient is ready."""
+"""FSDP2: which sharded parameter each unsharded one is a copy of, and when a sharded gradient is ready."""
 
 import weakref
 from functools import partial
@@ -11,12 +11,12 @@ from tracetui.trace.records import Phase
 
 from ...core.patches import Function
 from ...core.session import Session, guarded
+from ...fingerprint.machine import is_distributed
 from ...torch_compat import c10d as private
 from ..compiled.imports import LatePatches
 from .gradients import Gradients
-from .groups import is_distributed
+from .layout import mesh_group
 from .native import followed_by
-from .shards import mesh_group
 
 
 class FsdpCapture:
@@ -28,19 +28,19 @@ class FsdpCapture:
         self._reduced: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()
 
     def install(self, late: LatePatches) -> None:
-        late.patch(*private.FSDP_PARAMETER, "to_unsharded", partial(followed_by, self._meet))
+        late.patch(*private.FSDP_PARAMETER, "to_unsharded", partial(followed_by, self._register))
         late.patch(*private.FSDP_GROUP, "post_backward", self._wrap_reduce)
         late.patch(*private.FSDP_GROUP, "finalize_backward", partial(followed_by, self._finalized))
 
     @guarded
-    def _meet(self, parameter: Any, _: object) -> None:
+    def _register(self, parameter: Any, _: object) -> None:
         self._parameters.add(parameter)
 
     def stand_ins(self) -> list[tuple[torch.Tensor, torch.Tensor]]:
         return [
-            (stand_in, parameter.sharded_param)
+            (copy, private.sharded_parameter(parameter))
             for parameter in self._parameters
-            for stand_in in private.stand_ins(parameter)
+            for copy in private.unsharded_copies(parameter)
         ]
 
     def _wrap_reduce(self, original: Function) -> Function:
@@ -59,9 +59,13 @@ class FsdpCapture:
     def _reduce_begins(self, group: Any) -> Phase | None:
         session = self.session
         try:
-            if not (group.reduce_grads and session.on_training_thread() and is_distributed()):
+            if not (
+                private.reduces_gradients(group)
+                and session.on_training_thread()
+                and is_distributed()
+            ):
                 return None
-            if group.all_reduce_grads and any(map(_has_gradient, group.fsdp_params)):
+            if private.completes_a_reduce(group):
                 self._reduced[group] = False
         except AttributeError:
             session.sink.caveat(CaveatKind.UNSEEN, "FSDP2's reduce, on this release of torch")
@@ -81,13 +85,7 @@ class FsdpCapture:
         by_ranks: dict[str, list[torch.Tensor]] = {}
         for group in [each for each, is_ready in self._reduced.items() if is_ready]:
             del self._reduced[group]
-            tensors = by_ranks.setdefault(mesh_group(group.mesh_info.mesh), [])
-            tensors += [each.sharded_param for each in reversed(group.fsdp_params)]
+            tensors = by_ranks.setdefault(mesh_group(private.fsdp_mesh(group)), [])
+            tensors += reversed(private.sharded_parameters(group))
         for ranks, tensors in by_ranks.items():
             self._gradients.record_reduced(tensors, ranks, in_place=False)
-
-
-def _has_gradient(parameter: Any) -> bool:
-    return parameter.unsharded_accumulated_grad is not None or any(
-        each.grad is not None for each in private.stand_ins(parameter)
-    )

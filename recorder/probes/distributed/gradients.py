@@ -18,11 +18,11 @@ from ...tensors.in_flight import extent
 from ...tensors.reading import is_dense
 from ...torch_compat import eager as private
 from ...torch_compat.c10d import accumulation_hooks
-from .signatures import REDUCING, Request
-from .traffic import text_value
+from .collective_records import text_value
+from .signatures import REDUCING, CollectiveCall
 
 
-class Arrival(NamedTuple):
+class _IncomingGradient(NamedTuple):
     """A gradient on its way into an empty `.grad`."""
 
     reading: Reading
@@ -30,20 +30,24 @@ class Arrival(NamedTuple):
 
 
 @dataclass
-class _Pass:
+class _BackwardPass:
+    """The parameters that one outermost backward pass may reach, by id."""
+
     watched: dict[int, Parameter]
     handles: list[Any] = field(default_factory=list)
-    arrivals: dict[int, Arrival] = field(default_factory=dict)
+    incoming: dict[int, _IncomingGradient] = field(default_factory=dict)
     read_early: set[int] = field(default_factory=set)
     reached: dict[int, None] = field(default_factory=dict)  # in backward order
-    unread_mains: dict[int, list[Parameter]] = field(default_factory=lambda: defaultdict(list))
+    unread_main_grads: dict[int, list[Parameter]] = field(default_factory=lambda: defaultdict(list))
 
 
 class Gradients:
+    """Records gradients as they are accumulated, and tells which collectives reduce them."""
+
     def __init__(self, session: Session) -> None:
         self.session = session
         self.on_accumulated: Callable[[torch.Tensor], None] = lambda parameter: None
-        self._pass: _Pass | None = None
+        self._pass: _BackwardPass | None = None
         self._latest: dict[tuple[str, str | None, str], Reading] = {}
         self._storages: weakref.WeakSet[Any] = weakref.WeakSet()
         self._elements = 0
@@ -59,17 +63,17 @@ class Gradients:
             if key not in sharded and each.tensor.requires_grad and each.tensor.is_leaf
             if not torch.nn.parameter.is_lazy(each.tensor)
         }
-        self._pass = started = _Pass(watched)
+        self._pass = started = _BackwardPass(watched)
         for parameter in watched.values():
             hook = parameter.tensor.register_post_accumulate_grad_hook(self._accumulated)  # type: ignore[no-untyped-call]
             started.handles.append(hook)
             if (main := main_gradient(parameter.tensor)) is not None:
-                started.unread_mains[extent(main).storage].append(parameter)
+                started.unread_main_grads[extent(main).storage].append(parameter)
                 self._note_memory(main)
 
     def arriving(self, parameter: torch.Tensor, gradient: torch.Tensor, reading: Reading) -> None:
         if self._pass is not None:
-            self._pass.arrivals[id(parameter)] = Arrival(reading, _memory(gradient))
+            self._pass.incoming[id(parameter)] = _IncomingGradient(reading, _memory(gradient))
 
     @guarded
     def _accumulated(self, tensor: torch.Tensor) -> None:
@@ -83,16 +87,16 @@ class Gradients:
             self._read_accumulated(current, current.watched[key])
         self.on_accumulated(tensor)
 
-    def _read_accumulated(self, current: _Pass, parameter: Parameter) -> None:
+    def _read_accumulated(self, current: _BackwardPass, parameter: Parameter) -> None:
         tensor = parameter.tensor
-        arrival = current.arrivals.pop(id(tensor), None)
+        incoming = current.incoming.pop(id(tensor), None)
         if tensor.grad is None or main_gradient(tensor) is not None:
             return
         readings = self._record_local(parameter, tensor.grad)
-        if arrival is not None and len(readings) == 1:
+        if incoming is not None and len(readings) == 1:
             # A hook of the script's may have run ops on it since.
-            is_same = accumulation_hooks(tensor) == 1 or arrival.memory == _memory(tensor.grad)
-            readings[0].seen = arrival.reading if is_same else None
+            is_same = accumulation_hooks(tensor) == 1 or incoming.memory == _memory(tensor.grad)
+            readings[0].seen = incoming.reading if is_same else None
 
     def _record_local(self, parameter: Parameter, gradient: torch.Tensor) -> list[Reading]:
         model, module, name, _ = parameter
@@ -112,11 +116,11 @@ class Gradients:
         if is_dense(local):
             self._storages.add(local.untyped_storage())
 
-    def is_reduced_by(self, request: Request) -> bool:
+    def is_reduced_by(self, call: CollectiveCall) -> bool:
         """Also reads the local gradients that this collective is about to overwrite."""
-        if request.name not in REDUCING:
+        if call.name not in REDUCING:
             return False
-        tensors = [each for each in request.inputs if is_dense(each)]
+        tensors = [each for each in call.inputs if is_dense(each)]
         if self._pass is not None:
             self._read_ahead(self._pass, tensors)
         elif self.session.phase is not Phase.OPTIMIZER:
@@ -125,39 +129,39 @@ class Gradients:
             return True  # all of them, flattened into one
         return any(each.untyped_storage() in self._storages for each in tensors)
 
-    def _read_ahead(self, current: _Pass, tensors: list[torch.Tensor]) -> None:
+    def _read_ahead(self, current: _BackwardPass, tensors: list[torch.Tensor]) -> None:
         """A hook of the script's reduces while backward is still running."""
         key = id(getattr(private.current_node(), "variable", None))
         if key in current.watched and key not in current.reached and key not in current.read_early:
             current.read_early.add(key)
             self._read_accumulated(current, current.watched[key])
         for reduced in map(extent, tensors):
-            waiting = current.unread_mains.get(reduced.storage, [])
-            due = {id(each): each for each in waiting if reduced.overlaps(extent(_main(each)))}
+            waiting = current.unread_main_grads.get(reduced.storage, [])
+            due = {id(each): each for each in waiting if reduced.overlaps(extent(_main_grad(each)))}
             waiting[:] = [each for each in waiting if id(each) not in due]
-            self._read_mains(current, list(due.values()))
+            self._read_main_grads(current, list(due.values()))
 
-    def _read_mains(self, current: _Pass, parameters: list[Parameter]) -> None:
+    def _read_main_grads(self, current: _BackwardPass, parameters: list[Parameter]) -> None:
         order = {key: at for at, key in enumerate(current.reached)} if parameters else {}
         parameters.reverse()  # the likely order of those whose hooks never fired
         with batched():
             for each in sorted(parameters, key=lambda p: order.get(id(p.tensor), len(order))):
-                self._record_local(each, _main(each))
+                self._record_local(each, _main_grad(each))
 
     def end(self, *, accumulated: bool) -> None:
         current = self._pass
         self._unhook()
         if current is None or not accumulated:
             return
-        unread = {id(each) for found in current.unread_mains.values() for each in found}
+        unread = {id(each) for found in current.unread_main_grads.values() for each in found}
         # One that the script's hook has only just made was not there when the pass began.
         due = [
             each
             for key, each in current.watched.items()
             if (main := main_gradient(each.tensor)) is not None
-            if id(each) in unread or extent(main).storage not in current.unread_mains
+            if id(each) in unread or extent(main).storage not in current.unread_main_grads
         ]
-        self._read_mains(current, due)
+        self._read_main_grads(current, due)
         held = (each.tensor for each in current.watched.values())
         self._elements = sum(t.numel() for t in held if gradient_of(t) is not None)
 
@@ -195,7 +199,7 @@ class Gradients:
                 observer.writers.wrote_part(gradient, reading)
 
 
-def _main(parameter: Parameter) -> torch.Tensor:
+def _main_grad(parameter: Parameter) -> torch.Tensor:
     found = main_gradient(parameter.tensor)
     return parameter.tensor if found is None else found
 

@@ -6,35 +6,39 @@ import os
 import tempfile
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from ...fingerprint.machine import cuda_is_up, is_capturing_graph
 from ...torch_compat import profiler as private
 from ...torch_compat.eager import in_backward
-from .join import Event
+
+Event = Mapping[str, Any]  # of a chrome trace
 
 
 class Profiler:
-    def __init__(self, before_other: Callable[[], None]) -> None:
-        """`before_other` is called when the script is about to take the profiler from us."""
+    """Our runs of the profiler, which stop when the script starts its own."""
+
+    def __init__(self, before_script: Callable[[], None]) -> None:
+        """`before_script` is called when the script is about to take the profiler from us."""
         self.running = False
-        self._before_other = before_other
+        self._before_other = before_script
         self._thread = 0
         self._devices: set[int] = set()
-        self._lent = False
+        self._script_has_it = False
         self._has_run = False
         self._undo: list[Callable[[], None]] = []
         _profilers.add(self)
-        self._watch(private.PREPARE, self._other_prepares)
-        self._watch(private.ENABLE, self._other_enables)
-        self._watch(private.DISABLE, self._other_disables)
-        self._watch(private.ENABLE_LEGACY, self._make_room)
+        self._watch(private.PREPARE, self._script_prepares)
+        self._watch(private.ENABLE, self._script_enables)
+        self._watch(private.DISABLE, self._script_disables)
+        self._watch(private.ENABLE_LEGACY, self._stop_for_script)
 
     def is_taken(self) -> bool:
-        return self._lent or private.any_profiler_runs()
+        return self._script_has_it or private.any_profiler_runs()
 
     def can_switch(self) -> bool:
         """Whether it is safe to start or stop here."""
@@ -42,11 +46,11 @@ class Profiler:
         if in_backward() or (self.running and self._thread != threading.get_ident()):
             return False
         # Stopping synchronises, which would abort a graph capture.
-        return not (cuda_in_use() and torch.cuda.is_current_stream_capturing())
+        return not is_capturing_graph()
 
     def start(self) -> None:
-        private.start(on_device=cuda_in_use())
-        self._devices = {torch.cuda.current_device()} if cuda_in_use() else set()
+        private.start(on_device=cuda_is_up())
+        self._devices = {torch.cuda.current_device()} if cuda_is_up() else set()
         self._thread = threading.get_ident()
         self.running = self._has_run = True
 
@@ -70,23 +74,23 @@ class Profiler:
         while self._undo:
             self._undo.pop()()
 
-    def _make_room(self, *_: Any) -> None:
+    def _stop_for_script(self, *_: Any) -> None:
         if self.running:
             self._before_other()
 
-    def _other_prepares(self, *_: Any) -> None:
-        self._make_room()
-        self._lent = True
+    def _script_prepares(self, *_: Any) -> None:
+        self._stop_for_script()
+        self._script_has_it = True
 
-    def _other_enables(self, config: Any, activities: Any, *_: Any) -> None:
-        self._make_room()
-        if self._has_run and not self._lent:
+    def _script_enables(self, config: Any, activities: Any, *_: Any) -> None:
+        self._stop_for_script()
+        if self._has_run and not self._script_has_it:
             # It began to warm up before we could see it, and our run has undone that.
             private.prepare(config, activities)
-        self._lent = True
+        self._script_has_it = True
 
-    def _other_disables(self, *_: Any) -> None:
-        self._lent = False
+    def _script_disables(self, *_: Any) -> None:
+        self._script_has_it = False
 
     def _watch(self, target: tuple[object, str], before: Callable[..., None]) -> None:
         owner, name = target
@@ -121,7 +125,3 @@ def _after_fork() -> None:
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_after_fork)
-
-
-def cuda_in_use() -> bool:
-    return bool(torch.cuda.is_initialized())  # type: ignore[no-untyped-call]

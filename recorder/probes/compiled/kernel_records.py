@@ -23,7 +23,7 @@ from ..ops.probe import OpCapture
 
 
 @dataclass(frozen=True)
-class Argument:
+class KernelArgument:
     name: str
     value: object
     is_read: bool = True
@@ -36,27 +36,31 @@ class Argument:
 
 
 @dataclass
-class Plan:
+class KernelCall:
     """What is about to be launched."""
 
     name: str
-    arguments: list[Argument]
+    arguments: list[KernelArgument]
     owner: Owner | None = None
     source: str | None = None
     returns_results: bool = False
     is_pure: bool = False  # it does nothing but write its arguments, so --replay may run it twice
-    settled: Callable[[], dict[str, object]] = field(default=dict)  # known only after the launch
+    launch_settings: Callable[[], dict[str, object]] = field(
+        default=dict
+    )  # known only after the launch
 
 
 @dataclass
-class _Begun:
-    plan: Plan
+class _RunningKernel:
+    plan: KernelCall
     entry: Entry | None
     running: contextlib.ExitStack
     check_replay: Callable[[Entry], None]
 
 
-class Launcher:
+class KernelRecorder:
+    """Runs a kernel between a read of its inputs and a read of what it wrote."""
+
     def __init__(self, session: Session, ops: OpCapture | None) -> None:
         self.session = session
         self.graph_depth = 0  # of compiled graphs, whose own CUDA graphs are not the user's
@@ -64,16 +68,20 @@ class Launcher:
         self._forward = session.timelines.here()  # a GPU's backward pass has threads of its own
 
     def call(
-        self, plan: Callable[[], Plan | None], kernel: Function, args: Any, kwargs: dict[str, Any]
+        self,
+        plan: Callable[[], KernelCall | None],
+        kernel: Function,
+        args: Any,
+        kwargs: dict[str, Any],
     ) -> Any:
-        begun = self._begin(plan, partial(kernel, **kwargs), args)
-        if begun is None:
+        started = self._begin(plan, partial(kernel, **kwargs), args)
+        if started is None:
             return kernel(*args, **kwargs)
         try:
             result = kernel(*args, **kwargs)
         finally:
-            self._leave(begun)
-        self._end(begun, result)
+            self._leave(started)
+        self._end(started, result)
         return result
 
     private.hide_from_dynamo(call.__code__, callees_too=False)
@@ -117,8 +125,8 @@ class Launcher:
 
     @guarded
     def _begin(
-        self, make_plan: Callable[[], Plan | None], kernel: Function, args: Any
-    ) -> _Begun | None:
+        self, make_plan: Callable[[], KernelCall | None], kernel: Function, args: Any
+    ) -> _RunningKernel | None:
         session = self.session
         if not self.is_watching or private.is_tracing() or (plan := make_plan()) is None:
             return None
@@ -131,12 +139,14 @@ class Launcher:
             self._read_inputs(plan, entry)
         with contextlib.ExitStack() as running:
             running.enter_context(self.muted())
-            check = self._rehearse(plan, kernel, args) if is_wanted else _no_check
+            check = self._run_on_copies(plan, kernel, args) if is_wanted else _no_check
             if is_wanted:
                 running.enter_context(session.launches.around(entry))
-            return _Begun(plan, entry if is_wanted else None, running.pop_all(), check)
+            return _RunningKernel(plan, entry if is_wanted else None, running.pop_all(), check)
 
-    def _rehearse(self, plan: Plan, kernel: Function, args: Any) -> Callable[[Entry], None]:
+    def _run_on_copies(
+        self, plan: KernelCall, kernel: Function, args: Any
+    ) -> Callable[[Entry], None]:
         """Under --replay, run the kernel on copies. Returns what compares the real results."""
         replayer = self._ops.replayer if self._ops else None
         if replayer is None or self.session.steps.untouched:
@@ -156,7 +166,7 @@ class Launcher:
             return _no_check
         return lambda entry: replayer.check(rehearsal, entry, facts, named, None)
 
-    def _read_inputs(self, plan: Plan, entry: Entry) -> None:
+    def _read_inputs(self, plan: KernelCall, entry: Entry) -> None:
         observer = self.session.observer
         for argument in plan.arguments:
             tensors = list(argument.tensors())
@@ -169,19 +179,19 @@ class Launcher:
                     entry.inputs.append(describe(name, tensor))
                     entry.inputs[-1].writer = observer.writers.last(tensor)
 
-    def _leave(self, begun: _Begun) -> None:
+    def _leave(self, started: _RunningKernel) -> None:
         try:
-            begun.running.close()
+            started.running.close()
         except Exception as error:
             self.session.fail(error)
 
     private.hide_from_dynamo(_leave.__code__, callees_too=True)
 
     @guarded
-    def _end(self, begun: _Begun, result: object) -> None:
-        plan, entry, observer = begun.plan, begun.entry, self.session.observer
+    def _end(self, started: _RunningKernel, result: object) -> None:
+        plan, entry, observer = started.plan, started.entry, self.session.observer
         results = result if isinstance(result, tuple | list) else (result,)
-        written = [Argument(f"output {at}", each) for at, each in enumerate(results)]
+        written = [KernelArgument(f"output {at}", each) for at, each in enumerate(results)]
         written = written if plan.returns_results else []
         written += [argument for argument in plan.arguments if argument.is_written]
         done = set()
@@ -195,10 +205,12 @@ class Launcher:
             if entry is not None:
                 entry.outputs += readings
         if entry is not None:
-            entry.inputs += [read_value(name, value) for name, value in plan.settled().items()]
-            begun.check_replay(entry)
+            entry.inputs += [
+                read_value(name, value) for name, value in plan.launch_settings().items()
+            ]
+            started.check_replay(entry)
             self.session.add(entry)
 
 
 def _no_check(entry: Entry) -> None:
-    """For a launch that was not rehearsed."""
+    """For a launch that was not replayed."""

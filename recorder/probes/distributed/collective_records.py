@@ -1,9 +1,10 @@
 """Collectives as records: inputs are read at the launch, outputs once the script has waited."""
 
+import contextlib
 import sys
 import weakref
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,24 +16,25 @@ from tracetui.trace.records import GROUP, NUMBER, PEER, Kind, Level, Phase, Role
 
 from ...buffer.entries import Entry, Reading
 from ...core.session import Session
+from ...fingerprint.machine import is_distributed
 from ...sources import source_line
-from ...state.holdings import state_storages
+from ...state.holdings import holdings_of, state_storages
 from ...tensors.in_flight import extent
 from ...tensors.reading import describe, read_value
 from ...torch_compat import eager as private
 from ...torch_compat.c10d import source_rank
 from ..ops.probe import OpCapture
-from .groups import is_distributed, members, spelled
-from .overwritten import forget_starting_buffers
-from .signatures import FROM_ROOT, POINT_TO_POINT, TO_ROOT, Request
+from .layout import members, spelled
+from .signatures import FROM_ROOT, POINT_TO_POINT, TO_ROOT, CollectiveCall
 
 # They pad each rank's pickle with whatever the memory held.
 _PADDING_CALLERS = frozenset({"all_gather_object", "gather_object", "scatter_object_list"})
 _CALLER_DEPTH = 10
+_COMPUTED = frozenset({Kind.OUTPUT, Kind.LOSS})
 
 
 @dataclass(eq=False)
-class Flight:
+class PendingCollective:
     """A collective that was launched and has not been waited for."""
 
     entry: Entry
@@ -42,7 +44,7 @@ class Flight:
     outputs: list[torch.Tensor] = field(default_factory=list)
     scratch: list[torch.Tensor] = field(default_factory=list)  # written, but not a result
     future: "weakref.ref[Any] | None" = None
-    writes_survived: int = 0
+    steps_waited: int = 0
 
     def is_over(self) -> bool:
         """There are many ways to wait for a future, and not all are seen."""
@@ -51,12 +53,14 @@ class Flight:
 
 
 class CollectiveRecorder:
+    """Makes each collective's record, and keeps those that have not been waited for."""
+
     def __init__(self, session: Session, ops: OpCapture | None) -> None:
         self.session = session
-        self.flights: dict[Flight, None] = {}
-        self.is_silenced = False  # in DDP's reducer, or a pipeline's trial run
-        # Told of each collective before it starts. Says whether it reduces gradients.
-        self.reduces_gradients: Callable[[Request], bool] = lambda request: False
+        self.pending: dict[PendingCollective, None] = {}
+        self.is_paused = False  # in DDP's reducer, or a pipeline's trial run
+        # Called before each collective starts. Returns whether it reduces gradients.
+        self.reduces_gradients: Callable[[CollectiveCall], bool] = lambda request: False
         self._state_storages: set[int] | None = None  # once a step: ZeRO broadcasts each weight
         self._ops = ops
         self._counts: Counter[object] = Counter()
@@ -73,15 +77,26 @@ class CollectiveRecorder:
         before, self._ops.muted = self._ops.muted, muted
         return before
 
-    def is_heard(self) -> bool:
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """Record neither collectives nor ops inside."""
+        was_paused, was_muted = self.is_paused, self.mute(True)
+        self.is_paused = True
+        try:
+            yield
+        finally:
+            self.is_paused = was_paused
+            self.mute(was_muted)
+
+    def is_recording(self) -> bool:
         return (
-            not self.is_silenced
+            not self.is_paused
             and self.session.on_training_thread()
             and is_distributed()
             and not private.is_faking()
         )
 
-    def launch(self, request: Request) -> Flight | None:
+    def launch(self, request: CollectiveCall) -> PendingCollective | None:
         session, name = self.session, request.name
         if any(each.is_meta or private.is_fake(each) for each in request.inputs + request.outputs):
             return None
@@ -91,7 +106,7 @@ class CollectiveRecorder:
             session.sink.caveat(CaveatKind.UNSEEN, text)
             return None
         if request.peer is not None and not 0 <= request.peer < len(ranks):
-            return None  # the call is about to say so itself
+            return None  # the call is about to raise
         peer = None if request.peer is None else ranks[request.peer]
         is_root = peer == dist.get_rank()
         phase = Phase.REDUCE if self.reduces_gradients(request) else session.phase
@@ -105,22 +120,24 @@ class CollectiveRecorder:
             tensors = request.inputs + request.outputs
             entry.brings_data = phase is Phase.OPTIMIZER and not self._holds_state(tensors)
         if name == "broadcast" and not is_root:
-            forget_starting_buffers(session, request.outputs)
-        flight = Flight(entry, ranks, not _pads_its_input(), name == "recv" and peer is None)
-        entry.inputs = self._address(name, ranks, peer)
+            _forget_starting_buffers(session, request.outputs)
+        pending = PendingCollective(
+            entry, ranks, not _pads_its_input(), name == "recv" and peer is None
+        )
+        entry.inputs = self._identify(name, ranks, peer)
         if request.op is not None:
             entry.inputs.append(text_value("op", request.op))
         for at, tensor in enumerate(request.inputs if is_root or name not in FROM_ROOT else ()):
-            if flight.is_readable:
+            if pending.is_readable:
                 entry.inputs += session.observer.tensor(f"input {at}", tensor)
             else:
                 entry.inputs.append(describe(f"input {at}", tensor))
         session.add(entry)
-        self.flights[flight] = None
+        self.pending[pending] = None
         if name in TO_ROOT and not is_root:
-            flight.scratch = request.outputs
-        self.expect(flight, [] if flight.scratch else request.outputs)
-        return flight
+            pending.scratch = request.outputs
+        self.expect(pending, [] if pending.scratch else request.outputs)
+        return pending
 
     def _holds_state(self, tensors: list[torch.Tensor]) -> bool:
         if self._state_storages is None:
@@ -147,7 +164,7 @@ class CollectiveRecorder:
         if call is not None:
             entry.model, entry.module = call.model, call.module
 
-    def _address(self, name: str, ranks: tuple[int, ...], peer: int | None) -> list[Reading]:
+    def _identify(self, name: str, ranks: tuple[int, ...], peer: int | None) -> list[Reading]:
         if name not in POINT_TO_POINT:
             group = spelled(ranks)
             key: object = group
@@ -162,31 +179,31 @@ class CollectiveRecorder:
         readings = [text_value(GROUP, group), read_value(NUMBER, number)]
         return readings if peer is None else [*readings, read_value(PEER, peer)]
 
-    def expect(self, flight: Flight, outputs: list[torch.Tensor]) -> None:
+    def expect(self, pending: PendingCollective, outputs: list[torch.Tensor]) -> None:
         """These will hold the results. Until then their readings are blank."""
-        observer, entry = self.session.observer, flight.entry
-        flight.outputs = outputs
+        observer, entry = self.session.observer, pending.entry
+        pending.outputs = outputs
         entry.outputs = [describe(f"output {at}", tensor) for at, tensor in enumerate(outputs)]
         for tensor, reading in zip(outputs, entry.outputs, strict=True):
             reading.entry = entry
             observer.overwritten(tensor, reading)
-        for tensor in flight.scratch:
+        for tensor in pending.scratch:
             observer.overwritten(tensor, None)
-        if outputs or flight.scratch:
-            observer.in_flight.begin(flight, outputs + flight.scratch, flight.is_over)
+        if outputs or pending.scratch:
+            observer.in_flight.begin(pending, outputs + pending.scratch, pending.is_over)
 
-    def land(self, flight: Flight, work: Any = None) -> None:
-        if flight not in self.flights:
+    def complete(self, pending: PendingCollective, work: Any = None) -> None:
+        if pending not in self.pending:
             return
-        entry, outputs = flight.entry, flight.outputs
-        self.drop(flight)
+        entry, outputs = pending.entry, pending.outputs
+        self.drop(pending)
         is_open = entry.inputs[0].entry is entry
-        if flight.lacks_peer and work is not None:
-            address = self._address(entry.name, flight.ranks, flight.ranks[source_rank(work)])
-            entry.inputs = address
-            for reading in address:
+        if pending.lacks_peer and work is not None:
+            identity = self._identify(entry.name, pending.ranks, pending.ranks[source_rank(work)])
+            entry.inputs = identity
+            for reading in identity:
                 reading.entry = entry
-        if not (is_open and flight.is_readable):
+        if not (is_open and pending.is_readable):
             return
         readings = []
         for tensor, blank in zip(outputs, entry.outputs, strict=True):
@@ -197,18 +214,18 @@ class CollectiveRecorder:
             readings += [blank, *others]
         entry.outputs = readings
 
-    def drop(self, flight: Flight) -> None:
-        self.flights.pop(flight, None)
-        self.session.observer.in_flight.end(flight)
-        flight.outputs, flight.scratch = [], []
+    def drop(self, pending: PendingCollective) -> None:
+        self.pending.pop(pending, None)
+        self.session.observer.in_flight.end(pending)
+        pending.outputs, pending.scratch = [], []
 
     def _step_written(self, *_: object) -> None:
         self.session.collective = self._state_storages = None
-        for flight in list(self.flights):
-            flight.writes_survived += 1
+        for pending in list(self.pending):
+            pending.steps_waited += 1
             # A gather of weights may start in one step and be awaited in the next, but no later.
-            if flight.writes_survived > 2:
-                self.drop(flight)
+            if pending.steps_waited > 2:
+                self.drop(pending)
 
     def _close(self) -> None:
         for entry in self.session.steps.journal.entries:
@@ -228,3 +245,28 @@ def _pads_its_input() -> bool:
             return True
         frame = frame.f_back
     return False
+
+
+def _forget_starting_buffers(session: Session, overwritten: list[torch.Tensor]) -> None:
+    """Mark as unread the starting buffers that a broadcast replaces before any module ran.
+
+    DDP sends the first rank's buffers to the others before each forward pass. A checkpoint holds
+    only those, so the other ranks of a resumed run start from other buffers, which does no harm.
+    """
+    entries = session.steps.journal.entries
+    if session.steps.holds_a_step or any(each.kind in _COMPUTED for each in entries):
+        return
+    ids = set(map(id, overwritten))
+    names = {
+        (model.name, held.module, name)
+        for model in session.models.known
+        if (root := model.root()) is not None
+        for held in holdings_of(root)
+        for name, buffer in held.buffers.items()
+        if id(buffer) in ids
+    }
+    for entry in entries if names else ():
+        is_starting = entry.kind is Kind.STATE and entry.phase is Phase.INIT
+        if is_starting and (entry.model, entry.module, entry.name) in names:
+            for reading in entry.outputs:
+                reading.role, reading.digest, reading.stats = Role.UNREAD, 0, None

@@ -14,43 +14,45 @@ import torch
 
 from ...sources import short_path
 from ..ops.op_facts import OpFacts, facts_about
-from .access import Access, cpp_access
+from .access import PointerAccess, cpp_access
 
 _FRAME = re.compile(r'File "([^"]+)", line (\d+)')
 _ALLOCATORS = ("empty_strided", "alloc_from_pool")
 _CHECKS = ("assert_", "copy_misaligned", "copy_if_misaligned")
 
 
-class Holds(enum.Enum):
+class BufferContent(enum.Enum):
     """What a buffer holds as a kernel gets it."""
 
     VALUE = enum.auto()
-    NOTHING = enum.auto()  # just allocated
-    LEFTOVERS = enum.auto()  # another buffer's memory: stale, unless the kernel works in place
+    UNINITIALISED = enum.auto()  # just allocated
+    REUSED = enum.auto()  # another buffer's memory: stale, unless the kernel works in place
     SCRATCH = enum.auto()  # an op's workspace or padding
-    FOREIGN = enum.auto()  # from a custom op, which may keep workspace for its backward pass
+    FROM_CUSTOM_OP = enum.auto()  # from a custom op, which may keep workspace for its backward pass
     INPUT = enum.auto()
 
 
 @dataclass(frozen=True)
-class Site:
+class CallLine:
     """A line that launches a kernel or calls an op."""
 
-    arguments: tuple[Holds, ...] = ()
+    arguments: tuple[BufferContent, ...] = ()
     inputs: tuple[int, ...] = ()  # those of the graph's inputs that it uses
     source: str | None = None
 
 
-class Program:
+class GeneratedModule:
+    """Its C++ kernels, the lines that launch something, and what each returned buffer holds."""
+
     def __init__(self, source: str, stack_traces: list[tuple[int, str]]) -> None:
-        self.cpp_kernels: dict[str, Access] = {}
-        self.sites: dict[int, Site] = {}
-        self.returned: list[Holds] = []
+        self.cpp_kernels: dict[str, PointerAccess] = {}
+        self.call_lines: dict[int, CallLine] = {}
+        self.returned: list[BufferContent] = []
         self.is_random = False
         self._lines = source.split("\n")
         self._starts = [line for line, _ in stack_traces]
-        self._sources = [_users_line(trace) for _, trace in stack_traces]
-        self._holds: dict[str, Holds] = {}
+        self._sources = [_user_line(trace) for _, trace in stack_traces]
+        self._contents: dict[str, BufferContent] = {}
         self._inputs: dict[str, int] = {}
         self._bases: dict[str, str] = {}
         self._producers: dict[str, OpFacts] = {}
@@ -73,7 +75,7 @@ class Program:
         match main.body[0]:
             case ast.Assign([ast.Tuple(names)], ast.Name("args")):
                 self._inputs = {_buffer(name): at for at, name in enumerate(names)}
-        self._holds = dict.fromkeys(self._inputs, Holds.INPUT)
+        self._contents = dict.fromkeys(self._inputs, BufferContent.INPUT)
         for function in functions[: functions.index(main) + 1]:  # partitions and branches first
             statements = [each for each in ast.walk(function) if isinstance(each, ast.stmt)]
             for statement in sorted(statements, key=lambda each: each.lineno):
@@ -83,33 +85,37 @@ class Program:
                     case ast.Expr(ast.Call() as call):
                         self._launch(call)
                     case ast.Return(ast.Tuple(results)) if function is main:
-                        self.returned = [self._held_by(each) for each in results]
+                        self.returned = [self._content_of(each) for each in results]
 
-    def _held_by(self, node: ast.expr) -> Holds:
-        return self._holds.get(_buffer(node), Holds.VALUE)
+    def _content_of(self, node: ast.expr) -> BufferContent:
+        return self._contents.get(_buffer(node), BufferContent.VALUE)
 
     def _assign(self, name: str, value: ast.expr) -> None:
         line = self._lines[value.lineno - 1]
-        holds = self._held_by(value)
+        content = self._content_of(value)
         if line.endswith(("# reuse", "# alias")):
-            holds = Holds.NOTHING if holds is Holds.NOTHING else Holds.LEFTOVERS
+            content = (
+                BufferContent.UNINITIALISED
+                if content is BufferContent.UNINITIALISED
+                else BufferContent.REUSED
+            )
             if line.endswith("# alias"):
                 self._bases[name] = _buffer(value)
         elif isinstance(value, ast.Call) and not _buffer(value):
             callee = ast.unparse(value.func)
             if callee.startswith(_ALLOCATORS):
-                holds = Holds.NOTHING
+                content = BufferContent.UNINITIALISED
             elif callee.startswith(_CHECKS):
-                holds = self._holds.get(name, holds)
+                content = self._contents.get(name, content)
             else:
                 self._launch(value)
                 if (facts := _facts(callee)) is not None:
                     self._producers[name] = facts
-                    holds = _result_of(facts, 0)
+                    content = _result_of(facts, 0)
         elif isinstance(value, ast.Subscript) and _buffer(value.value) in self._producers:
             position = getattr(value.slice, "value", None)
-            holds = _result_of(self._producers[_buffer(value.value)], position)
-        self._holds[name] = holds
+            content = _result_of(self._producers[_buffer(value.value)], position)
+        self._contents[name] = content
 
     def _launch(self, call: ast.Call) -> None:
         callee = ast.unparse(call.func)
@@ -118,21 +124,21 @@ class Program:
         facts = _facts(callee)
         self.is_random |= facts is not None and facts.is_random
         names = [node.id for node in ast.walk(call) if isinstance(node, ast.Name)]
-        self.sites[call.lineno] = Site(
-            tuple(map(self._held_by, call.args)),
+        self.call_lines[call.lineno] = CallLine(
+            tuple(map(self._content_of, call.args)),
             tuple(self._inputs[name] for name in names if name in self._inputs),
             self._source_of(call.lineno, is_cpp=callee in self.cpp_kernels),
         )
         self._last_launch = call.lineno
         for name in names:
             while name:  # a buffer is filled through its aliases
-                if self._holds.get(name) in (Holds.NOTHING, Holds.LEFTOVERS):
-                    self._holds[name] = Holds.VALUE
+                if self._contents.get(name) in (BufferContent.UNINITIALISED, BufferContent.REUSED):
+                    self._contents[name] = BufferContent.VALUE
                 name = self._bases.get(name, "")
 
     def _source_of(self, line: int, *, is_cpp: bool) -> str | None:
         at = bisect_right(self._starts, line) - 1
-        if is_cpp:  # written out only once the op after it has begun
+        if is_cpp:  # written out only once the op after it has started
             at = min(at, bisect_right(self._starts, self._last_launch))
         return self._sources[at] if at >= 0 else None
 
@@ -155,15 +161,15 @@ def _facts(callee: str) -> OpFacts | None:
     return None
 
 
-def _result_of(facts: OpFacts, position: object) -> Holds:
+def _result_of(facts: OpFacts, position: object) -> BufferContent:
     if position in facts.scratch_outputs:
-        return Holds.SCRATCH
+        return BufferContent.SCRATCH
     if facts.reads_nothing and not facts.is_view:
-        return Holds.NOTHING
-    return Holds.VALUE if facts.name.startswith("aten.") else Holds.FOREIGN
+        return BufferContent.UNINITIALISED
+    return BufferContent.VALUE if facts.name.startswith("aten.") else BufferContent.FROM_CUSTOM_OP
 
 
-def _users_line(stack_trace: str) -> str | None:
+def _user_line(stack_trace: str) -> str | None:
     for filename, line in reversed(_FRAME.findall(stack_trace)):
         if shown := short_path(filename):
             return f"{shown}:{line}"

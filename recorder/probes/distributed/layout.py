@@ -1,4 +1,4 @@
-"""Where a DTensor's local part lies in the whole tensor."""
+"""Which ranks a group or a mesh holds, and where a DTensor's local part lies in the whole."""
 
 import functools
 import weakref
@@ -7,20 +7,47 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.distributed as dist
 from numpy.typing import NDArray
 
+from tracetui.trace.groups import spell_ranks
 from tracetui.trace.metadata import CaveatKind
 from tracetui.trace.records import Placement
 
+from ...fingerprint.machine import is_distributed
 from ...output.sink import Sink
 from ...torch_compat import eager as private
-from .groups import is_distributed, spelled
 
 Cut = tuple[int, int, int]  # interleaved pieces, ranks along the mesh's dimension, this rank
 Indices = NDArray[np.int64]
 
+_members: "weakref.WeakKeyDictionary[Any, tuple[int, ...]]" = weakref.WeakKeyDictionary()
 
-class Shards:
+
+def members(group: Any) -> tuple[int, ...]:
+    """In the order of the group's own ranks. Empty if torch.distributed did not make it."""
+    if group not in _members:
+        try:
+            ranks = dist.get_process_group_ranks(group)
+            _members[group] = tuple(sorted(ranks, key=lambda r: dist.get_group_rank(group, r)))
+        except (KeyError, ValueError, RuntimeError):
+            return ()
+    return _members[group]
+
+
+@functools.lru_cache(maxsize=1024)
+def spelled(ranks: tuple[int, ...]) -> str:
+    return spell_ranks(ranks)
+
+
+def mesh_group(mesh: Any) -> str:
+    with private.unobserved():
+        return spelled(tuple(mesh.mesh.flatten().tolist()))
+
+
+class Placements:
+    """Finds where a shard or a replica lies, and which ranks hold the rest."""
+
     def __init__(self, sink: Sink, replicas: Callable[[torch.Tensor], str | None]) -> None:
         self._sink = sink
         self._replicas = replicas
@@ -42,7 +69,7 @@ class Shards:
         if mesh not in self._meshes:
             if not is_distributed():
                 return None
-            self._meet(mesh)
+            self._register(mesh)
         group, coordinate = self._meshes[mesh]
         if coordinate is None:  # this rank is not on the mesh
             return None
@@ -55,18 +82,13 @@ class Shards:
             return None
         return Placement(whole, offsets, group)
 
-    def _meet(self, mesh: Any) -> None:
+    def _register(self, mesh: Any) -> None:
         coordinate = mesh.get_coordinate()
         self._meshes[mesh] = mesh_group(mesh), None if coordinate is None else tuple(coordinate)
         names = mesh.mesh_dim_names or [""] * mesh.ndim
         sizes = (f"{name}={size}".lstrip("=") for name, size in zip(names, mesh.shape, strict=True))
         self._layouts.add(" x ".join(sizes))
         self._sink.describe({"layout.mesh": ", ".join(sorted(self._layouts))})
-
-
-def mesh_group(mesh: Any) -> str:
-    with private.unobserved():
-        return spelled(tuple(mesh.mesh.flatten().tolist()))
 
 
 @functools.lru_cache(maxsize=4096)

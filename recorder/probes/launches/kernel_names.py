@@ -1,0 +1,163 @@
+"""Give each op the device kernels that it launched, from the profiler's chrome trace."""
+
+import contextlib
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
+
+from tracetui.trace.records import Launch
+
+from ...buffer.entries import Entry
+from ...fingerprint.machine import cuda_is_up
+from ...interruptions import pass_on_interruption
+from ...torch_compat import profiler as private
+from ...torch_compat.features import KERNEL_NAMES
+from .profiling import Event, Profiler
+
+RANGE_PREFIX = "tracetui#"
+PROFILER_IN_USE = "device kernels were not named while the script's own profiler was in use"
+STEPS_MISSED = (
+    "device kernels were not named in some steps: a step ended inside compiled code, "
+    "a backward pass or a graph capture, or on another thread"
+)
+
+_LAUNCH_CALLS = ("cuda_runtime", "cuda_driver")  # ROCm's calls are filed under these too
+_NOTHING = contextlib.nullcontext()
+_on_host = False
+
+
+def profile_on_host(enabled: bool) -> None:
+    """Run the profiler though CUDA is not in use, to test this without a device."""
+    global _on_host
+    _on_host = enabled
+
+
+class LaunchRecorder:
+    """Profiles ops. Call `around` on any thread, and the rest on the training thread."""
+
+    def __init__(self, unseen: Callable[[str], None]) -> None:
+        self._unseen = unseen
+        self._profiler = Profiler(before_other=self._hand_over)
+        self._entries: dict[str, Entry] = {}
+        self._wanted = False
+        self._waits_for_next_step = False
+        self._failed = not KERNEL_NAMES.is_on()
+
+    def follow(self, wanted: bool) -> None:
+        self._wanted = wanted
+        if not wanted:
+            self._finish()
+        elif (_on_host or cuda_is_up()) and not (self._profiler.running or self._failed):
+            self._start()
+
+    def around(self, entry: Entry) -> AbstractContextManager[None]:
+        """The kernels launched inside are this entry's."""
+        if not self._profiler.running:
+            return _NOTHING
+        name = f"{RANGE_PREFIX}{id(entry)}"
+        self._entries[name] = entry
+        return private.named_range(name)
+
+    def settle(self) -> None:
+        """Give the entries so far their kernels. This waits for the device."""
+        self._waits_for_next_step = False
+        self._finish()
+        self.follow(self._wanted)
+
+    def close(self) -> None:
+        self.follow(False)
+        self._profiler.close()
+
+    def _start(self) -> None:
+        if self._profiler.is_taken():
+            self._unseen(PROFILER_IN_USE)
+        elif self._waits_for_next_step or not self._profiler.can_switch():
+            self._unseen(STEPS_MISSED)
+        else:
+            try:
+                self._profiler.start()
+            except Exception as error:
+                self._fail(error)
+
+    def _finish(self) -> None:
+        if not self._profiler.running:
+            return
+        entries, self._entries = self._entries, {}
+        if not self._profiler.can_switch():
+            self._unseen(STEPS_MISSED)
+            return
+        # Dynamo holds a range open, and a range must not end in a later run of the profiler.
+        self._waits_for_next_step = private.in_compiled_call()
+        try:
+            events = self._profiler.stop()
+            for event, kernels in kernels_by_range(
+                events, lambda event: event.get("name") in entries
+            ):
+                entries[event["name"]].kernels += kernels
+        except Exception as error:
+            self._fail(error)
+
+    def _hand_over(self) -> None:
+        self._finish()
+        self._unseen(PROFILER_IN_USE)
+
+    def _fail(self, error: Exception) -> None:
+        pass_on_interruption(error)
+        self._failed = True
+        self._unseen(f"device kernels were not named: the profiler failed ({error})")
+
+
+def kernels_by_range(
+    events: Iterable[Event], is_range: Callable[[Event], bool]
+) -> list[tuple[Event, tuple[Launch, ...]]]:
+    """Each range that launched kernels, with those kernels in launch order.
+
+    A kernel shares its `correlation` with the call that launched it, and belongs to the innermost
+    range around that call on the same thread. (`External id` is wrong in some traces.)
+    """
+    kernels: dict[object, list[Event]] = {}
+    threads: dict[tuple[object, object], list[Event]] = {}
+    for event in events:
+        if event.get("ph") != "X":
+            continue
+        if event.get("cat") == "kernel":
+            if _correlation(event) is not None and not _is_ours(event):
+                kernels.setdefault(_correlation(event), []).append(event)
+        elif _is_call(event) or is_range(event) or _is_ours(event):
+            threads.setdefault((event.get("pid"), event.get("tid")), []).append(event)
+
+    found: dict[int, tuple[Event, list[Event]]] = {}
+    for timeline in threads.values():
+        around: list[Event] = []
+        for event in sorted(timeline, key=lambda each: (each["ts"], _is_call(each), -each["dur"])):
+            while around and around[-1]["ts"] + around[-1]["dur"] < event["ts"]:
+                around.pop()
+            if not _is_call(event):
+                around.append(event)
+            elif around and _correlation(event) in kernels:
+                # One call launches many kernels when it replays a graph.
+                launched = sorted(kernels.pop(_correlation(event)), key=lambda each: each["ts"])
+                found.setdefault(id(around[-1]), (around[-1], []))[1].extend(launched)
+    return [
+        (owner, tuple(map(_launch, launched)))
+        for owner, launched in found.values()
+        if not _is_ours(owner)
+    ]
+
+
+def _is_ours(event: Event) -> bool:
+    """A kernel of the recorder's, or a range that holds only such kernels."""
+    return str(event.get("name")).startswith(private.OWN_PREFIX)
+
+
+def _is_call(event: Event) -> bool:
+    return event.get("cat") in _LAUNCH_CALLS
+
+
+def _correlation(event: Event) -> object:
+    return event.get("args", {}).get("correlation")
+
+
+def _launch(kernel: Event) -> Launch:
+    args = kernel["args"]
+    grid, block = tuple(args.get("grid", ())), tuple(args.get("block", ()))
+    return Launch(kernel["name"], grid, block, args.get("stream"))
