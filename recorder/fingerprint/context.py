@@ -10,6 +10,10 @@ import torch
 
 from tracetui.trace.metadata import Fingerprint
 from tracetui.trace.records import Role
+from tracetui.trace.vocabulary import (
+    SlotName,
+    ValueType,
+)
 
 from ..buffer.entries import Reading
 from ..interruptions import ignoring_failure
@@ -43,7 +47,7 @@ def generator_state(name: str, generators: list[torch.Generator]) -> Reading:
     for generator in generators:
         state = generator.get_state()
         total = (total * 3 + digest_memory(state.data_ptr(), 1, (state.numel(),), ())) % 2**64
-    return Reading(name, Role.VALUE, "hash", digest=total)
+    return Reading(name, Role.VALUE, ValueType.HASH, digest=total)
 
 
 def default_generators() -> list[torch.Generator]:
@@ -55,11 +59,11 @@ def default_generators() -> list[torch.Generator]:
 def rng_states() -> list[Reading]:
     python_state = array.array("I", random.getstate()[1])
     states = [
-        generator_state("torch", default_generators()),
-        hashed("python", python_state.tobytes()),
+        generator_state(SlotName.TORCH_RNG, default_generators()),
+        hashed(SlotName.PYTHON_RNG, python_state.tobytes()),
     ]
     if "numpy.random" in sys.modules:
         state: Any = np.random.get_state(legacy=False)["state"]
         state_bytes = b"".join(np.asarray(part).tobytes() for part in state.values())
-        states.append(hashed("numpy", state_bytes))
+        states.append(hashed(SlotName.NUMPY_RNG, state_bytes))
     return states

@@ -19,6 +19,9 @@ from torch.utils.data import DataLoader, get_worker_info
 from tracetui.job.conditions import is_chosen_seed
 from tracetui.job.secrets import mask_value
 from tracetui.trace.metadata import Fingerprint, Setting
+from tracetui.trace.vocabulary import (
+    with_ordinal,
+)
 
 from ..core.patches import Function, patch
 from ..core.session import Session, guarded
@@ -130,7 +133,7 @@ class Describer:
             found = describe_loader(loader)
             if found not in self._loaders:
                 self._loaders.append(found)
-                name = "loader" if len(self._loaders) == 1 else f"loader#{len(self._loaders)}"
+                name = with_ordinal("loader", len(self._loaders))
                 self._add(lambda: {f"{name}.{key}": value for key, value in found.items()})
 
 

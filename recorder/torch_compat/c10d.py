@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from tracetui.trace.vocabulary import CollectiveName as Name
+
 from .eager import hide_from_dynamo
 from .features import find
 
@@ -43,39 +45,39 @@ def _each(methods: str, method: GroupMethod) -> dict[str, GroupMethod]:
 
 # Releases differ in which of these they have.
 METHODS = {
-    **_each("allreduce allreduce_coalesced", GroupMethod("all_reduce", 0, 0)),
+    **_each("allreduce allreduce_coalesced", GroupMethod(Name.ALL_REDUCE, 0, 0)),
     **_each(
         "allgather allgather_coalesced _allgather_base allgather_into_tensor_coalesced "
         "all_gather_single all_gather_single_coalesced",
-        GroupMethod("all_gather", 1, 0),
+        GroupMethod(Name.ALL_GATHER, 1, 0),
     ),
     **_each(
         "reduce_scatter _reduce_scatter_base reduce_scatter_tensor_coalesced "
         "reduce_scatter_single reduce_scatter_single_coalesced",
-        GroupMethod("reduce_scatter", 1, 0),
+        GroupMethod(Name.REDUCE_SCATTER, 1, 0),
     ),
-    **_each("alltoall alltoall_base all_to_all_single", GroupMethod("all_to_all", 1, 0)),
-    **_each("barrier monitored_barrier", GroupMethod("barrier")),
-    **_each("recv recv_anysource", GroupMethod("recv", None, 0)),
-    "send": GroupMethod("send", 0),
-    "broadcast": GroupMethod("broadcast", 0, 0),
-    "reduce": GroupMethod("reduce", 0, 0),
-    **_each("gather gather_single gather_into_tensor", GroupMethod("gather", 1, 0)),
-    "scatter": GroupMethod("scatter", 1, 0),
+    **_each("alltoall alltoall_base all_to_all_single", GroupMethod(Name.ALL_TO_ALL, 1, 0)),
+    **_each("barrier monitored_barrier", GroupMethod(Name.BARRIER)),
+    **_each("recv recv_anysource", GroupMethod(Name.RECV, None, 0)),
+    "send": GroupMethod(Name.SEND, 0),
+    "broadcast": GroupMethod(Name.BROADCAST, 0, 0),
+    "reduce": GroupMethod(Name.REDUCE, 0, 0),
+    **_each("gather gather_single gather_into_tensor", GroupMethod(Name.GATHER, 1, 0)),
+    "scatter": GroupMethod(Name.SCATTER, 1, 0),
 }
 
 FUNCTIONAL_OPS = {
     f"{FUNCTIONAL}::{op}": name
     for name, ops in {
-        "all_reduce": "all_reduce all_reduce_ all_reduce_coalesced all_reduce_coalesced_",
-        "all_gather": "all_gather_into_tensor all_gather_into_tensor_out "
+        Name.ALL_REDUCE: "all_reduce all_reduce_ all_reduce_coalesced all_reduce_coalesced_",
+        Name.ALL_GATHER: "all_gather_into_tensor all_gather_into_tensor_out "
         "all_gather_into_tensor_coalesced",
-        "reduce_scatter": "reduce_scatter_tensor reduce_scatter_tensor_out "
+        Name.REDUCE_SCATTER: "reduce_scatter_tensor reduce_scatter_tensor_out "
         "reduce_scatter_tensor_coalesced",
-        "all_to_all": "all_to_all_single",
-        "broadcast": "broadcast broadcast_",
-        "send": "isend",
-        "recv": "irecv",
+        Name.ALL_TO_ALL: "all_to_all_single",
+        Name.BROADCAST: "broadcast broadcast_",
+        Name.SEND: "isend",
+        Name.RECV: "irecv",
     }.items()
     for op in ops.split()
 }

@@ -13,6 +13,11 @@ import torch
 
 from tracetui.trace.metadata import CaveatKind
 from tracetui.trace.records import Level
+from tracetui.trace.vocabulary import (
+    RecordName,
+    SlotName,
+    numbered,
+)
 
 from ...buffer.entries import Entry
 from ...core.patches import Function, patch
@@ -21,7 +26,6 @@ from ...torch_compat import eager as private
 from .kernel_records import KernelRecorder
 from .results import Results
 
-NAME = "CUDA graph replay"
 INSIDE = "the inside of CUDA graph replays"
 UNKNOWN = "the tensors of a CUDA graph whose capture was not recorded"
 
@@ -149,11 +153,11 @@ class CudaGraphCapture:
             or not session.on_training_thread()
         ):
             return None
-        entry = self._kernel_recorder.locate(NAME, Level.LAYER)
+        entry = self._kernel_recorder.locate(RecordName.CUDA_GRAPH_REPLAY, Level.LAYER)
         session.sink.caveat(CaveatKind.UNSEEN, INSIDE if graph in self._captures else UNKNOWN)
         for at, (tensor, is_own) in enumerate(self._tensors(graph)):
             if not is_own:
-                entry.inputs += session.observer.tensor(f"tensor {at}", tensor)
+                entry.inputs += session.observer.tensor(numbered(SlotName.TENSOR, at), tensor)
         return entry
 
     @guarded
@@ -162,7 +166,7 @@ class CudaGraphCapture:
         made = []
         for at, (tensor, _) in enumerate(self._tensors(graph)):
             if not observer.writers.is_scratch(tensor):
-                entry.outputs += observer.untraced(f"tensor {at}", tensor)
+                entry.outputs += observer.untraced(numbered(SlotName.TENSOR, at), tensor)
                 made.append((tensor, entry.outputs[-1]))
         self._results.made(made, is_opaque=True)
         self.session.add(entry)

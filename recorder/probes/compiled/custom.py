@@ -7,6 +7,11 @@ from functools import partial
 from types import FrameType
 from typing import Any
 
+from tracetui.trace.vocabulary import (
+    SlotName,
+    numbered,
+)
+
 from ...core.patches import Function
 from ...sources import short_path
 from ...torch_compat import inductor as private
@@ -88,7 +93,7 @@ class CustomKernels:
         try:
             given = inspect.signature(function).bind(*args, **kwargs).arguments
         except (TypeError, ValueError):  # an extension's function may have no signature
-            given = {f"input {at}": value for at, value in enumerate(args)} | kwargs
+            given = {numbered(SlotName.INPUT, at): value for at, value in enumerate(args)} | kwargs
         # Nothing says which of its tensors an extension writes.
         arguments = [self._argument(key, value, True, True) for key, value in given.items()]
         return KernelCall(name, arguments, returns_results=True)

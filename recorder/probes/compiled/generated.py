@@ -12,6 +12,11 @@ from typing import Any
 
 import torch
 
+from tracetui.trace.vocabulary import (
+    SlotName,
+    numbered,
+)
+
 from ...buffer.entries import Entry
 from ...core.patches import Function
 from ...sources import source_line
@@ -105,7 +110,7 @@ class GeneratedKernels:
             return None
         arguments = []
         for at, value in enumerate(args):
-            name = names[at] if at < len(names) else f"argument {at}"
+            name = names[at] if at < len(names) else numbered(SlotName.ARGUMENT, at)
             content = (
                 call_line.arguments[at] if at < len(call_line.arguments) else BufferContent.REUSED
             )

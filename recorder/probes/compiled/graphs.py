@@ -10,6 +10,11 @@ import torch
 
 from tracetui.trace.metadata import CaveatKind
 from tracetui.trace.records import Level, Phase
+from tracetui.trace.vocabulary import (
+    RecordName,
+    SlotName,
+    numbered,
+)
 
 from ...buffer.entries import Entry, Reading
 from ...core.patches import Function
@@ -25,7 +30,6 @@ from .kernel_records import KernelRecorder
 from .results import Results
 from .updates import CompiledUpdates
 
-NAME = "compiled graph"
 INSIDE = "the inside of compiled graphs, whose kernels `--level kernel` records"
 CPP_WRAPPER = "the kernels of graphs compiled with `cpp_wrapper`"
 CUDA_GRAPHS = "the kernels of compiled graphs that run as CUDA graphs"
@@ -89,21 +93,25 @@ class GraphCapture:
         if session.steps.level is Level.STEP:
             return None
 
-        entry = self._kernel_recorder.locate(NAME, Level.LAYER)
+        entry = self._kernel_recorder.locate(RecordName.COMPILED_GRAPH, Level.LAYER)
         is_wanted = session.wants(entry.module, Level.LAYER)
         program = self._program(graph)
         hidden = self._why_hidden(graph)
         if is_wanted:
             entry.inputs = self._read_inputs(inputs)
             if program.is_random:
-                entry.inputs.append(context.generator_state("rng", context.default_generators()))
+                entry.inputs.append(
+                    context.generator_state(SlotName.RNG, context.default_generators())
+                )
             if hidden:
                 session.sink.caveat(CaveatKind.UNSEEN, hidden)
         if session.observer.follows_ops and private.saves_for_backward(graph):
             # One node stands for the whole backward graph, whose ops have lines of their own.
             session.timelines.here().sources.note(next_sequence_number() - 1, None)
         # The graph frees its inputs as it goes, so only those that it changes are held.
-        mutated = [(f"input {at}", inputs[at]) for at in private.mutated_inputs(graph)]
+        mutated = [
+            (numbered(SlotName.INPUT, at), inputs[at]) for at in private.mutated_inputs(graph)
+        ]
         with contextlib.ExitStack() as scope:
             self._kernel_recorder.graph_depth += 1
             scope.callback(self._graph_left)
@@ -139,7 +147,7 @@ class GraphCapture:
         observer = self.session.observer
         readings = []
         for at, value in enumerate(inputs):
-            name = f"input {at}"
+            name = numbered(SlotName.INPUT, at)
             if not isinstance(value, torch.Tensor):
                 readings.append(read_value(name, value))
             elif self._results.is_unreadable(value):
@@ -167,7 +175,9 @@ class GraphCapture:
                 BufferContent.SCRATCH if saves and at else BufferContent.VALUE
                 for at in range(len(outputs))
             ]
-        results = [(f"output {at}", each, contents[at]) for at, each in enumerate(outputs)]
+        results = [
+            (numbered(SlotName.OUTPUT, at), each, contents[at]) for at, each in enumerate(outputs)
+        ]
         results += [(name, value, BufferContent.VALUE) for name, value in running.mutated]
         made = []
         for name, value, content in results:

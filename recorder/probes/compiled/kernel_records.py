@@ -9,6 +9,10 @@ from typing import Any
 import torch
 
 from tracetui.trace.records import Kind, Level
+from tracetui.trace.vocabulary import (
+    SlotName,
+    numbered,
+)
 
 from ...buffer.entries import Entry
 from ...core.patches import Function
@@ -191,7 +195,9 @@ class KernelRecorder:
     def _end(self, started: _RunningKernel, result: object) -> None:
         plan, entry, observer = started.plan, started.entry, self.session.observer
         results = result if isinstance(result, tuple | list) else (result,)
-        written = [KernelArgument(f"output {at}", each) for at, each in enumerate(results)]
+        written = [
+            KernelArgument(numbered(SlotName.OUTPUT, at), each) for at, each in enumerate(results)
+        ]
         written = written if plan.returns_results else []
         written += [argument for argument in plan.arguments if argument.is_written]
         done = set()

@@ -12,7 +12,14 @@ import torch
 import torch.distributed as dist
 
 from tracetui.trace.metadata import CaveatKind
-from tracetui.trace.records import GROUP, NUMBER, PEER, Kind, Level, Phase, Role
+from tracetui.trace.records import Kind, Level, Phase, Role
+from tracetui.trace.vocabulary import (
+    POINT_TO_POINT,
+    CollectiveName,
+    SlotName,
+    ValueType,
+    numbered,
+)
 
 from ...buffer.entries import Entry, Reading
 from ...core.session import Session
@@ -25,7 +32,7 @@ from ...torch_compat import eager as private
 from ...torch_compat.c10d import source_rank
 from ..ops.probe import OpCapture
 from .layout import members, spelled
-from .signatures import FROM_ROOT, POINT_TO_POINT, TO_ROOT, CollectiveCall
+from .signatures import FROM_ROOT, TO_ROOT, CollectiveCall
 
 # They pad each rank's pickle with whatever the memory held.
 _PADDING_CALLERS = frozenset({"all_gather_object", "gather_object", "scatter_object_list"})
@@ -116,22 +123,22 @@ class CollectiveRecorder:
             phase = Phase.BACKWARD  # a pipeline stage between its microbatches
         entry = Entry(Kind.COLLECTIVE, phase, Level.STEP, name, source=source_line())
         self._locate(entry)
-        if name == "recv" or name in FROM_ROOT:
+        if name == CollectiveName.RECV or name in FROM_ROOT:
             tensors = request.inputs + request.outputs
             entry.brings_data = phase is Phase.OPTIMIZER and not self._holds_state(tensors)
-        if name == "broadcast" and not is_root:
+        if name == CollectiveName.BROADCAST and not is_root:
             _forget_starting_buffers(session, request.outputs)
         pending = PendingCollective(
-            entry, ranks, not _pads_its_input(), name == "recv" and peer is None
+            entry, ranks, not _pads_its_input(), name == CollectiveName.RECV and peer is None
         )
         entry.inputs = self._identify(name, ranks, peer)
         if request.op is not None:
-            entry.inputs.append(text_value("op", request.op))
+            entry.inputs.append(text_value(SlotName.REDUCE_OP, request.op))
         for at, tensor in enumerate(request.inputs if is_root or name not in FROM_ROOT else ()):
             if pending.is_readable:
-                entry.inputs += session.observer.tensor(f"input {at}", tensor)
+                entry.inputs += session.observer.tensor(numbered(SlotName.INPUT, at), tensor)
             else:
-                entry.inputs.append(describe(f"input {at}", tensor))
+                entry.inputs.append(describe(numbered(SlotName.INPUT, at), tensor))
         session.add(entry)
         self.pending[pending] = None
         if name in TO_ROOT and not is_root:
@@ -170,20 +177,22 @@ class CollectiveRecorder:
             key: object = group
         elif peer is None:
             self.session.collective = name, spelled(ranks), 0
-            return [text_value(GROUP, spelled(ranks))]
+            return [text_value(SlotName.GROUP, spelled(ranks))]
         else:
             group, key = spelled((dist.get_rank(), peer)), (name, peer)
         number = self._counts[key]
         self._counts[key] += 1
         self.session.collective = name, group, number
-        readings = [text_value(GROUP, group), read_value(NUMBER, number)]
-        return readings if peer is None else [*readings, read_value(PEER, peer)]
+        readings = [text_value(SlotName.GROUP, group), read_value(SlotName.NUMBER, number)]
+        return readings if peer is None else [*readings, read_value(SlotName.PEER, peer)]
 
     def expect(self, pending: PendingCollective, outputs: list[torch.Tensor]) -> None:
         """These will hold the results. Until then their readings are blank."""
         observer, entry = self.session.observer, pending.entry
         pending.outputs = outputs
-        entry.outputs = [describe(f"output {at}", tensor) for at, tensor in enumerate(outputs)]
+        entry.outputs = [
+            describe(numbered(SlotName.OUTPUT, at), tensor) for at, tensor in enumerate(outputs)
+        ]
         for tensor, reading in zip(outputs, entry.outputs, strict=True):
             reading.entry = entry
             observer.overwritten(tensor, reading)
@@ -233,7 +242,7 @@ class CollectiveRecorder:
 
 
 def text_value(name: str, text: str) -> Reading:
-    return Reading(name, Role.VALUE, "text", text=text)
+    return Reading(name, Role.VALUE, ValueType.TEXT, text=text)
 
 
 def _pads_its_input() -> bool:

@@ -12,6 +12,11 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from tracetui.trace.vocabulary import (
+    POINT_TO_POINT,
+    CollectiveName,
+)
+
 from ...core.patches import Function, patch
 from ...core.session import guarded
 from ...tensors.in_flight import extent
@@ -21,17 +26,19 @@ from ...torch_compat.eager import hide_from_dynamo
 from . import signatures
 from .collective_records import CollectiveRecorder, PendingCollective
 from .native import followed_by, patch_native
-from .signatures import POINT_TO_POINT, CollectiveCall
+from .signatures import CollectiveCall
+
+Launched = list[PendingCollective]  # by one call
 
 
 class CollectiveCapture:
+    """Follows each collective from its launch to the wait that completes it."""
+
     def __init__(self, collectives: CollectiveRecorder) -> None:
         self.session = collectives.session
         self._collectives = collectives
-        self._awaited: dict[
-            int, tuple[weakref.ref[Any], list[PendingCollective]]
-        ] = {}  # by Work or Future
-        self._coalescing: dict[int, list[PendingCollective]] = {}  # by group
+        self._awaited: dict[int, tuple[weakref.ref[Any], Launched]] = {}  # by Work or Future
+        self._coalescing: dict[int, Launched] = {}  # by group
 
     def install(self) -> None:
         session, group = self.session, dist.ProcessGroup
@@ -50,13 +57,15 @@ class CollectiveCapture:
         kernels: dict[str, private.Interceptor] = {
             op: partial(self._functional, name) for op, name in private.FUNCTIONAL_OPS.items()
         }
-        kernels[private.SHARD_EXCHANGE] = partial(self._functional, "all_to_all", waits=True)
+        kernels[private.SHARD_EXCHANGE] = partial(
+            self._functional, CollectiveName.ALL_TO_ALL, waits=True
+        )
         kernels[private.BATCHED_TRANSFERS] = self._batched
         kernels[private.WAIT] = self._wait_tensor
         session.undo.append(private.intercept(kernels.items()))
 
     @guarded
-    def _launch(self, describe: Callable[[], list[CollectiveCall]]) -> list[PendingCollective]:
+    def _launch(self, describe: Callable[[], list[CollectiveCall]]) -> Launched:
         if not self._collectives.is_recording():
             return []
         try:
@@ -65,7 +74,7 @@ class CollectiveCapture:
             return []
         return [pending for pending in map(self._collectives.launch, calls) if pending is not None]
 
-    def _run(self, launched: list[PendingCollective], call: Callable[[], Any]) -> Any:
+    def _run(self, launched: Launched, call: Callable[[], Any]) -> Any:
         """The backend's own copies are not the script's ops."""
         muted = self._collectives.mute(True)
         try:
@@ -94,7 +103,9 @@ class CollectiveCapture:
         def describe(
             group: Any, tensors: Any, buffer_size: int, src: int = 0
         ) -> list[CollectiveCall]:
-            return [CollectiveCall("broadcast", group, list(tensors), list(tensors), src)]
+            return [
+                CollectiveCall(CollectiveName.BROADCAST, group, list(tensors), list(tensors), src)
+            ]
 
         def broadcast(*args: Any, **kwargs: Any) -> Any:
             launched = None if kwargs else self._launch(partial(describe, *args))
@@ -107,7 +118,7 @@ class CollectiveCapture:
         return broadcast
 
     @guarded
-    def _returned(self, group: Any, launched: list[PendingCollective], work: Any) -> None:
+    def _returned(self, group: Any, launched: Launched, work: Any) -> None:
         if id(group) in self._coalescing:  # nothing starts until the batch is closed
             self._coalescing[id(group)] += launched
         elif work is None:  # it ran on the current stream
@@ -115,7 +126,7 @@ class CollectiveCapture:
         else:
             self._await(work, launched)
 
-    def _await(self, handle: Any, launched: list[PendingCollective]) -> None:
+    def _await(self, handle: Any, launched: Launched) -> None:
         key = id(handle)
 
         def forget(_: object) -> None:
@@ -163,7 +174,7 @@ class CollectiveCapture:
         return wait
 
     @guarded
-    def _take_pending(self, handle: Any) -> list[PendingCollective]:
+    def _take_pending(self, handle: Any) -> Launched:
         launched = self._awaited.pop(id(handle), (None, []))[1]
         if self.session.on_training_thread():
             return launched
@@ -172,11 +183,13 @@ class CollectiveCapture:
         return []
 
     @guarded
-    def _complete(self, launched: list[PendingCollective], work: Any = None) -> None:
+    def _complete(self, launched: Launched, work: Any = None) -> None:
         collectives = self._collectives
         for pending in launched:
             collectives.complete(pending, work)
-            for earlier in list(collectives.pending) if pending.entry.name == "barrier" else ():
+            for earlier in (
+                list(collectives.pending) if pending.entry.name == CollectiveName.BARRIER else ()
+            ):
                 if earlier.ranks == pending.ranks and earlier.entry.name not in POINT_TO_POINT:
                     self.session.observer.in_flight.end(earlier)
 
@@ -187,8 +200,8 @@ class CollectiveCapture:
         if not launched:
             return call()
         result = self._run(launched, call)
-        self._expect(launched[0], [] if name == "send" else list(tensors_in(result)))
-        if waits or name == "send":
+        self._expect(launched[0], [] if name == CollectiveName.SEND else list(tensors_in(result)))
+        if waits or name == CollectiveName.SEND:
             self._complete(launched)
         return result
 
@@ -209,7 +222,7 @@ class CollectiveCapture:
         return result
 
     @guarded
-    def _writing_to(self, tensor: torch.Tensor) -> list[PendingCollective]:
+    def _writing_to(self, tensor: torch.Tensor) -> Launched:
         """PyTorch finds the work to wait for by the tensor's storage."""
         storage = extent(tensor).storage
         if not storage or not self.session.on_training_thread():

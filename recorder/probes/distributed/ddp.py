@@ -15,7 +15,11 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 
 from tracetui.trace.metadata import CaveatKind
-from tracetui.trace.records import BUCKETS, Kind, Level, Phase
+from tracetui.trace.records import Kind, Level, Phase
+from tracetui.trace.vocabulary import (
+    RecordName,
+    SlotName,
+)
 
 from ...buffer.entries import Entry
 from ...core.patches import Function, patch
@@ -102,7 +106,7 @@ class DdpCapture:
         """The ranks that should hold these very bits, at the start of a run or end of a step."""
         for replica in self._replicas:
             if id(parameter) in replica.positions:
-                # An update from gradients that were never reduced makes the replicas differ for good.
+                # After an update from gradients that were never reduced, the replicas differ.
                 replica.has_drifted |= bool(replica.reached)
                 return None if replica.has_drifted else replica.group
         return None
@@ -198,9 +202,9 @@ class DdpCapture:
             if not skips_unused and len(replica.reached) < len(trained):
                 continue  # a later pass brings the rest
             if replica.buckets:
-                order = hashed("order", repr(replica.buckets).encode())
-                entry = Entry(Kind.CONTEXT, Phase.REDUCE, Level.STEP, BUCKETS)
-                entry.inputs = [read_value("count", len(replica.buckets)), order]
+                order = hashed(SlotName.BUCKET_ORDER, repr(replica.buckets).encode())
+                entry = Entry(Kind.CONTEXT, Phase.REDUCE, Level.STEP, RecordName.BUCKETS)
+                entry.inputs = [read_value(SlotName.BUCKET_COUNT, len(replica.buckets)), order]
                 self.session.add(entry)
             self._gradients.record_reduced(trained[::-1], replica.group, in_place=True)
             replica.will_reduce = False

@@ -1,4 +1,4 @@
-"""FSDP2: which sharded parameter each unsharded one is a copy of, and when a sharded gradient is ready."""
+"""FSDP2: the unsharded copies of each parameter, and when a sharded gradient is ready."""
 
 import weakref
 from functools import partial

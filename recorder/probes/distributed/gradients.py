@@ -8,7 +8,10 @@ from typing import Any, NamedTuple
 
 import torch
 
-from tracetui.trace.records import GROUP, Kind, Level, Phase
+from tracetui.trace.records import Kind, Level, Phase
+from tracetui.trace.vocabulary import (
+    SlotName,
+)
 
 from ...buffer.entries import Entry, Reading
 from ...core.session import Session, guarded
@@ -102,7 +105,7 @@ class Gradients:
         model, module, name, _ = parameter
         entry = Entry(Kind.LOCAL_GRADIENT, Phase.BACKWARD, Level.STEP, name, model, module)
         entry.nested = True
-        entry.outputs = self.session.observer.read("gradient", gradient, at_boundary=True)
+        entry.outputs = self.session.observer.read(SlotName.GRADIENT, gradient, at_boundary=True)
         for reading in entry.outputs:
             reading.seen = None  # `.data` may have been added to, which leaves no mark
         self.session.add(entry)
@@ -182,11 +185,11 @@ class Gradients:
                     continue
                 model, module, name = owner
                 entry = Entry(Kind.REDUCTION, Phase.REDUCE, Level.STEP, name, model, module)
-                entry.inputs = [text_value(GROUP, group)]
+                entry.inputs = [text_value(SlotName.GROUP, group)]
                 local = self._latest.pop(owner, None)
                 if local is not None and local.entry is not None:
-                    entry.inputs.append(replace(local, name="local gradient", seen=local))
-                entry.outputs = observer.read("gradient", gradient, at_boundary=True)
+                    entry.inputs.append(replace(local, name=SlotName.LOCAL_GRADIENT, seen=local))
+                entry.outputs = observer.read(SlotName.GRADIENT, gradient, at_boundary=True)
                 for reading in entry.outputs:
                     reading.seen = None
                     reading.writer = None if in_place else reading.writer

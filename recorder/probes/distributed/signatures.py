@@ -5,13 +5,19 @@ from typing import Any
 
 import torch
 
+from tracetui.trace.vocabulary import (
+    POINT_TO_POINT,
+    CollectiveName,
+)
+
 from ...tensors.leaves import tensors_in
 from ...torch_compat import c10d as private
 
-POINT_TO_POINT = frozenset({"send", "recv"})
-REDUCING = frozenset({"all_reduce", "reduce_scatter", "reduce"})
-FROM_ROOT = frozenset({"broadcast", "scatter"})
-TO_ROOT = frozenset({"reduce", "gather"})
+REDUCING = frozenset(
+    {CollectiveName.ALL_REDUCE, CollectiveName.REDUCE_SCATTER, CollectiveName.REDUCE}
+)
+FROM_ROOT = frozenset({CollectiveName.BROADCAST, CollectiveName.SCATTER})
+TO_ROOT = frozenset({CollectiveName.REDUCE, CollectiveName.GATHER})
 
 
 @dataclass
@@ -54,7 +60,7 @@ def _op_name(value: Any) -> str | None:
 def of_functional(name: str, given: dict[str, Any]) -> CollectiveCall:
     """Its outputs are what the op returns."""
     call = CollectiveCall(name, private.resolve_group(given["group_name"]))
-    if name != "recv":
+    if name != CollectiveName.RECV:
         call.inputs = list(tensors_in(next(iter(given.values()))))
     call.peer = given.get("src", given.get("dst"))
     call.op = str(given["reduce_op"]).lower() if "reduce_op" in given else None
@@ -65,8 +71,8 @@ def of_batch(given: dict[str, Any]) -> list[CollectiveCall]:
     group = private.resolve_group(given["group_name"])
     transfers = zip(given["op_list"], given["peer_list"], given["tensors"], strict=False)
     return [
-        CollectiveCall("send", group, [tensor], [], peer)
+        CollectiveCall(CollectiveName.SEND, group, [tensor], [], peer)
         if "send" in kind
-        else CollectiveCall("recv", group, [], [tensor], peer)
+        else CollectiveCall(CollectiveName.RECV, group, [], [tensor], peer)
         for kind, peer, tensor in transfers
     ]

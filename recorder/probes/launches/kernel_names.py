@@ -36,7 +36,7 @@ class LaunchRecorder:
 
     def __init__(self, unseen: Callable[[str], None]) -> None:
         self._unseen = unseen
-        self._profiler = Profiler(before_other=self._hand_over)
+        self._profiler = Profiler(before_script=self._hand_over)
         self._entries: dict[str, Entry] = {}
         self._wanted = False
         self._waits_for_next_step = False
