@@ -8,9 +8,12 @@ from dataclasses import replace
 from types import TracebackType
 from typing import TYPE_CHECKING
 
+from tracetui.trace.options import OPTIONS
+from tracetui.trace.window import GivenSteps
+
 from .determinism import apply_options, mode
 from .messages import warn
-from .options import Options, Steps, checked_options
+from .options import Options, checked_options
 
 if TYPE_CHECKING:
     from .core.session import Session
@@ -71,7 +74,7 @@ def record(
     optimizer: object = None,
     *,
     level: str | None = None,
-    steps: Steps = None,
+    steps: GivenSteps | None = None,
     only: str | Iterable[str] | None = None,
     first_step: int | None = None,
     max_steps: int | None = None,
@@ -81,6 +84,7 @@ def record(
     ranks: str | int | Iterable[int] | None = None,
     against: str | os.PathLike[str] | None = None,
     stop_on_divergence: bool = False,
+    ignore: str | Iterable[str] | None = None,
     guarantee: str | None = None,
     deterministic: bool = False,
     run_id: str | None = None,
@@ -96,22 +100,5 @@ def record(
     `SystemExit` that ends the run: 0 at `max_steps`, 1 under `stop_on_divergence`, and 2 if
     another job takes the path before the first update.
     """
-    options = checked_options(
-        path,
-        level=level,
-        steps=steps,
-        only=only,
-        first_step=first_step,
-        max_steps=max_steps,
-        stats=stats,
-        keep=keep,
-        replay=replay,
-        force=force,
-        ranks=ranks,
-        against=against,
-        stop_on_divergence=stop_on_divergence,
-        guarantee=guarantee,
-        deterministic=deterministic,
-        run_id=run_id,
-    )
-    return Run(options, model, optimizer)
+    keywords = {name: value for name, value in locals().items() if name in OPTIONS}
+    return Run(checked_options(path, **keywords), model, optimizer)

@@ -14,7 +14,7 @@ INSTALLATION = {
     "tracetui/__init__.py": "",
     "tracetui/trace/version.py": "VERSION = 'ours'",
     "recorder/__init__.py": "",
-    "recorder/core/session.py": "import torch\nRUNS = []",
+    "recorder/session.py": "import torch\nRUNS = []",
     "recorder/attach.py": """
 import torch
 from tracetui.trace.version import VERSION
@@ -143,7 +143,7 @@ def test_the_users_own_recorder_module_keeps_working(python, code, path):
 
 @pytest.mark.parametrize("first", ["import torch", "import recorder, torch", "pass"])
 def test_a_script_that_imports_our_recorder_gets_the_one_that_is_attached(python, first):
-    code = f"{first}; import recorder.core.session; print(recorder.core.session.RUNS)"
+    code = f"{first}; import recorder.session; print(recorder.session.RUNS)"
     assert python(code, "ours") == [ATTACHED, "[{'level': 'step'}]"]
 
 

@@ -148,7 +148,7 @@ def _is_inside(file: str | None, folder: str) -> bool:
 
 
 def _is_installation(root: str) -> bool:
-    files = ("tracetui/trace/version.py", "recorder/attach.py")
+    files = ("tracetui/__init__.py", "recorder/attach.py")  # as every release has them
     return all(os.path.isfile(os.path.join(root, file)) for file in files)
 
 

@@ -1,6 +1,7 @@
 """`record --against`: the verdict, once the command has ended."""
 
 import shlex
+from collections.abc import Sequence
 from dataclasses import replace
 
 from tracetui.comparison.result import Verdict
@@ -8,21 +9,21 @@ from tracetui.job.traces import Trace, open_trace
 from tracetui.report.comparison import Comparison
 from tracetui.trace.errors import TraceError
 from tracetui.trace.metadata import EndKind, Guarantee
+from tracetui.trace.options import RecordingOptions
 
 from .console import say
 from .exits import Exit
-from .launch import Recording
-from .own_part import own_part
+from .record_report import own_ranks
 
 
-def conclude(recording: Recording, golden: str, name: str, code: int) -> int:
+def conclude(options: RecordingOptions, golden: str, name: str, code: int) -> int:
     """Compare in full, say the verdict, and return the exit code. Never raises.
 
-    The recorder's own check leaves doubtful differences to this one, and cannot stop a run that
-    has already ended.
+    The recorder's live check sees one rank and no coverage, and cannot stop a run that has
+    already ended.
     """
     try:
-        ours = own_part(recording, 0.0)
+        ours = own_ranks(options, 0.0)
         if ours is None:
             return code
         theirs = open_trace(golden)
@@ -30,8 +31,7 @@ def conclude(recording: Recording, golden: str, name: str, code: int) -> int:
         is_part = len(ours.ranks) < ours.world_size and ours.ranks.keys() <= theirs.ranks.keys()
         if is_part:
             theirs = replace(theirs, ranks={rank: theirs.ranks[rank] for rank in ours.ranks})
-        guarantee = Guarantee(recording.guarantee) if recording.guarantee else None
-        summary = compare_shared_steps(theirs, ours, guarantee).summary
+        summary = compare_shared_steps(theirs, ours, options.guarantee, options.ignore).summary
     except TraceError as error:
         if code == 0:
             say(f"not compared with {golden}: {error}")
@@ -39,7 +39,8 @@ def conclude(recording: Recording, golden: str, name: str, code: int) -> int:
     except Exception as error:
         say(f"not compared with {golden}: {type(error).__name__}: {error}")
         return code
-    whole = f"`tracetui {shlex.join([golden, name])}`"
+    waivers = [f"--ignore={glob}" for glob in options.ignore]
+    whole = f"`tracetui {shlex.join([golden, name, *waivers])}`"
     if summary.verdict is not Verdict.DIVERGED:
         found = f"no difference was found on this task's ranks; {whole} judges them all"
         say(f"against {golden}: {found if is_part else summary.headline}")
@@ -48,19 +49,21 @@ def conclude(recording: Recording, golden: str, name: str, code: int) -> int:
     say(f"{whole} shows where and why")
     # A launcher may hide the stopped rank's exit code, or report the signal that ended the rest.
     was_stopped = any(r.ending and r.ending.kind is EndKind.DIVERGED for r in ours.ranks.values())
-    return Exit.DIVERGED if was_stopped or (recording.stop_on_divergence and not code) else code
+    return Exit.DIVERGED if was_stopped or (options.stop_on_divergence and not code) else code
 
 
-def compare_shared_steps(a: Trace, b: Trace, guarantee: Guarantee | None) -> Comparison:
+def compare_shared_steps(
+    a: Trace, b: Trace, guarantee: Guarantee | None, ignore: Sequence[str] = ()
+) -> Comparison:
     """Where --max-steps cut a run off, the steps that only the other holds are no gap."""
-    whole = Comparison(a, b, guarantee=guarantee)
+    whole = Comparison(a, b, ignore=ignore, guarantee=guarantee)
     summary = whole.summary
     first, last = summary.compared.first_step, summary.compared.last_step
     if summary.verdict is not Verdict.INCONCLUSIVE or first is None or last is None:
         return whole
     sides = (a, 0), (b, summary.compared.offset)
     if any(_was_cut_off_after(trace, last - offset) for trace, offset in sides):
-        return Comparison(a, b, steps=(first, last + 1), guarantee=guarantee)
+        return Comparison(a, b, steps=(first, last + 1), ignore=ignore, guarantee=guarantee)
     return whole
 
 

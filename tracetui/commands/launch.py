@@ -4,12 +4,11 @@ import json
 import os
 import shutil
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 from tracetui.job.guarantees import missing_environment
 from tracetui.trace.metadata import Guarantee
-from tracetui.trace.window import Window
+from tracetui.trace.options import RecordingOptions
 
 from .exits import CommandError
 
@@ -19,48 +18,36 @@ COMMAND_VARIABLE = "TRACETUI_COMMAND"  # read for the fingerprint, which masks s
 LONGEST_VARIABLE = 30_000
 
 
-@dataclass(frozen=True)
-class Recording:
-    """The options of `recorder.attach.attach`."""
+def recording_environment(
+    options: RecordingOptions, inherited: Mapping[str, str], command: Sequence[str] = ()
+) -> dict[str, str]:
+    """The environment in which every Python that imports torch records itself."""
+    if os.pathsep in str(BOOT):
+        raise CommandError(f"cannot put {BOOT} on PYTHONPATH: its name holds a {os.pathsep!r}")
+    # An empty entry would add the working directory.
+    search = os.pathsep.join(filter(None, (str(BOOT), inherited.get("PYTHONPATH"))))
+    environment = {**inherited, "PYTHONPATH": search}
+    environment[OPTIONS_VARIABLE] = json.dumps(options.to_json())
+    if options.deterministic:
+        environment |= missing_environment(options.guarantee or Guarantee.RERUN, inherited)
+    environment.pop(COMMAND_VARIABLE, None)
+    if command:
+        environment[COMMAND_VARIABLE] = _as_json(command)
+    return environment
 
-    path: str  # absolute, as the command may change its working directory
-    level: str
-    steps: Window | None = None
-    only: tuple[str, ...] = ()
-    first_step: int | None = None
-    max_steps: int | None = None
-    stats: bool = False
-    keep: tuple[str, ...] = ()
-    replay: bool = False
-    ranks: tuple[int, ...] | None = None
-    guarantee: str | None = None
-    deterministic: bool = False
-    against: str | None = None  # absolute
-    stop_on_divergence: bool = False
-    run_id: str = field(default_factory=lambda: os.urandom(8).hex())
-    id_is_local: bool = False  # made up on this node, so ranks on other nodes do not know it
-    force: bool = False
-    receipts: str | None = None  # a file in which each rank notes the trace file that it made
+
+class Recording:
+    def __init__(self, path: str, level: str, **keywords: object) -> None:
+        self._options = RecordingOptions.checked(path, {"level": level, **keywords}, "")
 
     def environment(
         self, inherited: Mapping[str, str], command: Sequence[str] = ()
     ) -> dict[str, str]:
-        if os.pathsep in str(BOOT):
-            raise CommandError(f"cannot put {BOOT} on PYTHONPATH: its name holds a {os.pathsep!r}")
-        # An empty entry would add the working directory.
-        search = os.pathsep.join(filter(None, (str(BOOT), inherited.get("PYTHONPATH"))))
-        environment = {**inherited, "PYTHONPATH": search}
-        environment[OPTIONS_VARIABLE] = json.dumps(asdict(self))
-        if self.deterministic:
-            environment |= missing_environment(Guarantee(self.guarantee or "rerun"), inherited)
-        environment.pop(COMMAND_VARIABLE, None)
-        if command:
-            environment[COMMAND_VARIABLE] = _spelled(command)
-        return environment
+        return recording_environment(self._options, inherited, command)
 
 
-def _spelled(command: Sequence[str]) -> str:
-    """As a JSON list, cut short where a variable that long would keep it from starting."""
+def _as_json(command: Sequence[str]) -> str:
+    """A list of its words, cut short where so long a variable would keep it from starting."""
     words = list(command)
     while len(text := json.dumps(words)) > LONGEST_VARIABLE:
         words = [*words[: (len(words) - 1) // 2], "..."]

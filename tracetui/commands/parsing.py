@@ -3,14 +3,16 @@
 import argparse
 from collections.abc import Callable, Iterable, Sequence
 from difflib import get_close_matches
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
 
 from tracetui.trace.groups import parse_ranks
 from tracetui.trace.metadata import Guarantee
-from tracetui.trace.window import Window, parse_window
+from tracetui.trace.window import parse_window
 
 from .console import emit
 from .exits import CommandError
+
+Parsed = TypeVar("Parsed")
 
 
 class Parser(argparse.ArgumentParser):
@@ -67,23 +69,30 @@ def closest(word: str, known: Iterable[str]) -> str | None:
     return by_bare[matches[0]] if matches else None
 
 
-def window(text: str) -> Window:
-    try:
-        return parse_window(text)
-    except ValueError as error:
-        raise argparse.ArgumentTypeError(str(error)) from None
+def _reporting_errors(parse: Callable[[str], Parsed]) -> Callable[[str], Parsed]:
+    """argparse would replace a ValueError's message with its own."""
+
+    def read(text: str) -> Parsed:
+        try:
+            return parse(text)
+        except ValueError as error:
+            raise argparse.ArgumentTypeError(str(error)) from None
+
+    return read
 
 
-def ranks(text: str) -> tuple[int, ...]:
-    try:
-        return parse_ranks(text)
-    except ValueError as error:
-        raise argparse.ArgumentTypeError(str(error)) from None
+window = _reporting_errors(parse_window)
+ranks = _reporting_errors(parse_ranks)
+GUARANTEES = [each.value for each in Guarantee]
 
 
 def add_guarantee(parser: Parser, help: str) -> None:
-    names = [each.value for each in Guarantee]
-    parser.add_argument("--guarantee", metavar="|".join(names), type=one_of(names), help=help)
+    parser.add_argument("--guarantee", **choice(GUARANTEES), help=help)
+
+
+def choice(choices: Sequence[str]) -> dict[str, Any]:
+    """The keywords of `add_argument` for a flag that takes one of these."""
+    return {"metavar": "|".join(choices), "type": one_of(choices)}
 
 
 def one_of(choices: Sequence[str]) -> Callable[[str], str]:

@@ -6,20 +6,20 @@ import time
 from collections.abc import Collection
 from pathlib import Path
 
-from tracetui.job.launchers import place
+from tracetui.job.launchers import current_launch, place
+from tracetui.job.names import list_directory, peek_header
 from tracetui.job.paths import claim
-from tracetui.job.traces import Trace
+from tracetui.job.traces import Trace, open_trace
 from tracetui.report.words import count
+from tracetui.store.reading.reader import RankTrace
 from tracetui.trace.errors import TraceError
 from tracetui.trace.groups import spell_ranks
-from tracetui.trace.metadata import Ending, EndKind, Header
+from tracetui.trace.metadata import Ending, EndKind
+from tracetui.trace.options import RecordingOptions
 from tracetui.trace.records import Level
-from tracetui.trace.version import VERSION
 from tracetui.trace.window import spell_window
 
 from .console import say
-from .launch import Recording
-from .own_part import is_in_use, is_vacant, own_part
 from .repro import unstable_sites
 
 NO_STEP_REASONS = (
@@ -29,14 +29,16 @@ NO_STEP_REASONS = (
 )
 
 
-def report(recording: Recording, name: str, *, succeeded: bool, began: float = 0.0) -> str | None:
+def report(
+    options: RecordingOptions, name: str, *, succeeded: bool, began: float = 0.0
+) -> str | None:
     """Return the run id of what was recorded. Never raises: the exit code is the command's."""
     try:
-        trace = own_part(recording, began)
+        trace = own_ranks(options, began)
         if trace is None:
-            _report_nothing(recording, name, began, succeeded=succeeded)
+            _report_nothing(options, name, began, succeeded=succeeded)
             return None
-        _report(recording, name, trace, succeeded=succeeded)
+        _report(options, name, trace, succeeded=succeeded)
         return trace.first_rank.header.run_id
     except TraceError as error:
         say(str(error))
@@ -45,22 +47,63 @@ def report(recording: Recording, name: str, *, succeeded: bool, began: float = 0
     return None
 
 
-def _report_nothing(recording: Recording, name: str, began: float, *, succeeded: bool) -> None:
-    path = Path(recording.path)
+def own_ranks(options: RecordingOptions, began: float) -> Trace | None:
+    """The ranks that this command wrote. Those of other nodes may still run, in thousands."""
+    path = options.path
+    files = current_launch(id_is_local=False, receipts=options.receipts).files()
+    if files and path.is_dir():
+        own = [file for file in list_directory(path)[0] if file.path in files]
+        if own:
+            attempt = max(file.attempt for file in own)
+            ranks = {file.rank: RankTrace(file.path) for file in own if file.attempt == attempt}
+            world_size = next(iter(ranks.values())).header.world_size
+            return Trace(str(path), ranks, world_size, attempt, attempt)
+    if _is_vacant(path) or (not files and place(os.environ)[1] > 1):
+        return None
+    try:
+        trace = open_trace(path)
+    except TraceError:
+        if files or not options.force:
+            raise
+        return None
+    # With no receipt, the ranks may have run on other hosts.
+    header = trace.first_rank.header
+    is_new = options.id_is_local or header.started >= began
+    return trace if files or (header.run_id == options.run_id and is_new) else None
+
+
+def _is_vacant(path: Path) -> bool:
+    return not path.exists() or (path.is_dir() and not os.listdir(path))
+
+
+def _is_in_use(options: RecordingOptions, began: float) -> bool:
+    """Whether other nodes of this job may be writing the trace."""
+    path = options.path
+    files = list_directory(path)[0] if path.is_dir() else []
+    return any(
+        header and (header.run_id == options.run_id or header.started >= began)
+        for header in (peek_header(file.path) for file in files)
+    )
+
+
+def _report_nothing(options: RecordingOptions, name: str, began: float, *, succeeded: bool) -> None:
+    path = options.path
     task, tasks = place(os.environ)
     if not succeeded:
-        fate = "was not written" if is_vacant(path) else "still holds what another run wrote"
-        say(f"no step was recorded: the command failed first, and {name} {fate}")
+        outcome = "was not written" if _is_vacant(path) else "still holds what another run wrote"
+        say(f"no step was recorded: the command failed first, and {name} {outcome}")
     elif tasks > 1:
         say(f"no step was recorded in {name} by task {task} of {tasks}")
-    elif is_vacant(path) or (recording.force and not is_in_use(recording, began)):
-        _write_empty(recording)
+    elif _is_vacant(path) or (options.force and not _is_in_use(options, began)):
+        # An empty trace, so that the comparison which follows in a script says `inconclusive`.
+        header = options.header(0, 1, started=time.time())
+        claim(path, header, force=options.force).close(Ending(EndKind.FINISHED))
         _explain_no_step(name)
     else:
         say(f"no step was recorded: {name} holds what another run wrote")
 
 
-def _report(recording: Recording, name: str, trace: Trace, *, succeeded: bool) -> None:
+def _report(options: RecordingOptions, name: str, trace: Trace, *, succeeded: bool) -> None:
     rank = max(trace.ranks.values(), key=lambda each: len(each.index))
     rows = rank.index[rank.index["complete"].astype(bool)]
     if not len(rows):
@@ -73,7 +116,7 @@ def _report(recording: Recording, name: str, trace: Trace, *, succeeded: bool) -
         return
 
     first, last = int(rows["step"][0]), int(rows["step"][-1])
-    start, stop = recording.steps or (first, None)
+    start, stop = options.steps or (first, None)
     missed = start > last or (stop is not None and stop <= first)
     levels = {number: each.header.level for number, each in trace.ranks.items()}
     level = Level.STEP.label if missed else max(levels.values()).label
@@ -89,7 +132,7 @@ def _report(recording: Recording, name: str, trace: Trace, *, succeeded: bool) -
         f"that is attempt {trace.attempt}, and {name}@N names an earlier one" * (trace.attempt > 1),
     ]
     say("; ".join(filter(None, [line, *remarks])))
-    absent = [number for number in recording.ranks or () if number >= trace.world_size]
+    absent = [number for number in options.ranks or () if number >= trace.world_size]
     if absent:
         has = count(trace.world_size, "rank")
         say(f"warning: --ranks names {_name_ranks(absent)}, and the run has only {has}")
@@ -101,43 +144,26 @@ def _report(recording: Recording, name: str, trace: Trace, *, succeeded: bool) -
         )
     elif keeping and not any(each.keeps_tensors for each in keeping):
         say("warning: --keep stored no tensor: no recorded module matches, or none fits in 256 MiB")
-    if recording.replay and level != Level.STEP.label:
+    if options.replay and level != Level.STEP.label:
         say(_replay_findings(trace, name))
 
 
 def _replay_findings(trace: Trace, name: str) -> str:
     sites = unstable_sites(trace)
     if not sites:
-        calls = sum(rank.replays.calls for rank in trace.ranks.values() if rank.replays)
-        if not calls:
+        replayed = sum(rank.replays.calls for rank in trace.ranks.values() if rank.replays)
+        if not replayed:
             return "no op was replayed"
         return (
-            f"0 ops disagreed with themselves in {count(calls, 'replayed call')}; "
+            f"0 ops disagreed with themselves in {count(replayed, 'replayed call')}; "
             "a rare race may need more steps, or a second run to compare with"
         )
     typed = shlex.quote(name)
     who, them = ("itself", "it") if len(sites) == 1 else ("themselves", "them")
     line = f"{count(len(sites), 'op')} disagreed with {who}: run `tracetui {typed}` to see {them}"
-    if any(op.call for sightings in sites for _, op in sightings):
+    if any(op.call for calls in sites for _, op in calls):
         line += f", and `tracetui repro {typed} -o repro` for a script"
     return line
-
-
-def _write_empty(recording: Recording) -> None:
-    """So that the comparison which follows in a script says `inconclusive`, and why."""
-    header = Header(
-        recording.run_id,
-        Level[recording.level.upper()],
-        first_step=recording.first_step,
-        steps=recording.steps,
-        only=recording.only,
-        started=time.time(),
-        version=VERSION,
-        stats=recording.stats,
-        keep=recording.keep,
-        replay=recording.replay,
-    )
-    claim(Path(recording.path), header, force=recording.force).close(Ending(EndKind.FINISHED))
 
 
 def _explain_no_step(name: str, reasons: tuple[str, ...] = NO_STEP_REASONS) -> None:
