@@ -46,7 +46,7 @@ class ChunkKind(bytes, Enum):
     PIECE = b"PIEC"
     KEPT = b"KEPT"
     REPLAYS = b"RPLY"
-    WHEREABOUTS = b"HERE"
+    LAST_POSITION = b"HERE"
     PAGE = b"PAGE"
     FOOTER = b"FOOT"
 

@@ -1,4 +1,4 @@
-"""The small chunks, to and from their maps: header, fingerprint, caveat, whereabouts, ending."""
+"""The small chunks, to and from their maps: header, fingerprint, caveat, position and ending."""
 
 import sys
 from collections.abc import Iterator
@@ -123,7 +123,7 @@ def decode_caveat(payload: Payload) -> Caveat:
     return Caveat(member(CaveatKind, field(payload, "kind", str)), text(payload.get("text")))
 
 
-def encode_whereabouts(place: LastPosition) -> Payload:
+def encode_last_position(place: LastPosition) -> Payload:
     texts = {name: getattr(place, name) for name in _PLACE_TEXTS}
     return {
         "step": int(place.step),
@@ -133,7 +133,7 @@ def encode_whereabouts(place: LastPosition) -> Payload:
     }
 
 
-def decode_whereabouts(payload: Payload) -> LastPosition:
+def decode_last_position(payload: Payload) -> LastPosition:
     return LastPosition(
         step=field(payload, "step", int),
         phase=member(Phase, field(payload, "phase", str)),

@@ -26,7 +26,7 @@ class Contents:
     settings: list[bytes] = field(default_factory=list)  # frames, decoded when asked for
     caveats: list[Caveat] = field(default_factory=list)
     ending: Ending | None = None
-    whereabouts: LastPosition | None = None
+    last_position: LastPosition | None = None
     kept: list[Chunk] = field(default_factory=list)  # decoded when a tensor is asked for
     replays: Replays | None = None
     damage: list[str] = field(default_factory=list)
@@ -92,6 +92,6 @@ def _from_pages(
     if replays := payload.optional(totals, "replays", int):
         contents.replays = decode_replays(source.payload(source.find(replays, ChunkKind.REPLAYS)))
     if place := payload.optional(totals, "whereabouts", int):
-        chunk = source.find(place, ChunkKind.WHEREABOUTS)
-        contents.whereabouts = notes.decode_whereabouts(source.payload(chunk))
+        chunk = source.find(place, ChunkKind.LAST_POSITION)
+        contents.last_position = notes.decode_last_position(source.payload(chunk))
     return contents

@@ -60,7 +60,8 @@ class RankTrace:
         self.ending: Ending | None = contents.ending
         self.damage: list[str] = _damage(contents)
         self.index: Rows = contents.steps()
-        self.whereabouts: LastPosition | None = _still_holding(contents)
+        self.last_position: LastPosition | None = _still_holding(contents)
+        self.whereabouts = self.last_position
         self.replays: Replays | None = contents.replays
         self.keeps_tensors = bool(contents.kept)
         self._contents: Contents = contents
@@ -167,7 +168,7 @@ def _damage(contents: Contents) -> list[str]:
 
 def _still_holding(contents: Contents) -> LastPosition | None:
     """The last note of where the run stood, unless the trace shows that it went on."""
-    place = contents.whereabouts
+    place = contents.last_position
     if place is None or (contents.ending and contents.ending.kind in _ORDERLY):
         return None
     last = contents.index.rows[-1:]

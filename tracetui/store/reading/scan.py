@@ -21,7 +21,7 @@ _LOSSES: dict[bytes, str] = {
     ChunkKind.PIECE: "a kept tensor is lost",
     ChunkKind.KEPT: "some kept tensors are lost",
     ChunkKind.REPLAYS: "one report of what --replay found is lost",
-    ChunkKind.WHEREABOUTS: "a note of where the run stood is lost",
+    ChunkKind.LAST_POSITION: "a note of where the run stood is lost",
     ChunkKind.PAGE: "they held a part of the index, which is rebuilt from the steps",
     ChunkKind.FOOTER: "how the run ended is lost",
 }
@@ -101,8 +101,8 @@ class _Scan:
             elif chunk.kind == ChunkKind.FOOTER:
                 contents.ending = notes.decode_ending(source.payload(chunk))
                 self._footer = chunk.offset
-            elif chunk.kind == ChunkKind.WHEREABOUTS:
-                contents.whereabouts = notes.decode_whereabouts(source.payload(chunk))
+            elif chunk.kind == ChunkKind.LAST_POSITION:
+                contents.last_position = notes.decode_last_position(source.payload(chunk))
             elif chunk.kind in (ChunkKind.FINGERPRINT, ChunkKind.CAVEAT):
                 contents.add_note(source, chunk)
             else:

@@ -124,9 +124,9 @@ class Encoder:
         self.flush()
         self._step = step
 
-    def add_whereabouts(self, place: LastPosition) -> None:
-        packed = pack(notes.encode_whereabouts(place))
-        self._pages.latest["whereabouts"] = self._sink.append(ChunkKind.WHEREABOUTS, packed)
+    def add_last_position(self, place: LastPosition) -> None:
+        packed = pack(notes.encode_last_position(place))
+        self._pages.latest["whereabouts"] = self._sink.append(ChunkKind.LAST_POSITION, packed)
 
     def add_fingerprint(self, fingerprint: Fingerprint) -> None:
         for payload in notes.encode_fingerprint(fingerprint):

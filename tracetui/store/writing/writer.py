@@ -116,10 +116,12 @@ class TraceWriter:
     def caveat(self, caveat: Caveat) -> None:
         self._submit(Job(partial(self._encoder.add_caveat, caveat)))
 
-    def whereabouts(self, place: LastPosition) -> None:
+    def last_position(self, place: LastPosition) -> None:
         """Write at once, on the caller's thread: the writer's may be waiting on a hung device."""
         if self._process == os.getpid():
-            self._worker.interject(partial(self._encoder.add_whereabouts, place))
+            self._worker.interject(partial(self._encoder.add_last_position, place))
+
+    whereabouts = last_position
 
     def draft(self, step: Step, is_current: Callable[[], bool]) -> None:
         """Add what the open step holds beyond its parts. It is read only if no part follows."""

@@ -24,18 +24,18 @@ def writer(tmp_path):
 
 @pytest.mark.parametrize(("ending", "expected"), [(FINISHED, None), (TERMINATED, PLACE)])
 def test_the_last_note_stands_unless_the_run_finished(writer, ending, expected):
-    writer.whereabouts(LastPosition(1, Phase.DATA))
-    writer.whereabouts(PLACE)
-    assert rank_of(writer.file).whereabouts == PLACE
+    writer.last_position(LastPosition(1, Phase.DATA))
+    writer.last_position(PLACE)
+    assert rank_of(writer.file).last_position == PLACE
     writer.close(ending)
-    assert rank_of(writer.file).whereabouts == expected
+    assert rank_of(writer.file).last_position == expected
 
 
 def test_a_note_lapses_when_its_step_is_over(writer):
-    writer.whereabouts(PLACE)
+    writer.last_position(PLACE)
     put(writer, step(1))
     writer.close(TERMINATED)
-    assert rank_of(writer.file).whereabouts is None
+    assert rank_of(writer.file).last_position is None
 
 
 def test_a_hung_device_keeps_out_neither_notes_nor_the_ending(writer):
@@ -48,12 +48,12 @@ def test_a_hung_device_keeps_out_neither_notes_nor_the_ending(writer):
 
     writer.write(1, Level.KERNEL, (op(),), digests, StepEnd.COMPLETE)
     waiting.wait()
-    writer.whereabouts(PLACE)
+    writer.last_position(PLACE)
     writer.interrupt(TERMINATED, step(2))
     never.set()
     rank = rank_of(writer.file)
     rank.verify()
-    assert (rank.whereabouts, rank.ending, rank.damage) == (PLACE, TERMINATED, [])
+    assert (rank.last_position, rank.ending, rank.damage) == (PLACE, TERMINATED, [])
     assert rank.index["step"].tolist() == [0]
 
 
