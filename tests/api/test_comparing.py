@@ -39,6 +39,8 @@ def fits(value, annotation):
         return any(fits(value, each) for each in arguments)
     if origin is list:
         return type(value) is list and all(fits(each, arguments[0]) for each in value)
+    if origin is dict:
+        return type(value) is dict and json.loads(json.dumps(value, allow_nan=False)) == value
     if origin is typing.Literal:
         return type(value) is str and value in arguments
     return type(value) is annotation

@@ -44,6 +44,9 @@ def test_the_fields_that_scripts_rely_on(diverged):
             "evidence": diverged.cause.evidence,
             "fix": diverged.cause.fix,
             "snippet": None,
+            "rule": "",
+            "evidence_details": [],
+            "other_rules": [],
         },
         "unstable": [],
         "fingerprint": [
@@ -62,6 +65,9 @@ def test_the_fields_that_scripts_rely_on(diverged):
         "problems": [],
         "notes": [],
         "waived": [],
+        "problem_details": [],
+        "note_details": [],
+        "waived_details": [],
     }
 
 

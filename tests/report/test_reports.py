@@ -8,7 +8,7 @@ import pytest
 from markdown_it import MarkdownIt
 
 from tracetui.comparison.result import Status
-from tracetui.report.export import FORMATS, document, render
+from tracetui.report.export import FORMATS, json_summary, render
 from tracetui.report.summary import Node, NodeKind
 from tracetui.trace.metadata import Guarantee
 
@@ -64,8 +64,8 @@ def test_ranks_are_listed_as_ranges(full):
     assert "          0-4, 6-1023 (received): It came in.\n" in render(full, "text")
 
 
-def test_the_document_is_the_json(full):
-    found = document(full)
+def test_the_python_summary_is_the_json(full):
+    found = json_summary(full)
     assert found == json.loads(render(full, "json"))
     assert found["ranks"][0] == {"ranks": [5], "role": "origin", "hosts": ["n0"], "text": "Born."}
     assert (found["spread"], found["cause"]["snippet"]) == (full.spread, full.cause.snippet)

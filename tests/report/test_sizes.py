@@ -124,7 +124,7 @@ def test_statistics_go_with_their_digests(diverged, stats):
 def test_kernels_are_named_whole_and_once(diverged):
     summary = replace(diverged, first=replace(diverged.first, kernels=(KERNEL, "fill", KERNEL)))
     assert f"Kernels   {KERNEL} (2 launches)\n          fill\n" in render(summary, "text")
-    assert f"- Kernel: `{KERNEL}` (2 launches)\n- Kernel: `fill`\n" in render(summary, "md")
+    assert f"**Kernels.**\n\n- `{KERNEL}` (2 launches)\n- `fill`\n" in render(summary, "md")
 
 
 def test_one_trace_lists_its_unstable_ops_and_how_to_reproduce_them(replayed):

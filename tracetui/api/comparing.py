@@ -31,7 +31,8 @@ def compare(
     The keywords are that command's flags. Raises `tracetui.TraceError` if a trace cannot be
     opened. One that is damaged or cut short gives the verdict `inconclusive` instead.
     """
-    return cast(Summary, export.document(_compare(a, b, steps, ignore, guarantee, verify).summary))
+    comparison = _compare(a, b, steps, ignore, guarantee, verify)
+    return cast(Summary, export.json_summary(comparison.summary))
 
 
 def assert_identical(

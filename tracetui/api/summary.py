@@ -1,9 +1,15 @@
 """The types of the JSON summary, which docs/interface.md describes field by field."""
 
-from typing import Literal, TypedDict
+from typing import Any, Literal, TypedDict
 
 GuaranteeName = Literal["rerun", "resume", "cluster", "reshard"]
 Setting = str | int | float | bool | None
+
+
+class MessageJson(TypedDict):
+    code: str  # stable, unlike the text
+    text: str
+    data: dict[str, Any]
 
 
 class Checkpoint(TypedDict):
@@ -78,6 +84,9 @@ class Cause(TypedDict):
     evidence: str
     fix: str
     snippet: str | None
+    rule: str
+    evidence_details: list[MessageJson]
+    other_rules: list[str]
 
 
 class SettingDifference(TypedDict):
@@ -120,3 +129,6 @@ class Summary(TypedDict):
     problems: list[str]
     notes: list[str]
     waived: list[str]
+    problem_details: list[MessageJson]
+    note_details: list[MessageJson]
+    waived_details: list[MessageJson]

@@ -5,9 +5,8 @@ from collections.abc import Iterable, Sequence
 from enum import Enum
 from typing import NamedTuple
 
-from .export.wording import CODE_SPAN
-
 LABEL_WIDTH = 10
+CODE_SPAN = re.compile(r"`[^`]+`")  # how a sentence marks a command or code
 
 
 class Tone(str, Enum):

@@ -35,7 +35,7 @@ def bit_lines(difference: TensorDifference, sides: Sequence[str], width: int) ->
         at = f"first {at}"
     indent = Span(" " * max(LABEL_WIDTH, *(len(side) + 1 for side in sides)))
     leads = [Span(f"{side} ".rjust(len(indent.text)), Tone.LABEL) for side in sides]
-    bits = [_lit(each, differs) for each in difference.bits]
+    bits = [_highlighted(each, differs) for each in difference.bits]
     rows = [[leads[0], *bits[0]], [leads[1], *bits[1]], [indent, Span(carets, Tone.BAD)]]
     remarks = [*map(Span, difference.values), Span(at, Tone.MUTED)]
     beside = [[*row, Span("  "), remark] for row, remark in zip(rows, remarks, strict=True)]
@@ -57,10 +57,10 @@ def difference_lines(
     return lines
 
 
-def _lit(bits: str, differs: Sequence[bool]) -> Line:
+def _highlighted(bits: str, differs: Sequence[bool]) -> Line:
     runs = groupby(zip(bits, differs, strict=True), key=lambda pair: pair[1])
     return [
-        Span("".join(bit for bit, _ in run), Tone.BAD if lit else Tone.PLAIN) for lit, run in runs
+        Span("".join(bit for bit, _ in run), Tone.BAD if odd else Tone.PLAIN) for odd, run in runs
     ]
 
 

@@ -2,96 +2,54 @@
 
 import json
 import math
+from collections.abc import Iterable, Mapping
+from enum import Enum
 from typing import Any
 
-from tracetui.comparison.result import Verdict
-from tracetui.trace.metadata import Setting
+import numpy as np
 
-from ..summary import Cause, Cell, Finding, Node, Row, Summary
+from tracetui.comparison.result import Verdict
+from tracetui.trace.records import Level
+
+from ..summary import Cause, Cell, Finding, Message, Node, Row, Summary
 from ..views.checkpoints import checkpoints
 from .difference import measured
-from .report import Report
 
 SCHEMA = 1
+JsonObject = dict[str, Any]
 
 
-def render(report: Report) -> str:
-    subtree = {"tree": _node(report.node)} if report.node else {}
-    return json.dumps(document(report.summary) | subtree, indent=2, allow_nan=False) + "\n"
+def render(summary: Summary, node: Node | None = None) -> str:
+    subtree = {"tree": _node(node)} if node else {}
+    return json.dumps(json_summary(summary) | subtree, indent=2, allow_nan=False) + "\n"
 
 
-def document(summary: Summary) -> dict[str, Any]:
+def json_summary(summary: Summary) -> JsonObject:
     """Equal to what `json.loads` makes of the export."""
     diverged = summary.verdict is Verdict.DIVERGED
-    compared = summary.compared
     return {
         "schema": SCHEMA,
-        "verdict": summary.verdict.value,
-        "headline": summary.headline,
-        "guarantee": summary.guarantee.value,
-        "checkpoints": [
-            {"name": each.name, "outcome": each.outcome.value, "detail": each.detail}
-            for each in checkpoints(summary)
-        ],
+        **_fields(summary, "verdict headline guarantee"),
+        "checkpoints": [_fields(each, "name outcome detail") for each in checkpoints(summary)],
         "first": _finding(summary.first) if diverged and summary.first else None,
         "lasting": _finding(summary.lasting) if diverged and summary.lasting else None,
-        "cause": _cause(summary.cause) if diverged else None,
+        "cause": _cause(summary.cause) if diverged and summary.cause else None,
         "unstable": [
-            {
-                "side": each.side,
-                "calls": each.calls,
-                "mismatches": each.mismatches,
-                **_finding(each.finding),
-            }
+            _fields(each, "side calls mismatches") | _finding(each.finding)
             for each in summary.unstable
         ],
-        "fingerprint": [
-            {
-                "key": each.key,
-                "a": _setting(each.a),
-                "b": _setting(each.b),
-                "relevance": each.relevance.value,
-            }
-            for each in summary.fingerprint
-        ],
-        "ranks": [
-            {
-                "ranks": list(row.ranks),
-                "role": row.role.value,
-                "hosts": list(row.hosts),
-                "text": row.text,
-            }
-            for row in summary.ranks
-        ],
+        "fingerprint": [_fields(each, "key a b relevance") for each in summary.fingerprint],
+        "ranks": [_fields(row, "ranks role hosts text") for row in summary.ranks],
         "spread": summary.spread or None,
-        "compared": {
-            "steps": compared.steps,
-            "ranks": compared.ranks,
-            "level": compared.level.label,
-            "first_step": compared.first_step,
-            "last_step": compared.last_step,
-            "offset": compared.offset,
-        },
-        "problems": list(summary.problems),
-        "notes": list(summary.notes),
-        "waived": list(summary.waived),
+        "compared": _fields(summary.compared, "steps ranks level first_step last_step offset"),
+        **_fields(summary, "problems notes waived problem_details note_details waived_details"),
     }
 
 
-def _finding(finding: Finding) -> dict[str, object]:
+def _finding(finding: Finding) -> JsonObject:
     return {
-        "step": finding.step,
-        "rank": finding.rank,
-        "phase": finding.phase.value if finding.phase else None,
-        "model": finding.model,
-        "module": finding.module,
-        "tensor": finding.tensor,
-        "op": finding.op,
-        "kernels": list(finding.kernels),
-        "source": finding.source,
-        "inputs_match": finding.inputs_match,
-        "healed": finding.healed,
-        "explanation": finding.explanation,
+        **_fields(finding, "step rank phase model module tensor op kernels source"),
+        **_fields(finding, "inputs_match healed explanation"),
         "difference": next(map(_difference, measured(finding)), None),
         "stats": [
             {"tensor": row.name, "output": row.is_output, "a": _stats(row.a), "b": _stats(row.b)}
@@ -101,65 +59,56 @@ def _finding(finding: Finding) -> dict[str, object]:
     }
 
 
-def _difference(row: Row) -> dict[str, object] | None:
-    if (difference := row.difference) is None:
-        return None
-    return {
-        "tensor": row.name,
-        "dtype": difference.dtype,
-        "shape": list(difference.shape),
-        "elements": difference.elements,
-        "differing": difference.differing,
-        "box": [list(bounds) for bounds in difference.box],
-        "first_index": list(difference.first_index),
-        "most_ulps": difference.most_ulps,
-        "median_ulps": difference.median_ulps,
-        "values": list(difference.values),
-        "bits": list(difference.bits),
-    }
+def _difference(row: Row) -> JsonObject | None:
+    names = "dtype shape elements differing box first_index most_ulps median_ulps values bits"
+    return {"tensor": row.name, **_fields(row.difference, names)} if row.difference else None
 
 
-def _stats(cell: Cell | None) -> dict[str, str] | None:
+def _stats(cell: Cell | None) -> JsonObject | None:
     return {"digest": cell.value, "stats": cell.stats} if cell and cell.stats else None
 
 
-def _cause(cause: Cause | None) -> dict[str, str | None] | None:
-    if cause is None:
-        return None
+def _cause(cause: Cause) -> JsonObject:
     return {
-        "kind": cause.kind.value,
-        "confidence": cause.confidence.value,
-        "evidence": cause.evidence,
-        "fix": cause.fix,
+        **_fields(cause, "kind confidence evidence fix"),
         "snippet": cause.snippet or None,
+        **_fields(cause, "rule evidence_details other_rules"),
     }
 
 
-def _node(node: Node) -> dict[str, object]:
-    return {
-        "kind": node.kind.value,
-        "label": node.label,
-        "status": node.status.value,
-        "facts": dict(node.facts),
-        "rows": [
-            {
-                "name": row.name,
-                "output": row.is_output,
-                "differs": row.differs,
-                "a": _cell(row.a),
-                "b": _cell(row.b),
-                "difference": _difference(row),
-            }
-            for row in node.rows
-        ],
-        "children": [_node(child) for child in node.children],
-    }
+def _node(node: Node) -> JsonObject:
+    rows = [
+        {"name": row.name, "output": row.is_output, "differs": row.differs}
+        | {"a": _cell(row.a), "b": _cell(row.b), "difference": _difference(row)}
+        for row in node.rows
+    ]
+    inside = {"facts": dict(node.facts), "rows": rows, "children": [*map(_node, node.children)]}
+    return _fields(node, "kind label status") | inside
 
 
-def _cell(cell: Cell | None) -> dict[str, str | None] | None:
+def _cell(cell: Cell | None) -> JsonObject | None:
     return {"type": cell.type, "value": cell.value, "stats": cell.stats or None} if cell else None
 
 
-def _setting(value: Setting) -> Setting:
-    """JSON has no NaN or infinity, so those become "nan", "inf" and "-inf"."""
-    return str(value) if isinstance(value, float) and not math.isfinite(value) else value
+def _fields(owner: object, names: str) -> JsonObject:
+    return {name: _strict(getattr(owner, name)) for name in names.split()}
+
+
+def _strict(value: object) -> object:
+    """The value in JSON's own types. NaN and the infinities become "nan", "inf" and "-inf"."""
+    match value:
+        case Level():
+            return value.label
+        case Enum():
+            return value.value
+        case np.generic():
+            return _strict(value.item())
+        case float() if not math.isfinite(value):
+            return str(value)
+        case Message():
+            return _fields(value, "code text data")
+        case Mapping():
+            return {str(_strict(key)): _strict(each) for key, each in value.items()}
+        case Iterable() if not isinstance(value, str):
+            return [_strict(each) for each in value]
+    return value

@@ -80,8 +80,8 @@ def _contents(row: Row, sides: Sequence[str]) -> list[list[Span]]:
         if cell is None:
             unreplayed = sides == REPLAY and not row.differs
             return Span("" if unreplayed else ABSENT, Tone.WARNING)
-        lit = row.differs and (other is None or other.value != cell.value)
-        return Span(cell.value, Tone.BAD if lit else Tone.PLAIN)
+        differs = row.differs and (other is None or other.value != cell.value)
+        return Span(cell.value, Tone.BAD if differs else Tone.PLAIN)
 
     values = [value(row.a, row.b), value(row.b, row.a)][: len(sides)]
     if row.a and row.b and row.a.type != row.b.type:

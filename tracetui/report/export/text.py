@@ -1,9 +1,7 @@
-"""The text summary: one 80-column screen in the usual case. The UI shows its blocks in colour."""
+"""The text back end: fixed-width lines with labels in the margin. The UI shows them in colour."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
-from tracetui.comparison.result import Verdict
-from tracetui.diagnose.result import Confidence, Relevance
 from tracetui.trace.text import clean
 
 from ..lines import (
@@ -18,195 +16,112 @@ from ..lines import (
     paragraphs,
     plain,
     words,
-    wrap,
 )
-from ..summary import Cause, Finding, Summary
-from ..verdict.rank_words import rank_ranges
-from ..views.checkpoints import Outcome, checkpoints
-from ..words import count
-from . import wording
-from .difference import difference_lines, extent, measured
-from .report import Report
-from .subtree import subtree_lines
-from .table import side_by_side
+from . import model
 
 WIDTH = 80
-VERDICT_TONES = {
-    Verdict.IDENTICAL: Tone.GOOD,
-    Verdict.DIVERGED: Tone.BAD,
-    Verdict.INCONCLUSIVE: Tone.WARNING,
-}
-_ROWS = 6
-_SETTINGS = 8
-_OUTCOMES = Outcome.FAILED, Outcome.PASSED, Outcome.NOT_EXAMINED
+_INDENT = "  "
+_NARROWEST_DETAILS = 60
 
 
-def render(report: Report) -> str:
-    summary = report.summary
-    if report.node:
-        subtree = subtree_lines(report.node, summary, WIDTH)
-        lines = paragraphs(_verdict(summary, WIDTH), subtree, coverage_lines(summary, WIDTH))
-    else:
-        lines = summary_lines(summary, WIDTH, loss=report.lead.sentence if report.lead else "")
-    return "".join(f"{clean(plain(line)).rstrip()}\n" for line in lines)
+def render(document: model.Document) -> str:
+    return "".join(f"{clean(plain(line)).rstrip()}\n" for line in document_lines(document, WIDTH))
 
 
-def _verdict(summary: Summary, width: int) -> list[Line]:
-    verdict = Span(f"{summary.verdict.value.upper()} ".ljust(LABEL_WIDTH))
-    headline = wrap(summary.headline, width - len(verdict.text), Tone.STRONG, _paths(summary))
-    return hanging(verdict._replace(tone=VERDICT_TONES[summary.verdict]), headline)
+def document_lines(document: model.Document, width: int) -> list[Line]:
+    headline = [model.paragraph(document.headline)]
+    verdict = model.Section("", headline, document.verdict.upper(), document.tone)
+    return paragraphs(*(lines(block, width) for block in (verdict, *document.blocks)))
 
 
-def summary_lines(summary: Summary, width: int, mark: str = "!", loss: str = "") -> list[Line]:
-    blocks = [_verdict(summary, width)]
-    for title, finding in wording.findings(summary):
-        sides = wording.finding_sides(finding, summary)
-        blocks += [
-            _finding(title, finding, summary, width)
-            + side_by_side(finding.rows, sides, width, limit=_ROWS, mark=mark),
-            difference_lines(measured(finding), sides, width),
-        ]
-    return paragraphs(
-        *blocks,
-        cause_lines(summary.cause, width, _paths(summary)) if summary.cause else [],
-        unstable_lines(summary, width),
-        rank_lines(summary, width),
-        labelled("Loss", wrap(loss, width - LABEL_WIDTH))
-        + setting_lines(summary, width)
-        + _checkpoint_lines(summary, width)
-        + coverage_lines(summary, width),
-        remark_lines(summary, width),
-    )
+def lines(block: model.Block, width: int) -> list[Line]:
+    match block:
+        case model.Paragraph(phrases, hang):
+            filled = fill(_words(phrases), width - hang)
+            return filled[:1] + hanging(Span(" " * hang), filled[1:]) if hang else filled
+        case model.FactList(facts):
+            return fact_lines(facts, width)
+        case model.BulletList(blocks) | model.Table(compact=blocks):
+            return _stacked(blocks, width)
+        case model.CodeBlock(code):  # not wrapped, so that it can be pasted
+            return [[Span(_INDENT + line, Tone.CODE)] for line in code]
+        case model.Preformatted():
+            return block.lines(width)
+        case model.Tree(root, legend):
+            keys = "   ".join(f"{marker.ascii} {marker.word}" for marker in legend)
+            return [*_tree(root, 0, width), [], [Span(keys, Tone.MUTED)]]
+        case model.Section(_, blocks, label, tone):
+            return _labelled(label, tone, blocks, width) if label else _stacked(blocks, width)
+        case model.Field(label, blocks):
+            return _labelled(label, Tone.LABEL, blocks, width)
+        case model.Figure() | model.Collapsed():
+            return []
 
 
-def cause_lines(cause: Cause, width: int, whole: Sequence[str] = ()) -> list[Line]:
-    room = width - LABEL_WIDTH
-    doubt = Tone.MUTED if cause.confidence is Confidence.SHOWN else Tone.WARNING
-    because = [
-        [Span(cause.kind.value, Tone.STRONG)],
-        *words(f"({wording.confidence(cause)}).", doubt),
-        *words(cause.evidence, whole=whole),
-    ]
-    fix = wrap(cause.fix, room, whole=whole)
-    fix += [[Span(f"  {line}", Tone.CODE)] for line in wording.snippet_lines(cause)]
-    return labelled("Cause", fill(because, room)) + labelled("Fix", fix)
+def _stacked(blocks: Iterable[model.Block], width: int) -> list[Line]:
+    return [line for block in blocks for line in lines(block, width)]
+
+
+def _labelled(label: str, tone: Tone, blocks: Sequence[model.Block], width: int) -> list[Line]:
+    return labelled(label, _stacked(blocks, width - max(LABEL_WIDTH, len(label) + 1)), tone)
+
+
+def _words(phrases: Iterable[model.Phrase]) -> list[Line]:
+    """The pieces between which a line may end. Phrases with no space between them share one."""
+    found: list[Line] = []
+    is_in_word = False
+    for phrase in phrases:
+        text = f"`{phrase.text}`" if phrase.tone is Tone.CODE else phrase.text
+        own = [[Span(text, phrase.tone)]]
+        if phrase.wraps:
+            own = words(text, phrase.tone, phrase.unbroken)
+        if is_in_word and not (phrase.wraps and text[0].isspace()):
+            found[-1] += own.pop(0)
+        found += own
+        is_in_word = not (phrase.wraps and text[-1].isspace())
+    return found
+
+
+def _tree(item: model.TreeItem, depth: int, width: int) -> Iterator[Line]:
+    indent = Span(_INDENT * depth)
+    if item.marker is None:
+        yield [indent, Span(f"  {item.label}", Tone.MUTED)]
+        return
+    yield [indent, Span(f"{item.marker.ascii} {item.label}"), Span(item.remark, Tone.MUTED)]
+    inset = _INDENT * (depth + 2)
+    room = max(_NARROWEST_DETAILS, width - len(inset))
+    yield from hanging(Span(inset), _stacked(item.details, room))
+    for child in item.children:
+        yield from _tree(child, depth + 1, width)
+
+
+from ..summary import Cause, Finding, Summary  # noqa: E402
+from . import layout, sections  # noqa: E402
+
+
+def summary_lines(summary: Summary, width: int, mark: str = "!") -> list[Line]:
+    return document_lines(layout.build(summary, mark=mark), width)
+
+
+def cause_lines(cause: Cause, width: int) -> list[Line]:
+    return lines(sections.cause(cause), width)
 
 
 def kernel_lines(finding: Finding) -> list[Line]:
-    """Names stay whole, however long, so that they can be searched for."""
-    launches = wording.kernels(finding)
-    lines = [[Span(name), Span(remark, Tone.MUTED)] for name, remark in launches]
-    return labelled("Kernels" if lines[1:] else "Kernel", lines)
+    return lines(sections.kernels(finding), WIDTH)
 
 
 def unstable_lines(summary: Summary, width: int) -> list[Line]:
-    room = width - LABEL_WIDTH
-    lines: list[Line] = []
-    for each in summary.unstable:
-        finding = each.finding
-        title = [
-            [Span(finding.op or "An op", Tone.STRONG)],
-            *words("disagreed with its replay in"),
-            [Span(wording.how_often(each, summary), Tone.BAD)],
-        ]
-        place = [
-            ("first at step" if name == "step" else name, value)
-            for name, value in wording.place(finding, summary)
-            if name not in ("model", "op", "tensor")
-        ]
-        about = fill(title, room) + fact_lines(place, room)
-        if finding == summary.first:
-            lines += labelled("Unstable", about)
-        else:
-            size = wrap(extent(finding.difference), room) if finding.difference else []
-            lines += labelled("Unstable", about + size) + kernel_lines(finding)
-    for command in wording.repro_commands(summary):
-        hint = [[Span(f"`{command}`", Tone.CODE)], *words(wording.REPRO)]
-        lines += labelled("Repro", fill(hint, room))
-    return lines
-
-
-def rank_lines(summary: Summary, width: int) -> list[Line]:
-    room = width - LABEL_WIDTH
-    lines = wrap(summary.spread, room)
-    for row in summary.ranks[:_ROWS]:
-        who = words(f"{rank_ranges(row.ranks, 4)} ({row.role.value}):", Tone.STRONG)
-        first, *rest = fill([*who, *words(row.text)], room - 2)
-        lines += [first, *hanging(Span("  "), rest)]
-    if rest_of_them := sum(len(row.ranks) for row in summary.ranks[_ROWS:]):
-        lines.append([Span(f"and {count(rest_of_them, 'more rank')}", Tone.MUTED)])
-    return labelled("Ranks", lines)
-
-
-def _checkpoint_lines(summary: Summary, width: int) -> list[Line]:
-    if len(summary.runs) == 1:
-        return []
-    names: dict[Outcome, list[str]] = {outcome: [] for outcome in _OUTCOMES}
-    for each in checkpoints(summary):
-        name = f"{summary.guarantee.value} {each.name}" if each.number == 1 else each.name
-        names[each.outcome].append(name)
-    parts = (
-        f"{key.value.capitalize()}: {', '.join(found)}." for key, found in names.items() if found
-    )
-    return labelled("Checks", wrap(" ".join(parts), width - LABEL_WIDTH))
-
-
-def coverage_lines(summary: Summary, width: int) -> list[Line]:
-    room = width - LABEL_WIDTH
-    alone = len(summary.runs) == 1
-    lines = labelled("Covered" if alone else "Compared", wrap(summary.compared.description, room))
-    for name, run in zip(["Trace"] if alone else ["Run A", "Run B"], summary.runs, strict=True):
-        about = words(f"({wording.about_run(run)})", Tone.MUTED)
-        lines += labelled(name, fill([[Span(run.path)], *about], room))
-    return lines
-
-
-def remark_lines(summary: Summary, width: int) -> list[Line]:
-    remarks = (
-        ("Problem", summary.problems, Tone.WARNING),
-        ("Note", summary.notes, Tone.LABEL),
-        ("Waived", summary.waived, Tone.LABEL),
-    )
-    return [
-        line
-        for label, texts, tone in remarks
-        for text in texts
-        for line in labelled(label, wrap(text, width - LABEL_WIDTH, whole=_paths(summary)), tone)
-    ]
-
-
-def _finding(title: str, finding: Finding, summary: Summary, width: int) -> list[Line]:
-    room = width - LABEL_WIDTH
-    place = fact_lines(wording.place(finding, summary), room)
-    lines = labelled(title, place + wrap(finding.explanation, room, whole=_paths(summary)))
-    lines += kernel_lines(finding)
-    if finding.healed:
-        lines += labelled("Healed", wrap(wording.HEALED, room))
-    return lines
+    return lines(sections.unstable(summary), width)
 
 
 def setting_lines(summary: Summary, width: int) -> list[Line]:
-    lines: list[Line] = []
-    grave = wording.grave_settings(summary)
-    for each in grave[:_SETTINGS]:
-        parts = [
-            [Span(f"{each.key}:")],
-            [Span("A ", Tone.LABEL), Span(wording.setting(each.a), Tone.WARNING), Span(",")],
-            [Span("B ", Tone.LABEL), Span(wording.setting(each.b), Tone.WARNING)],
-        ]
-        if each.relevance is Relevance.CHANGES_BITS:
-            parts.append([Span(f"({wording.RELEVANCE[each.relevance]})", Tone.BAD)])
-        first, *rest = fill(parts, width - LABEL_WIDTH - 2)
-        lines += [first, *hanging(Span("  "), rest)]
-    more, harmless = len(grave[_SETTINGS:]), len(summary.fingerprint) - len(grave)
-    folded = [f"{more:,} more"] * (more > 0)
-    folded += [count(harmless, "harmless difference")] * (harmless > 0)
-    if folded:
-        lines.append([Span("and " * bool(grave) + ", and ".join(folded), Tone.MUTED)])
-    return labelled("Settings", lines)
+    return lines(sections.settings(summary), width)
 
 
-def _paths(summary: Summary) -> list[str]:
-    """Paths that a sentence may hold. One with a space in it must not be wrapped there."""
-    sources = [finding.source for _, finding in wording.findings(summary) if finding.source]
-    return [run.path for run in summary.runs] + sources
+def coverage_lines(summary: Summary, width: int) -> list[Line]:
+    return lines(sections.coverage(summary), width)
+
+
+def remark_lines(summary: Summary, width: int) -> list[Line]:
+    return lines(sections.remarks(summary), width)

@@ -1,86 +1,73 @@
-"""The words and the choice of rows that the text, the Markdown and the UI share."""
+"""The words and the choice of rows that the exports and the UI share."""
 
 import re
 import shlex
 from collections import Counter
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Collection, Iterable, Sequence
+from typing import Literal
 
 from tracetui.comparison.result import Status
 from tracetui.diagnose.result import Confidence, Relevance
-from tracetui.trace.metadata import Guarantee, Setting
+from tracetui.trace.metadata import Guarantee
 
-from ..summary import Cause, Finding, Row, Run, SettingDifference, Summary, Unstable
+from ..summary import Finding, Row, Run, SettingDifference, Summary, Unstable
 from ..words import count
+from .model import Marker
+
+PlaceField = Literal["step", "rank", "phase", "model", "module", "op", "tensor", "source"]
 
 ABSENT = "(absent)"
 HEALED = "This difference did not reach the weights or any other state."
 REPRO = "writes a standalone script that runs the op many times."
 RUNS = ("A", "B")
 REPLAY = ("run", "replay")
-CODE_SPAN = re.compile(r"`[^`]+`")
-# Narrower, for sentences that also hold names from a trace, whose backticks are theirs.
+# Code in a sentence that also holds names from a trace, whose backticks are no markup.
 COMMAND_SPAN = re.compile(r"`(?:--[a-z-]{5,}|tracetui )[^`]*`")
 RELEVANCE = {
     Relevance.CHANGES_BITS: "changes bits",
     Relevance.MAY_CHANGE_BITS: "may change bits",
     Relevance.HARMLESS: "harmless",
 }
-
-
-class Spelling(NamedTuple):
-    mark: str
-    word: str
-
-
-STATUSES = {
-    Status.ORIGIN: Spelling("*", "origin"),
-    Status.DOWNSTREAM: Spelling("!", "downstream"),
-    Status.RECEIVED: Spelling("<", "received"),
-    Status.HEALED: Spelling("~", "healed"),
-    Status.UNREADABLE: Spelling("?", "unreadable"),
-    Status.ONLY_A: Spelling("A", "only in A"),
-    Status.ONLY_B: Spelling("B", "only in B"),
-    Status.NOTE: Spelling("i", "note"),
-    Status.WAIVED: Spelling("w", "waived"),
-    Status.EQUAL: Spelling("=", "equal"),
-    Status.RECORDED: Spelling(".", "recorded"),
-}
-
-_HOSTS = 3
-_CONFIDENCE = {
+CONFIDENCE = {
     Confidence.SHOWN: "shown by the traces",
     Confidence.LIKELY: "a guess that fits the evidence",
     Confidence.NONE: "the traces do not show why",
 }
+MARKERS = {
+    status: Marker(status.value, ascii, glyph, word)
+    for status, ascii, glyph, word in (
+        (Status.ORIGIN, "*", "●", "origin"),
+        (Status.DOWNSTREAM, "!", "≠", "downstream"),
+        (Status.RECEIVED, "<", "←", "received"),
+        (Status.HEALED, "~", "≈", "healed"),
+        (Status.UNREADABLE, "?", "?", "unreadable"),
+        (Status.ONLY_A, "A", "A", "only in A"),
+        (Status.ONLY_B, "B", "B", "only in B"),
+        (Status.NOTE, "i", "i", "note"),
+        (Status.WAIVED, "w", "w", "waived"),
+        (Status.EQUAL, "=", "=", "equal"),
+        (Status.RECORDED, ".", ".", "recorded"),
+    )
+}
+_HOSTS = 3
 
 
-def split_code(text: str, span: re.Pattern[str]) -> list[tuple[str, bool]]:
-    """The parts of a sentence, without the backticks, and whether each is code."""
-    parts = re.split(f"({span.pattern})", text)
-    return [(part[1:-1], True) if at % 2 else (part, False) for at, part in enumerate(parts)]
+def legend(statuses: Iterable[Status | None]) -> list[Marker]:
+    shown = set(statuses)
+    return [marker for status, marker in MARKERS.items() if status in shown]
 
 
 def module_name(module: str) -> str:
     return module or "(root)"
 
 
-def confidence(cause: Cause) -> str:
-    return _CONFIDENCE[cause.confidence]
-
-
-def setting(value: Setting) -> str:
-    if value is None:
-        return "(not set)"
-    return str(value) or '""'
-
-
 def setting_texts(each: SettingDifference) -> tuple[str, str, str]:
-    return each.key, setting(each.a), setting(each.b)
+    a, b = ("(not set)" if value is None else str(value) or '""' for value in (each.a, each.b))
+    return each.key, a, b
 
 
 def ranked_settings(summary: Summary) -> dict[Relevance, list[SettingDifference]]:
-    """The settings that differ, gravest first."""
+    """The settings that differ, the most relevant first."""
     groups = {
         relevance: [each for each in summary.fingerprint if each.relevance is relevance]
         for relevance in Relevance
@@ -110,7 +97,15 @@ def findings(summary: Summary) -> list[tuple[str, Finding]]:
     return [(title, finding) for title, finding in titled if finding]
 
 
-def place(finding: Finding, summary: Summary) -> list[tuple[str, str]]:
+def paths(summary: Summary) -> list[str]:
+    """The paths of the traces and of the source lines, which are never wrapped."""
+    sources = [finding.source for _, finding in findings(summary) if finding.source]
+    return [run.path for run in summary.runs] + sources
+
+
+def place(
+    finding: Finding, summary: Summary, omit: Collection[PlaceField] = ()
+) -> list[tuple[str, str]]:
     """What is known of where a finding lies, from the step down to the source line."""
     several_ranks = any(run.ranks > 1 for run in summary.runs)
     facts = (
@@ -123,7 +118,7 @@ def place(finding: Finding, summary: Summary) -> list[tuple[str, str]]:
         ("tensor", finding.tensor),
         ("source", finding.source),
     )
-    return [(name, value) for name, value in facts if value]
+    return [(name, value) for name, value in facts if value and name not in omit]
 
 
 def kernels(finding: Finding) -> list[tuple[str, str]]:
@@ -151,29 +146,24 @@ def how_often(unstable: Unstable, summary: Summary) -> str:
 def repro_commands(summary: Summary) -> list[str]:
     """One for each trace that caught an unstable op."""
     caught = {each.side for each in summary.unstable}
-    paths = (run.path for side, run in zip(RUNS, summary.runs, strict=False) if side in caught)
-    return [f"tracetui repro {shlex.quote(path)} -o DIR" for path in paths]
-
-
-def snippet_lines(cause: Cause) -> list[str]:
-    return cause.snippet.strip("\n").split("\n") if cause.snippet else []
+    runs = (run for side, run in zip(RUNS, summary.runs, strict=False) if side in caught)
+    return [f"tracetui repro {shlex.quote(run.path)} -o DIR" for run in runs]
 
 
 def reproduction(summary: Summary) -> list[str]:
     """The commands that record the runs again, if the traces know them, and compare them."""
     runs = summary.runs
-    paths, commands = [shlex.quote(run.path) for run in runs], []
+    traces, commands = [shlex.quote(run.path) for run in runs], []
     if all(run.command for run in runs):
-        paths = [f"{side.lower()}.trace" for side in RUNS[: len(runs)]]
+        traces = [f"{side.lower()}.trace" for side in RUNS[: len(runs)]]
         commands = [
-            " ".join(
-                filter(None, ("tracetui record -o", path, run.recorded_with, "--", run.command))
-            )
-            for path, run in zip(paths, runs, strict=True)
+            ["record -o", trace, run.recorded_with, "--", run.command]
+            for trace, run in zip(traces, runs, strict=True)
         ]
     is_usual = summary.guarantee is Guarantee.RERUN
     flags = [] if is_usual else ["--guarantee", summary.guarantee.value]
-    return [*commands, " ".join(filter(None, ["tracetui", *paths, *flags, summary.compared_with]))]
+    commands.append([*traces, *flags, summary.compared_with])
+    return [" ".join(filter(None, ["tracetui", *words])) for words in commands]
 
 
 def leading_rows(rows: Sequence[Row], limit: int) -> tuple[list[Row], str]:

@@ -1,25 +1,59 @@
-"""What the inline SVG pictures share: steps along their width."""
+"""What the figures share: the rank that they show, and steps along their width."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import count, groupby
 
 from tracetui.comparison.result import Status
 
-from ...views.timeline import Column
-from ..wording import STATUSES
-from .markup import Child, Markup, joined, tag
-from .values import glyph
+from ...comparison import Comparison
+from ...summary import Node
+from ...views.losses import Losses
+from ...views.rank_groups import leading_rank
+from ...views.timeline import Column, Steps
+from ..html import Child, joined, tag
+from ..model import Markup
+from ..wording import MARKERS
 
+COLUMNS = 200  # the most steps that a figure tells apart
 WIDTH = 1000
 STRIP = 18
 _RIGHT = 24
-_CHARACTER = 7.3  # wide, in the pictures' font
+_CHARACTER = 7.3  # wide, in the figures' font
 _THINNEST_MARK = 3
+
+
+class ShownRank:
+    """The rank of which an export shows more than the summary holds. It is read on demand."""
+
+    def __init__(self, comparison: Comparison) -> None:
+        self.comparison = comparison
+        self.rank = leading_rank(comparison.summary, comparison.ranks) if comparison.ranks else 0
+        self.in_title = f" on rank {self.rank}" if len(comparison.ranks) > 1 else ""
+
+    @cached_property
+    def steps(self) -> Steps:
+        return Steps(self.comparison.stretches(self.rank))
+
+    @cached_property
+    def losses(self) -> Losses:
+        return Losses(self.comparison, self.rank)
+
+    @cached_property
+    def step(self) -> int:
+        first = self.comparison.summary.first
+        return first.step if first and self.steps.status(first.step) else self.steps.telling_step
+
+    @cached_property
+    def tree(self) -> Node | None:
+        return self.comparison.tree(self.step, self.rank) if self.steps.span else None
 
 
 @dataclass(frozen=True)
 class Frame:
+    """The horizontal scale of a figure: steps, to the right of a margin for labels."""
+
     steps: range
     left: float
 
@@ -57,14 +91,15 @@ class Frame:
                 continue
             start, stop = self.x(run[0].steps.start), self.x(run[-1].steps.stop)
             width = max(stop - start - 1, _THINNEST_MARK)
-            title = tag("title", f"{STATUSES[status].word}, from step {run[0].step}")
+            title = tag("title", f"{MARKERS[status].word}, from step {run[0].step}")
             parts.append(
                 tag("rect", title, x=start, y=y, width=width, height=STRIP, class_=status.value)
             )
             if width > 2 * _CHARACTER:
                 tone = status.value if status in (Status.EQUAL, Status.RECORDED) else "inside"
                 at = {"x": start + width / 2, "y": y + 13}
-                parts.append(tag("text", glyph(status), text_anchor="middle", class_=tone, **at))
+                glyph = MARKERS[status].glyph
+                parts.append(tag("text", glyph, text_anchor="middle", class_=tone, **at))
         return joined(parts)
 
 
@@ -72,7 +107,6 @@ def label_room(labels: Sequence[str]) -> float:
     return min(max(map(len, ["step", *labels])), 40) * _CHARACTER + 12
 
 
-def picture(description: str, height: float, *parts: Child) -> Markup:
+def svg(description: str, height: float, *parts: Child) -> Markup:
     box = f"0 0 {WIDTH} {height:.0f}"
-    svg = tag("svg", *parts, viewBox=box, role="img", aria_label=description)
-    return tag("div", svg, class_="scrolls")
+    return tag("svg", *parts, viewBox=box, role="img", aria_label=description)

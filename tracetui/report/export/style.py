@@ -22,7 +22,7 @@ body {
 h1 { font-size: 1.45rem; line-height: 1.3; margin: .6rem 0 1.2rem; }
 h2 { font-size: 1.1rem; margin: 2rem 0 .7rem; padding-bottom: .3rem;
      border-bottom: 1px solid var(--line); }
-h3 { font-size: 1rem; margin: 1.2rem 0 .3rem; }
+li p { margin: 0; }
 p { margin: .5rem 0; }
 code, pre, .tree, svg { font: 13px/1.5 ui-monospace, Menlo, Consolas, monospace; }
 p code, li code { background: var(--panel); padding: .1em .3em; border-radius: 4px; }
@@ -30,24 +30,29 @@ pre { background: var(--panel); border: 1px solid var(--line); border-radius: 6p
       padding: .7rem .9rem; margin: .6rem 0; overflow-x: auto; }
 footer { margin-top: 2.5rem; font-size: .85rem; }
 summary { cursor: pointer; }
-small { font-size: .88em; }
 
-.muted, .recorded, .not-examined, .harmless, footer, th, dt { color: var(--muted); }
-.equal, .identical, .passed { color: var(--good); }
-.origin, .diverged, .failed, .changes-bits, .differs { color: var(--bad); }
-.downstream, .received, .unreadable, .inconclusive, .may-change-bits, .guess, .b, .lagging,
-.missing { color: var(--warning); }
+.strong, span.bad { font-weight: 700; }
+.muted, .recorded, footer, th, dt { color: var(--muted); }
+.good, .equal { color: var(--good); }
+.bad, .origin { color: var(--bad); }
+.warning, .downstream, .received, .unreadable, .b { color: var(--warning); }
 .healed, .note, .waived { color: var(--teal); }
 .only-a, .only-b, .a { color: var(--blue); }
 
 .badge { border: 1.5px solid; border-radius: 1em; padding: .15em .8em; font-size: .8rem;
          font-weight: 700; letter-spacing: .06em; text-transform: uppercase; }
-.checkpoints { display: grid; gap: .6rem; margin: 0; padding: 0; list-style: none;
-               grid-template-columns: repeat(auto-fit, minmax(10.5rem, 1fr)); }
-.checkpoints li { background: var(--panel); border-top: 3px solid; border-radius: 0 0 6px 6px;
-                  padding: .5rem .75rem .6rem; }
-.checkpoints li > * { display: block; }
-.checkpoints span { color: var(--text); }
+.checkpoints thead { display: none; }
+.checkpoints tbody { display: grid; gap: .6rem;
+                     grid-template-columns: repeat(auto-fit, minmax(10.5rem, 1fr)); }
+.checkpoints tr { background: var(--panel); border-top: 3px solid var(--muted);
+                  border-radius: 0 0 6px 6px; padding: .5rem .75rem .6rem; }
+.checkpoints tr:has(.good) { border-color: var(--good); }
+.checkpoints tr:has(.bad) { border-color: var(--bad); }
+.checkpoints td { display: block; border: 0; padding: 0; }
+.checkpoints td:first-child { color: var(--muted); font-size: .88em; }
+.checkpoints .good::before { content: "✓ "; }
+.checkpoints .bad::before { content: "✗ "; }
+.checkpoints .muted::before { content: "○ "; }
 dl { display: flex; flex-wrap: wrap; gap: .4rem 1.8rem; margin: .5rem 0; }
 dt { font-size: .8rem; }
 dd { margin: 0; }
@@ -57,7 +62,8 @@ table { border-collapse: collapse; min-width: 100%; overflow-wrap: break-word; }
 th, td { text-align: left; vertical-align: baseline; padding: .3rem 1rem .3rem 0;
          border-bottom: 1px solid var(--line); }
 th { font-size: .8rem; font-weight: 600; }
-td > span, td > b { white-space: nowrap; }
+td > span:first-child { white-space: nowrap; }
+td > code.muted { font-size: 11px; }
 .settings code { overflow-wrap: anywhere; }
 .settings td { min-width: 7rem; }
 

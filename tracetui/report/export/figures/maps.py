@@ -1,19 +1,20 @@
-"""Layers by steps and ranks by steps, as inline SVG."""
+"""Layers by steps and ranks by steps."""
 
 import math
 
 from tracetui.comparison.result import Status
 
+from ...comparison import Comparison
+from ...lines import Tone
 from ...verdict.rank_words import rank_ranges
 from ...views.layer_spread import Aspect, LayerSpread, Match, growth_share, origin_aspect
 from ...views.rank_groups import rank_groups
 from ...views.timeline import hull
 from ...words import count
-from ..report import Traces
-from .frame import STRIP, Frame, label_room, picture
-from .markup import Child, Markup, joined, tag
-from .plots import COLUMNS
-from .values import legend
+from ..html import Child, tag
+from ..model import Block, Figure, Phrase, paragraph
+from ..wording import legend
+from .frame import COLUMNS, STRIP, Frame, ShownRank, label_room, svg
 
 _LAYERS = 48
 _STEPS_BEFORE, _STEPS = 2, 14
@@ -22,32 +23,34 @@ _AXIS = 24
 _LAYER_HEIGHT = 16
 
 
-def layer_map(traces: Traces) -> Markup | None:
-    first = traces.comparison.summary.first
-    spread = LayerSpread(traces.comparison, traces.rank, traces.step)
+def layer_map(rank: ShownRank) -> list[Block]:
+    first = rank.comparison.summary.first
+    if first is None or len(rank.comparison.summary.runs) == 1:
+        return []
+    spread = LayerSpread(rank.comparison, rank.rank, rank.step)
     groups = list(spread.folded(spread.depth_for(_LAYERS)).items())
     origin = next((at for at, (_, rows) in enumerate(groups) if spread.origin in rows), None)
     start = max(0, min((origin or 0) - _LAYERS // 2, len(groups) - _LAYERS))
     shown = dict(groups[start : start + _LAYERS])
-    if not shown or first is None:
-        return None
-    earliest = max(traces.steps.span.start, traces.step - _STEPS_BEFORE)
-    steps = range(earliest, min(earliest + _STEPS, traces.steps.span.stop))
+    if not shown:
+        return []
+    earliest = max(rank.steps.span.start, rank.step - _STEPS_BEFORE)
+    steps = range(earliest, min(earliest + _STEPS, rank.steps.span.stop))
     frame = Frame(steps, label_room([layer.label for layer in shown]))
     width = (frame.x(earliest + 1) - frame.left - 6) / len(Aspect)
-    born = first.step, None if origin is None else origin - start, origin_aspect(first)
+    origin_cell = first.step, None if origin is None else origin - start, origin_aspect(first)
     parts: list[Child] = [frame.axis(8)]
     for at, layer in enumerate(shown):
         middle = _AXIS + (at + 0.5) * _LAYER_HEIGHT - 1
-        parts.append(frame.label(layer.label, middle, "origin" if at == born[1] else ""))
+        parts.append(frame.label(layer.label, middle, "origin" if at == origin_cell[1] else ""))
     statuses = set()
     for step in steps:
         matches, growth = spread.at(step).folded(shown.values())
         shares = growth_share(growth)
-        differs = Status.HEALED if traces.steps.status(step) is Status.HEALED else Status.DOWNSTREAM
+        differs = Status.HEALED if rank.steps.status(step) is Status.HEALED else Status.DOWNSTREAM
         for at, aspect in zip(*matches.nonzero(), strict=True):
             status = Status.EQUAL if matches[at, aspect] == Match.EQUAL else differs
-            status = Status.ORIGIN if (step, at, aspect) == born else status
+            status = Status.ORIGIN if (step, at, aspect) == origin_cell else status
             statuses.add(status)
             is_sized = status is differs and not math.isnan(shares[at, aspect])
             tall = (_LAYER_HEIGHT - 2) * (shares[at, aspect] if is_sized else 1)
@@ -63,15 +66,15 @@ def layer_map(traces: Traces) -> Markup | None:
         words += " Their height is the relative gap between A's and B's norms, from 1e-8 to 1."
     if len(groups) > len(shown):
         words += f" These are {len(shown)} of {len(groups):,} layers."
-    svg = picture("Layers by steps", _AXIS + len(shown) * _LAYER_HEIGHT, *parts)
-    return joined([tag("p", words, class_="muted"), svg, legend(statuses)])
+    picture = svg("Layers by steps", _AXIS + len(shown) * _LAYER_HEIGHT, *parts)
+    return [paragraph(Phrase(words, Tone.MUTED)), Figure(picture, legend(statuses))]
 
 
-def rank_map(traces: Traces) -> Markup | None:
-    groups = rank_groups(traces.comparison)
+def rank_map(comparison: Comparison) -> list[Block]:
+    groups = rank_groups(comparison) if len(comparison.ranks) > 1 else []
     shown, steps = groups[:_RANK_ROWS], hull(group.steps.span for group in groups)
     if not steps:
-        return None
+        return []
     labels = [f"rank{'s' * (len(each.ranks) > 1)} {rank_ranges(each.ranks, 2)}" for each in shown]
     frame = Frame(steps, label_room(labels))
     parts = [frame.axis(8)]
@@ -80,6 +83,7 @@ def rank_map(traces: Traces) -> Markup | None:
         parts.append(frame.label(label, y + STRIP / 2, ""))
         parts.append(frame.strip(group.steps.columns(steps, COLUMNS // 2), y))
     rest = sum(len(group.ranks) for group in groups[_RANK_ROWS:])
-    more = tag("span", f"and {count(rest, 'more rank')}", class_="muted") if rest else None
-    svg = picture("Ranks by steps", _AXIS + len(shown) * (STRIP + 4), *parts)
-    return joined([svg, legend((each for group in shown for each in group.steps.statuses), more)])
+    more = Phrase(f"and {count(rest, 'more rank')}" if rest else "", Tone.MUTED)
+    picture = svg("Ranks by steps", _AXIS + len(shown) * (STRIP + 4), *parts)
+    statuses = (each for group in shown for each in group.steps.statuses)
+    return [Figure(picture, legend(statuses)), paragraph(more)]

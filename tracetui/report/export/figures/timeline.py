@@ -5,45 +5,55 @@ from collections.abc import Callable, Iterable, Sequence
 
 from tracetui.comparison.result import Status
 
+from ...lines import Tone
 from ...views.losses import Loss
 from ...views.timeline import Column
-from ..report import Traces
-from ..wording import STATUSES
-from .frame import STRIP, Frame, picture
-from .markup import Child, Markup, joined, tag
-from .values import legend
+from ..html import Child, joined, tag
+from ..model import Block, Figure, Marker, Markup, Phrase, paragraph
+from ..wording import MARKERS, legend
+from .frame import COLUMNS, STRIP, Frame, ShownRank, svg
 
-COLUMNS = 200
+_CLOSE_UP = 20, 60  # steps before and after the origin
+_CURVES = Marker("a", "--", "──", "A"), Marker("b", "- ", "╌╌", "B")
 _LEFT = 84
 _LOSS_HEIGHT, _GAP_HEIGHT, _BETWEEN = 150, 80, 30
 
 Sample = tuple[Column, Loss]
 
 
-def timeline(traces: Traces, steps: range) -> Markup:
+def timelines(shown: ShownRank) -> list[Block]:
+    """All steps and, if they are too many to tell apart, those around the origin."""
+    span = shown.steps.span
+    blocks = _timeline(shown, span) if span else []
+    if shown.comparison.summary.first and span.stop - span.start > COLUMNS:
+        before, after = _CLOSE_UP
+        near = range(max(span.start, shown.step - before), min(span.stop, shown.step + after))
+        blocks += [paragraph(Phrase("Around the origin", Tone.STRONG)), *_timeline(shown, near)]
+    return blocks
+
+
+def _timeline(shown: ShownRank, steps: range) -> list[Block]:
     frame = Frame(steps, _LEFT)
-    columns = traces.steps.columns(steps, COLUMNS)
-    samples = [(column, traces.losses.at(column.step)) for column in columns]
+    columns = shown.steps.columns(steps, COLUMNS)
+    samples = [(column, shown.losses.at(column.step)) for column in columns]
     parts: list[Child] = []
-    keys: list[Child] = []
     top = 0
     for plot, height in ((_losses, _LOSS_HEIGHT), (_gaps, _GAP_HEIGHT)):
         if drawn := plot(frame, samples, top + _BETWEEN, height):
             parts.append(drawn)
             top += _BETWEEN + height
-    if any(loss.b is not None for _, loss in samples):
-        keys = [tag("span", "── A", class_="a"), tag("span", "╌╌ B", class_="b")]
-    if top and len(columns[0].steps) > 1:
-        sampled = f"The plots show one step in {len(columns[0].steps):,}."
-        keys.append(tag("span", sampled, class_="muted"))
-    if top and traces.comparison.summary.first and traces.step in steps:
-        x = frame.x(traces.step + 0.5)
+    if top and shown.comparison.summary.first and shown.step in steps:
+        x = frame.x(shown.step + 0.5)
         parts.append(tag("path", d=f"M{x:.1f} {_BETWEEN}V{top + 12}", class_="origin"))
     parts += [frame.strip(columns, top + 12), frame.axis(top + STRIP + 24)]
     parts += (_tooltip(frame, *sample, top) for sample in samples if top)
     description = f"The loss and the status of steps {steps.start} to {steps.stop - 1}"
-    svg = picture(description, top + STRIP + 36, *parts)
-    return joined([svg, legend((column.status for column in columns), *keys)])
+    keys = legend(column.status for column in columns)
+    keys += _CURVES if any(loss.b is not None for _, loss in samples) else ()
+    every = len(columns[0].steps)
+    sampled = f"The plots show one step in {every:,}." if top and every > 1 else ""
+    figure = Figure(svg(description, top + STRIP + 36, *parts), keys)
+    return [figure, paragraph(Phrase(sampled, Tone.MUTED))]
 
 
 def _losses(frame: Frame, samples: Sequence[Sample], top: float, height: float) -> Markup | None:
@@ -107,7 +117,7 @@ def _levels(
 def _tooltip(frame: Frame, column: Column, loss: Loss, height: float) -> Markup:
     words = [
         f"step {column.step}",
-        STATUSES[column.status].word if column.status else "not recorded",
+        MARKERS[column.status].word if column.status else "not recorded",
     ]
     numbers = {"A": loss.a, "B": loss.b, "gap": loss.gap}
     words += [f"{name} {value:.9g}" for name, value in numbers.items() if value is not None]

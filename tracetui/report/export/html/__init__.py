@@ -1,5 +1,0 @@
-"""The HTML page."""
-
-from .page import render
-
-__all__ = ["render"]

@@ -1,0 +1,105 @@
+"""Which sections a report has, and in what order."""
+
+from collections.abc import Iterator
+from enum import Enum, auto
+
+from tracetui.comparison.result import Status, Verdict
+
+from ..comparison import Comparison
+from ..lines import Tone
+from ..summary import Finding, Node, Summary
+from . import sections, tree, wording
+from .difference import measured
+from .figures.frame import ShownRank
+from .figures.maps import layer_map, rank_map
+from .figures.timeline import timelines
+from .model import Block, CodeBlock, Document, Phrase, Section, paragraph
+
+_VERDICT_TONES = {
+    Verdict.IDENTICAL: Tone.GOOD,
+    Verdict.DIVERGED: Tone.BAD,
+    Verdict.INCONCLUSIVE: Tone.WARNING,
+}
+
+
+class Detail(Enum):
+    """How much a report holds."""
+
+    SCREEN = auto()  # one 80-column screen, in the usual case
+    BUG_REPORT = auto()  # also more rows, the path to the origin and the commands to reproduce it
+    PAGE = auto()  # the figures and the step's whole tree, in place of that path
+
+
+def build(
+    summary: Summary,
+    detail: Detail = Detail.SCREEN,
+    comparison: Comparison | None = None,
+    node: Node | None = None,
+    mark: str = "!",
+) -> Document:
+    """`comparison` adds what needs the traces: the loss, the figures and the tree.
+
+    With `node`, that subtree takes the place of the summary. `mark` flags the rows that differ.
+    """
+    if node:
+        subtree = (tree.foldable if detail is Detail.PAGE else tree.unfolded)(node, summary)
+        blocks: list[Block] = [Section("Subtree", [subtree]), sections.coverage(summary)]
+    else:
+        blocks = list(_blocks(summary, detail, comparison and ShownRank(comparison), mark))
+    headline = Phrase(summary.headline, Tone.STRONG, unbroken=wording.paths(summary))
+    return Document(summary.verdict.value, _VERDICT_TONES[summary.verdict], headline, blocks)
+
+
+def _blocks(summary: Summary, detail: Detail, rank: ShownRank | None, mark: str) -> Iterator[Block]:
+    is_brief = detail is Detail.SCREEN
+    drawn = rank if detail is Detail.PAGE else None
+    checks = sections.checks(summary)
+    if not is_brief:
+        yield checks
+    for title, finding in wording.findings(summary):
+        yield from _finding(title, finding, summary, is_brief, mark)
+        if rank and detail is Detail.BUG_REPORT and finding is summary.first:
+            yield from _path_to_origin(rank.tree)
+    if summary.cause:
+        yield sections.cause(summary.cause, wording.paths(summary))
+    yield sections.unstable(summary)
+    yield sections.ranks(summary, *(rank_map(drawn.comparison) if drawn else ()))
+
+    loss = paragraph(_loss_sentence(rank) if rank and summary.first else "")
+    if drawn:
+        timeline = Section(f"Timeline{drawn.in_title}", [loss, *timelines(drawn)])
+    else:
+        timeline = Section("Loss", [loss], "Loss")
+    settings, coverage = sections.settings(summary), sections.coverage(summary)
+    yield Section("", [timeline, settings, *[checks] * is_brief, coverage])
+    yield sections.remarks(summary)
+
+    if drawn:
+        yield Section(f"How it spreads{drawn.in_title}", layer_map(drawn))
+    if drawn and drawn.tree:
+        yield Section(f"Step {drawn.step}{drawn.in_title}", [tree.foldable(drawn.tree, summary)])
+    if not is_brief:
+        yield Section("To reproduce", [CodeBlock(wording.reproduction(summary), "sh")])
+
+
+def _finding(
+    title: str, finding: Finding, summary: Summary, is_brief: bool, mark: str
+) -> Iterator[Block]:
+    sides, limit = wording.finding_sides(finding, summary), 6 if is_brief else 12
+    values = sections.values(finding.rows, sides, limit, mark)
+    yield Section("", [sections.place(title, finding, summary), values])
+    sized = measured(finding)
+    if not is_brief:
+        sized += [row for row in wording.leading_rows(finding.rows, limit)[0] if row not in sized]
+    yield sections.sizes(sized, sides)
+
+
+def _path_to_origin(step: Node | None) -> Iterator[Block]:
+    if step and step.status is Status.ORIGIN:
+        yield Section("Path to the origin", [tree.path_to_origin(step)])
+
+
+def _loss_sentence(rank: ShownRank) -> str:
+    """How long after the bits the loss parted. Empty where no loss was recorded."""
+    lag = rank.losses.lead()
+    return lag.sentence if lag and lag.examined else ""

@@ -1,0 +1,232 @@
+"""The sections of a summary, as blocks of the document model. `layout` puts them in order."""
+
+from collections.abc import Sequence
+from functools import partial
+from itertools import compress
+
+from tracetui.comparison.result import RankRole
+from tracetui.diagnose.result import Confidence, Relevance
+
+from ..lines import CODE_SPAN, Tone
+from ..summary import Cause, Cell, Finding, Row, SettingDifference, Summary, Unstable
+from ..verdict.rank_words import rank_ranges
+from ..views.checkpoints import Outcome, checkpoints
+from ..words import count
+from . import wording
+from .difference import bit_lines, extent
+from .model import (
+    Block,
+    BulletList,
+    CodeBlock,
+    Collapsed,
+    FactList,
+    Field,
+    Paragraph,
+    Phrase,
+    Preformatted,
+    Section,
+    Table,
+    literal,
+    paragraph,
+)
+from .table import side_by_side
+
+_COMPACT_RANKS, _COMPACT_SETTINGS = 6, 8
+_OUTCOME_TONES = {
+    Outcome.FAILED: Tone.BAD,
+    Outcome.PASSED: Tone.GOOD,
+    Outcome.NOT_EXAMINED: Tone.MUTED,
+}
+_ROLE_TONES = {RankRole.ORIGIN: Tone.BAD, RankRole.EQUAL: Tone.GOOD}
+_RELEVANCE_TONES = {
+    Relevance.CHANGES_BITS: Tone.BAD,
+    Relevance.MAY_CHANGE_BITS: Tone.WARNING,
+    Relevance.HARMLESS: Tone.MUTED,
+}
+_unwrapped = partial(Phrase, wraps=False)
+
+
+def checks(summary: Summary) -> Section:
+    rows = []
+    names: dict[Outcome, list[str]] = {outcome: [] for outcome in _OUTCOME_TONES}
+    for each in checkpoints(summary):
+        outcome = Phrase(each.outcome.value, _OUTCOME_TONES[each.outcome])
+        rows.append(_cells(f"{each.number}. {each.title}", outcome, each.detail))
+        guarantee = f"{summary.guarantee.value} " if each.number == 1 else ""
+        names[each.outcome].append(guarantee + each.name)
+    groups = [f"{key.value.capitalize()}: {', '.join(v)}. " for key, v in names.items() if v]
+    compact = [paragraph(*groups)] if len(summary.runs) > 1 else []
+    table = Table(("Checkpoint", "Result", "Detail"), rows, compact, kind="checkpoints")
+    return Section("", [table], "Checks")
+
+
+def place(title: str, finding: Finding, summary: Summary) -> Section:
+    explanation = paragraph(Phrase(finding.explanation, unbroken=wording.paths(summary)))
+    where = Section(title, [FactList(wording.place(finding, summary)), explanation], title)
+    healed = [Field("Healed", [paragraph(wording.HEALED)])] if finding.healed else []
+    return Section("", [where, kernels(finding), *healed])
+
+
+def kernels(finding: Finding) -> Block:
+    launches = BulletList([paragraph(*each) for each in _launches(finding)])
+    label = "Kernels" if launches.items[1:] else "Kernel"
+    return Field(label, [launches]) if launches.items else launches
+
+
+def _launches(finding: Finding) -> list[tuple[Phrase, Phrase]]:
+    launches = wording.kernels(finding)
+    return [(literal(name), _unwrapped(remark, Tone.MUTED)) for name, remark in launches]
+
+
+def values(rows: Sequence[Row], sides: Sequence[str], limit: int, mark: str = "!") -> Table:
+    """A beside B, for at most `limit` tensors and values."""
+    shown, more = wording.leading_rows(rows, limit)
+    cells = [
+        [
+            paragraph(Phrase("differs" * row.differs, Tone.BAD)),
+            paragraph(Phrase("out " if row.is_output else "in ", Tone.MUTED), literal(row.name)),
+            *(_value(cell, row.differs) for cell in (row.a, row.b)[: len(sides)]),
+        ]
+        for row in shown
+    ]
+    columns = Preformatted(partial(side_by_side, rows, sides, limit=limit, mark=mark))
+    return Table(("", "Tensor or value", *sides), cells, [columns], more)
+
+
+def _value(cell: Cell | None, differs: bool) -> Paragraph:
+    if cell is None:
+        return paragraph(Phrase(wording.ABSENT, Tone.MUTED))
+    value = literal(cell.value, Tone.BAD if differs else Tone.PLAIN)
+    stats = Phrase(cell.stats and f" ({cell.stats})", Tone.MUTED)
+    return paragraph(value, " ", literal(cell.type, Tone.MUTED), stats)
+
+
+def sizes(rows: Sequence[Row], sides: Sequence[str], *, bits: bool = True) -> Section:
+    """How far apart the two sides are, for the rows whose tensors were kept."""
+    blocks: list[Block] = []
+    for row in rows:
+        if row.difference:
+            sentence = paragraph(Phrase(row.name, code=True), f": {extent(row.difference)}")
+            blocks.append(Field("Size", [sentence]))
+            blocks += [Preformatted(partial(bit_lines, row.difference, sides))] if bits else []
+    return Section("", blocks)
+
+
+def cause(cause: Cause, paths: Sequence[str] = ()) -> Section:
+    doubt = Tone.MUTED if cause.confidence is Confidence.SHOWN else Tone.WARNING
+    why = paragraph(
+        Phrase(cause.kind.value, Tone.STRONG),
+        Phrase(f" ({wording.CONFIDENCE[cause.confidence]}). ", doubt),
+        Phrase(cause.evidence, unbroken=paths),
+    )
+    fix = paragraph(Phrase(cause.fix, code=CODE_SPAN, unbroken=paths))
+    snippet = CodeBlock(cause.snippet.strip("\n").split("\n") if cause.snippet else [])
+    return Section("", [Section("Cause", [why], "Cause"), Section("Fix", [fix, snippet], "Fix")])
+
+
+def unstable(summary: Summary) -> Section:
+    heading = ("Op", "Disagreed with its replay", "Module", "Source", "First at", "Size", "Kernels")
+    ops = [_unstable_op(each, summary) for each in summary.unstable]
+    used = [any(cells[at].phrases for cells, _ in ops) for at in range(len(heading))]
+    rows = [list(compress(cells, used)) for cells, _ in ops]
+    table = Table(list(compress(heading, used)), rows, [compact for _, compact in ops])
+    hints = (
+        Field("Repro", [paragraph(literal(command, Tone.CODE), f" {wording.REPRO}")])
+        for command in wording.repro_commands(summary)
+    )
+    return Section("Unstable ops", [table, *hints])
+
+
+def _unstable_op(op: Unstable, summary: Summary) -> tuple[list[Paragraph], Block]:
+    """Its row of the table, and the same in compact form."""
+    finding, how_often = op.finding, wording.how_often(op, summary)
+    facts = dict(wording.place(finding, summary, omit=("step", "model", "op", "tensor")))
+    when = [f", {name} {facts[name]}" for name in ("rank", "phase") if name in facts]
+    size = extent(finding.difference) if finding.difference else ""
+    launches = [part for launch in _launches(finding) for part in (Phrase(", "), *launch)][1:]
+    cells = [
+        *_cells(literal(finding.op or ""), how_often),
+        *_cells(literal(facts.get("module", "")), literal(finding.source or "")),
+        paragraph(f"step {finding.step}", *when),
+        paragraph(size),
+        paragraph(*launches),
+    ]
+    name = literal(finding.op or "An op", Tone.STRONG)
+    about: list[Block] = [
+        paragraph(name, " disagreed with its replay in ", _unwrapped(how_often, Tone.BAD)),
+        FactList([("first at step", str(finding.step)), *facts.items()]),
+    ]
+    if finding == summary.first:  # its size and kernels are under "Origin"
+        return cells, Field("Unstable", about)
+    return cells, Section("", [Field("Unstable", [*about, paragraph(size)]), kernels(finding)])
+
+
+def ranks(summary: Summary, *figure: Block) -> Section:
+    rows, compact = [], []
+    for row in summary.ranks:
+        role = Phrase(row.role.value, _ROLE_TONES.get(row.role, Tone.WARNING))
+        rows.append(_cells(rank_ranges(row.ranks), role, wording.hosts_words(row.hosts), row.text))
+        who = Phrase(f"{rank_ranges(row.ranks, 4)} ({role.text}): ", Tone.STRONG)
+        compact.append(paragraph(who, row.text, hang=2))
+    if rest := sum(len(row.ranks) for row in summary.ranks[_COMPACT_RANKS:]):
+        more = _unwrapped(f"and {count(rest, 'more rank')}", Tone.MUTED)
+        compact[_COMPACT_RANKS:] = [paragraph(more)]
+    table = Table(("Ranks", "Role", "Hosts", "What they show"), rows, compact)
+    return Section("Ranks", [paragraph(summary.spread), table, *figure], "Ranks")
+
+
+def settings(summary: Summary) -> Section:
+    relevant = wording.grave_settings(summary)
+    harmless = wording.ranked_settings(summary).get(Relevance.HARMLESS, [])
+    title = count(len(harmless), "harmless difference")
+    more = len(relevant[_COMPACT_SETTINGS:])
+    left_out = ", and ".join([f"{more:,} more"] * bool(more) + [title] * bool(harmless))
+    last = _unwrapped(f"and {left_out}" if relevant and left_out else left_out, Tone.MUTED)
+    compact = [*map(_setting_line, relevant[:_COMPACT_SETTINGS]), paragraph(last)]
+    blocks = _settings_table(relevant, compact), Collapsed(title, [_settings_table(harmless)])
+    return Section("Settings that differ", blocks, "Settings")
+
+
+def _settings_table(settings: Sequence[SettingDifference], compact: Sequence[Block] = ()) -> Table:
+    rows = []
+    for each in settings:
+        relevance = Phrase(wording.RELEVANCE[each.relevance], _RELEVANCE_TONES[each.relevance])
+        texts = _cells(*map(literal, wording.setting_texts(each)))
+        rows.append([*texts, paragraph(relevance, each.why and f": {each.why}")])
+    return Table(("Setting", "A", "B", "Relevance"), rows, compact, kind="settings")
+
+
+def _setting_line(setting: SettingDifference) -> Paragraph:
+    key, a, b = wording.setting_texts(setting)
+    parts: list[Phrase | str] = [literal(key), ": "]
+    parts += [_unwrapped("A ", Tone.LABEL), literal(a, Tone.WARNING), ", "]
+    parts += [_unwrapped("B ", Tone.LABEL), literal(b, Tone.WARNING)]
+    if setting.relevance is Relevance.CHANGES_BITS:
+        parts += [" ", _unwrapped(f"({wording.RELEVANCE[setting.relevance]})", Tone.BAD)]
+    return paragraph(*parts, hang=2)
+
+
+def coverage(summary: Summary) -> Section:
+    is_alone = len(summary.runs) == 1
+    label, *names = ("Covered", "Trace") if is_alone else ("Compared", "Run A", "Run B")
+    blocks: list[Block] = [Section("", [paragraph(summary.compared.description)], label)]
+    for name, run in zip(names, summary.runs, strict=True):
+        about = Phrase(f" ({wording.about_run(run)})", Tone.MUTED)
+        blocks.append(Field(name, [paragraph(literal(run.path), about)]))
+    return Section("What was covered", blocks)
+
+
+def remarks(summary: Summary) -> Section:
+    sentence = partial(Phrase, code=wording.COMMAND_SPAN, unbroken=wording.paths(summary))
+
+    def listed(title: str, label: str, texts: Sequence[str], tone: Tone = Tone.LABEL) -> Section:
+        items = [Section("", [paragraph(sentence(text))], label, tone) for text in texts]
+        return Section(title, [BulletList(items)])
+
+    problems = listed("Problems", "Problem", summary.problems, Tone.WARNING)
+    notes = listed("Notes", "Note", summary.notes)
+    return Section("", [problems, notes, listed("Waived", "Waived", summary.waived)])
+
+
+def _cells(*contents: Phrase | str) -> list[Paragraph]:
+    return [paragraph(each) for each in contents]
