@@ -1,1 +1,1 @@
-"""The records of the open step."""
+"""The step buffer: the records of the step that is running, kept in columns."""

@@ -1,28 +1,29 @@
-"""Turn a step's entries into the store's records, reusing the last step's where they are equal."""
+"""Turn the buffer's columns into the trace's records, rebuilding only what has changed."""
 
 from collections.abc import Callable
-from itertools import accumulate, chain, count, repeat
-from operator import attrgetter
-from typing import Any, NamedTuple
+from itertools import count
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tracetui.trace.records import Kind, Level, Phase, Record, Slot
 
-from ..tensors.digest.deferred import Pending, collect
+from ..tensors.digest.deferred import collect
 from ..tensors.magnitudes import table
-from .entries import Entry, Reading, ancestry
+from .columns import RecordColumns
+from .records import Pending
 
 _WORK = (Kind.OP, Kind.COLLECTIVE)
-_LINKS = ("writer", "seen")
-_SIDES = ("inputs", "outputs")
+_SHARED_FIELDS = Record._fields.index("live")  # those before it are a RecordSite's too
+_new = tuple.__new__  # twice as fast as a named tuple's own constructor
 
-# One list for each field. Rows would be objects for the garbage collector to count and walk.
-Columns = dict[str, list[Any]]
+T = TypeVar("T")
 
 
 class Frozen(NamedTuple):
+    """A step, or a part of one, as the trace's writer takes it."""
+
     records: tuple[Record, ...]
     digests: Callable[[], NDArray[np.uint64]]  # waits for the device, so the writer calls it
     stats: NDArray[np.float64] | None
@@ -30,61 +31,64 @@ class Frozen(NamedTuple):
 
 
 class Freezer:
+    """Remembers the last step's structure. Equal sites are one object, so comparing is cheap."""
+
     def __init__(self) -> None:
-        self._structure: tuple[Columns, Columns] | None = None
+        self._graph: object = None
+        self._selection = _Selection(RecordColumns(), Level.STEP)
+        self._slot_sites: list[Slot] | None = None
         self._records: tuple[Record, ...] = ()
 
-    def freeze(self, entries: list[Entry], level: Level) -> Frozen:
-        """Turn entries into records of at most this level, and release them."""
-        within = [entry for entry in entries if entry.level <= level]
-        live = ancestry([entry for entry in within if entry.kind not in _WORK])
-        kept = [entry for entry in within if not entry.before_start or entry in live]
-        # A model's starting state is read when it first runs, which may be in mid-step.
-        init = Phase.INIT
-        kept = [e for e in kept if e.phase is init] + [e for e in kept if e.phase is not init]
-
-        readings = list(chain.from_iterable(chain.from_iterable(map(attrgetter(*_SIDES), kept))))
-        structure = _record_columns(kept, live), _slot_columns(readings)
-        if structure != self._structure:
-            self._structure, self._records = structure, _records(*structure)
-        for entry in entries:
-            entry.release()
-        digests, stats = _column(readings, "digest"), table(_column(readings, "stats"))
+    def freeze(self, part: RecordColumns, level: Level) -> Frozen:
+        """The records of at most this level. `part` must not change afterwards."""
+        slots, row = part.slots, part.slot_rows().get
+        links = list(map(row, slots.writers)), list(map(row, slots.seen))
+        graph = level, part.sites, part.input_counts, part.ends, links
+        if graph != self._graph:
+            self._graph, self._selection, self._slot_sites = graph, _Selection(part, level), None
+        selection = self._selection
+        if slots.sites != self._slot_sites:  # on their own when only shapes have changed
+            self._slot_sites, self._records = slots.sites, selection.records(part)
+        digests, stats = selection.of(slots.digests), table(selection.of(slots.payloads))
         return Frozen(self._records, collect(digests), stats, Pending in map(type, digests))
 
 
-def _column(rows: list[Entry] | list[Reading], field: str) -> list[Any]:
-    return list(map(attrgetter(field), rows))
+class _Selection:
+    """Which records are written and in which order, which are live, and how their slots link."""
 
+    def __init__(self, part: RecordColumns, level: Level) -> None:
+        sites = part.sites
+        within = [at for at, site in enumerate(sites) if site.level <= level]
+        self._live = part.ancestry(at for at in within if sites[at].kind not in _WORK)
+        self._positions = [at for at in within if not sites[at].before_start or at in self._live]
+        # A model's starting state is read when it first runs, which may be in mid-step.
+        self._positions.sort(key=lambda at: sites[at].phase is not Phase.INIT)
+        self._rows: list[int] | None = None  # None for all of them, in their order
+        if self._positions != list(range(len(part))):
+            self._rows = [row for at in self._positions for row in part.rows_of(at)]
+        places = dict(zip(self.of(part.slots.ids), count()))
+        self._writers, self._seen = (
+            [max(at - places[to], 0) if to in places else 0 for at, to in enumerate(self.of(links))]
+            for links in (part.slots.writers, part.slots.seen)
+        )
 
-def _record_columns(entries: list[Entry], live: set[Entry]) -> Columns:
-    """In place of a record's slots stands their number."""
-    collective = Kind.COLLECTIVE
-    columns = {field: _column(entries, field) for field in Record._fields if field != "live"}
-    columns["live"] = [entry in live or entry.kind is collective for entry in entries]
-    return columns | {side: list(map(len, columns[side])) for side in _SIDES}
+    def of(self, column: list[T]) -> list[T]:
+        """The cells of a slot column that are written."""
+        return column if self._rows is None else [column[row] for row in self._rows]
 
-
-def _slot_columns(readings: list[Reading]) -> Columns:
-    """In place of a link stands the position that it leads to, or None."""
-    positions = dict(zip(readings, count()))
-    columns = {field: _column(readings, field) for field in Slot._fields}
-    return columns | {link: list(map(positions.get, columns[link])) for link in _LINKS}
-
-
-def _records(records: Columns, slots: Columns) -> tuple[Record, ...]:
-    backwards = {
-        link: [0 if to is None or to > at else at - to for at, to in enumerate(slots[link])]
-        for link in _LINKS
-    }
-    rows = _rows(Slot, slots | backwards)
-    sizes = chain.from_iterable(zip(*(records[side] for side in _SIDES), strict=True))
-    ends = list(accumulate(sizes))
-    sides = [rows[start:end] for start, end in zip([0, *ends], ends, strict=False)]
-    return _rows(Record, records | {"inputs": sides[::2], "outputs": sides[1::2]})
-
-
-def _rows(kind: type[Record] | type[Slot], columns: Columns) -> tuple[Any, ...]:
-    rows = zip(*(columns[field] for field in kind._fields), strict=True)
-    # Twice as fast as a named tuple's own constructor.
-    return tuple(map(tuple.__new__, repeat(kind), rows))
+    def records(self, part: RecordColumns) -> tuple[Record, ...]:
+        linked = zip(self.of(part.slots.sites), self._writers, self._seen, strict=True)
+        slots = tuple(
+            [
+                _new(Slot, (*site[:-3], writer, seen, site.placement)) if writer or seen else site
+                for site, writer, seen in linked
+            ]
+        )
+        records, end, collective = [], 0, Kind.COLLECTIVE
+        for at in self._positions:
+            site, start = part.sites[at], end
+            split, end = start + part.input_counts[at], start + part.ends[at] - part.first_row(at)
+            live = at in self._live or site.kind is collective
+            own = live, slots[start:split], slots[split:end], site.kernels
+            records.append(_new(Record, site[:_SHARED_FIELDS] + own))
+        return tuple(records)

@@ -16,7 +16,8 @@ from tracetui.trace.records import Kind, Level, Phase
 from tracetui.trace.window import name_matches
 
 from ..adapters.trainers import real_optimizer
-from ..buffer.entries import Entry
+from ..buffer.records import OpenRecord
+from ..buffer.step_buffer import StepBuffer
 from ..interruptions import ignoring_failure, is_interruption, pass_on_interruption
 from ..messages import warn
 from ..options import Options
@@ -26,7 +27,7 @@ from ..probes.launches import LaunchRecorder
 from ..sources import source_line
 from ..state.registry import Model, Models
 from ..state.state import State
-from ..tensors.observer import Observer
+from ..tensors.reader import SlotReader
 from ..torch_compat import eager as private
 from .calls import Call, Timelines
 from .setup_updates import SetupUpdates
@@ -78,16 +79,20 @@ class Session:
         self.options = options
         self.sink = sink
         self.closed = False
-        self.observer = Observer(
+        self.buffer = StepBuffer()
+        self.reader = SlotReader(
+            self.buffer,
             lambda text: sink.caveat(CaveatKind.UNREAD, text),
             stats=options.stats,
             keeps=bool(options.keep),
         )
         self.models = Models()
-        self.state = State(self.models, self.observer)
-        self.steps = Steps(options, sink, self.state)
-        self.launches = LaunchRecorder(lambda text: sink.caveat(CaveatKind.UNSEEN, text))
-        self.steps.before_write.append(lambda *_: self.launches.settle())
+        self.state = State(self.models, self.reader)
+        self.steps = Steps(options, sink, self.state, self.buffer)
+        self.launches = LaunchRecorder(
+            lambda text: sink.caveat(CaveatKind.UNSEEN, text), self.buffer
+        )
+        self.steps.before_write.append(lambda _, part: self.launches.settle(part))
         self.setup_updates = SetupUpdates()
         self._claim = Claim(options, sink, self.steps)
         self.timelines = Timelines()
@@ -145,7 +150,7 @@ class Session:
             self._wanted[module] = module is not None and name_matches(module, self.options.only)
         return self._wanted[module]
 
-    def add(self, *entries: Entry) -> None:
+    def add(self, *entries: OpenRecord) -> None:
         for entry in entries:
             self.steps.add(entry)
 
@@ -154,7 +159,7 @@ class Session:
         if self.in_update:
             return
         self.setup_updates.has_computed |= not new_batch
-        self.observer.sightings.clear()
+        self.reader.boundaries.clear()
         written = self.steps.written
         self.steps.work_begins(new_batch=new_batch)
         if self.steps.written != written:
@@ -194,11 +199,11 @@ class Session:
         if not self.on_training_thread():
             self.sink.caveat(CaveatKind.UNSEEN, f"mark {name!r} came from another thread")
             return
-        entry = Entry(Kind.MARK, self.phase, Level.STEP, str(name), source=source_line())
+        entry = OpenRecord(Kind.MARK, self.phase, Level.STEP, str(name), source=source_line())
         if self.call is not None:
             entry.model, entry.module = self.call.model, self.call.module
         entry.nested = self.call is not None or self.backward_depth > 0
-        entry.outputs = self.observer.read("value", value, thorough=True)
+        entry.outputs = self.reader.read("value", value, thorough=True)
         if not entry.outputs:
             self.sink.caveat(CaveatKind.UNSEEN, f"mark {name!r} held no tensor or value")
         self.add(entry)
@@ -300,4 +305,4 @@ class Session:
             while undo:
                 with contextlib.suppress(Exception):  # a hook that stays is inert
                     undo.pop()()
-        self.observer.sightings.clear()
+        self.reader.boundaries.clear()

@@ -9,9 +9,9 @@ from tracetui.trace.metadata import Ending, EndKind
 from tracetui.trace.records import Kind, Level, Phase
 from tracetui.trace.window import name_matches
 
-from ..buffer.entries import Entry
 from ..buffer.freezing import Freezer
-from ..buffer.journal import Journal
+from ..buffer.records import OpenRecord
+from ..buffer.step_buffer import StepBuffer
 from ..fingerprint import context
 from ..options import Options
 from ..output.keeping import Keeper
@@ -38,15 +38,15 @@ class Steps:
     when the same one steps again.
     """
 
-    def __init__(self, options: Options, sink: Sink, state: State) -> None:
-        self.journal = Journal()
+    def __init__(self, options: Options, sink: Sink, state: State, buffer: StepBuffer) -> None:
+        self.buffer = buffer
         self.number = options.first_step or 0
         self.written = 0
         self.untouched = True  # no batch, forward or update yet
         self.by_hand = False
         self.before_step: list[Callable[[], None]] = []  # before its settings are read
         self.before_update: list[Callable[[], None]] = []
-        self.before_write: list[Callable[[int, list[Entry]], None]] = []
+        self.before_write: list[Callable[[int, StepBuffer], None]] = []
         # Told of each complete step, and of whether raising StopRun can still end the run.
         self.after_step: list[Callable[[int, bool], None]] = []
         self._freezer = Freezer()
@@ -77,7 +77,7 @@ class Steps:
     def own_entries(self) -> int:
         """How many of the journal's leading entries surely belong to step `number`."""
         ends = self._pencilled, self._tail
-        return next((end for end in ends if end is not None), len(self.journal.entries))
+        return next((end for end in ends if end is not None), len(self.buffer.sites))
 
     @property
     def running(self) -> int:
@@ -88,35 +88,34 @@ class Steps:
         """Whether any of a step is written, or an update has ended one."""
         return bool(self.written or self._has_parts or self._stepped)
 
+    def open_step(self) -> tuple[int, int]:
+        return self.number, self.own_entries
+
     def take_rank(self, rank: int) -> None:
         self._options = self._given.on_rank(rank)
         self._choose_levels()
 
-    def add(self, entry: Entry) -> None:
+    def add(self, entry: OpenRecord) -> None:
         entry.before_start = self.untouched and entry.kind is Kind.OP
         self._append(entry)
-        if len(self.journal.entries) < MOST_ENTRIES:
+        if len(self.buffer.sites) < MOST_ENTRIES:
             return
         if self.untouched:
             self._forget_oldest_ops()
         else:
             self._write_part()
 
-    def _append(self, entry: Entry) -> None:
+    def _append(self, entry: OpenRecord) -> None:
         if self._options.keep:
             is_named = entry.module is not None and name_matches(entry.module, self._options.keep)
             if is_named and self.level > Level.STEP:
                 self._keeper.keep_all(entry)
-            for reading in entry.readings():
+            for reading in entry.slots():
                 reading.tensor = None
-        self.journal.add(entry)
+        self.buffer.add(entry)
 
     def _forget_oldest_ops(self) -> None:
-        oldest = self.journal.take(MOST_ENTRIES // 2)
-        for entry in oldest:
-            if entry.before_start:
-                entry.release()
-        self.journal.entries[:0] = [entry for entry in oldest if not entry.before_start]
+        self.buffer.forget_setup_ops(MOST_ENTRIES // 2)
 
     def work_begins(self, *, new_batch: bool = False) -> None:
         """A batch is about to be fetched, or an outermost forward or backward to run."""
@@ -128,7 +127,7 @@ class Steps:
                 self._ink()
         elif self._pencilled is not None and new_batch:
             self._ink()
-        elif len(self.journal.entries) >= PART_ENTRIES and not self.untouched:
+        elif len(self.buffer.sites) >= PART_ENTRIES and not self.untouched:
             self._write_part()
         self._open()
 
@@ -154,7 +153,7 @@ class Steps:
         if not self.by_hand:
             self._stepped.append(weakref.ref(optimizer))
             self._updated |= parameter_ids(optimizer)
-            self._tail = len(self.journal.entries)
+            self._tail = len(self.buffer.sites)
 
     def end_by_hand(self) -> None:
         self.by_hand = True
@@ -163,19 +162,19 @@ class Steps:
         self._open()
         self._tail = None
         self._add_snapshot()
-        self._pencilled = len(self.journal.entries)
+        self._pencilled = len(self.buffer.sites)
         self._needs_context = True
         self._ink()
 
     def finish(self) -> None:
         only_state = not self.holds_a_step and self.untouched
-        only_state &= any(entry.phase is Phase.INIT for entry in self.journal.entries)
+        only_state &= any(entry.phase is Phase.INIT for entry in self.buffer.sites)
         if only_state:
             self._open()
         if self._tail is not None:
             self._pencil()
         self._ink(may_stop=False)
-        entries = self.journal.entries
+        entries = self.buffer.sites
         ran = any(
             e.kind not in (Kind.OP, Kind.CONTEXT) and e.phase is not Phase.INIT for e in entries
         )
@@ -189,23 +188,17 @@ class Steps:
             self._pencil()
         if self._pencilled is not None and not self._state.trainable() - self._updated:
             self._ink(may_stop=False)
-        count = self.own_entries if self._tail is None else self.journal.split_tail(self._tail)
-        if any(e.kind not in (Kind.OP, Kind.CONTEXT) for e in self.journal.entries[:count]):
+        count = self.own_entries if self._tail is None else self.buffer.split_tail(self._tail)
+        if any(e.kind not in (Kind.OP, Kind.CONTEXT) for e in self.buffer.sites[:count]):
             self._write(count, StepEnd.PARTIAL)
 
     def discard(self) -> None:
-        self.journal.entries.clear()
+        self.buffer.clear()
         self._pencilled = self._tail = None
 
     def restart(self) -> None:
         """The model was rebuilt or reloaded after a trial forward: the run starts only now."""
-        for entry in self.journal.take(len(self.journal.entries)):
-            if entry.kind is Kind.OP and not entry.nested:
-                entry.phase, entry.before_start = Phase.DATA, True
-            if entry.before_start or entry.kind in (Kind.BATCH, Kind.MARK):
-                self.journal.entries.append(entry)
-            else:
-                entry.release()
+        self.buffer.restart()
         self.untouched = self._needs_context = True
         self._open()
 
@@ -219,7 +212,9 @@ class Steps:
         if self._needs_context:
             self._needs_context = False
             for name, values in ("rng", context.rng_states()), ("settings", context.settings()):
-                self.journal.add(Entry(Kind.CONTEXT, Phase.DATA, Level.STEP, name, inputs=values))
+                self.buffer.add(
+                    OpenRecord(Kind.CONTEXT, Phase.DATA, Level.STEP, name, inputs=values)
+                )
 
     def _add_snapshot(self) -> None:
         for entry in self._state.snapshot():
@@ -228,7 +223,7 @@ class Steps:
     def _pencil(self) -> None:
         assert self._tail is not None
         self._add_snapshot()
-        self._pencilled = self.journal.split_tail(self._tail)
+        self._pencilled = self.buffer.split_tail(self._tail)
         self._tail = None
         self._needs_context = True
 
@@ -245,7 +240,7 @@ class Steps:
         for hook in self.after_step:
             hook(self.number - 1, may_stop)
         if self.written == self._options.max_steps:
-            self.journal.entries.clear()
+            self.buffer.clear()
             if may_stop:
                 raise StopRun(Ending(EndKind.MAX_STEPS), 0)
 
@@ -253,13 +248,13 @@ class Steps:
         if self._pencilled is not None:
             self._ink()
             return
-        self._write(len(self.journal.entries), StepEnd.MORE)
+        self._write(len(self.buffer.sites), StepEnd.MORE)
         if self._tail is not None:
             self._tail = 0
 
     def _write(self, count: int, end: StepEnd) -> None:
         self._has_parts = end is StepEnd.MORE
-        entries = self.journal.take(count)
+        entries = self.buffer.take(count)
         for hook in self.before_write:
             hook(self.number, entries)
         self._sink.write(self.number, self._level, self._freezer.freeze(entries, self._level), end)

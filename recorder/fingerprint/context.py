@@ -9,13 +9,12 @@ import numpy as np
 import torch
 
 from tracetui.trace.metadata import Fingerprint
-from tracetui.trace.records import Role
 from tracetui.trace.vocabulary import (
     SlotName,
     ValueType,
 )
 
-from ..buffer.entries import Reading
+from ..buffer.records import OpenSlot, value_slot
 from ..interruptions import ignoring_failure
 from ..tensors.digest.host import digest_memory
 from ..tensors.reading import hashed, read_value
@@ -38,16 +37,16 @@ def _seeds() -> Fingerprint:
     return process.seeds(torch.initial_seed())
 
 
-def settings() -> list[Reading]:
+def settings() -> list[OpenSlot]:
     return [read_value(key, value) for key, value in read_all(SETTINGS).items()]
 
 
-def generator_state(name: str, generators: list[torch.Generator]) -> Reading:
+def generator_state(name: str, generators: list[torch.Generator]) -> OpenSlot:
     total = 0
     for generator in generators:
         state = generator.get_state()
         total = (total * 3 + digest_memory(state.data_ptr(), 1, (state.numel(),), ())) % 2**64
-    return Reading(name, Role.VALUE, ValueType.HASH, digest=total)
+    return value_slot(name, ValueType.HASH, digest=total)
 
 
 def default_generators() -> list[torch.Generator]:
@@ -56,7 +55,7 @@ def default_generators() -> list[torch.Generator]:
     return [torch.default_generator]
 
 
-def rng_states() -> list[Reading]:
+def rng_states() -> list[OpenSlot]:
     python_state = array.array("I", random.getstate()[1])
     states = [
         generator_state(SlotName.TORCH_RNG, default_generators()),

@@ -7,7 +7,7 @@ import torch
 from tracetui.trace.metadata import CaveatKind
 from tracetui.trace.replays import TensorKey
 
-from ..buffer.entries import Entry
+from ..buffer.records import OpenRecord
 from ..tensors.digest.host import digest_memory
 from ..tensors.reading import describe
 from ..torch_compat import eager as private
@@ -24,11 +24,11 @@ class Keeper:
         self._kept: set[TensorKey] = set()
         self._room = MOST_BYTES
 
-    def keep_all(self, entry: Entry) -> None:
-        for reading in entry.readings():
-            is_new = (reading.digest, reading.dtype, reading.shape) not in self._kept
-            if reading.tensor is not None and is_new:
-                self.keep(reading.tensor)
+    def keep_all(self, record: OpenRecord) -> None:
+        for slot in record.slots():
+            is_new = (slot.digest, slot.site.dtype, slot.site.shape) not in self._kept
+            if slot.tensor is not None and is_new:
+                self.keep(slot.tensor)
 
     def keep(self, tensor: torch.Tensor) -> TensorKey | None:
         """None once the cap is reached."""
@@ -40,7 +40,7 @@ class Keeper:
             return None
         with private.unobserved():
             dense = tensor.resolve_conj().resolve_neg().cpu().contiguous()
-        kind = describe("", dense)
+        kind = describe("", dense).site
         digest = digest_memory(dense.data_ptr(), dense.element_size(), kind.shape, ())
         key = TensorKey(digest, kind.dtype, kind.shape)
         if key not in self._kept:

@@ -15,7 +15,7 @@ import torch
 
 from tracetui.trace.records import ADDS_TO_EARLIER, Kind, Level, Phase
 
-from ..buffer.entries import Entry, Reading
+from ..buffer.records import OpenRecord, OpenSlot
 from ..core.calls import Call, ThreadTimelines
 from ..core.patches import Function, patch
 from ..core.session import Session, guarded
@@ -45,7 +45,7 @@ class _Pass:
     outer_timelines: ThreadTimelines | None
     outer_call: Call | None
     handles: list[Any] = field(default_factory=list)
-    accumulated: list[tuple[torch.Tensor, Reading]] = field(default_factory=list)
+    accumulated: list[tuple[torch.Tensor, OpenSlot]] = field(default_factory=list)
     has_returned: bool = False
 
 
@@ -98,13 +98,13 @@ class BackwardCapture:
         session = self.session
         if session.phase is not Phase.FORWARD and session.call is None:
             session.work_begins()
-            session.steps.journal.relabel_forward()
-        entry = Entry(Kind.LOSS, Phase.FORWARD, Level.STEP, "loss", source=source_line())
+            session.buffer.relabel_forward()
+        entry = OpenRecord(Kind.LOSS, Phase.FORWARD, Level.STEP, "loss", source=source_line())
         entry.nested = session.call is not None
         for at, root in enumerate(roots):
             if isinstance(root, torch.Tensor):
                 name = f"loss {at}" if at else "loss"
-                entry.outputs += session.observer.read(name, root, at_boundary=True)
+                entry.outputs += session.reader.read(name, root, at_boundary=True)
         session.add(entry)
 
     @guarded
@@ -119,11 +119,13 @@ class BackwardCapture:
         # With DDP, .grad now holds every rank's gradient, not the one that was read.
         for parameter, reading in started.accumulated if session.sink.is_alone else ():
             if parameter.grad is not None:
-                session.observer.sightings.link(parameter.grad, reading)
+                session.reader.boundaries.link(parameter.grad, reading)
         if gradients:  # torch.autograd.grad returns them
-            entry = Entry(Kind.GRADIENT, Phase.BACKWARD, Level.STEP, "autograd.grad", nested=True)
+            entry = OpenRecord(
+                Kind.GRADIENT, Phase.BACKWARD, Level.STEP, "autograd.grad", nested=True
+            )
             entry.source = source_line()
-            entry.outputs = session.observer.read("gradient", gradients)
+            entry.outputs = session.reader.read("gradient", gradients)
             session.add(entry)
         session.backward_depth -= 1
         session.call = started.outer_call
@@ -180,19 +182,21 @@ class BackwardCapture:
     @guarded
     def _crossed(self, crossings: list[_Crossing], gradients: Any, *_: object) -> None:
         session = self.session
-        previous: dict[int, list[Reading]] = {}
+        previous: dict[int, list[OpenSlot]] = {}
         for crossing in crossings:
             gradient = gradients[crossing.index] if crossing.index < len(gradients) else None
             if gradient is None:
                 continue
             same = previous.get(crossing.index, [])
             if len(same) == 1:  # one edge may cross several nested modules
-                readings = [session.observer.again(same[0], crossing.name, gradient)]
+                readings = [session.reader.repeat(same[0], crossing.name, gradient)]
             else:
-                readings = session.observer.read(crossing.name, gradient, at_boundary=True)
+                readings = session.reader.read(crossing.name, gradient, at_boundary=True)
             previous[crossing.index] = readings
             call = crossing.call
-            entry = Entry(crossing.kind, Phase.BACKWARD, Level.LAYER, call.class_name, nested=True)
+            entry = OpenRecord(
+                crossing.kind, Phase.BACKWARD, Level.LAYER, call.class_name, nested=True
+            )
             entry.model, entry.module, entry.source = call.model, call.module, call.source
             if crossing.kind is Kind.GRAD_OUTPUT:
                 entry.caller = crossing.caller.module if crossing.caller else None
@@ -206,9 +210,9 @@ class BackwardCapture:
         self, started: _Pass, owner: tuple[str, str, str], parameter: torch.Tensor, gradients: Any
     ) -> None:
         model, module, name = owner
-        entry = Entry(Kind.GRAD_PARAMETER, Phase.BACKWARD, Level.LAYER, name, model, module)
+        entry = OpenRecord(Kind.GRAD_PARAMETER, Phase.BACKWARD, Level.LAYER, name, model, module)
         entry.nested = True
-        entry.outputs = self.session.observer.read("gradient", gradients[0])
+        entry.outputs = self.session.reader.read("gradient", gradients[0])
         entry.inputs = [read_value(ADDS_TO_EARLIER, parameter.grad is not None)]
         if parameter.grad is None and entry.outputs:
             started.accumulated.append((parameter, entry.outputs[0]))

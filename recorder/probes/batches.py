@@ -13,7 +13,7 @@ from torch.utils.data import get_worker_info
 from tracetui.trace.records import Kind, Level, Phase
 
 from ..adapters import trainers
-from ..buffer.entries import Entry
+from ..buffer.records import OpenRecord
 from ..core.patches import Function, patch
 from ..core.session import Session, guarded
 from ..sources import source_line
@@ -131,10 +131,10 @@ class BatchCapture:
             return
         if self._is_outermost():
             session.work_begins(new_batch=True)
-        entry = Entry(Kind.BATCH, Phase.DATA, Level.STEP, "batch", source=source_line())
+        entry = OpenRecord(Kind.BATCH, Phase.DATA, Level.STEP, "batch", source=source_line())
         entry.nested = session.call is not None
-        entry.outputs = session.observer.read("batch", batch, at_boundary=True)
-        session.steps.journal.relabel_data(entry)
+        entry.outputs = session.reader.read("batch", batch, at_boundary=True)
+        session.buffer.relabel_data(entry)
         session.add(entry)
 
     def _is_outermost(self) -> bool:

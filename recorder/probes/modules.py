@@ -14,7 +14,7 @@ from torch.utils.data import get_worker_info
 from tracetui.trace.metadata import CaveatKind
 from tracetui.trace.records import Kind, Level, Phase, Role
 
-from ..buffer.entries import Entry, Reading
+from ..buffer.records import OpenRecord, OpenSlot, value_slot
 from ..core.calls import Call
 from ..core.patches import Function, patch
 from ..core.session import Session, guarded
@@ -131,7 +131,7 @@ class ModuleCapture:
             return None
         if type(module).__name__ == "OptimizedModule":
             self.session.sink.caveat(CaveatKind.UNSEEN, f"modules inside compiled code in {model}")
-            if self.session.observer.follows_ops and not private.MODES_ALLOW_COMPILING:
+            if self.session.reader.follows_ops and not private.MODES_ALLOW_COMPILING:
                 self.session.sink.caveat(CaveatKind.PERTURBED, RECOMPILED)
         return Call(model, place.name, kind, parent, is_wrapper=place.is_wrapper)
 
@@ -153,13 +153,13 @@ class ModuleCapture:
             *((f"input {at}", arg) for at, arg in enumerate(args)),
             *kwargs.items(),
         ]:
-            entry.inputs += session.observer.read(name, value, at_boundary=True)
+            entry.inputs += session.reader.read(name, value, at_boundary=True)
         entry.inputs.append(_flag("training", module.training))
         if outermost:
             entry.inputs.append(_flag("grad enabled", torch.is_grad_enabled()))
             if not _has_history((args, kwargs)):
                 entry.phase = Phase.DATA
-            session.steps.journal.relabel_data(entry)
+            session.buffer.relabel_data(entry)
         if session.wants(call.module, Level.LAYER):
             entry.inputs += self._held(private.own_parameters(module))
             entry.inputs += self._held(private.own_buffers(module))
@@ -187,24 +187,24 @@ class ModuleCapture:
         entry = self._entry(Kind.OUTPUT, call, level, nested=True)
         results: Any = result if type(result) in (tuple, list) else (result,)
         for at, value in enumerate(results):
-            entry.outputs += session.observer.read(f"output {at}", value, at_boundary=True)
+            entry.outputs += session.reader.read(f"output {at}", value, at_boundary=True)
         if wanted:
             entry.outputs += self._held(private.own_buffers(module))
             entry.outputs.append(context.generator_state("rng", context.default_generators()))
         session.add(entry)
 
-    def _entry(self, kind: Kind, call: Call, level: Level, *, nested: bool) -> Entry:
+    def _entry(self, kind: Kind, call: Call, level: Level, *, nested: bool) -> OpenRecord:
         phase = Phase.BACKWARD if self.session.backward_depth else Phase.FORWARD
-        return Entry(
+        return OpenRecord(
             kind, phase, level, call.class_name, call.model, call.module, None, call.source, nested
         )
 
-    def _held(self, tensors: dict[str, Any]) -> list[Reading]:
+    def _held(self, tensors: dict[str, Any]) -> list[OpenSlot]:
         return [
             reading
             for name, tensor in tensors.items()
             if tensor is not None
-            for reading in self.session.observer.tensor(name, tensor, Role.HELD)
+            for reading in self.session.reader.tensor(name, tensor, Role.HELD)
         ]
 
     def _restart_if_reloaded(self, model: Model) -> None:
@@ -224,8 +224,8 @@ class ModuleCapture:
                 session.start_model(known)
 
 
-def _flag(name: str, value: bool) -> Reading:
-    return Reading(name, Role.VALUE, "bool", digest=int(bool(value)))
+def _flag(name: str, value: bool) -> OpenSlot:
+    return value_slot(name, "bool", digest=int(bool(value)))
 
 
 def _has_history(value: object) -> bool:

@@ -16,7 +16,7 @@ from tracetui.job.secrets import mask_value
 from tracetui.trace.metadata import CaveatKind
 from tracetui.trace.records import Kind, Level, Phase, Role
 
-from ..buffer.entries import Entry, Reading
+from ..buffer.records import OpenRecord, OpenSlot
 from ..core.patches import Function, patch
 from ..core.session import Session, guarded
 from ..messages import warn
@@ -32,7 +32,7 @@ Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 @dataclass
 class _Update:
     optimizer: Any
-    before: list[tuple[Parameter, Entry]] = field(default_factory=list)
+    before: list[tuple[Parameter, OpenRecord]] = field(default_factory=list)
 
 
 class UpdateCapture:
@@ -169,29 +169,29 @@ class UpdateCapture:
             model, module, name, tensor = parameter
             if not session.wants(module, Level.LAYER):
                 continue
-            entry = Entry(Kind.UPDATE, Phase.OPTIMIZER, Level.LAYER, name, model, module)
+            entry = OpenRecord(Kind.UPDATE, Phase.OPTIMIZER, Level.LAYER, name, model, module)
             entry.source = gradient.source
             entry.inputs = self._weight_and_state(update.optimizer, tensor)
             for reading in gradient.outputs:
                 entry.inputs.append(reading.copy())
-                entry.inputs[-1].seen = reading
+                entry.inputs[-1].seen = reading.id
             update.before.append((parameter, entry))
-            if session.observer.follows_ops:
+            if session.reader.follows_ops:
                 own = update.optimizer.state.get(tensor)
                 for each in (tensor, tensor.grad, *(own.values() if isinstance(own, dict) else ())):
                     if isinstance(each, torch.Tensor):
-                        session.observer.writers.assign(each, (model, module))
+                        session.reader.writers.assign(each, (model, module))
 
-    def _record_gradients(self, optimizer: Any) -> list[tuple[Parameter, Entry]]:
+    def _record_gradients(self, optimizer: Any) -> list[tuple[Parameter, OpenRecord]]:
         session = self.session
         source = source_line()
         label = session.state.label(optimizer)
         for at, group in enumerate(optimizer.param_groups):
-            entry = Entry(Kind.CONTEXT, Phase.OPTIMIZER, Level.STEP, f"{label} group {at}")
+            entry = OpenRecord(Kind.CONTEXT, Phase.OPTIMIZER, Level.STEP, f"{label} group {at}")
             entry.source = source
             for key, value in group.items():
                 if isinstance(value, torch.Tensor):
-                    entry.inputs += session.observer.tensor(str(key), value)
+                    entry.inputs += session.reader.tensor(str(key), value)
                 elif key not in ("params", "param_names"):
                     entry.inputs += _hyperparameter(str(key), value)
             session.add(entry)
@@ -200,15 +200,15 @@ class UpdateCapture:
             model, module, name, tensor = parameter
             if (gradient := gradient_of(tensor)) is not None:
                 self._gradients += 1
-                entry = Entry(Kind.GRADIENT, Phase.OPTIMIZER, Level.STEP, name, model, module)
+                entry = OpenRecord(Kind.GRADIENT, Phase.OPTIMIZER, Level.STEP, name, model, module)
                 entry.source = source
-                entry.outputs = session.observer.read("gradient", gradient, at_boundary=True)
+                entry.outputs = session.reader.read("gradient", gradient, at_boundary=True)
                 session.add(entry)
                 found.append((parameter, entry))
         return found
 
-    def _weight_and_state(self, optimizer: Any, tensor: torch.Tensor) -> list[Reading]:
-        weight = self.session.observer.tensor("parameter", tensor, Role.TENSOR)
+    def _weight_and_state(self, optimizer: Any, tensor: torch.Tensor) -> list[OpenSlot]:
+        weight = self.session.reader.tensor("parameter", tensor, Role.TENSOR)
         return weight + self.session.state.optimizer_readings(optimizer.state, tensor)
 
     @guarded
@@ -232,7 +232,7 @@ class UpdateCapture:
             session.follow_level()
 
 
-def _hyperparameter(name: str, value: object) -> list[Reading]:
+def _hyperparameter(name: str, value: object) -> list[OpenSlot]:
     value = mask_value(name, value)
     # Betas may follow a schedule; as numbers they leave the step's structure alone.
     if isinstance(value, tuple | list) and 0 < len(value) <= 4:

@@ -10,7 +10,7 @@ from contextlib import suppress
 from tracetui.trace.metadata import Ending, EndKind, LastPosition
 
 from ..core.session import Session
-from ..output.drafts import Drafts, Progress
+from ..output.drafts import Drafts, StepProgress
 
 try:
     from .. import _sigterm
@@ -33,9 +33,11 @@ class Watchdog:
 
     def __init__(self, session: Session) -> None:
         self._session = session
-        self._drafts = Drafts(session.options, session.sink, session.steps)
+        self._drafts = Drafts(
+            session.options, session.sink, session.buffer, session.steps.open_step
+        )
         self._started = False
-        self._seen: tuple[LastPosition, Progress] | None = None
+        self._seen: tuple[LastPosition, StepProgress] | None = None
         self._noted: LastPosition | None = None
         self._still = 0  # looks since anything changed
         self._age = 0  # looks since the step began
@@ -110,7 +112,7 @@ class Watchdog:
         if writer := self._session.sink.open_early():
             writer.whereabouts(self._place())
             step = None
-            if self._drafts.progress().entries <= MOST_ENTRIES_WHEN_DYING:
+            if self._drafts.progress().records <= MOST_ENTRIES_WHEN_DYING:
                 with suppress(Exception):  # the training thread stopped at any point
                     step = self._drafts.take()
             writer.interrupt(Ending(EndKind.SIGNAL, "SIGTERM"), step)

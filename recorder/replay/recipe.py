@@ -36,7 +36,7 @@ def recipe(
 
 def _plain(value: Any, keeper: Keeper | None) -> Any:
     if isinstance(value, torch.Tensor):
-        kind = describe("", value)
+        kind = describe("", value).site
         layout = {
             "dtype": kind.dtype,
             "shape": list(kind.shape),

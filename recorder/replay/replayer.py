@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 
-from tracetui.trace.records import Role
 from tracetui.trace.replays import REPLAY_SLOT, Replays, UnstableOp
 
-from ..buffer.entries import Entry, Reading
+from ..buffer.columns import RecordColumns
+from ..buffer.records import OpenRecord, value_slot
 from ..fingerprint import context
 from ..interruptions import pass_on_interruption
 from ..output.keeping import Keeper
@@ -44,7 +44,7 @@ class Replayer:
         self._keeper = Keeper(sink, "--replay")
         self._calls: dict[Site, int] = {}
         self._unstable: dict[Site, UnstableOp] = {}
-        self._unnumbered: dict[Entry, Site] = {}  # first mismatches whose step is still open
+        self._unnumbered: dict[int, Site] = {}  # by record id: first mismatches not yet written
         self._skipped: set[str] = set()
 
     def skip(self, name: str) -> None:
@@ -80,7 +80,12 @@ class Replayer:
         )
 
     def check(
-        self, rehearsal: Rehearsal, entry: Entry, facts: OpFacts, arguments: Named, result: Any
+        self,
+        rehearsal: Rehearsal,
+        record: OpenRecord,
+        facts: OpFacts,
+        arguments: Named,
+        result: Any,
     ) -> None:
         # Holes in a result are compared too: the copy had the same leftover bytes.
         pairs = [
@@ -95,13 +100,13 @@ class Replayer:
             if rehearsal.outputs:
                 self.skip(facts.name)
             return
-        site = entry.name, entry.phase, entry.model, entry.module, entry.source
+        site = record.name, record.phase, record.model, record.module, record.source
         self._calls[site] = self._calls.get(site, 0) + 1
         unequal = next((pair for pair in pairs if not same_bits(pair[1], pair[2])), None)
         if unequal is None:
             return
         name, real, again = unequal
-        entry.outputs.append(Reading(REPLAY_SLOT, Role.VALUE, "text", text="differs", entry=entry))
+        record.outputs.append(value_slot(REPLAY_SLOT, "text", text="differs"))
         known = self._unstable.get(site)
         if known is not None:
             self._unstable[site] = replace(known, mismatches=known.mismatches + 1)
@@ -114,15 +119,15 @@ class Replayer:
             ours, theirs = self._keeper.keep(real), self._keeper.keep(again)
             results = (ours, theirs) if ours and theirs else None
             self._unstable[site] = UnstableOp(*site, 0, 1, 0, name, results, call)
-            self._unnumbered[entry] = site
+            self._unnumbered[record.id] = site
 
-    def report(self, step: int, entries: list[Entry]) -> None:
-        """Called as a step is written, which is when its entries' step and phase are final."""
-        for entry in entries if self._unnumbered else ():
-            if (site := self._unnumbered.pop(entry, None)) is not None:
-                self._unstable[site] = replace(
-                    self._unstable[site], first_step=step, phase=entry.phase
-                )
+    def report(self, step: int, part: RecordColumns) -> None:
+        """Called as a step is written, which is when its records' step and phase are final."""
+        for record_id, site in list(self._unnumbered.items()):
+            if (position := part.position(record_id)) is not None:
+                del self._unnumbered[record_id]
+                phase = part.sites[position].phase
+                self._unstable[site] = replace(self._unstable[site], first_step=step, phase=phase)
         open_sites = set(self._unnumbered.values())
         unstable = tuple(
             replace(each, calls=self._calls[site])

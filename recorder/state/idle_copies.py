@@ -5,18 +5,18 @@ from collections.abc import Callable
 
 from torch import nn
 
-from ..buffer.entries import Entry
+from ..buffer.records import OpenRecord
 from ..fingerprint.context import is_capturing_graph
 from ..tensors.digest.deferred import collect
 from .registry import Models
 
 
 class IdleCopies:
-    def __init__(self, models: Models, read: Callable[[nn.Module], list[Entry]]) -> None:
+    def __init__(self, models: Models, read: Callable[[nn.Module], list[OpenRecord]]) -> None:
         self.may_have_grown = False
         self._models = models
         self._read = read
-        self._idle: dict[int, tuple[weakref.ref[nn.Module], list[Entry]]] = {}
+        self._idle: dict[int, tuple[weakref.ref[nn.Module], list[OpenRecord]]] = {}
 
     @property
     def are_watched(self) -> bool:
@@ -31,9 +31,9 @@ class IdleCopies:
             if id(twin) not in self._idle and (shapes := _shapes(twin)) and shapes in wanted:
                 self._idle[id(twin)] = weakref.ref(twin), self._read(twin)
 
-    def woken(self) -> list[tuple[nn.Module, list[Entry]]]:
+    def woken(self) -> list[tuple[nn.Module, list[OpenRecord]]]:
         """Those that have changed, each with the state that it had until now."""
-        found: list[tuple[nn.Module, list[Entry]]] = []
+        found: list[tuple[nn.Module, list[OpenRecord]]] = []
         if self._idle and is_capturing_graph():
             return found  # comparing digests waits for the device
         for key, (reference, before) in list(self._idle.items()):
@@ -51,7 +51,7 @@ class IdleCopies:
         self._idle.clear()
 
 
-def _digests(entries: list[Entry]) -> list[int]:
+def _digests(entries: list[OpenRecord]) -> list[int]:
     return list(collect([reading.digest for entry in entries for reading in entry.outputs])())
 
 

@@ -9,17 +9,17 @@ from typing import Any
 import torch
 from torch import nn
 
-from tracetui.trace.records import Kind, Level, Phase, Placement, Role
+from tracetui.trace.records import Kind, Level, Phase, Placement
 
-from ..buffer.entries import Entry, Reading
+from ..buffer.records import OpenRecord, OpenSlot, value_slot
 from ..tensors.digest.deferred import batched
-from ..tensors.observer import Observer
+from ..tensors.reader import SlotReader
 from ..torch_compat import eager as private
 from .holdings import Held, Parameter, holdings_of
 from .idle_copies import IdleCopies
 from .registry import Model, Models
 
-Capture = Callable[[Any], Callable[[Phase], list[Entry]]]
+Capture = Callable[[Any], Callable[[Phase], list[OpenRecord]]]
 
 
 @dataclass(eq=False)
@@ -30,13 +30,13 @@ class _Source:
     capture: Capture
     farewell: "weakref.ref[Any] | None" = None
     failure: Exception | None = None
-    last: list[Entry] = field(default_factory=list)
+    last: list[OpenRecord] = field(default_factory=list)
 
 
 class State:
-    def __init__(self, models: Models, observer: Observer) -> None:
+    def __init__(self, models: Models, reader: SlotReader) -> None:
         self._models = models
-        self._observer = observer
+        self._reader = reader
         self._sources: list[_Source] = []
         self._labels: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
         self._walked: dict[int, list[Held]] | None = None
@@ -55,7 +55,7 @@ class State:
             self._labels[subject] = f"{stem}#{taken + 1}" if taken else stem
         return self._labels[subject]
 
-    def start_model(self, model: Model) -> list[Entry]:
+    def start_model(self, model: Model) -> list[OpenRecord]:
         source = self._follow(model)
         return [] if source is None else self._starting(source)
 
@@ -81,9 +81,9 @@ class State:
         finally:
             self._walked = None
 
-    def start_optimizer(self, optimizer: Any) -> list[Entry]:
+    def start_optimizer(self, optimizer: Any) -> list[OpenRecord]:
         self.label(optimizer)
-        entries: list[Entry] = []
+        entries: list[OpenRecord] = []
         # Its models may run without being called: through a method, or inside compiled code.
         strays = {id(each.tensor) for each in self.parameters(optimizer) if each.module is None}
         for root in self._models.strangers() if strays else ():
@@ -91,10 +91,10 @@ class State:
                 entries += self.start_model(self._models.add(root))
         return entries + self._starting(self._source(optimizer, self._optimizer_reader))
 
-    def start_scaler(self, scaler: Any) -> list[Entry]:
+    def start_scaler(self, scaler: Any) -> list[OpenRecord]:
         label = self.label(scaler)
 
-        def reader(scaler: Any) -> Callable[[Phase], list[Entry]]:
+        def reader(scaler: Any) -> Callable[[Phase], list[OpenRecord]]:
             scale, growth = private.scaler_state(scaler)
             values = {"scale": scale, "growth_tracker": growth}
             return lambda phase: [
@@ -111,8 +111,8 @@ class State:
             self._sources.append(source)
         return source
 
-    def _starting(self, source: _Source) -> list[Entry]:
-        with self._observer.forgetting_writers(), batched():
+    def _starting(self, source: _Source) -> list[OpenRecord]:
+        with self._reader.forgetting_writers(), batched():
             return source.capture(source.subject())(Phase.INIT)
 
     def expect_snapshot(self) -> None:
@@ -123,8 +123,8 @@ class State:
                     farewell = _farewell(source, source.capture(subject))
                     source.farewell = weakref.ref(subject, farewell)
 
-    def snapshot(self) -> list[Entry]:
-        entries: list[Entry] = []
+    def snapshot(self) -> list[OpenRecord]:
+        entries: list[OpenRecord] = []
         for twin, before in self.twins.woken():
             model = self._models.add(twin)
             self._follow(model)
@@ -149,11 +149,11 @@ class State:
         ]
         self.twins.forget()
 
-    def _read_twin(self, root: nn.Module) -> list[Entry]:
+    def _read_twin(self, root: nn.Module) -> list[OpenRecord]:
         with batched():
             entries = self._model_reader("", self._holdings(root))(Phase.INIT)
         for reading in (each for entry in entries for each in entry.outputs):
-            reading.tensor = reading.writer = None
+            reading.tensor, reading.writer = None, 0
         return entries
 
     def trainable(self) -> set[int]:
@@ -207,20 +207,24 @@ class State:
 
     def optimizer_readings(
         self, state: Any, tensor: torch.Tensor, *, placed: bool = False
-    ) -> list[Reading]:
+    ) -> list[OpenSlot]:
         # .get(): indexing the defaultdict would add an entry to the user's checkpoint.
         own = state.get(tensor) or {}
         items = own.items() if isinstance(own, dict) else [("state", own)]
-        read, place = self._observer.read, self._placer(tensor) if placed else None
+        read, place = self._reader.read, self._placer(tensor) if placed else None
         return [each for key, value in items for each in read(str(key), value, place=place)]
 
     def _placer(self, parameter: torch.Tensor | None) -> Callable[[torch.Tensor], Placement | None]:
         return lambda tensor: self.place(tensor, parameter)
 
-    def _model_reader(self, model: str, holdings: list[Held]) -> Callable[[Phase], list[Entry]]:
+    def _model_reader(
+        self, model: str, holdings: list[Held]
+    ) -> Callable[[Phase], list[OpenRecord]]:
         return lambda phase: list(self._model_entries(model, holdings, phase))
 
-    def _model_entries(self, model: str, holdings: list[Held], phase: Phase) -> Iterator[Entry]:
+    def _model_entries(
+        self, model: str, holdings: list[Held], phase: Phase
+    ) -> Iterator[OpenRecord]:
         first_names: dict[int, str] = {}
         originals = self._originals()
         for held in holdings:
@@ -228,39 +232,41 @@ class State:
                 if tensor is None:
                     continue
                 tensor = originals.get(id(tensor), tensor)
-                entry = Entry(Kind.STATE, phase, Level.STEP, name, model, held.module)
+                entry = OpenRecord(Kind.STATE, phase, Level.STEP, name, model, held.module)
                 if name in held.parameters and id(tensor) in first_names:
                     tie = f"tied to {first_names[id(tensor)]}"
-                    entry.outputs = [Reading("parameter", Role.VALUE, "text", text=tie)]
+                    entry.outputs = [value_slot("parameter", "text", text=tie)]
                 else:
                     first_names[id(tensor)] = f"{held.module}.{name}".lstrip(".")
                     buffer = "unsaved buffer" if name in held.unsaved else "buffer"
                     slot = "parameter" if name in held.parameters else buffer
                     place = self._placer(tensor if name in held.parameters else None)
-                    entry.outputs = self._observer.read(slot, tensor, place=place)
+                    entry.outputs = self._reader.read(slot, tensor, place=place)
                 yield entry
 
-    def _optimizer_reader(self, optimizer: Any) -> Callable[[Phase], list[Entry]]:
+    def _optimizer_reader(self, optimizer: Any) -> Callable[[Phase], list[OpenRecord]]:
         parameters, state = self.parameters(optimizer), optimizer.state
 
-        def read(phase: Phase) -> list[Entry]:
+        def read(phase: Phase) -> list[OpenRecord]:
             loose = [each for each in parameters if each.module is None]
             entries = [self._entry(Kind.STATE, phase, each) for each in loose]
             for model, module, name, tensor in parameters:
-                entry = Entry(Kind.OPTIMIZER_STATE, phase, Level.STEP, name, model, module)
+                entry = OpenRecord(Kind.OPTIMIZER_STATE, phase, Level.STEP, name, model, module)
                 entry.outputs = self.optimizer_readings(state, tensor, placed=True)
                 entries.append(entry)
             return entries
 
         return read
 
-    def _entry(self, kind: Kind, phase: Phase, parameter: Parameter) -> Entry:
+    def _entry(self, kind: Kind, phase: Phase, parameter: Parameter) -> OpenRecord:
         model, module, name, tensor = parameter
-        outputs = self._observer.read("value", tensor, place=self._placer(None))
-        return Entry(kind, phase, Level.STEP, name, model, module, outputs=outputs)
+        outputs = self._reader.read("value", tensor, place=self._placer(None))
+        return OpenRecord(kind, phase, Level.STEP, name, model, module, outputs=outputs)
 
 
-def _farewell(source: _Source, read: Callable[[Phase], list[Entry]]) -> Callable[[object], None]:
+def _farewell(
+    source: _Source, read: Callable[[Phase], list[OpenRecord]]
+) -> Callable[[object], None]:
     def callback(_: object) -> None:
         source.farewell = None
         try:

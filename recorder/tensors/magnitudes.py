@@ -6,14 +6,13 @@ from numpy.typing import NDArray
 
 from tracetui.trace.records import STATISTICS
 
+from ..buffer.records import Payload
 from ..torch_compat import eager as private
 
 CHUNK_ELEMENTS = 1 << 22
 
-Stats = torch.Tensor | list[float]  # a tensor while it is still on the device
 
-
-def measure(tensor: torch.Tensor) -> Stats | None:
+def measure(tensor: torch.Tensor) -> Payload | None:
     """None for a dtype that torch stores but cannot compute with."""
     with private.unobserved():
         squares, largest, nans, infs = torch.zeros(4, dtype=torch.float64, device=tensor.device)
@@ -30,8 +29,8 @@ def measure(tensor: torch.Tensor) -> Stats | None:
         return stats.tolist() if stats.is_cpu else stats
 
 
-def table(rows: list[Stats | None]) -> NDArray[np.float64] | None:
-    if not [row for row in rows if row is not None]:
+def table(rows: list[Payload | None]) -> NDArray[np.float64] | None:
+    if set(map(type, rows)) <= {type(None)}:
         return None
     found = np.full((len(rows), len(STATISTICS)), np.nan)
     on_devices: dict[torch.device, dict[int, torch.Tensor]] = {}

@@ -8,7 +8,8 @@ import torch
 
 from tracetui.trace.records import Role
 
-from ..buffer.entries import Reading
+from ..buffer.columns import RecordColumns
+from ..buffer.records import OpenSlot
 from ..torch_compat import eager as private
 from .reading import is_dense
 
@@ -23,25 +24,25 @@ class Memory:
     """What is known of one storage. Its methods take dense tensors that lie in it."""
 
     storage: "weakref.ref[torch.UntypedStorage]"
-    writer: Reading | None = None
-    views: dict[Geometry, Reading] = field(default_factory=dict)  # made since the last write
+    writer: int = 0  # the id of a slot, as in `views`
+    views: dict[Geometry, int] = field(default_factory=dict)  # made since the last write
     is_scratch: bool = False
     owner: Owner | None = None
 
-    def last(self, tensor: torch.Tensor) -> Reading | None:
+    def last(self, tensor: torch.Tensor) -> int:
         return (self.views and self.views.get(_geometry(tensor))) or self.writer
 
-    def wrote(self, tensor: torch.Tensor, reading: Reading | None, scratch: bool) -> None:
-        if reading is not None and tensor.nbytes < tensor.untyped_storage().nbytes():
-            reading.writer = self.writer  # the rest of the storage is still that op's
-        self.writer = reading
+    def wrote(self, tensor: torch.Tensor, slot: OpenSlot | None, scratch: bool) -> None:
+        if slot is not None and tensor.nbytes < tensor.untyped_storage().nbytes():
+            slot.writer = self.writer  # the rest of the storage is still that op's
+        self.writer = 0 if slot is None else slot.id
         self.is_scratch = scratch
         self.views.clear()
 
-    def viewed(self, tensor: torch.Tensor, reading: Reading) -> None:
+    def viewed(self, tensor: torch.Tensor, slot: OpenSlot) -> None:
         if len(self.views) >= MOST_VIEWS:
             self.views.clear()
-        self.views[_geometry(tensor)] = reading
+        self.views[_geometry(tensor)] = slot.id
 
 
 def _geometry(tensor: torch.Tensor) -> Geometry:
@@ -51,7 +52,8 @@ def _geometry(tensor: torch.Tensor) -> Geometry:
 class Writers:
     """The last op on each storage. Only weak references are held."""
 
-    def __init__(self) -> None:
+    def __init__(self, buffer: RecordColumns) -> None:
+        self._buffer = buffer
         self._memories: dict[int, Memory] = {}
 
     def behind(self, dense: torch.Tensor) -> Memory:
@@ -69,22 +71,20 @@ class Writers:
             return self.behind(tensor)
         return None
 
-    def last(self, tensor: torch.Tensor) -> Reading | None:
+    def last(self, tensor: torch.Tensor) -> int:
         memory = self.find(tensor)
-        return None if memory is None else memory.last(private.local_tensor(tensor))
+        return 0 if memory is None else memory.last(private.local_tensor(tensor))
 
-    def wrote(
-        self, tensor: torch.Tensor, reading: Reading | None, *, scratch: bool = False
-    ) -> None:
+    def wrote(self, tensor: torch.Tensor, slot: OpenSlot | None, *, scratch: bool = False) -> None:
         memory = self.find(tensor)
         if memory is not None:
-            memory.wrote(private.local_tensor(tensor), reading, scratch)
+            memory.wrote(private.local_tensor(tensor), slot, scratch)
 
-    def wrote_part(self, tensor: torch.Tensor, reading: Reading) -> None:
+    def wrote_part(self, tensor: torch.Tensor, slot: OpenSlot) -> None:
         """One of several tensors in a storage, all written at once."""
         memory = self.find(tensor)
         if memory is not None:
-            memory.writer = memory.views[_geometry(private.local_tensor(tensor))] = reading
+            memory.writer = memory.views[_geometry(private.local_tensor(tensor))] = slot.id
 
     def is_scratch(self, tensor: torch.Tensor) -> bool:
         memory = self.find(tensor)
@@ -92,12 +92,15 @@ class Writers:
 
     def is_blank(self, tensor: torch.Tensor) -> bool:
         """Whether nothing has filled it since it was allocated."""
-        reading = self.last(tensor)
-        while reading is not None and reading.role is Role.UNREAD and reading.entry is not None:
-            entry = reading.entry
-            if entry.name.startswith(("aten.empty", "aten.new_empty")):
+        buffer, slots, rows = self._buffer, self._buffer.slots, self._buffer.slot_rows()
+        row = rows.get(self.last(tensor))
+        while row is not None and slots.sites[row].role is Role.UNREAD:
+            at = buffer.position_of_row(row)
+            if buffer.sites[at].name.startswith(("aten.empty", "aten.new_empty")):
                 return True
-            reading = entry.inputs[0].writer if entry.inputs else None  # behind a view
+            if not buffer.input_counts[at]:
+                break
+            row = rows.get(slots.writers[buffer.first_row(at)])  # behind a view
         return False
 
     def assign(self, tensor: torch.Tensor, owner: Owner) -> None:
@@ -109,14 +112,14 @@ class Writers:
         self._memories.clear()
 
 
-class Sightings:
+class Boundaries:
     """The last module boundary that each tensor crossed, while no op has changed it since."""
 
     def __init__(self) -> None:
-        self._seen: dict[int, tuple[weakref.ref[torch.Tensor], int, Reading]] = {}
+        self._seen: dict[int, tuple[weakref.ref[torch.Tensor], int, int]] = {}
         self._unmarked_writes: weakref.WeakKeyDictionary[object, int] = weakref.WeakKeyDictionary()
 
-    def link(self, tensor: torch.Tensor, reading: Reading) -> None:
+    def link(self, tensor: torch.Tensor, slot: OpenSlot) -> None:
         # A weak reference to a parameter would make torch.utils.swap_tensors refuse it.
         if type(tensor) is torch.Tensor:
             local, version = tensor, private.version(tensor)
@@ -129,8 +132,8 @@ class Sightings:
             version += self._unmarked_writes.get(local.untyped_storage(), 0)
         earlier = self._seen.get(id(tensor))
         if earlier is not None and earlier[0]() is tensor and earlier[1] == version:
-            reading.seen = earlier[2]
-        self._seen[id(tensor)] = weakref.ref(tensor), version, reading
+            slot.seen = earlier[2]
+        self._seen[id(tensor)] = weakref.ref(tensor), version, slot.id
 
     def overwritten(self, tensor: torch.Tensor) -> None:
         """By a collective, which leaves the tensor's version as it was."""

@@ -1,4 +1,4 @@
-"""Turn a tensor or a Python value into readings, without changing it or keeping it alive."""
+"""Turn a tensor or a Python value into slots, without changing it or keeping it alive."""
 
 import enum
 import functools
@@ -10,9 +10,9 @@ from collections.abc import Callable
 import numpy as np
 import torch
 
-from tracetui.trace.records import Placement, Role
+from tracetui.trace.records import Placement, Role, Slot
 
-from ..buffer.entries import Reading
+from ..buffer.records import MOST_SLOT_SITES, OpenSlot, value_slot
 from ..interruptions import pass_on_interruption
 from ..torch_compat import eager as private
 from .digest.deferred import defer, defers_on_host
@@ -21,13 +21,8 @@ from .digest.placed import digest_placed
 
 LONGEST_TEXT = 80
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
-_VALUE, _UNREAD = Role.VALUE, Role.UNREAD  # an enum's member is slow to look up
+_UNREAD = Role.UNREAD  # an enum's member is slow to look up
 _FLOAT = struct.Struct("<d")
-_DTYPE_NAMES = {
-    dtype: str(dtype).removeprefix("torch.")
-    for dtype in vars(torch).values()
-    if isinstance(dtype, torch.dtype)
-}
 _COMPRESSED_PARTS = {
     torch.sparse_csr: ("crow_indices", "col_indices", "values"),
     torch.sparse_bsr: ("crow_indices", "col_indices", "values"),
@@ -35,10 +30,22 @@ _COMPRESSED_PARTS = {
     torch.sparse_bsc: ("ccol_indices", "row_indices", "values"),
 }
 
-# Equal shapes share one tuple, which the garbage collector then does not count again.
-_shape: Callable[[torch.Size], tuple[int, ...]] = functools.lru_cache(4096)(tuple)
-
 Complaint = Callable[[str], None]
+
+
+@functools.lru_cache(MOST_SLOT_SITES)
+def _site(
+    name: str,
+    role: Role,
+    dtype: torch.dtype | str,
+    shape: tuple[int, ...],
+    device: torch.device | str,
+    strides: tuple[int, ...] = (),
+    placement: Placement | None = None,
+) -> Slot:
+    """Takes what the tensor gives as it is, so that a known site costs one lookup."""
+    dtype = str(dtype).removeprefix("torch.")
+    return Slot(name, role, dtype, tuple(shape), str(device), strides, placement=placement)
 
 
 def is_dense(tensor: torch.Tensor) -> bool:
@@ -51,19 +58,19 @@ def is_dense(tensor: torch.Tensor) -> bool:
     )
 
 
-def describe(name: str, tensor: torch.Tensor) -> Reading:
+def describe(name: str, tensor: torch.Tensor) -> OpenSlot:
     """The tensor's type, with its bits left unread."""
     if type(tensor) in _PLAIN and not tensor.is_nested:
-        shape = _shape(tensor.shape)
+        shape: tuple[int, ...] = tensor.shape
     else:
         shapeless = tensor.is_nested or torch.nn.parameter.is_lazy(tensor)
         shape = () if shapeless else tuple([n if type(n) is int else 0 for n in tensor.shape])
-    device = "cpu" if tensor.is_cpu else str(tensor.device)
-    return Reading(name, _UNREAD, _DTYPE_NAMES[tensor.dtype], shape, device)
+    device = "cpu" if tensor.is_cpu else tensor.device
+    return OpenSlot(_site(name, _UNREAD, tensor.dtype, shape, device))
 
 
-def read_tensor(name: str, tensor: torch.Tensor, role: Role, complain: Complaint) -> list[Reading]:
-    """One reading, or one for each part of a sparse, nested or wrapped tensor."""
+def read_tensor(name: str, tensor: torch.Tensor, role: Role, complain: Complaint) -> list[OpenSlot]:
+    """One slot, or one for each part of a sparse, nested or wrapped tensor."""
     if is_dense(tensor):
         return [read_dense(name, tensor, role)]
     if torch.nn.parameter.is_lazy(tensor) or tensor.is_meta or private.is_fake(tensor):
@@ -81,10 +88,10 @@ def read_tensor(name: str, tensor: torch.Tensor, role: Role, complain: Complaint
         complain(f"a {type(tensor).__name__} of layout {tensor.layout} could not be read")
         return [describe(name, tensor)]
     return [
-        reading
+        slot
         for suffix, part in parts.items()
         if isinstance(part, torch.Tensor)
-        for reading in read_tensor(f"{name}.{suffix}" if suffix else name, part, role, complain)
+        for slot in read_tensor(f"{name}.{suffix}" if suffix else name, part, role, complain)
     ]
 
 
@@ -110,72 +117,64 @@ def _parts(tensor: torch.Tensor) -> dict[str, torch.Tensor]:
     return {"": plain}
 
 
-def read_placed(name: str, tensor: torch.Tensor, placement: Placement) -> Reading:
-    """A dense shard or replica, with its digest taken where it lies in the whole."""
-    reading = read_dense(name, tensor, Role.TENSOR, placement)
-    reading.placement = placement if reading.role is Role.TENSOR else None
-    return reading
-
-
 def read_dense(
     name: str, tensor: torch.Tensor, role: Role, placement: Placement | None = None
-) -> Reading:
+) -> OpenSlot:
+    """With a placement, the digest is taken where the shard lies in the whole tensor."""
     on_host = tensor.is_cpu
     if not on_host and (tensor.is_meta or _is_capturing_graph(tensor)):
         return describe(name, tensor)
     if tensor.is_conj() or tensor.is_neg():
         with private.unobserved():
             tensor = tensor.resolve_conj().resolve_neg()
-    shape = _shape(tensor.shape)
     item_size = tensor.element_size()
     address = tensor.data_ptr()
     # Sharded training frees a parameter's storage and keeps its shape.
     if address in (0, tensor.storage_offset() * item_size) and tensor.numel():
         return describe(name, tensor)
     strides = () if tensor.is_contiguous() else tensor.stride()
-    dtype = _DTYPE_NAMES[tensor.dtype]
-    if placement is not None and placement.whole != shape:
-        placed = digest_placed(tensor, placement.whole, placement.offsets)
-        return Reading(name, role, dtype, shape, str(tensor.device), strides, "", placed)
+    device = "cpu" if on_host else tensor.device
+    site = _site(name, role, tensor.dtype, tensor.shape, device, strides, placement)
+    if placement is not None and placement.whole != site.shape:
+        return OpenSlot(site, digest_placed(tensor, placement.whole, placement.offsets))
     if on_host and not defers_on_host():
-        digest = digest_memory(address, item_size, shape, strides)
-        return Reading(name, role, dtype, shape, "cpu", strides, "", digest)
-    return Reading(name, role, dtype, shape, str(tensor.device), strides, "", defer(tensor))
+        return OpenSlot(site, digest_memory(address, item_size, site.shape, strides))
+    return OpenSlot(site, defer(tensor))
 
 
 def _is_capturing_graph(tensor: torch.Tensor) -> bool:
     return tensor.is_cuda and torch.cuda.is_current_stream_capturing()
 
 
-def hashed(name: str, data: bytes) -> Reading:
+def hashed(name: str, data: bytes) -> OpenSlot:
     digest = int.from_bytes(hashlib.blake2b(data, digest_size=8).digest(), "little")
-    return Reading(name, Role.VALUE, "hash", digest=digest)
+    return value_slot(name, "hash", digest)
 
 
-def read_value(name: str, value: object, *, show_text: bool = True) -> Reading:
+def read_value(name: str, value: object, *, show_text: bool = True) -> OpenSlot:
     """Numbers go in the digest array, so that a changing learning rate is not a new structure."""
     if isinstance(value, np.generic):
         value = value.item()
     if isinstance(value, float):
-        return Reading(name, _VALUE, "float", digest=int.from_bytes(_FLOAT.pack(value), "little"))
+        return value_slot(name, "float", int.from_bytes(_FLOAT.pack(value), "little"))
     if isinstance(value, bool):
-        return Reading(name, _VALUE, "bool", digest=int(value))
+        return value_slot(name, "bool", int(value))
     if isinstance(value, int) and -(2**63) <= value < 2**63:
-        return Reading(name, _VALUE, "int", digest=value % 2**64)
+        return value_slot(name, "int", value % 2**64)
     if isinstance(value, np.ndarray):
         return _read_array(name, value)
     text = _spelling(value)
     if show_text and len(text) <= LONGEST_TEXT:
-        return Reading(name, _VALUE, "text", text=text)
+        return value_slot(name, "text", text=text)
     return hashed(name, text.encode(errors="backslashreplace"))
 
 
-def _read_array(name: str, array: np.ndarray) -> Reading:
+def _read_array(name: str, array: np.ndarray) -> OpenSlot:
     if array.dtype.kind not in "biufc" or array.itemsize > 16:
         return hashed(name, _spelling(array.tolist()).encode(errors="backslashreplace"))
     dense = np.ascontiguousarray(array)
     digest = digest_memory(dense.ctypes.data, dense.itemsize, dense.shape, ())
-    return Reading(name, Role.TENSOR, array.dtype.name, array.shape, "cpu", digest=digest)
+    return OpenSlot(_site(name, Role.TENSOR, array.dtype.name, array.shape, "cpu"), digest)
 
 
 def _spelling(value: object) -> str:

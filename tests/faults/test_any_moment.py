@@ -13,7 +13,7 @@ import torch
 
 import recorder
 from recorder.probes.ops.operands import Operands
-from recorder.tensors.observer import Observer
+from recorder.tensors.reader import SlotReader
 from recorder.torch_compat.eager import mode_stack
 from tests.training import LEVELS, batches, mlp, summary_of, update
 from tracetui.job.traces import open_trace
@@ -137,13 +137,15 @@ def train_on_sensitive_ops():
     return [each.tolist() for each in (*results, *model.parameters())]
 
 
-@pytest.mark.parametrize("hook", [(Operands, "read_inputs"), (Observer, "read")], ids=["op", "any"])
+@pytest.mark.parametrize(
+    "hook", [(Operands, "read_inputs"), (SlotReader, "read")], ids=["op", "any"]
+)
 def test_a_failure_at_kernel_level_leaves_no_mode_to_change_bits(
     tmp_path, monkeypatch, capsys, hook
 ):
     expected, works = train_on_sensitive_ops(), getattr(*hook)
     entry = getattr(torch.autograd, recorder.torch_compat.eager.ENGINE_ENTRY)
-    for moment in range(0, 36, 1 if hook[0] is Observer else 2):
+    for moment in range(0, 36, 1 if hook[0] is SlotReader else 2):
         calls = itertools.count(-moment)
 
         def fails_once(*args, calls=calls, **kwargs):

@@ -82,10 +82,10 @@ def test_a_graph_capture_is_left_alone():
     before = defer(tensor)
     with torch.cuda.graph(graph):
         doubled = tensor * 2
-        (reading,) = read_tensor("x", doubled, Role.TENSOR, pytest.fail)
+        (slot,) = read_tensor("x", doubled, Role.TENSOR, pytest.fail)
         wait = collect([before])
     graph.replay()
-    assert reading.role is Role.UNREAD
+    assert slot.role is Role.UNREAD
     assert doubled.tolist() == [2] * 8
     assert wait().tolist() == [layouts.reference(tensor)]
 

@@ -46,12 +46,12 @@ def test_a_reading_holds_the_bits_of_its_moment_and_not_the_tensor():
     deferred.defer_on_host(True)
     tensor = torch.ones(5)
     expected, alive = layouts.reference(tensor), weakref.ref(tensor)
-    (reading,) = read_tensor("x", tensor, Role.TENSOR, pytest.fail)
+    (slot,) = read_tensor("x", tensor, Role.TENSOR, pytest.fail)
     tensor.zero_()
     del tensor
-    assert isinstance(reading.digest, Pending)
+    assert isinstance(slot.digest, Pending)
     assert alive() is None
-    assert collect([reading.digest, 2**63, reading.digest])().tolist() == [
+    assert collect([slot.digest, 2**63, slot.digest])().tolist() == [
         expected,
         2**63,
         expected,
@@ -143,7 +143,7 @@ def streams(monkeypatch):
     slots._open_pages[CPU] = slots.Page(CPU, ours)
     digests = [slots.reserve(CPU), slots.reserve(CPU)]
     for digest, stream in zip(digests, (main, side), strict=True):
-        launch(digest.page, stream, [Job(torch.ones(3), 0, digest.index)])
+        launch(digest.page, stream, [Job(torch.ones(3), 0, digest.word)])
     return ours, main, side, digests
 
 

@@ -14,7 +14,7 @@ from torch import nn
 
 import recorder
 from recorder import lifecycle
-from recorder.tensors import observer
+from recorder.tensors import reader
 from recorder.torch_compat import eager as private
 from tests.training import LEVELS, mlp, steps_in, summary_of, train
 from tracetui.job.traces import open_trace
@@ -72,7 +72,7 @@ def test_no_tensor_or_record_is_kept_alive(recorded, level):
 
         def count_entries(step):
             if step in (10, 40):
-                counts.append(sum(type(each).__name__ == "Reading" for each in gc.get_objects()))
+                counts.append(sum(type(each).__name__ == "OpenSlot" for each in gc.get_objects()))
 
         train(model, steps=41, before_step=count_entries)
         assert not any(reference() is not None for reference in seen)
@@ -96,7 +96,7 @@ def test_a_bug_of_ours_warns_once_and_training_goes_on(tmp_path, monkeypatch, ca
 
     def break_recorder(step):
         if step == 3:
-            monkeypatch.setattr(observer, "read_dense", lambda *_: 1 / 0)
+            monkeypatch.setattr(reader, "read_dense", lambda *_: 1 / 0)
 
     torch.manual_seed(0)
     with recorder.record(tmp_path / "a", level=level) as run:

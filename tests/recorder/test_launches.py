@@ -9,7 +9,8 @@ import pytest
 import torch
 from torch.profiler import profile, schedule
 
-from recorder.buffer.entries import Entry
+from recorder.buffer.records import OpenRecord
+from recorder.buffer.step_buffer import StepBuffer
 from recorder.probes.launches import kernel_names, profiling
 from recorder.probes.launches.kernel_names import kernels_by_range
 from recorder.tensors.digest import launch
@@ -101,7 +102,7 @@ def follower(monkeypatch, unseen):
 
     monkeypatch.setattr(profiling.Profiler, "stop", stop_with_kernels)
     kernel_names.profile_on_host(True)
-    follower = kernel_names.LaunchRecorder(unseen.append)
+    follower = kernel_names.LaunchRecorder(unseen.append, StepBuffer())
     yield follower
     follower.close()
     kernel_names.profile_on_host(False)
@@ -109,15 +110,21 @@ def follower(monkeypatch, unseen):
 
 
 def run_op(follower, times=1):
-    entry = Entry(Kind.OP, Phase.FORWARD, Level.KERNEL, "aten.neg")
+    entry = OpenRecord(Kind.OP, Phase.FORWARD, Level.KERNEL, "aten.neg")
     with follower.around(entry):
         for _ in range(times):
             torch.ones(2).neg()
-    return entry
+    follower._buffer.add(entry)
+    return follower._buffer, entry
 
 
-def kernel_counts(*entries):
-    return [len(entry.kernels) for entry in entries]
+def kernels_of(op):
+    buffer, entry = op
+    return buffer.sites[buffer.position(entry.id)].kernels
+
+
+def kernel_counts(*ops):
+    return [len(kernels_of(op)) for op in ops]
 
 
 def names(users):
@@ -135,7 +142,7 @@ def test_entries_get_their_own_kernels_step_after_step(follower, unseen):
     after = run_op(follower)
     follower.settle()
     assert kernel_counts(before, once, twice, next_step, after) == [0, 1, 2, 1, 0]
-    assert once.kernels == (Launch("neg_kernel"),)
+    assert kernels_of(once) == (Launch("neg_kernel"),)
     assert not unseen
 
 
@@ -143,7 +150,7 @@ def test_torch_ops_that_take_a_digest_are_left_out(follower, monkeypatch):
     monkeypatch.setattr(launch, "digest_on_device", lambda tensor, _: tensor.neg())
     follower.follow(True)
     entry = run_op(follower)
-    with follower.around(entry):
+    with follower.around(entry[1]):
         defer(torch.tensor(1))
     follower.settle()
     assert kernel_counts(entry) == [1]
@@ -162,7 +169,7 @@ def test_it_stays_out_of_a_running_profiler(follower, unseen):
         entry = run_op(follower)
         follower.settle()
     assert names(users).count("aten::neg") == 1
-    assert not entry.kernels
+    assert not kernels_of(entry)
     assert set(unseen) == {kernel_names.PROFILER_IN_USE}
 
 
@@ -185,7 +192,7 @@ def test_a_scheduled_profiler_keeps_its_steps(follower, seen_warming_up):
     with profile(schedule=schedule(wait=0, warmup=2, active=2, repeat=1)) as users:
         if not seen_warming_up:
             follower.close()
-            follower = kernel_names.LaunchRecorder(lambda _: None)
+            follower = kernel_names.LaunchRecorder(lambda _: None, StepBuffer())
         for _ in range(5):
             follower.follow(True)
             run_op(follower)
@@ -202,7 +209,7 @@ def test_a_step_that_ends_in_backward_leaves_the_profiler_alone(follower, unseen
     (leaf * 2).backward()
     entry = run_op(follower)
     follower.settle()
-    assert entry.kernels
+    assert kernels_of(entry)
     assert set(unseen) == {kernel_names.STEPS_MISSED}
 
 

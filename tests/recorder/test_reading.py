@@ -18,9 +18,9 @@ def every_digest(tensor):
     return {host.digest_memory(*memory), host.numpy_digest(*memory), on_device}
 
 
-def readings(tensor):
+def slots(tensor):
     found = read_tensor("x", tensor, Role.TENSOR, pytest.fail)
-    return [(each.name, each.role, each.dtype, each.shape, each.digest) for each in found]
+    return [(*each.site[:4], each.digest) for each in found]
 
 
 def test_the_published_value():
@@ -83,27 +83,27 @@ def test_chunks_add_up(monkeypatch, dtype):
 def test_a_change_shows_in_every_layout(convert):
     changed = torch.eye(4)
     changed[0, 0] = 2
-    assert readings(convert(torch.eye(4))) == readings(convert(torch.eye(4)))
-    assert readings(convert(torch.eye(4))) != readings(convert(changed))
+    assert slots(convert(torch.eye(4))) == slots(convert(torch.eye(4)))
+    assert slots(convert(torch.eye(4))) != slots(convert(changed))
 
 
 def test_a_lazy_conjugate_is_read_as_its_value():
     numbers = torch.tensor([1 + 2j])
-    assert readings(numbers.conj()) == readings(torch.tensor([1 - 2j]))
+    assert slots(numbers.conj()) == slots(torch.tensor([1 - 2j]))
 
 
 def test_tensors_without_bits_keep_their_type():
     freed = torch.ones(4)[1:]
     freed.untyped_storage().resize_(0)
-    assert readings(torch.empty(0, 3)) == [("x", Role.TENSOR, "float32", (0, 3), 0)]
+    assert slots(torch.empty(0, 3)) == [("x", Role.TENSOR, "float32", (0, 3), 0)]
     for tensor in torch.empty(3, device="meta"), freed:
-        assert readings(tensor) == [("x", Role.UNREAD, "float32", (3,), 0)]
+        assert slots(tensor) == [("x", Role.UNREAD, "float32", (3,), 0)]
 
 
 def test_values_differ_by_their_bits_and_never_by_their_address():
     def bits(value):
-        reading = read_value("x", value)
-        return reading.dtype, reading.text, reading.digest
+        slot = read_value("x", value)
+        return slot.site.dtype, slot.site.text, slot.digest
 
     values = [0.0, -0.0, 0, False, 2**70, "0", b"0", [0], None, "long " * 99, "long " * 98]
     assert len({bits(value) for value in values}) == len(values)

@@ -242,7 +242,7 @@ def test_a_long_step_is_written_in_parts_and_still_compares(compared, monkeypatc
         for at in range(60):
             with torch.no_grad():
                 model(torch.full((8,), float(is_b and at == 50)))
-            held.append(len(run._session.steps.journal.entries))
+            held.append(len(run._session.buffer))
         train(model, steps=1)
 
     first = compared(script, "kernel").first

@@ -19,7 +19,7 @@ from tracetui.trace.vocabulary import (
     numbered,
 )
 
-from ...buffer.entries import Entry
+from ...buffer.records import OpenRecord
 from ...core.patches import Function, patch
 from ...core.session import guarded
 from ...torch_compat import eager as private
@@ -74,7 +74,6 @@ class CudaGraphCapture:
         self._results = results
         self._captures: weakref.WeakKeyDictionary[Any, _CapturedGraph] = weakref.WeakKeyDictionary()
         self._open: _CapturedGraph | None = None
-        self._is_listening = False
 
     def install(self) -> None:
         def wrap_begin(original: Function) -> Function:
@@ -111,17 +110,11 @@ class CudaGraphCapture:
         if self._kernel_recorder.graph_depth:
             return
         self._open = _CapturedGraph()
-        if not self._is_listening:
-            self._is_listening = True
-            patch(self.session, self.session.observer, "dense", self._noting)
+        self.session.reader.on_read = self._note_read
 
-    def _noting(self, original: Function) -> Function:
-        def read(name: str, tensor: torch.Tensor, *role: Any) -> Any:
-            if self._open is not None:
-                self._open.views[_WeakView.of(tensor)] = None
-            return original(name, tensor, *role)
-
-        return read
+    def _note_read(self, tensor: torch.Tensor) -> None:
+        if self._open is not None:
+            self._open.views[_WeakView.of(tensor)] = None
 
     @guarded
     def _capture_ended(self, graph: Any, capture: _CapturedGraph | None) -> None:
@@ -145,7 +138,7 @@ class CudaGraphCapture:
         ]
 
     @guarded
-    def _before(self, graph: Any) -> Entry | None:
+    def _before(self, graph: Any) -> OpenRecord | None:
         session = self.session
         if (
             self._kernel_recorder.graph_depth
@@ -157,16 +150,16 @@ class CudaGraphCapture:
         session.sink.caveat(CaveatKind.UNSEEN, INSIDE if graph in self._captures else UNKNOWN)
         for at, (tensor, is_own) in enumerate(self._tensors(graph)):
             if not is_own:
-                entry.inputs += session.observer.tensor(numbered(SlotName.TENSOR, at), tensor)
+                entry.inputs += session.reader.tensor(numbered(SlotName.TENSOR, at), tensor)
         return entry
 
     @guarded
-    def _after(self, graph: Any, entry: Entry) -> None:
-        observer = self.session.observer
+    def _after(self, graph: Any, entry: OpenRecord) -> None:
+        reader = self.session.reader
         made = []
         for at, (tensor, _) in enumerate(self._tensors(graph)):
-            if not observer.writers.is_scratch(tensor):
-                entry.outputs += observer.untraced(numbered(SlotName.TENSOR, at), tensor)
+            if not reader.writers.is_scratch(tensor):
+                entry.outputs += reader.unlinked(numbered(SlotName.TENSOR, at), tensor)
                 made.append((tensor, entry.outputs[-1]))
         self._results.made(made, is_opaque=True)
         self.session.add(entry)

@@ -103,7 +103,7 @@ class CustomKernels:
     ) -> KernelArgument:
         tensors = [tensor for _, tensor in KernelArgument(name, value).tensors()]
         is_blank = bool(tensors) and all(
-            map(self._kernel_recorder.session.observer.writers.is_blank, tensors)
+            map(self._kernel_recorder.session.reader.writers.is_blank, tensors)
         )
         return KernelArgument(name, value, is_read and not is_blank, is_written)
 

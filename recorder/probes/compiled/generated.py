@@ -17,7 +17,6 @@ from tracetui.trace.vocabulary import (
     numbered,
 )
 
-from ...buffer.entries import Entry
 from ...core.patches import Function
 from ...sources import source_line
 from ...tensors.provenance import Owner
@@ -58,12 +57,12 @@ class GeneratedKernels:
         self, graph: Any, program: GeneratedModule, inputs: Sequence[object]
     ) -> Iterator[None]:
         """The generated module calls our wrappers of its C++ kernels, for this one run."""
-        entries = self._kernel_recorder.session.steps.journal.entries
-        newest = entries[-1] if entries else None
+        ids = self._kernel_recorder.session.buffer.ids
+        newest = ids[-1] if ids else None
         current = _WatchedGraph(
             f"{private.graph_key(graph)}.py", source_line(), program, self._owners_of(inputs)
         )
-        del inputs, entries  # the graph frees its inputs as it goes
+        del inputs  # the graph frees its inputs as it goes
         originals = [
             (namespace, name, namespace[name])
             for namespace in (private.namespaces(graph) if program.cpp_kernels else ())
@@ -134,16 +133,19 @@ class GeneratedKernels:
             if isinstance(each, torch.nn.Parameter) and id(each) in self._owners
         }
 
-    def _relocate_ops(self, graph: _WatchedGraph, newest_before: Entry | None) -> None:
+    def _relocate_ops(self, graph: _WatchedGraph, newest_before: int | None) -> None:
         """Give the graph's ops the user's lines: the dispatch mode saw the generated module's."""
-        for entry in reversed(self._kernel_recorder.session.steps.journal.entries):
-            if entry is newest_before:
+        buffer = self._kernel_recorder.session.buffer
+        for at in reversed(range(len(buffer))):
+            if buffer.ids[at] == newest_before:
                 return
-            filename, _, line = (entry.source or "").rpartition(":")
+            site = buffer.sites[at]
+            filename, _, line = (site.source or "").rpartition(":")
             if filename.endswith(graph.filename):
                 call_line = graph.program.call_lines.get(int(line), CallLine())
-                entry.source = call_line.source or graph.caller
-                entry.model, entry.module = graph.owner(call_line) or (entry.model, entry.module)
+                model, module = graph.owner(call_line) or (site.model, site.module)
+                source = call_line.source or graph.caller
+                buffer.amend(at, source=source, model=model, module=module)
 
 
 def _calling_line(graph: _WatchedGraph) -> CallLine | None:

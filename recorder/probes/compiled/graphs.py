@@ -16,7 +16,7 @@ from tracetui.trace.vocabulary import (
     numbered,
 )
 
-from ...buffer.entries import Entry, Reading
+from ...buffer.records import OpenRecord, OpenSlot
 from ...core.patches import Function
 from ...core.session import guarded
 from ...fingerprint import context
@@ -39,7 +39,7 @@ _UNREADABLE = (BufferContent.UNINITIALISED, BufferContent.REUSED, BufferContent.
 
 @dataclass
 class _RunningGraph:
-    entry: Entry | None
+    entry: OpenRecord | None
     program: GeneratedModule
     mutated: list[tuple[str, object]]
     is_opaque: bool
@@ -105,7 +105,7 @@ class GraphCapture:
                 )
             if hidden:
                 session.sink.caveat(CaveatKind.UNSEEN, hidden)
-        if session.observer.follows_ops and private.saves_for_backward(graph):
+        if session.reader.follows_ops and private.saves_for_backward(graph):
             # One node stands for the whole backward graph, whose ops have lines of their own.
             session.timelines.here().sources.note(next_sequence_number() - 1, None)
         # The graph frees its inputs as it goes, so only those that it changes are held.
@@ -143,8 +143,8 @@ class GraphCapture:
             return CUDA_GRAPHS
         return CPP_WRAPPER if private.has_cpp_wrapper(graph) else None
 
-    def _read_inputs(self, inputs: Sequence[object]) -> list[Reading]:
-        observer = self.session.observer
+    def _read_inputs(self, inputs: Sequence[object]) -> list[OpenSlot]:
+        reader = self.session.reader
         readings = []
         for at, value in enumerate(inputs):
             name = numbered(SlotName.INPUT, at)
@@ -153,7 +153,7 @@ class GraphCapture:
             elif self._results.is_unreadable(value):
                 readings.append(describe(name, value))
             else:
-                readings += observer.tensor(name, value)
+                readings += reader.tensor(name, value)
         return readings
 
     def _leave(self, running: _RunningGraph | None) -> None:
@@ -167,7 +167,7 @@ class GraphCapture:
 
     @guarded
     def _end(self, graph: Any, running: _RunningGraph, outputs: Sequence[object]) -> None:
-        entry, observer = running.entry, self.session.observer
+        entry, reader = running.entry, self.session.reader
         saves = private.saves_for_backward(graph)
         contents = running.program.returned
         if len(contents) != len(outputs):  # a saved tensor of unknown origin may hold anything
@@ -190,13 +190,13 @@ class GraphCapture:
             ):
                 readings = [describe(name, value)]
             else:
-                readings = observer.untraced(name, value)
+                readings = reader.unlinked(name, value)
             made += [(value, reading) for reading in readings[:1]]
             if entry is not None:
                 entry.outputs += readings
         if entry is not None:
             self._results.made(made, is_opaque=running.is_opaque)
             self.session.add(entry)
-        elif running.is_opaque and observer.follows_ops:
+        elif running.is_opaque and reader.follows_ops:
             for tensor, _ in made:
-                observer.writers.wrote(tensor, None)
+                reader.writers.wrote(tensor, None)

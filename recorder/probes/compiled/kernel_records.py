@@ -14,7 +14,7 @@ from tracetui.trace.vocabulary import (
     numbered,
 )
 
-from ...buffer.entries import Entry
+from ...buffer.records import OpenRecord
 from ...core.patches import Function
 from ...core.session import Session, guarded
 from ...sources import source_line
@@ -57,9 +57,9 @@ class KernelCall:
 @dataclass
 class _RunningKernel:
     plan: KernelCall
-    entry: Entry | None
+    entry: OpenRecord | None
     running: contextlib.ExitStack
-    check_replay: Callable[[Entry], None]
+    check_replay: Callable[[OpenRecord], None]
 
 
 class KernelRecorder:
@@ -96,7 +96,7 @@ class KernelRecorder:
         ops, session = self._ops, self.session
         return (
             ops is not None
-            and session.observer.follows_ops
+            and session.reader.follows_ops
             and not ops.muted
             and session.on_training_thread()
         )
@@ -112,10 +112,10 @@ class KernelRecorder:
         finally:
             self._ops.muted = False
 
-    def locate(self, name: str, level: Level) -> Entry:
+    def locate(self, name: str, level: Level) -> OpenRecord:
         """An op of the module that is running, or whose backward pass is."""
         session = self.session
-        entry = Entry(Kind.OP, session.phase, level, name)
+        entry = OpenRecord(Kind.OP, session.phase, level, name)
         call = session.call
         entry.nested = call is not None or session.backward_depth > 0
         if not session.backward_depth:
@@ -150,7 +150,7 @@ class KernelRecorder:
 
     def _run_on_copies(
         self, plan: KernelCall, kernel: Function, args: Any
-    ) -> Callable[[Entry], None]:
+    ) -> Callable[[OpenRecord], None]:
         """Under --replay, run the kernel on copies. Returns what compares the real results."""
         replayer = self._ops.replayer if self._ops else None
         if replayer is None or self.session.steps.untouched:
@@ -170,18 +170,18 @@ class KernelRecorder:
             return _no_check
         return lambda entry: replayer.check(rehearsal, entry, facts, named, None)
 
-    def _read_inputs(self, plan: KernelCall, entry: Entry) -> None:
-        observer = self.session.observer
+    def _read_inputs(self, plan: KernelCall, entry: OpenRecord) -> None:
+        reader = self.session.reader
         for argument in plan.arguments:
             tensors = list(argument.tensors())
             if not tensors and argument.value is not None:
                 entry.inputs.append(read_value(argument.name, argument.value))
             for name, tensor in tensors:
-                if argument.is_read and not observer.writers.is_scratch(tensor):
-                    entry.inputs += observer.tensor(name, tensor)
+                if argument.is_read and not reader.writers.is_scratch(tensor):
+                    entry.inputs += reader.tensor(name, tensor)
                 elif not argument.is_written:
                     entry.inputs.append(describe(name, tensor))
-                    entry.inputs[-1].writer = observer.writers.last(tensor)
+                    entry.inputs[-1].writer = reader.writers.last(tensor)
 
     def _leave(self, started: _RunningKernel) -> None:
         try:
@@ -193,7 +193,7 @@ class KernelRecorder:
 
     @guarded
     def _end(self, started: _RunningKernel, result: object) -> None:
-        plan, entry, observer = started.plan, started.entry, self.session.observer
+        plan, entry, reader = started.plan, started.entry, self.session.reader
         results = result if isinstance(result, tuple | list) else (result,)
         written = [
             KernelArgument(numbered(SlotName.OUTPUT, at), each) for at, each in enumerate(results)
@@ -205,9 +205,9 @@ class KernelRecorder:
             if id(tensor) in done:
                 continue
             done.add(id(tensor))
-            readings = [] if entry is None else observer.untraced(name, tensor)
+            readings = [] if entry is None else reader.unlinked(name, tensor)
             if is_dense(tensor):
-                observer.writers.wrote(tensor, readings[0] if readings else None)
+                reader.writers.wrote(tensor, readings[0] if readings else None)
             if entry is not None:
                 entry.outputs += readings
         if entry is not None:
@@ -218,5 +218,5 @@ class KernelRecorder:
             self.session.add(entry)
 
 
-def _no_check(entry: Entry) -> None:
+def _no_check(entry: OpenRecord) -> None:
     """For a launch that was not replayed."""

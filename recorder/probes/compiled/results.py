@@ -1,14 +1,12 @@
 """Link a tensor to the graph that made it, at the level where ops are not followed."""
 
 import weakref
-from typing import Any
 
 import torch
 
 from tracetui.trace.records import Role
 
-from ...buffer.entries import Reading
-from ...core.patches import Function, patch
+from ...buffer.records import OpenSlot
 from ...core.session import Session
 from ...tensors.reading import is_dense
 from ...torch_compat import eager as private
@@ -24,40 +22,30 @@ def _identity(tensor: torch.Tensor) -> Identity:
 class Results:
     def __init__(self, session: Session) -> None:
         self._session = session
-        self._made: weakref.WeakKeyDictionary[object, dict[Identity, Reading]]
+        self._made: weakref.WeakKeyDictionary[object, dict[Identity, int]]
         self._made = weakref.WeakKeyDictionary()
         self._unreadable: weakref.WeakSet[object] = weakref.WeakSet()
-        self._is_linking = False
 
-    def made(self, outputs: list[tuple[torch.Tensor, Reading]], *, is_opaque: bool) -> None:
+    def made(self, outputs: list[tuple[torch.Tensor, OpenSlot]], *, is_opaque: bool) -> None:
         """Where the graph's kernels were recorded, they remain the writers."""
-        observer = self._session.observer
+        reader = self._session.reader
         outputs = [(tensor, reading) for tensor, reading in outputs if is_dense(tensor)]
         for tensor, _ in outputs:
             self._made.pop(tensor.untyped_storage(), None)
             self._unreadable.discard(tensor.untyped_storage())
         for tensor, reading in outputs:
-            storage, is_unread = tensor.untyped_storage(), reading.role is Role.UNREAD
+            storage, is_unread = tensor.untyped_storage(), reading.site.role is Role.UNREAD
             if is_unread:
                 self._unreadable.add(storage)
-            if observer.follows_ops:
+            if reader.follows_ops:
                 if is_opaque:
-                    observer.writers.wrote(tensor, reading, scratch=is_unread)
+                    reader.writers.wrote(tensor, reading, scratch=is_unread)
             elif not is_unread and not tensor.is_inference():  # which has no version
-                self._made.setdefault(storage, {})[_identity(tensor)] = reading
-        if not self._is_linking:
-            self._is_linking = True
-            patch(self._session, observer, "tensor", self._linking)
+                self._made.setdefault(storage, {})[_identity(tensor)] = reading.id
+        reader.find_writer = self._writer
 
     def is_unreadable(self, tensor: torch.Tensor) -> bool:
         return is_dense(tensor) and tensor.untyped_storage() in self._unreadable
 
-    def _linking(self, original: Function) -> Function:
-        def read(name: str, tensor: torch.Tensor, *rest: Any, **named: Any) -> list[Reading]:
-            readings: list[Reading] = original(name, tensor, *rest, **named)
-            if is_dense(tensor) and not self._session.observer.follows_ops:
-                made = self._made.get(tensor.untyped_storage(), {})
-                readings[0].writer = made.get(_identity(tensor))
-            return readings
-
-        return read
+    def _writer(self, tensor: torch.Tensor) -> int:
+        return self._made.get(tensor.untyped_storage(), {}).get(_identity(tensor), 0)

@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 
 from tracetui.trace.metadata import CaveatKind
-from tracetui.trace.records import Kind, Level, Phase, Role
+from tracetui.trace.records import Kind, Level, Phase
 from tracetui.trace.vocabulary import (
     POINT_TO_POINT,
     CollectiveName,
@@ -21,7 +21,7 @@ from tracetui.trace.vocabulary import (
     numbered,
 )
 
-from ...buffer.entries import Entry, Reading
+from ...buffer.records import OpenRecord, OpenSlot, value_slot
 from ...core.session import Session
 from ...fingerprint.machine import is_distributed
 from ...sources import source_line
@@ -44,7 +44,7 @@ _COMPUTED = frozenset({Kind.OUTPUT, Kind.LOSS})
 class PendingCollective:
     """A collective that was launched and has not been waited for."""
 
-    entry: Entry
+    entry: OpenRecord
     ranks: tuple[int, ...]
     is_readable: bool
     lacks_peer: bool
@@ -73,7 +73,7 @@ class CollectiveRecorder:
         self._counts: Counter[object] = Counter()
         session.steps.before_write.append(self._step_written)
         session.undo.append(self._close)
-        session.observer.in_flight.on_refusal = lambda: session.sink.caveat(
+        session.reader.in_flight.on_refusal = lambda: session.sink.caveat(
             CaveatKind.UNSEEN, "tensors that a collective was still writing when they were due"
         )
 
@@ -121,7 +121,7 @@ class CollectiveRecorder:
             phase = Phase.DATA
         elif name in POINT_TO_POINT and session.call is None and self._follows_backward():
             phase = Phase.BACKWARD  # a pipeline stage between its microbatches
-        entry = Entry(Kind.COLLECTIVE, phase, Level.STEP, name, source=source_line())
+        entry = OpenRecord(Kind.COLLECTIVE, phase, Level.STEP, name, source=source_line())
         self._locate(entry)
         if name == CollectiveName.RECV or name in FROM_ROOT:
             tensors = request.inputs + request.outputs
@@ -136,7 +136,7 @@ class CollectiveRecorder:
             entry.inputs.append(text_value(SlotName.REDUCE_OP, request.op))
         for at, tensor in enumerate(request.inputs if is_root or name not in FROM_ROOT else ()):
             if pending.is_readable:
-                entry.inputs += session.observer.tensor(numbered(SlotName.INPUT, at), tensor)
+                entry.inputs += session.reader.tensor(numbered(SlotName.INPUT, at), tensor)
             else:
                 entry.inputs.append(describe(numbered(SlotName.INPUT, at), tensor))
         session.add(entry)
@@ -152,11 +152,11 @@ class CollectiveRecorder:
         return not self._state_storages.isdisjoint(extent(each).storage for each in tensors)
 
     def _follows_backward(self) -> bool:
-        entries = reversed(self.session.steps.journal.entries)
+        entries = reversed(self.session.buffer.sites)
         last = next((each for each in entries if each.kind not in (Kind.OP, Kind.MARK)), None)
         return last is not None and last.phase in (Phase.BACKWARD, Phase.REDUCE)
 
-    def _locate(self, entry: Entry) -> None:
+    def _locate(self, entry: OpenRecord) -> None:
         session = self.session
         call = session.call
         entry.nested = call is not None or session.backward_depth > 0
@@ -171,7 +171,7 @@ class CollectiveRecorder:
         if call is not None:
             entry.model, entry.module = call.model, call.module
 
-    def _identify(self, name: str, ranks: tuple[int, ...], peer: int | None) -> list[Reading]:
+    def _identify(self, name: str, ranks: tuple[int, ...], peer: int | None) -> list[OpenSlot]:
         if name not in POINT_TO_POINT:
             group = spelled(ranks)
             key: object = group
@@ -188,44 +188,40 @@ class CollectiveRecorder:
 
     def expect(self, pending: PendingCollective, outputs: list[torch.Tensor]) -> None:
         """These will hold the results. Until then their readings are blank."""
-        observer, entry = self.session.observer, pending.entry
+        reader, entry = self.session.reader, pending.entry
         pending.outputs = outputs
         entry.outputs = [
             describe(numbered(SlotName.OUTPUT, at), tensor) for at, tensor in enumerate(outputs)
         ]
         for tensor, reading in zip(outputs, entry.outputs, strict=True):
-            reading.entry = entry
-            observer.overwritten(tensor, reading)
+            reader.overwritten(tensor, reading)
+        self.session.buffer.replace_slots(entry)
         for tensor in pending.scratch:
-            observer.overwritten(tensor, None)
+            reader.overwritten(tensor, None)
         if outputs or pending.scratch:
-            observer.in_flight.begin(pending, outputs + pending.scratch, pending.is_over)
+            reader.in_flight.begin(pending, outputs + pending.scratch, pending.is_over)
 
     def complete(self, pending: PendingCollective, work: Any = None) -> None:
         if pending not in self.pending:
             return
         entry, outputs = pending.entry, pending.outputs
         self.drop(pending)
-        is_open = entry.inputs[0].entry is entry
+        buffer = self.session.buffer
         if pending.lacks_peer and work is not None:
-            identity = self._identify(entry.name, pending.ranks, pending.ranks[source_rank(work)])
-            entry.inputs = identity
-            for reading in identity:
-                reading.entry = entry
-        if not (is_open and pending.is_readable):
-            return
-        readings = []
-        for tensor, blank in zip(outputs, entry.outputs, strict=True):
-            first, *others = self.session.observer.untraced(blank.name, tensor) or [blank]
-            blank.fill_from(first)  # ops may have been linked to it already
-            for reading in others:
-                reading.entry = entry
-            readings += [blank, *others]
-        entry.outputs = readings
+            peer = pending.ranks[source_rank(work)]
+            entry.inputs = self._identify(entry.name, pending.ranks, peer)
+        if pending.is_readable and buffer.position(entry.id) is not None:
+            slots = []
+            for tensor, blank in zip(outputs, entry.outputs, strict=True):
+                first, *others = self.session.reader.unlinked(blank.site.name, tensor) or [blank]
+                blank.fill_from(first)  # ops may have been linked to it already
+                slots += [blank, *others]
+            entry.outputs = slots
+        buffer.replace_slots(entry)
 
     def drop(self, pending: PendingCollective) -> None:
         self.pending.pop(pending, None)
-        self.session.observer.in_flight.end(pending)
+        self.session.reader.in_flight.end(pending)
         pending.outputs, pending.scratch = [], []
 
     def _step_written(self, *_: object) -> None:
@@ -237,12 +233,14 @@ class CollectiveRecorder:
                 self.drop(pending)
 
     def _close(self) -> None:
-        for entry in self.session.steps.journal.entries:
-            entry.brings_data = False  # no step follows
+        buffer = self.session.buffer
+        for at, site in enumerate(buffer.sites):
+            if site.brings_data:
+                buffer.amend(at, brings_data=False)  # no step follows
 
 
-def text_value(name: str, text: str) -> Reading:
-    return Reading(name, Role.VALUE, ValueType.TEXT, text=text)
+def text_value(name: str, text: str) -> OpenSlot:
+    return value_slot(name, ValueType.TEXT, text=text)
 
 
 def _pads_its_input() -> bool:
@@ -262,7 +260,7 @@ def _forget_starting_buffers(session: Session, overwritten: list[torch.Tensor]) 
     DDP sends the first rank's buffers to the others before each forward pass. A checkpoint holds
     only those, so the other ranks of a resumed run start from other buffers, which does no harm.
     """
-    entries = session.steps.journal.entries
+    entries = session.buffer.sites
     if session.steps.holds_a_step or any(each.kind in _COMPUTED for each in entries):
         return
     ids = set(map(id, overwritten))
@@ -274,8 +272,7 @@ def _forget_starting_buffers(session: Session, overwritten: list[torch.Tensor]) 
         for name, buffer in held.buffers.items()
         if id(buffer) in ids
     }
-    for entry in entries if names else ():
+    for at, entry in enumerate(entries) if names else ():
         is_starting = entry.kind is Kind.STATE and entry.phase is Phase.INIT
         if is_starting and (entry.model, entry.module, entry.name) in names:
-            for reading in entry.outputs:
-                reading.role, reading.digest, reading.stats = Role.UNREAD, 0, None
+            session.buffer.mark_unread(at)

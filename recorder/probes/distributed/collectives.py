@@ -160,7 +160,7 @@ class CollectiveCapture:
     def _polled(self, work: Any, is_completed: bool) -> None:
         # Gloo may copy the result out only in wait(), so that still fills the record in.
         for pending in self._awaited.get(id(work), (None, []))[1] if is_completed else ():
-            self.session.observer.in_flight.end(pending)
+            self.session.reader.in_flight.end(pending)
 
     def _wrap_wait(self, original: Function) -> Function:
         def wait(handle: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -191,7 +191,7 @@ class CollectiveCapture:
                 list(collectives.pending) if pending.entry.name == CollectiveName.BARRIER else ()
             ):
                 if earlier.ranks == pending.ranks and earlier.entry.name not in POINT_TO_POINT:
-                    self.session.observer.in_flight.end(earlier)
+                    self.session.reader.in_flight.end(earlier)
 
     def _functional(
         self, name: str, call: Callable[[], Any], given: dict[str, Any], *, waits: bool = False

@@ -21,7 +21,7 @@ from tracetui.trace.vocabulary import (
     SlotName,
 )
 
-from ...buffer.entries import Entry
+from ...buffer.records import OpenRecord
 from ...core.patches import Function, patch
 from ...core.session import guarded
 from ...fingerprint.machine import is_distributed
@@ -203,7 +203,7 @@ class DdpCapture:
                 continue  # a later pass brings the rest
             if replica.buckets:
                 order = hashed(SlotName.BUCKET_ORDER, repr(replica.buckets).encode())
-                entry = Entry(Kind.CONTEXT, Phase.REDUCE, Level.STEP, RecordName.BUCKETS)
+                entry = OpenRecord(Kind.CONTEXT, Phase.REDUCE, Level.STEP, RecordName.BUCKETS)
                 entry.inputs = [read_value(SlotName.BUCKET_COUNT, len(replica.buckets)), order]
                 self.session.add(entry)
             self._gradients.record_reduced(trained[::-1], replica.group, in_place=True)

@@ -3,7 +3,7 @@
 import weakref
 from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
@@ -13,7 +13,7 @@ from tracetui.trace.vocabulary import (
     SlotName,
 )
 
-from ...buffer.entries import Entry, Reading
+from ...buffer.records import OpenRecord, OpenSlot
 from ...core.session import Session, guarded
 from ...state.holdings import Parameter, gradient_of, main_gradient
 from ...tensors.digest.deferred import batched
@@ -28,7 +28,7 @@ from .signatures import REDUCING, CollectiveCall
 class _IncomingGradient(NamedTuple):
     """A gradient on its way into an empty `.grad`."""
 
-    reading: Reading
+    reading: OpenSlot
     memory: tuple[int, int]  # its address and version
 
 
@@ -51,7 +51,7 @@ class Gradients:
         self.session = session
         self.on_accumulated: Callable[[torch.Tensor], None] = lambda parameter: None
         self._pass: _BackwardPass | None = None
-        self._latest: dict[tuple[str, str | None, str], Reading] = {}
+        self._latest: dict[tuple[str, str | None, str], OpenSlot] = {}
         self._storages: weakref.WeakSet[Any] = weakref.WeakSet()
         self._elements = 0
         session.undo.append(self._unhook)
@@ -74,7 +74,7 @@ class Gradients:
                 started.unread_main_grads[extent(main).storage].append(parameter)
                 self._note_memory(main)
 
-    def arriving(self, parameter: torch.Tensor, gradient: torch.Tensor, reading: Reading) -> None:
+    def arriving(self, parameter: torch.Tensor, gradient: torch.Tensor, reading: OpenSlot) -> None:
         if self._pass is not None:
             self._pass.incoming[id(parameter)] = _IncomingGradient(reading, _memory(gradient))
 
@@ -95,24 +95,25 @@ class Gradients:
         incoming = current.incoming.pop(id(tensor), None)
         if tensor.grad is None or main_gradient(tensor) is not None:
             return
-        readings = self._record_local(parameter, tensor.grad)
-        if incoming is not None and len(readings) == 1:
+        seen = 0
+        if incoming is not None:
             # A hook of the script's may have run ops on it since.
             is_same = accumulation_hooks(tensor) == 1 or incoming.memory == _memory(tensor.grad)
-            readings[0].seen = incoming.reading if is_same else None
+            seen = incoming.reading.id if is_same else 0
+        self._record_local(parameter, tensor.grad, seen)
 
-    def _record_local(self, parameter: Parameter, gradient: torch.Tensor) -> list[Reading]:
+    def _record_local(self, parameter: Parameter, gradient: torch.Tensor, seen: int = 0) -> None:
         model, module, name, _ = parameter
-        entry = Entry(Kind.LOCAL_GRADIENT, Phase.BACKWARD, Level.STEP, name, model, module)
+        entry = OpenRecord(Kind.LOCAL_GRADIENT, Phase.BACKWARD, Level.STEP, name, model, module)
         entry.nested = True
-        entry.outputs = self.session.observer.read(SlotName.GRADIENT, gradient, at_boundary=True)
+        entry.outputs = self.session.reader.read(SlotName.GRADIENT, gradient, at_boundary=True)
         for reading in entry.outputs:
-            reading.seen = None  # `.data` may have been added to, which leaves no mark
+            # Not the last boundary: `.data` may have been added to, which leaves no mark.
+            reading.seen = seen if len(entry.outputs) == 1 else 0
         self.session.add(entry)
         if entry.outputs:
             self._latest[model, module, name] = entry.outputs[-1]
         self._note_memory(gradient)
-        return entry.outputs
 
     def _note_memory(self, gradient: torch.Tensor) -> None:
         local = private.local_tensor(gradient)
@@ -175,7 +176,7 @@ class Gradients:
 
     def record_reduced(self, tensors: list[torch.Tensor], group: str, *, in_place: bool) -> None:
         """`in_place` says that no recorded op or collective wrote the results."""
-        session, observer = self.session, self.session.observer
+        session, reader = self.session, self.session.reader
         owners = session.state.owners()
         written = []
         with batched():
@@ -184,22 +185,23 @@ class Gradients:
                 if owner is None or gradient is None:
                     continue
                 model, module, name = owner
-                entry = Entry(Kind.REDUCTION, Phase.REDUCE, Level.STEP, name, model, module)
+                entry = OpenRecord(Kind.REDUCTION, Phase.REDUCE, Level.STEP, name, model, module)
                 entry.inputs = [text_value(SlotName.GROUP, group)]
                 local = self._latest.pop(owner, None)
-                if local is not None and local.entry is not None:
-                    entry.inputs.append(replace(local, name=SlotName.LOCAL_GRADIENT, seen=local))
-                entry.outputs = observer.read(SlotName.GRADIENT, gradient, at_boundary=True)
+                if local is not None and session.buffer.holds_slot(local.id):
+                    entry.inputs.append(local.copy(SlotName.LOCAL_GRADIENT))
+                    entry.inputs[-1].seen = local.id
+                entry.outputs = reader.read(SlotName.GRADIENT, gradient, at_boundary=True)
                 for reading in entry.outputs:
-                    reading.seen = None
-                    reading.writer = None if in_place else reading.writer
+                    reading.seen = 0
+                    reading.writer = 0 if in_place else reading.writer
                 session.add(entry)
                 written += [(gradient, reading) for reading in entry.outputs[:1]]
-        if in_place and observer.follows_ops:
+        if in_place and reader.follows_ops:
             for gradient, _ in written:
-                observer.writers.wrote(gradient, None)
+                reader.writers.wrote(gradient, None)
             for gradient, reading in written:  # as views: they may share a bucket
-                observer.writers.wrote_part(gradient, reading)
+                reader.writers.wrote_part(gradient, reading)
 
 
 def _main_grad(parameter: Parameter) -> torch.Tensor:

@@ -6,7 +6,8 @@ from contextlib import AbstractContextManager
 
 from tracetui.trace.records import Launch
 
-from ...buffer.entries import Entry
+from ...buffer.records import OpenRecord
+from ...buffer.step_buffer import StepBuffer
 from ...fingerprint.machine import cuda_is_up
 from ...interruptions import pass_on_interruption
 from ...torch_compat import profiler as private
@@ -34,10 +35,11 @@ def profile_on_host(enabled: bool) -> None:
 class LaunchRecorder:
     """Profiles ops. Call `around` on any thread, and the rest on the training thread."""
 
-    def __init__(self, unseen: Callable[[str], None]) -> None:
+    def __init__(self, unseen: Callable[[str], None], buffer: StepBuffer) -> None:
+        self._buffer = buffer
         self._unseen = unseen
         self._profiler = Profiler(before_script=self._hand_over)
-        self._entries: dict[str, Entry] = {}
+        self._entries: dict[str, int] = {}
         self._wanted = False
         self._waits_for_next_step = False
         self._failed = not KERNEL_NAMES.is_on()
@@ -49,18 +51,18 @@ class LaunchRecorder:
         elif (_on_host or cuda_is_up()) and not (self._profiler.running or self._failed):
             self._start()
 
-    def around(self, entry: Entry) -> AbstractContextManager[None]:
+    def around(self, entry: OpenRecord) -> AbstractContextManager[None]:
         """The kernels launched inside are this entry's."""
         if not self._profiler.running:
             return _NOTHING
-        name = f"{RANGE_PREFIX}{id(entry)}"
-        self._entries[name] = entry
+        name = f"{RANGE_PREFIX}{entry.id}"
+        self._entries[name] = entry.id
         return private.named_range(name)
 
-    def settle(self) -> None:
+    def settle(self, *parts: StepBuffer) -> None:
         """Give the entries so far their kernels. This waits for the device."""
         self._waits_for_next_step = False
-        self._finish()
+        self._finish(*parts)
         self.follow(self._wanted)
 
     def close(self) -> None:
@@ -78,7 +80,7 @@ class LaunchRecorder:
             except Exception as error:
                 self._fail(error)
 
-    def _finish(self) -> None:
+    def _finish(self, *parts: StepBuffer) -> None:
         if not self._profiler.running:
             return
         entries, self._entries = self._entries, {}
@@ -92,7 +94,8 @@ class LaunchRecorder:
             for event, kernels in kernels_by_range(
                 events, lambda event: event.get("name") in entries
             ):
-                entries[event["name"]].kernels += kernels
+                for buffer in self._buffer, *parts:
+                    buffer.add_kernels(entries[event["name"]], kernels)
         except Exception as error:
             self._fail(error)
 

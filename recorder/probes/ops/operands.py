@@ -1,12 +1,12 @@
-"""An op's arguments and results as readings, each linked to the op that last wrote its memory."""
+"""An op's arguments and results as slots, each linked to the op that last wrote its memory."""
 
 from typing import Any
 
 import torch
 
-from ...buffer.entries import Entry, Reading
-from ...tensors.observer import Observer
+from ...buffer.records import OpenRecord, OpenSlot
 from ...tensors.provenance import Owner
+from ...tensors.reader import SlotReader
 from ...tensors.reading import describe, is_dense, read_value
 from ...torch_compat import eager as private
 from .op_facts import OpFacts
@@ -22,14 +22,16 @@ _NUMBERS = frozenset({bool, int, float})
 class Operands:
     """This runs for every tensor of every op, so each is classified and looked up once."""
 
-    def __init__(self, observer: Observer) -> None:
-        self._observer = observer
-        self._writers = observer.writers
+    def __init__(self, reader: SlotReader) -> None:
+        self._reader = reader
+        self._writers = reader.writers
         self._unfilled = Unfilled()
 
-    def read_inputs(self, entry: Entry, facts: OpFacts, arguments: Named) -> torch.Generator | None:
+    def read_inputs(
+        self, record: OpenRecord, facts: OpFacts, arguments: Named
+    ) -> torch.Generator | None:
         """Returns the generator that the op was given."""
-        inputs, generator = entry.inputs, None
+        inputs, generator = record.inputs, None
         holed = self._unfilled.holed(facts, arguments) if facts.may_skip_holes else None
         for argument, value in arguments:
             if type(value) in _NUMBERS:
@@ -52,7 +54,7 @@ class Operands:
 
     def _input(
         self, facts: OpFacts, argument: str, name: str, tensor: torch.Tensor, holed: object
-    ) -> list[Reading]:
+    ) -> list[OpenSlot]:
         writers = self._writers
         # A custom op's schema does not say whether it reads the buffer that it fills.
         may_be_blank = argument in facts.written and not facts.name.startswith("aten.")
@@ -61,15 +63,15 @@ class Operands:
         is_unread = facts.reads_nothing or tensor is holed
         if is_dense(tensor):
             memory = writers.behind(tensor)
-            read = describe if is_unread or memory.is_scratch else self._observer.dense
-            reading = read(name, tensor)
-            reading.writer = memory.last(tensor)
+            read = describe if is_unread or memory.is_scratch else self._reader.dense
+            slot = read(name, tensor)
+            slot.writer = memory.last(tensor)
         elif is_unread or writers.is_scratch(tensor):
-            reading = describe(name, tensor)
-            reading.writer = writers.last(tensor)
+            slot = describe(name, tensor)
+            slot.writer = writers.last(tensor)
         else:
-            return self._observer.tensor(name, tensor)
-        return [reading]
+            return self._reader.tensor(name, tensor)
+        return [slot]
 
     def owner(self, arguments: Named) -> Owner | None:
         """The one module whose parameter, gradient or state an optimizer op works on."""
@@ -85,13 +87,13 @@ class Operands:
 
     def read_outputs(
         self,
-        entry: Entry | None,
+        record: OpenRecord | None,
         facts: OpFacts,
         arguments: Named,
         result: Any,
         owner: Owner | None,
     ) -> None:
-        """With no entry, the memory that the op wrote only loses its earlier writer."""
+        """With no record, the memory that the op wrote only loses its earlier writer."""
         has_holes = (
             facts.may_skip_holes
             and not facts.gathers
@@ -100,33 +102,33 @@ class Operands:
         for name, tensor, scratch in outputs_of(facts, arguments, result):
             if (facts.allocates or has_holes or facts.written) and not facts.is_view:
                 self._unfilled.wrote(facts, tensor, has_holes=has_holes)
-            if entry is None:
+            if record is None:
                 if not facts.is_view:
                     self._writers.wrote(tensor, None, scratch=scratch)
             elif has_holes:
-                entry.outputs += stand_ins(name, tensor, entry.inputs, self._writers)
+                record.outputs += stand_ins(name, tensor, record.inputs, self._writers)
             else:
-                entry.outputs += self._output(facts, name, tensor, scratch, owner)
+                record.outputs += self._output(facts, name, tensor, scratch, owner)
 
     def _output(
         self, facts: OpFacts, name: str, tensor: torch.Tensor, scratch: bool, owner: Owner | None
-    ) -> list[Reading]:
+    ) -> list[OpenSlot]:
         is_unread = facts.reads_nothing or scratch
         if is_dense(tensor):
-            reading = describe(name, tensor) if is_unread else self._observer.dense(name, tensor)
+            slot = describe(name, tensor) if is_unread else self._reader.dense(name, tensor)
         else:
-            untraced = self._observer.untraced
-            readings = [describe(name, tensor)] if is_unread else untraced(name, tensor)
+            unlinked = self._reader.unlinked
+            slots = [describe(name, tensor)] if is_unread else unlinked(name, tensor)
             if not is_dense(tensor := private.local_tensor(tensor)):
-                return readings
-            (reading,) = readings
+                return slots
+            (slot,) = slots
         memory = self._writers.behind(tensor)
         if facts.is_view:
-            memory.viewed(tensor, reading)
+            memory.viewed(tensor, slot)
         else:
-            memory.wrote(tensor, reading, scratch)
+            memory.wrote(tensor, slot, scratch)
             memory.owner = owner or memory.owner
-        return [reading]
+        return [slot]
 
 
 def outputs_of(facts: OpFacts, arguments: Named, result: Any) -> list[Output]:

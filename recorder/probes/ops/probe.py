@@ -12,7 +12,7 @@ import torch
 from tracetui.trace.metadata import CaveatKind
 from tracetui.trace.records import Kind, Level, Phase
 
-from ...buffer.entries import Entry, Reading
+from ...buffer.records import OpenRecord, OpenSlot
 from ...core.calls import ThreadTimelines
 from ...core.session import Session, guarded
 from ...fingerprint import context
@@ -28,7 +28,7 @@ from .mode_effects import SENSITIVE_TANGENTS
 from .op_facts import OpFacts, facts_about, lands_later
 from .operands import Named, Operands, outputs_of
 
-Begun = tuple[Entry | None, OpFacts, Named]
+Begun = tuple[OpenRecord | None, OpFacts, Named]
 
 
 class OpCapture:
@@ -41,7 +41,7 @@ class OpCapture:
         )
         self._mode = Mode(self)
         self.presence = DispatchModeInstaller(session, self._mode)
-        self._operands = Operands(session.observer)
+        self._operands = Operands(session.reader)
         self._setup_draws = SetupDraws()
 
     def install(self) -> None:
@@ -54,12 +54,12 @@ class OpCapture:
         self._follow_level()
 
     def _follow_level(self) -> None:
-        observer = self.session.observer
+        reader = self.session.reader
         wanted = self.session.steps.level is Level.KERNEL
         self.presence.want(wanted)
-        if observer.follows_ops and not wanted:
-            observer.writers.clear()
-        observer.follows_ops = wanted
+        if reader.follows_ops and not wanted:
+            reader.writers.clear()
+        reader.follows_ops = wanted
         self.session.launches.follow(wanted and not self.session.steps.untouched)
 
     def run_outside_mode(self, node: Any) -> list[Any]:
@@ -99,78 +99,82 @@ class OpCapture:
 
     def _begin(self, facts: OpFacts, arguments: Named) -> Begun:
         session = self.session
-        entry = self._locate(facts.name, arguments)
-        if not session.wants(entry.module, Level.KERNEL):
+        record = self._locate(facts.name, arguments)
+        if not session.wants(record.module, Level.KERNEL):
             return None, facts, arguments
-        generator = self._operands.read_inputs(entry, facts, arguments)
+        generator = self._operands.read_inputs(record, facts, arguments)
         if facts.is_random:
-            self._read_generators(entry, None if generator is None else [generator])
+            self._read_generators(record, None if generator is None else [generator])
         if facts.heeds_deterministic_mode:  # scripts switch it off around a single call
             mode = torch.get_deterministic_debug_mode()
-            entry.inputs.append(read_value("deterministic mode", mode))
-        if facts.name.startswith("aten.convolution") and entry.inputs:
-            entry.inputs += _convolution_flags(entry.inputs[0].device)
-        return entry, facts, arguments
+            record.inputs.append(read_value("deterministic mode", mode))
+        if facts.name.startswith("aten.convolution") and record.inputs:
+            record.inputs += _convolution_flags(record.inputs[0].site.device)
+        return record, facts, arguments
 
-    def _read_generators(self, entry: Entry, own: list[torch.Generator] | None) -> None:
+    def _read_generators(self, record: OpenRecord, own: list[torch.Generator] | None) -> None:
         state = context.generator_state("rng", own or context.default_generators())
-        entry.inputs.append(state)
+        record.inputs.append(state)
         if own:
-            entry.inputs.append(read_value("generator seed", own[0].initial_seed()))
+            record.inputs.append(read_value("generator seed", own[0].initial_seed()))
         elif self.session.steps.untouched:
-            self._setup_draws.note(entry, state)
+            self._setup_draws.note(record, state)
 
-    def _locate(self, name: str, arguments: Named) -> Entry:
+    def _locate(self, name: str, arguments: Named) -> OpenRecord:
         session = self.session
-        entry = Entry(Kind.OP, session.phase, Level.KERNEL, name)
+        record = OpenRecord(Kind.OP, session.phase, Level.KERNEL, name)
         call = session.call
-        entry.nested = call is not None or session.backward_depth > 0
+        record.nested = call is not None or session.backward_depth > 0
         node = private.current_node() if self.graph is not None and call is None else None
         if node is not None and self.graph is not None:
-            call, entry.source = self.graph.calls.at(node), self.graph.sources.at(node)
-        entry.source = entry.source or source_line(skip=4)  # _begin, before, its guard, the mode
+            call, record.source = self.graph.calls.at(node), self.graph.sources.at(node)
+        record.source = record.source or source_line(skip=4)  # _begin, before, its guard, the mode
         # Autograd has just made this op's node, if it needs one.
-        session.timelines.here().sources.note_once(private.next_sequence_number() - 1, entry.source)
+        session.timelines.here().sources.note_once(
+            private.next_sequence_number() - 1, record.source
+        )
         if call is not None:
-            entry.model, entry.module = call.model, call.module
+            record.model, record.module = call.model, call.module
         elif node is not None and hasattr(node, "variable"):
-            entry.model, entry.module = session.graph_owners.get(id(node.variable), (None,) * 3)[:2]
+            record.model, record.module = session.graph_owners.get(id(node.variable), (None,) * 3)[
+                :2
+            ]
         elif session.phase is Phase.OPTIMIZER and session.in_update:
-            entry.model, entry.module = self._operands.owner(arguments) or (None, None)
-        return entry
+            record.model, record.module = self._operands.owner(arguments) or (None, None)
+        return record
 
     def launching(self, begun: Begun | None) -> AbstractContextManager[None]:
-        entry = begun[0] if begun else None
-        return nullcontext() if entry is None else self.session.launches.around(entry)
+        record = begun[0] if begun else None
+        return nullcontext() if record is None else self.session.launches.around(record)
 
     @guarded
     def rehearse(self, begun: Begun, op: Any, positional: int) -> replayer.Rehearsal | None:
-        entry, facts, arguments = begun
-        if entry is None or self.replayer is None or self.session.steps.untouched:
+        record, facts, arguments = begun
+        if record is None or self.replayer is None or self.session.steps.untouched:
             return None
         run = partial(call_as_without, self._mode, op)
         return self.replayer.rehearse(op, run, facts, arguments, positional)
 
     @guarded
     def after(self, begun: Begun, result: Any, rehearsal: replayer.Rehearsal | None = None) -> None:
-        entry, facts, arguments = begun
+        record, facts, arguments = begun
         session = self.session
         owner = None
-        if entry is not None and entry.module is not None and session.in_update:
-            owner = entry.model, entry.module
-        self._operands.read_outputs(entry, facts, arguments, result, owner)
-        if entry is None:
+        if record is not None and record.module is not None and session.in_update:
+            owner = record.model, record.module
+        self._operands.read_outputs(record, facts, arguments, result, owner)
+        if record is None:
             return
         if isinstance(result, (int, float, complex)):
-            entry.outputs.append(read_value("output 0", result))
+            record.outputs.append(read_value("output 0", result))
         if self.replayer is not None and rehearsal is not None:
-            self.replayer.check(rehearsal, entry, facts, arguments, result)
+            self.replayer.check(rehearsal, record, facts, arguments, result)
         elif self.replayer is not None and not (facts.reads_nothing or session.steps.untouched):
             self.replayer.skip(facts.name)
-        session.steps.add(entry)
+        session.steps.add(record)
 
 
-def _convolution_flags(device: str) -> list[Reading]:
+def _convolution_flags(device: str) -> list[OpenSlot]:
     """`flags(enabled=False)` around one layer picks its kernel, and leaves the op's name alone."""
     backends: Any = torch.backends
     library = "mkldnn" if device == "cpu" else "cudnn"

@@ -1,13 +1,12 @@
 """Memory that was allocated empty and may still have holes, as in `empty(n)[order] = rows`."""
 
-import dataclasses
 import weakref
 
 import torch
 
 from tracetui.trace.records import Role
 
-from ...buffer.entries import Reading
+from ...buffer.records import OpenSlot
 from ...tensors.provenance import Writers
 from ...tensors.reading import describe, is_dense
 from .op_facts import OpFacts
@@ -48,18 +47,18 @@ class Unfilled:
 
 
 def stand_ins(
-    name: str, tensor: torch.Tensor, inputs: list[Reading], writers: Writers
-) -> list[Reading]:
+    name: str, tensor: torch.Tensor, inputs: list[OpenSlot], writers: Writers
+) -> list[OpenSlot]:
     """A result with holes cannot be read, so what went into it carries a difference on."""
-    readings = [describe(name, tensor)]
-    earlier = next((each.writer for each in inputs if each.role is Role.UNREAD), None)
+    slots = [describe(name, tensor)]
+    earlier = next((each.writer for each in inputs if each.site.role is Role.UNREAD), 0)
     for each in inputs:
-        if each.role is not Role.UNREAD:
-            echo = dataclasses.replace(each, name=f"{name}, by its {each.name}")
+        if each.site.role is not Role.UNREAD:
+            echo = each.copy(f"{name}, by its {each.site.name}")
             writers.wrote(tensor, echo)
-            echo.writer, earlier = earlier, echo
-            readings.append(echo)
-    return readings
+            echo.writer, earlier = earlier, echo.id
+            slots.append(echo)
+    return slots
 
 
 def _storage(value: object) -> torch.UntypedStorage | None:

@@ -8,8 +8,9 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from ...buffer.records import Digest, Pending
 from .launch import Job, launch
-from .slots import Page, Pending, Stream, reserve, working_on
+from .slots import Page, Stream, reserve, working_on
 from .transfer import start_transfer
 
 __all__ = [
@@ -22,8 +23,6 @@ __all__ = [
     "defer_sum",
     "defers_on_host",
 ]
-
-Digest = int | Pending
 
 
 class _Batch(threading.local):
@@ -56,7 +55,7 @@ def defer(tensor: torch.Tensor, offset: int = 0) -> Digest:
     device = tensor.device
     stream = torch.cuda.current_stream(device) if tensor.is_cuda else None
     pending = reserve(device)
-    job = Job(tensor, offset, pending.index)
+    job = Job(tensor, offset, pending.word)
     if _batch.depth:
         _batch.jobs.setdefault((pending.page, stream), []).append(job)
     else:
@@ -71,9 +70,9 @@ def defer_sum(pieces: Iterable[tuple[torch.Tensor, int]], device: torch.device) 
     total.page.admit(stream)
     for tensor, offset in pieces:
         part = reserve(device)
-        launch(part.page, stream, [Job(tensor, offset, part.index)])
+        launch(part.page, stream, [Job(tensor, offset, part.word)])
         with working_on(stream):
-            total.page.slots[total.index].add_(part.page.slots[part.index])
+            total.page.slots[total.word].add_(part.page.slots[part.word])
     return total
 
 

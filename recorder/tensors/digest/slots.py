@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from ...buffer.records import Pending
 from ...torch_compat import eager as private
 
 PAGE_SLOTS = 1 << 16
@@ -46,16 +47,6 @@ class Page:
             with private.unobserved():
                 self.slots.record_stream(stream)
             self.streams.add(stream)
-
-
-class Pending:
-    """A digest that is still on its device."""
-
-    __slots__ = ("index", "page")
-
-    def __init__(self, page: Page, index: int) -> None:
-        self.page = page
-        self.index = index
 
 
 _lock = threading.Lock()  # autograd runs a thread for each device

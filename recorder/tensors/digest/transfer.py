@@ -8,8 +8,9 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from ...buffer.records import Pending
 from ...torch_compat import eager as private
-from .slots import Page, Pending, Stream, top_up, working_on
+from .slots import Page, Stream, top_up, working_on
 
 POLL_SECONDS = 0.001
 PATIENCE_SECONDS = 60.0
@@ -21,13 +22,13 @@ def start_transfer(handles: list[Pending]) -> Arrival:
     """The handles share a device. The result waits for their values, on any thread."""
     indices: dict[Page, list[int]] = {}
     for handle in handles:
-        indices.setdefault(handle.page, []).append(handle.index)
+        indices.setdefault(handle.page, []).append(handle.word)
     spans = {page: slice(min(used), max(used) + 1) for page, used in indices.items()}
     shifts, length = {}, 0
     for page, span in spans.items():
         shifts[page] = length - span.start
         length += span.stop - span.start
-    places = [shifts[handle.page] + handle.index for handle in handles]
+    places = [shifts[handle.page] + handle.word for handle in handles]
 
     device = handles[0].page.device
     streams = {stream for page in spans for stream in tuple(page.streams)}

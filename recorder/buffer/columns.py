@@ -1,0 +1,227 @@
+"""Records and their slots as columns: one list a field, with no object for a row.
+
+Records have positions and slots have rows. Both change when records are moved or taken; ids do
+not. A record's slots lie in consecutive rows, inputs first, in the order of the records.
+"""
+
+import contextlib
+import threading
+from bisect import bisect_right
+from collections.abc import Iterable, Iterator
+from itertools import count, groupby
+from typing import Any, NamedTuple
+
+from tracetui.trace.records import Launch, Role, Slot
+
+from .records import Digest, OpenRecord, OpenSlot, Payload, RecordSite, record_site, site_fields
+
+
+class SlotColumns(NamedTuple):
+    sites: list[Slot]
+    digests: list[Digest]
+    payloads: list[Payload | None]
+    ids: list[int]
+    writers: list[int]
+    seen: list[int]
+
+    def append(self, slots: list[OpenSlot]) -> None:
+        sites, digests, payloads, ids, writers, seen = self
+        for slot in slots:
+            sites.append(slot.site)
+            digests.append(slot.digest)
+            payloads.append(slot.payload)
+            ids.append(slot.id)
+            writers.append(slot.writer)
+            seen.append(slot.seen)
+
+
+class _IdIndex:
+    """Where each id is in a column. It catches up when asked, so appending costs nothing."""
+
+    def __init__(self, ids: list[int]) -> None:
+        self._ids = ids
+        self._places: dict[int, int] = {}
+        self._indexed = 0
+
+    def places(self) -> dict[int, int]:
+        start, stop = self._indexed, len(self._ids)
+        if start < stop:
+            self._places.update(zip(self._ids[start:stop], count(start)))
+            self._indexed = stop
+        return self._places
+
+    def forget_from(self, start: int) -> None:
+        """Call before the column changes from here on."""
+        if start == 0:
+            self._places = {}
+        else:
+            for each in self._ids[start : self._indexed]:
+                self._places.pop(each, None)
+        self._indexed = min(self._indexed, start)
+
+
+class RecordColumns:
+    """Only its own methods change the columns. Anyone may read them."""
+
+    def __init__(self) -> None:
+        self.sites: list[RecordSite] = []
+        self.ids: list[int] = []
+        self.input_counts: list[int] = []
+        self.ends: list[int] = []  # the row after each record's last slot
+        self.slots = SlotColumns([], [], [], [], [], [])
+        self.revision = 0  # grows when rows move, and is odd while they do
+        self._positions = _IdIndex(self.ids)
+        self._rows = _IdIndex(self.slots.ids)
+        self._lock = threading.RLock()  # autograd runs a thread for each device
+
+    def __len__(self) -> int:
+        return len(self.ends)
+
+    def add(self, record: OpenRecord) -> None:
+        site = record_site(*site_fields(record))
+        with self._lock:
+            self.slots.append(record.inputs + record.outputs)
+            self.sites.append(site)
+            self.ids.append(record.id)
+            self.input_counts.append(len(record.inputs))
+            self.ends.append(len(self.slots.ids))  # last: for `snapshot`, this adds the record
+
+    def position(self, record_id: int) -> int | None:
+        """None for a record that is not here: not added yet, written, or dropped."""
+        return self._positions.places().get(record_id)
+
+    def slot_rows(self) -> dict[int, int]:
+        """Each slot's row, by its id."""
+        return self._rows.places()
+
+    def holds_slot(self, slot_id: int) -> bool:
+        return slot_id in self.slot_rows()
+
+    def first_row(self, position: int) -> int:
+        return self.ends[position - 1] if position else 0
+
+    def rows_of(self, position: int) -> range:
+        return range(self.first_row(position), self.ends[position])
+
+    def position_of_row(self, row: int) -> int:
+        return bisect_right(self.ends, row)
+
+    def writers(self, position: int) -> list[int]:
+        """The positions of the ops whose results this record uses."""
+        return self.holders(self.slots.writers[self.first_row(position) : self.ends[position]])
+
+    def holders(self, slot_ids: list[int]) -> list[int]:
+        """The positions of the records that hold these slots, for those that are here."""
+        rows, ends = self._rows.places(), self.ends
+        return [bisect_right(ends, rows[each]) for each in slot_ids if each in rows]
+
+    def ancestry(self, positions: Iterable[int], since: int = 0) -> set[int]:
+        """These records, and every op from position `since` on that feeds them."""
+        found = set(positions)
+        pending = list(found)
+        rows, ends, writers = self.slot_rows(), self.ends, self.slots.writers
+        while pending:
+            at = pending.pop()
+            for link in writers[ends[at - 1] if at else 0 : ends[at]]:
+                if link in rows:
+                    writer = bisect_right(ends, rows[link])
+                    if writer >= since and writer not in found:
+                        found.add(writer)
+                        pending.append(writer)
+        return found
+
+    def amend(self, position: int, **fields: Any) -> None:
+        """Change fields of a record's site."""
+        self.sites[position] = record_site(*self.sites[position]._replace(**fields))
+
+    def add_kernels(self, record_id: int, kernels: tuple[Launch, ...]) -> None:
+        if (position := self.position(record_id)) is not None:
+            self.amend(position, kernels=self.sites[position].kernels + kernels)
+
+    def mark_unread(self, position: int) -> None:
+        """Drop the bits of a record's slots."""
+        slots = self.slots
+        for row in self.rows_of(position):
+            slots.sites[row] = slots.sites[row]._replace(role=Role.UNREAD)
+            slots.digests[row], slots.payloads[row] = 0, None
+
+    def replace_slots(self, record: OpenRecord) -> None:
+        """Store the slots of an added record again. Does nothing once the record has left."""
+        replacement = SlotColumns([], [], [], [], [], [])
+        replacement.append(record.slots())
+        with self._moving_rows():
+            if (position := self.position(record.id)) is None:
+                return
+            start, stop = self.first_row(position), self.ends[position]
+            if self.slots.ids[start:stop] != replacement.ids:
+                self._rows.forget_from(start)
+            for column, cells in _pairs(self.slots, replacement):
+                column[start:stop] = cells
+            self.input_counts[position] = len(record.inputs)
+            if growth := len(replacement.ids) - (stop - start):
+                self.ends[position:] = [end + growth for end in self.ends[position:]]
+
+    def rearrange(self, start: int, positions: list[int]) -> None:
+        """Replace the records from `start` on with those at these positions."""
+        with self._moving_rows():
+            arranged = RecordColumns()
+            # Records that stay together are copied together.
+            for _, run in groupby(enumerate(positions), lambda pair: pair[1] - pair[0]):
+                members = list(run)
+                arranged._extend(self, members[0][1], members[-1][1] + 1)
+            self._truncate(start)
+            self._extend(arranged, 0, len(arranged))
+
+    def clear(self) -> None:
+        self.rearrange(0, [])
+
+    def move_head(self, length: int, target: "RecordColumns") -> None:
+        """Move the first records to the end of `target`."""
+        with self._moving_rows():
+            target._extend(self, 0, length)
+            rest = RecordColumns()
+            rest._extend(self, length, len(self))
+            self._truncate(0)
+            self._extend(rest, 0, len(rest))
+
+    def snapshot(self) -> "RecordColumns | None":
+        """A copy, for any thread. None if rows were moving.
+
+        It takes no lock, which a thread stopped by SIGTERM may hold.
+        """
+        revision, length, copy = self.revision, len(self), RecordColumns()
+        with contextlib.suppress(IndexError):  # only if the revision has changed
+            copy._extend(self, 0, length)
+        return copy if self.revision == revision and revision % 2 == 0 else None
+
+    @contextlib.contextmanager
+    def _moving_rows(self) -> Iterator[None]:
+        with self._lock:
+            self.revision += 1
+            try:
+                yield
+            finally:
+                self.revision += 1
+
+    def _extend(self, source: "RecordColumns", start: int, stop: int) -> None:
+        first, last = source.first_row(start), source.first_row(stop)
+        shift = len(self.slots.ids) - first
+        for column, cells in _pairs(self.slots, source.slots):
+            column += cells[first:last]
+        self.sites += source.sites[start:stop]
+        self.ids += source.ids[start:stop]
+        self.input_counts += source.input_counts[start:stop]
+        ends = source.ends[start:stop]
+        self.ends += [end + shift for end in ends] if shift else ends
+
+    def _truncate(self, length: int) -> None:
+        rows = self.first_row(length)
+        self._positions.forget_from(length)
+        self._rows.forget_from(rows)
+        del self.ends[length:], self.sites[length:], self.ids[length:], self.input_counts[length:]
+        for column in self.slots:
+            del column[rows:]
+
+
+def _pairs(ours: SlotColumns, theirs: SlotColumns) -> Iterable[tuple[list[Any], list[Any]]]:
+    return zip(ours, theirs, strict=True)

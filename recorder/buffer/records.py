@@ -1,0 +1,118 @@
+"""A record and its slots on their way from a hook into the step buffer.
+
+A site is all that is known of a record or a slot apart from its digests and links. Sites repeat
+at every step, so each is built once and shared. A site is its own handle, and not a number in a
+table: the caches can then drop any of them at any time, as they must when shapes keep changing.
+"""
+
+import functools
+import itertools
+from dataclasses import dataclass, field
+from operator import attrgetter
+from typing import Any, NamedTuple
+
+import torch
+
+from tracetui.trace.records import Kind, Launch, Level, Phase, Role, Slot
+
+MOST_SLOT_SITES = 1 << 14  # in each cache of them
+MOST_RECORD_SITES = 1 << 16
+
+# Ids are never reused, so a link to a slot that has left the buffer leads nowhere. 0 is no link.
+_next_id = itertools.count(1).__next__
+
+
+class Pending(NamedTuple):
+    """A digest that is still on its device: a word in a page of device memory."""
+
+    page: Any
+    word: int
+
+
+Digest = int | Pending
+Payload = torch.Tensor | list[float]  # a tensor while it is still on the device
+
+
+class OpenSlot:
+    """A slot that has been read. The buffer copies it, so it need not outlive its hook."""
+
+    __slots__ = ("digest", "id", "payload", "seen", "site", "tensor", "writer")
+
+    def __init__(self, site: Slot, digest: Digest = 0) -> None:
+        self.site = site  # with no links
+        self.digest = digest
+        self.id = _next_id()
+        self.writer = self.seen = 0  # the ids of other slots
+        self.payload: Payload | None = None  # what --stats puts beside the digest
+        self.tensor: torch.Tensor | None = None  # under --keep, until the record is added
+
+    def copy(self, name: str | None = None) -> "OpenSlot":
+        """Another slot with the same bits and links."""
+        other = OpenSlot(self.site if name is None else _renamed(self.site, name), self.digest)
+        other.writer, other.seen = self.writer, self.seen
+        other.payload, other.tensor = self.payload, self.tensor
+        return other
+
+    def fill_from(self, other: "OpenSlot") -> None:
+        """Take its bits. The id and the links stay."""
+        self.site, self.digest, self.payload = other.site, other.digest, other.payload
+
+
+def value_slot(name: str, dtype: str, digest: Digest = 0, text: str = "") -> OpenSlot:
+    """The slot of a Python value. `Slot` lists the dtypes."""
+    return OpenSlot(_value_site(name, dtype, text), digest)
+
+
+@functools.lru_cache(MOST_SLOT_SITES)
+def _value_site(name: str, dtype: str, text: str) -> Slot:
+    return Slot(name, Role.VALUE, dtype, text=text)
+
+
+@functools.lru_cache(MOST_SLOT_SITES)
+def _renamed(site: Slot, name: str) -> Slot:
+    return site._replace(name=name)
+
+
+class RecordSite(NamedTuple):
+    """A record without its slots. It starts with the same fields as `Record`."""
+
+    kind: Kind
+    phase: Phase
+    level: Level
+    name: str
+    model: str | None
+    module: str | None
+    caller: str | None
+    source: str | None
+    nested: bool
+    kernels: tuple[Launch, ...]
+    before_start: bool  # an op that ran before the first batch or forward
+    brings_data: bool  # a collective that belongs to the next step if it follows an update
+
+
+record_site = functools.lru_cache(MOST_RECORD_SITES)(RecordSite)
+site_fields = attrgetter(*RecordSite._fields)
+
+
+@dataclass(slots=True, eq=False)
+class OpenRecord:
+    """A record that a hook is building. Changes after `StepBuffer.add` do not reach the buffer."""
+
+    kind: Kind
+    phase: Phase
+    level: Level
+    name: str
+    model: str | None = None
+    module: str | None = None
+    caller: str | None = None
+    source: str | None = None
+    nested: bool = False
+    inputs: list[OpenSlot] = field(default_factory=list)
+    outputs: list[OpenSlot] = field(default_factory=list)
+    kernels: tuple[Launch, ...] = ()
+    before_start: bool = False
+    brings_data: bool = False
+    id: int = field(default_factory=_next_id)
+
+    def slots(self) -> list[OpenSlot]:
+        return self.inputs + self.outputs

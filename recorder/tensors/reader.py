@@ -1,0 +1,134 @@
+"""Read tensors and nested values into slots that link to where each tensor came from."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+
+import torch
+
+from tracetui.trace.records import Placement, Role
+
+from ..buffer.columns import RecordColumns
+from ..buffer.records import OpenSlot
+from ..torch_compat import eager as private
+from .in_flight import InFlight
+from .leaves import leaves
+from .magnitudes import measure
+from .provenance import Boundaries, Writers
+from .reading import Complaint, describe, is_dense, read_dense, read_tensor, read_value
+
+
+class SlotReader:
+    """Reads for every probe of one recording, so that their slots link to one another's."""
+
+    def __init__(
+        self, buffer: RecordColumns, complain: Complaint, *, stats: bool, keeps: bool
+    ) -> None:
+        self.writers = Writers(buffer)
+        self.boundaries = Boundaries()
+        self.in_flight = InFlight()
+        self.follows_ops = False
+        # Gives the id of the slot that wrote a dense tensor, or 0, while ops are not followed.
+        self.find_writer: Callable[[torch.Tensor], int] | None = None
+        self.on_read: Callable[[torch.Tensor], None] | None = None  # for each dense tensor
+        self._complain = complain
+        self._stats = stats
+        self._keeps = keeps
+        self._forgetting = False
+
+    def read(
+        self,
+        name: str,
+        value: object,
+        *,
+        at_boundary: bool = False,
+        thorough: bool = False,
+        place: Callable[[torch.Tensor], Placement | None] | None = None,
+    ) -> list[OpenSlot]:
+        """Everything in a nested value. Strings are hashed: they may be the training text."""
+        slots: list[OpenSlot] = []
+        for leaf_name, leaf in leaves(name, value, thorough=thorough):
+            if isinstance(leaf, torch.Tensor):
+                found = self.tensor(leaf_name, leaf, placement=place(leaf) if place else None)
+                if at_boundary and len(found) == 1:
+                    self.boundaries.link(leaf, found[0])
+                slots += found
+            elif leaf is not None or thorough:
+                slots.append(read_value(leaf_name, leaf, show_text=False))
+        return slots
+
+    def tensor(
+        self,
+        name: str,
+        tensor: torch.Tensor,
+        role: Role = Role.TENSOR,
+        placement: Placement | None = None,
+    ) -> list[OpenSlot]:
+        """A tensor of any kind, linked to its writer."""
+        if is_dense(tensor):
+            slot = self.dense(name, tensor, role, placement)
+            if not self.follows_ops:
+                if self.find_writer is not None:
+                    slot.writer = self.find_writer(tensor)
+            elif self._forgetting:
+                self.writers.wrote(tensor, None)
+            else:
+                slot.writer = self.writers.behind(tensor).last(tensor)
+            return [slot]
+        slots = self.unlinked(name, tensor, role, placement)
+        if self.follows_ops and self._forgetting:
+            self.writers.wrote(tensor, None)
+        elif self.follows_ops and len(slots) == 1:
+            slots[0].writer = self.writers.last(tensor)
+        return slots
+
+    def unlinked(
+        self,
+        name: str,
+        tensor: torch.Tensor,
+        role: Role = Role.TENSOR,
+        placement: Placement | None = None,
+    ) -> list[OpenSlot]:
+        """A tensor of any kind, with no link."""
+        if is_dense(tensor) or is_dense(tensor := private.local_tensor(tensor)):
+            return [self.dense(name, tensor, role, placement)]
+        return read_tensor(name, tensor, role, self._complain)
+
+    def dense(
+        self,
+        name: str,
+        tensor: torch.Tensor,
+        role: Role = Role.TENSOR,
+        placement: Placement | None = None,
+    ) -> OpenSlot:
+        """A tensor that the caller has found to be dense, with no link."""
+        if self.on_read is not None:
+            self.on_read(tensor)
+        if self.in_flight.writes and self.in_flight.covers(tensor):
+            return describe(name, tensor)
+        slot = read_dense(name, tensor, role, placement)
+        if (self._stats or self._keeps) and slot.site.role is role:
+            slot.payload = measure(tensor) if self._stats else None
+            slot.tensor = tensor if self._keeps else None
+        return slot
+
+    def repeat(self, slot: OpenSlot, name: str, tensor: torch.Tensor) -> OpenSlot:
+        """The same bits at the next module boundary, without reading them twice."""
+        copy = slot.copy(name)
+        copy.tensor = tensor if self._keeps and is_dense(tensor) else None
+        self.boundaries.link(tensor, copy)
+        return copy
+
+    def overwritten(self, tensor: torch.Tensor, slot: OpenSlot | None) -> None:
+        """Note that a collective writes the tensor. The slot is that collective's output."""
+        self.boundaries.overwritten(tensor)
+        if self.follows_ops:
+            self.writers.wrote(tensor, slot)
+
+    @contextlib.contextmanager
+    def forgetting_writers(self) -> Iterator[None]:
+        """For the starting state, which stands for the ops that built it."""
+        self._forgetting = True
+        try:
+            yield
+        finally:
+            self._forgetting = False
