@@ -8,12 +8,16 @@ from tracetui.diagnose.result import Relevance
 from tracetui.job.traces import open_trace
 from tracetui.report.comparison import Comparison
 from tracetui.report.summary import SettingDifference
-from tracetui.report.views.checkpoints import Outcome, checkpoints
+from tracetui.report.views.checkpoints import CheckpointOutcome, checkpoints
 from tracetui.trace.metadata import Guarantee
 from tracetui.trace.records import Level, Phase
 
 SAMPLES = Path(__file__).parents[2] / "samples" / "traces"
-MARKS = {Outcome.PASSED: "+", Outcome.FAILED: "x", Outcome.NOT_EXAMINED: "."}
+MARKS = {
+    CheckpointOutcome.PASSED: "+",
+    CheckpointOutcome.FAILED: "x",
+    CheckpointOutcome.NOT_EXAMINED: ".",
+}
 
 
 def summary_of(name, sides="ab"):

@@ -8,7 +8,7 @@ from tests.scripted_runs import Script, usual_loss
 from tracetui.comparison.result import Status, Stretch
 from tracetui.report.views import losses as losses_module
 from tracetui.report.views.losses import Losses
-from tracetui.report.views.timeline import Steps
+from tracetui.report.views.timeline import StepStatuses
 
 GRAVEST_FIRST = [Status.ORIGIN, Status.DOWNSTREAM, Status.HEALED, Status.ONLY_A, Status.EQUAL, None]
 
@@ -16,7 +16,7 @@ GRAVEST_FIRST = [Status.ORIGIN, Status.DOWNSTREAM, Status.HEALED, Status.ONLY_A,
 @settings(max_examples=80, deadline=None, derandomize=True)
 @given(st.lists(st.sampled_from(GRAVEST_FIRST), min_size=1, max_size=40), st.integers(1, 12))
 def test_columns_cover_every_step_once_and_hide_nothing_graver(statuses, count):
-    steps = Steps(Stretch(at, at + 1, each) for at, each in enumerate(statuses) if each)
+    steps = StepStatuses(Stretch(at, at + 1, each) for at, each in enumerate(statuses) if each)
     columns = steps.columns(range(len(statuses)), count)
     assert len(columns) <= count
     assert [step for column in columns for step in column.steps] == list(range(len(statuses)))
@@ -27,7 +27,7 @@ def test_columns_cover_every_step_once_and_hide_nothing_graver(statuses, count):
 
 def test_one_origin_among_a_trillion_steps_has_its_column():
     at, total = 123_456_789, 10**12
-    steps = Steps(
+    steps = StepStatuses(
         [
             Stretch(0, at, Status.EQUAL),
             Stretch(at, at + 1, Status.ORIGIN),
@@ -64,9 +64,7 @@ def test_accumulated_losses_are_averaged_and_a_nan_is_no_gap_of_zero(tmp_path):
     ],
 )
 def test_how_long_the_loss_hid_the_difference(tmp_path, loss_differs, sentence):
-    assert (
-        Losses(Script(loss_differs=loss_differs).compare(tmp_path), 0).lead().sentence == sentence
-    )
+    assert Losses(Script(loss_differs=loss_differs).compare(tmp_path), 0).lag().sentence == sentence
 
 
 @pytest.mark.parametrize(
@@ -80,11 +78,11 @@ def test_far_from_the_origin_it_samples_and_says_so(tmp_path, monkeypatch, loss_
     monkeypatch.setattr(losses_module, "STEPS_SCANNED", 8)
     script = Script(steps=range(300), layers=("one",), layer=0, loss_differs=loss_differs)
     losses = Losses(script.compare(tmp_path), 0)
-    assert losses.lead().sentence == sentence
+    assert losses.lag().sentence == sentence
     assert sum(losses.known(step) is not None for step in range(300)) < 25
 
 
-def test_there_is_no_lead_without_a_difference_and_no_claim_without_a_loss(tmp_path):
-    assert Losses(Script(parts=None).compare(tmp_path / "equal"), 0).lead() is None
-    lead = Losses(Script(losses=lambda step: []).compare(tmp_path / "lossless"), 0).lead()
-    assert lead.sentence.startswith("No loss was recorded")
+def test_there_is_no_lag_without_a_difference_and_no_claim_without_a_loss(tmp_path):
+    assert Losses(Script(parts=None).compare(tmp_path / "equal"), 0).lag() is None
+    lag = Losses(Script(losses=lambda step: []).compare(tmp_path / "lossless"), 0).lag()
+    assert lag.sentence.startswith("No loss was recorded")

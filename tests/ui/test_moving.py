@@ -1,7 +1,7 @@
 from tracetui.comparison.result import Status
 from tracetui.job.traces import open_trace
 from tracetui.report.comparison import Comparison
-from tracetui.report.views.search import Place
+from tracetui.report.views.search import RowPlace
 from tracetui.report.views.timeline import DIFFERING
 from tracetui.ui.tree import goals
 from tracetui.ui.tree.decoded import UndecodedError
@@ -129,7 +129,7 @@ def test_a_long_run_opens_in_ranges_and_decodes_only_what_is_opened(pair, rewrit
         "steps 100 to 199",
         "steps 200 to 249",
     ]
-    assert outline.jump(goals.at(outline.root, Place(0, 217)))
+    assert outline.jump(goals.at(outline.root, RowPlace(0, 217)))
     assert (outline.cursor.label, len(outline.visible), decoded) == ("step 217", 54, [])
     decoding(outline, outline.toggle)
     assert decoded == [(217, 0)]

@@ -4,7 +4,7 @@ import pytest
 
 from tracetui.job.traces import open_trace
 from tracetui.report.comparison import Comparison
-from tracetui.report.views.search import Place, Query, Search, walk
+from tracetui.report.views.search import Query, RowPlace, TreeSearch, walk
 
 
 @pytest.mark.parametrize("only_differences", [False, True])
@@ -14,14 +14,14 @@ def test_it_finds_what_reading_every_row_finds_both_ways(pair, text, only_differ
     trees = {step: comparison.tree(step, 0) for step in range(2, 5)}
     query = Query(text)
     expected = [
-        Place(0, step, path)
+        RowPlace(0, step, path)
         for step, tree in trees.items()
         for path, node in walk(tree)
         if query.matches(node) and not (only_differences and node.status.value == "equal")
     ]
     assert bool(expected) == (text != "SOFTMAX")
-    search = Search(comparison, lambda step, rank: trees[step], query, only_differences)
-    assert search.next(Place(0, 0), True, lambda *_: None) == next(iter(expected), None)
+    search = TreeSearch(comparison, lambda step, rank: trees[step], query, only_differences)
+    assert search.next(RowPlace(0, 0), True, lambda *_: None) == next(iter(expected), None)
     for before, after in zip(expected, expected[1:] + expected[:1], strict=True):
         assert search.next(before, True, lambda *_: None) == after
         assert search.next(after, False, lambda *_: None) == before
@@ -36,7 +36,9 @@ def test_a_step_is_decoded_only_if_it_holds_a_match(runs):
         decoded.append(step)
         return comparison.tree(step, rank)
 
-    found = Search(comparison, tree, Query(f"{digest:016x}")).next(Place(0, 0), True, lambda *_: 0)
+    found = TreeSearch(comparison, tree, Query(f"{digest:016x}")).next(
+        RowPlace(0, 0), True, lambda *_: 0
+    )
     assert (found.step, decoded) == (40, [40])
 
 

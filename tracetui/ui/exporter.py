@@ -10,7 +10,7 @@ from tracetui.job.names import peek_header
 from tracetui.report import export
 from tracetui.report.lines import Span, Tone
 from tracetui.report.summary import Node, NodeKind
-from tracetui.report.views.following import Report
+from tracetui.report.views.following import OnProgress
 from tracetui.trace.text import clean
 
 from .footer import Footer
@@ -82,7 +82,7 @@ class Exporter:
             return
         comparison = self._outline.trees.comparison
 
-        def work(report: Report) -> export.ExportError | None:
+        def work(report: OnProgress) -> export.ExportError | None:
             report(f"Writing {order.name}", 0, 0)
             node = self._node(order.row) if order.row and order.is_subtree else None
             report(f"Writing {order.name}", 0, 0)

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from tracetui.comparison.result import Status
 from tracetui.report.lines import Span, Tone
-from tracetui.report.views.checkpoints import Outcome
+from tracetui.report.views.checkpoints import CheckpointOutcome
 
 
 class Look(NamedTuple):
@@ -34,9 +34,9 @@ LOOKS = {
 }
 
 OUTCOMES = {
-    Outcome.PASSED: Span("✓", Tone.GOOD),
-    Outcome.FAILED: Span("✗", Tone.BAD),
-    Outcome.NOT_EXAMINED: Span("○", Tone.MUTED),
+    CheckpointOutcome.PASSED: Span("✓", Tone.GOOD),
+    CheckpointOutcome.FAILED: Span("✗", Tone.BAD),
+    CheckpointOutcome.NOT_EXAMINED: Span("○", Tone.MUTED),
 }
 
 SHADES = ".░▒▓█"  # from no element that differs to all

@@ -11,7 +11,12 @@ from textual.content import Content
 from textual.widgets import Static
 
 from tracetui.report.lines import Line, Span, Tone, hanging, plain, wrap
-from tracetui.report.views.checkpoints import Checkpoint, Outcome, checkpoints
+from tracetui.report.views.checkpoints import (
+    FINGERPRINT,
+    CheckpointOutcome,
+    CheckpointResult,
+    checkpoints,
+)
 from tracetui.report.views.following import Update
 from tracetui.report.words import count
 
@@ -86,12 +91,12 @@ def _verdict_lines(update: Update, width: int) -> list[Line]:
     return headline + problems
 
 
-def _named(checkpoint: Checkpoint) -> Line:
+def _named(checkpoint: CheckpointResult) -> Line:
     number, mark = Span(f"{checkpoint.number} ", Tone.LABEL), OUTCOMES[checkpoint.outcome]
     return [number, mark, Span(f" {checkpoint.name}")]
 
 
-def _shares(found: Sequence[Checkpoint], width: int) -> list[int]:
+def _shares(found: Sequence[CheckpointResult], width: int) -> list[int]:
     """Each column as wide as its text, and what is left or lacking shared out."""
     columns = [max(len(each.name) + 4, cell_len(each.detail) + 2) + _GAP for each in found]
     while sum(columns) > width:
@@ -100,29 +105,31 @@ def _shares(found: Sequence[Checkpoint], width: int) -> list[int]:
     return [column + spare for column in columns]
 
 
-def _columns(found: Sequence[Checkpoint], columns: Sequence[int]) -> list[Line]:
+def _columns(found: Sequence[CheckpointResult], columns: Sequence[int]) -> list[Line]:
     names: Line = []
     details: Line = []
     for each, column in zip(found, columns, strict=True):
         name = _named(each)
         names += [*name, Span(" " * (column - cell_len(plain(name))))]
         detail = set_cell_size("  " + clip(each.detail, column - 3), column)
-        details.append(Span(detail, Tone.PLAIN if each.outcome is Outcome.FAILED else Tone.MUTED))
+        details.append(
+            Span(detail, Tone.PLAIN if each.outcome is CheckpointOutcome.FAILED else Tone.MUTED)
+        )
     return [names, details]
 
 
-def _items(found: Sequence[Checkpoint], width: int) -> list[Line]:
+def _items(found: Sequence[CheckpointResult], width: int) -> list[Line]:
     """With the details that fit. The first that was not examined says what to do next."""
     items = {each: _named(each) for each in found}
-    unexamined = [each for each in found if each.outcome is Outcome.NOT_EXAMINED]
-    failed = [each for each in reversed(found[1:]) if each.outcome is Outcome.FAILED]
-    settings = [each for each in failed if each.name == "fingerprint"]
+    unexamined = [each for each in found if each.outcome is CheckpointOutcome.NOT_EXAMINED]
+    failed = [each for each in reversed(found[1:]) if each.outcome is CheckpointOutcome.FAILED]
+    settings = [each for each in failed if each.number == FINGERPRINT]
     room = width + _GAP - sum(cell_len(plain(item)) + _GAP for item in items.values())
     for each in dict.fromkeys([*unexamined[:1], *settings]):
         if cell_len(detail := f": {each.detail}") <= room:
             items[each].append(Span(detail, Tone.MUTED))
             room -= cell_len(detail)
-        elif each.name in each.detail and (more := len(each.detail) - len(each.name)) <= room:
+        elif each.detail_has_name and (more := len(each.detail) - len(each.name)) <= room:
             items[each][-1] = Span(f" {each.detail}")
             room -= more
     return list(items.values())

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 from typing import Generic, NamedTuple, TypeVar
 
-from tracetui.report.views.following import Feed, Report, Update
+from tracetui.report.views.following import Feed, OnProgress, Update
 
 Result = TypeVar("Result")
 _NEWS_SECONDS = 0.2
@@ -24,7 +24,7 @@ class Cancelled(BaseException):
 class Job(Generic[Result]):
     """`on_news` is called on the job's thread, when it ends and now and then before."""
 
-    def __init__(self, work: Callable[[Report], Result], *, must_finish: bool = False) -> None:
+    def __init__(self, work: Callable[[OnProgress], Result], *, must_finish: bool = False) -> None:
         self.progress = Progress()
         self.error: Exception | None = None
         self.on_news: Callable[[], object] = lambda: None
@@ -43,7 +43,7 @@ class Job(Generic[Result]):
             raise self.error
         return self._result[0]
 
-    def _run(self, work: Callable[[Report], Result]) -> None:
+    def _run(self, work: Callable[[OnProgress], Result]) -> None:
         try:
             self._result.append(work(self._report))
         except Cancelled:
@@ -87,7 +87,7 @@ class Updates:
             self._has_news.set()
         self._listener()
 
-    def _drain(self, report: Report) -> None:
+    def _drain(self, report: OnProgress) -> None:
         for update in self._feed(report):
             comparison, first = update.comparison, update.comparison.summary.first
             rank = first.rank if first and first.rank is not None else comparison.ranks[0]

@@ -5,7 +5,7 @@ from enum import Enum, auto
 from functools import partial
 from typing import Any
 
-from tracetui.report.views.following import Report
+from tracetui.report.views.following import OnProgress
 from tracetui.trace.errors import TraceError
 
 from .jobs import Job, Progress, Result
@@ -42,7 +42,7 @@ class Tasks:
         return len(self._jobs)
 
     def start(
-        self, task: Task, work: Callable[[Report], Result], then: Callable[[Result], object]
+        self, task: Task, work: Callable[[OnProgress], Result], then: Callable[[Result], object]
     ) -> None:
         if earlier := self._jobs.get(task):
             earlier.is_cancelled = True

@@ -8,7 +8,7 @@ from tests.scripted_runs import Script
 from tracetui.job.traces import open_trace
 from tracetui.report.comparison import Comparison
 from tracetui.report.lines import plain
-from tracetui.report.views.losses import Loss
+from tracetui.report.views.losses import StepLoss
 from tracetui.ui.maps import Timeline
 from tracetui.ui.maps.plots import GUTTER, gap_plot, loss_plot
 from tracetui.ui.maps.viewport import Viewport
@@ -117,7 +117,7 @@ def test_any_numbers_can_be_plotted(pairs, height):
     def gap(a, b):
         return abs(a - b) if math.isfinite(a - b) else math.inf
 
-    losses = [Loss(a, b, None if a is None else gap(a, b), True) for a, b in pairs]
+    losses = [StepLoss(a, b, None if a is None else gap(a, b), True) for a, b in pairs]
     cells = [range(GUTTER + 2 * at, GUTTER + 2 * at + 2) for at in range(len(losses))]
     for plot in (loss_plot, gap_plot):
         assert [len(plain(line)) for line in plot(losses, cells, height)] == [

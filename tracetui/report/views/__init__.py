@@ -1,1 +1,1 @@
-"""What is worked out only when it is shown: the tree, search, the timeline and the maps."""
+"""Views of a result, computed on demand: step trees, search, the timeline and the maps."""

@@ -1,4 +1,4 @@
-"""The five checkpoints of a hunt. One fails where the runs are seen to differ."""
+"""The five checkpoints of the workflow, read off a summary. One fails where the runs differ."""
 
 from dataclasses import dataclass
 from enum import Enum
@@ -12,123 +12,134 @@ from ..summary import Summary
 from ..words import count, module_words
 
 
-class Outcome(str, Enum):
+class CheckpointOutcome(str, Enum):
     PASSED = "passed"
     FAILED = "failed"
     NOT_EXAMINED = "not examined"  # or not far enough to tell
 
 
 @dataclass(frozen=True)
-class Checkpoint:
+class CheckpointResult:
+    """How one checkpoint came out."""
+
     number: int
     name: str  # one word: "step"
     title: str  # "Find the step"
-    outcome: Outcome
+    outcome: CheckpointOutcome
     detail: str  # a few words
+    detail_has_name: bool = False  # so a narrow line can show the detail in place of the name
 
 
-_Judgement = tuple[Outcome, str]
-_NEEDS_TWO = Outcome.NOT_EXAMINED, "needs two runs"
-_STATE_ALONE = Outcome.NOT_EXAMINED, "no part of reshard"
+Outcome, Checkpoint = CheckpointOutcome, CheckpointResult
+FINGERPRINT = 2  # that checkpoint's number
+
+_Result = tuple[CheckpointOutcome, str] | tuple[CheckpointOutcome, str, bool]
+_PASSED, _FAILED, _NOT_EXAMINED = CheckpointOutcome
+_NEEDS_TWO = _NOT_EXAMINED, "needs two runs"
+_NOT_IN_RESHARD = _NOT_EXAMINED, "no part of reshard"
 _BEFORE_THE_MODEL = {Phase.INIT: "the starting state", Phase.DATA: "the data"}
 
 
-def checkpoints(summary: Summary) -> tuple[Checkpoint, ...]:
+def checkpoints(summary: Summary) -> tuple[CheckpointResult, ...]:
     return tuple(
-        Checkpoint(number, name, title, *judge(summary))
-        for number, (name, title, judge) in enumerate(_CHECKPOINTS, 1)
+        CheckpointResult(number, name, title, *result_of(summary))
+        for number, (name, title, result_of) in enumerate(_CHECKPOINTS, 1)
     )
 
 
-def _guarantee(summary: Summary) -> _Judgement:
+def _guarantee(summary: Summary) -> _Result:
     name = summary.guarantee.value
     if summary.verdict is Verdict.DIVERGED:
-        return Outcome.FAILED, f"{name} is broken"
-    if _is_alone(summary):
+        return _FAILED, f"{name} is broken"
+    if _is_one_run(summary):
         return _NEEDS_TWO
     if summary.verdict is Verdict.IDENTICAL:
-        return Outcome.PASSED, f"{name} holds"
-    return Outcome.NOT_EXAMINED, f"{name} is unproven"
+        return _PASSED, f"{name} holds"
+    return _NOT_EXAMINED, f"{name} is unproven"
 
 
-def _fingerprint(summary: Summary) -> _Judgement:
-    if _is_alone(summary):
+def _fingerprint(summary: Summary) -> _Result:
+    if _is_one_run(summary):
         return _NEEDS_TWO
-    grave = [each for each in summary.fingerprint if each.relevance is not Relevance.HARMLESS]
-    differ = f"{grave[0].key} differs" if len(grave) == 1 else f"{len(grave):,} settings differ"
-    if grave and summary.verdict is Verdict.IDENTICAL:
-        return Outcome.PASSED, f"{differ}, to no effect"
-    if grave:
-        return Outcome.FAILED, differ
+    relevant = [each for each in summary.fingerprint if each.relevance is not Relevance.HARMLESS]
+    differ = (
+        f"{relevant[0].key} differs" if len(relevant) == 1 else f"{len(relevant):,} settings differ"
+    )
+    if relevant and summary.verdict is Verdict.IDENTICAL:
+        return _PASSED, f"{differ}, to no effect"
+    if relevant:
+        return _FAILED, differ
     if summary.first and summary.first.phase is Phase.INIT:
-        return Outcome.FAILED, "the starting state differs"
+        return _FAILED, "the starting state differs"
     if summary.fingerprint:
-        return Outcome.PASSED, count(len(summary.fingerprint), "harmless difference")
+        return _PASSED, count(len(summary.fingerprint), "harmless difference")
     # A run that ended this early may have written no fingerprint.
     if summary.verdict is Verdict.INCONCLUSIVE and not summary.compared.steps:
-        return Outcome.NOT_EXAMINED, "nothing was compared"
-    return Outcome.PASSED, "no setting differs"
+        return _NOT_EXAMINED, "nothing was compared"
+    return _PASSED, "no setting differs"
 
 
-def _step(summary: Summary) -> _Judgement:
+def _step(summary: Summary) -> _Result:
     first, steps = summary.first, summary.compared.steps
     if first:
         has_rank = first.rank is not None and any(run.ranks > 1 for run in summary.runs)
         rank = f" on rank {first.rank}" if has_rank else ""
-        return Outcome.FAILED, f"step {first.step}{rank}{', healed' if first.healed else ''}"
-    if _is_alone(summary):
+        return _FAILED, f"step {first.step}{rank}{', healed' if first.healed else ''}"
+    if _is_one_run(summary):
         return _NEEDS_TWO
     if summary.verdict is not Verdict.IDENTICAL:
         detail = f"only {count(steps, 'step')} seen equal" if steps else "no step compared"
-        return Outcome.NOT_EXAMINED, detail
+        return _NOT_EXAMINED, detail, True
     if summary.guarantee is Guarantee.RESHARD:
-        return Outcome.PASSED, "the starting state is equal"
-    return Outcome.PASSED, f"{count(steps, 'step')} equal"
+        return _PASSED, "the starting state is equal"
+    return _PASSED, f"{count(steps, 'step')} equal"
 
 
-def _layer(summary: Summary) -> _Judgement:
+def _layer(summary: Summary) -> _Result:
     first = summary.first
     if first is None:
-        return _NEEDS_TWO if _is_alone(summary) else _agreement(summary, Level.LAYER, "layers")
+        return (
+            _NEEDS_TWO if _is_one_run(summary) else _without_origin(summary, Level.LAYER, "layers")
+        )
     is_recorded = summary.compared.level >= Level.LAYER
     if is_recorded and first.module is not None:
         phase = f", {first.phase.value}" if first.phase else ""
-        return Outcome.FAILED, module_words(first.model, first.module) + phase
+        return _FAILED, module_words(first.model, first.module) + phase
     if first.phase in _BEFORE_THE_MODEL:
-        return Outcome.NOT_EXAMINED, f"born in {_BEFORE_THE_MODEL[first.phase]}"
+        return _NOT_EXAMINED, f"born in {_BEFORE_THE_MODEL[first.phase]}"
     if is_recorded and first.phase is not None:
-        return Outcome.FAILED, f"{first.phase.value}, in no known layer"
-    return _look_closer(summary, Level.LAYER)
+        return _FAILED, f"{first.phase.value}, in no known layer"
+    return _not_recorded(summary, Level.LAYER)
 
 
-def _kernel(summary: Summary) -> _Judgement:
+def _kernel(summary: Summary) -> _Result:
     first = summary.first
     if first is None:
-        return _NEEDS_TWO if _is_alone(summary) else _agreement(summary, Level.KERNEL, "ops")
+        return _NEEDS_TWO if _is_one_run(summary) else _without_origin(summary, Level.KERNEL, "ops")
     if first.op:
-        return Outcome.FAILED, first.op
+        return _FAILED, first.op
     if first.phase in _BEFORE_THE_MODEL:
-        return Outcome.NOT_EXAMINED, f"born in {_BEFORE_THE_MODEL[first.phase]}"
-    return _look_closer(summary, Level.KERNEL)
+        return _NOT_EXAMINED, f"born in {_BEFORE_THE_MODEL[first.phase]}"
+    return _not_recorded(summary, Level.KERNEL)
 
 
-def _agreement(summary: Summary, level: Level, things: str) -> _Judgement:
+def _without_origin(summary: Summary, level: Level, things: str) -> _Result:
     if summary.guarantee is Guarantee.RESHARD:
-        return _STATE_ALONE
+        return _NOT_IN_RESHARD
     if summary.compared.level < level:
-        return _look_closer(summary, level)
+        return _not_recorded(summary, level)
     if summary.verdict is Verdict.IDENTICAL:
-        return Outcome.PASSED, f"recorded {things} equal"
-    return Outcome.NOT_EXAMINED, "unproven"
+        return _PASSED, f"recorded {things} equal"
+    return _NOT_EXAMINED, "unproven"
 
 
-def _look_closer(summary: Summary, level: Level) -> _Judgement:
+def _not_recorded(summary: Summary, level: Level) -> _Result:
     if summary.compared.level < level:
-        return Outcome.NOT_EXAMINED, f"needs --level {level.label}"
-    return Outcome.NOT_EXAMINED, "not recorded at the origin"
+        return _NOT_EXAMINED, f"needs --level {level.label}", True
+    return _NOT_EXAMINED, "not recorded at the origin"
 
 
-def _is_alone(summary: Summary) -> bool:
+def _is_one_run(summary: Summary) -> bool:
     return len(summary.runs) == 1
 
 

@@ -1,4 +1,4 @@
-"""What can be said of runs that are still training, and the stream that brings it."""
+"""The state of runs that are still training (--follow), and the feed of updates to it."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -11,7 +11,9 @@ from ..comparison import Comparison
 from ..summary import Summary
 from ..words import count
 
-Report = Callable[[str, int, int], None]  # the work, done, and total or 0. It may raise, to cancel
+# Takes what is being done, how much is done, and the total or 0. It may raise, to cancel.
+OnProgress = Callable[[str, int, int], None]
+Report = OnProgress
 
 WAITING = "Waiting for"
 _ROUND_MINUTES = (30, 10, 5, 2, 1)
@@ -19,8 +21,10 @@ _ROUND_MINUTES = (30, 10, 5, 2, 1)
 
 @dataclass(frozen=True)
 class Update:
+    """One comparison from a feed."""
+
     comparison: Comparison
-    training: str = ""  # where the runs stand, while there is more to come
+    training: str = ""  # how far each run has got; empty once nothing more can be compared
 
     @property
     def is_open(self) -> bool:
@@ -35,11 +39,15 @@ class Update:
         return f"No divergence so far, in {count(summary.compared.steps, 'step')}. {self.training}"
 
 
-Feed = Callable[[Report], Iterator[Update]]  # one update, or with --follow one for each change
+# Yields one update, or with --follow one for each change.
+Feed = Callable[[OnProgress], Iterator[Update]]
 
 
 def training_words(traces: Sequence[Trace], summary: Summary, stop: int | None) -> str:
-    """Empty once no further step can be compared. `stop` is the end of --steps."""
+    """How far each run has got, or "" once no further step can be compared.
+
+    `stop` is the end of --steps.
+    """
     reached = _reached(traces, summary)
     ended = [_has_ended(trace) for trace in traces]
     limits = [last for last, over in zip(reached, ended, strict=True) if over]
@@ -57,7 +65,7 @@ def training_words(traces: Sequence[Trace], summary: Summary, stop: int | None) 
 
 
 def stall_words(traces: Sequence[Trace], summary: Summary, idle: Sequence[float]) -> str:
-    """Of the run that holds the comparison up, once its trace has not grown for a minute.
+    """A sentence on the run that holds the comparison up, once it has been idle for a minute.
 
     No trace can show that its writer is dead, so this is all that can be said. `idle` is in
     seconds, and is rounded down so far that the words seldom change.
@@ -102,9 +110,6 @@ def _reached(traces: Sequence[Trace], summary: Summary) -> list[int]:
     return reached
 
 
-def _is_whole(trace: Trace) -> bool:
-    return len(trace.ranks) >= trace.world_size
-
-
 def _has_ended(trace: Trace) -> bool:
-    return _is_whole(trace) and all(each.ending for each in trace.ranks.values())
+    has_every_rank = len(trace.ranks) >= trace.world_size
+    return has_every_rank and all(each.ending for each in trace.ranks.values())

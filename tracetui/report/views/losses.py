@@ -1,4 +1,4 @@
-"""Both runs' loss, recovered from its digest, and how long after the bits it parted."""
+"""Both runs' loss, recovered from its digest, and how long after the origin it first differs."""
 
 import math
 from bisect import bisect_right
@@ -15,17 +15,16 @@ from tracetui.trace.records import Kind, Role, Slot, Step
 
 from ..comparison import Comparison
 from ..words import count
-from .sampling import outputs_of, read_sides
-from .timeline import DIFFERING, Steps
+from .timeline import DIFFERING, StepStatuses, outputs_of, read_sides
 
 # Steps are read one by one this far past the origin; further on, by bisection.
 STEPS_SCANNED = 256
 DIGESTS_SCANNED = 2_000_000
-_REMEMBERED = 20_000
+_CACHED_STEPS = 20_000
 
 
-class Loss(NamedTuple):
-    """Of one step. With several backward passes, their mean, and the widest gap of any."""
+class StepLoss(NamedTuple):
+    """One step's loss. With several backward passes: their mean, and the widest gap of any."""
 
     a: float | None
     b: float | None
@@ -34,11 +33,11 @@ class Loss(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Lead:
-    """How long the loss hid the difference."""
+class LossLag:
+    """How many steps after the origin the loss first differs."""
 
-    parted: int  # the step of the origin
-    loss_parted: int | None
+    origin_step: int
+    loss_step: int | None  # the first step at which the loss differs
     examined: int  # differing steps whose loss was read
     exact: bool  # false if some step that could change the answer was not read
     rank: int | None = None  # whose loss, if there are several
@@ -48,37 +47,40 @@ class Lead:
         loss = "the loss" if self.rank is None else f"rank {self.rank}'s loss"
         if not self.examined:
             return "No loss was recorded on both sides after the bits parted."
-        if self.loss_parted is None:
+        if self.loss_step is None:
             steps = count(self.examined, "differing step")
             if self.exact:
                 return f"{loss.capitalize()} never shows it: equal in {steps}."
             return f"{loss.capitalize()} is equal in a sample of {steps}."
-        lead, step = count(self.loss_parted - self.parted, "step"), self.loss_parted
-        if step <= self.parted:
+        lag, step = count(self.loss_step - self.origin_step, "step"), self.loss_step
+        if step <= self.origin_step:
             return f"{loss.capitalize()} parts with the bits, at step {step}."
         if self.exact:
-            return f"The bits parted {lead} before {loss} (step {step})."
-        return f"The bits parted up to {lead} before {loss} (step {step}, sampled)."
+            return f"The bits parted {lag} before {loss} (step {step})."
+        return f"The bits parted up to {lag} before {loss} (step {step}, sampled)."
+
+
+Loss, Lead = StepLoss, LossLag
 
 
 class Losses:
-    """Safe to share between threads. Only `at` and `lead` decode steps."""
+    """One rank's losses, read on demand. Thread-safe. Only `at` and `lag` decode steps."""
 
     def __init__(self, comparison: Comparison, rank: int) -> None:
         self._comparison, self._rank = comparison, rank
         self._slots = Plans(_loss_slots)
-        self._known: Cache[Loss] = Cache(_REMEMBERED)
+        self._cache: Cache[StepLoss] = Cache(_CACHED_STEPS)
         self._digests_read = 0  # in the largest step so far
         self._unread: set[int] = set()  # steps that a side lacks, or that are damaged
 
-    def known(self, step: int) -> Loss | None:
-        return self._known.get(step)
+    def known(self, step: int) -> StepLoss | None:
+        return self._cache.get(step)
 
-    def at(self, step: int) -> Loss:
-        return self.known(step) or self._known.put(step, self._read(step))
+    def at(self, step: int) -> StepLoss:
+        return self.known(step) or self._cache.put(step, self._read(step))
 
-    def lead(self, check: Callable[[], None] = lambda: None) -> Lead | None:
-        """None unless two runs differ on this rank. `check` may raise, to cancel."""
+    def lag(self, check: Callable[[], None] = lambda: None) -> LossLag | None:
+        """The loss's lag, or None unless two runs differ on this rank. `check` may raise."""
         summary = self._comparison.summary
         every = self._comparison.stretches(self._rank)
         stretches = [each for each in every if each.status in DIFFERING]
@@ -98,10 +100,10 @@ class Losses:
 
         differs(0)
         scan = min(STEPS_SCANNED, DIGESTS_SCANNED // max(1, self._digests_read))
-        found = _first(differs, ends[-1], scan)
-        parted, loss_parted = summary.first.step, None if found is None else step(found)
-        between = range(parted, every[-1].stop if loss_parted is None else loss_parted)
-        damaged = Steps(each for each in every if each.status is Status.UNREADABLE)
+        found = _first_true(differs, ends[-1], scan)
+        origin_step, loss_step = summary.first.step, None if found is None else step(found)
+        between = range(origin_step, every[-1].stop if loss_step is None else loss_step)
+        damaged = StepStatuses(each for each in every if each.status is Status.UNREADABLE)
         exact = (
             all(position in seen for position in range(ends[-1] if found is None else found))
             and not any(step(position) in self._unread for position in seen)
@@ -109,27 +111,31 @@ class Losses:
         )
         examined = sum(each is not None for each in seen.values())
         rank = self._rank if len(self._comparison.ranks) > 1 else None
-        return Lead(parted, loss_parted, examined, exact, rank)
+        return LossLag(origin_step, loss_step, examined, exact, rank)
 
-    def _read(self, number: int) -> Loss:
+    lead = lag
+
+    def _read(self, number: int) -> StepLoss:
         sides = read_sides(self._comparison, self._rank, number)
         self._digests_read = max(self._digests_read, *(len(s.digests) if s else 0 for s in sides))
         if not all(sides):
             self._unread.add(number)
-        ours, theirs = map(self._values, sides)
-        a, b = _mean(ours), _mean(theirs)
-        if not ours or not theirs:
-            return Loss(a, b, None, None)
-        differs = [digest for digest, _ in ours] != [digest for digest, _ in theirs]
+        values_a, values_b = map(self._values, sides)
+        a, b = _mean(values_a), _mean(values_b)
+        if not values_a or not values_b:
+            return StepLoss(a, b, None, None)
+        differs = [digest for digest, _ in values_a] != [digest for digest, _ in values_b]
         if a is None or b is None:
-            return Loss(a, b, None, differs)
+            return StepLoss(a, b, None, differs)
         pairs = [(a, b)]
-        if len(ours) == len(theirs):
+        if len(values_a) == len(values_b):
             pairs = [
-                (x or 0, y or 0) for (i, x), (j, y) in zip(ours, theirs, strict=True) if i != j
+                (x or 0, y or 0)
+                for (i, x), (j, y) in zip(values_a, values_b, strict=True)
+                if i != j
             ]
         gaps = (abs(x - y) if math.isfinite(x - y) else math.inf for x, y in pairs)
-        return Loss(a, b, max(gaps, default=0.0), differs)
+        return StepLoss(a, b, max(gaps, default=0.0), differs)
 
     def _values(self, step: Step | None) -> list[tuple[int, float | None]]:
         if step is None:
@@ -148,8 +154,8 @@ def _mean(values: list[tuple[int, float | None]]) -> float | None:
     return sum(numbers) / len(numbers) if numbers and len(numbers) == len(values) else None
 
 
-def _first(holds: Callable[[int], bool], total: int, scan: int) -> int | None:
-    """One by one up to `scan`, then by doubling and bisection, which can miss an earlier one."""
+def _first_true(holds: Callable[[int], bool], total: int, scan: int) -> int | None:
+    """Search one by one up to `scan`, then by doubling and bisection, which can miss a hit."""
     low, high = -1, 0
     while not holds(high):
         if high == total - 1:

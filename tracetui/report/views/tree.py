@@ -1,19 +1,37 @@
 """One step as a tree: step > phase > layer > op > kernel."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
 from itertools import groupby
 
 from tracetui.comparison.result import Status
 from tracetui.comparison.step.align import Pair
 from tracetui.comparison.step.judgement import StepDiff
-from tracetui.trace.records import Kind, Level, Phase, Record, Role
+from tracetui.trace.records import Kind, Level, Phase, Record
+from tracetui.trace.vocabulary import RecordName, SlotName, find_added
 
 from ..summary import Node, NodeKind, Row
 from ..value_rows import rows
 from ..verdict.finding import origin_rows
-from .record_node import RecordNode
+from ..words import launch_words
 
-_GRAVEST_FIRST = (
+_LABELS = {
+    Kind.OPTIMIZER_STATE: "{} optimizer state",
+    Kind.INPUT: "inputs",
+    Kind.OUTPUT: "outputs",
+    Kind.GRAD_OUTPUT: "gradient in",
+    Kind.GRAD_INPUT: "gradient out",
+    Kind.GRAD_PARAMETER: "{} gradient",
+    Kind.LOCAL_GRADIENT: "{} local gradient",
+    Kind.REDUCTION: "{} reduce",
+    Kind.COLLECTIVE: "collective {}",
+    Kind.GRADIENT: "{} gradient",
+    Kind.UPDATE: "{} update",
+    Kind.MARK: "mark {}",
+}
+_BOUNDARIES = (Kind.INPUT, Kind.OUTPUT, Kind.GRAD_INPUT, Kind.GRAD_OUTPUT)
+_MOST_SEVERE_FIRST = (
     Status.ORIGIN,
     Status.RECEIVED,
     Status.DOWNSTREAM,
@@ -31,11 +49,97 @@ _SECTIONS = {
     Kind.OPTIMIZER_STATE: "optimizer state",
 }
 
-Leaf = tuple[tuple[str, ...], Node]  # the path of layers down to a record, and the record
+
+def label_of(record: Record) -> str:
+    return _LABELS[record.kind].format(record.name) if record.kind in _LABELS else record.name
+
+
+@dataclass(frozen=True, eq=False)
+class LayerNode(Node):
+    """A module's row, or one that only groups rows: a model, or a section of a phase."""
+
+    module: str = ""  # empty if it only groups
+
+    @property
+    def module_class(self) -> str:
+        """The module's class, which the records of its call know."""
+        ends = (*self.children[:1], *self.children[-1:])
+        classes = (end.module_class for end in ends if isinstance(end, RecordNode))
+        return next(filter(None, classes), "")
+
+
+class RecordNode(Node):
+    """A record's row. A step has thousands, so its facts and values are built only when read."""
+
+    pair: Pair
+    _rows_of: Callable[[Pair], tuple[Row, ...]]
+
+    def __init__(
+        self, pair: Pair, status: Status, rows_of: Callable[[Pair], tuple[Row, ...]]
+    ) -> None:
+        record = pair.record
+        vars(self).update(  # a Node is frozen
+            kind=NodeKind.OP if record.kind is Kind.OP else NodeKind.RECORD,
+            label=label_of(record),
+            status=status,
+            children=_kernels(pair, status) if record.kernels else (),
+            pair=pair,
+            _rows_of=rows_of,
+        )
+
+    @cached_property
+    def rows(self) -> tuple[Row, ...]:
+        return self._rows_of(self.pair)
+
+    @property
+    def module_class(self) -> str:
+        record = self.pair.record
+        return record.name if record.kind in _BOUNDARIES else ""
+
+    @property
+    def place_facts(self) -> tuple[tuple[str, str], ...]:
+        """The facts without the source line."""
+        record = self.pair.record
+        facts = {
+            "phase": record.phase.value,
+            "model": record.model,
+            "module": "(root)" if record.module == "" else record.module,
+            "class": self.module_class,
+        }
+        return tuple((name, text) for name, text in facts.items() if text)
+
+    @property
+    def facts(self) -> tuple[tuple[str, str], ...]:
+        source = self.pair.record.source
+        return (*self.place_facts, ("source", source)) if source else self.place_facts
+
+    @property
+    def has_tensors_to_read(self) -> bool:
+        """Whether `rows` would first read and measure kept tensors, which may be large."""
+        keeps = (
+            side is not None and side.trace.keeps_tensors for side in (self.pair.a, self.pair.b)
+        )
+        return "rows" not in vars(self) and self.status is not Status.EQUAL and all(keeps)
+
+
+def _kernels(pair: Pair, status: Status) -> tuple[Node, ...]:
+    """An op's kernels. Digests are taken around the whole op, so they share its status."""
+    sides = [(pair.event, status)]
+    if pair.ran_other_kernels and pair.a and pair.b:
+        sides = [(pair.a, Status.ONLY_A), (pair.b, Status.ONLY_B)]
+    return tuple(
+        Node(NodeKind.KERNEL, launch_words(kernel), own, facts=facts)
+        for event, own in sides
+        for kernel in event.record.kernels
+        for facts in [() if kernel.stream is None else (("stream", str(kernel.stream)),)]
+    )
+
+
+_Leaf = tuple[tuple[str, ...], RecordNode]  # the path of layers down to a record, and its row
 
 
 def diff_tree(diff: StepDiff, *, is_downstream: bool, is_received: bool = False) -> Node:
-    """In a step that starts from different state, nothing is an origin."""
+    """The tree of a compared step. If it starts from different state, no row is an origin."""
     origins = {o.pair: o for o in (diff.first, diff.lasting) if o and not is_downstream}
     start = len(diff.pairs) if diff.first is None else diff.first.pair.position
     start = 0 if is_downstream else start
@@ -53,8 +157,9 @@ def diff_tree(diff: StepDiff, *, is_downstream: bool, is_received: bool = False)
         if pair.position > start and pair.record.live and any(v.is_tensor for v in differing):
             return Status.DOWNSTREAM
         # Generators differ between identical runs; that is worth a row, not a mark.
-        is_rng = pair.record.kind is Kind.CONTEXT and pair.record.name == "rng"
-        matters = any(v.slot.name != "rng" or v.slot.role is not Role.VALUE for v in differing)
+        is_rng = pair.record.kind is Kind.CONTEXT and pair.record.name == RecordName.RNG
+        at = find_added(pair.record, SlotName.RNG) if differing else None
+        matters = any(at is None or value is not pair.event.values[at] for value in differing)
         return Status.NOTE if (matters and not is_rng) or pair.ran_other_kernels else Status.EQUAL
 
     def rows_of(pair: Pair) -> tuple[Row, ...]:
@@ -75,22 +180,23 @@ def step_tree(
     for phase, members in groupby(pairs, key=lambda pair: pair.record.phase):
         children: list[Node] = []
         for section, group in groupby(members, key=lambda pair: section_of(pair.record)):
-            leaves: list[Leaf] = [
-                (_path(pair, several_models), RecordNode(pair, status(pair), rows_of))
+            leaves: list[_Leaf] = [
+                (_layer_path(pair, several_models), RecordNode(pair, status(pair), rows_of))
                 for pair in group
             ]
-            layers = _layers(leaves, 0)
-            children += [_parent(NodeKind.LAYER, section, layers)] if section else layers
-        phases.append(_parent(NodeKind.PHASE, phase.value, children))
-    return _parent(NodeKind.STEP, f"step {number}", phases, (("level", level.label),))
+            layers = _layers(leaves, 0, several_models)
+            children += [_layer(section, "", layers)] if section else layers
+        phases.append(Node(NodeKind.PHASE, phase.value, _status_of(children), tuple(children)))
+    facts = (("level", level.label),)
+    return Node(NodeKind.STEP, f"step {number}", _status_of(phases), tuple(phases), facts)
 
 
 def section_of(record: Record) -> str | None:
-    """The optimizer phase passes over every layer several times."""
+    """A record's heading in the optimizer phase, which passes over every layer several times."""
     return _SECTIONS.get(record.kind) if record.phase is Phase.OPTIMIZER else None
 
 
-def _path(pair: Pair, several_models: bool) -> tuple[str, ...]:
+def _layer_path(pair: Pair, several_models: bool) -> tuple[str, ...]:
     record = pair.record
     if record.module is None:
         return (record.model,) if record.model else ()
@@ -98,8 +204,8 @@ def _path(pair: Pair, several_models: bool) -> tuple[str, ...]:
     return (f"{record.model}:", *parts) if several_models else parts
 
 
-def _layers(leaves: list[Leaf], depth: int) -> list[Node]:
-    nodes = []
+def _layers(leaves: list[_Leaf], depth: int, several_models: bool) -> list[Node]:
+    nodes: list[Node] = []
     for part, group in groupby(leaves, key=lambda leaf: leaf[0][depth : depth + 1]):
         members = list(group)
         if not part:
@@ -109,16 +215,22 @@ def _layers(leaves: list[Leaf], depth: int) -> list[Node]:
         path, end = members[0][0], depth + 1
         while end < len(path) and all(each[: end + 1] == path[: end + 1] for each, _ in members):
             end += 1
-        label = ".".join(path[:end]).replace(":.", ": ").removesuffix(":")
-        nodes.append(_parent(NodeKind.LAYER, label, _layers(members, end)))
+        record = members[0][1].pair.record
+        has_model = several_models or record.module is None
+        label = module = ".".join(path[has_model:end])
+        if has_model:
+            label = f"{record.model}: {module}" if module else str(record.model)
+        nodes.append(_layer(label, module, _layers(members, end, several_models)))
     return nodes
 
 
-def _parent(
-    kind: NodeKind, label: str, children: list[Node], facts: tuple[tuple[str, str], ...] = ()
-) -> Node:
+def _layer(label: str, module: str, children: list[Node]) -> LayerNode:
+    return LayerNode(NodeKind.LAYER, label, _status_of(children), tuple(children), module=module)
+
+
+def _status_of(children: list[Node]) -> Status:
+    """A parent's status: the most severe among its children."""
     statuses = {child.status for child in children} or {Status.EQUAL}
-    status = min(statuses, key=_GRAVEST_FIRST.index)
-    if status in (Status.ONLY_A, Status.ONLY_B) and len(statuses) > 1:
-        status = Status.NOTE
-    return Node(kind, label, status, tuple(children), facts)
+    status = min(statuses, key=_MOST_SEVERE_FIRST.index)
+    is_partly_one_sided = status in (Status.ONLY_A, Status.ONLY_B) and len(statuses) > 1
+    return Status.NOTE if is_partly_one_sided else status

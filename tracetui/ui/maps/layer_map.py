@@ -19,7 +19,7 @@ from tracetui.report.views.layer_spread import (
     growth_share,
     origin_aspect,
 )
-from tracetui.report.views.timeline import Column, Steps
+from tracetui.report.views.timeline import Column, StepStatuses
 
 from ..fitting import shorten
 from ..glyphs import LOOKS
@@ -47,8 +47,8 @@ class LayerGrid(StepGrid):
         super().__init__(Viewport(stride=1))
         self._comparison, self._rank = comparison, rank
         self.title = "Layers by steps" + f" on rank {rank}" * (len(comparison.ranks) > 1)
-        self._steps = Steps(())
-        self._found: tuple[Steps, LayerSpread] | None = None  # by the worker
+        self._steps = StepStatuses(())
+        self._found: tuple[StepStatuses, LayerSpread] | None = None  # by the worker
         self._spread: LayerSpread | None = None
         self._groups: dict[Layer, list[int]] = {}
         self._listed: list[Layer] = []
@@ -65,8 +65,8 @@ class LayerGrid(StepGrid):
 
     def on_mount(self) -> None:
         def load(check: Check) -> None:
-            steps = Steps(self._comparison.stretches(self._rank))
-            self._found = steps, LayerSpread(self._comparison, self._rank, steps.telling_step)
+            steps = StepStatuses(self._comparison.stretches(self._rank))
+            self._found = steps, LayerSpread(self._comparison, self._rank, steps.first_notable_step)
 
         self.decode(load, "layers")
 
@@ -77,7 +77,7 @@ class LayerGrid(StepGrid):
             self.absence = "No step with layers was compared."
             self._shows_sizes = spread.has_growth
             self._fold(spread, spread.depth_for(self.rows_in_view))
-            self.view.start_near(self._steps.telling_step, _STEPS_BEFORE)
+            self.view.start_near(self._steps.first_notable_step, _STEPS_BEFORE)
         super().redraw()
 
     def _fold(self, spread: LayerSpread, depth: int) -> None:

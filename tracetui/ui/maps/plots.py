@@ -6,7 +6,7 @@ from itertools import pairwise
 from typing import TypeGuard
 
 from tracetui.report.lines import Line, Span, Tone
-from tracetui.report.views.losses import Loss
+from tracetui.report.views.losses import StepLoss
 
 from .strips import middle
 
@@ -21,7 +21,7 @@ _TALLEST_BARS = 3  # a taller plot is a line, which costs far fewer bytes
 Dots = dict[tuple[int, int], int]  # by row and cell
 
 
-def loss_plot(losses: Sequence[Loss | None], cells: Sequence[range], height: int) -> list[Line]:
+def loss_plot(losses: Sequence[StepLoss | None], cells: Sequence[range], height: int) -> list[Line]:
     """Where the lines part they take their side's colour, and end in its letter."""
     series = [[each and each.a for each in losses], [each and each.b for each in losses]]
     finite = [value for side in series for value in side if _is_finite(value)]
@@ -42,7 +42,7 @@ def loss_plot(losses: Sequence[Loss | None], cells: Sequence[range], height: int
     return _framed("loss", ends, spans, cells, height)
 
 
-def gap_plot(losses: Sequence[Loss | None], cells: Sequence[range], height: int) -> list[Line]:
+def gap_plot(losses: Sequence[StepLoss | None], cells: Sequence[range], height: int) -> list[Line]:
     gaps = [each.gap if each else None for each in losses]
     powers = [math.log10(gap) if gap else None for gap in gaps]
     finite = list(filter(_is_finite, powers))

@@ -9,8 +9,7 @@ from tracetui.report.comparison import Comparison
 from tracetui.report.export.wording import hosts_words
 from tracetui.report.lines import Line, Span, Tone, wrap
 from tracetui.report.verdict.rank_words import rank_ranges
-from tracetui.report.views.rank_groups import RankGroup, leading_rank, rank_groups
-from tracetui.report.views.timeline import Column, hull
+from tracetui.report.views.timeline import Column, RankSteps, hull, leading_rank, rank_groups
 
 from ..fitting import clip
 from ..glyphs import CLOSED, OPEN
@@ -36,10 +35,10 @@ class RankGrid(StepGrid):
     def __init__(self, comparison: Comparison) -> None:
         super().__init__(Viewport())
         self._comparison = comparison
-        self._groups: list[RankGroup] = []
-        self._found: list[RankGroup] = []  # by the worker
-        self._unfolded: set[RankGroup] = set()
-        self._rows: list[tuple[RankGroup, int | None]] = []  # a whole group, or one of its ranks
+        self._groups: list[RankSteps] = []
+        self._found: list[RankSteps] = []  # by the worker
+        self._unfolded: set[RankSteps] = set()
+        self._rows: list[tuple[RankSteps, int | None]] = []  # a whole group, or one of its ranks
         self._statuses: set[Status] = set()
         self.labels = []
         if first := comparison.summary.first:
@@ -68,7 +67,7 @@ class RankGrid(StepGrid):
         ]
         self.labels = [self._row_name(*row) for row in self._rows]
 
-    def _row_name(self, group: RankGroup, rank: int | None) -> str:
+    def _row_name(self, group: RankSteps, rank: int | None) -> str:
         if rank is not None:
             return f"    rank {rank}"
         role = f" {group.finding.role.value}" if group.finding else ""

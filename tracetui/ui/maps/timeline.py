@@ -7,8 +7,8 @@ from textual.message import Message
 
 from tracetui.report.comparison import Comparison
 from tracetui.report.lines import Line, Span, Tone, plain
-from tracetui.report.views.losses import Lead, Loss, Losses
-from tracetui.report.views.timeline import Steps
+from tracetui.report.views.losses import Losses, LossLag, StepLoss
+from tracetui.report.views.timeline import StepStatuses
 
 from .canvas import Check, Drawn, StepCanvas
 from .plots import GUTTER, gap_plot, loss_plot
@@ -30,10 +30,10 @@ class _Source:
     """Filled in by workers."""
 
     rank: int
-    steps: Steps
+    steps: StepStatuses
     losses: Losses
     is_pair: bool
-    lead: Lead | None = None
+    lead: LossLag | None = None
 
 
 class Timeline(StepCanvas):
@@ -54,7 +54,7 @@ class Timeline(StepCanvas):
         self._opening = comparison, rank
 
         def load(check: Check) -> None:
-            steps = Steps(comparison.stretches(rank))
+            steps = StepStatuses(comparison.stretches(rank))
             check()
             is_pair = len(comparison.summary.runs) > 1
             self._source = _Source(rank, steps, Losses(comparison, rank), is_pair)
@@ -132,7 +132,7 @@ class Timeline(StepCanvas):
         """Whether it started to read losses."""
 
         def find_lead(check: Check) -> None:
-            source.lead = source.losses.lead(check)
+            source.lead = source.losses.lag(check)
 
         def read(check: Check) -> None:
             for step in steps:
@@ -179,7 +179,7 @@ def _beside(left: Line, right: Line, width: int) -> Line:
     return [*left, Span(" " * gap), *right] if gap >= 2 else left
 
 
-def _loss_words(loss: Loss | None, is_pair: bool) -> Line:
+def _loss_words(loss: StepLoss | None, is_pair: bool) -> Line:
     if loss is None:
         return []
     if loss.a is None and loss.b is None:

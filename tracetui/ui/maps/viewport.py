@@ -1,6 +1,6 @@
 """Which steps are in view, at what zoom, and where the cursor is."""
 
-from tracetui.report.views.timeline import cut, stride_for
+from tracetui.report.views.timeline import split_steps, stride_for
 
 
 class Viewport:
@@ -24,7 +24,7 @@ class Viewport:
 
     @property
     def columns(self) -> list[range]:
-        return cut(self.steps, self.stride)
+        return split_steps(self.steps, self.stride)
 
     @property
     def column(self) -> int:

@@ -21,8 +21,8 @@ from tracetui.report.lines import (
     wrap,
 )
 from tracetui.report.summary import Finding, Node, Summary
-from tracetui.report.views.producers import inputs_of
-from tracetui.report.views.record_node import RecordNode, label_of
+from tracetui.report.views.search import inputs_of
+from tracetui.report.views.tree import RecordNode, label_of
 
 from ..glyphs import DIFFERS, LOOKS
 from ..tree import goals
@@ -49,7 +49,7 @@ def details(
         return OriginPane(finding, comparison, width, kernel).lines(height, budget)
     status = _status(entry, prose) if entry else []
     if record := record_at(entry):
-        facts = [fact for fact in record.facts if fact[0] != "source"]
+        facts = record.place_facts
         lead = status + (launch_lines(kernel, width) if kernel else fact_lines(facts, prose))
         unstable = unstable_lines(summary, prose) if subject and subject.is_origin else []
         return paragraphs(lead, _record(record, summary, width, height), unstable)

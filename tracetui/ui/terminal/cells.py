@@ -7,9 +7,9 @@ from functools import lru_cache
 
 from rich.cells import cell_len, split_graphemes
 
-Cell = tuple[str, str]  # a character, or "" after a wide one, and its SGR codes
-Row = list[Cell]
-BLANK: Cell = (" ", "")
+ScreenCell = tuple[str, str]  # a character, or "" after a wide one, and its SGR codes
+CellRow = list[ScreenCell]
+BLANK: ScreenCell = (" ", "")
 
 _SAYS_NOTHING = {"", "0", "39", "49"}
 _UNSEEN_ON_A_SPACE = {"1", "2", "3", *map(str, range(30, 38)), *map(str, range(90, 98))}
@@ -18,7 +18,7 @@ _SHORTEST_ERASE = 9
 
 
 @lru_cache(4096)
-def cells_of(text: str, codes: str) -> Row:
+def cells_of(text: str, codes: str) -> CellRow:
     style = _plain_codes(codes)
     space = (" ", style) if _shows_on_a_space(style) else BLANK
     if cell_len(text) == len(text) and all(cell_len(each) == 1 for each in set(text)):
@@ -50,7 +50,7 @@ class Pen:
         self._style = ""
         self._x = self._y = -1
 
-    def repair(self, y: int, old: Row, new: Row) -> None:
+    def repair(self, y: int, old: CellRow, new: CellRow) -> None:
         end = len(new)
         while end and new[end - 1] == BLANK:
             end -= 1
@@ -79,14 +79,14 @@ class Pen:
         self._use("")
         return "".join(self._sent)
 
-    def _rewrite(self, y: int, cells: Row) -> None:
+    def _rewrite(self, y: int, cells: CellRow) -> None:
         self._sent.append(f"\x1b[{y + 1}H")
         self._erase("\x1b[K")
         for cell in cells:
             self._put(cell)
         self._y = -1
 
-    def _go(self, y: int, x: int, row: Row) -> None:
+    def _go(self, y: int, x: int, row: CellRow) -> None:
         if y != self._y:
             self._sent.append(f"\x1b[{y + 1};{x + 1}H" if x else f"\x1b[{y + 1}H")
         elif x - self._x <= _SHORTEST_JUMP and all(map(self._is_cheap, row[self._x : x])):
@@ -95,13 +95,13 @@ class Pen:
             self._sent.append(f"\x1b[{x - self._x}C")
         self._x, self._y = x, y
 
-    def _is_cheap(self, cell: Cell) -> bool:
+    def _is_cheap(self, cell: ScreenCell) -> bool:
         return cell[0].isascii() and self._suits(cell)
 
-    def _suits(self, cell: Cell) -> bool:
+    def _suits(self, cell: ScreenCell) -> bool:
         return cell[1] == self._style or (cell == BLANK and not _shows_on_a_space(self._style))
 
-    def _put(self, cell: Cell) -> None:
+    def _put(self, cell: ScreenCell) -> None:
         if not self._suits(cell):
             self._use(cell[1])
         self._sent.append(cell[0])

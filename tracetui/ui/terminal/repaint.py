@@ -3,7 +3,7 @@
 import re
 from collections import defaultdict
 
-from .cells import BLANK, Cell, Pen, Row, cells_of
+from .cells import BLANK, CellRow, Pen, ScreenCell, cells_of
 
 _TOKEN = re.compile(r"\x1b\[(\d+);(\d+)H|\x1b\[([\d;]*)m|([^\x1b\n]+)")
 _FRAME = re.compile(r"\x1b\[\d+;\d+H")
@@ -15,8 +15,8 @@ _FEWEST_SCROLLED = 4
 class Painter:
     def __init__(self) -> None:
         self._width = 0
-        self._wanted: list[Row] = []
-        self._shown: list[Row] | None = None  # None: unknown
+        self._wanted: list[CellRow] = []
+        self._shown: list[CellRow] | None = None  # None: unknown
 
     def resize(self, width: int, height: int) -> None:
         rows = [*self._wanted, *[[]] * height][:height]
@@ -44,7 +44,7 @@ class Painter:
         self._shown = [list(row) for row in self._wanted]
         return sent
 
-    def _blank_row(self) -> Row:
+    def _blank_row(self) -> CellRow:
         return [BLANK] * self._width
 
     def _draw(self, frame: str) -> None:
@@ -60,7 +60,7 @@ class Painter:
                 self._wanted[y][x : x + len(cells)] = cells
                 x += len(cells)
 
-    def _by_scrolling(self, shown: list[Row]) -> list[str]:
+    def _by_scrolling(self, shown: list[CellRow]) -> list[str]:
         """The frame as a scroll of some rows and a repair, for each panel that may have moved."""
         found = []
         for panel in slice(0, self._width * 2 // 5), slice(self._width // 2, None):
@@ -77,10 +77,12 @@ class Painter:
         return found
 
 
-def _likeliest_scroll(old: list[Row], new: list[Row], panel: slice) -> tuple[int, int, int] | None:
+def _likeliest_scroll(
+    old: list[CellRow], new: list[CellRow], panel: slice
+) -> tuple[int, int, int] | None:
     """The first row, the row after the last, and how far up they moved."""
     before, after = ([tuple(row[panel]) for row in rows] for rows in (old, new))
-    places: dict[tuple[Cell, ...], list[int]] = defaultdict(list)
+    places: dict[tuple[ScreenCell, ...], list[int]] = defaultdict(list)
     for y, row in enumerate(before):
         places[row].append(y)
     moved: dict[int, list[int]] = defaultdict(list)
@@ -94,7 +96,7 @@ def _likeliest_scroll(old: list[Row], new: list[Row], panel: slice) -> tuple[int
     return rows[0] + min(shift, 0), rows[-1] + 1 + max(shift, 0), shift
 
 
-def _changes(old: list[Row], new: list[Row]) -> str:
+def _changes(old: list[CellRow], new: list[CellRow]) -> str:
     pen = Pen()
     for y, (before, after) in enumerate(zip(old, new, strict=True)):
         if before != after:

@@ -4,12 +4,12 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 
 from tracetui.comparison.result import Status
-from tracetui.report.views.search import Place
+from tracetui.report.views.search import RowPlace
 from tracetui.report.views.timeline import DIFFERING
 
 
 class Entry(ABC):
-    def __init__(self, parent: "Entry | None", label: str, status: Status, place: Place) -> None:
+    def __init__(self, parent: "Entry | None", label: str, status: Status, place: RowPlace) -> None:
         self.parent = parent
         self.label = label
         self.status = status
@@ -62,11 +62,11 @@ class Entry(ABC):
         """From the top row down to this one."""
         return [*self.parent.lineage(), self] if self.parent else []
 
-    def is_at(self, place: Place) -> bool:
+    def is_at(self, place: RowPlace) -> bool:
         return False
 
     @abstractmethod
-    def holds(self, place: Place) -> bool: ...
+    def holds(self, place: RowPlace) -> bool: ...
 
     @abstractmethod
     def _make_children(self) -> Iterator["Entry"]: ...

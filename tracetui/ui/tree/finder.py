@@ -4,8 +4,8 @@ from collections import deque
 from functools import partial
 
 from tracetui.report.lines import Tone
-from tracetui.report.views.following import Report
-from tracetui.report.views.search import Place, Query, Search
+from tracetui.report.views.following import OnProgress
+from tracetui.report.views.search import Query, RowPlace, TreeSearch
 
 from ..footer import Footer
 from ..prompt import Prompt
@@ -60,18 +60,20 @@ class Finder:
         if isinstance(outline.cursor, Fold):  # which comes before its first row
             start = start._replace(path=(*start.path[:-1], start.path[-1] - 1, _PAST_ANY_ROW))
         trees = outline.trees
-        search = Search(trees.comparison, trees.decode, query, outline.only_differences)
+        search = TreeSearch(trees.comparison, trees.decode, query, outline.only_differences)
         self._tree.sought = query.pattern
         self._tree.refresh()
 
-        def work(report: Report) -> Place | None:
+        def work(report: OnProgress) -> RowPlace | None:
             if start.rank not in trees.comparison.ranks:
                 return None
             return search.next(start, forward, partial(report, f"Searching for {query.text}"))
 
         self._tasks.start(Task.SEARCH, work, partial(self._arrive, search, start, forward))
 
-    def _arrive(self, search: Search, start: Place, forward: bool, found: Place | None) -> None:
+    def _arrive(
+        self, search: TreeSearch, start: RowPlace, forward: bool, found: RowPlace | None
+    ) -> None:
         if found is None:
             self._asked_meanwhile.clear()
             rows = "No row that differs" if search.only_differences else "No row"

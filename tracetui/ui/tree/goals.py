@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterable, Iterator
 from itertools import chain
 
 from tracetui.comparison.result import Status
-from tracetui.report.summary import NodeKind
-from tracetui.report.views.search import Place
+from tracetui.report.views.search import RowPlace
+from tracetui.report.views.tree import LayerNode
 
 from .entries import Entry
 from .run_rows import Step
@@ -14,7 +14,7 @@ from .step_rows import Part
 Test = Callable[[Entry], bool]
 
 
-def at(root: Entry, place: Place) -> Entry | None:
+def at(root: Entry, place: RowPlace) -> Entry | None:
     return _first(root.children, lambda e: e.holds(place), lambda e: e.is_at(place), True)
 
 
@@ -32,8 +32,8 @@ def layer(step: Entry | None, module: str) -> Entry | None:
     """A module's row in a step: the first that differs, if any does."""
 
     def is_it(entry: Entry) -> bool:
-        is_layer = isinstance(entry, Part) and entry.node.kind is NodeKind.LAYER
-        return is_layer and f"{entry.label.rpartition(': ')[2]}.".startswith(f"{module}.")
+        node = entry.node if isinstance(entry, Part) else None
+        return isinstance(node, LayerNode) and f"{node.module}.".startswith(f"{module}.")
 
     for holds in (_holds_divergence, lambda entry: True):
         if step and (found := _first(step.children, holds, is_it, forward=True)):

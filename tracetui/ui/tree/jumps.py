@@ -6,8 +6,13 @@ from functools import partial
 
 from tracetui.comparison.result import Status
 from tracetui.report.lines import Span, Tone
-from tracetui.report.views.producers import Input, first_with_the_bits, inputs_of, path_of
-from tracetui.report.views.search import Place
+from tracetui.report.views.search import (
+    InputTensor,
+    RowPlace,
+    first_with_digest,
+    inputs_of,
+    path_of,
+)
 
 from ..footer import Footer
 from ..pane.details import record_at
@@ -32,12 +37,12 @@ class Jumps:
 
         self._moves.perform(move)
 
-    def to_place(self, place: Place) -> None:
+    def to_place(self, place: RowPlace) -> None:
         self.to(partial(goals.at, self._outline.root, place), "That row is gone.")
 
     def to_step(self, step: int, rank: int, module: str | None = None) -> None:
         def goal() -> Entry | None:
-            row = goals.at(self._outline.root, Place(rank, step))
+            row = goals.at(self._outline.root, RowPlace(rank, step))
             return goals.layer(row, module) if module else goals.landing(row)
 
         several = len(self._outline.trees.comparison.ranks) > 1
@@ -70,7 +75,7 @@ class Jumps:
         def goal() -> Entry | None:
             here = self._outline.place
             others = sorted(ranks, key=lambda rank: rank <= here.rank)[:-1]
-            rows = (goals.at(self._outline.root, Place(rank, here.step)) for rank in others)
+            rows = (goals.at(self._outline.root, RowPlace(rank, here.step)) for rank in others)
             return goals.landing(next(filter(None, rows), None))
 
         self.to(goal, "No other rank has this step." if ranks[1:] else "There is only one rank.")
@@ -109,7 +114,7 @@ class Jumps:
 
         self._moves.perform(choose)
 
-    def _ask_for_input(self, inputs: list[Input]) -> None:
+    def _ask_for_input(self, inputs: list[InputTensor]) -> None:
         numbered = {str(number): each for number, each in enumerate(inputs, 1)}
         names = "  ".join(f"`{key}` {each.name}" for key, each in numbered.items())
         shortcuts: dict[str, Callable[[], None]] = {
@@ -119,18 +124,18 @@ class Jumps:
         keys = [(f"1-{len(inputs)}", "choose"), ("Esc", "cancel")]
         self._footer.ask(Prompt("Which input? ", None, keys, Span(names), "", shortcuts))
 
-    def _follow(self, input: Input) -> None:
+    def _follow(self, input: InputTensor) -> None:
         step = goals.step_of(self._outline.cursor)
         if step is None or step.node is None:
             return
         place, trees = step.place, self._outline.trees
         path = path_of(input.producer, step.node) if input.producer else None
         is_linked = path is not None
-        path = path or first_with_the_bits(input.value, step.node)
+        path = path or first_with_digest(input.value, step.node)
         before = goals.at(self._outline.root, place._replace(step=place.step - 1))
         if path is None and before and before.status is not Status.UNREADABLE:
             place = before.place
-            path = first_with_the_bits(input.value, trees.get(place.step, place.rank))
+            path = first_with_digest(input.value, trees.get(place.step, place.rank))
         goal = goals.at(self._outline.root, place._replace(path=path)) if path else None
         self._land(
             self._outline.jump(goal), f"The trace does not show where {input.name} was made."

@@ -4,8 +4,8 @@ from collections import deque
 from collections.abc import Callable
 from functools import partial
 
-from tracetui.report.views.following import Report
-from tracetui.report.views.search import Place
+from tracetui.report.views.following import OnProgress
+from tracetui.report.views.search import RowPlace
 
 from ..tasks import Task, Tasks
 from . import goals
@@ -40,11 +40,11 @@ class Moves:
                 move()
             except UndecodedError as lack:
                 self._waiting.appendleft(move)
-                work = partial(self._decode, Place(lack.rank, lack.step))
+                work = partial(self._decode, RowPlace(lack.rank, lack.step))
                 self._tasks.start(Task.DECODE, work, self._go_on)
                 return
             self._on_moved()
 
-    def _decode(self, place: Place, report: Report) -> None:
+    def _decode(self, place: RowPlace, report: OnProgress) -> None:
         report(f"Decoding step {place.step}", 0, 0)
         self._outline.trees.decode(place.step, place.rank)

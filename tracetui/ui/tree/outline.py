@@ -6,7 +6,7 @@ from contextlib import suppress
 
 from tracetui.comparison.result import Status
 from tracetui.report.comparison import Comparison
-from tracetui.report.views.search import Place
+from tracetui.report.views.search import RowPlace
 
 from . import goals
 from .decoded import Trees, UndecodedError
@@ -24,7 +24,7 @@ class Outline:
         self.visible: list[Entry] = list(self.root.children)
         self.index = 0
         self._opened_by_jumps: list[Entry] = []
-        self._jumped_from: deque[Place] = deque(maxlen=_JUMPS_REMEMBERED)
+        self._jumped_from: deque[RowPlace] = deque(maxlen=_JUMPS_REMEMBERED)
 
     @property
     def cursor(self) -> Entry | None:
@@ -32,7 +32,7 @@ class Outline:
         return self.visible[self.index] if self.visible else None
 
     @property
-    def place(self) -> Place:
+    def place(self) -> RowPlace:
         return (self.cursor or self.root).place
 
     def move(self, index: int) -> None:

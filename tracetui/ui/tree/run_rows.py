@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterator, Sequence
 
 from tracetui.comparison.result import RankRole, Status, Stretch
 from tracetui.report.summary import Node, RankRow
-from tracetui.report.views.search import Place
+from tracetui.report.views.search import RowPlace
 from tracetui.report.words import count
 from tracetui.trace.groups import spell_ranks
 
@@ -27,10 +27,10 @@ class Root(Entry):
     """Unseen. Under it are the steps or, in a distributed run, the ranks by their finding."""
 
     def __init__(self, trees: Trees) -> None:
-        super().__init__(None, "", Status.EQUAL, Place(trees.comparison.ranks[0], 0))
+        super().__init__(None, "", Status.EQUAL, RowPlace(trees.comparison.ranks[0], 0))
         self._trees = trees
 
-    def holds(self, place: Place) -> bool:
+    def holds(self, place: RowPlace) -> bool:
         return True
 
     def _make_children(self) -> Iterator[Entry]:
@@ -56,7 +56,7 @@ class Ranks(Entry):
         self, parent: Entry, ranks: Sequence[int], status: Status, trees: Trees, row: RankRow | None
     ) -> None:
         label = f"rank{'s' * (len(ranks) > 1)} {spell_ranks(ranks)}"
-        super().__init__(parent, label, status, Place(ranks[0], 0))
+        super().__init__(parent, label, status, RowPlace(ranks[0], 0))
         self.ranks = ranks
         self.row = row
         self._trees = trees
@@ -70,7 +70,7 @@ class Ranks(Entry):
         word = self.row.role.value if self.row else LOOKS[self.status].word
         return f"{len(self.ranks):,} ranks, {word}" if len(self.ranks) > 1 else word
 
-    def holds(self, place: Place) -> bool:
+    def holds(self, place: RowPlace) -> bool:
         return place.rank in self.ranks
 
     def _make_children(self) -> Iterator[Entry]:
@@ -85,7 +85,7 @@ class Steps(Entry):
         self.statuses = {stretch.status for stretch in stretches}
         label, place = (
             f"steps {self.start} to {self.stop - 1}",
-            Place(parent.place.rank, self.start),
+            RowPlace(parent.place.rank, self.start),
         )
         super().__init__(parent, label, _gravest(self.statuses), place)
         self._stretches = stretches
@@ -96,7 +96,7 @@ class Steps(Entry):
         words = ", ".join(LOOKS[status].word for status in LOOKS if status in self.statuses)
         return f"{count(self.stop - self.start, 'step')}, {words}"
 
-    def holds(self, place: Place) -> bool:
+    def holds(self, place: RowPlace) -> bool:
         return self.start <= place.step < self.stop
 
     def _make_children(self) -> Iterator[Entry]:
@@ -112,7 +112,7 @@ class Steps(Entry):
 
 class Step(Entry):
     def __init__(self, parent: Entry, number: int, status: Status, trees: Trees) -> None:
-        super().__init__(parent, f"step {number}", status, Place(parent.place.rank, number))
+        super().__init__(parent, f"step {number}", status, RowPlace(parent.place.rank, number))
         self.node: Node | None = None
         self._trees = trees
 
@@ -126,10 +126,10 @@ class Step(Entry):
         self.is_open = False
         self.node = self._children = None
 
-    def holds(self, place: Place) -> bool:
+    def holds(self, place: RowPlace) -> bool:
         return place.step == self.place.step
 
-    def is_at(self, place: Place) -> bool:
+    def is_at(self, place: RowPlace) -> bool:
         return place == self.place
 
     def _make_children(self) -> Iterator[Entry]:

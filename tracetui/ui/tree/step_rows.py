@@ -6,8 +6,9 @@ from itertools import groupby
 
 from tracetui.comparison.result import Status
 from tracetui.report.summary import Node, NodeKind
-from tracetui.report.views.search import Place
+from tracetui.report.views.search import RowPlace
 from tracetui.report.views.timeline import DIFFERING
+from tracetui.report.views.tree import LayerNode
 
 from ..glyphs import ELLIPSIS, LOOKS
 from .entries import Entry
@@ -22,7 +23,7 @@ _NOUNS = {NodeKind.LAYER: "layers", NodeKind.OP: "ops"}
 class Part(Entry):
     """A phase, a layer, an op, a kernel or a record."""
 
-    def __init__(self, parent: Entry, node: Node, place: Place) -> None:
+    def __init__(self, parent: Entry, node: Node, place: RowPlace) -> None:
         super().__init__(parent, node.label, node.status, place)
         self.node = node
 
@@ -46,10 +47,10 @@ class Part(Entry):
     def remark(self) -> str:
         return _class_of(self.node) if self.status in _USUAL else LOOKS[self.status].word
 
-    def holds(self, place: Place) -> bool:
+    def holds(self, place: RowPlace) -> bool:
         return place.path[: len(self.place.path)] == self.place.path
 
-    def is_at(self, place: Place) -> bool:
+    def is_at(self, place: RowPlace) -> bool:
         return place == self.place
 
     def _make_children(self) -> Iterator[Entry]:
@@ -59,7 +60,7 @@ class Part(Entry):
 class Fold(Entry):
     """Neighbours of one status in one row."""
 
-    def __init__(self, parent: Entry, nodes: Sequence[Node], place: Place) -> None:
+    def __init__(self, parent: Entry, nodes: Sequence[Node], place: RowPlace) -> None:
         status, count = nodes[0].status, len(nodes)
         kinds = {node.kind for node in nodes}
         noun = _NOUNS.get(kinds.pop(), "rows") if len(kinds) == 1 else "rows"
@@ -83,7 +84,7 @@ class Fold(Entry):
         names = ", ".join(node.label for node in self.nodes[:_NAMES_IN_A_FOLD])
         return f"{names}, {ELLIPSIS}" if self.nodes[_NAMES_IN_A_FOLD:] else names
 
-    def holds(self, place: Place) -> bool:
+    def holds(self, place: RowPlace) -> bool:
         *_, first = self.place.path
         depth = len(self.place.path)
         return len(place.path) >= depth and 0 <= place.path[depth - 1] - first < len(self.nodes)
@@ -91,7 +92,7 @@ class Fold(Entry):
     def _make_children(self) -> Iterator[Entry]:
         rank, step, (*above, first) = self.place
         for index, node in enumerate(self.nodes, first):
-            yield Part(self, node, Place(rank, step, (*above, index)))
+            yield Part(self, node, RowPlace(rank, step, (*above, index)))
 
 
 def rows_under(parent: Entry, node: Node) -> Iterator[Entry]:
@@ -102,10 +103,10 @@ def rows_under(parent: Entry, node: Node) -> Iterator[Entry]:
         run = list(group)
         fewest = 2 if likeness is Status.EQUAL else _FEWEST_ALIKE
         if likeness and fewest <= len(run) < len(node.children):
-            yield Fold(parent, run, Place(rank, step, (*path, at)))
+            yield Fold(parent, run, RowPlace(rank, step, (*path, at)))
         else:
             for index, child in enumerate(run, at):
-                yield Part(parent, child, Place(rank, step, (*path, index)))
+                yield Part(parent, child, RowPlace(rank, step, (*path, index)))
         at += len(run)
 
 
@@ -121,9 +122,7 @@ def _likeness(node: Node) -> Hashable:
 
 
 def _class_of(node: Node) -> str:
-    """A layer's, which the record of its call knows."""
-    ends = (*node.children[:1], *node.children[-1:]) if node.kind is NodeKind.LAYER else ()
-    return next((text for end in ends for name, text in end.facts if name == "class"), "")
+    return node.module_class if isinstance(node, LayerNode) else ""
 
 
 def _is_kernel(node: Node) -> bool:
