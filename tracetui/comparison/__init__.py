@@ -1,1 +1,1 @@
-"""Traces in, one result model out."""
+"""Decides whether two traces are identical, and where they diverge. It holds no wording."""

@@ -7,7 +7,6 @@ from functools import partial
 import numpy as np
 from numpy.typing import NDArray
 
-from tracetui.report.verdict.notes import Notes, differ_in_context_alone
 from tracetui.store.encoding.rollups import Rollups
 from tracetui.store.progress import Progress, silent
 from tracetui.store.reading.reader import RankTrace
@@ -15,14 +14,13 @@ from tracetui.trace.errors import DamagedStep
 from tracetui.trace.records import Kind, Step
 from tracetui.trace.window import Window
 
-from .result import Status, Stretch
-from .shared_steps import SharedSteps, chosen
-from .step.decoding import diff_step
-from .step.exchanges import differing_exchanges, site
+from .notes import Notes, differ_in_context_alone
+from .result import Status, Stretch, status_code, stretches_of
+from .shared_steps import SharedSteps, select
+from .step.cache import DifferingStep, SlotPattern, VerdictCache
+from .step.decoding import diff_steps
+from .step.exchanges import differing_collectives, site
 from .step.judgement import StepDiff
-from .step.sighting import Sighting, sighting_of
-from .step.verdict_cache import Outcome, VerdictCache, pattern_of
-from .stretches import code, fold
 
 # Steps proven equal are decoded only for their notes, and only this far.
 STEPS_READ_FOR_NOTES = 50
@@ -31,8 +29,17 @@ STEPS_READ_AFTER_HEALING = 200
 _NO_STATE = Rollups().values()[1]
 
 
+def undoes(diff: StepDiff, following: StepDiff) -> bool:
+    """Whether other weights were loaded for an eval pass, and put back before training went on."""
+    has_eval = any(p.record.kind is Kind.INPUT and not p.is_shared for p in following.pairs)
+    return diff.only_ends_differently and has_eval and following.first is None
+
+
 class RankDiff:
-    """Only a `thorough` rank is read for notes and keeps its steps: there may be thousands."""
+    """The status of every step that one rank has in both runs, and its first differences.
+
+    Only a `thorough` rank is read for notes and keeps its steps: there may be thousands of ranks.
+    """
 
     def __init__(
         self,
@@ -51,11 +58,11 @@ class RankDiff:
         self.shared = SharedSteps(a, b, offset, window)
         self.common, self.levels = self.shared.numbers, self.shared.levels
         self.complete = self.shared.complete
-        self.first_seen: Sighting | None = None
-        self.lasting_seen: Sighting | None = None
+        self.first_difference: DifferingStep | None = None
+        self.lasting_difference: DifferingStep | None = None
         self._ignore, self._notes, self._thorough = ignore, notes, thorough
-        self._precedents = verdict_cache
-        self._codes = np.full(len(self.common), code(Status.EQUAL))
+        self._cache = verdict_cache
+        self._codes = np.full(len(self.common), status_code(Status.EQUAL))
         self._kept: dict[int, StepDiff] = {}
         self._undone: set[int] = set()
         self._unequal_steps_read = 0
@@ -68,12 +75,12 @@ class RankDiff:
 
     @property
     def first(self) -> StepDiff | None:
-        return self.step(self.first_seen.step) if self.first_seen else None
+        return self.step(self.first_difference.step) if self.first_difference else None
 
     @property
     def compared(self) -> NDArray[np.int64]:
         """The complete steps that both sides hold, and that could be read."""
-        return chosen(self.common, self.complete & (self._codes != code(Status.UNREADABLE)))
+        return select(self.common, self.complete & (self._codes != status_code(Status.UNREADABLE)))
 
     @property
     def is_resumed(self) -> bool:
@@ -95,7 +102,7 @@ class RankDiff:
     def relabel(self, step: int, status: Status) -> None:
         """What a step is on this rank can depend on the other ranks."""
         if (at := self.shared.position(step)) is not None:
-            self._codes[at] = code(status)
+            self._codes[at] = status_code(status)
 
     def _walk(self, equal: NDArray[np.bool_], progress: Progress) -> None:
         suspect = ~equal
@@ -104,11 +111,11 @@ class RankDiff:
         same_state = self.shared.same("state")
         # Up to the first difference that lasts. After many that healed, equal state means healed.
         rest = self._examine_in_turn(np.flatnonzero(suspect), progress)
-        if self.lasting_seen is None:
-            self._codes[rest[same_state[rest]]] = code(Status.HEALED)
+        if self.lasting_difference is None:
+            self._codes[rest[same_state[rest]]] = status_code(Status.HEALED)
             rest = self._examine_in_turn(rest[~same_state[rest]], progress, unbounded=True)
         # After it, only a step that ends with equal state can be anything but downstream.
-        self._codes[rest] = code(Status.DOWNSTREAM)
+        self._codes[rest] = status_code(Status.DOWNSTREAM)
         self._examine_in_turn(rest[same_state[rest]], progress)
 
     def _examine_in_turn(
@@ -117,11 +124,11 @@ class RankDiff:
         """Until the origin, or until enough steps have differed. Returns the positions left."""
         for done, at in enumerate(map(int, positions)):
             is_enough = self._unequal_steps_read >= STEPS_READ_AFTER_HEALING
-            if is_enough and self.first_seen is not None and not unbounded:
+            if is_enough and self.first_difference is not None and not unbounded:
                 return positions[done:]
             progress(at, len(self.common))
             status = self._examine(int(self.common[at]))
-            self._codes[at] = code(status)
+            self._codes[at] = status_code(status)
             self._unequal_steps_read += status is not Status.EQUAL
             if status is Status.ORIGIN:
                 return positions[done + 1 :]
@@ -137,83 +144,82 @@ class RankDiff:
     def _check_equal_steps(self, equal: NDArray[np.bool_]) -> None:
         for at in range(1, min(len(equal), STEPS_READ_FOR_NOTES)):
             if equal[at] and not self.has_proof:
-                self._codes[at] = code(self._examine(int(self.common[at])))
+                self._codes[at] = status_code(self._examine(int(self.common[at])))
         # The index alone would prove these equal, but known damage is shown as that.
         for at in np.flatnonzero(equal).tolist() if self.a.damage or self.b.damage else ():
             try:
                 self._read(int(self.common[at]))
             except DamagedStep:
-                self._codes[at] = code(Status.UNREADABLE)
+                self._codes[at] = status_code(Status.UNREADABLE)
 
     def _read_for_notes(self, equal: NDArray[np.bool_]) -> None:
         noteworthy = equal & ~self.shared.same("everything")
-        if self.lasting_seen is not None:
-            noteworthy &= self.common < self.lasting_seen.step
+        if self.lasting_difference is not None:
+            noteworthy &= self.common < self.lasting_difference.step
         records = 0
         for at in np.flatnonzero(noteworthy)[:STEPS_READ_FOR_NOTES].tolist():
             number = int(self.common[at])
             with suppress(DamagedStep):
                 if not differ_in_context_alone(*self._read(number)):
                     diff = self.step(number)
-                    self._notes.take(diff)
+                    self._notes.add(diff)
                     records += len(diff.pairs)
             if records > RECORDS_READ_FOR_NOTES:
                 break
 
     def _examine(self, number: int) -> Status:
         try:
-            outcome = self._outcome(number)
+            found = self._judge(number)
         except DamagedStep:
             return Status.UNREADABLE
-        if outcome is None:
+        if found is None:
             return Status.EQUAL
         self.has_proof = True
-        self.first_seen = self.first_seen or outcome.seen
-        if outcome.healed:
+        self.first_difference = self.first_difference or found
+        if found.healed:
             return Status.HEALED
-        if self.lasting_seen is not None:
+        if self.lasting_difference is not None:
             return Status.DOWNSTREAM
-        self.lasting_seen = outcome.seen
+        self.lasting_difference = found
         return Status.ORIGIN
 
-    def _outcome(self, number: int) -> Outcome | None:
-        is_plain = not self._thorough and number != self.common[0]
-        pattern = pattern_of(*self._read(number)) if is_plain else None
-        if (outcome := self._precedents.get(pattern)) is not None:
-            return outcome
+    def _judge(self, number: int) -> DifferingStep | None:
+        is_cacheable = not self._thorough and number != self.common[0]
+        pattern = SlotPattern.of(*self._read(number)) if is_cacheable else None
+        if (found := self._cache.get(pattern)) is not None:
+            return found
         diff = self.step(number)
-        if self.lasting_seen is None and diff.first and self._is_undone(diff):
+        if self.lasting_difference is None and diff.first and self._is_undone(diff):
             self._undone.add(number)
-            diff.set_aside()
+            diff.discount()
         self.has_proof = self.has_proof or diff.has_proof
-        if self.lasting_seen is None and (self._thorough or diff.waived):
-            self._notes.take(diff)
+        if self.lasting_difference is None and (self._thorough or diff.waived):
+            self._notes.add(diff)
         if diff.first is None:
             return None
-        if self._thorough and (self.first_seen is None or not (diff.healed or self.lasting_seen)):
+        if self._thorough and (
+            self.first_difference is None or not (diff.healed or self.lasting_difference)
+        ):
             self._kept[number] = diff
-        outcome = Outcome(sighting_of(diff, diff.first), diff.healed)
-        self._precedents.add(pattern, diff, outcome)
-        return outcome
+        found = DifferingStep.of(diff, diff.first)
+        self._cache.add(pattern, diff, found)
+        return found
 
     def _is_undone(self, diff: StepDiff) -> bool:
-        """Other weights were loaded for an eval pass, and put back before training went on."""
         following = self.shared.position(diff.number + 1)
         if not diff.only_ends_differently or following is None or not self.complete[following]:
             return False
         try:
-            after = self.step(diff.number + 1)
+            return undoes(diff, self.step(diff.number + 1))
         except DamagedStep:
             return False
-        has_eval = any(p.record.kind is Kind.INPUT and not p.is_shared for p in after.pairs)
-        return has_eval and after.first is None
 
     def step(self, number: int) -> StepDiff:
         if number in self._kept:
             return self._kept[number]
         diff = self._decode(number)
         if number in self._undone:
-            diff.set_aside()
+            diff.discount()
         diff.follow_collectives(partial(self._harmless_collectives, number - 1))
         return diff
 
@@ -223,22 +229,22 @@ class RankDiff:
             diff = self._decode(number)
         except (KeyError, DamagedStep):
             return set()
-        return set() if diff.first else {site(p.record) for p in differing_exchanges(diff.pairs)}
+        return set() if diff.first else {site(p.record) for p in differing_collectives(diff.pairs)}
 
     def _read(self, number: int) -> tuple[Step, Step]:
         return self.a.read(number), self.b.read(number - self.offset)
 
     def _decode(self, number: int) -> StepDiff:
-        is_first = number == self.common[0]
-        return diff_step(self.a, self.b, number, self.offset, self._ignore, is_first=is_first)
+        (step_a, step_b), is_first = self._read(number), number == self.common[0]
+        return diff_steps(self.a, step_a, self.b, step_b, self._ignore, is_first=is_first)
 
     def stretches(self) -> tuple[Stretch, ...]:
         ours, theirs = self.shared.a, self.shared.b
         if len(self.common) == len(ours.rows) == len(theirs.rows):
-            return fold(self.common, self._codes)
+            return stretches_of(self.common, self._codes)
         in_b_alone = theirs.steps[~np.isin(theirs.steps, ours.steps)]
         steps = np.sort(np.concatenate([ours.steps, in_b_alone]), kind="stable")
         in_a = np.isin(steps, ours.complete_steps) | ~np.isin(steps, theirs.steps)
-        codes = np.where(in_a, code(Status.ONLY_A), code(Status.ONLY_B))
+        codes = np.where(in_a, status_code(Status.ONLY_A), status_code(Status.ONLY_B))
         codes[np.searchsorted(steps, self.common)] = self._codes
-        return fold(steps, codes)
+        return stretches_of(steps, codes)

@@ -8,37 +8,39 @@ from dataclasses import dataclass, field
 from tracetui.job.traces import Trace
 from tracetui.trace.errors import DamagedStep
 from tracetui.trace.records import STATE_KINDS, Kind, Level, Phase, Record, Role, Slot
+from tracetui.trace.vocabulary import SlotName, StateType
 
+from .remarks import RemarkCode
 from .resume import steps_worth_reading
 from .step.events import Event, Value, as_starting_state, events_of
 from .step.judgement import StepDiff, full_name
 
 MOST_READS = 4_000  # a step of a rank each, in search of the step that a checkpoint was saved at
 
-Key = tuple[Kind, str | None, str | None, str]  # model, module, tensor
-Whole = tuple[Slot, int]
-Box = tuple[tuple[int, ...], tuple[int, ...]]  # offsets, shape
+_Key = tuple[Kind, str | None, str | None, str]  # model, module, tensor
+_Whole = tuple[Slot, int]
+_Box = tuple[tuple[int, ...], tuple[int, ...]]  # offsets, shape
 
 
 @dataclass
-class _Pieces:
+class _Shards:
     """One tensor, as the ranks hold it."""
 
-    plain: dict[Whole, None] = field(default_factory=dict)
-    boxes: dict[tuple[Slot, str], dict[Box, set[int]]] = field(default_factory=dict)
+    plain: dict[_Whole, None] = field(default_factory=dict)
+    boxes: dict[tuple[Slot, str], dict[_Box, set[int]]] = field(default_factory=dict)
 
     def add(self, value: Value) -> None:
         slot, placement = value.slot, value.slot.placement
         bare = Slot(slot.name, slot.role, slot.dtype, slot.shape, text=slot.text)
         if placement is None:
             # Each rank keeps running statistics of its own, and a checkpoint holds the first's.
-            if not (self.plain and slot.name == "buffer"):
+            if not (self.plain and slot.name == SlotName.BUFFER):
                 self.plain[bare, value.digest] = None
             return
         boxes = self.boxes.setdefault((bare._replace(shape=placement.whole), placement.group), {})
         boxes.setdefault((placement.offsets, slot.shape), set()).add(value.digest)
 
-    def wholes(self) -> set[Whole]:
+    def whole_tensors(self) -> set[_Whole]:
         """Several if copies disagree, or if stages of a pipeline use one name."""
         found = set(self.plain)
         for (slot, _), boxes in self.boxes.items():
@@ -53,7 +55,9 @@ class _Pieces:
             sum(math.prod(shape) for _, shape in boxes) == math.prod(slot.shape)
             for (slot, _), boxes in self.boxes.items()
         )
-        return all(covered) and all(slot.role is not Role.UNREAD for slot, _ in self.wholes())
+        return all(covered) and all(
+            slot.role is not Role.UNREAD for slot, _ in self.whole_tensors()
+        )
 
 
 class WholeState:
@@ -61,7 +65,7 @@ class WholeState:
 
     def __init__(self, trace: Trace, step: int) -> None:
         self.trace, self.step = trace, step
-        self.tensors: dict[Key, dict[str, _Pieces]] = {}
+        self.tensors: dict[_Key, dict[str, _Shards]] = {}
         self.unread: list[int] = []
         for rank, each in trace.ranks.items():
             try:
@@ -77,10 +81,10 @@ class WholeState:
 
     def _add(self, event: Event) -> None:
         record = event.record
-        values = [v for v in event.values if not v.slot.name.startswith("unsaved buffer")]
+        values = [v for v in event.values if v.state_type is not StateType.UNSAVED_BUFFER]
         if values or not event.values:
             key = record.kind, record.model, record.module, record.name
-            slots = self.tensors.setdefault(key, defaultdict(_Pieces))
+            slots = self.tensors.setdefault(key, defaultdict(_Shards))
             for value in values:
                 slots[value.slot.name].add(value)
 
@@ -88,9 +92,9 @@ class WholeState:
         return {
             (module, name, digest)
             for (_, _, module, name), slots in self.tensors.items()
-            for pieces in slots.values()
-            for slot, digest in pieces.wholes()
-            if digest and slot.shape and slot.name != "buffer"
+            for shards in slots.values()
+            for slot, digest in shards.whole_tensors()
+            if digest and slot.shape and slot.name != SlotName.BUFFER
         }
 
 
@@ -102,7 +106,7 @@ def first_step(trace: Trace) -> int:
     return min((int(t.index["step"][0]) for t in trace.ranks.values() if len(t.index)), default=0)
 
 
-def matching_states(a: Trace, b: Trace) -> tuple[WholeState, WholeState]:
+def _matching_states(a: Trace, b: Trace) -> tuple[WholeState, WholeState]:
     """Both starts; or one's start, and the step of the other that it was saved at."""
     best = WholeState(a, first_step(a)), WholeState(b, first_step(b))
     starts = best
@@ -128,9 +132,12 @@ def _candidates(original: Trace, resumed: Trace) -> Iterator[int]:
 
 
 class Resharding:
+    """The whole starting state of A against that of B, as one step that holds nothing else."""
+
     def __init__(self, a: Trace, b: Trace, ignore: Sequence[str]) -> None:
-        self.a, self.b = matching_states(a, b)
-        self.unproven: dict[str, list[str]] = defaultdict(list)  # a reason, and its tensors
+        self.a, self.b = _matching_states(a, b)
+        # The tensors that could not be compared, by the reason and by the run that alone has them.
+        self.unproven: dict[tuple[RemarkCode, str | None], list[str]] = defaultdict(list)
         self.compared = 0
         sides: tuple[list[Event], list[Event]] = [], []
         ours, theirs = self.a.tensors, _renamed(self.b.tensors, self.a.tensors)
@@ -138,55 +145,51 @@ class Resharding:
             kind, model, module, name = key
             record = Record(kind, Phase.INIT, Level.STEP, name, model, module)
             if key in ours and key in theirs:
-                wholes = list(self._pair(record, ours[key], theirs[key]))
+                whole_tensors = list(self._pair(record, ours[key], theirs[key]))
                 for at, trace in enumerate((a, b)):
-                    sides[at].append(_event(record, trace, [each[at] for each in wholes]))
+                    sides[at].append(_event(record, trace, [each[at] for each in whole_tensors]))
             elif kind is Kind.STATE and module is not None:
                 side = "A" if key in ours else "B"
-                self.unproven[f"only {side} has a tensor of that name"].append(full_name(record))
+                self.unproven[RemarkCode.TENSOR_UNPAIRED, side].append(full_name(record))
             elif kind is Kind.STATE or any((ours.get(key) or theirs.get(key) or {}).values()):
-                self.unproven[OPTIMIZER_UNSEEN].append(full_name(record))
+                self.unproven[RemarkCode.OPTIMIZER_STATE_UNPAIRED, None].append(full_name(record))
         self.diff = StepDiff(self.a.step, Level.STEP, *sides, whole=False, ignore=ignore)
 
     def _pair(
-        self, record: Record, ours: dict[str, _Pieces], theirs: dict[str, _Pieces]
-    ) -> Iterator[tuple[Whole | None, Whole | None]]:
+        self, record: Record, ours: dict[str, _Shards], theirs: dict[str, _Shards]
+    ) -> Iterator[tuple[_Whole | None, _Whole | None]]:
         for name in {**ours, **theirs}:
-            both = ours.get(name, _Pieces()), theirs.get(name, _Pieces())
-            a, b = (each.wholes() for each in both)
+            both = ours.get(name, _Shards()), theirs.get(name, _Shards())
+            a, b = (each.whole_tensors() for each in both)
             shapes = [{slot.shape for slot, _ in each} for each in (a, b)]
             by_hand = any(len(each.plain) > 1 for each in both)
             other_size = self.a.trace.world_size != self.b.trace.world_size
             if not all(each.is_readable for each in both):
-                self.unproven["a part of it is missing or was not read"].append(full_name(record))
+                self.unproven[RemarkCode.SHARD_MISSING, None].append(full_name(record))
             elif a and b and a != b and by_hand and (other_size or shapes[0] != shapes[1]):
-                reason = "it differs between ranks, and is no DTensor that says how it is sharded"
-                self.unproven[reason].append(full_name(record))
+                self.unproven[RemarkCode.SHARDING_UNKNOWN, None].append(full_name(record))
             else:
                 self.compared += 1
-                yield _unlike(a, b), _unlike(b, a)
+                yield _unmatched(a, b), _unmatched(b, a)
 
 
-OPTIMIZER_UNSEEN = "only one run has this state of an optimizer or a scaler"
-
-
-def _unlike(ours: set[Whole], theirs: set[Whole]) -> Whole | None:
+def _unmatched(ours: set[_Whole], theirs: set[_Whole]) -> _Whole | None:
     """One that the other side lacks, if there is one."""
     return min(ours - theirs or ours, key=lambda whole: whole[1], default=None)
 
 
 def _renamed(
-    theirs: dict[Key, dict[str, _Pieces]], ours: dict[Key, dict[str, _Pieces]]
-) -> dict[Key, dict[str, _Pieces]]:
+    theirs: dict[_Key, dict[str, _Shards]], ours: dict[_Key, dict[str, _Shards]]
+) -> dict[_Key, dict[str, _Shards]]:
     """A model may be another class, or have another name, under another kind of sharding."""
     mine, other = (dict.fromkeys(key[1] for key in keys) for keys in (ours, theirs))
-    lone = [name for name in other if name not in mine], [n for n in mine if n not in other]
-    names = dict(zip(*lone, strict=False))
+    unpaired = [name for name in other if name not in mine], [n for n in mine if n not in other]
+    names = dict(zip(*unpaired, strict=False))
     return {(k[0], names.get(k[1], k[1]), k[2], k[3]): slots for k, slots in theirs.items()}
 
 
-def _event(record: Record, trace: Trace, wholes: list[Whole | None]) -> Event:
-    held = [each for each in wholes if each is not None]
+def _event(record: Record, trace: Trace, whole_tensors: list[_Whole | None]) -> Event:
+    held = [each for each in whole_tensors if each is not None]
     record = record._replace(outputs=tuple(slot for slot, _ in held))
     event = Event(record, trace.first_rank)
     event.values = [Value(slot, digest, True, event) for slot, digest in held]

@@ -1,7 +1,10 @@
-"""The result of a comparison."""
+"""The verdict, and the status of a rank, a step and a record."""
 
 from dataclasses import dataclass
 from enum import Enum
+
+import numpy as np
+from numpy.typing import NDArray
 
 
 class Verdict(str, Enum):
@@ -44,7 +47,7 @@ class TensorDifference:
 
 
 class RankRole(str, Enum):
-    ORIGIN = "origin"  # the difference was born here
+    ORIGIN = "origin"  # the difference began here
     RECEIVED = "received"
     EQUAL = "equal"
     LAGGING = "lagging"  # its trace ends before the others'
@@ -58,3 +61,22 @@ class Stretch:
     start: int
     stop: int  # exclusive
     status: Status
+
+
+_STATUSES = list(Status)
+
+
+def status_code(status: Status) -> np.uint8:
+    """A status as an array holds it: a run may have millions of steps."""
+    return np.uint8(_STATUSES.index(status))
+
+
+def stretches_of(steps: NDArray[np.int64], codes: NDArray[np.uint8]) -> tuple[Stretch, ...]:
+    if not len(steps):
+        return ()
+    cuts = np.flatnonzero((np.diff(steps) != 1) | (codes[1:] != codes[:-1])) + 1
+    starts, ends = [0, *cuts.tolist()], [*cuts.tolist(), len(steps)]
+    return tuple(
+        Stretch(int(steps[start]), int(steps[end - 1]) + 1, _STATUSES[codes[start]])
+        for start, end in zip(starts, ends, strict=True)
+    )

@@ -1,7 +1,6 @@
 """Find the step of the original run that a resumed run starts from."""
 
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
 from dataclasses import dataclass
 from itertools import count
 
@@ -9,8 +8,9 @@ import numpy as np
 
 from tracetui.store.reading.reader import RankTrace
 from tracetui.trace.digest import recover
-from tracetui.trace.errors import DamagedStep
+from tracetui.trace.metadata import Header
 from tracetui.trace.records import STATE_KINDS, Kind, Level, Phase, Record, Role, Step
+from tracetui.trace.vocabulary import SlotName
 
 from .plans import Plans
 
@@ -19,8 +19,8 @@ MOST_DIGESTS_READ = 2_000_000
 MOST_STEPS_READ = 5_000
 FEWEST_STEPS_READ = 100
 
-Name = tuple[str | None, str, str]  # module, tensor, slot
-Fact = tuple[Name, int]
+_Name = tuple[str | None, str, str]  # module, tensor, slot
+_NamedDigest = tuple[_Name, int]
 
 
 @dataclass(frozen=True)
@@ -30,17 +30,30 @@ class Resume:
 
 
 @dataclass(frozen=True)
-class _Moment:
+class Moment:
     """What a run holds as a step begins, and what it then feeds the model."""
 
     step: int
-    learned: frozenset[Fact]  # weights and optimizer state
-    other: frozenset[Fact]  # buffers and the loss scale
+    learned: frozenset[_NamedDigest]  # weights and optimizer state
+    other: frozenset[_NamedDigest]  # buffers and the loss scale
     inputs: tuple[int, ...]
+
+    def score(self, other: "Moment") -> tuple[int, bool, int]:
+        """How much of this the other has too. Tuples compare so that the weights count most."""
+        same_inputs = bool(self.inputs) and other.inputs == self.inputs
+        return len(other.learned & self.learned), same_inputs, len(other.other & self.other)
+
+    @property
+    def perfect_score(self) -> tuple[int, bool, int]:
+        return len(self.learned), bool(self.inputs), len(self.other)
 
 
 def find_resume(a: RankTrace, b: RankTrace) -> Resume:
-    if not (len(a.index) and len(b.index)) or _numbered_by_hand(a, b) or _numbered_by_hand(b, a):
+    if (
+        not (len(a.index) and len(b.index))
+        or numbered_by_hand(a.header, b)
+        or numbered_by_hand(b.header, a)
+    ):
         return Resume()
     if a.index["rollups"][0, Level.STEP] == b.index["rollups"][0, Level.STEP]:
         return Resume(int(a.index["step"][0] - b.index["step"][0]))
@@ -51,25 +64,39 @@ def find_resume(a: RankTrace, b: RankTrace) -> Resume:
     return Resume()
 
 
-def _numbered_by_hand(resumed: RankTrace, other: RankTrace) -> bool:
-    start = resumed.header.first_step
+def numbered_by_hand(resumed: Header, other: RankTrace) -> bool:
+    """Whether --first-step has given this run the other's step numbers."""
+    start = resumed.first_step
     if start is None:
         return False
     return other.header.first_step is not None or 0 < start <= other.index["step"][-1] + 1
 
 
 def steps_worth_reading(original: RankTrace, resumed: RankTrace, most: int) -> list[int]:
-    """The steps that `resumed` may start at, in order: all of them, or the likeliest."""
+    start, state = int(resumed.index["step"][0]), int(resumed.index["state"][0])
+    likely = start, _stop(original) - _stop(resumed) + start
+    return candidate_steps(original, resumed.get(start), state, most, likely)
+
+
+def candidate_steps(
+    original: RankTrace,
+    first_step: Step | None,
+    state_hash: int,
+    most: int,
+    also: Iterable[int] = (),
+) -> list[int]:
+    """The steps at which a run with this first step may resume: all of them, or the likeliest."""
     first, stop = int(original.index["step"][0]), _stop(original) + 1
     if stop - first <= most:
         return list(range(first, stop))
-    start = int(resumed.index["step"][0])
-    likely = {start, stop - 1, stop - 1 - _stop(resumed) + start}
+    likely = {stop - 1, *also}
     likely.update(range(first, first + most // 4))
     # Where the resumed run's first step ends just as one of the original's did.
-    same = np.flatnonzero(original.index["state"] == resumed.index["state"][0])[:8]
+    same = np.flatnonzero(original.index["state"] == np.uint64(state_hash))[:8]
     likely.update(original.index["step"][same].tolist())
-    likely.update(first + updates for updates in _updates_counted(resumed))
+    likely.update(
+        first + updates for updates in (_updates_counted(first_step) if first_step else ())
+    )
     intervals = (base * 10**power for power in count() for base in (1, 5))
     interval = next(each for each in intervals if (stop - first) // each <= most // 4)
     likely.update(range(first - first % interval, stop, interval))
@@ -79,48 +106,53 @@ def steps_worth_reading(original: RankTrace, resumed: RankTrace, most: int) -> l
     )
 
 
-def _updates_counted(trace: RankTrace) -> Iterator[int]:
-    """Adam and its kin keep the count in their state."""
-    with suppress(DamagedStep):
-        step = trace.read(int(trace.index["step"][0]))
-        for (_, _, slot), at, _ in _Plan(step.records).starting:
-            for dtype in ("float32", "float64") if slot == "step" else ():
-                number = recover(int(step.digests[at]), dtype, ())
-                if number is not None and 0 < number < 2**53:
-                    yield int(number)
-                    return
+def _updates_counted(step: Step) -> Iterator[int]:
+    """Adam and optimizers like it keep the count in their state."""
+    for (_, _, slot), at, _ in _StatePositions(step.records).starting:
+        for dtype in ("float32", "float64") if slot == "step" else ():
+            number = recover(int(step.digests[at]), dtype, ())
+            if number is not None and 0 < number < 2**53:
+                yield int(number)
+                return
 
 
-def _search(original: RankTrace, resumed: RankTrace) -> Resume | None:
-    ahead = _moments(resumed, resumed.index["step"][0] + np.arange(2))
-    start, second = next(ahead, None), next(ahead, None)
-    first = next(_moments(original, original.index["step"][:1]), None)
-    if start is None or first is None:
-        return None
-
-    def score(moment: _Moment) -> tuple[int, bool, int]:
-        same_inputs = bool(start.inputs) and moment.inputs == start.inputs
-        return len(moment.learned & start.learned), same_inputs, len(moment.other & start.other)
-
-    perfect = (len(start.learned), bool(start.inputs), len(start.other))
-    best, best_score = first, score(first)
-    if best_score == perfect:
-        return Resume(first.step - start.step)
+def most_steps_read(first: Moment) -> int:
+    """How many steps of a run that starts so are searched."""
     most = MOST_DIGESTS_READ // (len(first.learned) + len(first.other) + 1)
-    if len(original.index) == len(resumed.index) and _is_long(original):
-        most = 0  # two runs of one length are hardly an original and its continuation
-    most = min(max(most, FEWEST_STEPS_READ), MOST_STEPS_READ)
-    previous, by_batches = first, None
-    for moment in _moments(original, steps_worth_reading(original, resumed, most)[1:]):
-        if (found := score(moment))[0] and found > best_score:
-            best, best_score = moment, found
-            if best_score == perfect:
+    return min(max(most, FEWEST_STEPS_READ), MOST_STEPS_READ)
+
+
+def best_match(
+    start: Moment, first: Moment, later: Iterable[Moment], second_inputs: tuple[int, ...] = ()
+) -> tuple[Moment, Moment | None]:
+    """Of a run's moments, the one most like `start`, and the first with its two first inputs."""
+    best, best_score = first, start.score(first)
+    previous, by_batches, inputs = first, None, (start.inputs, second_inputs)
+    for moment in later:
+        if (score := start.score(moment))[0] and score > best_score:
+            best, best_score = moment, score
+            if best_score == start.perfect_score:
                 break
-        inputs = (start.inputs, second.inputs if second else ())
         follows = moment.step == previous.step + 1 and all(inputs)
         if by_batches is None and follows and (previous.inputs, moment.inputs) == inputs:
             by_batches = previous
         previous = moment
+    return best, by_batches
+
+
+def _search(original: RankTrace, resumed: RankTrace) -> Resume | None:
+    ahead = moments(resumed, resumed.index["step"][0] + np.arange(2))
+    start, second = next(ahead, None), next(ahead, None)
+    first = next(moments(original, original.index["step"][:1]), None)
+    if start is None or first is None:
+        return None
+    if start.score(first) == start.perfect_score:
+        return Resume(first.step - start.step)
+    most = most_steps_read(first)
+    if len(original.index) == len(resumed.index) > 5 * FEWEST_STEPS_READ:
+        most = FEWEST_STEPS_READ  # long runs of one length are hardly a run and its continuation
+    later = moments(original, steps_worth_reading(original, resumed, most)[1:])
+    best, by_batches = best_match(start, first, later, second.inputs if second else ())
     if best is not first:
         return Resume(best.step - start.step)
     if by_batches is None or by_batches is first:
@@ -128,11 +160,7 @@ def _search(original: RankTrace, resumed: RankTrace) -> Resume | None:
     # With the seeded weights still in place, only its length tells a failed load from a new run.
     offset = by_batches.step - start.step
     ends_alike = _stop(resumed) + offset == _stop(original)
-    return Resume(offset, by_batches=True) if ends_alike or not best_score[0] else None
-
-
-def _is_long(trace: RankTrace) -> bool:
-    return len(trace.index) > 5 * FEWEST_STEPS_READ
+    return Resume(offset, by_batches=True) if ends_alike or not start.score(first)[0] else None
 
 
 def _stop(trace: RankTrace) -> int:
@@ -141,12 +169,12 @@ def _stop(trace: RankTrace) -> int:
     return int(trace.index["step"][0]) if last is None else last + 1
 
 
-class _Plan:
+class _StatePositions:
     """Where in a layout the state and the model's first inputs are."""
 
     def __init__(self, records: tuple[Record, ...]) -> None:
-        self.starting: list[tuple[Name, int, bool]] = []  # and whether it is learned
-        self.ending: list[tuple[Name, int, bool]] = []
+        self.starting: list[tuple[_Name, int, bool]] = []  # and whether it is learned
+        self.ending: list[tuple[_Name, int, bool]] = []
         self.inputs: list[int] | None = None
         at = 0
         for record in records:
@@ -155,36 +183,51 @@ class _Plan:
                 self.inputs = [place for place, slot in slots if slot.role is Role.TENSOR]
             at += len(record.inputs)
             for place, slot in enumerate(record.outputs, at) if record.kind in STATE_KINDS else ():
-                is_weight = slot.name == "parameter" or (slot.name == "value" and bool(slot.shape))
+                is_weight = slot.name == SlotName.PARAMETER or (
+                    slot.name == SlotName.VALUE and bool(slot.shape)
+                )
                 found = self.starting if record.phase is Phase.INIT else self.ending
                 name = record.module, record.name, slot.name
                 found.append((name, place, is_weight or record.kind is Kind.OPTIMIZER_STATE))
             at += len(record.outputs)
 
 
-def _moments(trace: RankTrace, numbers: Iterable[int]) -> Iterator[_Moment]:
-    plans = Plans(_Plan)
+_POSITIONS = Plans(_StatePositions)
 
-    def read(number: int) -> tuple[Step, _Plan] | None:
-        step = trace.get(number)
-        return None if step is None else (step, plans.of(step))
 
-    latest = None
+def start_of(step: Step) -> Moment:
+    """How a run begins, from its first step."""
+    return _moment(step.number, step, _POSITIONS.of(step).starting, step)
+
+
+def end_of(step: Step, following: Step | None = None) -> Moment:
+    """What a step leaves to the next one."""
+    return _moment(step.number + 1, step, _POSITIONS.of(step).ending, following)
+
+
+def moments(trace: RankTrace, numbers: Iterable[int]) -> Iterator[Moment]:
+    """At the start of each of these steps, leaving out what cannot be read."""
+    step = None
     for number in map(int, numbers):
-        is_first = number == trace.index["step"][0]
-        before = latest if latest and latest[0].number == number - 1 else read(number - 1)
-        latest = read(number)
-        holder = latest if is_first else before
-        if holder is None or not (is_first or holder[0].complete):
-            continue
-        state = holder[1].starting if is_first else holder[1].ending
-        digests = holder[0].digests[[at for _, at, _ in state]].tolist()
-        facts = [
-            ((name, d), learned and d) for (name, _, learned), d in zip(state, digests, strict=True)
-        ]
-        yield _Moment(
-            number,
-            frozenset(fact for fact, learned in facts if learned),
-            frozenset(fact for fact, learned in facts if not learned),
-            tuple(latest[0].digests[latest[1].inputs or []].tolist()) if latest else (),
-        )
+        before = step if step and step.number == number - 1 else trace.get(number - 1)
+        step = trace.get(number)
+        if step and number == trace.index["step"][0]:
+            yield start_of(step)
+        elif before and before.complete:
+            yield end_of(before, step)
+
+
+def _moment(
+    number: int, holder: Step, state: list[tuple[_Name, int, bool]], step: Step | None
+) -> Moment:
+    digests = holder.digests[[at for _, at, _ in state]].tolist()
+    # Zeros say nothing about how far a run has come.
+    found = [
+        ((name, d), learned and d) for (name, _, learned), d in zip(state, digests, strict=True)
+    ]
+    return Moment(
+        number,
+        frozenset(each for each, learned in found if learned),
+        frozenset(each for each, learned in found if not learned),
+        tuple(step.digests[_POSITIONS.of(step).inputs or []].tolist()) if step else (),
+    )

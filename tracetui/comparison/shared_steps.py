@@ -8,20 +8,21 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tracetui.store.reading.reader import RankTrace
-from tracetui.trace.metadata import EndKind
 from tracetui.trace.window import Window
+
+from .step.events import broke_off
 
 Selection = slice | NDArray[np.intp]
 
 
-def chosen(steps: NDArray[np.int64], wanted: NDArray[np.bool_]) -> NDArray[np.int64]:
+def select(steps: NDArray[np.int64], wanted: NDArray[np.bool_]) -> NDArray[np.int64]:
     """A view in the usual case, where at most the last step is left out."""
     count = np.count_nonzero(wanted)
     is_prefix = count == len(steps) or (count == len(steps) - 1 and not wanted[-1])
     return steps[:count] if is_prefix else steps[wanted]
 
 
-class Held(NamedTuple):
+class IndexRows(NamedTuple):
     """One side's index rows inside a window."""
 
     rows: NDArray[np.void]  # a view, in the trace's own numbering
@@ -34,7 +35,7 @@ class Held(NamedTuple):
 
     @property
     def complete_steps(self) -> NDArray[np.int64]:
-        return chosen(self.steps, self.rows["complete"])
+        return select(self.steps, self.rows["complete"])
 
     @property
     def span(self) -> range | None:
@@ -45,19 +46,17 @@ class Held(NamedTuple):
         return range(first, last + 1) if last - first + 1 == len(self.rows) else None
 
 
-def held_by(trace: RankTrace, window: Window | None, offset: int = 0) -> Held:
+def held_by(trace: RankTrace, window: Window | None, offset: int = 0) -> IndexRows:
     if window is None:
-        return Held(trace.index, offset)
+        return IndexRows(trace.index, offset)
     steps = cast(Sequence[int], trace.index["step"])
     stop = None if window[1] is None else bisect_left(steps, window[1] - offset)
-    return Held(trace.index[bisect_left(steps, window[0] - offset) : stop], offset)
-
-
-def broke_off(trace: RankTrace) -> bool:
-    return trace.ending is None or trace.ending.kind in (EndKind.EXCEPTION, EndKind.SIGNAL)
+    return IndexRows(trace.index[bisect_left(steps, window[0] - offset) : stop], offset)
 
 
 class SharedSteps:
+    """The steps that both runs hold and that can be compared, in A's numbering."""
+
     def __init__(self, a: RankTrace, b: RankTrace, offset: int, window: Window | None) -> None:
         self.a, self.b = held_by(a, window), held_by(b, window, offset)
         self._in_a, self._in_b = _intersect(self.a, self.b)
@@ -90,7 +89,7 @@ class SharedSteps:
         return at if at < len(self.numbers) and self.numbers[at] == number else None
 
 
-def _intersect(a: Held, b: Held) -> tuple[Selection, Selection]:
+def _intersect(a: IndexRows, b: IndexRows) -> tuple[Selection, Selection]:
     ours, theirs = a.span, b.span
     if ours is None or theirs is None:
         _, in_a, in_b = np.intersect1d(a.steps, b.steps, assume_unique=True, return_indices=True)

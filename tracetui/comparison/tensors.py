@@ -17,7 +17,7 @@ SHADES = 4
 
 
 @dataclass(frozen=True)
-class _Pair:
+class _TensorPair:
     a: Words
     b: Words
     encoding: Encoding
@@ -49,7 +49,7 @@ def tensor_difference(
     elements = math.prod(dims)
     if not len(a) == len(b) == elements * encoding.size or a == b:
         return None
-    pair = _Pair(encoding.words(a), encoding.words(b), encoding)
+    pair = _TensorPair(encoding.words(a), encoding.words(b), encoding)
 
     differing = measured = most = 0
     box = [(size, 0) for size in dims]
@@ -87,7 +87,7 @@ def as_matrix(elements: int, shape: tuple[int, ...]) -> tuple[int, int]:
     return math.ceil(elements / columns), columns
 
 
-def _picture(pair: _Pair, height: int, width: int) -> tuple[tuple[int, ...], ...]:
+def _picture(pair: _TensorPair, height: int, width: int) -> tuple[tuple[int, ...], ...]:
     down, across = math.ceil(height / PICTURE[0]), math.ceil(width / PICTURE[1])
     rows, columns = math.ceil(height / down), math.ceil(width / across)
     differing = np.zeros(rows * columns, np.int64)
@@ -122,7 +122,7 @@ def _widened(
     return widened
 
 
-def _select(pair: _Pair, rank: int, most: int) -> int:
+def _select(pair: _TensorPair, rank: int, most: int) -> int:
     """The `rank`-th smallest distance, 16 bits a pass, without holding all the distances."""
     buckets = 1 << _RADIX_BITS
     prefix = 0

@@ -1,13 +1,14 @@
 """A result in words. The UI and the exports render this and decide nothing."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from enum import Enum
 
 from tracetui.comparison.result import RankRole, Status, TensorDifference, Verdict
+from tracetui.comparison.step.place import Place
 from tracetui.diagnose.result import CauseKind, Confidence, Relevance
 from tracetui.trace.metadata import Guarantee, Setting
-from tracetui.trace.records import Level, Phase
+from tracetui.trace.records import Level
 
 
 @dataclass(frozen=True)
@@ -21,7 +22,7 @@ class Message:
 
 @dataclass(frozen=True)
 class Cell:
-    """One side of a tensor or value."""
+    """A value as text."""
 
     type: str  # "float32[16, 32] cpu", or "float"
     value: str  # the digest in hex, the value itself where it is known, or "not read"
@@ -41,20 +42,9 @@ class Row:
 
 
 @dataclass(frozen=True)
-class Finding:
-    """Where bits parted. A field that the recorded level cannot know is None."""
+class Finding(Place):
+    """A place where the runs differ, with what was observed there."""
 
-    step: int  # in A's numbering
-    rank: int | None
-    phase: Phase | None
-    model: str | None
-    module: str | None  # "" is the root
-    tensor: str | None
-    op: str | None
-    kernels: tuple[str, ...]
-    source: str | None
-    inputs_match: bool | None
-    healed: bool  # the difference did not reach the state
     explanation: str  # a sentence or two: what was equal, what was not, and any gap
     rows: tuple[Row, ...]
     sides: tuple[str, str] | None = None  # what the rows' two columns are, if not the runs
@@ -149,6 +139,12 @@ class Summary:
     problem_details: tuple[Message, ...] = ()
     note_details: tuple[Message, ...] = ()
     waived_details: tuple[Message, ...] = ()
+    problem_in_headline: str = ""  # the one of `problems` that the headline quotes whole
+
+    def with_notes(self, messages: Sequence[Message]) -> "Summary":
+        """With these before its own notes."""
+        notes = (*(each.text for each in messages), *self.notes)
+        return replace(self, notes=notes, note_details=(*messages, *self.note_details))
 
 
 class NodeKind(str, Enum):

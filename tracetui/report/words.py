@@ -1,11 +1,19 @@
-"""How values and places are spelled, everywhere."""
+"""How counts, steps, ranks, records and values are spelled, everywhere."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 
 from tracetui.comparison.step.align import Values
 from tracetui.comparison.step.events import Value
+from tracetui.comparison.step.judgement import full_name
+from tracetui.comparison.step.origin import Origin
+from tracetui.comparison.step.place import tensor_name
 from tracetui.trace.digest import recover
-from tracetui.trace.records import Launch, Role, number_in
+from tracetui.trace.groups import runs_of, spell_run
+from tracetui.trace.metadata import Ending, EndKind
+from tracetui.trace.records import ENTRY_KINDS, Kind, Launch, Record, Role, number_in
+from tracetui.trace.vocabulary import ValueType
+
+MOST_RANK_RANGES = 6
 
 
 def count(number: int, noun: str) -> str:
@@ -24,8 +32,66 @@ def span_words(first: int, last: int, held: int | None = None) -> str:
     return f"{held:,} steps from {first} to {last}"
 
 
+def after_step(last: int | None) -> str:
+    return "before any step was written" if last is None else f"after step {last}"
+
+
+def rank_ranges(ranks: Iterable[int], most: int = 8, *, strided: bool = False) -> str:
+    """Such as "0-2, 5", with at most `most` ranges."""
+    runs = runs_of(ranks, strided=strided)
+    text, rest = ", ".join(map(spell_run, runs[:most])), sum(map(len, runs[most:]))
+    return f"{text} and {rest:,} more" if rest else text
+
+
+def ranks_words(ranks: Collection[int]) -> str:
+    return (
+        f"rank{'' if len(ranks) == 1 else 's'} {rank_ranges(ranks, MOST_RANK_RANGES, strided=True)}"
+    )
+
+
+def ending_words(ending: Ending | None) -> str:
+    if ending is None:
+        return "cut short"
+    return {
+        EndKind.FINISHED: f"finished with {ending.detail}" if ending.detail else "finished",
+        EndKind.MAX_STEPS: "stopped by --max-steps",
+        EndKind.DIVERGED: "stopped by --stop-on-divergence",
+        EndKind.SIGNAL: f"was ended by {ending.detail}",
+        EndKind.EXCEPTION: f"raised {ending.detail}",
+        EndKind.RECORDER_FAILED: "recording failed",
+    }[ending.kind]
+
+
 def module_words(model: str | None, module: str | None) -> str:
     return module or model or "the model"
+
+
+def subject(record: Record) -> str:
+    """The record, as a sentence names it."""
+    if record.kind in (Kind.OP, Kind.COLLECTIVE):
+        return record.name
+    if record.kind is Kind.REDUCTION:
+        return f"the reduce of {full_name(record)}"
+    if record.kind is Kind.LOCAL_GRADIENT:
+        return f"the local gradient of {full_name(record)}"
+    if record.kind is Kind.BATCH:
+        return "the loader"
+    if record.kind in (Kind.INPUT, Kind.OUTPUT, Kind.GRAD_INPUT, Kind.GRAD_OUTPUT):
+        return module_words(record.model, record.module)
+    if record.kind is Kind.GRAD_PARAMETER:
+        return f"the backward pass of {full_name(record)}"
+    if record.kind in (Kind.MARK, Kind.LOSS):
+        return f"mark {record.name}" if record.kind is Kind.MARK else "the loss"
+    is_unowned = record.module is None and record.model
+    return f"{record.model}'s {record.name}" if is_unowned else full_name(record)
+
+
+def tensor_words(origin: Origin) -> str | None:
+    """An inner module's input is placed in its caller, so its name says whose input it is."""
+    name, record = tensor_name(origin), origin.pair.record
+    if record.kind in ENTRY_KINDS and record.nested and origin.reader is None:
+        return f"{name} of {module_words(record.model, record.module)}"
+    return name
 
 
 def shown(value: Value | None) -> str:
@@ -34,7 +100,7 @@ def shown(value: Value | None) -> str:
     slot, digest = value.slot, value.digest
     if slot.role is Role.UNREAD:
         return "not read"
-    if slot.role is Role.VALUE and slot.dtype != "hash":
+    if slot.role is Role.VALUE and slot.dtype != ValueType.HASH:
         number = number_in(slot, digest)
         return slot.text if number is None else str(number)
     number = recover(digest, slot.dtype, slot.shape) if slot.role is not Role.VALUE else None

@@ -64,7 +64,7 @@ def test_one_rank_is_the_origin_and_the_others_received_it(pair, name, rank, lev
 @pytest.mark.parametrize("name", ["one_rank", "two_ranks", "every_rank", "faulty_reduce", "timers"])
 def test_the_short_cuts_for_many_ranks_change_no_finding(pair, name, monkeypatch):
     thorough = summary_of(*pair(name))
-    monkeypatch.setattr("tracetui.report.comparison.THOROUGH_RANKS", 0)
+    monkeypatch.setattr("tracetui.comparison.verdict.two_runs.THOROUGH_RANKS", 0)
     assert replace(summary_of(*pair(name)), notes=thorough.notes) == thorough
 
 

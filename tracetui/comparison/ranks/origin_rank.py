@@ -1,143 +1,169 @@
-"""Find the rank on which a difference was born. Order holds inside a rank only."""
+"""Finds the ranks on which a difference began. Order holds inside a rank only."""
 
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import NamedTuple
 
-from tracetui.report.verdict.rank_words import members
 from tracetui.trace.errors import DamagedStep
-from tracetui.trace.records import BUCKETS, Kind
+from tracetui.trace.records import Kind
+from tracetui.trace.vocabulary import CollectiveName, RecordName
 
 from ..rank import RankDiff
-from ..step.exchanges import EXCHANGE_KINDS, Exchange, differing_exchanges, exchange_of
+from ..step.cache import DifferingStep
+from ..step.exchanges import (
+    COLLECTIVE_KINDS,
+    CollectiveId,
+    differing_collectives,
+    differing_inputs,
+    exchange_of,
+    members,
+)
 from ..step.judgement import StepDiff
 from ..step.origin import Origin, OriginKind
-from ..step.sighting import Sighting, sent_in
+from ..step.place import Place, locate
 
-_SAME_FOR_ALL = frozenset({"all_reduce", "all_gather"})
+_SAME_RESULT_FOR_ALL = frozenset({CollectiveName.ALL_REDUCE, CollectiveName.ALL_GATHER})
 
 
 @dataclass(frozen=True)
-class OriginRank:
-    rank: int  # whose step shows it: the first of `born`, or else one that received it
+class Divergence:
+    """An origin, with the step and the ranks that show it."""
+
+    rank: int  # whose step `diff` is: one of `origin_ranks`, or else one that received it
     diff: StepDiff
     origin: Origin
-    born: tuple[int, ...]  # empty if it came out of a collective
-    unheard: tuple[int, ...] = ()  # that collective's ranks whose inputs are not in both traces
-    spared: tuple[int, ...] = ()  # those whose result is equal, though all should get the same
+    origin_ranks: tuple[int, ...]  # empty if it came out of a collective
+    unread_ranks: tuple[int, ...] = ()  # that collective's, whose inputs are not in both traces
+    unaffected_ranks: tuple[int, ...] = ()  # their result is equal, though all should get the same
+    healed: bool = False
 
     @property
     def is_collective(self) -> bool:
-        return not self.born and not self.unheard
+        """Whether every rank's input is known to be equal, so that the collective is the origin."""
+        return not self.origin_ranks and not self.unread_ranks
+
+    @cached_property
+    def place(self) -> Place:
+        place = locate(self.diff, self.origin, self.rank, healed=self.healed)
+        if self.origin_ranks:
+            return place
+        return replace(place, rank=None, inputs_match=self.is_collective or None)
+
+    born = property(lambda self: self.origin_ranks)  # ALIAS
+    unheard = property(lambda self: self.unread_ranks)  # ALIAS
+    spared = property(lambda self: self.unaffected_ranks)  # ALIAS
 
 
-def find_origin_rank(
-    diffs: Mapping[int, RankDiff], sightings: Mapping[int, Sighting | None]
-) -> OriginRank | None:
-    step = min((seen.step for seen in sightings.values() if seen), default=None)
+OriginRank = Divergence  # ALIAS
+
+
+def find_divergence(
+    diffs: Mapping[int, RankDiff], by_rank: Mapping[int, DifferingStep | None]
+) -> Divergence | None:
+    """The origin of the earliest of these steps."""
+    step = min((each.step for each in by_rank.values() if each), default=None)
     if step is None:
         return None
-    here = {rank: seen for rank, seen in sightings.items() if seen and seen.step == step}
-    born = [rank for rank, seen in here.items() if not seen.arrivals]
+    differing = {rank: each for rank, each in by_rank.items() if each and each.step == step}
+    ranks = [rank for rank, each in differing.items() if not each.received]
     # A reduce outside torch.distributed leaves no record, but it comes before the optimizer.
-    born = [rank for rank in born if not here[rank].is_past_reduce] or born
-    return _on_ranks(diffs, here, born) if born else _Inquiry(diffs, here, step).result()
+    ranks = [rank for rank in ranks if not differing[rank].is_past_reduce] or ranks
+    search = _Search(diffs, differing, step)
+    return search.on_ranks(ranks) if ranks else search.through_collectives()
 
 
-def _on_ranks(
-    diffs: Mapping[int, RankDiff], here: dict[int, Sighting], born: list[int]
-) -> OriginRank:
-    rank = min(born, key=lambda each: here[each].position)
-    diff = diffs[rank].step(here[rank].step)
-    assert diff.first is not None
-    return OriginRank(rank, diff, diff.first, tuple(born))
-
-
-class _Part(NamedTuple):
+class _Participation(NamedTuple):
     """One rank's part in a collective."""
 
     step: int
-    differs_at: int | None  # its position, if the rank's input differs
+    differs_at: int | None  # the collective's position, if the rank's input differs
     is_equal: bool = False  # in what it gave and got
 
 
 @dataclass
-class _Inquiry:
-    """Every rank that differs got it through a collective: look at what went into those."""
-
+class _Search:
     diffs: Mapping[int, RankDiff]
-    here: dict[int, Sighting]
+    differing: dict[int, DifferingStep]  # the ranks that differ in `step`
     step: int
-    _parts: dict[tuple[int, int], dict[Exchange, _Part]] = field(default_factory=dict)
+    _parts: dict[tuple[int, int], dict[CollectiveId, _Participation]] = field(default_factory=dict)
 
-    def result(self) -> OriginRank:
-        receivers: dict[Exchange, tuple[int, int]] = {}
-        for rank, seen in self.here.items():
-            for exchange, position in seen.arrivals.items():
-                receivers.setdefault(exchange, (position, rank))
+    def on_ranks(self, ranks: list[int]) -> Divergence:
+        rank = min(ranks, key=lambda each: self.differing[each].position)
+        diff = self.diffs[rank].step(self.step)
+        assert diff.first is not None
+        return Divergence(rank, diff, diff.first, tuple(ranks))
+
+    def through_collectives(self) -> Divergence:
+        """Every rank that differs got it through a collective: look at what went into those."""
+        receivers: dict[CollectiveId, tuple[int, int]] = {}
+        for rank, step in self.differing.items():
+            for collective, position in step.received.items():
+                receivers.setdefault(collective, (position, rank))
         in_order = sorted(receivers, key=receivers.__getitem__)
-        for exchange in in_order:
-            if members(exchange.group) and not (self._senders(exchange) or self._unheard(exchange)):
-                return self._at_collective(*receivers[exchange], ())
-        for exchange in in_order:
-            # A sender that nothing else gave away, as when the difference healed further on.
-            quiet = [rank for rank in self._senders(exchange) if rank not in self.here]
-            if quiet and any(
-                s.surely_arrived and exchange in s.arrivals for s in self.here.values()
-            ):
-                return self._at_sender(exchange, quiet)
-        for exchange in in_order:
-            if unheard := self._unheard(exchange):
-                return self._at_collective(*receivers[exchange], unheard)
+        for each in in_order:
+            if members(each.group) and not (self._senders(each) or self._unread(each)):
+                return self._at_collective(*receivers[each], ())
+        for each in in_order:
+            # A sender with no difference that counts, as when it healed further on.
+            senders = [rank for rank in self._senders(each) if rank not in self.differing]
+            steps = self.differing.values()
+            if senders and any(step.surely_received and each in step.received for step in steps):
+                return self._at_sender(each, senders)
+        for each in in_order:
+            if unread := self._unread(each):
+                return self._at_collective(*receivers[each], unread)
         # The collectives that these ranks saw first carried something else, such as the time.
-        born = [rank for rank, seen in self.here.items() if not seen.surely_arrived]
-        senders = [rank for exchange in in_order for rank in self._senders(exchange)]
-        return _on_ranks(self.diffs, self.here, born or senders[:1] or list(self.here))
+        ranks = [rank for rank, step in self.differing.items() if not step.surely_received]
+        senders = [rank for each in in_order for rank in self._senders(each)]
+        return self.on_ranks(ranks or senders[:1] or list(self.differing))
 
-    def _part_in(self, exchange: Exchange, rank: int) -> _Part | None:
-        seen = self.here.get(rank)
-        if seen is not None and (exchange in seen.sent or exchange in seen.arrivals):
-            return _Part(self.step, seen.sent.get(exchange))
+    def _part_in(self, collective: CollectiveId, rank: int) -> _Participation | None:
+        known = self.differing.get(rank)
+        if known is not None and (collective in known.sent or collective in known.received):
+            return _Participation(self.step, known.sent.get(collective))
         # Ranks need not end a step between the same two collectives.
-        for step in (self.step, self.step - 1, self.step + 1)[
-            : 1 if exchange.number is None else 3
-        ]:
+        neighbours = () if collective.number is None else (self.step - 1, self.step + 1)
+        for step in self.step, *neighbours:
             if (rank, step) not in self._parts:
                 self._parts[rank, step] = {}
                 with suppress(KeyError, DamagedStep):
                     self._parts[rank, step] = _parts_of(self.diffs[rank].step(step))
-            if exchange in self._parts[rank, step]:
-                return self._parts[rank, step][exchange]
+            if collective in self._parts[rank, step]:
+                return self._parts[rank, step][collective]
         return None
 
-    def _senders(self, exchange: Exchange) -> list[int]:
-        parts = {rank: self._part_in(exchange, rank) for rank in members(exchange.group)}
+    def _senders(self, collective: CollectiveId) -> list[int]:
+        parts = {rank: self._part_in(collective, rank) for rank in members(collective.group)}
         return [rank for rank, part in parts.items() if part and part.differs_at is not None]
 
-    def _unheard(self, exchange: Exchange) -> tuple[int, ...]:
-        return tuple(r for r in members(exchange.group) if self._part_in(exchange, r) is None)
+    def _unread(self, collective: CollectiveId) -> tuple[int, ...]:
+        return tuple(r for r in members(collective.group) if self._part_in(collective, r) is None)
 
-    def _at_collective(self, position: int, rank: int, unheard: tuple[int, ...]) -> OriginRank:
+    def _at_collective(self, position: int, rank: int, unread: tuple[int, ...]) -> Divergence:
         diff = self.diffs[rank].step(self.step)
         pair = diff.pairs[position]
         value = next(a for a, _ in pair.differing if a.is_tensor)
-        exchange, record = exchange_of(pair.event), pair.record
-        is_ddps = record.kind is Kind.REDUCTION and diff.context(BUCKETS) is not None
-        alike = members(exchange.group) if is_ddps or record.name in _SAME_FOR_ALL else ()
-        spared = tuple(r for r in alike if (part := self._part_in(exchange, r)) and part.is_equal)
-        return OriginRank(rank, diff, Origin(pair, OriginKind.RECEIVED, value), (), unheard, spared)
+        collective, record = exchange_of(pair.event), pair.record
+        is_ddp = record.kind is Kind.REDUCTION and diff.context(RecordName.BUCKETS) is not None
+        alike = members(collective.group) if is_ddp or record.name in _SAME_RESULT_FOR_ALL else ()
+        equal = tuple(r for r in alike if (part := self._part_in(collective, r)) and part.is_equal)
+        return Divergence(rank, diff, Origin(pair, OriginKind.RECEIVED, value), (), unread, equal)
 
-    def _at_sender(self, exchange: Exchange, ranks: list[int]) -> OriginRank:
-        part = self._part_in(exchange, ranks[0])
+    def _at_sender(self, collective: CollectiveId, ranks: list[int]) -> Divergence:
+        part = self._part_in(collective, ranks[0])
         assert part is not None and part.differs_at is not None
         diff = self.diffs[ranks[0]].step(part.step)
-        return OriginRank(ranks[0], diff, diff.adopt(diff.pairs[part.differs_at]), tuple(ranks))
+        origin = diff.start_at_collective(diff.pairs[part.differs_at])
+        return Divergence(ranks[0], diff, origin, tuple(ranks))
 
 
-def _parts_of(diff: StepDiff) -> dict[Exchange, _Part]:
-    sent = sent_in(diff)
-    shared = (p for p in diff.pairs if p.is_shared and p.record.kind in EXCHANGE_KINDS)
+def _parts_of(diff: StepDiff) -> dict[CollectiveId, _Participation]:
+    sent = differing_inputs(diff.pairs)
+    shared = (p for p in diff.pairs if p.is_shared and p.record.kind in COLLECTIVE_KINDS)
     found = {exchange_of(pair.event) for pair in shared}
-    unequal = {exchange_of(pair.event) for pair in differing_exchanges(diff.pairs)}
-    return {each: _Part(diff.number, sent.get(each), each not in unequal) for each in found}
+    unequal = {exchange_of(pair.event) for pair in differing_collectives(diff.pairs)}
+    return {
+        each: _Participation(diff.number, sent.get(each), each not in unequal) for each in found
+    }

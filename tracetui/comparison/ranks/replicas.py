@@ -10,17 +10,20 @@ import numpy as np
 from tracetui.job.traces import Trace
 from tracetui.store.reading.reader import RankTrace
 from tracetui.trace.records import STATE_KINDS, Kind, Phase, Role
+from tracetui.trace.vocabulary import SlotName
 from tracetui.trace.window import Window
 
 from ..shared_steps import held_by
 from ..step.events import Value, events_of
+from ..step.place import Place
 
-MOST_READS = 3_000  # a step of a rank each; disagreement lasts, so a sample and a bisection find it
+MOST_READS = 3_000  # a step of a rank each; mismatch lasts, so a sample and a bisection find it
 LEAST_STEPS = 2
-MOST_IDLE_STEPS = 32  # a warm-up starts at a learning rate of 0, and a GradScaler skips updates
+# A warm-up starts at a learning rate of 0, and a GradScaler skips updates.
+MOST_STEPS_WITHOUT_UPDATE = 32
 
 
-class Name(NamedTuple):
+class _TensorName(NamedTuple):
     kind: Kind
     model: str | None
     module: str | None
@@ -29,7 +32,9 @@ class Name(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Disagreement:
+class ReplicaMismatch:
+    """The first step at which ranks hold different copies of one tensor."""
+
     step: int
     at_start: bool
     copies: dict[int, Value]  # of the first tensor that disagrees, by rank
@@ -38,19 +43,48 @@ class Disagreement:
     may_be_swapped: bool = False  # some of the ranks went on to an eval pass, and not all
 
     @property
-    def odd_ranks(self) -> tuple[int, ...]:
-        """Those outside a majority. Empty where there is none, as with two copies."""
+    def minority(self) -> tuple[int, ...]:
+        """The ranks outside a majority. Empty where there is none, as with two copies."""
         ((usual, votes),) = Counter(v.digest for v in self.copies.values()).most_common(1)
-        odd = tuple(rank for rank, value in self.copies.items() if value.digest != usual)
-        return odd if 2 * votes > len(self.copies) else ()
+        minority = tuple(rank for rank, value in self.copies.items() if value.digest != usual)
+        return minority if 2 * votes > len(self.copies) else ()
+
+    @property
+    def example(self) -> tuple[int, int]:
+        """Two ranks whose copies differ: the first is of the minority, if there is one."""
+        minority, copies = self.minority, self.copies
+        ours = minority[0] if minority else next(iter(copies))
+        return ours, next(
+            r for r in copies if r not in minority and copies[r].differs_from(copies[ours])
+        )
+
+    @property
+    def place(self) -> Place:
+        value = self.copies[self.example[0]]
+        record, is_state = value.event.record, value.event.record.kind is Kind.STATE
+        return Place(
+            step=self.step,
+            rank=next(iter(self.minority), None),
+            phase=Phase.INIT if self.at_start else Phase.OPTIMIZER,
+            model=record.model,
+            module=record.module,
+            tensor=record.name if is_state else f"{record.name} {value.slot.name}",
+            op=None,
+            kernels=(),
+            source=None,
+            inputs_match=None,
+            healed=False,
+        )
 
 
 class ReplicaCheck:
+    """`checked` of the `steps` that all ranks hold were found to agree, up to any `mismatch`."""
+
     def __init__(self, trace: Trace, window: Window | None) -> None:
         self._ranks = trace.ranks
-        self._inferred: dict[tuple[int, Name], int] = {}
+        self._inferred: dict[tuple[int, _TensorName], int] = {}
         self._inferred_at = 0
-        self.disagreement: Disagreement | None = None
+        self.mismatch: ReplicaMismatch | None = None
         self.has_replicas = False
         self.steps = self.checked = 0
         if len(self._ranks) > 1:
@@ -69,30 +103,29 @@ class ReplicaCheck:
         usual, unequal = next(states), np.zeros(len(steps), np.bool_)
         for state in states:
             unequal |= state != usual
-        self._infer(steps[:MOST_IDLE_STEPS].tolist())
-        self.disagreement = self._at(int(steps[0]), at_start=True)
-        if self.disagreement is None and not unequal.any():
-            self.disagreement = self._at(
-                int(steps[-1])
-            )  # to learn that there is something to agree on
+        self._infer(steps[:MOST_STEPS_WITHOUT_UPDATE].tolist())
+        self.mismatch = self._at(int(steps[0]), at_start=True)
+        if self.mismatch is None and not unequal.any():
+            # Equal hashes do not say that there is a replica to agree on.
+            self.mismatch = self._at(int(steps[-1]))
         self.checked = self.steps - int(np.count_nonzero(unequal))
-        if self.disagreement is None and unequal.any():
+        if self.mismatch is None and unequal.any():
             self._search(steps[unequal].tolist())
 
     def _search(self, suspects: list[int]) -> None:
         reads = min(len(suspects), max(MOST_READS // len(self._ranks), LEAST_STEPS))
-        sound = -1
+        agrees = -1
         for at in np.linspace(0, len(suspects) - 1, reads).round().astype(int).tolist():
-            self.disagreement = self._at(suspects[at])
-            while self.disagreement is not None and at - sound > 1:
-                middle = (sound + at) // 2
+            self.mismatch = self._at(suspects[at])
+            while self.mismatch is not None and at - agrees > 1:
+                middle = (agrees + at) // 2
                 if (earlier := self._at(suspects[middle])) is None:
-                    sound = middle
+                    agrees = middle
                 else:
-                    at, self.disagreement = middle, earlier
-            if self.disagreement is not None:
+                    at, self.mismatch = middle, earlier
+            if self.mismatch is not None:
                 return
-            sound, self.checked = at, self.checked + 1
+            agrees, self.checked = at, self.checked + 1
 
     def _infer(self, steps: list[int]) -> None:
         """A hand-written loop declares nothing. Weights that one update moved alike are copies."""
@@ -103,21 +136,21 @@ class ReplicaCheck:
                 self._inferred[rank, name] = digest
         self._inferred_at = step
 
-    def _at(self, step: int, *, at_start: bool = False) -> Disagreement | None:
+    def _at(self, step: int, *, at_start: bool = False) -> ReplicaMismatch | None:
         """One rank may load other weights for an eval pass. If it puts them back, all is well."""
-        split = self._split_at(step, at_start=at_start)
-        if split is None or at_start:
-            return split
-        traces = [self._ranks[rank] for rank in split.copies]
+        found = self._mismatch_at(step, at_start=at_start)
+        if found is None or at_start:
+            return found
+        traces = [self._ranks[rank] for rank in found.copies]
         if len({_starts_with_eval(each, step + 1) for each in traces}) == 1:
-            return split
+            return found
         goes_on = all((each.last_step or 0) > step for each in traces)
-        if goes_on and self._split_at(step + 1, at_start=False) is None:
+        if goes_on and self._mismatch_at(step + 1, at_start=False) is None:
             return None
-        return replace(split, may_be_swapped=True)
+        return replace(found, may_be_swapped=True)
 
-    def _split_at(self, step: int, *, at_start: bool) -> Disagreement | None:
-        sets: dict[tuple[Name, object], dict[int, Value]] = defaultdict(dict)
+    def _mismatch_at(self, step: int, *, at_start: bool) -> ReplicaMismatch | None:
+        sets: dict[tuple[_TensorName, object], dict[int, Value]] = defaultdict(dict)
         for rank, trace in self._ranks.items():
             for name, value in _state(trace, step, at_start=at_start):
                 if value.slot.placement is not None:
@@ -125,26 +158,26 @@ class ReplicaCheck:
                 elif not at_start and step >= self._inferred_at and (rank, name) in self._inferred:
                     sets[name, self._inferred[rank, name]][rank] = value
         self.has_replicas = self.has_replicas or any(len(each) > 1 for each in sets.values())
-        split = [each for each in sets.values() if len({v.digest for v in each.values()}) > 1]
-        if not split:
+        found = [each for each in sets.values() if len({v.digest for v in each.values()}) > 1]
+        if not found:
             return None
-        is_declared = next(iter(split[0].values())).slot.placement is not None
-        return Disagreement(step, at_start, split[0], len(split), is_declared)
+        is_declared = next(iter(found[0].values())).slot.placement is not None
+        return ReplicaMismatch(step, at_start, found[0], len(found), is_declared)
 
 
 def _starts_with_eval(trace: RankTrace, number: int) -> bool:
     step = trace.get(number)
     calls = events_of(trace, step, lambda record: record.kind is Kind.INPUT) if step else []
-    values = calls[0].values if calls else []
-    return any(value.slot.name == "grad enabled" and not value.digest for value in values)
+    flag = calls[0].added(SlotName.GRAD_ENABLED) if calls else None
+    return flag is not None and not flag.digest
 
 
-def _moved(trace: RankTrace, step: int) -> dict[Name, int] | None:
+def _moved(trace: RankTrace, step: int) -> dict[_TensorName, int] | None:
     """The undeclared weights that this step changed. None if there is no such weight to watch."""
     ends = [
         (name, value)
         for name, value in _state(trace, step, at_start=False)
-        if name.slot == "parameter" and value.slot.placement is None
+        if name.slot == SlotName.PARAMETER and value.slot.placement is None
     ]
     if not ends:
         return None
@@ -157,7 +190,7 @@ def _moved(trace: RankTrace, step: int) -> dict[Name, int] | None:
     }
 
 
-def _state(trace: RankTrace, number: int, *, at_start: bool) -> Iterator[tuple[Name, Value]]:
+def _state(trace: RankTrace, number: int, *, at_start: bool) -> Iterator[tuple[_TensorName, Value]]:
     if (step := trace.get(number)) is None:
         return
     wanted = events_of(
@@ -168,4 +201,4 @@ def _state(trace: RankTrace, number: int, *, at_start: bool) -> Iterator[tuple[N
         for value in event.values:
             if value.slot.role is Role.TENSOR:
                 place = record.kind, record.model, record.module, record.name
-                yield Name(*place, value.slot.name), value
+                yield _TensorName(*place, value.slot.name), value

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from difflib import SequenceMatcher
 
 from tracetui.trace.records import STATE_KINDS, Kind, Record, Role
+from tracetui.trace.vocabulary import SlotName, is_added
 
 from .events import Event, Value
 
@@ -27,6 +28,8 @@ Key = Callable[[Event], Hashable]
 
 @dataclass(slots=True, eq=False)
 class Pair:
+    """An event of A and the event of B that matches it. One of them may be missing."""
+
     a: Event | None
     b: Event | None
     position: int = 0
@@ -81,7 +84,7 @@ def one_side(pairs: list[Pair], side: int) -> list[Event]:
 def align(a: list[Event], b: list[Event]) -> list[Pair]:
     """Outermost calls and backward passes pair up first, then the events inside them."""
     if len(a) == len(b) and all(x.record is y.record for x, y in zip(a, b, strict=True)):
-        return [_twins(x, y, at) for at, (x, y) in enumerate(zip(a, b, strict=True))]
+        return [_pair_alike(x, y, at) for at, (x, y) in enumerate(zip(a, b, strict=True))]
     pairs: list[Pair] = []
     units_a, units_b = _units(a), _units(b)
     heads_a, heads_b = [unit[0] for unit in units_a], [unit[0] for unit in units_b]
@@ -103,7 +106,7 @@ def align(a: list[Event], b: list[Event]) -> list[Pair]:
     return pairs
 
 
-def _twins(a: Event, b: Event, position: int) -> Pair:
+def _pair_alike(a: Event, b: Event, position: int) -> Pair:
     """Events of one layout differ in their digests alone."""
     values = list(zip(a.values, b.values, strict=True))
     differing = [(x, y) for x, y in values if x.digest != y.digest and x.differs_from(y)]
@@ -122,7 +125,7 @@ def _units(events: list[Event]) -> list[list[Event]]:
 
 def _identity(event: Event) -> Hashable:
     record = event.record
-    # A loose op's or call's phase depends on its neighbours, which one side may lack.
+    # An outermost op's or call's phase depends on its neighbours, which one side may lack.
     phase = record.phase if record.nested or record.kind in STATE_KINDS else None
     # A wrapper's class is not its module's.
     name = record.name if record.kind not in (Kind.INPUT, Kind.OUTPUT) else None
@@ -130,24 +133,27 @@ def _identity(event: Event) -> Hashable:
 
 
 def _flag(event: Event, name: str) -> int | None:
-    if event.record.kind is not Kind.INPUT:
-        return None
-    return next((value.digest for value in event.values if value.slot.name == name), None)
+    value = event.added(name)
+    return None if value is None else value.digest
 
 
-def _kin(event: Event) -> Hashable:
+def _by_identity(event: Event) -> Hashable:
     """The least that two events must share. An eval pass is not a training pass."""
     is_op = event.record.kind is Kind.OP
-    return _identity(event), _flag(event, "grad enabled"), event.record.source if is_op else None
+    return (
+        _identity(event),
+        _flag(event, SlotName.GRAD_ENABLED),
+        event.record.source if is_op else None,
+    )
 
 
 def _by_shapes(event: Event) -> Hashable:
     shapes = [value.slot.shape for value in event.values if value.slot.role is not Role.VALUE]
-    return _identity(event), _flag(event, "grad enabled"), *shapes
+    return _identity(event), _flag(event, SlotName.GRAD_ENABLED), *shapes
 
 
 def _by_place(event: Event) -> Hashable:
-    return _by_shapes(event), event.record.source, _flag(event, "training")
+    return _by_shapes(event), event.record.source, _flag(event, SlotName.TRAINING)
 
 
 def _by_bits(event: Event) -> Hashable:
@@ -164,7 +170,7 @@ def _by_everything(event: Event) -> Hashable:
     return _by_bits(event), _by_place(event)
 
 
-_KEYS: tuple[Key, ...] = (_by_everything, _by_bits, _by_place, _by_shapes, _kin)
+_KEYS: tuple[Key, ...] = (_by_everything, _by_bits, _by_place, _by_shapes, _by_identity)
 
 
 def _match(a: Sequence[Event], b: Sequence[Event]) -> Iterator[tuple[int | None, int | None]]:
@@ -221,12 +227,18 @@ def _join_moved(pairs: list[Pair], movable: Callable[[Record], bool]) -> list[Pa
     return joined
 
 
+def _keyed_values(event: Event | None) -> Iterator[tuple[Hashable, Value]]:
+    """A user's `training=` argument must not pair with the recorder's flag of that name."""
+    for at, value in enumerate(event.values if event else ()):
+        yield (value.is_output, value.slot.name, is_added(value.event.record, at)), value
+
+
 def _pair_values(pair: Pair) -> None:
-    theirs: dict[tuple[bool, str], deque[Value]] = defaultdict(deque)
-    for value in pair.b.values if pair.b else ():
-        theirs[value.is_output, value.slot.name].append(value)
-    for value in pair.a.values if pair.a else ():
-        twins = theirs.get((value.is_output, value.slot.name))
-        pair.values.append((value, twins.popleft() if twins else None))
+    theirs: dict[Hashable, deque[Value]] = defaultdict(deque)
+    for key, value in _keyed_values(pair.b):
+        theirs[key].append(value)
+    for key, value in _keyed_values(pair.a):
+        candidates = theirs.get(key)
+        pair.values.append((value, candidates.popleft() if candidates else None))
     pair.values += [(None, value) for rest in theirs.values() for value in rest]
     pair.differing = [(a, b) for a, b in pair.values if a and b and a.differs_from(b)]

@@ -1,19 +1,40 @@
-"""One side of one step, as linked objects, cut down to what both sides recorded."""
+"""One run's step as linked objects: each record with its values, and who wrote each value."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Protocol
 
 from tracetui.store.reading.reader import RankTrace
+from tracetui.trace.metadata import Ending, EndKind, Header
 from tracetui.trace.records import STATE_KINDS, Kind, Phase, Record, Role, Slot, Step, decides
+from tracetui.trace.vocabulary import StateType, find_added, state_type
 
 _TENSOR_ROLES = (Role.TENSOR, Role.HELD)
 
 
+class StepSource(Protocol):
+    """One rank of a run: its trace, or the steps that a running recorder holds in memory."""
+
+    @property
+    def header(self) -> Header: ...
+
+    @property
+    def ending(self) -> Ending | None: ...
+
+    def get(self, step: int, /) -> Step | None: ...
+
+
+def broke_off(source: StepSource) -> bool:
+    return source.ending is None or source.ending.kind in (EndKind.EXCEPTION, EndKind.SIGNAL)
+
+
 @dataclass(slots=True, eq=False)
 class Value:
+    """A slot with the digest that it had in this step, and its links followed."""
+
     slot: Slot
     digest: int
     is_output: bool
@@ -30,6 +51,10 @@ class Value:
     def decides(self) -> bool:
         return decides(self.event.record, self.slot, is_output=self.is_output)
 
+    @property
+    def state_type(self) -> StateType | None:
+        return state_type(self.event.record, self.slot)
+
     def differs_from(self, other: Value) -> bool:
         mine, theirs = self.slot, other.slot
         if Role.UNREAD in (mine.role, theirs.role):
@@ -43,9 +68,21 @@ class Value:
 
 @dataclass(slots=True, eq=False)
 class Event:
+    """A record with its values in this step."""
+
     record: Record
-    trace: RankTrace
+    source: StepSource
     values: list[Value] = field(default_factory=list)
+
+    @property
+    def trace(self) -> RankTrace | None:
+        """None for a step that is not from a file."""
+        return self.source if isinstance(self.source, RankTrace) else None
+
+    def added(self, name: str) -> Value | None:
+        """The recorder's own value of this name, and never a user's argument that shares it."""
+        at = find_added(self.record, name)
+        return None if at is None else self.values[at]
 
     @property
     def is_view(self) -> bool:
@@ -62,7 +99,7 @@ class Event:
 
 
 def events_of(
-    trace: RankTrace, step: Step, wanted: Callable[[Record], bool] | None = None
+    source: StepSource, step: Step, wanted: Callable[[Record], bool] | None = None
 ) -> list[Event]:
     digests = step.digests.tolist()
     events: list[Event] = []
@@ -71,7 +108,7 @@ def events_of(
         if wanted is not None and not wanted(record):
             values += [None] * (len(record.inputs) + len(record.outputs))
             continue
-        event = Event(record, trace)
+        event = Event(record, source)
         events.append(event)
         for is_output, slots in (False, record.inputs), (True, record.outputs):
             for slot in slots:
@@ -90,10 +127,10 @@ def is_end_state(record: Record) -> bool:
     return record.kind in STATE_KINDS and record.phase is not Phase.INIT
 
 
-def as_starting_state(trace: RankTrace, step: Step) -> list[Event]:
+def as_starting_state(source: StepSource, step: Step) -> list[Event]:
     """The state that a step ended with, which the next one starts from."""
     latest = {}
-    for event in events_of(trace, step, is_end_state):
+    for event in events_of(source, step, is_end_state):
         record = event.record = event.record._replace(phase=Phase.INIT)
         latest[record.kind, record.model, record.module, record.name] = event
     return list(latest.values())

@@ -1,13 +1,15 @@
-"""Judge one step: which differences count, where they were born, and whether they last."""
+"""Judge one step: which differences count, where they began, and whether they last."""
 
 from collections.abc import Callable, Container, Hashable, Sequence
 
 from tracetui.trace.records import STATE_KINDS, Kind, Level, Phase, Record, Role
+from tracetui.trace.vocabulary import RecordName, SlotName, StateType, split_name, state_type
 from tracetui.trace.window import name_matches
 
+from ..result import Status
 from .align import TENSOR_KINDS, Pair, align
 from .events import Event, Value, is_end_state
-from .exchanges import differing_exchanges, is_part_of_training, is_small, sends_other_bits, site
+from .exchanges import differing_collectives, is_part_of_training, is_small, sends_other_bits, site
 from .model_names import match_model_names
 from .origin import Origin, OriginKind, Origins, earliest
 
@@ -24,6 +26,12 @@ def full_name(record: Record, value: Value | None = None) -> str:
 
 
 class StepDiff:
+    """One step of A against one of B: their records in pairs, and the origin of each difference.
+
+    `first` is the earliest origin that counts. If it healed and another one reached the state,
+    that one is `lasting`.
+    """
+
     def __init__(
         self,
         number: int,
@@ -39,22 +47,22 @@ class StepDiff:
         self.level = level
         self._only = only
         self._ignore = ignore
-        self.whole = whole
-        self.possible_carrier: Pair | None = None  # a collective that may have brought `first`
+        self.whole = whole  # both runs completed the step
+        self.suspect_collective: Pair | None = None  # a collective that may have brought `first`
         match_model_names(a, b)
         self.pairs = align(a, b)
         self.counted: dict[Pair, Origin] = {}
         self.waived: dict[Pair, str] = {}  # and by which glob
-        self.idle: list[Pair] = []  # state that differs and that nothing depended on
+        self.unused: list[Pair] = []  # state that differs and that nothing depended on
         self._origins = Origins(self.pairs)
         self._judge()
         ends = any(pair.is_shared and is_end_state(pair.record) for pair in self.pairs)
         if whole and ends and all(pair.record.phase is Phase.INIT for pair in self.counted):
-            self.set_aside()  # it was all overwritten before anything read it
-        self.first = earliest(list(self.counted.values()))
-        self._weigh_idle_buffers()
+            self.discount()  # it was all overwritten before anything read it
+        self.first = earliest(self.counted.values())
+        self._blame_buffer_if_read()
 
-        outcome = [
+        in_result = [
             origin
             for pair, origin in self.counted.items()
             if is_end_state(pair.record) or pair.record.kind is Kind.MARK
@@ -62,8 +70,8 @@ class StepDiff:
         updated = any(pair.is_shared and pair.record.kind is Kind.GRADIENT for pair in self.pairs)
         # A batch may be fetched in one step and used in a later one.
         fetched = any(pair.record.kind is Kind.BATCH for pair in self.counted)
-        self.healed = self.first is not None and updated and whole and not (outcome or fetched)
-        self.lasting = self._other_lasting(earliest(list(outcome)))
+        self.healed = self.first is not None and updated and whole and not (in_result or fetched)
+        self.lasting = self._other_lasting(earliest(in_result))
 
     def follow_collectives(self, harmless: Callable[[], Container[Hashable]]) -> None:
         """Below kernel level nothing links a collective to what it feeds, so go by their order."""
@@ -71,10 +79,10 @@ class StepDiff:
         if (
             first is None
             or first.pair.record.phase is Phase.INIT
-            or first.birth is OriginKind.COMPUTED
+            or first.kind is OriginKind.COMPUTED
         ):
             return
-        candidates = list(differing_exchanges(self.pairs[: first.pair.position]))
+        candidates = list(differing_collectives(self.pairs[: first.pair.position]))
         known = harmless() if candidates else ()
         for pair in candidates:
             record, sends = pair.record, sends_other_bits(pair)
@@ -83,22 +91,22 @@ class StepDiff:
             if site(record) in known or (is_small(record) if sends else overlaps):
                 continue
             if is_part_of_training(record):
-                self.adopt(pair)
+                self.start_at_collective(pair)
                 return
             if sends:
                 return
-            self.possible_carrier = self.possible_carrier or pair
+            self.suspect_collective = self.suspect_collective or pair
 
-    def adopt(self, exchange: Pair) -> Origin:
+    def start_at_collective(self, collective: Pair) -> Origin:
         """Take a collective that differs for where this rank's difference starts."""
-        origin = self._origins.of_exchange(exchange)
+        origin = self._origins.of_collective(collective)
         assert origin is not None
-        self.first = self.counted[exchange] = origin
+        self.first = self.counted[collective] = origin
         return origin
 
-    def set_aside(self) -> None:
+    def discount(self) -> None:
         """Turn the differences in state into notes: training never saw them."""
-        self.idle += self.counted
+        self.unused += self.counted
         self.counted, self.first, self.lasting = {}, None, None
 
     @property
@@ -132,13 +140,33 @@ class StepDiff:
                 return pair
         return None
 
+    def status_of(self, pair: Pair, *, is_downstream: bool, is_received: bool = False) -> Status:
+        """In a step that starts from different state, nothing is an origin."""
+        if not is_downstream and any(o and o.pair is pair for o in (self.first, self.lasting)):
+            return Status.RECEIVED if is_received else Status.ORIGIN
+        if pair in self.counted:
+            return Status.DOWNSTREAM
+        if pair in self.waived:
+            return Status.WAIVED
+        if not pair.is_shared:
+            return Status.ONLY_A if pair.a else Status.ONLY_B
+        start = self.first.pair.position if self.first else len(self.pairs)
+        is_later = pair.position > (0 if is_downstream else start)
+        differing = [a for a, _ in pair.differing]
+        if is_later and pair.record.live and any(value.is_tensor for value in differing):
+            return Status.DOWNSTREAM
+        # Generators' states differ between identical runs, so they are not even a note.
+        is_rng = pair.record.kind is Kind.CONTEXT and pair.record.name == RecordName.RNG
+        matters = any(value is not value.event.added(SlotName.RNG) for value in differing)
+        return Status.NOTE if (matters and not is_rng) or pair.ran_other_kernels else Status.EQUAL
+
     def _judge(self) -> None:
         shared_models = {
             (pair.record.model, pair.record.phase is Phase.INIT)
             for pair in self.pairs
             if pair.is_shared and pair.record.kind is Kind.STATE
         }
-        idle_names = self._idle_buffer_names()
+        unused_names = self._unused_buffer_names()
         for pair in self.pairs:
             record = pair.record
             if not pair.differing and record.kind is Kind.OP:
@@ -153,7 +181,7 @@ class StepDiff:
                     (value, Origin(pair, OriginKind.ONE_SIDED, value)) for value in pair.unshared
                 ]
             elif record.kind is Kind.OP:
-                found = self._healed_inside(pair)
+                found = self._between_ops(pair)
             else:
                 found = [
                     (a, self._origins.of_boundary(a))
@@ -165,7 +193,7 @@ class StepDiff:
                 if record.kind in _WHOLE_KINDS:
                     found += [(v, Origin(pair, OriginKind.OBSERVED, v)) for v in pair.unshared]
 
-            counted: list[Origin | None] = []
+            counted = []
             for value, origin in found:
                 glob = self._waiver(record, value)
                 if glob is None and record.kind is Kind.OP:
@@ -173,14 +201,14 @@ class StepDiff:
                 is_buffer = record.kind is Kind.STATE or value.slot.role is Role.HELD
                 if glob is not None:
                     self.waived[pair] = glob
-                elif is_buffer and (record.model, full_name(record, value)) in idle_names:
-                    self.idle.append(pair)
+                elif is_buffer and (record.model, full_name(record, value)) in unused_names:
+                    self.unused.append(pair)
                 else:
                     counted.append(origin)
             if (first := earliest(counted)) is not None:
                 self.counted[pair] = first
 
-    def _healed_inside(self, pair: Pair) -> list[tuple[Value, Origin]]:
+    def _between_ops(self, pair: Pair) -> list[tuple[Value, Origin]]:
         """A difference between ops counts even if it heals, when the model's own work made it.
 
         A dataset that differs elsewhere, garbage in a buffer, or another way to the same result
@@ -191,7 +219,7 @@ class StepDiff:
             origin = self._origins.of_input(a, b) if a.decides and b.decides else None
             if (
                 origin is not None
-                and origin.birth in (OriginKind.COMPUTED, OriginKind.GAP)
+                and origin.kind in (OriginKind.COMPUTED, OriginKind.GAP)
                 and origin.pair.record.phase is not Phase.DATA
                 and not origin.pair.event.is_view
                 and a.slot.shape == b.slot.shape
@@ -199,46 +227,50 @@ class StepDiff:
                 found.append((a, origin))
         return found
 
-    def _idle_buffer_names(self) -> set[tuple[str | None, str]]:
+    def _unused_buffer_names(self) -> set[tuple[str | None, str]]:
         """Buffers that no checkpoint holds, and those overwritten before the first step's end."""
         names = set()
         for pair in self.pairs:
             record = pair.record
             if record.kind is not Kind.STATE or not record.outputs:
                 continue
-            slot = record.outputs[0].name
+            held = state_type(record, record.outputs[0])
             agrees = is_end_state(record) and pair.is_shared and not pair.differing
-            if slot.startswith("unsaved buffer") or (agrees and slot.startswith("buffer")):
+            if held is StateType.UNSAVED_BUFFER or (agrees and held is StateType.BUFFER):
                 names.add((record.model, full_name(record)))
         return names
 
-    def _weigh_idle_buffers(self) -> None:
+    def _blame_buffer_if_read(self) -> None:
         """A buffer that started out different is the origin after all, if something read it."""
         first = self.first
-        starting = [pair for pair in self.idle if pair.record.phase is Phase.INIT]
+        starting = [pair for pair in self.unused if pair.record.phase is Phase.INIT]
         if first is None or not starting or first.pair.record.phase in (Phase.INIT, Phase.DATA):
             return
         entry = self.entry_of(first.pair) if first.pair.record.kind is Kind.OUTPUT else None
         read_it = (
-            first.birth is OriginKind.INHERITED
+            first.kind is OriginKind.INHERITED
             or self.level is Level.STEP
-            or (first.birth is OriginKind.OBSERVED and first.pair.record.kind is Kind.INPUT)
+            or (first.kind is OriginKind.OBSERVED and first.pair.record.kind is Kind.INPUT)
             or (entry is not None and bool(entry.differing_tensors(outputs=False)))
             or bool(first.pair.differing_arguments())
         )
         if read_it:
             pair = starting[0]
-            birth = OriginKind.OBSERVED if pair.is_shared else OriginKind.ONE_SIDED
-            self.idle.remove(pair)
-            self.first = self.counted[pair] = Origin(pair, birth, pair.event.values[0])
+            kind = OriginKind.OBSERVED if pair.is_shared else OriginKind.ONE_SIDED
+            self.unused.remove(pair)
+            self.first = self.counted[pair] = Origin(pair, kind, pair.event.values[0])
 
     def _other_lasting(self, lasting: Origin | None) -> Origin | None:
         """The origin that reached the state, where the ops prove that the first one did not."""
         if lasting is None or self.first is None or lasting.pair is self.first.pair or self._only:
             return None
         traced = all(origin.pair.record.kind is Kind.OP for origin in self.counted.values())
-        born_anew = lasting.birth in (OriginKind.COMPUTED, OriginKind.GAP)
-        return lasting if traced and born_anew and not lasting.pair.differing_arguments() else None
+        is_independent = lasting.kind in (OriginKind.COMPUTED, OriginKind.GAP)
+        return (
+            lasting
+            if traced and is_independent and not lasting.pair.differing_arguments()
+            else None
+        )
 
     def _waiver(self, record: Record, value: Value | None) -> str | None:
         if not self._ignore:
@@ -252,6 +284,6 @@ class StepDiff:
         if value is not None and record.kind in (Kind.OPTIMIZER_STATE, Kind.UPDATE):
             names.append(f"{name}.{value.slot.name}")
         if value is not None and record.kind is Kind.MARK:
-            names.append(record.name + value.slot.name.removeprefix("value"))
+            names.append(record.name + split_name(value.slot.name).path)
         matches = (g for g in self._ignore if any(n and name_matches(n, [g]) for n in names))
         return next(matches, None)

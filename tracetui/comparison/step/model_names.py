@@ -1,4 +1,4 @@
-"""Give B's models the names of their twins in A.
+"""Give B's models the names of the matching models in A.
 
 Ordinals follow the order of first use, which an extra eval pass or a resume can change.
 """
@@ -12,7 +12,7 @@ from .events import Event
 
 
 @dataclass
-class _Model:
+class _ModelSignature:
     layout: set[tuple[object, ...]] = field(default_factory=set)
     bits: set[tuple[object, ...]] = field(default_factory=set)
 
@@ -20,10 +20,10 @@ class _Model:
 def match_model_names(a: list[Event], b: list[Event]) -> None:
     in_a, in_b = _models(a), _models(b)
     candidates = [
-        (-len(model.bits & twin.bits), name != other, name, other)
+        (-len(model.bits & candidate.bits), name != other, name, other)
         for name, model in in_b.items()
-        for other, twin in in_a.items()
-        if model.layout == twin.layout
+        for other, candidate in in_a.items()
+        if model.layout == candidate.layout
     ]
     names: dict[str | None, str] = {}
     for _, _, name, other in sorted(candidates):
@@ -38,8 +38,8 @@ def match_model_names(a: list[Event], b: list[Event]) -> None:
             event.record = event.record._replace(model=names[model])
 
 
-def _models(events: list[Event]) -> dict[str, _Model]:
-    found: dict[str, _Model] = defaultdict(_Model)
+def _models(events: list[Event]) -> dict[str, _ModelSignature]:
+    found: dict[str, _ModelSignature] = defaultdict(_ModelSignature)
     for event in events:
         record = event.record
         if record.model is None or record.kind is Kind.OP:

@@ -1,6 +1,7 @@
-"""Follow a difference back through the step to the record where it was born."""
+"""Follow a difference back through the step to the record where it began."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import Enum, auto
 
@@ -8,7 +9,7 @@ from tracetui.trace.records import Kind, Level, Role
 
 from .align import Pair
 from .events import Event, Value
-from .exchanges import EXCHANGE_KINDS
+from .exchanges import COLLECTIVE_KINDS
 
 # Where both sides ran ops of their own, these say least about why the bits differ.
 _COPIES = frozenset({"aten.clone", "aten._to_copy", "aten.copy_"})
@@ -26,10 +27,16 @@ class OriginKind(Enum):
 
 @dataclass(frozen=True)
 class Origin:
+    """The record in which a difference began, and how."""
+
     pair: Pair
-    birth: OriginKind
+    kind: OriginKind
     value: Value | None = None  # the tensor in question
     reader: tuple[Value, Value] | None = None  # for a gap: where the change was seen
+
+    @property
+    def birth(self) -> OriginKind:  # ALIAS
+        return self.kind
 
     @property
     def side(self) -> str:
@@ -39,15 +46,15 @@ class Origin:
 
     @property
     def is_garbage(self) -> bool:
-        return self.birth is OriginKind.UNWRITTEN and "empty" in self.pair.record.name
+        return self.kind is OriginKind.UNWRITTEN and "empty" in self.pair.record.name
 
 
-def earliest(origins: list[Origin | None]) -> Origin | None:
+def earliest(origins: Iterable[Origin | None]) -> Origin | None:
     found = [origin for origin in origins if origin is not None]
     return min(found, key=lambda origin: origin.pair.position, default=None)
 
 
-def are_other_parts(a: Value, b: Value) -> bool:
+def _are_other_parts(a: Value, b: Value) -> bool:
     """Whether they are different results of one view op, as Python picks them from a split."""
     ours, theirs = a.writer, b.writer
     while ours and theirs and ours.event.is_view and theirs.event.is_view:
@@ -62,12 +69,7 @@ class Origins:
 
     def __init__(self, pairs: list[Pair]) -> None:
         self._pairs = {event: pair for pair in pairs for event in (pair.a, pair.b) if event}
-        self._twins = {
-            value: twin
-            for pair in pairs
-            for a, b in pair.differing
-            for value, twin in ((a, b), (b, a))
-        }
+        self._differing = {value for pair in pairs for both in pair.differing for value in both}
         self._of_op: dict[Pair, Origin | None] = {}
         self._of_input: dict[Value, Origin | None] = {}
         self._of_value: dict[Value, Origin] = {}
@@ -79,8 +81,8 @@ class Origins:
             if not pair.differing and pair.is_shared:
                 continue
             kind = pair.record.kind
-            if kind in EXCHANGE_KINDS:
-                self._exchanged(pair)
+            if kind in COLLECTIVE_KINDS:
+                self._add_collective(pair)
             elif kind is not Kind.OP:
                 for a, b in pair.differing:
                     self._of_value[a] = self._of_value[b] = self._observed(pair, a, b)
@@ -95,13 +97,11 @@ class Origins:
     def of_boundary(self, value: Value) -> Origin:
         return self._of_value[value]
 
-    def of_exchange(self, pair: Pair) -> Origin | None:
+    def of_collective(self, pair: Pair) -> Origin | None:
         return self._of_op.get(pair)
 
-    def _exchanged(self, pair: Pair) -> None:
-        sent: list[Origin | None] = []
-        for a, b in pair.differing_tensors(outputs=False):
-            sent.append(self._observed(pair, a, b))
+    def _add_collective(self, pair: Pair) -> None:
+        sent = [self._observed(pair, a, b) for a, b in pair.differing_tensors(outputs=False)]
         received = [
             Origin(pair, OriginKind.RECEIVED, a) for a, _ in pair.differing_tensors(outputs=True)
         ]
@@ -118,13 +118,13 @@ class Origins:
     def _follow(self, a: Value, b: Value) -> Origin | None:
         views: list[Pair] = []
         writer_a, writer_b = self._past_views(a.writer, views), self._past_views(b.writer, views)
-        odd_views = [view for view in views if not view.is_shared or view.differing_arguments()]
-        odd_views.sort(key=lambda view: not view.is_shared)
+        unequal_views = [view for view in views if not view.is_shared or view.differing_arguments()]
+        unequal_views.sort(key=lambda view: not view.is_shared)
         by_view = None
-        if odd_views:
-            birth = OriginKind.COMPUTED if odd_views[0].is_shared else OriginKind.ONE_SIDED
-            by_view = Origin(odd_views[0], birth)
-        elif are_other_parts(a, b):
+        if unequal_views:
+            kind = OriginKind.COMPUTED if unequal_views[0].is_shared else OriginKind.ONE_SIDED
+            by_view = Origin(unequal_views[0], kind)
+        elif _are_other_parts(a, b):
             return None
 
         gap = None
@@ -142,13 +142,13 @@ class Origins:
             writer_a, writer_b = writer_a.writer, writer_b.writer
 
         writers = [writer for writer in (writer_a, writer_b) if writer is not None]
-        upstream = earliest([self._carried_by(writer) for writer in writers])
-        if upstream or (by_view and by_view.birth is OriginKind.COMPUTED):
+        upstream = earliest(map(self._origin_of_write, writers))
+        if upstream or (by_view and by_view.kind is OriginKind.COMPUTED):
             return upstream or by_view
-        lone = [writer for writer in writers if not self._pairs[writer.event].is_shared]
-        if not lone:
+        one_sided = [writer for writer in writers if not self._pairs[writer.event].is_shared]
+        if not one_sided:
             return by_view or gap
-        chosen = min(lone, key=lambda writer: writer.event.record.name in _COPIES)
+        chosen = min(one_sided, key=lambda writer: writer.event.record.name in _COPIES)
         return Origin(self._pairs[chosen.event], OriginKind.ONE_SIDED, chosen)
 
     def _past_views(self, writer: Value | None, views: list[Pair]) -> Value | None:
@@ -157,14 +157,14 @@ class Origins:
             writer = writer.event.values[0].writer
         return writer
 
-    def _carried_by(self, writer: Value) -> Origin | None:
+    def _origin_of_write(self, writer: Value) -> Origin | None:
         pair = self._pairs[writer.event]
-        return self._of_op.get(pair) if writer in self._twins or not pair.is_shared else None
+        return self._of_op.get(pair) if writer in self._differing or not pair.is_shared else None
 
     def _passed_on(self, event: Event) -> Origin | None:
-        """An op of one side may only hand on a difference that was born before it."""
+        """An op of one side may only hand on a difference that began before it."""
         writers = [self._past_views(value.writer, []) for value in event.values]
-        return earliest([self._carried_by(writer) for writer in writers if writer is not None])
+        return earliest([self._origin_of_write(writer) for writer in writers if writer is not None])
 
     def _computed(self, pair: Pair) -> Origin | None:
         inputs = pair.differing_tensors(outputs=False)

@@ -1,1 +1,1 @@
-"""From the ranks' results to the verdict, and what is said beside it."""
+"""Words the result of a comparison. It decides nothing."""

@@ -1,43 +1,146 @@
-"""Say what an origin means: its place, as far as the level knows it, and what was seen there."""
+"""Words a place where the runs differ: what was observed there, and the values that show it."""
 
 from dataclasses import replace
 from itertools import zip_longest
 
+from tracetui.comparison.ranks.origin_rank import Divergence
+from tracetui.comparison.ranks.replicas import ReplicaMismatch
+from tracetui.comparison.replays import ReplayMismatch
 from tracetui.comparison.step.align import Pair
-from tracetui.comparison.step.judgement import StepDiff
-from tracetui.comparison.step.origin import Origin, OriginKind
-from tracetui.trace.records import Kind
+from tracetui.comparison.step.exchanges import exchange_of
+from tracetui.comparison.step.judgement import StepDiff, full_name
+from tracetui.comparison.step.origin import Origin
+from tracetui.comparison.step.place import Observation, Place, observe, unequal_inputs
+from tracetui.trace.records import STATE_KINDS, Kind, Phase, Record
 
-from ..summary import Finding, Row
-from ..value_rows import row, rows
-from ..words import launch_words
-from .accounts import account_of, owner, tensor_name
+from ..summary import Cell, Finding, Row, Unstable
+from ..value_rows import kept_difference, row
+from ..value_rows import origin_rows as origin_rows
+from ..words import (
+    change,
+    count,
+    launch_words,
+    module_words,
+    ranks_words,
+    subject,
+    tensor_words,
+    type_words,
+)
+
+_EXPLANATIONS = {
+    Observation.COMPUTED: "{name} got equal tensors{arguments}. Its results differ.",
+    Observation.RECEIVED: "The result of {name}, over ranks {group}, is the first to differ.",
+    Observation.GAP: (
+        "The bits of {slot} were equal at {name}, and differed when next read, {next_read}. "
+        "No recorded op wrote them in between."
+    ),
+    Observation.UNWRITTEN: (
+        "Memory from {name} differed when it was read, and no recorded op had filled it."
+    ),
+    Observation.INHERITED: (
+        "Input {slot} of {name} already differed, and no op in this step made it so."
+    ),
+    Observation.EXTRA_GRAPH_EDGE: (
+        "The runs' backward graphs differ in {name}: only {side} has its {slot}."
+    ),
+    Observation.EXTRA_CALL: (
+        "Only {side} ran {name} here, and its result feeds the first difference."
+    ),
+    Observation.EXTRA_RECORD: "Only {side} has {name}.",
+    Observation.GRADIENT_DROPPED: (
+        "Both runs computed a gradient for {name}, and only {side}'s optimizer got it."
+    ),
+    Observation.GRADIENT_MISSING: "Only {side}'s optimizer got a gradient for {name}.",
+    Observation.STARTING_STATE: "{state_of}{name} differs before the step begins{others}.",
+    Observation.BATCH: "The loader gave different data in {tensor}.",
+    Observation.MARK: "The marked value {tensor} differs.",
+    Observation.SENT: "This rank's {tensor} differs as it goes into {name}.",
+    Observation.LOCAL_GRADIENT: (
+        "This rank's own gradient of {parameter} differs before the reduce."
+    ),
+    Observation.MODEL_INPUT: "{name} was called with a different {tensor}.",
+    Observation.INPUT_FROM_CALLER: (
+        "The first to differ is {tensor}, which the code of {caller} computed."
+    ),
+    Observation.INPUT_FROM_OUTSIDE: "{tensor} differs, from code outside the modules recorded.",
+    Observation.LOSS: "The loss differs, though {before_loss} is equal.",
+    Observation.RESULT: "{name} gave a different result.",
+    Observation.RESULT_OF_EQUAL_INPUTS: "{call} got equal tensors and gave a different result.",
+    Observation.RESULT_OF_OTHER_INPUTS: (
+        "{call} gave a different result, and its {unequal_input} already differed."
+    ),
+    Observation.BACKWARD_RESULT: "Equal gradients went into {module}, and its {tensor} differs.",
+    Observation.GRADIENT_NOT_CLEARED: (
+        "One run added to an earlier gradient of {name}, and the other had cleared it."
+    ),
+    Observation.GRADIENT_CHANGED: (
+        "The gradient of {name} was equal in backward, and differs at the optimizer."
+    ),
+    Observation.STATE_CHANGED: "{name} was changed outside the optimizer's update.",
+    Observation.STEP_OUTPUT: "The result of {name} differs.",
+    Observation.STEP_GRADIENT: "The loss is equal, and the gradient of {name} differs.",
+    Observation.STEP_STATE: "The gradients are equal, and {name} differs at the end of the step.",
+    Observation.STEP_OPTIMIZER_STATE: (
+        "The gradients are equal, and the optimizer's state for {name} differs."
+    ),
+}
 
 
-def finding(diff: StepDiff, origin: Origin, rank: int | None, *, healed: bool) -> Finding:
-    record = origin.pair.record
-    account = account_of(diff, origin)
-    is_collectives_doing = (
-        record.kind is Kind.COLLECTIVE and origin.birth is not OriginKind.OBSERVED
+def origin_finding(diff: StepDiff, origin: Origin, place: Place, more: str = "") -> Finding:
+    place = replace(place, tensor=tensor_words(origin))
+    parts = _kernel_change(origin.pair), _explanation(diff, origin), more
+    text = " ".join(filter(None, parts))
+    return Finding(**vars(place), explanation=text, rows=origin_rows(diff, origin))
+
+
+def divergence_finding(found: Divergence) -> Finding:
+    more = "No rank's input differs." if found.is_collective else ""
+    if found.unread_ranks:
+        more = f"It may have come from {ranks_words(found.unread_ranks)}."
+    return origin_finding(found.diff, found.origin, found.place, more)
+
+
+def _explanation(diff: StepDiff, origin: Origin) -> str:
+    pair, record = origin.pair, origin.pair.record
+    name, unequal = subject(record), unequal_inputs(diff, pair)
+    arguments = " and ".join(map(change, pair.differing_arguments()[:2]))
+    others = sum(each.record.phase is Phase.INIT for each in diff.counted) - 1
+    return _EXPLANATIONS[observe(diff, origin)].format(
+        name=name,
+        call=f"The update of {name}" if record.kind is Kind.UPDATE else name,
+        state_of="The optimizer's state for " if record.kind is Kind.OPTIMIZER_STATE else "",
+        parameter=full_name(record),
+        module=module_words(record.model, record.module),
+        caller=module_words(record.model, record.caller),
+        side=origin.side,
+        slot=origin.value.slot.name if origin.value else "its result",
+        tensor=tensor_words(origin),
+        arguments=f", but {arguments}" if arguments else " and arguments",
+        unequal_input=unequal[0].slot.name if unequal else "",
+        group=exchange_of(pair.event).group,
+        next_read=_reading_place(origin.reader[0].event.record) if origin.reader else "",
+        others=f", and {count(others, 'other tensor')} too" if others else "",
+        before_loss="every module's output" if diff.covers("") else "the batch",
     )
-    return Finding(
-        step=diff.number,
-        rank=rank,
-        phase=account.phase,
-        model=owner(diff, origin).model,
-        module=account.module,
-        tensor=tensor_name(origin),
-        op=record.name if record.kind is Kind.OP or is_collectives_doing else None,
-        kernels=tuple(kernel.name for kernel in record.kernels),
-        source=record.source,
-        inputs_match=account.inputs_match,
-        healed=healed,
-        explanation=f"{kernel_change(origin.pair)} {account.explanation}".lstrip(),
-        rows=origin_rows(diff, origin),
-    )
 
 
-def kernel_change(pair: Pair) -> str:
+def _reading_place(reader: Record) -> str:
+    if reader.kind in (Kind.OUTPUT, Kind.GRAD_INPUT):
+        return f"on the way out of {subject(reader)}"
+    if reader.kind in (Kind.INPUT, Kind.GRAD_OUTPUT):
+        return f"on the way into {subject(reader)}"
+    if reader.kind in STATE_KINDS:
+        return "at the end of the step"
+    if reader.kind is Kind.GRAD_PARAMETER:
+        return f"as the gradient of {full_name(reader)}"
+    if reader.kind in (Kind.LOCAL_GRADIENT, Kind.REDUCTION):
+        return "on the way into the reduce"
+    if reader.kind in (Kind.GRADIENT, Kind.UPDATE):
+        return "at the optimizer"
+    return f"by {subject(reader)}"
+
+
+def _kernel_change(pair: Pair) -> str:
     if not pair.ran_other_kernels or pair.a is None or pair.b is None:
         return ""
     both = zip_longest(pair.a.record.kernels, pair.b.record.kernels)
@@ -50,21 +153,35 @@ def kernel_change(pair: Pair) -> str:
     return f"The runs launched different kernels: A {ours}, and B {theirs}."
 
 
-def origin_rows(diff: StepDiff, origin: Origin) -> tuple[Row, ...]:
-    found = rows(origin.pair)
-    entry = diff.entry_of(origin.pair) if origin.pair.record.kind is Kind.OUTPUT else None
-    if entry is not None:
-        found = (*rows(entry), *found)
-    if origin.pair.record.kind is Kind.UPDATE:
-        found = (*(row(values) for values in diff.hyperparameter_changes()), *found)
-    if origin.reader is not None:
-        found = (
-            *found,
-            replace(
-                row(
-                    origin.reader, f"{origin.value.slot.name if origin.value else 'it'}, next read"
-                ),
-                is_output=True,
-            ),
-        )
-    return found
+def unstable_op(found: ReplayMismatch) -> Unstable:
+    place, results = found.place, found.results
+    rows: tuple[Row, ...] = ()
+    if results is not None:
+        a, b = (Cell(type_words(key.dtype, key.shape), f"{key.digest:016x}") for key in results)
+        difference = kept_difference(found.trace, results[0], found.trace, results[1])
+        rows = (Row(place.tensor or "", True, a, b, True, difference),)
+    text = f"{place.op} ran twice on the same inputs, and its results differ."
+    finding = Finding(**vars(place), explanation=text, rows=rows)
+    return Unstable(found.side, finding, found.calls, found.mismatches)
+
+
+def replica_words(found: ReplicaMismatch) -> tuple[str, str]:
+    """Which tensor differs on which ranks, and when."""
+    record = found.copies[found.example[0]].event.record
+    name = ".".join(filter(None, (record.module, found.place.tensor)))
+    when = f"{'before' if found.at_start else 'after'} step {found.step}"
+    if found.minority:
+        return f"{name} on {ranks_words(found.minority)} differs from the other ranks' copies", when
+    return f"{name} differs between {ranks_words(found.copies)}", when
+
+
+def replica_finding(found: ReplicaMismatch) -> Finding:
+    place, (ours, theirs), (what, when) = found.place, found.example, replica_words(found)
+    also = f", like {count(found.tensors - 1, 'other tensor')}" if found.tensors > 1 else ""
+    guess = " They are taken for copies, as the first update left them equal."
+    return Finding(
+        **vars(place),
+        explanation=f"{what} {when}{also}.{'' if found.is_declared else guess}",
+        rows=(row((found.copies[ours], found.copies[theirs]), place.tensor),),
+        sides=(f"rank {ours}", f"rank {theirs}"),
+    )

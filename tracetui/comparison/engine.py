@@ -1,0 +1,104 @@
+"""The entry point: traces in, one result out, and the status of every step in it."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from tracetui.job.traces import Trace
+from tracetui.store.progress import Progress, share, silent
+from tracetui.store.reading.reader import RankTrace
+from tracetui.trace.metadata import Guarantee
+from tracetui.trace.records import Level
+from tracetui.trace.window import Window
+
+from .replays import disagreed, steps_with_mismatches
+from .result import RankRole, Status, Stretch, Verdict, status_code, stretches_of
+from .shared_steps import held_by
+from .step.align import Pair, align
+from .step.events import events_of
+from .verdict.one_run import check_run
+from .verdict.result import ComparisonResult
+from .verdict.two_runs import compare_runs, compare_starting_states
+
+_STATUS_OF_START = {
+    Verdict.IDENTICAL: Status.EQUAL,
+    Verdict.DIVERGED: Status.ORIGIN,
+    Verdict.INCONCLUSIVE: Status.UNREADABLE,
+}
+
+
+def compare_traces(
+    a: Trace,
+    b: Trace | None = None,
+    *,
+    steps: Window | None = None,
+    ignore: Sequence[str] = (),
+    verify: bool = False,
+    guarantee: Guarantee | None = None,
+    progress: Progress = silent,
+) -> ComparisonResult:
+    files = [*a.ranks.values(), *(b.ranks.values() if b else ())]
+    for at, trace in enumerate(files if verify else ()):
+        trace.verify(share(progress, at, len(files)))
+    if b is None:
+        return check_run(a, steps)
+    recorded = (each.header.guarantee for each in reversed(files))
+    guarantee = guarantee or next(filter(None, recorded), None)
+    if guarantee is Guarantee.RESHARD:
+        return compare_starting_states(a, b, ignore)
+    return compare_runs(a, b, steps, ignore, guarantee, progress)
+
+
+def stretches(result: ComparisonResult, rank: int) -> tuple[Stretch, ...]:
+    """Every step of either run, in order, with consecutive steps of one status folded."""
+    if result.resharding is not None:
+        step = result.resharding.diff.number
+        return (Stretch(step, step + 1, _STATUS_OF_START[result.verdict]),)
+    if rank in result.rank_diffs:
+        return result.rank_diffs[rank].stretches()
+    status = Status.ONLY_A if rank in result.a.ranks else Status.ONLY_B
+    trace, offset = _side(result, rank, status)
+    steps = held_by(trace, result.window, offset).steps
+    if result.b is not None:
+        return stretches_of(steps, np.full(len(steps), status_code(status)))
+    failed = steps_with_mismatches(trace)
+    origins = (group for group in result.rank_groups if group.role is RankRole.ORIGIN)
+    if result.place and any(rank in group.ranks for group in origins):
+        failed.append(result.place.step)
+    codes = status_code(Status.ORIGIN), status_code(Status.RECORDED)
+    return stretches_of(steps, np.where(np.isin(steps, failed), *codes))
+
+
+def one_sided_step(
+    result: ComparisonResult, number: int, rank: int, status: Status
+) -> tuple[Level, list[Pair], Callable[[Pair], Status]]:
+    """A step that only one run has, and the status of its records. Raises DamagedStep."""
+    trace, offset = _side(result, rank, status)
+    step = trace.read(number - offset)
+    events = events_of(trace, step)
+
+    def status_of(pair: Pair) -> Status:
+        is_sound = status is Status.ORIGIN and not _failed_self_check(result, pair, number)
+        return Status.RECORDED if is_sound else status
+
+    return (
+        step.level,
+        align([], events) if status is Status.ONLY_B else align(events, []),
+        status_of,
+    )
+
+
+def _side(result: ComparisonResult, rank: int, status: Status) -> tuple[RankTrace, int]:
+    if status is Status.ONLY_B and result.b is not None:
+        return result.b.ranks[rank], result.coverage.offset
+    return result.a.ranks[rank], 0
+
+
+def _failed_self_check(result: ComparisonResult, pair: Pair, step: int) -> bool:
+    """Whether the op disagreed with its replay, or the tensor with its replicas."""
+    record, mismatch = pair.record, result.replica_mismatch
+    if mismatch is None or step != mismatch.step:
+        return disagreed(record)
+    tensor = next(iter(mismatch.copies.values())).event.record
+    fields = [(each.kind, each.phase, each.module, each.name) for each in (record, tensor)]
+    return fields[0] == fields[1]

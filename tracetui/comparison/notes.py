@@ -1,0 +1,121 @@
+"""Collects the differences that decide nothing, and those that --ignore waived."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from tracetui.trace.records import Kind, Phase, Role, Step
+
+from .remarks import Remark, RemarkCode, StepSpan
+from .step.align import Pair
+from .step.judgement import StepDiff, full_name
+
+MOST_NOTES = 8
+MOST_NOTES_COUNTED = 100 * MOST_NOTES
+
+
+class Notes:
+    """Each note once, with the steps that it was seen in."""
+
+    def __init__(self) -> None:
+        self._steps: dict[Remark, set[int]] = defaultdict(set)
+        self._waived: dict[str, dict[str, set[int]]] = defaultdict(lambda: defaultdict(set))
+
+    def add(self, diff: StepDiff) -> None:
+        for pair, glob in diff.waived.items():
+            self._waived[glob][full_name(pair.record) or pair.record.name].add(diff.number)
+        end = len(diff.pairs) if diff.first is None else diff.first.pair.position
+        for note in _notes(diff, diff.pairs[:end]):
+            if note in self._steps or len(self._steps) < MOST_NOTES_COUNTED:
+                self._steps[note].add(diff.number)
+
+    def remarks(self) -> Iterator[Remark]:
+        ordered = sorted(self._steps.items(), key=lambda item: min(item[1]))
+        for note, steps in ordered[:MOST_NOTES]:
+            yield replace(note, steps=StepSpan.of(steps))
+        if len(ordered) > MOST_NOTES:
+            yield Remark(RemarkCode.MORE_NOTES, count=len(ordered) - MOST_NOTES)
+
+    def waived(self, globs: Sequence[str]) -> Iterator[Remark]:
+        for glob in dict.fromkeys(globs):
+            if names := self._waived.get(glob):
+                steps = StepSpan.of(set().union(*names.values()))
+                yield Remark(RemarkCode.WAIVED, steps=steps, names=tuple(names), detail=glob)
+            else:
+                yield Remark(RemarkCode.WAIVED_NOTHING, detail=glob)
+
+
+def differ_in_context_alone(a: Step, b: Step) -> bool:
+    """True of two equal runs with unseeded generators. There is nothing to note then."""
+    if a.records is not b.records:
+        return False
+    differing, end = np.flatnonzero(a.digests != b.digests).tolist()[::-1], 0
+    for record in a.records:
+        if not differing:
+            break
+        end += len(record.inputs) + len(record.outputs)
+        while differing and differing[-1] < end:
+            if record.kind not in (Kind.CONTEXT, Kind.COLLECTIVE):
+                return False
+            differing.pop()
+    return True
+
+
+def _notes(diff: StepDiff, pairs: list[Pair]) -> Iterator[Remark]:
+    unused = set(diff.unused)
+    inside_extra_pass = noted_unused = False
+    starts = any(pair.record.phase is Phase.INIT for pair in pairs)
+    for pair in pairs:
+        record = pair.record
+        if not record.nested:
+            inside_extra_pass = False
+        is_equal = not pair.differing and pair.is_shared and not (record.kernels or pair in unused)
+        if is_equal or pair in diff.waived or inside_extra_pass:
+            continue
+        if pair in unused:
+            if record.kind is Kind.STATE and not noted_unused:
+                noted_unused = True
+                count = len({full_name(p.record) for p in unused if p.record.kind is Kind.STATE})
+                yield Remark(
+                    RemarkCode.UNUSED_STATE_DIFFERS, count=count, names=(full_name(record),)
+                )
+        elif not pair.is_shared:
+            inside_extra_pass = not record.nested and record.kind in (Kind.INPUT, Kind.LOSS)
+            # A run that starts here also shows the ops that made its data.
+            is_setup = starts and record.kind is Kind.OP and record.phase is Phase.DATA
+            if not is_setup and not pair.event.is_view:
+                yield from _one_sided(pair)
+        elif record.kind is Kind.OP and pair.differing_tensors(outputs=True):
+            if not pair.differing_tensors(outputs=False):
+                yield _at(pair, RemarkCode.UNUSED_OP_DIFFERS, record.name)
+        elif pair.ran_other_kernels:
+            yield _at(pair, RemarkCode.KERNELS_DIFFER, record.name)
+        elif record.kind is Kind.BATCH:
+            for value, _ in pair.differing:
+                if value.slot.role is Role.VALUE:
+                    yield _at(pair, RemarkCode.BATCH_VALUE_DIFFERS, value.slot.name)
+
+
+def _one_sided(pair: Pair) -> Iterator[Remark]:
+    record = pair.record
+    call = (
+        RemarkCode.EXTRA_RECOMPUTATION if record.phase is Phase.BACKWARD else RemarkCode.EXTRA_CALL
+    )
+    by_kind = {
+        Kind.OP: (RemarkCode.EXTRA_OP, record.name),
+        Kind.INPUT: (call, record.module or record.model),
+        Kind.STATE: (RemarkCode.EXTRA_MODEL, record.model),
+        Kind.BATCH: (RemarkCode.EXTRA_BATCH, None),
+        Kind.LOSS: (RemarkCode.EXTRA_BACKWARD, None),
+        Kind.MARK: (RemarkCode.EXTRA_MARK, record.name),
+        Kind.COLLECTIVE: (RemarkCode.EXTRA_COLLECTIVE, record.name),
+    }
+    if record.kind in by_kind:
+        yield _at(pair, *by_kind[record.kind])
+
+
+def _at(pair: Pair, code: RemarkCode, name: str | None) -> Remark:
+    side = None if pair.is_shared else "A" if pair.a else "B"
+    return Remark(code, side, names=() if name is None else (name,), source=pair.record.source)

@@ -1,0 +1,238 @@
+"""Where an origin is, as far as the recorded level can know, and what was observed there."""
+
+from dataclasses import dataclass
+from enum import Enum, auto
+
+from tracetui.trace.records import Kind, Level, Phase, Record
+from tracetui.trace.vocabulary import SlotName, split_name
+
+from .align import TENSOR_KINDS, Pair
+from .events import Value
+from .judgement import StepDiff
+from .origin import Origin, OriginKind
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where the runs first differ. A field that the recorded level cannot know is None."""
+
+    step: int  # in A's numbering
+    rank: int | None
+    phase: Phase | None
+    model: str | None
+    module: str | None  # "" is the root
+    tensor: str | None
+    op: str | None
+    kernels: tuple[str, ...]
+    source: str | None
+    inputs_match: bool | None
+    healed: bool  # the difference did not reach the state
+
+
+class Observation(Enum):
+    """What the traces show at an origin: its kind, refined by the record that it is in."""
+
+    COMPUTED = auto()
+    RECEIVED = auto()
+    GAP = auto()
+    UNWRITTEN = auto()
+    INHERITED = auto()
+    # Only one run has the record.
+    EXTRA_GRAPH_EDGE = auto()
+    EXTRA_CALL = auto()
+    EXTRA_RECORD = auto()
+    GRADIENT_DROPPED = auto()  # both runs computed it
+    GRADIENT_MISSING = auto()
+    # The ops before the record were not recorded.
+    STARTING_STATE = auto()
+    BATCH = auto()
+    MARK = auto()
+    SENT = auto()
+    LOCAL_GRADIENT = auto()
+    MODEL_INPUT = auto()
+    INPUT_FROM_CALLER = auto()
+    INPUT_FROM_OUTSIDE = auto()
+    LOSS = auto()
+    RESULT = auto()  # of a call whose inputs were not recorded
+    RESULT_OF_EQUAL_INPUTS = auto()
+    RESULT_OF_OTHER_INPUTS = auto()
+    BACKWARD_RESULT = auto()
+    GRADIENT_NOT_CLEARED = auto()
+    GRADIENT_CHANGED = auto()
+    STATE_CHANGED = auto()
+    # Nor was its module, so the first tensor to differ need not be where the difference began.
+    STEP_OUTPUT = auto()
+    STEP_GRADIENT = auto()
+    STEP_STATE = auto()
+    STEP_OPTIMIZER_STATE = auto()
+
+
+_BY_ORIGIN_KIND = {
+    OriginKind.COMPUTED: Observation.COMPUTED,
+    OriginKind.RECEIVED: Observation.RECEIVED,
+    OriginKind.GAP: Observation.GAP,
+    OriginKind.UNWRITTEN: Observation.UNWRITTEN,
+    OriginKind.INHERITED: Observation.INHERITED,
+}
+_BY_RECORD_KIND = {
+    Kind.BATCH: Observation.BATCH,
+    Kind.MARK: Observation.MARK,
+    Kind.COLLECTIVE: Observation.SENT,
+    Kind.REDUCTION: Observation.SENT,
+    Kind.LOCAL_GRADIENT: Observation.LOCAL_GRADIENT,
+    Kind.LOSS: Observation.LOSS,
+}
+_AT_STEP_LEVEL = {
+    Kind.OUTPUT: Observation.STEP_OUTPUT,
+    Kind.GRADIENT: Observation.STEP_GRADIENT,
+    Kind.OPTIMIZER_STATE: Observation.STEP_OPTIMIZER_STATE,
+}
+_INPUTS_MATCH = {
+    Observation.COMPUTED: True,
+    Observation.RECEIVED: True,
+    Observation.INPUT_FROM_CALLER: True,
+    Observation.RESULT_OF_EQUAL_INPUTS: True,
+    Observation.BACKWARD_RESULT: True,
+    Observation.GAP: False,
+    Observation.UNWRITTEN: False,
+    Observation.INHERITED: False,
+    Observation.RESULT_OF_OTHER_INPUTS: False,
+    Observation.GRADIENT_NOT_CLEARED: False,
+    Observation.STATE_CHANGED: False,
+}
+_IN_NO_MODULE = {
+    Observation.BATCH,
+    Observation.INPUT_FROM_OUTSIDE,
+    Observation.LOSS,
+    Observation.STEP_OUTPUT,
+    Observation.STEP_GRADIENT,
+}
+
+
+def locate(
+    diff: StepDiff, origin: Origin, rank: int | None = None, *, healed: bool = False
+) -> Place:
+    record, seen, owner = origin.pair.record, observe(diff, origin), _owner(diff, origin)
+    by_collective = record.kind is Kind.COLLECTIVE and origin.kind is not OriginKind.OBSERVED
+    return Place(
+        step=diff.number,
+        rank=rank,
+        phase=_phase(diff, origin, seen),
+        model=owner.model,
+        module=_module(diff, owner, seen),
+        tensor=tensor_name(origin),
+        op=record.name if record.kind is Kind.OP or by_collective else None,
+        kernels=tuple(kernel.name for kernel in record.kernels),
+        source=record.source,
+        inputs_match=_INPUTS_MATCH.get(seen),
+        healed=healed,
+    )
+
+
+def observe(diff: StepDiff, origin: Origin) -> Observation:
+    record, kind = origin.pair.record, origin.pair.record.kind
+    if origin.kind in _BY_ORIGIN_KIND:
+        return _BY_ORIGIN_KIND[origin.kind]
+    if origin.kind is OriginKind.ONE_SIDED:
+        return _observe_one_sided(diff, record)
+    if record.phase is Phase.INIT:
+        return Observation.STARTING_STATE
+    if kind in _BY_RECORD_KIND:
+        return _BY_RECORD_KIND[kind]
+    if kind is Kind.INPUT and not record.nested:
+        return Observation.MODEL_INPUT
+    if kind in (Kind.INPUT, Kind.GRAD_OUTPUT):
+        is_known = diff.covers(record.caller)
+        return Observation.INPUT_FROM_CALLER if is_known else Observation.INPUT_FROM_OUTSIDE
+    if kind is not Kind.UPDATE and not diff.covers(record.module):
+        return _AT_STEP_LEVEL.get(kind, Observation.STEP_STATE)
+    if kind in (Kind.UPDATE, Kind.OUTPUT):
+        if (unequal := unequal_inputs(diff, origin.pair)) is None:
+            return Observation.RESULT
+        return Observation.RESULT_OF_OTHER_INPUTS if unequal else Observation.RESULT_OF_EQUAL_INPUTS
+    if kind is Kind.GRADIENT:
+        if any(pair.differing_arguments() for pair in _shared_backward_passes(diff, record)):
+            return Observation.GRADIENT_NOT_CLEARED
+        return Observation.GRADIENT_CHANGED
+    if kind in (Kind.GRAD_INPUT, Kind.GRAD_PARAMETER):
+        return Observation.BACKWARD_RESULT
+    return Observation.STATE_CHANGED
+
+
+def _observe_one_sided(diff: StepDiff, record: Record) -> Observation:
+    if record.kind is Kind.GRAD_INPUT:
+        return Observation.EXTRA_GRAPH_EDGE
+    if record.kind in (Kind.OP, Kind.OUTPUT):
+        return Observation.EXTRA_CALL
+    if record.kind is not Kind.GRADIENT:
+        return Observation.EXTRA_RECORD
+    if _shared_backward_passes(diff, record):
+        return Observation.GRADIENT_DROPPED
+    return Observation.GRADIENT_MISSING
+
+
+def unequal_inputs(diff: StepDiff, result: Pair) -> list[Value] | None:
+    """Of the call or the update that gave this result. None if its inputs were not recorded."""
+    entry = diff.entry_of(result) if result.record.kind is Kind.OUTPUT else result
+    if entry is None:
+        return None
+    differing = [a for a, _ in entry.differing_tensors(outputs=False)]
+    return differing + [each for each in entry.unshared if each.is_tensor and not each.is_output]
+
+
+def _shared_backward_passes(diff: StepDiff, record: Record) -> list[Pair]:
+    """What each backward pass that both runs made added to this parameter's gradient."""
+    wanted = Kind.GRAD_PARAMETER, record.model, record.module, record.name
+    shared = ((pair, pair.record) for pair in diff.pairs if pair.is_shared)
+    return [pair for pair, r in shared if (r.kind, r.model, r.module, r.name) == wanted]
+
+
+def _phase(diff: StepDiff, origin: Origin, seen: Observation) -> Phase | None:
+    record = origin.pair.record
+    if seen is Observation.GRADIENT_NOT_CLEARED:
+        return Phase.BACKWARD
+    if seen is Observation.GRADIENT_MISSING:
+        return Phase.BACKWARD if diff.covers(record.module) else None
+    if seen is Observation.STEP_GRADIENT and not record.nested:
+        return None
+    held = origin.value.state_type if origin.value else None
+    if seen is Observation.STEP_STATE and held and held.is_buffer and diff.level is Level.STEP:
+        return None  # any phase may have written it
+    return record.phase
+
+
+def _module(diff: StepDiff, record: Record, seen: Observation) -> str | None:
+    if seen is Observation.INPUT_FROM_CALLER:
+        return record.caller
+    if seen in (Observation.SENT, Observation.LOCAL_GRADIENT):
+        return record.module if diff.covers(record.module) else None
+    if seen is Observation.MODEL_INPUT:
+        return record.module if record.phase is Phase.DATA else None
+    return None if seen in _IN_NO_MODULE else record.module
+
+
+def tensor_name(origin: Origin) -> str | None:
+    record = origin.pair.record
+    slot = origin.value.slot.name if origin.value else None
+    if record.kind is Kind.STATE:
+        return record.name
+    if record.kind is Kind.MARK:
+        return record.name + split_name(slot or "").path
+    if record.kind in TENSOR_KINDS:
+        return record.name if slot in (None, SlotName.PARAMETER) else f"{record.name} {slot}"
+    return slot
+
+
+def _owner(diff: StepDiff, origin: Origin) -> Record:
+    """An op of the optimizer phase belongs to the module whose tensors it changed."""
+    record = origin.pair.record
+    if record.kind is not Kind.OP or record.module is not None:
+        return record
+    reached = [
+        pair.record
+        for pair, found in diff.counted.items()
+        if found.pair is origin.pair and pair.record.kind is not Kind.OP
+    ]
+    # An op over all parameters at once is placed by the first of them.
+    is_one = len({each.module for each in reached}) == 1 or record.name.startswith("aten._foreach")
+    return reached[0] if reached and is_one and record.phase is Phase.OPTIMIZER else record
