@@ -8,7 +8,7 @@ import numpy as np
 
 from tracetui.trace.records import Kind, Phase, Role, Step
 
-from .remarks import Remark, RemarkCode, StepSpan
+from .remarks import Remark, RemarkCode, span_of
 from .step.align import Pair
 from .step.judgement import StepDiff, full_name
 
@@ -34,14 +34,14 @@ class Notes:
     def remarks(self) -> Iterator[Remark]:
         ordered = sorted(self._steps.items(), key=lambda item: min(item[1]))
         for note, steps in ordered[:MOST_NOTES]:
-            yield replace(note, steps=StepSpan.of(steps))
+            yield replace(note, steps=span_of(sorted(steps)))
         if len(ordered) > MOST_NOTES:
             yield Remark(RemarkCode.MORE_NOTES, count=len(ordered) - MOST_NOTES)
 
     def waived(self, globs: Sequence[str]) -> Iterator[Remark]:
         for glob in dict.fromkeys(globs):
             if names := self._waived.get(glob):
-                steps = StepSpan.of(set().union(*names.values()))
+                steps = span_of(sorted(set().union(*names.values())))
                 yield Remark(RemarkCode.WAIVED, steps=steps, names=tuple(names), detail=glob)
             else:
                 yield Remark(RemarkCode.WAIVED_NOTHING, detail=glob)

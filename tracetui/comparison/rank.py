@@ -1,4 +1,4 @@
-"""Compare one rank of A with the same rank of B, decoding only the steps that may differ."""
+"""Compares one rank of A with the same rank of B, decoding only the steps that may differ."""
 
 from collections.abc import Hashable, Sequence
 from contextlib import suppress

@@ -1,8 +1,11 @@
 """Problems, notes and waived differences, as values. Scripts rely on their codes."""
 
-from collections.abc import Collection
+from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum
+
+import numpy as np
+from numpy.typing import NDArray
 
 from tracetui.trace.metadata import Ending, LastPosition
 from tracetui.trace.records import Record
@@ -69,13 +72,14 @@ class StepSpan:
     last: int  # inclusive
     count: int  # less than the span's length if steps are missing from it
 
-    @classmethod
-    def of(cls, steps: Collection[int]) -> "StepSpan":
-        return cls(min(steps), max(steps), len(steps))
+
+def span_of(steps: Sequence[int] | NDArray[np.int64]) -> StepSpan | None:
+    """Of steps in order."""
+    return StepSpan(int(steps[0]), int(steps[-1]), len(steps)) if len(steps) else None
 
 
 @dataclass(frozen=True)
-class CollectiveCall:
+class LaunchedCollective:
     """What some ranks launched where all ranks of a group had to launch the same."""
 
     name: str
@@ -100,5 +104,5 @@ class Remark:
     a: int | StepSpan | None = None  # what A has, where B has something else
     b: int | StepSpan | None = None
     about: Record | Ending | LastPosition | None = None
-    calls: tuple[CollectiveCall, ...] = ()
+    calls: tuple[LaunchedCollective, ...] = ()
     blocks_identical: bool = False

@@ -15,7 +15,7 @@ from .resume import steps_worth_reading
 from .step.events import Event, Value, as_starting_state, events_of
 from .step.judgement import StepDiff, full_name
 
-MOST_READS = 4_000  # a step of a rank each, in search of the step that a checkpoint was saved at
+MOST_READS = 4_000  # of one rank's step each, in search of the step that a checkpoint holds
 
 _Key = tuple[Kind, str | None, str | None, str]  # model, module, tensor
 _Whole = tuple[Slot, int]
@@ -41,7 +41,7 @@ class _Shards:
         boxes.setdefault((placement.offsets, slot.shape), set()).add(value.digest)
 
     def whole_tensors(self) -> set[_Whole]:
-        """Several if copies disagree, or if stages of a pipeline use one name."""
+        """The shards added up: several if copies disagree, or if pipeline stages use one name."""
         found = set(self.plain)
         for (slot, _), boxes in self.boxes.items():
             total = sum(min(digests) for digests in boxes.values())
@@ -181,7 +181,7 @@ def _unmatched(ours: set[_Whole], theirs: set[_Whole]) -> _Whole | None:
 def _renamed(
     theirs: dict[_Key, dict[str, _Shards]], ours: dict[_Key, dict[str, _Shards]]
 ) -> dict[_Key, dict[str, _Shards]]:
-    """A model may be another class, or have another name, under another kind of sharding."""
+    """B's tensors under A's model names, which another kind of sharding may have changed."""
     mine, other = (dict.fromkeys(key[1] for key in keys) for keys in (ours, theirs))
     unpaired = [name for name in other if name not in mine], [n for n in mine if n not in other]
     names = dict(zip(*unpaired, strict=False))

@@ -12,7 +12,7 @@ from tracetui.trace.metadata import Header
 from tracetui.trace.records import STATE_KINDS, Kind, Level, Phase, Record, Role, Step
 from tracetui.trace.vocabulary import SlotName
 
-from .plans import Plans
+from .step.events import Plans
 
 # A longer trace is not read whole: only the steps at which a checkpoint was likely saved.
 MOST_DIGESTS_READ = 2_000_000

@@ -16,7 +16,7 @@ Selection = slice | NDArray[np.intp]
 
 
 def select(steps: NDArray[np.int64], wanted: NDArray[np.bool_]) -> NDArray[np.int64]:
-    """A view in the usual case, where at most the last step is left out."""
+    """`steps[wanted]`, as a view in the usual case, where at most the last step is left out."""
     count = np.count_nonzero(wanted)
     is_prefix = count == len(steps) or (count == len(steps) - 1 and not wanted[-1])
     return steps[:count] if is_prefix else steps[wanted]
@@ -77,7 +77,7 @@ class SharedSteps:
         return same
 
     def proven_equal(self) -> NDArray[np.bool_]:
-        """By the hash of the closest level that both sides have."""
+        """Which steps have equal hashes, at the closest level that both sides have."""
         ours, theirs = self.columns("rollups")
         equal = np.zeros(len(self.numbers), np.bool_)
         for level in range(self.levels.min(initial=255), int(self.levels.max(initial=0)) + 1):

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import gc
 import os
 import sys
 import time
@@ -237,6 +238,7 @@ if __name__ == "__main__":
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     dist.init_process_group("gloo")
     RANK = dist.get_rank()
+    gc.freeze()  # each recording scans the heap for models
     runs = [(each, level) for each in AT_EVERY_LEVEL for level in ("step", "layer", "kernel")]
     for scenario, level in runs + [(each, "step") for each in AT_STEP_LEVEL]:
         for side in "ab":

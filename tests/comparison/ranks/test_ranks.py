@@ -1,7 +1,6 @@
 import os
 import shutil
 import subprocess
-import sys
 from dataclasses import replace
 from pathlib import Path
 
@@ -20,9 +19,9 @@ HERE = Path(__file__).parent
 
 
 @pytest.fixture(scope="module")
-def pair(tmp_path_factory):
+def pair(tmp_path_factory, python):
     folder = tmp_path_factory.mktemp("ranks")
-    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=3"]
+    launcher = [python, "-m", "torch.distributed.run", "--nproc-per-node=3"]
     loopback = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
     done = subprocess.run(
         [*launcher, *loopback, HERE / "scenarios.py", folder],

@@ -40,7 +40,7 @@ class RankGroup:
     hosts: tuple[str, ...] = ()
 
 
-class Spread(Enum):
+class OriginSpread(Enum):
     """Which ranks show the origin."""
 
     NO_RANK = auto()
@@ -57,21 +57,25 @@ def hosts_of(ranks: Collection[int], *traces: Trace) -> tuple[str, ...]:
     return tuple(sorted(set(found) - {""}))
 
 
-def spread_of(a: Trace, b: Trace, first: Divergence) -> Spread | None:
+def spread_of(a: Trace, b: Trace, first: Divergence) -> OriginSpread | None:
     ranks, world_size = first.origin_ranks, max(a.world_size, b.world_size)
     if world_size == 1 or first.unread_ranks:
         return None
     if not ranks:
-        return Spread.NO_RANK
+        return OriginSpread.NO_RANK
     if len(ranks) == len(a.ranks.keys() & b.ranks.keys()):
-        return Spread.EVERY_RANK if len(ranks) == world_size else Spread.EVERY_RANK_COMPARED
+        return (
+            OriginSpread.EVERY_RANK
+            if len(ranks) == world_size
+            else OriginSpread.EVERY_RANK_COMPARED
+        )
     if len(ranks) == 1:
-        return Spread.ONE_RANK
+        return OriginSpread.ONE_RANK
     if any(len(hosts_of(ranks, t)) == 1 < len(hosts_of(t.ranks, t)) for t in (a, b)):
-        return Spread.ONE_HOST
+        return OriginSpread.ONE_HOST
     if len(ranks) == world_size - 1 and 0 not in ranks:
-        return Spread.ALL_BUT_RANK_0
-    return Spread.SOME_RANKS
+        return OriginSpread.ALL_BUT_RANK_0
+    return OriginSpread.SOME_RANKS
 
 
 def mark_receivers(diffs: Mapping[int, RankDiff], lasting: Divergence) -> None:

@@ -12,7 +12,7 @@ from tracetui.trace.metadata import EndKind
 from tracetui.trace.records import Kind, Record
 from tracetui.trace.vocabulary import POINT_TO_POINT, CollectiveName
 
-from ..remarks import CollectiveCall, Remark, RemarkCode
+from ..remarks import LaunchedCollective, Remark, RemarkCode
 from ..step.events import broke_off, events_of
 from ..step.exchanges import CollectiveId, exchange_of, members, payload
 
@@ -34,7 +34,7 @@ def collective_mismatch(side: str, trace: Trace, also: Iterable[int] = ()) -> li
         return []
     end = min((each.last_step or 0) for each in ranks.values())
     steps = sorted({*also, *range(end - LAST_STEPS_READ + 2, end + 3)})
-    calls: dict[CollectiveId, dict[int, CollectiveCall]] = defaultdict(dict)
+    calls: dict[CollectiveId, dict[int, LaunchedCollective]] = defaultdict(dict)
     first_steps: dict[CollectiveId, int] = {}
     launched: dict[tuple[int, str, int | None], int] = defaultdict(int)
     for rank, each in ranks.items():
@@ -65,7 +65,7 @@ def _finished(trace: RankTrace) -> bool:
 
 def _calls(
     trace: RankTrace, steps: list[int]
-) -> Iterator[tuple[int, CollectiveId, CollectiveCall]]:
+) -> Iterator[tuple[int, CollectiveId, LaunchedCollective]]:
     for number in steps:
         with suppress(KeyError, DamagedStep):
             step = trace.read(number)
@@ -77,15 +77,15 @@ def _calls(
         return
     if last.collective and last.group and last.number is not None:
         collective = CollectiveId(last.group, last.number, None)
-        yield last.step, collective, CollectiveCall(last.collective, (), None)
+        yield last.step, collective, LaunchedCollective(last.collective, (), None)
 
 
-def _call(record: Record) -> CollectiveCall:
+def _call(record: Record) -> LaunchedCollective:
     slots = payload(record) if record.name in _SAME_SIZE else ()
-    return CollectiveCall(record.name, tuple((s.dtype, s.shape) for s in slots), record.source)
+    return LaunchedCollective(record.name, tuple((s.dtype, s.shape) for s in slots), record.source)
 
 
-def _disagree(calls: Iterable[CollectiveCall]) -> bool:
+def _disagree(calls: Iterable[LaunchedCollective]) -> bool:
     names, tensors = set(), set()
     for call in calls:
         names.add(CollectiveName.SEND if call.name == CollectiveName.RECV else call.name)
@@ -93,8 +93,8 @@ def _disagree(calls: Iterable[CollectiveCall]) -> bool:
     return len(names) > 1 or len(tensors - {()}) > 1
 
 
-def _grouped(by_rank: dict[int, CollectiveCall]) -> tuple[CollectiveCall, ...]:
-    alike: dict[CollectiveCall, list[int]] = defaultdict(list)
+def _grouped(by_rank: dict[int, LaunchedCollective]) -> tuple[LaunchedCollective, ...]:
+    alike: dict[LaunchedCollective, list[int]] = defaultdict(list)
     for rank, call in by_rank.items():
         alike[call].append(rank)
     return tuple(replace(call, ranks=tuple(ranks)) for call, ranks in alike.items())

@@ -17,7 +17,7 @@ from ..shared_steps import held_by
 from ..step.events import Value, events_of
 from ..step.place import Place
 
-MOST_READS = 3_000  # a step of a rank each; mismatch lasts, so a sample and a bisection find it
+MOST_READS = 3_000  # of one rank's step each. A mismatch lasts, so sampling and bisecting find it
 LEAST_STEPS = 2
 # A warm-up starts at a learning rate of 0, and a GradScaler skips updates.
 MOST_STEPS_WITHOUT_UPDATE = 32
@@ -37,7 +37,7 @@ class ReplicaMismatch:
 
     step: int
     at_start: bool
-    copies: dict[int, Value]  # of the first tensor that disagrees, by rank
+    copies: dict[int, Value]  # of the first tensor that dislast_equal, by rank
     tensors: int  # how many do
     is_declared: bool  # by DDP or a DTensor, and not only inferred
     may_be_swapped: bool = False  # some of the ranks went on to an eval pass, and not all
@@ -114,25 +114,25 @@ class ReplicaCheck:
 
     def _search(self, suspects: list[int]) -> None:
         reads = min(len(suspects), max(MOST_READS // len(self._ranks), LEAST_STEPS))
-        agrees = -1
+        last_equal = -1
         for at in np.linspace(0, len(suspects) - 1, reads).round().astype(int).tolist():
             self.mismatch = self._at(suspects[at])
-            while self.mismatch is not None and at - agrees > 1:
-                middle = (agrees + at) // 2
+            while self.mismatch is not None and at - last_equal > 1:
+                middle = (last_equal + at) // 2
                 if (earlier := self._at(suspects[middle])) is None:
-                    agrees = middle
+                    last_equal = middle
                 else:
                     at, self.mismatch = middle, earlier
             if self.mismatch is not None:
                 return
-            agrees, self.checked = at, self.checked + 1
+            last_equal, self.checked = at, self.checked + 1
 
     def _infer(self, steps: list[int]) -> None:
-        """A hand-written loop declares nothing. Weights that one update moved alike are copies."""
+        """A hand-written loop declares nothing. Weights that one update set alike are copies."""
         first = next(iter(self._ranks.values()))
-        step = next((each for each in steps if _moved(first, each) != {}), steps[0])
+        step = next((each for each in steps if _updated_weights(first, each) != {}), steps[0])
         for rank, trace in self._ranks.items():
-            for name, digest in (_moved(trace, step) or {}).items():
+            for name, digest in (_updated_weights(trace, step) or {}).items():
                 self._inferred[rank, name] = digest
         self._inferred_at = step
 
@@ -172,7 +172,7 @@ def _starts_with_eval(trace: RankTrace, number: int) -> bool:
     return flag is not None and not flag.digest
 
 
-def _moved(trace: RankTrace, step: int) -> dict[_TensorName, int] | None:
+def _updated_weights(trace: RankTrace, step: int) -> dict[_TensorName, int] | None:
     """The undeclared weights that this step changed. None if there is no such weight to watch."""
     ends = [
         (name, value)

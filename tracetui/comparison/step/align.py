@@ -57,7 +57,7 @@ class Pair:
 
     @property
     def ran_other_kernels(self) -> bool:
-        """Streams are numbered anew in each process, and a side may not have been profiled."""
+        # Streams are numbered anew in each process, and a side may not have been profiled.
         if self.a is None or self.b is None:
             return False
         ours, theirs = ([k[:3] for k in side.record.kernels] for side in (self.a, self.b))
@@ -242,3 +242,48 @@ def _pair_values(pair: Pair) -> None:
         pair.values.append((value, candidates.popleft() if candidates else None))
     pair.values += [(None, value) for rest in theirs.values() for value in rest]
     pair.differing = [(a, b) for a, b in pair.values if a and b and a.differs_from(b)]
+
+
+@dataclass
+class _ModelSignature:
+    layout: set[tuple[object, ...]] = field(default_factory=set)
+    bits: set[tuple[object, ...]] = field(default_factory=set)
+
+
+def match_model_names(a: list[Event], b: list[Event]) -> None:
+    """Give B's models the names of the matching models in A.
+
+    Ordinals follow the order of first use, which an extra eval pass or a resume can change.
+    """
+    in_a, in_b = _models(a), _models(b)
+    candidates = [
+        (-len(model.bits & candidate.bits), name != other, name, other)
+        for name, model in in_b.items()
+        for other, candidate in in_a.items()
+        if model.layout == candidate.layout
+    ]
+    names: dict[str | None, str] = {}
+    for _, _, name, other in sorted(candidates):
+        if name not in names and other not in names.values():
+            names[name] = other
+    for name in in_b:
+        if name not in names and name in names.values():
+            names[name] = f"{name} of B"
+    for event in b:
+        model = event.record.model
+        if names.get(model, model) != model:
+            event.record = event.record._replace(model=names[model])
+
+
+def _models(events: list[Event]) -> dict[str, _ModelSignature]:
+    found: dict[str, _ModelSignature] = defaultdict(_ModelSignature)
+    for event in events:
+        record = event.record
+        if record.model is None or record.kind is Kind.OP:
+            continue
+        model, place = found[record.model], (record.module, record.name)
+        if record.kind is Kind.STATE:
+            model.layout.add((*place, *(slot.shape for slot in record.outputs)))
+        tensors = (value.digest for value in event.values if value.is_tensor)
+        model.bits.add((record.kind, record.phase, *place, *tensors))
+    return {name: model for name, model in found.items() if model.layout}

@@ -1,17 +1,20 @@
-"""One run's step as linked objects: each record with its values, and who wrote each value."""
+"""One run's step as linked objects: each record with its values, and each value's writer."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import Generic, Protocol, TypeVar
 
+from tracetui.store.cache import Cache
 from tracetui.store.reading.reader import RankTrace
 from tracetui.trace.metadata import Ending, EndKind, Header
 from tracetui.trace.records import STATE_KINDS, Kind, Phase, Record, Role, Slot, Step, decides
 from tracetui.trace.vocabulary import StateType, find_added, state_type
 
+Plan = TypeVar("Plan")
+Records = tuple[Record, ...]
 _TENSOR_ROLES = (Role.TENSOR, Role.HELD)
 
 
@@ -59,11 +62,8 @@ class Value:
         mine, theirs = self.slot, other.slot
         if Role.UNREAD in (mine.role, theirs.role):
             return False
-        return self.digest != other.digest or (mine.dtype, mine.shape, mine.text) != (
-            theirs.dtype,
-            theirs.shape,
-            theirs.text,
-        )
+        same_type = (mine.dtype, mine.shape) == (theirs.dtype, theirs.shape)
+        return self.digest != other.digest or not same_type or mine.text != theirs.text
 
 
 @dataclass(slots=True, eq=False)
@@ -134,3 +134,16 @@ def as_starting_state(source: StepSource, step: Step) -> list[Event]:
         record = event.record = event.record._replace(phase=Phase.INIT)
         latest[record.kind, record.model, record.module, record.name] = event
     return list(latest.values())
+
+
+class Plans(Generic[Plan]):
+    """Caches what follows from a step's structure. Steps of one structure share their records."""
+
+    def __init__(self, make: Callable[..., Plan], most: int = 8) -> None:
+        self._make = make
+        self._made: Cache[tuple[tuple[Records, ...], Plan]] = Cache(most)
+
+    def of(self, *steps: Step) -> Plan:
+        records = tuple(step.records for step in steps)
+        key = tuple(map(id, records))  # the entry holds the records, so no id is reused
+        return (self._made.get(key) or self._made.put(key, (records, self._make(*records))))[1]

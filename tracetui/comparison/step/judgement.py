@@ -7,13 +7,12 @@ from tracetui.trace.vocabulary import RecordName, SlotName, StateType, split_nam
 from tracetui.trace.window import name_matches
 
 from ..result import Status
-from .align import TENSOR_KINDS, Pair, align
+from .align import TENSOR_KINDS, Pair, align, match_model_names
 from .events import Event, Value, is_end_state
 from .exchanges import differing_collectives, is_part_of_training, is_small, sends_other_bits, site
-from .model_names import match_model_names
 from .origin import Origin, OriginKind, Origins, earliest
 
-_WHOLE_KINDS = STATE_KINDS | {Kind.MARK}  # a part that one side lacks is a difference
+_COMPARED_WHOLE = STATE_KINDS | {Kind.MARK}  # a part that one side lacks is a difference
 
 
 def full_name(record: Record, value: Value | None = None) -> str:
@@ -74,7 +73,7 @@ class StepDiff:
         self.lasting = self._other_lasting(earliest(in_result))
 
     def follow_collectives(self, harmless: Callable[[], Container[Hashable]]) -> None:
-        """Below kernel level nothing links a collective to what it feeds, so go by their order."""
+        """Move `first` to an earlier collective: below kernel level, only order links the two."""
         first = self.first
         if (
             first is None
@@ -105,7 +104,7 @@ class StepDiff:
         return origin
 
     def discount(self) -> None:
-        """Turn the differences in state into notes: training never saw them."""
+        """Turn the differences in state into notes: training never read them."""
         self.unused += self.counted
         self.counted, self.first, self.lasting = {}, None, None
 
@@ -141,7 +140,7 @@ class StepDiff:
         return None
 
     def status_of(self, pair: Pair, *, is_downstream: bool, is_received: bool = False) -> Status:
-        """In a step that starts from different state, nothing is an origin."""
+        """`is_downstream`: the step starts from different state, so it holds no origin."""
         if not is_downstream and any(o and o.pair is pair for o in (self.first, self.lasting)):
             return Status.RECEIVED if is_received else Status.ORIGIN
         if pair in self.counted:
@@ -190,7 +189,7 @@ class StepDiff:
                 ]
                 if record.kind in (Kind.INPUT, Kind.OUTPUT):  # garbage, unless it goes further
                     found = [(a, origin) for a, origin in found if not origin.is_garbage]
-                if record.kind in _WHOLE_KINDS:
+                if record.kind in _COMPARED_WHOLE:
                     found += [(v, Origin(pair, OriginKind.OBSERVED, v)) for v in pair.unshared]
 
             counted = []
@@ -209,10 +208,10 @@ class StepDiff:
                 self.counted[pair] = first
 
     def _between_ops(self, pair: Pair) -> list[tuple[Value, Origin]]:
-        """A difference between ops counts even if it heals, when the model's own work made it.
+        """The op's differing inputs that count even if they heal: those that the model computed.
 
         A dataset that differs elsewhere, garbage in a buffer, or another way to the same result
-        does not.
+        does not count.
         """
         found = []
         for a, b in pair.differing_tensors(outputs=False):

@@ -162,7 +162,7 @@ class Origins:
         return self._of_op.get(pair) if writer in self._differing or not pair.is_shared else None
 
     def _passed_on(self, event: Event) -> Origin | None:
-        """An op of one side may only hand on a difference that began before it."""
+        """The earlier origin of a difference that an op of one side only passes on."""
         writers = [self._past_views(value.writer, []) for value in event.values]
         return earliest([self._origin_of_write(writer) for writer in writers if writer is not None])
 

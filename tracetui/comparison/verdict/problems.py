@@ -5,7 +5,6 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 import numpy as np
-from numpy.typing import NDArray
 
 from tracetui.job.traces import Trace
 from tracetui.store.reading.reader import RankTrace
@@ -15,42 +14,37 @@ from tracetui.trace.vocabulary import StateType
 from tracetui.trace.window import Window
 
 from ..rank import RankDiff
-from ..remarks import Remark, RemarkCode, StepSpan
+from ..remarks import Remark, RemarkCode, StepSpan, span_of
 from ..step.align import align
 from ..step.events import as_starting_state, broke_off
-from .per_run import blocking, by_rank, missing_data, missing_ranks, perturbations, unread_tensors
+from .one_run import blocking, by_rank, missing_data, missing_ranks, perturbations, unread_tensors
 
 
 def problems_of(
     a: Trace, b: Trace, diffs: Mapping[int, RankDiff], window: Window | None, *, has_diverged: bool
 ) -> list[Remark]:
     """Those that rule out `identical`, and then those that are only worth knowing."""
-    grave, other = [*missing_ranks("A", a), *missing_ranks("B", b)], []
+    decisive, other = [*missing_ranks("A", a), *missing_ranks("B", b)], []
     if a.world_size != b.world_size:
-        grave.append(Remark(RemarkCode.WORLD_SIZES_DIFFER, a=a.world_size, b=b.world_size))
+        decisive.append(Remark(RemarkCode.WORLD_SIZES_DIFFER, a=a.world_size, b=b.world_size))
     whole = {rank for rank, diff in diffs.items() if _holds_whole(diff, window)}
     for side, trace in ("A", a), ("B", b):
         shared = {rank: trace.ranks[rank] for rank in diffs}
-        grave += by_rank(side, {r: t for r, t in shared.items() if r not in whole}, missing_data)
+        decisive += by_rank(side, {r: t for r, t in shared.items() if r not in whole}, missing_data)
         other += by_rank(side, {r: t for r, t in shared.items() if r in whole}, missing_data)
-        grave += by_rank(side, shared, unread_tensors)
+        decisive += by_rank(side, shared, unread_tensors)
         other += by_rank(side, shared, perturbations)
 
     endings = (each.ending for trace in (a, b) for each in trace.ranks.values())
     if has_diverged and any(ending and ending.kind is EndKind.DIVERGED for ending in endings):
-        return blocking(grave) + other  # one run is shorter because it was stopped there
+        return blocking(decisive) + other  # one run is shorter because it was stopped there
     alike: dict[tuple[Remark, ...], list[int]] = defaultdict(list)
     for rank, diff in diffs.items():
         if rank not in whole:
             alike[tuple(_missing_steps(diff, window))].append(rank)
     for found, ranks in sorted(alike.items(), key=lambda item: len(item[1])):
-        grave += [replace(each, ranks=tuple(ranks)) for each in found]
-    return blocking(grave) + other
-
-
-def span_of(steps: NDArray[np.int64]) -> StepSpan | None:
-    """Of steps in order."""
-    return StepSpan(int(steps[0]), int(steps[-1]), len(steps)) if len(steps) else None
+        decisive += [replace(each, ranks=tuple(ranks)) for each in found]
+    return blocking(decisive) + other
 
 
 def _holds_whole(diff: RankDiff, window: Window | None) -> bool:

@@ -9,7 +9,7 @@ from tracetui.trace.records import Level
 from tracetui.trace.window import Window
 
 from ..rank import RankDiff
-from ..ranks.groups import RankGroup, Spread
+from ..ranks.groups import OriginSpread, RankGroup
 from ..ranks.origin_rank import Divergence
 from ..ranks.replicas import ReplicaMismatch
 from ..remarks import Remark, StepSpan
@@ -62,7 +62,7 @@ class ComparisonResult:
     rank_diffs: Mapping[int, RankDiff] = field(default_factory=dict)
     first: Divergence | None = None
     lasting: Divergence | None = None  # if `first` healed: the first difference that did not
-    spread: Spread | None = None
+    spread: OriginSpread | None = None
     # Of one trace alone, unless a replay disagreed earlier.
     replica_mismatch: ReplicaMismatch | None = None
     # Under the `reshard` guarantee.

@@ -16,14 +16,14 @@ from ..rank import RankDiff
 from ..ranks.groups import groups_of_two_runs, mark_receivers, spread_of
 from ..ranks.mismatch import collective_mismatch
 from ..ranks.origin_rank import Divergence, find_divergence
-from ..remarks import Remark, RemarkCode, StepSpan
+from ..remarks import Remark, RemarkCode, StepSpan, span_of
 from ..replays import replay_mismatches
 from ..reshard import Resharding
 from ..resume import Resume, find_resume
 from ..step.cache import VerdictCache
 from ..step.place import locate
-from .per_run import blocking, by_rank, capped, missing_ranks, run_notes, unread_tensors
-from .problems import problems_of, span_of
+from .one_run import blocking, by_rank, capped, missing_ranks, run_notes, unread_tensors
+from .problems import problems_of
 from .result import ComparisonResult, Coverage, verdict_of
 
 THOROUGH_RANKS = 4

@@ -1,6 +1,6 @@
 """Words each group of ranks, and what the spread of the origin over them suggests."""
 
-from tracetui.comparison.ranks.groups import Lag, RankGroup, Spread, hosts_of
+from tracetui.comparison.ranks.groups import Lag, OriginSpread, RankGroup, hosts_of
 from tracetui.comparison.result import RankRole
 from tracetui.comparison.verdict.result import ComparisonResult
 from tracetui.trace.records import Phase
@@ -11,34 +11,34 @@ from .headline import place_words
 
 _SHARED = "which suggests something that they share: the code, a setting, a seed or the checkpoint."
 _SPREADS = {
-    Spread.NO_RANK: (
+    OriginSpread.NO_RANK: (
         "No rank shows the origin by itself, which points to the communication between them."
     ),
-    Spread.EVERY_RANK: f"Every rank shows the origin, {_SHARED}",
-    Spread.EVERY_RANK_COMPARED: f"Every rank that was compared shows the origin, {_SHARED}",
-    Spread.ONE_RANK: (
+    OriginSpread.EVERY_RANK: f"Every rank shows the origin, {_SHARED}",
+    OriginSpread.EVERY_RANK_COMPARED: f"Every rank that was compared shows the origin, {_SHARED}",
+    OriginSpread.ONE_RANK: (
         "Only {ranks} shows the origin, which suggests "
         "a setting or code that only it has, its device, or a rare race."
     ),
-    Spread.ONE_HOST: (
+    OriginSpread.ONE_HOST: (
         "Only {ranks} show the origin. They share one host, which suggests "
         "that machine: its hardware, driver or environment."
     ),
-    Spread.ALL_BUT_RANK_0: (
+    OriginSpread.ALL_BUT_RANK_0: (
         "Every rank but rank 0 shows the origin, which suggests a checkpoint that holds only "
         "rank 0's state, or code that only rank 0 runs."
     ),
-    Spread.SOME_RANKS: (
+    OriginSpread.SOME_RANKS: (
         "{share} show the origin, which suggests "
         "their seeds or settings, a layer or data that only they hold, or a race."
     ),
 }
 _SPREADS_OF_INPUTS = _SPREADS | {
-    Spread.ONE_RANK: (
+    OriginSpread.ONE_RANK: (
         "Only {ranks} shows the origin, which suggests "
         "its part of the data or the checkpoint, or its seed."
     ),
-    Spread.SOME_RANKS: (
+    OriginSpread.SOME_RANKS: (
         "{share} show the origin, which suggests "
         "their part of the data or the checkpoint, or their seeds."
     ),
