@@ -2,34 +2,37 @@
 
 import atexit
 import os
-import sys
 from collections.abc import Mapping
 from typing import TypeVar
 
 import torch
 
-from .core.endings import Exits, end_by
+from . import against, wiring
+from .adapters import Adapter, find_adapters, unwrap_optimizer, updater_for
+from .adapters.torch_optim import looks_like_optimizer
 from .core.session import Session
 from .messages import warn
 from .options import Options
 from .output.sink import Sink
-from .probes.watchdog import Watchdog
-from .wiring import install
+from .probes.exits import end_at_exit, end_by
 
 OLDEST_TORCH = (2, 6)
 
 T = TypeVar("T")
 _current: Session | None = None
-_exits: Exits | None = None
 
 
 def start(options: Options, model: object, optimizer: object) -> Session:
+    """Start recording for a `with` block, or join the recording of `tracetui record`."""
+    adapters = find_adapters()
     models = _named(model, torch.nn.Module, "model")
-    # Trainers wrap optimizers in objects of their own; the real one is found when it steps.
-    optimizers = _named(optimizer, object, "optimizer")
-    for _, each in optimizers:
-        if not hasattr(each, "param_groups"):
-            raise TypeError(f"optimizer must be an optimizer, not {type(each).__name__}")
+    optimizers = []
+    for name, given in _named(optimizer, object, "optimizer"):
+        inner = unwrap_optimizer(adapters, given)
+        updater = updater_for(adapters, inner)
+        if updater is None and not looks_like_optimizer(given):
+            raise TypeError(f"optimizer must be an optimizer, not {type(given).__name__}")
+        optimizers.append((name, inner, updater))
 
     if _current is not None and not _current.closed:
         if not _current.sink.lazy:
@@ -39,26 +42,33 @@ def start(options: Options, model: object, optimizer: object) -> Session:
     else:
         sink = Sink(options, lazy=False)
         options.check_path(sink.note_place())
-        session = _begin(options, sink)
-    session.introduce(models, optimizers)
+        session = _begin(options, sink, adapters)
+    for name, root in models:
+        session.register_model(name, root)
+    for name, inner, updater in optimizers:
+        session.register_optimizer(name, inner, updater)
     return session
+
+
+def finish(session: Session, error: BaseException | None) -> None:
+    """End a `with` block's recording."""
+    session.close(*end_by(error))
+    against.conclude(session, error)
 
 
 def start_attached(options: Options) -> None:
     # Launchers and helper processes import torch too, so the file waits for a first step.
     if _current is None:
-        _begin(options, Sink(options, lazy=True))
+        _begin(options, Sink(options, lazy=True), find_adapters())
 
 
-def _begin(options: Options, sink: Sink) -> Session:
-    global _current, _exits
+def _begin(options: Options, sink: Sink, adapters: list[Adapter]) -> Session:
+    global _current
     if _release(torch.__version__) < OLDEST_TORCH:
         warn(f"torch {torch.__version__} is older than 2.6; recording it is untested")
     _current = session = Session(options, sink)
-    Watchdog(session)
-    _exits = Exits(session) if sink.lazy else None
     try:
-        install(session)
+        wiring.install(session, adapters)
     except Exception as error:
         session.fail(error)
     return session
@@ -87,9 +97,7 @@ def _named(given: object, kind: type[T], argument: str) -> list[tuple[str | None
 
 def _at_exit() -> None:
     if _current is not None:
-        error = getattr(sys, "last_value", None)
-        by_exit = _exits.latest if _exits is not None and error is None else None
-        _current.close(*(by_exit or end_by(error)))
+        _current.close(*end_at_exit(_current))
 
 
 def _after_fork() -> None:
@@ -102,7 +110,7 @@ def _after_fork() -> None:
     if session.sink.lazy and session.steps.untouched:
         from multiprocessing import util
 
-        child = _begin(session.options, Sink(session.options, lazy=True))
+        child = _begin(session.options, Sink(session.options, lazy=True), find_adapters())
         # multiprocessing leaves a forked child through os._exit, past atexit.
         util.register_after_fork(child, lambda _: util.Finalize(None, _at_exit, exitpriority=0))
 

@@ -35,7 +35,7 @@ class Run:
         self._options = replace(self._options, guarantee=self._options.guarantee or mode.guarantee)
         apply_options(self._options, at_import=False)
 
-        from . import lifecycle
+        from . import lifecycle  # which imports torch, and `import recorder` must not
 
         (model, optimizer), self._subjects = self._subjects, (None, None)
         self._session = lifecycle.start(self._options, model, optimizer)
@@ -47,13 +47,11 @@ class Run:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        from . import against
-        from .core.endings import end_by
+        from . import lifecycle
 
         session, self._session = self._session, None
         if session is not None and session.options is self._options:
-            session.close(*end_by(error))
-            against.conclude(session, error)
+            lifecycle.finish(session, error)
 
     def mark(self, name: str, value: object) -> None:
         """Record a tensor, a module's state, a Python value, or a container of them."""
@@ -65,7 +63,7 @@ class Run:
     def step(self) -> None:
         """End a step by hand. From the first call on, optimizers no longer end steps."""
         if self._session is not None:
-            self._session.end_step_by_hand()
+            self._session.end_step_manually()
 
 
 def record(

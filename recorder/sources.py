@@ -4,28 +4,37 @@ import contextlib
 import os
 import sys
 import sysconfig
+from collections.abc import Iterable
 from types import FrameType
 
 import torch
 
-from .adapters.trainers import PLUMBING
-
 _NOT_THE_USERS = tuple(os.path.dirname(path) + os.sep for path in (torch.__file__, __file__))
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
+# Installed files whose caller is the line to show. typing_extensions wraps deprecated functions.
+_internal_paths = {"tqdm/", "typing_extensions.py"}
 
 
-class _Shown(dict[str, tuple[str, bool]]):
-    """How each file is named, and whether a frame further out is better."""
+class _FileNames(dict[str, tuple[str, bool]]):
+    """How each file is shown, and whether a frame further out is better."""
 
     def __missing__(self, filename: str) -> tuple[str, bool]:
         shown = short_path(filename)
         is_installed = filename.endswith(f"-packages{os.sep}{shown}")
+        is_internal = is_installed and shown.startswith(tuple(_internal_paths))
         is_generated = filename == "<string>"  # such as a dataclass's __init__
-        self[filename] = shown, is_generated or (is_installed and shown.startswith(PLUMBING))
+        self[filename] = shown, is_generated or is_internal
         return self[filename]
 
 
-_shown = _Shown()
+_file_names = _FileNames()
+
+
+def skip_paths(prefixes: Iterable[str]) -> None:
+    """Prefer other frames to those of the installed files whose paths start like this."""
+    if added := set(prefixes) - _internal_paths:
+        _internal_paths.update(added)
+        _file_names.clear()
 
 
 def source_line(skip: int = 0) -> str | None:
@@ -33,8 +42,8 @@ def source_line(skip: int = 0) -> str | None:
     frame: FrameType | None = sys._getframe(1 + skip)
     fallback: str | None = None
     while frame is not None:
-        shown, is_plumbing = _shown[frame.f_code.co_filename]
-        if shown and not is_plumbing:
+        shown, is_internal = _file_names[frame.f_code.co_filename]
+        if shown and not is_internal:
             return f"{shown}:{frame.f_lineno}"
         if shown and fallback is None:
             fallback = f"{shown}:{frame.f_lineno}"

@@ -1,46 +1,117 @@
-"""The hooks: one module for each thing that a training loop does."""
+"""What a recording installs, and in which order. Listeners are called in that order too."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
 
 from tracetui.trace.metadata import CaveatKind
 from tracetui.trace.records import Level
 
-from . import against, fingerprint
-from .core.session import Session
-from .probes import step_times as pace
+from . import against, sources
+from .adapters import Adapter
+from .core.listeners import Listener  # TRANSITIONAL
+from .core.session import Session, Transitional
+from .core.updates import UpdateRecorder
 from .probes.backward import BackwardCapture
 from .probes.batches import BatchCapture
+from .probes.compiled import hooks
+from .probes.compiled.updates import CompiledUpdates
+from .probes.disabled import DisabledFeatures
+from .probes.distributed import Ranks
+from .probes.exits import ExitWatcher
+from .probes.fingerprint import Describer
+from .probes.guarantee import Watch
 from .probes.modules import ModuleCapture
 from .probes.ops.probe import OpCapture
+from .probes.step_times import StepTimer
+from .probes.watchdog import Watchdog
+from .state import registry
 from .torch_compat.features import BACKWARD, OPS
 
 
-def install(session: Session) -> None:
-    from .probes.compiled import hooks  # these build on this package
-    from .probes.compiled.updates import CompiledUpdates
-    from .probes.disabled import DisabledFeatures
-    from .probes.distributed import Ranks
+@dataclass(frozen=True)
+class Shared:
+    """What several probes need."""
 
-    alone = DisabledFeatures(session).alone
+    session: Session
+    adapters: list[Adapter]
+    updates: UpdateRecorder
+    disabled: DisabledFeatures
+    ops: OpCapture | None
+
+
+class Probe(NamedTuple):
+    install: Callable[[Shared], object]
+    # What the trace lacks if this one fails to install. None: recording cannot go on without it.
+    loss: str | None = None
+    caveat: CaveatKind = CaveatKind.UNREAD
+
+
+def _install_adapters(shared: Shared) -> None:
+    for adapter in shared.adapters:
+        sources.skip_paths(adapter.internal_paths)
+        registry.MODULE_WRAPPERS.update(adapter.module_wrappers)
+        for module, name, method, updater in adapter.optimizers:
+            if method is not None:
+                wrap = partial(shared.updates.wrap_step, updater)
+                shared.session.patches.wrap_on_import(module, name, method, wrap)
+        if adapter.install is not None:
+            adapter.install(shared.updates)
+
+
+def _install_ranks(shared: Shared) -> None:  # TRANSITIONAL
+    ranks, bridge = Ranks(shared.session, shared.ops), Listener()
+    vars(bridge).update(
+        backward_begins=ranks.backward_begins,
+        backward_returned=ranks.backward_returned,
+        gradients_accumulated=ranks.record_reduces,
+        gradient_computed=ranks.gradients.arriving,
+    )
+    ranks.install()
+    shared.session.listen(bridge)
+
+
+def _install_compiled(shared: Shared) -> None:  # TRANSITIONAL
+    updates = CompiledUpdates(shared.session)
+    updates.recorder = shared.updates
+    updates.install()
+    hooks.install(shared.session, shared.ops, updates)
+
+
+PROBES = (
+    Probe(lambda s: Watchdog(s.session).install()),
+    Probe(lambda s: s.session.listen(Transitional(s.session))),
+    Probe(lambda s: ExitWatcher(s.session).install()),
+    Probe(lambda s: s.session.listen(s.disabled)),
+    # Before the backward probe, so that its wrapper of backward is the innermost.
+    Probe(lambda s: s.ops.presence.install() if s.ops else None),
+    Probe(lambda s: s.session.listen(s.updates)),
+    Probe(_install_adapters),
+    Probe(lambda s: ModuleCapture(s.session).install(), "modules are not recorded"),
+    Probe(
+        lambda s: BatchCapture(s.session, s.adapters, s.ops).install(), "batches are not recorded"
+    ),
+    Probe(_install_ranks, "what ranks exchange is not recorded"),
+    Probe(lambda s: BackwardCapture(s.session, s.ops).install(), BACKWARD.loss),
+    Probe(_install_compiled, "compiled graphs and custom kernels are not recorded"),
+    Probe(lambda s: s.ops.install() if s.ops else None, OPS.loss),
+    Probe(lambda s: Describer(s.session).install(), "parts of the fingerprint", CaveatKind.UNSEEN),
+    Probe(lambda s: Watch(s.session).install(), "parts of the fingerprint", CaveatKind.UNSEEN),
+    Probe(lambda s: StepTimer(s.session).install()),
+    Probe(lambda s: against.install(s.session)),
+)
+
+
+def install(session: Session, adapters: list[Adapter]) -> None:
     # A dispatch mode changes how some ops run, so there is none below kernel level.
     ops = OpCapture(session) if session.options.level is Level.KERNEL and OPS.is_on() else None
-    ranks, updates = Ranks(session, ops), CompiledUpdates(session)
-    if ops is not None:
-        ops.presence.install()  # first, so that its wrapper of backward is the innermost
-    updates.install()  # not alone: without optimizer steps there is no step to record
-    with alone("modules are not recorded"):
-        ModuleCapture(session).install()
-    with alone("batches are not recorded"):
-        BatchCapture(session, ops).install()
-    with alone("what ranks exchange is not recorded"):
-        ranks.install()
-    if BACKWARD.is_on():
-        with alone(BACKWARD.loss):
-            BackwardCapture(session, ops, ranks).install()
-    with alone("compiled graphs and custom kernels are not recorded"):
-        hooks.install(session, ops, updates)
-    if ops is not None:
-        with alone(OPS.loss):
-            ops.install()
-    with alone("parts of the fingerprint", CaveatKind.UNSEEN):
-        fingerprint.install(session)
-    pace.install(session)
-    against.install(session)
+    shared = Shared(session, adapters, UpdateRecorder(session), DisabledFeatures(session), ops)
+    for probe in PROBES:
+        try:
+            with session.all_or_nothing():
+                probe.install(shared)
+        except Exception as error:
+            if probe.loss is None:
+                raise
+            shared.disabled.note_failure(error, probe.caveat, probe.loss)

@@ -1,1 +1,1 @@
-"""Where one step ends and the next begins, and its entries while it is open."""
+"""What every probe and adapter builds on: the session, loop state, patches, steps and updates."""

@@ -17,15 +17,15 @@ T = TypeVar("T")
 
 
 @dataclass(slots=True, eq=False)
-class Call:
+class ModuleCall:
     model: str
     module: str
     class_name: str
-    parent: "Call | None"
+    parent: "ModuleCall | None"
     source: str | None = None
     is_wrapper: bool = False
 
-    def chain(self) -> "list[Call]":
+    def chain(self) -> "list[ModuleCall]":
         """This call and those around it, innermost first."""
         calls = [self]
         while calls[-1].parent is not None:
@@ -33,11 +33,11 @@ class Call:
         return calls
 
 
-class Timeline(Generic[T]):
+class NodeTimeline(Generic[T]):
     def __init__(self) -> None:
         self._starts: list[int] = []
         self._values: list[T | None] = []
-        self._aged = 0
+        self._old = 0
 
     def note(self, start: int, value: T | None) -> None:
         """Nodes from this number on belong to `value`."""
@@ -47,7 +47,7 @@ class Timeline(Generic[T]):
         self._starts.append(start)
         self._values.append(value)
         if len(self._starts) > MOST_POINTS:
-            self.age()
+            self.forget_old_step()
 
     def note_once(self, start: int, value: T | None) -> None:
         if not self._starts or self._starts[-1] != start:
@@ -59,16 +59,16 @@ class Timeline(Generic[T]):
         index = bisect_right(self._starts, number) - 1 if number < 2**63 else -1
         return self._values[index] if index >= 0 else None
 
-    def age(self) -> None:
+    def forget_old_step(self) -> None:
         """Forget the step before the last; a graph may outlive its own step."""
-        del self._starts[: self._aged], self._values[: self._aged]
-        self._aged = max(len(self._starts) - 1, 0)
+        del self._starts[: self._old], self._values[: self._old]
+        self._old = max(len(self._starts) - 1, 0)
 
 
 @dataclass
 class ThreadTimelines:
-    calls: Timeline[Call]
-    sources: Timeline[str]
+    calls: NodeTimeline[ModuleCall]
+    sources: NodeTimeline[str]
 
 
 class Timelines:
@@ -80,10 +80,10 @@ class Timelines:
     def here(self) -> ThreadTimelines:
         thread = threading.get_ident()
         if thread not in self._threads:
-            self._threads[thread] = ThreadTimelines(Timeline(), Timeline())
+            self._threads[thread] = ThreadTimelines(NodeTimeline(), NodeTimeline())
         return self._threads[thread]
 
-    def age(self) -> None:
+    def forget_old_step(self) -> None:
         for timelines in self._threads.values():
-            timelines.calls.age()
-            timelines.sources.age()
+            timelines.calls.forget_old_step()
+            timelines.sources.forget_old_step()

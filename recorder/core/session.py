@@ -1,36 +1,34 @@
-"""One recording: the state that every hook shares, and the guard that keeps hooks harmless."""
+"""One recording: the parts that every hook uses, and the guard that keeps hooks harmless."""
 
 import contextlib
-import sys
-import threading
-import weakref
-from collections.abc import Callable
-from types import FrameType
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar
 
 import torch
 
 from tracetui.trace.errors import TraceError
 from tracetui.trace.metadata import CaveatKind, Ending, EndKind, Guarantee
-from tracetui.trace.records import Kind, Level, Phase
+from tracetui.trace.records import Kind, Level
+from tracetui.trace.vocabulary import SlotName
 from tracetui.trace.window import name_matches
 
-from ..adapters.trainers import real_optimizer
 from ..buffer.records import OpenRecord
 from ..buffer.step_buffer import StepBuffer
-from ..interruptions import ignoring_failure, is_interruption, pass_on_interruption
+from ..interruptions import is_interruption, pass_on_interruption
 from ..messages import warn
 from ..options import Options
-from ..output.claim import Claim
 from ..output.sink import Sink
-from ..probes.launches import LaunchRecorder
+from ..probes.launches import LaunchRecorder  # TRANSITIONAL
 from ..sources import source_line
 from ..state.registry import Model, Models
 from ..state.state import State
+from ..state.updater import Updater
 from ..tensors.reader import SlotReader
 from ..torch_compat import eager as private
-from .calls import Call, Timelines
-from .setup_updates import SetupUpdates
+from .claim import Claim
+from .listeners import Listener
+from .loop import LoopState
+from .patches import Patches
 from .steps import Steps, StopRun
 
 STOPPED = (EndKind.MAX_STEPS, EndKind.DIVERGED)
@@ -47,7 +45,7 @@ S = TypeVar("S", bound=_InSession)
 
 
 def guarded(hook: Callable[Concatenate[S, P], R]) -> Callable[Concatenate[S, P], R | None]:
-    """A hook's failure stops the recording and never reaches the training code."""
+    """Make a method a hook: its failure stops the recording, and never reaches the script."""
 
     def run_hook(owner: S, /, *args: P.args, **kwargs: P.kwargs) -> R | None:
         if torch.compiler.is_compiling():
@@ -74,11 +72,56 @@ def guarded(hook: Callable[Concatenate[S, P], R]) -> Callable[Concatenate[S, P],
     return run_hook
 
 
+# TRANSITIONAL
+class Transitional(Listener):
+    def __init__(self, session: "Session") -> None:
+        self.session = session
+
+    def step_begins(self) -> None:
+        for hook in self.session.steps.before_step:
+            hook()
+
+    def forward_begins(self) -> None:
+        for hook in self.session.before_forward:
+            hook()
+
+    def level_may_change(self) -> None:
+        self.session.follow_level()
+
+    def before_write(self, step: int, part: Any) -> None:
+        for hook in self.session.steps.before_write:
+            hook(step, part)
+
+    def step_written(self, step: int, can_stop: bool) -> None:
+        for hook in self.session.steps.after_step:
+            hook(step, can_stop)
+
+
+class _Undo:  # TRANSITIONAL
+    def __init__(self, patches: Patches, until_close: bool) -> None:
+        self.append = lambda undo: patches.add("", undo, until_close=until_close)
+
+
+def _of_loop(name: str) -> Any:  # TRANSITIONAL
+    return property(lambda s: getattr(s.loop, name), lambda s, v: setattr(s.loop, name, v))
+
+
 class Session:
+    # TRANSITIONAL
+    phase, call, backward_depth = _of_loop("phase"), _of_loop("call"), _of_loop("backward_depth")
+    has_trained, in_update = _of_loop("has_trained"), _of_loop("in_update")
+    in_loader, collective = _of_loop("is_suspended"), _of_loop("collective")
+    timelines, graph_owners = _of_loop("timelines"), _of_loop("parameter_owners")
+    on_training_thread = _of_loop("on_training_thread")
+    forget_failed_update = _of_loop("forget_failed_update")
+
     def __init__(self, options: Options, sink: Sink) -> None:
         self.options = options
         self.sink = sink
         self.closed = False
+        self.loop = LoopState(attributes_nodes=options.level > Level.STEP)
+        self.patches = Patches(on_failure=self.fail)
+        self.listeners: list[Listener] = []
         self.buffer = StepBuffer()
         self.reader = SlotReader(
             self.buffer,
@@ -88,60 +131,45 @@ class Session:
         )
         self.models = Models()
         self.state = State(self.models, self.reader)
-        self.steps = Steps(options, sink, self.state, self.buffer)
+        self.steps = Steps(options, sink, self.buffer, self.state, self.listeners)
+        self._claim = Claim(options, sink, self.steps)
+        self._unstarted_models: list[Model] = []  # of those that the script passed in
+        self._given_updaters: list[Callable[[], Updater | None]] = []
+        self._wanted: dict[str | None, bool] = {}
+        self.listen(self._claim)
+        # TRANSITIONAL
         self.launches = LaunchRecorder(
             lambda text: sink.caveat(CaveatKind.UNSEEN, text), self.buffer
         )
         self.steps.before_write.append(lambda _, part: self.launches.settle(part))
-        self.setup_updates = SetupUpdates()
-        self._claim = Claim(options, sink, self.steps)
-        self.timelines = Timelines()
-        self.thread = threading.get_ident()
-        self.phase = Phase.DATA
-        self.call: Call | None = None  # the innermost module that is running
-        self.backward_depth = 0
-        self.has_trained = False
-        self.graph_owners: dict[int, tuple[str, str, str]] = {}  # as of the last backward pass
-        self.update_frame: FrameType | None = None  # of the optimizer.step() that is running
-        self.in_loader = False
-        self.collective: tuple[str, str, int] | None = None  # the latest: name, group and number
-        self.undo: list[Callable[[], object]] = [self.launches.close]
-        self.undo_at_close: list[Callable[[], object]] = []  # and not when a hook fails
-        self.undo_again: list[Callable[[], object]] = []  # may not take at the first try
-        self.before_breaking_off: Callable[[], None] = lambda: None
-        self.follow_level: Callable[[], None] = lambda: None  # turns op capture on and off
-        self.before_forward: list[Callable[[], None]] = []  # of each outermost call
-        self._introduced: list[Any] = []
-        self._unmet: list[weakref.ref[Any]] = []  # optimizers that were passed in
-        self._wanted: dict[str | None, bool] = {}
+        self.undo = _Undo(self.patches, False)
+        self.undo_at_close = self.undo_again = _Undo(self.patches, True)
+        self.undo_at_close.append(self.launches.close)
+        self.undo.append(self.launches.close)
+        self.follow_level: Callable[[], None] = lambda: None
+        self.before_forward: list[Callable[[], None]] = []
 
     @property
     def session(self) -> "Session":
+        """For `guarded`."""
         return self
 
-    @property
-    def in_update(self) -> bool:
-        return self.update_frame is not None
+    def listen(self, listener: Listener) -> None:
+        self.listeners.append(listener)
 
-    def forget_failed_update(self) -> None:
-        """A step() that raised fires no post hook, but its frame has left the stack."""
-        if self.update_frame is None:
-            return
-        # Not this frame: held in its own local, it would keep the whole stack's tensors alive.
-        frame: FrameType | None = sys._getframe(1)
-        while frame is not None:
-            if frame is self.update_frame:
-                return
-            frame = frame.f_back
-        self.update_frame = None
-
-    def on_training_thread(self) -> bool:
-        """Other threads run in no fixed order, so only the trainer and autograd's are heard."""
-        return threading.get_ident() == self.thread or (
-            self.backward_depth > 0 and private.in_backward()
-        )
+    @contextlib.contextmanager
+    def all_or_nothing(self) -> Iterator[None]:
+        """If the block raises, the patches and listeners that it added are taken off again."""
+        patches, listeners = len(self.patches.names()), len(self.listeners)
+        try:
+            yield
+        except Exception:
+            self.patches.undo(closing=True, start=patches)
+            del self.listeners[listeners:]
+            raise
 
     def wants(self, module: str | None, level: Level) -> bool:
+        """Whether this module's records of this level are captured at this moment."""
         if self.steps.level < level:
             return False
         if not self.options.only:
@@ -150,78 +178,90 @@ class Session:
             self._wanted[module] = module is not None and name_matches(module, self.options.only)
         return self._wanted[module]
 
-    def add(self, *entries: OpenRecord) -> None:
-        for entry in entries:
-            self.steps.add(entry)
+    def add(self, *records: OpenRecord) -> None:
+        for record in records:
+            self.steps.add(record)
 
     def work_begins(self, *, new_batch: bool = False) -> None:
-        self.forget_failed_update()
-        if self.in_update:
+        """A batch is about to be fetched, or an outermost forward or backward pass to run."""
+        self.loop.forget_failed_update()
+        if self.loop.in_update:
             return
-        self.setup_updates.has_computed |= not new_batch
+        if not new_batch:
+            self.loop.note_computation()
+        self.patches.apply_awaited()
         self.reader.boundaries.clear()
         written = self.steps.written
         self.steps.work_begins(new_batch=new_batch)
         if self.steps.written != written:
-            self.timelines.age()
-        self.follow_level()
-        self.start_introduced()
+            self.loop.timelines.forget_old_step()
+        self.follow_level_()
+        self.start_registered_models()
 
-    def is_setting_up(self, optimizer: Any, frame: FrameType, *, has_closure: bool) -> bool:
-        """Whether the `optimizer.step()` that runs in this frame is no step of training."""
-        self.setup_updates.has_computed |= self.has_trained
-        return self.setup_updates.includes(optimizer, frame, has_closure=has_closure)
+    def follow_level_(self) -> None:
+        for listener in self.listeners:
+            listener.level_may_change()
+
+    def add_empty_step(self, parameters: Iterable[torch.Tensor]) -> None:
+        """Count a step in which only other ranks update these parameters."""
+        if self.steps.is_manual:
+            self.steps.end_manually()
+        else:
+            updated = set(map(id, parameters))
+            self.steps.update_ended(updated, updated)  # no optimizer, so any short-lived object
+            self.state.expect_snapshot()
 
     def start_model(self, model: Model) -> None:
+        """Record its starting state, once."""
         if not model.started:
             self.add(*self.state.start_model(model))
-            self.state.twins.watch()
+            self.state.idle_copies.watch()
 
-    def start_introduced(self) -> None:
-        while self._introduced:
-            self.start_model(self._introduced.pop(0))
+    def start_registered_models(self) -> None:
+        while self._unstarted_models:
+            self.start_model(self._unstarted_models.pop(0))
 
     @guarded
-    def introduce(
-        self,
-        models: list[tuple[str | None, torch.nn.Module]],
-        optimizers: list[tuple[str | None, object]],
+    def register_model(self, name: str | None, model: torch.nn.Module) -> None:
+        self._unstarted_models.append(self.models.add(model, name))
+
+    @guarded
+    def register_optimizer(
+        self, name: str | None, optimizer: object, updater: Updater | None
     ) -> None:
-        self._introduced += [self.models.add(model, name) for name, model in models]
-        for name, wrapper in optimizers:
-            optimizer = real_optimizer(wrapper)
-            self._unmet.append(weakref.ref(optimizer))
-            if name is not None:
-                self.state.label(optimizer, name)
+        if updater is not None:
+            self._given_updaters.append(updater.weak())
+        if name is not None:
+            self.state.label(optimizer, name)
 
     @guarded
     def mark(self, name: str, value: object) -> None:
-        if not self.on_training_thread():
+        loop = self.loop
+        if not loop.on_training_thread():
             self.sink.caveat(CaveatKind.UNSEEN, f"mark {name!r} came from another thread")
             return
-        entry = OpenRecord(Kind.MARK, self.phase, Level.STEP, str(name), source=source_line())
-        if self.call is not None:
-            entry.model, entry.module = self.call.model, self.call.module
-        entry.nested = self.call is not None or self.backward_depth > 0
-        entry.outputs = self.reader.read("value", value, thorough=True)
-        if not entry.outputs:
+        record = OpenRecord(Kind.MARK, loop.phase, Level.STEP, str(name), source=source_line())
+        if loop.call is not None:
+            record.model, record.module = loop.call.model, loop.call.module
+        record.nested = loop.is_nested
+        record.outputs = self.reader.read(SlotName.VALUE, value, thorough=True)
+        if not record.outputs:
             self.sink.caveat(CaveatKind.UNSEEN, f"mark {name!r} held no tensor or value")
-        self.add(entry)
+        self.add(record)
 
     @guarded
-    def end_step_by_hand(self) -> None:
-        self.start_introduced()
-        self.steps.end_by_hand()
-        self.timelines.age()
-        self.phase = Phase.DATA
-        self.follow_level()
+    def end_step_manually(self) -> None:
+        self.start_registered_models()
+        self.steps.end_manually()
+        self.loop.timelines.forget_old_step()
+        self.loop.begin_data()
+        self.follow_level_()
 
     def close(self, ending: Ending, is_sudden: bool = False) -> None:
+        """Undo every patch and finish the trace. `is_sudden`: a signal ended the run."""
         was_closed = self.closed
-        self._unhook(self.undo, self.undo_at_close, list(self.undo_again))
+        self._stop(closing=True)
         if was_closed:
-            with ignoring_failure():
-                self.launches.close()  # after a failure inside backward, it could not stop then
             return
         try:
             self._write_the_rest(ending, is_sudden)
@@ -239,28 +279,27 @@ class Session:
             )
 
     def _write_the_rest(self, ending: Ending, is_sudden: bool) -> None:
-        broke_off = ending.kind is EndKind.EXCEPTION
-        if broke_off:
-            self.before_breaking_off()
-        self._warn_of_idle_globs()
+        has_failed = ending.kind is EndKind.EXCEPTION
+        for listener in self.listeners if has_failed else ():
+            listener.run_failed()
+        self._warn_of_unmatched_globs()
         if not self._claim.settle(ending) or ending.kind in STOPPED:
             return
-        if broke_off:
-            self.steps.break_off(is_sudden=is_sudden)
+        if has_failed:
+            self.steps.finish_failed(is_sudden=is_sudden)
         else:
             self._read_unused_state()
             self.steps.finish()
 
     def _read_unused_state(self) -> None:
         """A run that only loads a checkpoint has a starting state all the same."""
-        if self.steps.holds_a_step or self.has_trained:
+        if self.steps.holds_a_step or self.loop.has_trained:
             return
-        self.start_introduced()
-        for optimizer in filter(None, (reference() for reference in self._unmet)):
-            if isinstance(optimizer, torch.optim.Optimizer):
-                self.add(*self.state.start_optimizer(optimizer))
+        self.start_registered_models()
+        for updater in filter(None, (reference() for reference in self._given_updaters)):
+            self.add(*self.state.start_optimizer(updater))
 
-    def _warn_of_idle_globs(self) -> None:
+    def _warn_of_unmatched_globs(self) -> None:
         names = self.models.module_names
         for option, globs in ("--only", self.options.only), ("--keep", self.options.keep):
             for glob in globs if names else ():
@@ -269,7 +308,7 @@ class Session:
                     warn(f"{option} {glob!r} matched no module; their names are like {some}")
 
     def interrupt(self, error: BaseException) -> None:
-        """It was raised in the middle of a hook, so the open step may be in any state."""
+        """End the trace for an error raised inside a hook, which may have left the step broken."""
         if not self.closed:
             name = type(error).__name__
             warn(f"{name} interrupted the recorder, so the trace ends in step {self.steps.number}")
@@ -277,12 +316,12 @@ class Session:
             self.close(Ending(EndKind.EXCEPTION, name), is_sudden=True)
 
     def fail(self, error: Exception) -> None:
-        """Raises what a signal handler of the script's raised, and nothing else."""
+        """Stop recording. Raises the error only if a signal handler of the script's raised it."""
         if is_interruption(error):
             self.interrupt(error)
             raise error
         if not self.closed:
-            self._unhook(self.undo)
+            self._stop(closing=False)
             self._give_up(error)
 
     def _give_up(self, error: Exception) -> None:
@@ -296,13 +335,10 @@ class Session:
 
     def abandon(self) -> None:
         """In a forked child: the trace belongs to the parent."""
-        self._unhook(self.undo, self.undo_at_close)
+        self._stop(closing=True)
         self.sink.abandon()
 
-    def _unhook(self, *undos: list[Callable[[], object]]) -> None:
+    def _stop(self, *, closing: bool) -> None:
         self.closed = True
-        for undo in undos:
-            while undo:
-                with contextlib.suppress(Exception):  # a hook that stays is inert
-                    undo.pop()()
+        self.patches.undo(closing=closing)
         self.reader.boundaries.clear()

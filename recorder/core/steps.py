@@ -1,12 +1,9 @@
-"""Decide where one step ends and the next begins, and write each step out."""
-
-import weakref
-from collections.abc import Callable
-from typing import Any
+"""The open step: its number, level and records, which are written as the detector says."""
 
 from tracetui.store.writing.writer import StepEnd
 from tracetui.trace.metadata import Ending, EndKind
 from tracetui.trace.records import Kind, Level, Phase
+from tracetui.trace.vocabulary import RecordName
 from tracetui.trace.window import name_matches
 
 from ..buffer.freezing import Freezer
@@ -16,11 +13,16 @@ from ..fingerprint import context
 from ..options import Options
 from ..output.keeping import Keeper
 from ..output.sink import Sink
-from ..state.state import State, parameter_ids
+from ..state.state import State
+from .listeners import Listener
+from .step_detector import Actions, StepAction, StepDetector, StepState
 
 # A longer step is written in parts, at the next outermost call or, failing that, at once.
-PART_ENTRIES = 20_000
-MOST_ENTRIES = 60_000
+PART_RECORDS = 20_000
+MOST_RECORDS = 60_000
+
+# Alone, these do not show that any training ran.
+_INCIDENTAL = (Kind.OP, Kind.CONTEXT)
 
 
 class StopRun(BaseException):
@@ -31,230 +33,211 @@ class StopRun(BaseException):
 
 
 class Steps:
-    """A step ends at the first batch or forward after its update.
-
-    With several optimizers that may be too early: a GAN runs a forward between its two updates.
-    The end is then only pencilled in. It is rubbed out when another optimizer steps, and inked
-    when the same one steps again.
-    """
-
-    def __init__(self, options: Options, sink: Sink, state: State, buffer: StepBuffer) -> None:
+    def __init__(
+        self,
+        options: Options,
+        sink: Sink,
+        buffer: StepBuffer,
+        state: State,
+        listeners: list[Listener],
+    ) -> None:
         self.buffer = buffer
         self.number = options.first_step or 0
+        self.level = Level.STEP  # what to capture at this moment
         self.written = 0
         self.untouched = True  # no batch, forward or update yet
-        self.by_hand = False
-        self.before_step: list[Callable[[], None]] = []  # before its settings are read
-        self.before_update: list[Callable[[], None]] = []
-        self.before_write: list[Callable[[int, StepBuffer], None]] = []
-        # Told of each complete step, and of whether raising StopRun can still end the run.
-        self.after_step: list[Callable[[int, bool], None]] = []
-        self._freezer = Freezer()
-        self._keeper = Keeper(sink, "--keep")
-        self._options = self._given = options
+        self._options = self._given_options = options
         self._sink = sink
         self._state = state
-        self._stepped: list[weakref.ref[Any]] = []
-        self._updated: set[int] = set()  # the ids of their parameters
-        self._tail: int | None = None  # where the entries after the last update start
-        self._pencilled: int | None = None
+        self._listeners = listeners
+        self._detector = StepDetector(state.trainable)
+        self._freezer = Freezer()
+        self._keeper = Keeper(sink, "--keep")
+        self._boundary: int | None = None  # the records from here on may be the next step's
         self._has_parts = False
         self._needs_context = True
-        self._choose_levels()
-
-    def _choose_levels(self) -> None:
-        self._level = self._options.level_at(self.number)
-        self._level_near_end = max(self._level, self._options.level_at(self.number + 1))
-
-    @property
-    def level(self) -> Level:
-        """What to capture now. Near a step's end that may turn out to belong to the next."""
-        if self._tail is None and self._pencilled is None:
-            return self._level
-        return self._level_near_end
+        self._set_boundary(None)
+        self.before_step: list = []  # type: ignore[type-arg]  # TRANSITIONAL
+        self.before_write: list = []  # type: ignore[type-arg]  # TRANSITIONAL
+        self.after_step: list = []  # type: ignore[type-arg]  # TRANSITIONAL
 
     @property
-    def own_entries(self) -> int:
-        """How many of the journal's leading entries surely belong to step `number`."""
-        ends = self._pencilled, self._tail
-        return next((end for end in ends if end is not None), len(self.buffer.sites))
+    def _own_records(self) -> int:
+        boundary = self._boundary  # read once: the watchdog's thread asks too
+        return len(self.buffer.sites) if boundary is None else boundary
 
     @property
     def running(self) -> int:
-        return self.number + (self._pencilled is not None)
+        """The step that the script is most likely in."""
+        return self.number + (self._detector.state is StepState.TENTATIVELY_ENDED)
 
     @property
     def holds_a_step(self) -> bool:
         """Whether any of a step is written, or an update has ended one."""
-        return bool(self.written or self._has_parts or self._stepped)
+        return self.written > 0 or self._has_parts or self._detector.has_updated
+
+    @property
+    def is_manual(self) -> bool:
+        return self._detector.is_manual
+
+    by_hand = is_manual  # TRANSITIONAL
 
     def open_step(self) -> tuple[int, int]:
-        return self.number, self.own_entries
+        """The step's number, and how many of the leading records surely belong to it."""
+        return self.number, self._own_records
 
     def take_rank(self, rank: int) -> None:
-        self._options = self._given.on_rank(rank)
-        self._choose_levels()
+        self._options = self._given_options.on_rank(rank)
+        self._set_boundary(self._boundary)
 
-    def add(self, entry: OpenRecord) -> None:
-        entry.before_start = self.untouched and entry.kind is Kind.OP
-        self._append(entry)
-        if len(self.buffer.sites) < MOST_ENTRIES:
+    def _set_boundary(self, boundary: int | None) -> None:
+        """Past the boundary, capture enough for this step and for the next."""
+        level = self._options.level_at(self.number)
+        if boundary is not None:
+            level = max(level, self._options.level_at(self.number + 1))
+        self._boundary, self.level = boundary, level
+
+    def add(self, record: OpenRecord) -> None:
+        record.before_start = self.untouched and record.kind is Kind.OP
+        self._append(record)
+        if len(self.buffer.sites) < MOST_RECORDS:
             return
         if self.untouched:
-            self._forget_oldest_ops()
+            self.buffer.forget_setup_ops(MOST_RECORDS // 2)
         else:
             self._write_part()
 
-    def _append(self, entry: OpenRecord) -> None:
-        if self._options.keep:
-            is_named = entry.module is not None and name_matches(entry.module, self._options.keep)
+    def _append(self, record: OpenRecord) -> None:
+        if keep := self._options.keep:
+            is_named = record.module is not None and name_matches(record.module, keep)
             if is_named and self.level > Level.STEP:
-                self._keeper.keep_all(entry)
-            for reading in entry.slots():
-                reading.tensor = None
-        self.buffer.add(entry)
+                self._keeper.keep_all(record)
+            for slot in record.slots():
+                slot.tensor = None
+        self.buffer.add(record)
 
-    def _forget_oldest_ops(self) -> None:
-        self.buffer.forget_setup_ops(MOST_ENTRIES // 2)
-
-    def work_begins(self, *, new_batch: bool = False) -> None:
-        """A batch is about to be fetched, or an outermost forward or backward to run."""
-        if self._tail is not None:
-            # The first step also waits: optimizers and run.step() are met only as they are used.
-            others_may_step = not self.written or bool(self._state.trainable() - self._updated)
-            self._pencil()
-            if new_batch or not others_may_step:
-                self._ink()
-        elif self._pencilled is not None and new_batch:
-            self._ink()
-        elif len(self.buffer.sites) >= PART_ENTRIES and not self.untouched:
+    def work_begins(self, *, new_batch: bool) -> None:
+        """A batch is about to be fetched, or an outermost forward or backward pass to run."""
+        actions = self._detector.batch_begins() if new_batch else self._detector.pass_begins()
+        if actions:
+            self._perform(actions)
+        elif len(self.buffer.sites) >= PART_RECORDS and not self.untouched:
             self._write_part()
         self._open()
 
-    def update_begins(self, optimizer: Any) -> None:
-        for hook in self.before_update:
-            hook()
-        if self._repeats(optimizer):
-            if self._tail is not None:
-                self._pencil()
-            self._ink()
-        self._pencilled = self._tail = None
+    def update_begins(self, optimizer: object, parameters: set[int]) -> None:
+        for listener in self._listeners:
+            listener.update_begins()
+        self._perform(self._detector.update_begins(optimizer, parameters))
+        self._set_boundary(None)
         self._open()
 
-    def _repeats(self, optimizer: Any) -> bool:
-        stepped = [reference() for reference in self._stepped]
-        if any(each is optimizer for each in stepped):
-            return True
-        # After a forward, a new optimizer may have taken an earlier one's place.
-        replaces = None in stepped or not self._updated.isdisjoint(parameter_ids(optimizer))
-        return self._pencilled is not None and replaces
+    def update_ended(self, optimizer: object, parameters: set[int]) -> None:
+        self._detector.update_ended(optimizer, parameters)
+        if self._detector.state is StepState.UPDATED:
+            self._set_boundary(len(self.buffer.sites))
 
-    def update_ended(self, optimizer: Any) -> None:
-        if not self.by_hand:
-            self._stepped.append(weakref.ref(optimizer))
-            self._updated |= parameter_ids(optimizer)
-            self._tail = len(self.buffer.sites)
-
-    def end_by_hand(self) -> None:
-        self.by_hand = True
-        for hook in self.before_update:
-            hook()
+    def end_manually(self) -> None:
+        for listener in self._listeners:
+            listener.update_begins()
         self._open()
-        self._tail = None
-        self._add_snapshot()
-        self._pencilled = len(self.buffer.sites)
-        self._needs_context = True
-        self._ink()
+        self._set_boundary(None)  # all so far belongs to the step
+        self._perform(self._detector.end_manually())
 
     def finish(self) -> None:
+        """Write what is left of a run that ended normally."""
         only_state = not self.holds_a_step and self.untouched
-        only_state &= any(entry.phase is Phase.INIT for entry in self.buffer.sites)
+        only_state &= any(each.phase is Phase.INIT for each in self.buffer.sites)
         if only_state:
             self._open()
-        if self._tail is not None:
-            self._pencil()
-        self._ink(may_stop=False)
-        entries = self.buffer.sites
-        ran = any(
-            e.kind not in (Kind.OP, Kind.CONTEXT) and e.phase is not Phase.INIT for e in entries
-        )
+        self._perform(self._detector.commit(), can_stop=False)
+        records = self.buffer.sites
+        ran = any(each.kind not in _INCIDENTAL and each.phase is not Phase.INIT for each in records)
         if ran or only_state or self._has_parts:
             self._add_snapshot()
-            self._write(len(entries), StepEnd.PARTIAL)
+            self._write(len(self.buffer.sites), StepEnd.PARTIAL)
 
-    def break_off(self, *, is_sudden: bool) -> None:
-        """A step stays incomplete if more was to come after its update, such as an average's."""
-        if self._tail is not None and not (is_sudden or self._state.outgrows(self._updated)):
-            self._pencil()
-        if self._pencilled is not None and not self._state.trainable() - self._updated:
-            self._ink(may_stop=False)
-        count = self.own_entries if self._tail is None else self.buffer.split_tail(self._tail)
-        if any(e.kind not in (Kind.OP, Kind.CONTEXT) for e in self.buffer.sites[:count]):
+    def finish_failed(self, *, is_sudden: bool) -> None:
+        """Write what is left of a run that raised."""
+        actions = self._detector.run_failed(
+            lambda updated: is_sudden or self._state.has_weights_beside(updated)
+        )
+        self._perform(actions, can_stop=False)
+        count = self._own_records
+        if self._detector.state is StepState.UPDATED:
+            count = self.buffer.split_tail(count)
+        if any(each.kind not in _INCIDENTAL for each in self.buffer.sites[:count]):
             self._write(count, StepEnd.PARTIAL)
 
     def discard(self) -> None:
         self.buffer.clear()
-        self._pencilled = self._tail = None
+        self._detector.reopen()
+        self._boundary = None
 
     def restart(self) -> None:
-        """The model was rebuilt or reloaded after a trial forward: the run starts only now."""
+        """The model was rebuilt or reloaded after a trial forward pass: the run starts here."""
         self.buffer.restart()
         self.untouched = self._needs_context = True
         self._open()
 
     def _open(self) -> None:
-        for hook in self.before_step if self.untouched or self._needs_context else ():
-            hook()
+        if not self._needs_context:
+            return
+        for listener in self._listeners:
+            listener.step_begins()
         if self.untouched:
             self.untouched = False
             self._sink.note_place()
             self._sink.describe(context.fingerprint())
-        if self._needs_context:
-            self._needs_context = False
-            for name, values in ("rng", context.rng_states()), ("settings", context.settings()):
-                self.buffer.add(
-                    OpenRecord(Kind.CONTEXT, Phase.DATA, Level.STEP, name, inputs=values)
-                )
+        self._needs_context = False
+        for name, slots in (
+            (RecordName.RNG, context.rng_states()),
+            (RecordName.SETTINGS, context.settings()),
+        ):
+            self.buffer.add(OpenRecord(Kind.CONTEXT, Phase.DATA, Level.STEP, name, inputs=slots))
+
+    def _perform(self, actions: Actions, *, can_stop: bool = True) -> None:
+        for action in actions:
+            if action is StepAction.END:
+                self._end_step()
+            else:
+                self._commit_step(can_stop=can_stop)
 
     def _add_snapshot(self) -> None:
-        for entry in self._state.snapshot():
-            self._append(entry)
+        for record in self._state.snapshot():
+            self._append(record)
 
-    def _pencil(self) -> None:
-        assert self._tail is not None
+    def _end_step(self) -> None:
         self._add_snapshot()
-        self._pencilled = self.buffer.split_tail(self._tail)
-        self._tail = None
+        if self._boundary is not None:
+            self._boundary = self.buffer.split_tail(self._boundary)
         self._needs_context = True
 
-    def _ink(self, *, may_stop: bool = True) -> None:
-        if self._pencilled is None:
-            return
-        count, self._pencilled = self._pencilled, None
+    def _commit_step(self, *, can_stop: bool) -> None:
+        count, self._boundary = self._own_records, None
         self._write(count, StepEnd.COMPLETE)
-        self._stepped.clear()
-        self._updated.clear()
         self.number += 1
-        self._choose_levels()
         self.written += 1
-        for hook in self.after_step:
-            hook(self.number - 1, may_stop)
+        self._set_boundary(None)
+        for listener in self._listeners:
+            listener.step_written(self.number - 1, can_stop)
         if self.written == self._options.max_steps:
             self.buffer.clear()
-            if may_stop:
+            if can_stop:
                 raise StopRun(Ending(EndKind.MAX_STEPS), 0)
 
     def _write_part(self) -> None:
-        if self._pencilled is not None:
-            self._ink()
+        if self._detector.state is StepState.TENTATIVELY_ENDED:
+            self._perform(self._detector.commit())
             return
         self._write(len(self.buffer.sites), StepEnd.MORE)
-        if self._tail is not None:
-            self._tail = 0
+        if self._boundary is not None:
+            self._boundary = 0
 
     def _write(self, count: int, end: StepEnd) -> None:
         self._has_parts = end is StepEnd.MORE
-        entries = self.buffer.take(count)
-        for hook in self.before_write:
-            hook(self.number, entries)
-        self._sink.write(self.number, self._level, self._freezer.freeze(entries, self._level), end)
+        part = self.buffer.take(count)
+        for listener in self._listeners:
+            listener.before_write(self.number, part)
+        level = self._options.level_at(self.number)
+        self._sink.write(self.number, level, self._freezer.freeze(part, level), end)

@@ -4,29 +4,28 @@ Hooks go on the graph's nodes for one backward pass and return nothing. A module
 hook would add nodes to the graph, and with them change the order of gradient sums.
 """
 
-import threading
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
-from tracetui.trace.records import ADDS_TO_EARLIER, Kind, Level, Phase
+from tracetui.trace.records import Kind, Level, Phase
+from tracetui.trace.vocabulary import RecordName, SlotName, loss_name, share_name
 
 from ..buffer.records import OpenRecord, OpenSlot
-from ..core.calls import Call, ThreadTimelines
-from ..core.patches import Function, patch
+from ..core.calls import ModuleCall
+from ..core.loop import OuterPass
+from ..core.patches import Function
 from ..core.session import Session, guarded
 from ..sources import source_line
 from ..tensors.reading import read_value
 from ..torch_compat import eager as private
+from ..torch_compat.features import BACKWARD
 from .ops.mode_effects import MAY_BE_SENSITIVE
 from .ops.probe import OpCapture
-
-if TYPE_CHECKING:
-    from .distributed import Ranks
 
 
 @dataclass
@@ -34,25 +33,23 @@ class _Crossing:
     """A gradient entering or leaving one module call."""
 
     kind: Kind
-    call: Call
+    call: ModuleCall
     index: int  # among the node's gradients
-    caller: Call | None = None
+    caller: ModuleCall | None = None
     name: str = ""
 
 
 @dataclass
-class _Pass:
-    outer_timelines: ThreadTimelines | None
-    outer_call: Call | None
+class _BackwardPass:
+    outer: OuterPass
     handles: list[Any] = field(default_factory=list)
     accumulated: list[tuple[torch.Tensor, OpenSlot]] = field(default_factory=list)
     has_returned: bool = False
 
 
 class BackwardCapture:
-    def __init__(self, session: Session, ops: OpCapture | None, ranks: "Ranks") -> None:
+    def __init__(self, session: Session, ops: OpCapture | None) -> None:
         self.session = session
-        self._ranks = ranks
         self._ops = ops
 
     def install(self) -> None:
@@ -71,78 +68,71 @@ class BackwardCapture:
 
             return run_backward
 
-        patch(self.session, torch.autograd, private.ENGINE_ENTRY, wrap)
+        if BACKWARD.is_on():
+            self.session.patches.wrap(torch.autograd, private.ENGINE_ENTRY, wrap)
 
     @guarded
-    def _begin(self, roots: Any) -> _Pass | None:
-        session = self.session
-        if not session.has_trained and session.call is None:
-            session.thread = threading.get_ident()
-        if not session.on_training_thread() or private.is_tracing() or session.in_loader:
+    def _begin(self, roots: Any) -> _BackwardPass | None:
+        session, loop = self.session, self.session.loop
+        loop.adopt_thread()
+        if not loop.on_training_thread() or private.is_tracing() or loop.is_suspended:
             return None
-        if not session.backward_depth:
+        if not loop.backward_depth:
             self._record_loss(roots)
-        started = _Pass(self._ops.graph if self._ops else None, session.call)
-        session.has_trained = True
-        session.backward_depth += 1
-        session.phase, session.call = Phase.BACKWARD, None
+        started = _BackwardPass(loop.enter_backward())
         if session.steps.level > Level.STEP:
-            timelines = session.timelines.here()
-            if self._ops is not None:
-                self._ops.graph = timelines
-            self._hook_graph(roots, timelines, started)
-        self._ranks.backward_begins(roots, outermost=session.backward_depth == 1)
+            self._hook_graph(roots, started)
+        for listener in session.listeners:
+            listener.backward_begins(roots, outermost=loop.backward_depth == 1)
         return started
 
     def _record_loss(self, roots: Any) -> None:
-        session = self.session
-        if session.phase is not Phase.FORWARD and session.call is None:
+        session, loop = self.session, self.session.loop
+        if loop.phase is not Phase.FORWARD and loop.call is None:
             session.work_begins()
             session.buffer.relabel_forward()
-        entry = OpenRecord(Kind.LOSS, Phase.FORWARD, Level.STEP, "loss", source=source_line())
-        entry.nested = session.call is not None
+        record = OpenRecord(
+            Kind.LOSS, Phase.FORWARD, Level.STEP, RecordName.LOSS, source=source_line()
+        )
+        record.nested = loop.call is not None
         for at, root in enumerate(roots):
             if isinstance(root, torch.Tensor):
-                name = f"loss {at}" if at else "loss"
-                entry.outputs += session.reader.read(name, root, at_boundary=True)
-        session.add(entry)
+                record.outputs += session.reader.read(loss_name(at), root, at_boundary=True)
+        session.add(record)
 
     @guarded
-    def _end(self, started: _Pass, gradients: object) -> None:
-        session = self.session
+    def _end(self, started: _BackwardPass, gradients: object) -> None:
+        session, loop = self.session, self.session.loop
         for handle in started.handles:
             handle.remove()
+        outermost = loop.backward_depth == 1
         accumulated = started.has_returned and not gradients
-        self._ranks.backward_returned(
-            outermost=session.backward_depth == 1, accumulated=accumulated
-        )
-        # With DDP, .grad now holds every rank's gradient, not the one that was read.
-        for parameter, reading in started.accumulated if session.sink.is_alone else ():
+        for listener in session.listeners:
+            listener.backward_returned(outermost=outermost, accumulated=accumulated)
+        # With DDP, .grad holds every rank's gradient by this time, not the one that was read.
+        for parameter, slot in started.accumulated if session.sink.is_alone else ():
             if parameter.grad is not None:
-                session.reader.boundaries.link(parameter.grad, reading)
+                session.reader.boundaries.link(parameter.grad, slot)
         if gradients:  # torch.autograd.grad returns them
-            entry = OpenRecord(
-                Kind.GRADIENT, Phase.BACKWARD, Level.STEP, "autograd.grad", nested=True
-            )
-            entry.source = source_line()
-            entry.outputs = session.reader.read("gradient", gradients)
-            session.add(entry)
-        session.backward_depth -= 1
-        session.call = started.outer_call
-        if self._ops is not None:
-            self._ops.graph = started.outer_timelines
-        if not session.backward_depth:
-            if accumulated:
-                self._ranks.record_reduces()
-            # What follows autograd.grad is more of the loss, as in a gradient penalty.
-            session.phase = Phase.FORWARD if gradients or session.call else Phase.OPTIMIZER
+            record = OpenRecord(Kind.GRADIENT, Phase.BACKWARD, Level.STEP, RecordName.AUTOGRAD_GRAD)
+            record.source, record.nested = source_line(), True
+            record.outputs = session.reader.read(SlotName.GRADIENT, gradients)
+            session.add(record)
+        loop.leave_backward(started.outer, returned_gradients=bool(gradients))
+        if self._ops is not None:  # TRANSITIONAL
+            self._ops.graph = loop.backward_timelines
+        for listener in session.listeners if outermost and accumulated else ():
+            listener.gradients_accumulated()
 
-    def _hook_graph(self, roots: Any, timelines: ThreadTimelines, started: _Pass) -> None:
+    def _hook_graph(self, roots: Any, started: _BackwardPass) -> None:
         session, handles = self.session, started.handles
-        owners = session.graph_owners = session.state.owners()
+        owners = session.state.owners()
+        timelines = session.loop.follow_graph(owners)
+        if self._ops is not None:  # TRANSITIONAL
+            self._ops.graph = timelines
         entering: dict[Any, list[_Crossing]] = defaultdict(list)
         leaving: dict[Any, list[_Crossing]] = defaultdict(list)
-        chains: dict[Any, list[Call]] = {None: []}
+        chains: dict[Any, list[ModuleCall]] = {None: []}
         for node, index, target, position in _edges(roots):
             if target not in chains:
                 call = timelines.calls.at(target)
@@ -189,35 +179,40 @@ class BackwardCapture:
                 continue
             same = previous.get(crossing.index, [])
             if len(same) == 1:  # one edge may cross several nested modules
-                readings = [session.reader.repeat(same[0], crossing.name, gradient)]
+                slots = [session.reader.repeat(same[0], crossing.name, gradient)]
             else:
-                readings = session.reader.read(crossing.name, gradient, at_boundary=True)
-            previous[crossing.index] = readings
+                slots = session.reader.read(crossing.name, gradient, at_boundary=True)
+            previous[crossing.index] = slots
             call = crossing.call
-            entry = OpenRecord(
+            record = OpenRecord(
                 crossing.kind, Phase.BACKWARD, Level.LAYER, call.class_name, nested=True
             )
-            entry.model, entry.module, entry.source = call.model, call.module, call.source
+            record.model, record.module, record.source = call.model, call.module, call.source
             if crossing.kind is Kind.GRAD_OUTPUT:
-                entry.caller = crossing.caller.module if crossing.caller else None
-                entry.inputs = readings
+                record.caller = crossing.caller.module if crossing.caller else None
+                record.inputs = slots
             else:
-                entry.outputs = readings
-            session.add(entry)
+                record.outputs = slots
+            session.add(record)
 
     @guarded
     def _accumulated(
-        self, started: _Pass, owner: tuple[str, str, str], parameter: torch.Tensor, gradients: Any
+        self,
+        started: _BackwardPass,
+        owner: tuple[str, str, str],
+        parameter: torch.Tensor,
+        gradients: Any,
     ) -> None:
         model, module, name = owner
-        entry = OpenRecord(Kind.GRAD_PARAMETER, Phase.BACKWARD, Level.LAYER, name, model, module)
-        entry.nested = True
-        entry.outputs = self.session.reader.read("gradient", gradients[0])
-        entry.inputs = [read_value(ADDS_TO_EARLIER, parameter.grad is not None)]
-        if parameter.grad is None and entry.outputs:
-            started.accumulated.append((parameter, entry.outputs[0]))
-            self._ranks.gradients.arriving(parameter, gradients[0], entry.outputs[0])
-        self.session.add(entry)
+        record = OpenRecord(Kind.GRAD_PARAMETER, Phase.BACKWARD, Level.LAYER, name, model, module)
+        record.nested = True
+        record.outputs = self.session.reader.read(SlotName.GRADIENT, gradients[0])
+        record.inputs = [read_value(SlotName.ADDS_TO_EARLIER, parameter.grad is not None)]
+        if parameter.grad is None and record.outputs:
+            started.accumulated.append((parameter, record.outputs[0]))
+            for listener in self.session.listeners:
+                listener.gradient_computed(parameter, gradients[0], record.outputs[0])
+        self.session.add(record)
 
 
 def _edges(roots: Any) -> Iterator[tuple[Any, int, Any, int]]:
@@ -245,9 +240,9 @@ def _edges(roots: Any) -> Iterator[tuple[Any, int, Any, int]]:
 def _name(crossings: list[_Crossing]) -> None:
     """Shares of a gradient can be compared only where both graphs split it the same way."""
     totals = Counter(each.call for each in crossings)
-    counts: Counter[Call] = Counter()
+    counts: Counter[ModuleCall] = Counter()
     for each in crossings:
         counts[each.call] += 1
-        each.name = "output gradient" if each.kind is Kind.GRAD_OUTPUT else "input gradient"
-        if totals[each.call] > 1:
-            each.name += f" {counts[each.call]} of {totals[each.call]}"
+        is_output = each.kind is Kind.GRAD_OUTPUT
+        stem = SlotName.OUTPUT_GRADIENT if is_output else SlotName.INPUT_GRADIENT
+        each.name = share_name(stem, counts[each.call], totals[each.call])

@@ -11,10 +11,11 @@ from typing import Any
 from torch.utils.data import get_worker_info
 
 from tracetui.trace.records import Kind, Level, Phase
+from tracetui.trace.vocabulary import RecordName, SlotName
 
-from ..adapters import trainers
+from ..adapters import Adapter, Prefetcher
 from ..buffer.records import OpenRecord
-from ..core.patches import Function, patch
+from ..core.patches import Function
 from ..core.session import Session, guarded
 from ..sources import source_line
 from ..torch_compat import eager as private
@@ -24,28 +25,27 @@ _NO_BATCH = object()
 
 
 class BatchCapture:
-    def __init__(self, session: Session, ops: OpCapture | None) -> None:
+    def __init__(self, session: Session, adapters: list[Adapter], ops: OpCapture | None) -> None:
         self.session = session
-        self._ops = ops
-        self._phase_before = Phase.DATA
+        self._prefetchers = [each for adapter in adapters for each in adapter.prefetchers]
+        self._ops = ops  # TRANSITIONAL
 
     def install(self) -> None:
-        from .compiled.imports import LatePatches  # which builds on this package
-
+        patches = self.session.patches
         if private.LoaderIterator is not None:
-            patch(self.session, private.LoaderIterator, "__next__", self._wrap_next)
-        late = LatePatches(self.session)
-        late.install()
-        for each in trainers.GENERATING:
-            late.patch(each.module, each.name, "__iter__", partial(self._wrap_generator, each))
-        for each in trainers.FETCHERS:
-            late.patch(each.module, each.name, "__iter__", self._wrap_first_prefetch)
-            late.patch(each.module, each.name, "__next__", partial(self._wrap_fetcher, each))
+            patches.wrap(private.LoaderIterator, "__next__", self._wrap_next)
+        for each in self._prefetchers:
+            wrap_method = partial(patches.wrap_on_import, each.module, each.name)
+            if each.is_generator:
+                wrap_method("__iter__", partial(self._wrap_generator, each))
+            else:
+                wrap_method("__iter__", self._wrap_first_prefetch)
+                wrap_method("__next__", partial(self._wrap_fetcher, each))
 
     def _wrap_next(self, original: Function) -> Function:
         def next_batch(iterator: Any) -> Any:
             if not self._begin(iterator, private.loader_is_spent):
-                if self.session.in_loader:
+                if self.session.loop.is_suspended:
                     self._mute_if_unordered(iterator)
                 return original(iterator)
             batch = _NO_BATCH
@@ -57,7 +57,7 @@ class BatchCapture:
 
         return next_batch
 
-    def _wrap_generator(self, known: trainers.Prefetcher, original: Function) -> Function:
+    def _wrap_generator(self, known: Prefetcher, original: Function) -> Function:
         def iterate(loader: Any) -> Iterator[Any]:
             batches = original(loader)
             is_spent: Callable[[Any], bool] = _never
@@ -86,15 +86,14 @@ class BatchCapture:
 
         return start
 
-    def _wrap_fetcher(self, known: trainers.Prefetcher, original: Function) -> Function:
+    def _wrap_fetcher(self, known: Prefetcher, original: Function) -> Function:
         def next_batch(fetcher: Any) -> Any:
-            runs_ahead = getattr(fetcher, "length", 0) is None
-            if not (runs_ahead and self._begin(fetcher, known.is_spent)):
+            if not (known.runs_ahead(fetcher) and self._begin(fetcher, known.is_spent)):
                 return original(fetcher)
             batch = _NO_BATCH
             try:
                 fetched = original(fetcher)
-                batch = fetched[0] if type(fetched) is tuple and len(fetched) == 3 else fetched
+                batch = known.batch_in(fetched)
                 return fetched
             finally:
                 self._end(batch)
@@ -103,43 +102,41 @@ class BatchCapture:
 
     @guarded
     def _begin(self, iterator: Any, is_spent: Callable[[Any], bool]) -> bool:
-        session = self.session
-        if not session.on_training_thread() or session.in_loader or get_worker_info() is not None:
+        """Whether this fetch is the one to record. If so, `_end` must follow."""
+        loop = self.session.loop
+        if not loop.on_training_thread() or loop.is_suspended or get_worker_info() is not None:
             return False
-        if self._is_outermost() and not _ask(is_spent, iterator):
-            session.work_begins(new_batch=True)
-        self._phase_before, session.phase = session.phase, Phase.DATA
-        session.in_loader = True
+        if not loop.is_nested and not _ask(is_spent, iterator):
+            self.session.work_begins(new_batch=True)
+        loop.enter_loader()
         self._mute_if_unordered(iterator)
         return True
 
     @guarded
     def _mute_if_unordered(self, iterator: Any) -> None:
         """Workers' batches are unpacked in the order in which they happen to arrive."""
-        if self._ops is not None and self.session.on_training_thread():
-            self._ops.muted |= private.loader_has_workers(iterator)
+        if self.session.loop.on_training_thread() and private.loader_has_workers(iterator):
+            self.session.loop.mute_ops(True)
+            if self._ops is not None:  # TRANSITIONAL
+                self._ops.muted = True
 
     @guarded
     def _end(self, batch: object) -> None:
-        session = self.session
-        session.in_loader = False
-        if self._ops is not None:
+        session, loop = self.session, self.session.loop
+        loop.leave_loader(gave_batch=batch is not _NO_BATCH)
+        if self._ops is not None:  # TRANSITIONAL
             self._ops.muted = False
-        if batch is _NO_BATCH or not self._is_outermost():
-            session.phase = self._phase_before
         if batch is _NO_BATCH:
             return
-        if self._is_outermost():
+        if not loop.is_nested:
             session.work_begins(new_batch=True)
-        entry = OpenRecord(Kind.BATCH, Phase.DATA, Level.STEP, "batch", source=source_line())
-        entry.nested = session.call is not None
-        entry.outputs = session.reader.read("batch", batch, at_boundary=True)
-        session.buffer.relabel_data(entry)
-        session.add(entry)
-
-    def _is_outermost(self) -> bool:
-        session = self.session
-        return session.call is None and not session.backward_depth
+        record = OpenRecord(
+            Kind.BATCH, Phase.DATA, Level.STEP, RecordName.BATCH, source=source_line()
+        )
+        record.nested = loop.call is not None
+        record.outputs = session.reader.read(SlotName.BATCH, batch, at_boundary=True)
+        session.buffer.relabel_data(record)
+        session.add(record)
 
 
 def _never(loader: object) -> bool:

@@ -4,7 +4,6 @@
 hook on each module turns off fast paths and breaks pickling.
 """
 
-import threading
 from typing import Any
 
 import torch
@@ -13,10 +12,11 @@ from torch.utils.data import get_worker_info
 
 from tracetui.trace.metadata import CaveatKind
 from tracetui.trace.records import Kind, Level, Phase, Role
+from tracetui.trace.vocabulary import SlotName, ValueType, numbered
 
 from ..buffer.records import OpenRecord, OpenSlot, value_slot
-from ..core.calls import Call
-from ..core.patches import Function, patch
+from ..core.calls import ModuleCall
+from ..core.patches import Function
 from ..core.session import Session, guarded
 from ..fingerprint import context
 from ..sources import source_line
@@ -54,25 +54,25 @@ class ModuleCapture:
 
         def wrap_restore(original: Function) -> Function:
             def restore(module: nn.Module, state: Any) -> None:
-                twins.may_have_grown = True  # deepcopy, as an EMA is made
+                idle_copies.may_have_grown = True  # deepcopy, as an EMA is made
                 original(module, state)
 
             return restore
 
-        twins = self.session.state.twins
-        patch(self.session, nn.Module, "__call__", wrap)
-        patch(self.session, nn.Module, "__setstate__", wrap_restore)
+        idle_copies = self.session.state.idle_copies
+        self.session.patches.wrap(nn.Module, "__call__", wrap)
+        self.session.patches.wrap(nn.Module, "__setstate__", wrap_restore)
 
     @guarded
     def _enter(
         self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> Call | None:
-        session = self.session
-        if not (session.on_training_thread() or self._takes_over(module)) or session.in_loader:
+    ) -> ModuleCall | None:
+        session, loop = self.session, self.session.loop
+        if not (loop.on_training_thread() or self._adopts_thread(module)) or loop.is_suspended:
             return None
-        parent = session.call
-        outermost = parent is None and not session.backward_depth
-        unwanted = not outermost and session.steps.level is Level.STEP and session.has_trained
+        parent = loop.call
+        outermost = parent is None and not loop.backward_depth
+        unwanted = not outermost and session.steps.level is Level.STEP and loop.has_trained
         if unwanted and session.models.get(module) is not None:
             return None
         if private.is_tracing() or (outermost and get_worker_info() is not None):
@@ -80,9 +80,9 @@ class ModuleCapture:
 
         if outermost:
             session.work_begins()
-            for hook in session.before_forward:
-                hook()
-        is_early = outermost and not session.has_trained and not session.steps.written
+            for listener in session.listeners:
+                listener.forward_begins()
+        is_early = outermost and not loop.has_trained and not session.steps.written
         place = self._place(module, parent, is_early=is_early)
         call = self._call(module, place, parent)
         if call is None:
@@ -92,40 +92,39 @@ class ModuleCapture:
                 self._restart_if_reloaded(place.model)
             session.start_model(place.model)
 
-        session.call = call
-        if not session.backward_depth:
-            session.phase = Phase.FORWARD
-        if session.options.level > Level.STEP:
-            session.timelines.here().calls.note(private.next_sequence_number(), call)
+        loop.enter_call(call)
         if outermost or session.wants(call.module, Level.LAYER):
             self._record_inputs(module, call, args, kwargs, outermost=outermost)
         return call
 
-    def _takes_over(self, module: nn.Module) -> bool:
+    def _adopts_thread(self, module: nn.Module) -> bool:
         """Training may run on another thread than the one that started the recording."""
         session = self.session
         trains = torch.is_grad_enabled() and any(p.requires_grad for p in module.parameters())
-        if trains and not session.has_trained and session.call is None:
-            session.thread = threading.get_ident()
+        if trains and session.loop.adopt_thread():
             return True
         if trains:
             session.sink.caveat(CaveatKind.UNSEEN, "modules that ran on other threads")
         return False
 
-    def _place(self, module: nn.Module, parent: Call | None, *, is_early: bool) -> Place | None:
+    def _place(
+        self, module: nn.Module, parent: ModuleCall | None, *, is_early: bool
+    ) -> Place | None:
         models = self.session.models
         place = models.get(module)
         if place is None and (parent is None or has_state(module)):
             place = models.find(module, absorb=is_early)
         return place
 
-    def _call(self, module: nn.Module, place: Place | None, parent: Call | None) -> Call | None:
+    def _call(
+        self, module: nn.Module, place: Place | None, parent: ModuleCall | None
+    ) -> ModuleCall | None:
         kind = class_name(module)
         if place is None:  # made on the spot, as in nn.ReLU()(x)
             if parent is None:
-                return Call(kind, "", kind, None)
+                return ModuleCall(kind, "", kind, None)
             name = f"{parent.module}.<{kind}>".lstrip(".")
-            return Call(parent.model, name, kind, parent)
+            return ModuleCall(parent.model, name, kind, parent)
         model = place.model.name
         if parent and parent.is_wrapper and (parent.model, parent.module) == (model, place.name):
             return None
@@ -133,12 +132,12 @@ class ModuleCapture:
             self.session.sink.caveat(CaveatKind.UNSEEN, f"modules inside compiled code in {model}")
             if self.session.reader.follows_ops and not private.MODES_ALLOW_COMPILING:
                 self.session.sink.caveat(CaveatKind.PERTURBED, RECOMPILED)
-        return Call(model, place.name, kind, parent, is_wrapper=place.is_wrapper)
+        return ModuleCall(model, place.name, kind, parent, is_wrapper=place.is_wrapper)
 
     def _record_inputs(
         self,
         module: nn.Module,
-        call: Call,
+        call: ModuleCall,
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
         *,
@@ -147,34 +146,32 @@ class ModuleCapture:
         session = self.session
         call.source = source_line()
         level = Level.STEP if outermost else Level.LAYER
-        entry = self._entry(Kind.INPUT, call, level, nested=not outermost)
-        entry.caller = call.parent.module if call.parent else None
+        record = self._record(Kind.INPUT, call, level, nested=not outermost)
+        record.caller = call.parent.module if call.parent else None
         for name, value in [
-            *((f"input {at}", arg) for at, arg in enumerate(args)),
+            *((numbered(SlotName.INPUT, at), arg) for at, arg in enumerate(args)),
             *kwargs.items(),
         ]:
-            entry.inputs += session.reader.read(name, value, at_boundary=True)
-        entry.inputs.append(_flag("training", module.training))
+            record.inputs += session.reader.read(name, value, at_boundary=True)
+        record.inputs.append(_flag(SlotName.TRAINING, module.training))
         if outermost:
-            entry.inputs.append(_flag("grad enabled", torch.is_grad_enabled()))
+            record.inputs.append(_flag(SlotName.GRAD_ENABLED, torch.is_grad_enabled()))
             if not _has_history((args, kwargs)):
-                entry.phase = Phase.DATA
-            session.buffer.relabel_data(entry)
+                record.phase = Phase.DATA
+            session.buffer.relabel_data(record)
         if session.wants(call.module, Level.LAYER):
-            entry.inputs += self._held(private.own_parameters(module))
-            entry.inputs += self._held(private.own_buffers(module))
+            record.inputs += self._held(private.own_parameters(module))
+            record.inputs += self._held(private.own_buffers(module))
         # At step level too: a trainer may draw, or restore the generator, after the step began.
-        entry.inputs.append(context.generator_state("rng", context.default_generators()))
-        session.add(entry)
+        record.inputs.append(_rng_state())
+        session.add(record)
 
     @guarded
-    def _leave(self, module: nn.Module, call: Call, result: object) -> None:
-        session = self.session
-        session.call = call.parent
-        if session.options.level > Level.STEP:
-            session.timelines.here().calls.note(private.next_sequence_number(), call.parent)
-        outermost = call.parent is None and not session.backward_depth
-        if outermost and not session.has_trained:
+    def _leave(self, module: nn.Module, call: ModuleCall, result: object) -> None:
+        session, loop = self.session, self.session.loop
+        loop.leave_call(call)
+        outermost = call.parent is None and not loop.backward_depth
+        if outermost and not loop.has_trained:
             place = session.models.get(module)
             if place is not None:
                 self._trial_weights[place.model] = _weight_versions(place.model)
@@ -184,27 +181,29 @@ class ModuleCapture:
         if result is _RAISED or not (wanted or stands_for_loss):
             return
         level = Level.STEP if stands_for_loss else Level.LAYER
-        entry = self._entry(Kind.OUTPUT, call, level, nested=True)
+        record = self._record(Kind.OUTPUT, call, level, nested=True)
         results: Any = result if type(result) in (tuple, list) else (result,)
         for at, value in enumerate(results):
-            entry.outputs += session.reader.read(f"output {at}", value, at_boundary=True)
+            record.outputs += session.reader.read(
+                numbered(SlotName.OUTPUT, at), value, at_boundary=True
+            )
         if wanted:
-            entry.outputs += self._held(private.own_buffers(module))
-            entry.outputs.append(context.generator_state("rng", context.default_generators()))
-        session.add(entry)
+            record.outputs += self._held(private.own_buffers(module))
+            record.outputs.append(_rng_state())
+        session.add(record)
 
-    def _entry(self, kind: Kind, call: Call, level: Level, *, nested: bool) -> OpenRecord:
-        phase = Phase.BACKWARD if self.session.backward_depth else Phase.FORWARD
+    def _record(self, kind: Kind, call: ModuleCall, level: Level, *, nested: bool) -> OpenRecord:
+        phase = Phase.BACKWARD if self.session.loop.backward_depth else Phase.FORWARD
         return OpenRecord(
             kind, phase, level, call.class_name, call.model, call.module, None, call.source, nested
         )
 
     def _held(self, tensors: dict[str, Any]) -> list[OpenSlot]:
         return [
-            reading
+            slot
             for name, tensor in tensors.items()
             if tensor is not None
-            for reading in self.session.reader.tensor(name, tensor, Role.HELD)
+            for slot in self.session.reader.tensor(name, tensor, Role.HELD)
         ]
 
     def _restart_if_reloaded(self, model: Model) -> None:
@@ -225,7 +224,11 @@ class ModuleCapture:
 
 
 def _flag(name: str, value: bool) -> OpenSlot:
-    return value_slot(name, "bool", digest=int(bool(value)))
+    return value_slot(name, ValueType.BOOL, digest=int(bool(value)))
+
+
+def _rng_state() -> OpenSlot:
+    return context.generator_state(SlotName.RNG, context.default_generators())
 
 
 def _has_history(value: object) -> bool:

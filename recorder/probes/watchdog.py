@@ -9,6 +9,7 @@ from contextlib import suppress
 
 from tracetui.trace.metadata import Ending, EndKind, LastPosition
 
+from ..core.listeners import Listener
 from ..core.session import Session
 from ..output.drafts import Drafts, StepProgress
 
@@ -21,10 +22,10 @@ LOOK_SECONDS = 0.25
 LOOKS_FOR_A_STALL = 2
 LOOKS_BETWEEN_NOTES = 4
 DRAFTS_BEFORE_SLOWING = 8
-MOST_ENTRIES_WHEN_DYING = 10_000  # copying more could outlast the time to close the trace
+MOST_RECORDS_WHEN_DYING = 10_000  # copying more could outlast the time to close the trace
 
 
-class Watchdog:
+class Watchdog(Listener):
     """A run that keeps finishing steps gets no note: its last step says where it is.
 
     A stall gets a note and a draft of the open step. A long step that keeps moving gets a note
@@ -43,17 +44,18 @@ class Watchdog:
         self._age = 0  # looks since the step began
         self._since_note = LOOKS_BETWEEN_NOTES
         self._drafted = 0
-        session.steps.before_step.append(self._start)
-        session.before_breaking_off = self._note_failure
 
-    def _start(self) -> None:
+    def install(self) -> None:
+        self._session.listen(self)
+
+    def step_begins(self) -> None:
         if self._started:
             return
         self._started = True
         is_armed = _sigterm is not None and _sigterm.arm()
         if is_armed:
-            self._session.undo.append(_sigterm.disarm)
-        name = "tracetui-lookout"
+            self._session.patches.add("SIGTERM handler", _sigterm.disarm)
+        name = "tracetui-watchdog"
         threading.Thread(target=self._watch, args=(is_armed,), name=name, daemon=True).start()
 
     def _watch(self, is_armed: bool) -> None:
@@ -70,10 +72,10 @@ class Watchdog:
                 self._look()
 
     def _place(self) -> LastPosition:
-        session = self._session
-        call, collective = session.call, session.collective or ()
+        loop = self._session.loop
+        call, collective = loop.call, loop.collective or ()
         module = call.module if call else None
-        return LastPosition(session.steps.running, session.phase, module, *collective)
+        return LastPosition(self._session.steps.running, loop.phase, module, *collective)
 
     def _look(self) -> None:
         place, _ = now = self._place(), self._drafts.progress()
@@ -92,7 +94,7 @@ class Watchdog:
     def _note(self, place: LastPosition) -> None:
         if writer := self._session.sink.open_early():
             self._noted, self._since_note = place, 0
-            writer.whereabouts(place)
+            writer.last_position(place)
 
     def _draft(self) -> None:
         progress = self._drafts.progress()
@@ -100,7 +102,7 @@ class Watchdog:
             self._drafted += 1
             writer.draft(step, lambda: self._drafts.progress() == progress)
 
-    def _note_failure(self) -> None:
+    def run_failed(self) -> None:
         """An exception has left the calls that it came from, so a stall's note is the truer."""
         was_stalled = self._still >= LOOKS_FOR_A_STALL and self._seen is not None
         place = self._seen[0] if was_stalled and self._seen else self._place()
@@ -110,9 +112,9 @@ class Watchdog:
 
     def _close_for_sigterm(self) -> None:
         if writer := self._session.sink.open_early():
-            writer.whereabouts(self._place())
+            writer.last_position(self._place())
             step = None
-            if self._drafts.progress().records <= MOST_ENTRIES_WHEN_DYING:
+            if self._drafts.progress().records <= MOST_RECORDS_WHEN_DYING:
                 with suppress(Exception):  # the training thread stopped at any point
                     step = self._drafts.take()
             writer.interrupt(Ending(EndKind.SIGNAL, "SIGTERM"), step)

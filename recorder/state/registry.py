@@ -9,11 +9,12 @@ from typing import NamedTuple
 
 from torch import nn
 
-from ..adapters.trainers import MODULE_WRAPPERS
 from ..torch_compat import eager as private
 from . import stages
 
 MOST_SCANS = 16
+# By class name, the attribute that holds what a trainer's module wraps. Adapters supply them.
+MODULE_WRAPPERS: dict[str, str] = {}
 
 
 class Place(NamedTuple):

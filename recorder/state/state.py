@@ -2,7 +2,7 @@
 
 import contextlib
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Set
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,14 +10,22 @@ import torch
 from torch import nn
 
 from tracetui.trace.records import Kind, Level, Phase, Placement
+from tracetui.trace.vocabulary import (
+    SlotName,
+    ValueType,
+    tie_text,
+    unowned_parameter_name,
+    with_ordinal,
+    without_ordinal,
+)
 
 from ..buffer.records import OpenRecord, OpenSlot, value_slot
 from ..tensors.digest.deferred import batched
 from ..tensors.reader import SlotReader
-from ..torch_compat import eager as private
 from .holdings import Held, Parameter, holdings_of
 from .idle_copies import IdleCopies
 from .registry import Model, Models
+from .updater import Updater
 
 Capture = Callable[[Any], Callable[[Phase], list[OpenRecord]]]
 
@@ -28,6 +36,7 @@ class _Source:
 
     subject: "weakref.ref[Any]"
     capture: Capture
+    updater: Callable[[], Updater | None] = lambda: None
     farewell: "weakref.ref[Any] | None" = None
     failure: Exception | None = None
     last: list[OpenRecord] = field(default_factory=list)
@@ -38,22 +47,31 @@ class State:
         self._models = models
         self._reader = reader
         self._sources: list[_Source] = []
-        self._labels: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
+        self._labels: dict[int, tuple[weakref.ref[object], str]] = {}  # by id, as some have no hash
         self._walked: dict[int, list[Held]] | None = None
-        self.twins = IdleCopies(models, self._read_twin)
+        self.idle_copies = IdleCopies(models, self._read_twin)
         # Where a tensor lies among the ranks, given the parameter that it is or belongs to.
         self.place: Callable[[torch.Tensor, torch.Tensor | None], Placement | None]
         self.place = lambda tensor, parameter: None
         # What takes a sharded parameter's place while its module runs, and that parameter.
         self.stand_ins: Callable[[], list[tuple[torch.Tensor, torch.Tensor]]] = list
 
+    def use_sharding(
+        self,
+        stand_ins: Callable[[], list[tuple[torch.Tensor, torch.Tensor]]],
+        place: Callable[[torch.Tensor, torch.Tensor | None], Placement | None],
+    ) -> None:
+        self.stand_ins, self.place = stand_ins, place
+
     def label(self, subject: object, name: str | None = None) -> str:
         """The name of an optimizer or a scaler."""
-        if subject not in self._labels:
+        key, labels = id(subject), self._labels
+        if key not in labels:
             stem = name or type(subject).__name__
-            taken = sum(each.partition("#")[0] == stem for each in self._labels.values())
-            self._labels[subject] = f"{stem}#{taken + 1}" if taken else stem
-        return self._labels[subject]
+            taken = sum(without_ordinal(each) == stem for _, each in labels.copy().values())
+            reference = weakref.ref(subject, lambda _: labels.pop(key, None))
+            labels[key] = reference, with_ordinal(stem, taken + 1)
+        return labels[key][1]
 
     def start_model(self, model: Model) -> list[OpenRecord]:
         source = self._follow(model)
@@ -81,28 +99,37 @@ class State:
         finally:
             self._walked = None
 
-    def start_optimizer(self, optimizer: Any) -> list[OpenRecord]:
-        self.label(optimizer)
-        entries: list[OpenRecord] = []
+    def start_optimizer(self, updater: Updater) -> list[OpenRecord]:
+        """Its starting state, or nothing if that has been read."""
+        if self._is_tracked(updater.optimizer):
+            return []
+        records: list[OpenRecord] = []
         # Its models may run without being called: through a method, or inside compiled code.
-        strays = {id(each.tensor) for each in self.parameters(optimizer) if each.module is None}
-        for root in self._models.strangers() if strays else ():
-            if any(id(parameter) in strays for parameter in root.parameters()):
-                entries += self.start_model(self._models.add(root))
-        return entries + self._starting(self._source(optimizer, self._optimizer_reader))
+        unowned = {id(each.tensor) for each in self.parameters(updater) if each.module is None}
+        for root in self._models.strangers() if unowned else ():
+            if any(id(parameter) in unowned for parameter in root.parameters()):
+                records += self.start_model(self._models.add(root))
+        view = type(updater)
+        source = self._source(updater.optimizer, lambda each: self._optimizer_reader(view(each)))
+        source.updater = updater.weak()
+        return records + self._starting(source)
 
-    def start_scaler(self, scaler: Any) -> list[OpenRecord]:
-        label = self.label(scaler)
+    def start_values(
+        self, subject: object, values_of: Callable[[Any], Mapping[str, object]]
+    ) -> list[OpenRecord]:
+        """The same for another object with state, such as a gradient scaler."""
+        if self._is_tracked(subject):
+            return []
+        label = self.label(subject)
 
-        def reader(scaler: Any) -> Callable[[Phase], list[OpenRecord]]:
-            scale, growth = private.scaler_state(scaler)
-            values = {"scale": scale, "growth_tracker": growth}
-            return lambda phase: [
-                self._entry(Kind.STATE, phase, Parameter(label, None, name, value))  # type: ignore[arg-type]
-                for name, value in values.items()
-            ]
+        def capture(subject: object) -> Callable[[Phase], list[OpenRecord]]:
+            values = values_of(subject).items()
+            return lambda phase: [self._unowned(phase, label, *each) for each in values]
 
-        return self._starting(self._source(scaler, reader))
+        return self._starting(self._source(subject, capture))
+
+    def _is_tracked(self, subject: object) -> bool:
+        return any(source.subject() is subject for source in self._sources)
 
     def _source(self, subject: object, capture: Capture) -> _Source:
         source = next((each for each in self._sources if each.subject() is subject), None)
@@ -125,7 +152,7 @@ class State:
 
     def snapshot(self) -> list[OpenRecord]:
         entries: list[OpenRecord] = []
-        for twin, before in self.twins.woken():
+        for twin, before in self.idle_copies.woken():
             model = self._models.add(twin)
             self._follow(model)
             for entry in before:
@@ -147,7 +174,7 @@ class State:
         self._sources = [
             each for each in self._sources if not isinstance(each.subject(), nn.Module)
         ]
-        self.twins.forget()
+        self.idle_copies.forget()
 
     def _read_twin(self, root: nn.Module) -> list[OpenRecord]:
         with batched():
@@ -159,16 +186,16 @@ class State:
     def trainable(self) -> set[int]:
         """The ids of the parameters that some optimizer may be about to update."""
         found: set[int] = set()
-        for subject in (source.subject() for source in self._sources):
-            if isinstance(subject, nn.Module):
-                found.update(id(each) for each in subject.parameters() if each.requires_grad)
-            elif isinstance(subject, torch.optim.Optimizer):
-                found |= parameter_ids(subject)
+        for source in self._sources:
+            if (updater := source.updater()) is not None:
+                found |= updater.parameter_ids()
+            elif isinstance(root := source.subject(), nn.Module):
+                found.update(id(each) for each in root.parameters() if each.requires_grad)
         return found
 
-    def outgrows(self, updated: set[int]) -> bool:
-        """Whether there are weights beside the parameters with these ids."""
-        return self.twins.are_watched or not self.held_parameters().keys() <= updated
+    def has_weights_beside(self, updated: Set[int]) -> bool:
+        """Whether there are weights other than the parameters with these ids."""
+        return self.idle_copies.are_watched or not self.held_parameters().keys() <= updated
 
     def owners(self) -> dict[int, tuple[str, str, str]]:
         """The model, module and name of every parameter, by its id."""
@@ -194,22 +221,22 @@ class State:
     def _originals(self) -> dict[int, torch.Tensor]:
         return {id(stand_in): original for stand_in, original in self.stand_ins()}
 
-    def parameters(self, optimizer: Any) -> list[Parameter]:
-        held, label = self.held_parameters(), self.label(optimizer)
-        found = []
-        for at, group in enumerate(optimizer.param_groups):
-            for position, tensor in enumerate(group["params"]):
-                parameter = held.get(id(tensor))
-                if parameter is None:
-                    parameter = Parameter(label, None, f"group {at} parameter {position}", tensor)
-                found.append(parameter)
-        return found
+    def parameters(self, updater: Updater) -> list[Parameter]:
+        held, label = self.held_parameters(), self.label(updater.optimizer)
+        return [
+            held.get(id(tensor))
+            or Parameter(label, None, unowned_parameter_name(at, place), tensor)
+            for at, group in enumerate(updater.groups())
+            for place, tensor in enumerate(group.parameters)
+        ]
 
-    def optimizer_readings(
-        self, state: Any, tensor: torch.Tensor, *, placed: bool = False
+    def read_optimizer_state(
+        self, state: Mapping[torch.Tensor, object], tensor: torch.Tensor, *, placed: bool = False
     ) -> list[OpenSlot]:
         # .get(): indexing the defaultdict would add an entry to the user's checkpoint.
-        own = state.get(tensor) or {}
+        own = state.get(tensor)
+        if not (isinstance(own, torch.Tensor) or own):
+            return []
         items = own.items() if isinstance(own, dict) else [("state", own)]
         read, place = self._reader.read, self._placer(tensor) if placed else None
         return [each for key, value in items for each in read(str(key), value, place=place)]
@@ -234,34 +261,36 @@ class State:
                 tensor = originals.get(id(tensor), tensor)
                 entry = OpenRecord(Kind.STATE, phase, Level.STEP, name, model, held.module)
                 if name in held.parameters and id(tensor) in first_names:
-                    tie = f"tied to {first_names[id(tensor)]}"
-                    entry.outputs = [value_slot("parameter", "text", text=tie)]
+                    tie = tie_text(first_names[id(tensor)])
+                    entry.outputs = [value_slot(SlotName.PARAMETER, ValueType.TEXT, text=tie)]
                 else:
                     first_names[id(tensor)] = f"{held.module}.{name}".lstrip(".")
-                    buffer = "unsaved buffer" if name in held.unsaved else "buffer"
-                    slot = "parameter" if name in held.parameters else buffer
+                    buffer = SlotName.UNSAVED_BUFFER if name in held.unsaved else SlotName.BUFFER
+                    slot = SlotName.PARAMETER if name in held.parameters else buffer
                     place = self._placer(tensor if name in held.parameters else None)
                     entry.outputs = self._reader.read(slot, tensor, place=place)
                 yield entry
 
-    def _optimizer_reader(self, optimizer: Any) -> Callable[[Phase], list[OpenRecord]]:
-        parameters, state = self.parameters(optimizer), optimizer.state
+    def _optimizer_reader(self, updater: Updater) -> Callable[[Phase], list[OpenRecord]]:
+        parameters, state = self.parameters(updater), updater.state()
 
         def read(phase: Phase) -> list[OpenRecord]:
-            loose = [each for each in parameters if each.module is None]
-            entries = [self._entry(Kind.STATE, phase, each) for each in loose]
+            entries = [
+                self._unowned(phase, model, name, tensor)
+                for model, module, name, tensor in parameters
+                if module is None
+            ]
             for model, module, name, tensor in parameters:
                 entry = OpenRecord(Kind.OPTIMIZER_STATE, phase, Level.STEP, name, model, module)
-                entry.outputs = self.optimizer_readings(state, tensor, placed=True)
+                entry.outputs = self.read_optimizer_state(state, tensor, placed=True)
                 entries.append(entry)
             return entries
 
         return read
 
-    def _entry(self, kind: Kind, phase: Phase, parameter: Parameter) -> OpenRecord:
-        model, module, name, tensor = parameter
-        outputs = self._reader.read("value", tensor, place=self._placer(None))
-        return OpenRecord(kind, phase, Level.STEP, name, model, module, outputs=outputs)
+    def _unowned(self, phase: Phase, label: str, name: str, value: object) -> OpenRecord:
+        outputs = self._reader.read(SlotName.VALUE, value, place=self._placer(None))
+        return OpenRecord(Kind.STATE, phase, Level.STEP, name, label, outputs=outputs)
 
 
 def _farewell(
@@ -275,7 +304,3 @@ def _farewell(
             source.failure = error
 
     return callback
-
-
-def parameter_ids(optimizer: Any) -> set[int]:
-    return {id(each) for group in optimizer.param_groups for each in group["params"]}

@@ -8,7 +8,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 import recorder
-from recorder.core import steps as boundaries
+from recorder.core import steps as open_steps
 from tests.training import LEVELS, batches, flip, mlp, place, records_in, steps_in, train, update
 from tracetui.job.traces import open_trace
 from tracetui.trace.metadata import EndKind
@@ -233,8 +233,8 @@ def test_max_steps_ends_the_run_before_another_update(tmp_path, limit):
 
 
 def test_a_long_step_is_written_in_parts_and_still_compares(compared, monkeypatch):
-    monkeypatch.setattr(boundaries, "PART_ENTRIES", 100)
-    monkeypatch.setattr(boundaries, "MOST_ENTRIES", 200)
+    monkeypatch.setattr(open_steps, "PART_RECORDS", 100)
+    monkeypatch.setattr(open_steps, "MOST_RECORDS", 200)
     held = []
 
     def script(is_b, run):

@@ -241,18 +241,7 @@ class DdpCapture:
         session.work_begins(new_batch=True)
         if (replica := self._replica_of(ddp.reducer)) is not None:
             replica.has_drifted = True  # it gets the others' weights, but not their optimizer state
-        if session.steps.by_hand:
-            session.steps.end_by_hand()
-        else:
-            session.steps.update_ended(_Shadow(ddp))
-            session.state.expect_snapshot()
-
-
-class _Shadow:
-    """Stands where the optimizer would, in a step that has none."""
-
-    def __init__(self, ddp: Any) -> None:
-        self.param_groups = [{"params": list(ddp.parameters())}]
+        session.add_empty_step(ddp.parameters())
 
 
 def _parameters(ddp: Any) -> list[torch.Tensor]:

@@ -7,40 +7,54 @@ from typing import Any, NamedTuple
 
 from tracetui.trace.metadata import Ending, EndKind
 
+from ..core.listeners import Listener
+from ..core.patches import Function
+from ..core.session import Session
 from ..interruptions import any_is_a_handler, is_interruption
-from .patches import Function, patch
-from .session import Session
 
 
-class End(NamedTuple):
+class RunEnd(NamedTuple):
     ending: Ending
     is_sudden: bool = False  # a signal brought it about, at no line of the script's choosing
 
 
-def end_by(error: BaseException | None, *, in_handler: bool = False) -> End:
+def end_by(error: BaseException | None, *, in_handler: bool = False) -> RunEnd:
     """A script that calls `sys.exit` has finished, unless a signal or an error made it."""
     if error is None:
-        return End(Ending(EndKind.FINISHED))
+        return RunEnd(Ending(EndKind.FINISHED))
     earlier = error.__context__
     is_sudden = in_handler or any(is_interruption(each) for each in (error, earlier or error))
     if isinstance(error, SystemExit) and not is_sudden:
         if error.code in (None, 0):
-            return End(Ending(EndKind.FINISHED))
+            return RunEnd(Ending(EndKind.FINISHED))
         if earlier is None:
             code = int(error.code) if isinstance(error.code, int) else 1
-            return End(Ending(EndKind.FINISHED, f"sys.exit({code})"))
-    return End(Ending(EndKind.EXCEPTION, type(error).__name__), is_sudden)
+            return RunEnd(Ending(EndKind.FINISHED, f"sys.exit({code})"))
+    return RunEnd(Ending(EndKind.EXCEPTION, type(error).__name__), is_sudden)
 
 
-class Exits:
-    """Python shows an exit handler every uncaught exception but SystemExit, so this looks on."""
+def end_at_exit(session: Session) -> RunEnd:
+    """How the script ended, asked from an exit handler."""
+    error = getattr(sys, "last_value", None)
+    for listener in session.listeners if error is None else ():
+        if isinstance(listener, ExitWatcher) and listener.latest is not None:
+            return listener.latest
+    return end_by(error)
+
+
+class ExitWatcher(Listener):
+    """Notes calls of `sys.exit`: Python shows an exit handler every uncaught error but that one."""
 
     def __init__(self, session: Session) -> None:
-        self.latest: End | None = None
-        patch(session, sys, "exit", self._wrap)
-        session.steps.before_update.append(self._forget)
+        self.latest: RunEnd | None = None
+        self._session = session
 
-    def _forget(self) -> None:
+    def install(self) -> None:
+        if self._session.sink.lazy:  # a `with` block sees the SystemExit itself
+            self._session.patches.wrap(sys, "exit", self._wrap)
+            self._session.listen(self)
+
+    def update_begins(self) -> None:
         self.latest = None  # the script caught it, and trains on
 
     def _wrap(self, original: Function) -> Function:

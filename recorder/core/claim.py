@@ -3,15 +3,16 @@
 from tracetui.trace.errors import TraceExists
 from tracetui.trace.metadata import Ending, EndKind
 
-from ..core.steps import Steps, StopRun
 from ..messages import warn
 from ..options import Options
-from .sink import Sink
+from ..output.sink import Sink
+from .listeners import Listener
+from .steps import Steps, StopRun
 
 REFUSED_EXIT_CODE = 2
 
 
-class Claim:
+class Claim(Listener):
     """A script may start its process group after the recording, even after a trial forward."""
 
     def __init__(self, options: Options, sink: Sink, steps: Steps) -> None:
@@ -20,8 +21,12 @@ class Claim:
         self._steps = steps
         self._decided = False
         self._refused = False
-        steps.before_step.append(lambda: self._decide(may_wait=True))
-        steps.before_update.append(lambda: self._decide(may_wait=False))
+
+    def step_begins(self) -> None:
+        self._decide(may_wait=True)
+
+    def update_begins(self) -> None:
+        self._decide(may_wait=False)
 
     def _decide(self, *, may_wait: bool) -> None:
         if self._decided:

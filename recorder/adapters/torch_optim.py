@@ -1,0 +1,96 @@
+"""torch.optim. Its global hooks report the steps of every subclass of Optimizer."""
+
+import gc
+import sys
+from collections.abc import Mapping
+from types import FrameType
+from typing import Any
+
+import torch
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
+
+from ..core.updates import UpdateRecorder
+from ..state.updater import OptimizerGroup, Updater
+from ..torch_compat import eager as private
+from . import Adapter, OptimizerClass
+
+MOST_FRAMES = 8  # a scheduler and a trainer may each wrap step()
+
+
+class TorchUpdater(Updater):
+    def groups(self) -> list[OptimizerGroup]:
+        return [
+            OptimizerGroup(
+                group["params"],
+                {key: each for key, each in group.items() if key not in ("params", "param_names")},
+            )
+            for group in self.optimizer.param_groups
+        ]
+
+    def state(self) -> Mapping[torch.Tensor, object]:
+        return getattr(self.optimizer, "state", {})
+
+    def defaults(self) -> Mapping[str, object]:
+        return getattr(self.optimizer, "defaults", {})
+
+    def is_setup_call(self, frame: FrameType | None) -> bool:
+        """torch.distributed.checkpoint steps an optimizer with no state, to save or load it."""
+        module, function = private.CHECKPOINT_SETUP
+        for _ in range(MOST_FRAMES):
+            if frame is None:
+                break
+            if frame.f_code.co_name == function:
+                return frame.f_globals.get("__name__") == module
+            frame = frame.f_back
+        return False
+
+
+def looks_like_optimizer(candidate: object) -> bool:
+    """True too of a wrapper that no adapter knows. The optimizer inside is found as it steps."""
+    return hasattr(candidate, "param_groups")
+
+
+def live_updaters() -> list[Updater]:
+    """Every optimizer in the process, in an order that is the same in every run."""
+    # type(), because isinstance() runs the `__class__` property of lazy proxies.
+    objects = gc.get_objects()
+    kinds = {kind for kind in set(map(type, objects)) if issubclass(kind, torch.optim.Optimizer)}
+    built = [each for each in objects if type(each) in kinds and "param_groups" in vars(each)]
+    return sorted(
+        map(TorchUpdater, built),
+        key=lambda each: (type(each.optimizer).__name__, [p.numel() for p in each.parameters()]),
+    )
+
+
+def _install(updates: UpdateRecorder) -> None:
+    def before(optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if torch.compiler.is_compiling():
+            return None
+        closure = kwargs.get("closure", args[1] if len(args) > 1 else None)
+        closure = updates.step_called(TorchUpdater, optimizer, sys._getframe(1), closure)
+        if closure is None:
+            return None
+        if "closure" in kwargs:
+            return args, {**kwargs, "closure": closure}
+        return (args[0], closure, *args[2:]), kwargs
+
+    def after(optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if not torch.compiler.is_compiling():
+            updates.end(sys._getframe(1))
+
+    for hook in before, after:
+        private.hide_from_dynamo(hook.__code__, callees_too=True)
+    for name, handle in (
+        ("optimizer pre-hook", register_optimizer_step_pre_hook(before)),
+        ("optimizer post-hook", register_optimizer_step_post_hook(after)),
+    ):
+        # step() raises if a hook is removed while it goes through them.
+        updates.session.patches.add(name, handle.remove, until_close=True)
+
+
+ADAPTER = Adapter(
+    optimizers=[OptimizerClass("torch.optim", "Optimizer", None, TorchUpdater)], install=_install
+)

@@ -1,0 +1,54 @@
+"""The events of a recording, for the parts that act on them."""
+
+from typing import Any
+
+import torch
+
+from ..buffer.records import OpenSlot
+from ..buffer.step_buffer import StepBuffer
+from ..state.updater import Updater
+
+
+class Listener:
+    """Override what you need, and call `session.listen(self)`.
+
+    Listeners are called in the order in which they were added. A failure stops the recording.
+    """
+
+    def step_begins(self) -> None:
+        """Before the step's settings and generators are read."""
+
+    def forward_begins(self) -> None:
+        """Before an outermost module call."""
+
+    def backward_begins(self, roots: Any, *, outermost: bool) -> None:
+        """Before autograd runs the graph behind these roots."""
+
+    def gradient_computed(
+        self, parameter: torch.Tensor, gradient: torch.Tensor, slot: OpenSlot
+    ) -> None:
+        """A gradient was read on its way to a parameter that has no `.grad` yet."""
+
+    def backward_returned(self, *, outermost: bool, accumulated: bool) -> None:
+        """`accumulated` is false for autograd.grad, and for a pass that raised."""
+
+    def gradients_accumulated(self) -> None:
+        """The outermost backward pass is over, and has filled `.grad`."""
+
+    def optimizer_called(self, updater: Updater) -> None:
+        """Its step method was called, even if that is no update of its own."""
+
+    def update_begins(self) -> None:
+        """Before an update, or before `run.step()` ends a step."""
+
+    def level_may_change(self) -> None:
+        """A safe point at which to follow `steps.level`."""
+
+    def before_write(self, step: int, part: StepBuffer) -> None:
+        """A step, or a part of a long one, is about to be written."""
+
+    def step_written(self, step: int, can_stop: bool) -> None:
+        """A step is complete. If `can_stop`, raising StopRun still ends the run."""
+
+    def run_failed(self) -> None:
+        """The script raised, and what is left of the trace is about to be written."""

@@ -1,0 +1,169 @@
+"""Where the training loop is: its phase, module call, backward pass and update."""
+
+import contextlib
+import sys
+import threading
+from collections.abc import Iterator
+from types import FrameType
+from typing import NamedTuple
+
+from tracetui.trace.records import Phase
+
+from ..torch_compat import eager as private
+from .calls import ModuleCall, ThreadTimelines, Timelines
+
+
+class OuterPass(NamedTuple):
+    """What a backward pass interrupts, and restores when it returns."""
+
+    call: ModuleCall | None
+    timelines: ThreadTimelines | None
+
+
+class LoopState:
+    """Only its methods change it. The attributes are plain ones, as every hook reads them."""
+
+    def __init__(self, *, attributes_nodes: bool) -> None:
+        self.phase = Phase.DATA
+        self.call: ModuleCall | None = None  # the innermost module that is running
+        self.backward_depth = 0
+        self.has_computed = False  # a forward or backward pass has run
+        self.has_trained = False  # a backward pass or an update has run
+        self.is_suspended = False  # modules, batches and backward passes are not recorded
+        self.ops_muted = False
+        self.collective: tuple[str, str, int] | None = None  # the latest: name, group and number
+        self.timelines = Timelines()
+        self.backward_timelines: ThreadTimelines | None = None  # of the graph that is running
+        self.parameter_owners: dict[int, tuple[str, str, str]] = {}  # as of the last backward pass
+        self._attributes_nodes = attributes_nodes
+        self._thread = threading.get_ident()
+        self._update_frame: FrameType | None = None
+        self._phase_before_loader = Phase.DATA
+
+    @property
+    def is_nested(self) -> bool:
+        """Whether a module call or a backward pass is running."""
+        return self.call is not None or self.backward_depth > 0
+
+    @property
+    def in_update(self) -> bool:
+        return self._update_frame is not None
+
+    def on_training_thread(self) -> bool:
+        """True on autograd's threads too. Others run in no fixed order, so they are left out."""
+        return threading.get_ident() == self._thread or (
+            self.backward_depth > 0 and private.in_backward()
+        )
+
+    def adopt_thread(self) -> bool:
+        """Make this the training thread, unless training has begun on another."""
+        if self.has_trained or self.call is not None:
+            return False
+        self._thread = threading.get_ident()
+        return True
+
+    @contextlib.contextmanager
+    def suspended(self) -> Iterator[None]:
+        """For work that is no part of training, such as a pipeline's shape inference."""
+        before, self.is_suspended = self.is_suspended, True
+        try:
+            yield
+        finally:
+            self.is_suspended = before
+
+    def mute_ops(self, muted: bool) -> bool:
+        """Stop or resume the recording of ops. Returns whether they were muted."""
+        before, self.ops_muted = self.ops_muted, muted
+        return before
+
+    def note_collective(self, collective: tuple[str, str, int] | None) -> None:
+        self.collective = collective
+
+    def note_computation(self) -> None:
+        self.has_computed = True
+
+    def begin_data(self) -> None:
+        self.phase = Phase.DATA
+
+    def enter_loader(self) -> None:
+        self._phase_before_loader, self.phase = self.phase, Phase.DATA
+        self.is_suspended = True
+
+    def leave_loader(self, *, gave_batch: bool) -> None:
+        self.is_suspended = self.ops_muted = False
+        if not gave_batch or self.is_nested:
+            self.phase = self._phase_before_loader
+
+    def begin_forward(self) -> None:
+        self.phase = Phase.FORWARD
+
+    def enter_call(self, call: ModuleCall) -> None:
+        self.call = call
+        if not self.backward_depth:
+            self.phase = Phase.FORWARD
+        if self._attributes_nodes:
+            self.timelines.here().calls.note(private.next_sequence_number(), call)
+
+    def leave_call(self, call: ModuleCall) -> None:
+        self.call = call.parent
+        if self._attributes_nodes:
+            self.timelines.here().calls.note(private.next_sequence_number(), call.parent)
+
+    def enter_backward(self) -> OuterPass:
+        outer = OuterPass(self.call, self.backward_timelines)
+        self.has_trained = True
+        self.backward_depth += 1
+        self.phase, self.call = Phase.BACKWARD, None
+        return outer
+
+    def follow_graph(self, owners: dict[int, tuple[str, str, str]]) -> ThreadTimelines:
+        """Attribute the running backward pass, which autograd may move to threads of its own."""
+        self.parameter_owners = owners
+        self.backward_timelines = self.timelines.here()
+        return self.backward_timelines
+
+    def leave_backward(self, outer: OuterPass, *, returned_gradients: bool) -> None:
+        self.backward_depth -= 1
+        self.call, self.backward_timelines = outer
+        if not self.backward_depth:
+            # What follows autograd.grad is more of the loss, as in a gradient penalty.
+            self.phase = Phase.FORWARD if returned_gradients or self.call else Phase.OPTIMIZER
+
+    def begin_reduce(self) -> Phase:
+        """Returns the phase to give to `end_reduce`."""
+        before, self.phase = self.phase, Phase.REDUCE
+        return before
+
+    def end_reduce(self, before: Phase) -> None:
+        self.phase = before
+
+    def enter_update(self, frame: FrameType) -> None:
+        """The update lasts until `leave_update`, or until this frame has left the stack."""
+        self._update_frame = frame
+
+    def gradients_ready(self) -> None:
+        self.has_trained = True
+        self.begin_optimizer()
+
+    def begin_optimizer(self) -> None:
+        if not self.backward_depth:  # an optimizer may step from a gradient's hook
+            self.phase = Phase.OPTIMIZER
+
+    def leave_update(self, frame: FrameType) -> bool:
+        """False for the frame of an inner call, such as `super().step()`."""
+        if frame is not self._update_frame:
+            return False
+        self._update_frame = None
+        return True
+
+    def forget_failed_update(self) -> None:
+        """A step() that raised reports no end, but its frame has left the stack."""
+        if self._update_frame is None:
+            return
+        # Not this frame: held in its own local, it would keep the whole stack's tensors alive.
+        frame: FrameType | None = sys._getframe(1)
+        while frame is not None:
+            if frame is self._update_frame:
+                return
+            frame = frame.f_back
+        self._update_frame = None

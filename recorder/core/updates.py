@@ -1,0 +1,239 @@
+"""Records each update: hyperparameters, gradients, and weights and state before and after.
+
+Adapters say when an update begins and ends, and give an `Updater` to read it through.
+"""
+
+import sys
+import weakref
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from types import FrameType
+from typing import Any
+
+import torch
+
+from tracetui.job.secrets import mask_value
+from tracetui.trace.metadata import CaveatKind
+from tracetui.trace.records import Kind, Level, Phase
+from tracetui.trace.vocabulary import SlotName, group_name
+
+from ..buffer.records import OpenRecord, OpenSlot
+from ..messages import warn
+from ..sources import source_line
+from ..state.holdings import Parameter
+from ..state.updater import Updater
+from ..tensors.digest.deferred import batched
+from ..tensors.reading import read_value
+from ..torch_compat import eager as private
+from .listeners import Listener
+from .patches import Function
+from .session import Session, guarded
+
+
+@dataclass
+class _Update:
+    updater: Updater
+    records: list[tuple[torch.Tensor, OpenRecord]] = field(default_factory=list)  # with inputs only
+
+
+class UpdateRecorder(Listener):
+    def __init__(self, session: Session) -> None:
+        self.session = session
+        self.count = 0
+        self._update: _Update | None = None
+        self._step_has_update = self._step_has_gradient = self._has_warned = False
+        # By id, as an optimizer may not be hashable.
+        self._called_early: weakref.WeakValueDictionary[int, object] = weakref.WeakValueDictionary()
+
+    def wrap_step(self, view: type[Updater], original: Function) -> Function:
+        """Make each call of an optimizer's method one update, whatever it calls inside."""
+
+        def step(optimizer: Any, /, *args: Any, **kwargs: Any) -> Any:
+            if torch.compiler.is_compiling():
+                return original(optimizer, *args, **kwargs)
+            # The frame is not kept in a local: that cycle would keep the optimizer alive.
+            self.step_called(view, optimizer, sys._getframe())
+            result = original(optimizer, *args, **kwargs)
+            self.end(sys._getframe())
+            return result
+
+        return step
+
+    @guarded
+    def step_called(
+        self, view: type[Updater], optimizer: object, frame: FrameType, closure: object = None
+    ) -> Function | None:
+        """An optimizer's step runs in this frame. Returns what to call in place of `closure`."""
+        updater = view(optimizer)
+        replacement = self._begin(updater, frame, closure if callable(closure) else None)
+        if self.session.loop.on_training_thread() and not private.is_tracing():
+            for listener in self.session.listeners:
+                listener.optimizer_called(updater)
+        return replacement
+
+    @guarded
+    def begin(self, updater: Updater, frame: FrameType) -> None:
+        """An update that calls no step method, such as a compiled one, runs in this frame."""
+        self._begin(updater, frame, None)
+
+    @guarded
+    @batched()
+    def end(self, frame: FrameType) -> None:
+        """The update that began in this frame, if one did, is done."""
+        update = self._update
+        if update is None or not self.session.loop.leave_update(frame):
+            return
+        self._update = None
+        state = update.updater.state()
+        for parameter, record in update.records:
+            record.outputs = self._read_weight_and_state(parameter, state)
+            self.session.add(record)
+        self._count_end(update.updater)
+
+    @guarded
+    @batched()
+    def add_skipped(self, updater: Updater) -> None:
+        """Count an update that was left out for its gradients, and record those."""
+        self._count_begin(updater)
+        self._record_gradients(updater)
+        self._count_end(updater)
+
+    @guarded
+    def add_unread(self, updater: Updater) -> None:
+        """Count an update that has already run."""
+        self._count_begin(updater)
+        self._count_end(updater)
+
+    def step_written(self, step: int, can_stop: bool) -> None:
+        if self._step_has_update and not (self._step_has_gradient or self._has_warned):
+            self._has_warned = True
+            warn(
+                f"step {step} held no gradients: no parameter of its optimizer had a .grad or a "
+                ".main_grad. If they are kept elsewhere, record them with run.mark()."
+            )
+        self._step_has_update = self._step_has_gradient = False
+
+    def _begin(
+        self, updater: Updater, frame: FrameType, closure: Function | None
+    ) -> Function | None:
+        session, loop = self.session, self.session.loop
+        if not loop.on_training_thread():
+            text = "an optimizer stepped on another thread, whose training is not recorded"
+            session.sink.caveat(CaveatKind.UNREAD, text)
+            return None
+        if private.is_tracing():
+            return None
+        loop.forget_failed_update()
+        if loop.in_update:  # super().step(), or an optimizer inside another
+            session.add(*session.state.start_optimizer(updater))
+            return None
+        if updater.is_setup_call(frame) or (closure is None and self._is_empty_call(updater)):
+            return None
+        self._count_begin(updater)
+        self._update = update = _Update(updater)
+        loop.enter_update(frame)
+        if closure is None:
+            self._gradients_ready(update)
+            return None
+
+        # The forward and backward passes run inside the step.
+        def run_closure(*args: Any, **kwargs: Any) -> Any:
+            loss = closure(*args, **kwargs)
+            self._gradients_ready(update)
+            return loss
+
+        return run_closure
+
+    def _is_empty_call(self, updater: Updater) -> bool:
+        """Scripts step an optimizer once before training, only to create its state."""
+        loop, key = self.session.loop, id(updater.optimizer)
+        if loop.has_computed or loop.has_trained or key in self._called_early:
+            return False
+        self._called_early[key] = updater.optimizer
+        # A loop may work out its gradients by hand, with no pass that the recorder sees.
+        gradients = [parameter.grad for parameter in updater.parameters()]
+        return not any(each is not None and _may_be_nonzero(each) for each in gradients)
+
+    def _count_begin(self, updater: Updater) -> None:
+        session = self.session
+        session.steps.update_begins(updater.optimizer, updater.parameter_ids())
+        self.count += 1
+        self._step_has_update = True
+        session.start_registered_models()
+        session.add(*session.state.start_optimizer(updater))
+
+    def _count_end(self, updater: Updater) -> None:
+        session = self.session
+        session.steps.update_ended(updater.optimizer, updater.parameter_ids())
+        if not session.loop.backward_depth:
+            session.loop.begin_optimizer()
+            session.state.expect_snapshot()
+            session.follow_level_()
+
+    @guarded
+    @batched()
+    def _gradients_ready(self, update: _Update) -> None:
+        session = self.session
+        session.loop.gradients_ready()
+        gradients = self._record_gradients(update.updater)
+        if update.records:  # a closure may run several times
+            return
+        state = update.updater.state()
+        for (model, module, name, tensor), gradient in gradients:
+            if not session.wants(module, Level.LAYER):
+                continue
+            record = OpenRecord(Kind.UPDATE, Phase.OPTIMIZER, Level.LAYER, name, model, module)
+            record.source = gradient.source
+            record.inputs = self._read_weight_and_state(tensor, state)
+            for slot in gradient.outputs:
+                record.inputs.append(slot.copy())
+                record.inputs[-1].seen = slot.id
+            update.records.append((tensor, record))
+            if session.reader.follows_ops:
+                own = state.get(tensor)
+                for each in (tensor, tensor.grad, *(own.values() if isinstance(own, dict) else ())):
+                    if isinstance(each, torch.Tensor):
+                        session.reader.writers.assign(each, (model, module))
+
+    def _record_gradients(self, updater: Updater) -> list[tuple[Parameter, OpenRecord]]:
+        session, source = self.session, source_line()
+        label = session.state.label(updater.optimizer)
+        for at, group in enumerate(updater.groups()):
+            record = OpenRecord(Kind.CONTEXT, Phase.OPTIMIZER, Level.STEP, group_name(label, at))
+            record.source = source
+            for key, value in group.hyperparameters.items():
+                record.inputs += self._read_hyperparameter(str(key), value)
+            session.add(record)
+        found = []
+        for parameter in session.state.parameters(updater):
+            model, module, name, tensor = parameter
+            if (gradient := updater.gradient(tensor)) is not None:
+                self._step_has_gradient = True
+                record = OpenRecord(Kind.GRADIENT, Phase.OPTIMIZER, Level.STEP, name, model, module)
+                record.source = source
+                record.outputs = session.reader.read(SlotName.GRADIENT, gradient, at_boundary=True)
+                session.add(record)
+                found.append((parameter, record))
+        return found
+
+    def _read_hyperparameter(self, name: str, value: object) -> list[OpenSlot]:
+        if isinstance(value, torch.Tensor):
+            return self.session.reader.tensor(name, value)
+        value = mask_value(name, value)
+        # Betas may follow a schedule; as numbers they leave the step's structure alone.
+        if isinstance(value, tuple | list) and 0 < len(value) <= 4:
+            return [read_value(f"{name}[{at}]", each) for at, each in enumerate(value)]
+        return [read_value(name, value)]
+
+    def _read_weight_and_state(
+        self, parameter: torch.Tensor, state: Mapping[torch.Tensor, object]
+    ) -> list[OpenSlot]:
+        weight = self.session.reader.tensor(SlotName.PARAMETER, parameter)
+        return weight + self.session.state.read_optimizer_state(state, parameter)
+
+
+def _may_be_nonzero(gradient: torch.Tensor) -> bool:
+    if gradient.is_sparse or private.has_python_dispatch(gradient):
+        return True  # looking into a sharded tensor could start a collective
+    with private.unobserved():
+        return bool(gradient.any())

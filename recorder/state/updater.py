@@ -1,0 +1,60 @@
+"""The updater protocol: what the recorder needs to know of an optimizer of any kind."""
+
+import weakref
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from types import FrameType
+from typing import Any, NamedTuple
+
+import torch
+
+from .holdings import gradient_of
+
+
+class OptimizerGroup(NamedTuple):
+    """Parameters that are updated with the same hyperparameters."""
+
+    parameters: Sequence[torch.Tensor]
+    hyperparameters: Mapping[str, object]
+
+
+class Updater(ABC):
+    """A view of one optimizer. An adapter subclasses it for its library.
+
+    A view is made whenever one is needed, so it keeps nothing of its own. It must change nothing
+    in the optimizer, and what it returns must not refer to the optimizer, which would stay alive.
+    """
+
+    def __init__(self, optimizer: Any) -> None:
+        self.optimizer = optimizer
+
+    @abstractmethod
+    def groups(self) -> Sequence[OptimizerGroup]:
+        """All that it updates, in the same order in every run."""
+
+    def state(self) -> Mapping[torch.Tensor, object]:
+        """By parameter, a dict of what is carried to the next update, such as the momentum."""
+        return {}
+
+    def gradient(self, parameter: torch.Tensor) -> torch.Tensor | None:
+        """The gradient that the update is about to use."""
+        return gradient_of(parameter)
+
+    def defaults(self) -> Mapping[str, object]:
+        """The hyperparameters that it was built with, for the fingerprint."""
+        return {}
+
+    def is_setup_call(self, frame: FrameType) -> bool:
+        """Whether the step that runs in this frame is known to do no more than create the state."""
+        return False
+
+    def parameters(self) -> list[torch.Tensor]:
+        return [parameter for group in self.groups() for parameter in group.parameters]
+
+    def parameter_ids(self) -> set[int]:
+        return set(map(id, self.parameters()))
+
+    def weak(self) -> "Callable[[], Updater | None]":
+        """Like a weak reference: it gives a view for as long as the optimizer lives."""
+        reference, view = weakref.ref(self.optimizer), type(self)
+        return lambda: None if (optimizer := reference()) is None else view(optimizer)
