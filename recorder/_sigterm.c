@@ -18,8 +18,8 @@
 #define MS_TO_CLOSE 2000
 
 static pid_t owner;
-static int bell[2]; /* a pipe that is never read, so it rings for every listener */
-static volatile sig_atomic_t received, heard;
+static int wakeup[2]; /* a pipe that is never read, so it has_arrived for every listener */
+static volatile sig_atomic_t received, acknowledged;
 
 static int handler_is(void (*handler)(int)) {
     struct sigaction current;
@@ -32,7 +32,7 @@ static void die(void) {
 }
 
 /* The script would be dead by now, so it runs no further. */
-static int park(void *unused) {
+static int stop_main_thread(void *unused) {
     PyEval_SaveThread();
     for (;;) pause();
     return 0;
@@ -45,43 +45,43 @@ static void on_sigterm(int number) {
         die(); /* a forked child */
     } else if (!received) {
         received = 1;
-        if (write(bell[1], "", 1) != 1) die();
+        if (write(wakeup[1], "", 1) != 1) die();
         /* This takes a lock. Should it deadlock, the deadline still ends the process. */
-        Py_AddPendingCall(park, NULL);
+        Py_AddPendingCall(stop_main_thread, NULL);
     }
     errno = saved;
 }
 
-static int rings(int milliseconds) {
-    struct pollfd ear = {bell[0], POLLIN, 0};
-    if (poll(&ear, 1, milliseconds) > 0 && !received) poll(NULL, 0, TICK_MS); /* it was closed */
+static int has_arrived(int milliseconds) {
+    struct pollfd readable = {wakeup[0], POLLIN, 0};
+    if (poll(&readable, 1, milliseconds) > 0 && !received) poll(NULL, 0, TICK_MS); /* it was closed */
     return received;
 }
 
-static void *keep_deadline(void *unused) {
-    while (!rings(-1)) continue;
-    for (int ms = 0; ms < (heard ? MS_TO_CLOSE : MS_TO_GET_THE_GIL); ms += TICK_MS)
+static void *enforce_deadline(void *unused) {
+    while (!has_arrived(-1)) continue;
+    for (int ms = 0; ms < (acknowledged ? MS_TO_CLOSE : MS_TO_GET_THE_GIL); ms += TICK_MS)
         poll(NULL, 0, TICK_MS);
     die();
     return NULL;
 }
 
 static int start_deadline_thread(void) {
-    if (pipe(bell)) return 0;
-    for (int end = 0; end < 2; end++) fcntl(bell[end], F_SETFD, FD_CLOEXEC);
+    if (pipe(wakeup)) return 0;
+    for (int end = 0; end < 2; end++) fcntl(wakeup[end], F_SETFD, FD_CLOEXEC);
     sigset_t all, before; /* it must never take a signal from the script's threads */
     sigfillset(&all);
     pthread_sigmask(SIG_SETMASK, &all, &before);
     pthread_t thread;
-    int failed = pthread_create(&thread, NULL, keep_deadline, NULL);
+    int failed = pthread_create(&thread, NULL, enforce_deadline, NULL);
     pthread_sigmask(SIG_SETMASK, &before, NULL);
     if (failed) {
-        close(bell[0]);
-        close(bell[1]);
+        close(wakeup[0]);
+        close(wakeup[1]);
         return 0;
     }
     pthread_detach(thread);
-    received = heard = 0;
+    received = acknowledged = 0;
     owner = getpid();
     return 1;
 }
@@ -102,12 +102,12 @@ static PyObject *disarm(PyObject *self, PyObject *unused) {
 static PyObject *wait_for_it(PyObject *self, PyObject *seconds) {
     double timeout = PyFloat_AsDouble(seconds);
     if (PyErr_Occurred()) return NULL;
-    int rang;
+    int arrived;
     Py_BEGIN_ALLOW_THREADS
-    rang = rings((int)(timeout * 1000));
+    arrived = has_arrived((int)(timeout * 1000));
     Py_END_ALLOW_THREADS
-    if (rang) heard = 1;
-    return PyBool_FromLong(rang);
+    if (arrived) acknowledged = 1;
+    return PyBool_FromLong(arrived);
 }
 
 static PyObject *die_now(PyObject *self, PyObject *unused) {

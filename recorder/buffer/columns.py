@@ -61,7 +61,7 @@ class _IdIndex:
 
 
 class RecordColumns:
-    """Only its own methods change the columns. Anyone may read them."""
+    """A sequence of records. Anyone may read the columns; change them through the methods."""
 
     def __init__(self) -> None:
         self.sites: list[RecordSite] = []
@@ -102,13 +102,6 @@ class RecordColumns:
 
     def rows_of(self, position: int) -> range:
         return range(self.first_row(position), self.ends[position])
-
-    def position_of_row(self, row: int) -> int:
-        return bisect_right(self.ends, row)
-
-    def writers(self, position: int) -> list[int]:
-        """The positions of the ops whose results this record uses."""
-        return self.holders(self.slots.writers[self.first_row(position) : self.ends[position]])
 
     def holders(self, slot_ids: list[int]) -> list[int]:
         """The positions of the records that hold these slots, for those that are here."""
@@ -161,7 +154,7 @@ class RecordColumns:
             if growth := len(replacement.ids) - (stop - start):
                 self.ends[position:] = [end + growth for end in self.ends[position:]]
 
-    def rearrange(self, start: int, positions: list[int]) -> None:
+    def rearrange(self, start: int, positions: Iterable[int]) -> None:
         """Replace the records from `start` on with those at these positions."""
         with self._moving_rows():
             arranged = RecordColumns()
@@ -174,15 +167,6 @@ class RecordColumns:
 
     def clear(self) -> None:
         self.rearrange(0, [])
-
-    def move_head(self, length: int, target: "RecordColumns") -> None:
-        """Move the first records to the end of `target`."""
-        with self._moving_rows():
-            target._extend(self, 0, length)
-            rest = RecordColumns()
-            rest._extend(self, length, len(self))
-            self._truncate(0)
-            self._extend(rest, 0, len(rest))
 
     def snapshot(self) -> "RecordColumns | None":
         """A copy, for any thread. None if rows were moving.

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from tracetui.trace.records import Kind, Level, Phase, Record, Slot
 
 from ..tensors.digest.deferred import collect
-from ..tensors.magnitudes import table
+from ..tensors.stats import stats_table
 from .columns import RecordColumns
 from .records import Pending
 
@@ -31,7 +31,7 @@ class Frozen(NamedTuple):
 
 
 class Freezer:
-    """Remembers the last step's structure. Equal sites are one object, so comparing is cheap."""
+    """A cache of the last step's structure. Its columns compare as integers and as pointers."""
 
     def __init__(self) -> None:
         self._graph: object = None
@@ -49,7 +49,7 @@ class Freezer:
         selection = self._selection
         if slots.sites != self._slot_sites:  # on their own when only shapes have changed
             self._slot_sites, self._records = slots.sites, selection.records(part)
-        digests, stats = selection.of(slots.digests), table(selection.of(slots.payloads))
+        digests, stats = selection.of(slots.digests), stats_table(selection.of(slots.payloads))
         return Frozen(self._records, collect(digests), stats, Pending in map(type, digests))
 
 

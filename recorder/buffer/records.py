@@ -23,10 +23,10 @@ _next_id = itertools.count(1).__next__
 
 
 class Pending(NamedTuple):
-    """A digest that is still on its device: a word in a page of device memory."""
+    """A digest that is still on its device: a cell in a page of device memory."""
 
     page: Any
-    word: int
+    cell: int
 
 
 Digest = int | Pending

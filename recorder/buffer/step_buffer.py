@@ -7,7 +7,7 @@ from .records import OpenRecord
 
 
 class StepBuffer(RecordColumns):
-    """Hooks append to it, and the records leave from the front when a step or a part is written."""
+    """The records not yet written. Hooks append, and a step or a part is taken from the front."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -17,7 +17,9 @@ class StepBuffer(RecordColumns):
         """Remove the first records, to write them."""
         self.parts_taken += 1
         part = StepBuffer()
-        self.move_head(count, part)
+        with self._lock:
+            part._extend(self, 0, count)
+            self.rearrange(0, range(count, len(self)))
         return part
 
     def split_tail(self, start: int) -> int:
@@ -86,4 +88,5 @@ class StepBuffer(RecordColumns):
         self.rearrange(0, kept)
 
     def _follows_training(self, position: int) -> bool:
-        return any(self.sites[at].phase is not Phase.DATA for at in self.writers(position))
+        writers = self.holders([self.slots.writers[row] for row in self.rows_of(position)])
+        return any(self.sites[at].phase is not Phase.DATA for at in writers)

@@ -12,7 +12,7 @@ from .sink import Sink
 
 
 class StepProgress(NamedTuple):
-    """Changes whenever the open step does."""
+    """Counters that change whenever the open step does."""
 
     parts_taken: int
     number: int
@@ -21,7 +21,7 @@ class StepProgress(NamedTuple):
 
 
 class Drafts:
-    """`open_step` gives the step's number, and how many of the first records surely are its own."""
+    """Takes drafts. `open_step` gives the step's number, and how many records surely are its."""
 
     def __init__(
         self,
@@ -40,7 +40,7 @@ class Drafts:
         return StepProgress(buffer.parts_taken, self._open_step()[0], buffer.revision, len(buffer))
 
     def take(self) -> Step | None:
-        """None if the step moves meanwhile, or if its digests are still on a device."""
+        """The step so far. None if it moves meanwhile, or if its digests are on a device."""
         before, sink = self.progress(), self._sink
         if before.parts_taken != sink.parts_given or sink.ended_step == before.number:
             return None

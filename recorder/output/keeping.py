@@ -18,6 +18,8 @@ MOST_TENSORS = 50_000
 
 
 class Keeper:
+    """Stores each distinct tensor once, up to a cap. `purpose` is the flag that asked."""
+
     def __init__(self, sink: Sink, purpose: str) -> None:
         self._sink = sink
         self._purpose = purpose
@@ -31,7 +33,7 @@ class Keeper:
                 self.keep(slot.tensor)
 
     def keep(self, tensor: torch.Tensor) -> TensorKey | None:
-        """None once the cap is reached."""
+        """Returns the key that the trace holds it under, or None once the cap is reached."""
         if tensor.nbytes > self._room or len(self._kept) >= MOST_TENSORS:
             cap = f"{MOST_BYTES >> 20} MiB or {MOST_TENSORS:,} tensors"
             self._sink.caveat(
@@ -40,9 +42,9 @@ class Keeper:
             return None
         with private.unobserved():
             dense = tensor.resolve_conj().resolve_neg().cpu().contiguous()
-        kind = describe("", dense).site
-        digest = digest_memory(dense.data_ptr(), dense.element_size(), kind.shape, ())
-        key = TensorKey(digest, kind.dtype, kind.shape)
+        site = describe("", dense).site
+        digest = digest_memory(dense.data_ptr(), dense.element_size(), site.shape, ())
+        key = TensorKey(digest, site.dtype, site.shape)
         if key not in self._kept:
             self._kept.add(key)
             self._room -= dense.nbytes

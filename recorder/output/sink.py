@@ -6,6 +6,7 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 
 import torch
 
@@ -16,10 +17,9 @@ from tracetui.trace.errors import TraceError
 from tracetui.trace.metadata import Caveat, CaveatKind, Ending, EndKind, Fingerprint, Header
 from tracetui.trace.records import Level
 from tracetui.trace.replays import Replays, TensorKey
-from tracetui.trace.version import VERSION
 
 from ..buffer.freezing import Frozen
-from ..determinism import mode
+from ..fingerprint.process import mode
 from ..messages import warn
 from ..options import Options
 
@@ -29,6 +29,8 @@ SLOW_DISK_SECONDS = 5
 
 
 class Sink:
+    """The trace file of this process. If `lazy`, it is created only once there is a step."""
+
     def __init__(self, options: Options, *, lazy: bool) -> None:
         self.lazy = lazy
         self.fingerprint: Fingerprint = {}
@@ -37,8 +39,8 @@ class Sink:
         self.parts_given = 0
         self.ended_step: int | None = None
         self._options = options
-        self._opening = threading.RLock()  # the lookout's thread opens the file too
-        self._early: tuple[int, int] | None = None  # the place, while only the lookout has written
+        self._opening = threading.RLock()  # the watchdog's thread opens the file too
+        self._early: tuple[int, int] | None = None  # the place, while only the watchdog has written
         self._closed = False
         self._warned_of_delay = False
         self._kept: list[tuple[TensorKey, bytes]] = []
@@ -47,7 +49,7 @@ class Sink:
         self._writer: TraceWriter | None = None
         self._caveats: dict[Caveat, bool] = {}  # whether each is written yet
         self._started = time.time()
-        self._described = False
+        self._has_fingerprint = False
         self._place: tuple[int, int] | None = None
 
     def note_place(self) -> tuple[int, int]:
@@ -75,8 +77,8 @@ class Sink:
             return self._writer
 
     def open_early(self) -> TraceWriter | None:
-        """For a run that may never end its first step. None if that could cost another's trace."""
-        if self._described and self._writer is not None:
+        """Open before the first step ends. None if that could displace another process's trace."""
+        if self._has_fingerprint and self._writer is not None:
             return self._writer  # with no lock, which a thread stopped by SIGTERM may hold
         with self._opening:
             if self._writer is None:
@@ -84,11 +86,11 @@ class Sink:
                 if self._closed or self._may_be_a_helper() or self._options.would_replace(place):
                     return None
                 self._writer, self._early = self._options.claim(self._header(place)), place
-            self._describe_once(self._writer)
+            self._write_fingerprint_once(self._writer)
             return self._writer
 
     def _withdraw_if_outdated(self) -> None:
-        """An early file is wrong once a process group starts, or the job's ranks take its path."""
+        """Remove an early file once a process group starts, or the job's ranks take its path."""
         writer = self._writer
         if writer is None or self._early is None:
             return
@@ -96,7 +98,7 @@ class Sink:
         is_there = header is not None and header.started == self._started
         if is_there and self._early == self.note_place():
             return
-        self._writer, self._early, self._described = None, None, False
+        self._writer, self._early, self._has_fingerprint = None, None, False
         with suppress(TraceError):
             writer.close(Ending(EndKind.RECORDER_FAILED))
         with suppress(OSError):
@@ -104,7 +106,7 @@ class Sink:
                 writer.file.unlink()
 
     def _may_be_a_helper(self) -> bool:
-        """A process with no step must not hide the trace of the one that trains."""
+        """Whether this may be a side process, whose file must not hide the trainer's trace."""
         # Its environment may name a rank, but only the one that trains joins the process group.
         if not self.lazy or (self.note_place()[1] > 1 and self._place is not None):
             return False
@@ -114,25 +116,11 @@ class Sink:
         return bool(options.launch.files()) or (options.path.exists() and not options.force)
 
     def _header(self, place: tuple[int, int]) -> Header:
-        options = self._options
-        return Header(
-            run_id=options.run_id,
-            level=options.level,
-            rank=place[0],
-            world_size=place[1],
-            first_step=options.first_step,
-            steps=options.steps,
-            only=options.only,
-            stats=options.stats,
-            keep=options.keep,
-            replay=options.replay,
-            guarantee=options.guarantee or mode.guarantee,
-            host=socket.gethostname(),
-            started=self._started,
-            version=VERSION,
-        )
+        options = replace(self._options, guarantee=self._options.guarantee or mode.guarantee)
+        return options.header(*place, started=self._started, host=socket.gethostname())
 
     def caveat(self, kind: CaveatKind, text: str, *, quietly: bool = False) -> None:
+        """Note, once, something that limits what the trace can show."""
         caveat = Caveat(kind, text)
         if caveat in self._caveats:
             return
@@ -145,12 +133,12 @@ class Sink:
         """Add to the fingerprint, at any time."""
         with self._opening:
             self.fingerprint.update(settings)
-            if self._described and self.has_file and self._writer is not None:
+            if self._has_fingerprint and self.has_file and self._writer is not None:
                 self._writer.fingerprint(settings)
 
-    def _describe_once(self, writer: TraceWriter) -> None:
-        if not self._described:
-            self._described = True
+    def _write_fingerprint_once(self, writer: TraceWriter) -> None:
+        if not self._has_fingerprint:
+            self._has_fingerprint = True
             writer.fingerprint(self.fingerprint)
 
     def keep(self, key: TensorKey, data: bytes) -> None:
@@ -161,8 +149,8 @@ class Sink:
             self._hold(step, level, frozen)
             return
         while self._held:
-            self._give(*self._held.pop(0), StepEnd.MORE)
-        self._give(step, level, frozen, end)
+            self._write_part(*self._held.pop(0), StepEnd.MORE)
+        self._write_part(step, level, frozen, end)
 
     def _hold(self, step: int, level: Level, frozen: Frozen) -> None:
         """Keep the parts of a long first step until it is clear that this process trains."""
@@ -172,10 +160,10 @@ class Sink:
             self._caveats[Caveat(CaveatKind.UNREAD, "a part of the first step was dropped")] = False
             self.parts_given += 1
 
-    def _give(self, step: int, level: Level, frozen: Frozen, end: StepEnd) -> None:
+    def _write_part(self, step: int, level: Level, frozen: Frozen, end: StepEnd) -> None:
         with self._opening:
             writer = self.open()
-            self._describe_once(writer)
+            self._write_fingerprint_once(writer)
         for caveat, written in self._caveats.items():
             if not written:
                 self._caveats[caveat] = True
@@ -209,6 +197,7 @@ class Sink:
             writer.close(ending)
 
     def abandon(self) -> None:
+        """Let go of the file without writing to it."""
         writer, self._writer, self._closed = self._writer, None, True
         if writer is not None:
             writer.abandon()

@@ -1,4 +1,4 @@
-"""Rehearse an op on copies of its inputs, then hold the real result against the rehearsal's."""
+"""Run an op on copies of its inputs first, then compare the real result with that one."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -6,29 +6,31 @@ from typing import Any
 
 import torch
 
-from tracetui.trace.replays import REPLAY_SLOT, Replays, UnstableOp
+from tracetui.trace.records import Phase
+from tracetui.trace.replays import Replays, UnstableOp
+from tracetui.trace.vocabulary import REPLAY_DIFFERS, SlotName, ValueType
 
 from ..buffer.columns import RecordColumns
 from ..buffer.records import OpenRecord, value_slot
 from ..fingerprint import context
+from ..fingerprint.machine import is_capturing_graph
 from ..interruptions import pass_on_interruption
 from ..output.keeping import Keeper
 from ..output.sink import Sink
-from ..probes.ops.op_facts import OpFacts
+from ..probes.ops.op_facts import Named, OpFacts, outputs_of
 from ..tensors.leaves import tensors_in
-from .copies import can_copy, copy_of, same_bits
-from .recipe import recipe
+from .arguments import can_copy, copy_of, recipe, same_bits
 
 MOST_UNSTABLE = 200
 MOST_SKIPPED = 100
 
-Named = list[tuple[str, Any]]
-Site = tuple[object, ...]
-Outputs = Callable[[OpFacts, Named, Any], list[tuple[str, torch.Tensor, bool]]]
+CallSite = tuple[str, Phase, str | None, str | None, str | None]  # as `UnstableOp` begins
 
 
 @dataclass
-class Rehearsal:
+class FirstRun:
+    """An op's run on copies of its arguments."""
+
     op: Any
     positional: int
     arguments: Named  # as they were before either run
@@ -38,13 +40,14 @@ class Rehearsal:
 
 
 class Replayer:
-    def __init__(self, sink: Sink, outputs_of: Outputs) -> None:
+    """Counts the replayed calls of each op and source line, and those that disagreed."""
+
+    def __init__(self, sink: Sink) -> None:
         self._sink = sink
-        self._outputs_of = outputs_of
         self._keeper = Keeper(sink, "--replay")
-        self._calls: dict[Site, int] = {}
-        self._unstable: dict[Site, UnstableOp] = {}
-        self._unnumbered: dict[int, Site] = {}  # by record id: first mismatches not yet written
+        self._calls: dict[CallSite, int] = {}
+        self._unstable: dict[CallSite, UnstableOp] = {}
+        self._unwritten: dict[int, CallSite] = {}  # by record id: first mismatches not yet written
         self._skipped: set[str] = set()
 
     def skip(self, name: str) -> None:
@@ -53,11 +56,11 @@ class Replayer:
 
     def rehearse(
         self, op: Any, run: Callable[..., Any], facts: OpFacts, arguments: Named, positional: int
-    ) -> Rehearsal | None:
-        """None for an op that is not run twice. `op` is None for a generated kernel."""
+    ) -> FirstRun | None:
+        """Run it on copies. None if it is not run twice. `op` is None for a generated kernel."""
         names, values = [name for name, _ in arguments], [value for _, value in arguments]
         generators = _generators(facts, arguments)
-        if facts.reads_nothing or generators is None or context.is_capturing_graph():
+        if facts.reads_nothing or generators is None or is_capturing_graph():
             return None
         if not ((op is None or _is_pure(facts)) and all(map(can_copy, tensors_in(values)))):
             return None
@@ -67,21 +70,21 @@ class Replayer:
             before = copy_of(values) if facts.written else values
             copies = list(zip(names, copy_of(values), strict=True))
             result = run([value for _, value in copies[:positional]], dict(copies[positional:]))
-            drawn = context.generator_state("rng", generators).digest
+            drawn = context.generator_state(SlotName.RNG, generators).digest
         except Exception as error:  # out of memory, or one that the real op is about to raise
             pass_on_interruption(error)
             return None
         finally:
             for generator, state in zip(generators, states, strict=True):
                 generator.set_state(state)
-        outputs = {name: tensor for name, tensor, _ in self._outputs_of(facts, copies, result)}
-        return Rehearsal(
+        outputs = {name: tensor for name, tensor, _ in outputs_of(facts, copies, result)}
+        return FirstRun(
             op, positional, list(zip(names, before, strict=True)), outputs, generators, drawn
         )
 
     def check(
         self,
-        rehearsal: Rehearsal,
+        first: FirstRun,
         record: OpenRecord,
         facts: OpFacts,
         arguments: Named,
@@ -89,15 +92,15 @@ class Replayer:
     ) -> None:
         # Holes in a result are compared too: the copy had the same leftover bytes.
         pairs = [
-            (name, real, rehearsal.outputs[name])
-            for name, real, is_scratch in self._outputs_of(facts, arguments, result)
-            if name in rehearsal.outputs and not is_scratch and can_copy(real)
+            (name, real, first.outputs[name])
+            for name, real, is_scratch in outputs_of(facts, arguments, result)
+            if name in first.outputs and not is_scratch and can_copy(real)
         ]
         # Another thread may have drawn from the generator in between.
-        if context.generator_state("rng", rehearsal.generators).digest != rehearsal.drawn:
+        if context.generator_state(SlotName.RNG, first.generators).digest != first.drawn:
             return
         if not pairs:
-            if rehearsal.outputs:
+            if first.outputs:
                 self.skip(facts.name)
             return
         site = record.name, record.phase, record.model, record.module, record.source
@@ -106,29 +109,27 @@ class Replayer:
         if unequal is None:
             return
         name, real, again = unequal
-        record.outputs.append(value_slot(REPLAY_SLOT, "text", text="differs"))
+        record.outputs.append(value_slot(SlotName.REPLAY, ValueType.TEXT, text=REPLAY_DIFFERS))
         known = self._unstable.get(site)
         if known is not None:
             self._unstable[site] = replace(known, mismatches=known.mismatches + 1)
         elif len(self._unstable) < MOST_UNSTABLE:
             call = None
-            if rehearsal.op is not None:
-                call = recipe(
-                    rehearsal.op, facts, rehearsal.arguments, rehearsal.positional, self._keeper
-                )
+            if first.op is not None:
+                call = recipe(first.op, facts, first.arguments, first.positional, self._keeper)
             ours, theirs = self._keeper.keep(real), self._keeper.keep(again)
             results = (ours, theirs) if ours and theirs else None
             self._unstable[site] = UnstableOp(*site, 0, 1, 0, name, results, call)
-            self._unnumbered[record.id] = site
+            self._unwritten[record.id] = site
 
     def report(self, step: int, part: RecordColumns) -> None:
-        """Called as a step is written, which is when its records' step and phase are final."""
-        for record_id, site in list(self._unnumbered.items()):
+        """Update the findings as a step is written: only then are step and phase final."""
+        for record_id, site in list(self._unwritten.items()):
             if (position := part.position(record_id)) is not None:
-                del self._unnumbered[record_id]
+                del self._unwritten[record_id]
                 phase = part.sites[position].phase
                 self._unstable[site] = replace(self._unstable[site], first_step=step, phase=phase)
-        open_sites = set(self._unnumbered.values())
+        open_sites = set(self._unwritten.values())
         unstable = tuple(
             replace(each, calls=self._calls[site])
             for site, each in self._unstable.items()
@@ -139,13 +140,13 @@ class Replayer:
 
 
 def _is_pure(facts: OpFacts) -> bool:
-    """An op from elsewhere may be a collective, or have effects that its schema leaves out."""
+    """Whether it may run twice. Outside ATen, it may be a collective or have hidden effects."""
     name = facts.name
     return name.startswith("aten.") and not name.startswith(("aten._assert", "aten._print"))
 
 
 def _generators(facts: OpFacts, arguments: Named) -> list[torch.Generator] | None:
-    """Those that the op may draw from, or None if one cannot be rewound.
+    """The generators that the op may draw from, or None if one cannot be rewound.
 
     No other is touched: rewinding it would undo what another thread has drawn.
     """

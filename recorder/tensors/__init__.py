@@ -1,1 +1,1 @@
-"""From tensors and values to readings: a digest, a type, and a link to what wrote it."""
+"""From tensors and values to slots: a digest, a type, and a link to what wrote it."""

@@ -20,7 +20,7 @@ class Extent(NamedTuple):
 
 
 def extent(tensor: torch.Tensor) -> Extent:
-    """Empty for a tensor with no plain memory of its own."""
+    """Where the tensor lies. Empty for one with no plain memory of its own."""
     if not is_dense(tensor) or not tensor.numel():
         return Extent(0, 0, 0)
     item, first = tensor.element_size(), int(tensor.storage_offset())
@@ -35,6 +35,8 @@ class _Write(NamedTuple):
 
 
 class InFlight:
+    """The extents that unfinished collectives write. Each collective is an `owner`."""
+
     def __init__(self) -> None:
         self.on_refusal: Callable[[], None] = lambda: None
         self.writes: dict[int, dict[object, _Write]] = {}  # by storage, then by owner
@@ -49,7 +51,7 @@ class InFlight:
             self._storages.setdefault(owner, set()).add(each.storage)
 
     def end(self, owner: object) -> None:
-        """May be called on any thread, as the owner's handle is freed."""
+        """Forget its writes. Any thread may call this, as the owner's handle is freed."""
         for storage in self._storages.pop(owner, ()):
             writes = self.writes.get(storage, {})
             writes.pop(owner, None)

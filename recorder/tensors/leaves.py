@@ -20,7 +20,7 @@ Leaf = tuple[str, object]
 def leaves(name: str, value: object, *, thorough: bool = False) -> Iterable[Leaf]:
     """Yield each tensor, array, scalar and list of scalars, with a name that says where it is.
 
-    Objects of other classes give up only their tensors, unless `thorough`: a config or a logger
+    Objects of other classes yield only their tensors, unless `thorough`: a config or a logger
     passed to a module is not data.
     """
     if isinstance(value, torch.Tensor):
@@ -29,7 +29,7 @@ def leaves(name: str, value: object, *, thorough: bool = False) -> Iterable[Leaf
 
 
 def tensors_in(value: object) -> Iterator[torch.Tensor]:
-    """Those of an op's or a collective's arguments, which nest in lists and tuples alone."""
+    """The tensors in an op's or a collective's arguments, which nest in lists and tuples."""
     if isinstance(value, torch.Tensor):
         yield value
     elif isinstance(value, list | tuple):
@@ -51,7 +51,7 @@ def _walk(
         return
     if depth >= MOST_DEPTH or id(value) in visiting:
         return
-    known = is_sequence or _entries(value) is not None or dataclasses.is_dataclass(value)
+    known = is_sequence or _items(value) is not None or dataclasses.is_dataclass(value)
     # Two levels of objects reach a key-value cache's layers, but not a whole trainer.
     if not known and in_object and depth > 3 and not thorough:
         return
@@ -62,16 +62,16 @@ def _walk(
         visiting.discard(id(value))
 
 
-def _entries(value: object) -> Iterable[tuple[object, object]] | None:
-    """Past any `__getitem__` of the user's, which may load data or draw random numbers."""
+def _items(value: object) -> Iterable[tuple[object, object]] | None:
+    """A mapping's items. It bypasses the user's `__getitem__`, which may load data or draw."""
     if isinstance(value, UserDict):
         value = value.data
     return dict.items(value) if isinstance(value, dict) else None
 
 
 def _parts(value: object, thorough: bool) -> list[Leaf]:
-    if (entries := _entries(value)) is not None:
-        return [(f".{_key(key, at)}", part) for at, (key, part) in enumerate(entries)]
+    if (items := _items(value)) is not None:
+        return [(f".{_key(key, at)}", part) for at, (key, part) in enumerate(items)]
     if isinstance(value, list | tuple | deque):
         fields = getattr(value, "_fields", None)
         return [(f".{fields[at]}" if fields else f"[{at}]", part) for at, part in enumerate(value)]

@@ -56,7 +56,7 @@ class Writers:
         self._buffer = buffer
         self._memories: dict[int, Memory] = {}
 
-    def behind(self, dense: torch.Tensor) -> Memory:
+    def memory_of(self, dense: torch.Tensor) -> Memory:
         storage = dense.untyped_storage()
         key = id(storage)
         memory = self._memories.get(key)
@@ -68,7 +68,7 @@ class Writers:
 
     def find(self, tensor: torch.Tensor) -> Memory | None:
         if is_dense(tensor) or is_dense(tensor := private.local_tensor(tensor)):
-            return self.behind(tensor)
+            return self.memory_of(tensor)
         return None
 
     def last(self, tensor: torch.Tensor) -> int:
@@ -93,17 +93,17 @@ class Writers:
     def is_blank(self, tensor: torch.Tensor) -> bool:
         """Whether nothing has filled it since it was allocated."""
         buffer, slots, rows = self._buffer, self._buffer.slots, self._buffer.slot_rows()
-        row = rows.get(self.last(tensor))
-        while row is not None and slots.sites[row].role is Role.UNREAD:
-            at = buffer.position_of_row(row)
+        link = self.last(tensor)
+        while link in rows and slots.sites[rows[link]].role is Role.UNREAD:
+            (at,) = buffer.holders([link])
             if buffer.sites[at].name.startswith(("aten.empty", "aten.new_empty")):
                 return True
-            if not buffer.input_counts[at]:
-                break
-            row = rows.get(slots.writers[buffer.first_row(at)])  # behind a view
+            # Go on through a view, to the op that made its base.
+            link = slots.writers[buffer.first_row(at)] if buffer.input_counts[at] else 0
         return False
 
     def assign(self, tensor: torch.Tensor, owner: Owner) -> None:
+        """Note the module whose parameter, gradient or optimizer state this is."""
         memory = self.find(tensor)
         if memory is not None:
             memory.owner = owner
@@ -120,6 +120,7 @@ class Boundaries:
         self._unmarked_writes: weakref.WeakKeyDictionary[object, int] = weakref.WeakKeyDictionary()
 
     def link(self, tensor: torch.Tensor, slot: OpenSlot) -> None:
+        """Link the slot to the tensor's last boundary, and make it the last."""
         # A weak reference to a parameter would make torch.utils.swap_tensors refuse it.
         if type(tensor) is torch.Tensor:
             local, version = tensor, private.version(tensor)
@@ -136,7 +137,7 @@ class Boundaries:
         self._seen[id(tensor)] = weakref.ref(tensor), version, slot.id
 
     def overwritten(self, tensor: torch.Tensor) -> None:
-        """By a collective, which leaves the tensor's version as it was."""
+        """Count a collective's write, which leaves the tensor's version as it was."""
         if is_dense(tensor):
             storage = tensor.untyped_storage()
             self._unmarked_writes[storage] = self._unmarked_writes.get(storage, 0) + 1

@@ -12,16 +12,16 @@ from ..buffer.records import OpenSlot
 from ..torch_compat import eager as private
 from .in_flight import InFlight
 from .leaves import leaves
-from .magnitudes import measure
 from .provenance import Boundaries, Writers
-from .reading import Complaint, describe, is_dense, read_dense, read_tensor, read_value
+from .reading import describe, is_dense, read_dense, read_tensor, read_value
+from .stats import measure
 
 
 class SlotReader:
     """Reads for every probe of one recording, so that their slots link to one another's."""
 
     def __init__(
-        self, buffer: RecordColumns, complain: Complaint, *, stats: bool, keeps: bool
+        self, buffer: RecordColumns, on_unread: Callable[[str], None], *, stats: bool, keeps: bool
     ) -> None:
         self.writers = Writers(buffer)
         self.boundaries = Boundaries()
@@ -30,7 +30,7 @@ class SlotReader:
         # Gives the id of the slot that wrote a dense tensor, or 0, while ops are not followed.
         self.find_writer: Callable[[torch.Tensor], int] | None = None
         self.on_read: Callable[[torch.Tensor], None] | None = None  # for each dense tensor
-        self._complain = complain
+        self._on_unread = on_unread
         self._stats = stats
         self._keeps = keeps
         self._forgetting = False
@@ -72,7 +72,7 @@ class SlotReader:
             elif self._forgetting:
                 self.writers.wrote(tensor, None)
             else:
-                slot.writer = self.writers.behind(tensor).last(tensor)
+                slot.writer = self.writers.memory_of(tensor).last(tensor)
             return [slot]
         slots = self.unlinked(name, tensor, role, placement)
         if self.follows_ops and self._forgetting:
@@ -91,7 +91,7 @@ class SlotReader:
         """A tensor of any kind, with no link."""
         if is_dense(tensor) or is_dense(tensor := private.local_tensor(tensor)):
             return [self.dense(name, tensor, role, placement)]
-        return read_tensor(name, tensor, role, self._complain)
+        return read_tensor(name, tensor, role, self._on_unread)
 
     def dense(
         self,

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from tracetui.trace.records import Placement, Role, Slot
+from tracetui.trace.vocabulary import ValueType
 
 from ..buffer.records import MOST_SLOT_SITES, OpenSlot, value_slot
 from ..interruptions import pass_on_interruption
@@ -29,8 +30,6 @@ _COMPRESSED_PARTS = {
     torch.sparse_csc: ("ccol_indices", "row_indices", "values"),
     torch.sparse_bsc: ("ccol_indices", "row_indices", "values"),
 }
-
-Complaint = Callable[[str], None]
 
 
 @functools.lru_cache(MOST_SLOT_SITES)
@@ -69,7 +68,9 @@ def describe(name: str, tensor: torch.Tensor) -> OpenSlot:
     return OpenSlot(_site(name, _UNREAD, tensor.dtype, shape, device))
 
 
-def read_tensor(name: str, tensor: torch.Tensor, role: Role, complain: Complaint) -> list[OpenSlot]:
+def read_tensor(
+    name: str, tensor: torch.Tensor, role: Role, on_unread: Callable[[str], None]
+) -> list[OpenSlot]:
     """One slot, or one for each part of a sparse, nested or wrapped tensor."""
     if is_dense(tensor):
         return [read_dense(name, tensor, role)]
@@ -85,13 +86,13 @@ def read_tensor(name: str, tensor: torch.Tensor, role: Role, complain: Complaint
                 parts = _parts(tensor)
     except Exception as error:
         pass_on_interruption(error)
-        complain(f"a {type(tensor).__name__} of layout {tensor.layout} could not be read")
+        on_unread(f"a {type(tensor).__name__} of layout {tensor.layout} could not be read")
         return [describe(name, tensor)]
     return [
         slot
         for suffix, part in parts.items()
         if isinstance(part, torch.Tensor)
-        for slot in read_tensor(f"{name}.{suffix}" if suffix else name, part, role, complain)
+        for slot in read_tensor(f"{name}.{suffix}" if suffix else name, part, role, on_unread)
     ]
 
 
@@ -147,44 +148,45 @@ def _is_capturing_graph(tensor: torch.Tensor) -> bool:
 
 
 def hashed(name: str, data: bytes) -> OpenSlot:
+    """A slot that holds only the hash of these bytes."""
     digest = int.from_bytes(hashlib.blake2b(data, digest_size=8).digest(), "little")
-    return value_slot(name, "hash", digest)
+    return value_slot(name, ValueType.HASH, digest)
 
 
 def read_value(name: str, value: object, *, show_text: bool = True) -> OpenSlot:
-    """Numbers go in the digest array, so that a changing learning rate is not a new structure."""
+    """A Python value's slot. A number is its digest, so a changing learning rate is no new site."""
     if isinstance(value, np.generic):
         value = value.item()
     if isinstance(value, float):
-        return value_slot(name, "float", int.from_bytes(_FLOAT.pack(value), "little"))
+        return value_slot(name, ValueType.FLOAT, int.from_bytes(_FLOAT.pack(value), "little"))
     if isinstance(value, bool):
-        return value_slot(name, "bool", int(value))
+        return value_slot(name, ValueType.BOOL, int(value))
     if isinstance(value, int) and -(2**63) <= value < 2**63:
-        return value_slot(name, "int", value % 2**64)
+        return value_slot(name, ValueType.INT, value % 2**64)
     if isinstance(value, np.ndarray):
         return _read_array(name, value)
-    text = _spelling(value)
+    text = _stable_repr(value)
     if show_text and len(text) <= LONGEST_TEXT:
-        return value_slot(name, "text", text=text)
+        return value_slot(name, ValueType.TEXT, text=text)
     return hashed(name, text.encode(errors="backslashreplace"))
 
 
 def _read_array(name: str, array: np.ndarray) -> OpenSlot:
     if array.dtype.kind not in "biufc" or array.itemsize > 16:
-        return hashed(name, _spelling(array.tolist()).encode(errors="backslashreplace"))
+        return hashed(name, _stable_repr(array.tolist()).encode(errors="backslashreplace"))
     dense = np.ascontiguousarray(array)
     digest = digest_memory(dense.ctypes.data, dense.itemsize, dense.shape, ())
     return OpenSlot(_site(name, Role.TENSOR, array.dtype.name, array.shape, "cpu"), digest)
 
 
-def _spelling(value: object) -> str:
+def _stable_repr(value: object) -> str:
     """Text that is the same in every process: no addresses, no set order."""
     if type(value) is str or (type(value) is int and value.bit_length() <= 64):
         return repr(value)
     if isinstance(value, (list, tuple, deque)):
-        return f"[{', '.join(map(_spelling, value))}]"
+        return f"[{', '.join(map(_stable_repr, value))}]"
     if isinstance(value, set | frozenset):
-        return f"{{{', '.join(sorted(map(_spelling, value)))}}}"
+        return f"{{{', '.join(sorted(map(_stable_repr, value)))}}}"
     if isinstance(value, np.generic):
         value = value.item()
     if isinstance(value, torch.device):

@@ -8,9 +8,10 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from recorder.tensors.digest import deferred, slots
-from recorder.tensors.digest.deferred import Pending, batched, collect, defer
-from recorder.tensors.digest.launch import Job, launch
+from recorder.buffer.records import Pending
+from recorder.tensors.digest import deferred, pages
+from recorder.tensors.digest.deferred import batched, collect, defer
+from recorder.tensors.digest.launch import DigestJob, launch
 from recorder.tensors.reading import read_tensor
 from tests.gpu import layouts
 from tests.training import LEVELS, steps_in, train
@@ -21,8 +22,8 @@ CPU = torch.device("cpu")
 
 @pytest.fixture(autouse=True)
 def small_pages(monkeypatch):
-    monkeypatch.setattr(slots, "PAGE_SLOTS", 32)
-    monkeypatch.setattr(slots, "_open_pages", {})
+    monkeypatch.setattr(pages, "PAGE_CELLS", 32)
+    monkeypatch.setattr(pages, "_open_pages", {})
     yield
     deferred.defer_on_host(False)
 
@@ -35,10 +36,10 @@ def test_torch_ops_agree_with_the_host(check):
 @pytest.mark.parametrize("level", LEVELS)
 def test_a_trace_is_the_same_either_way(recorded, level):
     direct = steps_in(recorded(lambda _: train(steps=2), level, "a"))
-    assert not slots._open_pages
+    assert not pages._open_pages
     deferred.defer_on_host(True)
     put_off = steps_in(recorded(lambda _: train(steps=2), level, "b"))
-    assert slots._open_pages
+    assert pages._open_pages
     assert [step.digests.tolist() for step in put_off] == [step.digests.tolist() for step in direct]
 
 
@@ -140,10 +141,10 @@ def streams(monkeypatch):
     monkeypatch.setattr(torch.cuda, "device", contextlib.nullcontext)
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: current().capturing)
     monkeypatch.setattr(torch.Tensor, "record_stream", lambda *_: None)
-    slots._open_pages[CPU] = slots.Page(CPU, ours)
-    digests = [slots.reserve(CPU), slots.reserve(CPU)]
+    pages._open_pages[CPU] = pages.Page(CPU, ours)
+    digests = [pages.reserve(CPU), pages.reserve(CPU)]
     for digest, stream in zip(digests, (main, side), strict=True):
-        launch(digest.page, stream, [Job(torch.ones(3), 0, digest.word)])
+        launch(digest.page, stream, [DigestJob(torch.ones(3), 0, digest.cell)])
     return ours, main, side, digests
 
 

@@ -5,7 +5,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from recorder.tensors.digest import device, host
+from recorder.tensors.digest import host, launch
 from recorder.tensors.reading import read_tensor, read_value
 from tests.gpu.layouts import DTYPES, random_bits, reference
 from tracetui.trace.records import Role
@@ -14,7 +14,7 @@ from tracetui.trace.records import Role
 def every_digest(tensor):
     strides = () if tensor.is_contiguous() else tensor.stride()
     memory = tensor.data_ptr(), tensor.element_size(), tuple(tensor.shape), strides
-    on_device = device.digest_on_device(tensor).item() % 2**64
+    on_device = launch.digest_on_device(tensor).item() % 2**64
     return {host.digest_memory(*memory), host.numpy_digest(*memory), on_device}
 
 
@@ -59,10 +59,10 @@ def test_long_unaligned_memory_digests_alike_in_the_widest_loop(size):
 @pytest.mark.parametrize("dtype", [torch.uint8, torch.float32, torch.int64])
 def test_chunks_add_up(monkeypatch, dtype):
     monkeypatch.setattr(host, "CHUNK_ELEMENTS", 1000)
-    monkeypatch.setattr(device, "CHUNK_WORDS", 1024)
+    monkeypatch.setattr(launch, "CHUNK_WORDS", 1024)
     tensor = random_bits((131, 77), dtype).t()
     assert every_digest(tensor) == {reference(tensor)}
-    assert device.digest_on_device(tensor, 4099).item() % 2**64 == reference(tensor, 4099)
+    assert launch.digest_on_device(tensor, 4099).item() % 2**64 == reference(tensor, 4099)
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")

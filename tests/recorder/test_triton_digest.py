@@ -50,9 +50,9 @@ def check_far_memory(kernels):
     layouts.assert_right([sparse], [deferred.defer(sparse)])
 
     # The interpreter has time for the last tiles only; a negative first tile skips the others.
-    span, slots = tiling.span(huge, 0), torch.zeros(1, dtype=torch.int64)
-    kernels.tracetui_digest_many[(3,)](slots, torch.tensor([[3 - span.tiles(), 0, *span]]), 1)
-    assert slots.item() % 2**64 == layouts.reference(tail, 2**32)
+    span, cells = tiling.contiguous(huge, 0), torch.zeros(1, dtype=torch.int64)
+    kernels.tracetui_digest_many[(3,)](cells, torch.tensor([[3 - span.tiles(), 0, *span]]), 1)
+    assert cells.item() % 2**64 == layouts.reference(tail, 2**32)
 
 
 def test_the_interpreted_kernels_agree_with_the_cpu():
@@ -90,7 +90,7 @@ def compile_for(tmp_path, monkeypatch):
             get_current_target=lambda: GPUTarget("cuda", architecture, 32),
         )
         monkeypatch.setattr(driver, "_active" if "_active" in vars(driver) else "active", card)
-        jobs = [launch.Job(tensor, 0, 0) for tensor in tensors]
+        jobs = [launch.DigestJob(tensor, 0, 0) for tensor in tensors]
         launch._run_kernels(kernels, torch.zeros(1, dtype=torch.int64), jobs)
         kernel = built.pop()
         assert kernel.asm["cubin"]
@@ -122,8 +122,8 @@ def test_strided_memory_compiles(compile_for, architecture, dtype, rank):
 
 
 def test_torch_ops_take_over_when_triton_fails(monkeypatch, capsys):
-    def fail_half_way(_, slots, jobs):
-        slots[jobs[0].slot] = 1
+    def fail_half_way(_, cells, jobs):
+        cells[jobs[0].cell] = 1
         raise RuntimeError("no C compiler")
 
     monkeypatch.setattr(launch, "_failed", set())

@@ -18,7 +18,7 @@ _KEYS = _torch.DispatchKey.__members__
 _AUTOCAST = tuple(name for name in _KEYS if name.startswith("Autocast"))
 
 # They have done their work on this op by the time that a mode sees it.
-_SPENT = (
+_ALREADY_APPLIED = (
     "ADInplaceOrView",
     "AutogradFunctionality",
     "AutogradNestedTensor",
@@ -28,7 +28,7 @@ _SPENT = (
 )
 
 
-def call_as_without(mode: Any, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+def call_as_without_mode(mode: Any, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """Run an op from inside the mode's handler, as it would have run had there been no mode."""
     stay_off = _keys_off_inside(op)
     if stay_off is None:
@@ -37,16 +37,16 @@ def call_as_without(mode: Any, op: Any, args: Any, kwargs: dict[str, Any]) -> An
                 break
         else:
             return op(*args, **kwargs)
-        stay_off = _key_set(*_SPENT, *_AUTOCAST)
+        stay_off = _key_set(*_ALREADY_APPLIED, *_AUTOCAST)
     if private.schema(op) is None or private.is_tracing():
         return op(*args, **kwargs)
     with enable_reentrant_dispatch(), _torch.ExcludeDispatchKeyGuard(stay_off):
-        private.place_mode(mode, present=False)  # the restored keys still announce it
+        private.place_mode(mode, present=False)  # the restored keys would still send ops to it
         return op(*args, **kwargs)
 
 
 def has_tangent(mode: Any, args: Any) -> bool:
-    """From inside the mode's handler: whether forward-mode autograd is following an argument."""
+    """Whether forward-mode autograd follows an argument. Call it from the mode's handler."""
     unpack = _torch.autograd.forward_ad.unpack_dual
     with enable_reentrant_dispatch(), torch.no_grad():
         private.place_mode(mode, present=False)
@@ -56,7 +56,7 @@ def has_tangent(mode: Any, args: Any) -> bool:
 
 @functools.lru_cache(maxsize=8192)
 def _keys_off_inside(op: Any) -> Any:
-    """None for a kernel that needs no key, unless its arguments are complex.
+    """The keys that stay off inside a kernel. None if it needs none back, complex inputs aside.
 
     The keys come back as they were at the outermost op, whose own autocast rule may since have
     turned autocast off. So only kernels that are known to call other ops get it back.
@@ -71,7 +71,7 @@ def _keys_off_inside(op: Any) -> Any:
     except RuntimeError:  # known to TorchScript alone
         return None
     if is_composite or op.namespace != "aten" or schema.name in AUTOCAST_INSIDE:
-        return _key_set(*_SPENT, *cast_already)
+        return _key_set(*_ALREADY_APPLIED, *cast_already)
     return None
 
 

@@ -7,7 +7,7 @@ import torch
 
 from ...core.patches import Function
 from ...torch_compat import eager as private
-from .dispatch_keys import call_as_without
+from .dispatch_keys import call_as_without_mode
 from .mode_effects import SENSITIVE_COMPOSITES, SENSITIVE_NODES, SENSITIVE_WRITES, VIEW_WRITE_NODE
 
 if TYPE_CHECKING:
@@ -58,10 +58,10 @@ class Mode(private.DispatchMode):  # type: ignore[misc]
         kwargs = kwargs or {}
         begun = self._capture.before(op, args, kwargs)
         if begun is None:
-            return call_as_without(self, op, args, kwargs)
+            return call_as_without_mode(self, op, args, kwargs)
         rehearsal = self._capture.rehearse(begun, op, len(args)) if self._capture.replayer else None
         with self._capture.launching(begun):
-            result = call_as_without(self, op, args, kwargs)
+            result = call_as_without_mode(self, op, args, kwargs)
         self._capture.after(begun, result, rehearsal)
         return result
 

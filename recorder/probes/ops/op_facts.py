@@ -7,7 +7,15 @@ from typing import Any
 
 import torch
 
+from tracetui.trace.vocabulary import SlotName, numbered
+
 from ...torch_compat import eager as private
+
+Named = list[tuple[str, Any]]  # an op's arguments, each with its name
+Output = tuple[str, torch.Tensor, bool]  # and whether it is scratch memory
+
+SEQUENCES = (list, tuple)
+_FIRST_OUTPUT = numbered(SlotName.OUTPUT, 0)
 
 # Bookkeeping, and the detach calls that autograd makes only because a mode is active.
 # Collectives have records of their own.
@@ -40,7 +48,7 @@ _SCATTERS = frozenset(
 _GATHERS = frozenset({"index", "index_select", "gather", "take", "masked_select"})
 
 # Those that may race on some device. The viewer's catalogue says when.
-_HEEDS_DETERMINISTIC_MODE = re.compile(
+_MAY_RACE = re.compile(
     r"index_(put|add|copy|reduce)|^put_?$|^scatter|unpool|lstsq|^cumsum|histc|bincount|median"
     r"|nll_loss2d_forward|(embedding|attention|convolution|pool|_pad|sampler|upsample|ctc).*backward"
 )
@@ -76,7 +84,8 @@ _SCRATCH_OUTPUTS = {
     "_efficient_attention_forward": {1, 2, 3},
 }
 
-# Such memory as an argument: its making may have gone unseen. RReLU fills its noise only to train.
+# Such memory as an argument, whose writer may not be recorded.
+# RReLU fills its noise only in training.
 _SCRATCH_ARGUMENTS = {
     "_ctc_loss_backward": {"log_alpha"},
     "mkldnn_rnn_layer_backward": {"workspace"},
@@ -88,6 +97,8 @@ _SCRATCH_ARGUMENTS = {
 
 @dataclass(frozen=True)
 class OpFacts:
+    """How to read one op's arguments and results."""
+
     name: str
     arguments: tuple[str, ...] = ()
     unread: frozenset[str] = frozenset()  # arguments whose bits do not matter
@@ -108,7 +119,7 @@ class OpFacts:
 
 @functools.lru_cache(maxsize=8192)
 def facts_about(op: Any) -> OpFacts | None:
-    """None for an op that is not recorded."""
+    """What the op reads and writes. None for an op that is not recorded."""
     schema = private.schema(op)
     if schema is None:  # a higher-order op, such as flex_attention
         return OpFacts(f"higher_order.{op.name()}")
@@ -143,12 +154,12 @@ def facts_about(op: Any) -> OpFacts | None:
         allocates=name in _ALLOCATORS,
         scatters=name.removesuffix("_") in _SCATTERS,
         gathers=name in _GATHERS,
-        heeds_deterministic_mode=bool(_HEEDS_DETERMINISTIC_MODE.search(name)),
+        heeds_deterministic_mode=bool(_MAY_RACE.search(name)),
     )
 
 
-def lands_later(facts: OpFacts, arguments: list[tuple[str, Any]]) -> bool:
-    """A non-blocking copy to the host returns before its result is there."""
+def lands_later(facts: OpFacts, arguments: Named) -> bool:
+    """Whether it is a non-blocking copy to the host, which returns before its result is there."""
     if facts.name not in ("aten._to_copy", "aten.copy_"):
         return False
     given = dict(arguments)
@@ -156,3 +167,28 @@ def lands_later(facts: OpFacts, arguments: list[tuple[str, Any]]) -> bool:
     target = given.get("device") or given["self"].device
     from_device = isinstance(source, torch.Tensor) and not source.is_cpu
     return bool(given.get("non_blocking")) and from_device and torch.device(target).type == "cpu"
+
+
+def outputs_of(facts: OpFacts, arguments: Named, result: Any) -> list[Output]:
+    """What the op returned or wrote."""
+    results = result if isinstance(result, tuple) else (result,)
+    if isinstance(result, torch.Tensor):
+        outputs = [(_FIRST_OUTPUT, result, 0 in facts.scratch_outputs)]
+    else:
+        outputs = [
+            (name, tensor, at in facts.scratch_outputs)
+            for at, value in enumerate(results)
+            for name, tensor in named_tensors(numbered(SlotName.OUTPUT, at), value)
+        ]
+    for argument, value in arguments if facts.written else ():
+        if argument in facts.written and id(value) not in map(id, results):
+            outputs += [(name, tensor, False) for name, tensor in named_tensors(argument, value)]
+    return outputs
+
+
+def named_tensors(name: str, value: object) -> list[tuple[str, torch.Tensor]]:
+    if isinstance(value, torch.Tensor):
+        return [(name, value)]
+    if isinstance(value, SEQUENCES):
+        return [(f"{name}[{at}]", v) for at, v in enumerate(value) if isinstance(v, torch.Tensor)]
+    return []

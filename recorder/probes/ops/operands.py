@@ -1,47 +1,45 @@
 """An op's arguments and results as slots, each linked to the op that last wrote its memory."""
 
+import weakref
 from typing import Any
 
 import torch
 
+from tracetui.trace.records import Role
+
 from ...buffer.records import OpenRecord, OpenSlot
-from ...tensors.provenance import Owner
+from ...tensors.provenance import Owner, Writers
 from ...tensors.reader import SlotReader
 from ...tensors.reading import describe, is_dense, read_value
 from ...torch_compat import eager as private
-from .op_facts import OpFacts
-from .unfilled import Unfilled, stand_ins
+from .op_facts import SEQUENCES, Named, OpFacts, named_tensors, outputs_of
 
-Named = list[tuple[str, Any]]
-Output = tuple[str, torch.Tensor, bool]  # and whether it is scratch memory
-
-_SEQUENCES = (list, tuple)
 _NUMBERS = frozenset({bool, int, float})
 
 
 class Operands:
-    """This runs for every tensor of every op, so each is classified and looked up once."""
+    """Reads the operands of ops. This is the hottest path, so each tensor is looked up once."""
 
     def __init__(self, reader: SlotReader) -> None:
         self._reader = reader
         self._writers = reader.writers
-        self._unfilled = Unfilled()
+        self._unfilled = _Unfilled()
 
     def read_inputs(
         self, record: OpenRecord, facts: OpFacts, arguments: Named
     ) -> torch.Generator | None:
-        """Returns the generator that the op was given."""
+        """Read the arguments into the record. Returns the generator among them, if any."""
         inputs, generator = record.inputs, None
-        holed = self._unfilled.holed(facts, arguments) if facts.may_skip_holes else None
+        with_holes = self._unfilled.with_holes(facts, arguments) if facts.may_skip_holes else None
         for argument, value in arguments:
             if type(value) in _NUMBERS:
                 inputs.append(read_value(argument, value))
             elif isinstance(value, torch.Tensor):
-                inputs += self._input(facts, argument, argument, value, holed)
-            elif isinstance(value, _SEQUENCES):
+                inputs += self._input(facts, argument, argument, value, with_holes)
+            elif isinstance(value, SEQUENCES):
                 if found := named_tensors(argument, value):
                     for name, tensor in found:
-                        inputs += self._input(facts, argument, name, tensor, holed)
+                        inputs += self._input(facts, argument, name, tensor, with_holes)
                 elif value and isinstance(value[0], float):
                     inputs += [read_value(f"{argument}[{at}]", v) for at, v in enumerate(value)]
                 else:
@@ -53,16 +51,16 @@ class Operands:
         return generator
 
     def _input(
-        self, facts: OpFacts, argument: str, name: str, tensor: torch.Tensor, holed: object
+        self, facts: OpFacts, argument: str, name: str, tensor: torch.Tensor, with_holes: object
     ) -> list[OpenSlot]:
         writers = self._writers
         # A custom op's schema does not say whether it reads the buffer that it fills.
         may_be_blank = argument in facts.written and not facts.name.startswith("aten.")
         if argument in facts.unread or (may_be_blank and writers.is_blank(tensor)):
             return [describe(name, tensor)]
-        is_unread = facts.reads_nothing or tensor is holed
+        is_unread = facts.reads_nothing or tensor is with_holes
         if is_dense(tensor):
-            memory = writers.behind(tensor)
+            memory = writers.memory_of(tensor)
             read = describe if is_unread or memory.is_scratch else self._reader.dense
             slot = read(name, tensor)
             slot.writer = memory.last(tensor)
@@ -93,11 +91,11 @@ class Operands:
         result: Any,
         owner: Owner | None,
     ) -> None:
-        """With no record, the memory that the op wrote only loses its earlier writer."""
+        """Read the results. With no record, what the op wrote only loses its earlier writer."""
         has_holes = (
             facts.may_skip_holes
             and not facts.gathers
-            and self._unfilled.holed(facts, arguments) is not None
+            and self._unfilled.with_holes(facts, arguments) is not None
         )
         for name, tensor, scratch in outputs_of(facts, arguments, result):
             if (facts.allocates or has_holes or facts.written) and not facts.is_view:
@@ -106,7 +104,7 @@ class Operands:
                 if not facts.is_view:
                     self._writers.wrote(tensor, None, scratch=scratch)
             elif has_holes:
-                record.outputs += stand_ins(name, tensor, record.inputs, self._writers)
+                record.outputs += _inputs_as_outputs(name, tensor, record.inputs, self._writers)
             else:
                 record.outputs += self._output(facts, name, tensor, scratch, owner)
 
@@ -122,7 +120,7 @@ class Operands:
             if not is_dense(tensor := private.local_tensor(tensor)):
                 return slots
             (slot,) = slots
-        memory = self._writers.behind(tensor)
+        memory = self._writers.memory_of(tensor)
         if facts.is_view:
             memory.viewed(tensor, slot)
         else:
@@ -131,26 +129,56 @@ class Operands:
         return [slot]
 
 
-def outputs_of(facts: OpFacts, arguments: Named, result: Any) -> list[Output]:
-    """What the op returned or wrote."""
-    results = result if isinstance(result, tuple) else (result,)
-    if isinstance(result, torch.Tensor):
-        outputs = [("output 0", result, 0 in facts.scratch_outputs)]
-    else:
-        outputs = [
-            (name, tensor, at in facts.scratch_outputs)
-            for at, value in enumerate(results)
-            for name, tensor in named_tensors(f"output {at}", value)
-        ]
-    for argument, value in arguments if facts.written else ():
-        if argument in facts.written and id(value) not in map(id, results):
-            outputs += [(name, tensor, False) for name, tensor in named_tensors(argument, value)]
-    return outputs
+class _Unfilled:
+    """Memory that was allocated empty and may have holes, as in `empty(n)[order] = rows`."""
+
+    def __init__(self) -> None:
+        # Whether an op has written a part. Until then, a kernel that we cannot see may fill it.
+        self._storages: weakref.WeakKeyDictionary[object, bool]
+        self._storages = weakref.WeakKeyDictionary()
+
+    def with_holes(self, facts: OpFacts, arguments: Named) -> torch.Tensor | None:
+        """The argument whose holes, if it has any, this op skips or only moves."""
+        if facts.name == "aten.copy_":  # circular padding copies the corners before it fills them
+            target, source = arguments[0][1], arguments[1][1]
+            storage = _storage(source)
+            has_holes = storage is _storage(target) and storage in self._storages
+        elif facts.scatters or facts.gathers:
+            source = arguments[0][1]
+            storage = _storage(source)
+            has_holes = storage in self._storages and (facts.scatters or self._storages[storage])
+        else:
+            return None
+        return source if has_holes and isinstance(source, torch.Tensor) else None
+
+    def wrote(self, facts: OpFacts, tensor: torch.Tensor, *, has_holes: bool) -> None:
+        """Note a result of an op that allocates, writes in place, or leaves holes."""
+        if not (facts.allocates or has_holes or self._storages) or not is_dense(tensor):
+            return
+        storage = tensor.untyped_storage()
+        if facts.allocates or has_holes:
+            self._storages[storage] = has_holes
+        elif storage in self._storages:
+            if tensor.nbytes < storage.nbytes():
+                self._storages[storage] = True
+            else:
+                del self._storages[storage]
 
 
-def named_tensors(name: str, value: object) -> list[tuple[str, torch.Tensor]]:
-    if isinstance(value, torch.Tensor):
-        return [(name, value)]
-    if isinstance(value, _SEQUENCES):
-        return [(f"{name}[{at}]", v) for at, v in enumerate(value) if isinstance(v, torch.Tensor)]
-    return []
+def _inputs_as_outputs(
+    name: str, tensor: torch.Tensor, inputs: list[OpenSlot], writers: Writers
+) -> list[OpenSlot]:
+    """Slots for a result with holes. It cannot be read, so its inputs carry a difference on."""
+    slots = [describe(name, tensor)]
+    earlier = next((each.writer for each in inputs if each.site.role is Role.UNREAD), 0)
+    for each in inputs:
+        if each.site.role is not Role.UNREAD:
+            copy = each.copy(f"{name}, by its {each.site.name}")
+            writers.wrote(tensor, copy)
+            copy.writer, earlier = earlier, copy.id
+            slots.append(copy)
+    return slots
+
+
+def _storage(value: object) -> torch.UntypedStorage | None:
+    return value.untyped_storage() if isinstance(value, torch.Tensor) and is_dense(value) else None

@@ -20,13 +20,13 @@ from ...replay import replayer
 from ...sources import source_line
 from ...tensors.reading import read_value
 from ...torch_compat import eager as private
-from .dispatch_keys import call_as_without, has_tangent
+from .dispatch_keys import call_as_without_mode, has_tangent
 from .draws import SetupDraws
 from .installer import DispatchModeInstaller
 from .mode import Mode
 from .mode_effects import SENSITIVE_TANGENTS
-from .op_facts import OpFacts, facts_about, lands_later
-from .operands import Named, Operands, outputs_of
+from .op_facts import Named, OpFacts, facts_about, lands_later
+from .operands import Operands
 
 Begun = tuple[OpenRecord | None, OpFacts, Named]
 
@@ -36,9 +36,7 @@ class OpCapture:
         self.session = session
         self.muted = False
         self.graph: ThreadTimelines | None = None  # of the backward pass that is running
-        self.replayer = (
-            replayer.Replayer(session.sink, outputs_of) if session.options.replay else None
-        )
+        self.replayer = replayer.Replayer(session.sink) if session.options.replay else None
         self._mode = Mode(self)
         self.presence = DispatchModeInstaller(session, self._mode)
         self._operands = Operands(session.reader)
@@ -148,15 +146,15 @@ class OpCapture:
         return nullcontext() if record is None else self.session.launches.around(record)
 
     @guarded
-    def rehearse(self, begun: Begun, op: Any, positional: int) -> replayer.Rehearsal | None:
+    def rehearse(self, begun: Begun, op: Any, positional: int) -> replayer.FirstRun | None:
         record, facts, arguments = begun
         if record is None or self.replayer is None or self.session.steps.untouched:
             return None
-        run = partial(call_as_without, self._mode, op)
+        run = partial(call_as_without_mode, self._mode, op)
         return self.replayer.rehearse(op, run, facts, arguments, positional)
 
     @guarded
-    def after(self, begun: Begun, result: Any, rehearsal: replayer.Rehearsal | None = None) -> None:
+    def after(self, begun: Begun, result: Any, rehearsal: replayer.FirstRun | None = None) -> None:
         record, facts, arguments = begun
         session = self.session
         owner = None

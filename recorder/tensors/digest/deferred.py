@@ -2,33 +2,21 @@
 
 import contextlib
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
 from ...buffer.records import Digest, Pending
-from .launch import Job, launch
-from .slots import Page, Stream, reserve, working_on
-from .transfer import start_transfer
-
-__all__ = [
-    "Digest",
-    "Pending",
-    "batched",
-    "collect",
-    "defer",
-    "defer_on_host",
-    "defer_sum",
-    "defers_on_host",
-]
+from .launch import DigestJob, launch
+from .pages import Fetch, Page, Stream, reserve, start_transfer, working_on
 
 
 class _Batch(threading.local):
     def __init__(self) -> None:
         self.depth = 0
-        self.jobs: dict[tuple[Page, Stream], list[Job]] = {}
+        self.jobs: dict[tuple[Page, Stream], list[DigestJob]] = {}
 
 
 _batch = _Batch()
@@ -36,7 +24,7 @@ _on_host = False
 
 
 def defer_on_host(enabled: bool) -> None:
-    """Send CPU tensors the way of device tensors, to test that way without a device."""
+    """Treat CPU tensors as device tensors, to test the device path without a device."""
     global _on_host
     _on_host = enabled
 
@@ -55,7 +43,7 @@ def defer(tensor: torch.Tensor, offset: int = 0) -> Digest:
     device = tensor.device
     stream = torch.cuda.current_stream(device) if tensor.is_cuda else None
     pending = reserve(device)
-    job = Job(tensor, offset, pending.word)
+    job = DigestJob(tensor, offset, pending.cell)
     if _batch.depth:
         _batch.jobs.setdefault((pending.page, stream), []).append(job)
     else:
@@ -67,18 +55,18 @@ def defer_sum(pieces: Iterable[tuple[torch.Tensor, int]], device: torch.device) 
     """The digests of tensors, each at its offset, added up. Never batched: that would hold them."""
     stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
     total = reserve(device)
-    total.page.admit(stream)
+    total.page.prepare(stream)
     for tensor, offset in pieces:
         part = reserve(device)
-        launch(part.page, stream, [Job(tensor, offset, part.word)])
+        launch(part.page, stream, [DigestJob(tensor, offset, part.cell)])
         with working_on(stream):
-            total.page.slots[total.word].add_(part.page.slots[part.word])
+            total.page.cells[total.cell].add_(part.page.cells[part.cell])
     return total
 
 
 @contextlib.contextmanager
 def batched() -> Iterator[None]:
-    """Put this thread's digests off, to share one launch. Nothing may write the tensors inside."""
+    """Let this thread's digests share one launch, at the end. Nothing may write the tensors."""
     _batch.depth += 1
     try:
         yield
@@ -94,7 +82,7 @@ def _flush() -> None:
         launch(page, stream, jobs)
 
 
-def collect(digests: list[Digest]) -> Callable[[], NDArray[np.uint64]]:
+def collect(digests: list[Digest]) -> Fetch:
     """Start copying digests to the host. Calling the result, on any thread, waits for them."""
     _flush()
     if Pending not in set(map(type, digests)):
@@ -108,8 +96,8 @@ def collect(digests: list[Digest]) -> Callable[[], NDArray[np.uint64]]:
     transfers = [(list(some), start_transfer(list(some.values()))) for some in by_device.values()]
 
     def wait() -> NDArray[np.uint64]:
-        for places, arrival in transfers:
-            values[places] = arrival()
+        for places, fetch in transfers:
+            values[places] = fetch()
         return values
 
     return wait

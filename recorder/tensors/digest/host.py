@@ -25,7 +25,7 @@ def memory_at(address: int, size: int) -> memoryview:
 def numpy_digest(
     address: int, item_size: int, shape: tuple[int, ...], strides: tuple[int, ...]
 ) -> int:
-    """`strides` counts elements, and is empty for contiguous memory."""
+    """The digest without the C extension. `strides` counts elements, and is () if contiguous."""
     count = math.prod(shape)
     if count == 0:
         return 0

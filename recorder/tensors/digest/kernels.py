@@ -130,14 +130,14 @@ def _contiguous_tile(
 
 
 @triton.jit
-def _add(slot: tl.tensor, total: tl.tensor) -> None:
-    tl.atomic_add(slot, total.to(tl.int64, bitcast=True), sem="relaxed")
+def _add(cell: tl.tensor, total: tl.tensor) -> None:
+    tl.atomic_add(cell, total.to(tl.int64, bitcast=True), sem="relaxed")
 
 
 @triton.jit(do_not_specialize=range(1, 6))
 def tracetui_digest(
-    slots: tl.tensor,
-    slot: tl.int64,
+    cells: tl.tensor,
+    cell: tl.int64,
     address: tl.int64,
     size: tl.int64,
     first: tl.int64,
@@ -147,11 +147,11 @@ def tracetui_digest(
     total = _contiguous_tile(
         address.to(tl.int64), size.to(tl.int64), first.to(tl.int64), wide, tile
     )
-    _add(slots + slot, total)
+    _add(cells + cell, total)
 
 
 @triton.jit(do_not_specialize=["count"])
-def tracetui_digest_many(slots: tl.tensor, table: tl.tensor, count: tl.int32) -> None:
+def tracetui_digest_many(cells: tl.tensor, table: tl.tensor, count: tl.int32) -> None:
     """A row of `table` is a tensor's first tile, then the arguments of `tracetui_digest`."""
     tile = tl.program_id(0).to(tl.int64)
     low = count * 0
@@ -165,13 +165,13 @@ def tracetui_digest_many(slots: tl.tensor, table: tl.tensor, count: tl.int32) ->
     total = _contiguous_tile(
         tl.load(row + 2), tl.load(row + 3), tl.load(row + 4), tl.load(row + 5), tile - tl.load(row)
     )
-    _add(slots + tl.load(row + 1), total)
+    _add(cells + tl.load(row + 1), total)
 
 
 @triton.jit(do_not_specialize=range(1, 12))
 def tracetui_digest_strided(
-    slots: tl.tensor,
-    slot: tl.int64,
+    cells: tl.tensor,
+    cell: tl.int64,
     address: tl.int64,
     count: tl.int64,
     first: tl.int64,
@@ -200,7 +200,7 @@ def tracetui_digest_strided(
         stride2.to(tl.int64),
         stride3.to(tl.int64),
     )
-    _add(slots + slot, total)
+    _add(cells + cell, total)
 
 
 INTERPRETED = not isinstance(tracetui_digest, triton.JITFunction)

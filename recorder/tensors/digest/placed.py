@@ -12,8 +12,9 @@ import torch
 
 from tracetui.trace.digest import digest_bytes
 
+from ...buffer.records import Digest
 from ...torch_compat import eager as private
-from .deferred import Digest, defer, defer_sum, defers_on_host
+from .deferred import defer, defer_sum, defers_on_host
 from .host import digest_memory, memory_at
 
 HOST_SLAB_BYTES = 1 << 20  # stays in cache

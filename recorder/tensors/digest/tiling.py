@@ -8,7 +8,7 @@ TILE_ROWS = 16
 MAX_RANK = 4
 
 
-class Span(NamedTuple):
+class ContiguousMemory(NamedTuple):
     """Contiguous memory, in bytes. `first` is its place in the whole tensor."""
 
     address: int
@@ -20,7 +20,7 @@ class Span(NamedTuple):
         return _tiles(self.first, self.size, self.wide)
 
 
-class Lattice(NamedTuple):
+class StridedMemory(NamedTuple):
     """Strided memory, in units of one load, with the innermost dimension first."""
 
     address: int
@@ -39,12 +39,12 @@ class Lattice(NamedTuple):
         return (self.sizes + padding)[:-1] + self.strides + padding
 
 
-def span(tensor: torch.Tensor, offset: int) -> Span:
+def contiguous(tensor: torch.Tensor, offset: int) -> ContiguousMemory:
     item = tensor.element_size()
-    return Span(tensor.data_ptr(), tensor.numel() * item, offset * item, int(item == 8))
+    return ContiguousMemory(tensor.data_ptr(), tensor.numel() * item, offset * item, int(item == 8))
 
 
-def lattice(tensor: torch.Tensor, offset: int) -> Lattice:
+def strided(tensor: torch.Tensor, offset: int) -> StridedMemory:
     item = tensor.element_size()
     unit = item if item <= 8 else 4
     parts = item // unit
@@ -57,7 +57,9 @@ def lattice(tensor: torch.Tensor, offset: int) -> Lattice:
         else:
             sizes.append(size)
             strides.append(stride * parts)
-    return Lattice(tensor.data_ptr(), tensor.numel() * parts, offset * parts, unit, sizes, strides)
+    return StridedMemory(
+        tensor.data_ptr(), tensor.numel() * parts, offset * parts, unit, sizes, strides
+    )
 
 
 def _tiles(first_byte: int, size: int, wide: int) -> int:

@@ -13,7 +13,7 @@ CHUNK_ELEMENTS = 1 << 22
 
 
 def measure(tensor: torch.Tensor) -> Payload | None:
-    """None for a dtype that torch stores but cannot compute with."""
+    """The values of `STATISTICS`. None for a dtype that torch stores but cannot compute with."""
     with private.unobserved():
         squares, largest, nans, infs = torch.zeros(4, dtype=torch.float64, device=tensor.device)
         for chunk in torch.split(tensor.reshape(-1), CHUNK_ELEMENTS) if tensor.numel() else ():
@@ -29,7 +29,8 @@ def measure(tensor: torch.Tensor) -> Payload | None:
         return stats.tolist() if stats.is_cpu else stats
 
 
-def table(rows: list[Payload | None]) -> NDArray[np.float64] | None:
+def stats_table(rows: list[Payload | None]) -> NDArray[np.float64] | None:
+    """The payload column as an array, with NaN where a slot has none. None if no slot has."""
     if set(map(type, rows)) <= {type(None)}:
         return None
     found = np.full((len(rows), len(STATISTICS)), np.nan)
