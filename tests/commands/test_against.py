@@ -1,7 +1,6 @@
 """`tracetui record --against`."""
 
 import os
-import sys
 from pathlib import Path
 
 import pytest
@@ -9,8 +8,17 @@ import pytest
 from tracetui.job.traces import open_trace
 
 SCRIPT = str(Path(__file__).parents[1] / "scripts" / "hunted.py")
-TRAIN = [sys.executable, SCRIPT]
-TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
+TORCHRUN = ["-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
+NOISY = """
+import os, torch
+torch.manual_seed(0)
+model = torch.nn.Linear(2, 1)
+model.register_buffer("noise", torch.tensor(list(os.urandom(8))))
+optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+for _ in range(3):
+    model(torch.ones(2)).sum().backward()
+    optimizer.step()
+"""
 
 
 @pytest.mark.parametrize(
@@ -37,9 +45,9 @@ def test_an_unusable_golden_trace_is_refused_first(call, write_trace, output, go
 
 
 @pytest.fixture
-def record(spawn):
-    def record(name, *options, command=TRAIN, arguments=()):
-        line = ["record", "-o", name, *options, "--", *command, *arguments]
+def record(spawn, python):
+    def record(name, *options, command=(SCRIPT,), arguments=()):
+        line = ["record", "-o", name, *options, "--", python, *command, *arguments]
         return spawn(*line, env={"TRACETUI_RUN": "1"})
 
     return record
@@ -68,3 +76,18 @@ def test_each_rank_is_compared_with_its_own_file(record):
     assert same.code == 0 and "identical" in same.err
     stopped = record("stopped", *options, command=command, arguments=["--flip", "1:3"])
     assert stopped.code == 1 and "rank 1: step 3 differs" in stopped.err
+
+
+def test_ignore_needs_against(call):
+    refusal = call("record", "-o", "a", "--ignore", "ema", "--", "touch", "ran")
+    assert "--ignore needs --against TRACE" in refusal.error and not Path("ran").exists()
+
+
+def test_ignore_waives_in_the_live_check_and_in_the_verdict(record):
+    Path("noisy.py").write_text(NOISY)
+    record("golden", command=["noisy.py"])
+    options = ["--against", "golden", "--stop-on-divergence"]
+    waived = record("waived", *options, "--ignore", "noi*", command=["noisy.py"])
+    assert waived.code == 0 and "identical" in waived.err and "differs" not in waived.err
+    stopped = record("stopped", *options, "--ignore", "other", command=["noisy.py"])
+    assert stopped.code == 1 and "`tracetui golden stopped --ignore=other`" in stopped.err

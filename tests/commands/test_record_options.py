@@ -39,14 +39,14 @@ def flags(keywords):
 
 
 @pytest.fixture(params=["flags", "keywords"])
-def record(request, spawn, program, in_empty_folder):
+def record(request, spawn, program, python, in_empty_folder):
     """Train in a new process, and record that in `a`."""
     Path("train.py").write_text(TRAIN)
 
     def record(**keywords):
         if request.param == "flags":
-            return spawn("record", "-o", "a", *flags(keywords), "--", sys.executable, "train.py")
-        program[:] = [sys.executable, "train.py"]
+            return spawn("record", "-o", "a", *flags(keywords), "--", python, "train.py")
+        program[:] = [python, "train.py"]
         return spawn(json.dumps(keywords))
 
     return record

@@ -60,11 +60,16 @@ def sound_steps(rank):
     return numbers
 
 
-def test_cut_at_every_byte(file):
+# The stride is prime, so that no field of the framing is always passed over.
+every_byte = pytest.mark.parametrize("stride", [7, pytest.param(1, marks=pytest.mark.slow)])
+
+
+@every_byte
+def test_cut_at_every_byte(file, stride):
     edges = [offset for offset, _, _ in chunks_of(file.read_bytes())]
     step_chunks = offsets(file, b"STEP")
     step_ends = [edges[edges.index(step_chunks[last]) + 1] for last in (0, 2, 3, 4)]
-    for size in reversed(range(file.stat().st_size)):
+    for size in sorted({*range(0, file.stat().st_size, stride), *edges}, reverse=True):
         os.truncate(file, size)
         if size < edges[1]:
             with pytest.raises(TraceError, match="cut off inside its header" if size else "empty"):
@@ -76,10 +81,11 @@ def test_cut_at_every_byte(file):
         assert rank.damage or rank.ending is None
 
 
-def test_every_byte_flipped(file):
+@every_byte
+def test_every_byte_flipped(file, stride):
     header_end = offsets(file, b"FING")[0]
     layouts_and_steps = offsets(file, b"LAYO")[0], offsets(file, b"PAGE")[0]
-    for offset in range(file.stat().st_size):
+    for offset in range(0, file.stat().st_size, stride):
         bits = 1 << offset % 8
         flip(file, offset, bits)
         if offset < header_end:

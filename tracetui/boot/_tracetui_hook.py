@@ -43,7 +43,10 @@ def _seed_python() -> None:
 
 
 class Hook:
-    """A finder that finds nothing itself. It stays installed, as a look-up is not an import."""
+    """An import finder that wraps the loaders of torch and the recorder.
+
+    It stays installed after it has found torch, as a look-up is not yet an import.
+    """
 
     def __init__(self, options: str) -> None:
         self.options = options
@@ -58,18 +61,18 @@ class Hook:
         is_torch = name == "torch" and not self.attached
         if not (is_torch or name.partition(".")[0] == "recorder") or name in self.finding:
             return None
-        spec = self._ask_the_others(name, path, target)
+        spec = self._find_with_other_finders(name, path, target)
         if spec is None or not hasattr(spec.loader, "exec_module"):
             return spec
         loader: Any = None
         if self.aliased and _is_inside(spec.origin, self.aliased):
-            loader = WrappedLoader(spec.loader, _hand_over)
+            loader = WrappedLoader(spec.loader, _reuse_aliased)
         elif is_torch or (not self.attached and _is_our_recorder(name, spec)):
             loader = WrappedLoader(spec.loader, self._execute)
         spec.loader = loader or spec.loader
         return spec
 
-    def _ask_the_others(
+    def _find_with_other_finders(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None
     ) -> ModuleSpec | None:
         self.finding.add(name)  # another hook may start the search again from the top
@@ -85,7 +88,7 @@ class Hook:
             self.finding.discard(name)
 
     def _execute(self, loader: Any, module: ModuleType) -> None:
-        # When one of the recorder's modules imports torch, attaching has to wait until it is whole.
+        # When one of the recorder's modules imports torch, attaching waits until it is loaded.
         self.loading += 1
         try:
             loader.exec_module(module)
@@ -100,9 +103,9 @@ class Hook:
             import json
             from importlib import import_module
 
-            obstacle = _obstacle()
-            if obstacle:
-                _warn_once(obstacle)
+            problem = _why_not_recordable()
+            if problem:
+                _warn_once(problem)
                 return
             import_module(self._load_recorder() + ".attach").attach(json.loads(self.options))
         except Exception as error:
@@ -120,7 +123,7 @@ class Hook:
 
 
 class WrappedLoader:
-    """Stands in for a loader until the module runs, and leaves no mark on it."""
+    """A loader that puts the real one back before the module runs."""
 
     def __init__(self, loader: Any, execute: Callable[[Any, ModuleType], None]) -> None:
         self._loader = loader
@@ -136,7 +139,7 @@ class WrappedLoader:
         self._execute(self._loader, module)
 
 
-def _hand_over(loader: Any, module: ModuleType) -> None:
+def _reuse_aliased(loader: Any, module: ModuleType) -> None:
     """Answer `import recorder` with the copy that is already recording."""
     from importlib import import_module
 
@@ -183,7 +186,7 @@ def _load_package(name: str, folder: str) -> None:
     spec.loader.exec_module(module)
 
 
-def _obstacle() -> str | None:
+def _why_not_recordable() -> str | None:
     from importlib.util import find_spec
 
     if sys.hexversion < 0x030A0000:

@@ -27,7 +27,7 @@ def conclude(options: RecordingOptions, golden: str, name: str, code: int) -> in
         if ours is None:
             return code
         theirs = open_trace(golden)
-        # Other nodes' ranks may still be running, and their own `record` speaks for them.
+        # Other nodes' ranks may still be running, and their own `record` judges them.
         is_part = len(ours.ranks) < ours.world_size and ours.ranks.keys() <= theirs.ranks.keys()
         if is_part:
             theirs = replace(theirs, ranks={rank: theirs.ranks[rank] for rank in ours.ranks})

@@ -1,4 +1,4 @@
-"""What a command needs in order to be recorded with no edit."""
+"""Checks that a command can start, and builds the environment that records it."""
 
 import json
 import os

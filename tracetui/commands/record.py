@@ -10,7 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from tracetui.job.golden import open_golden
+from tracetui.job.golden import check_golden
 from tracetui.job.launchers import current_launch, job_id, place
 from tracetui.job.paths import check_free, check_replaceable
 from tracetui.trace.options import (
@@ -93,7 +93,7 @@ def run(typed: Namespace) -> int:
     path = Path(typed.output)
     check_launchable(typed.command[0])
     if typed.against:
-        open_golden(typed.against, path)
+        check_golden(typed.against, path)
     if options.force:
         check_replaceable(path)
     else:

@@ -1,4 +1,4 @@
-"""Run a command as if nothing stood between it and the caller, and wait for it."""
+"""Runs a command with the caller's streams and signals, and waits for it."""
 
 import errno
 import os
@@ -24,9 +24,9 @@ def supervise(command: Sequence[str], environment: Mapping[str, str]) -> int:
 
     The forwarded signals stay harmless afterwards, so that a late one cannot replace that code.
     """
-    relay = _Relay()
+    forwarder = _SignalForwarder()
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, WATCHED)
-    inherited = {number: signal.signal(number, relay.on_signal) for number in WATCHED}
+    inherited = {number: signal.signal(number, forwarder.on_signal) for number in WATCHED}
 
     def restore() -> None:
         for number, handler in inherited.items():
@@ -34,13 +34,13 @@ def supervise(command: Sequence[str], environment: Mapping[str, str]) -> int:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
     try:
-        child = relay.child = _start(command, environment, restore)
+        child = forwarder.child = _start(command, environment, restore)
         if sys.platform == "linux" and hasattr(signal, "sigwaitinfo"):
             Thread(target=_wake_at_exit, args=(child, get_ident()), daemon=True).start()
             while child.returncode is None:
                 info = signal.sigwaitinfo(WATCHED)
                 if info.si_signo in FORWARDED and info.si_pid != child.pid:
-                    relay.forward(info.si_signo, from_terminal=info.si_code > 0)
+                    forwarder.forward(info.si_signo, from_terminal=info.si_code > 0)
         else:
             signal.pthread_sigmask(signal.SIG_UNBLOCK, WATCHED)
             child.wait()
@@ -66,11 +66,11 @@ def _wake_at_exit(child: subprocess.Popen[bytes], thread: int) -> None:
     signal.pthread_kill(thread, signal.SIGCHLD)
 
 
-class _Relay:
+class _SignalForwarder:
     child: subprocess.Popen[bytes] | None = None
 
     def on_signal(self, number: int, frame: FrameType | None) -> None:
-        """Without sigwaitinfo the sender is unknown, and a key is the likely one."""
+        """Without sigwaitinfo the sender is unknown, and most likely the keyboard."""
         if number in FORWARDED:
             self.forward(number, from_terminal=number in KEYBOARD and _in_foreground())
 

@@ -1,4 +1,4 @@
-"""Opens the trace that a new recording is checked against, or says why it cannot serve."""
+"""Opens the trace that a new recording is checked against, or says why it cannot be used."""
 
 import os
 from contextlib import suppress
@@ -11,8 +11,8 @@ from .names import list_directory, rank_path, split_attempt
 from .traces import open_trace
 
 
-def open_golden(golden: str | Path, output: str | Path) -> None:
-    """Raise unless it can serve. Call this before `output` is claimed, which may replace it."""
+def check_golden(golden: str | Path, output: str | Path) -> None:
+    """Raise unless it can be used. Call this before `output` is claimed, which may replace it."""
     named = Path(golden)
     attempt = split_attempt(named)
     for path in (named, attempt[0]) if attempt else (named,):
@@ -22,7 +22,7 @@ def open_golden(golden: str | Path, output: str | Path) -> None:
                 "nor lie inside or around it; record to another path"
             )
     try:
-        sample = _one_of_many(named, 0)
+        sample = _open_rank_alone(named, 0)
         is_usable = sample is not None and _has_a_step(sample)
         is_usable = is_usable or any(map(_has_a_step, open_trace(golden).ranks.values()))
     except TraceError as error:
@@ -31,12 +31,15 @@ def open_golden(golden: str | Path, output: str | Path) -> None:
         raise TraceError(f"cannot compare with {golden}: it holds no complete step")
 
 
+open_golden = check_golden
+
+
 def golden_rank(golden: Path, rank: int) -> RankTrace | None:
-    return _one_of_many(golden, rank) or open_trace(golden).ranks.get(rank)
+    return _open_rank_alone(golden, rank) or open_trace(golden).ranks.get(rank)
 
 
-def _one_of_many(directory: Path, rank: int) -> RankTrace | None:
-    """A thousand ranks must not each open a thousand files. None unless the choice is plain."""
+def _open_rank_alone(directory: Path, rank: int) -> RankTrace | None:
+    """A thousand ranks must not each open a thousand files. None if there are later attempts."""
     with suppress(OSError, TraceError):
         if all(file.attempt == 1 for file in list_directory(directory)[0]):
             found = RankTrace(rank_path(directory, rank))

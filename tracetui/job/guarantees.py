@@ -237,15 +237,15 @@ def _by_loader(run: Fingerprint) -> Iterator[Fingerprint]:
 
 def _check(requirement: Requirement, run: Fingerprint, guarantee: Guarantee) -> Check:
     key = requirement.key
-    unmet = Standing.BROKEN if guarantee in requirement.essential else Standing.ADVISED
+    if_unmet = Standing.BROKEN if guarantee in requirement.essential else Standing.ADVISED
     if f"changed.{key}" in run:
-        return Check(requirement, run[f"changed.{key}"], unmet)
+        return Check(requirement, run[f"changed.{key}"], if_unmet)
     if f"late.{key}" in run:
-        return Check(requirement, f"set too late, as {run[f'late.{key}']}", unmet)
+        return Check(requirement, f"set too late, as {run[f'late.{key}']}", if_unmet)
     if not run or (requirement.variable is None and key not in run):
         return Check(requirement, None, Standing.UNKNOWN)
     value = run.get(key)
-    return Check(requirement, value, Standing.MET if requirement.accepts(value) else unmet)
+    return Check(requirement, value, Standing.MET if requirement.accepts(value) else if_unmet)
 
 
 def missing_environment(guarantee: Guarantee, environment: Mapping[str, str]) -> dict[str, str]:

@@ -37,7 +37,7 @@ PLACE_VARIABLES = (
 
 @dataclass(frozen=True)
 class Launch:
-    """How this process tells its own job's files from those that an earlier job left."""
+    """What tells the files of this process's job from those that an earlier job left."""
 
     id_is_local: bool = False  # made up here, so the other ranks may not know it
     since: float = math.inf  # when the torchrun agent began, which outlives restarts

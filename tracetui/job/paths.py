@@ -1,6 +1,7 @@
 """Where a new trace may go: never over another job's, and beside an earlier attempt's."""
 
 import os
+import re
 import stat
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -15,23 +16,23 @@ from tracetui.trace.text import clean, fit
 
 from .launchers import Launch
 from .names import RankFile, attempt_path, later_attempts, list_directory, peek_header, rank_path
-from .run_ids import derived_id, inherited_id
 
 NAMED_JOB = Launch()
+_DERIVED = re.compile(r"([0-9]+ ranks(?: at port [0-9]+)?)(?:, job ([0-9]{1,9}))?")
 
 
 def claim(path: Path, header: Header, *, force: bool, launch: Launch = NAMED_JOB) -> TraceWriter:
     """Create this rank's file for this attempt. Ranks may call it at the same moment."""
-    with _reporting(path, "written"):
+    with _as_trace_error(path, "written"):
         _make_directory(path.parent)
         # A helper process that runs alone must not replace what the job's ranks write.
         if force and path.is_dir() != (header.world_size > 1):
             force = not launch.files()
-        if header.world_size > 1 and _is_helpers(path, launch):
+        if header.world_size > 1 and _is_from_trial_run(path, launch):
             with suppress(OSError):  # another rank may have put the directory there already
                 path.unlink()
         if header.world_size == 1:
-            header = replace(header, run_id=inherited_id(path, header.run_id, launch))
+            header = replace(header, run_id=_inherited_id(path, header.run_id, launch))
             file = _claim_file(path, header.run_id, force)
         else:
             file, header = _claim_rank(path, header, force, launch)
@@ -48,24 +49,24 @@ def check_free(
     launch: Launch = NAMED_JOB,
 ) -> None:
     """Raise what `claim` would for this rank of a job with this id, before the job is started."""
-    with _reporting(path, "written"):
+    with _as_trace_error(path, "written"):
         _make_directory(path.parent)
         exists = os.path.lexists(path)  # asked first: another rank may be making the directory
         if path.is_dir():
             files, others = list_directory(path)
             if launch.id_is_local and place[1] > 1:
-                run_id = derived_id(files, *place, launch)
-            _check_directory(path, _sample(files, place[0]), others, run_id)
-        elif exists and not _is_helpers(path, launch):
+                run_id = _derived_id(files, *place, launch)
+            _check_directory(path, _files_to_check(files, place[0]), others, run_id)
+        elif exists and not _is_from_trial_run(path, launch):
             is_alone = place[1] == 1
-            if not (is_alone and run_id and _is_of_run(path, inherited_id(path, run_id, launch))):
-                raise _in_the_way(path)
+            if not (is_alone and run_id and _is_of_run(path, _inherited_id(path, run_id, launch))):
+                raise _exists_error(path)
         _check_writable(path)
 
 
 def check_replaceable(path: Path) -> None:
     """Raise unless --force may replace what is there. That waits for the job's first step."""
-    with _reporting(path, "written"):
+    with _as_trace_error(path, "written"):
         _make_directory(path.parent)
         if path.is_dir():
             with suppress(FileNotFoundError):
@@ -77,7 +78,7 @@ def check_replaceable(path: Path) -> None:
 
 def remove_trace(path: Path) -> None:
     """Remove a file with its attempts, or a directory that holds only rank files."""
-    with _reporting(path, "removed"):
+    with _as_trace_error(path, "removed"):
         if not path.is_dir():
             _remove_file(path)
             return
@@ -91,7 +92,7 @@ def remove_trace(path: Path) -> None:
 
 
 @contextmanager
-def _reporting(path: Path, verb: str) -> Iterator[None]:
+def _as_trace_error(path: Path, verb: str) -> Iterator[None]:
     try:
         yield
     except OSError as error:
@@ -105,7 +106,7 @@ def _make_directory(directory: Path) -> None:
         raise OSError(f"{directory} is not a directory") from None
 
 
-def _in_the_way(path: Path, what: str | None = None) -> TraceExists:
+def _exists_error(path: Path, what: str | None = None) -> TraceExists:
     if what is None and path.is_symlink() and not path.exists():
         what = f"is a link to {os.readlink(path)}, which is not there"
     elif what is None:
@@ -121,7 +122,7 @@ def _is_of_run(file: Path, run_id: str | None) -> bool:
     return _is_run(peek_header(file), run_id)
 
 
-def _is_helpers(file: Path, launch: Launch) -> bool:
+def _is_from_trial_run(file: Path, launch: Launch) -> bool:
     """Whether an earlier process of this command left it, with a trial forward and no step."""
     try:
         return file in launch.files() and not RankTrace(file).index["complete"].any()
@@ -155,7 +156,7 @@ def _check_regular(file: Path) -> None:
             raise TraceError(f"{file}: not replaced, as it is not a regular file")
 
 
-def _sample(files: list[RankFile], rank: int) -> list[RankFile]:
+def _files_to_check(files: list[RankFile], rank: int) -> list[RankFile]:
     """A thousand ranks must not each open a thousand files."""
     return [file for file in files if file.rank == rank] + files[:1]
 
@@ -176,15 +177,15 @@ def _check_directory(
         if run_id is not None and _is_unwritten(file.path):
             continue
         if not _is_of_run(file.path, run_id):
-            raise _in_the_way(path, "holds another job's trace")
+            raise _exists_error(path, "holds another job's trace")
     if others and not files:
-        raise _in_the_way(path, "is a directory that is not empty")
+        raise _exists_error(path, "is a directory that is not empty")
 
 
 def _claim_file(path: Path, run_id: str, force: bool) -> Path:
     if path.is_dir():
         if os.listdir(path) and not force:
-            raise _in_the_way(path, "is a directory that is not empty")
+            raise _exists_error(path, "is a directory that is not empty")
         remove_trace(path)
         path.unlink(missing_ok=True)  # a link to the directory
     elif _is_of_run(path, run_id):
@@ -192,14 +193,14 @@ def _claim_file(path: Path, run_id: str, force: bool) -> Path:
     elif force:
         _remove_file(path)
     elif os.path.lexists(path):
-        raise _in_the_way(path)
+        raise _exists_error(path)
     return path
 
 
 def _claim_rank(path: Path, header: Header, force: bool, launch: Launch) -> tuple[Path, Header]:
     if os.path.lexists(path) and not path.is_dir():
         if not force:
-            raise _in_the_way(path)
+            raise _exists_error(path)
         try:
             _remove_file(path)
         except (OSError, TraceError):
@@ -208,16 +209,16 @@ def _claim_rank(path: Path, header: Header, force: bool, launch: Launch) -> tupl
     _make_directory(path)
     files, others = list_directory(path)
     if launch.id_is_local:
-        header = replace(header, run_id=derived_id(files, header.rank, header.world_size, launch))
+        header = replace(header, run_id=_derived_id(files, header.rank, header.world_size, launch))
     if force:
         own = [file for file in files if file.rank == header.rank]
-        spare = [file for file in files if header.rank == 0 and file.rank >= header.world_size]
-        for file in own + spare:
+        surplus = [file for file in files if header.rank == 0 and file.rank >= header.world_size]
+        for file in own + surplus:
             if not _is_of_run(file.path, header.run_id):
                 file.path.unlink(missing_ok=True)
                 files.remove(file)
     else:
-        _check_directory(path, _sample(files, header.rank), others, header.run_id)
+        _check_directory(path, _files_to_check(files, header.rank), others, header.run_id)
     attempt = max(_next_attempt(files, header, launch), launch.least_attempt)
     return attempt_path(rank_path(path, header.rank), attempt), header
 
@@ -233,3 +234,30 @@ def _next_attempt(files: list[RankFile], header: Header, launch: Launch) -> int:
             is_over = theirs.world_size != header.world_size or theirs.started < launch.restarted
             return attempt + is_over
     return own + 1
+
+
+def _derived_id(files: list[RankFile], rank: int, world_size: int, launch: Launch) -> str:
+    """A run id for ranks that were given none, and may not ask each other.
+
+    Each works out the same one from the world size and the rendezvous port. A later job may have
+    those too, but a rank that finds its own file already there counts the id up.
+    """
+    port = os.environ.get("MASTER_PORT", "")
+    stem = f"{world_size} ranks" + (f" at port {int(port)}" if port.isdecimal() else "")
+    own = [file for file in files if file.rank == rank]
+    for file in own[::-1] or files[:1] + files[-1:]:
+        header = peek_header(file.path)
+        if header is None:
+            continue
+        match = _DERIVED.fullmatch(header.run_id)
+        if match and launch.wrote(file.path, header):
+            return header.run_id  # from before a restart, which may change the port and the size
+        if match and match[1] == stem:
+            return f"{stem}, job {int(match[2] or 1) + 1}" if own else header.run_id
+    return stem
+
+
+def _inherited_id(file: Path, run_id: str, launch: Launch) -> str:
+    """For a process that runs alone: the id that it made up before torchrun restarted it."""
+    header = peek_header(file) if launch.id_is_local else None
+    return header.run_id if header and launch.wrote(file, header) else run_id

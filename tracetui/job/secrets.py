@@ -6,11 +6,11 @@ import re
 import shlex
 from collections.abc import Sequence
 
-from .secret_shapes import MASK, mask_shapes
+MASK = "***"
 
 _WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
 _ALWAYS_SECRET = re.compile(r"secret|passw(or)?d|passphrase|credential|apikey|authorization")
-# These are also words of the trade, so they count only at the end of a name.
+# These are also ordinary words in ML, so they count only at the end of a name.
 _SECRET_ENDING = re.compile(
     r"\w*token|(access|auth|private|license|wandb|ssh)?keys?|pass|pwd?|auth|bearer|cookies?|creds"
     r"|sig|signature|dsn|webhook|pat|sas|jwt|login"
@@ -18,7 +18,7 @@ _SECRET_ENDING = re.compile(
 _TRAILING = frozenset({"id", "value", "string", "str", "url", "ro", "rw", "read", "write"})
 _GRANTS = frozenset({"access", "api", "auth", "bearer", "hf", "hub", "refresh"})
 _LOCATIONS = frozenset({"file", "path", "dir", "name"})
-_OF_THE_TRADE = frozenset(
+_ML_WORDS = frozenset(
     {"pad", "eos", "bos", "unk", "mask", "cls", "sep", "start", "stop", "end", "next", "per"}
     | {"max", "min", "num", "image", "text", "label", "input", "target", "sort", "metric"}
     | {"forward", "backward", "placeholder", "json"}
@@ -44,6 +44,34 @@ _LITERAL = re.compile(
 )
 _SHORTEST_KNOWN = 8  # a shorter value would match by chance
 
+# Secrets that no name gives away: well-known token formats, and text that looks random.
+_PREFIXES = (
+    *("hf_", "api_org_", "gh[pousr]_", "github_pat_", "gl(?:pat|rt|dt)-", "sk-", "[sr]k_live_"),
+    *("xox[a-z]-", "pypi-", "npm_", "wandb_v1_", "nvapi-", "dapi", "dckr_pat_", "AIza", r"ya29\."),
+)
+# The first group stays.
+_FORMATS = tuple(
+    re.compile(pattern, re.S)
+    for pattern in (
+        r"()-----BEGIN [A-Z ]*PRIVATE KEY-----.*?(?:-----END [A-Z ]*-----|\Z)",
+        r"(://)[^\s/@]+(?:@[^\s/@]+)*(?=@)",
+        r"(://)[^\s/@:]+:(?!\d+/)[^\s@]{1,200}(?=@)",  # a password with a slash in it
+        r"((?:^|\s)(?:-u|--user)[ =]['\"]?)[^\s:]+:[^\s'\"]+",
+        r"(hooks\.slack\.com/|discord(?:app)?\.com/api/webhooks/)[\w/-]+",
+        r"(\b[Bb]earer +)[\w.~+/=-]+",
+        r"()(?<![\w-])eyJ[\w-]{8,}\.[\w-]{8,}\.[\w-]*",
+        r"()\b(?:AKIA|ASIA)[A-Z0-9]{16}\b",
+        rf"()(?<![A-Za-z0-9])(?:{'|'.join(_PREFIXES)})(?=[\w-]{{0,40}}[A-Za-z0-9]{{16}})[\w-]+",
+        r"()(?<!GPU-)(?<!MIG-)\b[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}\b",
+    )
+)
+_BASE64 = re.compile(r"[A-Za-z0-9+/_-]{24,}")
+_UNBROKEN = re.compile(r"[A-Za-z0-9]{20,}")
+_HEX = re.compile(r"[0-9a-fA-F]{32,}")
+_SYLLABLE = re.compile(r"[A-Z]?[a-z]+|[A-Z]+|\d+")
+_NUMBER = re.compile(r"\d+")
+_HUB_REVISION = "snapshots/"
+
 
 @functools.lru_cache(maxsize=4096)
 def is_secret_name(name: str) -> bool:
@@ -56,8 +84,8 @@ def is_secret_name(name: str) -> bool:
         words.pop()
     if words[-1] == "tokens":  # nearly always a count
         return len(words) > 1 and words[-2] in _GRANTS
-    is_trade = len(words) > 1 and words[-2] in _OF_THE_TRADE
-    return not is_trade and _SECRET_ENDING.fullmatch(words[-1]) is not None
+    is_ml_term = len(words) > 1 and words[-2] in _ML_WORDS
+    return not is_ml_term and _SECRET_ENDING.fullmatch(words[-1]) is not None
 
 
 def mask_setting(name: str, value: str) -> str:
@@ -72,7 +100,7 @@ def mask_setting(name: str, value: str) -> str:
 def mask_value(name: str, value: object, depth: int = 4) -> object:
     """A hyperparameter of any type, with what is secret inside it masked."""
     if isinstance(value, str):
-        return _mask_remembered(name, value)
+        return _mask_cached(name, value)
     if depth and type(value) is dict:
         return {key: mask_value(str(key), each, depth - 1) for key, each in value.items()}
     if depth and isinstance(value, list | tuple):
@@ -80,12 +108,12 @@ def mask_value(name: str, value: object, depth: int = 4) -> object:
     return MASK if type(value) in (int, bytes) and is_secret_name(name) else value
 
 
-_mask_remembered = functools.lru_cache(maxsize=4096)(mask_setting)  # they recur at every step
+_mask_cached = functools.lru_cache(maxsize=4096)(mask_setting)  # they recur at every step
 
 
 def mask_text(text: str) -> str:
     """Mask inside free text, such as a shell script, a URL or JSON."""
-    return mask_shapes(_mask_named(_mask_known(text)))
+    return _mask_by_format(_mask_named(_mask_known(text)))
 
 
 def mask_command(arguments: Sequence[str]) -> str:
@@ -146,3 +174,36 @@ def _mask_named(text: str) -> str:
             pieces += [text[done : value.start()], MASK]
             done = value.end()
     return "".join([*pieces, text[done:]])
+
+
+def _mask_by_format(text: str) -> str:
+    for pattern in _FORMATS:
+        text = pattern.sub(rf"\1{MASK}", text)
+    text = _BASE64.sub(lambda run: MASK if _is_base64(run[0]) else run[0], text)
+    return _UNBROKEN.sub(lambda run: MASK if _is_random(run) else run[0], text)
+
+
+def _mean_syllable(text: str) -> float:
+    """Names are made of words. Random text changes between cases and digits every few letters."""
+    syllables = _SYLLABLE.findall(text)
+    return sum(map(len, syllables)) / max(1, len(syllables))
+
+
+def _is_base64(run: str) -> bool:
+    capitals, small = sum(map(str.isupper, run)), sum(map(str.islower, run))
+    is_dense = sum(map(str.isalnum, run)) > 0.84 * len(run)
+    return is_dense and min(capitals, small) > len(run) / 6 and _mean_syllable(run) < 2.8
+
+
+def _is_random(run: re.Match[str]) -> bool:
+    text = run[0]
+    if text.isdecimal() or run.string.endswith(_HUB_REVISION, 0, run.start()):
+        return False
+    vowels = sum(letter in "aeiouy" for letter in text.lower())
+    is_mixed = min(sum(map(str.isupper, text)), sum(map(str.islower, text))) > len(text) / 4
+    return (
+        _HEX.search(text) is not None
+        or _mean_syllable(text) < (4 if is_mixed else 3.3)
+        or vowels < len(text) / 5
+        or len(_NUMBER.findall(text)) >= 4
+    )

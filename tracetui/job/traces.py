@@ -58,7 +58,7 @@ def open_trace(path: str | Path, progress: Progress | None = None, *, live: bool
 
 
 def refresh(trace: Trace, progress: Progress | None = None) -> Trace | None:
-    """The trace as it stands now, from its new bytes alone. None if nothing changed.
+    """The trace as it is on disk, from its new bytes alone. None if nothing changed.
 
     `trace` stays as it is, and ranks that did not change are the same objects in both. A restart
     gives its new attempt, and `--force` the new job. Raises TraceError if the trace is gone.
@@ -79,7 +79,7 @@ def _open(typed: str, opener: _Opener) -> Trace:
         if base.is_dir():
             return _open_directory(typed, base, attempt, opener)
         if not os.path.lexists(base):
-            os.stat(base)  # says why: missing, or in a directory that is closed to us
+            os.stat(base)  # says why: missing, or in a directory that we may not read
         return _open_file(typed, base, attempt, opener)
     except OSError as error:
         cause = reason(error)
@@ -95,10 +95,10 @@ def _locate(path: Path) -> tuple[Path, int | None]:
     if not path.exists():
         return split
     first, later = peek_header(split[0]), peek_header(path)
-    return split if first and later and _follows(first, later) else (path, None)
+    return split if first and later and _is_attempt_of(first, later) else (path, None)
 
 
-def _follows(first: Header, later: Header) -> bool:
+def _is_attempt_of(first: Header, later: Header) -> bool:
     # An older sibling was left behind when the first attempt was deleted and recorded anew.
     return later.run_id == first.run_id and later.started >= first.started
 
@@ -118,7 +118,7 @@ def _open_file(typed: str, file: Path, wanted: int | None, opener: _Opener) -> T
     unreadable = {}
     for number, sibling in later_attempts(file).items():
         try:
-            if _follows(first, header_of(sibling)):
+            if _is_attempt_of(first, header_of(sibling)):
                 files[number] = sibling
         except TraceError as error:
             if opener.is_damage(error):

@@ -1,4 +1,4 @@
-"""A least-recently-used cache that is bounded by what its entries weigh."""
+"""A least-recently-used cache that is bounded by the total weight of its entries."""
 
 import threading
 from collections import OrderedDict
@@ -9,7 +9,7 @@ Value = TypeVar("Value")
 
 
 class Cache(Generic[Value]):
-    """Keeps the newest entry whatever it weighs. Safe to share between threads."""
+    """A thread-safe cache. It keeps its newest entry whatever that weighs."""
 
     def __init__(self, capacity: int) -> None:
         self._capacity = capacity

@@ -1,4 +1,4 @@
-"""How long work tells of itself."""
+"""The callback through which long work reports its progress."""
 
 from collections.abc import Callable
 
@@ -6,10 +6,10 @@ Progress = Callable[[int, int], None]  # done and total, in any unit; it may rai
 
 
 def silent(done: int, total: int) -> None:
-    """For a caller that does not watch."""
+    """For a caller that wants no reports."""
 
 
 def share(progress: Progress, part: int, parts: int) -> Progress:
-    """The progress of one of several equal parts, told as that of the whole."""
+    """The progress of one of several equal parts, reported as that of the whole."""
     units = 1000
     return lambda done, total: progress(part * units + done * units // (total or 1), parts * units)

@@ -1,4 +1,4 @@
-"""How the store fails. Every `TraceError` reads as one line that names the path and the cause."""
+"""Errors of reading and writing traces. Each `TraceError` is one line with the path and cause."""
 
 from .text import clean
 
@@ -9,7 +9,7 @@ class TraceError(Exception):
 
 
 class TraceExists(TraceError):
-    """Something is in the way of a new trace."""
+    """The path of a new trace is taken."""
 
 
 class Unwritten(TraceError):
@@ -21,15 +21,15 @@ class TraceWriteError(TraceError):
 
 
 class DamagedStep(TraceError):
-    """One step cannot be read; the others may be sound."""
+    """One step cannot be read; the others may be intact."""
 
 
-class Unsound(Exception):
-    """Bytes break the format. Stays inside the store, which adds the path and the loss."""
+class Malformed(Exception):
+    """Bytes break the format. Stays inside the store, which adds the path and what is lost."""
 
 
 class TooNew(Exception):
-    """Sound bytes hold a value that this release does not know. Stays inside the store."""
+    """Intact bytes hold a value that this release does not know. Stays inside the store."""
 
     def about(self, path: object) -> TraceError:
         return TraceError(f"{path}: written by a newer release ({self}); upgrade tracetui")

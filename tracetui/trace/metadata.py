@@ -67,7 +67,7 @@ class EndKind(str, Enum):
 
 @dataclass(frozen=True)
 class LastPosition:
-    """Where the open step stood when the writer last looked: in a hung job, where it hangs."""
+    """How far the open step had got at the last check. In a hung job, that is where it hangs."""
 
     step: int
     phase: Phase

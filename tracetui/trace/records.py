@@ -1,4 +1,4 @@
-"""What a step is made of. Records and slots are tuples: the recorder builds thousands a step."""
+"""The records of a step. Records and slots are tuples: the recorder builds thousands a step."""
 
 import struct
 from dataclasses import dataclass
@@ -71,8 +71,8 @@ class Placement(NamedTuple):
 class Slot(NamedTuple):
     """One tensor or value of a record. Its 64 bits are in the step's digest array.
 
-    A VALUE slot's dtype is `float`, `int` or `bool` (the 64 bits are the value), `text` (the
-    value is `text`), or `hash`. Links count slots backwards through the step; 0 is no link.
+    vocabulary.py has the names, and the dtypes of values. Links count slots backwards through the
+    step; 0 is no link.
     """
 
     name: str

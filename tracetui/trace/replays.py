@@ -9,7 +9,7 @@ REPLAY_SLOT = "replay"  # an extra output of each op call that disagreed with it
 
 
 class TensorKey(NamedTuple):
-    """Kept tensors are found by their content, so one that many records saw is stored once."""
+    """The content by which a kept tensor is found, so that it is stored only once."""
 
     digest: int
     dtype: str

@@ -1,4 +1,4 @@
-"""Text on its way into a trace, and on its way out to a terminal."""
+"""Makes text safe to store in a trace, and to print on a terminal."""
 
 import re
 from hashlib import blake2b

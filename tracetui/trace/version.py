@@ -1,3 +1,3 @@
-"""The release, kept in the store because the recorder and the viewer both import it."""
+"""The release, kept here because the recorder and the viewer both import it."""
 
 VERSION = "0.1.0"

@@ -4,8 +4,8 @@ import os
 import stat
 import struct
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from enum import Enum
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
@@ -14,7 +14,7 @@ from zlib import crc32
 import zstandard
 
 from tracetui.trace import limits
-from tracetui.trace.errors import TraceError, Unsound, Unwritten, reason
+from tracetui.trace.errors import Malformed, TraceError, Unwritten, reason
 
 from .payload import Payload, unpack
 
@@ -27,14 +27,14 @@ _TRAILER_MARK = struct.pack("<II4s", 0x184D2A5C, 16, b"TAIL")
 _PREAMBLE = struct.Struct("<16sI4s")  # mark, version, salt
 _PREFIX = struct.Struct("<12s4sII")  # mark, kind, frame length, frame CRC
 _TRAILER = struct.Struct("<12sQ")  # mark, offset of the footer
-_SEAL_SIZE = 4
+_CRC_SIZE = 4
 
-FIRST_CHUNK = _PREAMBLE.size + _SEAL_SIZE
-PREFIX_SIZE = _PREFIX.size + _SEAL_SIZE
-TRAILER_SIZE = _TRAILER.size + _SEAL_SIZE
+FIRST_CHUNK = _PREAMBLE.size + _CRC_SIZE
+PREFIX_SIZE = _PREFIX.size + _CRC_SIZE
+TRAILER_SIZE = _TRAILER.size + _CRC_SIZE
 _LONGEST_FRAME = limits.FRAME_BYTES + (1 << 20)  # what does not compress grows a little
 _SEARCH_BYTES = 1 << 16
-_OWN = threading.local()  # a decompressor is slow to make, and not thread-safe
+_PER_THREAD = threading.local()  # a decompressor is slow to make, and not thread-safe
 
 
 class ChunkKind(bytes, Enum):
@@ -58,13 +58,13 @@ class Chunk(NamedTuple):
     crc: int
 
 
-def _seal(body: bytes, salt: bytes, offset: int) -> bytes:
+def _with_crc(body: bytes, salt: bytes, offset: int) -> bytes:
     # Salt and offset tie a chunk to its file and place: one from anywhere else never passes.
     return body + struct.pack("<I", crc32(salt + struct.pack("<Q", offset) + body))
 
 
 class ChunkSink:
-    """Appends to a new file, unbuffered, so that a fork or a kill finds nothing half-held."""
+    """Appends to a new file, unbuffered, so that a fork or a kill finds nothing half written."""
 
     def __init__(self, file: Path) -> None:
         self._descriptor = os.open(file, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
@@ -84,14 +84,16 @@ class ChunkSink:
         offset = self._offset or FIRST_CHUNK
         frame = self._compressor.compress(packed)
         prefix = _PREFIX.pack(_CHUNK_MARK, kind.value, len(frame), crc32(frame))
-        data = _seal(prefix, self._salt, offset) + frame
+        data = _with_crc(prefix, self._salt, offset) + frame
         if not self._offset:
-            data = _seal(_PREAMBLE.pack(_PREAMBLE_MARK, FORMAT_VERSION, self._salt), b"", 0) + data
+            data = (
+                _with_crc(_PREAMBLE.pack(_PREAMBLE_MARK, FORMAT_VERSION, self._salt), b"", 0) + data
+            )
         self._write(data)
         return offset
 
     def point_at(self, footer: int) -> None:
-        self._write(_seal(_TRAILER.pack(_TRAILER_MARK, footer), self._salt, self._offset))
+        self._write(_with_crc(_TRAILER.pack(_TRAILER_MARK, footer), self._salt, self._offset))
         self.check_exists()
 
     def check_exists(self) -> None:
@@ -109,12 +111,16 @@ class ChunkSink:
 
 
 class ChunkSource:
-    """Reads chunks from an open file. `salt` is that of an earlier visit, if there was one."""
+    """Reads chunks from an open file. `salt` is the one read earlier, if any."""
 
     def __init__(self, stream: BinaryIO, name: str, salt: bytes | None) -> None:
         self._stream = stream
         status = os.fstat(stream.fileno())
-        self.size, self.modified, self.stamp = status.st_size, status.st_mtime, stamp_of(status)
+        self.size, self.modified, self.signature = (
+            status.st_size,
+            status.st_mtime,
+            signature_of(status),
+        )
         self.salt = salt or self._read_preamble(name)
 
     def _read(self, offset: int, length: int) -> bytes:
@@ -132,7 +138,7 @@ class ChunkSource:
         if len(data) < FIRST_CHUNK:
             raise Unwritten(f"{name}: the trace is cut off inside its header")
         _, version, salt = _PREAMBLE.unpack_from(data)
-        if data != _seal(data[:-_SEAL_SIZE], b"", 0) or not version:
+        if data != _with_crc(data[:-_CRC_SIZE], b"", 0) or not version:
             raise TraceError(f"{name}: the trace's header is damaged")
         if version > FORMAT_VERSION:
             raise TraceError(
@@ -141,26 +147,26 @@ class ChunkSource:
             )
         return bytes(salt)
 
-    def _sealed(self, offset: int, size: int, mark: bytes) -> bytes | None:
+    def _read_checked(self, offset: int, size: int, mark: bytes) -> bytes | None:
         data = self._read(offset, size)
         whole = len(data) == size and data.startswith(mark)
-        return data if whole and data == _seal(data[:-_SEAL_SIZE], self.salt, offset) else None
+        return data if whole and data == _with_crc(data[:-_CRC_SIZE], self.salt, offset) else None
 
     def chunk_at(self, offset: int) -> Chunk | None:
-        """The chunk whose sound prefix is there. It may reach past the end of a cut file."""
-        prefix = self._sealed(offset, PREFIX_SIZE, _CHUNK_MARK)
+        """The chunk whose valid prefix is there. It may reach past the end of a cut file."""
+        prefix = self._read_checked(offset, PREFIX_SIZE, _CHUNK_MARK)
         if prefix is None:
             return None
         _, kind, length, crc = _PREFIX.unpack_from(prefix)
         return Chunk(kind, offset, offset + PREFIX_SIZE + length, crc)
 
     def footer_offset(self) -> int | None:
-        """Where the trailer points, if the file ends with a sound one."""
-        trailer = self._sealed(self.size - TRAILER_SIZE, TRAILER_SIZE, _TRAILER_MARK)
+        """Where the trailer points, if the file ends with a valid one."""
+        trailer = self._read_checked(self.size - TRAILER_SIZE, TRAILER_SIZE, _TRAILER_MARK)
         return None if trailer is None else int(_TRAILER.unpack_from(trailer)[1])
 
     def next_chunk(self, start: int) -> int | None:
-        """The offset of the first sound prefix from `start` on."""
+        """The offset of the first valid prefix from `start` on."""
         for base in range(start, self.size, _SEARCH_BYTES):
             window = self._read(base, _SEARCH_BYTES + len(_CHUNK_MARK) - 1)
             found = -1
@@ -184,24 +190,27 @@ class ChunkSource:
     def frame(self, chunk: Chunk) -> bytes:
         length = chunk.end - chunk.offset - PREFIX_SIZE
         if length > _LONGEST_FRAME:
-            raise Unsound("larger than the format allows")
+            raise Malformed("larger than the format allows")
         frame = self._read(chunk.offset + PREFIX_SIZE, length)
         if len(frame) != length or crc32(frame) != chunk.crc:
-            raise Unsound("wrong checksum")
+            raise Malformed("wrong checksum")
         return frame
 
     def find(self, offset: int, kind: ChunkKind) -> Chunk:
         chunk = self.chunk_at(offset)
         if chunk is None or chunk.kind != kind:
-            raise Unsound(f"no {kind.name.lower()} chunk at byte {offset:,}")
+            raise Malformed(f"no {kind.name.lower()} chunk at byte {offset:,}")
         return chunk
 
     def payload(self, chunk: Chunk) -> Payload:
         return unpack(decompress(self.frame(chunk)))
 
 
-def stamp_of(status: os.stat_result) -> tuple[int, ...]:
-    """What changes when a file is added to or replaced."""
+Reopen = Callable[[], AbstractContextManager[ChunkSource]]  # the same file, for one more read
+
+
+def signature_of(status: os.stat_result) -> tuple[int, ...]:
+    """The values that change when a file is added to or replaced."""
     return status.st_ino, status.st_size, status.st_mtime_ns
 
 
@@ -209,20 +218,20 @@ def content_size(frame: bytes) -> int:
     try:
         size = zstandard.frame_content_size(frame)
     except zstandard.ZstdError as error:
-        raise Unsound("not a zstd frame") from error
+        raise Malformed("not a zstd frame") from error
     if not 0 < size <= limits.FRAME_BYTES:
-        raise Unsound("larger than the format allows")
+        raise Malformed("larger than the format allows")
     return size
 
 
 def decompress(frame: bytes) -> bytes:
     content_size(frame)  # zstd ignores max_output_size when the frame declares a size
-    if not hasattr(_OWN, "decompressor"):
-        _OWN.decompressor = zstandard.ZstdDecompressor()
+    if not hasattr(_PER_THREAD, "decompressor"):
+        _PER_THREAD.decompressor = zstandard.ZstdDecompressor()
     try:
-        packed: bytes = _OWN.decompressor.decompress(frame, allow_extra_data=False)
+        packed: bytes = _PER_THREAD.decompressor.decompress(frame, allow_extra_data=False)
     except zstandard.ZstdError as error:
-        raise Unsound("not a zstd frame") from error
+        raise Malformed("not a zstd frame") from error
     return packed
 
 

@@ -4,16 +4,15 @@ import math
 import re
 from collections.abc import Callable
 from functools import cached_property
-from pathlib import Path
 
 import numpy as np
 
 from tracetui.trace import limits
-from tracetui.trace.errors import Unsound
+from tracetui.trace.errors import Malformed
 from tracetui.trace.replays import TensorKey
 from tracetui.trace.text import fit
 
-from .chunks import Chunk, ChunkKind, ChunkSource, open_source
+from .chunks import Chunk, ChunkKind, ChunkSource, Reopen
 from .payload import Payload, column, field, maps, text
 
 KEYS_PER_CHUNK = limits.CONTAINER_LENGTH
@@ -48,7 +47,7 @@ def decode_key(payload: Payload) -> TensorKey:
     shape = tuple(column(payload, "shape", "<i8", most=limits.DIMENSIONS).tolist())
     digest = field(payload, "digest", int)
     if min((digest, *shape)) < 0:
-        raise Unsound("a tensor's digest or shape is negative")
+        raise Malformed("a tensor's digest or shape is negative")
     return TensorKey(digest, text(payload.get("dtype")), shape)
 
 
@@ -70,13 +69,11 @@ def _decode_kept(payload: Payload) -> dict[TensorKey, list[int]]:
 class KeptTensors:
     """Reads the lists when a tensor is first asked for. Adds what it finds lost to `damage`."""
 
-    def __init__(
-        self, file: Path, name: str, salt: bytes, lists: list[Chunk], damage: list[str]
-    ) -> None:
-        self._place = file, name, salt
+    def __init__(self, reopen: Reopen, lists: list[Chunk], damage: list[str]) -> None:
+        self._reopen = reopen
         self._lists = lists
         self._damage = damage
-        self._noted = 0
+        self._reported = 0
 
     def __contains__(self, key: TensorKey) -> bool:
         return key in self._pieces
@@ -85,11 +82,11 @@ class KeptTensors:
         if key not in self._pieces:
             return None
         try:
-            with open_source(*self._place) as source:
+            with self._reopen() as source:
                 return _assemble(source, key, self._pieces[key])
-        except Unsound:
+        except Malformed:
             name = f"{key.dtype}{list(key.shape)} with digest {key.digest:016x}"
-            self._note(f"The kept tensor {name} is damaged and cannot be read.")
+            self._report(f"The kept tensor {name} is damaged and cannot be read.")
             return None
 
     def verify(self, before_each: Callable[[], None]) -> None:
@@ -102,34 +99,34 @@ class KeptTensors:
         pieces: dict[TensorKey, list[int]] = {}
         if not self._lists:
             return pieces
-        with open_source(*self._place) as source:
+        with self._reopen() as source:
             for chunk in self._lists:
                 if len(pieces) >= limits.KEPT_TENSORS:
-                    self._note("The trace lists more kept tensors than the format allows.")
+                    self._report("The trace lists more kept tensors than the format allows.")
                     break
                 try:
                     pieces.update(_decode_kept(source.payload(chunk)))
-                except Unsound:
+                except Malformed:
                     span = f"{chunk.offset:,} to {chunk.end - 1:,}"
-                    self._note(f"Bytes {span} are damaged: some kept tensors are lost.")
+                    self._report(f"Bytes {span} are damaged: some kept tensors are lost.")
         return pieces
 
-    def _note(self, sentence: str) -> None:
-        if self._noted >= _LISTED_DAMAGE:
+    def _report(self, sentence: str) -> None:
+        if self._reported >= _LISTED_DAMAGE:
             sentence = "More kept tensors are damaged."
         if sentence not in self._damage:
             self._damage.append(sentence)
-            self._noted += 1
+            self._reported += 1
 
 
 def _assemble(source: ChunkSource, key: TensorKey, offsets: list[int]) -> bytes:
     if len(set(offsets)) < len(offsets):
-        raise Unsound("a piece is listed twice")
+        raise Malformed("a piece is listed twice")
     pieces = []
     for offset in offsets:
         pieces.append(field(source.payload(source.find(offset, ChunkKind.PIECE)), "bytes", bytes))
         if len(pieces[-1]) > limits.TENSOR_PIECE_BYTES:
-            raise Unsound("larger than the format allows")
+            raise Malformed("larger than the format allows")
     if not fits(key, sum(map(len, pieces))):
-        raise Unsound("its length does not fit its dtype and shape")
+        raise Malformed("its length does not fit its dtype and shape")
     return b"".join(pieces)

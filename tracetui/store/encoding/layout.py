@@ -2,19 +2,24 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from itertools import chain
-from typing import Any
+from enum import Enum
+from itertools import chain, islice, pairwise, repeat
+from typing import Any, TypeVar
 
 import numpy as np
+from numpy.typing import NDArray
 
 from tracetui.trace import limits
-from tracetui.trace.records import Placement, Record, Slot
+from tracetui.trace.errors import Malformed
+from tracetui.trace.records import Kind, Launch, Level, Phase, Placement, Record, Role, Slot
 from tracetui.trace.text import fit
 
-from .payload import Payload
+from .payload import Payload, column, field, member, text
 
-CELL = "<u4"
-_NOWHERE = Placement((), (), "")
+Table = NDArray[np.object_]
+Row = TypeVar("Row", Slot, Record)
+_U32 = "<u4"
+_NO_PLACEMENT = Placement((), (), "")
 
 
 @dataclass(frozen=True)
@@ -31,20 +36,20 @@ class Layout:
 def layout_of(records: tuple[Record, ...]) -> Layout:
     slots = _slots_of(records)
     links = [slot.writer for slot in slots], [slot.seen for slot in slots]
-    return Layout(records, len(slots), reach_of(*links))
+    return Layout(records, len(slots), _reach(*links))
 
 
 def _slots_of(records: Iterable[Record]) -> list[Slot]:
     return [slot for record in records for slot in (*record.inputs, *record.outputs)]
 
 
-def reach_of(writers: Any, seen: Any) -> int:
+def _reach(writers: Any, seen: Any) -> int:
     longest = np.maximum(np.asarray(writers, np.int64), np.asarray(seen, np.int64))
     return int((longest - np.arange(len(longest))).max(initial=0))
 
 
-def _cells(values: Iterable[int]) -> bytes:
-    return np.fromiter(values, CELL).tobytes()
+def _packed(values: Iterable[int]) -> bytes:
+    return np.fromiter(values, _U32).tobytes()
 
 
 def encode_layout(records: tuple[Record, ...]) -> Payload:
@@ -52,10 +57,10 @@ def encode_layout(records: tuple[Record, ...]) -> Payload:
     shapes: dict[tuple[int, ...], int] = {}
 
     def numbered(table: dict[Any, int], rows: Sequence[Any], name: str) -> bytes:
-        return _cells(table.setdefault(getattr(row, name), len(table)) for row in rows)
+        return _packed(table.setdefault(getattr(row, name), len(table)) for row in rows)
 
     def plain(rows: Sequence[Any], name: str) -> bytes:
-        return _cells(getattr(row, name) for row in rows)
+        return _packed(getattr(row, name) for row in rows)
 
     slots = _slots_of(records)
     record_texts = ("kind", "phase", "name", "model", "module", "caller", "source")
@@ -63,8 +68,8 @@ def encode_layout(records: tuple[Record, ...]) -> Payload:
     record_columns = {
         **{name: numbered(texts, records, name) for name in record_texts},
         **{name: plain(records, name) for name in ("level", "nested", "live")},
-        "inputs": _cells(len(record.inputs) for record in records),
-        "outputs": _cells(len(record.outputs) for record in records),
+        "inputs": _packed(len(record.inputs) for record in records),
+        "outputs": _packed(len(record.outputs) for record in records),
     }
     slot_columns = {
         **{name: numbered(texts, slots, name) for name in slot_texts},
@@ -72,27 +77,27 @@ def encode_layout(records: tuple[Record, ...]) -> Payload:
         **{name: plain(slots, name) for name in ("writer", "seen")},
     }
     if any(slot.placement for slot in slots):
-        placements = [slot.placement or _NOWHERE for slot in slots]
-        slot_columns["group"] = _cells(
+        placements = [slot.placement or _NO_PLACEMENT for slot in slots]
+        slot_columns["group"] = _packed(
             texts.setdefault(each.group or None, len(texts)) for each in placements
         )
         slot_columns |= {name: numbered(shapes, placements, name) for name in ("whole", "offsets")}
     tables = {"records": record_columns, "slots": slot_columns}
     if kernels := [kernel for record in records for kernel in record.kernels]:
-        record_columns["kernels"] = _cells(len(record.kernels) for record in records)
+        record_columns["kernels"] = _packed(len(record.kernels) for record in records)
         streams = (() if kernel.stream is None else (kernel.stream,) for kernel in kernels)
         tables["kernels"] = {
             "name": numbered(texts, kernels, "name"),
             **{name: numbered(shapes, kernels, name) for name in ("grid", "block")},
-            "stream": _cells(shapes.setdefault(stream, len(shapes)) for stream in streams),
+            "stream": _packed(shapes.setdefault(stream, len(shapes)) for stream in streams),
         }
     if any(len(shape) > limits.DIMENSIONS for shape in shapes):
         raise ValueError(f"a tensor has more than {limits.DIMENSIONS} dimensions")
     encoded = [fit(each).encode() for each in texts if each is not None]
     return {
-        "texts": {"lengths": _cells(map(len, encoded)), "bytes": b"".join(encoded)},
+        "texts": {"lengths": _packed(map(len, encoded)), "bytes": b"".join(encoded)},
         "shapes": {
-            "lengths": _cells(map(len, shapes)),
+            "lengths": _packed(map(len, shapes)),
             "values": np.fromiter(chain.from_iterable(shapes), "<i8").tobytes(),
         },
         **tables,
@@ -111,3 +116,141 @@ def within_limits(payload: Payload) -> bool:
         and items <= limits.PART_ITEMS
         and kernels <= limits.PART_KERNELS
     )
+
+
+def _decode_texts(table: Payload) -> list[str | None]:
+    lengths = column(table, "lengths", _U32, most=limits.TABLE_ENTRIES)
+    packed = field(table, "bytes", bytes)
+    if lengths.sum() != len(packed):
+        raise Malformed("the text table has the wrong length")
+    ends = np.cumsum(lengths).tolist()
+    try:
+        spans = zip([0, *ends], ends, strict=False)
+        return [None, *(text(packed[start:end].decode()) for start, end in spans)]
+    except UnicodeDecodeError as error:
+        raise Malformed("a text is not UTF-8") from error
+
+
+def _decode_shapes(table: Payload) -> list[tuple[int, ...]]:
+    lengths = column(table, "lengths", _U32, most=limits.TABLE_ENTRIES)
+    if lengths.max(initial=0) > limits.DIMENSIONS:
+        raise Malformed("a shape has too many dimensions")
+    values = iter(column(table, "values", "<i8", rows=int(lengths.sum())).tolist())
+    return [tuple(islice(values, length)) for length in lengths.tolist()]
+
+
+def _table(entries: list[Any]) -> Table:
+    return np.fromiter(entries, object, len(entries))
+
+
+def _rows(kind: type[Row], *columns: Iterable[Any]) -> tuple[Row, ...]:
+    # Skips a named tuple's own __new__, which is Python code and most of the cost.
+    return tuple(map(tuple.__new__, repeat(kind), zip(*columns, strict=False)))
+
+
+class _Columns:
+    """The columns of the records, the slots or the kernels, checked as they are read."""
+
+    def __init__(self, columns: Payload, rows: int, texts: Table) -> None:
+        self._columns = columns
+        self._rows = rows
+        self._texts = texts
+
+    def numbers(self, name: str) -> NDArray[np.uint32]:
+        return column(self._columns, name, _U32, rows=self._rows)
+
+    def flags(self, name: str) -> list[bool]:
+        flags: list[bool] = (self.numbers(name) != 0).tolist()
+        return flags
+
+    def entries(self, name: str, table: Table, *, first: int = 0) -> list[Any]:
+        numbers = self.numbers(name)
+        if len(numbers) and not (first <= numbers.min() and numbers.max() < len(table)):
+            raise Malformed(f"column {name} points outside its table")
+        entries: list[Any] = table.take(numbers).tolist()
+        return entries
+
+    def texts(self, name: str, *, optional: bool = False) -> list[Any]:
+        return self.entries(name, self._texts, first=0 if optional else 1)
+
+    def members(self, name: str, kind: type[Enum]) -> list[Any]:
+        values = self.numbers(name).tolist() if kind is Level else self.texts(name)
+        known = {value: member(kind, value) for value in set(values)}
+        return list(map(known.__getitem__, values))
+
+
+def _decode_kernels(
+    payload: Payload, records: int, texts: Table, shapes: Table
+) -> list[tuple[Launch, ...]]:
+    """Each record's kernels."""
+    if "kernels" not in payload:
+        return [()] * records
+    counts = column(payload["records"], "kernels", _U32, rows=records)
+    if counts.sum() > limits.PART_KERNELS:
+        raise Malformed("more kernels than the format allows")
+    of_kernels = _Columns(field(payload, "kernels", dict), int(counts.sum()), texts)
+    kernels = map(
+        Launch,
+        of_kernels.texts("name"),
+        of_kernels.entries("grid", shapes),
+        of_kernels.entries("block", shapes),
+        (stream[0] if stream else None for stream in of_kernels.entries("stream", shapes)),
+    )
+    return [tuple(islice(kernels, count)) for count in counts.tolist()]
+
+
+def _decode_placements(of_slots: _Columns, shapes: Table) -> list[Placement | None]:
+    columns = of_slots.entries("whole", shapes), of_slots.entries("offsets", shapes)
+    return [
+        None if group is None else Placement(whole, offsets, group)
+        for whole, offsets, group in zip(
+            *columns, of_slots.texts("group", optional=True), strict=True
+        )
+    ]
+
+
+def decode_layout(payload: Payload) -> Layout:
+    record_columns, slot_columns = field(payload, "records", dict), field(payload, "slots", dict)
+    inputs = column(record_columns, "inputs", _U32, most=limits.PART_ITEMS)
+    outputs = column(record_columns, "outputs", _U32, rows=len(inputs))
+    slot_count = int(inputs.sum() + outputs.sum())
+    if len(inputs) + slot_count > limits.PART_ITEMS:
+        raise Malformed("more records and slots than the format allows")
+    texts = _table(_decode_texts(field(payload, "texts", dict)))
+    shapes = _table(_decode_shapes(field(payload, "shapes", dict)))
+
+    of_slots = _Columns(slot_columns, slot_count, texts)
+    writers, seen = of_slots.numbers("writer"), of_slots.numbers("seen")
+    slots = _rows(
+        Slot,
+        of_slots.texts("name"),
+        of_slots.members("role", Role),
+        of_slots.texts("dtype"),
+        of_slots.entries("shape", shapes),
+        of_slots.texts("device"),
+        of_slots.entries("strides", shapes),
+        of_slots.texts("text"),
+        writers.tolist(),
+        seen.tolist(),
+        _decode_placements(of_slots, shapes) if "group" in slot_columns else repeat(None),
+    )
+    of_records = _Columns(record_columns, len(inputs), texts)
+    edges = [0, *np.cumsum(np.stack([inputs, outputs], axis=1), dtype=np.int64).tolist()]
+    groups = [slots[start:end] for start, end in pairwise(edges)]
+    records = _rows(
+        Record,
+        of_records.members("kind", Kind),
+        of_records.members("phase", Phase),
+        of_records.members("level", Level),
+        of_records.texts("name"),
+        of_records.texts("model", optional=True),
+        of_records.texts("module", optional=True),
+        of_records.texts("caller", optional=True),
+        of_records.texts("source", optional=True),
+        of_records.flags("nested"),
+        of_records.flags("live"),
+        groups[::2],
+        groups[1::2],
+        _decode_kernels(payload, len(inputs), texts, shapes),
+    )
+    return Layout(records, slot_count, _reach(writers, seen))

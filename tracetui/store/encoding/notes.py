@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from numbers import Integral
 
 from tracetui.trace import limits
-from tracetui.trace.errors import TooNew, TraceError, Unsound, Unwritten
+from tracetui.trace.errors import Malformed, TooNew, TraceError, Unwritten
 from tracetui.trace.metadata import (
     Caveat,
     CaveatKind,
@@ -24,7 +24,7 @@ from .chunks import FIRST_CHUNK, PREFIX_SIZE, ChunkKind, ChunkSource
 from .payload import Payload, field, member, optional, text
 
 _SETTINGS_PER_CHUNK = 256
-_PLACE_TEXTS = ("module", "collective", "group")
+_POSITION_TEXTS = ("module", "collective", "group")
 _YEAR_9999 = 253_370_764_800
 
 
@@ -73,9 +73,9 @@ def decode_header(payload: Payload) -> Header:
         guarantee=None if guarantee is None else member(Guarantee, guarantee),
     )
     if not 0 <= header.rank < header.world_size <= limits.WORLD_SIZE:
-        raise Unsound(f"rank {header.rank} of {header.world_size} is out of range")
+        raise Malformed(f"rank {header.rank} of {header.world_size} is out of range")
     if not 0 <= header.started < _YEAR_9999:
-        raise Unsound("the start time is out of range")
+        raise Malformed("the start time is out of range")
     return header
 
 
@@ -85,7 +85,7 @@ def read_header(source: ChunkSource, name: str) -> Header:
         raise Unwritten(f"{name}: the trace is cut off inside its header")
     try:
         return decode_header(source.payload(source.find(FIRST_CHUNK, ChunkKind.HEADER)))
-    except Unsound as error:
+    except Malformed as error:
         raise TraceError(f"{name}: the trace's header is damaged ({error})") from error
     except TooNew as error:
         raise error.about(name) from error
@@ -106,7 +106,7 @@ def _storable(value: object) -> Setting:
 
 
 def decode_fingerprint(payload: Payload) -> Fingerprint:
-    # Interned, since a thousand ranks say nearly the same.
+    # Interned, since a thousand ranks hold nearly the same.
     return {
         sys.intern(text(key)): (
             value if value is None or isinstance(value, (int, float)) else sys.intern(text(value))
@@ -123,13 +123,13 @@ def decode_caveat(payload: Payload) -> Caveat:
     return Caveat(member(CaveatKind, field(payload, "kind", str)), text(payload.get("text")))
 
 
-def encode_last_position(place: LastPosition) -> Payload:
-    texts = {name: getattr(place, name) for name in _PLACE_TEXTS}
+def encode_last_position(position: LastPosition) -> Payload:
+    texts = {name: getattr(position, name) for name in _POSITION_TEXTS}
     return {
-        "step": int(place.step),
-        "phase": place.phase.value,
+        "step": int(position.step),
+        "phase": position.phase.value,
         **{name: fit(each) for name, each in texts.items() if each is not None},
-        "number": _int_or_none(place.number),
+        "number": _int_or_none(position.number),
     }
 
 
@@ -137,7 +137,7 @@ def decode_last_position(payload: Payload) -> LastPosition:
     return LastPosition(
         step=field(payload, "step", int),
         phase=member(Phase, field(payload, "phase", str)),
-        **{name: text(payload[name]) for name in _PLACE_TEXTS if name in payload},
+        **{name: text(payload[name]) for name in _POSITION_TEXTS if name in payload},
         number=optional(payload, "number", int),
     )
 

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from tracetui.trace import limits
-from tracetui.trace.errors import TooNew, Unsound
+from tracetui.trace.errors import Malformed, TooNew
 from tracetui.trace.text import clean
 
 Payload = dict[str, Any]
@@ -36,9 +36,9 @@ def unpack(packed: bytes) -> Payload:
             object_hook=count,
         )
     except (ValueError, TypeError, RecursionError, msgpack.UnpackException) as error:
-        raise Unsound("not msgpack within the format's limits") from error
+        raise Malformed("not msgpack within the format's limits") from error
     if not isinstance(payload, dict):
-        raise Unsound("not a map")
+        raise Malformed("not a map")
     _check_nesting(payload, limits.NESTING)
     return payload
 
@@ -51,7 +51,7 @@ def _value_counter() -> Callable[[Container], Container]:
         nonlocal seen
         seen += len(container)
         if seen > limits.CHUNK_VALUES:
-            raise Unsound("too many values")
+            raise Malformed("too many values")
         return container
 
     return count
@@ -59,7 +59,7 @@ def _value_counter() -> Callable[[Container], Container]:
 
 def _check_nesting(container: Payload | list[Any], allowed: int) -> None:
     if not allowed:
-        raise Unsound("nested too deeply")
+        raise Malformed("nested too deeply")
     for value in container.values() if isinstance(container, dict) else container:
         if isinstance(value, (dict, list)):
             _check_nesting(value, allowed - 1)
@@ -68,7 +68,7 @@ def _check_nesting(container: Payload | list[Any], allowed: int) -> None:
 def field(payload: Payload, key: str, kind: type[Value]) -> Value:
     value = payload.get(key)
     if type(value) is not kind:
-        raise Unsound(f"{key} is missing or of the wrong type")
+        raise Malformed(f"{key} is missing or of the wrong type")
     return value
 
 
@@ -79,19 +79,19 @@ def optional(payload: Payload, key: str, kind: type[Value]) -> Value | None:
 def maps(payload: Payload, key: str) -> list[Payload]:
     entries = field(payload, key, list)
     if not all(isinstance(entry, dict) for entry in entries):
-        raise Unsound(f"{key} holds something that is not a map")
+        raise Malformed(f"{key} holds something that is not a map")
     return entries
 
 
 def text(value: object) -> str:
     if not isinstance(value, str) or len(value) > limits.TEXT_LENGTH:
-        raise Unsound("a text is missing or too long")
+        raise Malformed("a text is missing or too long")
     return clean(value)
 
 
 def member(kind: type[Member], value: str | int | None) -> Member:
     if value is None:
-        raise Unsound(f"a {kind.__name__} is missing")
+        raise Malformed(f"a {kind.__name__} is missing")
     try:
         return kind(value)
     except ValueError:
@@ -105,5 +105,5 @@ def column(
     packed = field(payload, key, bytes)
     count, spare = divmod(len(packed), np.dtype(dtype).itemsize)
     if spare or (count > most if rows is None else count != rows):
-        raise Unsound(f"column {key} has the wrong length")
+        raise Malformed(f"column {key} has the wrong length")
     return np.frombuffer(packed, dtype)

@@ -4,7 +4,7 @@ import json
 from typing import Any
 
 from tracetui.trace import limits
-from tracetui.trace.errors import Unsound
+from tracetui.trace.errors import Malformed
 from tracetui.trace.records import Phase
 from tracetui.trace.replays import Replays, TensorKey, UnstableOp
 from tracetui.trace.text import fit
@@ -14,11 +14,11 @@ from .payload import Payload, field, maps, member, optional, text
 
 
 def encode_replays(replays: Replays) -> Payload:
-    room = limits.CALL_BYTES
+    bytes_left = limits.CALL_BYTES
     unstable = []
     for op in replays.unstable[: limits.CONTAINER_LENGTH]:
-        call = _encode_call(op.call, room)
-        room -= len(call or b"")
+        call = _encode_call(op.call, bytes_left)
+        bytes_left -= len(call or b"")
         unstable.append(
             {
                 "op": fit(op.op),
@@ -38,22 +38,22 @@ def encode_replays(replays: Replays) -> Payload:
     return {"calls": int(replays.calls), "unstable": unstable, "skipped": skipped}
 
 
-def _encode_call(call: dict[str, Any] | None, room: int) -> bytes | None:
+def _encode_call(call: dict[str, Any] | None, bytes_left: int) -> bytes | None:
     """JSON, since arguments nest deeper and run longer than a chunk's msgpack may."""
     if call is None:
         return None
     try:
         encoded = json.dumps(call, separators=(",", ":")).encode()
         _decode_call(encoded)
-    except (TypeError, ValueError, RecursionError, Unsound):
+    except (TypeError, ValueError, RecursionError, Malformed):
         return None  # the finding matters more than the means to repeat it
-    return encoded if len(encoded) <= room else None
+    return encoded if len(encoded) <= bytes_left else None
 
 
 def decode_replays(payload: Payload) -> Replays:
     entries = maps(payload, "unstable")
     if sum(len(optional(entry, "call", bytes) or b"") for entry in entries) > limits.CALL_BYTES:
-        raise Unsound("larger than the format allows")
+        raise Malformed("larger than the format allows")
     return Replays(
         calls=_count(payload, "calls"),
         unstable=tuple(map(_decode_op, entries)),
@@ -81,7 +81,7 @@ def _decode_op(entry: Payload) -> UnstableOp:
 def _count(payload: Payload, key: str) -> int:
     count = field(payload, key, int)
     if count < 0:
-        raise Unsound(f"{key} is negative")
+        raise Malformed(f"{key} is negative")
     return count
 
 
@@ -94,7 +94,7 @@ def _decode_results(entry: Payload) -> tuple[TensorKey, TensorKey] | None:
         return None
     keys = maps(entry, "results")
     if len(keys) != 2:
-        raise Unsound("results is not a pair")
+        raise Malformed("results is not a pair")
     return decode_key(keys[0]), decode_key(keys[1])
 
 
@@ -102,15 +102,15 @@ def _decode_call(encoded: bytes) -> dict[str, Any]:
     try:
         call = _cleaned(json.loads(encoded), limits.CALL_NESTING)
     except (ValueError, RecursionError) as error:
-        raise Unsound("a call is not JSON") from error
+        raise Malformed("a call is not JSON") from error
     if not isinstance(call, dict):
-        raise Unsound("a call is not a map")
+        raise Malformed("a call is not a map")
     return call
 
 
 def _cleaned(value: object, allowed: int) -> object:
     if isinstance(value, (dict, list)) and not allowed:
-        raise Unsound("nested too deeply")
+        raise Malformed("nested too deeply")
     if isinstance(value, dict):
         return {text(key): _cleaned(each, allowed - 1) for key, each in value.items()}
     if isinstance(value, list):

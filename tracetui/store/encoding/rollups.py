@@ -97,9 +97,9 @@ class Rollups:
             hashed.update(data)
 
     def copy(self) -> "Rollups":
-        twin = Rollups()
-        twin._hashes = [hashed.copy() for hashed in self._hashes]
-        return twin
+        copied = Rollups()
+        copied._hashes = [hashed.copy() for hashed in self._hashes]
+        return copied
 
     def values(self) -> tuple[tuple[int, ...], int, int]:
         """The hash of each level, of the state, and of everything."""

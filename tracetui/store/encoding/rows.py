@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tracetui.trace import limits
-from tracetui.trace.errors import Unsound
+from tracetui.trace.errors import Malformed
 from tracetui.trace.records import STATISTICS, Level
 
 from .payload import Payload, column, field, member
@@ -96,7 +96,7 @@ def encode_batch(parts: Rows, digests: bytes, measured: bytes, stats: bytes) -> 
 def decode_batch(payload: Payload) -> Batch:
     parts = decode_rows(field(payload, "parts", dict), PART_ROW)
     if not len(parts):
-        raise Unsound("a steps chunk holds no step")
+        raise Malformed("a steps chunk holds no step")
     starts = [0, *np.cumsum(parts["slots"], dtype=np.int64).tolist()]
     digests = column(payload, "digests", "<u8", rows=starts[-1])
     positions = {step: position for position, step in enumerate(parts["step"].tolist())}

@@ -3,17 +3,18 @@
 import os
 import threading
 from bisect import bisect_left
-from functools import cached_property
+from contextlib import suppress
+from functools import cached_property, partial
 from pathlib import Path
 
 import numpy as np
 
-from tracetui.trace.errors import DamagedStep, TooNew, Unsound
+from tracetui.trace.errors import DamagedStep, Malformed, TooNew
 from tracetui.trace.metadata import Caveat, Ending, EndKind, Fingerprint, Header, LastPosition
 from tracetui.trace.records import Phase, Step
 from tracetui.trace.replays import Replays, TensorKey
 
-from ..encoding.chunks import decompress, open_source, stamp_of
+from ..encoding.chunks import decompress, open_source, signature_of
 from ..encoding.kept import KeptTensors
 from ..encoding.notes import decode_fingerprint, read_header
 from ..encoding.payload import unpack
@@ -23,12 +24,12 @@ from .contents import Contents
 from .scan import load_contents, scan
 from .steps import StepLoader
 
-_ORDERLY = (EndKind.FINISHED, EndKind.MAX_STEPS, EndKind.DIVERGED, EndKind.RECORDER_FAILED)
+_CLEAN_ENDINGS = (EndKind.FINISHED, EndKind.MAX_STEPS, EndKind.DIVERGED, EndKind.RECORDER_FAILED)
 _STEPS_PER_REPORT = 64
 
 
 class RankTrace:
-    """`damage` says in plain sentences what was lost, and grows as more is found.
+    """One rank's trace. `damage` says in sentences what was lost, and grows as more is found.
 
     Any number of threads may read at once. A `live` file may still be written to, so an end that
     is not whole is no damage. What an `earlier` opening of the file has read is not read again.
@@ -60,19 +61,19 @@ class RankTrace:
         self.ending: Ending | None = contents.ending
         self.damage: list[str] = _damage(contents)
         self.index: Rows = contents.steps()
-        self.last_position: LastPosition | None = _still_holding(contents)
+        self.last_position: LastPosition | None = _position_if_stalled(contents)
         self.whereabouts = self.last_position
         self.replays: Replays | None = contents.replays
         self.keeps_tensors = bool(contents.kept)
         self._contents: Contents = contents
         self._salt: bytes = source.salt
         self._size: int = source.size
-        self._stamp = source.stamp
+        self._signature = source.signature
         self.modified: float = source.modified  # Unix time, by the file system's clock
-        place = self.file, self._name, self._salt
-        self._kept = KeptTensors(*place, contents.kept, self.damage)
-        self._loader: StepLoader = earlier._loader if earlier else StepLoader(*place)
-        self._lost = _LostSteps(self.damage)
+        reopen = partial(open_source, self.file, self._name, self._salt)
+        self._kept = KeptTensors(reopen, contents.kept, self.damage)
+        self._loader: StepLoader = earlier._loader if earlier else StepLoader(reopen)
+        self._damaged = _DamagedSteps(self.damage)
 
     @cached_property
     def fingerprint(self) -> Fingerprint:
@@ -80,7 +81,7 @@ class RankTrace:
         for frame in self._contents.settings:
             try:
                 settings.update(decode_fingerprint(unpack(decompress(frame))))
-            except Unsound:
+            except Malformed:
                 self._add_damage(["Some settings of the fingerprint cannot be read."])
         return settings
 
@@ -94,20 +95,23 @@ class RankTrace:
     def is_current(self) -> bool:
         """Whether the file is as it was when this was opened."""
         try:
-            return stamp_of(os.stat(self.file)) == self._stamp
+            return signature_of(os.stat(self.file)) == self._signature
         except OSError:
             return False
 
-    def read(self, step: int) -> Step:
-        """Raises KeyError if the trace has no such step, and DamagedStep if it is unsound."""
+    def row(self, step: int) -> np.void | None:
+        """This step's row of the index."""
         steps = self.index["step"]
-        # np.searchsorted would copy the whole strided column first.
-        position = bisect_left(steps, step)
-        if position == len(steps) or steps[position] != step:
+        at = bisect_left(steps, step)  # np.searchsorted would copy the whole strided column
+        return self.index[at] if at < len(steps) and steps[at] == step else None
+
+    def read(self, step: int) -> Step:
+        """Raises KeyError if the trace has no such step, and DamagedStep if it is damaged."""
+        if (row := self.row(step)) is None:
             raise KeyError(step)
         try:
-            return self._load(self.index[position])
-        except Unsound as error:
+            return self._load(row)
+        except Malformed as error:
             raise DamagedStep(f"{self._name}: step {step} is damaged ({error})") from error
 
     def get(self, step: int) -> Step | None:
@@ -139,14 +143,12 @@ class RankTrace:
         self._add_damage(found)
         _ = self.fingerprint
         self._kept.verify(lambda: decoding(0, 1))
-        self._loader.forget()
+        self._loader.bypass_caches()
         for done, row in enumerate(self.index):
             if not done % _STEPS_PER_REPORT:
                 decoding(done, len(self.index))
-            try:
+            with suppress(Malformed):
                 self._load(row)
-            except Unsound:
-                continue
         decoding(1, 1)
 
     def _add_damage(self, found: list[str]) -> None:
@@ -155,28 +157,28 @@ class RankTrace:
     def _load(self, row: np.void) -> Step:
         try:
             return self._loader.load(row)
-        except Unsound:
-            self._lost.add(int(row["step"]))
+        except Malformed:
+            self._damaged.add(int(row["step"]))
             raise
         except TooNew as error:
             raise error.about(self._name) from error
 
 
 def _damage(contents: Contents) -> list[str]:
-    return contents.damage + ([contents.torn] if contents.torn else [])
+    return contents.damage + ([contents.bad_end] if contents.bad_end else [])
 
 
-def _still_holding(contents: Contents) -> LastPosition | None:
-    """The last note of where the run stood, unless the trace shows that it went on."""
-    place = contents.last_position
-    if place is None or (contents.ending and contents.ending.kind in _ORDERLY):
+def _position_if_stalled(contents: Contents) -> LastPosition | None:
+    """The last position written, unless the trace shows that it went on."""
+    position = contents.last_position
+    if position is None or (contents.ending and contents.ending.kind in _CLEAN_ENDINGS):
         return None
     last = contents.index.rows[-1:]
-    passed = place.step + (place.phase is Phase.OPTIMIZER)
-    return None if (last["step"] + last["complete"] > passed).any() else place
+    passed = position.step + (position.phase is Phase.OPTIMIZER)
+    return None if (last["step"] + last["complete"] > passed).any() else position
 
 
-class _LostSteps:
+class _DamagedSteps:
     """Keeps one sentence of `damage` up to date: one bad layout can cost a million steps."""
 
     def __init__(self, damage: list[str]) -> None:
@@ -188,21 +190,18 @@ class _LostSteps:
 
     def add(self, step: int) -> None:
         with self._lock:
-            self._add(step)
-
-    def _add(self, step: int) -> None:
-        self._steps.add(step)
-        first, last = self._span = min((step, *self._span)), max((step, *self._span))
-        count = len(self._steps)
-        if count == 1:
-            subject = f"Step {step} is"
-        elif count == last - first + 1:
-            subject = f"Steps {first} to {last} are"
-        else:
-            subject = f"{count:,} of the steps from {first} to {last} are"
-        sentence = f"{subject} damaged and cannot be read."
-        if self._sentence in self._damage:
-            self._damage[self._damage.index(self._sentence)] = sentence
-        else:
-            self._damage.append(sentence)
-        self._sentence = sentence
+            self._steps.add(step)
+            first, last = self._span = min((step, *self._span)), max((step, *self._span))
+            count = len(self._steps)
+            if count == 1:
+                subject = f"Step {step} is"
+            elif count == last - first + 1:
+                subject = f"Steps {first} to {last} are"
+            else:
+                subject = f"{count:,} of the steps from {first} to {last} are"
+            sentence = f"{subject} damaged and cannot be read."
+            if self._sentence in self._damage:
+                self._damage[self._damage.index(self._sentence)] = sentence
+            else:
+                self._damage.append(sentence)
+            self._sentence = sentence

@@ -2,18 +2,17 @@
 
 from contextlib import suppress
 
-from tracetui.trace.errors import Unsound
+from tracetui.trace.errors import Malformed
 
 from ..encoding import notes
 from ..encoding.chunks import TRAILER_SIZE, Chunk, ChunkKind, ChunkSource
 from ..encoding.replay_notes import decode_replays
 from ..encoding.rows import decode_batch, index_rows
 from ..progress import Progress
-from .contents import Contents, from_footer, from_last_page
-from .pages import most_steps
+from .contents import Contents, from_footer, from_last_page, most_steps
 
 _LISTED_DAMAGE = 20
-_LOSSES: dict[bytes, str] = {
+_WHAT_IS_LOST: dict[bytes, str] = {
     ChunkKind.HEADER: "the header is lost",
     ChunkKind.LAYOUT: "the steps that share the structure stored there cannot be read",
     ChunkKind.FINGERPRINT: "settings of the fingerprint are lost",
@@ -29,18 +28,18 @@ _LOSSES: dict[bytes, str] = {
 
 def load_contents(source: ChunkSource, progress: Progress, *, live: bool) -> Contents:
     footer = source.footer_offset()
-    with suppress(Unsound):
+    with suppress(Malformed):
         if footer is not None:
             return from_footer(source, footer, progress)
         return scan(source, from_last_page(source, progress), progress, live=live)
     contents = scan(source, Contents(), progress, live=live)
-    if footer is not None and not (contents.damage or contents.torn):
+    if footer is not None and not (contents.damage or contents.bad_end):
         contents.damage.append("The index is damaged, and was rebuilt from the steps.")
     return contents
 
 
 def scan(source: ChunkSource, known: Contents, progress: Progress, *, live: bool) -> Contents:
-    """Check every chunk after those known, and take up the walk again after damage.
+    """Check every chunk after those known, and go on after damage.
 
     In a `live` file, an end that is not whole is still being written.
     """
@@ -61,7 +60,7 @@ class _Scan:
         pointer = source.footer_offset()
         end = source.size - (0 if pointer is None else TRAILER_SIZE)
         start = offset = contents.offset
-        contents.ending = contents.torn = None
+        contents.ending = contents.bad_end = None
         while offset < end:
             progress(offset - start, end - start)
             chunk = source.chunk_at(offset)
@@ -83,11 +82,11 @@ class _Scan:
             contents.ending = None
         elif self._footer is not None:
             if pointer != self._footer or offset < end:
-                contents.torn = (
+                contents.bad_end = (
                     "The end of the file is cut off or damaged; no step is lost to that."
                 )
         elif offset < end and not (self._live and pointer is None):
-            contents.torn = (
+            contents.bad_end = (
                 f"The file is cut off or damaged from byte {offset:,} on: "
                 f"whatever was recorded {self._after() or 'from the start'} is lost."
             )
@@ -111,13 +110,13 @@ class _Scan:
                     contents.kept.append(chunk)
                 elif chunk.kind == ChunkKind.REPLAYS:
                     self._replays = chunk
-        except Unsound:
-            self._report(chunk.offset, chunk.end, _LOSSES.get(chunk.kind))
+        except Malformed:
+            self._report(chunk.offset, chunk.end, _WHAT_IS_LOST.get(chunk.kind))
 
     def _take_steps(self, chunk: Chunk) -> None:
         contents = self._contents
         if len(contents.index.rows) > most_steps(self._source):
-            raise Unsound("more steps than the file can hold")
+            raise Malformed("more steps than the file can hold")
         parts = decode_batch(self._source.payload(chunk)).parts
         rows = index_rows(parts, chunk.offset)
         contents.index.extend(rows[parts["last"]])
@@ -127,17 +126,17 @@ class _Scan:
         if chunk := self._replays:
             try:
                 self._contents.replays = decode_replays(self._source.payload(chunk))
-            except Unsound:
+            except Malformed:
                 self._report(chunk.offset, chunk.end, "what --replay found is lost")
 
     def _after(self) -> str | None:
         steps = self._contents.index.rows["step"]
         return f"after step {steps[-1]}" if len(steps) else None
 
-    def _report(self, start: int, end: int, loss: str | None) -> None:
+    def _report(self, start: int, end: int, lost: str | None) -> None:
         self._contents.unfinished = None
-        loss = loss or f"a part of the run {self._after() or 'near its start'} is lost"
+        lost = lost or f"a part of the run {self._after() or 'near its start'} is lost"
         if len(self._contents.damage) < _LISTED_DAMAGE:
-            self._contents.damage.append(f"Bytes {start:,} to {end - 1:,} are damaged: {loss}.")
+            self._contents.damage.append(f"Bytes {start:,} to {end - 1:,} are damaged: {lost}.")
         else:
             self._unlisted += 1

@@ -2,20 +2,18 @@
 
 from hashlib import blake2b
 from itertools import chain
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tracetui.trace import limits
-from tracetui.trace.errors import Unsound
+from tracetui.trace.errors import Malformed
 from tracetui.trace.records import STATISTICS, Level, Record, Step
 
 from ..cache import Cache
-from ..encoding.chunks import ChunkKind, decompress, open_source
-from ..encoding.layout import Layout
-from ..encoding.layout_decoding import decode_layout
+from ..encoding.chunks import ChunkKind, Reopen, decompress
+from ..encoding.layout import Layout, decode_layout
 from ..encoding.payload import unpack
 from ..encoding.rows import Batch, decode_batch
 
@@ -28,7 +26,7 @@ _LAYOUT_KEYS: Cache[bytes] = Cache(1 << 14)
 _ENTRY_WEIGHT = 256  # what even an empty entry costs
 
 
-class _Part(NamedTuple):
+class _StepPart(NamedTuple):
     chunk: int
     position: int
     layout: int
@@ -37,15 +35,15 @@ class _Part(NamedTuple):
 
 
 class StepLoader:
-    """Opens the file only while it reads a chunk."""
+    """Decodes one file's steps, and opens the file only while it reads a chunk."""
 
-    def __init__(self, file: Path, name: str, salt: bytes) -> None:
-        self._place = file, name, salt
-        self._identity = object()
+    def __init__(self, reopen: Reopen) -> None:
+        self._reopen = reopen
+        self._cache_key = object()
 
-    def forget(self) -> None:
+    def bypass_caches(self) -> None:
         """Read from the file again, not from the caches."""
-        self._identity = object()
+        self._cache_key = object()
 
     def load(self, row: np.void) -> Step:
         parts = self._parts(row)
@@ -54,9 +52,9 @@ class StepLoader:
         for part in parts:
             key, layout = self._layout(part.layout)
             if (len(layout.records), layout.slots) != (part.records, part.slots):
-                raise Unsound("its digests do not fit its records")
+                raise Malformed("its digests do not fit its records")
             if layout.reach > slots:
-                raise Unsound("a link points before its first slot")
+                raise Malformed("a link points before its first slot")
             slots += layout.slots
             batch = self._batch(part.chunk)
             start = batch.starts[part.position]
@@ -74,27 +72,27 @@ class StepLoader:
             stats=_join_stats(parts, stats),
         )
 
-    def _parts(self, row: np.void) -> list[_Part]:
-        """Follow the step's parts back from its last, and size it up before decoding any."""
+    def _parts(self, row: np.void) -> list[_StepPart]:
+        """Follow the step's parts back from its last, and check its size before decoding any."""
         step, chunk = int(row["step"]), int(row["chunk"])
         batch = self._batch(chunk)
         position = batch.positions.get(step, -1)
         if position < 0 or batch.parts["everything"][position] != row["everything"]:
-            raise Unsound("it is not what the index says")
+            raise Malformed("it is not what the index says")
         number = int(batch.parts["number"][position])
         if number >= limits.STEP_PARTS:
-            raise Unsound("more parts than the format allows")
-        parts: list[_Part] = []
+            raise Malformed("more parts than the format allows")
+        parts: list[_StepPart] = []
         items = 0
         while True:
             part = batch.parts[position]
             if position < 0 or part["step"] != step or part["number"] != number:
-                raise Unsound("a part is missing")
+                raise Malformed("a part is missing")
             sizes = int(part["records"]), int(part["slots"])
-            parts.append(_Part(chunk, position, int(part["layout"]), *sizes))
+            parts.append(_StepPart(chunk, position, int(part["layout"]), *sizes))
             items += sum(sizes)
             if items > limits.STEP_ITEMS:
-                raise Unsound("larger than the format allows")
+                raise Malformed("larger than the format allows")
             if not number:
                 return parts[::-1]
             number -= 1
@@ -105,20 +103,20 @@ class StepLoader:
             position -= 1
 
     def _batch(self, offset: int) -> Batch:
-        key = self._identity, offset
+        key = self._cache_key, offset
         if batch := _BATCHES.get(key):
             return batch
-        with open_source(*self._place) as source:
+        with self._reopen() as source:
             batch = decode_batch(source.payload(source.find(offset, ChunkKind.STEPS)))
         return _BATCHES.put(key, batch, batch.size + _ENTRY_WEIGHT * len(batch.starts))
 
     def _layout(self, offset: int) -> tuple[bytes, Layout]:
-        key = _LAYOUT_KEYS.get((self._identity, offset))
+        key = _LAYOUT_KEYS.get((self._cache_key, offset))
         if key and (layout := _LAYOUTS.get(key)):
             return key, layout
-        with open_source(*self._place) as source:
+        with self._reopen() as source:
             frame = source.frame(source.find(offset, ChunkKind.LAYOUT))
-        key = _LAYOUT_KEYS.put((self._identity, offset), blake2b(frame, digest_size=16).digest())
+        key = _LAYOUT_KEYS.put((self._cache_key, offset), blake2b(frame, digest_size=16).digest())
         if layout := _LAYOUTS.get(key):
             return key, layout
         packed = decompress(frame)
@@ -128,7 +126,7 @@ class StepLoader:
 
 
 def _join_stats(
-    parts: list[_Part], stats: list[NDArray[np.float64] | None]
+    parts: list[_StepPart], stats: list[NDArray[np.float64] | None]
 ) -> NDArray[np.float64] | None:
     if all(rows is None for rows in stats):
         return None

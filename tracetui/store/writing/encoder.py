@@ -96,8 +96,8 @@ class Encoder:
             raise ValueError(f"step {number} has {len(digests)} slots but statistics {stats.shape}")
         step.rollups.add(stored.plan, digests)
         summary = number, level, complete, *step.rollups.values()
-        place = last, step.parts, step.chunk, stored.offset, len(records), len(digests)
-        self._parts.append((*summary, *place))
+        location = last, step.parts, step.chunk, stored.offset, len(records), len(digests)
+        self._parts.append((*summary, *location))
         self._digests += digests.tobytes()
         self._measured.append(stats is not None)
         self._stats += b"" if stats is None else stats.tobytes()
@@ -124,8 +124,8 @@ class Encoder:
         self.flush()
         self._step = step
 
-    def add_last_position(self, place: LastPosition) -> None:
-        packed = pack(notes.encode_last_position(place))
+    def add_last_position(self, position: LastPosition) -> None:
+        packed = pack(notes.encode_last_position(position))
         self._pages.latest["whereabouts"] = self._sink.append(ChunkKind.LAST_POSITION, packed)
 
     def add_fingerprint(self, fingerprint: Fingerprint) -> None:
@@ -186,10 +186,10 @@ class Encoder:
     def _store(self, records: tuple[Record, ...]) -> _StoredLayout | None:
         """Find or write the layout of these records. None if they are too many for one."""
         # Comparing beats hashing: it passes shared records at once, and stops at a difference.
-        for position, stored in enumerate(self._recent):
+        for at, stored in enumerate(self._recent):
             known = stored.layout.records
             if known is records or (len(known) == len(records) and known == records):
-                self._recent.insert(0, self._recent.pop(position))
+                self._recent.insert(0, self._recent.pop(at))
                 return stored
         payload = encode_layout(records)
         if not within_limits(payload):

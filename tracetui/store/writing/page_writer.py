@@ -14,10 +14,10 @@ _UNINDEXED_BYTES = 4 << 20
 
 
 class PageWriter:
-    """Each page points at the one before, so nothing here grows with the run.
+    """The index pages of a file. Each points at the one before, so memory does not grow.
 
     Small interim pages keep a slow run's index fresh. A full page then repeats their rows and
-    points past them, so a reader never meets many small ones.
+    points past them, so a reader never reads many small ones.
     """
 
     def __init__(self, sink: ChunkSink) -> None:

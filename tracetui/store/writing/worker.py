@@ -21,13 +21,13 @@ _DRAIN_SECONDS = 1.0
 _SLOW_WEIGHT = 20_000  # a job this heavy may outlast the flush interval
 
 
-class Job(NamedTuple):
+class WriteJob(NamedTuple):
     run: Callable[[], None]
     weight: int = LEAST_WEIGHT
     is_final: bool = False
 
 
-class _Overtaken(Exception):
+class _ClosedMeanwhile(Exception):
     """The trace ended while a job waited on a device."""
 
 
@@ -39,7 +39,7 @@ class Worker:
         self._encoder = encoder
         self._changed = threading.Condition()
         self._encoding = threading.Lock()  # held to use the encoder
-        self._jobs: deque[Job] = deque()
+        self._jobs: deque[WriteJob] = deque()
         self._submitted = self._done = 0
         self._on_device = False
         self._weight = 0
@@ -49,7 +49,7 @@ class Worker:
         self._failure: BaseException | None = None
         threading.Thread(target=self._work, name="tracetui-writer", daemon=True).start()
 
-    def submit(self, job: Job) -> None:
+    def submit(self, job: WriteJob) -> None:
         with self._changed:
             self._wait(lambda: not self._jobs or self._weight + job.weight <= _QUEUE_WEIGHT)
             self._raise_failure()
@@ -64,7 +64,7 @@ class Worker:
         with self._changed:
             is_first = not self._closed
             if is_first:
-                self._jobs.append(Job(last, 0, is_final=True))
+                self._jobs.append(WriteJob(last, 0, is_final=True))
                 self._closed = True
                 self._changed.notify_all()
             # Unlike a join, this lets go of the lock when a signal handler interrupted `submit`.
@@ -73,7 +73,7 @@ class Worker:
             self._raise_failure()
 
     def _wait(self, is_ready: Callable[[], bool]) -> None:
-        """Until then, or until the thread has stopped or is given up as stuck on the disk."""
+        """Wait until then, or until the thread has stopped or the disk has timed out."""
         idle_seconds = 0
         while not (self._stopped or is_ready()):
             done, started = self._done, time.monotonic()
@@ -85,7 +85,7 @@ class Worker:
             if idle_seconds > _PATIENCE_SECONDS:
                 self._stop(TimeoutError(f"the disk has taken nothing for {_PATIENCE_SECONDS} s"))
 
-    def interject(self, run: Callable[[], None]) -> None:
+    def run_now(self, run: Callable[[], None]) -> None:
         """Use the encoder from the caller's thread, even while this one waits on a device."""
         with self._encoding:
             if not (self._stopped or self._closed):
@@ -107,7 +107,7 @@ class Worker:
             last(self._done == self._submitted)
             self._stopped = True
 
-        self.interject(finish)
+        self.run_now(finish)
 
     @contextmanager
     def waiting(self) -> Iterator[None]:
@@ -129,7 +129,7 @@ class Worker:
             self._encoding.acquire()
             self._on_device = False
         if self._stopped:
-            raise _Overtaken
+            raise _ClosedMeanwhile
 
     def _flush_meanwhile(self) -> None:
         with self._encoding:
@@ -149,13 +149,13 @@ class Worker:
         try:
             while not self._stopped and self._run(self._next_job()):
                 pass
-        except _Overtaken:
+        except _ClosedMeanwhile:
             pass
         except BaseException as error:
             failure = error
         with self._encoding:
             if failure and not (isinstance(failure, OSError) or self._stopped):
-                with suppress(Exception):  # the file is sound, so keep the steps before the bad one
+                with suppress(Exception):  # the file is intact, so keep the earlier steps
                     self._encoder.flush()
             try:
                 self._sink.close()
@@ -170,7 +170,7 @@ class Worker:
             self._jobs.clear()
             self._changed.notify_all()
 
-    def _run(self, job: Job | None) -> bool:
+    def _run(self, job: WriteJob | None) -> bool:
         """Returns whether more may follow."""
         with self._encoding:
             if self._stopped:
@@ -181,7 +181,7 @@ class Worker:
                 self._stop(error)  # before anyone else can write after half a chunk
         return job is None or not job.is_final
 
-    def _encode(self, job: Job | None) -> None:
+    def _encode(self, job: WriteJob | None) -> None:
         if self._due is not None and (
             job is None or job.weight >= _SLOW_WEIGHT or time.monotonic() >= self._due
         ):
@@ -196,7 +196,7 @@ class Worker:
         elif self._due is None:
             self._due = time.monotonic() + _FLUSH_SECONDS
 
-    def _next_job(self) -> Job | None:
+    def _next_job(self) -> WriteJob | None:
         with self._changed:
             timeout = None if self._due is None else self._due - time.monotonic()
             self._changed.wait_for(lambda: self._jobs or self._stopped, timeout)

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tracetui.trace import limits
-from tracetui.trace.errors import TraceExists, TraceWriteError, Unsound, reason
+from tracetui.trace.errors import Malformed, TraceExists, TraceWriteError, reason
 from tracetui.trace.metadata import Caveat, Ending, Fingerprint, Header, LastPosition
 from tracetui.trace.records import Level, Record, Step
 from tracetui.trace.replays import Replays, TensorKey
@@ -22,7 +22,7 @@ from ..encoding.kept import fits
 from ..encoding.notes import decode_header, encode_header
 from ..encoding.payload import pack
 from .encoder import Encoder
-from .worker import LEAST_WEIGHT, Job, Worker
+from .worker import LEAST_WEIGHT, Worker, WriteJob
 
 Digests = NDArray[np.uint64] | Callable[[], NDArray[np.uint64]]
 Stats = NDArray[np.float64] | Callable[[], NDArray[np.float64] | None] | None
@@ -38,7 +38,7 @@ class StepEnd(Enum):
 
 
 class TraceWriter:
-    """Creates `file`, which must not exist, and writes its header before returning.
+    """The writer of a new `file`, which must not exist. The header is written at once.
 
     Calls wait while the disk is behind, but not for ever. A failure on the thread ends the trace,
     and is raised as `TraceWriteError` by the calls that follow, up to the first `close`.
@@ -85,7 +85,7 @@ class TraceWriter:
             last, complete = end is not StepEnd.MORE, end is StepEnd.COMPLETE
             self._encoder.add_part(step, level, records, *arrays, last=last, complete=complete)
 
-        self._submit(Job(add, max(len(records) + slots, LEAST_WEIGHT)))
+        self._submit(WriteJob(add, max(len(records) + slots, LEAST_WEIGHT)))
 
     def keep(self, key: TensorKey, data: bytes) -> bool:
         """Store a tensor's row-major bytes, once. False if that would pass the format's limits."""
@@ -101,25 +101,25 @@ class TraceWriter:
         for start in range(0, len(data), limits.TENSOR_PIECE_BYTES):
             piece = bytes(data[start : start + limits.TENSOR_PIECE_BYTES])
             weight = max(len(piece) // _BYTES_PER_WEIGHT, LEAST_WEIGHT)
-            self._submit(Job(partial(self._encoder.add_piece, pieces, piece), weight))
-        self._submit(Job(partial(self._encoder.add_kept, key, pieces)))
+            self._submit(WriteJob(partial(self._encoder.add_piece, pieces, piece), weight))
+        self._submit(WriteJob(partial(self._encoder.add_kept, key, pieces)))
         return True
 
     def replays(self, replays: Replays) -> None:
-        """Say what --replay has found so far. The latest call stands."""
-        self._submit(Job(partial(self._encoder.add_replays, replays)))
+        """Store what --replay has found so far. The latest call counts."""
+        self._submit(WriteJob(partial(self._encoder.add_replays, replays)))
 
     def fingerprint(self, fingerprint: Fingerprint) -> None:
         """Add settings. A key that was given before takes the new value."""
-        self._submit(Job(partial(self._encoder.add_fingerprint, dict(fingerprint))))
+        self._submit(WriteJob(partial(self._encoder.add_fingerprint, dict(fingerprint))))
 
     def caveat(self, caveat: Caveat) -> None:
-        self._submit(Job(partial(self._encoder.add_caveat, caveat)))
+        self._submit(WriteJob(partial(self._encoder.add_caveat, caveat)))
 
-    def last_position(self, place: LastPosition) -> None:
+    def last_position(self, position: LastPosition) -> None:
         """Write at once, on the caller's thread: the writer's may be waiting on a hung device."""
         if self._process == os.getpid():
-            self._worker.interject(partial(self._encoder.add_last_position, place))
+            self._worker.run_now(partial(self._encoder.add_last_position, position))
 
     whereabouts = last_position
 
@@ -130,7 +130,7 @@ class TraceWriter:
             if is_current():
                 self._encoder.add_draft(step.number, step.level, step.records, step.digests)
 
-        self._submit(Job(add, max(len(step.records) + len(step.digests), LEAST_WEIGHT)))
+        self._submit(WriteJob(add, max(len(step.records) + len(step.digests), LEAST_WEIGHT)))
 
     def interrupt(self, ending: Ending, step: Step | None) -> None:
         """Close the trace of a dying process from any thread, with the rest of its open step."""
@@ -153,7 +153,7 @@ class TraceWriter:
         """Make every later call do nothing. Safe in a forked child, whose locks may be held."""
         self._process = None
 
-    def _submit(self, job: Job) -> None:
+    def _submit(self, job: WriteJob) -> None:
         if self._process == os.getpid():
             self._worker.submit(job)
 
@@ -178,7 +178,7 @@ def _create(file: Path, header: Header) -> ChunkSink:
         sink = ChunkSink(file)
     except FileExistsError as error:
         raise TraceExists(f"{file}: already exists; use --force to replace it") from error
-    except (OSError, OverflowError, ValueError, Unsound) as error:
+    except (OSError, OverflowError, ValueError, Malformed) as error:
         raise TraceWriteError(f"{file}: cannot be written: {reason(error)}") from error
     try:
         sink.append(ChunkKind.HEADER, packed)
