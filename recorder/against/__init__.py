@@ -1,5 +1,22 @@
-"""`--against`: compare each step with a golden trace while training."""
+"""`--against`. The comparison is slow to import, so only a run with that option loads it."""
 
-from .watch import conclude, install
+from ..core.session import Session
 
-__all__ = ["conclude", "install"]
+
+def install(session: Session) -> None:
+    if session.options.against is not None:
+        from .check import GoldenCheck
+
+        check = GoldenCheck(session)
+        session.sink.watchers.append(check)
+        session.steps.after_step.append(check.step_written)
+
+
+def conclude(session: Session, error: BaseException | None) -> None:
+    """After the recording has closed: judge its last steps, and end the run if one differs."""
+    if session.options.against is not None:
+        from .check import GoldenCheck
+
+        for check in session.sink.watchers:
+            if isinstance(check, GoldenCheck):
+                check.conclude(error)

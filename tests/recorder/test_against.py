@@ -12,6 +12,7 @@ import recorder
 import tracetui
 from recorder.tensors.digest import deferred
 from tests.training import LEVELS, batches, flip, mlp, update
+from tracetui.comparison import resume
 from tracetui.job.traces import open_trace
 from tracetui.trace.metadata import EndKind
 
@@ -56,6 +57,26 @@ def flip_output(model, optimizer, where="argmax"):
         handle.remove()
 
     handle = model.fc1.register_forward_hook(hook)
+
+
+def flip_moment(model, optimizer):
+    flip(optimizer.state[model.fc1.weight]["exp_avg"])
+
+
+def flip_gradient(model, optimizer):
+    model.fc2.weight.register_post_accumulate_grad_hook(lambda weight: flip(weight.grad) and None)
+
+
+def freeze_weight(model, optimizer):
+    model.fc2.bias.requires_grad_(False)
+
+
+def draw(model, optimizer):
+    torch.rand(1)
+
+
+def untrain(model, optimizer):
+    model.eval()
 
 
 def evaluate(model, optimizer):
@@ -118,9 +139,24 @@ def verdict(tmp_path):
 
 
 @pytest.mark.parametrize("level", LEVELS)
-@pytest.mark.parametrize("fault", [raise_rate, flip_weight, flip_output])
+@pytest.mark.parametrize(
+    "fault",
+    [
+        raise_rate,
+        flip_weight,
+        flip_output,
+        flip_moment,
+        flip_gradient,
+        freeze_weight,
+        draw,
+        untrain,
+    ],
+)
 def test_it_warns_once_at_the_step_that_the_comparison_names(against, tmp_path, level, fault):
-    warnings = against(loop(), loop(at(3, fault)), level, level)
+    def build():
+        return mlp(drop=nn.Dropout(0.5)) if fault in (draw, untrain) else mlp()
+
+    warnings = against(loop(build=build), loop(at(3, fault), build=build), level, level)
     assert differing_step(warnings) == verdict(tmp_path)["first"]["step"]
     assert len(open_trace(tmp_path / "new.trace").ranks[0].index) == STEPS
 
@@ -152,6 +188,41 @@ def test_a_difference_behind_an_extra_eval_pass_is_seen(against):
         flip_output(model, optimizer)
 
     assert differing_step(against(loop(), loop(at(3, both)))) == 3
+
+
+def marking(value_of, fault=None):
+    return lambda run: loop(fault, lambda step, *_: run.mark("stats", value_of(step)))(run)
+
+
+def test_what_is_ignored_is_waived_and_nothing_else(against, tmp_path):
+    (line,) = against(marking(float), marking(lambda step: -1.0))
+    assert "step 0 differs" in line and "the mark 'stats'" in line
+    assert against(None, marking(lambda step: -1.0), ignore="stat*") == []
+    faulty = marking(lambda step: -1.0, at(3, raise_rate))
+    assert differing_step(against(None, faulty, ignore=["stat*"])) == 3
+    summary = tracetui.compare(tmp_path / "golden.trace", tmp_path / "new.trace", ignore=["stat*"])
+    assert summary["first"]["step"] == 3
+
+
+def test_names_that_a_trace_escapes_or_shortens_still_pair(against):
+    def odd(step):
+        return {"line\nbreak": step, "x" * 5000: step}
+
+    assert against(marking(odd), marking(odd, at(2, evaluate))) == []
+
+
+def test_the_search_for_a_resume_reads_a_bounded_number_of_steps(against, checkpoint, monkeypatch):
+    read, moments = [], resume.moments
+
+    def counting(trace, numbers):
+        read.extend(numbers)
+        return moments(trace, numbers)
+
+    monkeypatch.setattr(resume, "moments", counting)
+    monkeypatch.setattr(resume, "MOST_STEPS_READ", 8)
+    golden = loop(steps=[step % 12 for step in range(60)])
+    assert against(golden, loop(steps=range(7, 9), load=checkpoint(6)), "step", "step") == []
+    assert 7 in read and len(read) < 20
 
 
 def test_narrowed_recordings_compare_what_both_hold(against):

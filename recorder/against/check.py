@@ -1,0 +1,184 @@
+"""Compares each step with a golden trace, and warns or stops when one differs."""
+
+from collections import deque
+from itertools import chain
+from typing import NamedTuple
+
+import numpy as np
+
+from tracetui.comparison.live import AlignmentProblem, CannotAlign, LiveComparison, LiveDifference
+from tracetui.job.golden import golden_rank
+from tracetui.store.writing.writer import StepEnd
+from tracetui.trace.errors import TraceError
+from tracetui.trace.metadata import Ending, EndKind, Guarantee
+from tracetui.trace.records import Kind, Level, Phase, Record, Step
+
+from ..buffer.freezing import Frozen
+from ..core.session import Session
+from ..core.steps import StopRun
+from ..fingerprint.machine import is_capturing_graph
+from ..interruptions import pass_on_interruption
+from ..messages import warn
+from ..tensors.digest.deferred import defers_on_host
+
+DIVERGED_EXIT_CODE = 1
+_PROBLEMS = {
+    AlignmentProblem.DAMAGED: "it is damaged where this run may start",
+    AlignmentProblem.UNKNOWN_STATE: (
+        "this run resumes from a state that is not in it; give --first-step"
+    ),
+}
+_SUBJECTS = {
+    Kind.STATE: "{tensor}",
+    Kind.OPTIMIZER_STATE: "the optimizer's state of {tensor}",
+    Kind.BATCH: "the batch",
+    Kind.INPUT: "an input of {module}",
+    Kind.OUTPUT: "an output of {module}",
+    Kind.LOSS: "the loss",
+    Kind.GRAD_OUTPUT: "the gradient that enters {module}",
+    Kind.GRAD_INPUT: "the gradient that leaves {module}",
+    Kind.GRAD_PARAMETER: "the gradient of {tensor}",
+    Kind.LOCAL_GRADIENT: "this rank's gradient of {tensor}",
+    Kind.REDUCTION: "the reduced gradient of {tensor}",
+    Kind.GRADIENT: "the gradient of {tensor}",
+    Kind.UPDATE: "the update of {tensor}",
+    Kind.MARK: "the mark {name!r}",
+    Kind.OP: "an input of {name} in {module}",
+}
+
+
+class _WrittenStep(NamedTuple):
+    """A step as it went to the writer. Its digests may still be on their device."""
+
+    number: int
+    level: Level
+    complete: bool
+    parts: tuple[Frozen, ...]
+
+    @property
+    def is_on_device(self) -> bool:
+        records = (record for part in self.parts for record in part.records)
+        devices = (slot.device for record in records for slot in record.outputs)
+        return defers_on_host() or any(device not in ("", "cpu") for device in devices)
+
+    def joined(self) -> Step:
+        """Waits for the device."""
+        records = tuple(chain.from_iterable(part.records for part in self.parts))
+        digests = np.concatenate([part.digests() for part in self.parts])
+        return Step(self.number, self.level, self.complete, records, digests)
+
+
+class _CannotCompare(Exception):
+    """The message says why, as the end of a sentence."""
+
+
+class GoldenCheck:
+    """Feeds the steps that a session writes to a live comparison, until one differs."""
+
+    def __init__(self, session: Session) -> None:
+        self._options = session.options
+        self._sink = session.sink
+        self._steps = session.steps
+        self._comparison: LiveComparison | None = None
+        self._parts: list[Frozen] = []
+        self._waiting: deque[_WrittenStep] = deque()
+        self._lag: int | None = None
+        self._is_over = False
+        self._found: LiveDifference | None = None
+
+    @property
+    def _must_stop(self) -> bool:
+        return self._found is not None and self._options.stop_on_divergence
+
+    def __call__(self, step: int, level: Level, frozen: Frozen, end: StepEnd) -> None:
+        if self._is_over:
+            return
+        self._parts.append(frozen)
+        if end is not StepEnd.MORE:
+            complete = end is StepEnd.COMPLETE
+            self._waiting.append(_WrittenStep(step, level, complete, tuple(self._parts)))
+            self._parts.clear()
+
+    def step_written(self, step: int, can_stop: bool) -> None:
+        if self._is_over or is_capturing_graph():
+            return
+        if self._lag is None and self._waiting:
+            # A device's digests are looked at a step late, when they have long arrived.
+            self._lag = int(self._waiting[0].is_on_device)
+        if self._steps.written == self._options.max_steps:
+            self._finish()
+        else:
+            self._judge(leave=(self._lag or 0) if can_stop else 0)
+        if self._found is not None and self._must_stop and can_stop:
+            detail = f"step {self._found.step} differs"
+            raise StopRun(Ending(EndKind.DIVERGED, detail), DIVERGED_EXIT_CODE)
+
+    def conclude(self, error: BaseException | None) -> None:
+        self._finish()
+        is_clean = error is None or (isinstance(error, SystemExit) and not error.code)
+        if self._must_stop and is_clean:
+            raise SystemExit(DIVERGED_EXIT_CODE)
+
+    def _finish(self) -> None:
+        self._judge(leave=0)
+        if self._is_over or self._comparison is None:
+            return
+        if found := self._comparison.finish():
+            self._report(found)
+        elif not self._comparison.compared:
+            self._give_up("no step is in both")
+        self._is_over = True
+
+    def _judge(self, *, leave: int) -> None:
+        """A failure here ends the comparison, and never the recording."""
+        try:
+            while len(self._waiting) > leave:
+                self._comparison = self._comparison or self._open_comparison()
+                if found := self._comparison.add(self._waiting.popleft().joined()):
+                    self._report(found)
+        except CannotAlign as error:
+            self._give_up(_PROBLEMS[error.problem])
+        except (_CannotCompare, TraceError) as error:
+            self._give_up(str(error))
+        except Exception as error:
+            pass_on_interruption(error)
+            self._give_up(f"a bug in tracetui: {error!r}")
+
+    def _open_comparison(self) -> LiveComparison:
+        options = self._options
+        assert options.against is not None
+        if options.guarantee is Guarantee.RESHARD:
+            raise _CannotCompare("under `reshard`, only the finished traces can be compared")
+        rank, world_size = self._sink.note_place()
+        golden = golden_rank(options.against, rank)
+        if golden is None or not len(golden.index):
+            raise _CannotCompare(f"it holds no step of rank {rank}")
+        if (theirs := golden.header.world_size) != world_size:
+            raise _CannotCompare(f"its world size is {theirs}, and this run's {world_size}")
+        return LiveComparison(golden, options.header(rank, world_size, started=0), options.ignore)
+
+    def _report(self, found: LiveDifference) -> None:
+        self._found = found
+        theirs = "" if found.golden_step == found.step else f"step {found.golden_step} of "
+        self._end(
+            f"step {found.step} differs from {theirs}{self._options.against}, "
+            f"first in {_subject(found.record)}" + ("; stopping" if self._must_stop else "")
+        )
+
+    def _give_up(self, reason: str) -> None:
+        self._end(f"not comparing with {self._options.against}: {reason}")
+
+    def _end(self, message: str) -> None:
+        self._is_over, self._comparison = True, None
+        self._waiting.clear()
+        rank, world_size = self._sink.note_place()
+        warn(f"rank {rank}: {message}" if world_size > 1 else message)
+
+
+def _subject(record: Record) -> str:
+    subject = _SUBJECTS[record.kind].format(
+        name=record.name,
+        module=record.module or record.model or "the model",
+        tensor=".".join(filter(None, (record.module, record.name))),
+    )
+    return f"{subject} as the run starts" if record.phase is Phase.INIT else subject

@@ -1,0 +1,174 @@
+"""Compare a running rank's steps, one at a time, with the same rank of a golden trace."""
+
+from collections import deque
+from dataclasses import dataclass, replace
+from enum import Enum, auto
+from typing import TypeVar
+
+from tracetui.store.encoding.rollups import RollupPlan, Rollups
+from tracetui.store.reading.reader import RankTrace
+from tracetui.trace.metadata import Ending, EndKind, Header
+from tracetui.trace.records import Kind, Phase, Record, Slot, Step
+from tracetui.trace.text import clean, fit
+
+from . import resume
+from .rank import undoes
+from .step.decoding import diff_steps
+from .step.judgement import StepDiff
+
+Item = TypeVar("Item", Record, Slot)
+LAYOUTS_KEPT = 4
+
+
+class AlignmentProblem(Enum):
+    DAMAGED = auto()  # where the run may start
+    UNKNOWN_STATE = auto()  # the run resumes from a state that the golden run never had
+
+
+class CannotAlign(Exception):
+    def __init__(self, problem: AlignmentProblem) -> None:
+        self.problem = problem
+
+
+@dataclass(frozen=True)
+class LiveDifference:
+    step: int
+    golden_step: int
+    record: Record  # the first that differs; an op only if the difference went no further
+
+
+class LiveComparison:
+    """Judges a step as the full comparison would, and holds two steps at most.
+
+    It is also the running side's `StepSource`.
+    """
+
+    def __init__(self, golden: RankTrace, header: Header, ignore: tuple[str, ...] = ()) -> None:
+        self.header = header
+        self.ending: Ending | None = Ending(EndKind.FINISHED)  # None once the run has failed
+        self.compared = 0
+        self._golden = golden
+        self._ignore = ignore
+        self._offset: int | None = None  # the run's step number plus this is the golden run's
+        self._awaited: resume.Moment | None = None  # the golden run is a resume, and starts so
+        self._previous: Step | None = None
+        # Only its last state differs. The next step shows whether training went on from that.
+        self._doubtful: tuple[StepDiff, LiveDifference] | None = None
+        self._plans: deque[tuple[tuple[Record, ...], RollupPlan]] = deque(maxlen=LAYOUTS_KEPT)
+
+    def get(self, step: int, /) -> Step | None:
+        previous = self._previous
+        return _as_read_back(previous) if previous and previous.number == step else None
+
+    def add(self, step: Step) -> LiveDifference | None:
+        """Call with every step in turn, until one differs. Raises CannotAlign."""
+        hashes, state_hash = self._hashes(step)
+        if self._offset is None and self._awaited is None:
+            self._offset = self._find_offset(step, state_hash)
+        found = None
+        if self._offset is not None:
+            found = self._judge(step, step.number + self._offset, hashes)
+        elif self._awaited and self._awaited.learned <= resume.end_of(step).learned:
+            self._offset = self._awaited.step - step.number - 1
+        self._previous = step
+        return found
+
+    def finish(self) -> LiveDifference | None:
+        """The last step, if it was waiting for one more."""
+        return self._doubtful[1] if self._doubtful else None
+
+    def _judge(self, step: Step, number: int, hashes: tuple[int, ...]) -> LiveDifference | None:
+        doubtful, self._doubtful = self._doubtful, None
+        row = self._golden.row(number)
+        if row is None or bool(row["complete"]) != step.complete:
+            return doubtful[1] if doubtful else None
+        level = min(step.level, int(row["level"]))
+        if hashes[level] == row["rollups"][level] and doubtful is None:
+            self.compared += 1
+            return None
+        golden = self._golden.get(number)
+        if golden is None:  # damage is never shown as a difference
+            return None
+        # Steps that share their tuple of records are aligned at once.
+        is_alike = step.records == golden.records
+        ours = replace(step, records=golden.records) if is_alike else _as_read_back(step)
+        diff = diff_steps(
+            self._golden, golden, self, ours, self._ignore, is_first=not self.compared
+        )
+        self.compared += 1
+        if doubtful is not None and not (step.complete and undoes(doubtful[0], diff)):
+            return doubtful[1]
+        if diff.first is None:
+            return None
+        first = min(diff.counted, key=lambda pair: (pair.record.kind is Kind.OP, pair.position))
+        found = LiveDifference(step.number, number, first.record)
+        if diff.only_ends_differently and not diff.hyperparameter_changes():
+            self._doubtful = diff, found
+            return None
+        return found
+
+    def _find_offset(self, step: Step, state_hash: int) -> int | None:
+        """None if the golden run starts later, from a state that this one has yet to reach."""
+        golden = self._golden
+        if self.header.first_step or resume.numbered_by_hand(self.header, golden):
+            return 0
+        number = int(golden.index["step"][0])
+        opening = golden.get(number)
+        start = resume.start_of(step)
+        nothing = resume.Moment(number, frozenset(), frozenset(), ())
+        best = first = resume.start_of(opening) if opening else nothing
+        if start.score(first) != start.perfect_score:
+            later = resume.candidate_steps(golden, step, state_hash, resume.most_steps_read(start))
+            best, _ = resume.best_match(start, first, resume.moments(golden, later[1:]))
+        if start.score(best) == start.perfect_score:
+            return best.step - step.number
+        if opening is None or golden.damage:
+            raise CannotAlign(AlignmentProblem.DAMAGED)
+        if best is first:
+            if _starts_trained(step) and not _starts_trained(opening):
+                raise CannotAlign(AlignmentProblem.UNKNOWN_STATE)
+            if golden.header.first_step:
+                return 0
+            if _starts_trained(opening) and not _starts_trained(step):
+                self._awaited = first
+                return None
+        return best.step - step.number
+
+    def _hashes(self, step: Step) -> tuple[tuple[int, ...], int]:
+        """Of each level and of the state, as the index has them."""
+        plan = next((plan for known, plan in self._plans if known == step.records), None)
+        if plan is None:
+            plan = RollupPlan(step.records)
+            self._plans.appendleft((step.records, plan))
+        rollups = Rollups()
+        rollups.add(plan, step.digests)
+        return rollups.values()[:2]
+
+
+def _starts_trained(first: Step) -> bool:
+    return any(
+        record.kind is Kind.OPTIMIZER_STATE and record.phase is Phase.INIT and record.outputs
+        for record in first.records
+    )
+
+
+def _as_read_back(step: Step) -> Step:
+    """A trace shortens long names and escapes odd characters, so the golden side has them so."""
+
+    def slots(given: tuple[Slot, ...]) -> tuple[Slot, ...]:
+        return tuple(_with_stored_texts(slot, "name", "text") for slot in given)
+
+    records = (
+        _with_stored_texts(record, "name", "model", "module")._replace(
+            inputs=slots(record.inputs), outputs=slots(record.outputs)
+        )
+        for record in step.records
+    )
+    return replace(step, records=tuple(records))
+
+
+def _with_stored_texts(item: Item, *names: str) -> Item:
+    for name in names:
+        if (text := getattr(item, name)) and (stored := clean(fit(text))) != text:
+            item = item._replace(**{name: stored})  # type: ignore[arg-type]
+    return item
