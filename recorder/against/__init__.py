@@ -9,7 +9,7 @@ def install(session: Session) -> None:
 
         check = GoldenCheck(session)
         session.sink.watchers.append(check)
-        session.steps.after_step.append(check.step_written)
+        session.listen(check)
 
 
 def conclude(session: Session, error: BaseException | None) -> None:

@@ -14,6 +14,7 @@ from tracetui.trace.metadata import Ending, EndKind, Guarantee
 from tracetui.trace.records import Kind, Level, Phase, Record, Step
 
 from ..buffer.freezing import Frozen
+from ..core.listeners import Listener
 from ..core.session import Session
 from ..core.steps import StopRun
 from ..fingerprint.machine import is_capturing_graph
@@ -72,7 +73,7 @@ class _CannotCompare(Exception):
     """The message says why, as the end of a sentence."""
 
 
-class GoldenCheck:
+class GoldenCheck(Listener):
     """Feeds the steps that a session writes to a live comparison, until one differs."""
 
     def __init__(self, session: Session) -> None:
@@ -84,6 +85,7 @@ class GoldenCheck:
         self._waiting: deque[_WrittenStep] = deque()
         self._lag: int | None = None
         self._is_over = False
+        self._has_failed = False
         self._found: LiveDifference | None = None
 
     @property
@@ -113,6 +115,9 @@ class GoldenCheck:
             detail = f"step {self._found.step} differs"
             raise StopRun(Ending(EndKind.DIVERGED, detail), DIVERGED_EXIT_CODE)
 
+    def run_failed(self) -> None:
+        self._has_failed = True
+
     def conclude(self, error: BaseException | None) -> None:
         self._finish()
         is_clean = error is None or (isinstance(error, SystemExit) and not error.code)
@@ -134,7 +139,8 @@ class GoldenCheck:
         try:
             while len(self._waiting) > leave:
                 self._comparison = self._comparison or self._open_comparison()
-                if found := self._comparison.add(self._waiting.popleft().joined()):
+                step = self._waiting.popleft().joined()
+                if found := self._comparison.add(step, broke_off=self._has_failed):
                     self._report(found)
         except CannotAlign as error:
             self._give_up(_PROBLEMS[error.problem])

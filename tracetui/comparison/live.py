@@ -45,7 +45,7 @@ class LiveComparison:
 
     def __init__(self, golden: RankTrace, header: Header, ignore: tuple[str, ...] = ()) -> None:
         self.header = header
-        self.ending: Ending | None = Ending(EndKind.FINISHED)  # None once the run has failed
+        self.ending: Ending | None = None
         self.compared = 0
         self._golden = golden
         self._ignore = ignore
@@ -60,8 +60,9 @@ class LiveComparison:
         previous = self._previous
         return _as_read_back(previous) if previous and previous.number == step else None
 
-    def add(self, step: Step) -> LiveDifference | None:
+    def add(self, step: Step, *, broke_off: bool = False) -> LiveDifference | None:
         """Call with every step in turn, until one differs. Raises CannotAlign."""
+        self.ending = Ending(EndKind.EXCEPTION if broke_off else EndKind.FINISHED)
         hashes, state_hash = self._hashes(step)
         if self._offset is None and self._awaited is None:
             self._offset = self._find_offset(step, state_hash)
