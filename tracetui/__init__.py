@@ -10,7 +10,7 @@ if TYPE_CHECKING:
 __all__ = ["Summary", "TraceError", "assert_identical", "compare"]
 
 # Loaded on first use: every recorded process imports this package, for its store alone.
-_HOMES = {
+_MODULES = {
     "Summary": ".api.summary",
     "TraceError": ".trace.errors",
     "assert_identical": ".api.comparing",
@@ -20,11 +20,11 @@ _HOMES = {
 if not TYPE_CHECKING:  # or a type checker would accept any misspelled name
 
     def __getattr__(name):
-        if name not in _HOMES:
+        if name not in _MODULES:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         from importlib import import_module
 
-        return getattr(import_module(_HOMES[name], __name__), name)
+        return getattr(import_module(_MODULES[name], __name__), name)
 
 
 def __dir__() -> list[str]:

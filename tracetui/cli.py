@@ -7,8 +7,7 @@ from collections.abc import Sequence
 from importlib import import_module
 from pathlib import Path
 
-from tracetui.commands.console import prepare_streams, say
-from tracetui.commands.exits import CommandError, Exit
+from tracetui.commands.console import CommandError, Exit, prepare_streams, say
 from tracetui.commands.parsing import closest
 from tracetui.trace.errors import TraceError
 

@@ -61,13 +61,13 @@ def test_the_result_is_the_json_summary_and_has_the_declared_types(folder, capfd
     [
         ("Summary", "verdict", [each.value for each in result.Verdict]),
         ("Summary", "guarantee", [each.value for each in Guarantee]),
-        ("Checkpoint", "outcome", [each.value for each in checkpoints.Outcome]),
-        ("Finding", "phase", [each.value for each in Phase]),
-        ("Cause", "kind", [each.value for each in result.CauseKind]),
-        ("Cause", "confidence", [each.value for each in result.Confidence]),
-        ("SettingDifference", "relevance", [each.value for each in result.Relevance]),
-        ("Ranks", "role", [each.value for each in result.RankRole]),
-        ("Compared", "level", [each.label for each in Level]),
+        ("CheckpointJson", "outcome", [each.value for each in checkpoints.Outcome]),
+        ("FindingJson", "phase", [each.value for each in Phase]),
+        ("CauseJson", "kind", [each.value for each in result.CauseKind]),
+        ("CauseJson", "confidence", [each.value for each in result.Confidence]),
+        ("SettingDifferenceJson", "relevance", [each.value for each in result.Relevance]),
+        ("RanksJson", "role", [each.value for each in result.RankRole]),
+        ("ComparedJson", "level", [each.label for each in Level]),
     ],
 )
 def test_every_value_that_a_field_can_take_is_declared(owner, field, names):

@@ -4,8 +4,8 @@ import sys
 
 import pytest
 
-from tracetui.commands import progress_bar
-from tracetui.commands.progress_bar import ProgressBar
+from tracetui.commands import console
+from tracetui.commands.console import StatusLine
 
 
 @pytest.fixture
@@ -18,8 +18,8 @@ def drawn(monkeypatch):
             with monkeypatch.context() as patch:
                 patch.setenv("TERM", "xterm")
                 patch.setattr(sys, "stderr", terminal)
-                with ProgressBar() as bar:
-                    bar("Comparing", 1, 2)
+                with StatusLine() as line:
+                    line.progress("Comparing", 1, 2)
             os.write(theirs, b"$")
             received = b""
             while not received.endswith(b"$"):
@@ -30,15 +30,15 @@ def drawn(monkeypatch):
 
 
 def test_quick_work_draws_nothing(drawn, monkeypatch):
-    monkeypatch.setattr(progress_bar, "QUIET_SECONDS", 60)
+    monkeypatch.setattr(console, "QUIET_SECONDS", 60)
     assert drawn() == ""
 
 
 def test_long_work_gets_a_bar_that_is_then_erased(drawn, monkeypatch):
-    monkeypatch.setattr(progress_bar, "QUIET_SECONDS", 0)
+    monkeypatch.setattr(console, "QUIET_SECONDS", 0)
     assert drawn() == f"\rComparing [{'#' * 12}{' ' * 12}]  50%\x1b[K\r\x1b[K"
 
 
 def test_a_log_gets_no_bar(call, pair, monkeypatch):
-    monkeypatch.setattr(progress_bar, "QUIET_SECONDS", 0)
+    monkeypatch.setattr(console, "QUIET_SECONDS", 0)
     assert call(*pair("lr"), "--verify").err == ""

@@ -12,13 +12,13 @@ class MessageJson(TypedDict):
     data: dict[str, Any]
 
 
-class Checkpoint(TypedDict):
+class CheckpointJson(TypedDict):
     name: Literal["guarantee", "fingerprint", "step", "layer", "kernel"]
     outcome: Literal["passed", "failed", "not examined"]
     detail: str
 
 
-class Difference(TypedDict):
+class DifferenceJson(TypedDict):
     tensor: str
     dtype: str
     shape: list[int]
@@ -32,19 +32,19 @@ class Difference(TypedDict):
     bits: list[str]
 
 
-class SideStats(TypedDict):
+class SideStatsJson(TypedDict):
     digest: str
     stats: str
 
 
-class TensorStats(TypedDict):
+class TensorStatsJson(TypedDict):
     tensor: str
     output: bool
-    a: SideStats | None
-    b: SideStats | None
+    a: SideStatsJson | None
+    b: SideStatsJson | None
 
 
-class Finding(TypedDict):
+class FindingJson(TypedDict):
     step: int
     rank: int | None
     phase: Literal["init", "data", "forward", "backward", "reduce", "optimizer"] | None
@@ -57,17 +57,17 @@ class Finding(TypedDict):
     inputs_match: bool | None
     healed: bool
     explanation: str
-    difference: Difference | None
-    stats: list[TensorStats]
+    difference: DifferenceJson | None
+    stats: list[TensorStatsJson]
 
 
-class Unstable(Finding):
+class UnstableJson(FindingJson):
     side: Literal["A", "B"]
     calls: int
     mismatches: int
 
 
-class Cause(TypedDict):
+class CauseJson(TypedDict):
     kind: Literal[
         "data",
         "rng",
@@ -89,21 +89,21 @@ class Cause(TypedDict):
     other_rules: list[str]
 
 
-class SettingDifference(TypedDict):
+class SettingDifferenceJson(TypedDict):
     key: str
     a: Setting
     b: Setting
     relevance: Literal["changes-bits", "may-change-bits", "harmless"]
 
 
-class Ranks(TypedDict):
+class RanksJson(TypedDict):
     ranks: list[int]
     role: Literal["origin", "received", "equal", "lagging", "missing"]
     hosts: list[str]
     text: str
 
 
-class Compared(TypedDict):
+class ComparedJson(TypedDict):
     steps: int
     ranks: int
     level: Literal["step", "layer", "kernel"]
@@ -117,15 +117,15 @@ class Summary(TypedDict):
     verdict: Literal["identical", "diverged", "inconclusive"]
     headline: str
     guarantee: GuaranteeName
-    checkpoints: list[Checkpoint]
-    first: Finding | None
-    lasting: Finding | None
-    cause: Cause | None
-    unstable: list[Unstable]
-    fingerprint: list[SettingDifference]
-    ranks: list[Ranks]
+    checkpoints: list[CheckpointJson]
+    first: FindingJson | None
+    lasting: FindingJson | None
+    cause: CauseJson | None
+    unstable: list[UnstableJson]
+    fingerprint: list[SettingDifferenceJson]
+    ranks: list[RanksJson]
     spread: str | None
-    compared: Compared
+    compared: ComparedJson
     problems: list[str]
     notes: list[str]
     waived: list[str]

@@ -6,14 +6,13 @@ from collections.abc import Sequence
 from tracetui.diagnose.audit import Audit, Item, audit
 from tracetui.job.guarantees import PROMISES
 from tracetui.job.traces import open_trace
-from tracetui.report.lines import LABEL_WIDTH, Line, Span, labelled, paragraphs, plain, wrap
+from tracetui.report.export import text
+from tracetui.report.export.model import CodeBlock, Document, Field, Phrase, Section, paragraph
+from tracetui.report.lines import Tone
 from tracetui.trace.metadata import Guarantee
 
-from .console import emit
-from .exits import CommandError, Exit
+from .console import CommandError, Exit, emit
 from .parsing import Parser, add_guarantee, nonempty
-
-ROOM = 80 - LABEL_WIDTH
 
 DESCRIPTION = """\
 Check whether one run is set up for its guarantee: the settings that break it,
@@ -42,28 +41,24 @@ def run(options: Namespace) -> int:
     if not any(rank.fingerprint or len(rank.index) for rank in trace.ranks.values()):
         raise CommandError(f"{trace.path}: nothing to audit, as its run never began a step")
     result = audit(trace, options.guarantee and Guarantee(options.guarantee))
-    emit(render(result))
+    emit(text.render(_document(result)))
     return Exit.DIVERGED if result.at_risk else Exit.OK
 
 
-def render(result: Audit) -> str:
+def _document(result: Audit) -> Document:
     promise = PROMISES[result.guarantee]
-    findings = [_item(item) for item in result.items if item.fix or item.snippet]
-    brief = [
-        line for item in result.items if not (item.fix or item.snippet) for line in _item(item)
+    with_fix = [_item(item) for item in result.items if item.fix or item.snippet]
+    others = [_item(item) for item in result.items if not (item.fix or item.snippet)]
+    scope = [
+        Field("Promise", [paragraph(promise.claim)]),
+        Field("Up to you", [paragraph(f"It also needs {'; '.join(promise.needs)}.")]),
+        Field("Read", [paragraph(result.covered)]),
     ]
-    lines = paragraphs(
-        labelled("AT RISK" if result.at_risk else "CLEAR", wrap(result.headline, ROOM)),
-        *findings,
-        brief,
-        labelled("Promise", wrap(promise.claim, ROOM))
-        + labelled("Up to you", wrap(f"It also needs {'; '.join(promise.needs)}.", ROOM))
-        + labelled("Read", wrap(result.covered, ROOM)),
-    )
-    return "".join(f"{plain(line).rstrip()}\n" for line in lines)
+    verdict, tone = ("at risk", Tone.BAD) if result.at_risk else ("clear", Tone.GOOD)
+    blocks = [*with_fix, Section("", others), Section("", scope)]
+    return Document(verdict, tone, Phrase(result.headline), blocks)
 
 
-def _item(item: Item) -> list[Line]:
-    text = wrap(f"{item.subject} {item.text} {item.fix}", ROOM)
-    # Code is not wrapped, so that it can be pasted.
-    return labelled(item.mark.value, text + [[Span(f"  {x}")] for x in item.snippet.splitlines()])
+def _item(item: Item) -> Field:
+    sentence = paragraph(f"{item.subject} {item.text} {item.fix}")
+    return Field(item.mark.value, [sentence, CodeBlock(item.snippet.splitlines())])

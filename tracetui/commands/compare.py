@@ -2,22 +2,21 @@
 
 from argparse import Namespace
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from tracetui.comparison.result import Verdict
 from tracetui.job.names import peek_header
 from tracetui.report import export
 from tracetui.report.comparison import Comparison
-from tracetui.report.views.following import WAITING, Feed, Update
+from tracetui.report.views.following import Feed, Update
 from tracetui.trace.metadata import Guarantee
 from tracetui.trace.text import clean
 from tracetui.trace.version import VERSION
 
-from .console import STANDARD_OUTPUT, emit, is_interactive, say
-from .exits import CommandError, Exit
+from .console import STANDARD_OUTPUT, CommandError, Exit, StatusLine, emit, is_interactive, say
 from .opening import Request
 from .parsing import Parser, add_guarantee, nonempty, one_of, window
-from .progress_bar import ProgressBar
 
 EXIT_CODES = {
     Verdict.IDENTICAL: Exit.OK,
@@ -133,10 +132,9 @@ def _compare(options: Namespace) -> Update:
         options.verify,
         options.guarantee and Guarantee(options.guarantee),
     )
-    feed = request.follow if options.follow else request.once
     if is_interactive() and not (options.export or options.format):
-        return _browse(feed)
-    update = _await_verdict(feed)
+        return _browse(request.follow if options.follow else request.once)
+    update = _await_verdict(request, follow=options.follow)
     summary = update.comparison.summary
     if target:
         export.write(summary, target, format, force=options.force, comparison=update.comparison)
@@ -154,17 +152,17 @@ def _browse(feed: Feed) -> Update:
     return update
 
 
-def _await_verdict(feed: Feed) -> Update:
-    bar = ProgressBar()
+def _await_verdict(request: Request, *, follow: bool) -> Update:
     said = ""
 
-    def report(work: str, done: int, total: int) -> None:
+    def log_wait(reason: str) -> None:
         """A log has no bar, and should still show why nothing happens."""
         nonlocal said
-        if work.startswith(WAITING) and not bar.is_shown and work != said:
-            said = work
-            say(work[0].lower() + work[1:])
-        bar(work, done, total)
+        if reason != said:
+            said = reason
+            say(reason[0].lower() + reason[1:])
 
-    with bar:
-        return next(update for update in feed(report) if not update.is_open)
+    with StatusLine() as line:
+        request = request if line.is_shown else replace(request, on_wait=log_wait)
+        updates = (request.follow if follow else request.once)(line.progress)
+        return next(update for update in updates if not update.is_open)

@@ -12,11 +12,12 @@ from tempfile import TemporaryDirectory
 
 from tracetui.job.traces import open_trace
 from tracetui.report.comparison import Comparison
+from tracetui.trace.options import RecordingOptions
+from tracetui.trace.records import Level
 
 from .compare import show
-from .console import say
-from .exits import CommandError, Exit
-from .launch import Recording
+from .console import CommandError, Exit, say
+from .launch import recording_environment
 from .parsing import Parser
 
 SCRIPT = "train_gpt.py"
@@ -63,15 +64,12 @@ def _find_script() -> Path:
 
 
 def _record(trace: Path, *arguments: str) -> Path:
-    say(
-        " ".join(
-            [f"$ tracetui record -o {trace.name} --level kernel -- python", SCRIPT, *arguments]
-        )
-    )
+    command = " ".join([SCRIPT, *arguments])
+    say(f"$ tracetui record -o {trace.name} --level kernel -- python {command}")
     done = subprocess.run(
         [sys.executable, SCRIPT, *arguments],
         cwd=trace.parent,
-        env=Recording(str(trace), "kernel").environment(os.environ),
+        env=recording_environment(RecordingOptions(trace, Level.KERNEL), os.environ),
         stdin=subprocess.DEVNULL,
         stdout=subprocess.DEVNULL,
         stderr=subprocess.PIPE,

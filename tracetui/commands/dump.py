@@ -14,13 +14,13 @@ from tracetui.trace.digest import recover
 from tracetui.trace.metadata import Setting
 from tracetui.trace.records import STATISTICS, Role, Slot, Step, number_in
 from tracetui.trace.replays import TensorKey, UnstableOp
+from tracetui.trace.vocabulary import ValueType
 from tracetui.trace.window import Window
 
-from .console import emit, say
-from .exits import Exit
+from .console import Exit, emit, say
 from .parsing import Parser, nonempty, window
 
-Line = dict[str, object]
+JsonLine = dict[str, object]
 
 LINES_PER_WRITE = 256
 
@@ -55,22 +55,24 @@ def run(options: Namespace) -> int:
         if not emit("".join(json.dumps(line, allow_nan=False) + "\n" for line in batch)):
             return Exit.PIPE_CLOSED
 
-    losses = list(trace.damage)
+    problems = list(trace.damage)
     if len(trace.ranks) < trace.world_size:
-        losses.append(f"{trace.path} holds {len(trace.ranks)} of {trace.world_size} ranks.")
+        problems.append(f"{trace.path} holds {len(trace.ranks)} of {trace.world_size} ranks.")
     for number, rank in trace.ranks.items():
         where = trace.path if trace.world_size == 1 else f"{trace.path}, rank {number}"
-        losses += [f"{where}: {sentence}" for sentence in rank.damage]
+        problems += [f"{where}: {sentence}" for sentence in rank.damage]
         if rank.ending is None and not rank.damage:
-            losses.append(f"{where}: The trace has no ending: its run was killed or still goes on.")
-    for loss in losses:
-        say(loss)
+            problems.append(
+                f"{where}: The trace has no ending: its run was killed or still goes on."
+            )
+    for problem in problems:
+        say(problem)
     if options.steps and not any(len(held_by(r, options.steps).rows) for r in trace.ranks.values()):
         say(f"{trace.path} holds none of the steps that --steps names")
-    return Exit.INCONCLUSIVE if losses else Exit.OK
+    return Exit.INCONCLUSIVE if problems else Exit.OK
 
 
-def _lines(trace: RankTrace, steps: Window | None) -> Iterator[Line]:
+def _lines(trace: RankTrace, steps: Window | None) -> Iterator[JsonLine]:
     rank = trace.header.rank
     header = {**asdict(trace.header), "level": trace.header.level.label}
     yield {"type": "header", "rank": rank, **header, "started": _strict(trace.header.started)}
@@ -89,15 +91,15 @@ def _lines(trace: RankTrace, steps: Window | None) -> Iterator[Line]:
             "unstable": [_unstable(op) for op in replays.unstable],
             "skipped": replays.skipped,
         }
-    if place := trace.whereabouts:
+    if place := trace.last_position:
         yield {"type": "whereabouts", "rank": rank, **asdict(place), "phase": place.phase.value}
     if ending := trace.ending:
         yield {"type": "ending", "rank": rank, "kind": ending.kind.value, "detail": ending.detail}
 
 
-def _records(trace: RankTrace, step: Step) -> Iterator[Line]:
+def _records(trace: RankTrace, step: Step) -> Iterator[JsonLine]:
     stats = repeat(None) if step.stats is None else (row.tolist() for row in step.stats)
-    readings = zip(map(int, step.digests), stats, strict=False)
+    values = zip(map(int, step.digests), stats, strict=False)
     for record in step.records:
         yield {
             "type": "record",
@@ -110,15 +112,15 @@ def _records(trace: RankTrace, step: Step) -> Iterator[Line]:
             "model": record.model,
             "module": record.module,
             "source": record.source,
-            "inputs": [_slot(trace, slot, *next(readings)) for slot in record.inputs],
-            "outputs": [_slot(trace, slot, *next(readings)) for slot in record.outputs],
+            "inputs": [_slot(trace, slot, *next(values)) for slot in record.inputs],
+            "outputs": [_slot(trace, slot, *next(values)) for slot in record.outputs],
             "kernels": [kernel._asdict() for kernel in record.kernels],
         }
 
 
-def _slot(trace: RankTrace, slot: Slot, digest: int, stats: list[float] | None) -> Line:
+def _slot(trace: RankTrace, slot: Slot, digest: int, stats: list[float] | None) -> JsonLine:
     is_tensor = slot.role is not Role.VALUE
-    line: Line = {
+    line: JsonLine = {
         "name": slot.name,
         "role": slot.role.value,
         "dtype": slot.dtype,
@@ -138,7 +140,7 @@ def _slot(trace: RankTrace, slot: Slot, digest: int, stats: list[float] | None) 
     return line
 
 
-def _unstable(op: UnstableOp) -> Line:
+def _unstable(op: UnstableOp) -> JsonLine:
     results = op.results and [
         {**key._asdict(), "digest": f"0x{key.digest:016x}"} for key in op.results
     ]
@@ -150,7 +152,7 @@ def _value(slot: Slot, digest: int) -> Setting:
         return None
     if slot.role is not Role.VALUE:
         return recover(digest, slot.dtype, slot.shape)
-    return slot.text if slot.dtype == "text" else number_in(slot, digest)
+    return slot.text if slot.dtype == ValueType.TEXT else number_in(slot, digest)
 
 
 def _strict(value: object) -> object:

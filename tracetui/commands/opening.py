@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -25,48 +25,66 @@ from tracetui.trace.text import clean
 from tracetui.trace.window import Window
 
 POLL_SECONDS = 0.5
-REST_PER_WORK = 4  # following long runs takes a fifth of a core at most
+IDLE_TO_BUSY_RATIO = 4  # following long runs takes a fifth of a core at most
 SETTLING_SECONDS = 30.0  # a run that hangs or was killed never writes the next step
 
 
 @dataclass(frozen=True)
 class Request:
+    """The traces to compare, and the flags that say how."""
+
     paths: Sequence[str]
     steps: Window | None = None
     ignore: Sequence[str] = ()
     verify: bool = False
     guarantee: Guarantee | None = None
+    on_wait: Callable[[str], None] | None = None  # told why a trace is absent or has stalled
 
     def once(self, report: Report) -> Iterator[Update]:
         yield Update(self._compare([_open(path, report) for path in self.paths], report))
 
     def follow(self, report: Report) -> Iterator[Update]:
-        """Ends when no further step can be compared."""
-        watches = [_Watch(_open_when_there(path, report)) for path in self.paths]
-        undiverged_at = time.monotonic()
+        """An update for each change, until no further step can be compared."""
+        growing = [_GrowingTrace(self._open_when_there(path, report)) for path in self.paths]
+        last_equal_at = time.monotonic()
         while True:
             started = time.monotonic()
-            traces = [watch.trace for watch in watches]
+            traces = [each.trace for each in growing]
             comparison = self._compare(traces, report)
             summary = comparison.summary
             training = training_words(traces, summary, self.steps[1] if self.steps else None)
             if not training:
                 yield Update(comparison)
                 return
-            rested_at = time.monotonic() + (time.monotonic() - started) * REST_PER_WORK
-            awaited = [watches[side] for side in unsettled_sides(traces, summary)]
+            next_compare_at = time.monotonic() + (time.monotonic() - started) * IDLE_TO_BUSY_RATIO
+            awaited = [growing[side] for side in unsettled_sides(traces, summary)]
             shown = None
             while True:
                 if summary.first is None:
-                    undiverged_at = time.monotonic()
-                stall = stall_words(traces, summary, [watch.idle for watch in watches])
+                    last_equal_at = time.monotonic()
+                stall = stall_words(traces, summary, [each.idle for each in growing])
                 update = Update(comparison, f"{training} {stall}".rstrip())
-                if update != shown and not any(each.may_go_on(undiverged_at) for each in awaited):
+                if update != shown and not any(
+                    each.is_worth_waiting_for(last_equal_at) for each in awaited
+                ):
                     shown = update
                     yield update
-                _pause(stall or training, report)
-                if time.monotonic() >= rested_at and sum(watch.look() for watch in watches):
+                self._pause(stall or training, report, is_stalled=bool(stall))
+                if time.monotonic() >= next_compare_at and sum(each.poll() for each in growing):
                     break
+
+    def _open_when_there(self, path: str, report: Report) -> Trace:
+        while True:
+            with suppress(Unwritten):
+                if not _is_absent(path):
+                    return _open(path, report, live=True)
+            self._pause(f"{WAITING} {clean(path)}", report, is_stalled=True)
+
+    def _pause(self, status: str, report: Report, *, is_stalled: bool) -> None:
+        if is_stalled and self.on_wait:
+            self.on_wait(status)
+        report(status, 0, 0)
+        time.sleep(POLL_SECONDS)
 
     def _compare(self, traces: Sequence[Trace], report: Report) -> Comparison:
         work = "Checking every step" if self.verify else "Comparing"
@@ -87,49 +105,36 @@ def _open(path: str, report: Report, *, live: bool = False) -> Trace:
     return open_trace(path, partial(report, work), live=live)
 
 
-def _open_when_there(path: str, report: Report) -> Trace:
-    while True:
-        with suppress(Unwritten):
-            if not _is_to_come(path):
-                return _open(path, report, live=True)
-        _pause(f"{WAITING} {clean(path)}", report)
-
-
-def _is_to_come(path: str) -> bool:
-    """Whatever else is wrong with it, opening says."""
+def _is_absent(path: str) -> bool:
+    """Whether it is yet to be written. Any other fault is left for `open_trace` to report."""
     if os.path.isdir(path):
         return os.access(path, os.R_OK) and not os.listdir(path)
     attempt = split_attempt(Path(path))
     return not os.path.lexists(path) and not (attempt and os.path.lexists(attempt[0]))
 
 
-def _pause(what: str, report: Report) -> None:
-    report(what, 0, 0)
-    time.sleep(POLL_SECONDS)
-
-
-class _Watch:
-    """A trace that may grow. `idle` is for how many seconds it had not, when last looked at."""
+class _GrowingTrace:
+    """A trace that may grow. `idle` is for how many seconds it had not, when last polled."""
 
     def __init__(self, trace: Trace) -> None:
         self.trace = trace
         # Only here is the file system's clock used, which on a cluster may not be ours.
         self.idle = max(0.0, time.time() - max(each.modified for each in trace.ranks.values()))
-        self._looked_at = time.monotonic()
+        self._polled_at = time.monotonic()
 
-    def look(self) -> bool:
+    def poll(self) -> bool:
         """Whether it has grown. One that is gone is being replaced, by a restart or by --force."""
         before, now = self.trace, time.monotonic()
-        self.trace = before if _is_to_come(before.path) else refresh(before) or before
+        self.trace = before if _is_absent(before.path) else refresh(before) or before
         has_grown = _extent(self.trace) != _extent(before)
-        self.idle = 0.0 if has_grown else self.idle + now - self._looked_at
-        self._looked_at = now
+        self.idle = 0.0 if has_grown else self.idle + now - self._polled_at
+        self._polled_at = now
         return has_grown
 
-    def may_go_on(self, awaited_since: float) -> bool:
+    def is_worth_waiting_for(self, awaited_since: float) -> bool:
         return min(self.idle, time.monotonic() - awaited_since) <= SETTLING_SECONDS
 
 
 def _extent(trace: Trace) -> object:
-    """A hung run's trace still grows, by notes of where it stands."""
+    """A hung run's trace still grows, by notes of its last position."""
     return [(r.header, len(r.index), r.last_step, r.ending) for r in trace.ranks.values()]

@@ -11,14 +11,13 @@ from tracetui.store.reading.reader import RankTrace
 from tracetui.trace.replays import UnstableOp
 from tracetui.trace.text import clean
 
-from .console import emit, say
-from .exits import CommandError, Exit
+from .console import CommandError, Exit, emit, say
 from .parsing import Parser, nonempty
 from .repro_call import Unrepeatable, script_call
 
 TEMPLATE = Path(__file__).absolute().parent.parent / "templates" / "repro.py"
 
-Sightings = list[tuple[RankTrace, UnstableOp]]
+Catches = list[tuple[RankTrace, UnstableOp]]  # of one op at one place, by each rank
 
 DESCRIPTION = """\
 Write a standalone script for each op that 'tracetui record --replay' caught
@@ -57,11 +56,11 @@ def run(options: Namespace) -> int:
 
     scripts: list[Path] = []
     refusals: list[str] = []
-    for sightings in sites:
+    for catches in sites:
         stem = f"repro_{len(scripts) + 1}" if scripts else "repro"
-        name = _describe(sightings[0][1])
+        name = _describe(catches[0][1])
         try:
-            files = _first_repeatable(sightings, stem)
+            files = _first_repeatable(catches, stem)
         except Unrepeatable as error:
             refusals.append(f"no script for {name}: {error}")
             continue
@@ -77,12 +76,12 @@ def run(options: Namespace) -> int:
     return Exit.OK
 
 
-def unstable_sites(trace: Trace) -> list[Sightings]:
-    """Earliest first. Ranks run the same code, so they share a site."""
+def unstable_sites(trace: Trace) -> list[Catches]:
+    """The caught ops by place, earliest first. Ranks run the same code, so they share one."""
     found = [
         (rank, op) for rank in trace.ranks.values() if rank.replays for op in rank.replays.unstable
     ]
-    sites: dict[tuple[object, ...], Sightings] = {}
+    sites: dict[tuple[object, ...], Catches] = {}
     for rank, op in sorted(found, key=lambda each: each[1].first_step):
         sites.setdefault((op.op, op.phase, op.model, op.module, op.source), []).append((rank, op))
     return list(sites.values())
@@ -113,9 +112,9 @@ def _describe(op: UnstableOp) -> str:
     return f"{op.op}{module} ({', '.join(filter(None, (op.phase.value, op.source)))})"
 
 
-def _first_repeatable(sightings: Sightings, stem: str) -> dict[str, bytes]:
+def _first_repeatable(catches: Catches, stem: str) -> dict[str, bytes]:
     errors = []
-    for rank, op in sightings:
+    for rank, op in catches:
         try:
             return _files(rank, op, stem)
         except Unrepeatable as error:

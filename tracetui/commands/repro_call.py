@@ -1,4 +1,4 @@
-"""Checks a recorded call, and rewrites it for the script. A trace may come from a stranger."""
+"""Check a recorded call, and rewrite it for the repro script. A trace is untrusted input."""
 
 import re
 from dataclasses import dataclass
@@ -14,7 +14,7 @@ _MOST_THREADS = 4096
 
 
 class Unrepeatable(Exception):
-    """Says why no script can be written for an op."""
+    """No script can be written for an op. The message says why."""
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,7 @@ import torch
 HERE = Path(__file__).absolute()
 
 
-class Input:
+class TensorArgument:
     """A tensor argument, laid out in memory as it was in the recorded run."""
 
     def __init__(self, spec: dict[str, Any], device: str | None) -> None:
@@ -63,13 +63,13 @@ def load(value: Any, device: str | None) -> Any:
         return place(content, device)
     if kind == "complex":
         return complex(*content)
-    return Input(content, device)
+    return TensorArgument(content, device)
 
 
 def fresh(value: Any) -> Any:
     if isinstance(value, list):
         return [fresh(each) for each in value]
-    return value.copy() if isinstance(value, Input) else value
+    return value.copy() if isinstance(value, TensorArgument) else value
 
 
 def hashes(value: Any) -> Iterator[bytes]:

@@ -33,7 +33,7 @@ _SHELL_SYNTAX = re.compile(r"[$`|&;<>*?(\n]|(^|\s)~|^\s*\w+=")
 
 
 @dataclass(frozen=True)
-class Request:
+class HuntRequest:
     command: tuple[str, ...]
     versus: tuple[str, ...] | None
     output: str | None
@@ -46,7 +46,7 @@ class Request:
         return self.versus if side == "b" and self.versus else self.command
 
 
-def parse(arguments: Sequence[str]) -> Request:
+def parse(arguments: Sequence[str]) -> HuntRequest:
     parser = Parser("tracetui hunt", USAGE, DESCRIPTION, EPILOG)
     add = parser.add_argument
     add(
@@ -80,7 +80,7 @@ def parse(arguments: Sequence[str]) -> Request:
     guarantee = Guarantee(options.guarantee) if options.guarantee else None
     if guarantee in (Guarantee.RESUME, Guarantee.RESHARD) and options.versus is None:
         parser.error(f'--guarantee {options.guarantee} needs --versus "COMMAND" for the other run')
-    return Request(
+    return HuntRequest(
         tuple(command),
         options.versus,
         options.output,

@@ -3,55 +3,69 @@
 from statistics import median, quantiles
 
 from tracetui.comparison.result import Verdict
+from tracetui.report.summary import Message
 from tracetui.report.words import count, module_words
 from tracetui.trace.metadata import Guarantee
 
-from .leftovers import first_rank
-from .pairs import Pair, Pairs, PickedUp, RunFailed
-from .progress import is_error_line, last_lines, show_tail
-from .runs import Run
+from .pairs import CheckpointReused, HuntNote, PairRunner, RunFailed, RunPair
+from .process import is_error_line, last_lines, show_tail
+from .runs import HuntRun
 
 NO_DETERMINISTIC_KERNEL = "does not have a deterministic implementation"
 OVERRULED_KEY = "overruled.torch.deterministic_algorithms"
 READ_AT_START = ("PYTHONHASHSEED", "OMP_NUM_THREADS")
 LEAST_TIMED_STEPS = 4
+_NOT_JUDGED = "Deterministic mode could not be judged"
 
 
-def try_deterministic(pairs: Pairs, plain: Pair, step: int, *, is_rare: bool = False) -> list[str]:
-    """The result in sentences, of which the first is the answer."""
+def try_deterministic(
+    pairs: PairRunner, plain: RunPair, step: int, *, is_rare: bool = False
+) -> list[Message]:
+    """The result as notes, of which the first is the answer."""
+    not_judged = HuntNote.NOT_JUDGED.message
     try:
-        pair = pairs.run(until=pairs.horizon(step), deterministic=True)
-    except PickedUp as error:
-        return ["Deterministic mode could not be judged.", str(error)]
+        pair = pairs.run(until=pairs.well_past(step), deterministic=True)
+    except CheckpointReused as error:
+        return [not_judged(f"{_NOT_JUDGED}."), error.note()]
     except RunFailed as error:
         return _failure(error)
-    if pair.first is not None:
-        first = pair.first
+    summary, compared = pair.summary, pair.summary.compared
+    if first := pair.first:
         where = "" if first.module is None else f", in {module_words(first.model, first.module)}"
-        return [f"Deterministic mode does not fix it: the runs part at step {first.step}{where}."]
-    compared = pair.summary.compared
-    if pair.summary.verdict is not Verdict.IDENTICAL:
-        return ["Deterministic mode could not be judged.", pair.summary.headline]
+        text = f"Deterministic mode does not fix it: the runs part at step {first.step}{where}."
+        return [HuntNote.NOT_FIXED.message(text, step=first.step, module=first.module)]
+    if summary.verdict is not Verdict.IDENTICAL:
+        codes = [problem.code for problem in summary.problem_details]
+        why = HuntNote.PAIR_INCONCLUSIVE.message(summary.headline, problems=codes)
+        return [not_judged(f"{_NOT_JUDGED}."), why]
     if compared.last_step is None or compared.last_step < step:
-        return [f"Deterministic mode could not be judged: its runs ended before step {step}."]
+        return [not_judged(f"{_NOT_JUDGED}: its runs ended before step {step}.", step=step)]
     proof = f"two runs are identical in {count(compared.steps, 'step')}"
+    code, text = HuntNote.FIXED, f"fixes it: {proof}"
+    if is_rare:
+        code = HuntNote.MAYBE_FIXED
+        text = f"may fix it: {proof}, but some pairs matched without it too"
+    times = plain.a.step_seconds(), pair.a.step_seconds()
+    before, after = _medians(*times) or (None, None)
     return [
-        f"Deterministic mode may fix it: {proof}, but some pairs matched without it too."
-        if is_rare
-        else f"Deterministic mode fixes it: {proof}.",
-        step_cost(plain.a.step_seconds(), pair.a.step_seconds()),
-        _how_to_keep_it(plain.a, pair.a, pair.summary.guarantee),
+        code.message(f"Deterministic mode {text}.", steps=compared.steps),
+        HuntNote.COST.message(step_cost(*times), seconds_with=after, seconds_without=before),
+        _how_to_keep_it(plain.a, pair.a, summary.guarantee),
     ]
 
 
+def _medians(*times: list[float]) -> list[float]:
+    """Of the steps that all runs timed. Empty if those are too few."""
+    steps = min(map(len, times))
+    return [median(each[:steps]) for each in times] if steps >= LEAST_TIMED_STEPS else []
+
+
 def step_cost(plain: list[float], deterministic: list[float]) -> str:
-    """From the same steps of two runs that were recorded alike."""
-    steps = min(len(plain), len(deterministic))
-    if steps < LEAST_TIMED_STEPS:
+    """The cost in a sentence, from the step times of two runs that were recorded alike."""
+    if not (medians := _medians(plain, deterministic)):
         return "Its cost in step time is unknown: the runs have too few steps to time."
-    plain, deterministic = plain[:steps], deterministic[:steps]
-    before, after = median(plain), median(deterministic)
-    middles = [quantiles(each, method="inclusive") for each in (plain, deterministic)]
+    (before, after), steps = medians, min(len(plain), len(deterministic))
+    middles = [quantiles(each[:steps], method="inclusive") for each in (plain, deterministic)]
     overlap = max(low for low, _, _ in middles) <= min(high for _, _, high in middles)
     if after <= before:  # a busy machine can slow either run, so no speed-up is claimed
         cost = "Its cost in step time is too small to see"
@@ -68,37 +82,37 @@ def _duration(seconds: float) -> str:
     return f"{seconds * 1000:.3g} ms" if seconds < 0.9995 else f"{seconds:.2f} s"
 
 
-def _how_to_keep_it(plain: Run, run: Run, guarantee: Guarantee) -> str:
-    rank = first_rank(run)
-    line = rank.fingerprint.get(OVERRULED_KEY) if rank else None
+def _how_to_keep_it(plain: HuntRun, deterministic: HuntRun, guarantee: Guarantee) -> Message:
+    before, after = (
+        rank.fingerprint if (rank := run.first_rank) else {} for run in (plain, deterministic)
+    )
+    line = after.get(OVERRULED_KEY)
     remove = f", and remove the call at {line} that turns it off" if line else ""
     named = "" if guarantee is Guarantee.RERUN else f'guarantee="{guarantee.value}"'
     advice = f"To keep it, call `recorder.deterministic({named})` first in the script{remove}."
-    if added := _added_variables(plain, run):
-        advice += f" These runs also had `{added}`, which must be set before Python starts."
-    return advice
-
-
-def _added_variables(plain: Run, deterministic: Run) -> str:
-    """Those that `--deterministic` set, and that a call inside the script is too late for."""
-    before, after = (
-        rank.fingerprint if (rank := first_rank(run)) else {} for run in (plain, deterministic)
-    )
-    return " ".join(
-        f"{name}={value}"
+    # `--deterministic` set these, and a call inside the script is too late for them.
+    added = {
+        name: value
         for name in READ_AT_START
         if (value := after.get(f"env.{name}")) is not None and before.get(f"env.{name}") is None
-    )
+    }
+    if variables := " ".join(f"{name}={value}" for name, value in added.items()):
+        advice += f" These runs also had `{variables}`, which must be set before Python starts."
+    return HuntNote.HOW_TO_KEEP.message(advice, overruled_at=line, environment=added)
 
 
-def _failure(error: RunFailed) -> list[str]:
-    lines = last_lines(error.run.log)
-    refusal = next((x for x in lines if NO_DETERMINISTIC_KERNEL in x and is_error_line(x)), None)
-    if refusal is None:
-        show_tail(error.run.log)
-        return [f"Deterministic mode could not be judged: {error}."]
+def _failure(error: RunFailed) -> list[Message]:
+    """PyTorch's refusal to run an op reaches the hunt only as text in the run's log."""
+    log = error.run.log
+    refusals = (x for x in last_lines(log) if NO_DETERMINISTIC_KERNEL in x and is_error_line(x))
+    if (refusal := next(refusals, None)) is None:
+        show_tail(log)
+        return [HuntNote.NOT_JUDGED.message(f"{_NOT_JUDGED}: {error}.", **error.data)]
     op = refusal.partition(NO_DETERMINISTIC_KERNEL)[0].rpartition(": ")[2].strip()
+    advice = f"Replace that op; {log} has the traceback."
     return [
-        f"Deterministic mode raises: {op} {NO_DETERMINISTIC_KERNEL}.",
-        f"Replace that op; {error.run.log} has the traceback.",
+        HuntNote.RAISES.message(
+            f"Deterministic mode raises: {op} {NO_DETERMINISTIC_KERNEL}.", op=op
+        ),
+        HuntNote.REPLACE_OP.message(advice, op=op, log=str(log)),
     ]

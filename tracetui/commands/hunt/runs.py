@@ -2,45 +2,32 @@
 
 import json
 import os
+import time
 from dataclasses import dataclass
 from pathlib import Path
 
 from tracetui.job.secrets import mask_command
 from tracetui.job.traces import Trace, open_trace
 from tracetui.report.words import count
+from tracetui.store.reading.reader import RankTrace
 from tracetui.trace.errors import TraceError
 from tracetui.trace.metadata import EndKind
-from tracetui.trace.records import Level
+from tracetui.trace.options import RecordingOptions
+from tracetui.trace.records import Kind, Level, Phase
 from tracetui.trace.window import Window, spell_window
 
-from ..launch import Recording
-from .arguments import Request
-from .folder import COMMANDS_FILE
-from .process import run_guarded
-from .progress import RunningLine, remark
+from ..launch import recording_environment
+from .arguments import HuntRequest
+from .process import remark, run_logged
 
-PACE_VARIABLE = "TRACETUI_PACE"  # read by recorder/probes/step_times.py
-
-
-@dataclass(frozen=True)
-class Recipe:
-    """How to record one run. Steps are in that run's own numbering."""
-
-    level: Level = Level.LAYER
-    steps: Window | None = None
-    max_steps: int | None = None
-    replay: bool = False
-    deterministic: bool = False
-    against: Path | None = None  # the run stops where it differs from this trace
-
-    @property
-    def words(self) -> str:
-        window = f" in steps {spell_window(self.steps)}" if self.steps else ""
-        return f"{self.level.label} level{window}{', deterministic' * self.deterministic}"
+COMMANDS_FILE = "commands.txt"
+STEP_TIMES_VARIABLE = "TRACETUI_PACE"  # read by recorder/probes/step_times.py
 
 
 @dataclass(frozen=True)
-class Run:
+class HuntRun:
+    """One recorded run of the command."""
+
     number: int
     side: str
     path: Path
@@ -64,61 +51,68 @@ class Run:
     def has_failed(self) -> bool:
         return self.code != 0 and not self.ended_by(EndKind.DIVERGED)
 
+    @property
+    def first_rank(self) -> RankTrace | None:
+        """None if it holds no step."""
+        rank = self.trace.first_rank if self.trace else None
+        return rank if rank is not None and len(rank.index) else None
+
+    @property
+    def starts_with_optimizer_state(self) -> bool:
+        rank = self.first_rank
+        step = rank.get(int(rank.index["step"][0])) if rank else None
+        return any(
+            record.phase is Phase.INIT and record.kind is Kind.OPTIMIZER_STATE and record.outputs
+            for record in (step.records if step else ())
+        )
+
     def ended_by(self, kind: EndKind) -> bool:
         ranks = self.trace.ranks.values() if self.trace else ()
         return any(rank.ending is not None and rank.ending.kind is kind for rank in ranks)
 
     def step_seconds(self) -> list[float]:
         try:
-            return [float(each) for each in json.loads(_pace_file(self.path).read_bytes())]
+            return [float(each) for each in json.loads(_times_file(self.path).read_bytes())]
         except (OSError, ValueError):
             return []
 
 
 class Runner:
-    def __init__(self, request: Request, folder: Path) -> None:
+    """Records runs into the hunt's folder, and numbers them."""
+
+    def __init__(self, request: HuntRequest, folder: Path) -> None:
         self.request = request
         self.guarantee = request.guarantee
-        self.runs: list[Run] = []
+        self.runs: list[HuntRun] = []
         self._folder = folder
 
-    def record(self, side: str, recipe: Recipe) -> Run:
-        number = len(self.runs) + 1
-        path = self._folder / trace_name(number, side)
+    def options(self, side: str, window: Window | None) -> RecordingOptions:
+        """For the next run: kernel level with replay inside `window`, or else layer level."""
+        path = (self._folder / trace_name(len(self.runs) + 1, side)).absolute()
+        level = Level.KERNEL if window else Level.LAYER
+        return RecordingOptions(path, level, window, replay=bool(window), guarantee=self.guarantee)
+
+    def record(self, side: str, options: RecordingOptions) -> HuntRun:
+        number, path = len(self.runs) + 1, self._folder / options.path.name
         command = self.request.command_of(side)
+        window = f" in steps {spell_window(options.steps)}" if options.steps else ""
+        how = f"{options.level.label} level{window}{', deterministic' * options.deterministic}"
         with (self._folder / COMMANDS_FILE).open("a", errors="backslashreplace") as file:
-            file.write(f"{path.name}: {recipe.words}: {mask_command(command)}\n")
+            file.write(f"{path.name}: {how}: {mask_command(command)}\n")
         environment = {
-            **self._recording(path, recipe).environment(os.environ, command),
+            **recording_environment(options, os.environ, command),
             **run_variables(number, side, str(self._folder.absolute())),
-            PACE_VARIABLE: str(_pace_file(path).absolute()),
+            STEP_TIMES_VARIABLE: str(_times_file(options.path)),
         }
-        title = f"run {number}, side {side.upper()}, {recipe.words}"
-        line = RunningLine(title, path)
-        try:
-            code = run_guarded(command, environment, path.with_suffix(".log"), line.tick)
-        finally:
-            line.clear()
-        run = Run(number, side, path, code, _open(path))
+        title, started = f"run {number}, side {side.upper()}, {how}", time.monotonic()
+        code = run_logged(title, command, environment, path)
+        run = HuntRun(number, side, path, code, _open(path))
         self.runs.append(run)
         stopped = ", stopped where it parts from A" * run.ended_by(EndKind.DIVERGED)
         outcome = f", exit code {code}" if run.has_failed else stopped
-        remark(f"{title}: {count(run.steps, 'step')} in {line.seconds:.0f} s{outcome}")
+        seconds = time.monotonic() - started
+        remark(f"{title}: {count(run.steps, 'step')} in {seconds:.0f} s{outcome}")
         return run
-
-    def _recording(self, path: Path, recipe: Recipe) -> Recording:
-        return Recording(
-            str(path.absolute()),
-            recipe.level.label,
-            steps=recipe.steps,
-            max_steps=recipe.max_steps,
-            replay=recipe.replay,
-            guarantee=self.guarantee.value if self.guarantee else None,
-            deterministic=recipe.deterministic,
-            against=str(recipe.against.absolute()) if recipe.against else None,
-            stop_on_divergence=recipe.against is not None,
-            run_id=os.urandom(8).hex(),
-        )
 
 
 def trace_name(number: int, side: str) -> str:
@@ -129,7 +123,7 @@ def run_variables(number: int, side: str, folder: str) -> dict[str, str]:
     return {"TRACETUI_HUNT": folder, "TRACETUI_RUN": str(number), "TRACETUI_SIDE": side}
 
 
-def _pace_file(trace: Path) -> Path:
+def _times_file(trace: Path) -> Path:
     return trace.with_suffix(".times.json")
 
 

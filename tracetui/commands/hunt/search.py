@@ -1,37 +1,37 @@
-"""The walk through the five checkpoints."""
+"""The search through the five checkpoints: which pairs of runs to record, and what they show."""
 
 import shlex
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from tracetui.comparison.result import Verdict
 from tracetui.diagnose.audit import audit
 from tracetui.report.comparison import Comparison
+from tracetui.report.summary import Message
 from tracetui.report.views.checkpoints import checkpoints
 from tracetui.trace.metadata import EndKind, Guarantee
 from tracetui.trace.records import Phase
 
-from ..console import say
-from ..exits import CommandError, Exit
-from .closer import CloserLook, look_closer
+from ..console import CommandError, Exit, say
 from .fix import try_deterministic
-from .pairs import Pair, Pairs, PickedUp, RunFailed
-from .progress import announce, remark, show_tail
+from .pairs import CheckpointReused, HuntNote, PairRunner, RunFailed, RunPair
+from .process import remark, show_tail
 
-STARTED_ALIKE = (
-    "Seen once, and not reproduced: two more runs started alike. That fits something that only a "
-    "first run does, such as drawing random numbers while it fills a cache."
-)
+# How many steps each attempt records at kernel level, around those where the runs have diverged.
+MARGINS = (1, 10, 50)
+MOST_WINDOW_STEPS = 400
 
 
 @dataclass(frozen=True)
-class Result:
+class HuntResult:
     code: Exit
-    comparison: Comparison  # the closest look that was had
-    findings: tuple[str, ...] = ()  # what the hunt adds to its summary, in sentences
+    comparison: Comparison  # at the closest level that caught the divergence
+    notes: Sequence[Message] = ()  # what the hunt adds to the summary
 
 
-def search(pairs: Pairs) -> Result:
-    """Raises RunFailed or PickedUp while there is nothing yet to show."""
+def search(pairs: PairRunner) -> HuntResult:
+    """Raises RunFailed or CheckpointReused while there is nothing yet to show."""
     guarantee = pairs.request.guarantee or Guarantee.RERUN
     unless = ", or resume if B resumes" if pairs.request.versus else ""
     say(f"[1/5] Pick the guarantee: {guarantee.value}{unless * (not pairs.request.guarantee)}")
@@ -42,50 +42,98 @@ def search(pairs: Pairs) -> Result:
         side = "B" if offset > 0 else "A"
         remark(f"side {side} resumes at step {abs(offset)}; guarantee: {summary.guarantee.value}")
     _mention_risks(pair)
-    for checkpoint in fingerprint, step, layer:
-        announce(checkpoint)
+    for each in fingerprint, step, layer:
+        say(f"[{each.number}/5] {each.title}: {each.detail}")
+    last = f"[{kernel.number}/5] {kernel.title}"
     if pair.first is None:
-        announce(kernel, "no difference was seen, so there is none to find")
+        say(f"{last}: no difference was seen, so there is none to find")
         is_proven = summary.verdict is Verdict.IDENTICAL
-        return Result(Exit.OK if is_proven else Exit.INCONCLUSIVE, pair.comparison)
+        return HuntResult(Exit.OK if is_proven else Exit.INCONCLUSIVE, pair.comparison)
 
-    parted_at = pair.first.step
-    if pair.first.phase is Phase.INIT:
-        announce(kernel, "the runs differ before any op")
-        return _from_the_start(pairs, pair, parted_at)
-
-    announce(kernel, f"looking closer at step {parted_at}")
+    at_start, at = pair.first.phase is Phase.INIT, pair.first.step
+    plan = "the runs differ before any op" if at_start else f"looking closer at step {at}"
+    say(f"{last}: {plan}")
     try:
-        look = look_closer(pairs, parted_at)
-    except PickedUp as error:
-        return Result(Exit.INCONCLUSIVE, pair.comparison, (f"Not reproduced. {error}",))
+        return (_start_again if at_start else _find_kernel)(pairs, pair, at)
+    except CheckpointReused as error:
+        return HuntResult(Exit.INCONCLUSIVE, pair.comparison, [error.note("Not reproduced. ")])
     except RunFailed as error:
         show_tail(error.run.log)
-        return Result(Exit.ERROR, pair.comparison, (f"The closer look failed: {error}.",))
-    if not look.is_reproduced:
-        return Result(Exit.INCONCLUSIVE, pair.comparison, _reproduction(look))
-    closest = look.caught or pair.comparison
-    remark(f"found: {checkpoints(closest.summary)[-1].detail}; trying deterministic mode")
-    tried = try_deterministic(pairs, pair, max(look.steps), is_rare=look.is_rare)
-    return Result(Exit.DIVERGED, closest, (*_reproduction(look), *tried))
+        text = f"{'Starting again' if at_start else 'The closer look'} failed: {error}."
+        note = HuntNote.RUN_FAILED.message(text, **error.data)
+        return HuntResult(Exit.ERROR, pair.comparison, [note])
 
 
-def _from_the_start(pairs: Pairs, pair: Pair, step: int) -> Result:
+def _start_again(pairs: PairRunner, pair: RunPair, step: int) -> HuntResult:
     """Two more starts come first, or deterministic mode gets the credit for a cache now filled."""
-    try:
-        again = pair if pairs.request.versus else pairs.run(until=step + 1)
-    except PickedUp as error:
-        return Result(Exit.INCONCLUSIVE, pair.comparison, (f"Not reproduced. {error}",))
-    except RunFailed as error:
-        show_tail(error.run.log)
-        return Result(Exit.ERROR, pair.comparison, (f"Starting again failed: {error}.",))
+    again = pair if pairs.request.versus else pairs.run(until=step + 1)
     if again.first is None:
-        return Result(Exit.INCONCLUSIVE, pair.comparison, (STARTED_ALIKE,))
+        text = (
+            "Seen once, and not reproduced: two more runs started alike. That fits something that "
+            "only a first run does, such as drawing random numbers while it fills a cache."
+        )
+        note = HuntNote.NOT_REPRODUCED.message(text, step=step, pairs=1)
+        return HuntResult(Exit.INCONCLUSIVE, pair.comparison, [note])
     remark("trying deterministic mode")
-    return Result(Exit.DIVERGED, pair.comparison, tuple(try_deterministic(pairs, pair, step)))
+    return HuntResult(Exit.DIVERGED, pair.comparison, try_deterministic(pairs, pair, step))
 
 
-def _first_pair(pairs: Pairs) -> Pair:
+def _find_kernel(pairs: PairRunner, pair: RunPair, step: int) -> HuntResult:
+    caught, steps, is_rare = _catch_at_kernel_level(pairs, step)
+    if caught is None and len(steps) == 1:
+        text = (
+            f"Seen once, at step {step}, and not reproduced in {len(MARGINS)} more "
+            "pairs of runs. That fits a rare race, a hardware fault, or something that only a "
+            "first run does, such as filling a cache. Hunt again, or keep "
+            "`tracetui record --against` on to catch the next one."
+        )
+        note = HuntNote.NOT_REPRODUCED.message(text, step=step, pairs=len(MARGINS))
+        return HuntResult(Exit.INCONCLUSIVE, pair.comparison, [note])
+    notes = []
+    if caught is None or len(set(steps)) > 1:
+        listed = ", ".join(map(str, steps))
+        text = f"The divergence moves between runs: the pairs parted at steps {listed}."
+        text += "" if caught else " None did so inside the steps recorded at kernel level."
+        notes.append(HuntNote.DIVERGENCE_MOVES.message(text, steps=steps, caught=bool(caught)))
+    closest = caught or pair.comparison
+    remark(f"found: {checkpoints(closest.summary)[-1].detail}; trying deterministic mode")
+    notes += try_deterministic(pairs, pair, max(steps), is_rare=is_rare)
+    return HuntResult(Exit.DIVERGED, closest, notes)
+
+
+class _KernelSearch(NamedTuple):
+    caught: Comparison | None  # what shows the origin at kernel level
+    steps: list[int]  # where each pair diverged, the first pair included
+    is_rare: bool  # a pair ran well past that step without diverging
+
+
+def _catch_at_kernel_level(pairs: PairRunner, step: int) -> _KernelSearch:
+    seen, is_rare = [step], False
+    for margin in MARGINS:
+        # Of a range too long to record, take the start: a race shows first where it first can.
+        start = max(min(seen) - margin, 0)
+        window = range(start, min(max(seen) + 1 + margin, start + MOST_WINDOW_STEPS))
+        # The first attempt trusts the step. The others run on, to see where a race went.
+        runs_on = margin != MARGINS[0]
+        until = max(window.stop, pairs.well_past(max(seen))) if runs_on else window.stop
+        pair = pairs.run(window=window, until=until, stop_early=runs_on)
+        if pair.first is None:
+            is_rare = is_rare or runs_on
+        else:
+            seen.append(pair.first.step)
+            if pair.first.step in window:
+                return _KernelSearch(pair.comparison, seen, is_rare)
+        if not pairs.request.versus and pair.summary.unstable:
+            remark("an op gave two results for the same inputs, within one run")
+            run = pair.a if pair.summary.unstable[0].side == "A" else pair.b
+            assert run.trace is not None
+            return _KernelSearch(Comparison(run.trace), seen, is_rare)
+        outcome = f"parted at step {pair.first.step}" if pair.first else "did not part"
+        remark(f"this time the runs {outcome}{'; widening the window' * (margin != MARGINS[-1])}")
+    return _KernelSearch(None, seen, is_rare)
+
+
+def _first_pair(pairs: PairRunner) -> RunPair:
     pair = pairs.run()
     if pairs.request.versus and _may_be_a_failed_resume(pair):
         remark("B differs from its first batch on; running both in full, to see if B is a resume")
@@ -101,7 +149,7 @@ def _first_pair(pairs: Pairs) -> Pair:
     return pair
 
 
-def _mention_risks(pair: Pair) -> None:
+def _mention_risks(pair: RunPair) -> None:
     assert pair.a.trace is not None
     checklist = audit(pair.a.trace, pair.summary.guarantee)
     if checklist.at_risk:
@@ -111,7 +159,7 @@ def _mention_risks(pair: Pair) -> None:
         )
 
 
-def _may_be_a_failed_resume(pair: Pair) -> bool:
+def _may_be_a_failed_resume(pair: RunPair) -> bool:
     """A resume that loaded no weights is aligned by its batches and its length."""
     first = pair.first
     return (
@@ -121,18 +169,3 @@ def _may_be_a_failed_resume(pair: Pair) -> bool:
         and pair.b.ended_by(EndKind.DIVERGED)
         and not pair.a.ended_by(EndKind.MAX_STEPS)
     )
-
-
-def _reproduction(look: CloserLook) -> tuple[str, ...]:
-    if not look.is_reproduced:
-        return (
-            f"Seen once, at step {look.steps[0]}, and not reproduced in {look.attempts} more "
-            "pairs of runs. That fits a rare race, a hardware fault, or something that only a "
-            "first run does, such as filling a cache. Hunt again, or keep "
-            "`tracetui record --against` on to catch the next one.",
-        )
-    steps = ", ".join(map(str, look.steps))
-    moves = f"The divergence moves between runs: the pairs parted at steps {steps}."
-    if look.caught is None:
-        return (f"{moves} None did so inside the steps recorded at kernel level.",)
-    return (moves,) if len(set(look.steps)) > 1 else ()

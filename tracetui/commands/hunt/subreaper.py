@@ -1,7 +1,7 @@
-"""Runs one command, and outlives it only to end all that it started.
+"""A script that runs one command, and afterwards ends every process that the command started.
 
-A script, on the standard library alone. Its stdin is a pipe from the hunt, which closes when the
-hunt ends in any way, by SIGKILL too.
+It needs the standard library alone. Its stdin is a pipe from the hunt, which closes when
+the hunt ends in any way, by SIGKILL too.
 """
 
 import ctypes
@@ -21,7 +21,7 @@ GRACE_SECONDS = 5  # between SIGTERM and SIGKILL
 CANNOT_RUN = 127
 
 
-class Guardian:
+class Subreaper:
     def __init__(self, command: list[str]) -> None:
         self._code: int | None = None
         self._must_stop = False
@@ -51,7 +51,7 @@ class Guardian:
         return code if code >= 0 else 128 - code
 
     def _reap(self) -> bool:
-        """Whether a child is left."""
+        """Collect the children that have ended. False if none is left."""
         try:
             while (ended := os.waitpid(-1, os.WNOHANG))[0]:
                 if ended[0] == self._child.pid:
@@ -110,4 +110,4 @@ def _parents() -> dict[int, int]:
 
 
 if __name__ == "__main__":
-    sys.exit(Guardian(sys.argv[1:]).run())
+    sys.exit(Subreaper(sys.argv[1:]).run())
