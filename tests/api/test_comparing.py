@@ -61,7 +61,7 @@ def test_the_result_is_the_json_summary_and_has_the_declared_types(folder, capfd
     [
         ("Summary", "verdict", [each.value for each in result.Verdict]),
         ("Summary", "guarantee", [each.value for each in Guarantee]),
-        ("CheckpointJson", "outcome", [each.value for each in checkpoints.Outcome]),
+        ("CheckpointJson", "outcome", [each.value for each in checkpoints.CheckpointOutcome]),
         ("FindingJson", "phase", [each.value for each in Phase]),
         ("CauseJson", "kind", [each.value for each in result.CauseKind]),
         ("CauseJson", "confidence", [each.value for each in result.Confidence]),

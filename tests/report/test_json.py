@@ -1,11 +1,13 @@
 import json
 from dataclasses import replace
 
+import numpy as np
 import pytest
 
 from tracetui.comparison.result import Verdict
 from tracetui.report.export import render
-from tracetui.report.summary import SettingDifference
+from tracetui.report.summary import Message, SettingDifference
+from tracetui.trace.records import Level, Phase
 
 
 def test_the_fields_that_scripts_rely_on(diverged):
@@ -88,3 +90,28 @@ def test_settings_that_json_has_no_number_for_become_strings(diverged):
     clip = SettingDifference("clip", float("nan"), float("-inf"))
     document = json.loads(render(replace(diverged, fingerprint=(clip,)), "json"))
     assert [(each["a"], each["b"]) for each in document["fingerprint"]] == [("nan", "-inf")]
+
+
+def test_details_carry_their_code_and_values_as_strict_json(diverged):
+    data = {
+        "ranks": (np.int64(1), 2),
+        "level": Level.KERNEL,
+        "place": {"phase": Phase.DATA, "norms": [float("inf"), np.float32("nan"), 0.5]},
+    }
+    message = Message("some-code", "A sentence.", data)
+    cause = replace(diverged.cause, rule="a", evidence_details=(message,), other_rules=("b",))
+    lists = ("problem_details", "note_details", "waived_details")
+    summary = replace(diverged, cause=cause, **dict.fromkeys(lists, (message,)))
+    document = json.loads(render(summary, "json"), parse_constant=pytest.fail)
+    expected = {
+        "code": "some-code",
+        "text": "A sentence.",
+        "data": {
+            "ranks": [1, 2],
+            "level": "kernel",
+            "place": {"phase": "data", "norms": ["inf", "nan", 0.5]},
+        },
+    }
+    assert [document[name] for name in lists] == [[expected]] * 3
+    assert document["cause"]["evidence_details"] == [expected]
+    assert (document["cause"]["rule"], document["cause"]["other_rules"]) == ("a", ["b"])

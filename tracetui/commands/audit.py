@@ -55,7 +55,7 @@ def _document(result: Audit) -> Document:
         Field("Read", [paragraph(result.covered)]),
     ]
     verdict, tone = ("at risk", Tone.BAD) if result.at_risk else ("clear", Tone.GOOD)
-    blocks = [*with_fix, Section("", others), Section("", scope)]
+    blocks = (*with_fix, Section("", others), Section("", scope))
     return Document(verdict, tone, Phrase(result.headline), blocks)
 
 

@@ -13,7 +13,7 @@ from tracetui.job.traces import Trace, open_trace, refresh
 from tracetui.report.comparison import Comparison
 from tracetui.report.views.following import (
     WAITING,
-    Report,
+    OnProgress,
     Update,
     stall_words,
     training_words,
@@ -40,10 +40,10 @@ class Request:
     guarantee: Guarantee | None = None
     on_wait: Callable[[str], None] | None = None  # told why a trace is absent or has stalled
 
-    def once(self, report: Report) -> Iterator[Update]:
+    def once(self, report: OnProgress) -> Iterator[Update]:
         yield Update(self._compare([_open(path, report) for path in self.paths], report))
 
-    def follow(self, report: Report) -> Iterator[Update]:
+    def follow(self, report: OnProgress) -> Iterator[Update]:
         """An update for each change, until no further step can be compared."""
         growing = [_GrowingTrace(self._open_when_there(path, report)) for path in self.paths]
         last_equal_at = time.monotonic()
@@ -73,20 +73,20 @@ class Request:
                 if time.monotonic() >= next_compare_at and sum(each.poll() for each in growing):
                     break
 
-    def _open_when_there(self, path: str, report: Report) -> Trace:
+    def _open_when_there(self, path: str, report: OnProgress) -> Trace:
         while True:
             with suppress(Unwritten):
                 if not _is_absent(path):
                     return _open(path, report, live=True)
             self._pause(f"{WAITING} {clean(path)}", report, is_stalled=True)
 
-    def _pause(self, status: str, report: Report, *, is_stalled: bool) -> None:
+    def _pause(self, status: str, report: OnProgress, *, is_stalled: bool) -> None:
         if is_stalled and self.on_wait:
             self.on_wait(status)
         report(status, 0, 0)
         time.sleep(POLL_SECONDS)
 
-    def _compare(self, traces: Sequence[Trace], report: Report) -> Comparison:
+    def _compare(self, traces: Sequence[Trace], report: OnProgress) -> Comparison:
         work = "Checking every step" if self.verify else "Comparing"
         report(work, 0, 0)
         return Comparison(
@@ -99,7 +99,7 @@ class Request:
         )
 
 
-def _open(path: str, report: Report, *, live: bool = False) -> Trace:
+def _open(path: str, report: OnProgress, *, live: bool = False) -> Trace:
     work = f"Reading {clean(path)}"
     report(work, 0, 0)
     return open_trace(path, partial(report, work), live=live)

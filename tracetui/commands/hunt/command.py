@@ -91,11 +91,7 @@ def _report(result: HuntResult, folder: Path, target: str | None, format: str) -
     (folder / SUMMARY_FILE).write_text(report, "utf-8", "backslashreplace")
     emit("\n" * bool(sys.stdout and sys.stdout.isatty()) + report)
     if target is not None and target not in STANDARD_OUTPUT:
-        noted = replace(
-            summary,
-            notes=(*(note.text for note in result.notes), *summary.notes),
-            note_details=(*result.notes, *summary.note_details),
-        )
+        noted = summary.with_notes(result.notes)
         is_ours = Path(target).resolve() == (folder / SUMMARY_FILE).resolve()
         export.write(noted, Path(target), format, force=is_ours, comparison=comparison)
         say(f"wrote {target}")

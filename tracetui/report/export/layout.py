@@ -45,7 +45,8 @@ def build(
         subtree = (tree.foldable if detail is Detail.PAGE else tree.unfolded)(node, summary)
         blocks: list[Block] = [Section("Subtree", [subtree]), sections.coverage(summary)]
     else:
-        blocks = list(_blocks(summary, detail, comparison and ShownRank(comparison), mark))
+        rank = ShownRank(comparison) if comparison else None
+        blocks = list(_blocks(summary, detail, rank, mark))
     headline = Phrase(summary.headline, Tone.STRONG, unbroken=wording.paths(summary))
     return Document(summary.verdict.value, _VERDICT_TONES[summary.verdict], headline, blocks)
 
@@ -101,5 +102,5 @@ def _path_to_origin(step: Node | None) -> Iterator[Block]:
 
 def _loss_sentence(rank: ShownRank) -> str:
     """How long after the bits the loss parted. Empty where no loss was recorded."""
-    lag = rank.losses.lead()
+    lag = rank.losses.lag()
     return lag.sentence if lag and lag.examined else ""

@@ -9,9 +9,8 @@ from tracetui.diagnose.result import Confidence, Relevance
 
 from ..lines import CODE_SPAN, Tone
 from ..summary import Cause, Cell, Finding, Row, SettingDifference, Summary, Unstable
-from ..verdict.rank_words import rank_ranges
-from ..views.checkpoints import Outcome, checkpoints
-from ..words import count
+from ..views.checkpoints import CheckpointOutcome, checkpoints
+from ..words import count, rank_ranges
 from . import wording
 from .difference import bit_lines, extent
 from .model import (
@@ -33,9 +32,9 @@ from .table import side_by_side
 
 _COMPACT_RANKS, _COMPACT_SETTINGS = 6, 8
 _OUTCOME_TONES = {
-    Outcome.FAILED: Tone.BAD,
-    Outcome.PASSED: Tone.GOOD,
-    Outcome.NOT_EXAMINED: Tone.MUTED,
+    CheckpointOutcome.FAILED: Tone.BAD,
+    CheckpointOutcome.PASSED: Tone.GOOD,
+    CheckpointOutcome.NOT_EXAMINED: Tone.MUTED,
 }
 _ROLE_TONES = {RankRole.ORIGIN: Tone.BAD, RankRole.EQUAL: Tone.GOOD}
 _RELEVANCE_TONES = {
@@ -48,7 +47,7 @@ _unwrapped = partial(Phrase, wraps=False)
 
 def checks(summary: Summary) -> Section:
     rows = []
-    names: dict[Outcome, list[str]] = {outcome: [] for outcome in _OUTCOME_TONES}
+    names: dict[CheckpointOutcome, list[str]] = {outcome: [] for outcome in _OUTCOME_TONES}
     for each in checkpoints(summary):
         outcome = Phrase(each.outcome.value, _OUTCOME_TONES[each.outcome])
         rows.append(_cells(f"{each.number}. {each.title}", outcome, each.detail))

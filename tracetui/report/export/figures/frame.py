@@ -10,8 +10,7 @@ from tracetui.comparison.result import Status
 from ...comparison import Comparison
 from ...summary import Node
 from ...views.losses import Losses
-from ...views.rank_groups import leading_rank
-from ...views.timeline import Column, Steps
+from ...views.timeline import Column, StepStatuses, leading_rank
 from ..html import Child, joined, tag
 from ..model import Markup
 from ..wording import MARKERS
@@ -33,8 +32,8 @@ class ShownRank:
         self.in_title = f" on rank {self.rank}" if len(comparison.ranks) > 1 else ""
 
     @cached_property
-    def steps(self) -> Steps:
-        return Steps(self.comparison.stretches(self.rank))
+    def steps(self) -> StepStatuses:
+        return StepStatuses(self.comparison.stretches(self.rank))
 
     @cached_property
     def losses(self) -> Losses:
@@ -43,7 +42,9 @@ class ShownRank:
     @cached_property
     def step(self) -> int:
         first = self.comparison.summary.first
-        return first.step if first and self.steps.status(first.step) else self.steps.telling_step
+        return (
+            first.step if first and self.steps.status(first.step) else self.steps.first_notable_step
+        )
 
     @cached_property
     def tree(self) -> Node | None:

@@ -6,11 +6,9 @@ from tracetui.comparison.result import Status
 
 from ...comparison import Comparison
 from ...lines import Tone
-from ...verdict.rank_words import rank_ranges
 from ...views.layer_spread import Aspect, LayerSpread, Match, growth_share, origin_aspect
-from ...views.rank_groups import rank_groups
-from ...views.timeline import hull
-from ...words import count
+from ...views.timeline import hull, rank_groups
+from ...words import count, rank_ranges
 from ..html import Child, tag
 from ..model import Block, Figure, Phrase, paragraph
 from ..wording import legend

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from tracetui.comparison.result import Status
 
 from ...lines import Tone
-from ...views.losses import Loss
+from ...views.losses import StepLoss
 from ...views.timeline import Column
 from ..html import Child, joined, tag
 from ..model import Block, Figure, Marker, Markup, Phrase, paragraph
@@ -18,7 +18,7 @@ _CURVES = Marker("a", "--", "──", "A"), Marker("b", "- ", "╌╌", "B")
 _LEFT = 84
 _LOSS_HEIGHT, _GAP_HEIGHT, _BETWEEN = 150, 80, 30
 
-Sample = tuple[Column, Loss]
+Sample = tuple[Column, StepLoss]
 
 
 def timelines(shown: ShownRank) -> list[Block]:
@@ -114,7 +114,7 @@ def _levels(
     ]
 
 
-def _tooltip(frame: Frame, column: Column, loss: Loss, height: float) -> Markup:
+def _tooltip(frame: Frame, column: Column, loss: StepLoss, height: float) -> Markup:
     words = [
         f"step {column.step}",
         MARKERS[column.status].word if column.status else "not recorded",
