@@ -13,6 +13,7 @@ import tracetui
 from tracetui.api import summary as summary_types
 from tracetui.cli import main
 from tracetui.comparison import result
+from tracetui.diagnose.result import CauseKind, Confidence, Relevance
 from tracetui.report.views import checkpoints
 from tracetui.trace.metadata import Guarantee
 from tracetui.trace.records import Level, Phase
@@ -63,9 +64,9 @@ def test_the_result_is_the_json_summary_and_has_the_declared_types(folder, capfd
         ("Summary", "guarantee", [each.value for each in Guarantee]),
         ("CheckpointJson", "outcome", [each.value for each in checkpoints.CheckpointOutcome]),
         ("FindingJson", "phase", [each.value for each in Phase]),
-        ("CauseJson", "kind", [each.value for each in result.CauseKind]),
-        ("CauseJson", "confidence", [each.value for each in result.Confidence]),
-        ("SettingDifferenceJson", "relevance", [each.value for each in result.Relevance]),
+        ("CauseJson", "kind", [each.value for each in CauseKind]),
+        ("CauseJson", "confidence", [each.value for each in Confidence]),
+        ("SettingDifferenceJson", "relevance", [each.value for each in Relevance]),
         ("RanksJson", "role", [each.value for each in result.RankRole]),
         ("ComparedJson", "level", [each.label for each in Level]),
     ],

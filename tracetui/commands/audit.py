@@ -7,7 +7,15 @@ from tracetui.diagnose.audit import Audit, Item, audit
 from tracetui.job.guarantees import PROMISES
 from tracetui.job.traces import open_trace
 from tracetui.report.export import text
-from tracetui.report.export.model import CodeBlock, Document, Field, Phrase, Section, paragraph
+from tracetui.report.export.model import (
+    Block,
+    CodeBlock,
+    Document,
+    Field,
+    Phrase,
+    Section,
+    paragraph,
+)
 from tracetui.report.lines import Tone
 from tracetui.trace.metadata import Guarantee
 
@@ -55,7 +63,7 @@ def _document(result: Audit) -> Document:
         Field("Read", [paragraph(result.covered)]),
     ]
     verdict, tone = ("at risk", Tone.BAD) if result.at_risk else ("clear", Tone.GOOD)
-    blocks = (*with_fix, Section("", others), Section("", scope))
+    blocks: list[Block] = [*with_fix, Section("", others), Section("", scope)]
     return Document(verdict, tone, Phrase(result.headline), blocks)
 
 
