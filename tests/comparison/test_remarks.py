@@ -105,3 +105,13 @@ def test_the_summary_names_the_problem_that_its_headline_quotes_whole(tmp_path):
     summary = Comparison(whole, made(tmp_path / "b", world_size=2)).summary
     assert summary.problems == (summary.problem_in_headline,)
     assert summary.headline.endswith(summary.problem_in_headline)
+
+
+def test_a_file_that_is_no_trace_is_named_in_the_headline(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    whole = made(tmp_path / "a", ranks=(0, 1), world_size=2)
+    made(tmp_path / "b", world_size=2)
+    (tmp_path / "b" / "rank-00001.trace").write_bytes(b"junk")
+    summary = Comparison(whole, open_trace("b")).summary
+    assert summary.problem_details[0].code == "unusable-file"
+    assert summary.headline.endswith("B: b/rank-00001.trace: not a tracetui trace.")

@@ -235,7 +235,7 @@ class RankDiff:
         return self.a.read(number), self.b.read(number - self.offset)
 
     def _decode(self, number: int) -> StepDiff:
-        (step_a, step_b), is_first = self._read(number), number == self.common[0]
+        (step_a, step_b), is_first = self._read(number), number in self.common[:1]
         return diff_steps(self.a, step_a, self.b, step_b, self._ignore, is_first=is_first)
 
     def stretches(self) -> tuple[Stretch, ...]:

@@ -10,8 +10,10 @@ from tests.training import LEVELS, summary_of
 from tracetui.comparison.ranks import replicas
 from tracetui.comparison.result import RankRole, Status, Verdict
 from tracetui.diagnose.result import CauseKind, Confidence
+from tracetui.job.paths import claim
 from tracetui.job.traces import open_trace
 from tracetui.report.comparison import Comparison
+from tracetui.trace.metadata import Ending, EndKind
 from tracetui.trace.records import Phase
 
 pytestmark = pytest.mark.xdist_group("ranks")
@@ -184,3 +186,13 @@ def test_weights_that_one_rank_swaps_in_for_an_eval_pass_count_only_if_they_stay
 
 def test_ranks_that_train_models_of_their_own_have_no_replicas_to_check(pair):
     assert summary_of(pair("separate_models")[0]).verdict is Verdict.INCONCLUSIVE
+
+
+def test_a_rank_that_wrote_no_step_is_among_the_possible_senders(pair, tmp_path):
+    a, b = pair("one_rank")
+    copy = copy_without(b, 2, tmp_path)
+    header = open_trace(copy).first_rank.header
+    claim(copy, replace(header, rank=2), force=False).close(Ending(EndKind.FINISHED))
+    first = summary_of(a, copy).first
+    assert first.rank is None
+    assert first.explanation.endswith("It may have come from rank 2.")
