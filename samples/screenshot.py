@@ -9,7 +9,7 @@ from pathlib import Path
 
 from tracetui.commands.opening import Request
 from tracetui.ui.app import TraceApp
-from tracetui.ui.jobs import Updates
+from tracetui.ui.background.threads import FeedThread
 
 SAMPLES = Path(__file__).absolute().parent
 FONTS = "ui-monospace, Menlo, Consolas, DejaVu Sans Mono, monospace"
@@ -24,14 +24,14 @@ SHOTS = {
 
 
 async def screenshot(size, keys):
-    updates = Updates(Request(["a.trace", "b.trace"]).once)
-    updates.wait(60)
-    app = TraceApp(updates)
+    feed = FeedThread(Request(["a.trace", "b.trace"]).once)
+    feed.wait(60)
+    app = TraceApp(feed)
     async with app.run_test(size=size) as pilot:
         for key in (None, *keys):
             await (pilot.press(key) if key else pilot.pause())
             await pilot.pause(0.1)
-            while app.navigator.tasks or any(not each.is_finished for each in app.workers):
+            while app.workers or app.main_screen.tasks.running:
                 await pilot.pause(0.1)
         await pilot.pause()
         return app.export_screenshot(title="tracetui a.trace b.trace", simplify=True)

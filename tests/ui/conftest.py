@@ -1,39 +1,25 @@
 """The app on real traces: the samples, or copies of them changed through the real writer."""
 
 import asyncio
-import html
-import re
-import time
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 
 import pytest
-from textual import events
-from textual.keys import _character_to_key
 
 from tests.ui.made_runs import make_pair
+from tests.ui.user import PATIENCE, User
 from tracetui.commands.opening import Request
 from tracetui.job.paths import claim
 from tracetui.job.traces import open_trace
 from tracetui.store.writing.writer import StepEnd
 from tracetui.ui.app import TraceApp
-from tracetui.ui.jobs import Updates
+from tracetui.ui.background.threads import FeedThread
 
 SAMPLES = Path(__file__).parents[2] / "samples" / "traces"
-PATIENCE = 60
 
 
-def typed(character):
-    return events.Key(_character_to_key(character), character)
-
-
-class User:
-    """Presses keys and reads the screen."""
-
-    def __init__(self, pilot):
-        self.pilot = pilot
-        self.app = pilot.app
-
+class AppUser(User):
     @property
     def comparison(self):
         return self.app.shown.comparison
@@ -44,50 +30,7 @@ class User:
 
     @property
     def tree(self):
-        return self.app.navigator.query_one("#tree")
-
-    async def press(self, *keys, wait=True):
-        """All at once, as a slow link delivers them."""
-        for key in keys:
-            self.app.simulate_key(key) if len(key) > 1 else self.app.post_message(typed(key))
-        await (self.settle() if wait else self.pilot.pause(0))
-
-    async def click(self, widget, x, y):
-        await self.pilot.click(widget, offset=(x, y))
-        await self.settle()
-
-    async def settle(self):
-        """Until no background work is left."""
-        for _ in range(2):
-            await self.until(lambda: not self._is_busy())
-
-    async def until(self, condition):
-        deadline = time.monotonic() + PATIENCE
-        while True:
-            await self.pilot.pause(0.005)
-            if condition():
-                return
-            assert time.monotonic() < deadline, self.screen
-
-    def _is_busy(self):
-        navigator = self.app.navigator
-        works = any(not worker.is_finished for worker in self.app.workers)
-        return works or (navigator is not None and len(navigator.tasks) > 0)
-
-    @property
-    def lines(self):
-        """The screen as it is drawn, read back from the app's own screenshot."""
-        width, height = self.app.size
-        rows = [[" "] * width for _ in range(height)]
-        spans = r'<text[^>]* x="([0-9.]+)"[^>]*-line-([0-9]+)\)">([^<]+)</text>'
-        for x, y, text in re.findall(spans, self.app.export_screenshot(simplify=True)):
-            text, x = html.unescape(text).replace("\xa0", " ").rstrip("\n"), round(float(x) / 12.2)
-            rows[int(y)][x : x + len(text)] = text
-        return ["".join(row).rstrip() for row in rows]
-
-    @property
-    def screen(self):
-        return "\n".join(self.lines)
+        return self.app.main_screen.query_one("#tree")
 
     def reads(self, sentence, within):
         """Whether a widget shows the whole sentence, however it is wrapped."""
@@ -110,7 +53,19 @@ class User:
         return self.lines[self.tree.region.y + y][: self.tree.region.right]
 
 
-@pytest.fixture
+@cache
+def sample_updates(paths):
+    return list(Request(list(map(str, paths))).once(lambda *_: None))
+
+
+def feed_of(paths):
+    """A sample pair is compared once, for all the tests that open it."""
+    if all(SAMPLES in Path(path).parents for path in paths):
+        return lambda report: iter(sample_updates(paths))
+    return Request(list(map(str, paths))).once
+
+
+@pytest.fixture(scope="session")
 def pair():
     return lambda name: (SAMPLES / name / "a.trace", SAMPLES / name / "b.trace")
 
@@ -134,15 +89,15 @@ def use(monkeypatch, tmp_path):
 
     def opened(*paths, size=(80, 24), feed=None, **options):
         async def drive(script):
-            updates = Updates(feed or Request(list(map(str, paths))).once)
+            updates = FeedThread(feed or feed_of(paths))
             updates.wait(0 if feed else PATIENCE)
             try:
                 async with TraceApp(updates, **options).run_test(size=size) as pilot:
-                    user = User(pilot)
+                    user = AppUser(pilot)
                     await user.settle()
                     await script(user)
             finally:
-                updates.job.is_cancelled = True
+                updates.cancelled.set()
 
         return lambda script: asyncio.run(drive(script))
 

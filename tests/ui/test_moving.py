@@ -4,18 +4,17 @@ from tracetui.report.comparison import Comparison
 from tracetui.report.views.search import RowPlace
 from tracetui.report.views.timeline import DIFFERING
 from tracetui.ui.tree import goals
-from tracetui.ui.tree.decoded import UndecodedError
 from tracetui.ui.tree.outline import Outline
-from tracetui.ui.tree.run_rows import Step
-from tracetui.ui.tree.step_rows import Fold
+from tracetui.ui.tree.rows import FoldedRow
+from tracetui.ui.tree.run_rows import NotDecodedError, StepRow
 
 
 def decoding(outline, move):
     while True:
         try:
             return move()
-        except UndecodedError as lack:
-            outline.trees.decode(lack.step, lack.rank)
+        except NotDecodedError as missing:
+            outline.trees.decode(missing.step, missing.rank)
 
 
 def divergent_leaves(node):
@@ -31,7 +30,7 @@ def test_the_walk_visits_every_divergence_in_order_both_ways(pair):
 
     def walk(forward):
         while outline.jump(decoding(outline, lambda: goals.divergence(outline.cursor, forward))):
-            assert sum(isinstance(e, Step) and e.node is not None for e in outline.visible) == 1
+            assert sum(isinstance(e, StepRow) and e.node is not None for e in outline.visible) == 1
             yield outline.cursor.label, outline.cursor.node.rows
 
     assert list(walk(True)) == expected
@@ -85,7 +84,7 @@ def test_equal_siblings_fold_and_unfold(use, pair, size):
     @use(*pair("bit-flip"), size=size)
     async def _(user):
         await user.press("k")
-        assert isinstance(user.cursor, Fold)
+        assert isinstance(user.cursor, FoldedRow)
         assert f"▸ = {len(user.cursor.nodes)} equal " in user.cursor_line
         first = user.cursor.nodes[0]
         await user.press("enter", "j")

@@ -106,8 +106,7 @@ def test_the_layout_follows_the_terminal_and_the_cursor_stays_in_view(use, pair)
     async def _(user):
         pane = user.app.screen.query_one("#pane")
         for size, beside in [((200, 50), True), ((3, 2), None), ((80, 24), False)]:
-            await user.pilot.resize_terminal(*size)
-            await user.settle()
+            await user.resize(*size)
             if beside is not None:
                 assert (pane.region.y == user.tree.region.y) == beside
                 assert "← origin" in user.cursor_line

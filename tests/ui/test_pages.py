@@ -5,17 +5,17 @@ import pytest
 from tracetui.comparison.result import Status
 from tracetui.report.export import render
 from tracetui.ui.app import TraceApp
-from tracetui.ui.glyphs import ASCII, LOOKS, OUTCOMES, SHADES
-from tracetui.ui.maps import Timeline
-from tracetui.ui.navigator import Navigator
+from tracetui.ui.main.screen import MainScreen
+from tracetui.ui.maps.timeline import TimelineChart
 from tracetui.ui.tree.widget import StepTree
+from tracetui.ui.widgets.glyphs import ASCII, OUTCOME_MARKS, SHADES, STATUS_STYLES
 
 
 def test_every_status_has_a_glyph_of_its_own_in_ascii_too():
-    glyphs = {LOOKS[status].glyph.translate(ASCII) for status in Status}
+    glyphs = {STATUS_STYLES[status].glyph.translate(ASCII) for status in Status}
     assert len(glyphs) == len(Status)
     assert "".join(glyphs).isascii()
-    for others in (SHADES, "".join(mark.text for mark in OUTCOMES.values())):
+    for others in (SHADES, "".join(mark.text for mark in OUTCOME_MARKS.values())):
         assert len(set(others.translate(ASCII).encode("ascii"))) == len(others)
 
 
@@ -27,9 +27,9 @@ def test_help_lists_every_key_and_glyph(use, pair, size):
         for _ in range(3):
             await user.press("pagedown")
             seen += user.screen
-        for owner in (Navigator, StepTree, Timeline, TraceApp):
+        for owner in (MainScreen, StepTree, TimelineChart, TraceApp):
             assert all(binding.description[1:40] in seen for binding in owner.BINDINGS)
-        for look in LOOKS.values():
+        for look in STATUS_STYLES.values():
             assert f"{look.glyph} {look.word}" in seen
         await user.press("q")
         assert "← origin" in user.cursor_line
@@ -119,7 +119,7 @@ def test_keys_that_arrive_together_each_reach_their_own_screen(use, runs):
     @use(*runs())
     async def _(user):
         await user.press(*"?qfqtqmqRqsq1q", "/", *"relu", "enter")
-        assert user.app.screen is user.app.navigator
+        assert user.app.screen is user.app.main_screen
         assert user.cursor.label == "aten.relu"
 
 
@@ -139,5 +139,5 @@ def test_a_step_chosen_on_a_map_opens_in_the_tree(use, runs, key):
     async def _(user):
         await user.press(key)
         await user.press("G", "enter")
-        assert user.app.screen is user.app.navigator
+        assert user.app.screen is user.app.main_screen
         assert "step 5" in user.path

@@ -1,4 +1,4 @@
-"""A terminal that gets the painter's bytes ends up as one that got Textual's."""
+"""A terminal that gets the differ's bytes ends up as one that got Textual's."""
 
 import random
 from itertools import pairwise
@@ -6,7 +6,7 @@ from itertools import pairwise
 import pyte
 import pytest
 
-from tracetui.ui.terminal.repaint import Painter
+from tracetui.ui.terminal.repaint import FrameDiffer
 
 WIDTH, HEIGHT = 60, 14
 STYLES = ["", "39;49", "1;31;49", "2", "7", "4;34", "1;7;32", "44"]
@@ -36,15 +36,15 @@ def look(screen):
 
 class Both:
     def __init__(self):
-        self.painter = Painter()
-        self.painter.resize(WIDTH, HEIGHT)
-        self.plain, self.frugal = pyte.Screen(WIDTH, HEIGHT), pyte.Screen(WIDTH, HEIGHT)
+        self.differ = FrameDiffer()
+        self.differ.resize(WIDTH, HEIGHT)
+        self.plain, self.diffed = pyte.Screen(WIDTH, HEIGHT), pyte.Screen(WIDTH, HEIGHT)
 
     def send(self, data):
-        sent = self.painter.translate(data)
+        sent = self.differ.translate(data)
         pyte.Stream(self.plain).feed(data)
-        pyte.Stream(self.frugal).feed(sent)
-        assert look(self.frugal) == look(self.plain)
+        pyte.Stream(self.diffed).feed(sent)
+        assert look(self.diffed) == look(self.plain)
         return sent
 
 
@@ -77,7 +77,37 @@ def test_wide_characters_come_and_go():
 def test_after_a_resize_or_a_suspension_all_is_drawn_again():
     both = Both()
     both.send(frame(["kept"]))
-    for forget in (both.painter.forget, lambda: both.send("\x1b[?1049h")):
+    for forget in (both.differ.forget, lambda: both.send("\x1b[?1049h")):
         forget()
-        pyte.Stream(both.frugal).feed("\x1b[Ha message from the shell")
+        pyte.Stream(both.diffed).feed("\x1b[Ha message from the shell")
         assert "kept" in both.send(frame(["new"], top=3))
+
+
+@pytest.mark.parametrize(
+    "strange",
+    [
+        "\x1b[2;1Hone\x1b[3Ctwo",  # a relative move
+        "\x1b[2;1H\x1b[K",  # an erasure
+        "\x1b[2;1H\x1b[1m\x1b[31mtwo styles\x1b[0m",
+        "\x1b[2;1Hone\ntwo",  # text with no position
+        "\x1b[2;1Hone\rtwo",
+        "\x1b[2;1H\x1b[4:3mcurly\x1b[0m",
+        "\x1b[?2026h\x1b[2;1Hjoined\x1b[?2026l",
+        "\x1b[Hhome",
+        "\x1b[2J",
+    ],
+    ids=ascii,
+)
+def test_after_output_that_is_not_understood_all_is_sent_as_it_is(strange):
+    both, known = Both(), frame(["kept", "to be drawn over"])
+    assert both.send(known) != known
+    for data in (strange, known, known):
+        assert both.send(data) == data
+
+
+def test_modes_queries_and_the_bell_pass_and_change_nothing():
+    both, known = Both(), frame(["kept"])
+    both.send(known)
+    for data in ("\x1b[?25l", "\x1b[?2026$p", "\x1b[>1u", "\x1b[<u", "\a", "\x1b]22;default\a", ""):
+        assert both.differ.translate(data) == data
+    assert both.send(known) == ""

@@ -1,4 +1,5 @@
 import threading
+from functools import cache
 
 import pytest
 
@@ -7,11 +8,18 @@ from tracetui.report.comparison import Comparison
 from tracetui.report.views.search import Query, RowPlace, TreeSearch, walk
 
 
+@pytest.fixture(scope="module")
+def decoded(pair):
+    comparison = Comparison(*map(open_trace, pair("bit-flip")), steps=(2, 5))
+    return comparison, {step: comparison.tree(step, 0) for step in range(2, 5)}
+
+
 @pytest.mark.parametrize("only_differences", [False, True])
 @pytest.mark.parametrize("text", ["SOFTMAX", "softmax", "blocks.1.mlp", "gpt.py:45", "updates"])
-def test_it_finds_what_reading_every_row_finds_both_ways(pair, text, only_differences):
-    comparison = Comparison(*map(open_trace, pair("bit-flip")), steps=(2, 5))
-    trees = {step: comparison.tree(step, 0) for step in range(2, 5)}
+def test_it_finds_what_reading_every_row_finds_both_ways(
+    decoded, monkeypatch, text, only_differences
+):
+    comparison, trees = decoded
     query = Query(text)
     expected = [
         RowPlace(0, step, path)
@@ -20,6 +28,8 @@ def test_it_finds_what_reading_every_row_finds_both_ways(pair, text, only_differ
         if query.matches(node) and not (only_differences and node.status.value == "equal")
     ]
     assert bool(expected) == (text != "SOFTMAX")
+    matches = TreeSearch._matches  # which walks a whole step, for each of hundreds of searches
+    monkeypatch.setattr(TreeSearch, "_matches", cache(lambda *at: list(matches(*at))))
     search = TreeSearch(comparison, lambda step, rank: trees[step], query, only_differences)
     assert search.next(RowPlace(0, 0), True, lambda *_: None) == next(iter(expected), None)
     for before, after in zip(expected, expected[1:] + expected[:1], strict=True):
@@ -57,9 +67,10 @@ def test_slash_and_n_go_through_the_steps_and_round_the_end(use, runs, size):
 
 
 def test_the_cursor_is_free_during_a_search_and_escape_stops_it(use, runs, monkeypatch):
-    gate, looked_at = threading.Event(), []
+    gate, looked_at, threads = threading.Event(), [], []
 
     def slow(query, step):
+        threads.append(threading.current_thread())
         looked_at.append(step.number)
         return not gate.wait(60)
 
@@ -73,5 +84,5 @@ def test_the_cursor_is_free_during_a_search_and_escape_stops_it(use, runs, monke
         await user.press("escape")
         assert "Cancelled." in user.lines[-1]
         gate.set()
-        await user.pilot.pause(0.2)
+        await user.until(lambda: not any(thread.is_alive() for thread in threads))
         assert set(looked_at) == {2}

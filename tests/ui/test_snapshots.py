@@ -60,7 +60,7 @@ def check(user, name):
 
 
 async def opened(user):
-    await user.until(lambda: user.app.navigator and user.app.navigator.outline.cursor.is_origin)
+    await user.until(lambda: user.app.main_screen and user.app.main_screen.outline.cursor.is_origin)
     await user.settle()
 
 

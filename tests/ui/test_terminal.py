@@ -18,6 +18,10 @@ LEAVE_ALTERNATE_SCREEN = b"\x1b[?1049l"
 PATIENCE = 60
 
 
+def slow(value):
+    return pytest.param(value, marks=pytest.mark.slow)
+
+
 def environment_with(**more):
     inherited = {name: os.environ[name] for name in ("PATH", "HOME") if name in os.environ}
     return {**inherited, "TERM": "xterm-256color", "LANG": "C.UTF-8", **more}
@@ -27,13 +31,16 @@ class Terminal:
     def __init__(self, command, environment, size=(80, 24)):
         options = {"env": environment_with(**environment), "dimensions": size[::-1]}
         self.child = pexpect.spawn("sh", ["-c", f"exec {command}"], timeout=PATIENCE, **options)
+        self.child.delaybeforesend = None
         self.screen = pyte.Screen(*size)
         self.stream = pyte.ByteStream(self.screen)
         self.received = b""
 
     @property
     def text(self):
-        return "\n".join(self.screen.display)
+        """Not pyte's `display`, which measures every cell."""
+        rows, columns = range(self.screen.lines), range(self.screen.columns)
+        return "\n".join("".join(self.screen.buffer[y][x].data for x in columns) for y in rows)
 
     def read(self, seconds):
         try:
@@ -75,8 +82,7 @@ def start(pair):
         terminal.child.wait()
 
 
-@pytest.mark.parametrize("key", ["q", "\x03"], ids=["q", "ctrl+c"])
-def test_it_opens_on_the_origin_moves_and_prints_the_verdict_on_exit(start, key):
+def test_it_opens_on_the_origin_moves_and_prints_the_verdict_on_exit(start):
     terminal = start()
     terminal.wait_for("● aten.addmm  ← origin")
     terminal.child.send("}")
@@ -85,12 +91,13 @@ def test_it_opens_on_the_origin_moves_and_prints_the_verdict_on_exit(start, key)
     terminal.screen.resize(50, 200)
     terminal.wait_for("━  ─ step 4")
     assert not re.search(rb"[34]8;[25];", terminal.received), "more than 16 colours"
-    terminal.child.send(key)
+    assert b"\x1b[0m" not in terminal.received, "Textual's own frames were not understood"
+    terminal.child.send("q")
     assert "diverge at step 3" in terminal.last_words()
     assert terminal.child.exitstatus == 1
 
 
-@pytest.mark.parametrize("locale", [{"LANG": "C"}, {"LC_ALL": "POSIX"}])
+@pytest.mark.parametrize("locale", [{"LANG": "C"}, slow({"LC_ALL": "POSIX"})])
 def test_a_plain_terminal_gets_ascii_and_no_colour(start, locale):
     terminal = start(NO_COLOR="1", **locale)
     terminal.wait_for("* aten.addmm  < origin")
@@ -100,7 +107,9 @@ def test_a_plain_terminal_gets_ascii_and_no_colour(start, locale):
     assert any(cell.reverse and cell.data == "*" for cell in cells)
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGQUIT, signal.SIGHUP])
+@pytest.mark.parametrize(
+    "number", [signal.SIGTERM, *map(slow, [signal.SIGINT, signal.SIGQUIT, signal.SIGHUP])]
+)
 def test_a_signal_restores_the_terminal_even_with_stderr_redirected(start, number):
     terminal = start(redirect="2>/dev/null")
     terminal.child.kill(number)
@@ -123,7 +132,7 @@ def test_it_ends_with_its_terminal_even_where_no_hang_up_reaches_it(pair):
         process.kill()
 
 
-def test_it_can_be_suspended_and_draws_itself_again(start):
+def test_it_draws_itself_again_after_a_suspension_and_takes_a_burst_of_keys_in_order(start):
     terminal = start()
     terminal.child.send("\x1a")
     terminal.child.expect_exact(LEAVE_ALTERNATE_SCREEN, PATIENCE)
@@ -134,12 +143,9 @@ def test_it_can_be_suspended_and_draws_itself_again(start):
     terminal.wait_for("● aten.addmm  ← origin")
     terminal.wait_for("DIVERGED")
 
-
-def test_a_burst_of_keys_acts_in_order_and_a_byte_that_is_no_utf8_is_dropped(start):
-    terminal = start()
     terminal.child.send(b"?q/softmax\r")
     terminal.wait_for("aten._log_softmax ─")
-    terminal.child.send(b"\xff")
+    terminal.child.send(b"\xff")  # no UTF-8, so it is dropped
     while "Go to step" not in terminal.text:  # a key that comes with the bad byte goes with it
         terminal.child.send(":")
         terminal.read(1)
@@ -147,7 +153,7 @@ def test_a_burst_of_keys_acts_in_order_and_a_byte_that_is_no_utf8_is_dropped(sta
     terminal.wait_for("─ step 6")
 
 
-@pytest.mark.parametrize("size", [pytest.param((80, 24), marks=pytest.mark.slow), (200, 50)])
+@pytest.mark.parametrize("size", [slow((80, 24)), (200, 50)])
 def test_a_move_and_a_page_stay_within_their_bytes(start, size):
     terminal = start(size=size)
     terminal.wait_for("← origin")
@@ -208,3 +214,31 @@ def test_a_crash_is_a_plain_error_with_its_cause_and_no_locals(start):
     terminal.child.send("}")
     assert "the UI failed: KeyError('bug') KeyError" in terminal.last_words()
     assert b"a local variable" not in terminal.child.before
+
+
+STUCK = """
+import sys, threading
+from tracetui import cli
+from tracetui.report.comparison import Comparison
+from tracetui.report.views.layer_spread import LayerSpread
+
+def stuck(*_):
+    threading.Event().wait()
+
+tree = Comparison.tree
+Comparison.tree = lambda self, step, rank: tree(self, step, rank) if step == 3 else stuck()
+LayerSpread.__init__ = stuck
+sys.exit(cli.main(sys.argv[1:]))
+"""
+
+
+@pytest.mark.parametrize("keys", ["\x03", slow("qq")], ids=["ctrl+c", "q"])
+def test_quitting_does_not_wait_for_work_that_never_ends(start, keys):
+    terminal = start(program=(sys.executable, "-c", STUCK))
+    terminal.child.send("}")
+    terminal.wait_for("Decoding step 4")
+    terminal.child.send("m")
+    terminal.wait_for("Reading the traces")
+    terminal.child.send(keys)
+    assert "diverge at step 3" in terminal.last_words()
+    assert terminal.child.exitstatus == 1

@@ -16,11 +16,27 @@ from tracetui.report.lines import Tone
 from tracetui.report.views.following import Update
 from tracetui.trace.errors import TraceError
 
-from .jobs import Updates
-from .navigator import Navigator
-from .opening import Opening
-from .terminal.charset import AsciiOnly
-from .terminal.repaint import Painter
+from .background.tasks import BackgroundTasks, UiTask
+from .background.threads import FeedThread, WorkProgress
+from .main.screen import MainScreen
+from .terminal.driver import AsciiOnly
+from .terminal.repaint import FrameDiffer
+from .widgets.lines import progress_line
+from .widgets.page import TitledScreen
+from .widgets.text import Caption
+
+
+class LoadingScreen(TitledScreen[None]):
+    """Shown while the traces are read, compared or waited for."""
+
+    BINDINGS: ClassVar[list[BindingType]] = [Binding("escape,q", "app.quit", "cancel")]
+
+    def __init__(self) -> None:
+        self._progress = Caption(id="progress")
+        super().__init__("tracetui", self._progress, [("Esc", "cancel")])
+
+    def show(self, progress: WorkProgress) -> None:
+        self._progress.show(lambda width: [progress_line(progress, [], min(width, 100))])
 
 
 class TraceApp(App[None]):
@@ -35,41 +51,43 @@ class TraceApp(App[None]):
     ]
 
     def __init__(
-        self, updates: Updates, *, ascii_only: bool = False, driver: type[Driver] | None = None
+        self, feed: FeedThread, *, ascii_only: bool = False, driver: type[Driver] | None = None
     ) -> None:
         super().__init__(driver_class=driver, ansi_color=True)
         self.theme = "ansi-dark"
         self.animation_level = "none"
         self.crash: BaseException | None = None
-        self.painter = Painter()
-        self.navigator: Navigator | None = None
+        self.differ = FrameDiffer()
+        self.main_screen: MainScreen | None = None
         self.shown: Update | None = None
-        self._updates = updates
+        self._feed = feed
         self._extra_filters = [AsciiOnly()] if ascii_only else []
 
     def get_default_screen(self) -> Screen[None]:
-        self.shown = self._updates.latest
-        self.navigator = Navigator(self.shown) if self.shown else None
-        return Opening() if self.navigator is None else self.navigator
+        self.shown = self._feed.latest
+        self.main_screen = MainScreen(self.shown) if self.shown else None
+        return LoadingScreen() if self.main_screen is None else self.main_screen
 
     def get_line_filters(self) -> Sequence[LineFilter]:
         return [*super().get_line_filters(), *self._extra_filters]
 
     def on_mount(self) -> None:
-        self._updates.listen(partial(self.call_later, self._take_news))
+        show_feed = partial(self.call_later, self._show_feed)
+        BackgroundTasks(self, show_feed).attach(UiTask.FEED, self._feed)
+        show_feed()
 
     async def on_event(self, event: events.Event) -> None:
-        """Keys act here, in the order typed.
+        """Run key bindings here, in the order typed.
 
         Left to bubble up from the focused widget, a key could overtake the one before it, or go to
         a screen that is closing, whenever a slow link delivers several at once.
         """
         if isinstance(event, events.Resize):
-            self.painter.resize(*event.size)
+            self.differ.resize(*event.size)
             self.call_later(self.action_redraw)
         if isinstance(event, events.Key | events.Paste) and not event.is_forwarded:
             self.app_focus = True
-            if isinstance(self.screen, Navigator) and self.screen.footer.take(event):
+            if isinstance(self.screen, MainScreen) and self.screen.footer.take(event):
                 return
             if isinstance(event, events.Key) and (bound := self.active_bindings.get(event.key)):
                 await self.run_action(bound.binding.action, bound.node)
@@ -77,30 +95,30 @@ class TraceApp(App[None]):
         await super().on_event(event)
 
     def action_redraw(self) -> None:
-        self.painter.forget()
+        self.differ.forget()
         self.screen.refresh()
 
     def bell(self) -> None:
-        """Textual has no public hook for a crash, but it rings while it handles the exception."""
+        """Also notes a crash: Textual has no hook for one, but rings while it handles the error."""
         if error := sys.exc_info()[1]:
             self.crash = self.crash or error
         else:
             super().bell()
 
-    async def _take_news(self) -> None:
+    async def _show_feed(self) -> None:
         if not self.is_running:  # its widgets are being removed
             return
-        job, latest = self._updates.job, self._updates.latest
+        latest, error = self._feed.latest, self._feed.error
         if latest and latest is not self.shown:
             self.shown = latest
-            if self.navigator is None:
-                self.navigator = Navigator(latest)
-                await self.push_screen(self.navigator)
+            if self.main_screen is None:
+                self.main_screen = MainScreen(latest)
+                await self.push_screen(self.main_screen)
             else:
-                self.navigator.show(latest)
-        if self.navigator is not None and isinstance(job.error, TraceError):
-            self.navigator.footer.say(f"No longer following: {job.error}", Tone.BAD)
-        elif job.error:
+                self.main_screen.show(latest)
+        if self.main_screen is not None and isinstance(error, TraceError):
+            self.main_screen.footer.say(f"No longer following: {error}", Tone.BAD)
+        elif error:
             self.exit()
-        elif isinstance(self.screen, Opening):
-            self.screen.show(job.progress)
+        elif isinstance(self.screen, LoadingScreen):
+            self.screen.show(self._feed.progress)

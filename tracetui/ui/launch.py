@@ -1,4 +1,4 @@
-"""Run the app, and hand the terminal back whole on every way out."""
+"""Runs the app, and restores the terminal on every way out."""
 
 import gc
 import io
@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING
 from tracetui.report.views.following import Feed, Update
 from tracetui.trace.errors import TraceError
 
-from .jobs import Updates
+from .background.threads import FeedThread
 
 if TYPE_CHECKING:
     from .app import TraceApp
@@ -23,8 +23,8 @@ _ENDING_SIGNALS = (signal.SIGTERM, signal.SIGHUP, signal.SIGINT, signal.SIGQUIT)
 _SECONDS_TO_END = 3
 _QUICK_SECONDS = 0.2
 _SECONDS_BEFORE_PROGRESS = 0.5
-_SWITCH_SECONDS = 0.001  # how long a background job may hold up a key each time it gets the GIL
-_FULL_COLLECTIONS = 40  # one in so many; each holds up the keys while it walks the decoded steps
+_SWITCH_SECONDS = 0.001  # how long background work may hold up a key each time it gets the GIL
+_FULL_GC_INTERVAL = 40  # a full collection holds up the keys while it walks the decoded steps
 
 
 def run(feed: Feed) -> Update:
@@ -33,23 +33,23 @@ def run(feed: Feed) -> Update:
     Raises the feed's error, KeyboardInterrupt if the user left before there was a verdict,
     SystemExit after a signal, and RuntimeError for a crash.
     """
-    updates = Updates(feed)
+    thread = FeedThread(feed)
     try:
-        with _without_collecting():
-            is_quick = updates.wait(_QUICK_SECONDS)
-            updates.wait(_SECONDS_BEFORE_PROGRESS)
-        if updates.latest is None and updates.job.error:
-            raise updates.job.error
-        with _drawing_on_the_terminal(), _foretold(None if is_quick else updates.latest):
-            with _without_collecting():
-                app = _make_app(updates)
-            with _keys_first():
+        with _gc_paused():
+            is_quick = thread.wait(_QUICK_SECONDS)
+            thread.wait(_SECONDS_BEFORE_PROGRESS)
+        if thread.latest is None and thread.error:
+            raise thread.error
+        with _drawing_on_the_terminal(), _showing_headline(None if is_quick else thread.latest):
+            with _gc_paused():
+                app = _make_app(thread)
+            with _responsive_keys():
                 _run_until_signalled(app)
     finally:
-        updates.job.is_cancelled = True
+        thread.cancelled.set()
     if app.crash:
         raise RuntimeError(f"the UI failed: {app.crash!r}") from app.crash
-    if (error := updates.job.error) and not (app.shown and isinstance(error, TraceError)):
+    if (error := thread.error) and not (app.shown and isinstance(error, TraceError)):
         raise error
     if app.return_code is None:
         raise RuntimeError("the UI failed: the terminal's input could not be read")
@@ -58,21 +58,21 @@ def run(feed: Feed) -> Update:
     return app.shown
 
 
-def _make_app(updates: Updates) -> "TraceApp":
+def _make_app(thread: FeedThread) -> "TraceApp":
+    """Textual takes 0.3 s to import, so it is imported only once the comparison is under way."""
     from rich.console import Console
 
     from .app import TraceApp
-    from .terminal.charset import terminal_is_utf8
-    from .terminal.driver import FrugalDriver
+    from .terminal.driver import DiffingDriver, terminal_is_utf8
 
-    app = TraceApp(updates, ascii_only=not terminal_is_utf8(), driver=FrugalDriver)
+    app = TraceApp(thread, ascii_only=not terminal_is_utf8(), driver=DiffingDriver)
     # Textual reports a crash here, with every local variable.
     app.error_console = Console(file=io.StringIO())
     return app
 
 
 def _run_until_signalled(app: "TraceApp") -> None:
-    """Left alone, a signal would leave the terminal in raw mode."""
+    """Run the app, and end it on a signal, which would otherwise leave the terminal raw."""
     import asyncio
 
     caught: list[int] = []
@@ -104,7 +104,7 @@ def _run_until_signalled(app: "TraceApp") -> None:
 
 
 def _watch_for_hang_up() -> None:
-    """A dropped connection signals only the terminal's own session, and may be ignored there."""
+    """Raise SIGHUP when the terminal goes. The real one reaches only its own session."""
     terminal = select.poll()
     terminal.register(0, select.POLLHUP)
     if terminal.poll()[0][1] & select.POLLHUP:
@@ -112,8 +112,8 @@ def _watch_for_hang_up() -> None:
 
 
 @contextmanager
-def _foretold(update: Update | None) -> Iterator[None]:
-    """After a slow comparison the verdict shows at once, not when Textual has been imported."""
+def _showing_headline(update: Update | None) -> Iterator[None]:
+    """Print a slow comparison's verdict at once, without waiting for Textual's import."""
     if update is None:
         yield
         return
@@ -127,8 +127,8 @@ def _foretold(update: Update | None) -> Iterator[None]:
 
 
 @contextmanager
-def _without_collecting() -> Iterator[None]:
-    """What is imported stays, so the collector would only walk it, now and at each later pause."""
+def _gc_paused() -> Iterator[None]:
+    """Pause the collector, then freeze what was allocated: imports stay, so walking them is waste."""
     gc.disable()
     try:
         yield
@@ -138,9 +138,9 @@ def _without_collecting() -> Iterator[None]:
 
 
 @contextmanager
-def _keys_first() -> Iterator[None]:
+def _responsive_keys() -> Iterator[None]:
     usual, thresholds = sys.getswitchinterval(), gc.get_threshold()
-    gc.set_threshold(*thresholds[:2], _FULL_COLLECTIONS)
+    gc.set_threshold(*thresholds[:2], _FULL_GC_INTERVAL)
     sys.setswitchinterval(_SWITCH_SECONDS)
     try:
         yield
@@ -151,7 +151,7 @@ def _keys_first() -> Iterator[None]:
 
 @contextmanager
 def _drawing_on_the_terminal() -> Iterator[None]:
-    """Textual draws on stderr, so `2>log` would leave the user a blank, raw terminal."""
+    """Point stderr at the terminal: Textual draws there, so `2>log` would leave it blank."""
     if os.isatty(2) or not os.isatty(1):
         yield
         return

@@ -10,10 +10,12 @@ from textual.app import App
 
 import tracetui.ui
 from tests.scripted_runs import Script
+from tests.ui.user import User
 from tracetui.comparison.result import RankRole
 from tracetui.report.summary import RankRow
-from tracetui.ui.glyphs import ASCII
-from tracetui.ui.maps import Timeline
+from tracetui.ui.maps.grid import MapScreen, StepGrid
+from tracetui.ui.maps.timeline import TimelineChart
+from tracetui.ui.widgets.glyphs import ASCII
 
 SNAPSHOTS = Path(__file__).with_name("snapshots")
 
@@ -27,33 +29,29 @@ class Host(App):
         self.chosen = []
 
     async def on_mount(self):
-        if isinstance(self.picture, Timeline):
+        if isinstance(self.picture, TimelineChart):
             self.picture.styles.height = "1fr"
             await self.mount(self.picture)
             self.picture.focus()
         else:
-            self.push_screen(self.picture, self.chosen.append)
+            is_map = isinstance(self.picture, StepGrid)
+            self.push_screen(
+                MapScreen(self.picture) if is_map else self.picture, self.chosen.append
+            )
 
     def on_step_chosen(self, message):
         self.chosen.append((message.step, message.rank))
 
 
-class Viewer:
+class Viewer(User):
     def __init__(self, pilot):
-        self.pilot, self.picture, self.chosen = pilot, pilot.app.picture, pilot.app.chosen
-
-    async def settle(self):
-        """Until nothing is being decoded, and drawing has asked for no more."""
-        await self.pilot.pause()
-        while True:
-            await self.pilot.pause()
-            if not self.pilot.app.workers:
-                return
-            await asyncio.sleep(0.01)
+        super().__init__(pilot)
+        self.picture, self.chosen = pilot.app.picture, pilot.app.chosen
 
     async def press(self, *keys):
-        await self.pilot.press(*keys)
-        await self.settle()
+        """One at a time: only the real app keeps a burst of keys in order."""
+        for key in keys:
+            await super().press(key)
 
     async def send(self, event, x, y, **fields):
         widget, _ = self.pilot.app.screen.get_widget_at(x, y)
@@ -62,30 +60,19 @@ class Viewer:
         await self.settle()
 
     async def click(self, x, y):
-        await self.pilot.click(offset=(x, y))
-        await self.settle()
-
-    @property
-    def lines(self):
-        widgets = self.pilot.app.screen.children
-        strips = (strip for each in widgets for strip in each.render_lines(each.outer_size.region))
-        return [strip.text.rstrip() for strip in strips]
-
-    @property
-    def text(self):
-        return "\n".join(self.lines)
+        await super().click(None, x, y)
 
     def find(self, text):
         return next((line.index(text), y) for y, line in enumerate(self.lines) if text in line)
 
     def check(self, name):
         """Compare with the kept picture. With EXPECTTEST_ACCEPT=1, keep this one instead."""
-        assert self.text.translate(ASCII).isascii(), "a glyph has no ASCII twin"
+        assert self.screen.translate(ASCII).isascii(), "a glyph has no ASCII replacement"
         width, height = self.pilot.app.size
         file = SNAPSHOTS / f"{name}-{width}x{height}.txt"
         if os.environ.get("EXPECTTEST_ACCEPT"):
-            file.write_text(self.text + "\n", "utf-8")
-        assert self.text + "\n" == file.read_text("utf-8")
+            file.write_text(self.screen + "\n", "utf-8")
+        assert self.screen + "\n" == file.read_text("utf-8")
 
 
 @pytest.fixture(params=[(80, 24), (200, 50)], ids=["80x24", "200x50"])

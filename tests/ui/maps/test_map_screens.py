@@ -9,8 +9,11 @@ from tracetui.report.comparison import Comparison
 from tracetui.report.lines import plain
 from tracetui.report.summary import SettingDifference
 from tracetui.trace.records import Level
-from tracetui.ui.help import help_lines
-from tracetui.ui.maps import FingerprintDiff, LayerMap, RankMap, Timeline
+from tracetui.ui.maps.fingerprint import FingerprintPage
+from tracetui.ui.maps.layer_map import LayerMap
+from tracetui.ui.maps.rank_map import RankMap
+from tracetui.ui.maps.timeline import TimelineChart
+from tracetui.ui.widgets.page import help_lines
 
 SETTINGS = (
     SettingDifference("host", "node0", "node1", Relevance.HARMLESS, "Names decide nothing."),
@@ -36,9 +39,9 @@ def test_a_missing_rank_opens_nothing_and_escape_chooses_nothing(view, many_rank
     @view(lambda: RankMap(many_ranks))
     async def _(user):
         await user.press("pagedown", "enter")
-        assert "step 4, rank 6 not recorded" in user.text
+        assert "step 4, rank 6 not recorded" in user.screen
         await user.press("?")
-        assert "a row into its ranks" in user.text
+        assert "a row into its ranks" in user.screen
         await user.press("escape", "escape")
         assert user.chosen == [None]
 
@@ -48,7 +51,7 @@ def test_a_click_says_what_a_cell_is_and_a_second_opens_it(view, many_ranks):
     async def _(user):
         cell = user.find("≠")
         await user.click(*cell)
-        assert "step 5, rank 2 ≠ downstream" in user.text
+        assert "step 5, rank 2 ≠ downstream" in user.screen
         await user.click(*cell)
         assert user.chosen == [(5, 2)]
 
@@ -60,7 +63,7 @@ def test_layers_show_the_growth_or_what_differs(view, long_pair, size):
         await user.press("s", "<", "0")
         user.check("layers-whole-run")
         await user.press(">", "enter")
-        assert (user.chosen, user.picture.chosen_module) == ([(250, 0)], "blocks.1.attn")
+        assert (user.chosen, user.picture.module) == ([(250, 0)], "blocks.1.attn")
 
 
 def test_a_deep_model_opens_on_the_origin_and_scrolls(view, tmp_path):
@@ -72,40 +75,44 @@ def test_a_deep_model_opens_on_the_origin_and_scrolls(view, tmp_path):
         assert any(line.startswith(f" {layers[200]} ") and "●" in line for line in user.lines)
         await user.send(events.MouseScrollDown, 5, 5)
         await user.press("pagedown")
-        assert f"{layers[220]}, step 4" in user.text
-        await user.pilot.resize_terminal(12, 4)
+        assert f"{layers[220]}, step 4" in user.screen
+        await user.resize(12, 4)
         await user.press("-", "+", "+", "+", "l", "j", "enter")
         assert user.chosen == [(5, 0)]
 
 
 def test_one_trace_alone_has_nothing_to_compare(view, tmp_path):
     alone = Comparison(open_trace(Script(level=Level.STEP).write(tmp_path)[0]))
-    for make in (lambda: LayerMap(alone, 0), lambda: FingerprintDiff(alone.summary)):
+    for make in (lambda: LayerMap(alone, 0), lambda: FingerprintPage(alone.summary)):
 
         @view(make)
         async def _(user):
-            assert "One trace alone" in user.text
+            assert "One trace alone" in user.screen
 
 
 def test_with_no_step_to_show_no_key_does_harm(view, tmp_path):
     empty = Script(ranks=2).compare(tmp_path, steps=(100, 110))
-    for make in (lambda: RankMap(empty), lambda: LayerMap(empty, 0), lambda: Timeline(empty, 0)):
+    for make in (
+        lambda: RankMap(empty),
+        lambda: LayerMap(empty, 0),
+        lambda: TimelineChart(empty, 0),
+    ):
 
         @view(make)
         async def _(user):
             await user.press(*"jjlL+-0G>s", "pagedown", "space", "enter")
             await user.click(20, 2)
-            assert "No step" in user.text or "steps none" in user.text
+            assert "No step" in user.screen or "steps none" in user.screen
             assert user.chosen == []
 
 
 def test_settings_are_ranked_with_the_harmless_ones_folded(view, long_pair, size):
-    @view(lambda: FingerprintDiff(replace(long_pair.summary, fingerprint=SETTINGS)), size)
+    @view(lambda: FingerprintPage(replace(long_pair.summary, fingerprint=SETTINGS)), size)
     async def _(user):
         user.check("fingerprint")
-        assert "node1" not in user.text
+        assert "node1" not in user.screen
         await user.press("enter")
-        assert "node1" in user.text
+        assert "node1" in user.screen
         await user.press("q")
         assert user.chosen == [None]
 

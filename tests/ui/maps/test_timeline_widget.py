@@ -9,13 +9,13 @@ from tracetui.job.traces import open_trace
 from tracetui.report.comparison import Comparison
 from tracetui.report.lines import plain
 from tracetui.report.views.losses import StepLoss
-from tracetui.ui.maps import Timeline
 from tracetui.ui.maps.plots import GUTTER, gap_plot, loss_plot
+from tracetui.ui.maps.timeline import TimelineChart
 from tracetui.ui.maps.viewport import Viewport
 
 
 def test_the_whole_run_and_a_close_up(view, long_pair, size):
-    @view(lambda: Timeline(long_pair, 0), size)
+    @view(lambda: TimelineChart(long_pair, 0), size)
     async def _(user):
         user.check("timeline")
         await user.press("+", "+", "+")
@@ -23,43 +23,42 @@ def test_the_whole_run_and_a_close_up(view, long_pair, size):
 
 
 def test_every_height_and_a_tiny_width_keep_the_origin_in_view(view, long_pair):
-    @view(lambda: Timeline(long_pair, 0), (80, 1))
+    @view(lambda: TimelineChart(long_pair, 0), (80, 1))
     async def _(user):
         for width, height in [(80, 1), (80, 2), (80, 3), (80, 4), (80, 5), (80, 10), (16, 6)]:
-            await user.pilot.resize_terminal(width, height)
-            await user.settle()
+            await user.resize(width, height)
             strip = next(line for line in user.lines if line.startswith("steps"))
             assert "●" in strip
             assert all(user.lines)
-            assert ("▲250" in user.text or "250▲" in user.text) == (height >= 2)
-            assert ("│" in user.text) == (height >= 4)
+            assert ("▲250" in user.screen or "250▲" in user.screen) == (height >= 2)
+            assert ("│" in user.screen) == (height >= 4)
 
 
 def test_keys_move_the_marker_and_enter_chooses(view, long_pair):
-    @view(lambda: Timeline(long_pair, 0))
+    @view(lambda: TimelineChart(long_pair, 0))
     async def _(user):
         await user.press("l", "h", "enter", "+", "+", "+", "+", "right", "enter", "G", "enter")
         assert user.chosen == [(250, 0), (251, 0), (599, 0)]
-        assert "only in A" in user.text
+        assert "only in A" in user.screen
         await user.press("H")
-        assert "599" not in user.text
+        assert "599" not in user.screen
         await user.press("0", "g")
-        assert "▲0" in user.text
-        assert "●" in user.text
+        assert "▲0" in user.screen
+        assert "●" in user.screen
 
 
 def test_the_app_sets_the_marker_without_hearing_back(view, long_pair):
-    @view(lambda: Timeline(long_pair, 0))
+    @view(lambda: TimelineChart(long_pair, 0))
     async def _(user):
         user.picture.mark(300)
         await user.settle()
-        assert "▲300" in user.text
-        assert "step 300 ≠ downstream  loss A " in user.text
+        assert "▲300" in user.screen
+        assert "step 300 ≠ downstream  loss A " in user.screen
         assert user.chosen == []
 
 
 def test_the_wheel_zooms_a_drag_pans_and_a_click_chooses(view, long_pair):
-    @view(lambda: Timeline(long_pair, 0))
+    @view(lambda: TimelineChart(long_pair, 0))
     async def _(user):
         for _ in range(4):
             await user.send(events.MouseScrollUp, *user.find("●"))
@@ -73,12 +72,12 @@ def test_the_wheel_zooms_a_drag_pans_and_a_click_chooses(view, long_pair):
 
 
 def test_another_rank_is_shown_in_place(view, many_ranks):
-    @view(lambda: Timeline(many_ranks, 2))
+    @view(lambda: TimelineChart(many_ranks, 2))
     async def _(user):
-        assert "The bits parted 1 step before rank 2's loss (step 5)." in user.text
+        assert "The bits parted 1 step before rank 2's loss (step 5)." in user.screen
         user.picture.show(many_ranks, 1)
         await user.settle()
-        assert "●" not in user.text
+        assert "●" not in user.screen
         await user.press("enter")
         assert user.chosen == [(4, 1)]
 
@@ -86,10 +85,10 @@ def test_another_rank_is_shown_in_place(view, many_ranks):
 def test_one_trace_alone_has_a_loss_and_no_gap(view, tmp_path):
     alone = Comparison(open_trace(Script().write(tmp_path)[0]))
 
-    @view(lambda: Timeline(alone, 0))
+    @view(lambda: TimelineChart(alone, 0))
     async def _(user):
         assert "step 0 · recorded  loss 4" in user.lines
-        assert "gap" not in user.text
+        assert "gap" not in user.screen
 
 
 @settings(max_examples=150, deadline=None, derandomize=True)

@@ -1,9 +1,8 @@
 """A picture with steps along its width: zooming, panning, and decoding in the background."""
 
-import time
 from bisect import bisect_right
 from collections.abc import Callable
-from contextlib import suppress
+from functools import partial
 from itertools import zip_longest
 from typing import ClassVar, NamedTuple
 
@@ -11,14 +10,14 @@ from rich.style import Style
 from textual import events
 from textual.binding import Binding, BindingType
 from textual.geometry import Region
-from textual.message import Message
 from textual.strip import Strip
 from textual.widget import Widget
-from textual.worker import get_current_worker
 
 from tracetui.report.lines import Line, Span, Tone
 
-from ..widgets import TONE_CLASSES, paint
+from ..background.tasks import BackgroundTasks, UiTask
+from ..background.threads import Result
+from ..widgets.text import TONE_CLASSES, highlight, paint
 from .viewport import Viewport
 
 Check = Callable[[], None]  # raises when the work is no longer wanted
@@ -27,20 +26,14 @@ _REDRAW_SECONDS = 0.4  # while steps are being decoded
 _REVERSE = Style(reverse=True)
 
 
-class Drawn(NamedTuple):
+class CanvasLine(NamedTuple):
     line: Line
-    lit: range = range(0)  # the cells under the cursor
-
-
-class _Decoded(Message, bubble=False):
-    pass
-
-
-class _Cancelled(Exception):
-    pass
+    cursor: range = range(0)  # the cells under the cursor
 
 
 class StepCanvas(Widget, can_focus=True):
+    """The base of the timeline and the maps: columns of steps, a cursor, and their keys."""
+
     COMPONENT_CLASSES: ClassVar[set[str]] = TONE_CLASSES
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("left,h", "move(-1)", "Earlier step"),
@@ -59,19 +52,20 @@ class StepCanvas(Widget, can_focus=True):
         super().__init__(id=id)
         self.view = view
         self._edges = [0]  # where each column starts on screen, and where the last one ends
-        self._drawn: list[Drawn] = []
-        self._held_at: int | None = None
+        self._drawn: list[CanvasLine] = []
+        self._drag_x: int | None = None
         self._dragged = False
+        self.tasks = BackgroundTasks(self, self.redraw, interval=_REDRAW_SECONDS)
 
-    def draw(self) -> list[Drawn]:
+    def draw(self) -> list[CanvasLine]:
         raise NotImplementedError
 
-    def stand_in(self, column: range) -> int:
+    def step_for(self, column: range) -> int:
         """The step that a column shows."""
         return column.start
 
     def place_columns(self, span: range, room: range, narrowest: int, widest: int) -> list[range]:
-        """Share out the cells in `room`. Returns each column's."""
+        """Share out the cells in `room`, and return each column's."""
         self.view.fit(span, len(room) // narrowest)
         count = len(self.view.columns)
         used = min(len(room), count * widest)
@@ -82,7 +76,7 @@ class StepCanvas(Widget, can_focus=True):
         """Put the cursor in the column at `x`, if there is one."""
         index, columns = bisect_right(self._edges, x) - 1, self.view.columns
         if found := 0 <= index < len(columns):
-            self.view.go(self.stand_in(columns[index]))
+            self.view.go(self.step_for(columns[index]))
         return found
 
     def redraw(self) -> None:
@@ -91,55 +85,38 @@ class StepCanvas(Widget, can_focus=True):
             if old != new:
                 self.refresh(Region(0, y, self.size.width, 1))
 
-    def decode(self, work: Callable[[Check], None], group: str) -> None:
-        """In a thread, in place of the group's earlier work. Long work is drawn as it goes."""
-
-        def run() -> None:
-            worker, drawn = get_current_worker(), time.monotonic()
-
-            def check() -> None:
-                nonlocal drawn
-                if worker.is_cancelled:
-                    raise _Cancelled
-                if time.monotonic() - drawn > _REDRAW_SECONDS:
-                    drawn = time.monotonic()
-                    self.post_message(_Decoded())
-
-            with suppress(_Cancelled):
-                work(check)
-                self.post_message(_Decoded())
-
-        self.run_worker(run, group=group, thread=True, exclusive=True)
+    def decode(
+        self,
+        task: UiTask,
+        work: Callable[[Check], Result],
+        then: Callable[[Result], object] | None = None,
+    ) -> None:
+        """Run `work` in the background, and redraw while it goes on and when it ends."""
+        self.tasks.start(task, lambda report: work(partial(report, "", 0, 1)), then)
 
     def render_line(self, y: int) -> Strip:
-        line, lit = self._drawn[y] if y < len(self._drawn) else Drawn([])
-        strip = paint(self, _joined(line))
-        if not lit:
-            return strip
-        under = strip.crop(lit.start, lit.stop).apply_style(_REVERSE)
-        return Strip.join([strip.crop(0, lit.start), under, strip.crop(lit.stop)])
-
-    def on__decoded(self) -> None:
-        self.redraw()
+        line, cursor = self._drawn[y] if y < len(self._drawn) else CanvasLine([])
+        strip = paint(self, _merge_tones(line))
+        return highlight(strip, cursor.start, len(cursor), _REVERSE) if cursor else strip
 
     def on_resize(self) -> None:
         self.redraw()
 
     def on_mouse_down(self, event: events.MouseDown) -> None:
-        self._held_at, self._dragged = event.screen_x, False
+        self._drag_x, self._dragged = event.screen_x, False
 
     def on_mouse_move(self, event: events.MouseMove) -> None:
-        if not event.button or self._held_at is None or len(self._edges) < 2:
-            self._held_at = None
+        if not event.button or self._drag_x is None or len(self._edges) < 2:
+            self._drag_x = None
             return
         pitch = max(1, self._edges[-1] - self._edges[0]) / (len(self._edges) - 1)
-        if columns := int((self._held_at - event.screen_x) / pitch):
-            self._held_at, self._dragged = event.screen_x, True
+        if columns := int((self._drag_x - event.screen_x) / pitch):
+            self._drag_x, self._dragged = event.screen_x, True
             self.view.pan(columns)
             self.redraw()
 
     def clicked_cell(self, event: events.Click) -> tuple[int, int] | None:
-        """None at the end of a drag."""
+        """The cell that was clicked, or None at the end of a drag."""
         return None if self._dragged else event.get_content_offset(self)
 
     def zoom_at(self, event: events.MouseEvent, direction: int) -> None:
@@ -151,7 +128,7 @@ class StepCanvas(Widget, can_focus=True):
     def action_move(self, columns: int) -> None:
         self.view.go(self.view.cursor + columns * self.view.stride)
         if self.view.span:
-            self.view.go(self.stand_in(self.view.columns[self.view.column]))
+            self.view.go(self.step_for(self.view.columns[self.view.column]))
         self.redraw()
 
     def action_pan(self, direction: int) -> None:
@@ -178,8 +155,8 @@ class StepCanvas(Widget, can_focus=True):
         self.redraw()
 
 
-def _joined(line: Line) -> Line:
-    """Blanks take the tone before them: every change of tone costs bytes."""
+def _merge_tones(line: Line) -> Line:
+    """A line with blanks in the tone before them: every change of tone costs bytes."""
     runs: list[tuple[list[str], Tone]] = []
     for text, tone in line:
         if runs and (tone is runs[-1][1] or text.isspace()):

@@ -1,24 +1,20 @@
-"""The settings in which the runs differ, gravest first, with the harmless ones folded."""
+"""The settings in which the runs differ, most relevant first, with the harmless ones folded."""
 
 from collections.abc import Sequence
-from functools import partial
 from typing import ClassVar
 
 from rich.cells import cell_len
-from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
-from textual.screen import Screen
 
 from tracetui.diagnose.result import Relevance
 from tracetui.report.export import wording
 from tracetui.report.lines import Line, Span, Tone, hanging, paragraphs, wrap
 from tracetui.report.summary import SettingDifference, Summary
 
-from ..chrome import hints, rule
-from ..fitting import fold
-from ..glyphs import CLOSED, OPEN
-from ..widgets import Caption, Scroller
-from .grid import Choice
+from ..widgets.glyphs import CLOSED, OPEN
+from ..widgets.lines import break_lines
+from ..widgets.page import SCROLL_HINTS, TitledScreen
+from ..widgets.text import Scroller
 
 _MARKS = {
     Relevance.CHANGES_BITS: Span("!", Tone.BAD),
@@ -32,29 +28,19 @@ _NARROWEST_REASON = 50
 _LABELS = len("  A   B ")
 
 
-class FingerprintDiff(Screen[Choice | None]):
-    DEFAULT_CSS = "FingerprintDiff Scroller { height: 1fr; padding: 0 1; }"
+class FingerprintPage(TitledScreen[None]):
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("enter", "fold", "Show or hide the harmless settings; or click"),
         Binding("escape,q", "dismiss", "Back"),
     ]
 
     def __init__(self, summary: Summary) -> None:
-        super().__init__()
         self._summary = summary
         self._unfolded = not wording.grave_settings(summary)
-        self._heading = Caption(id="fingerprint-rule")
-        self._body = Scroller(self._lines, id="fingerprint")
-
-    def compose(self) -> ComposeResult:
-        has_fold = Relevance.HARMLESS in wording.ranked_settings(self._summary)
-        keys = [*[("Enter", "harmless ones")] * has_fold, ("↑↓", "scroll"), ("Esc", "back")]
-        yield self._heading
-        yield self._body
-        yield Caption(partial(hints, keys), id="footer")
-
-    def on_mount(self) -> None:
-        self.watch(self._body, "lines_below", self._retitle)
+        self._body = Scroller(self._lines, id="page")
+        has_fold = Relevance.HARMLESS in wording.ranked_settings(summary)
+        keys = [*[("Enter", "harmless ones")] * has_fold, *SCROLL_HINTS]
+        super().__init__(f"Fingerprint, judged for {summary.guarantee.value}", self._body, keys)
 
     def on_click(self) -> None:
         self.action_fold()
@@ -62,10 +48,6 @@ class FingerprintDiff(Screen[Choice | None]):
     def action_fold(self) -> None:
         self._unfolded = not self._unfolded
         self._body.on_resize()
-
-    def _retitle(self, below: int) -> None:
-        title = [Span(f"Fingerprint, judged for {self._summary.guarantee.value}", Tone.STRONG)]
-        self._heading.show(partial(rule, title, f"↓{below}" if below else "", focused=True))
 
     def _lines(self, width: int) -> list[Line]:
         summary = self._summary
@@ -101,18 +83,18 @@ def _columns(settings: Sequence[SettingDifference], width: int) -> tuple[int, ..
 
 
 def _setting(setting: SettingDifference, columns: tuple[int, ...], width: int) -> list[Line]:
-    """On one line if it fits; otherwise a side to a line, so that long values line up."""
+    """A setting on one line if it fits, or else a side to a line, so that long values line up."""
     texts = key, a, b = wording.setting_texts(setting)
     tone = Tone.PLAIN if setting.relevance is Relevance.HARMLESS else Tone.WARNING
     sides = [
-        (Span("  A ", Tone.LABEL), _lit(a, b, tone)),
-        (Span("  B ", Tone.LABEL), _lit(b, a, tone)),
+        (Span("  A ", Tone.LABEL), _marked_words(a, b, tone)),
+        (Span("  B ", Tone.LABEL), _marked_words(b, a, tone)),
     ]
     spare = [room - cell_len(text) for room, text in zip(columns, texts, strict=False)]
     if min(spare) < 0:
-        lines = fold([[Span(key)]], width)
+        lines = break_lines([[Span(key)]], width)
         for side, value in sides:
-            lines += hanging(side, fold([value], max(1, width - len(side.text))))
+            lines += hanging(side, break_lines([value], max(1, width - len(side.text))))
     else:
         lines = [[Span(key + " " * spare[0])]]
         for (side, value), pad in zip(sides, spare[1:], strict=True):
@@ -124,8 +106,8 @@ def _setting(setting: SettingDifference, columns: tuple[int, ...], width: int) -
     return lines + hanging(Span("  "), wrap(setting.why, width - 2, Tone.MUTED))
 
 
-def _lit(value: str, other: str, tone: Tone) -> Line:
-    """Of a value with several words, only those that the other lacks."""
+def _marked_words(value: str, other: str, tone: Tone) -> Line:
+    """A value, with `tone` on the words that the other side lacks."""
     shared = set(other.split(" "))
     spans = (Span(word, Tone.PLAIN if word in shared else tone) for word in value.split(" "))
     return [span for word in spans for span in (Span(" "), word)][1:]

@@ -1,5 +1,6 @@
 """A full-screen map with steps along its width, from which a cell is chosen."""
 
+from functools import partial
 from typing import ClassVar
 
 from rich.cells import cell_len, set_cell_size
@@ -10,13 +11,12 @@ from textual.screen import Screen
 
 from tracetui.report.lines import Line, Span, Tone
 
-from ..chrome import hints, rule
-from ..help import help_lines
-from ..page import Page
-from .canvas import Drawn, StepCanvas
+from ..widgets.lines import hints, rule
+from ..widgets.page import TextPage, help_lines
+from .canvas import CanvasLine, StepCanvas
 from .strips import axis, scale_words
 
-Choice = tuple[int, int]  # step and rank
+StepAndRank = tuple[int, int]
 
 _ABOVE = 2  # the title and the step numbers
 _BELOW = 5  # a rule, two lines about the cell, the legend and the keys
@@ -25,6 +25,8 @@ _MOST_CELLS = 112  # of a row, to bound what one key sends
 
 
 class StepGrid(StepCanvas):
+    """A map with labelled rows. A subclass supplies the labels, the cells and their text."""
+
     DEFAULT_CSS = "StepGrid { height: 1fr; }"
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("up,k", "row(-1)", "Row above"),
@@ -36,7 +38,7 @@ class StepGrid(StepCanvas):
     WIDEST: ClassVar[int] = 4
 
     title = ""
-    absence = "Reading the traces"  # said while there are no rows
+    empty_text = "Reading the traces"  # shown while there are no rows
     span = range(0)
     labels: list[str]
     row = 0
@@ -52,7 +54,7 @@ class StepGrid(StepCanvas):
     def cells(self, rows: range, cells: list[range]) -> list[Line]:
         raise NotImplementedError
 
-    def about(self, width: int) -> list[Line]:
+    def cell_lines(self, width: int) -> list[Line]:
         """Two lines about the cell under the cursor, and the legend."""
         raise NotImplementedError
 
@@ -60,37 +62,39 @@ class StepGrid(StepCanvas):
         return scale_words(self.view)
 
     def remarks(self, width: int) -> list[Line]:
-        """Shown under the rows, if they leave room."""
+        """Lines for under the rows, shown if those leave room."""
         return []
 
     def keys(self) -> list[tuple[str, str]]:
         return []
 
-    def choice(self) -> Choice | None:
+    def choice(self) -> StepAndRank | None:
         raise NotImplementedError
 
-    def draw(self) -> list[Drawn]:
+    def draw(self) -> list[CanvasLine]:
         width, room = self.size.width, self.rows_in_view
         keys = [("Enter", "open"), ("↑↓←→", "move"), ("+ -", "zoom"), *self.keys()]
         footer = hints([*keys, ("?", "help"), ("Esc", "back")], width - 2)
         body = self._body(width, room) if self.labels and self.span else []
-        about = self.about(width - 2) if body else [[], [], []]
+        cell_lines = self.cell_lines(width - 2) if body else [[], [], []]
         scrolls = bool(body and self.labels[room:])
-        body = body or [Drawn([Span(f" {self.absence}", Tone.MUTED)])]
+        body = body or [CanvasLine([Span(f" {self.empty_text}", Tone.MUTED)])]
         shown = f" rows {self._top + 1}-{self._top + room} of {len(self.labels):,} ─"
         divider = Span((shown if scrolls else "").rjust(width, "─"), Tone.MUTED)
         spare = room + 1 - len(body)
         remarks = [[], *self.remarks(width - 2)]
         remarks = remarks if len(remarks) <= spare else []
-        below = [*about, *remarks, *[[]] * (spare - len(remarks)), *footer]
+        below = [*cell_lines, *remarks, *[[]] * (spare - len(remarks)), *footer]
         return [
-            *map(Drawn, rule([Span(self.title, Tone.STRONG)], self.scale(), width, focused=True)),
+            *map(
+                CanvasLine, rule([Span(self.title, Tone.STRONG)], self.scale(), width, focused=True)
+            ),
             *body,
-            Drawn([divider]),
-            *(Drawn([Span(" "), *line]) for line in below),
+            CanvasLine([divider]),
+            *(CanvasLine([Span(" "), *line]) for line in below),
         ]
 
-    def _body(self, width: int, room: int) -> list[Drawn]:
+    def _body(self, width: int, room: int) -> list[CanvasLine]:
         if not self._top <= self.row < self._top + room:
             self._top = self.row - room // 2  # a jump costs less than a scroll on every key
         self._top = max(0, min(self._top, len(self.labels) - room))
@@ -99,13 +103,13 @@ class StepGrid(StepCanvas):
         steps = range(left + 3, max(left + 3 + self.NARROWEST, width - 1))
         cells = self.place_columns(self.span, steps[:_MOST_CELLS], self.NARROWEST, self.WIDEST)
         under = cells[self.view.column]
-        lit = under[: max(1, min(3, len(under) - 1))]
-        lines = [Drawn(axis(self.view, cells, width, " step"))]
+        highlighted = under[: max(1, min(3, len(under) - 1))]
+        lines = [CanvasLine(axis(self.view, cells, width, " step"))]
         for row, line in zip(rows, self.cells(rows, cells), strict=True):
             text, tone = self.label(row, left)
             is_current = row == self.row
             label = Span(f" {set_cell_size(text, left)}  ", Tone.LABEL if is_current else tone)
-            lines.append(Drawn([label, *line], lit if is_current else range(0)))
+            lines.append(CanvasLine([label, *line], highlighted if is_current else range(0)))
         return lines
 
     def on_click(self, event: events.Click) -> None:
@@ -145,7 +149,9 @@ class StepGrid(StepCanvas):
             self.screen.dismiss(choice)
 
 
-class MapScreen(Screen[Choice | None]):
+class MapScreen(Screen[StepAndRank | None]):
+    """A map on the whole screen. It is dismissed with the step and rank chosen, if any."""
+
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("escape,q", "dismiss", "Back"),
         Binding("?", "help"),
@@ -159,10 +165,6 @@ class MapScreen(Screen[Choice | None]):
         yield self.grid
 
     def action_help(self) -> None:
-        groups = {self.grid.title: self.BINDINGS}
-        self.app.push_screen(Page("Help", lambda width: help_lines(groups, width)))
-
-
-def every_binding(grid: type[StepGrid]) -> list[BindingType]:
-    """For a screen to list, so that the help shows its grid's keys too."""
-    return [*StepCanvas.BINDINGS, *StepGrid.BINDINGS, *grid.BINDINGS, *MapScreen.BINDINGS]
+        owners = StepCanvas, StepGrid, type(self.grid), MapScreen
+        groups = {self.grid.title: [each for owner in owners for each in owner.BINDINGS]}
+        self.app.push_screen(TextPage("Help", partial(help_lines, groups)))

@@ -21,10 +21,11 @@ from tracetui.report.views.layer_spread import (
 )
 from tracetui.report.views.timeline import Column, StepStatuses
 
-from ..fitting import shorten
-from ..glyphs import LOOKS
+from ..background.tasks import UiTask
+from ..widgets.glyphs import STATUS_STYLES
+from ..widgets.lines import shorten
 from .canvas import Check
-from .grid import Choice, MapScreen, StepGrid, every_binding
+from .grid import StepAndRank, StepGrid
 from .strips import status_words
 from .viewport import Viewport
 
@@ -34,7 +35,7 @@ _STEPS_BEFORE = 2
 _UNCOMPARED = (Status.ONLY_A, Status.ONLY_B, Status.UNREADABLE, Status.RECORDED)
 
 
-class LayerGrid(StepGrid):
+class LayerMap(StepGrid):
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("<,comma", "depth(-1)", "Fold the innermost layers"),
         Binding(">,full_stop,space", "depth(1)", "Unfold them"),
@@ -48,7 +49,6 @@ class LayerGrid(StepGrid):
         self._comparison, self._rank = comparison, rank
         self.title = "Layers by steps" + f" on rank {rank}" * (len(comparison.ranks) > 1)
         self._steps = StepStatuses(())
-        self._found: tuple[StepStatuses, LayerSpread] | None = None  # by the worker
         self._spread: LayerSpread | None = None
         self._groups: dict[Layer, list[int]] = {}
         self._listed: list[Layer] = []
@@ -64,30 +64,35 @@ class LayerGrid(StepGrid):
         return self._listed[self.row].module if self._listed else None
 
     def on_mount(self) -> None:
-        def load(check: Check) -> None:
+        def load(check: Check) -> tuple[StepStatuses, LayerSpread]:
             steps = StepStatuses(self._comparison.stretches(self._rank))
-            self._found = steps, LayerSpread(self._comparison, self._rank, steps.first_notable_step)
+            return steps, LayerSpread(self._comparison, self._rank, steps.first_notable_step)
 
-        self.decode(load, "layers")
+        self.decode(UiTask.LOAD, load, self._loaded)
+
+    def _loaded(self, loaded: tuple[StepStatuses, LayerSpread]) -> None:
+        self._steps, self._spread = loaded
+        self.empty_text = "No step with layers was compared."
+        self._shows_sizes = self._spread.has_growth
+        self.view.start_near(self._steps.first_notable_step, _STEPS_BEFORE)
 
     def redraw(self) -> None:
-        if self._found and self._spread is None and self.size.area:
-            self._steps, spread = self._found
-            self._spread, self.span = spread, self._steps.span
-            self.absence = "No step with layers was compared."
-            self._shows_sizes = spread.has_growth
-            self._fold(spread, spread.depth_for(self.rows_in_view))
-            self.view.start_near(self._steps.first_notable_step, _STEPS_BEFORE)
+        if self._spread and not self.span and self.size.area:  # the depth depends on the height
+            self.span = self._steps.span
+            self._fold(self._spread, self._spread.depth_for(self.rows_in_view))
         super().redraw()
 
     def _fold(self, spread: LayerSpread, depth: int) -> None:
+        """List the layers down to `depth`. The cursor stays on its layer, or the origin in it."""
         under = self._groups[self._listed[self.row]] if self._listed else [spread.origin or 0]
-        held = spread.origin if spread.origin is not None and spread.origin in under else under[-1]
+        selected = (
+            spread.origin if spread.origin is not None and spread.origin in under else under[-1]
+        )
         self._depth, self._groups, self._folded = depth, spread.folded(depth), {}
         self._listed = list(self._groups)
         self.labels = [layer.label for layer in self._listed]
         row_of = {row: at for at, rows in enumerate(self._groups.values()) for row in rows}
-        self.row = row_of.get(held, 0)
+        self.row = row_of.get(selected, 0)
         self._origin = None if spread.origin is None else row_of[spread.origin]
 
     def label(self, row: int, width: int) -> Span:
@@ -97,16 +102,16 @@ class LayerGrid(StepGrid):
     def scale(self) -> str:
         return f"1 step in {self.view.stride:,}" if self.view.stride > 1 else ""
 
-    def stand_in(self, column: range) -> int:
+    def step_for(self, column: range) -> int:
         return self._steps.column(column).step
 
     def cells(self, rows: range, cells: list[range]) -> list[Line]:
         columns = [self._steps.column(each) for each in self.view.columns]
-        self._gather([each.step for each in columns if _is_compared(each)])
+        self._read_steps([each.step for each in columns if _is_compared(each)])
         drawn = [self._column(column, rows) for column in columns]
         return [list(chain.from_iterable(row)) for row in zip(*drawn, strict=True)]
 
-    def _gather(self, steps: list[int]) -> None:
+    def _read_steps(self, steps: list[int]) -> None:
         spread = self._spread
         assert spread is not None
 
@@ -122,14 +127,16 @@ class LayerGrid(StepGrid):
         }
         if len(self._folded) < len(steps) and steps != self._asked:
             self._asked = steps
-            self.decode(read, "steps")
+            self.decode(UiTask.COLUMNS, read)
 
     def _column(self, column: Column, rows: range) -> list[Line]:
         folded = self._folded.get(column.step)
         if folded is None:
-            mark = LOOKS[column.status].mark if column.status in _UNCOMPARED else Span(" ")
+            mark = STATUS_STYLES[column.status].mark if column.status in _UNCOMPARED else Span(" ")
             return [[Span(f" {mark.text}  ", mark.tone)]] * len(rows)
-        tone = LOOKS[Status.HEALED if column.status is Status.HEALED else Status.DOWNSTREAM].tone
+        tone = STATUS_STYLES[
+            Status.HEALED if column.status is Status.HEALED else Status.DOWNSTREAM
+        ].tone
         matches = folded.matches[rows.start : rows.stop]
         codes = matches
         if self._shows_sizes:
@@ -140,14 +147,13 @@ class LayerGrid(StepGrid):
         first, origin = self._comparison.summary.first, self._origin
         if first and first.step == column.step and origin is not None and origin in rows:
             cell = lines[origin - rows.start] = list(lines[origin - rows.start])
-            cell[origin_aspect(first)] = LOOKS[Status.ORIGIN].mark
+            cell[origin_aspect(first)] = STATUS_STYLES[Status.ORIGIN].mark
         return lines
 
-    def about(self, width: int) -> list[Line]:
+    def cell_lines(self, width: int) -> list[Line]:
         column = self._steps.column(self.view.columns[self.view.column])
-        place = Span(
-            f"{shorten(self.labels[self.row], width // 2)}, step {column.step} ", Tone.STRONG
-        )
+        label = shorten(self.labels[self.row], width // 2)
+        place = Span(f"{label}, step {column.step} ", Tone.STRONG)
         parts: Line = []
         if folded := self._folded.get(column.step):
             for aspect in Aspect:
@@ -178,7 +184,7 @@ class LayerGrid(StepGrid):
         sizes = [("s", "letters" if self._shows_sizes else "sizes")]
         return [("< >", "depth"), *(sizes if self._spread and self._spread.has_growth else [])]
 
-    def choice(self) -> Choice | None:
+    def choice(self) -> StepAndRank | None:
         column = self._steps.column(self.view.columns[self.view.column])
         return (column.step, self._rank) if column.status else None
 
@@ -194,22 +200,10 @@ class LayerGrid(StepGrid):
 
 @lru_cache(4096)
 def _cell(tone: Tone, *codes: int) -> Line:
-    """A code for each aspect: a Match, or above those, a shade."""
+    """One cell, from a code for each aspect: a Match or, above those, a shade."""
     glyphs = (f" ={letter}{_SHADES}"[code] for letter, code in zip(_LETTERS, codes, strict=True))
     return [*(Span(glyph, Tone.MUTED if glyph == "=" else tone) for glyph in glyphs), Span(" ")]
 
 
 def _is_compared(column: Column) -> bool:
     return column.status is not None and column.status not in _UNCOMPARED
-
-
-class LayerMap(MapScreen):
-    BINDINGS: ClassVar[list[BindingType]] = every_binding(LayerGrid)
-
-    def __init__(self, comparison: Comparison, rank: int) -> None:
-        self._layer_grid = LayerGrid(comparison, rank)
-        super().__init__(self._layer_grid)
-
-    @property
-    def chosen_module(self) -> str | None:
-        return self._layer_grid.module

@@ -22,11 +22,11 @@ Dots = dict[tuple[int, int], int]  # by row and cell
 
 
 def loss_plot(losses: Sequence[StepLoss | None], cells: Sequence[range], height: int) -> list[Line]:
-    """Where the lines part they take their side's colour, and end in its letter."""
+    """Both losses. Lines that separate take their side's colour, and end in its letter."""
     series = [[each and each.a for each in losses], [each and each.b for each in losses]]
     finite = [value for side in series for value in side if _is_finite(value)]
     low, high = (min(finite), max(finite)) if finite else (0.0, 0.0)
-    a, b = (_trace(side, cells, low, high, height) for side in series)
+    a, b = (_line_dots(side, cells, low, high, height) for side in series)
     spans = {}
     for place in {*a, *b}:
         tone = Tone.PLAIN if not b or (place in a and place in b) else _SIDES["AB"[place in b]]
@@ -49,7 +49,7 @@ def gap_plot(losses: Sequence[StepLoss | None], cells: Sequence[range], height: 
     low, high = math.floor(min(finite, default=0)), math.floor(max(finite, default=0)) + 1
     spans = {}
     if height > _TALLEST_BARS:
-        dots = _trace(powers, cells, low, high, height)
+        dots = _line_dots(powers, cells, low, high, height)
         spans = {place: Span(chr(_BRAILLE | bits), Tone.WARNING) for place, bits in dots.items()}
     for gap, power, room in zip(gaps, powers, cells, strict=True):
         if gap == 0:
@@ -75,7 +75,7 @@ def _number(value: float) -> str:
     return next(text for text in spellings if len(text) <= GUTTER - 6)
 
 
-def _trace(
+def _line_dots(
     values: Sequence[float | None], cells: Sequence[range], low: float, high: float, height: int
 ) -> Dots:
     def level(value: float) -> float:

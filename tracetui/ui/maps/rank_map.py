@@ -1,5 +1,6 @@
 """Ranks by steps. Ranks that show the same thing share a row, which unfolds."""
 
+from functools import partial
 from typing import ClassVar
 
 from textual.binding import Binding, BindingType
@@ -11,10 +12,10 @@ from tracetui.report.lines import Line, Span, Tone, wrap
 from tracetui.report.verdict.rank_words import rank_ranges
 from tracetui.report.views.timeline import Column, RankSteps, hull, leading_rank, rank_groups
 
-from ..fitting import clip
-from ..glyphs import CLOSED, OPEN
-from .canvas import Check
-from .grid import Choice, MapScreen, StepGrid, every_binding
+from ..background.tasks import UiTask
+from ..widgets.glyphs import CLOSED, OPEN
+from ..widgets.lines import clip
+from .grid import StepAndRank, StepGrid
 from .strips import legend, status_strip, status_words
 from .viewport import Viewport
 
@@ -26,7 +27,7 @@ _ROLE_TONES = {
 }
 
 
-class RankGrid(StepGrid):
+class RankMap(StepGrid):
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("space", "fold", "Unfold a row into its ranks, or fold them"),
     ]
@@ -36,7 +37,6 @@ class RankGrid(StepGrid):
         super().__init__(Viewport())
         self._comparison = comparison
         self._groups: list[RankSteps] = []
-        self._found: list[RankSteps] = []  # by the worker
         self._unfolded: set[RankSteps] = set()
         self._rows: list[tuple[RankSteps, int | None]] = []  # a whole group, or one of its ranks
         self._statuses: set[Status] = set()
@@ -45,19 +45,14 @@ class RankGrid(StepGrid):
             self.view.go(first.step)
 
     def on_mount(self) -> None:
-        def load(check: Check) -> None:
-            self._found = rank_groups(self._comparison, check)
+        self.decode(UiTask.LOAD, partial(rank_groups, self._comparison), self._loaded)
 
-        self.decode(load, "ranks")
-
-    def redraw(self) -> None:
-        if self._found and not self._groups:
-            self._groups = self._found
-            self.absence = "No step was recorded."
-            self.span = hull(group.steps.span for group in self._groups)
-            self._statuses = {each for group in self._groups for each in group.steps.statuses}
-            self._list_rows()
-        super().redraw()
+    def _loaded(self, groups: list[RankSteps]) -> None:
+        self._groups = groups
+        self.empty_text = "No step was recorded."
+        self.span = hull(group.steps.span for group in groups)
+        self._statuses = {each for group in groups for each in group.steps.statuses}
+        self._list_rows()
 
     def _list_rows(self) -> None:
         self._rows = [
@@ -91,16 +86,16 @@ class RankGrid(StepGrid):
         }
         return [strips[group] for group in groups]
 
-    def stand_in(self, column: range) -> int:
+    def step_for(self, column: range) -> int:
         return self._rows[self.row][0].steps.column(column).step
 
     def _cell(self) -> Column:
         steps = self._rows[self.row][0].steps
         column = steps.column(self.view.columns[self.view.column])
-        is_as_grave = steps.status(self.view.cursor) is column.status
-        return column._replace(step=self.view.cursor) if is_as_grave else column
+        is_as_severe = steps.status(self.view.cursor) is column.status
+        return column._replace(step=self.view.cursor) if is_as_severe else column
 
-    def about(self, width: int) -> list[Line]:
+    def cell_lines(self, width: int) -> list[Line]:
         (group, rank), cell = self._rows[self.row], self._cell()
         ranks = group.ranks if rank is None else (rank,)
         place = f"step {cell.step}, rank{'s' * (len(ranks) > 1)} {rank_ranges(ranks, 4)} "
@@ -116,7 +111,7 @@ class RankGrid(StepGrid):
     def keys(self) -> list[tuple[str, str]]:
         return [("Space", "unfold")] if any(group.ranks[1:] for group in self._groups) else []
 
-    def choice(self) -> Choice | None:
+    def choice(self) -> StepAndRank | None:
         (group, rank), cell = self._rows[self.row], self._cell()
         if cell.status is None:
             return None
@@ -129,10 +124,3 @@ class RankGrid(StepGrid):
             self._list_rows()
             self.row = self._rows.index((group, None))
             self.redraw()
-
-
-class RankMap(MapScreen):
-    BINDINGS: ClassVar[list[BindingType]] = every_binding(RankGrid)
-
-    def __init__(self, comparison: Comparison) -> None:
-        super().__init__(RankGrid(comparison))

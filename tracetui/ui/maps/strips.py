@@ -6,10 +6,9 @@ from itertools import count
 from tracetui.comparison.result import Status
 from tracetui.report.lines import Line, Span, Tone
 
-from ..glyphs import LOOKS
+from ..widgets.glyphs import STATUS_STYLES
 from .viewport import Viewport
 
-NOT_RECORDED = "not recorded"
 _SPACED = 3  # columns this wide show one glyph, and narrower ones repeat it
 
 
@@ -21,7 +20,7 @@ def status_strip(statuses: Sequence[Status | None], cells: Sequence[range], fill
     is_spaced = min(map(len, cells), default=0) >= _SPACED
     line = []
     for status, room in zip(statuses, cells, strict=True):
-        glyph, tone = LOOKS[status].mark if status else Span(" ")
+        glyph, tone = STATUS_STYLES[status].mark if status else Span(" ")
         if is_spaced and status:
             left = middle(room) - room.start
             line.append(Span((fill * left + glyph).ljust(len(room) - 1, fill) + " ", tone))
@@ -32,23 +31,25 @@ def status_strip(statuses: Sequence[Status | None], cells: Sequence[range], fill
 
 def status_words(status: Status | None) -> Span:
     if status is None:
-        return Span(NOT_RECORDED, Tone.MUTED)
-    look = LOOKS[status]
-    return Span(look.word, look.tone) if look.glyph.isalpha() else _explained(status)
+        return Span("not recorded", Tone.MUTED)
+    style = STATUS_STYLES[status]
+    return Span(style.word, style.tone) if style.glyph.isalpha() else _explained(status)
 
 
 def _explained(status: Status) -> Span:
-    look = LOOKS[status]
-    return Span(f"{look.glyph} {look.word}", look.tone)
+    style = STATUS_STYLES[status]
+    return Span(f"{style.glyph} {style.word}", style.tone)
 
 
 def legend(statuses: Iterable[Status]) -> Line:
     shown = set(statuses)
-    return [span for each in LOOKS if each in shown for span in (_explained(each), Span("  "))]
+    return [
+        span for each in STATUS_STYLES if each in shown for span in (_explained(each), Span("  "))
+    ]
 
 
 def axis(view: Viewport, cells: Sequence[range], width: int, title: str, pointer: str = "") -> Line:
-    """A whole line: round step numbers, each starting at its column, and the cursor's."""
+    """The line of step numbers: round ones, each starting at its column, and the cursor's."""
     at, text = middle(cells[view.column]), f"{pointer}{view.cursor}"
     if at + len(text) > width:
         at, text = at - len(text) + 1, f"{view.cursor}{pointer}"

@@ -4,7 +4,7 @@ from tracetui.report.views.timeline import split_steps, stride_for
 
 
 class Viewport:
-    """Columns start at multiples of the stride, so that panning shows the same samples again."""
+    """The steps in view. Columns start at multiples of the stride, so panning keeps the samples."""
 
     def __init__(self, *, stride: int | None = None) -> None:
         self.span = range(0)
@@ -28,7 +28,7 @@ class Viewport:
 
     @property
     def column(self) -> int:
-        """The cursor's."""
+        """The index of the cursor's column."""
         return (self.cursor - self._start) // self.stride
 
     def fit(self, span: range, room: int) -> None:
@@ -43,7 +43,7 @@ class Viewport:
             self._start_at(self.cursor - self._room // 2 * self.stride)
 
     def start_near(self, step: int, before: int) -> None:
-        """Where to open, once the span and the room are known."""
+        """Set where to open, once the span and the room are known."""
         self.cursor, self._start = step, step - before
 
     def pan(self, columns: int) -> None:
@@ -52,7 +52,7 @@ class Viewport:
             self.cursor = _within(self.cursor, self.steps)
 
     def zoom(self, direction: int) -> None:
-        """In for 1, out for -1, by powers of two, with the cursor kept in its column."""
+        """Zoom in for 1 and out for -1, by powers of two, with the cursor kept in its column."""
         column = self.column * self._room // max(1, len(self.columns))
         if direction > 0:
             self._zoom = 1 << max(0, (self.stride - 1).bit_length() - 1)

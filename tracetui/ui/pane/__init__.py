@@ -1,1 +1,1 @@
-"""What the pane says about the row under the cursor."""
+"""The text of the pane, about the row under the cursor."""

@@ -1,4 +1,4 @@
-"""What the pane says about a row of the tree."""
+"""The pane's text for any row of the tree."""
 
 from collections.abc import Iterator, Sequence
 
@@ -24,59 +24,58 @@ from tracetui.report.summary import Finding, Node, Summary
 from tracetui.report.views.search import inputs_of
 from tracetui.report.views.tree import RecordNode, label_of
 
-from ..glyphs import DIFFERS, LOOKS
 from ..tree import goals
-from ..tree.entries import Entry
-from ..tree.run_rows import Ranks, Step, Steps
-from ..tree.step_rows import Fold, Part
-from .origin import LONGEST_PROSE, MOST_ROWS, OriginPane, launch_lines
-from .picture import picture_lines
+from ..tree.rows import FoldedRow, NodeRow, TreeRow
+from ..tree.run_rows import RanksRow, StepRangeRow, StepRow
+from ..widgets.glyphs import DIFFERS, STATUS_STYLES
+from .origin import MOST_ROWS, WIDEST_TEXT, OriginPane, launch_lines, picture_lines
 from .source import source_lines
 
 _MOST_PRODUCERS = 3
 _MOST_HOSTS = 16
 _MOST_SIZES = 4
 _TALL = 20
+_UNFINISHED = (Status.NOTE, Status.UNREADABLE)  # of ranks that lag or are missing
 
 
 def details(
-    entry: Entry | None, comparison: Comparison, width: int, height: int, budget: int | None
+    row: TreeRow | None, comparison: Comparison, width: int, height: int, budget: int | None
 ) -> list[Line]:
-    summary, prose = comparison.summary, min(width, LONGEST_PROSE)
-    kernel = entry.node if isinstance(entry, Part) and entry.is_kernel else None
-    subject = entry.parent if entry and kernel else entry
+    """The pane's lines for a row. An origin's are fitted to `height` rows and `budget` bytes."""
+    summary, prose = comparison.summary, min(width, WIDEST_TEXT)
+    kernel = row.node if isinstance(row, NodeRow) and row.is_kernel else None
+    subject = row.parent if row and kernel else row
     if subject and (finding := _finding_at(subject, summary)):
         return OriginPane(finding, comparison, width, kernel).lines(height, budget)
-    status = _status(entry, prose) if entry else []
-    if record := record_at(entry):
+    status = _status(row, prose) if row else []
+    if record := record_at(row):
         facts = record.place_facts
         lead = status + (launch_lines(kernel, width) if kernel else fact_lines(facts, prose))
         unstable = unstable_lines(summary, prose) if subject and subject.is_origin else []
         return paragraphs(lead, _record(record, summary, width, height), unstable)
-    if isinstance(entry, Fold):
-        return paragraphs(status, _contents(entry.nodes))
-    if isinstance(entry, Part | Step) and entry.node:
-        return paragraphs(
-            status + fact_lines(entry.node.facts, prose), _contents(entry.node.children)
-        )
+    if isinstance(row, FoldedRow):
+        return paragraphs(status, _contents(row.nodes))
+    if isinstance(row, NodeRow | StepRow) and row.node:
+        node = row.node
+        return paragraphs(status + fact_lines(node.facts, prose), _contents(node.children))
     return paragraphs(
         status,
-        _ranks(entry, summary, prose) if isinstance(entry, Ranks) else [],
+        _ranks(row, summary, prose) if isinstance(row, RanksRow) else [],
         coverage_lines(summary, prose),
         unstable_lines(summary, prose),
         [] if summary.first else setting_lines(summary, prose) + remark_lines(summary, prose),
     )
 
 
-def record_at(entry: Entry | None) -> RecordNode | None:
-    """For a kernel, its op."""
-    subject = entry.parent if entry and entry.is_kernel else entry
-    node = subject.node if isinstance(subject, Part) else None
+def record_at(row: TreeRow | None) -> RecordNode | None:
+    """A row's record, if it has one. A kernel's is its op."""
+    subject = row.parent if row and row.is_kernel else row
+    node = subject.node if isinstance(subject, NodeRow) else None
     return node if isinstance(node, RecordNode) else None
 
 
 def _record(node: RecordNode, summary: Summary, width: int, height: int) -> list[Line]:
-    prose, event = min(width, LONGEST_PROSE), node.pair.event
+    prose, event = min(width, WIDEST_TEXT), node.pair.event
     source = source_lines(event.record.source, event.trace, prose, 2 if height >= _TALL else 0)
     if node.has_tensors_to_read:
         return paragraphs([[Span("Measuring the kept tensors.", Tone.MUTED)]], source)
@@ -102,23 +101,23 @@ def _producers(node: RecordNode) -> list[Line]:
     return labelled("From", lines)
 
 
-def _ranks(entry: Ranks, summary: Summary, width: int) -> list[Line]:
-    if entry.row is None:
+def _ranks(row: RanksRow, summary: Summary, width: int) -> list[Line]:
+    if row.finding is None:
         return []
-    room, hosts = width - LABEL_WIDTH, entry.row.hosts
-    if len(entry.ranks) < len(entry.row.ranks):
+    room, hosts = width - LABEL_WIDTH, row.finding.hosts
+    if len(row.ranks) < len(row.finding.ranks):
         hosts = ()  # they are the whole group's
     more = f" and {len(hosts) - _MOST_HOSTS:,} more" if hosts[_MOST_HOSTS:] else ""
     return [
-        *labelled("Finding", wrap(entry.row.text, room)),
+        *labelled("Finding", wrap(row.finding.text, room)),
         *labelled("Hosts", wrap(", ".join(hosts[:_MOST_HOSTS]) + more, room)),
         *labelled("Ranks", wrap(summary.spread, room)),
     ]
 
 
-def _finding_at(entry: Entry, summary: Summary) -> Finding | None:
-    """A step may hold several origins: one that healed and one that lasts, or unstable ops."""
-    if not entry.is_origin or (step := goals.step_of(entry)) is None:
+def _finding_at(row: TreeRow, summary: Summary) -> Finding | None:
+    """The finding of an origin's row. A step may hold several: healed and lasting, or unstable."""
+    if not row.is_origin or (step := goals.step_of(row)) is None:
         return None
     origins = list(_origins(step))
     places = [(summary.first, origins[:1]), (summary.lasting, origins[-1:])]
@@ -126,47 +125,49 @@ def _finding_at(entry: Entry, summary: Summary) -> Finding | None:
         places.append((each.finding, [op for op in origins if _is_call_of(op, each.finding)][:1]))
     for finding, at in places:
         here = finding and finding.step == step.place.step
-        if finding and here and finding.rank in (None, step.place.rank) and entry in at:
+        if finding and here and finding.rank in (None, step.place.rank) and row in at:
             return finding
     return None
 
 
-def _origins(entry: Entry) -> Iterator[Part]:
-    for child in entry.children:
-        if isinstance(child, Part) and child.is_origin:
+def _origins(row: TreeRow) -> Iterator[NodeRow]:
+    for child in row.children:
+        if isinstance(child, NodeRow) and child.is_origin:
             yield child
         elif child.holds_origin:
             yield from _origins(child)
 
 
-def _is_call_of(op: Part, finding: Finding) -> bool:
-    """By digests, since one op may be unstable in several modules."""
-    cells = {row.a.value for row in op.node.rows if row.a and row.is_output}
-    return op.label == finding.op and all(row.a.value in cells for row in finding.rows if row.a)
+def _is_call_of(op: NodeRow, finding: Finding) -> bool:
+    """Whether this call is the finding's. By digests: one op may be unstable in several modules."""
+    if not (node := record_at(op)) or node.pair.record.name != finding.op:
+        return False
+    digests = {row.a.value for row in node.rows if row.a and row.is_output}
+    return all(row.a.value in digests for row in finding.rows if row.a)
 
 
-def _status(entry: Entry, width: int) -> list[Line]:
-    look = LOOKS[entry.status]
-    word, meaning = look.word, look.meaning
-    if entry.status is Status.ORIGIN and entry.is_kernel:
+def _status(row: TreeRow, width: int) -> list[Line]:
+    style = STATUS_STYLES[row.status]
+    word, meaning = style.word, style.meaning
+    if row.status is Status.ORIGIN and row.is_kernel:
         meaning = "the bits part in the op that launched this kernel"
-    elif entry.status is Status.ORIGIN:
-        meaning = "the bits part here" if entry.is_origin else "the bits part inside this row"
-    elif (
-        isinstance(entry, Ranks) and entry.row and entry.status in (Status.NOTE, Status.UNREADABLE)
-    ):
-        word, meaning = entry.row.role.value, "not compared to the end"
-    unopened = isinstance(entry, Step | Steps | Ranks) and entry.can_open and not entry.is_open
+    elif row.status is Status.ORIGIN:
+        meaning = "the bits part here" if row.is_origin else "the bits part inside this row"
+    elif isinstance(row, RanksRow) and row.finding and row.status in _UNFINISHED:
+        word, meaning = row.finding.role.value, "not compared to the end"
+    unopened = (
+        isinstance(row, StepRow | StepRangeRow | RanksRow) and row.can_open and not row.is_open
+    )
     sentence = f"{meaning}. Enter opens it." if unopened else f"{meaning}."
-    return fill([[Span(f"{look.glyph} {word}:", look.tone)], *words(sentence)], width)
+    return fill([[Span(f"{style.glyph} {word}:", style.tone)], *words(sentence)], width)
 
 
 def _contents(nodes: Sequence[Node]) -> list[Line]:
     """How many rows of each status a row holds, and the first of them."""
     lines: list[Line] = []
-    for status, look in LOOKS.items():
+    for status, style in STATUS_STYLES.items():
         if found := [node for node in nodes if node.status is status]:
             first = f"{'from ' if found[1:] else ''}{found[0].label}"
-            count = f" {len(found):,} {look.word}".ljust(LABEL_WIDTH + 7)
-            lines.append([look.mark, Span(f"{count} "), Span(first, Tone.MUTED)])
+            count = f" {len(found):,} {style.word}".ljust(LABEL_WIDTH + 7)
+            lines.append([style.mark, Span(f"{count} "), Span(first, Tone.MUTED)])
     return labelled("Inside", lines)

@@ -1,31 +1,44 @@
-"""What the pane says about an origin, laid out so that the fix stays in view."""
+"""The pane's text for an origin, laid out so that the fix stays in view."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import chain, product
+from itertools import chain, groupby, product, zip_longest
 
+from tracetui.comparison.result import TensorDifference
+from tracetui.comparison.tensors import as_matrix
 from tracetui.report.comparison import Comparison
 from tracetui.report.export import wording
 from tracetui.report.export.difference import difference_lines, measured
 from tracetui.report.export.table import side_by_side
 from tracetui.report.export.text import cause_lines, kernel_lines, setting_lines, unstable_lines
-from tracetui.report.lines import LABEL_WIDTH, Line, Span, fact_lines, labelled, paragraphs, wrap
-from tracetui.report.summary import Finding, Node
+from tracetui.report.lines import (
+    LABEL_WIDTH,
+    Line,
+    Span,
+    Tone,
+    fact_lines,
+    labelled,
+    paragraphs,
+    wrap,
+)
+from tracetui.report.summary import Finding, Node, Row
 
-from ..fitting import clip, elide, fold, weight
-from ..glyphs import DIFFERS
-from .picture import picture_lines
+from ..widgets.glyphs import DIFFERS, SHADES
+from ..widgets.lines import break_lines, bytes_to_send, clip, elide
 from .source import source_lines
 
 MOST_ROWS = 500
-LONGEST_PROSE = 100
+WIDEST_TEXT = 100
 _FEW_ROWS = 6
-_AIRY_FROM = 20  # rows; below that, digests are worth more than blank lines
+_SPACIOUS_FROM = 20  # rows; below that, digests are worth more than blank lines
 
 
 @dataclass(frozen=True)
 class OriginPane:
+    """Lays out one finding for a pane of a given width."""
+
     finding: Finding
     comparison: Comparison
     width: int
@@ -35,21 +48,20 @@ class OriginPane:
         """The fullest layout that fits the height and the bytes. What it leaves out follows."""
         finding, summary = self.finding, self.comparison.summary
         size, facts, code = self._size(), self._facts(), self._source(2)
-        picture = picture_lines(measured(finding), self._prose)
+        picture = picture_lines(measured(finding), self._text_width)
         whole = self._table(MOST_ROWS)
-        outcome = self._outcome(with_snippet=True)
-        snippet = outcome[self._least_outcome :]
+        ending = self._cause_and_fix(with_snippet=True)
+        snippet = ending[self._cause_height :]
 
         def fits(lines: list[Line]) -> bool:
-            return len(lines) <= height and (not budget or sum(map(weight, lines)) <= budget)
+            return len(lines) <= height and (not budget or sum(map(bytes_to_send, lines)) <= budget)
 
-        airy = [(facts, self._table(_FEW_ROWS), size, picture, code)]
-        airy += [(self._kernel_line(), self._table(3), size, picture, self._source(0))] * (
-            height >= _AIRY_FROM
-        )
+        spacious = [(facts, self._table(_FEW_ROWS), size, picture, code)]
+        if height >= _SPACIOUS_FROM:
+            spacious.append((self._kernel_line(), self._table(3), size, picture, self._source(0)))
         layouts = chain(
-            ((paragraphs(self._story, *parts, outcome), parts) for parts in airy),
-            ((self._brief(*parts) + outcome, parts) for parts in self._evidence()),
+            ((paragraphs(self._explanation, *parts, ending), parts) for parts in spacious),
+            ((self._brief(*parts) + ending, parts) for parts in self._evidence()),
         )
         for layout in layouts:
             lines, shown = layout
@@ -59,20 +71,20 @@ class OriginPane:
         return paragraphs(
             lines,
             *(part for part in (size, picture, code, facts, whole) if part not in shown),
-            unstable_lines(summary, self._prose),
-            setting_lines(summary, self._prose),
-            difference_lines(others, self._sides, self._prose),
+            unstable_lines(summary, self._text_width),
+            setting_lines(summary, self._text_width),
+            difference_lines(others, self._sides, self._text_width),
         )
 
     @property
     def least_height(self) -> int:
-        """For the story, the evidence at its shortest, the source line, the cause and the fix."""
+        """The rows needed for the explanation, the least evidence, the source, cause and fix."""
         size = self._size()
         rows = [] if size else self._table(1, brief=True)
-        return len(self._brief(rows, size, self._source(0))) + self._least_outcome
+        return len(self._brief(rows, size, self._source(0))) + self._cause_height
 
     def _brief(self, rows: list[Line], size: list[Line], source: list[Line]) -> list[Line]:
-        return self._story + rows + size + self._kernel_line() + source
+        return self._explanation + rows + size + self._kernel_line() + source
 
     def _evidence(self) -> Iterator[tuple[list[Line], list[Line], list[Line]]]:
         """The table, the size and the source, ever shorter. Digests say less than bits."""
@@ -89,26 +101,26 @@ class OriginPane:
             yield self._table(1, brief=True), [], line[:1]
 
     @property
-    def _prose(self) -> int:
-        return min(self.width, LONGEST_PROSE)
+    def _text_width(self) -> int:
+        return min(self.width, WIDEST_TEXT)
 
     @property
     def _sides(self) -> tuple[str, ...]:
         return wording.finding_sides(self.finding, self.comparison.summary)
 
     @cached_property
-    def _story(self) -> list[Line]:
-        return fold(wrap(self.finding.explanation, self._prose), self.width)
+    def _explanation(self) -> list[Line]:
+        return break_lines(wrap(self.finding.explanation, self._text_width), self.width)
 
     @cached_property
-    def _least_outcome(self) -> int:
-        return len(self._outcome(with_snippet=False))
+    def _cause_height(self) -> int:
+        return len(self._cause_and_fix(with_snippet=False))
 
-    def _outcome(self, *, with_snippet: bool) -> list[Line]:
-        summary, room = self.comparison.summary, self._prose - LABEL_WIDTH
-        cause = (
-            summary.cause if with_snippet else summary.cause and replace(summary.cause, snippet="")
-        )
+    def _cause_and_fix(self, *, with_snippet: bool) -> list[Line]:
+        summary, room = self.comparison.summary, self._text_width - LABEL_WIDTH
+        cause = summary.cause
+        if cause and not with_snippet:
+            cause = replace(cause, snippet="")
         lines: list[Line] = []
         if self.finding.healed:
             lines += labelled("Healed", wrap(wording.HEALED, room))
@@ -117,8 +129,8 @@ class OriginPane:
                 lines += labelled("Lasting", fact_lines(lasting, room))
         if self.finding is summary.first:
             lines += labelled("Ranks", wrap(summary.spread, room))
-            lines += cause_lines(cause, self._prose) if cause else []
-        return fold(lines, self.width)
+            lines += cause_lines(cause, self._text_width) if cause else []
+        return break_lines(lines, self.width)
 
     def _facts(self) -> list[Line]:
         elsewhere = ("step", "rank", "phase", "source")
@@ -127,19 +139,21 @@ class OriginPane:
             launch_lines(self.kernel, self.width) if self.kernel else kernel_lines(self.finding)
         )
         facts = [fact for fact in place if fact[0] not in elsewhere]
-        return fact_lines(facts, self._prose) + fold(kernels, self.width)
+        return fact_lines(facts, self._text_width) + break_lines(kernels, self.width)
 
     def _table(self, limit: int, *, brief: bool = False) -> list[Line]:
         rows = self.finding.rows
         return side_by_side(rows, self._sides, self.width, limit=limit, mark=DIFFERS, brief=brief)
 
     def _size(self, *, bits: bool = True) -> list[Line]:
-        return difference_lines(measured(self.finding), self._sides, self._prose, bits=bits)
+        return difference_lines(measured(self.finding), self._sides, self._text_width, bits=bits)
 
     def _source(self, around: int) -> list[Line]:
         rank = self.comparison.ranks[0] if self.finding.rank is None else self.finding.rank
         a, b = self.comparison.traces(rank)
-        return fold(source_lines(self.finding.source, a or b, self._prose, around), self.width)
+        return break_lines(
+            source_lines(self.finding.source, a or b, self._text_width, around), self.width
+        )
 
     def _kernel_line(self) -> list[Line]:
         room = self.width - LABEL_WIDTH
@@ -154,3 +168,40 @@ class OriginPane:
 def launch_lines(kernel: Node, width: int) -> list[Line]:
     facts = fact_lines(kernel.facts, width - LABEL_WIDTH)
     return labelled("Kernel", [[Span(kernel.label)], *facts])
+
+
+def picture_lines(rows: Sequence[Row], width: int) -> list[Line]:
+    """Where two kept tensors differ, as a matrix: of the first output, or else the first input."""
+    pictured = [(row, row.difference) for row in rows if row.difference and row.difference.picture]
+    if not pictured:
+        return []
+    row, difference = min(pictured, key=lambda each: not each[0].is_output)
+    columns = len(difference.picture[0])
+    room = width - LABEL_WIDTH - columns - 2
+    drawn = [_shaded(cells) for cells in difference.picture]
+    legend = wrap(_legend(row.name, difference), room, Tone.MUTED)
+    both = zip_longest(drawn, legend, fillvalue=None)
+    return labelled(
+        "Where",
+        [[*(left or [Span(" " * columns)]), Span("  "), *(right or [])] for left, right in both],
+    )
+
+
+def _shaded(cells: Sequence[int]) -> Line:
+    runs = groupby(cells, bool)
+    return [
+        Span("".join(SHADES[cell] for cell in run), Tone.BAD if differs else Tone.MUTED)
+        for differs, run in runs
+    ]
+
+
+def _legend(name: str, difference: TensorDifference) -> str:
+    height, width = as_matrix(difference.elements, difference.shape)
+    down = math.ceil(height / len(difference.picture))
+    across = math.ceil(width / len(difference.picture[0]))
+    if down * across == 1:
+        return f"{name} as {height} x {width}, an element a cell: {SHADES[-1]} differs."
+    return (
+        f"{name} as {height:,} x {width:,}, up to {down:,} x {across:,} elements a cell: "
+        f"{SHADES[1]} a few differ, {SHADES[-1]} all do."
+    )

@@ -21,15 +21,15 @@ from tracetui.report.lines import LABEL_WIDTH, Line, Span, Tone, labelled
 from tracetui.store.reading.reader import RankTrace
 from tracetui.trace.text import clean
 
-from ..fitting import clip
-from ..glyphs import CLOSED
+from ..widgets.glyphs import CLOSED
+from ..widgets.lines import clip
 
 _LARGEST_FILE = 1 << 20
 _FOLDERS_ABOVE_THE_TRACE = 4
 _LONGEST_LINE = 400
 
 
-class _File(NamedTuple):
+class _SourceFile(NamedTuple):
     lines: list[str]
     modified: float
     hash: str  # as in the fingerprint
@@ -52,9 +52,8 @@ def source_lines(
     if not 0 < number <= len(file.lines):
         return labelled("Source", [[*heading, Span("  the file has changed", Tone.WARNING)]])
     if hashes and not file.is_installed:
-        heading += [Span("  this file is not as the run saw it", Tone.WARNING)] * (
-            file.hash not in hashes
-        )
+        if file.hash not in hashes:
+            heading.append(Span("  this file is not as the run saw it", Tone.WARNING))
     elif file.modified > trace.header.started:
         heading.append(Span("  newer than the run, so it may have changed", Tone.MUTED))
     return labelled("Source", [heading]) + _excerpt(file.lines, number, around, width)
@@ -74,7 +73,7 @@ def _excerpt(lines: list[str], number: int, around: int, width: int) -> list[Lin
     return excerpt
 
 
-def _candidates(path: str, trace: RankTrace) -> Iterator[_File]:
+def _candidates(path: str, trace: RankTrace) -> Iterator[_SourceFile]:
     for folder in _folders(trace):
         try:
             real = os.path.realpath(folder / path)
@@ -86,14 +85,14 @@ def _candidates(path: str, trace: RankTrace) -> Iterator[_File]:
 
 
 def _folders(trace: RankTrace) -> Iterator[Path]:
-    """The recorder spells a path from the working directory, the script's or site-packages."""
+    """Where a recorded path may start: the working directory, the script's, or site-packages."""
     yield Path()
     yield from list(trace.file.parents)[:_FOLDERS_ABOVE_THE_TRACE]
     yield from (Path(each) for each in sys.path if each.endswith("-packages"))
 
 
 @lru_cache(16)
-def _read(path: str, modified: float) -> _File:
+def _read(path: str, modified: float) -> _SourceFile:
     with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOFOLLOW), "rb") as file:
         data = file.read(_LARGEST_FILE + 1) or b""
     if len(data) > _LARGEST_FILE:
@@ -101,4 +100,4 @@ def _read(path: str, modified: float) -> _File:
     encoding, _ = tokenize.detect_encoding(io.BytesIO(data).readline)
     # As Python counts lines: str.splitlines would also break at a form feed.
     lines = [line.decode(encoding, "replace") for line in data.splitlines()]
-    return _File(lines, modified, short_hash(data), f"-packages{os.sep}" in path)
+    return _SourceFile(lines, modified, short_hash(data), f"-packages{os.sep}" in path)

@@ -1,1 +1,1 @@
-"""The way out to the terminal: few bytes, and only characters that it can show."""
+"""Output to the terminal: few bytes, and only characters that it can show."""

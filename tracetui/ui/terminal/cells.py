@@ -11,8 +11,8 @@ ScreenCell = tuple[str, str]  # a character, or "" after a wide one, and its SGR
 CellRow = list[ScreenCell]
 BLANK: ScreenCell = (" ", "")
 
-_SAYS_NOTHING = {"", "0", "39", "49"}
-_UNSEEN_ON_A_SPACE = {"1", "2", "3", *map(str, range(30, 38)), *map(str, range(90, 98))}
+_DEFAULT_CODES = {"", "0", "39", "49"}
+_INVISIBLE_ON_A_SPACE = {"1", "2", "3", *map(str, range(30, 38)), *map(str, range(90, 98))}
 _SHORTEST_JUMP = 4  # bytes
 _SHORTEST_ERASE = 9
 
@@ -36,21 +36,23 @@ def _plain_codes(codes: str) -> str:
     parts = codes.split(";")
     if "38" in parts or "48" in parts:  # the numbers after them are a colour, not codes
         return codes
-    return ";".join(part for part in parts if part not in _SAYS_NOTHING)
+    return ";".join(part for part in parts if part not in _DEFAULT_CODES)
 
 
 @lru_cache(256)
 def _shows_on_a_space(style: str) -> bool:
-    return bool(style) and not _UNSEEN_ON_A_SPACE.issuperset(style.split(";"))
+    return bool(style) and not _INVISIBLE_ON_A_SPACE.issuperset(style.split(";"))
 
 
-class Pen:
+class RowPatcher:
+    """Collects the bytes that change rows, and tracks the terminal's cursor and style."""
+
     def __init__(self) -> None:
         self._sent: list[str] = []
         self._style = ""
         self._x = self._y = -1
 
-    def repair(self, y: int, old: CellRow, new: CellRow) -> None:
+    def patch(self, y: int, old: CellRow, new: CellRow) -> None:
         end = len(new)
         while end and new[end - 1] == BLANK:
             end -= 1
@@ -62,7 +64,7 @@ class Pen:
         for x in changed:
             if x < done:
                 continue
-            self._go(y, x, new)
+            self._move_to(y, x, new)
             if x >= end:
                 self._erase("\x1b[K")
                 return
@@ -76,7 +78,7 @@ class Pen:
                 done = x + 1
 
     def finish(self) -> str:
-        self._use("")
+        self._set_style("")
         return "".join(self._sent)
 
     def _rewrite(self, y: int, cells: CellRow) -> None:
@@ -86,7 +88,7 @@ class Pen:
             self._put(cell)
         self._y = -1
 
-    def _go(self, y: int, x: int, row: CellRow) -> None:
+    def _move_to(self, y: int, x: int, row: CellRow) -> None:
         if y != self._y:
             self._sent.append(f"\x1b[{y + 1};{x + 1}H" if x else f"\x1b[{y + 1}H")
         elif x - self._x <= _SHORTEST_JUMP and all(map(self._is_cheap, row[self._x : x])):
@@ -96,23 +98,23 @@ class Pen:
         self._x, self._y = x, y
 
     def _is_cheap(self, cell: ScreenCell) -> bool:
-        return cell[0].isascii() and self._suits(cell)
+        return cell[0].isascii() and self._has_current_style(cell)
 
-    def _suits(self, cell: ScreenCell) -> bool:
+    def _has_current_style(self, cell: ScreenCell) -> bool:
         return cell[1] == self._style or (cell == BLANK and not _shows_on_a_space(self._style))
 
     def _put(self, cell: ScreenCell) -> None:
-        if not self._suits(cell):
-            self._use(cell[1])
+        if not self._has_current_style(cell):
+            self._set_style(cell[1])
         self._sent.append(cell[0])
         self._x += 1
 
     def _erase(self, code: str) -> None:
-        if not self._suits(BLANK):
-            self._use("")
+        if not self._has_current_style(BLANK):
+            self._set_style("")
         self._sent.append(code)
 
-    def _use(self, style: str) -> None:
+    def _set_style(self, style: str) -> None:
         if style != self._style:
             self._sent.append(f"\x1b[{'0;' * bool(self._style and style)}{style}m")
             self._style = style

@@ -1,1 +1,1 @@
-"""The divergence tree: its rows, its cursor, and the keys that move it."""
+"""The tree of ranks, steps, layers and ops: its rows, its cursor and its widget."""

@@ -1,4 +1,4 @@
-"""Where each jump leads. These change nothing, and raise UndecodedError for a step they need."""
+"""Where each jump leads. These change nothing, and raise NotDecodedError for a step they need."""
 
 from collections.abc import Callable, Iterable, Iterator
 from itertools import chain
@@ -7,98 +7,107 @@ from tracetui.comparison.result import Status
 from tracetui.report.views.search import RowPlace
 from tracetui.report.views.tree import LayerNode
 
-from .entries import Entry
-from .run_rows import Step
-from .step_rows import Part
+from .rows import NodeRow, TreeRow
+from .run_rows import StepRow
 
-Test = Callable[[Entry], bool]
-
-
-def at(root: Entry, place: RowPlace) -> Entry | None:
-    return _first(root.children, lambda e: e.holds(place), lambda e: e.is_at(place), True)
+_RowTest = Callable[[TreeRow], bool]
 
 
-def landing(step: Entry | None) -> Entry | None:
-    """A step's origin or, if it has none, its first divergence or its own row."""
+def at(root: TreeRow, place: RowPlace) -> TreeRow | None:
+    """The row at a place, if there is one."""
+    return _first(
+        root.children, lambda each: each.holds(place), lambda each: each.is_at(place), True
+    )
+
+
+def landing(step: TreeRow | None) -> TreeRow | None:
+    """Where a jump to a step ends: its origin, or else its first divergence, or else its row."""
     if step is None or not step.holds_divergence:
         return step
-    for holds in (_holds_origin, _holds_receipt, _holds_divergence):
+    for holds in (_holds_origin, _holds_received, _holds_divergence):
         if leaf := _first(step.children, holds, _is_deepest(holds), forward=True):
             return leaf
     return step
 
 
-def layer(step: Entry | None, module: str) -> Entry | None:
+def layer(step: TreeRow | None, module: str) -> TreeRow | None:
     """A module's row in a step: the first that differs, if any does."""
 
-    def is_it(entry: Entry) -> bool:
-        node = entry.node if isinstance(entry, Part) else None
+    def is_it(row: TreeRow) -> bool:
+        node = row.node if isinstance(row, NodeRow) else None
         return isinstance(node, LayerNode) and f"{node.module}.".startswith(f"{module}.")
 
-    for holds in (_holds_divergence, lambda entry: True):
+    for holds in (_holds_divergence, lambda row: True):
         if step and (found := _first(step.children, holds, is_it, forward=True)):
             return found
     return landing(step)
 
 
-def divergence(start: Entry | None, forward: bool) -> Entry | None:
+def divergence(start: TreeRow | None, forward: bool) -> TreeRow | None:
+    """The nearest innermost row that differs, after or before `start`."""
     op = start.parent if start and start.is_kernel else None
     if op and op.holds_divergence and not forward:
         return op
     return _next(start, _holds_divergence, _is_deepest(_holds_divergence), forward)
 
 
-def differing_step(start: Entry | None, forward: bool) -> Entry | None:
-    """The step's own row."""
+def differing_step(start: TreeRow | None, forward: bool) -> TreeRow | None:
+    """The row of the nearest step that differs, after or before `start`."""
     return _next(step_of(start) or start, _holds_divergence, _is_step, forward)
 
 
-def step_of(entry: Entry | None) -> Step | None:
-    return next((e for e in entry.lineage() if isinstance(e, Step)), None) if entry else None
+def step_of(row: TreeRow | None) -> StepRow | None:
+    return (
+        next((each for each in row.lineage() if isinstance(each, StepRow)), None) if row else None
+    )
 
 
-def _beside(entry: Entry, forward: bool) -> Iterator[Entry]:
+def _beside(row: TreeRow, forward: bool) -> Iterator[TreeRow]:
     """The siblings on one side of a row, nearest first, then those of each ancestor."""
-    while entry.parent:
-        siblings = entry.parent.children
-        at = siblings.index(entry)
+    while row.parent:
+        siblings = row.parent.children
+        at = siblings.index(row)
         yield from siblings[at + 1 :] if forward else reversed(siblings[:at])
-        entry = entry.parent
+        row = row.parent
 
 
-def _first(entries: Iterable[Entry], holds: Test, is_goal: Test, forward: bool) -> Entry | None:
+def _first(
+    rows: Iterable[TreeRow], holds: _RowTest, is_goal: _RowTest, forward: bool
+) -> TreeRow | None:
     """The nearest goal among or under some rows, looking only into those that hold one."""
-    for entry in filter(holds, entries):
-        if is_goal(entry):
-            return entry
-        inside = entry.children if forward else reversed(entry.children)
+    for row in filter(holds, rows):
+        if is_goal(row):
+            return row
+        inside = row.children if forward else reversed(row.children)
         if goal := _first(inside, holds, is_goal, forward):
             return goal
     return None
 
 
-def _next(start: Entry | None, holds: Test, is_goal: Test, forward: bool) -> Entry | None:
+def _next(
+    start: TreeRow | None, holds: _RowTest, is_goal: _RowTest, forward: bool
+) -> TreeRow | None:
     if start is None:
         return None
     inside = start.children if forward and holds(start) and not is_goal(start) else []
     return _first(chain(inside, _beside(start, forward)), holds, is_goal, forward)
 
 
-def _is_step(entry: Entry) -> bool:
-    return isinstance(entry, Step)
+def _is_step(row: TreeRow) -> bool:
+    return isinstance(row, StepRow)
 
 
-def _holds_origin(entry: Entry) -> bool:
-    return entry.holds_origin
+def _holds_origin(row: TreeRow) -> bool:
+    return row.holds_origin
 
 
-def _holds_receipt(entry: Entry) -> bool:
-    return entry.status is Status.RECEIVED and not entry.is_kernel
+def _holds_received(row: TreeRow) -> bool:
+    return row.status is Status.RECEIVED and not row.is_kernel
 
 
-def _holds_divergence(entry: Entry) -> bool:
-    return entry.holds_divergence
+def _holds_divergence(row: TreeRow) -> bool:
+    return row.holds_divergence
 
 
-def _is_deepest(holds: Test) -> Test:
-    return lambda entry: not any(map(holds, entry.children))
+def _is_deepest(holds: _RowTest) -> _RowTest:
+    return lambda row: not any(map(holds, row.children))

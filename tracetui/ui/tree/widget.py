@@ -1,4 +1,4 @@
-"""The tree widget: it paints the rows of an outline that are in view, and moves its cursor."""
+"""Paints the rows of an outline that are in view, and moves its cursor."""
 
 import re
 from collections.abc import Callable
@@ -12,11 +12,11 @@ from textual.widget import Widget
 
 from tracetui.report.lines import Line, Span, Tone, plain
 
-from ..fitting import clip, elide, shorten
-from ..glyphs import CLOSED, LOOKS, OPEN
-from ..widgets import TONE_CLASSES, light, paint
-from .entries import Entry
+from ..widgets.glyphs import CLOSED, OPEN, STATUS_STYLES
+from ..widgets.lines import clip, elide, shorten
+from ..widgets.text import TONE_CLASSES, highlight, paint
 from .outline import Outline
+from .rows import TreeRow
 
 Move = Callable[[], object]
 
@@ -27,7 +27,7 @@ _WHEEL_ROWS = 2
 
 
 class StepTree(Widget, can_focus=True):
-    """Not a ScrollView, which scrolls a frame after the cursor has moved."""
+    """The tree's widget. Not a ScrollView, which scrolls a frame after the cursor has moved."""
 
     COMPONENT_CLASSES: ClassVar[set[str]] = TONE_CLASSES | {"tree--cursor", "tree--match"}
     BINDINGS: ClassVar[list[BindingType]] = [
@@ -49,8 +49,8 @@ class StepTree(Widget, can_focus=True):
         super().__init__(id="tree")
         self.outline = outline
         self.top = 0
-        self.has_jumped = False  # whether the last move was one of the far ones
-        self.sought: re.Pattern[str] | None = None
+        self.has_jumped = False  # whether the last move was a jump
+        self.search_pattern: re.Pattern[str] | None = None
         self._perform = perform
         self._on_scroll = on_scroll
 
@@ -60,7 +60,7 @@ class StepTree(Widget, can_focus=True):
         return " ".join(f"{arrow}{count:,}" for arrow, count in counts if count > 0)
 
     def follow_cursor(self, *, jumped: bool = False) -> None:
-        """Show the outline as it now is. After a jump, show what leads to the cursor too."""
+        """Show the outline after a change. After a jump, show what leads to the cursor too."""
         index, height = self.outline.index, self.size.height
         self.has_jumped = jumped
         margin = min(2, max(0, height - 2) // 2)
@@ -125,14 +125,16 @@ class StepTree(Widget, can_focus=True):
         index = y + self.top
         if index >= len(self.outline.visible):
             return paint(self, [] if index else [Span("No step was recorded.", Tone.MUTED)])
-        line = _row(self.outline.visible[index], self.size.width)
+        line = _row_line(self.outline.visible[index], self.size.width)
         if index == self.outline.index:
             style = self.get_component_rich_style("tree--cursor", partial=True)
             return paint(self, [Span(plain(line))]).apply_style(style)
         strip, text = paint(self, line), plain(line)
-        if self.sought and (match := self.sought.search(text, len(plain(line[:3])))):
+        if self.search_pattern and (
+            match := self.search_pattern.search(text, len(plain(line[:3])))
+        ):
             style = self.get_component_rich_style("tree--match", partial=True)
-            return light(strip, cell_len(text[: match.start()]), cell_len(match[0]), style)
+            return highlight(strip, cell_len(text[: match.start()]), cell_len(match[0]), style)
         return strip
 
     def _change(self, change: Move) -> None:
@@ -156,22 +158,22 @@ class StepTree(Widget, can_focus=True):
         self._on_scroll()
 
 
-def _depth_shown(entry: Entry, width: int) -> int:
-    return min(entry.depth, max(0, width - _ROOM_FOR_A_LABEL) // len(_INDENT))
+def _depth_shown(row: TreeRow, width: int) -> int:
+    return min(row.depth, max(0, width - _ROOM_FOR_A_LABEL) // len(_INDENT))
 
 
-def _row(entry: Entry, width: int) -> Line:
-    arrow = (OPEN if entry.is_open else CLOSED) if entry.can_open else " "
+def _row_line(row: TreeRow, width: int) -> Line:
+    arrow = (OPEN if row.is_open else CLOSED) if row.can_open else " "
     lead = [
-        Span(f"{_INDENT * _depth_shown(entry, width)}{arrow} ", Tone.MUTED),
-        LOOKS[entry.status].mark,
+        Span(f"{_INDENT * _depth_shown(row, width)}{arrow} ", Tone.MUTED),
+        STATUS_STYLES[row.status].mark,
         Span(" "),
     ]
-    tone = Tone.STRONG if entry.holds_origin else Tone.PLAIN
+    tone = Tone.STRONG if row.holds_origin else Tone.PLAIN
     room = width - len(plain(lead))
-    fit = elide if entry.is_kernel else shorten
-    label = Span(fit(entry.label, room), Tone.BAD if entry.is_origin else tone)
-    remark, tone = ("← origin", Tone.BAD) if entry.is_origin else (entry.remark, Tone.MUTED)
+    fit = elide if row.is_kernel else shorten
+    label = Span(fit(row.label, room), Tone.BAD if row.is_origin else tone)
+    remark, tone = ("← origin", Tone.BAD) if row.is_origin else (row.remark, Tone.MUTED)
     room -= cell_len(label.text) + 2
     if remark and room >= min(cell_len(remark), _SHORTEST_REMARK):
         return [*lead, label, Span("  "), Span(clip(remark, room), tone)]

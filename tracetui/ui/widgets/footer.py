@@ -1,6 +1,8 @@
 """The bottom line: a prompt, or else the work under way, the answer to a key, or the main keys."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import ClassVar
 
 from rich.cells import cell_len
@@ -8,12 +10,59 @@ from textual import events
 from textual.strip import Strip
 
 from tracetui.report.lines import Line, Span, Tone, fill, plain, wrap
+from tracetui.trace.text import clean
 
-from .chrome import hints, progress_line
-from .fitting import clip, shorten
-from .jobs import Progress
-from .prompt import Prompt
-from .widgets import TONE_CLASSES, Caption, light
+from ..background.threads import WorkProgress
+from .lines import KeyHints, clip, hints, progress_line, shorten
+from .text import TONE_CLASSES, Caption, highlight
+
+
+@dataclass
+class Prompt:
+    """A line being typed in the footer.
+
+    Not Textual's Input: that takes keys only once it has the focus, so over a slow link, where
+    `/name` arrives in one packet, the name would be run as commands.
+    """
+
+    label: str
+    accept: Callable[[str], None] | None  # None for a question that only the shortcuts answer
+    keys: KeyHints = ()
+    remark: Span = field(default_factory=lambda: Span(""))
+    text: str = ""  # a suggestion, which the first character typed replaces
+    shortcuts: dict[str, Callable[[], None]] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self.caret = len(self.text)
+        self.is_suggestion = True
+
+    def edit(self, key: str, character: str | None) -> None:
+        head, tail = self.text[: self.caret], self.text[self.caret :]
+        edits = {
+            "backspace": (head[:-1], tail),
+            "delete": (head, tail[1:]),
+            "left": (head[:-1], head[-1:] + tail),
+            "right": (head + tail[:1], tail[1:]),
+            "home": ("", self.text),
+            "ctrl+a": ("", self.text),
+            "end": (self.text, ""),
+            "ctrl+e": (self.text, ""),
+            "ctrl+u": ("", tail),
+            "ctrl+k": (head, ""),
+            "ctrl+w": (re.sub(r"\w*\W*$", "", head), tail),
+        }
+        if key in edits:
+            self._set(*edits[key])
+        elif character and character.isprintable():
+            self.insert(character)
+
+    def insert(self, text: str) -> None:
+        kept = "" if self.is_suggestion else self.text
+        self._set(kept[: self.caret] + clean(text), kept[self.caret :])
+
+    def _set(self, head: str, tail: str) -> None:
+        if self.accept:
+            self.text, self.caret, self.is_suggestion = head + tail, len(head), False
 
 
 class Footer(Caption):
@@ -22,23 +71,22 @@ class Footer(Caption):
     def __init__(self) -> None:
         super().__init__(self._lines_for, id="footer")
         self.prompt: Prompt | None = None
-        self._keys: Sequence[tuple[str, str]] = ()
+        self._keys: KeyHints = ()
         self._message: list[Line] = []
-        self._progress: Progress | None = None
+        self._progress: WorkProgress | None = None
         self._caret = 0
 
-    def offer(self, keys: Sequence[tuple[str, str]]) -> None:
+    def show_keys(self, keys: KeyHints) -> None:
         self._keys = keys
         self._redraw()
 
     def say(self, text: str = "", tone: Tone = Tone.WARNING, whole: str = "") -> None:
-        """Until the next key. `whole` follows unbroken, so that it can be copied."""
-        self._message = [[Span(word, tone)] for word in text.split()] + [[Span(whole)]] * bool(
-            whole
-        )
+        """Show a message until the next key. `whole` follows unbroken, so it can be copied."""
+        self._message = [[Span(word, tone)] for word in text.split()]
+        self._message += [[Span(whole)]] if whole else []
         self._redraw()
 
-    def show_progress(self, progress: Progress | None) -> None:
+    def show_progress(self, progress: WorkProgress | None) -> None:
         self._progress = progress
         self._redraw()
 
@@ -47,7 +95,7 @@ class Footer(Caption):
         self._redraw()
 
     def take(self, event: events.Key | events.Paste) -> bool:
-        """Whether a prompt took it."""
+        """Give a key to the prompt, or else clear the message. True if there was a prompt."""
         if (prompt := self.prompt) is None:
             self.say()
             return False
@@ -69,7 +117,7 @@ class Footer(Caption):
         strip = super().render_line(y)
         if self.prompt and self.prompt.accept and y == self.size.height - 1:
             style = self.get_component_rich_style("footer--caret", partial=True)
-            return light(strip, self._caret, 1, style)
+            return highlight(strip, self._caret, 1, style)
         return strip
 
     def _redraw(self) -> None:

@@ -1,4 +1,4 @@
-"""Fit text to a width in cells, and weigh it in bytes."""
+"""Lines fitted to a width in cells: cut and broken text, titles, key hints and progress."""
 
 import re
 from collections.abc import Sequence
@@ -6,12 +6,16 @@ from itertools import groupby
 
 from rich.cells import cell_len, chop_cells, set_cell_size
 
-from tracetui.report.lines import Line, Span, plain
+from tracetui.report.lines import Line, Span, Tone, plain
 
+from ..background.threads import WorkProgress
 from .glyphs import ELLIPSIS
 
+_BAR_CELLS = 20
+KeyHints = Sequence[tuple[str, str]]  # keys, and what they do
 
-def fold(lines: Sequence[Line], width: int) -> list[Line]:
+
+def break_lines(lines: Sequence[Line], width: int) -> list[Line]:
     """Continue on the next line whatever is too wide: a long path is shown, not cut."""
     folded: list[Line] = []
     for line in lines:
@@ -35,14 +39,14 @@ def fold(lines: Sequence[Line], width: int) -> list[Line]:
     return folded
 
 
-def weight(line: Line) -> int:
+def bytes_to_send(line: Line) -> int:
     """About how many bytes it takes to send: the text, a move to it, and its changes of tone."""
     tones = groupby(span.tone for span in line if span.text.strip())
     return len(re.sub(" {4,}", "    ", plain(line)).encode()) + 7 * (1 + sum(1 for _ in tones))
 
 
 def shorten(text: str, width: int) -> str:
-    """Keep the end, which is the telling part of a path or a dotted name."""
+    """Keep the end, which says most in a path or a dotted name."""
     if cell_len(text) <= width:
         return text
     while text and cell_len(text) >= width:
@@ -51,7 +55,7 @@ def shorten(text: str, width: int) -> str:
 
 
 def clip(text: str, width: int) -> str:
-    """Keep the start, which is the telling part of a kernel's name."""
+    """Keep the start, which says most in a kernel's name."""
     if cell_len(text) <= width:
         return text
     return set_cell_size(text, width - 1) + ELLIPSIS if width > 0 else ""
@@ -63,3 +67,37 @@ def elide(text: str, width: int) -> str:
         return text
     end = shorten(text, width * 4 // 9)
     return set_cell_size(text, max(0, width - cell_len(end))) + end
+
+
+def rule(title: Line, hint: str, width: int, *, focused: bool) -> list[Line]:
+    """A title over a panel. The focused panel gets the heavy line."""
+    bar, tone = ("━", Tone.LABEL) if focused else ("─", Tone.MUTED)
+    hint = f" {hint} " if hint else ""
+    gap = max(0, width - cell_len(plain(title)) - len(hint) - 4)
+    line = [Span(f"{bar} ", tone), *title, Span(f" {bar * gap}", tone)]
+    line += [Span(hint, Tone.MUTED), Span(bar, tone)]
+    return [line if cell_len(plain(line)) <= width else [Span(bar * width, tone)]]
+
+
+def hints(pairs: KeyHints, width: int) -> list[Line]:
+    """Keys and what they do. The last two always stay; others go, from the right, to fit."""
+    pairs = list(pairs)
+    while True:
+        line = [
+            span
+            for index, (key, action) in enumerate(pairs)
+            for span in (Span("  " * bool(index) + key, Tone.LABEL), Span(f" {action}"))
+        ]
+        if len(pairs) <= 2 or len(plain(line)) <= width:
+            return [line]
+        del pairs[-3]
+
+
+def progress_line(progress: WorkProgress, keys: KeyHints, width: int) -> Line:
+    end = [Span("  "), *hints(keys, width)[0]]
+    if progress.total:
+        share = min(progress.done / progress.total, 1)
+        full = int(share * _BAR_CELLS)
+        bar = [Span("━" * full, Tone.LABEL), Span("─" * (_BAR_CELLS - full), Tone.MUTED)]
+        end = [Span("  "), *bar, Span(f" {share:4.0%}"), *end]
+    return [Span(clip(progress.work, width - cell_len(plain(end)))), *end]

@@ -1,16 +1,21 @@
-"""The top of the screen: the verdict, and the five checkpoints."""
+"""The verdict and the five checkpoints: at the top of the main screen, and as a page."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import accumulate
+from typing import ClassVar
 
 from rich.cells import cell_len, set_cell_size
 from textual import events
 from textual.app import ComposeResult
+from textual.binding import Binding, BindingType
 from textual.containers import Horizontal
 from textual.content import Content
 from textual.widgets import Static
 
-from tracetui.report.lines import Line, Span, Tone, hanging, plain, wrap
+from tracetui.report.export.text import cause_lines
+from tracetui.report.lines import Line, Span, Tone, hanging, paragraphs, plain, wrap
+from tracetui.report.summary import Summary
 from tracetui.report.views.checkpoints import (
     FINGERPRINT,
     CheckpointOutcome,
@@ -20,17 +25,25 @@ from tracetui.report.views.checkpoints import (
 from tracetui.report.views.following import Update
 from tracetui.report.words import count
 
-from .fitting import clip
-from .glyphs import ELLIPSIS, OUTCOMES
-from .widgets import Caption
+from ..widgets.glyphs import ELLIPSIS, OUTCOME_MARKS
+from ..widgets.lines import clip
+from ..widgets.page import TextPage
+from ..widgets.text import Caption
 
 _PROBLEM_LINES = 3
 _GAP = 2
 _COLUMNS_FROM = 96  # cells, below which the checkpoints take one line
 _WIDEST_GAP = 12
+_QUESTIONS = (
+    "Which runs must match, and do they? --guarantee picks another promise.",
+    "The same code, settings, machine, weights and data? Press 2.",
+    "When, and on which rank, did the bits part? Press 3, or R for the ranks.",
+    "In which module and phase? Press 4 to see it spread through the layers.",
+    "In which op, kernel and source line, and why? Press 5 to go there.",
+)
 
 
-class Banner(Horizontal):
+class VerdictBanner(Horizontal):
     def __init__(self, update: Update) -> None:
         super().__init__(id="banner")
         self._badge = Static(id="badge")
@@ -49,8 +62,8 @@ class Banner(Horizontal):
         self._verdict.show(lambda width: _verdict_lines(update, width))
 
 
-class Checkpoints(Caption):
-    """A click on one does what its number does."""
+class CheckpointBar(Caption):
+    """The checkpoints in a row. A click on one does what its number does."""
 
     def __init__(self, update: Update, choose: Callable[[int], None]) -> None:
         super().__init__(self._lines_for, id="checkpoints")
@@ -68,7 +81,7 @@ class Checkpoints(Caption):
 
     def _lines_for(self, width: int) -> list[Line]:
         if width >= _COLUMNS_FROM and self.screen.has_class("-tall"):
-            columns = _shares(self._checkpoints, width)
+            columns = _column_widths(self._checkpoints, width)
             self._starts = [0, *accumulate(columns)]
             return _columns(self._checkpoints, columns)
         items = _items(self._checkpoints, width)
@@ -77,14 +90,14 @@ class Checkpoints(Caption):
 
 
 def _verdict_lines(update: Update, width: int) -> list[Line]:
-    """While the runs go on, a trace that has no end yet is no problem."""
+    """The headline and the problems. While runs go on, a trace with no end is no problem."""
     summary = update.comparison.summary
     headline = wrap(update.headline, width, Tone.STRONG)
     if update.training:
         return headline + wrap("" if update.is_open else update.training, width, Tone.MUTED)
     lead = Span("! ", Tone.WARNING)
-    unsaid = [each for each in summary.problems if each not in summary.headline]
-    problems = [line for problem in unsaid for line in hanging(lead, wrap(problem, width - 2))]
+    others = [each for each in summary.problems if each not in summary.headline]
+    problems = [line for problem in others for line in hanging(lead, wrap(problem, width - 2))]
     if len(problems) > _PROBLEM_LINES:
         rest = f"{ELLIPSIS} press s to read {count(len(summary.problems), 'problem')} in full"
         problems[_PROBLEM_LINES - 1 :] = [[Span(f"  {rest}", Tone.WARNING)]]
@@ -92,11 +105,11 @@ def _verdict_lines(update: Update, width: int) -> list[Line]:
 
 
 def _named(checkpoint: CheckpointResult) -> Line:
-    number, mark = Span(f"{checkpoint.number} ", Tone.LABEL), OUTCOMES[checkpoint.outcome]
+    number, mark = Span(f"{checkpoint.number} ", Tone.LABEL), OUTCOME_MARKS[checkpoint.outcome]
     return [number, mark, Span(f" {checkpoint.name}")]
 
 
-def _shares(found: Sequence[CheckpointResult], width: int) -> list[int]:
+def _column_widths(found: Sequence[CheckpointResult], width: int) -> list[int]:
     """Each column as wide as its text, and what is left or lacking shared out."""
     columns = [max(len(each.name) + 4, cell_len(each.detail) + 2) + _GAP for each in found]
     while sum(columns) > width:
@@ -119,7 +132,7 @@ def _columns(found: Sequence[CheckpointResult], columns: Sequence[int]) -> list[
 
 
 def _items(found: Sequence[CheckpointResult], width: int) -> list[Line]:
-    """With the details that fit. The first that was not examined says what to do next."""
+    """The checkpoints for one line, with the details that fit: what to do next, then settings."""
     items = {each: _named(each) for each in found}
     unexamined = [each for each in found if each.outcome is CheckpointOutcome.NOT_EXAMINED]
     failed = [each for each in reversed(found[1:]) if each.outcome is CheckpointOutcome.FAILED]
@@ -133,3 +146,27 @@ def _items(found: Sequence[CheckpointResult], width: int) -> list[Line]:
             items[each][-1] = Span(f" {each.detail}")
             room -= more
     return list(items.values())
+
+
+class CheckpointsPage(TextPage):
+    """The checkpoints at length. It is dismissed with the key of the view asked for, if any."""
+
+    BINDINGS: ClassVar[list[BindingType]] = [
+        Binding("1", "dismiss"),
+        *(Binding(key, f"dismiss({key!r})") for key in "2345R"),
+    ]
+
+    def __init__(self, summary: Summary) -> None:
+        super().__init__("Checkpoints", partial(_checkpoint_lines, summary))
+
+
+def _checkpoint_lines(summary: Summary, width: int) -> list[Line]:
+    blocks = []
+    for each, question in zip(checkpoints(summary), _QUESTIONS, strict=True):
+        mark = OUTCOME_MARKS[each.outcome]
+        title = [Span(f"{each.number} ", Tone.LABEL), mark, Span(f" {each.title}", Tone.STRONG)]
+        result = wrap(f"{each.outcome.value}: {each.detail}", width - 4, mark.tone)
+        blocks.append(
+            [title, *hanging(Span("    "), result + wrap(question, width - 4, Tone.MUTED))]
+        )
+    return paragraphs(*blocks, cause_lines(summary.cause, min(width, 100)) if summary.cause else [])

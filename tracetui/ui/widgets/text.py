@@ -1,4 +1,4 @@
-"""Widgets that show toned lines. No text here is ever parsed as markup."""
+"""Widgets that show styled lines. No text here is ever parsed as markup."""
 
 from collections.abc import Callable, Sequence
 from itertools import accumulate, zip_longest
@@ -14,10 +14,10 @@ from textual.widget import Widget
 
 from tracetui.report.lines import Line, Tone
 
-from .fitting import fold, weight
 from .glyphs import ELLIPSIS
+from .lines import break_lines, bytes_to_send
 
-Layout = Callable[[int], Sequence[Line]]  # the lines for a width
+LinesForWidth = Callable[[int], Sequence[Line]]
 TONE_CLASSES = {f"tone--{tone.value}" for tone in Tone}
 
 
@@ -34,10 +34,10 @@ def paint(widget: Widget, line: Line) -> Strip:
     return strip.adjust_cell_length(width).simplify()
 
 
-def light(strip: Strip, start: int, cells: int, style: Style) -> Strip:
-    """Some of a strip's cells in a further style."""
-    lit = Strip(Segment.apply_style(strip.crop(start, start + cells), post_style=style))
-    return Strip.join([strip.crop(0, start), lit, strip.crop(start + cells)])
+def highlight(strip: Strip, start: int, cells: int, style: Style) -> Strip:
+    """A strip with a further style on some of its cells."""
+    highlighted = Strip(Segment.apply_style(strip.crop(start, start + cells), post_style=style))
+    return Strip.join([strip.crop(0, start), highlighted, strip.crop(start + cells)])
 
 
 class Caption(Widget):
@@ -45,12 +45,12 @@ class Caption(Widget):
 
     COMPONENT_CLASSES: ClassVar[set[str]] = TONE_CLASSES
 
-    def __init__(self, layout: Layout = lambda width: [[]], *, id: str) -> None:
+    def __init__(self, layout: LinesForWidth = lambda width: [[]], *, id: str) -> None:
         super().__init__(id=id)
         self._layout_for = layout
         self._lines: Sequence[Line] = []
 
-    def show(self, layout: Layout) -> None:
+    def show(self, layout: LinesForWidth) -> None:
         self._layout_for = layout
         before, self._lines = self._lines, self._lay_out(self.size.width)
         if before != self._lines:
@@ -67,7 +67,7 @@ class Caption(Widget):
         return paint(self, self._lines[y] if y < len(self._lines) else [])
 
     def _lay_out(self, width: int) -> list[Line]:
-        return fold(self._layout_for(width), width) if width else [[]]
+        return break_lines(self._layout_for(width), width) if width else [[]]
 
 
 class Scroller(Widget, can_focus=True):
@@ -88,7 +88,7 @@ class Scroller(Widget, can_focus=True):
 
     lines_below = var(0)
 
-    def __init__(self, layout: Layout = lambda width: [], *, id: str) -> None:
+    def __init__(self, layout: LinesForWidth = lambda width: [], *, id: str) -> None:
         super().__init__(id=id)
         self._layout_for = layout
         self._lines: list[Line] = []
@@ -96,7 +96,7 @@ class Scroller(Widget, can_focus=True):
         self._top = 0
         self._budget: int | None = None
 
-    def show(self, layout: Layout, budget: int | None = None) -> None:
+    def show(self, layout: LinesForWidth, budget: int | None = None) -> None:
         """Lines past `budget` bytes are held back, as if out of view, until the user scrolls."""
         self._layout_for, self._budget = layout, budget
         self._top = 0
@@ -104,7 +104,7 @@ class Scroller(Widget, can_focus=True):
 
     def on_resize(self) -> None:
         if width := self.size.width:
-            self._lines = fold(self._layout_for(width), width)
+            self._lines = break_lines(self._layout_for(width), width)
             self.action_move(0)
 
     def on_focus(self) -> None:
@@ -123,7 +123,7 @@ class Scroller(Widget, can_focus=True):
         if lines or self.screen.focused is self:
             self._budget = None
         if self._budget is not None:
-            sums = accumulate(map(weight, self._in_view))
+            sums = accumulate(map(bytes_to_send, self._in_view))
             del self._in_view[sum(total <= self._budget for total in sums) :]
         self.lines_below = len(self._lines) - self._top - len(self._in_view)
         for y, (old, new) in enumerate(zip_longest(before, self._in_view)):

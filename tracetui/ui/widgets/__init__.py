@@ -1,0 +1,1 @@
+"""What every screen is built from: glyphs, fitted lines, text widgets, pages and the footer."""
