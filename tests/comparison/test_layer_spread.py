@@ -9,9 +9,9 @@ from tracetui.comparison.result import RankRole
 from tracetui.job.traces import open_trace
 from tracetui.report.comparison import Comparison
 from tracetui.report.summary import RankRow
-from tracetui.report.verdict.rank_words import rank_ranges
 from tracetui.report.views.layer_spread import Aspect, LayerSpread, Match
 from tracetui.report.views.timeline import rank_groups
+from tracetui.report.words import rank_ranges
 from tracetui.trace.metadata import Guarantee
 from tracetui.trace.records import Kind, Level
 

@@ -1,6 +1,7 @@
 """Small runs of a made-up model, written with the real writer. Unlike samples, they stay."""
 
 import hashlib
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -16,14 +17,23 @@ STEPS = 6
 BAD_STEP, BAD_BLOCK = 2, 1
 
 
+@cache
 def tensor(name, writer=0, shape=(4, 8)):
     return Slot(name, Role.TENSOR, "float32", shape, "cpu", writer=writer)
 
 
+@cache
 def bits(*seed):
     return int.from_bytes(hashlib.sha256(repr(seed).encode()).digest()[:8], "little")
 
 
+@cache
+def shared(records):
+    """The same object for equal records, which the writer then encodes once."""
+    return records
+
+
+@cache
 def step_of(number, is_faulty, source="model.py"):
     """Records and digests. In a faulty run, one op's output goes wrong and spreads."""
     records, digests = [], []
@@ -66,7 +76,7 @@ def step_of(number, is_faulty, source="model.py"):
             [weight(block, number + 1)],
             **state,
         )
-    return tuple(records), np.array(digests, np.uint64)
+    return shared(tuple(records)), np.array(digests, np.uint64)
 
 
 class Run:

@@ -4,11 +4,12 @@ import pytest
 
 from tracetui.comparison.result import Status
 from tracetui.report.export import render
+from tracetui.report.views.captions import SHADES
 from tracetui.ui.app import TraceApp
 from tracetui.ui.main.screen import MainScreen
 from tracetui.ui.maps.timeline import TimelineChart
 from tracetui.ui.tree.widget import StepTree
-from tracetui.ui.widgets.glyphs import ASCII, OUTCOME_MARKS, SHADES, STATUS_STYLES
+from tracetui.ui.widgets.glyphs import ASCII, OUTCOME_MARKS, STATUS_STYLES
 
 
 def test_every_status_has_a_glyph_of_its_own_in_ascii_too():

@@ -24,7 +24,8 @@ class User:
     async def click(self, widget, x, y):
         """Not the pilot's, which sleeps until the process looks idle after each event."""
         if widget:
-            x, y = self.app.screen.query_one(widget).region.offset + (x, y)
+            region = self.app.screen.query_one(widget).region
+            x, y = region.x + x, region.y + y
         for event in (events.MouseDown, events.MouseUp):
             self.app.post_message(event(None, x, y, 0, 0, 1, False, False, False))
         await self.settle()

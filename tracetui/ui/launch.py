@@ -128,7 +128,7 @@ def _showing_headline(update: Update | None) -> Iterator[None]:
 
 @contextmanager
 def _gc_paused() -> Iterator[None]:
-    """Pause the collector, then freeze what was allocated: imports stay, so walking them is waste."""
+    """Pause the collector, then freeze the heap: what is imported stays, and need not be walked."""
     gc.disable()
     try:
         yield

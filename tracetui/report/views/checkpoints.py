@@ -30,7 +30,8 @@ class CheckpointResult:
     detail_has_name: bool = False  # so a narrow line can show the detail in place of the name
 
 
-Outcome, Checkpoint = CheckpointOutcome, CheckpointResult
+Outcome = CheckpointOutcome
+Checkpoint = CheckpointResult
 FINGERPRINT = 2  # that checkpoint's number
 
 _Result = tuple[CheckpointOutcome, str] | tuple[CheckpointOutcome, str, bool]

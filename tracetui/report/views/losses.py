@@ -60,7 +60,8 @@ class LossLag:
         return f"The bits parted up to {lag} before {loss} (step {step}, sampled)."
 
 
-Loss, Lead = StepLoss, LossLag
+Loss = StepLoss
+Lead = LossLag
 
 
 class Losses:

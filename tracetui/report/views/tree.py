@@ -2,18 +2,16 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import groupby
 
 from tracetui.comparison.result import Status
 from tracetui.comparison.step.align import Pair
 from tracetui.comparison.step.judgement import StepDiff
 from tracetui.trace.records import Kind, Level, Phase, Record
-from tracetui.trace.vocabulary import RecordName, SlotName, find_added
 
 from ..summary import Node, NodeKind, Row
-from ..value_rows import rows
-from ..verdict.finding import origin_rows
+from ..value_rows import origin_rows, rows
 from ..words import launch_words
 
 _LABELS = {
@@ -116,9 +114,8 @@ class RecordNode(Node):
     @property
     def has_tensors_to_read(self) -> bool:
         """Whether `rows` would first read and measure kept tensors, which may be large."""
-        keeps = (
-            side is not None and side.trace.keeps_tensors for side in (self.pair.a, self.pair.b)
-        )
+        traces = (side.trace if side else None for side in (self.pair.a, self.pair.b))
+        keeps = (trace is not None and trace.keeps_tensors for trace in traces)
         return "rows" not in vars(self) and self.status is not Status.EQUAL and all(keeps)
 
 
@@ -141,26 +138,7 @@ _Leaf = tuple[tuple[str, ...], RecordNode]  # the path of layers down to a recor
 def diff_tree(diff: StepDiff, *, is_downstream: bool, is_received: bool = False) -> Node:
     """The tree of a compared step. If it starts from different state, no row is an origin."""
     origins = {o.pair: o for o in (diff.first, diff.lasting) if o and not is_downstream}
-    start = len(diff.pairs) if diff.first is None else diff.first.pair.position
-    start = 0 if is_downstream else start
-
-    def status(pair: Pair) -> Status:
-        if pair in origins:
-            return Status.RECEIVED if is_received else Status.ORIGIN
-        if pair in diff.counted:
-            return Status.DOWNSTREAM
-        if pair in diff.waived:
-            return Status.WAIVED
-        if not pair.is_shared:
-            return Status.ONLY_A if pair.a else Status.ONLY_B
-        differing = [a for a, _ in pair.differing]
-        if pair.position > start and pair.record.live and any(v.is_tensor for v in differing):
-            return Status.DOWNSTREAM
-        # Generators differ between identical runs; that is worth a row, not a mark.
-        is_rng = pair.record.kind is Kind.CONTEXT and pair.record.name == RecordName.RNG
-        at = find_added(pair.record, SlotName.RNG) if differing else None
-        matters = any(at is None or value is not pair.event.values[at] for value in differing)
-        return Status.NOTE if (matters and not is_rng) or pair.ran_other_kernels else Status.EQUAL
+    status = partial(diff.status_of, is_downstream=is_downstream, is_received=is_received)
 
     def rows_of(pair: Pair) -> tuple[Row, ...]:
         return origin_rows(diff, origins[pair]) if pair in origins else rows(pair)

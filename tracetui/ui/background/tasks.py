@@ -12,6 +12,7 @@ from enum import Enum, auto
 from typing import Any
 
 from textual.dom import DOMNode
+from textual.worker import Worker
 
 from tracetui.trace.errors import TraceError
 
@@ -19,6 +20,8 @@ from .threads import PROGRESS_SECONDS, Result, Work, WorkThread
 
 # Work that ends this soon is shown in the same frame as its key, with no progress in between.
 _SAME_FRAME_SECONDS = 0.012
+
+Then = Callable[[Result], object] | None  # takes the result, on the UI's thread
 
 
 class UiTask(Enum):
@@ -55,7 +58,7 @@ class BackgroundTasks:
         self,
         task: UiTask,
         work: Work[Result],
-        then: Callable[[Result], object] | None = None,
+        then: Then[Result] = None,
         *,
         same_frame: bool = False,
     ) -> None:
@@ -69,12 +72,7 @@ class BackgroundTasks:
         else:
             self.attach(task, thread, then)
 
-    def attach(
-        self,
-        task: UiTask,
-        thread: WorkThread[Result],
-        then: Callable[[Result], object] | None = None,
-    ) -> None:
+    def attach(self, task: UiTask, thread: WorkThread[Result], then: Then[Result] = None) -> None:
         """Give a running thread its worker."""
 
         async def await_thread() -> None:
@@ -83,7 +81,7 @@ class BackgroundTasks:
             self._node.call_later(self._finish, task, thread, then)
 
         self.running[task], thread.on_progress = thread, self._post_change
-        worker = self._node.run_worker(await_thread, group=task.name, description=task.name)
+        worker: Worker[None] = self._node.run_worker(await_thread, group=task.name)
         if not thread.must_finish:
             thread.cancelled = worker.cancelled_event
 
@@ -99,9 +97,7 @@ class BackgroundTasks:
     def _post_change(self) -> None:
         self._node.call_later(self._on_change)
 
-    def _finish(
-        self, task: UiTask, thread: WorkThread[Result], then: Callable[[Result], object] | None
-    ) -> None:
+    def _finish(self, task: UiTask, thread: WorkThread[Result], then: Then[Result]) -> None:
         if self.running.get(task) is not thread:
             return
         del self.running[task]

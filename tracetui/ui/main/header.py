@@ -7,13 +7,12 @@ from typing import ClassVar
 
 from rich.cells import cell_len, set_cell_size
 from textual import events
-from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
 from textual.containers import Horizontal
 from textual.content import Content
 from textual.widgets import Static
 
-from tracetui.report.export.text import cause_lines
+from tracetui.report.export import sections, text
 from tracetui.report.lines import Line, Span, Tone, hanging, paragraphs, plain, wrap
 from tracetui.report.summary import Summary
 from tracetui.report.views.checkpoints import (
@@ -31,6 +30,7 @@ from ..widgets.page import TextPage
 from ..widgets.text import Caption
 
 _PROBLEM_LINES = 3
+_FAILED = CheckpointOutcome.FAILED
 _GAP = 2
 _COLUMNS_FROM = 96  # cells, below which the checkpoints take one line
 _WIDEST_GAP = 12
@@ -45,14 +45,9 @@ _QUESTIONS = (
 
 class VerdictBanner(Horizontal):
     def __init__(self, update: Update) -> None:
-        super().__init__(id="banner")
-        self._badge = Static(id="badge")
-        self._verdict = Caption(id="verdict")
+        self._badge, self._verdict = Static(id="badge"), Caption(id="verdict")
+        super().__init__(self._badge, self._verdict, id="banner")
         self.show(update)
-
-    def compose(self) -> ComposeResult:
-        yield self._badge
-        yield self._verdict
 
     def show(self, update: Update) -> None:
         word = "following" if update.is_open else update.comparison.summary.verdict.value
@@ -96,7 +91,7 @@ def _verdict_lines(update: Update, width: int) -> list[Line]:
     if update.training:
         return headline + wrap("" if update.is_open else update.training, width, Tone.MUTED)
     lead = Span("! ", Tone.WARNING)
-    others = [each for each in summary.problems if each not in summary.headline]
+    others = [each for each in summary.problems if each != summary.problem_in_headline]
     problems = [line for problem in others for line in hanging(lead, wrap(problem, width - 2))]
     if len(problems) > _PROBLEM_LINES:
         rest = f"{ELLIPSIS} press s to read {count(len(summary.problems), 'problem')} in full"
@@ -125,9 +120,7 @@ def _columns(found: Sequence[CheckpointResult], columns: Sequence[int]) -> list[
         name = _named(each)
         names += [*name, Span(" " * (column - cell_len(plain(name))))]
         detail = set_cell_size("  " + clip(each.detail, column - 3), column)
-        details.append(
-            Span(detail, Tone.PLAIN if each.outcome is CheckpointOutcome.FAILED else Tone.MUTED)
-        )
+        details.append(Span(detail, Tone.PLAIN if each.outcome is _FAILED else Tone.MUTED))
     return [names, details]
 
 
@@ -135,8 +128,7 @@ def _items(found: Sequence[CheckpointResult], width: int) -> list[Line]:
     """The checkpoints for one line, with the details that fit: what to do next, then settings."""
     items = {each: _named(each) for each in found}
     unexamined = [each for each in found if each.outcome is CheckpointOutcome.NOT_EXAMINED]
-    failed = [each for each in reversed(found[1:]) if each.outcome is CheckpointOutcome.FAILED]
-    settings = [each for each in failed if each.number == FINGERPRINT]
+    settings = [each for each in found if each.number == FINGERPRINT and each.outcome is _FAILED]
     room = width + _GAP - sum(cell_len(plain(item)) + _GAP for item in items.values())
     for each in dict.fromkeys([*unexamined[:1], *settings]):
         if cell_len(detail := f": {each.detail}") <= room:
@@ -166,7 +158,7 @@ def _checkpoint_lines(summary: Summary, width: int) -> list[Line]:
         mark = OUTCOME_MARKS[each.outcome]
         title = [Span(f"{each.number} ", Tone.LABEL), mark, Span(f" {each.title}", Tone.STRONG)]
         result = wrap(f"{each.outcome.value}: {each.detail}", width - 4, mark.tone)
-        blocks.append(
-            [title, *hanging(Span("    "), result + wrap(question, width - 4, Tone.MUTED))]
-        )
-    return paragraphs(*blocks, cause_lines(summary.cause, min(width, 100)) if summary.cause else [])
+        result += wrap(question, width - 4, Tone.MUTED)
+        blocks.append([title, *hanging(Span("    "), result)])
+    cause = text.lines(sections.cause(summary.cause), min(width, 100)) if summary.cause else []
+    return paragraphs(*blocks, cause)

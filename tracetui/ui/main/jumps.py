@@ -149,7 +149,7 @@ class Jumps:
         label = "Go to step [rank]: " if several else "Go to step: "
         self._footer.ask(Prompt(label, accept, keys, Span(problem, Tone.BAD), text))
 
-    def to_producer(self, *, ask: bool) -> None:
+    def to_producer(self, ask: bool = False) -> None:
         def choose() -> None:
             node = record_at(self._outline.cursor)
             inputs = inputs_of(node.pair)[:_MOST_CHOICES] if node else []

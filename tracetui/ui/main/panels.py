@@ -158,9 +158,8 @@ def _path_title(row: TreeRow | None, room: int) -> Line:
 
 
 def _is_group(row: TreeRow) -> bool:
-    return isinstance(row, StepRangeRow | FoldedRow) or (
-        isinstance(row, RanksRow) and len(row.ranks) > 1
-    )
+    is_many_ranks = isinstance(row, RanksRow) and len(row.ranks) > 1
+    return is_many_ranks or isinstance(row, StepRangeRow | FoldedRow)
 
 
 def _path_end(path: str, room: int) -> str:

@@ -8,7 +8,7 @@ from textual.binding import Binding, BindingType
 from textual.screen import Screen
 
 from tracetui.report.comparison import Comparison
-from tracetui.report.export.text import summary_lines
+from tracetui.report.export import layout, text
 from tracetui.report.lines import Tone
 from tracetui.report.views.following import Update
 from tracetui.trace.errors import TraceError
@@ -32,16 +32,16 @@ from .panels import Panels
 from .search import RowSearch
 
 _JUMPS: list[BindingType] = [
-    Binding("]", "divergence(True)", "the next divergence, in this step or a later one"),
-    Binding("[", "divergence(False)", "the previous divergence"),
-    Binding("}", "differing_step(True)", "the next step that differs"),
-    Binding("{", "differing_step(False)", "the previous step that differs"),
-    Binding("o,5", "origin", "the origin"),
-    Binding("i", "producer(False)", "what produced the row's input, a differing one first"),
-    Binding("I", "producer(True)", "the same, for an input that you choose"),
-    Binding("backspace,ctrl+o", "back", "back to where the last jump started"),
-    Binding(":", "ask_for_step", "a step, by its number"),
-    Binding("r", "next_rank", "the same step on the next rank"),
+    Binding("]", "jump('to_divergence', True)", "the next divergence, in this step or a later one"),
+    Binding("[", "jump('to_divergence', False)", "the previous divergence"),
+    Binding("}", "jump('to_differing_step', True)", "the next step that differs"),
+    Binding("{", "jump('to_differing_step', False)", "the previous step that differs"),
+    Binding("o,5", "jump('to_origin')", "the origin"),
+    Binding("i", "jump('to_producer')", "what produced the row's input, a differing one first"),
+    Binding("I", "jump('to_producer', True)", "the same, for an input that you choose"),
+    Binding("backspace,ctrl+o", "jump('back')", "back to where the last jump started"),
+    Binding(":", "jump('ask_for_step')", "a step, by its number"),
+    Binding("r", "jump('to_next_rank')", "the same step on the next rank"),
     Binding("/", "search", "search all steps for a name, a file:line or a digest"),
     Binding("n", "match(True)", "the next match"),
     Binding("N", "match(False)", "the previous match"),
@@ -124,26 +124,9 @@ class MainScreen(Screen[None]):
     def on_step_chosen(self, chosen: StepChosen) -> None:
         self._jumps.to_step(chosen.step, chosen.rank)
 
-    def action_divergence(self, forward: bool) -> None:
-        self._jumps.to_divergence(forward)
-
-    def action_differing_step(self, forward: bool) -> None:
-        self._jumps.to_differing_step(forward)
-
-    def action_origin(self) -> None:
-        self._jumps.to_origin()
-
-    def action_producer(self, ask: bool) -> None:
-        self._jumps.to_producer(ask=ask)
-
-    def action_back(self) -> None:
-        self._jumps.back()
-
-    def action_ask_for_step(self) -> None:
-        self._jumps.ask_for_step()
-
-    def action_next_rank(self) -> None:
-        self._jumps.to_next_rank()
+    def action_jump(self, method: str, *arguments: bool) -> None:
+        """Call a method of `Jumps`."""
+        getattr(self._jumps, method)(*arguments)
 
     def action_search(self) -> None:
         self._search.ask()
@@ -196,8 +179,8 @@ class MainScreen(Screen[None]):
         self.app.push_screen(MapScreen(RankMap(self._comparison)), self._go_to)
 
     def action_summary(self) -> None:
-        lines = partial(summary_lines, self._comparison.summary, mark=DIFFERS)
-        self.app.push_screen(TextPage("Summary", lines))
+        document = layout.build(self._comparison.summary, mark=DIFFERS)
+        self.app.push_screen(TextPage("Summary", partial(text.document_lines, document)))
 
     def action_help(self) -> None:
         groups = {

@@ -3,25 +3,24 @@
 from bisect import bisect_right
 from collections.abc import Callable
 from functools import partial
-from itertools import zip_longest
 from typing import ClassVar, NamedTuple
 
 from rich.style import Style
 from textual import events
 from textual.binding import Binding, BindingType
-from textual.geometry import Region
 from textual.strip import Strip
 from textual.widget import Widget
 
 from tracetui.report.lines import Line, Span, Tone
 
-from ..background.tasks import BackgroundTasks, UiTask
+from ..background.tasks import BackgroundTasks, Then, UiTask
 from ..background.threads import Result
-from ..widgets.text import TONE_CLASSES, highlight, paint
+from ..widgets.text import TONE_CLASSES, highlight, paint, refresh_changed
 from .viewport import Viewport
 
 Check = Callable[[], None]  # raises when the work is no longer wanted
 
+_Work = Callable[[Check], Result]
 _REDRAW_SECONDS = 0.4  # while steps are being decoded
 _REVERSE = Style(reverse=True)
 
@@ -43,8 +42,8 @@ class StepCanvas(Widget, can_focus=True):
         Binding("+,=", "zoom(1)", "Zoom in"),
         Binding("-", "zoom(-1)", "Zoom out"),
         Binding("0", "show_all", "Show every step"),
-        Binding("g,home", "first", "First step"),
-        Binding("G,end", "last", "Last step"),
+        Binding("g,home", "end(0)", "First step"),
+        Binding("G,end", "end(-1)", "Last step"),
         Binding("enter", "choose", "Open the step in the tree; or click"),
     ]
 
@@ -81,16 +80,9 @@ class StepCanvas(Widget, can_focus=True):
 
     def redraw(self) -> None:
         before, self._drawn = self._drawn, self.draw() if self.size.area else []
-        for y, (old, new) in enumerate(zip_longest(before, self._drawn)):
-            if old != new:
-                self.refresh(Region(0, y, self.size.width, 1))
+        refresh_changed(self, before, self._drawn)
 
-    def decode(
-        self,
-        task: UiTask,
-        work: Callable[[Check], Result],
-        then: Callable[[Result], object] | None = None,
-    ) -> None:
+    def decode(self, task: UiTask, work: _Work[Result], then: Then[Result] = None) -> None:
         """Run `work` in the background, and redraw while it goes on and when it ends."""
         self.tasks.start(task, lambda report: work(partial(report, "", 0, 1)), then)
 
@@ -119,7 +111,13 @@ class StepCanvas(Widget, can_focus=True):
         """The cell that was clicked, or None at the end of a drag."""
         return None if self._dragged else event.get_content_offset(self)
 
-    def zoom_at(self, event: events.MouseEvent, direction: int) -> None:
+    def on_mouse_scroll_up(self, event: events.MouseScrollUp) -> None:
+        self.turn_wheel(event, 1)
+
+    def on_mouse_scroll_down(self, event: events.MouseScrollDown) -> None:
+        self.turn_wheel(event, -1)
+
+    def turn_wheel(self, event: events.MouseEvent, direction: int) -> None:
         event.stop()
         if offset := event.get_content_offset(self):
             self.point_at(offset.x)
@@ -146,12 +144,9 @@ class StepCanvas(Widget, can_focus=True):
         self.view.show_all()
         self.redraw()
 
-    def action_first(self) -> None:
-        self.view.go(self.view.span.start)
-        self.redraw()
-
-    def action_last(self) -> None:
-        self.view.go(self.view.span.stop - 1)
+    def action_end(self, index: int) -> None:
+        if self.view.span:
+            self.view.go(self.view.span[index])
         self.redraw()
 
 

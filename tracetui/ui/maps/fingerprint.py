@@ -10,6 +10,7 @@ from tracetui.diagnose.result import Relevance
 from tracetui.report.export import wording
 from tracetui.report.lines import Line, Span, Tone, hanging, paragraphs, wrap
 from tracetui.report.summary import SettingDifference, Summary
+from tracetui.report.views import captions
 
 from ..widgets.glyphs import CLOSED, OPEN
 from ..widgets.lines import break_lines
@@ -52,9 +53,9 @@ class FingerprintPage(TitledScreen[None]):
     def _lines(self, width: int) -> list[Line]:
         summary = self._summary
         if len(summary.runs) == 1:
-            return wrap("One trace alone has no other fingerprint to be compared with.", width)
+            return wrap(captions.ONE_FINGERPRINT, width)
         if not summary.fingerprint:
-            return wrap("No recorded version, setting or environment variable differs.", width)
+            return wrap(captions.NO_SETTING_DIFFERS, width)
         columns = _columns(summary.fingerprint, width - _INDENT)
         blocks = []
         for relevance, settings in wording.ranked_settings(summary).items():
@@ -67,8 +68,7 @@ class FingerprintPage(TitledScreen[None]):
             for each in [] if is_folded else settings:
                 lines += hanging(Span(" " * _INDENT), _setting(each, columns, width - _INDENT))
             blocks.append(lines)
-        caution = "A setting is evidence for the cause. Only the recorded bits decide the verdict."
-        return paragraphs(*blocks, wrap(caution, width, Tone.MUTED))
+        return paragraphs(*blocks, wrap(captions.SETTINGS_CAUTION, width, Tone.MUTED))
 
 
 def _columns(settings: Sequence[SettingDifference], width: int) -> tuple[int, ...]:

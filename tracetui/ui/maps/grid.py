@@ -1,5 +1,6 @@
 """A full-screen map with steps along its width, from which a cell is chosen."""
 
+from collections.abc import Sequence
 from functools import partial
 from typing import ClassVar
 
@@ -40,7 +41,7 @@ class StepGrid(StepCanvas):
     title = ""
     empty_text = "Reading the traces"  # shown while there are no rows
     span = range(0)
-    labels: list[str]
+    labels: Sequence[str] = ()
     row = 0
     _top = 0
 
@@ -115,7 +116,8 @@ class StepGrid(StepCanvas):
     def on_click(self, event: events.Click) -> None:
         """The first click on a cell says what it is, and the second opens it."""
         cell = self.clicked_cell(event)
-        if cell and cell[1] - _ABOVE in range(min(self.rows_in_view, len(self.labels))):
+        rows = range(min(self.rows_in_view, len(self.labels)))
+        if cell and self.span and cell[1] - _ABOVE in rows:
             before = self.row, self.view.column
             self.row = self._top + cell[1] - _ABOVE
             if self.point_at(cell[0]) and before == (self.row, self.view.column):
@@ -123,17 +125,11 @@ class StepGrid(StepCanvas):
             else:
                 self.redraw()
 
-    def on_mouse_scroll_up(self, event: events.MouseScrollUp) -> None:
-        self._wheel(event, 1)
-
-    def on_mouse_scroll_down(self, event: events.MouseScrollDown) -> None:
-        self._wheel(event, -1)
-
-    def _wheel(self, event: events.MouseEvent, direction: int) -> None:
-        event.stop()
+    def turn_wheel(self, event: events.MouseEvent, direction: int) -> None:
         if event.ctrl or len(self.labels) <= self.rows_in_view:
-            self.zoom_at(event, direction)
+            super().turn_wheel(event, direction)
         else:
+            event.stop()
             self.action_row(-direction * _WHEEL_ROWS)
 
     def action_row(self, rows: int) -> None:

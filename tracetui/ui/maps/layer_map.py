@@ -10,6 +10,7 @@ from textual.binding import Binding, BindingType
 from tracetui.comparison.result import Status
 from tracetui.report.comparison import Comparison
 from tracetui.report.lines import Line, Span, Tone
+from tracetui.report.views import captions
 from tracetui.report.views.layer_spread import (
     Aspect,
     Layer,
@@ -55,9 +56,8 @@ class LayerMap(StepGrid):
         self._origin: int | None = None  # its row
         self._folded: dict[int, Spread] = {}  # of the steps in view
         self._asked: list[int] = []
-        self._depth = 1
+        self._depth = 0  # until the height is known
         self._shows_sizes = False
-        self.labels = []
 
     @property
     def module(self) -> str | None:
@@ -77,7 +77,7 @@ class LayerMap(StepGrid):
         self.view.start_near(self._steps.first_notable_step, _STEPS_BEFORE)
 
     def redraw(self) -> None:
-        if self._spread and not self.span and self.size.area:  # the depth depends on the height
+        if self._spread and not self._depth and self.size.area:
             self.span = self._steps.span
             self._fold(self._spread, self._spread.depth_for(self.rows_in_view))
         super().redraw()
@@ -85,9 +85,7 @@ class LayerMap(StepGrid):
     def _fold(self, spread: LayerSpread, depth: int) -> None:
         """List the layers down to `depth`. The cursor stays on its layer, or the origin in it."""
         under = self._groups[self._listed[self.row]] if self._listed else [spread.origin or 0]
-        selected = (
-            spread.origin if spread.origin is not None and spread.origin in under else under[-1]
-        )
+        selected = next((row for row in under if row == spread.origin), under[-1])
         self._depth, self._groups, self._folded = depth, spread.folded(depth), {}
         self._listed = list(self._groups)
         self.labels = [layer.label for layer in self._listed]
@@ -107,7 +105,7 @@ class LayerMap(StepGrid):
 
     def cells(self, rows: range, cells: list[range]) -> list[Line]:
         columns = [self._steps.column(each) for each in self.view.columns]
-        self._read_steps([each.step for each in columns if _is_compared(each)])
+        self._read_steps([each.step for each in columns if each.status not in (None, *_UNCOMPARED)])
         drawn = [self._column(column, rows) for column in columns]
         return [list(chain.from_iterable(row)) for row in zip(*drawn, strict=True)]
 
@@ -134,16 +132,13 @@ class LayerMap(StepGrid):
         if folded is None:
             mark = STATUS_STYLES[column.status].mark if column.status in _UNCOMPARED else Span(" ")
             return [[Span(f" {mark.text}  ", mark.tone)]] * len(rows)
-        tone = STATUS_STYLES[
-            Status.HEALED if column.status is Status.HEALED else Status.DOWNSTREAM
-        ].tone
-        matches = folded.matches[rows.start : rows.stop]
-        codes = matches
+        status = Status.HEALED if column.status is Status.HEALED else Status.DOWNSTREAM
+        codes = matches = folded.matches[rows.start : rows.stop]
         if self._shows_sizes:
             shares = growth_share(folded.growth[rows.start : rows.stop])
             is_sized = (matches == Match.DIFFERS) & ~np.isnan(shares)
             codes = np.where(is_sized, Match.DIFFERS + np.ceil(len(_SHADES) * shares), matches)
-        lines = [_cell(tone, *each) for each in codes.astype(int).tolist()]
+        lines = [_cell(STATUS_STYLES[status].tone, *each) for each in codes.astype(int).tolist()]
         first, origin = self._comparison.summary.first, self._origin
         if first and first.step == column.step and origin is not None and origin in rows:
             cell = lines[origin - rows.start] = list(lines[origin - rows.start])
@@ -156,15 +151,9 @@ class LayerMap(StepGrid):
         place = Span(f"{label}, step {column.step} ", Tone.STRONG)
         parts: Line = []
         if folded := self._folded.get(column.step):
-            for aspect in Aspect:
-                match, growth = folded.matches[self.row, aspect], folded.growth[self.row, aspect]
-                if match == Match.EQUAL:
-                    parts.append(Span(f"{aspect.name.lower()} equal  "))
-                elif match == Match.DIFFERS:
-                    size = f" ({growth:.0e})" if growth > 0 else ""
-                    parts.append(Span(f"{aspect.name.lower()} differ{size}  ", Tone.WARNING))
+            parts = captions.layer_caption(folded, self.row)
         elif len(self._comparison.summary.runs) == 1:
-            parts = [Span("One trace alone has nothing to be compared with.")]
+            parts = [Span(captions.ONE_TRACE)]
         step = [Span(" the step is ", Tone.MUTED), status_words(column.status)]
         return [[place, *step], parts, self._legend()]
 
@@ -173,10 +162,9 @@ class LayerMap(StepGrid):
             scale = " gap between norms, 1e-8 to 1, of outputs, gradients, weights  "
             line = [Span(_SHADES, Tone.WARNING), Span(scale)]
         else:
-            words = (aspect.name.lower() for aspect in Aspect)
             line = [Span("differing: ", Tone.MUTED)]
-            for letter, word in zip(_LETTERS, words, strict=True):
-                line += [Span(letter, Tone.WARNING), Span(f" {word}  ")]
+            for letter, aspect in zip(_LETTERS, Aspect, strict=True):
+                line += [Span(letter, Tone.WARNING), Span(f" {aspect.name.lower()}  ")]
             line += [status_words(Status.ORIGIN), Span("  ")]
         return [*line, Span("= equal", Tone.MUTED)]
 
@@ -203,7 +191,3 @@ def _cell(tone: Tone, *codes: int) -> Line:
     """One cell, from a code for each aspect: a Match or, above those, a shade."""
     glyphs = (f" ={letter}{_SHADES}"[code] for letter, code in zip(_LETTERS, codes, strict=True))
     return [*(Span(glyph, Tone.MUTED if glyph == "=" else tone) for glyph in glyphs), Span(" ")]
-
-
-def _is_compared(column: Column) -> bool:
-    return column.status is not None and column.status not in _UNCOMPARED

@@ -9,8 +9,8 @@ from tracetui.comparison.result import RankRole, Status
 from tracetui.report.comparison import Comparison
 from tracetui.report.export.wording import hosts_words
 from tracetui.report.lines import Line, Span, Tone, wrap
-from tracetui.report.verdict.rank_words import rank_ranges
 from tracetui.report.views.timeline import Column, RankSteps, hull, leading_rank, rank_groups
+from tracetui.report.words import rank_ranges
 
 from ..background.tasks import UiTask
 from ..widgets.glyphs import CLOSED, OPEN
@@ -40,7 +40,6 @@ class RankMap(StepGrid):
         self._unfolded: set[RankSteps] = set()
         self._rows: list[tuple[RankSteps, int | None]] = []  # a whole group, or one of its ranks
         self._statuses: set[Status] = set()
-        self.labels = []
         if first := comparison.summary.first:
             self.view.go(first.step)
 

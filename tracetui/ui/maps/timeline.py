@@ -9,7 +9,8 @@ from textual.message import Message
 
 from tracetui.report.comparison import Comparison
 from tracetui.report.lines import Line, Span, Tone, plain
-from tracetui.report.views.losses import Losses, LossLag, StepLoss
+from tracetui.report.views import captions
+from tracetui.report.views.losses import Losses, LossLag
 from tracetui.report.views.timeline import StepStatuses
 
 from ..background.tasks import UiTask
@@ -25,10 +26,10 @@ _AXIS, _CAPTION, _PLOTS, _TWO_CAPTIONS, _LEGEND = 2, 3, 4, 10, 16
 TIMELINE_HINTS = (("←→", "step"), ("+ -", "zoom"), ("0", "all"), ("Enter", "go there"))
 
 
+@dataclass
 class StepChosen(Message):
-    def __init__(self, step: int, rank: int) -> None:
-        super().__init__()
-        self.step, self.rank = step, rank
+    step: int
+    rank: int
 
 
 @dataclass(eq=False)
@@ -88,12 +89,6 @@ class TimelineChart(StepCanvas):
         if (cell := self.clicked_cell(event)) and self.point_at(cell[0]):
             self.redraw()
             self.action_choose()
-
-    def on_mouse_scroll_up(self, event: events.MouseScrollUp) -> None:
-        self.zoom_at(event, 1)
-
-    def on_mouse_scroll_down(self, event: events.MouseScrollDown) -> None:
-        self.zoom_at(event, -1)
 
     def action_choose(self) -> None:
         if self._data and self._data.steps.status(self.view.cursor):
@@ -171,7 +166,7 @@ class TimelineChart(StepCanvas):
         width, height = self.size
         step = self.view.cursor
         step_line = [Span(f"step {step} ", Tone.STRONG), status_words(data.steps.status(step))]
-        step_line += _loss_words(data.losses.known(step), data.is_pair)
+        step_line += captions.loss_caption(data.losses.known(step), data.is_pair)
         sentence = [Span(data.lag.sentence)] if data.lag else []
         scale = scale_words(self.view)
         if height >= _LEGEND:
@@ -188,21 +183,6 @@ def _beside(left: Line, right: Line, width: int) -> Line:
     """Two texts at the ends of one line. `right` is left out if there is no room for it."""
     gap = width - len(plain(left)) - len(plain(right))
     return [*left, Span(" " * gap), *right] if gap >= 2 else left
-
-
-def _loss_words(loss: StepLoss | None, is_pair: bool) -> Line:
-    if loss is None:
-        return []
-    if loss.a is None and loss.b is None:
-        return [Span("  no loss to show", Tone.MUTED)]
-    if loss.differs is False or not is_pair:
-        return [Span("  loss ", Tone.MUTED), Span(f"{loss.a:.9g}{' in both' * is_pair}")]
-    line = [Span("  loss", Tone.MUTED)]
-    for side, value, tone in (("A", loss.a, Tone.LABEL), ("B", loss.b, Tone.WARNING)):
-        line += [] if value is None else [Span(f" {side} ", tone), Span(f"{value:.9g}")]
-    if loss.gap is not None:
-        line += [Span("  gap ", Tone.MUTED), Span(f"{loss.gap:.2g}")]
-    return line
 
 
 class TimelinePage(TitledScreen[StepAndRank | None]):

@@ -4,10 +4,8 @@ from collections.abc import Iterator, Sequence
 
 from tracetui.comparison.result import Status
 from tracetui.report.comparison import Comparison
-from tracetui.report.export import wording
-from tracetui.report.export.difference import difference_lines
+from tracetui.report.export import sections, text, wording
 from tracetui.report.export.table import side_by_side
-from tracetui.report.export.text import coverage_lines, remark_lines, setting_lines, unstable_lines
 from tracetui.report.lines import (
     LABEL_WIDTH,
     Line,
@@ -18,21 +16,18 @@ from tracetui.report.lines import (
     labelled,
     paragraphs,
     words,
-    wrap,
 )
 from tracetui.report.summary import Finding, Node, Summary
-from tracetui.report.views.search import inputs_of
-from tracetui.report.views.tree import RecordNode, label_of
+from tracetui.report.views import captions
+from tracetui.report.views.tree import RecordNode
 
 from ..tree import goals
 from ..tree.rows import FoldedRow, NodeRow, TreeRow
-from ..tree.run_rows import RanksRow, StepRangeRow, StepRow
+from ..tree.run_rows import RanksRow, StepRow
 from ..widgets.glyphs import DIFFERS, STATUS_STYLES
-from .origin import MOST_ROWS, WIDEST_TEXT, OriginPane, launch_lines, picture_lines
+from .origin import MOST_ROWS, WIDEST_TEXT, OriginPane, launch_lines
 from .source import source_lines
 
-_MOST_PRODUCERS = 3
-_MOST_HOSTS = 16
 _MOST_SIZES = 4
 _TALL = 20
 _UNFINISHED = (Status.NOTE, Status.UNREADABLE)  # of ranks that lag or are missing
@@ -49,22 +44,23 @@ def details(
         return OriginPane(finding, comparison, width, kernel).lines(height, budget)
     status = _status(row, prose) if row else []
     if record := record_at(row):
-        facts = record.place_facts
-        lead = status + (launch_lines(kernel, width) if kernel else fact_lines(facts, prose))
-        unstable = unstable_lines(summary, prose) if subject and subject.is_origin else []
-        return paragraphs(lead, _record(record, summary, width, height), unstable)
+        facts = launch_lines(kernel, width) if kernel else fact_lines(record.place_facts, prose)
+        is_origin = subject and subject.is_origin
+        unstable = text.lines(sections.unstable(summary), prose) if is_origin else []
+        return paragraphs(status + facts, _record(record, summary, width, height), unstable)
     if isinstance(row, FoldedRow):
         return paragraphs(status, _contents(row.nodes))
     if isinstance(row, NodeRow | StepRow) and row.node:
         node = row.node
         return paragraphs(status + fact_lines(node.facts, prose), _contents(node.children))
-    return paragraphs(
-        status,
-        _ranks(row, summary, prose) if isinstance(row, RanksRow) else [],
-        coverage_lines(summary, prose),
-        unstable_lines(summary, prose),
-        [] if summary.first else setting_lines(summary, prose) + remark_lines(summary, prose),
-    )
+    if isinstance(row, RanksRow) and row.finding:
+        ranks = captions.rank_lines(row.finding, len(row.ranks), summary.spread, prose)
+        status = paragraphs(status, ranks)
+    overview = [text.lines(each(summary), prose) for each in (sections.coverage, sections.unstable)]
+    if not summary.first:
+        settings, remarks = sections.settings(summary), sections.remarks(summary)
+        overview.append(text.lines(settings, prose) + text.lines(remarks, prose))
+    return paragraphs(status, *overview)
 
 
 def record_at(row: TreeRow | None) -> RecordNode | None:
@@ -83,36 +79,11 @@ def _record(node: RecordNode, summary: Summary, width: int, height: int) -> list
     measured = sorted((row for row in node.rows if row.difference), key=lambda r: not r.is_output)
     return paragraphs(
         side_by_side(node.rows, sides, width, limit=MOST_ROWS, mark=DIFFERS),
-        difference_lines(measured[:1], sides, prose),
-        picture_lines(node.rows, prose),
-        _producers(node) + source,
-        difference_lines(measured[1:_MOST_SIZES], sides, prose),
+        text.lines(sections.sizes(measured[:1], sides), prose),
+        captions.picture_lines(node.rows, prose),
+        captions.producer_lines(node) + source,
+        text.lines(sections.sizes(measured[1:_MOST_SIZES], sides), prose),
     )
-
-
-def _producers(node: RecordNode) -> list[Line]:
-    lines = []
-    for each in inputs_of(node.pair)[:_MOST_PRODUCERS]:
-        if each.producer:
-            record = each.producer.record
-            module = "" if record.module is None else f" in {wording.module_name(record.module)}"
-            name = Span(each.name, Tone.STRONG if each.differs else Tone.PLAIN)
-            lines.append([name, Span(f" ← {label_of(record)}{module}")])
-    return labelled("From", lines)
-
-
-def _ranks(row: RanksRow, summary: Summary, width: int) -> list[Line]:
-    if row.finding is None:
-        return []
-    room, hosts = width - LABEL_WIDTH, row.finding.hosts
-    if len(row.ranks) < len(row.finding.ranks):
-        hosts = ()  # they are the whole group's
-    more = f" and {len(hosts) - _MOST_HOSTS:,} more" if hosts[_MOST_HOSTS:] else ""
-    return [
-        *labelled("Finding", wrap(row.finding.text, room)),
-        *labelled("Hosts", wrap(", ".join(hosts[:_MOST_HOSTS]) + more, room)),
-        *labelled("Ranks", wrap(summary.spread, room)),
-    ]
 
 
 def _finding_at(row: TreeRow, summary: Summary) -> Finding | None:
@@ -130,15 +101,15 @@ def _finding_at(row: TreeRow, summary: Summary) -> Finding | None:
     return None
 
 
-def _origins(row: TreeRow) -> Iterator[NodeRow]:
+def _origins(row: TreeRow) -> Iterator[TreeRow]:
     for child in row.children:
-        if isinstance(child, NodeRow) and child.is_origin:
+        if child.is_origin:
             yield child
         elif child.holds_origin:
             yield from _origins(child)
 
 
-def _is_call_of(op: NodeRow, finding: Finding) -> bool:
+def _is_call_of(op: TreeRow, finding: Finding) -> bool:
     """Whether this call is the finding's. By digests: one op may be unstable in several modules."""
     if not (node := record_at(op)) or node.pair.record.name != finding.op:
         return False
@@ -148,17 +119,15 @@ def _is_call_of(op: NodeRow, finding: Finding) -> bool:
 
 def _status(row: TreeRow, width: int) -> list[Line]:
     style = STATUS_STYLES[row.status]
-    word, meaning = style.word, style.meaning
+    word, meaning = style.word, captions.STATUS_MEANINGS[row.status]
     if row.status is Status.ORIGIN and row.is_kernel:
-        meaning = "the bits part in the op that launched this kernel"
+        meaning = captions.ORIGIN_IN_OP
     elif row.status is Status.ORIGIN:
-        meaning = "the bits part here" if row.is_origin else "the bits part inside this row"
+        meaning = captions.ORIGIN_HERE if row.is_origin else captions.ORIGIN_INSIDE
     elif isinstance(row, RanksRow) and row.finding and row.status in _UNFINISHED:
-        word, meaning = row.finding.role.value, "not compared to the end"
-    unopened = (
-        isinstance(row, StepRow | StepRangeRow | RanksRow) and row.can_open and not row.is_open
-    )
-    sentence = f"{meaning}. Enter opens it." if unopened else f"{meaning}."
+        word, meaning = row.finding.role.value, captions.RANK_UNFINISHED
+    is_closed = not isinstance(row, NodeRow | FoldedRow) and row.can_open and not row.is_open
+    sentence = f"{meaning}. Enter opens it." if is_closed else f"{meaning}."
     return fill([[Span(f"{style.glyph} {word}:", style.tone)], *words(sentence)], width)
 
 

@@ -1,31 +1,20 @@
 """The pane's text for an origin, laid out so that the fix stays in view."""
 
-import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import chain, groupby, product, zip_longest
+from itertools import chain, product
 
-from tracetui.comparison.result import TensorDifference
-from tracetui.comparison.tensors import as_matrix
 from tracetui.report.comparison import Comparison
-from tracetui.report.export import wording
-from tracetui.report.export.difference import difference_lines, measured
+from tracetui.report.export import sections, text, wording
+from tracetui.report.export.difference import measured
+from tracetui.report.export.model import Block
 from tracetui.report.export.table import side_by_side
-from tracetui.report.export.text import cause_lines, kernel_lines, setting_lines, unstable_lines
-from tracetui.report.lines import (
-    LABEL_WIDTH,
-    Line,
-    Span,
-    Tone,
-    fact_lines,
-    labelled,
-    paragraphs,
-    wrap,
-)
-from tracetui.report.summary import Finding, Node, Row
+from tracetui.report.lines import LABEL_WIDTH, Line, Span, fact_lines, labelled, paragraphs, wrap
+from tracetui.report.summary import Finding, Node
+from tracetui.report.views import captions
 
-from ..widgets.glyphs import DIFFERS, SHADES
+from ..widgets.glyphs import DIFFERS
 from ..widgets.lines import break_lines, bytes_to_send, clip, elide
 from .source import source_lines
 
@@ -48,7 +37,7 @@ class OriginPane:
         """The fullest layout that fits the height and the bytes. What it leaves out follows."""
         finding, summary = self.finding, self.comparison.summary
         size, facts, code = self._size(), self._facts(), self._source(2)
-        picture = picture_lines(measured(finding), self._text_width)
+        picture = captions.picture_lines(measured(finding), self._text_width)
         whole = self._table(MOST_ROWS)
         ending = self._cause_and_fix(with_snippet=True)
         snippet = ending[self._cause_height :]
@@ -71,9 +60,9 @@ class OriginPane:
         return paragraphs(
             lines,
             *(part for part in (size, picture, code, facts, whole) if part not in shown),
-            unstable_lines(summary, self._text_width),
-            setting_lines(summary, self._text_width),
-            difference_lines(others, self._sides, self._text_width),
+            self._lines(sections.unstable(summary)),
+            self._lines(sections.settings(summary)),
+            self._lines(sections.sizes(others, self._sides)),
         )
 
     @property
@@ -104,6 +93,9 @@ class OriginPane:
     def _text_width(self) -> int:
         return min(self.width, WIDEST_TEXT)
 
+    def _lines(self, block: Block) -> list[Line]:
+        return text.lines(block, self._text_width)
+
     @property
     def _sides(self) -> tuple[str, ...]:
         return wording.finding_sides(self.finding, self.comparison.summary)
@@ -129,16 +121,14 @@ class OriginPane:
                 lines += labelled("Lasting", fact_lines(lasting, room))
         if self.finding is summary.first:
             lines += labelled("Ranks", wrap(summary.spread, room))
-            lines += cause_lines(cause, self._text_width) if cause else []
+            lines += self._lines(sections.cause(cause)) if cause else []
         return break_lines(lines, self.width)
 
     def _facts(self) -> list[Line]:
-        elsewhere = ("step", "rank", "phase", "source")
-        place = wording.place(self.finding, self.comparison.summary)
-        kernels = (
-            launch_lines(self.kernel, self.width) if self.kernel else kernel_lines(self.finding)
-        )
-        facts = [fact for fact in place if fact[0] not in elsewhere]
+        omit: tuple[wording.PlaceField, ...] = ("step", "rank", "phase", "source")
+        facts = wording.place(self.finding, self.comparison.summary, omit)
+        kernels = self._lines(sections.kernels(self.finding))
+        kernels = launch_lines(self.kernel, self.width) if self.kernel else kernels
         return fact_lines(facts, self._text_width) + break_lines(kernels, self.width)
 
     def _table(self, limit: int, *, brief: bool = False) -> list[Line]:
@@ -146,7 +136,7 @@ class OriginPane:
         return side_by_side(rows, self._sides, self.width, limit=limit, mark=DIFFERS, brief=brief)
 
     def _size(self, *, bits: bool = True) -> list[Line]:
-        return difference_lines(measured(self.finding), self._sides, self._text_width, bits=bits)
+        return self._lines(sections.sizes(measured(self.finding), self._sides, bits=bits))
 
     def _source(self, around: int) -> list[Line]:
         rank = self.comparison.ranks[0] if self.finding.rank is None else self.finding.rank
@@ -168,40 +158,3 @@ class OriginPane:
 def launch_lines(kernel: Node, width: int) -> list[Line]:
     facts = fact_lines(kernel.facts, width - LABEL_WIDTH)
     return labelled("Kernel", [[Span(kernel.label)], *facts])
-
-
-def picture_lines(rows: Sequence[Row], width: int) -> list[Line]:
-    """Where two kept tensors differ, as a matrix: of the first output, or else the first input."""
-    pictured = [(row, row.difference) for row in rows if row.difference and row.difference.picture]
-    if not pictured:
-        return []
-    row, difference = min(pictured, key=lambda each: not each[0].is_output)
-    columns = len(difference.picture[0])
-    room = width - LABEL_WIDTH - columns - 2
-    drawn = [_shaded(cells) for cells in difference.picture]
-    legend = wrap(_legend(row.name, difference), room, Tone.MUTED)
-    both = zip_longest(drawn, legend, fillvalue=None)
-    return labelled(
-        "Where",
-        [[*(left or [Span(" " * columns)]), Span("  "), *(right or [])] for left, right in both],
-    )
-
-
-def _shaded(cells: Sequence[int]) -> Line:
-    runs = groupby(cells, bool)
-    return [
-        Span("".join(SHADES[cell] for cell in run), Tone.BAD if differs else Tone.MUTED)
-        for differs, run in runs
-    ]
-
-
-def _legend(name: str, difference: TensorDifference) -> str:
-    height, width = as_matrix(difference.elements, difference.shape)
-    down = math.ceil(height / len(difference.picture))
-    across = math.ceil(width / len(difference.picture[0]))
-    if down * across == 1:
-        return f"{name} as {height} x {width}, an element a cell: {SHADES[-1]} differs."
-    return (
-        f"{name} as {height:,} x {width:,}, up to {down:,} x {across:,} elements a cell: "
-        f"{SHADES[1]} a few differ, {SHADES[-1]} all do."
-    )

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from itertools import chain
+from operator import attrgetter
 
 from tracetui.comparison.result import Status
 from tracetui.report.views.search import RowPlace
@@ -11,13 +12,17 @@ from .rows import NodeRow, TreeRow
 from .run_rows import StepRow
 
 _RowTest = Callable[[TreeRow], bool]
+_holds_origin: _RowTest = attrgetter("holds_origin")
+_holds_divergence: _RowTest = attrgetter("holds_divergence")
 
 
 def at(root: TreeRow, place: RowPlace) -> TreeRow | None:
     """The row at a place, if there is one."""
-    return _first(
-        root.children, lambda each: each.holds(place), lambda each: each.is_at(place), True
-    )
+
+    def is_it(row: TreeRow) -> bool:  # a group has the place of its first row
+        return isinstance(row, StepRow | NodeRow) and row.place == place
+
+    return _first(root.children, lambda row: row.holds(place), is_it, forward=True)
 
 
 def landing(step: TreeRow | None) -> TreeRow | None:
@@ -53,7 +58,8 @@ def divergence(start: TreeRow | None, forward: bool) -> TreeRow | None:
 
 def differing_step(start: TreeRow | None, forward: bool) -> TreeRow | None:
     """The row of the nearest step that differs, after or before `start`."""
-    return _next(step_of(start) or start, _holds_divergence, _is_step, forward)
+    start = step_of(start) or start
+    return _next(start, _holds_divergence, lambda row: isinstance(row, StepRow), forward)
 
 
 def step_of(row: TreeRow | None) -> StepRow | None:
@@ -93,20 +99,8 @@ def _next(
     return _first(chain(inside, _beside(start, forward)), holds, is_goal, forward)
 
 
-def _is_step(row: TreeRow) -> bool:
-    return isinstance(row, StepRow)
-
-
-def _holds_origin(row: TreeRow) -> bool:
-    return row.holds_origin
-
-
 def _holds_received(row: TreeRow) -> bool:
     return row.status is Status.RECEIVED and not row.is_kernel
-
-
-def _holds_divergence(row: TreeRow) -> bool:
-    return row.holds_divergence
 
 
 def _is_deepest(holds: _RowTest) -> _RowTest:

@@ -64,9 +64,6 @@ class TreeRow(ABC):
         """The rows from the top one down to this one."""
         return [*self.parent.lineage(), self] if self.parent else []
 
-    def is_at(self, place: RowPlace) -> bool:
-        return False
-
     @abstractmethod
     def holds(self, place: RowPlace) -> bool: ...
 
@@ -81,11 +78,10 @@ class NodeRow(TreeRow):
         super().__init__(parent, node.label, node.status, place)
         self.node = node
         self.can_open = bool(node.children)
-        self.is_kernel = _is_kernel(node)
-        self.is_origin = self.holds_origin and all(map(_is_kernel, node.children))
-        self.remark = (
-            _class_of(node) if self.status in _NEEDS_NO_WORD else STATUS_STYLES[self.status].word
-        )
+        self.is_kernel = node.kind is NodeKind.KERNEL
+        self.is_origin = self.holds_origin and all(n.kind is NodeKind.KERNEL for n in node.children)
+        word = "" if self.status in _NEEDS_NO_WORD else STATUS_STYLES[self.status].word
+        self.remark = word or _class_of(node)
 
     @property
     def holds_divergence(self) -> bool:
@@ -93,9 +89,6 @@ class NodeRow(TreeRow):
 
     def holds(self, place: RowPlace) -> bool:
         return place.path[: len(self.place.path)] == self.place.path
-
-    def is_at(self, place: RowPlace) -> bool:
-        return place == self.place
 
     def _make_children(self) -> Iterator[TreeRow]:
         return rows_under(self, self.node)
@@ -165,11 +158,7 @@ def _class_of(node: Node) -> str:
     return node.module_class if isinstance(node, LayerNode) else ""
 
 
-def _is_kernel(node: Node) -> bool:
-    return node.kind is NodeKind.KERNEL
-
-
 def _holds_divergence(node: Node) -> bool:
-    if node.status is Status.EQUAL or _is_kernel(node):
+    if node.status is Status.EQUAL or node.kind is NodeKind.KERNEL:
         return False
     return node.status in DIFFERING or any(map(_holds_divergence, node.children))

@@ -117,9 +117,8 @@ class StepRangeRow(TreeRow):
         self.start, self.stop = stretches[0].start, stretches[-1].stop
         statuses = {stretch.status for stretch in stretches}
         place = RowPlace(parent.place.rank, self.start)
-        super().__init__(
-            parent, f"steps {self.start} to {self.stop - 1}", _most_severe(statuses), place
-        )
+        label = f"steps {self.start} to {self.stop - 1}"
+        super().__init__(parent, label, _most_severe(statuses), place)
         words = (style.word for status, style in STATUS_STYLES.items() if status in statuses)
         self.remark = f"{count(self.stop - self.start, 'step')}, {', '.join(words)}"
         self._stretches, self._trees = stretches, trees
@@ -153,9 +152,6 @@ class StepRow(TreeRow):
 
     def holds(self, place: RowPlace) -> bool:
         return place.step == self.place.step
-
-    def is_at(self, place: RowPlace) -> bool:
-        return place == self.place
 
     def _make_children(self) -> Iterator[TreeRow]:
         self.node = self.node or self._trees.get(self.place.step, self.place.rank)

@@ -38,8 +38,8 @@ class StepTree(Widget, can_focus=True):
         Binding("enter,space", "toggle_row", "open or close the row"),
         Binding("pageup,ctrl+b", "page(-1)", "a page up"),
         Binding("pagedown,ctrl+f", "page(1)", "a page down"),
-        Binding("g,home", "first", "the first row"),
-        Binding("G,end", "last", "the last row"),
+        Binding("g,home", "end(-1)", "the first row"),
+        Binding("G,end", "end(1)", "the last row"),
     ]
 
     def __init__(
@@ -106,11 +106,8 @@ class StepTree(Widget, can_focus=True):
         rows = pages * max(1, self.size.height - 1)
         self.action_move(rows, rows)
 
-    def action_first(self) -> None:
-        self._change(lambda: self.outline.move(0))
-
-    def action_last(self) -> None:
-        self._change(lambda: self.outline.move(len(self.outline.visible)))
+    def action_end(self, direction: int) -> None:
+        self._change(lambda: self.outline.move(direction * len(self.outline.visible)))
 
     def action_leave(self) -> None:
         self._change(self.outline.leave)
@@ -146,9 +143,8 @@ class StepTree(Widget, can_focus=True):
             index, opened = self.outline.index, len(self.outline.visible) - before
             self.follow_cursor()
             if opened > 0:
-                self._scroll_rows_to(
-                    max(self.top, min(index, index + opened - self.size.height + 1))
-                )
+                top = min(index, index + opened - self.size.height + 1)
+                self._scroll_rows_to(max(self.top, top))
 
         self._perform(move)
 

@@ -11,12 +11,13 @@ from textual.screen import Screen
 from textual.widget import Widget
 
 from tracetui.report.lines import Line, Span, Tone, hanging, paragraphs, plain, wrap
+from tracetui.report.views import captions
 
 from .glyphs import STATUS_STYLES
 from .lines import KeyHints, hints, rule
 from .text import Caption, LinesForWidth, Scroller
 
-_Chosen = TypeVar("Choice")
+_Chosen = TypeVar("_Chosen")
 SCROLL_HINTS = (("↑↓", "scroll"), ("Esc", "back"))
 _KEY_NAMES = {
     "up": "↑",
@@ -81,8 +82,10 @@ def help_lines(groups: Mapping[str, Iterable[BindingType]], width: int) -> list[
                 lines += item(Span(keys, Tone.LABEL), text[0].lower() + text[1:])
         blocks.append(lines)
     legend = [[Span("Glyphs", Tone.STRONG)]]
-    for style in STATUS_STYLES.values():
-        legend += item(Span(f"{style.glyph} {style.word}", style.tone), style.meaning)
+    for status, style in STATUS_STYLES.items():
+        legend += item(
+            Span(f"{style.glyph} {style.word}", style.tone), captions.STATUS_MEANINGS[status]
+        )
     if columns == 1:
         return paragraphs(*blocks[:2], legend, *blocks[2:])
     both = zip_longest(

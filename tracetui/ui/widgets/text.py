@@ -40,6 +40,13 @@ def highlight(strip: Strip, start: int, cells: int, style: Style) -> Strip:
     return Strip.join([strip.crop(0, start), highlighted, strip.crop(start + cells)])
 
 
+def refresh_changed(widget: Widget, before: Sequence[object], after: Sequence[object]) -> None:
+    """Repaint only those of a widget's lines that differ."""
+    for y, (old, new) in enumerate(zip_longest(before, after, fillvalue=[])):
+        if old != new:
+            widget.refresh(Region(0, y, widget.size.width, 1))
+
+
 class Caption(Widget):
     """A few lines, as tall as they need to be."""
 
@@ -82,8 +89,8 @@ class Scroller(Widget, can_focus=True):
         Binding("down,j", "move(1)"),
         Binding("pageup,ctrl+b", "page(-1)"),
         Binding("pagedown,ctrl+f,space", "page(1)"),
-        Binding("g,home", "first"),
-        Binding("G,end", "last"),
+        Binding("g,home", "end(-1)"),
+        Binding("G,end", "end(1)"),
     ]
 
     lines_below = var(0)
@@ -126,18 +133,13 @@ class Scroller(Widget, can_focus=True):
             sums = accumulate(map(bytes_to_send, self._in_view))
             del self._in_view[sum(total <= self._budget for total in sums) :]
         self.lines_below = len(self._lines) - self._top - len(self._in_view)
-        for y, (old, new) in enumerate(zip_longest(before, self._in_view)):
-            if (old or []) != (new or []):
-                self.refresh(Region(0, y, self.size.width, 1))
+        refresh_changed(self, before, self._in_view)
 
     def action_page(self, pages: int) -> None:
         self.action_move(pages * max(1, self.size.height - 1))
 
-    def action_first(self) -> None:
-        self.action_move(-len(self._lines))
-
-    def action_last(self) -> None:
-        self.action_move(len(self._lines))
+    def action_end(self, direction: int) -> None:
+        self.action_move(direction * len(self._lines))
 
     def render_line(self, y: int) -> Strip:
         return paint(self, self._in_view[y] if y < len(self._in_view) else [])
