@@ -5,6 +5,7 @@ BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --disable-pip-version-check --constraint constraints.txt
 INPUTS := pyproject.toml constraints.txt $(wildcard recorder/tensors/digest/*.c)
 WORKERS ?= 2
+PYTEST := $(BIN)/pytest -n $(WORKERS) --dist loadgroup --no-loadscope-reorder
 
 # Without cached bytecode, each of the tests' many processes would compile the source again.
 unexport PYTHONDONTWRITEBYTECODE
@@ -22,10 +23,10 @@ demo: .venv/installed
 	$(BIN)/tracetui demo
 
 test: lint
-	$(BIN)/pytest -m "not slow" -n $(WORKERS) --dist loadfile
+	$(PYTEST) -m "not slow"
 
 test-full: lint
-	$(BIN)/pytest -n $(WORKERS) --dist loadgroup
+	$(PYTEST)
 
 test-gpu: .venv/installed-test
 	$(BIN)/pytest tests/gpu

@@ -10,6 +10,8 @@ from pathlib import Path
 import pytest
 
 HERE = Path(__file__).parent
+# These start first, or one worker would still be running them when the other has finished.
+LONGEST = ("test_opinfo_sweep", "distributed", "test_trainers", "test_compiled", "test_install")
 FORKING_PYTHON = """\
 #!{python} -IS
 import sys
@@ -24,6 +26,22 @@ def pytest_configure():
     for name, handler in ("SIGINT", signal.default_int_handler), ("SIGHUP", lambda *_: None):
         if hasattr(signal, name) and signal.getsignal(signal.Signals[name]) is signal.SIG_IGN:
             signal.signal(signal.Signals[name], handler)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """One worker runs all of a file, so what its tests share is recorded once."""
+
+    def group(item):
+        path = item.path.relative_to(HERE)
+        return "distributed" if path.parts[0] == "distributed" else path.stem
+
+    def place(item):
+        return LONGEST.index(group(item)) if group(item) in LONGEST else len(LONGEST)
+
+    for item in items:
+        item.add_marker(pytest.mark.xdist_group(group(item)))
+    items.sort(key=place)
 
 
 def pytest_unconfigure():

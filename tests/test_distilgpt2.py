@@ -12,7 +12,7 @@ import pexpect
 import pyte
 import pytest
 
-pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("distilgpt2")]
+pytestmark = pytest.mark.slow
 
 TRACETUI = [sys.executable, "-m", "tracetui"]
 SCRIPTS = Path(__file__).parent / "scripts"

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("install")]
+pytestmark = pytest.mark.slow
 
 ROOT = Path(__file__).parents[1]
 PAIR = [ROOT / "samples" / "traces" / "bit-flip" / name for name in ("a.trace", "b.trace")]

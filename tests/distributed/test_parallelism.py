@@ -8,7 +8,8 @@ from tests.training import LEVELS, summary_of, train
 from tracetui.comparison.result import Verdict
 from tracetui.job.traces import open_trace
 from tracetui.trace.metadata import CaveatKind
-from tracetui.trace.records import BUCKETS, Kind, Phase, Role
+from tracetui.trace.records import Kind, Phase, Role
+from tracetui.trace.vocabulary import RecordName
 
 pytestmark = pytest.mark.slow
 
@@ -103,7 +104,9 @@ def test_a_reduce_by_hand_comes_after_the_local_gradients(trace, kind):
 
 def test_buckets_are_evidence_and_never_tensors(trace):
     steps = [read(trace("ddp_no_sync", "kernel"), 0, step) for step in range(3)]
-    orders = [e.value("order") for step in steps for e in step if e.record.name == BUCKETS]
+    orders = [
+        e.value("order") for step in steps for e in step if e.record.name == RecordName.BUCKETS
+    ]
     assert orders[0] != orders[1] == orders[2]  # DDP sorts them once, after the first step
     names = {each.record.name for each in steps[1]}
     assert not {"all_reduce", "c10d.allreduce_", "c10d.broadcast_"} & names

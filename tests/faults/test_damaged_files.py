@@ -25,7 +25,7 @@ def runs(tmp_path, monkeypatch):
     for name, last in ("a", 0), ("equal", 0), ("other", 7):
         writer = TraceWriter(tmp_path / name, Header("job", Level.STEP))
         writer.fingerprint({"threads": 1})
-        writer.whereabouts(LastPosition(0, Phase.DATA))
+        writer.last_position(LastPosition(0, Phase.DATA))
         for step in range(3):
             digests = np.array([1, 2], np.uint64) + np.uint64(10 * step + last * (step > 0))
             writer.write(step, Level.STEP, RECORDS, digests, StepEnd.COMPLETE)

@@ -99,7 +99,7 @@ def test_after_sigterm_the_script_runs_no_further_and_has_not_diverged(start):
     assert (job.wait(), job.out, job.err) == (-signal.SIGTERM, "", "")
     rank = job.rank()
     assert (rank.ending, complete_steps(rank)) == (TERMINATED, [0, 1, 2])
-    assert rank.whereabouts == LastPosition(3, Phase.FORWARD, "act")
+    assert rank.last_position == LastPosition(3, Phase.FORWARD, "act")
     assert "fc1" in [record.module for record in rank.read(3).records]
     assert summary_of(whole.trace, job.trace).verdict == "inconclusive"
 
@@ -170,13 +170,13 @@ def test_an_exception_is_recorded_and_goes_on_its_way(start):
     assert (job.wait(), job.err.splitlines()[-1]) == (1, "MemoryError: no room")
     rank = job.rank()
     assert rank.ending == Ending(EndKind.EXCEPTION, "MemoryError")
-    assert (complete_steps(rank), rank.whereabouts.step) == ([0, 1, 2], 3)
+    assert (complete_steps(rank), rank.last_position.step) == ([0, 1, 2], 3)
 
 
 def test_ctrl_c_in_a_hung_run_is_recorded_with_where_it_hung(start):
     job = start(in_step_3("hang()"))
-    wait_for(lambda: live_rank(job.trace).whereabouts == LastPosition(3, Phase.FORWARD, "act"))
+    wait_for(lambda: live_rank(job.trace).last_position == LastPosition(3, Phase.FORWARD, "act"))
     assert job.end(signal.SIGINT) == -signal.SIGINT
     rank = job.rank()
     assert rank.ending == Ending(EndKind.EXCEPTION, "KeyboardInterrupt")
-    assert rank.whereabouts == LastPosition(3, Phase.FORWARD, "act")
+    assert rank.last_position == LastPosition(3, Phase.FORWARD, "act")

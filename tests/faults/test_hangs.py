@@ -56,7 +56,7 @@ def test_a_hung_and_then_killed_run_shows_where_and_has_not_diverged(start, plac
     _, phase, module, kind = PLACES[place]
     job = start(script(place, "hang()"))
     job.expect("hanging")
-    wait_for(lambda: live_rank(job.trace).whereabouts == LastPosition(2, phase, module))
+    wait_for(lambda: live_rank(job.trace).last_position == LastPosition(2, phase, module))
     wait_for(lambda: holds(job.trace, 2, kind))
     job.end()
     rank = job.rank()
@@ -78,21 +78,21 @@ model.act.register_forward_hook(lambda *call: call[2] * 2 if next(steps) == 2 el
     assert (first.step, first.module) == (2, "act")
 
 
-def test_a_stall_that_passes_leaves_the_same_steps_and_no_whereabouts(start):
+def test_a_stall_that_passes_leaves_the_same_steps_and_no_last_position(start):
     smooth = start(script("forward", "pass"))
     assert smooth.wait() == 0
     job = start(script("forward", "while not os.path.exists('go'): time.sleep(0.01)"))
-    wait_for(lambda: live_rank(job.trace).whereabouts and holds(job.trace, 2, Kind.OUTPUT))
+    wait_for(lambda: live_rank(job.trace).last_position and holds(job.trace, 2, Kind.OUTPUT))
     (job.trace.parent / "go").touch()
     assert (job.wait(), job.err) == (0, "")
     rank = job.rank()
-    assert (rank.whereabouts, rank.damage) == (None, [])
+    assert (rank.last_position, rank.damage) == (None, [])
     assert rank.index["rollups"].tolist() == smooth.rank().index["rollups"].tolist()
 
 
 def test_a_loop_that_never_ends_its_step_is_noted_too(start):
     job = start(script("after the update", "while True: model.fc1(torch.ones(8))", step=1))
-    wait_for(lambda: (place := live_rank(job.trace).whereabouts) and place.step == 2)
+    wait_for(lambda: (place := live_rank(job.trace).last_position) and place.step == 2)
 
 
 def record(folder, body, *launcher):
@@ -115,12 +115,12 @@ def test_a_hang_in_the_first_step_under_tracetui_record(tmp_path):
     process = record(tmp_path, "model = mlp(); model.act.register_forward_hook(hang); train(model)")
     try:
         place = LastPosition(0, Phase.FORWARD, "act")
-        wait_for(lambda: live_rank(tmp_path / "a.trace").whereabouts == place)
+        wait_for(lambda: live_rank(tmp_path / "a.trace").last_position == place)
     finally:
         stop(process)
     assert process.returncode == 128 + signal.SIGTERM
     rank = live_rank(tmp_path / "a.trace")
-    assert (rank.whereabouts, "version.torch" in rank.fingerprint) == (place, True)
+    assert (rank.last_position, "version.torch" in rank.fingerprint) == (place, True)
 
 
 @pytest.mark.slow
@@ -139,7 +139,8 @@ def test_a_rank_that_waits_for_another_names_the_collective(tmp_path):
 
     def places():
         return [
-            each.whereabouts for each in open_trace(tmp_path / "a.trace", live=True).ranks.values()
+            each.last_position
+            for each in open_trace(tmp_path / "a.trace", live=True).ranks.values()
         ]
 
     try:

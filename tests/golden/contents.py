@@ -34,7 +34,7 @@ def job_contents(path):
             "damage": rank.damage,
             "guarantee": rank.header.guarantee,
             "ending": rank.ending and astuple(rank.ending),
-            "whereabouts": rank.whereabouts and astuple(rank.whereabouts),
+            "whereabouts": rank.last_position and astuple(rank.last_position),
             "complete": rank.index["complete"].tolist(),
             "steps": [_step(rank, step) | _sharing(step) for step in _steps(rank)],
         }

@@ -43,7 +43,7 @@ def record_rank(folder, meeting, rank):
 def record_hang(path, ending):
     def hang(*_):
         if next(calls) == 2:
-            wait_for(lambda: 2 in live_rank(path).index["step"] and live_rank(path).whereabouts)
+            wait_for(lambda: 2 in live_rank(path).index["step"] and live_rank(path).last_position)
             os.kill(os.getpid(), ending)
 
     torch.manual_seed(0)

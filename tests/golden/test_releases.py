@@ -17,7 +17,6 @@ from tests.golden.interface import interface, run
 
 HERE = Path(__file__).parent
 PROGRAMS = [each.__name__ for each in (*programs.ALONE, *programs.ON_TWO_RANKS)]
-pytestmark = pytest.mark.xdist_group("releases")
 every_program = pytest.mark.parametrize("program", PROGRAMS)
 every_level = pytest.mark.parametrize("level", programs.LEVELS)
 

@@ -13,8 +13,6 @@ from tests.training import LEVELS, records_in, steps_in, summary_of
 from tracetui.job.traces import open_trace
 from tracetui.trace.records import Kind
 
-pytestmark = pytest.mark.xdist_group("trainers")
-
 ROOT = Path(__file__).parents[2]
 NEEDS = {
     "accelerate": ["accelerate"],

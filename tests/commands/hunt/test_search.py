@@ -3,6 +3,7 @@
 import json
 import shlex
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -90,7 +91,7 @@ def test_a_start_that_only_the_first_run_had_is_not_called_fixed(hunt):
 
 def test_the_fix_names_the_variable_that_no_call_can_set(hunt, monkeypatch):
     monkeypatch.delenv("PYTHONHASHSEED", raising=False)
-    outcome = hunt("--unseeded")
+    outcome = hunt("--unseeded", command=[sys.executable, SCRIPT])  # a fork has no hash seed to set
     assert (outcome.code, outcome.summary["cause"]["kind"]) == (1, "init")
     assert "fixes it" in outcome.words and "PYTHONHASHSEED=0" in outcome.words
 
