@@ -55,7 +55,7 @@ def test_a_terminated_run_shows_its_guarantee_shards_and_whereabouts(call):
     record = Record(Kind.STATE, Phase.INIT, Level.STEP, "weight", outputs=(shard,))
     writer = claim(Path("a"), Header("job", Level.STEP, guarantee=Guarantee.RESHARD), force=False)
     writer.write(0, Level.STEP, (record,), np.ones(1, np.uint64), StepEnd.PARTIAL)
-    writer.whereabouts(LastPosition(0, Phase.REDUCE, None, "all_reduce", "0-1", 3))
+    writer.last_position(LastPosition(0, Phase.REDUCE, None, "all_reduce", "0-1", 3))
     writer.close(Ending(EndKind.SIGNAL, "SIGTERM"))
     header, _, state, place, ending = parse(call("dump", "a").out)
     assert header["guarantee"] == "reshard"

@@ -137,3 +137,18 @@ def test_models_and_optimizers_come_in_lists_or_under_names(summary, given, name
     found = summary("a", "b")
     assert [found["first"][key] for key in ("phase", "model", "module")] == ["init", name, "head"]
     assert (found["cause"]["kind"], found["first"]["op"]) == ("init", None)
+
+
+def test_the_details_hold_no_secret(summary, recorded, monkeypatch):
+    token = "hf_" + "aB3dE6gH9" * 4
+
+    def run(lr, secret):
+        monkeypatch.setenv("NCCL_AUTH_TOKEN", secret)
+        model, optimizer = build()
+        optimizer.param_groups[0].update(lr=lr, hub_token=secret)
+        train(model, optimizer)
+
+    a = recorded(lambda _: run(0.1, token))
+    found = summary(a, recorded(lambda _: run(0.2, token[::-1]), name="b"))
+    assert found["cause"]["rule"] and found["cause"]["evidence_details"]
+    assert token not in json.dumps(found) and token[::-1] not in json.dumps(found)
