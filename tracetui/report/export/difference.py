@@ -5,7 +5,7 @@ from itertools import groupby
 
 from tracetui.comparison.result import TensorDifference
 
-from ..lines import LABEL_WIDTH, Line, Span, Tone, labelled, plain, wrap
+from ..lines import LABEL_WIDTH, Line, Span, Tone, plain
 from ..summary import Finding, Row
 from ..words import count
 
@@ -43,18 +43,6 @@ def bit_lines(difference: TensorDifference, sides: Sequence[str], width: int) ->
         return beside
     above = [[lead, remark] for lead, remark in zip(leads, remarks, strict=False)]
     return [*([[indent, remarks[-1]]] if at else []), *above, *rows]
-
-
-def difference_lines(
-    rows: Sequence[Row], sides: Sequence[str], width: int, *, bits: bool = True
-) -> list[Line]:
-    lines: list[Line] = []
-    for row in rows:
-        if row.difference:
-            sentence = f"{row.name}: {extent(row.difference)}"
-            lines += labelled("Size", wrap(sentence, width - LABEL_WIDTH))
-            lines += bit_lines(row.difference, sides, width) if bits else []
-    return lines
 
 
 def _highlighted(bits: str, differs: Sequence[bool]) -> Line:

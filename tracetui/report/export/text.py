@@ -93,35 +93,3 @@ def _tree(item: model.TreeItem, depth: int, width: int) -> Iterator[Line]:
     yield from hanging(Span(inset), _stacked(item.details, room))
     for child in item.children:
         yield from _tree(child, depth + 1, width)
-
-
-from ..summary import Cause, Finding, Summary  # noqa: E402
-from . import layout, sections  # noqa: E402
-
-
-def summary_lines(summary: Summary, width: int, mark: str = "!") -> list[Line]:
-    return document_lines(layout.build(summary, mark=mark), width)
-
-
-def cause_lines(cause: Cause, width: int) -> list[Line]:
-    return lines(sections.cause(cause), width)
-
-
-def kernel_lines(finding: Finding) -> list[Line]:
-    return lines(sections.kernels(finding), WIDTH)
-
-
-def unstable_lines(summary: Summary, width: int) -> list[Line]:
-    return lines(sections.unstable(summary), width)
-
-
-def setting_lines(summary: Summary, width: int) -> list[Line]:
-    return lines(sections.settings(summary), width)
-
-
-def coverage_lines(summary: Summary, width: int) -> list[Line]:
-    return lines(sections.coverage(summary), width)
-
-
-def remark_lines(summary: Summary, width: int) -> list[Line]:
-    return lines(sections.remarks(summary), width)
