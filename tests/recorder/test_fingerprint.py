@@ -201,11 +201,13 @@ optimizer.step()
 """
 
 
-def test_no_token_reaches_a_trace_a_dump_or_an_export(tmp_path, monkeypatch, capfd, recorded):
+def test_no_token_reaches_a_trace_a_dump_or_an_export(
+    tmp_path, monkeypatch, capfd, recorded, python
+):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "train.py").write_text(LEAKY)
     variables = {"HF_TOKEN": f"hf_SESAME{'a' * 28}", "TORCH_HUB_TOKEN": "SESAME"}
-    command = [sys.executable, "train.py", "--token", "SESAME-1", "wandb.key=SESAME-2"]
+    command = [python, "train.py", "--token", "SESAME-1", "wandb.key=SESAME-2"]
     record = [sys.executable, "-m", "tracetui", "record", "-o", "a.trace", "--"]
     subprocess.run([*record, *command], env=os.environ | variables, check=True)
     recorded(lambda _: train(nn.Linear(8, 4), steps=1), name="b")
