@@ -10,18 +10,16 @@ from tracetui.trace.records import Level
 
 from . import against, sources
 from .adapters import Adapter
-from .core.listeners import Listener  # TRANSITIONAL
 from .core.session import Session, Transitional
 from .core.updates import UpdateRecorder
 from .probes.backward import BackwardCapture
 from .probes.batches import BatchCapture
-from .probes.compiled import hooks
-from .probes.compiled.updates import CompiledUpdates
+from .probes.compiled.probe import CompiledCapture
 from .probes.disabled import DisabledFeatures
-from .probes.distributed import Ranks
+from .probes.distributed.probe import DistributedCapture
 from .probes.exits import ExitWatcher
-from .probes.fingerprint import Describer
-from .probes.guarantee import Watch
+from .probes.fingerprint import FingerprintCapture
+from .probes.guarantee import GuaranteeWatcher
 from .probes.modules import ModuleCapture
 from .probes.ops.probe import OpCapture
 from .probes.step_times import StepTimer
@@ -60,30 +58,12 @@ def _install_adapters(shared: Shared) -> None:
             adapter.install(shared.updates)
 
 
-def _install_ranks(shared: Shared) -> None:  # TRANSITIONAL
-    ranks, bridge = Ranks(shared.session, shared.ops), Listener()
-    vars(bridge).update(
-        backward_begins=ranks.backward_begins,
-        backward_returned=ranks.backward_returned,
-        gradients_accumulated=ranks.record_reduces,
-        gradient_computed=ranks.gradients.arriving,
-    )
-    ranks.install()
-    shared.session.listen(bridge)
-
-
-def _install_compiled(shared: Shared) -> None:  # TRANSITIONAL
-    updates = CompiledUpdates(shared.session)
-    updates.recorder = shared.updates
-    updates.install()
-    hooks.install(shared.session, shared.ops, updates)
-
-
 PROBES = (
     Probe(lambda s: Watchdog(s.session).install()),
     Probe(lambda s: s.session.listen(Transitional(s.session))),
     Probe(lambda s: ExitWatcher(s.session).install()),
     Probe(lambda s: s.session.listen(s.disabled)),
+    Probe(lambda s: s.ops.launches.install() if s.ops else None),
     # Before the backward probe, so that its wrapper of backward is the innermost.
     Probe(lambda s: s.ops.presence.install() if s.ops else None),
     Probe(lambda s: s.session.listen(s.updates)),
@@ -92,12 +72,23 @@ PROBES = (
     Probe(
         lambda s: BatchCapture(s.session, s.adapters, s.ops).install(), "batches are not recorded"
     ),
-    Probe(_install_ranks, "what ranks exchange is not recorded"),
+    Probe(lambda s: DistributedCapture(s.session).install(), "what ranks exchange is not recorded"),
     Probe(lambda s: BackwardCapture(s.session, s.ops).install(), BACKWARD.loss),
-    Probe(_install_compiled, "compiled graphs and custom kernels are not recorded"),
+    Probe(
+        lambda s: CompiledCapture(s.session, s.updates, s.ops).install(),
+        "compiled graphs and custom kernels are not recorded",
+    ),
     Probe(lambda s: s.ops.install() if s.ops else None, OPS.loss),
-    Probe(lambda s: Describer(s.session).install(), "parts of the fingerprint", CaveatKind.UNSEEN),
-    Probe(lambda s: Watch(s.session).install(), "parts of the fingerprint", CaveatKind.UNSEEN),
+    Probe(
+        lambda s: FingerprintCapture(s.session).install(),
+        "parts of the fingerprint",
+        CaveatKind.UNSEEN,
+    ),
+    Probe(
+        lambda s: GuaranteeWatcher(s.session).install(),
+        "parts of the fingerprint",
+        CaveatKind.UNSEEN,
+    ),
     Probe(lambda s: StepTimer(s.session).install()),
     Probe(lambda s: against.install(s.session)),
 )

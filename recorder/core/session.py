@@ -18,7 +18,6 @@ from ..interruptions import is_interruption, pass_on_interruption
 from ..messages import warn
 from ..options import Options
 from ..output.sink import Sink
-from ..probes.launches import LaunchRecorder  # TRANSITIONAL
 from ..sources import source_line
 from ..state.registry import Model, Models
 from ..state.state import State
@@ -138,14 +137,8 @@ class Session:
         self._wanted: dict[str | None, bool] = {}
         self.listen(self._claim)
         # TRANSITIONAL
-        self.launches = LaunchRecorder(
-            lambda text: sink.caveat(CaveatKind.UNSEEN, text), self.buffer
-        )
-        self.steps.before_write.append(lambda _, part: self.launches.settle(part))
         self.undo = _Undo(self.patches, False)
         self.undo_at_close = self.undo_again = _Undo(self.patches, True)
-        self.undo_at_close.append(self.launches.close)
-        self.undo.append(self.launches.close)
         self.follow_level: Callable[[], None] = lambda: None
         self.before_forward: list[Callable[[], None]] = []
 

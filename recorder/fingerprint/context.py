@@ -9,10 +9,7 @@ import numpy as np
 import torch
 
 from tracetui.trace.metadata import Fingerprint
-from tracetui.trace.vocabulary import (
-    SlotName,
-    ValueType,
-)
+from tracetui.trace.vocabulary import SlotName, ValueType
 
 from ..buffer.records import OpenSlot, value_slot
 from ..interruptions import ignoring_failure

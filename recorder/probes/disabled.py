@@ -8,9 +8,9 @@ from tracetui.trace.metadata import CaveatKind
 
 from ..core.listeners import Listener
 from ..core.session import Session
+from ..fingerprint.machine import is_distributed
 from ..messages import warn
 from ..torch_compat.features import FEATURES, Feature
-from .distributed.groups import is_distributed
 
 
 class DisabledFeatures(Listener):

@@ -7,27 +7,27 @@ import hashlib
 import os
 import sys
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from types import FunctionType
 from typing import Any
 
 import torch
 from torch import nn
-from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.data import DataLoader, get_worker_info
 
 from tracetui.job.conditions import is_chosen_seed
 from tracetui.job.secrets import mask_value
 from tracetui.trace.metadata import Fingerprint, Setting
-from tracetui.trace.vocabulary import (
-    with_ordinal,
-)
+from tracetui.trace.vocabulary import with_ordinal
 
-from ..core.patches import Function, patch
+from ..buffer.step_buffer import StepBuffer
+from ..core.listeners import Listener
+from ..core.patches import Function
 from ..core.session import Session, guarded
 from ..fingerprint import code, flags, machine, process
 from ..interruptions import ignoring_failure, pass_on_interruption
 from ..state.registry import class_name, named_modules
+from ..state.updater import Updater
 from ..torch_compat import eager as private
 
 MOST_OF_A_KIND = 8  # models, optimizers or loaders: some scripts build new ones all the time
@@ -40,22 +40,20 @@ _SAMPLER = ("seed", "shuffle", "replacement", "num_replicas")
 _SCHEDULED = ("lr", "momentum", "betas")
 
 
-class Describer:
+class FingerprintCapture(Listener):
+    """Describes each model, optimizer, loader and imported module when it is first used."""
+
     def __init__(self, session: Session) -> None:
         self.session = session
         self._imports = code.Imports()
-        self._modules = 0  # how many were imported at the last look
+        self._module_count = 0  # how many were imported at the last look
         self._has_trained = False
         self._models: set[str] = set()
-        self._optimizers: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._optimizers: weakref.WeakValueDictionary[int, object] = weakref.WeakValueDictionary()
         self._optimizer_count = 0
         self._loaders: list[Fingerprint] = []
 
     def install(self) -> None:
-        def before_update(optimizer: Any, args: object, kwargs: object) -> None:
-            if not torch.compiler.is_compiling():
-                self._describe_optimizer(optimizer)
-
         def wrap(original: Function) -> Function:
             def iterate(loader: Any) -> Any:
                 self._describe_loader(loader)
@@ -63,12 +61,8 @@ class Describer:
 
             return iterate
 
-        session = self.session
-        private.hide_from_dynamo(before_update.__code__, callees_too=True)
-        session.undo_at_close.append(register_optimizer_step_pre_hook(before_update).remove)
-        patch(session, DataLoader, "__iter__", wrap)
-        session.before_forward.append(self._describe_autocast)
-        session.steps.before_write.append(lambda *_: self._describe_process())
+        self.session.patches.wrap(DataLoader, "__iter__", wrap)
+        self.session.listen(self)
 
     def _add(self, read: Callable[..., Fingerprint], *arguments: object) -> None:
         """The fingerprint is only evidence, so a part that cannot be read is left out."""
@@ -86,23 +80,21 @@ class Describer:
         if added:
             self.session.sink.describe(added)
 
-    def _describe_process(self) -> None:
-        if not self._modules:
+    def before_write(self, step: int, part: StepBuffer) -> None:
+        if not self._module_count:
             rank, world_size = self.session.sink.note_place()
             self._add(lambda: {"layout.rank": rank, "layout.world_size": world_size})
             self._add(machine.machine)  # CUDA may have started during the step
             self._add(process.command)
             if rank == 0:  # the ranks of a job share a checkout, often on a network disk
-                self._add(
-                    lambda: code.checkout(os.path.dirname(code.script() or "") or os.getcwd())
-                )
-        if len(sys.modules) != self._modules:
+                self._add(_checkout)
+        if len(sys.modules) != self._module_count:
             self._add(self._imports.describe_new)
             self._add(flags.inductor)
-            self._modules = len(sys.modules)
+            self._module_count = len(sys.modules)
         self._describe_models()
 
-    def _describe_autocast(self) -> None:
+    def forward_begins(self) -> None:
         # An evaluation before training may run under another autocast.
         if not self._has_trained and torch.is_grad_enabled():
             self._has_trained = True
@@ -115,14 +107,12 @@ class Describer:
                 if (root := model.root()) is not None:
                     self._add(describe_model, model.name, root)
 
-    @guarded
-    def _describe_optimizer(self, optimizer: Any) -> None:
-        if optimizer in self._optimizers or self._optimizer_count >= MOST_OF_A_KIND:
-            return
-        if self.session.on_training_thread() and not private.is_tracing():
-            self._optimizers.add(optimizer)
+    def optimizer_called(self, updater: Updater) -> None:
+        optimizer = updater.optimizer
+        if id(optimizer) not in self._optimizers and self._optimizer_count < MOST_OF_A_KIND:
+            self._optimizers[id(optimizer)] = optimizer
             self._optimizer_count += 1
-            self._add(describe_optimizer, self.session.state.label(optimizer), optimizer)
+            self._add(describe_optimizer, self.session.state.label(optimizer), updater)
             self._describe_models()  # which may be freed before the step is written
 
     @guarded
@@ -135,6 +125,10 @@ class Describer:
                 self._loaders.append(found)
                 name = with_ordinal("loader", len(self._loaders))
                 self._add(lambda: {f"{name}.{key}": value for key, value in found.items()})
+
+
+def _checkout() -> Fingerprint:
+    return code.checkout(os.path.dirname(code.script() or "") or os.getcwd())
 
 
 def _plain(name: str, value: object) -> Setting:
@@ -180,15 +174,14 @@ def describe_model(name: str, root: nn.Module) -> Fingerprint:
     }
 
 
-def describe_optimizer(label: str, optimizer: Any) -> Fingerprint:
-    kind, groups = type(optimizer), optimizer.param_groups
-    defaults: Mapping[str, object] = getattr(optimizer, "defaults", {})
+def describe_optimizer(label: str, updater: Updater) -> Fingerprint:
+    kind, groups, defaults = type(updater.optimizer), updater.groups(), updater.defaults()
     found = {str(key): _plain(str(key), value) for key, value in defaults.items()}
     for at, group in enumerate(groups[:MOST_GROUPS]):
         if len(groups) > 1:
-            found[f"group{at}.parameters"] = len(group["params"])
+            found[f"group{at}.parameters"] = len(group.parameters)
         for key in defaults:
-            value = _plain(str(key), group.get(key))
+            value = _plain(str(key), group.hyperparameters.get(key))
             if key not in _SCHEDULED and value != found[str(key)]:
                 found[f"group{at}.{key}"] = value
     found |= {"class": f"{kind.__module__}.{kind.__qualname__}", "groups": len(groups)}

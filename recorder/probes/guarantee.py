@@ -9,7 +9,8 @@ from tracetui.job.guarantees import Requirement, requirements
 from tracetui.trace.metadata import Guarantee
 
 from .. import determinism
-from ..core.patches import Function, patch
+from ..core.listeners import Listener
+from ..core.patches import Function
 from ..core.session import Session, guarded
 from ..fingerprint.flags import SETTINGS
 from ..fingerprint.machine import read_one
@@ -19,7 +20,9 @@ from ..sources import source_line
 _ALGORITHMS = "torch.deterministic_algorithms"
 
 
-class Watch:
+class GuaranteeWatcher(Listener):
+    """Checks PyTorch's determinism flags as each step begins."""
+
     def __init__(self, session: Session) -> None:
         self.session = session
         self._flags = [each for each in requirements(Guarantee.RERUN) if each.key in SETTINGS]
@@ -28,7 +31,7 @@ class Watch:
         self._uses_warn_only = False  # in place of the script's False, until the next step
 
     def install(self) -> None:
-        self.session.steps.before_step.append(self._check_flags)
+        self.session.listen(self)
         if not self._is_enforced:
             return
 
@@ -42,7 +45,7 @@ class Watch:
 
             return use_deterministic_algorithms
 
-        patch(self.session, torch, "use_deterministic_algorithms", wrap)
+        self.session.patches.wrap(torch, "use_deterministic_algorithms", wrap)
 
     @property
     def _guarantee(self) -> Guarantee | None:
@@ -66,7 +69,7 @@ class Watch:
             self._uses_warn_only = False
         return mode is False
 
-    def _check_flags(self) -> None:
+    def step_begins(self) -> None:
         if self._uses_warn_only:
             self._uses_warn_only = False
             determinism.set_flag(_ALGORITHMS)

@@ -4,6 +4,7 @@ import gzip
 import json
 import os
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from torch.profiler import profile, schedule
 
 from recorder.buffer.records import OpenRecord
 from recorder.buffer.step_buffer import StepBuffer
+from recorder.core.patches import Patches
 from recorder.probes.launches import kernel_names, profiling
 from recorder.probes.launches.kernel_names import kernels_by_range
 from recorder.tensors.digest import launch
@@ -88,6 +90,23 @@ def unseen():
     return []
 
 
+def installed(unseen):
+    sink = SimpleNamespace(caveat=lambda kind, text: unseen.append(text))
+    patches = Patches(on_failure=pytest.fail)
+    session = SimpleNamespace(sink=sink, buffer=StepBuffer(), patches=patches, listen=id)
+    follower = kernel_names.LaunchRecorder(session)
+    follower.install()
+    return follower
+
+
+def settle(follower):
+    follower.before_write(0, StepBuffer())
+
+
+def close(follower):
+    follower._session.patches.undo(closing=True)
+
+
 @pytest.fixture
 def follower(monkeypatch, unseen):
     """On the real profiler. With no device, each `neg` that it saw is given a made-up kernel."""
@@ -102,25 +121,25 @@ def follower(monkeypatch, unseen):
 
     monkeypatch.setattr(profiling.Profiler, "stop", stop_with_kernels)
     kernel_names.profile_on_host(True)
-    follower = kernel_names.LaunchRecorder(unseen.append, StepBuffer())
+    follower = installed(unseen)
     yield follower
-    follower.close()
+    close(follower)
     kernel_names.profile_on_host(False)
     assert not private.any_profiler_runs()
 
 
 def run_op(follower, times=1):
-    entry = OpenRecord(Kind.OP, Phase.FORWARD, Level.KERNEL, "aten.neg")
-    with follower.around(entry):
+    record = OpenRecord(Kind.OP, Phase.FORWARD, Level.KERNEL, "aten.neg")
+    with follower.around(record):
         for _ in range(times):
             torch.ones(2).neg()
-    follower._buffer.add(entry)
-    return follower._buffer, entry
+    follower._session.buffer.add(record)
+    return follower._session.buffer, record
 
 
 def kernels_of(op):
-    buffer, entry = op
-    return buffer.sites[buffer.position(entry.id)].kernels
+    buffer, record = op
+    return buffer.sites[buffer.position(record.id)].kernels
 
 
 def kernel_counts(*ops):
@@ -136,11 +155,11 @@ def test_entries_get_their_own_kernels_step_after_step(follower, unseen):
     follower.follow(True)
     once, twice = run_op(follower), run_op(follower, 2)
     torch.ones(2).neg()
-    follower.settle()
+    settle(follower)
     next_step = run_op(follower)
     follower.follow(False)
     after = run_op(follower)
-    follower.settle()
+    settle(follower)
     assert kernel_counts(before, once, twice, next_step, after) == [0, 1, 2, 1, 0]
     assert kernels_of(once) == (Launch("neg_kernel"),)
     assert not unseen
@@ -149,11 +168,11 @@ def test_entries_get_their_own_kernels_step_after_step(follower, unseen):
 def test_torch_ops_that_take_a_digest_are_left_out(follower, monkeypatch):
     monkeypatch.setattr(launch, "digest_on_device", lambda tensor, _: tensor.neg())
     follower.follow(True)
-    entry = run_op(follower)
-    with follower.around(entry[1]):
+    record = run_op(follower)
+    with follower.around(record[1]):
         defer(torch.tensor(1))
-    follower.settle()
-    assert kernel_counts(entry) == [1]
+    settle(follower)
+    assert kernel_counts(record) == [1]
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="CUDA may be in use")
@@ -166,10 +185,10 @@ def test_nothing_starts_without_cuda(follower):
 def test_it_stays_out_of_a_running_profiler(follower, unseen):
     with profile() as users:
         follower.follow(True)
-        entry = run_op(follower)
-        follower.settle()
+        record = run_op(follower)
+        settle(follower)
     assert names(users).count("aten::neg") == 1
-    assert not kernels_of(entry)
+    assert not kernels_of(record)
     assert set(unseen) == {kernel_names.PROFILER_IN_USE}
 
 
@@ -178,10 +197,10 @@ def test_it_gives_way_to_a_later_profiler_and_then_resumes(follower, unseen):
     before = run_op(follower)
     with profile() as users:
         during = run_op(follower)
-        follower.settle()
-    follower.settle()
+        settle(follower)
+    settle(follower)
     after = run_op(follower)
-    follower.settle()
+    settle(follower)
     assert kernel_counts(before, during, after) == [1, 0, 1]
     assert names(users).count("aten::neg") == 1
     assert set(unseen) == {kernel_names.PROFILER_IN_USE}
@@ -191,25 +210,25 @@ def test_it_gives_way_to_a_later_profiler_and_then_resumes(follower, unseen):
 def test_a_scheduled_profiler_keeps_its_steps(follower, seen_warming_up):
     with profile(schedule=schedule(wait=0, warmup=2, active=2, repeat=1)) as users:
         if not seen_warming_up:
-            follower.close()
-            follower = kernel_names.LaunchRecorder(lambda _: None, StepBuffer())
+            close(follower)
+            follower = installed([])
         for _ in range(5):
             follower.follow(True)
             run_op(follower)
-            follower.settle()
+            settle(follower)
             users.step()
-        follower.close()
+        close(follower)
     assert names(users).count("aten::neg") == 2
 
 
 def test_a_step_that_ends_in_backward_leaves_the_profiler_alone(follower, unseen):
     follower.follow(True)
     leaf = torch.ones((), requires_grad=True)
-    leaf.register_hook(lambda _: follower.settle())
+    leaf.register_hook(lambda _: settle(follower))
     (leaf * 2).backward()
-    entry = run_op(follower)
-    follower.settle()
-    assert kernels_of(entry)
+    record = run_op(follower)
+    settle(follower)
+    assert kernels_of(record)
     assert set(unseen) == {kernel_names.STEPS_MISSED}
 
 
@@ -235,12 +254,14 @@ def test_a_failing_profiler_is_reported_once(follower, unseen, monkeypatch):
 
     monkeypatch.setattr(private, "start", refuse)
     follower.follow(True)
-    follower.settle()
+    settle(follower)
     assert unseen == ["device kernels were not named: the profiler failed (CUPTI is in use)"]
 
 
 def test_closing_restores_torch():
     targets = private.PREPARE, private.ENABLE, private.DISABLE, private.ENABLE_LEGACY
     before = [getattr(*target) for target in targets]
-    kernel_names.LaunchRecorder(pytest.fail).close()
+    unseen = []
+    close(installed(unseen))
+    assert not unseen
     assert [getattr(*target) for target in targets] == before

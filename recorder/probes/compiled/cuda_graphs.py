@@ -4,7 +4,6 @@ A replay has no arguments. Its tensors are those that the recorder read during t
 are still alive: the ones in the graph's memory pool come out, and the others go in as well.
 """
 
-import contextlib
 import weakref
 from dataclasses import dataclass, field
 from typing import Any
@@ -13,18 +12,13 @@ import torch
 
 from tracetui.trace.metadata import CaveatKind
 from tracetui.trace.records import Level
-from tracetui.trace.vocabulary import (
-    RecordName,
-    SlotName,
-    numbered,
-)
+from tracetui.trace.vocabulary import RecordName, SlotName, numbered
 
 from ...buffer.records import OpenRecord
-from ...core.patches import Function, patch
+from ...core.patches import Function
 from ...core.session import guarded
 from ...torch_compat import eager as private
 from .kernel_records import KernelRecorder
-from .results import Results
 
 INSIDE = "the inside of CUDA graph replays"
 UNKNOWN = "the tensors of a CUDA graph whose capture was not recorded"
@@ -68,10 +62,11 @@ class _CapturedGraph:
 
 
 class CudaGraphCapture:
-    def __init__(self, kernel_recorder: KernelRecorder, results: Results) -> None:
+    """Notes the tensors that are read during a capture, and reads them around each replay."""
+
+    def __init__(self, kernel_recorder: KernelRecorder) -> None:
         self.session = kernel_recorder.session
         self._kernel_recorder = kernel_recorder
-        self._results = results
         self._captures: weakref.WeakKeyDictionary[Any, _CapturedGraph] = weakref.WeakKeyDictionary()
         self._open: _CapturedGraph | None = None
 
@@ -93,17 +88,17 @@ class CudaGraphCapture:
 
         def wrap_replay(original: Function) -> Function:
             def replay(graph: Any) -> None:
-                entry = self._before(graph)
-                with self.session.launches.around(entry) if entry else contextlib.nullcontext():
+                record = self._before(graph)
+                with self._kernel_recorder.profiled(record):
                     original(graph)
-                if entry is not None:
-                    self._after(graph, entry)
+                if record is not None:
+                    self._after(graph, record)
 
             return replay
 
-        patch(self.session, torch.cuda.CUDAGraph, "capture_begin", wrap_begin)
-        patch(self.session, torch.cuda.CUDAGraph, "capture_end", wrap_end)
-        patch(self.session, torch.cuda.CUDAGraph, "replay", wrap_replay)
+        self.session.patches.wrap(torch.cuda.CUDAGraph, "capture_begin", wrap_begin)
+        self.session.patches.wrap(torch.cuda.CUDAGraph, "capture_end", wrap_end)
+        self.session.patches.wrap(torch.cuda.CUDAGraph, "replay", wrap_replay)
 
     @guarded
     def _capture_began(self) -> None:
@@ -143,23 +138,23 @@ class CudaGraphCapture:
         if (
             self._kernel_recorder.graph_depth
             or session.steps.level is Level.STEP
-            or not session.on_training_thread()
+            or not session.loop.on_training_thread()
         ):
             return None
-        entry = self._kernel_recorder.locate(RecordName.CUDA_GRAPH_REPLAY, Level.LAYER)
+        record = self._kernel_recorder.locate(RecordName.CUDA_GRAPH_REPLAY, Level.LAYER)
         session.sink.caveat(CaveatKind.UNSEEN, INSIDE if graph in self._captures else UNKNOWN)
         for at, (tensor, is_own) in enumerate(self._tensors(graph)):
             if not is_own:
-                entry.inputs += session.reader.tensor(numbered(SlotName.TENSOR, at), tensor)
-        return entry
+                record.inputs += session.reader.tensor(numbered(SlotName.TENSOR, at), tensor)
+        return record
 
     @guarded
-    def _after(self, graph: Any, entry: OpenRecord) -> None:
+    def _after(self, graph: Any, record: OpenRecord) -> None:
         reader = self.session.reader
         made = []
         for at, (tensor, _) in enumerate(self._tensors(graph)):
             if not reader.writers.is_scratch(tensor):
-                entry.outputs += reader.unlinked(numbered(SlotName.TENSOR, at), tensor)
-                made.append((tensor, entry.outputs[-1]))
-        self._results.made(made, is_opaque=True)
-        self.session.add(entry)
+                record.outputs += reader.unlinked(numbered(SlotName.TENSOR, at), tensor)
+                made.append((tensor, record.outputs[-1]))
+        self._kernel_recorder.graph_outputs.add(made, is_opaque=True)
+        self.session.add(record)

@@ -7,10 +7,7 @@ from functools import partial
 from types import FrameType
 from typing import Any
 
-from tracetui.trace.vocabulary import (
-    SlotName,
-    numbered,
-)
+from tracetui.trace.vocabulary import SlotName, numbered
 
 from ...core.patches import Function
 from ...sources import short_path
@@ -29,29 +26,32 @@ class CustomKernels:
         self._accesses: weakref.WeakKeyDictionary[Any, PointerAccess] = weakref.WeakKeyDictionary()
 
     def install(self) -> None:
-        extensions.recorders.append(self._run_marked)
-        self._kernel_recorder.session.undo.append(
-            lambda: extensions.recorders.remove(self._run_marked)
-        )
+        patches, recorders = self._kernel_recorder.session.patches, extensions.recorders
+        recorders.append(self._run_marked)
+        patches.add("recorder.kernel", lambda: recorders.remove(self._run_marked))
+        for module, owner in private.USER_TRITON:
+            patches.wrap_on_import(module, owner, "run", self._wrap_triton)
+        for module, owner, method in private.TRIALS:
+            patches.wrap_on_import(module, owner, method, self._wrap_trials)
 
-    def wrap_triton(self, original: Function) -> Function:
+    def _wrap_triton(self, original: Function) -> Function:
         def run(kernel: Any, /, *args: Any, **kwargs: Any) -> Any:
             is_ours = _OURS in (getattr(kernel.fn, "__module__", None) or "")
             if is_ours or kwargs.get("warmup"):
                 return original(kernel, *args, **kwargs)
-            plan = partial(self._plan_triton, kernel, args, kwargs)
-            return self._kernel_recorder.call(plan, original, (kernel, *args), kwargs)
+            describe = partial(self._describe_triton, kernel, args, kwargs)
+            return self._kernel_recorder.call(describe, original, (kernel, *args), kwargs)
 
         return run
 
-    def wrap_trials(self, original: Function) -> Function:
+    def _wrap_trials(self, original: Function) -> Function:
         def run_trials(*args: Any, **kwargs: Any) -> Any:
             with self._kernel_recorder.muted():
                 return original(*args, **kwargs)
 
         return run_trials
 
-    def _plan_triton(self, kernel: Any, args: Any, kwargs: dict[str, Any]) -> KernelCall:
+    def _describe_triton(self, kernel: Any, args: Any, kwargs: dict[str, Any]) -> KernelCall:
         if kernel.fn not in self._accesses:
             self._accesses[kernel.fn] = triton_access(kernel)
         access = self._accesses[kernel.fn]
@@ -82,12 +82,12 @@ class CustomKernels:
         )
 
     def _run_marked(self, name: str, function: Function, args: Any, kwargs: dict[str, Any]) -> Any:
-        plan = partial(self._plan_marked, name, function, args, kwargs)
-        return self._kernel_recorder.call(plan, function, args, kwargs)
+        describe = partial(self._describe_marked, name, function, args, kwargs)
+        return self._kernel_recorder.call(describe, function, args, kwargs)
 
     hide_from_dynamo(_run_marked.__code__, callees_too=False)
 
-    def _plan_marked(
+    def _describe_marked(
         self, name: str, function: Function, args: Any, kwargs: dict[str, Any]
     ) -> KernelCall:
         try:

@@ -12,10 +12,7 @@ from typing import Any
 
 import torch
 
-from tracetui.trace.vocabulary import (
-    SlotName,
-    numbered,
-)
+from tracetui.trace.vocabulary import SlotName, numbered
 
 from ...core.patches import Function
 from ...sources import source_line
@@ -31,12 +28,12 @@ from .kernel_records import KernelArgument, KernelCall, KernelRecorder
 class _WatchedGraph:
     filename: str
     caller: str | None  # the user's line, for what Inductor has none for
-    program: GeneratedModule
+    code: GeneratedModule
     owners: dict[int, tuple[str, str]]  # of the inputs that are parameters
 
-    def owner(self, call_line: CallLine) -> Owner | None:
+    def owner(self, line: CallLine) -> Owner | None:
         """The innermost module that holds every parameter used on this line."""
-        owners = [self.owners[at] for at in call_line.inputs if at in self.owners]
+        owners = [self.owners[at] for at in line.inputs if at in self.owners]
         if len({model for model, _ in owners}) != 1:
             return None
         levels = zip(*(module.split(".") for _, module in owners), strict=False)
@@ -45,6 +42,8 @@ class _WatchedGraph:
 
 
 class GeneratedKernels:
+    """Records the kernels of the graph that is running, with the user's line and module."""
+
     def __init__(self, kernel_recorder: KernelRecorder) -> None:
         self._kernel_recorder = kernel_recorder
         self._graph: _WatchedGraph | None = None
@@ -54,24 +53,24 @@ class GeneratedKernels:
 
     @contextlib.contextmanager
     def watching(
-        self, graph: Any, program: GeneratedModule, inputs: Sequence[object]
+        self, graph: Any, code: GeneratedModule, inputs: Sequence[object]
     ) -> Iterator[None]:
         """The generated module calls our wrappers of its C++ kernels, for this one run."""
         ids = self._kernel_recorder.session.buffer.ids
         newest = ids[-1] if ids else None
         current = _WatchedGraph(
-            f"{private.graph_key(graph)}.py", source_line(), program, self._owners_of(inputs)
+            f"{private.graph_key(graph)}.py", source_line(), code, self._owners_of(inputs)
         )
         del inputs  # the graph frees its inputs as it goes
         originals = [
             (namespace, name, namespace[name])
-            for namespace in (private.namespaces(graph) if program.cpp_kernels else ())
-            for name in program.cpp_kernels
+            for namespace in (private.namespaces(graph) if code.cpp_kernels else ())
+            for name in code.cpp_kernels
         ]
         outer, self._graph = self._graph, current
         try:
             for namespace, name, kernel in originals:
-                namespace[name] = partial(self._run_cpp, name, program.cpp_kernels[name], kernel)
+                namespace[name] = partial(self._run_cpp, name, code.cpp_kernels[name], kernel)
             yield
         finally:
             self._graph = outer
@@ -83,42 +82,40 @@ class GeneratedKernels:
         def run(tuner: Any, *args: Any, **kwargs: Any) -> Any:
             if self._graph is None or kwargs.get("benchmark_run"):
                 return original(tuner, *args, **kwargs)
-            plan = partial(self._plan_triton, tuner, args)
-            return self._kernel_recorder.call(plan, original, (tuner, *args), kwargs)
+            describe = partial(self._describe_triton, tuner, args)
+            return self._kernel_recorder.call(describe, original, (tuner, *args), kwargs)
 
         return run
 
     def _run_cpp(self, name: str, access: PointerAccess, kernel: Function, *args: Any) -> Any:
-        plan = partial(self._plan, name, access, access.names, args)
-        return self._kernel_recorder.call(plan, kernel, args, {})
+        describe = partial(self._describe, name, access, access.names, args)
+        return self._kernel_recorder.call(describe, kernel, args, {})
 
-    def _plan_triton(self, tuner: Any, args: Sequence[object]) -> KernelCall | None:
+    def _describe_triton(self, tuner: Any, args: Sequence[object]) -> KernelCall | None:
         if tuner not in self._accesses:
             self._accesses[tuner] = triton_access(tuner.fn)
         name, names = private.generated_name(tuner), private.generated_arguments(tuner)
-        plan = self._plan(name, self._accesses[tuner], names, args)
-        if plan is not None:
-            plan.launch_settings = lambda: {"config": _config_text(private.chosen_config(tuner))}
-        return plan
+        call = self._describe(name, self._accesses[tuner], names, args)
+        if call is not None:
+            call.launch_settings = lambda: {"config": _config_text(private.chosen_config(tuner))}
+        return call
 
-    def _plan(
+    def _describe(
         self, kernel: str, access: PointerAccess, names: list[str], args: Sequence[object]
     ) -> KernelCall | None:
         graph = self._graph
-        if graph is None or (call_line := _calling_line(graph)) is None:
+        if graph is None or (line := _calling_line(graph)) is None:
             return None
         arguments = []
         for at, value in enumerate(args):
             name = names[at] if at < len(names) else numbered(SlotName.ARGUMENT, at)
-            content = (
-                call_line.arguments[at] if at < len(call_line.arguments) else BufferContent.REUSED
-            )
+            content = line.arguments[at] if at < len(line.arguments) else BufferContent.REUSED
             arguments.append(_argument(name, private.pointed_at(value), access, content))
         return KernelCall(
             kernel,
             _without_own_results(arguments),
-            graph.owner(call_line),
-            call_line.source or graph.caller,
+            graph.owner(line),
+            line.source or graph.caller,
             is_pure=True,
         )
 
@@ -140,11 +137,11 @@ class GeneratedKernels:
             if buffer.ids[at] == newest_before:
                 return
             site = buffer.sites[at]
-            filename, _, line = (site.source or "").rpartition(":")
+            filename, _, number = (site.source or "").rpartition(":")
             if filename.endswith(graph.filename):
-                call_line = graph.program.call_lines.get(int(line), CallLine())
-                model, module = graph.owner(call_line) or (site.model, site.module)
-                source = call_line.source or graph.caller
+                line = graph.code.call_lines.get(int(number), CallLine())
+                model, module = graph.owner(line) or (site.model, site.module)
+                source = line.source or graph.caller
                 buffer.amend(at, source=source, model=model, module=module)
 
 
@@ -152,7 +149,7 @@ def _calling_line(graph: _WatchedGraph) -> CallLine | None:
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
         if frame.f_code.co_filename.endswith(graph.filename):
-            return graph.program.call_lines.get(frame.f_lineno, CallLine())
+            return graph.code.call_lines.get(frame.f_lineno, CallLine())
         frame = frame.f_back
     return None
 

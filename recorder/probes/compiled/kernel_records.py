@@ -1,6 +1,7 @@
-"""Record a launch that the dispatcher never sees as one op."""
+"""Records each launch that bypasses the dispatcher as one op."""
 
 import contextlib
+import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
@@ -8,13 +9,10 @@ from typing import Any
 
 import torch
 
-from tracetui.trace.records import Kind, Level
-from tracetui.trace.vocabulary import (
-    SlotName,
-    numbered,
-)
+from tracetui.trace.records import Kind, Level, Role
+from tracetui.trace.vocabulary import SlotName, numbered
 
-from ...buffer.records import OpenRecord
+from ...buffer.records import OpenRecord, OpenSlot
 from ...core.patches import Function
 from ...core.session import Session, guarded
 from ...sources import source_line
@@ -49,17 +47,57 @@ class KernelCall:
     source: str | None = None
     returns_results: bool = False
     is_pure: bool = False  # it does nothing but write its arguments, so --replay may run it twice
-    launch_settings: Callable[[], dict[str, object]] = field(
-        default=dict
-    )  # known only after the launch
+    launch_settings: Callable[[], dict[str, object]] = field(default=dict)  # asked afterwards
+
+
+Describe = Callable[[], KernelCall | None]  # called only if the launch is recorded
 
 
 @dataclass
 class _RunningKernel:
-    plan: KernelCall
-    entry: OpenRecord | None
-    running: contextlib.ExitStack
+    launch: KernelCall
+    record: OpenRecord | None
+    scope: contextlib.ExitStack
     check_replay: Callable[[OpenRecord], None]
+
+
+class GraphOutputs:
+    """Links a tensor to the graph that made it, also at the level where ops are not followed."""
+
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self._made: weakref.WeakKeyDictionary[object, dict[tuple[int, int, int], int]]
+        self._made = weakref.WeakKeyDictionary()
+        self._unreadable: weakref.WeakSet[object] = weakref.WeakSet()
+
+    def add(self, outputs: list[tuple[torch.Tensor, OpenSlot]], *, is_opaque: bool) -> None:
+        """Where the graph's kernels were recorded, they remain the writers."""
+        reader = self._session.reader
+        outputs = [(tensor, slot) for tensor, slot in outputs if is_dense(tensor)]
+        for tensor, _ in outputs:
+            self._made.pop(tensor.untyped_storage(), None)
+            self._unreadable.discard(tensor.untyped_storage())
+        for tensor, slot in outputs:
+            storage, is_unread = tensor.untyped_storage(), slot.site.role is Role.UNREAD
+            if is_unread:
+                self._unreadable.add(storage)
+            if reader.follows_ops:
+                if is_opaque:
+                    reader.writers.wrote(tensor, slot, scratch=is_unread)
+            elif not is_unread and not tensor.is_inference():  # which has no version
+                self._made.setdefault(storage, {})[_identity(tensor)] = slot.id
+        reader.find_writer = self._writer
+
+    def is_unreadable(self, tensor: torch.Tensor) -> bool:
+        return is_dense(tensor) and tensor.untyped_storage() in self._unreadable
+
+    def _writer(self, tensor: torch.Tensor) -> int:
+        return self._made.get(tensor.untyped_storage(), {}).get(_identity(tensor), 0)
+
+
+def _identity(tensor: torch.Tensor) -> tuple[int, int, int]:
+    """An op that changes the tensor afterwards is not seen, but it changes the version."""
+    return private.version(tensor), int(tensor.storage_offset()), tensor.numel()
 
 
 class KernelRecorder:
@@ -68,155 +106,151 @@ class KernelRecorder:
     def __init__(self, session: Session, ops: OpCapture | None) -> None:
         self.session = session
         self.graph_depth = 0  # of compiled graphs, whose own CUDA graphs are not the user's
+        self.graph_outputs = GraphOutputs(session)
         self._ops = ops
-        self._forward = session.timelines.here()  # a GPU's backward pass has threads of its own
+        self._forward = session.loop.timelines.here()  # a GPU's backward pass has its own threads
 
     def call(
-        self,
-        plan: Callable[[], KernelCall | None],
-        kernel: Function,
-        args: Any,
-        kwargs: dict[str, Any],
+        self, describe_call: Describe, kernel: Function, args: Any, kwargs: dict[str, Any]
     ) -> Any:
-        started = self._begin(plan, partial(kernel, **kwargs), args)
+        started = self._begin(describe_call, partial(kernel, **kwargs), args)
         if started is None:
             return kernel(*args, **kwargs)
         try:
             result = kernel(*args, **kwargs)
         finally:
-            self._leave(started)
+            self.leave(started.scope)
         self._end(started, result)
         return result
 
     private.hide_from_dynamo(call.__code__, callees_too=False)
 
-    @property
-    def is_watching(self) -> bool:
-        """Not during another launch, whose inside belongs to it."""
-        ops, session = self._ops, self.session
-        return (
-            ops is not None
-            and session.reader.follows_ops
-            and not ops.muted
-            and session.on_training_thread()
-        )
-
     @contextlib.contextmanager
     def muted(self) -> Iterator[None]:
-        if self._ops is None or self._ops.muted or not self.session.on_training_thread():
+        """Record no ops or kernels inside."""
+        loop = self.session.loop
+        if loop.ops_muted or not loop.on_training_thread():
             yield
             return
-        self._ops.muted = True
+        loop.mute_ops(True)
         try:
             yield
         finally:
-            self._ops.muted = False
+            loop.mute_ops(False)
+
+    def profiled(self, record: OpenRecord | None) -> contextlib.AbstractContextManager[None]:
+        """The device kernels that are launched inside belong to this record."""
+        if self._ops is None or record is None:
+            return contextlib.nullcontext()
+        return self._ops.launches.around(record)
 
     def locate(self, name: str, level: Level) -> OpenRecord:
         """An op of the module that is running, or whose backward pass is."""
-        session = self.session
-        entry = OpenRecord(Kind.OP, session.phase, level, name)
-        call = session.call
-        entry.nested = call is not None or session.backward_depth > 0
-        if not session.backward_depth:
-            self._forward = session.timelines.here()
+        loop, call = self.session.loop, self.session.loop.call
+        record = OpenRecord(Kind.OP, loop.phase, level, name, nested=loop.is_nested)
+        if not loop.backward_depth:
+            self._forward = loop.timelines.here()
         elif call is None and (node := private.current_node()) is not None:
             call = self._forward.calls.at(node)
         if call is not None:
-            entry.model, entry.module = call.model, call.module
-        entry.source = source_line()
-        return entry
+            record.model, record.module = call.model, call.module
+        record.source = source_line()
+        return record
 
     @guarded
-    def _begin(
-        self, make_plan: Callable[[], KernelCall | None], kernel: Function, args: Any
-    ) -> _RunningKernel | None:
-        session = self.session
-        if not self.is_watching or private.is_tracing() or (plan := make_plan()) is None:
+    def _begin(self, describe_call: Describe, kernel: Function, args: Any) -> _RunningKernel | None:
+        session, loop = self.session, self.session.loop
+        # Ops are muted during another launch, whose inside belongs to it.
+        if not session.reader.follows_ops or loop.ops_muted or not loop.on_training_thread():
             return None
-        entry = self.locate(plan.name, Level.KERNEL)
+        if private.is_tracing() or (launch := describe_call()) is None:
+            return None
+        record = self.locate(launch.name, Level.KERNEL)
         # `only` follows the module that runs, as it does for the ops around this one.
-        is_wanted = session.wants(entry.module, Level.KERNEL)
-        entry.model, entry.module = plan.owner or (entry.model, entry.module)
-        entry.source = plan.source or entry.source
+        is_wanted = session.wants(record.module, Level.KERNEL)
+        record.model, record.module = launch.owner or (record.model, record.module)
+        record.source = launch.source or record.source
         if is_wanted:
-            self._read_inputs(plan, entry)
-        with contextlib.ExitStack() as running:
-            running.enter_context(self.muted())
-            check = self._run_on_copies(plan, kernel, args) if is_wanted else _no_check
+            self._read_inputs(launch, record)
+        with contextlib.ExitStack() as scope:
+            scope.enter_context(self.muted())
+            check = self._run_on_copies(launch, kernel, args) if is_wanted else _no_check
             if is_wanted:
-                running.enter_context(session.launches.around(entry))
-            return _RunningKernel(plan, entry if is_wanted else None, running.pop_all(), check)
+                scope.enter_context(self.profiled(record))
+            return _RunningKernel(launch, record if is_wanted else None, scope.pop_all(), check)
 
     def _run_on_copies(
-        self, plan: KernelCall, kernel: Function, args: Any
+        self, launch: KernelCall, kernel: Function, args: Any
     ) -> Callable[[OpenRecord], None]:
         """Under --replay, run the kernel on copies. Returns what compares the real results."""
         replayer = self._ops.replayer if self._ops else None
         if replayer is None or self.session.steps.untouched:
             return _no_check
-        tensors = {id(each.value): each for each in plan.arguments if list(each.tensors())}
-        written = {id(each.value) for each in plan.arguments if each.is_written}
+        tensors = {id(each.value): each for each in launch.arguments if list(each.tensors())}
+        written = {id(each.value) for each in launch.arguments if each.is_written}
         named = [(tensors[id(each)].name if id(each) in tensors else "", each) for each in args]
-        facts = OpFacts(plan.name, written=frozenset(n for n, v in named if n and id(v) in written))
+        facts = OpFacts(
+            launch.name, written=frozenset(n for n, v in named if n and id(v) in written)
+        )
         rehearsal = None
         # Memory behind a descriptor would not be copied, and so would be written twice.
-        if plan.is_pure and tensors.keys() <= set(map(id, args)):
+        if launch.is_pure and tensors.keys() <= set(map(id, args)):
             rehearsal = replayer.rehearse(
                 None, lambda copies, _: kernel(*copies), facts, named, len(named)
             )
         if rehearsal is None:
-            replayer.skip(plan.name)
+            replayer.skip(launch.name)
             return _no_check
-        return lambda entry: replayer.check(rehearsal, entry, facts, named, None)
+        return lambda record: replayer.check(rehearsal, record, facts, named, None)
 
-    def _read_inputs(self, plan: KernelCall, entry: OpenRecord) -> None:
+    def _read_inputs(self, launch: KernelCall, record: OpenRecord) -> None:
         reader = self.session.reader
-        for argument in plan.arguments:
+        for argument in launch.arguments:
             tensors = list(argument.tensors())
             if not tensors and argument.value is not None:
-                entry.inputs.append(read_value(argument.name, argument.value))
+                record.inputs.append(read_value(argument.name, argument.value))
             for name, tensor in tensors:
                 if argument.is_read and not reader.writers.is_scratch(tensor):
-                    entry.inputs += reader.tensor(name, tensor)
+                    record.inputs += reader.tensor(name, tensor)
                 elif not argument.is_written:
-                    entry.inputs.append(describe(name, tensor))
-                    entry.inputs[-1].writer = reader.writers.last(tensor)
+                    record.inputs.append(describe(name, tensor))
+                    record.inputs[-1].writer = reader.writers.last(tensor)
 
-    def _leave(self, started: _RunningKernel) -> None:
+    def leave(self, scope: contextlib.ExitStack) -> None:
+        """Not `guarded`: the scope must close even if recording has stopped inside it."""
         try:
-            started.running.close()
+            scope.close()
         except Exception as error:
             self.session.fail(error)
 
-    private.hide_from_dynamo(_leave.__code__, callees_too=True)
+    private.hide_from_dynamo(leave.__code__, callees_too=True)
 
     @guarded
     def _end(self, started: _RunningKernel, result: object) -> None:
-        plan, entry, reader = started.plan, started.entry, self.session.reader
+        launch, record, reader = started.launch, started.record, self.session.reader
         results = result if isinstance(result, tuple | list) else (result,)
         written = [
             KernelArgument(numbered(SlotName.OUTPUT, at), each) for at, each in enumerate(results)
         ]
-        written = written if plan.returns_results else []
-        written += [argument for argument in plan.arguments if argument.is_written]
+        written = written if launch.returns_results else []
+        written += [argument for argument in launch.arguments if argument.is_written]
         done = set()
         for name, tensor in (each for argument in written for each in argument.tensors()):
             if id(tensor) in done:
                 continue
             done.add(id(tensor))
-            readings = [] if entry is None else reader.unlinked(name, tensor)
+            slots = [] if record is None else reader.unlinked(name, tensor)
             if is_dense(tensor):
-                reader.writers.wrote(tensor, readings[0] if readings else None)
-            if entry is not None:
-                entry.outputs += readings
-        if entry is not None:
-            entry.inputs += [
-                read_value(name, value) for name, value in plan.launch_settings().items()
+                reader.writers.wrote(tensor, slots[0] if slots else None)
+            if record is not None:
+                record.outputs += slots
+        if record is not None:
+            record.inputs += [
+                read_value(name, value) for name, value in launch.launch_settings().items()
             ]
-            started.check_replay(entry)
-            self.session.add(entry)
+            started.check_replay(record)
+            self.session.add(record)
 
 
-def _no_check(entry: OpenRecord) -> None:
+def _no_check(record: OpenRecord) -> None:
     """For a launch that was not replayed."""

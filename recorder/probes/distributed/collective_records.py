@@ -13,13 +13,7 @@ import torch.distributed as dist
 
 from tracetui.trace.metadata import CaveatKind
 from tracetui.trace.records import Kind, Level, Phase
-from tracetui.trace.vocabulary import (
-    POINT_TO_POINT,
-    CollectiveName,
-    SlotName,
-    ValueType,
-    numbered,
-)
+from tracetui.trace.vocabulary import POINT_TO_POINT, CollectiveName, SlotName, ValueType, numbered
 
 from ...buffer.records import OpenRecord, OpenSlot, value_slot
 from ...core.session import Session
@@ -30,7 +24,6 @@ from ...tensors.in_flight import extent
 from ...tensors.reading import describe, read_value
 from ...torch_compat import eager as private
 from ...torch_compat.c10d import source_rank
-from ..ops.probe import OpCapture
 from .layout import members, spelled
 from .signatures import FROM_ROOT, TO_ROOT, CollectiveCall
 
@@ -44,7 +37,7 @@ _COMPUTED = frozenset({Kind.OUTPUT, Kind.LOSS})
 class PendingCollective:
     """A collective that was launched and has not been waited for."""
 
-    entry: OpenRecord
+    record: OpenRecord
     ranks: tuple[int, ...]
     is_readable: bool
     lacks_peer: bool
@@ -62,43 +55,37 @@ class PendingCollective:
 class CollectiveRecorder:
     """Makes each collective's record, and keeps those that have not been waited for."""
 
-    def __init__(self, session: Session, ops: OpCapture | None) -> None:
+    def __init__(self, session: Session) -> None:
         self.session = session
         self.pending: dict[PendingCollective, None] = {}
         self.is_paused = False  # in DDP's reducer, or a pipeline's trial run
         # Called before each collective starts. Returns whether it reduces gradients.
         self.reduces_gradients: Callable[[CollectiveCall], bool] = lambda request: False
         self._state_storages: set[int] | None = None  # once a step: ZeRO broadcasts each weight
-        self._ops = ops
         self._counts: Counter[object] = Counter()
-        session.steps.before_write.append(self._step_written)
-        session.undo.append(self._close)
+
+    def install(self) -> None:
+        session = self.session
+        session.patches.add("collectives that bring the next step's data", self._close)
         session.reader.in_flight.on_refusal = lambda: session.sink.caveat(
             CaveatKind.UNSEEN, "tensors that a collective was still writing when they were due"
         )
 
-    def mute(self, muted: bool) -> bool:
-        """Turn the recording of ops off or on. Returns what it was."""
-        if self._ops is None:
-            return False
-        before, self._ops.muted = self._ops.muted, muted
-        return before
-
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
         """Record neither collectives nor ops inside."""
-        was_paused, was_muted = self.is_paused, self.mute(True)
+        was_paused, was_muted = self.is_paused, self.session.loop.mute_ops(True)
         self.is_paused = True
         try:
             yield
         finally:
             self.is_paused = was_paused
-            self.mute(was_muted)
+            self.session.loop.mute_ops(was_muted)
 
     def is_recording(self) -> bool:
         return (
             not self.is_paused
-            and self.session.on_training_thread()
+            and self.session.loop.on_training_thread()
             and is_distributed()
             and not private.is_faking()
         )
@@ -116,30 +103,29 @@ class CollectiveRecorder:
             return None  # the call is about to raise
         peer = None if request.peer is None else ranks[request.peer]
         is_root = peer == dist.get_rank()
-        phase = Phase.REDUCE if self.reduces_gradients(request) else session.phase
-        if session.in_loader:
+        phase = Phase.REDUCE if self.reduces_gradients(request) else session.loop.phase
+        if session.loop.is_suspended:
             phase = Phase.DATA
-        elif name in POINT_TO_POINT and session.call is None and self._follows_backward():
+        elif name in POINT_TO_POINT and session.loop.call is None and self._follows_backward():
             phase = Phase.BACKWARD  # a pipeline stage between its microbatches
-        entry = OpenRecord(Kind.COLLECTIVE, phase, Level.STEP, name, source=source_line())
-        self._locate(entry)
-        if name == CollectiveName.RECV or name in FROM_ROOT:
+        record = OpenRecord(Kind.COLLECTIVE, phase, Level.STEP, name, source=source_line())
+        self._locate(record)
+        is_recv = name == CollectiveName.RECV
+        if is_recv or name in FROM_ROOT:
             tensors = request.inputs + request.outputs
-            entry.brings_data = phase is Phase.OPTIMIZER and not self._holds_state(tensors)
+            record.brings_data = phase is Phase.OPTIMIZER and not self._holds_state(tensors)
         if name == CollectiveName.BROADCAST and not is_root:
             _forget_starting_buffers(session, request.outputs)
-        pending = PendingCollective(
-            entry, ranks, not _pads_its_input(), name == CollectiveName.RECV and peer is None
-        )
-        entry.inputs = self._identify(name, ranks, peer)
+        pending = PendingCollective(record, ranks, not _pads_its_input(), is_recv and peer is None)
+        record.inputs = self._identify(name, ranks, peer)
         if request.op is not None:
-            entry.inputs.append(text_value(SlotName.REDUCE_OP, request.op))
+            record.inputs.append(text_value(SlotName.REDUCE_OP, request.op))
         for at, tensor in enumerate(request.inputs if is_root or name not in FROM_ROOT else ()):
             if pending.is_readable:
-                entry.inputs += session.reader.tensor(numbered(SlotName.INPUT, at), tensor)
+                record.inputs += session.reader.tensor(numbered(SlotName.INPUT, at), tensor)
             else:
-                entry.inputs.append(describe(numbered(SlotName.INPUT, at), tensor))
-        session.add(entry)
+                record.inputs.append(describe(numbered(SlotName.INPUT, at), tensor))
+        session.add(record)
         self.pending[pending] = None
         if name in TO_ROOT and not is_root:
             pending.scratch = request.outputs
@@ -152,50 +138,49 @@ class CollectiveRecorder:
         return not self._state_storages.isdisjoint(extent(each).storage for each in tensors)
 
     def _follows_backward(self) -> bool:
-        entries = reversed(self.session.buffer.sites)
-        last = next((each for each in entries if each.kind not in (Kind.OP, Kind.MARK)), None)
+        sites = reversed(self.session.buffer.sites)
+        last = next((each for each in sites if each.kind not in (Kind.OP, Kind.MARK)), None)
         return last is not None and last.phase in (Phase.BACKWARD, Phase.REDUCE)
 
-    def _locate(self, entry: OpenRecord) -> None:
-        session = self.session
-        call = session.call
-        entry.nested = call is not None or session.backward_depth > 0
+    def _locate(self, record: OpenRecord) -> None:
+        loop, call = self.session.loop, self.session.loop.call
+        record.nested = loop.is_nested
         # Only the outermost call is followed at step level, and it may not be the one that asks.
-        if session.steps.level is Level.STEP:
-            entry.model = call.model if call else None
+        if self.session.steps.level is Level.STEP:
+            record.model = call.model if call else None
             return
-        node = private.current_node() if call is None and session.backward_depth else None
+        node = private.current_node() if call is None and loop.backward_depth else None
         if node is not None:
-            call = session.timelines.here().calls.at(node)
-            entry.source = (call and call.source) or entry.source
+            call = loop.timelines.here().calls.at(node)
+            record.source = (call and call.source) or record.source
         if call is not None:
-            entry.model, entry.module = call.model, call.module
+            record.model, record.module = call.model, call.module
 
     def _identify(self, name: str, ranks: tuple[int, ...], peer: int | None) -> list[OpenSlot]:
         if name not in POINT_TO_POINT:
             group = spelled(ranks)
             key: object = group
         elif peer is None:
-            self.session.collective = name, spelled(ranks), 0
+            self.session.loop.note_collective((name, spelled(ranks), 0))
             return [text_value(SlotName.GROUP, spelled(ranks))]
         else:
             group, key = spelled((dist.get_rank(), peer)), (name, peer)
         number = self._counts[key]
         self._counts[key] += 1
-        self.session.collective = name, group, number
-        readings = [text_value(SlotName.GROUP, group), read_value(SlotName.NUMBER, number)]
-        return readings if peer is None else [*readings, read_value(SlotName.PEER, peer)]
+        self.session.loop.note_collective((name, group, number))
+        slots = [text_value(SlotName.GROUP, group), read_value(SlotName.NUMBER, number)]
+        return slots if peer is None else [*slots, read_value(SlotName.PEER, peer)]
 
     def expect(self, pending: PendingCollective, outputs: list[torch.Tensor]) -> None:
-        """These will hold the results. Until then their readings are blank."""
-        reader, entry = self.session.reader, pending.entry
+        """These will hold the results. Until then their slots are unread."""
+        reader, record = self.session.reader, pending.record
         pending.outputs = outputs
-        entry.outputs = [
+        record.outputs = [
             describe(numbered(SlotName.OUTPUT, at), tensor) for at, tensor in enumerate(outputs)
         ]
-        for tensor, reading in zip(outputs, entry.outputs, strict=True):
-            reader.overwritten(tensor, reading)
-        self.session.buffer.replace_slots(entry)
+        for tensor, slot in zip(outputs, record.outputs, strict=True):
+            reader.overwritten(tensor, slot)
+        self.session.buffer.replace_slots(record)
         for tensor in pending.scratch:
             reader.overwritten(tensor, None)
         if outputs or pending.scratch:
@@ -204,28 +189,29 @@ class CollectiveRecorder:
     def complete(self, pending: PendingCollective, work: Any = None) -> None:
         if pending not in self.pending:
             return
-        entry, outputs = pending.entry, pending.outputs
+        record, outputs = pending.record, pending.outputs
         self.drop(pending)
         buffer = self.session.buffer
         if pending.lacks_peer and work is not None:
             peer = pending.ranks[source_rank(work)]
-            entry.inputs = self._identify(entry.name, pending.ranks, peer)
-        if pending.is_readable and buffer.position(entry.id) is not None:
+            record.inputs = self._identify(record.name, pending.ranks, peer)
+        if pending.is_readable and buffer.position(record.id) is not None:
             slots = []
-            for tensor, blank in zip(outputs, entry.outputs, strict=True):
+            for tensor, blank in zip(outputs, record.outputs, strict=True):
                 first, *others = self.session.reader.unlinked(blank.site.name, tensor) or [blank]
                 blank.fill_from(first)  # ops may have been linked to it already
                 slots += [blank, *others]
-            entry.outputs = slots
-        buffer.replace_slots(entry)
+            record.outputs = slots
+        buffer.replace_slots(record)
 
     def drop(self, pending: PendingCollective) -> None:
         self.pending.pop(pending, None)
         self.session.reader.in_flight.end(pending)
         pending.outputs, pending.scratch = [], []
 
-    def _step_written(self, *_: object) -> None:
-        self.session.collective = self._state_storages = None
+    def before_write(self) -> None:
+        self.session.loop.note_collective(None)
+        self._state_storages = None
         for pending in list(self.pending):
             pending.steps_waited += 1
             # A gather of weights may start in one step and be awaited in the next, but no later.
@@ -260,8 +246,8 @@ def _forget_starting_buffers(session: Session, overwritten: list[torch.Tensor]) 
     DDP sends the first rank's buffers to the others before each forward pass. A checkpoint holds
     only those, so the other ranks of a resumed run start from other buffers, which does no harm.
     """
-    entries = session.buffer.sites
-    if session.steps.holds_a_step or any(each.kind in _COMPUTED for each in entries):
+    sites = session.buffer.sites
+    if session.steps.holds_a_step or any(each.kind in _COMPUTED for each in sites):
         return
     ids = set(map(id, overwritten))
     names = {
@@ -272,7 +258,7 @@ def _forget_starting_buffers(session: Session, overwritten: list[torch.Tensor]) 
         for name, buffer in held.buffers.items()
         if id(buffer) in ids
     }
-    for at, entry in enumerate(entries) if names else ():
-        is_starting = entry.kind is Kind.STATE and entry.phase is Phase.INIT
-        if is_starting and (entry.model, entry.module, entry.name) in names:
+    for at, site in enumerate(sites) if names else ():
+        is_starting = site.kind is Kind.STATE and site.phase is Phase.INIT
+        if is_starting and (site.model, site.module, site.name) in names:
             session.buffer.mark_unread(at)

@@ -12,12 +12,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from tracetui.trace.vocabulary import (
-    POINT_TO_POINT,
-    CollectiveName,
-)
+from tracetui.trace.vocabulary import POINT_TO_POINT, CollectiveName
 
-from ...core.patches import Function, patch
+from ...core.patches import Function
 from ...core.session import guarded
 from ...tensors.in_flight import extent
 from ...tensors.leaves import tensors_in
@@ -25,7 +22,6 @@ from ...torch_compat import c10d as private
 from ...torch_compat.eager import hide_from_dynamo
 from . import signatures
 from .collective_records import CollectiveRecorder, PendingCollective
-from .native import followed_by, patch_native
 from .signatures import CollectiveCall
 
 Launched = list[PendingCollective]  # by one call
@@ -43,17 +39,17 @@ class CollectiveCapture:
     def install(self) -> None:
         session, group = self.session, dist.ProcessGroup
         for method in private.METHODS:
-            patch_native(session, group, method, partial(self._wrap_method, method))
+            session.patches.wrap(group, method, partial(self._wrap_method, method), native=True)
         for owner, method, then in (
             (group, private.START_COALESCING, self._coalescing_started),
             (group, private.END_COALESCING, self._coalescing_ended),
             (dist.Work, "get_future", self._future_made),
             (dist.Work, "is_completed", self._polled),
         ):
-            patch_native(session, owner, method, partial(followed_by, then))
-        patch_native(session, dist.Work, "wait", self._wrap_wait)
-        patch_native(session, private.Future, "wait", self._wrap_wait)
-        patch(session, dist, private.BROADCAST_COALESCED, self._wrap_broadcast)
+            session.patches.wrap(owner, method, partial(followed_by, then), native=True)
+        session.patches.wrap(dist.Work, "wait", self._wrap_wait, native=True)
+        session.patches.wrap(private.Future, "wait", self._wrap_wait, native=True)
+        session.patches.wrap(dist, private.BROADCAST_COALESCED, self._wrap_broadcast)
         kernels: dict[str, private.Interceptor] = {
             op: partial(self._functional, name) for op, name in private.FUNCTIONAL_OPS.items()
         }
@@ -62,7 +58,7 @@ class CollectiveCapture:
         )
         kernels[private.BATCHED_TRANSFERS] = self._batched
         kernels[private.WAIT] = self._wait_tensor
-        session.undo.append(private.intercept(kernels.items()))
+        session.patches.add("functional collectives", private.intercept(kernels.items()))
 
     @guarded
     def _launch(self, describe: Callable[[], list[CollectiveCall]]) -> Launched:
@@ -76,7 +72,7 @@ class CollectiveCapture:
 
     def _run(self, launched: Launched, call: Callable[[], Any]) -> Any:
         """The backend's own copies are not the script's ops."""
-        muted = self._collectives.mute(True)
+        muted = self.session.loop.mute_ops(True)
         try:
             return call()
         except BaseException:
@@ -84,7 +80,7 @@ class CollectiveCapture:
                 self._collectives.drop(pending)
             raise
         finally:
-            self._collectives.mute(muted)
+            self.session.loop.mute_ops(muted)
 
     hide_from_dynamo(_run.__code__, callees_too=True)
 
@@ -176,7 +172,7 @@ class CollectiveCapture:
     @guarded
     def _take_pending(self, handle: Any) -> Launched:
         launched = self._awaited.pop(id(handle), (None, []))[1]
-        if self.session.on_training_thread():
+        if self.session.loop.on_training_thread():
             return launched
         for pending in launched:
             self._collectives.drop(pending)
@@ -188,9 +184,9 @@ class CollectiveCapture:
         for pending in launched:
             collectives.complete(pending, work)
             for earlier in (
-                list(collectives.pending) if pending.entry.name == CollectiveName.BARRIER else ()
+                list(collectives.pending) if pending.record.name == CollectiveName.BARRIER else ()
             ):
-                if earlier.ranks == pending.ranks and earlier.entry.name not in POINT_TO_POINT:
+                if earlier.ranks == pending.ranks and earlier.record.name not in POINT_TO_POINT:
                     self.session.reader.in_flight.end(earlier)
 
     def _functional(
@@ -225,14 +221,23 @@ class CollectiveCapture:
     def _writing_to(self, tensor: torch.Tensor) -> Launched:
         """PyTorch finds the work to wait for by the tensor's storage."""
         storage = extent(tensor).storage
-        if not storage or not self.session.on_training_thread():
+        if not storage or not self.session.loop.on_training_thread():
             return []
-        by_handle = {
-            pending for _, launched in list(self._awaited.values()) for pending in launched
-        }
+        by_handle = {each for _, launched in list(self._awaited.values()) for each in launched}
         return [
             pending
             for pending in list(self._collectives.pending)
             if pending not in by_handle
             if any(extent(output).storage == storage for output in pending.outputs)
         ]
+
+
+def followed_by(then: Callable[[Any, Any], None], original: Function) -> Function:
+    """The method, and then a hook that is given its object and its result."""
+
+    def method(owner: Any, /, *args: Any, **kwargs: Any) -> Any:
+        result = original(owner, *args, **kwargs)
+        then(owner, result)
+        return result
+
+    return method

@@ -16,13 +16,10 @@ from torch.nn.parallel import DistributedDataParallel
 
 from tracetui.trace.metadata import CaveatKind
 from tracetui.trace.records import Kind, Level, Phase
-from tracetui.trace.vocabulary import (
-    RecordName,
-    SlotName,
-)
+from tracetui.trace.vocabulary import RecordName, SlotName
 
 from ...buffer.records import OpenRecord
-from ...core.patches import Function, patch
+from ...core.patches import Function
 from ...core.session import guarded
 from ...fingerprint.machine import is_distributed
 from ...tensors.reading import hashed, read_value
@@ -30,9 +27,9 @@ from ...torch_compat import c10d as private
 from ...torch_compat.eager import unobserved
 from ...torch_compat.features import DDP
 from .collective_records import CollectiveRecorder
-from .gradients import Gradients
+from .collectives import followed_by
+from .gradients import GradientRecorder
 from .layout import members, spelled
-from .native import followed_by, patch_native
 
 # Under these, the ranks' weights differ on purpose.
 _LOCAL_HOOKS = frozenset({"post_localSGD_hook", "noop_hook"})
@@ -53,7 +50,9 @@ class _Replica:
 
 
 class DdpCapture:
-    def __init__(self, collectives: CollectiveRecorder, gradients: Gradients) -> None:
+    """Pauses recording inside the reducer, and records each reduce once backward returns."""
+
+    def __init__(self, collectives: CollectiveRecorder, gradients: GradientRecorder) -> None:
         self.session = collectives.session
         self._collectives = collectives
         self._gradients = gradients
@@ -68,18 +67,18 @@ class DdpCapture:
             (private.SHADOW_UNUSED, self._wrap_unrecorded),
         ):
             if hasattr(DistributedDataParallel, name):
-                patch(session, DistributedDataParallel, name, wrap)
+                session.patches.wrap(DistributedDataParallel, name, wrap)
         if not DDP.is_on():
             return
         reducer = private.reducer_class()
         for method in ("__init__", "__setstate__"):
-            patch(session, DistributedDataParallel, method, partial(followed_by, self._register))
-        patch_native(
-            session, reducer, "prepare_for_backward", partial(followed_by, self._expect_reduce)
-        )
-        patch_native(session, reducer, private.REBUILD_BUCKETS, self._wrap_rebuild)
-        session.steps.before_write.append(self._forget_freed)
-        session.undo.append(self.unhook)
+            session.patches.wrap(
+                DistributedDataParallel, method, partial(followed_by, self._register)
+            )
+        expect_reduce = partial(followed_by, self._expect_reduce)
+        session.patches.wrap(reducer, "prepare_for_backward", expect_reduce, native=True)
+        session.patches.wrap(reducer, private.REBUILD_BUCKETS, self._wrap_rebuild, native=True)
+        session.patches.add("DDP's node hooks", self.unhook)
         if is_distributed():
             # type(), because isinstance() runs the `__class__` property of lazy proxies.
             for each in gc.get_objects():
@@ -94,7 +93,7 @@ class DdpCapture:
         positions = {id(each): at for at, each in enumerate(_parameters(ddp))}
         self._replicas.append(_Replica(weakref.ref(ddp), spelled(ranks), positions))
 
-    def _forget_freed(self, *_: object) -> None:
+    def forget_freed(self) -> None:
         # Not sooner: the last step's state is read after the wrapper has gone.
         self._replicas = [each for each in self._replicas if each.ddp() is not None]
 
@@ -113,11 +112,11 @@ class DdpCapture:
 
     def _wrap_rebuild(self, original: Function) -> Function:
         def rebuild(reducer: Any) -> Any:
-            muted = self._collectives.mute(True)
+            muted = self.session.loop.mute_ops(True)
             try:
                 rebuilt = original(reducer)
             finally:
-                self._collectives.mute(muted)
+                self.session.loop.mute_ops(muted)
             self._note_layout(reducer, rebuilt)
             return rebuilt
 
@@ -156,7 +155,7 @@ class DdpCapture:
 
     def begin(self, roots: Any) -> None:
         """For every pass, nested ones too: the reducer finishes in whichever comes last."""
-        self._forget_freed()
+        self.forget_freed()
         if not any(each.will_reduce for each in self._replicas):
             return
         nodes = (each.grad_fn if isinstance(each, torch.Tensor) else each.node for each in roots)
@@ -180,12 +179,12 @@ class DdpCapture:
     def _enter_reducer(self) -> None:
         if not self._collectives.is_paused:
             self._collectives.is_paused = True
-            self._was_muted = self._collectives.mute(True)
+            self._was_muted = self.session.loop.mute_ops(True)
 
     def leave_reducer(self, *_: object) -> None:
         if self._collectives.is_paused:
             self._collectives.is_paused = False
-            self._collectives.mute(self._was_muted)
+            self.session.loop.mute_ops(self._was_muted)
 
     def unhook(self) -> None:
         while self._handles:
@@ -203,9 +202,9 @@ class DdpCapture:
                 continue  # a later pass brings the rest
             if replica.buckets:
                 order = hashed(SlotName.BUCKET_ORDER, repr(replica.buckets).encode())
-                entry = OpenRecord(Kind.CONTEXT, Phase.REDUCE, Level.STEP, RecordName.BUCKETS)
-                entry.inputs = [read_value(SlotName.BUCKET_COUNT, len(replica.buckets)), order]
-                self.session.add(entry)
+                record = OpenRecord(Kind.CONTEXT, Phase.REDUCE, Level.STEP, RecordName.BUCKETS)
+                record.inputs = [read_value(SlotName.BUCKET_COUNT, len(replica.buckets)), order]
+                self.session.add(record)
             self._gradients.record_reduced(trained[::-1], replica.group, in_place=True)
             replica.will_reduce = False
             replica.reached.clear()
@@ -236,7 +235,7 @@ class DdpCapture:
         Each counts as an empty step here, so that step n means the same on every rank.
         """
         session = self.session
-        if not session.on_training_thread():
+        if not session.loop.on_training_thread():
             return
         session.work_begins(new_batch=True)
         if (replica := self._replica_of(ddp.reducer)) is not None:

@@ -13,30 +13,31 @@ from ...core.patches import Function
 from ...core.session import Session, guarded
 from ...fingerprint.machine import is_distributed
 from ...torch_compat import c10d as private
-from ..compiled.imports import LatePatches
-from .gradients import Gradients
+from .collectives import followed_by
+from .gradients import GradientRecorder
 from .layout import mesh_group
-from .native import followed_by
 
 
 class FsdpCapture:
-    def __init__(self, session: Session, gradients: Gradients) -> None:
+    def __init__(self, session: Session, gradients: GradientRecorder) -> None:
         self.session = session
         self.is_reducing = False
         self._gradients = gradients
         self._parameters: weakref.WeakSet[Any] = weakref.WeakSet()
         self._reduced: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()
 
-    def install(self, late: LatePatches) -> None:
-        late.patch(*private.FSDP_PARAMETER, "to_unsharded", partial(followed_by, self._register))
-        late.patch(*private.FSDP_GROUP, "post_backward", self._wrap_reduce)
-        late.patch(*private.FSDP_GROUP, "finalize_backward", partial(followed_by, self._finalized))
+    def install(self) -> None:
+        wrap = self.session.patches.wrap_on_import
+        wrap(*private.FSDP_PARAMETER, "to_unsharded", partial(followed_by, self._register))
+        wrap(*private.FSDP_GROUP, "post_backward", self._wrap_reduce)
+        wrap(*private.FSDP_GROUP, "finalize_backward", partial(followed_by, self._finalized))
 
     @guarded
     def _register(self, parameter: Any, _: object) -> None:
         self._parameters.add(parameter)
 
-    def stand_ins(self) -> list[tuple[torch.Tensor, torch.Tensor]]:
+    def unsharded_copies(self) -> list[tuple[torch.Tensor, torch.Tensor]]:
+        """Each with its sharded parameter."""
         return [
             (copy, private.sharded_parameter(parameter))
             for parameter in self._parameters
@@ -51,34 +52,33 @@ class FsdpCapture:
             try:
                 return original(group, *args, **kwargs)
             finally:
-                self.session.phase, self.is_reducing = phase, False
+                self.is_reducing = False
+                self.session.loop.end_reduce(phase)
 
         return post_backward
 
     @guarded
     def _reduce_begins(self, group: Any) -> Phase | None:
         session = self.session
+        if not (session.loop.on_training_thread() and is_distributed()):
+            return None
         try:
-            if not (
-                private.reduces_gradients(group)
-                and session.on_training_thread()
-                and is_distributed()
-            ):
+            if not private.reduces_gradients(group):
                 return None
             if private.completes_a_reduce(group):
                 self._reduced[group] = False
         except AttributeError:
             session.sink.caveat(CaveatKind.UNSEEN, "FSDP2's reduce, on this release of torch")
             return None
-        phase, session.phase, self.is_reducing = session.phase, Phase.REDUCE, True
-        return phase
+        self.is_reducing = True
+        return session.loop.begin_reduce()
 
     @guarded
     def _finalized(self, group: Any, _: object) -> None:
-        """Only now has the current stream waited for the reduce."""
+        """By this point the current stream has waited for the reduce."""
         if group in self._reduced:
             self._reduced[group] = True
-            if not self.session.backward_depth:  # a pipeline schedule reduces by itself
+            if not self.session.loop.backward_depth:  # a pipeline schedule reduces by itself
                 self.record_reduces()
 
     def record_reduces(self) -> None:

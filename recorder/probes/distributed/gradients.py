@@ -9,9 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from tracetui.trace.records import Kind, Level, Phase
-from tracetui.trace.vocabulary import (
-    SlotName,
-)
+from tracetui.trace.vocabulary import SlotName
 
 from ...buffer.records import OpenRecord, OpenSlot
 from ...core.session import Session, guarded
@@ -28,7 +26,7 @@ from .signatures import REDUCING, CollectiveCall
 class _IncomingGradient(NamedTuple):
     """A gradient on its way into an empty `.grad`."""
 
-    reading: OpenSlot
+    slot: OpenSlot
     memory: tuple[int, int]  # its address and version
 
 
@@ -44,7 +42,7 @@ class _BackwardPass:
     unread_main_grads: dict[int, list[Parameter]] = field(default_factory=lambda: defaultdict(list))
 
 
-class Gradients:
+class GradientRecorder:
     """Records gradients as they are accumulated, and tells which collectives reduce them."""
 
     def __init__(self, session: Session) -> None:
@@ -54,7 +52,6 @@ class Gradients:
         self._latest: dict[tuple[str, str | None, str], OpenSlot] = {}
         self._storages: weakref.WeakSet[Any] = weakref.WeakSet()
         self._elements = 0
-        session.undo.append(self._unhook)
 
     def begin(self) -> None:
         """The hooks last one pass, so that they come after the script's own."""
@@ -74,9 +71,11 @@ class Gradients:
                 started.unread_main_grads[extent(main).storage].append(parameter)
                 self._note_memory(main)
 
-    def arriving(self, parameter: torch.Tensor, gradient: torch.Tensor, reading: OpenSlot) -> None:
+    def note_incoming(
+        self, parameter: torch.Tensor, gradient: torch.Tensor, slot: OpenSlot
+    ) -> None:
         if self._pass is not None:
-            self._pass.incoming[id(parameter)] = _IncomingGradient(reading, _memory(gradient))
+            self._pass.incoming[id(parameter)] = _IncomingGradient(slot, _memory(gradient))
 
     @guarded
     def _accumulated(self, tensor: torch.Tensor) -> None:
@@ -99,20 +98,20 @@ class Gradients:
         if incoming is not None:
             # A hook of the script's may have run ops on it since.
             is_same = accumulation_hooks(tensor) == 1 or incoming.memory == _memory(tensor.grad)
-            seen = incoming.reading.id if is_same else 0
+            seen = incoming.slot.id if is_same else 0
         self._record_local(parameter, tensor.grad, seen)
 
     def _record_local(self, parameter: Parameter, gradient: torch.Tensor, seen: int = 0) -> None:
         model, module, name, _ = parameter
-        entry = OpenRecord(Kind.LOCAL_GRADIENT, Phase.BACKWARD, Level.STEP, name, model, module)
-        entry.nested = True
-        entry.outputs = self.session.reader.read(SlotName.GRADIENT, gradient, at_boundary=True)
-        for reading in entry.outputs:
+        record = OpenRecord(Kind.LOCAL_GRADIENT, Phase.BACKWARD, Level.STEP, name, model, module)
+        record.nested = True
+        record.outputs = self.session.reader.read(SlotName.GRADIENT, gradient, at_boundary=True)
+        for slot in record.outputs:
             # Not the last boundary: `.data` may have been added to, which leaves no mark.
-            reading.seen = seen if len(entry.outputs) == 1 else 0
-        self.session.add(entry)
-        if entry.outputs:
-            self._latest[model, module, name] = entry.outputs[-1]
+            slot.seen = seen if len(record.outputs) == 1 else 0
+        self.session.add(record)
+        if record.outputs:
+            self._latest[model, module, name] = record.outputs[-1]
         self._note_memory(gradient)
 
     def _note_memory(self, gradient: torch.Tensor) -> None:
@@ -127,7 +126,7 @@ class Gradients:
         tensors = [each for each in call.inputs if is_dense(each)]
         if self._pass is not None:
             self._read_ahead(self._pass, tensors)
-        elif self.session.phase is not Phase.OPTIMIZER:
+        elif self.session.loop.phase is not Phase.OPTIMIZER:
             return False
         elif sum(each.numel() for each in tensors) == self._elements > 1:
             return True  # all of them, flattened into one
@@ -154,7 +153,7 @@ class Gradients:
 
     def end(self, *, accumulated: bool) -> None:
         current = self._pass
-        self._unhook()
+        self.unhook()
         if current is None or not accumulated:
             return
         unread = {id(each) for found in current.unread_main_grads.values() for each in found}
@@ -169,7 +168,7 @@ class Gradients:
         held = (each.tensor for each in current.watched.values())
         self._elements = sum(t.numel() for t in held if gradient_of(t) is not None)
 
-    def _unhook(self) -> None:
+    def unhook(self) -> None:
         current, self._pass = self._pass, None
         for handle in current.handles if current else ():
             handle.remove()
@@ -185,23 +184,23 @@ class Gradients:
                 if owner is None or gradient is None:
                     continue
                 model, module, name = owner
-                entry = OpenRecord(Kind.REDUCTION, Phase.REDUCE, Level.STEP, name, model, module)
-                entry.inputs = [text_value(SlotName.GROUP, group)]
+                record = OpenRecord(Kind.REDUCTION, Phase.REDUCE, Level.STEP, name, model, module)
+                record.inputs = [text_value(SlotName.GROUP, group)]
                 local = self._latest.pop(owner, None)
                 if local is not None and session.buffer.holds_slot(local.id):
-                    entry.inputs.append(local.copy(SlotName.LOCAL_GRADIENT))
-                    entry.inputs[-1].seen = local.id
-                entry.outputs = reader.read(SlotName.GRADIENT, gradient, at_boundary=True)
-                for reading in entry.outputs:
-                    reading.seen = 0
-                    reading.writer = 0 if in_place else reading.writer
-                session.add(entry)
-                written += [(gradient, reading) for reading in entry.outputs[:1]]
+                    record.inputs.append(local.copy(SlotName.LOCAL_GRADIENT))
+                    record.inputs[-1].seen = local.id
+                record.outputs = reader.read(SlotName.GRADIENT, gradient, at_boundary=True)
+                for slot in record.outputs:
+                    slot.seen = 0
+                    slot.writer = 0 if in_place else slot.writer
+                session.add(record)
+                written += [(gradient, slot) for slot in record.outputs[:1]]
         if in_place and reader.follows_ops:
             for gradient, _ in written:
                 reader.writers.wrote(gradient, None)
-            for gradient, reading in written:  # as views: they may share a bucket
-                reader.writers.wrote_part(gradient, reading)
+            for gradient, slot in written:  # as views: they may share a bucket
+                reader.writers.wrote_part(gradient, slot)
 
 
 def _main_grad(parameter: Parameter) -> torch.Tensor:

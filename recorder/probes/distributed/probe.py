@@ -7,88 +7,91 @@ from typing import Any
 
 import torch
 
+from ...buffer.records import OpenSlot
+from ...buffer.step_buffer import StepBuffer
+from ...core.listeners import Listener
 from ...core.patches import Function
 from ...core.session import Session
 from ...fingerprint.machine import is_distributed
 from ...torch_compat import c10d as private
 from ...torch_compat.eager import current_node
 from ...torch_compat.features import COLLECTIVES
-from ..compiled.imports import LatePatches
-from ..ops.probe import OpCapture
 from .collective_records import CollectiveRecorder
 from .collectives import CollectiveCapture
 from .ddp import DdpCapture
 from .fsdp import FsdpCapture
-from .gradients import Gradients
+from .gradients import GradientRecorder
 from .layout import Placements
 
 
-class Ranks:
-    """The parts, wired together. The backward capture tells it of each pass."""
+class DistributedCapture(Listener):
+    """Connects the parts, and passes each event to them in the order that they need."""
 
-    def __init__(self, session: Session, ops: OpCapture | None) -> None:
+    def __init__(self, session: Session) -> None:
         self._session = session
-        self._collectives = CollectiveRecorder(session, ops)
-        self.gradients = Gradients(session)
-        self._ddp = DdpCapture(self._collectives, self.gradients)
-        self._fsdp = FsdpCapture(session, self.gradients)
+        self._collectives = CollectiveRecorder(session)
+        self._gradients = GradientRecorder(session)
+        self._ddp = DdpCapture(self._collectives, self._gradients)
+        self._fsdp = FsdpCapture(session, self._gradients)
 
     def install(self) -> None:
         if not torch.distributed.is_available():
             return
-        collectives, gradients, ddp, fsdp = self._collectives, self.gradients, self._ddp, self._fsdp
-        collectives.reduces_gradients = lambda each: (
-            fsdp.is_reducing or gradients.is_reduced_by(each)
-        )
+        session, patches, collectives = self._session, self._session.patches, self._collectives
+        gradients, ddp, fsdp = self._gradients, self._ddp, self._fsdp
+        collectives.reduces_gradients = lambda it: fsdp.is_reducing or gradients.is_reduced_by(it)
         gradients.on_accumulated = lambda tensor: ddp.accumulated(tensor, current_node())
-        state = self._session.state
-        state.stand_ins, state.place = (
-            fsdp.stand_ins,
-            Placements(self._session.sink, ddp.group_of).place,
+        session.state.use_sharding(
+            fsdp.unsharded_copies, Placements(session.sink, ddp.group_of).place
         )
+        session.listen(self)
+        collectives.install()
+        patches.add("gradient accumulation hooks", gradients.unhook)
         if COLLECTIVES.is_on():
             CollectiveCapture(collectives).install()
         ddp.install()
-        late = LatePatches(self._session)
-        late.install()
-        fsdp.install(late)
+        fsdp.install()
         for method in private.SHAPE_INFERENCE:
-            late.patch(*private.PIPELINE_STAGE, method, self._wrap_shape_inference)
-        late.patch(*private.PARAMETER_GROUPS, _in_stage_order)
-
-    def _wrap_shape_inference(self, original: Function) -> Function:
-        """A pipeline stage learns its shapes by running on uninitialised memory."""
-        session = self._session
-
-        def infer_shapes(*args: object, **kwargs: object) -> object:
-            if not session.on_training_thread():
-                return original(*args, **kwargs)
-            before, session.in_loader = session.in_loader, True
-            try:
-                with self._collectives.paused():
-                    return original(*args, **kwargs)
-            finally:
-                session.in_loader = before
-
-        return infer_shapes
+            patches.wrap_on_import(*private.PIPELINE_STAGE, method, self._wrap_shape_inference)
+        patches.wrap_on_import(*private.PARAMETER_GROUPS, _in_stage_order)
 
     def backward_begins(self, roots: Any, *, outermost: bool) -> None:
         if not is_distributed():
             return
         if outermost:
-            self.gradients.begin()
+            self._gradients.begin()
         self._ddp.begin(roots)
 
+    def gradient_computed(
+        self, parameter: torch.Tensor, gradient: torch.Tensor, slot: OpenSlot
+    ) -> None:
+        self._gradients.note_incoming(parameter, gradient, slot)
+
     def backward_returned(self, *, outermost: bool, accumulated: bool) -> None:
-        """`accumulated` is false for autograd.grad, and for a pass that raised."""
         self._ddp.leave_reducer()
         if outermost:
             self._ddp.unhook()
-            self.gradients.end(accumulated=accumulated)
+            self._gradients.end(accumulated=accumulated)
 
-    def record_reduces(self) -> None:
+    def gradients_accumulated(self) -> None:
         self._ddp.record_reduces()
         self._fsdp.record_reduces()
+
+    def before_write(self, step: int, part: StepBuffer) -> None:
+        self._collectives.before_write()
+        self._ddp.forget_freed()
+
+    def _wrap_shape_inference(self, original: Function) -> Function:
+        """A pipeline stage learns its shapes by running on uninitialised memory."""
+        loop = self._session.loop
+
+        def infer_shapes(*args: object, **kwargs: object) -> object:
+            if not loop.on_training_thread():
+                return original(*args, **kwargs)
+            with loop.suspended(), self._collectives.paused():
+                return original(*args, **kwargs)
+
+        return infer_shapes
 
 
 def _in_stage_order(original: Function) -> Function:

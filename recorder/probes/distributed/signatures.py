@@ -5,10 +5,7 @@ from typing import Any
 
 import torch
 
-from tracetui.trace.vocabulary import (
-    POINT_TO_POINT,
-    CollectiveName,
-)
+from tracetui.trace.vocabulary import POINT_TO_POINT, CollectiveName
 
 from ...tensors.leaves import tensors_in
 from ...torch_compat import c10d as private

@@ -3,11 +3,15 @@
 import contextlib
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
+from functools import partial
 
+from tracetui.trace.metadata import CaveatKind
 from tracetui.trace.records import Launch
 
 from ...buffer.records import OpenRecord
 from ...buffer.step_buffer import StepBuffer
+from ...core.listeners import Listener
+from ...core.session import Session
 from ...fingerprint.machine import cuda_is_up
 from ...interruptions import pass_on_interruption
 from ...torch_compat import profiler as private
@@ -32,42 +36,51 @@ def profile_on_host(enabled: bool) -> None:
     _on_host = enabled
 
 
-class LaunchRecorder:
+class LaunchRecorder(Listener):
     """Profiles ops. Call `around` on any thread, and the rest on the training thread."""
 
-    def __init__(self, unseen: Callable[[str], None], buffer: StepBuffer) -> None:
-        self._buffer = buffer
-        self._unseen = unseen
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self._unseen = partial(session.sink.caveat, CaveatKind.UNSEEN)
         self._profiler = Profiler(before_script=self._hand_over)
-        self._entries: dict[str, int] = {}
+        self._record_ids: dict[str, int] = {}
         self._wanted = False
         self._waits_for_next_step = False
         self._failed = not KERNEL_NAMES.is_on()
 
+    def install(self) -> None:
+        patches = self._session.patches
+        # Twice: after a failure inside a backward pass, the profiler cannot stop until the close.
+        patches.add("profiler, at the close", self._close, until_close=True)
+        self._profiler.install(patches)
+        patches.add("profiler", self._close)
+        self._session.listen(self)
+
     def follow(self, wanted: bool) -> None:
+        """Profile from here on, or stop."""
         self._wanted = wanted
         if not wanted:
             self._finish()
         elif (_on_host or cuda_is_up()) and not (self._profiler.running or self._failed):
             self._start()
 
-    def around(self, entry: OpenRecord) -> AbstractContextManager[None]:
-        """The kernels launched inside are this entry's."""
+    def around(self, record: OpenRecord) -> AbstractContextManager[None]:
+        """The kernels launched inside are this record's."""
         if not self._profiler.running:
             return _NOTHING
-        name = f"{RANGE_PREFIX}{entry.id}"
-        self._entries[name] = entry.id
+        name = f"{RANGE_PREFIX}{record.id}"
+        self._record_ids[name] = record.id
         return private.named_range(name)
 
-    def settle(self, *parts: StepBuffer) -> None:
-        """Give the entries so far their kernels. This waits for the device."""
+    def before_write(self, step: int, part: StepBuffer) -> None:
+        """Give the records so far their kernels. This waits for the device."""
         self._waits_for_next_step = False
-        self._finish(*parts)
+        self._finish(part)
         self.follow(self._wanted)
 
-    def close(self) -> None:
+    def _close(self) -> None:
         self.follow(False)
-        self._profiler.close()
+        self._profiler.is_closed = True
 
     def _start(self) -> None:
         if self._profiler.is_taken():
@@ -83,19 +96,17 @@ class LaunchRecorder:
     def _finish(self, *parts: StepBuffer) -> None:
         if not self._profiler.running:
             return
-        entries, self._entries = self._entries, {}
+        records, self._record_ids = self._record_ids, {}
         if not self._profiler.can_switch():
             self._unseen(STEPS_MISSED)
             return
         # Dynamo holds a range open, and a range must not end in a later run of the profiler.
         self._waits_for_next_step = private.in_compiled_call()
         try:
-            events = self._profiler.stop()
-            for event, kernels in kernels_by_range(
-                events, lambda event: event.get("name") in entries
-            ):
-                for buffer in self._buffer, *parts:
-                    buffer.add_kernels(entries[event["name"]], kernels)
+            found = kernels_by_range(self._profiler.stop(), lambda it: it.get("name") in records)
+            for event, kernels in found:
+                for buffer in self._session.buffer, *parts:
+                    buffer.add_kernels(records[event["name"]], kernels)
         except Exception as error:
             self._fail(error)
 

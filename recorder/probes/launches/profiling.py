@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from ...core.patches import Function, Patches
 from ...fingerprint.machine import cuda_is_up, is_capturing_graph
 from ...torch_compat import profiler as private
 from ...torch_compat.eager import in_backward
@@ -24,18 +25,23 @@ class Profiler:
 
     def __init__(self, before_script: Callable[[], None]) -> None:
         """`before_script` is called when the script is about to take the profiler from us."""
-        self.running = False
+        self.running = self.is_closed = False
         self._before_other = before_script
         self._thread = 0
         self._devices: set[int] = set()
         self._script_has_it = False
         self._has_run = False
-        self._undo: list[Callable[[], None]] = []
         _profilers.add(self)
-        self._watch(private.PREPARE, self._script_prepares)
-        self._watch(private.ENABLE, self._script_enables)
-        self._watch(private.DISABLE, self._script_disables)
-        self._watch(private.ENABLE_LEGACY, self._stop_for_script)
+
+    def install(self, patches: Patches) -> None:
+        for (owner, name), before in (
+            (private.PREPARE, self._script_prepares),
+            (private.ENABLE, self._script_enables),
+            (private.DISABLE, self._script_disables),
+            (private.ENABLE_LEGACY, self._stop_for_script),
+        ):
+            if hasattr(owner, name):
+                patches.wrap(owner, name, functools.partial(self._wrap, before))
 
     def is_taken(self) -> bool:
         return self._script_has_it or private.any_profiler_runs()
@@ -70,10 +76,6 @@ class Profiler:
         events: list[Event] = json.loads(text, strict=False)["traceEvents"]
         return events
 
-    def close(self) -> None:
-        while self._undo:
-            self._undo.pop()()
-
     def _stop_for_script(self, *_: Any) -> None:
         if self.running:
             self._before_other()
@@ -92,24 +94,13 @@ class Profiler:
     def _script_disables(self, *_: Any) -> None:
         self._script_has_it = False
 
-    def _watch(self, target: tuple[object, str], before: Callable[..., None]) -> None:
-        owner, name = target
-        original = getattr(owner, name, None)
-        if original is None:
-            return
-
-        @functools.wraps(original)
+    def _wrap(self, before: Callable[..., None], original: Function) -> Function:
         def wrapper(*args: Any, **kwargs: Any) -> Any:
-            if self._undo:
+            if not self.is_closed:
                 before(*args)
             return original(*args, **kwargs)
 
-        def undo() -> None:
-            if getattr(owner, name) is wrapper:
-                setattr(owner, name, original)
-
-        setattr(owner, name, wrapper)
-        self._undo.append(undo)
+        return wrapper
 
 
 _profilers: weakref.WeakSet[Profiler] = weakref.WeakSet()

@@ -20,6 +20,7 @@ from ...replay import replayer
 from ...sources import source_line
 from ...tensors.reading import read_value
 from ...torch_compat import eager as private
+from ..launches.kernel_names import LaunchRecorder
 from .dispatch_keys import call_as_without_mode, has_tangent
 from .draws import SetupDraws
 from .installer import DispatchModeInstaller
@@ -37,6 +38,7 @@ class OpCapture:
         self.muted = False
         self.graph: ThreadTimelines | None = None  # of the backward pass that is running
         self.replayer = replayer.Replayer(session.sink) if session.options.replay else None
+        self.launches = LaunchRecorder(session)
         self._mode = Mode(self)
         self.presence = DispatchModeInstaller(session, self._mode)
         self._operands = Operands(session.reader)
@@ -58,7 +60,7 @@ class OpCapture:
         if reader.follows_ops and not wanted:
             reader.writers.clear()
         reader.follows_ops = wanted
-        self.session.launches.follow(wanted and not self.session.steps.untouched)
+        self.launches.follow(wanted and not self.session.steps.untouched)
 
     def run_outside_mode(self, node: Any) -> list[Any]:
         return self._mode.divert_node(node)
@@ -82,6 +84,7 @@ class OpCapture:
         if (
             facts is None
             or self.muted
+            or self.session.loop.ops_muted
             or not self.session.on_training_thread()
             or private.is_faking()
         ):
@@ -143,7 +146,7 @@ class OpCapture:
 
     def launching(self, begun: Begun | None) -> AbstractContextManager[None]:
         record = begun[0] if begun else None
-        return nullcontext() if record is None else self.session.launches.around(record)
+        return nullcontext() if record is None else self.launches.around(record)
 
     @guarded
     def rehearse(self, begun: Begun, op: Any, positional: int) -> replayer.FirstRun | None:

@@ -1,3 +1,0 @@
-from ...fingerprint.machine import is_distributed
-
-__all__ = ["is_distributed"]
