@@ -14,6 +14,9 @@ PRIVATE_PATH = re.compile(r"torch(\.\w+)*\._(?!_)[\w.]+|_\w+::\w+")
 PYTHONS_OWN = {"_getframe", "_exit", "_fields", "_replace", "_asdict", "_make"}
 # Their strings name ATen ops, or the insides of libraries other than PyTorch.
 OTHER_STRINGS = ("probes/ops/op_facts.py", "adapters/")
+OUR_METHODS = {
+    name for path in FILES for name in re.findall(r"def (_\w+)\(\s*self\b", path.read_text())
+}
 
 
 def private_names(source, *, strings=True):
@@ -23,7 +26,7 @@ def private_names(source, *, strings=True):
     own = PYTHONS_OWN | {
         node.attr for node in attributes if ast.unparse(node.value) in ("self", "cls")
     }
-    own |= {node.name for node in nodes if isinstance(node, ast.FunctionDef | ast.ClassDef)}
+    own |= {node.name for node in nodes if isinstance(node, ast.ClassDef)} | OUR_METHODS
     names, paths = [node.attr for node in attributes], []
     for node in nodes:
         match node:
