@@ -9,6 +9,7 @@ from tests.training import mlp, train
 from tracetui.diagnose import audit as auditing
 from tracetui.job.paths import claim
 from tracetui.job.traces import open_trace
+from tracetui.report.audit import audit_checklist
 from tracetui.trace.metadata import Ending, EndKind, Guarantee, Header
 from tracetui.trace.records import Level
 
@@ -127,7 +128,7 @@ def test_ranks_share_a_line_and_a_missing_one_is_said(tmp_path):
         writer = claim(tmp_path / "job", header, force=False)
         writer.fingerprint({"gpu.model": "H100", "cudnn.benchmark": rank > 0, "seed.torch": 0})
         writer.close(Ending(EndKind.FINISHED))
-    result = auditing.audit(open_trace(tmp_path / "job"), Guarantee.RERUN)
+    result = audit_checklist(open_trace(tmp_path / "job"), Guarantee.RERUN)
     (line,) = [each for each in result.risks if each.subject == "cudnn.benchmark"]
     assert line.text.endswith("(On ranks 1, 2.)")
     assert "holds 3 of 4 ranks." in [each.text for each in result.items]

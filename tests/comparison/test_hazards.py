@@ -6,8 +6,10 @@ import pytest
 import torch
 
 from recorder.probes.ops.op_facts import facts_about
-from tracetui.diagnose.hazards import Call, Mode, advice, hazard_of, rows_for
+from tracetui.diagnose.hazards import DeterministicMode as Mode
+from tracetui.diagnose.hazards import OpCall, hazard_of, hazards_for
 from tracetui.diagnose.hazards.catalogue import CATALOGUE
+from tracetui.report.causes.kernels import race_advice
 from tracetui.trace.records import Kind, Launch, Level, Phase, Record, Role, Slot
 
 ATEN = {
@@ -15,7 +17,7 @@ ATEN = {
     for name in torch._C._dispatch_get_all_op_names()
     if name.startswith("aten::")
 }
-CATALOGUED = sorted(name for name in ATEN if rows_for(f"aten.{name}"))
+CATALOGUED = sorted(name for name in ATEN if hazards_for(f"aten.{name}"))
 
 
 def hazard(op, mode=Mode.OFF, dtype="float32", index="int64", kernels=(), **arguments):
@@ -23,7 +25,7 @@ def hazard(op, mode=Mode.OFF, dtype="float32", index="int64", kernels=(), **argu
     inputs = tuple(Slot(name, Role.TENSOR, kind, (64,), "cuda:0") for name, kind in slots)
     launches = tuple(map(Launch, kernels))
     record = Record(Kind.OP, Phase.BACKWARD, Level.KERNEL, op, inputs=inputs, kernels=launches)
-    return hazard_of(Call(record, {"deterministic mode": int(mode), **arguments}, {}))
+    return hazard_of(OpCall(record, {"deterministic mode": int(mode), **arguments}, {}))
 
 
 def test_every_aten_name_in_the_catalogue_exists():
@@ -65,6 +67,7 @@ def test_conditions_rule_out_harmless_calls():
 
 
 def test_an_op_that_raises_is_not_sent_to_deterministic_mode():
-    fix, snippet = advice(hazard("aten.nll_loss2d_forward"), Mode.OFF)
+    op = "aten.nll_loss2d_forward"
+    fix, snippet = race_advice(op, hazard(op), Mode.OFF)
     assert "only raises" in fix
     assert "use_deterministic_algorithms" not in snippet

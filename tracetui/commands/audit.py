@@ -3,9 +3,9 @@
 from argparse import Namespace
 from collections.abc import Sequence
 
-from tracetui.diagnose.audit import Audit, Item, audit
 from tracetui.job.guarantees import PROMISES
 from tracetui.job.traces import open_trace
+from tracetui.report.audit import Checklist, ChecklistItem, audit_checklist
 from tracetui.report.export import text
 from tracetui.report.export.model import (
     Block,
@@ -48,12 +48,12 @@ def run(options: Namespace) -> int:
     trace = open_trace(options.trace)
     if not any(rank.fingerprint or len(rank.index) for rank in trace.ranks.values()):
         raise CommandError(f"{trace.path}: nothing to audit, as its run never began a step")
-    result = audit(trace, options.guarantee and Guarantee(options.guarantee))
+    result = audit_checklist(trace, options.guarantee and Guarantee(options.guarantee))
     emit(text.render(_document(result)))
     return Exit.DIVERGED if result.at_risk else Exit.OK
 
 
-def _document(result: Audit) -> Document:
+def _document(result: Checklist) -> Document:
     promise = PROMISES[result.guarantee]
     with_fix = [_item(item) for item in result.items if item.fix or item.snippet]
     others = [_item(item) for item in result.items if not (item.fix or item.snippet)]
@@ -67,6 +67,6 @@ def _document(result: Audit) -> Document:
     return Document(verdict, tone, Phrase(result.headline), blocks)
 
 
-def _item(item: Item) -> Field:
+def _item(item: ChecklistItem) -> Field:
     sentence = paragraph(f"{item.subject} {item.text} {item.fix}")
     return Field(item.mark.value, [sentence, CodeBlock(item.snippet.splitlines())])

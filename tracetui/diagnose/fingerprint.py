@@ -5,12 +5,12 @@ import shlex
 from fnmatch import fnmatchcase
 
 from tracetui.job.conditions import is_chosen_seed, uses_gpu
-from tracetui.report.summary import SettingDifference
 from tracetui.store.reading.reader import RankTrace
 from tracetui.trace.metadata import Fingerprint, Guarantee, Setting
+from tracetui.trace.vocabulary import without_ordinal
 
-from .result import Relevance
-from .setting_rules import KERNEL_PACKAGES, RULES, Device, Rule
+from .result import Relevance, SettingDifference
+from .setting_rules import KERNEL_PACKAGES, RULES, DeviceScope, SettingRule
 
 _OUTPUT_FLAG = re.compile(
     r"(-o|-*(out|output|log|logging|save)([_.-]?(dir|path|file))?"
@@ -28,7 +28,7 @@ def setting_differences(
     for key in keys:
         if _differs(key, ours, theirs):
             rule = next(rule for rule in RULES if _fits(rule, key))
-            relevance, why = _judge(key, rule, ours, theirs, guarantee)
+            relevance, why = _relevance(key, rule, ours, theirs, guarantee)
             difference = SettingDifference(key, ours.get(key), theirs.get(key), relevance, why)
             found.append((list(Relevance).index(relevance), RULES.index(rule), difference))
     return tuple(each for *_, each in sorted(found, key=lambda row: row[:2]))
@@ -38,14 +38,14 @@ def _with_loaders_matched(theirs: Fingerprint, ours: Fingerprint) -> Fingerprint
     """Loaders are numbered as they are first used, and a resumed run may skip a sanity check."""
     mine, other = _loaders(ours), _loaders(theirs)
     pairings = [
-        (-len(settings.items() & twin.items()), name != twin_name, name, twin_name)
+        (-len(settings.items() & our_settings.items()), name != our_name, name, our_name)
         for name, settings in other.items()
-        for twin_name, twin in mine.items()
+        for our_name, our_settings in mine.items()
     ]
     names: dict[str, str] = {}
-    for *_, name, twin_name in sorted(pairings):
-        if name not in names and twin_name not in names.values():
-            names[name] = twin_name
+    for *_, name, our_name in sorted(pairings):
+        if name not in names and our_name not in names.values():
+            names[name] = our_name
     spare = [name for name in other if name not in names.values()]
     names |= zip([name for name in other if name not in names], spare, strict=False)
     parts = ((*key.partition("."), value) for key, value in theirs.items())
@@ -56,12 +56,12 @@ def _loaders(fingerprint: Fingerprint) -> dict[str, Fingerprint]:
     found: dict[str, Fingerprint] = {}
     for key, value in fingerprint.items():
         name, _, setting = key.partition(".")
-        if name.partition("#")[0] == "loader":
+        if without_ordinal(name) == "loader":
             found.setdefault(name, {})[setting] = value
     return found
 
 
-def _fits(rule: Rule, key: str) -> bool:
+def _fits(rule: SettingRule, key: str) -> bool:
     return any(fnmatchcase(key, glob) for glob in rule.keys.split())
 
 
@@ -74,25 +74,25 @@ def _differs(key: str, ours: Fingerprint, theirs: Fingerprint) -> bool:
     return a != b and (a == a or b == b)  # NaN
 
 
-def _judge(
-    key: str, rule: Rule, ours: Fingerprint, theirs: Fingerprint, guarantee: Guarantee
+def _relevance(
+    key: str, rule: SettingRule, ours: Fingerprint, theirs: Fingerprint, guarantee: Guarantee
 ) -> tuple[Relevance, str]:
     a, b = ours.get(key), theirs.get(key)
     on_gpu = uses_gpu(ours), uses_gpu(theirs)
     if rule.relevance is Relevance.HARMLESS:
         return rule.relevance, rule.why
-    if guarantee is Guarantee.RESHARD and not rule.shapes_state:
+    if guarantee is Guarantee.RESHARD and not rule.affects_loading:
         return Relevance.HARMLESS, "Only the starting state is promised."
     if guarantee is rule.allowed_by:
         return Relevance.HARMLESS, "The checkpoint is meant to replace it."
-    if rule.device is Device.GPU and not any(on_gpu):
+    if rule.device is DeviceScope.GPU and not any(on_gpu):
         return Relevance.HARMLESS, "Neither run used a GPU."
     if key.startswith("command") and _inputs(a, guarantee) == _inputs(b, guarantee):
         return Relevance.HARMLESS, "The arguments that differ seem to name only files or the job."
     if key == "seed.torch" and not (is_chosen_seed(a) or is_chosen_seed(b)):
         return rule.relevance, f"Neither run seems to seed torch. {rule.why}"
     if rule.relevance is Relevance.CHANGES_BITS:
-        if rule.device is Device.CPU and all(on_gpu):
+        if rule.device is DeviceScope.CPU and all(on_gpu):
             return Relevance.MAY_CHANGE_BITS, f"{rule.why} These runs train on a GPU."
         if not key.startswith("env.") and (key not in ours or key not in theirs):
             return Relevance.MAY_CHANGE_BITS, f"Only one trace holds it. {rule.why}"

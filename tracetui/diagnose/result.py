@@ -1,6 +1,11 @@
-"""The result of a diagnosis."""
+"""What a diagnosis is made of: kinds of cause, evidence, and differing settings."""
 
+from dataclasses import dataclass
 from enum import Enum
+from typing import ClassVar, NamedTuple
+
+from tracetui.trace.metadata import Setting
+from tracetui.trace.records import Record
 
 
 class CauseKind(str, Enum):
@@ -28,3 +33,61 @@ class Relevance(str, Enum):
     CHANGES_BITS = "changes-bits"
     MAY_CHANGE_BITS = "may-change-bits"
     HARMLESS = "harmless"  # or allowed by the guarantee; shown folded
+
+
+@dataclass(frozen=True)
+class SettingDifference:
+    key: str
+    a: Setting
+    b: Setting
+    relevance: Relevance = Relevance.MAY_CHANGE_BITS
+    why: str = ""
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """One thing that the traces show. Its code is stable: the JSON summary carries it."""
+
+    code: ClassVar[str]
+
+    def __init_subclass__(cls, code: str) -> None:
+        cls.code = code
+
+
+@dataclass(frozen=True)
+class RecordEvidence(Evidence, code="record"):
+    """Evidence about one record."""
+
+    record: Record
+
+
+@dataclass(frozen=True)
+class Explanation:
+    """What a rule concludes. The evidence leads from the symptom to the cause."""
+
+    kind: CauseKind
+    confidence: Confidence
+    evidence: tuple[Evidence, ...]
+
+
+def shown(kind: CauseKind, *evidence: Evidence) -> Explanation:
+    return Explanation(kind, Confidence.SHOWN, evidence)
+
+
+def likely(kind: CauseKind, *evidence: Evidence) -> Explanation:
+    return Explanation(kind, Confidence.LIKELY, evidence)
+
+
+def shown_if(is_shown: object, kind: CauseKind, *evidence: Evidence) -> Explanation:
+    return shown(kind, *evidence) if is_shown else likely(kind, *evidence)
+
+
+def unexplained(*evidence: Evidence) -> Explanation:
+    return Explanation(CauseKind.UNKNOWN, Confidence.NONE, evidence)
+
+
+class Candidate(NamedTuple):
+    """A rule that applies, by its id."""
+
+    rule: str
+    explanation: Explanation

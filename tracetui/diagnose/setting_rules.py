@@ -10,19 +10,19 @@ from .result import Relevance
 _CHANGES, _MAY, _HARMLESS = Relevance.CHANGES_BITS, Relevance.MAY_CHANGE_BITS, Relevance.HARMLESS
 
 
-class Device(Enum):
+class DeviceScope(Enum):
     ANY = "any"
-    CPU = "cpu"  # a run on a GPU feels it only in what it computes on the CPU
-    GPU = "gpu"  # a run on the CPU does not feel it
+    CPU = "cpu"  # a run on a GPU is affected only in what it computes on the CPU
+    GPU = "gpu"  # a run on the CPU is not affected
 
 
 @dataclass(frozen=True)
-class Rule:
+class SettingRule:
     keys: str  # globs, between spaces
     relevance: Relevance
     why: str
-    device: Device = Device.ANY
-    shapes_state: bool = False  # it can change what a checkpoint loads to
+    device: DeviceScope = DeviceScope.ANY
+    affects_loading: bool = False  # it can change what a checkpoint loads to
     allowed_by: Guarantee | None = None
 
 
@@ -36,108 +36,125 @@ KERNEL_PACKAGES = frozenset(
 )
 
 RULES = (
-    Rule(
+    SettingRule(
         "env.*_DIR env.*_HOME env.*_FILE env.*DEBUG* env.*_LOG env.*_LOGS* env.*TIMEOUT*"
         " env.*_IFNAME env.NCCL_IB_* env.*_TRACE* env.*_SHOW_* env.*VERBOSE* env.*_ASYNC_ERROR_*",
         _HARMLESS,
         "It sets paths, logging or networking, and no arithmetic.",
     ),
-    Rule("torch.num_threads", _CHANGES, "CPU sums are split by the number of threads.", Device.CPU),
-    Rule(
+    SettingRule(
+        "torch.num_threads",
+        _CHANGES,
+        "CPU sums are split by the number of threads.",
+        DeviceScope.CPU,
+    ),
+    SettingRule(
         "cpu.instruction_set cpu.architecture env.MKL_CBWR env.MKL_ENABLE_INSTRUCTIONS"
         " env.*_MAX_CPU_ISA",
         _CHANGES,
         "CPU kernels add in an order that follows the width of their vectors.",
-        Device.CPU,
+        DeviceScope.CPU,
     ),
-    Rule("version.torch", _CHANGES, "Kernels change between releases.", shapes_state=True),
-    Rule("torch.default_dtype", _CHANGES, "It sets the precision.", shapes_state=True),
-    Rule("autocast.* torch.float32_matmul_precision", _CHANGES, "It sets the precision."),
-    Rule(
+    SettingRule(
+        "version.torch", _CHANGES, "Kernels change between releases.", affects_loading=True
+    ),
+    SettingRule("torch.default_dtype", _CHANGES, "It sets the precision.", affects_loading=True),
+    SettingRule("autocast.* torch.float32_matmul_precision", _CHANGES, "It sets the precision."),
+    SettingRule(
         "mkldnn.*precision torch.flush_denormal env.*_DEFAULT_FPMATH_MODE",
         _CHANGES,
         "It sets the precision on the CPU.",
-        Device.CPU,
+        DeviceScope.CPU,
     ),
-    Rule(
+    SettingRule(
         "cuda.matmul.* cudnn.*precision cudnn.allow_tf32 env.*TF32*",
         _CHANGES,
         "It sets the precision on the GPU.",
-        Device.GPU,
+        DeviceScope.GPU,
     ),
-    Rule("torch.deterministic_algorithms", _CHANGES, "Deterministic kernels add in another order."),
-    Rule("mkldnn.enabled", _CHANGES, "It picks the CPU's kernels.", Device.CPU),
-    Rule("attention.flash attention.math", _CHANGES, "It picks the kernel for attention."),
-    Rule(
+    SettingRule(
+        "torch.deterministic_algorithms", _CHANGES, "Deterministic kernels add in another order."
+    ),
+    SettingRule("mkldnn.enabled", _CHANGES, "It picks the CPU's kernels.", DeviceScope.CPU),
+    SettingRule("attention.flash attention.math", _CHANGES, "It picks the kernel for attention."),
+    SettingRule(
         "attention.efficient attention.cudnn cudnn.* cuda.*_library",
         _CHANGES,
         "It picks the GPU's kernels.",
-        Device.GPU,
+        DeviceScope.GPU,
     ),
-    Rule(
+    SettingRule(
         "gpu.model gpu.capability gpu.sm_count",
         _CHANGES,
         "Kernels, and how they split their sums, follow the GPU.",
     ),
-    Rule(
+    SettingRule(
         "version.cuda version.hip version.cudnn",
         _CHANGES,
         "Kernels change between releases.",
-        Device.GPU,
+        DeviceScope.GPU,
     ),
-    Rule("layout.world_size", _CHANGES, "Gradients are summed over other ranks."),
-    Rule(
+    SettingRule("layout.world_size", _CHANGES, "Gradients are summed over other ranks."),
+    SettingRule(
         "layout.backend env.NCCL_ALGO env.NCCL_NVLS_ENABLE",
         _MAY,
         "It sets the order in which collectives add.",
     ),
-    Rule("optimizer.*", _MAY, "The optimizer was built with other settings."),
-    Rule("model.*", _MAY, "The models are built differently.", shapes_state=True),
-    Rule(
+    SettingRule("optimizer.*", _MAY, "The optimizer was built with other settings."),
+    SettingRule("model.*", _MAY, "The models are built differently.", affects_loading=True),
+    SettingRule(
         "loader.generator loader#*.generator seed.*",
         _MAY,
         "It matters if training draws from this generator.",
         allowed_by=Guarantee.RESUME,
     ),
-    Rule("loader.* loader#*", _MAY, "It can change which samples make up a batch."),
-    Rule("code.* git.*", _MAY, "The runs may not have run the same code.", shapes_state=True),
-    Rule("inductor.* env.TORCHINDUCTOR_*", _MAY, "It changes the code that Inductor writes."),
-    Rule("changed.*", _MAY, "The script changed this setting in mid-run."),
-    Rule(
+    SettingRule("loader.* loader#*", _MAY, "It can change which samples make up a batch."),
+    SettingRule(
+        "code.* git.*", _MAY, "The runs may not have run the same code.", affects_loading=True
+    ),
+    SettingRule(
+        "inductor.* env.TORCHINDUCTOR_*", _MAY, "It changes the code that Inductor writes."
+    ),
+    SettingRule("changed.*", _MAY, "The script changed this setting in mid-run."),
+    SettingRule(
         "version.driver version.nccl gpu.memory torch.deterministic_warn_only"
         " env.CUBLAS* env.CUDNN_* env.NVTE_*",
         _MAY,
         "It can change which GPU kernels run.",
-        Device.GPU,
+        DeviceScope.GPU,
     ),
-    Rule("attention.* mkldnn.*", _MAY, "It can change which kernels run."),
-    Rule("version.* package.*", _MAY, "It matters if training uses it.", shapes_state=True),
-    Rule("cpu.model", _MAY, "Math libraries pick their kernels by the CPU."),
-    Rule(
+    SettingRule("attention.* mkldnn.*", _MAY, "It can change which kernels run."),
+    SettingRule(
+        "version.* package.*", _MAY, "It matters if training uses it.", affects_loading=True
+    ),
+    SettingRule("cpu.model", _MAY, "Math libraries pick their kernels by the CPU."),
+    SettingRule(
         "env.PYTHONHASHSEED",
         _MAY,
         "It matters if the script walks a set of strings.",
-        shapes_state=True,
+        affects_loading=True,
     ),
-    Rule("env.*_NUM_THREADS", _MAY, "Libraries split their sums by the number of threads."),
-    Rule("torch.fill_uninitialized_memory", _MAY, "It matters if unwritten memory is read."),
-    Rule("command command.*", _MAY, "The arguments may set something else.", shapes_state=True),
-    Rule(
+    SettingRule("env.*_NUM_THREADS", _MAY, "Libraries split their sums by the number of threads."),
+    SettingRule("torch.fill_uninitialized_memory", _MAY, "It matters if unwritten memory is read."),
+    SettingRule(
+        "command command.*", _MAY, "The arguments may set something else.", affects_loading=True
+    ),
+    SettingRule(
         "layout.host gpu.uuid env.CUDA_VISIBLE_DEVICES",
         _HARMLESS,
         "Sound machines of one kind compute the same bits.",
     ),
-    Rule(
+    SettingRule(
         "cpu.cores torch.num_interop_threads",
         _HARMLESS,
         "Sums follow torch.num_threads, which is compared apart.",
     ),
-    Rule(
+    SettingRule(
         "deterministic_mode overruled.* late.*",
         _HARMLESS,
         "The settings that it led to are compared apart.",
     ),
-    Rule("layout.*", _MAY, "It can change the order in which collectives add."),
-    Rule("env.*", _MAY, "A library that training uses may read it."),
-    Rule("*", _MAY, "Its effect is not known."),
+    SettingRule("layout.*", _MAY, "It can change the order in which collectives add."),
+    SettingRule("env.*", _MAY, "A library that training uses may read it."),
+    SettingRule("*", _MAY, "Its effect is not known."),
 )

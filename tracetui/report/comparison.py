@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from tracetui.comparison.engine import compare_traces, one_sided_step, stretches
 from tracetui.comparison.result import Status, Stretch
 from tracetui.comparison.step.judgement import StepDiff
+from tracetui.diagnose.diagnosis import diagnose
 from tracetui.job.traces import Trace
 from tracetui.store.progress import Progress, silent
 from tracetui.store.reading.reader import RankTrace
@@ -13,8 +14,8 @@ from tracetui.trace.errors import DamagedStep
 from tracetui.trace.metadata import Guarantee
 from tracetui.trace.window import Window, spell_window
 
+from .causes import cause_of
 from .summary import Node, NodeKind
-from .verdict.diagnosis import diagnose
 from .verdict.summary import summarise
 from .views.tree import diff_tree, step_tree
 
@@ -36,10 +37,12 @@ class Comparison:
         self.result = compare_traces(
             a, b, steps=steps, ignore=ignore, verify=verify, guarantee=guarantee, progress=progress
         )
-        cause, settings = diagnose(self.result)
+        diagnosis = diagnose(self.result)
         flags = ["--steps", spell_window(steps)] if steps else []
         flags += [word for glob in ignore for word in ("--ignore", glob)]
-        self.summary = summarise(self.result, cause, settings, shlex.join(flags))
+        self.summary = summarise(
+            self.result, cause_of(diagnosis), diagnosis.settings, shlex.join(flags)
+        )
         self.ranks = self.result.ranks
         self._stretches: dict[int, tuple[Stretch, ...]] = {}
 

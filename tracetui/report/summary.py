@@ -6,8 +6,9 @@ from enum import Enum
 
 from tracetui.comparison.result import RankRole, Status, TensorDifference, Verdict
 from tracetui.comparison.step.place import Place
-from tracetui.diagnose.result import CauseKind, Confidence, Relevance
-from tracetui.trace.metadata import Guarantee, Setting
+from tracetui.diagnose.result import CauseKind, Confidence
+from tracetui.diagnose.result import SettingDifference as SettingDifference
+from tracetui.trace.metadata import Guarantee
 from tracetui.trace.records import Level
 
 
@@ -75,15 +76,6 @@ class Cause:
     rule: str = ""  # the id of the rule that ranked first
     evidence_details: tuple[Message, ...] = ()
     other_rules: tuple[str, ...] = ()  # the ids of the others that apply, best first
-
-
-@dataclass(frozen=True)
-class SettingDifference:
-    key: str
-    a: Setting
-    b: Setting
-    relevance: Relevance = Relevance.MAY_CHANGE_BITS
-    why: str = ""
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from tracetui.comparison.result import Verdict
-from tracetui.diagnose.audit import audit
+from tracetui.report.audit import audit_checklist
 from tracetui.report.comparison import Comparison
 from tracetui.report.summary import Message
 from tracetui.report.views.checkpoints import checkpoints
@@ -151,7 +151,7 @@ def _first_pair(pairs: PairRunner) -> RunPair:
 
 def _mention_risks(pair: RunPair) -> None:
     assert pair.a.trace is not None
-    checklist = audit(pair.a.trace, pair.summary.guarantee)
+    checklist = audit_checklist(pair.a.trace, pair.summary.guarantee)
     if checklist.at_risk:
         command = f"tracetui audit {shlex.quote(str(pair.a.path))}"
         remark(

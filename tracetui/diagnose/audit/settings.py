@@ -1,4 +1,4 @@
-"""The checklist's lines about one rank's settings and generators."""
+"""The audit's findings about one rank's settings and generators."""
 
 from collections.abc import Iterator
 from itertools import pairwise
@@ -6,97 +6,86 @@ from itertools import pairwise
 from tracetui.job import conditions
 from tracetui.job.guarantees import Check, Standing, check
 from tracetui.store.reading.reader import RankTrace
-from tracetui.trace.metadata import CaveatKind, Guarantee, Setting
+from tracetui.trace.metadata import CaveatKind, Guarantee
+from tracetui.trace.vocabulary import SlotName
 
-from .checklist import Item, Mark
+from . import findings
+from .findings import AuditFinding, Mitigation, Severity
 from .survey import Survey
 
 _MODE_KEYS = ("torch.deterministic_algorithms", "torch.deterministic_warn_only")
-_MARKS = {
-    Standing.BROKEN: Mark.RISK,
-    Standing.ADVISED: Mark.ADVICE,
-    Standing.UNKNOWN: Mark.UNKNOWN,
-    Standing.MET: Mark.OK,
+_GENERATORS = SlotName.TORCH_RNG, SlotName.PYTHON_RNG, SlotName.NUMPY_RNG
+_SEVERITIES = {
+    Standing.BROKEN: Severity.RISK,
+    Standing.ADVISED: Severity.ADVICE,
+    Standing.UNKNOWN: Severity.UNKNOWN,
+    Standing.MET: Severity.OK,
 }
-_GENERATORS = {
-    "torch": ("torch's generator", "torch.manual_seed(0)"),
-    "python": ("Python's random", "random.seed(0)"),
-    "numpy": ("numpy.random", "np.random.seed(0)"),
-}
-_SAVE_GENERATORS = """\
-checkpoint["rng"] = recorder.rng_state()  # when saving
-recorder.set_rng_state(checkpoint["rng"])  # on resume"""
 
 
-def _spelled(value: Setting) -> str:
-    return "unset" if value is None else str(value)
+def findings_of(trace: RankTrace, found: Survey, guarantee: Guarantee) -> Iterator[AuditFinding]:
+    yield from _requirements(trace, found, guarantee)
+    if guarantee is not Guarantee.RESHARD:
+        yield from _changes(found)
+        yield from _generators(trace, found, guarantee)
+        for caveat in trace.caveats:
+            if caveat.kind is CaveatKind.UNSEEN:
+                yield AuditFinding(Severity.UNKNOWN, findings.BlindSpot(caveat.text))
 
 
-def requirements(trace: RankTrace, found: Survey, guarantee: Guarantee) -> Iterator[Item]:
+def has_every_op(trace: RankTrace, found: Survey) -> bool:
+    return bool(found.with_ops) and not trace.header.only
+
+
+def _requirements(trace: RankTrace, found: Survey, guarantee: Guarantee) -> Iterator[AuditFinding]:
     """Each at its worst: as the run began, or after a change in mid-run."""
-    worst: dict[str, tuple[Check, str]] = {
-        each.requirement.key: (each, "") for each in check(trace.fingerprint, guarantee)
+    worst: dict[str, tuple[Check, int | None]] = {
+        each.requirement.key: (each, None) for each in check(trace.fingerprint, guarantee)
     }
     order = list(Standing)
     for step, settings in found.settings[1:]:
         for each in check({**trace.fingerprint, **settings}, guarantee):
             key = each.requirement.key
             if key not in worst or order.index(each.standing) < order.index(worst[key][0].standing):
-                worst[key] = each, f" from step {step}"
-    for each, since in worst.values():
-        yield _item(trace, found, each, since)
+                worst[key] = each, step
+    for key, (each, since) in worst.items():
+        severity = _SEVERITIES[each.standing]
+        mitigation = _mitigation(trace, found, key) if severity is Severity.RISK else None
+        checked = findings.SettingChecked(each.requirement, each.value, since, mitigation)
+        yield AuditFinding(Severity.ADVICE if mitigation else severity, checked, key)
 
 
-def _item(trace: RankTrace, found: Survey, checked: Check, since: str) -> Item:
-    needs, mark = checked.requirement, _MARKS[checked.standing]
-    state = f"is {_spelled(checked.value)}{since}"
-    if mark is Mark.OK:
-        return Item(mark, needs.key, f"{state}.")
-    if mark is Mark.UNKNOWN:
-        return Item(mark, needs.key, f"is not in the trace, and should be {needs.wanted}.")
-    text = f"{state}, and should be {needs.wanted}. {needs.why}"
-    if needs.key in _MODE_KEYS and mark is Mark.RISK and not found.races:
-        on_gpu = conditions.uses_gpu(trace.fingerprint)
-        has_blind_spots = any(each.kind is CaveatKind.UNSEEN for each in trace.caveats)
-        if sees_every_op(trace, found) and not (on_gpu and has_blind_spots):
-            mark, text = Mark.ADVICE, f"{state}, but no op that is known to race was recorded."
-        elif not (on_gpu or _was_switched(trace, found, needs.key)):
-            mark, text = Mark.ADVICE, f"{state}. On the CPU that matters to a few indexing ops."
-    return Item(mark, needs.key, text, snippet=needs.fix)
-
-
-def _was_switched(trace: RankTrace, found: Survey, key: str) -> bool:
+def _mitigation(trace: RankTrace, found: Survey, key: str) -> Mitigation | None:
+    if key not in _MODE_KEYS or found.races:
+        return None
+    on_gpu = conditions.uses_gpu(trace.fingerprint)
+    has_blind_spots = any(each.kind is CaveatKind.UNSEEN for each in trace.caveats)
+    if has_every_op(trace, found) and not (on_gpu and has_blind_spots):
+        return Mitigation.NO_RACING_OP
     values = {settings.get(key) for _, settings in found.settings}
-    return len(values) > 1 or f"changed.{key}" in trace.fingerprint
+    was_switched = len(values) > 1 or f"changed.{key}" in trace.fingerprint
+    return None if on_gpu or was_switched else Mitigation.CPU_ONLY
 
 
-def sees_every_op(trace: RankTrace, found: Survey) -> bool:
-    return bool(found.with_ops) and not trace.header.only
-
-
-def changes(found: Survey) -> Iterator[Item]:
-    said: set[str] = set()
+def _changes(found: Survey) -> Iterator[AuditFinding]:
+    """The first change of each setting."""
+    changed: set[str] = set()
     for (_, before), (step, after) in pairwise(found.settings):
         for key, value in after.items():
-            if before.get(key, value) != value and key not in said:
-                said.add(key)
-                text = f"changed from {_spelled(before[key])} to {_spelled(value)} at step {step}."
-                fix = "Every run must change it at that step, and a resumed run must set it again."
-                yield Item(Mark.ADVICE, key, text, fix)
+            if before.get(key, value) != value and key not in changed:
+                changed.add(key)
+                change = findings.SettingChanged(before[key], value, step)
+                yield AuditFinding(Severity.ADVICE, change, key)
 
 
-def generators(trace: RankTrace, found: Survey, guarantee: Guarantee) -> Iterator[Item]:
-    moved = [name for name in _GENERATORS if name in found.drawn_on]
-    for name in moved:
-        words, seeding = _GENERATORS[name]
+def _generators(trace: RankTrace, found: Survey, guarantee: Guarantee) -> Iterator[AuditFinding]:
+    used = tuple(name for name in _GENERATORS if name in found.drawn_on)
+    for name in used:
         seed = trace.fingerprint.get(f"seed.{name}")
         if seed == "unseeded":
-            mark = Mark.ADVICE if guarantee is Guarantee.RESUME else Mark.RISK
-            yield Item(mark, words, "is drawn on in training, and was never seeded.", "", seeding)
-        elif seed is None and name != "torch":
-            text = "is drawn on in training, and the trace does not say whether it was seeded."
-            yield Item(Mark.UNKNOWN, words, text, "", seeding)
-    if moved and guarantee is Guarantee.RESUME:
-        names = ", ".join(_GENERATORS[name][0] for name in moved)
-        text = f"must hold every generator that training draws on: {names}."
-        yield Item(Mark.ADVICE, "The checkpoint", text, "", _SAVE_GENERATORS)
+            severity = Severity.ADVICE if guarantee is Guarantee.RESUME else Severity.RISK
+            yield AuditFinding(severity, findings.GeneratorUnseeded(is_certain=True), name)
+        elif seed is None and name != SlotName.TORCH_RNG:
+            yield AuditFinding(Severity.UNKNOWN, findings.GeneratorUnseeded(is_certain=False), name)
+    if used and guarantee is Guarantee.RESUME:
+        yield AuditFinding(Severity.ADVICE, findings.GeneratorsToSave(used))

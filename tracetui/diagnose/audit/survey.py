@@ -10,14 +10,15 @@ from tracetui.comparison.plans import Plans
 from tracetui.store.reading.reader import RankTrace
 from tracetui.trace.metadata import Fingerprint
 from tracetui.trace.records import Kind, Level, Phase, Record, Role, Step
+from tracetui.trace.vocabulary import RecordName
 
-from ..hazards import Call, Hazard, Mode, hazard_of, rows_for
+from ..hazards import DeterministicMode, Hazard, OpCall, hazard_of, hazards_for
 from ..hazards.call import values_of
 
 MOST_LAYOUTS = 64
 
 
-class Site(NamedTuple):
+class OpSite(NamedTuple):
     op: str
     phase: Phase
     model: str | None
@@ -25,25 +26,27 @@ class Site(NamedTuple):
     source: str | None
 
 
-class Race(NamedTuple):
-    site: Site
+class RacingCall(NamedTuple):
+    site: OpSite
     hazard: Hazard
-    mode: Mode
+    mode: DeterministicMode
 
 
 @dataclass
 class Survey:
+    """What the audit reads of one rank."""
+
     read: int = 0
     with_ops: int = 0  # of the steps read
     skipped: int = 0
     settings: list[tuple[int, Fingerprint]] = field(default_factory=list)  # from each step on
-    drawn_on: set[str] = field(default_factory=set)  # the global generators that moved
-    races: Counter[Race] = field(default_factory=Counter)
-    calls: dict[Site, Call] = field(default_factory=dict)  # the last of each catalogued op
-    tamed: set[str] = field(default_factory=set)  # ops that race but for deterministic mode
+    drawn_on: set[str] = field(default_factory=set)  # the global generators that advanced
+    races: Counter[RacingCall] = field(default_factory=Counter)
+    calls: dict[OpSite, OpCall] = field(default_factory=dict)  # the last of each catalogued op
+    made_deterministic: set[str] = field(default_factory=set)  # ops that would race otherwise
 
 
-class _Plan:
+class _LayoutIndex:
     """Where one layout keeps what the audit reads. Steps of one structure share it."""
 
     def __init__(self, records: tuple[Record, ...]) -> None:
@@ -55,31 +58,31 @@ class _Plan:
             inputs = slice(at, at + len(record.inputs))
             if record.kind is Kind.CONTEXT:
                 self.contexts.setdefault(record.name, (record, inputs))
-            elif record.kind is Kind.OP and rows_for(record.name):
+            elif record.kind is Kind.OP and hazards_for(record.name):
                 self.suspects.append((record, inputs))
                 scalars += [n for n, s in enumerate(record.inputs, at) if s.role is Role.VALUE]
             at = inputs.stop + len(record.outputs)
         self.scalars = np.array(scalars, dtype=np.intp)
-        self.judged: tuple[object, Counter[Race]] = None, Counter()
+        self.last_races: tuple[object, Counter[RacingCall]] = None, Counter()
 
     def bits(self, step: Step, name: str) -> tuple[Record, list[int]] | None:
         record, where = self.contexts.get(name, (None, None))
         return None if record is None else (record, step.digests[where].tolist())
 
 
-class _Surveyor:
+class _SurveyReader:
     def __init__(self, trace: RankTrace) -> None:
         self._trace = trace
-        self._plans = Plans(_Plan, MOST_LAYOUTS)
+        self._plans = Plans(_LayoutIndex, MOST_LAYOUTS)
         self._generators: Fingerprint = {}
         self._bits: object = None
         self.found = Survey()
 
-    def _open(self, number: int) -> tuple[Step, _Plan] | None:
+    def _open(self, number: int) -> tuple[Step, _LayoutIndex] | None:
         step = self._trace.get(number)
         return None if step is None else (step, self._plans.of(step))
 
-    def take(self, number: int, previous: int) -> None:
+    def read(self, number: int, previous: int) -> None:
         opened = self._open(number)
         if opened is None:
             return
@@ -87,55 +90,60 @@ class _Surveyor:
         found = self.found
         found.read += 1
         found.with_ops += step.level is Level.KERNEL and step.complete
-        bits = plan.bits(step, "settings")
+        bits = plan.bits(step, RecordName.SETTINGS)
         if bits is not None and bits != self._bits:
             found.settings.append((self._changed_at(previous, number), values_of(*bits)))
             self._bits = bits
-        if (states := plan.bits(step, "rng")) is not None:
+        if (states := plan.bits(step, RecordName.RNG)) is not None:
             for name, state in values_of(*states).items():
                 if self._generators.setdefault(name, state) != state:
                     found.drawn_on.add(name)
         if plan.suspects:
             key = len(found.settings), step.digests[plan.scalars].tobytes()
-            if plan.judged[0] != key:
-                plan.judged = key, self._judge(step, plan)
-            found.races.update(plan.judged[1])
+            if plan.last_races[0] != key:
+                plan.last_races = key, self._races_in(step, plan)
+            found.races.update(plan.last_races[1])
 
     def _changed_at(self, low: int, high: int) -> int:
         """The steps between two that were read may have been passed over."""
         while high - low > 1:
             middle = (low + high) // 2
             opened = self._open(middle)
-            is_before = opened is not None and opened[1].bits(opened[0], "settings") == self._bits
+            is_before = (
+                opened is not None and opened[1].bits(opened[0], RecordName.SETTINGS) == self._bits
+            )
             low, high = (middle, high) if is_before else (low, middle)
         return high
 
-    def _judge(self, step: Step, plan: _Plan) -> Counter[Race]:
+    def _races_in(self, step: Step, plan: _LayoutIndex) -> Counter[RacingCall]:
         found = self.found
         settings = found.settings[-1][1] if found.settings else self._trace.fingerprint
-        races: Counter[Race] = Counter()
+        races: Counter[RacingCall] = Counter()
         for record, inputs in plan.suspects:
-            site = Site(record.name, record.phase, record.model, record.module, record.source)
-            call = Call(record, values_of(record, step.digests[inputs].tolist()), settings)
+            site = OpSite(record.name, record.phase, record.model, record.module, record.source)
+            call = OpCall(record, values_of(record, step.digests[inputs].tolist()), settings)
             found.calls[site] = call
             if (hazard := hazard_of(call)) is not None:
-                races[Race(site, hazard, call.mode)] += 1
-            elif call.mode is not Mode.OFF and hazard_of(call.unguarded()) is not None:
-                found.tamed.add(record.name)
+                races[RacingCall(site, hazard, call.mode)] += 1
+            elif (
+                call.mode is not DeterministicMode.OFF
+                and hazard_of(call.without_deterministic_mode()) is not None
+            ):
+                found.made_deterministic.add(record.name)
         return races
 
 
-def survey(trace: RankTrace, most_coarse: int, most_close: int) -> Survey:
-    """Of a long run, evenly spaced steps are read: at most this many without ops, and with."""
+def survey(trace: RankTrace, most_without_ops: int, most_with_ops: int) -> Survey:
+    """Read a rank. Of a long run, that is evenly spaced steps: at most this many."""
     steps, has_ops = trace.index["step"], trace.index["level"] == Level.KERNEL
     chosen: list[int] = []
-    for some, most in (steps[~has_ops], most_coarse), (steps[has_ops], most_close):
+    for some, most in (steps[~has_ops], most_without_ops), (steps[has_ops], most_with_ops):
         chosen += some[
             np.linspace(0, len(some) - 1, min(most, len(some))).round().astype(int)
         ].tolist()
     chosen.sort()
-    surveyor = _Surveyor(trace)
+    reader = _SurveyReader(trace)
     for previous, number in zip([*chosen[:1], *chosen], chosen, strict=False):
-        surveyor.take(number, previous)
-    surveyor.found.skipped = len(steps) - len(chosen)
-    return surveyor.found
+        reader.read(number, previous)
+    reader.found.skipped = len(steps) - len(chosen)
+    return reader.found

@@ -6,40 +6,28 @@ from dataclasses import dataclass, replace
 from enum import IntEnum
 
 from tracetui.trace.metadata import Setting
-from tracetui.trace.records import Record, Role, Slot, number_in
+from tracetui.trace.records import Record, Role, Slot
+from tracetui.trace.vocabulary import SlotName, python_value
 
-MODE_SLOT = "deterministic mode"
 
-
-class Mode(IntEnum):
-    """Of `torch.use_deterministic_algorithms`, as `get_deterministic_debug_mode` counts."""
+class DeterministicMode(IntEnum):
+    """The mode of `torch.use_deterministic_algorithms`, numbered as torch does."""
 
     OFF = 0
     WARN_ONLY = 1
     ON = 2
 
-    @property
-    def label(self) -> str:
-        return ("off", "on with warn_only", "on")[self]
-
-
-def decoded(slot: Slot, digest: int) -> Setting:
-    """The Python value of a VALUE slot. Strings lose the quotes that they were stored with."""
-    if (number := number_in(slot, digest)) is not None:
-        return number
-    if slot.dtype != "text":
-        return f"{digest:016x}"
-    return None if slot.text == "None" else slot.text.strip("'")
-
 
 def values_of(record: Record, digests: Sequence[int]) -> dict[str, Setting]:
     """A record's inputs that are not tensors. `digests` starts at its first slot."""
     both = zip(record.inputs, digests, strict=False)
-    return {slot.name: decoded(slot, digest) for slot, digest in both if slot.role is Role.VALUE}
+    return {
+        slot.name: python_value(slot, digest) for slot, digest in both if slot.role is Role.VALUE
+    }
 
 
 @dataclass(frozen=True)
-class Call:
+class OpCall:
     record: Record
     arguments: Mapping[str, Setting]  # those left at their default are missing
     settings: Mapping[str, Setting]  # as its step began
@@ -69,17 +57,23 @@ class Call:
         return threads if isinstance(threads, int) else 2
 
     @property
-    def mode(self) -> Mode:
-        own = self.arguments.get(MODE_SLOT)
-        if isinstance(own, int) and own in list(Mode):
-            return Mode(own)
+    def mode(self) -> DeterministicMode:
+        own = self.arguments.get(SlotName.DETERMINISTIC_MODE)
+        if isinstance(own, int) and own in list(DeterministicMode):
+            return DeterministicMode(own)
         if not self.settings.get("torch.deterministic_algorithms"):
-            return Mode.OFF
-        return Mode.WARN_ONLY if self.settings.get("torch.deterministic_warn_only") else Mode.ON
+            return DeterministicMode.OFF
+        return (
+            DeterministicMode.WARN_ONLY
+            if self.settings.get("torch.deterministic_warn_only")
+            else DeterministicMode.ON
+        )
 
-    def unguarded(self) -> "Call":
-        """The same call without deterministic mode."""
-        return replace(self, arguments={**self.arguments, MODE_SLOT: int(Mode.OFF)})
+    def without_deterministic_mode(self) -> "OpCall":
+        return replace(
+            self,
+            arguments={**self.arguments, SlotName.DETERMINISTIC_MODE: int(DeterministicMode.OFF)},
+        )
 
     def has(self, name: str) -> bool:
         return any(slot.name == name for slot in self.record.inputs)

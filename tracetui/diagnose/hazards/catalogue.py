@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from enum import Enum
 
-from .call import Call
+from .call import OpCall
 
 # From these sizes on, ATen's CPU kernels split the writes among threads.
 _PARALLEL_ADDS = 32_768
@@ -18,20 +18,22 @@ _PARALLEL_WRITES = 3_000
 class Remedy(str, Enum):
     """What deterministic mode does about an op."""
 
-    FIXES = "fixes it"
-    FIXES_IF_STRICT = "fixes it, but not with warn_only"
-    RAISES = "raises, and with warn_only leaves it"
-    NONE = "does not reach it"
+    FIXES = "fixes"
+    FIXES_IF_STRICT = "fixes-if-strict"  # not with warn_only
+    RAISES = "raises"  # and with warn_only leaves it
+    NONE = "none"
 
 
 @dataclass(frozen=True)
 class Hazard:
+    """Calls that can race. The texts are for people, and no code reads them."""
+
     ops: str  # a pattern for the whole name
     device: str
     why: str  # follows the op's name in a sentence
     remedy: Remedy
     when: str = ""  # `applies`, in words
-    applies: Callable[[Call], bool] = lambda _: True
+    applies: Callable[[OpCall], bool] = lambda _: True
     instead: str = ""  # another way out, as a clause
     snippet: str = ""  # for that way out
     kernels: str = ""  # a pattern in the name of the device kernel that races
@@ -42,24 +44,24 @@ def _aten(*names: str) -> str:
     return rf"aten\.({'|'.join(names)})_?"
 
 
-def _adds(call: Call) -> bool:
+def _adds(call: OpCall) -> bool:
     return bool(call.arguments.get("accumulate"))
 
 
-def _adds_in_parallel(call: Call) -> bool:
+def _adds_in_parallel(call: OpCall) -> bool:
     is_large = call.scattered >= _PARALLEL_ADDS
     return _adds(call) and call.threads > 1 and call.dtype == "float32" and is_large
 
 
-def _writes_in_parallel(least: int) -> Callable[[Call], bool]:
+def _writes_in_parallel(least: int) -> Callable[[OpCall], bool]:
     return lambda call: not _adds(call) and call.threads > 1 and call.scattered > least
 
 
-def _reduces(*how: str) -> Callable[[Call], bool]:
+def _reduces(*how: str) -> Callable[[OpCall], bool]:
     return lambda call: call.rounds and call.arguments.get("reduce") in how
 
 
-def _rounds(call: Call) -> bool:
+def _rounds(call: OpCall) -> bool:
     return call.rounds
 
 

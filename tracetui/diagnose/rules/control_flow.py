@@ -1,0 +1,124 @@
+"""The runs took different paths through the code."""
+
+from collections import Counter
+from dataclasses import dataclass
+
+from tracetui.comparison.step.align import Pair, one_side
+from tracetui.comparison.step.origin import OriginKind
+from tracetui.trace.records import Kind, Phase, Record
+
+from ..facts import Facts, was_written
+from ..ranking import Directness, Specificity, rule
+from ..result import CauseKind, Explanation, RecordEvidence, SettingDifference, likely, shown
+
+
+@dataclass(frozen=True)
+class InputsReordered(RecordEvidence, code="inputs-reordered"):
+    hash_seed: SettingDifference | None
+
+
+@dataclass(frozen=True)
+class ExtraReduction(RecordEvidence, code="extra-reduction"):
+    side: str
+
+
+@dataclass(frozen=True)
+class PathsDiffer(RecordEvidence, code="code-paths-differ"):
+    side: str  # the run that has the record
+    counterpart: Record | None  # what the other run did there
+    code_settings: tuple[SettingDifference, ...]  # the differing commit and source hashes
+    hash_seed: SettingDifference | None
+    backward_passes: tuple[int, ...]  # in this step, in A and in B
+    may_be_lost_state: bool
+
+
+@dataclass(frozen=True)
+class WritersDiffer(RecordEvidence, code="writers-differ"):
+    """The input is the result of `a` in A, and of `b` in B."""
+
+    tensor: str
+    a: Record
+    b: Record
+
+
+def _is_shared_op(facts: Facts) -> bool:
+    is_shared = facts.origin_is(OriginKind.INHERITED, OriginKind.COMPUTED)
+    return facts.record.kind is Kind.OP and is_shared
+
+
+@rule("input-order", Directness.SURROUNDINGS, Specificity.ONE_FAULT, _is_shared_op)
+def input_order(facts: Facts) -> Explanation | None:
+    """The same op got the same tensors, in another order."""
+    line = facts.record.name, facts.record.source
+    pairs = [pair for pair in facts.diff.pairs if (pair.record.name, pair.record.source) == line]
+    ours, theirs = (_outside_inputs(pairs, side) for side in (0, 1))
+    if ours == theirs or Counter(ours) != Counter(theirs):
+        return None
+    kind = CauseKind.CONFIG if facts.hash_seed else CauseKind.CONTROL_FLOW
+    return likely(kind, InputsReordered(facts.record, facts.hash_seed))
+
+
+def _outside_inputs(pairs: list[Pair], side: int) -> list[int]:
+    """The tensors that came from elsewhere; a running sum differs from its first term on."""
+    events = one_side(pairs, side)
+    inside = set(events)
+    return [
+        value.digest
+        for event in events
+        for value in event.values
+        if value.is_tensor and not value.is_output
+        if value.writer is None or value.writer.event not in inside
+    ]
+
+
+@rule("code-path", Directness.SURROUNDINGS, Specificity.ANY_FAULT, lambda f: f.is_one_sided)
+def code_path(facts: Facts) -> Explanation | None:
+    record, side = facts.record, facts.origin.side
+    if record.kind is Kind.REDUCTION:
+        return shown(CauseKind.CONTROL_FLOW, ExtraReduction(record, side))
+    if record.kind not in (Kind.OP, Kind.OUTPUT, Kind.GRAD_INPUT):
+        return None
+    code = tuple(each for each in facts.settings if each.key.startswith(("git.", "code.")))
+    passes = tuple(
+        sum(each.kind is Kind.LOSS for each, _ in run.records(facts.step)) for run in facts.sides
+    )
+    is_lost = facts.is_resumed and not code and _may_have_started_over(facts)
+    paths = PathsDiffer(record, side, _counterpart(facts), code, facts.hash_seed, passes, is_lost)
+    return likely(CauseKind.STATE, paths) if is_lost else shown(CauseKind.CONTROL_FLOW, paths)
+
+
+def _may_have_started_over(facts: Facts) -> bool:
+    """Whether the resumed run branches as the original did after as many steps."""
+    original, like = facts.original, facts.record
+    rewound = original.first + facts.step - facts.restored.first
+    then = original.read(rewound)
+    if then is None or then.level < like.level:
+        return True
+    return len(original.calls(rewound, like)) != len(original.calls(facts.step, like))
+
+
+def _counterpart(facts: Facts) -> Record | None:
+    """The nearest thing that only the other run did, in the same module."""
+    pair = facts.origin.pair
+    place = pair.record.kind, pair.record.module, pair.record.phase
+    others = [
+        each
+        for each in facts.diff.pairs
+        if not each.is_shared and (each.a is None) != (pair.a is None) and not each.event.is_view
+        if (each.record.kind, each.record.module, each.record.phase) == place
+        if each.record.phase is not Phase.DATA
+    ]
+    nearest = min(others, key=lambda each: abs(each.position - pair.position), default=None)
+    return nearest.record if nearest else None
+
+
+@rule("data-flow", Directness.SURROUNDINGS, Specificity.ANY_FAULT, lambda f: f.has_ops)
+def data_flow(facts: Facts) -> Explanation | None:
+    """Both runs computed the same tensors, and passed on different ones."""
+    if facts.symptom is None or not facts.origin_is(OriginKind.INHERITED, OriginKind.OBSERVED):
+        return None
+    record, a, b = facts.symptom
+    if not (a.writer and b.writer and was_written(a) and was_written(b)):
+        return None
+    writers = WritersDiffer(record, a.slot.name, a.writer.event.record, b.writer.event.record)
+    return likely(CauseKind.CONTROL_FLOW, writers)

@@ -1,0 +1,131 @@
+"""Bits that no op of the step gave: overwritten, never filled, or carried over from before."""
+
+from dataclasses import dataclass
+from itertools import chain
+
+from tracetui.comparison.step.origin import OriginKind
+from tracetui.trace.records import STATE_KINDS, Kind, Phase, Record, Role
+
+from .. import generators
+from ..facts import Facts, Symptom, was_written
+from ..ranking import Directness, Specificity, rule
+from ..result import CauseKind, Explanation, RecordEvidence, likely, shown
+
+
+@dataclass(frozen=True)
+class UnrecordedWrite(RecordEvidence, code="unrecorded-write"):
+    tensor: str | None
+    reader: Record | None  # what read it next; None for state that changed while unused
+
+
+@dataclass(frozen=True)
+class UnfilledRead(RecordEvidence, code="unfilled-memory-read"):
+    reader: Record
+
+
+@dataclass(frozen=True)
+class CarriedTensor(RecordEvidence, code="carried-tensor-differs"):
+    """An input that is older than the step, and is no parameter or buffer."""
+
+    tensor: str
+    made_by: Record | None = None  # in the original run, in the step before
+    rebuilt_by: Record | None = None  # in the restored run
+
+
+@dataclass(frozen=True)
+class ModuleTensorDiffers(RecordEvidence, code="module-tensor-differs"):
+    """A module's own tensor differs in the restored run's first step."""
+
+    tensor: str
+
+
+@rule("unrecorded-write", Directness.ORIGIN, Specificity.MANY_FAULTS)
+def unrecorded_write(facts: Facts) -> Explanation | None:
+    origin, symptom = facts.origin, facts.symptom
+    if origin.kind is OriginKind.GAP and origin.reader is not None:
+        if facts.place.phase is Phase.DATA and generators.in_use(facts):
+            return None  # an augmentation that works in place, through NumPy
+        tensor, reader = origin.value.slot.name if origin.value else None, origin.reader[0].event
+        return likely(CauseKind.CORRUPTION, UnrecordedWrite(facts.record, tensor, reader.record))
+    if symptom is None or facts.place.phase is Phase.INIT or not _changed_unused(facts, symptom):
+        return None
+    return likely(CauseKind.CORRUPTION, UnrecordedWrite(symptom.record, symptom.a.slot.name, None))
+
+
+def _changed_unused(facts: Facts, symptom: Symptom) -> bool:
+    """Whether it is state that was equal as the step began, and that no op of the step wrote."""
+    is_state = facts.origin_is(OriginKind.OBSERVED) and _holds_state(facts.record)
+    if not (is_state or facts.origin_is(OriginKind.INHERITED)):
+        return False
+    if was_written(symptom.a) or was_written(symptom.b):
+        return False
+    if not all(side.has_every_op(facts.step) for side in facts.sides):
+        return False
+    if facts.diff.hyperparameter_changes() or symptom.a.slot.shape != symptom.b.slot.shape:
+        return False
+    if is_state or _was_equal_state(facts, symptom):
+        return True
+    # The op reads a weight through a view, so the module's own record names it.
+    calls = (pair for pair in reversed(facts.before) if pair.record.kind is Kind.INPUT)
+    call = next((pair for pair in calls if pair.record.module == facts.record.module), None)
+    return call is not None and any(
+        a.slot.role is Role.HELD and not was_written(a) and not was_written(b)
+        for a, b in call.differing
+    )
+
+
+def _holds_state(record: Record) -> bool:
+    return record.kind in STATE_KINDS or record.kind is Kind.UPDATE
+
+
+def _was_equal_state(facts: Facts, symptom: Symptom) -> bool:
+    """Whether one run still has the bits that a weight or moment had in both as the step began."""
+    known: list[set[int]] = []
+    for side in facts.sides:
+        starting = (each for each in side.records(facts.step) if each[0].phase is Phase.INIT)
+        records = chain(side.records(facts.step - 1), starting)
+        known.append({x for r, bits in records if _holds_state(r) for x in bits[len(r.inputs) :]})
+    shared = (known[0] & known[1]) - {0}
+    return (symptom.a.digest in shared) != (symptom.b.digest in shared)
+
+
+@rule("unfilled-memory", Directness.ORIGIN, Specificity.MANY_FAULTS, lambda f: f.origin.is_garbage)
+def unfilled_memory(facts: Facts) -> Explanation | None:
+    if (reader := facts.origin.reader) is None:
+        return None
+    return likely(CauseKind.CORRUPTION, UnfilledRead(facts.record, reader[0].event.record))
+
+
+@rule("carried-tensor", Directness.STATE, Specificity.ANY_FAULT, lambda f: f.is_resumed)
+def carried_tensor(facts: Facts) -> Explanation | None:
+    """A hidden state, a queue or a running mean that a resume lost."""
+    symptom, origin = facts.symptom, facts.origin
+    if symptom is None or symptom.a.is_output:
+        return None
+    if not facts.origin_is(OriginKind.INHERITED, OriginKind.ONE_SIDED, OriginKind.OBSERVED):
+        return None
+    record, tensor = symptom.record, symptom.a.slot.name
+    is_first_step = facts.step == facts.restored.first
+    if is_first_step and (maker := _maker(facts, symptom)) is not None:
+        return shown(CauseKind.STATE, CarriedTensor(record, tensor, made_by=maker))
+    if is_first_step and symptom.a.slot.role is Role.HELD:
+        return likely(CauseKind.STATE, ModuleTensorDiffers(record, tensor))
+    if record.kind is not Kind.OP or record.phase is Phase.DATA or facts.is_in_labels:
+        return None
+    is_own = is_first_step and facts.is_one_sided and origin.side == facts.restored.name
+    if is_own and facts.record.phase is Phase.DATA and not origin.pair.event.is_view:
+        return likely(CauseKind.STATE, CarriedTensor(record, tensor, rebuilt_by=facts.record))
+    if origin.kind is OriginKind.INHERITED and not was_written(symptom.a):
+        return likely(CauseKind.STATE, CarriedTensor(record, tensor))
+    return None
+
+
+def _maker(facts: Facts, symptom: Symptom) -> Record | None:
+    """What gave the original run this very tensor, in the step before."""
+    value = facts.value_in(facts.original, (symptom.a, symptom.b))
+    if value is None or not value.digest:
+        return None
+    for record, digests in facts.original.records(facts.step - 1):
+        if record.kind in (Kind.OP, Kind.OUTPUT) and value.digest in digests[len(record.inputs) :]:
+            return None if record.phase is Phase.DATA else record
+    return None

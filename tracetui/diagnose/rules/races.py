@@ -1,0 +1,75 @@
+"""The op itself gives different bits for equal inputs."""
+
+from dataclasses import dataclass
+
+from tracetui.comparison.replays import ReplayMismatch
+from tracetui.comparison.step.events import Event
+from tracetui.trace.records import Kind
+from tracetui.trace.vocabulary import RecordName
+
+from ..facts import Facts, fact
+from ..hazards import DeterministicMode, Hazard, OpCall, hazard_of, hazard_of_caught
+from ..hazards.call import values_of
+from ..history import History
+from ..ranking import Directness, Specificity, rule
+from ..result import CauseKind, Evidence, Explanation, RecordEvidence, likely, shown
+
+
+@dataclass(frozen=True)
+class ReplayDiffered(Evidence, code="replay-differed"):
+    op: str
+    source: str | None
+    calls: int
+    mismatches: int
+    hazard: Hazard | None
+    mode: DeterministicMode
+
+
+@dataclass(frozen=True)
+class KnownToRace(RecordEvidence, code="known-to-race"):
+    hazard: Hazard
+    mode: DeterministicMode
+    cpu_threads: int | None  # None on a GPU
+
+
+def explain_replay(found: ReplayMismatch, call: OpCall | None = None) -> Explanation:
+    op, source = found.place.op or "", found.place.source
+    evidence = ReplayDiffered(
+        op, source, found.calls, found.mismatches, *hazard_of_caught(op, call)
+    )
+    return shown(CauseKind.NONDETERMINISTIC_OP, evidence)
+
+
+@rule("replayed-race", Directness.OP, Specificity.ONE_FAULT, lambda f: f.is_computed)
+def replayed_race(facts: Facts) -> Explanation | None:
+    here = facts.place
+    for each in facts.replay_mismatches:
+        there = each.place
+        if (there.op, there.module, there.phase) == (here.op, here.module, here.phase):
+            return explain_replay(each, op_calls(facts)[each.side == "B"])
+    return None
+
+
+@rule("known-race", Directness.OP, Specificity.FEW_FAULTS, lambda f: f.is_computed)
+def known_race(facts: Facts) -> Explanation | None:
+    """Only if it can race in both runs. Otherwise a setting differs, and that is the cause."""
+    a, b = op_calls(facts)
+    if facts.record.kind is not Kind.OP or a is None or b is None:
+        return None
+    if (hazard := hazard_of(a)) is None or hazard_of(b) is None:
+        return None
+    threads = a.threads if a.device == "cpu" else None
+    return likely(CauseKind.NONDETERMINISTIC_OP, KnownToRace(facts.record, hazard, a.mode, threads))
+
+
+@fact
+def op_calls(facts: Facts) -> tuple[OpCall | None, OpCall | None]:
+    """The origin in A and in B, with the settings that it ran under."""
+
+    def call(event: Event | None, side: History) -> OpCall | None:
+        if event is None:
+            return None
+        arguments = values_of(event.record, [value.digest for value in event.values])
+        return OpCall(event.record, arguments, side.context(facts.step, RecordName.SETTINGS))
+
+    return call(facts.origin.pair.a, facts.sides[0]), call(facts.origin.pair.b, facts.sides[1])

@@ -1,0 +1,196 @@
+"""A random draw gave other numbers."""
+
+from dataclasses import dataclass, replace
+
+from tracetui.comparison.step.align import Pair, Values
+from tracetui.comparison.step.events import Value
+from tracetui.comparison.step.origin import OriginKind
+from tracetui.trace.records import Kind, Level, Phase
+from tracetui.trace.vocabulary import SlotName
+
+from .. import draws, generators
+from ..arguments import is_an_option, is_steady
+from ..facts import FROM_PYTHON, Facts, added_differs, added_value
+from ..generators import STEPS_WALKED_BACK, TORCH
+from ..ranking import Directness, Specificity, rule
+from ..result import CauseKind, Evidence, Explanation, RecordEvidence, likely, shown
+
+
+@dataclass(frozen=True)
+class OpDrew(RecordEvidence, code="op-drew-differently"):
+    is_before_origin: bool
+    has_own_generator: bool
+    is_recomputed: bool
+
+
+@dataclass(frozen=True)
+class ModuleDrew(Evidence, code="module-drew-differently"):
+    model: str | None
+    module: str | None
+
+
+class StepDrew(Evidence, code="step-drew-differently"):
+    """Torch's generator differs, and advanced somewhere in the step."""
+
+
+@dataclass(frozen=True)
+class FollowsADraw(RecordEvidence, code="follows-a-draw"):
+    """The origin is a branch, an argument or a result that may rest on a draw."""
+
+    side: str | None  # the run that alone took the branch
+    argument: Values | None
+    generator: str | None  # Python's or NumPy's; None where an op drew
+
+
+class RecomputationDrew(Evidence, code="recomputation-drew-anew"):
+    """The forward passes drew alike, and their recomputation did not."""
+
+
+@dataclass(frozen=True)
+class GeneratorPassedByOne(Evidence, code="own-generator-in-one-run"):
+    side: str
+
+
+@dataclass(frozen=True)
+class OwnSeedsDiffer(Evidence, code="own-generator-seeds-differ"):
+    a: Value
+    b: Value
+
+
+@dataclass(frozen=True)
+class OwnGeneratorAdvanced(Evidence, code="own-generator-advanced"):
+    """The seeds are equal. Where the extra draw was recorded, this names it."""
+
+    side: str | None = None
+    draw: draws.Draw | None = None
+
+
+@rule("random-op", Directness.STATE, Specificity.MANY_FAULTS, lambda f: f.is_computed)
+def random_op(facts: Facts) -> Explanation | None:
+    pair = facts.origin.pair
+    return explain_draw(facts, pair) if draws.drew_differently(pair) else None
+
+
+def explain_draw(facts: Facts, pair: Pair) -> Explanation:
+    """What a random op did, and how its generator came to differ."""
+    a, b = (added_value(event, SlotName.GENERATOR_SEED) for event in (pair.a, pair.b))
+    recomputed = _recomputation(facts, pair)
+    why = recomputed or (
+        _own_generator(facts, a, b) if a or b else generators.explain(facts, TORCH)
+    )
+    drew = OpDrew(pair.record, pair is not facts.origin.pair, bool(a or b), bool(recomputed))
+    return replace(why, evidence=(drew, *why.evidence))
+
+
+def _lacks_ops(facts: Facts) -> bool:
+    return facts.origin_is(OriginKind.OBSERVED) and not facts.has_ops
+
+
+@rule("random-module", Directness.STATE, Specificity.MANY_FAULTS, _lacks_ops)
+def random_module(facts: Facts) -> Explanation | None:
+    """The generator differed, and advanced on the way to the origin."""
+    pair = facts.origin.pair
+    if not pair.record.nested or not added_differs(pair, SlotName.RNG):
+        return None
+    last = next((each for each in reversed(facts.before) if each.is_shared and _state(each)), None)
+    if last is None or not added_differs(last, SlotName.RNG):
+        return None
+    if len({state.digest for each in (last, pair) if (state := _state(each))}) < 2:
+        return None
+    why = _recomputation(facts, pair) or generators.explain(facts, TORCH)
+    return replace(why, evidence=(ModuleDrew(facts.place.model, facts.place.module), *why.evidence))
+
+
+def _state(pair: Pair) -> Value | None:
+    return added_value(pair.a, SlotName.RNG)
+
+
+def _recomputation(facts: Facts, drawing: Pair) -> Explanation | None:
+    is_recomputing = drawing.record.phase is Phase.BACKWARD and any(
+        (pair.record.kind, pair.record.phase) == (Kind.INPUT, Phase.BACKWARD)
+        for pair in facts.before
+    )
+    forward = (pair for pair in facts.before if pair.record.phase is Phase.FORWARD)
+    if not is_recomputing or any(added_differs(pair, SlotName.RNG) for pair in forward):
+        return None
+    return shown(CauseKind.RNG, RecomputationDrew())
+
+
+def _own_generator(facts: Facts, a: Value | None, b: Value | None) -> Explanation:
+    """Why a `torch.Generator` differs, given its seed in each run."""
+    if a is None or b is None:
+        return shown(CauseKind.RNG, GeneratorPassedByOne("A" if a else "B"))
+    if a.differs_from(b):
+        return shown(CauseKind.RNG, OwnSeedsDiffer(a, b))
+    # An extra draw in a resumed run's first step does not rule out a state that was lost.
+    earliest = max(facts.restored.first + facts.is_resumed, facts.step - STEPS_WALKED_BACK)
+    for step in range(facts.step, earliest - 1, -1):
+        if not all(side.has_every_op(step) for side in facts.sides):
+            break
+        events = (side.events(step, lambda record: record.kind is Kind.OP) for side in facts.sides)
+        ours, theirs = (list(draws.op_draws(each, a.digest)) for each in events)
+        for side, more, fewer in ("B", theirs, ours), ("A", ours, theirs):
+            if draw := draws.first_extra(more, fewer):
+                return shown(CauseKind.RNG, OwnGeneratorAdvanced(side, draw))
+    return likely(CauseKind.RNG, OwnGeneratorAdvanced())
+
+
+def _is_branch_or_number(facts: Facts) -> bool:
+    return facts.is_one_sided or not all(map(is_an_option, facts.arguments))
+
+
+@rule("random-choice", Directness.ARGUMENT, Specificity.ONE_FAULT, _is_branch_or_number)
+def random_choice(facts: Facts) -> Explanation | None:
+    """A draw that went through Python, as in `if torch.rand(()) < p`, leaves no link."""
+    earlier = (pair for pair in reversed(facts.before) if pair.record.name != draws.LOADER_OP)
+    pair = next(filter(draws.drew_differently, earlier), None)
+    if pair is None or is_steady(facts):
+        return None
+    return likely(CauseKind.RNG, _follows_a_draw(facts, None), *explain_draw(facts, pair).evidence)
+
+
+def _may_be_drawn_in_python(facts: Facts) -> bool:
+    """Python's and NumPy's draws are no ops. They show as a branch, a scalar or a new tensor."""
+    if not facts.is_forward or any(map(is_an_option, facts.arguments)):
+        return False
+    is_new = facts.is_computed and facts.record.name == FROM_PYTHON
+    return bool(facts.arguments) or is_new or facts.is_one_sided
+
+
+@rule("python-draw", Directness.ARGUMENT, Specificity.FEW_FAULTS, _may_be_drawn_in_python)
+def python_draw(facts: Facts) -> Explanation | None:
+    names = generators.in_use(facts)
+    if not names or is_steady(facts):
+        return None
+    why = generators.explain(facts, names[0])
+    return likely(CauseKind.RNG, _follows_a_draw(facts, names[0]), *why.evidence)
+
+
+def _follows_a_draw(facts: Facts, generator: str | None) -> FollowsADraw:
+    side = facts.origin.side if facts.is_one_sided else None
+    return FollowsADraw(facts.record, side, next(iter(facts.arguments), None), generator)
+
+
+@rule("unrecorded-draw", Directness.SURROUNDINGS, Specificity.ANY_FAULT, _lacks_ops)
+def unrecorded_draw(facts: Facts) -> Explanation | None:
+    """A generator differs, and advanced in code whose ops were not recorded."""
+    if not facts.is_forward:
+        return None
+    if _torch_drew_unrecorded(facts):
+        return likely(CauseKind.RNG, StepDrew(), *generators.explain(facts, TORCH).evidence)
+    return python_draw.explain(facts)
+
+
+def _torch_drew_unrecorded(facts: Facts) -> bool:
+    kind, step = facts.record.kind, facts.step
+    is_looked_into = facts.diff.level > Level.STEP and facts.entry is not None
+    if kind is not Kind.LOSS and (kind is not Kind.OUTPUT or is_looked_into):
+        return False
+    # Trainers restore the generator, or draw on it, between a step's start and its forward pass.
+    calls = [p for p in facts.before if p.is_shared and p.record.kind is Kind.INPUT and _state(p)]
+    differs = (
+        added_differs(calls[-1], SlotName.RNG) if calls else generators.differs(facts, TORCH, step)
+    )
+    # The last step has no next one to compare with.
+    at = step if facts.sides[0].generator(step + 1, TORCH) is not None else step - 1
+    return differs and all(side.drew(at, TORCH) for side in facts.sides)

@@ -1,0 +1,283 @@
+"""The runs start from different state: built otherwise, or not restored whole."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from enum import Enum, auto
+
+from tracetui.comparison.step.align import Pair, Values
+from tracetui.comparison.step.events import Value
+from tracetui.trace.metadata import Guarantee
+from tracetui.trace.records import Kind, Phase, Record
+from tracetui.trace.vocabulary import StateType, is_scaler_state, state_type, tied_to
+
+from .. import generators
+from ..facts import Facts, fact, side_of
+from ..ranking import Directness, Specificity, rule
+from ..result import CauseKind, Evidence, Explanation, RecordEvidence, shown, unexplained
+
+_STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
+
+
+class _StatePart(Enum):
+    OPTIMIZER = auto()
+    SCALER = auto()
+    TIES = auto()
+    BUFFERS = auto()
+    WEIGHTS = auto()
+
+
+@dataclass(frozen=True)
+class StateEvidence(Evidence, code="state"):
+    """Evidence about some of the tensors that a run starts from."""
+
+    records: tuple[Record, ...]
+
+
+@dataclass(frozen=True)
+class DifferedEarlier(Evidence, code="differed-before-the-window"):
+    step: int
+
+
+@dataclass(frozen=True)
+class ScalerDiffers(StateEvidence, code="scaler-differs"):
+    values: tuple[Values, ...]  # one pair for each record
+    was_loaded: bool
+
+
+@dataclass(frozen=True)
+class TiedInOneRun(RecordEvidence, code="tied-in-one-run"):
+    side: str
+    tied_to: str
+    was_loaded: bool
+
+
+@dataclass(frozen=True)
+class OptimizerStateEmpty(StateEvidence, code="optimizer-state-empty"):
+    side: str
+
+
+class OptimizerStateSwapped(StateEvidence, code="optimizer-state-swapped"):
+    """Both runs hold the same values, for other parameters."""
+
+
+@dataclass(frozen=True)
+class OptimizerStateDiffers(StateEvidence, code="optimizer-state-differs"):
+    slots: tuple[str, ...]
+    step_counts: Values | None
+
+
+class UnsavedBuffers(StateEvidence, code="unsaved-buffers-differ"):
+    """They have `persistent=False`."""
+
+
+@dataclass(frozen=True)
+class BuffersDiffer(StateEvidence, code="buffers-differ"):
+    are_statistics: bool
+
+
+@dataclass(frozen=True)
+class WeightsDiffer(StateEvidence, code="weights-differ"):
+    are_updated: bool
+
+
+class NotUpdated(Evidence, code="weights-not-updated"):
+    """No optimizer updates the weights that differ."""
+
+
+@dataclass(frozen=True)
+class InOneRun(RecordEvidence, code="tensor-in-one-run"):
+    side: str
+
+
+@dataclass(frozen=True)
+class TypesDiffer(RecordEvidence, code="tensor-types-differ"):
+    a: Value
+    b: Value
+
+
+@dataclass(frozen=True)
+class ValuesOfStep(RecordEvidence, code="values-of-another-step"):
+    """The restored run's tensor is the original's after this step, or else its initial one."""
+
+    step: int | None
+
+
+@dataclass(frozen=True)
+class CopyOf(RecordEvidence, code="copy-of-another-tensor"):
+    other: Record
+
+
+@dataclass(frozen=True)
+class ModelsDiffer(Evidence, code="models-differ"):
+    dtype: str | None  # A's, if the dtypes differ
+
+
+class WeightsSwapped(StateEvidence, code="initial-weights-swapped"):
+    """Both runs hold the same values, in other tensors."""
+
+
+@dataclass(frozen=True)
+class InitialWeightsDiffer(StateEvidence, code="initial-weights-differ"):
+    generator_differs: bool
+
+
+@rule("initial-state", Directness.ORIGIN, Specificity.FEW_FAULTS, lambda f: _is_built_anew(f))
+def initial_state(facts: Facts) -> Explanation:
+    parts = _parts(facts)
+    pairs = [pair for each in parts.values() for pair in each]
+    if set(parts) == {_StatePart.SCALER}:
+        return shown(CauseKind.CONFIG, _scaler(pairs, was_loaded=False))
+    if set(parts) == {_StatePart.TIES}:
+        return shown(CauseKind.INIT, _tie(pairs[0], was_loaded=False))
+    for pair in parts.get(_StatePart.WEIGHTS, []) + parts.get(_StatePart.BUFFERS, []):
+        if not pair.differing or _types_differ(*pair.differing[0]):
+            dtypes = [value.slot.dtype for both in pair.differing[:1] for value in both]
+            dtype = dtypes[0] if len(set(dtypes)) > 1 else None
+            kind = CauseKind.INIT if dtype is None else CauseKind.CONFIG
+            return shown(kind, ModelsDiffer(dtype), *_source_of_value(facts, pair))
+    if _are_swapped(pairs):
+        return shown(CauseKind.INIT, WeightsSwapped(_records(pairs)))
+    is_drawn = generators.differs(facts, generators.TORCH, facts.step)
+    why = generators.before_training(facts, generators.TORCH).evidence if is_drawn else ()
+    return shown(CauseKind.INIT, InitialWeightsDiffer(_records(pairs), is_drawn), *why)
+
+
+@rule("restored-state", Directness.ORIGIN, Specificity.FEW_FAULTS, lambda f: _is_restored(f))
+def restored_state(facts: Facts) -> Explanation:
+    parts = list(_parts(facts).items())[:3]
+    return shown(CauseKind.STATE, *(each for part in parts for each in _not_restored(facts, *part)))
+
+
+@rule("earlier-steps", Directness.ORIGIN, Specificity.FEW_FAULTS, lambda f: _follows_unread(f))
+def earlier_steps(facts: Facts) -> Explanation:
+    return unexplained(DifferedEarlier(facts.step))
+
+
+def _follows_unread(facts: Facts) -> bool:
+    """Whether both runs have earlier steps, which --steps left out or which could not be read."""
+    is_first = facts.rank.both_ran_before and facts.step == int(facts.rank.common[0])
+    return facts.place.phase is Phase.INIT and is_first
+
+
+def _is_restored(facts: Facts) -> bool:
+    if facts.place.phase is not Phase.INIT or _follows_unread(facts):
+        return False
+    return (
+        facts.is_resumed
+        or facts.guarantee is Guarantee.RESHARD
+        or all(side.trace.header.first_step for side in facts.sides)
+        or set(_parts(facts)) == {_StatePart.OPTIMIZER}  # which a fresh run does not have
+    )
+
+
+def _is_built_anew(facts: Facts) -> bool:
+    return facts.place.phase is Phase.INIT and not (_follows_unread(facts) or _is_restored(facts))
+
+
+@fact
+def _parts(facts: Facts) -> dict[_StatePart, list[Pair]]:
+    """The starting state that differs."""
+    parts = defaultdict(list)
+    differing = [pair for pair in facts.diff.counted if pair.record.phase is Phase.INIT]
+    for pair in sorted(differing or [facts.origin.pair], key=lambda pair: pair.position):
+        parts[_part_of(pair)].append(pair)
+    return dict(parts)
+
+
+def _part_of(pair: Pair) -> _StatePart:
+    record, slots = pair.record, [value.slot for both in pair.values for value in both if value]
+    if record.kind is Kind.OPTIMIZER_STATE:
+        return _StatePart.OPTIMIZER
+    if is_scaler_state(record):
+        return _StatePart.SCALER
+    if any(tied_to(slot) is not None for slot in slots):
+        return _StatePart.TIES
+    is_buffer = any(kind.is_buffer for slot in slots if (kind := state_type(record, slot)))
+    return _StatePart.BUFFERS if is_buffer else _StatePart.WEIGHTS
+
+
+def _not_restored(facts: Facts, part: _StatePart, pairs: list[Pair]) -> Iterator[Evidence]:
+    records, first = _records(pairs), pairs[0].record
+    if part is _StatePart.OPTIMIZER:
+        yield _optimizer(facts, pairs)
+    elif part is _StatePart.SCALER:
+        yield _scaler(pairs, was_loaded=True)
+    elif part is _StatePart.TIES:
+        yield _tie(pairs[0], was_loaded=True)
+    elif part is _StatePart.WEIGHTS:
+        updated = {_key(p.record) for p in facts.diff.pairs if p.record.kind is Kind.GRADIENT}
+        are_updated = not updated or any(_key(record) in updated for record in records)
+        yield WeightsDiffer(records, are_updated)
+        yield from _source_of_value(facts, pairs[0])
+        yield from () if are_updated else (NotUpdated(),)
+    elif any(state_type(first, slot) is StateType.UNSAVED_BUFFER for slot in first.outputs):
+        yield UnsavedBuffers(records)
+    else:
+        yield BuffersDiffer(records, first.name in _STATISTICS)
+        yield from _source_of_value(facts, pairs[0])
+
+
+def _records(pairs: list[Pair]) -> tuple[Record, ...]:
+    return tuple(pair.record for pair in pairs)
+
+
+def _key(record: Record) -> tuple[str | None, str | None, str]:
+    return record.model, record.module, record.name
+
+
+def _scaler(pairs: list[Pair], *, was_loaded: bool) -> ScalerDiffers:
+    return ScalerDiffers(_records(pairs), tuple(pair.values[0] for pair in pairs), was_loaded)
+
+
+def _tie(pair: Pair, *, was_loaded: bool) -> TiedInOneRun:
+    tie = next(v for both in pair.values for v in both if v and tied_to(v.slot) is not None)
+    side = "A" if tie.event is pair.a else "B"
+    return TiedInOneRun(pair.record, side, tied_to(tie.slot) or "", was_loaded)
+
+
+def _optimizer(facts: Facts, pairs: list[Pair]) -> Evidence:
+    for side in facts.restored, facts.original:
+        if not any(facts.value_in(side, both) for pair in pairs for both in pair.values):
+            return OptimizerStateEmpty(_records(pairs), side.name)
+    if _are_swapped(pairs):
+        return OptimizerStateSwapped(_records(pairs))
+    differing = [both for pair in pairs for both in pair.differing]
+    values = [*(value for pair in pairs for value in pair.unshared), *(a for a, _ in differing)]
+    slots = tuple(dict.fromkeys(value.slot.name for value in values))
+    counts = next((both for both in differing if both[0].slot.name == "step"), None)
+    return OptimizerStateDiffers(_records(pairs), slots, counts)
+
+
+def _are_swapped(pairs: list[Pair]) -> bool:
+    differing = [both for pair in pairs for both in pair.differing]
+    ours, theirs = (sorted(both[at].digest for both in differing) for at in (0, 1))
+    return bool(differing) and ours == theirs
+
+
+def _types_differ(a: Value, b: Value) -> bool:
+    return (a.slot.dtype, a.slot.shape) != (b.slot.dtype, b.slot.shape)
+
+
+def _source_of_value(facts: Facts, pair: Pair) -> list[Evidence]:
+    """Where else the restored run's value for this tensor was seen, if anywhere."""
+    original, restored = facts.original, facts.restored
+    if not pair.is_shared:
+        return [InOneRun(pair.record, side_of(pair))]
+    value = facts.value_in(restored, pair.differing[0]) if pair.differing else None
+    if value is None:
+        return []
+    if _types_differ(*pair.differing[0]):
+        return [TypesDiffer(pair.record, *pair.differing[0])]
+    for step in [original.first, *original.around(facts.step)[:8]] if facts.is_resumed else ():
+        for record, digests in original.records(step):
+            is_it = record.kind is Kind.STATE and _key(record) == _key(pair.record)
+            if is_it and digests[:1] == [value.digest]:
+                return [ValuesOfStep(pair.record, None if record.phase is Phase.INIT else step)]
+    for other in facts.diff.pairs if value.digest else ():
+        is_starting = (other.record.kind, other.record.phase) == (Kind.STATE, Phase.INIT)
+        if is_starting and other is not pair and other.values:
+            held = facts.value_in(restored, other.values[0])
+            if held is not None and not held.differs_from(value):
+                return [CopyOf(pair.record, other.record)]
+    return []
