@@ -51,13 +51,6 @@ class Divergence:
             return place
         return replace(place, rank=None, inputs_match=self.is_collective or None)
 
-    born = property(lambda self: self.origin_ranks)  # ALIAS
-    unheard = property(lambda self: self.unread_ranks)  # ALIAS
-    spared = property(lambda self: self.unaffected_ranks)  # ALIAS
-
-
-OriginRank = Divergence  # ALIAS
-
 
 def find_divergence(
     diffs: Mapping[int, RankDiff], by_rank: Mapping[int, DifferingStep | None]

@@ -35,10 +35,6 @@ class Origin:
     reader: tuple[Value, Value] | None = None  # for a gap: where the change was seen
 
     @property
-    def birth(self) -> OriginKind:  # ALIAS
-        return self.kind
-
-    @property
     def side(self) -> str:
         """Of a one-sided origin, the run that has it."""
         event = self.value.event if self.value else self.pair.event

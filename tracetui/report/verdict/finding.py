@@ -14,8 +14,7 @@ from tracetui.comparison.step.place import Observation, Place, observe, unequal_
 from tracetui.trace.records import STATE_KINDS, Kind, Phase, Record
 
 from ..summary import Cell, Finding, Row, Unstable
-from ..value_rows import kept_difference, row
-from ..value_rows import origin_rows as origin_rows
+from ..value_rows import kept_difference, origin_rows, row
 from ..words import (
     change,
     count,

@@ -34,7 +34,7 @@ def summarise(
     return Summary(
         verdict=result.verdict,
         headline=headline(result),
-        first=first_finding(result),
+        first=_first_finding(result),
         lasting=divergence_finding(result.lasting) if result.lasting else None,
         cause=cause,
         fingerprint=settings,
@@ -63,7 +63,7 @@ def summarise(
     )
 
 
-def first_finding(result: ComparisonResult) -> Finding | None:
+def _first_finding(result: ComparisonResult) -> Finding | None:
     if result.place is None:
         return None
     if result.first is not None:

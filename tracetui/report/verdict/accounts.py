@@ -1,1 +1,0 @@
-from tracetui.report.words import subject as subject  # ALIAS
