@@ -65,13 +65,11 @@ PROBES = (
     Probe(lambda s: s.session.listen(s.disabled)),
     Probe(lambda s: s.ops.launches.install() if s.ops else None),
     # Before the backward probe, so that its wrapper of backward is the innermost.
-    Probe(lambda s: s.ops.presence.install() if s.ops else None),
+    Probe(lambda s: s.ops.mode.wrap_backward() if s.ops else None),
     Probe(lambda s: s.session.listen(s.updates)),
     Probe(_install_adapters),
     Probe(lambda s: ModuleCapture(s.session).install(), "modules are not recorded"),
-    Probe(
-        lambda s: BatchCapture(s.session, s.adapters, s.ops).install(), "batches are not recorded"
-    ),
+    Probe(lambda s: BatchCapture(s.session, s.adapters).install(), "batches are not recorded"),
     Probe(lambda s: DistributedCapture(s.session).install(), "what ranks exchange is not recorded"),
     Probe(lambda s: BackwardCapture(s.session, s.ops).install(), BACKWARD.loss),
     Probe(

@@ -119,8 +119,6 @@ class BackwardCapture:
             record.outputs = session.reader.read(SlotName.GRADIENT, gradients)
             session.add(record)
         loop.leave_backward(started.outer, returned_gradients=bool(gradients))
-        if self._ops is not None:  # TRANSITIONAL
-            self._ops.graph = loop.backward_timelines
         for listener in session.listeners if outermost and accumulated else ():
             listener.gradients_accumulated()
 
@@ -128,8 +126,6 @@ class BackwardCapture:
         session, handles = self.session, started.handles
         owners = session.state.owners()
         timelines = session.loop.follow_graph(owners)
-        if self._ops is not None:  # TRANSITIONAL
-            self._ops.graph = timelines
         entering: dict[Any, list[_Crossing]] = defaultdict(list)
         leaving: dict[Any, list[_Crossing]] = defaultdict(list)
         chains: dict[Any, list[ModuleCall]] = {None: []}
@@ -142,7 +138,7 @@ class BackwardCapture:
                     hook = partial(self._accumulated, started, owner, target.variable)
                     handles.append(target.register_prehook(hook))
                 if self._ops is not None and type(target).__name__ in MAY_BE_SENSITIVE:
-                    handles += self._ops.run_outside_mode(target)
+                    handles += self._ops.mode.divert_node(target)
             outer, inner = chains[node], chains[target]
             owner = owners.get(id(getattr(target, "variable", None)))
             if owner is not None:

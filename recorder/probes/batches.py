@@ -19,16 +19,14 @@ from ..core.patches import Function
 from ..core.session import Session, guarded
 from ..sources import source_line
 from ..torch_compat import eager as private
-from .ops.probe import OpCapture
 
 _NO_BATCH = object()
 
 
 class BatchCapture:
-    def __init__(self, session: Session, adapters: list[Adapter], ops: OpCapture | None) -> None:
+    def __init__(self, session: Session, adapters: list[Adapter]) -> None:
         self.session = session
         self._prefetchers = [each for adapter in adapters for each in adapter.prefetchers]
-        self._ops = ops  # TRANSITIONAL
 
     def install(self) -> None:
         patches = self.session.patches
@@ -117,15 +115,11 @@ class BatchCapture:
         """Workers' batches are unpacked in the order in which they happen to arrive."""
         if self.session.loop.on_training_thread() and private.loader_has_workers(iterator):
             self.session.loop.mute_ops(True)
-            if self._ops is not None:  # TRANSITIONAL
-                self._ops.muted = True
 
     @guarded
     def _end(self, batch: object) -> None:
         session, loop = self.session, self.session.loop
         loop.leave_loader(gave_batch=batch is not _NO_BATCH)
-        if self._ops is not None:  # TRANSITIONAL
-            self._ops.muted = False
         if batch is _NO_BATCH:
             return
         if not loop.is_nested:

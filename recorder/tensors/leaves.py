@@ -23,8 +23,6 @@ def leaves(name: str, value: object, *, thorough: bool = False) -> Iterable[Leaf
     Objects of other classes yield only their tensors, unless `thorough`: a config or a logger
     passed to a module is not data.
     """
-    if isinstance(value, torch.Tensor):
-        return ((name, value),)
     return _walk(name, value, thorough, depth=0, in_object=False, visiting=set())
 
 

@@ -16,6 +16,8 @@ from .provenance import Boundaries, Writers
 from .reading import describe, is_dense, read_dense, read_tensor, read_value
 from .stats import measure
 
+_TENSOR = Role.TENSOR  # an enum's member is slow to look up
+
 
 class SlotReader:
     """Reads for every probe of one recording, so that their slots link to one another's."""
@@ -45,13 +47,15 @@ class SlotReader:
         place: Callable[[torch.Tensor], Placement | None] | None = None,
     ) -> list[OpenSlot]:
         """Everything in a nested value. Strings are hashed: they may be the training text."""
-        slots: list[OpenSlot] = []
+        if isinstance(value, torch.Tensor):
+            slots = self.tensor(name, value, _TENSOR, place(value) if place else None)
+            if at_boundary and len(slots) == 1:
+                self.boundaries.link(value, slots[0])
+            return slots
+        slots = []
         for leaf_name, leaf in leaves(name, value, thorough=thorough):
             if isinstance(leaf, torch.Tensor):
-                found = self.tensor(leaf_name, leaf, placement=place(leaf) if place else None)
-                if at_boundary and len(found) == 1:
-                    self.boundaries.link(leaf, found[0])
-                slots += found
+                slots += self.read(leaf_name, leaf, at_boundary=at_boundary, place=place)
             elif leaf is not None or thorough:
                 slots.append(read_value(leaf_name, leaf, show_text=False))
         return slots
@@ -60,7 +64,7 @@ class SlotReader:
         self,
         name: str,
         tensor: torch.Tensor,
-        role: Role = Role.TENSOR,
+        role: Role = _TENSOR,
         placement: Placement | None = None,
     ) -> list[OpenSlot]:
         """A tensor of any kind, linked to its writer."""
@@ -85,7 +89,7 @@ class SlotReader:
         self,
         name: str,
         tensor: torch.Tensor,
-        role: Role = Role.TENSOR,
+        role: Role = _TENSOR,
         placement: Placement | None = None,
     ) -> list[OpenSlot]:
         """A tensor of any kind, with no link."""
@@ -97,7 +101,7 @@ class SlotReader:
         self,
         name: str,
         tensor: torch.Tensor,
-        role: Role = Role.TENSOR,
+        role: Role = _TENSOR,
         placement: Placement | None = None,
     ) -> OpenSlot:
         """A tensor that the caller has found to be dense, with no link."""

@@ -1,21 +1,24 @@
-"""The dispatch mode, and the detours around it for the ops whose bits it would change."""
+"""The dispatch mode, and the detours around it for the ops whose bits it would change.
 
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+PyTorch puts the mode back when its handler or a backward pass returns, so a recording that stops
+there cannot remove it. It stays idle, with its detours, until it can leave: without them it would
+change bits.
+"""
+
+from contextlib import AbstractContextManager
+from typing import Any, Protocol
 
 import torch
 
 from ...core.patches import Function
+from ...core.session import Session
 from ...torch_compat import eager as private
 from .dispatch_keys import call_as_without_mode
 from .mode_effects import SENSITIVE_COMPOSITES, SENSITIVE_NODES, SENSITIVE_WRITES, VIEW_WRITE_NODE
 
-if TYPE_CHECKING:
-    from .probe import Begun, OpCapture
-
 MOST_WRITES = 4096
 
-# Given the chance, these turn into ops on plain tensors, which the mode then sees.
+# If the mode declines, these turn into ops on plain tensors, which the mode then sees.
 _SELF_UNWRAPPING = frozenset({"DTensor", "AsyncCollectiveTensor"})
 _WRITES_BY_ID = {id(op): node for op, node in SENSITIVE_WRITES.items()}  # an op's hash is slow
 _EXPAND = torch.ops.aten.expand.default
@@ -27,13 +30,72 @@ _NUMBER_TYPES = {
 }
 
 
-class Mode(private.DispatchMode):  # type: ignore[misc]
+class OpHooks(Protocol):
+    """What the mode calls. `before` and `before_node` give None, or what `after` takes."""
+
+    def before(self, op: Any, args: Any, kwargs: dict[str, Any], replays: bool, /) -> Any: ...
+    def before_node(self, name: str, gradients: Any, /) -> Any: ...
+    def launching(self, started: Any, /) -> AbstractContextManager[None]: ...
+    def claim_nodes(self, first: int, /) -> None: ...
+    def after(self, started: Any, result: Any, /) -> None: ...
+
+
+class OpMode(private.DispatchMode):  # type: ignore[misc]
+    """Calls the hooks around each op, while it is wanted."""
+
     supports_higher_order_operators = True
 
-    def __init__(self, capture: "OpCapture") -> None:
+    def __init__(self, session: Session, hooks: OpHooks) -> None:
         super().__init__()
-        self._capture = capture
+        self._session = session
+        self._hooks = hooks
         self._writes: dict[int, str] = {}  # by the number of each one's next node
+        self._is_wanted = False
+        self._began_in_inference = torch.is_inference_mode_enabled()
+        self._backward_passes = 0  # under way
+
+    def wrap_backward(self) -> None:
+        if hasattr(torch.autograd, private.ENGINE_ENTRY):
+            self._session.patches.wrap(
+                torch.autograd, private.ENGINE_ENTRY, self._counted, keep_while=self._must_stay
+            )
+
+    def install(self) -> None:
+        patches = self._session.patches
+        undo = private.override_composite(tuple(SENSITIVE_COMPOSITES), self._diverted)
+        patches.add("composite op detours", undo, keep_while=self._must_stay)
+        patches.add("dispatch mode", lambda: self.want(False), keep_while=self._must_stay)
+
+    def want(self, is_wanted: bool) -> None:
+        """Put the mode on the stack, or take it off."""
+        self._is_wanted = is_wanted
+        self._restore()
+
+    def _restore(self) -> None:
+        private.place_mode(self, present=self._is_wanted)
+
+    def _must_stay(self) -> bool:
+        """Whether PyTorch would put the mode back if it left here."""
+        if not self._is_wanted:
+            return False
+        # Leaving inference_mode restores the dispatch keys that send ops to the mode.
+        is_guarded = torch.is_inference_mode_enabled() and not self._began_in_inference
+        return is_guarded or self._backward_passes > 0 or self not in private.mode_stack()
+
+    def _counted(self, original: Function) -> Function:
+        def run_backward(*args: Any, **kwargs: Any) -> Any:
+            if self._session.closed:
+                self._session.patches.retry()
+                private.place_mode(self, present=False)  # this graph has no detours
+            self._backward_passes += 1
+            try:
+                return original(*args, **kwargs)
+            finally:
+                self._backward_passes -= 1
+                if self._session.closed:
+                    self._session.patches.retry()
+
+        return run_backward
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
@@ -56,13 +118,12 @@ class Mode(private.DispatchMode):  # type: ignore[misc]
             number = torch.tensor(args[0], dtype=_NUMBER_TYPES[type(args[0])], device="cpu")
             args = (number, *args[1:])
         kwargs = kwargs or {}
-        begun = self._capture.before(op, args, kwargs)
-        if begun is None:
+        started = self._hooks.before(op, args, kwargs, True)
+        if started is None:
             return call_as_without_mode(self, op, args, kwargs)
-        rehearsal = self._capture.rehearse(begun, op, len(args)) if self._capture.replayer else None
-        with self._capture.launching(begun):
+        with self._hooks.launching(started):
             result = call_as_without_mode(self, op, args, kwargs)
-        self._capture.after(begun, result, rehearsal)
+        self._hooks.after(started, result)
         return result
 
     def _note_write(self, node: str, args: Any) -> None:
@@ -71,30 +132,27 @@ class Mode(private.DispatchMode):  # type: ignore[misc]
             if len(self._writes) > MOST_WRITES:
                 self._writes.pop(next(iter(self._writes)), None)
 
-    def divert_composites(self) -> Callable[[], None]:
-        """Returns the undo."""
-        return private.override_composite(tuple(SENSITIVE_COMPOSITES), self._diverted)
-
     def _diverted(self, name: str, op: Any, original: Function) -> Function:
+        """A composite op's kernel that runs its sensitive calls outside the mode, as one op."""
         is_sensitive = SENSITIVE_COMPOSITES[name]
 
         @private.beyond_dynamo
         def composite(*args: Any, **kwargs: Any) -> Any:
-            is_watched = self in private.mode_stack() and not private.is_faking()
-            if not (is_watched and is_sensitive(*args, **kwargs)):
+            is_active = self in private.mode_stack() and not private.is_faking()
+            if not (is_active and is_sensitive(*args, **kwargs)):
                 return original(*args, **kwargs)
             private.place_mode(self, present=False)
             try:
                 first_node = private.next_sequence_number()
-                begun = self._capture.before(op, args, kwargs)
-                with self._capture.launching(begun):
+                started = self._hooks.before(op, args, kwargs, False)
+                with self._hooks.launching(started):
                     result = original(*args, **kwargs)
-                if begun is not None:
-                    self._capture.claim_nodes(first_node)
-                    self._capture.after(begun, result)
+                if started is not None:
+                    self._hooks.claim_nodes(first_node)
+                    self._hooks.after(started, result)
                 return result
             finally:
-                self._capture.presence.restore()
+                self._restore()
 
         return composite
 
@@ -105,17 +163,17 @@ class Mode(private.DispatchMode):  # type: ignore[misc]
             kind = self._writes.get(private.sequence_number(node), kind)
         if kind not in SENSITIVE_NODES:
             return []
-        begun: list[Begun | None] = []
+        started: list[Any] = []
 
         def before(gradients: Any) -> None:
             if self in private.mode_stack():
                 private.place_mode(self, present=False)
-                begun.append(self._capture.before_node(SENSITIVE_NODES[kind], gradients))
+                started.append(self._hooks.before_node(SENSITIVE_NODES[kind], gradients))
 
         def after(results: Any, _: Any) -> None:
-            if begun:
-                if (found := begun.pop()) is not None:
-                    self._capture.after(found, results)
-                self._capture.presence.restore()
+            if started:
+                if (found := started.pop()) is not None:
+                    self._hooks.after(found, results)
+                self._restore()
 
         return [node.register_prehook(before), node.register_hook(after)]

@@ -111,6 +111,7 @@ class OpFacts:
     scatters: bool = False
     gathers: bool = False
     heeds_deterministic_mode: bool = False
+    is_convolution: bool = False
 
     @functools.cached_property
     def may_skip_holes(self) -> bool:
@@ -155,6 +156,7 @@ def facts_about(op: Any) -> OpFacts | None:
         scatters=name.removesuffix("_") in _SCATTERS,
         gathers=name in _GATHERS,
         heeds_deterministic_mode=bool(_MAY_RACE.search(name)),
+        is_convolution=name.startswith("convolution"),
     )
 
 
