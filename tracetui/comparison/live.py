@@ -8,11 +8,12 @@ from typing import TypeVar
 from tracetui.store.encoding.rollups import RollupPlan, Rollups
 from tracetui.store.reading.reader import RankTrace
 from tracetui.trace.metadata import Ending, EndKind, Header
-from tracetui.trace.records import Kind, Phase, Record, Slot, Step
+from tracetui.trace.records import Kind, Phase, Record, Role, Slot, Step
 from tracetui.trace.text import clean, fit
 
 from . import resume
 from .rank import undoes
+from .step.align import Pair
 from .step.decoding import diff_steps
 from .step.judgement import StepDiff
 
@@ -101,8 +102,7 @@ class LiveComparison:
             return doubtful[1]
         if diff.first is None:
             return None
-        first = min(diff.counted, key=lambda pair: (pair.record.kind is Kind.OP, pair.position))
-        found = LiveDifference(step.number, number, first.record)
+        found = LiveDifference(step.number, number, min(diff.counted, key=_naming_order).record)
         if diff.only_ends_differently and not diff.hyperparameter_changes():
             self._doubtful = diff, found
             return None
@@ -144,6 +144,12 @@ class LiveComparison:
         rollups = Rollups()
         rollups.add(plan, step.digests)
         return rollups.values()[:2]
+
+
+def _naming_order(pair: Pair) -> tuple[bool, bool, int]:
+    """In execution order, but a module's buffer is named by its own record, and an op last."""
+    differing = [value.slot.role for value, _ in pair.differing if value.decides]
+    return pair.record.kind is Kind.OP, set(differing) == {Role.HELD}, pair.position
 
 
 def _starts_trained(first: Step) -> bool:

@@ -111,7 +111,7 @@ class RecordingOptions:
         cls: type[Self], path: str | os.PathLike[str], given: Mapping[str, Any], job_id: str | None
     ) -> Self:
         """From keywords, parsed flags or `to_json`. Raises ValueError or TypeError."""
-        values = {
+        values: dict[str, Any] = {
             name: _CHECKS[OPTIONS[name].type](name, value) if name in OPTIONS else value
             for name, value in given.items()
             if value is not None

@@ -138,7 +138,7 @@ def split_name(name: str) -> SlotPath:
     return SlotPath(match[1], int(match[2]) if match[2] else None, match[3] or "")
 
 
-_ADDED = {
+_ADDED: dict[Kind, dict[str, str | None]] = {
     Kind.INPUT: {
         SlotName.TRAINING: ValueType.BOOL,
         SlotName.GRAD_ENABLED: ValueType.BOOL,
