@@ -33,10 +33,7 @@ class Options(RecordingOptions):
         return False
 
     def claim(self, header: Header) -> TraceWriter:
-        """Create the file of the header's rank, which says what `ranks` leaves it to record."""
-        own = self.on_rank(header.rank)
-        narrowed = ("level", "steps", "only", "keep", "replay")
-        header = replace(header, **{name: getattr(own, name) for name in narrowed})
+        """Create the file of the header's rank."""
         return paths.claim(self.path, header, force=self.force, launch=self.launch)
 
 

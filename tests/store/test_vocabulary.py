@@ -102,3 +102,23 @@ def test_every_call_in_a_released_trace_has_its_flags():
     for call in calls:
         assert words.find_added(call, SlotName.TRAINING) is not None
         assert (words.find_added(call, SlotName.GRAD_ENABLED) is None) == call.nested
+
+
+def test_a_recorded_training_argument_does_not_shadow_the_modules_mode(recorded):
+    torch = pytest.importorskip("torch")
+
+    class Net(torch.nn.Module):
+        def forward(self, x, training, rng):
+            return x
+
+    def script(run):
+        Net().eval()(torch.ones(2), training=True, rng=7)
+        run.step()
+
+    step = open_trace(recorded(script)).first_rank.read(0)
+    at = next(at for at, each in enumerate(step.records) if each.kind is Kind.INPUT)
+    call, start = step.records[at], sum(len(r.inputs) + len(r.outputs) for r in step.records[:at])
+    flags = [at for at, slot in enumerate(call.inputs) if slot.name == SlotName.TRAINING]
+    assert [step.digests[start + at] for at in flags] == [1, 0]
+    assert words.find_added(call, SlotName.TRAINING) == flags[1]
+    assert call.inputs[words.find_added(call, SlotName.RNG)].dtype == "hash"

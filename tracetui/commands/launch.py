@@ -36,16 +36,6 @@ def recording_environment(
     return environment
 
 
-class Recording:
-    def __init__(self, path: str, level: str, **keywords: object) -> None:
-        self._options = RecordingOptions.checked(path, {"level": level, **keywords}, "")
-
-    def environment(
-        self, inherited: Mapping[str, str], command: Sequence[str] = ()
-    ) -> dict[str, str]:
-        return recording_environment(self._options, inherited, command)
-
-
 def _as_json(command: Sequence[str]) -> str:
     """A list of its words, cut short where so long a variable would keep it from starting."""
     words = list(command)

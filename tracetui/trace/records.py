@@ -125,10 +125,6 @@ class Record(NamedTuple):
 
 STATISTICS = ("norm", "largest", "nans", "infs")  # norm and largest are over the finite elements
 ADDS_TO_EARLIER = "adds to an earlier gradient"  # a GRAD_PARAMETER's input
-# The VALUE inputs of a COLLECTIVE, and the first of a REDUCTION.
-GROUP = "group"  # text: its ranks, as groups.py spells them
-NUMBER = "number"  # int: how many this rank had launched in the group, or to this peer, before
-PEER = "peer"  # int: the other end of a send or receive, or the root
 BUCKETS = "buckets"  # a CONTEXT record of the reduce phase: how gradients were laid out for it
 STATE_KINDS = frozenset({Kind.STATE, Kind.OPTIMIZER_STATE})
 ENTRY_KINDS = frozenset({Kind.INPUT, Kind.GRAD_OUTPUT})

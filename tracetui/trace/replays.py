@@ -5,8 +5,6 @@ from typing import Any, NamedTuple
 
 from .records import Phase
 
-REPLAY_SLOT = "replay"  # an extra output of each op call that disagreed with its replay
-
 
 class TensorKey(NamedTuple):
     """The content by which a kept tensor is found, so that it is stored only once."""
