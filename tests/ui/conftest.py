@@ -1,6 +1,7 @@
 """The app on real traces: the samples, or copies of them changed through the real writer."""
 
 import asyncio
+import gc
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
@@ -63,6 +64,22 @@ def feed_of(paths):
     if all(SAMPLES in Path(path).parents for path in paths):
         return lambda report: iter(sample_updates(paths))
     return Request(list(map(str, paths))).once
+
+
+@pytest.fixture(autouse=True, scope="module")
+def rare_collections():
+    """An app makes so many objects that collecting at the usual rate takes a sixth of the time."""
+    usual = gc.get_threshold()
+    gc.set_threshold(100_000)
+    yield
+    gc.set_threshold(*usual)
+
+
+@pytest.fixture(scope="module")
+def once():
+    """`once(name, make)` makes traces in the first test that asks, for the whole module."""
+    made = {}
+    return lambda name, make: made.get(name) or made.setdefault(name, make())
 
 
 @pytest.fixture(scope="session")

@@ -13,8 +13,9 @@ def launching(launches):
 
 
 @pytest.fixture
-def traces(pair, rewrite):
-    return [rewrite(path, path.name, change=launching(LAUNCHES)) for path in pair("bit-flip")]
+def traces(pair, rewrite, once):
+    copies = (rewrite(path, path.name, change=launching(LAUNCHES)) for path in pair("bit-flip"))
+    return once("traces", lambda: list(copies))
 
 
 def test_it_opens_on_the_op_and_its_kernels_keep_the_finding_in_view(use, traces, size):

@@ -1,7 +1,5 @@
 from pathlib import Path
 
-import pytest
-
 from tracetui.comparison.result import Status
 from tracetui.report.export import render
 from tracetui.report.views.captions import SHADES
@@ -49,15 +47,14 @@ def test_the_summary_runs_from_the_verdict_to_the_coverage(use, pair, size):
         assert "← origin" in user.cursor_line
 
 
-@pytest.mark.parametrize(("name", "format"), [("[b]q.json", "json"), ("out", "text")])
-def test_export_writes_the_format_of_the_suffix_and_says_where(use, pair, size, name, format):
+def test_export_writes_the_format_of_the_suffix_and_says_where(use, pair, size):
     @use(*pair("batch"), size=size)
     async def _(user):
-        await user.press("e", *name, "enter")
-        assert Path(name).read_text("utf-8") == render(
-            user.summary, format, comparison=user.comparison
-        )
-        assert str(Path(name).absolute()) in "".join(line.strip() for line in user.lines[-3:])
+        for name, format in [("[b]q.json", "json"), ("out", "text")]:
+            await user.press("e", *name, "enter")
+            expected = render(user.summary, format, comparison=user.comparison)
+            assert Path(name).read_text("utf-8") == expected
+            assert str(Path(name).absolute()) in "".join(line.strip() for line in user.lines[-3:])
 
 
 def test_export_asks_before_it_overwrites(use, pair):
@@ -75,22 +72,22 @@ def test_export_asks_before_it_overwrites(use, pair):
         assert path.read_text("utf-8") == render(user.summary, "md", comparison=user.comparison)
 
 
-@pytest.mark.parametrize(
-    ("name", "reason"),
-    [
-        ("a.pdf", ".md, .html, .txt or .json"),
-        ("[/]no/a.md", "cannot write [/]no"),
-        ("-", "not a file"),
-    ],
-)
-def test_a_failed_export_says_why_and_asks_again(use, pair, name, reason):
+def test_a_failed_export_says_why_and_asks_again(use, pair):
+    reasons = {
+        "a.pdf": ".md, .html, .txt or .json",
+        "[/]no/a.md": "cannot write [/]no",
+        "-": "not a file",
+    }
+
     @use(*pair("batch"))
     async def _(user):
-        await user.press("e", *name, "enter")
-        assert user.reads(reason, "#footer")
-        assert not list(Path().iterdir())
-        await user.press("ctrl+u", "x", "enter")
-        assert Path("x").exists()
+        for name, reason in reasons.items():
+            await user.press("e", *name, "enter")
+            assert user.reads(reason, "#footer")
+            assert not list(Path().iterdir())
+            await user.press("ctrl+u", "x", "enter")
+            assert Path("x").exists()
+            Path("x").unlink()
 
 
 def test_a_subtree_is_exported_with_the_path_to_it(use, runs):
@@ -134,11 +131,12 @@ def test_a_click_on_a_checkpoint_opens_it(use, runs, size):
         assert "Timeline" in user.lines[0]
 
 
-@pytest.mark.parametrize("key", "tmR")
-def test_a_step_chosen_on_a_map_opens_in_the_tree(use, runs, key):
+def test_a_step_chosen_on_a_map_opens_in_the_tree(use, runs):
     @use(*runs())
     async def _(user):
-        await user.press(key)
-        await user.press("G", "enter")
-        assert user.app.screen is user.app.main_screen
-        assert "step 5" in user.path
+        for key in "tmR":
+            await user.press("o", key)
+            assert "step 5" not in user.path
+            await user.press("G", "enter")
+            assert user.app.screen is user.app.main_screen
+            assert "step 5" in user.path

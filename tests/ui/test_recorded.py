@@ -16,17 +16,18 @@ class Sinc(nn.Module):
 
 
 @pytest.fixture
-def kept(recorded):
+def kept(recorded, once):
     def script(is_b):
         model = mlp()
         train(model, 3, lambda step: is_b and step == 2 and flip(model.fc2.weight))
 
     options = {"stats": True, "keep": "fc*"}
-    return [recorded(lambda _, n=n: script(n == "b"), "kernel", n, **options) for n in "ab"]
+    both = (recorded(lambda _, n=n: script(n == "b"), "kernel", n, **options) for n in "ab")
+    return once("kept", lambda: list(both))
 
 
 @pytest.fixture
-def replayed(recorded):
+def replayed(recorded, once):
     """A real race cannot be relied on, so aten.sinc is given a kernel that wobbles by one ULP."""
     calls = itertools.count()
 
@@ -41,7 +42,7 @@ def replayed(recorded):
         library.impl("sinc", wobble, "CPU")
     try:
         model = mlp(first=Sinc(), second=Sinc())
-        return recorded(lambda _: train(model, 3), "kernel", replay=True)
+        return once("replayed", lambda: recorded(lambda _: train(model, 3), "kernel", replay=True))
     finally:
         library._destroy()
 

@@ -161,7 +161,8 @@ def test_a_move_and_a_page_stay_within_their_bytes(start, size):
     terminal.wait_for("backward ─")
     terminal.child.send("l")
     terminal.wait_for("▾ ≠ backward")
-    terminal.read(1)
+    while terminal.read(0.2):
+        pass
     for keys, most in (("]]]]]]jjjkkk", 2000), ("\x06\x02G", 6000), ("ok", 6000), ("j", 2000)):
         for key in keys:
             before = len(terminal.received)

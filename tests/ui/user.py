@@ -49,7 +49,11 @@ class User:
 
     def _is_busy(self):
         """Whether a message waits, a callback waits for a refresh, or a widget's task runs."""
-        nodes = [node for screen in self.app.screen_stack for node in (screen, *screen.query("*"))]
+        nodes = [
+            node
+            for screen in self.app.screen_stack
+            for node in screen.walk_children(with_self=True)
+        ]
         return any(
             node.message_queue_size
             or getattr(node, "_callbacks", None)

@@ -49,7 +49,7 @@ class Viewer(User):
         self.picture, self.chosen = pilot.app.picture, pilot.app.chosen
 
     async def press(self, *keys):
-        """One at a time: only the real app keeps a burst of keys in order."""
+        """One at a time: each may start work that the next one needs."""
         for key in keys:
             await super().press(key)
 

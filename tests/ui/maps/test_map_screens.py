@@ -102,6 +102,7 @@ def test_with_no_step_to_show_no_key_does_harm(view, tmp_path):
         async def _(user):
             await user.press(*"jjlL+-0G>s", "pagedown", "space", "enter")
             await user.click(20, 2)
+            await user.press("<")
             assert "No step" in user.screen or "steps none" in user.screen
             assert user.chosen == []
 

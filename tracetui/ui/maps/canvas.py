@@ -15,7 +15,7 @@ from tracetui.report.lines import Line, Span, Tone
 
 from ..background.tasks import BackgroundTasks, Then, UiTask
 from ..background.threads import Result
-from ..widgets.text import TONE_CLASSES, highlight, paint, refresh_changed
+from ..widgets.text import highlight, paint, refresh_changed
 from .viewport import Viewport
 
 Check = Callable[[], None]  # raises when the work is no longer wanted
@@ -33,7 +33,6 @@ class CanvasLine(NamedTuple):
 class StepCanvas(Widget, can_focus=True):
     """The base of the timeline and the maps: columns of steps, a cursor, and their keys."""
 
-    COMPONENT_CLASSES: ClassVar[set[str]] = TONE_CLASSES
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("left,h", "move(-1)", "Earlier step"),
         Binding("right,l", "move(1)", "Later step"),

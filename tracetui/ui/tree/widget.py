@@ -14,7 +14,7 @@ from tracetui.report.lines import Line, Span, Tone, plain
 
 from ..widgets.glyphs import CLOSED, OPEN, STATUS_STYLES
 from ..widgets.lines import clip, elide, shorten
-from ..widgets.text import TONE_CLASSES, highlight, paint
+from ..widgets.text import highlight, paint
 from .outline import Outline
 from .rows import TreeRow
 
@@ -29,7 +29,7 @@ _WHEEL_ROWS = 2
 class StepTree(Widget, can_focus=True):
     """The tree's widget. Not a ScrollView, which scrolls a frame after the cursor has moved."""
 
-    COMPONENT_CLASSES: ClassVar[set[str]] = TONE_CLASSES | {"tree--cursor", "tree--match"}
+    COMPONENT_CLASSES: ClassVar[set[str]] = {"tree--cursor", "tree--match"}
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("up,k", "move(-1)", "up"),
         Binding("down,j", "move(1)", "down"),

@@ -14,7 +14,7 @@ from tracetui.trace.text import clean
 
 from ..background.threads import WorkProgress
 from .lines import KeyHints, clip, hints, progress_line, shorten
-from .text import TONE_CLASSES, Caption, highlight
+from .text import Caption, highlight
 
 
 @dataclass
@@ -66,7 +66,7 @@ class Prompt:
 
 
 class Footer(Caption):
-    COMPONENT_CLASSES: ClassVar[set[str]] = TONE_CLASSES | {"footer--caret"}
+    COMPONENT_CLASSES: ClassVar[set[str]] = {"footer--caret"}
 
     def __init__(self) -> None:
         super().__init__(self._lines_for, id="footer")

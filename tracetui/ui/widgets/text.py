@@ -18,17 +18,25 @@ from .glyphs import ELLIPSIS
 from .lines import break_lines, bytes_to_send
 
 LinesForWidth = Callable[[int], Sequence[Line]]
-TONE_CLASSES = {f"tone--{tone.value}" for tone in Tone}
+# Not in the style sheet, which would resolve all of them anew for every widget.
+_TONE_STYLES = {
+    Tone.PLAIN: Style(),
+    Tone.LABEL: Style(color="blue", bold=True),
+    Tone.MUTED: Style(dim=True),
+    Tone.STRONG: Style(bold=True),
+    Tone.CODE: Style(color="cyan"),
+    Tone.GOOD: Style(color="green"),
+    Tone.WARNING: Style(color="yellow"),
+    Tone.BAD: Style(color="red", bold=True),
+}
 
 
 def paint(widget: Widget, line: Line) -> Strip:
-    """A line in the widget's styles, padded or cut to its width."""
-    segments = (
-        Segment(text, widget.get_component_rich_style(f"tone--{tone.value}", partial=True))
-        for text, tone in line
+    """A line in its tones, padded or cut to the widget's width."""
+    strip, width = (
+        Strip(Segment(text, _TONE_STYLES[tone]) for text, tone in line),
+        widget.size.width,
     )
-    width = widget.size.width
-    strip = Strip(segments)
     if strip.cell_length > width:
         strip = Strip([*strip.crop(0, width - 1), Segment(ELLIPSIS)])
     return strip.adjust_cell_length(width).simplify()
@@ -49,8 +57,6 @@ def refresh_changed(widget: Widget, before: Sequence[object], after: Sequence[ob
 
 class Caption(Widget):
     """A few lines, as tall as they need to be."""
-
-    COMPONENT_CLASSES: ClassVar[set[str]] = TONE_CLASSES
 
     def __init__(self, layout: LinesForWidth = lambda width: [[]], *, id: str) -> None:
         super().__init__(id=id)
@@ -83,7 +89,6 @@ class Scroller(Widget, can_focus=True):
     Not a ScrollView: that repaints whole when its length changes, as the pane's does on most keys.
     """
 
-    COMPONENT_CLASSES: ClassVar[set[str]] = TONE_CLASSES
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("up,k", "move(-1)"),
         Binding("down,j", "move(1)"),
