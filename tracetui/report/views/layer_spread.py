@@ -9,9 +9,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from tracetui.comparison.plans import Plans, Records
-from tracetui.comparison.step.events import events_of
-from tracetui.comparison.step.model_names import match_model_names
+from tracetui.comparison.step.align import match_model_names
+from tracetui.comparison.step.events import Plans, Records, events_of
 from tracetui.store.cache import Cache
 from tracetui.store.reading.reader import RankTrace
 from tracetui.trace.records import STATISTICS, Kind, Phase, Record, Slot, Step, decides

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from itertools import accumulate
 from typing import NamedTuple
 
-from tracetui.comparison.plans import Plans, Records
 from tracetui.comparison.result import Status
+from tracetui.comparison.step.events import Plans, Records
 from tracetui.store.cache import Cache
 from tracetui.trace.digest import recover
 from tracetui.trace.records import Kind, Role, Slot, Step

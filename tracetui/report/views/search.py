@@ -4,10 +4,9 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-from tracetui.comparison.plans import Plans, Records
 from tracetui.comparison.result import Status, Stretch
 from tracetui.comparison.step.align import Pair
-from tracetui.comparison.step.events import Event, Value
+from tracetui.comparison.step.events import Event, Plans, Records, Value
 from tracetui.trace.records import Kind, Record, Role, Step
 
 from ..comparison import Comparison

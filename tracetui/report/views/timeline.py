@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from tracetui.comparison.plans import Records
 from tracetui.comparison.result import Status, Stretch
+from tracetui.comparison.step.events import Records
 from tracetui.trace.errors import TraceError
 from tracetui.trace.metadata import Guarantee
 from tracetui.trace.records import Record, Slot, Step
