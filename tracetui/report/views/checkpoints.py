@@ -30,8 +30,6 @@ class CheckpointResult:
     detail_has_name: bool = False  # so a narrow line can show the detail in place of the name
 
 
-Outcome = CheckpointOutcome
-Checkpoint = CheckpointResult
 FINGERPRINT = 2  # that checkpoint's number
 
 _Result = tuple[CheckpointOutcome, str] | tuple[CheckpointOutcome, str, bool]
@@ -63,9 +61,9 @@ def _fingerprint(summary: Summary) -> _Result:
     if _is_one_run(summary):
         return _NEEDS_TWO
     relevant = [each for each in summary.fingerprint if each.relevance is not Relevance.HARMLESS]
-    differ = (
-        f"{relevant[0].key} differs" if len(relevant) == 1 else f"{len(relevant):,} settings differ"
-    )
+    differ = f"{len(relevant):,} settings differ"
+    if len(relevant) == 1:
+        differ = f"{relevant[0].key} differs"
     if relevant and summary.verdict is Verdict.IDENTICAL:
         return _PASSED, f"{differ}, to no effect"
     if relevant:

@@ -13,7 +13,6 @@ from ..words import count
 
 # Takes what is being done, how much is done, and the total or 0. It may raise, to cancel.
 OnProgress = Callable[[str, int, int], None]
-Report = OnProgress
 
 WAITING = "Waiting for"
 _ROUND_MINUTES = (30, 10, 5, 2, 1)

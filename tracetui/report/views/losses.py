@@ -60,10 +60,6 @@ class LossLag:
         return f"The bits parted up to {lag} before {loss} (step {step}, sampled)."
 
 
-Loss = StepLoss
-Lead = LossLag
-
-
 class Losses:
     """One rank's losses, read on demand. Thread-safe. Only `at` and `lag` decode steps."""
 
@@ -113,8 +109,6 @@ class Losses:
         examined = sum(each is not None for each in seen.values())
         rank = self._rank if len(self._comparison.ranks) > 1 else None
         return LossLag(origin_step, loss_step, examined, exact, rank)
-
-    lead = lag
 
     def _read(self, number: int) -> StepLoss:
         sides = read_sides(self._comparison, self._rank, number)

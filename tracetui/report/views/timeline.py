@@ -51,8 +51,6 @@ class StepStatuses:
         differing = (step for status, step in firsts.items() if status in DIFFERING)
         return min(differing, default=firsts.get(Status.EQUAL, self.span.start))
 
-    telling_step = first_notable_step
-
     def status(self, step: int) -> Status | None:
         return self.column(range(step, step + 1)).status
 
@@ -66,9 +64,6 @@ class StepStatuses:
     def columns(self, steps: range, count: int) -> list[Column]:
         """At most `count` columns, all but the last of the same number of steps."""
         return [self.column(each) for each in split_steps(steps, stride_for(steps, count))]
-
-
-Steps = StepStatuses
 
 
 def stride_for(steps: range, count: int) -> int:

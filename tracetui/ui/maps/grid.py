@@ -86,10 +86,9 @@ class StepGrid(StepCanvas):
         remarks = [[], *self.remarks(width - 2)]
         remarks = remarks if len(remarks) <= spare else []
         below = [*cell_lines, *remarks, *[[]] * (spare - len(remarks)), *footer]
+        title = rule([Span(self.title, Tone.STRONG)], self.scale(), width, focused=True)
         return [
-            *map(
-                CanvasLine, rule([Span(self.title, Tone.STRONG)], self.scale(), width, focused=True)
-            ),
+            *map(CanvasLine, title),
             *body,
             CanvasLine([divider]),
             *(CanvasLine([Span(" "), *line]) for line in below),

@@ -62,9 +62,8 @@ class TimelineChart(StepCanvas):
 
         def load(check: Check) -> _TimelineData:
             steps = StepStatuses(comparison.stretches(rank))
-            return _TimelineData(
-                rank, steps, Losses(comparison, rank), len(comparison.summary.runs) > 1
-            )
+            is_pair = len(comparison.summary.runs) > 1
+            return _TimelineData(rank, steps, Losses(comparison, rank), is_pair)
 
         def loaded(data: _TimelineData) -> None:
             self._data = data
@@ -100,9 +99,8 @@ class TimelineChart(StepCanvas):
     def draw(self) -> list[CanvasLine]:
         data, (width, height) = self._data, self.size
         if data is None or not data.steps.span:
-            return [
-                CanvasLine([Span("steps ", Tone.LABEL), Span("none" if data else "", Tone.MUTED)])
-            ]
+            empty = Span("none" if data else "", Tone.MUTED)
+            return [CanvasLine([Span("steps ", Tone.LABEL), empty])]
         digits = len(str(data.steps.span.stop - 1))
         left = GUTTER if height >= _PLOTS else len("steps ") + (digits + 1) * (height < _AXIS)
         right = (digits + 1) * (height < _AXIS)

@@ -141,9 +141,8 @@ class OriginPane:
     def _source(self, around: int) -> list[Line]:
         rank = self.comparison.ranks[0] if self.finding.rank is None else self.finding.rank
         a, b = self.comparison.traces(rank)
-        return break_lines(
-            source_lines(self.finding.source, a or b, self._text_width, around), self.width
-        )
+        lines = source_lines(self.finding.source, a or b, self._text_width, around)
+        return break_lines(lines, self.width)
 
     def _kernel_line(self) -> list[Line]:
         room = self.width - LABEL_WIDTH

@@ -63,12 +63,11 @@ def differing_step(start: TreeRow | None, forward: bool) -> TreeRow | None:
 
 
 def step_of(row: TreeRow | None) -> StepRow | None:
-    return (
-        next((each for each in row.lineage() if isinstance(each, StepRow)), None) if row else None
-    )
+    steps = [each for each in row.lineage() if isinstance(each, StepRow)] if row else []
+    return steps[0] if steps else None
 
 
-def _beside(row: TreeRow, forward: bool) -> Iterator[TreeRow]:
+def _neighbours(row: TreeRow, forward: bool) -> Iterator[TreeRow]:
     """The siblings on one side of a row, nearest first, then those of each ancestor."""
     while row.parent:
         siblings = row.parent.children
@@ -96,7 +95,7 @@ def _next(
     if start is None:
         return None
     inside = start.children if forward and holds(start) and not is_goal(start) else []
-    return _first(chain(inside, _beside(start, forward)), holds, is_goal, forward)
+    return _first(chain(inside, _neighbours(start, forward)), holds, is_goal, forward)
 
 
 def _holds_received(row: TreeRow) -> bool:

@@ -118,11 +118,10 @@ class Outline:
     def _counterpart(self, old: TreeRow) -> TreeRow | None:
         """The row of the same kind at the same place. A range may have grown."""
         row: TreeRow | None = self.root
+        is_range = isinstance(old, StepRangeRow | RanksRow)
         with suppress(NotDecodedError):
             while row:
-                is_deep_enough = row.depth >= old.depth or not isinstance(
-                    old, StepRangeRow | RanksRow
-                )
+                is_deep_enough = row.depth >= old.depth or not is_range
                 if type(row) is type(old) and row.place == old.place and is_deep_enough:
                     return row
                 if isinstance(row, StepRow) and not old.place.path:

@@ -127,9 +127,8 @@ class StepTree(Widget, can_focus=True):
             style = self.get_component_rich_style("tree--cursor", partial=True)
             return paint(self, [Span(plain(line))]).apply_style(style)
         strip, text = paint(self, line), plain(line)
-        if self.search_pattern and (
-            match := self.search_pattern.search(text, len(plain(line[:3])))
-        ):
+        start = len(plain(line[:3]))  # of the label
+        if self.search_pattern and (match := self.search_pattern.search(text, start)):
             style = self.get_component_rich_style("tree--match", partial=True)
             return highlight(strip, cell_len(text[: match.start()]), cell_len(match[0]), style)
         return strip

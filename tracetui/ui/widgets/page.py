@@ -83,9 +83,8 @@ def help_lines(groups: Mapping[str, Iterable[BindingType]], width: int) -> list[
         blocks.append(lines)
     legend = [[Span("Glyphs", Tone.STRONG)]]
     for status, style in STATUS_STYLES.items():
-        legend += item(
-            Span(f"{style.glyph} {style.word}", style.tone), captions.STATUS_MEANINGS[status]
-        )
+        mark = Span(f"{style.glyph} {style.word}", style.tone)
+        legend += item(mark, captions.STATUS_MEANINGS[status])
     if columns == 1:
         return paragraphs(*blocks[:2], legend, *blocks[2:])
     both = zip_longest(

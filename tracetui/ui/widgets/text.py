@@ -33,10 +33,8 @@ _TONE_STYLES = {
 
 def paint(widget: Widget, line: Line) -> Strip:
     """A line in its tones, padded or cut to the widget's width."""
-    strip, width = (
-        Strip(Segment(text, _TONE_STYLES[tone]) for text, tone in line),
-        widget.size.width,
-    )
+    strip = Strip(Segment(text, _TONE_STYLES[tone]) for text, tone in line)
+    width = widget.size.width
     if strip.cell_length > width:
         strip = Strip([*strip.crop(0, width - 1), Segment(ELLIPSIS)])
     return strip.adjust_cell_length(width).simplify()
