@@ -98,6 +98,12 @@ def size(request):
     return request.param
 
 
+@pytest.fixture(params=[(80, 24), pytest.param((200, 50), marks=pytest.mark.slow)], ids=str)
+def any_size(request):
+    """For a test of keys, not of layout."""
+    return request.param
+
+
 @pytest.fixture
 def use(monkeypatch, tmp_path):
     """`@use(a, b)` runs the async function under it as a user of the app."""

@@ -23,11 +23,11 @@ FOLLOW = [sys.executable, "-m", "tracetui", "a.trace", "b.trace", "--follow"]
 
 @pytest.fixture(autouse=True)
 def eager(monkeypatch, runs):
-    monkeypatch.setattr(opening, "POLL_SECONDS", 0.02)
+    monkeypatch.setattr(opening, "POLL_SECONDS", 0.01)
 
 
-def test_the_ui_waits_keeps_its_place_and_announces_the_divergence(use, size):
-    @use(feed=Request(["a.trace", "b.trace"]).follow, size=size)
+def test_the_ui_waits_keeps_its_place_and_announces_the_divergence(use, any_size):
+    @use(feed=Request(["a.trace", "b.trace"]).follow, size=any_size)
     async def _(user):
         await user.until(lambda: "Waiting for a.trace" in user.screen)
         a, b = Run("a.trace").train(5), Run("b.trace", is_faulty=True).train(1)
@@ -185,7 +185,7 @@ def giving_up(each_time=lambda: None, polls=500):
 
 def test_a_run_that_diverged_and_was_killed_is_announced_while_the_other_trains_on(monkeypatch):
     monkeypatch.setattr(opening, "SETTLING_SECONDS", 0.5)
-    monkeypatch.setattr(opening, "REST_PER_WORK", 0)
+    monkeypatch.setattr(opening, "IDLE_TO_BUSY_RATIO", 0)
     killed("b.trace", 3, is_faulty=True)
     a = Run("a.trace")
 

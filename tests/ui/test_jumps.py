@@ -148,7 +148,7 @@ def test_a_trace_that_is_removed_gives_a_message_and_no_crash(use, runs):
 
     @use(a, b)
     async def _(user):
-        user.comparison.traces(0)[0]._loader.forget()
+        user.comparison.traces(0)[0]._loader.bypass_caches()
         a.unlink()
         await user.press(*":4", "enter", "enter")
         assert "a.trace" in user.lines[-1] or user.cursor.status is Status.UNREADABLE

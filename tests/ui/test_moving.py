@@ -37,8 +37,8 @@ def test_the_walk_visits_every_divergence_in_order_both_ways(pair):
     assert list(walk(False)) == expected[-2::-1]
 
 
-def test_brackets_and_braces_jump_and_o_comes_back(use, pair, size):
-    @use(*pair("bit-flip"), size=size)
+def test_brackets_and_braces_jump_and_o_comes_back(use, pair, any_size):
+    @use(*pair("bit-flip"), size=any_size)
     async def _(user):
         origin = user.path
         await user.press("[")
@@ -59,8 +59,8 @@ def test_brackets_and_braces_jump_and_o_comes_back(use, pair, size):
         assert "← origin" in user.cursor_line
 
 
-def test_the_cursor_keys(use, pair, size):
-    @use(*pair("bit-flip"), size=size)
+def test_the_cursor_keys(use, pair, any_size):
+    @use(*pair("bit-flip"), size=any_size)
     async def _(user):
         origin = user.path
         await user.press("h")
@@ -80,8 +80,8 @@ def test_the_cursor_keys(use, pair, size):
         assert "= step 0" in user.cursor_line
 
 
-def test_equal_siblings_fold_and_unfold(use, pair, size):
-    @use(*pair("bit-flip"), size=size)
+def test_equal_siblings_fold_and_unfold(use, pair, any_size):
+    @use(*pair("bit-flip"), size=any_size)
     async def _(user):
         await user.press("k")
         assert isinstance(user.cursor, FoldedRow)

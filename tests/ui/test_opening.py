@@ -21,8 +21,8 @@ def test_it_opens_on_the_origin_with_the_whole_finding_in_view(use, pair, size, 
             assert user.reads(text, "#pane")
 
 
-def test_identical_runs_say_what_was_covered(use, pair, size):
-    @use(*pair("identical"), size=size)
+def test_identical_runs_say_what_was_covered(use, pair, any_size):
+    @use(*pair("identical"), size=any_size)
     async def _(user):
         assert user.lines[0].startswith(" IDENTICAL")
         assert user.reads(user.summary.compared.description, "#pane")
@@ -32,8 +32,8 @@ def test_identical_runs_say_what_was_covered(use, pair, size):
         assert "Nothing diverges" in user.lines[-1]
 
 
-def test_one_trace_alone_shows_one_side(use, pair, size):
-    @use(pair("batch")[0], size=size)
+def test_one_trace_alone_shows_one_side(use, pair, any_size):
+    @use(pair("batch")[0], size=any_size)
     async def _(user):
         await user.press("j")
         while user.cursor.can_open:

@@ -34,8 +34,8 @@ def test_help_lists_every_key_and_glyph(use, pair, size):
         assert "← origin" in user.cursor_line
 
 
-def test_the_summary_runs_from_the_verdict_to_the_coverage(use, pair, size):
-    @use(*pair("lr"), size=size)
+def test_the_summary_runs_from_the_verdict_to_the_coverage(use, pair, any_size):
+    @use(*pair("lr"), size=any_size)
     async def _(user):
         await user.press("s")
         assert user.reads(user.summary.headline, "#page")
@@ -47,8 +47,8 @@ def test_the_summary_runs_from_the_verdict_to_the_coverage(use, pair, size):
         assert "← origin" in user.cursor_line
 
 
-def test_export_writes_the_format_of_the_suffix_and_says_where(use, pair, size):
-    @use(*pair("batch"), size=size)
+def test_export_writes_the_format_of_the_suffix_and_says_where(use, pair, any_size):
+    @use(*pair("batch"), size=any_size)
     async def _(user):
         for name, format in [("[b]q.json", "json"), ("out", "text")]:
             await user.press("e", *name, "enter")

@@ -52,8 +52,8 @@ def test_a_step_is_decoded_only_if_it_holds_a_match(runs):
     assert (found.step, decoded) == (40, [40])
 
 
-def test_slash_and_n_go_through_the_steps_and_round_the_end(use, runs, size):
-    @use(*runs(), size=size)
+def test_slash_and_n_go_through_the_steps_and_round_the_end(use, runs, any_size):
+    @use(*runs(), size=any_size)
     async def _(user):
         await user.press("n")
         assert "Press / to search first." in user.lines[-1]

@@ -75,11 +75,6 @@ class Viewer(User):
         assert self.screen + "\n" == file.read_text("utf-8")
 
 
-@pytest.fixture(params=[(80, 24), (200, 50)], ids=["80x24", "200x50"])
-def size(request):
-    return request.param
-
-
 @pytest.fixture
 def view():
     """`@view(make)` runs the async function under it, looking at what `make()` returns."""
