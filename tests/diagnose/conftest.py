@@ -1,4 +1,5 @@
 import copy
+import json
 import random
 
 import numpy as np
@@ -8,6 +9,19 @@ import torch
 from tests.training import summary_of
 
 STEPS, RESUME_AT = 6, 3
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "wins(rule): the cause rule that must rank first")
+
+
+@pytest.fixture(autouse=True)
+def winners(request):
+    """The rules that ranked first in this test, checked against its `wins` mark."""
+    found = []
+    yield found
+    for mark in request.node.iter_markers("wins"):
+        assert mark.args[0] in found
 
 
 @pytest.fixture(autouse=True)
@@ -20,13 +34,16 @@ def global_state_put_back():
 
 
 @pytest.fixture
-def explained():
+def explained(winners):
     """The cause of a summary, which must come with something to do."""
 
     def explain(summary):
         assert summary.verdict == "diverged"
         cause = summary.cause
         assert cause.evidence and cause.fix and cause.snippet
+        assert cause.evidence == " ".join(each.text for each in cause.evidence_details if each.text)
+        json.dumps([dict(each.data) for each in cause.evidence_details])
+        winners.append(cause.rule)
         return cause
 
     return explain
@@ -38,6 +55,25 @@ def cause_of(compared, explained):
     return lambda script, level="kernel", **options: explained(
         compared(lambda is_b, _: script(is_b), level, **options)
     )
+
+
+@pytest.fixture(scope="module")
+def pairs_by_test():
+    return {}
+
+
+@pytest.fixture
+def recorded_once(recorded, pairs_by_test, request):
+    """The traces of `script(is_b)`, shared by all the cases of a parametrized test."""
+
+    def record(script, level="kernel"):
+        test = request.node.originalname
+        if test not in pairs_by_test:
+            a = recorded(lambda _: script(False), level, "a")
+            pairs_by_test[test] = a, recorded(lambda _: script(True), level, "b")
+        return pairs_by_test[test]
+
+    return record
 
 
 @pytest.fixture

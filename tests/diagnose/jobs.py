@@ -10,11 +10,16 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
-from tests.training import batches, mlp, update
+from tests.training import CLOSE_LEVELS, batches, mlp, update
 
-# The quick suite names each cause at one level, and the full suite at all.
-CLOSE_LEVELS = [pytest.param("layer", marks=pytest.mark.slow), "kernel"]
 LEVELS = [pytest.param("step", marks=pytest.mark.slow), *CLOSE_LEVELS]
+EXERCISED_RULES = set()
+
+
+def wins(rule):
+    """Mark a test in which this rule must rank first. Every rule needs one."""
+    EXERCISED_RULES.add(rule)
+    return pytest.mark.wins(rule)
 
 
 class Layer(nn.Module):

@@ -4,10 +4,11 @@ import pytest
 import torch
 from torch import nn
 
-from tests.diagnose.jobs import CLOSE_LEVELS, LEVELS, Layer, fit, line
-from tests.training import batches, flip, mlp, train
+from tests.diagnose.jobs import LEVELS, Layer, fit, line, wins
+from tests.training import CLOSE_LEVELS, batches, flip, mlp, train
 
 
+@wins("setting")
 def test_the_thread_count_comes_with_its_fix(cause_of):
     def script(is_b):
         torch.set_num_threads(2 if is_b else 1)
@@ -31,6 +32,7 @@ def test_a_setting_that_cannot_bear_on_the_origin_is_not_blamed(cause_of, monkey
 
 @pytest.mark.parametrize("level", CLOSE_LEVELS)
 @pytest.mark.parametrize("dtype", [None, torch.float16])
+@wins("precision")
 def test_autocast(cause_of, level, dtype):
     def script(is_b):
         model = mlp()
@@ -46,6 +48,7 @@ def test_autocast(cause_of, level, dtype):
 
 
 @pytest.mark.parametrize("level", LEVELS)
+@wins("hyperparameter")
 def test_a_fused_optimizer(cause_of, level):
     def script(is_b):
         model = mlp()
@@ -57,6 +60,7 @@ def test_a_fused_optimizer(cause_of, level):
 
 
 @pytest.mark.parametrize("level", ["step", "kernel"])
+@wins("optimizer-class")
 def test_another_optimizer(cause_of, level):
     def script(is_b):
         model = mlp()
@@ -76,6 +80,7 @@ def test_another_optimizer(cause_of, level):
     ],
     ids=["eps", "gelu", "dropout"],
 )
+@wins("argument")
 def test_an_argument(cause_of, layer, words):
     cause = cause_of(lambda is_b: train(mlp(mid=layer(is_b))))
     assert (cause.kind, cause.confidence) == ("config", "shown")
@@ -84,6 +89,7 @@ def test_an_argument(cause_of, layer, words):
 
 @pytest.mark.parametrize("level", LEVELS)
 @pytest.mark.parametrize("layer", [nn.Dropout, lambda: nn.BatchNorm1d(16)], ids=["drop", "norm"])
+@wins("train-or-eval")
 def test_a_model_left_in_eval_mode(cause_of, level, layer):
     def script(is_b):
         model = mlp(mid=layer())
@@ -115,6 +121,7 @@ def test_validation_in_training_mode(cause_of, level):
 
 
 @pytest.mark.parametrize("level", CLOSE_LEVELS)
+@wins("memory-layout")
 def test_another_memory_format(cause_of, level):
     def script(is_b):
         model = nn.Sequential(nn.Conv2d(8, 8, 3), nn.GroupNorm(2, 8), nn.Conv2d(8, 8, 3))
@@ -127,6 +134,7 @@ def test_another_memory_format(cause_of, level):
 
 
 @pytest.mark.parametrize("level", ["layer", "kernel"])
+@wins("stale-gradient")
 def test_a_missed_zero_grad_is_in_backward(compared, explained, level):
     def script(is_b, _):
         model = mlp()
@@ -143,6 +151,7 @@ def test_a_missed_zero_grad_is_in_backward(compared, explained, level):
     assert (cause.kind, cause.snippet) == ("control-flow", "optimizer.zero_grad()")
 
 
+@wins("input-order")
 def test_terms_added_in_another_order(cause_of):
     def script(is_b):
         def total(x):
@@ -157,6 +166,7 @@ def test_terms_added_in_another_order(cause_of):
     assert line("return sum(") in cause.evidence
 
 
+@wins("frozen-parameter")
 def test_a_frozen_parameter(cause_of):
     def script(is_b):
         model = mlp()
@@ -169,6 +179,7 @@ def test_a_frozen_parameter(cause_of):
 
 
 @pytest.mark.parametrize("what", ["weight", "frozen weight", "moment", "weight in mid-step"])
+@wins("unrecorded-write")
 def test_state_that_changed_by_itself(cause_of, what):
     def script(is_b):
         done = []
@@ -192,6 +203,7 @@ def test_state_that_changed_by_itself(cause_of, what):
     assert cause_of(script).kind == "corruption"
 
 
+@wins("unfilled-memory")
 def test_memory_that_nothing_filled(cause_of):
     def script(is_b):
         def add_leftovers(x):
@@ -206,6 +218,7 @@ def test_memory_that_nothing_filled(cause_of):
     assert line("torch.empty") in cause.evidence
 
 
+@wins("data-flow")
 def test_another_of_two_equal_results_is_handed_on(cause_of):
     def script(is_b):
         train(mlp(mid=Layer(lambda x: [x.sin(), x.cos()][is_b].exp())))
@@ -254,3 +267,18 @@ def test_one_side_compiled(cause_of):
     cause = cause_of(lambda is_b: train(mlp(mid=Layer(torch.compile(gelu) if is_b else gelu))))
     assert cause.kind == "config"
     assert "Only B ran compiled code" in cause.evidence
+
+
+def test_an_argument_named_training_is_not_the_modules_mode(cause_of):
+    class Scaled(nn.Linear):
+        def forward(self, x, training):
+            return super().forward(x) * (1 + training)
+
+    def script(is_b):
+        model = Scaled(8, 4)
+        model(torch.ones(8), training=is_b).sum().backward()
+        torch.optim.SGD(model.parameters()).step()
+
+    cause = cause_of(script, "layer")
+    assert cause.rule == "argument"
+    assert "train-or-eval" not in cause.other_rules

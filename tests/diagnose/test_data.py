@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader
 
-from tests.diagnose.jobs import LEVELS, fit, job, line, loader, weights_and_optimizer
+from tests.diagnose.jobs import LEVELS, fit, job, line, loader, weights_and_optimizer, wins
 from tests.training import batches, mlp, update
 
 
@@ -23,7 +23,14 @@ class Jittered:
         return torch.full((8,), index + float(self.draw())), torch.full((4,), float(index))
 
 
-@pytest.mark.parametrize("level", LEVELS)
+@pytest.mark.parametrize(
+    "level",
+    [
+        pytest.param("step", marks=pytest.mark.slow),
+        pytest.param("layer", marks=wins("loader-settings")),
+        pytest.param("kernel", marks=wins("random-preprocessing")),
+    ],
+)
 def test_a_shuffle_with_another_seed(cause_of, level):
     def script(is_b):
         fit(mlp(), loader(shuffle=True, generator=torch.Generator().manual_seed(int(is_b))))
@@ -53,6 +60,7 @@ def test_a_draw_that_reshuffles_the_next_epoch(cause_of, level):
 
 @pytest.mark.parametrize("level", ["step", "kernel"])
 @pytest.mark.parametrize(("draw", "name"), [(random.random, "`random`"), (np.random.rand, "numpy")])
+@wins("data-generator")
 def test_augmentation_names_its_generator(cause_of, level, draw, name):
     def script(is_b):
         random.seed(int(is_b))
@@ -89,6 +97,7 @@ def test_another_number_of_workers(cause_of):
     assert "num_workers is 1 in A and 2 in B" in cause.evidence
 
 
+@wins("batch-size")
 def test_another_batch_size_is_a_setting(cause_of):
     cause = cause_of(lambda is_b: fit(mlp(), loader(batch_size=6 if is_b else 4)), "step")
     assert cause.kind == "config"
@@ -114,8 +123,15 @@ def with_labels(labels):
         optimizer.step()
 
 
-@pytest.mark.parametrize("level", ["layer", "kernel"])
-@pytest.mark.parametrize("step", [0, 2])
+@pytest.mark.parametrize(
+    ("level", "step"),
+    [
+        ("layer", 0),
+        pytest.param("layer", 2, marks=wins("labels")),
+        pytest.param("kernel", 0, marks=wins("data-hash-seed")),
+        ("kernel", 2),
+    ],
+)
 def test_labels_under_another_hash_seed(cause_of, monkeypatch, level, step):
     def script(is_b):
         # A process keeps the hash seed that it started with.
@@ -127,12 +143,28 @@ def test_labels_under_another_hash_seed(cause_of, monkeypatch, level, step):
     assert "PYTHONHASHSEED is 1 in A and 2 in B" in cause.evidence
 
 
+@wins("unknown")
 def test_a_differing_loss_alone_is_not_blamed_on_the_labels(cause_of):
     cause = cause_of(lambda is_b: with_labels(torch.full((4, 5), int(is_b))), "layer")
     assert (cause.kind, cause.confidence) == ("unknown", "none")
 
 
+@wins("batch-order")
 def test_a_list_of_batches_in_another_order_is_not_corruption(cause_of):
     cause = cause_of(lambda is_b: fit(mlp(), batches()[:: -1 if is_b else 1]))
     assert cause.kind == "data"
     assert "the order differs" in cause.evidence
+
+
+@wins("data")
+def test_a_generator_object_in_the_dataset_is_among_the_suspects(cause_of):
+    def script(is_b):
+        fit(mlp(), DataLoader(Jittered(random.Random(is_b).random), batch_size=16))
+
+    assert "a generator object" in cause_of(script, "layer").evidence
+
+
+@wins("preprocessing-code")
+def test_preprocessing_in_one_run(cause_of):
+    cause = cause_of(lambda is_b: fit(mlp(), ((x.sin() if is_b else x, y) for x, y in batches(1))))
+    assert "only B made it with aten.sin" in cause.evidence

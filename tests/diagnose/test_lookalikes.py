@@ -7,8 +7,8 @@ import pytest
 import torch
 from torch import nn
 
-from tests.diagnose.jobs import CLOSE_LEVELS, Layer, fit, job, loading, plain_step
-from tests.training import batches, flip, mlp, train
+from tests.diagnose.jobs import Layer, fit, job, loading, plain_step, wins
+from tests.training import CLOSE_LEVELS, batches, flip, mlp, train
 
 
 @pytest.mark.parametrize(
@@ -39,6 +39,7 @@ def test_a_guess_without_ops_says_how_to_check_it(cause_of):
 
 
 @pytest.mark.parametrize("level", CLOSE_LEVELS)
+@wins("parameter-groups")
 def test_parameters_in_other_groups_are_a_setting(cause_of, level):
     def script(is_b):
         model = mlp()
@@ -53,6 +54,7 @@ def test_parameters_in_other_groups_are_a_setting(cause_of, level):
 
 
 @pytest.mark.parametrize("level", CLOSE_LEVELS)
+@wins("zero-gradient")
 def test_gradients_that_are_zeroed_and_not_dropped(cause_of, level):
     def script(is_b):
         heads = nn.ModuleList([mlp(), mlp()])
@@ -170,6 +172,7 @@ def test_weights_that_were_not_put_back_are_not_the_data(cause_of):
     assert cause_of(script).kind == "control-flow"
 
 
+@wins("preprocessing-constant")
 def test_a_constant_in_the_preprocessing_is_not_left_unexplained(cause_of):
     def script(is_b):
         fit(mlp(), ((inputs / (0.229 if is_b else 0.225), y) for inputs, y in batches()))

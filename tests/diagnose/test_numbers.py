@@ -9,7 +9,7 @@ import pytest
 import torch
 from torch import nn
 
-from tests.diagnose.jobs import Layer, job, plain_step, weights_and_optimizer
+from tests.diagnose.jobs import Layer, job, plain_step, weights_and_optimizer, wins
 from tests.training import batches, mlp, train
 from tracetui.diagnose.series import is_schedule
 
@@ -49,6 +49,7 @@ def test_a_number_that_is_new_in_each_step_is_a_guess(cause_of, source, use):
     assert "a generator object or a clock" in cause.evidence
 
 
+@wins("drawn-number")
 def test_a_drawn_loss_weight(cause_of):
     def script(is_b):
         own, model = np.random.default_rng(int(is_b)), mlp()

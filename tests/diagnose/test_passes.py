@@ -5,7 +5,7 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from tests.diagnose.jobs import Layer, fit
+from tests.diagnose.jobs import Layer, fit, wins
 from tests.training import CLOSE_LEVELS, batches, mlp
 
 
@@ -25,6 +25,7 @@ def validating(layer, *, runs, left_training=True, model_trains=False):
 
 @pytest.mark.parametrize("level", CLOSE_LEVELS)
 @pytest.mark.parametrize("side", ["A", "B"])
+@wins("extra-pass")
 def test_a_norm_that_trains_in_one_runs_validation(cause_of, level, side):
     cause = cause_of(lambda is_b: validating(nn.BatchNorm1d(16), runs="AB"[is_b] == side), level)
     assert (cause.kind, cause.confidence) == ("control-flow", "shown")

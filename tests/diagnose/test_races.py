@@ -7,7 +7,7 @@ import sys
 import pytest
 import torch
 
-from tests.diagnose.jobs import Layer, job, looking_up, plain_step, weights_and_optimizer
+from tests.diagnose.jobs import Layer, job, looking_up, plain_step, weights_and_optimizer, wins
 from tests.training import mlp, summary_of, train
 from tracetui.cli import main
 
@@ -43,6 +43,7 @@ def cause_with(cause_of):
 pytestmark = pytest.mark.filterwarnings("ignore:Warning only once")
 
 
+@wins("known-race")
 def test_a_known_op_is_a_likely_race(cause_with):
     cause = cause_with()
     assert (cause.kind, cause.confidence) == ("nondeterministic-op", "likely")
@@ -123,3 +124,18 @@ def test_the_printed_commands_find_the_cause(tmp_path, monkeypatch):
         assert (program, main(arguments)) == ("tracetui", 0)
     summary = summary_of(*compare[1:])
     assert (summary.first.op, summary.cause.kind) == ("aten.sin", "control-flow")
+
+
+@wins("replayed-race")
+def test_a_replay_proves_the_race(compared, explained):
+    def script(*_):
+        train(mlp(mid=Layer(torch.sinh)), steps=1)
+
+    calls = iter(range(1000))
+    library = torch.library.Library("aten", "IMPL")
+    library.impl("sinh", lambda x: x + next(calls), "CPU")
+    try:
+        cause = explained(compared(script, "kernel", record={"replay": True}))
+    finally:
+        library._destroy()
+    assert (cause.kind, cause.confidence) == ("nondeterministic-op", "shown")

@@ -9,7 +9,6 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from tests.diagnose.jobs import (
-    CLOSE_LEVELS,
     LEVELS,
     Layer,
     fit,
@@ -19,8 +18,9 @@ from tests.diagnose.jobs import (
     loading,
     plain_step,
     weights_and_optimizer,
+    wins,
 )
-from tests.training import batches, mlp, train
+from tests.training import CLOSE_LEVELS, batches, mlp, summary_of, train
 from tracetui.store.reading.reader import RankTrace
 from tracetui.trace.errors import DamagedStep
 
@@ -29,6 +29,7 @@ def dropping():
     return mlp(drop=nn.Dropout())
 
 
+@wins("random-op")
 def test_a_logging_draw_is_named_by_its_line(cause_of):
     def script(is_b):
         fit(dropping(), batches(), after_step=lambda n: is_b and n == 2 and torch.randint(9, ()))
@@ -61,9 +62,7 @@ def test_a_generator_that_was_never_seen_equal_gives_only_a_guess(cause_of, monk
 
 
 @pytest.mark.parametrize("damaged", [None, 27, 4, 0])
-def test_a_draw_is_found_many_steps_before_it_matters(cause_of, monkeypatch, damaged):
-    damage(monkeypatch, damaged)
-
+def test_a_draw_is_found_many_steps_before_it_matters(recorded_once, monkeypatch, damaged):
     def script(is_b):
         late = Layer(lambda x: x + torch.rand(16) if len(done) == 28 else x)
         done = []
@@ -75,7 +74,9 @@ def test_a_draw_is_found_many_steps_before_it_matters(cause_of, monkeypatch, dam
 
         fit(mlp(late=late), batches(30), after_step=after_step)
 
-    cause = cause_of(script)
+    traces = recorded_once(script)
+    damage(monkeypatch, damaged)
+    cause = summary_of(*traces).cause
     assert "only A drew from it, in aten.randn" in cause.evidence
     assert line("torch.randn") in cause.evidence
 
@@ -95,7 +96,7 @@ def test_a_validation_loader_takes_a_seed(cause_of, level):
     assert "DataLoader(dataset, generator=" in cause.snippet
 
 
-@pytest.mark.parametrize("level", CLOSE_LEVELS)
+@pytest.mark.parametrize("level", [pytest.param("layer", marks=wins("random-module")), "kernel"])
 def test_dropout_in_an_extra_pass(cause_of, level):
     def script(is_b):
         model = dropping()
@@ -141,6 +142,7 @@ def test_a_draw_after_the_restore(cause_of_resume):
     assert line("iter(loader") in cause.evidence
 
 
+@wins("initial-state")
 def test_a_run_that_was_never_seeded(cause_of):
     def script(_):
         torch.seed()
@@ -184,7 +186,14 @@ def test_a_generator_object_that_was_not_restored(cause_of_resume):
     assert '{"own": generator}' in cause.snippet
 
 
-@pytest.mark.parametrize("level", LEVELS)
+@pytest.mark.parametrize(
+    "level",
+    [
+        pytest.param("step", marks=pytest.mark.slow),
+        pytest.param("layer", marks=wins("unrecorded-draw")),
+        pytest.param("kernel", marks=wins("python-draw")),
+    ],
+)
 @pytest.mark.parametrize(
     ("function", "name"),
     [
@@ -231,6 +240,7 @@ def test_recomputation_that_draws_anew(cause_of, level):
     assert "preserve_rng_state=True" in cause.snippet
 
 
+@wins("random-choice")
 def test_a_branch_on_a_torch_draw(cause_of):
     def script(is_b):
         model = mlp(mid=Layer(lambda x: x.relu() if torch.rand(()) < 0.5 else x))
@@ -242,6 +252,7 @@ def test_a_branch_on_a_torch_draw(cause_of):
     assert "Before that, aten.rand at" in cause.evidence
 
 
+@wins("python-tensor")
 def test_a_numpy_generator_object_is_only_a_guess(cause_of):
     def script(is_b):
         own = np.random.default_rng(int(is_b))

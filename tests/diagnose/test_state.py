@@ -7,21 +7,22 @@ import torch
 from torch import nn
 
 from tests.diagnose.jobs import (
-    CLOSE_LEVELS,
     LEVELS,
     Layer,
     job,
     loading,
     plain_step,
     weights_and_optimizer,
+    wins,
 )
-from tests.training import batches, mlp, summary_of, update
+from tests.training import CLOSE_LEVELS, batches, mlp, summary_of, train, update
 
 
 def is_state(cause, *words):
     return cause.kind == "state" and all(each in cause.evidence for each in words)
 
 
+@wins("restored-state")
 def test_an_optimizer_that_starts_empty(cause_of_resume):
     cause = cause_of_resume(job, plain_step, loading("model"), level="step")
     assert is_state(cause, "B's optimizer starts with no state")
@@ -118,7 +119,22 @@ def test_weights_that_came_untied(cause_of_resume):
         weights_and_optimizer(job, saved)
         job.model.two.weight = nn.Parameter(job.model.two.weight.detach().clone())
 
-    assert is_state(cause_of_resume(build, plain_step, restore), "tied to one.weight in A only")
+    cause = cause_of_resume(build, plain_step, restore)
+    assert is_state(cause, "tied to one.weight in A only")
+    assert cause.snippet.endswith("model.two.weight = model.one.weight")
+
+
+def test_the_printed_line_ties_weights_of_numbered_modules(cause_of):
+    models = []
+
+    def script(is_b):
+        models.append(nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8), nn.Linear(8, 4)))
+        if not is_b:
+            models[-1][1].weight = models[-1][0].weight
+        train(models[-1], steps=1)
+
+    exec(cause_of(script, "step").snippet, {"model": models[1]})
+    assert models[1][1].weight is models[1][0].weight
 
 
 def counting(function):
@@ -150,6 +166,7 @@ def test_a_python_counter(cause_of_resume, function):
     assert cause.confidence == "shown"
 
 
+@wins("code-path")
 def test_a_branch_on_a_lost_counter(cause_of_resume):
     cause = cause_of_resume(*counting(lambda x, count: x.relu() if count > 1 else x))
     assert is_state(cause, "Only A ran aten.relu", "counter or flag")
@@ -172,6 +189,7 @@ def test_other_code_or_options_after_a_resume_are_not_lost_state(cause_of_resume
 
 
 @pytest.mark.parametrize("level", CLOSE_LEVELS)
+@wins("carried-tensor")
 def test_a_hidden_state_is_not_data(cause_of_resume, level):
     def step(job, number):
         job.optimizer.zero_grad()
@@ -221,3 +239,15 @@ def test_a_counter_that_scales_the_inputs(cause_of_resume):
 
     cause = cause_of_resume(lambda: job(count=0), step, weights_and_optimizer)
     assert is_state(cause, "other is 4 in A and 1 in B")
+
+
+@wins("preprocessing-counter")
+def test_a_counter_that_the_inputs_are_made_of(cause_of_resume):
+    def step(job, number):
+        inputs, targets = batches()[number]
+        job.count += 1
+        update(job.model, job.optimizer, (inputs + torch.full((8,), job.count), targets))
+
+    cause = cause_of_resume(lambda: job(count=0), step, weights_and_optimizer)
+    assert "as if it had started over" in cause.evidence
+    assert 'checkpoint["counter"]' in cause.snippet

@@ -4,6 +4,12 @@ Every rule whose guard holds is evaluated. Those that apply rank by how directly
 bears on the origin, then by how specific it is, then by their confidence, and last by id.
 A rule's place in a file never matters. To add one, put a module like this in `rules/`:
 
+    from dataclasses import dataclass
+
+    from ..facts import Facts
+    from ..ranking import Directness, Specificity, rule
+    from ..result import CauseKind, Evidence, Explanation, likely
+
     @dataclass(frozen=True)
     class Saturated(Evidence, code="saturated"):
         module: str

@@ -50,8 +50,8 @@ class Evidence:
 
     code: ClassVar[str]
 
-    def __init_subclass__(cls, code: str) -> None:
-        cls.code = code
+    def __init_subclass__(cls, code: str = "") -> None:
+        cls.code = code or cls.__name__
 
 
 @dataclass(frozen=True)

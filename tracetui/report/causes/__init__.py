@@ -1,5 +1,6 @@
 """A diagnosis in words: the evidence, the fix, and lines to paste."""
 
+import re
 from dataclasses import fields, is_dataclass
 from enum import Enum
 from typing import Any
@@ -74,7 +75,7 @@ def _in_general(evidence: Evidence) -> Wording:
     """A sentence made of the code and the fields: "Saturated: module is act, and share is 0.9." """
     parts = [f"{name.replace('_', ' ')} is {_spelled(x)}" for name, x in _fields(evidence).items()]
     listing = ", and ".join(filter(None, [", ".join(parts[:-1]), *parts[-1:]]))
-    title = evidence.code.replace("-", " ").replace("_", " ").capitalize()
+    title = re.sub(r"[-_]|(?<=[a-z])(?=[A-Z])", " ", evidence.code).capitalize()
     return Wording(f"{title}: {listing}." if parts else f"{title}.")
 
 
