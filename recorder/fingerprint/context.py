@@ -31,7 +31,8 @@ def fingerprint() -> Fingerprint:
 
 
 def _seeds() -> Fingerprint:
-    return process.seeds(torch.initial_seed())
+    numpy = {True: "seeded", False: "unseeded", None: None}[process.numpy_is_seeded()]
+    return {"seed.torch": torch.initial_seed(), "seed.numpy": numpy}
 
 
 def settings() -> list[OpenSlot]:

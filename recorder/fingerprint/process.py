@@ -25,7 +25,7 @@ _ALLOWED_VARIABLES = re.compile(
 
 
 @dataclass
-class DeterministicMode:
+class DeterminismState:
     """What `recorder.deterministic()` or `--deterministic` has set in this process."""
 
     guarantee: Guarantee | None = None
@@ -33,7 +33,7 @@ class DeterministicMode:
     late: dict[str, str] = field(default_factory=dict)  # by variable, what had already happened
 
 
-mode = DeterministicMode()
+mode = DeterminismState()
 
 
 def describe_mode() -> Fingerprint:
@@ -89,8 +89,3 @@ def numpy_is_seeded() -> bool | None:
         return random is not None and random.get_bit_generator().seed_seq is None
     except AttributeError:  # before NumPy 1.25
         return None
-
-
-def seeds(torch_seed: int) -> Fingerprint:
-    numpy = {True: "seeded", False: "unseeded", None: None}[numpy_is_seeded()]
-    return {"seed.torch": torch_seed, "seed.numpy": numpy}

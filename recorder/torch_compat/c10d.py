@@ -19,7 +19,7 @@ WAIT = f"{FUNCTIONAL}::wait_tensor"
 START_COALESCING, END_COALESCING = "_start_coalescing", "_end_coalescing"
 BROADCAST_COALESCED = "_broadcast_coalesced"  # in torch.distributed: DDP's weights and buffers
 REBUILD_BUCKETS = "_rebuild_buckets"
-SHADOW_REDUCE, SHADOW_UNUSED = "_match_all_reduce_for_bwd_pass", "_match_unused_params_allreduce"
+JOINED_REDUCE, JOINED_UNUSED = "_match_all_reduce_for_bwd_pass", "_match_unused_params_allreduce"
 FSDP_GROUP = ("torch.distributed.fsdp._fully_shard._fsdp_param_group", "FSDPParamGroup")
 FSDP_PARAMETER = ("torch.distributed.fsdp._fully_shard._fsdp_param", "FSDPParam")
 PIPELINE_STAGE = ("torch.distributed.pipelining.stage", "PipelineStage")
@@ -39,33 +39,26 @@ class GroupMethod(NamedTuple):
     receives: int | None = None
 
 
-def _each(methods: str, method: GroupMethod) -> dict[str, GroupMethod]:
-    return dict.fromkeys(methods.split(), method)
-
-
 # Releases differ in which of these they have.
 METHODS = {
-    **_each("allreduce allreduce_coalesced", GroupMethod(Name.ALL_REDUCE, 0, 0)),
-    **_each(
-        "allgather allgather_coalesced _allgather_base allgather_into_tensor_coalesced "
-        "all_gather_single all_gather_single_coalesced",
-        GroupMethod(Name.ALL_GATHER, 1, 0),
-    ),
-    **_each(
-        "reduce_scatter _reduce_scatter_base reduce_scatter_tensor_coalesced "
-        "reduce_scatter_single reduce_scatter_single_coalesced",
-        GroupMethod(Name.REDUCE_SCATTER, 1, 0),
-    ),
-    **_each("alltoall alltoall_base all_to_all_single", GroupMethod(Name.ALL_TO_ALL, 1, 0)),
-    **_each("barrier monitored_barrier", GroupMethod(Name.BARRIER)),
-    **_each("recv recv_anysource", GroupMethod(Name.RECV, None, 0)),
-    "send": GroupMethod(Name.SEND, 0),
-    "broadcast": GroupMethod(Name.BROADCAST, 0, 0),
-    "reduce": GroupMethod(Name.REDUCE, 0, 0),
-    **_each("gather gather_single gather_into_tensor", GroupMethod(Name.GATHER, 1, 0)),
-    "scatter": GroupMethod(Name.SCATTER, 1, 0),
+    spelling: method
+    for method, spellings in {
+        GroupMethod(Name.ALL_REDUCE, 0, 0): "allreduce allreduce_coalesced",
+        GroupMethod(Name.ALL_GATHER, 1, 0): "allgather allgather_coalesced _allgather_base "
+        "allgather_into_tensor_coalesced all_gather_single all_gather_single_coalesced",
+        GroupMethod(Name.REDUCE_SCATTER, 1, 0): "reduce_scatter _reduce_scatter_base "
+        "reduce_scatter_tensor_coalesced reduce_scatter_single reduce_scatter_single_coalesced",
+        GroupMethod(Name.ALL_TO_ALL, 1, 0): "alltoall alltoall_base all_to_all_single",
+        GroupMethod(Name.BARRIER): "barrier monitored_barrier",
+        GroupMethod(Name.RECV, None, 0): "recv recv_anysource",
+        GroupMethod(Name.SEND, 0): "send",
+        GroupMethod(Name.BROADCAST, 0, 0): "broadcast",
+        GroupMethod(Name.REDUCE, 0, 0): "reduce",
+        GroupMethod(Name.GATHER, 1, 0): "gather gather_single gather_into_tensor",
+        GroupMethod(Name.SCATTER, 1, 0): "scatter",
+    }.items()
+    for spelling in spellings.split()
 }
-
 FUNCTIONAL_OPS = {
     f"{FUNCTIONAL}::{op}": name
     for name, ops in {

@@ -9,7 +9,7 @@ import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
-from types import FrameType
+from traceback import walk_stack
 from typing import Any
 
 import torch
@@ -87,7 +87,5 @@ def mute() -> None:
 
 
 def in_compiled_call() -> bool:
-    frame: FrameType | None = sys._getframe()
-    while frame is not None and not frame.f_code.co_filename.endswith(_DYNAMO_ENTRY):
-        frame = frame.f_back
-    return frame is not None
+    callers = walk_stack(sys._getframe(1))
+    return any(frame.f_code.co_filename.endswith(_DYNAMO_ENTRY) for frame, _ in callers)

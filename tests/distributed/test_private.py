@@ -18,7 +18,7 @@ def test_the_names_exist():
         dist.ProcessGroup: [private.START_COALESCING, private.END_COALESCING],
         dist.Reducer: [private.REBUILD_BUCKETS, "_get_zeros_like_grad_buckets"],
         dist.Work: ["_source_rank"],
-        torch.nn.parallel.DistributedDataParallel: [private.SHADOW_REDUCE, private.SHADOW_UNUSED],
+        torch.nn.parallel.DistributedDataParallel: [private.JOINED_REDUCE, private.JOINED_UNUSED],
         _class_at(private.FSDP_GROUP): ["post_backward", "finalize_backward"],
         _class_at(private.FSDP_PARAMETER): ["to_unsharded"],
     }.items():

@@ -120,11 +120,10 @@ def follower(monkeypatch, unseen):
         return events
 
     monkeypatch.setattr(profiling.Profiler, "stop", stop_with_kernels)
-    kernel_names.profile_on_host(True)
+    monkeypatch.setattr(kernel_names, "cuda_is_up", lambda: True)
     follower = installed(unseen)
     yield follower
     close(follower)
-    kernel_names.profile_on_host(False)
     assert not private.any_profiler_runs()
 
 
@@ -176,8 +175,8 @@ def test_torch_ops_that_take_a_digest_are_left_out(follower, monkeypatch):
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="CUDA may be in use")
-def test_nothing_starts_without_cuda(follower):
-    kernel_names.profile_on_host(False)
+def test_nothing_starts_without_cuda(follower, monkeypatch):
+    monkeypatch.undo()
     follower.follow(True)
     assert not private.any_profiler_runs()
 

@@ -4,7 +4,7 @@ import inspect
 import sys
 import weakref
 from functools import partial
-from types import FrameType
+from traceback import walk_stack
 from typing import Any
 
 from tracetui.trace.vocabulary import SlotName, numbered
@@ -110,10 +110,8 @@ class CustomKernels:
 
 def _launching_line() -> str | None:
     """The nearest line of the user's, outside Triton's own code."""
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None:
+    for frame, line in walk_stack(sys._getframe(1)):
         is_tritons = str(frame.f_globals.get("__name__")).startswith("triton.")
         if not is_tritons and (shown := short_path(frame.f_code.co_filename)):
-            return f"{shown}:{frame.f_lineno}"
-        frame = frame.f_back
+            return f"{shown}:{line}"
     return None

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import takewhile
-from types import FrameType
+from traceback import walk_stack
 from typing import Any
 
 import torch
@@ -146,11 +146,9 @@ class GeneratedKernels:
 
 
 def _calling_line(graph: _WatchedGraph) -> CallLine | None:
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None:
+    for frame, number in walk_stack(sys._getframe(1)):
         if frame.f_code.co_filename.endswith(graph.filename):
-            return graph.code.call_lines.get(frame.f_lineno, CallLine())
-        frame = frame.f_back
+            return graph.code.call_lines.get(number, CallLine())
     return None
 
 

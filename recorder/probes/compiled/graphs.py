@@ -2,7 +2,7 @@
 
 import contextlib
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,7 +15,7 @@ from tracetui.trace.vocabulary import RecordName, SlotName, numbered
 from ...buffer.records import OpenRecord, OpenSlot
 from ...core.patches import Function
 from ...core.session import guarded
-from ...fingerprint import context
+from ...fingerprint.context import default_generators, generator_state
 from ...tensors.reading import describe, read_value
 from ...torch_compat import inductor as private
 from ...torch_compat.eager import is_tracing, next_sequence_number
@@ -29,14 +29,12 @@ INSIDE = "the inside of compiled graphs, whose kernels `--level kernel` records"
 CPP_WRAPPER = "the kernels of graphs compiled with `cpp_wrapper`"
 CUDA_GRAPHS = "the kernels of compiled graphs that run as CUDA graphs"
 
-_UNREADABLE = (BufferContent.UNINITIALISED, BufferContent.REUSED, BufferContent.SCRATCH)
-
 
 @dataclass
 class _RunningGraph:
     record: OpenRecord | None
     code: GeneratedModule
-    mutated: list[tuple[str, object]]
+    mutated: dict[int, object]  # inputs, by position
     is_opaque: bool
     scope: contextlib.ExitStack
 
@@ -80,9 +78,8 @@ class GraphCapture:
         session, loop = self.session, self.session.loop
         if not loop.on_training_thread() or loop.is_suspended or is_tracing():
             return None
-        if not loop.is_nested and private.saves_for_backward(
-            graph
-        ):  # the model is called inside it
+        saves = private.saves_for_backward(graph)
+        if saves and not loop.is_nested:  # the model is called inside the graph
             session.work_begins()
             loop.begin_forward()
         if session.steps.level is Level.STEP:
@@ -95,18 +92,14 @@ class GraphCapture:
         if is_wanted:
             record.inputs = self._read_inputs(inputs)
             if code.is_random:
-                record.inputs.append(
-                    context.generator_state(SlotName.RNG, context.default_generators())
-                )
+                record.inputs.append(generator_state(SlotName.RNG, default_generators()))
             if unrecorded:
                 session.sink.caveat(CaveatKind.UNSEEN, unrecorded)
-        if session.reader.follows_ops and private.saves_for_backward(graph):
+        if session.reader.follows_ops and saves:
             # One node stands for the whole backward graph, whose ops have lines of their own.
             loop.timelines.here().sources.note(next_sequence_number() - 1, None)
         # The graph frees its inputs as it goes, so only those that it changes are held.
-        mutated = [
-            (numbered(SlotName.INPUT, at), inputs[at]) for at in private.mutated_inputs(graph)
-        ]
+        mutated = {at: inputs[at] for at in private.mutated_inputs(graph)}
         wanted = record if is_wanted else None
         with contextlib.ExitStack() as scope:
             self._kernel_recorder.graph_depth += 1
@@ -125,9 +118,8 @@ class GraphCapture:
     def _generated_module(self, graph: Any) -> GeneratedModule:
         key = private.graph_key(graph)
         if key not in self._modules_by_key:
-            self._modules_by_key[key] = GeneratedModule(
-                private.graph_source(graph), private.stack_traces(graph)
-            )
+            source, stack_traces = private.graph_source(graph), private.stack_traces(graph)
+            self._modules_by_key[key] = GeneratedModule(source, stack_traces)
         return self._modules_by_key[key]
 
     def _unrecorded_kernels(self, graph: Any) -> str | None:
@@ -153,26 +145,11 @@ class GraphCapture:
     @guarded
     def _end(self, graph: Any, running: _RunningGraph, outputs: Sequence[object]) -> None:
         record, reader = running.record, self.session.reader
-        saves = private.saves_for_backward(graph)
-        contents = running.code.returned
-        if len(contents) != len(outputs):  # a saved tensor of unknown origin may hold anything
-            contents = [
-                BufferContent.SCRATCH if saves and at else BufferContent.VALUE
-                for at in range(len(outputs))
-            ]
-        results = [
-            (numbered(SlotName.OUTPUT, at), each, contents[at]) for at, each in enumerate(outputs)
-        ]
-        results += [(name, value, BufferContent.VALUE) for name, value in running.mutated]
         made = []
-        for name, value, content in results:
-            if not isinstance(value, torch.Tensor) or content is BufferContent.INPUT:
+        for name, value, is_readable in _results(graph, running, outputs):
+            if not isinstance(value, torch.Tensor):
                 continue
-            if (
-                record is None
-                or content in _UNREADABLE
-                or (content is BufferContent.FROM_CUSTOM_OP and saves)
-            ):
+            if record is None or not is_readable:
                 slots = [describe(name, value)]
             else:
                 slots = reader.unlinked(name, value)
@@ -185,3 +162,20 @@ class GraphCapture:
         elif running.is_opaque and reader.follows_ops:
             for tensor, _ in made:
                 reader.writers.wrote(tensor, None)
+
+
+def _results(
+    graph: Any, running: _RunningGraph, outputs: Sequence[object]
+) -> Iterator[tuple[str, object, bool]]:
+    """What the graph made or changed, each with its name and whether all its bytes are defined."""
+    saves, contents = private.saves_for_backward(graph), running.code.returned
+    for at, output in enumerate(outputs):
+        name = numbered(SlotName.OUTPUT, at)
+        if len(contents) != len(outputs):  # a saved tensor of unknown origin may hold anything
+            yield name, output, not (saves and at)
+        elif contents[at] is BufferContent.FROM_CUSTOM_OP:
+            yield name, output, not saves
+        elif contents[at] is not BufferContent.INPUT:
+            yield name, output, contents[at] is BufferContent.VALUE
+    for at, value in running.mutated.items():
+        yield numbered(SlotName.INPUT, at), value, True

@@ -5,6 +5,7 @@ import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import starmap
 from typing import Any
 
 import torch
@@ -58,7 +59,7 @@ class _RunningKernel:
     launch: KernelCall
     record: OpenRecord | None
     scope: contextlib.ExitStack
-    check_replay: Callable[[OpenRecord], None]
+    check_replay: Callable[[OpenRecord], None] | None
 
 
 class GraphOutputs:
@@ -174,24 +175,24 @@ class KernelRecorder:
             self._read_inputs(launch, record)
         with contextlib.ExitStack() as scope:
             scope.enter_context(self.muted())
-            check = self._run_on_copies(launch, kernel, args) if is_wanted else _no_check
-            if is_wanted:
-                scope.enter_context(self.profiled(record))
-            return _RunningKernel(launch, record if is_wanted else None, scope.pop_all(), check)
+            if not is_wanted:
+                return _RunningKernel(launch, None, scope.pop_all(), None)
+            check = self._run_on_copies(launch, kernel, args)
+            scope.enter_context(self.profiled(record))
+            return _RunningKernel(launch, record, scope.pop_all(), check)
 
     def _run_on_copies(
         self, launch: KernelCall, kernel: Function, args: Any
-    ) -> Callable[[OpenRecord], None]:
+    ) -> Callable[[OpenRecord], None] | None:
         """Under --replay, run the kernel on copies. Returns what compares the real results."""
         replayer = self._ops.replayer if self._ops else None
         if replayer is None or self.session.steps.untouched:
-            return _no_check
+            return None
         tensors = {id(each.value): each for each in launch.arguments if list(each.tensors())}
         written = {id(each.value) for each in launch.arguments if each.is_written}
         named = [(tensors[id(each)].name if id(each) in tensors else "", each) for each in args]
-        facts = OpFacts(
-            launch.name, written=frozenset(n for n, v in named if n and id(v) in written)
-        )
+        targets = frozenset(name for name, value in named if name and id(value) in written)
+        facts = OpFacts(launch.name, written=targets)
         rehearsal = None
         # Memory behind a descriptor would not be copied, and so would be written twice.
         if launch.is_pure and tensors.keys() <= set(map(id, args)):
@@ -200,7 +201,7 @@ class KernelRecorder:
             )
         if rehearsal is None:
             replayer.skip(launch.name)
-            return _no_check
+            return None
         return lambda record: replayer.check(rehearsal, record, facts, named, None)
 
     def _read_inputs(self, launch: KernelCall, record: OpenRecord) -> None:
@@ -229,10 +230,8 @@ class KernelRecorder:
     def _end(self, started: _RunningKernel, result: object) -> None:
         launch, record, reader = started.launch, started.record, self.session.reader
         results = result if isinstance(result, tuple | list) else (result,)
-        written = [
-            KernelArgument(numbered(SlotName.OUTPUT, at), each) for at, each in enumerate(results)
-        ]
-        written = written if launch.returns_results else []
+        returned = enumerate(results if launch.returns_results else ())
+        written = [KernelArgument(numbered(SlotName.OUTPUT, at), each) for at, each in returned]
         written += [argument for argument in launch.arguments if argument.is_written]
         done = set()
         for name, tensor in (each for argument in written for each in argument.tensors()):
@@ -245,12 +244,7 @@ class KernelRecorder:
             if record is not None:
                 record.outputs += slots
         if record is not None:
-            record.inputs += [
-                read_value(name, value) for name, value in launch.launch_settings().items()
-            ]
-            started.check_replay(record)
+            record.inputs += starmap(read_value, launch.launch_settings().items())
+            if started.check_replay:
+                started.check_replay(record)
             self.session.add(record)
-
-
-def _no_check(record: OpenRecord) -> None:
-    """For a launch that was not replayed."""

@@ -6,6 +6,8 @@ import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from itertools import islice
+from traceback import walk_stack
 from typing import Any
 
 import torch
@@ -230,14 +232,8 @@ def text_value(name: str, text: str) -> OpenSlot:
 
 
 def _pads_its_input() -> bool:
-    frame = sys._getframe(1).f_back
-    for _ in range(_CALLER_DEPTH):
-        if frame is None:
-            break
-        if frame.f_code.co_name in _PADDING_CALLERS:
-            return True
-        frame = frame.f_back
-    return False
+    callers = islice(walk_stack(sys._getframe(2)), _CALLER_DEPTH)
+    return any(frame.f_code.co_name in _PADDING_CALLERS for frame, _ in callers)
 
 
 def _forget_starting_buffers(session: Session, overwritten: list[torch.Tensor]) -> None:

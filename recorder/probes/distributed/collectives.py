@@ -82,7 +82,18 @@ class CollectiveCapture:
         finally:
             self.session.loop.mute_ops(muted)
 
+    def _run_to_end(
+        self, launched: Launched | None, call: Callable[[], Any], handle: Any = None
+    ) -> Any:
+        """For a call that has waited by the time that it returns."""
+        if not launched:
+            return call()
+        result = self._run(launched, call)
+        self._complete(launched, handle if isinstance(handle, dist.Work) else None)
+        return result
+
     hide_from_dynamo(_run.__code__, callees_too=True)
+    hide_from_dynamo(_run_to_end.__code__, callees_too=True)
 
     def _wrap_method(self, method: str, original: Function) -> Function:
         def collective(group: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -105,11 +116,7 @@ class CollectiveCapture:
 
         def broadcast(*args: Any, **kwargs: Any) -> Any:
             launched = None if kwargs else self._launch(partial(describe, *args))
-            if not launched:
-                return original(*args, **kwargs)
-            result = self._run(launched, partial(original, *args))
-            self._complete(launched)
-            return result
+            return self._run_to_end(launched, partial(original, *args, **kwargs))
 
         return broadcast
 
@@ -160,12 +167,8 @@ class CollectiveCapture:
 
     def _wrap_wait(self, original: Function) -> Function:
         def wait(handle: Any, /, *args: Any, **kwargs: Any) -> Any:
-            launched = self._take_pending(handle)
-            if not launched:
-                return original(handle, *args, **kwargs)
-            result = self._run(launched, partial(original, handle, *args, **kwargs))
-            self._complete(launched, handle if isinstance(handle, dist.Work) else None)
-            return result
+            call = partial(original, handle, *args, **kwargs)
+            return self._run_to_end(self._take_pending(handle), call, handle)
 
         return wait
 
@@ -210,12 +213,7 @@ class CollectiveCapture:
         return self._run(launched, call) if launched else call()
 
     def _wait_tensor(self, call: Callable[[], Any], given: dict[str, Any]) -> Any:
-        launched = self._writing_to(given["tensor"])
-        if not launched:
-            return call()
-        result = self._run(launched, call)
-        self._complete(launched)
-        return result
+        return self._run_to_end(self._writing_to(given["tensor"]), call)
 
     @guarded
     def _writing_to(self, tensor: torch.Tensor) -> Launched:

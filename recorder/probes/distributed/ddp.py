@@ -61,24 +61,22 @@ class DdpCapture:
         self._was_muted = False
 
     def install(self) -> None:
-        session = self.session
+        patches = self.session.patches
         for name, wrap in (
-            (private.SHADOW_REDUCE, self._wrap_joined_reduce),
-            (private.SHADOW_UNUSED, self._wrap_unrecorded),
+            (private.JOINED_REDUCE, self._wrap_joined_reduce),
+            (private.JOINED_UNUSED, self._wrap_unrecorded),
         ):
             if hasattr(DistributedDataParallel, name):
-                session.patches.wrap(DistributedDataParallel, name, wrap)
+                patches.wrap(DistributedDataParallel, name, wrap)
         if not DDP.is_on():
             return
         reducer = private.reducer_class()
         for method in ("__init__", "__setstate__"):
-            session.patches.wrap(
-                DistributedDataParallel, method, partial(followed_by, self._register)
-            )
+            patches.wrap(DistributedDataParallel, method, partial(followed_by, self._register))
         expect_reduce = partial(followed_by, self._expect_reduce)
-        session.patches.wrap(reducer, "prepare_for_backward", expect_reduce, native=True)
-        session.patches.wrap(reducer, private.REBUILD_BUCKETS, self._wrap_rebuild, native=True)
-        session.patches.add("DDP's node hooks", self.unhook)
+        patches.wrap(reducer, "prepare_for_backward", expect_reduce, native=True)
+        patches.wrap(reducer, private.REBUILD_BUCKETS, self._wrap_rebuild, native=True)
+        patches.add("DDP's node hooks", self.unhook)
         if is_distributed():
             # type(), because isinstance() runs the `__class__` property of lazy proxies.
             for each in gc.get_objects():
@@ -172,7 +170,9 @@ class DdpCapture:
             if id(parameter) in replica.positions:
                 replica.reached.add(id(parameter))
                 if replica.will_reduce and node is not None:
-                    self.session.collective = "DDP reduce", replica.group, replica.reduces
+                    self.session.loop.note_collective(
+                        ("DDP reduce", replica.group, replica.reduces)
+                    )
                     self._handles.append(node.register_hook(self.leave_reducer))
                     self._enter_reducer()
 

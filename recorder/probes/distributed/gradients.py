@@ -31,7 +31,7 @@ class _IncomingGradient(NamedTuple):
 
 
 @dataclass
-class _BackwardPass:
+class _WatchedPass:
     """The parameters that one outermost backward pass may reach, by id."""
 
     watched: dict[int, Parameter]
@@ -48,7 +48,7 @@ class GradientRecorder:
     def __init__(self, session: Session) -> None:
         self.session = session
         self.on_accumulated: Callable[[torch.Tensor], None] = lambda parameter: None
-        self._pass: _BackwardPass | None = None
+        self._pass: _WatchedPass | None = None
         self._latest: dict[tuple[str, str | None, str], OpenSlot] = {}
         self._storages: weakref.WeakSet[Any] = weakref.WeakSet()
         self._elements = 0
@@ -63,7 +63,7 @@ class GradientRecorder:
             if key not in sharded and each.tensor.requires_grad and each.tensor.is_leaf
             if not torch.nn.parameter.is_lazy(each.tensor)
         }
-        self._pass = started = _BackwardPass(watched)
+        self._pass = started = _WatchedPass(watched)
         for parameter in watched.values():
             hook = parameter.tensor.register_post_accumulate_grad_hook(self._accumulated)  # type: ignore[no-untyped-call]
             started.handles.append(hook)
@@ -89,7 +89,7 @@ class GradientRecorder:
             self._read_accumulated(current, current.watched[key])
         self.on_accumulated(tensor)
 
-    def _read_accumulated(self, current: _BackwardPass, parameter: Parameter) -> None:
+    def _read_accumulated(self, current: _WatchedPass, parameter: Parameter) -> None:
         tensor = parameter.tensor
         incoming = current.incoming.pop(id(tensor), None)
         if tensor.grad is None or main_gradient(tensor) is not None:
@@ -132,7 +132,7 @@ class GradientRecorder:
             return True  # all of them, flattened into one
         return any(each.untyped_storage() in self._storages for each in tensors)
 
-    def _read_ahead(self, current: _BackwardPass, tensors: list[torch.Tensor]) -> None:
+    def _read_ahead(self, current: _WatchedPass, tensors: list[torch.Tensor]) -> None:
         """A hook of the script's reduces while backward is still running."""
         key = id(getattr(private.current_node(), "variable", None))
         if key in current.watched and key not in current.reached and key not in current.read_early:
@@ -144,7 +144,7 @@ class GradientRecorder:
             waiting[:] = [each for each in waiting if id(each) not in due]
             self._read_main_grads(current, list(due.values()))
 
-    def _read_main_grads(self, current: _BackwardPass, parameters: list[Parameter]) -> None:
+    def _read_main_grads(self, current: _WatchedPass, parameters: list[Parameter]) -> None:
         order = {key: at for at, key in enumerate(current.reached)} if parameters else {}
         parameters.reverse()  # the likely order of those whose hooks never fired
         with batched():

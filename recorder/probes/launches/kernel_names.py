@@ -27,13 +27,6 @@ STEPS_MISSED = (
 
 _LAUNCH_CALLS = ("cuda_runtime", "cuda_driver")  # ROCm's calls are filed under these too
 _NOTHING = contextlib.nullcontext()
-_on_host = False
-
-
-def profile_on_host(enabled: bool) -> None:
-    """Run the profiler though CUDA is not in use, to test this without a device."""
-    global _on_host
-    _on_host = enabled
 
 
 class LaunchRecorder(Listener):
@@ -61,7 +54,7 @@ class LaunchRecorder(Listener):
         self._wanted = wanted
         if not wanted:
             self._finish()
-        elif (_on_host or cuda_is_up()) and not (self._profiler.running or self._failed):
+        elif cuda_is_up() and not (self._profiler.running or self._failed):
             self._start()
 
     def around(self, record: OpenRecord) -> AbstractContextManager[None]:
