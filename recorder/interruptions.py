@@ -10,6 +10,7 @@ from types import CodeType, FrameType
 
 
 def is_interruption(error: BaseException) -> bool:
+    """Whether Ctrl+C or a signal handler raised it."""
     # Not the frame that caught it: a look at its locals would tie it to the error in a cycle.
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)][1:]
     return isinstance(error, KeyboardInterrupt) or any_is_a_handler(frames)

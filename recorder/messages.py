@@ -1,4 +1,4 @@
-"""The recorder's few words to the user."""
+"""Warnings to the user, on stderr."""
 
 import contextlib
 import sys

@@ -24,7 +24,7 @@ from .probes.modules import ModuleCapture
 from .probes.ops.probe import OpCapture
 from .probes.step_times import StepTimer
 from .probes.watchdog import Watchdog
-from .state import registry
+from .state import module_names
 from .torch_compat.features import BACKWARD, OPS
 
 
@@ -49,7 +49,7 @@ class Probe(NamedTuple):
 def _install_adapters(shared: Shared) -> None:
     for adapter in shared.adapters:
         sources.skip_paths(adapter.internal_paths)
-        registry.MODULE_WRAPPERS.update(adapter.module_wrappers)
+        module_names.MODULE_WRAPPERS.update(adapter.module_wrappers)
         for module, name, method, updater in adapter.optimizers:
             if method is not None:
                 wrap = partial(shared.updates.wrap_step, updater)

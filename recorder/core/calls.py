@@ -18,6 +18,8 @@ T = TypeVar("T")
 
 @dataclass(slots=True, eq=False)
 class ModuleCall:
+    """One call of a module, and the call that it was made from."""
+
     model: str
     module: str
     class_name: str
@@ -34,6 +36,8 @@ class ModuleCall:
 
 
 class NodeTimeline(Generic[T]):
+    """A value for each range of node numbers."""
+
     def __init__(self) -> None:
         self._starts: list[int] = []
         self._values: list[T | None] = []
@@ -72,7 +76,7 @@ class ThreadTimelines:
 
 
 class Timelines:
-    """Each thread numbers its nodes by itself."""
+    """The timelines of every thread, as each numbers its nodes by itself."""
 
     def __init__(self) -> None:
         self._threads: dict[int, ThreadTimelines] = {}

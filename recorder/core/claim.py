@@ -12,8 +12,8 @@ from .steps import Steps, StopRun
 REFUSED_EXIT_CODE = 2
 
 
-class Claim(Listener):
-    """A script may start its process group after the recording, even after a trial forward."""
+class PathClaim(Listener):
+    """Decides late: a script may start its process group even after a trial forward pass."""
 
     def __init__(self, options: Options, sink: Sink, steps: Steps) -> None:
         self._options = options

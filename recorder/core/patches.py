@@ -95,8 +95,7 @@ class Patches:
             if current() is replacement:
                 setattr(owner, name, original)
 
-        path = f"{owner.__module__}.{owner.__name__}" if isinstance(owner, type) else owner.__name__
-        self.add(f"{path}.{name}", undo, keep_while=keep_while)
+        self.add(f"{_path(owner)}.{name}", undo, keep_while=keep_while)
 
     def wrap_on_import(self, module: str, owner: str, method: str, wrap: Wrap) -> None:
         """Wrap `module.owner.method` if the script imports it. Does nothing if there is none."""
@@ -143,6 +142,13 @@ class Patches:
         if patch.is_due and not (patch.keep_while and patch.keep_while()):
             self._patches.remove(patch)
             patch.undo()
+
+
+def _path(owner: object) -> str:
+    if isinstance(owner, ModuleType):
+        return owner.__name__
+    kind = owner if isinstance(owner, type) else type(owner)
+    return f"{kind.__module__}.{kind.__name__}"
 
 
 class _NativeMethod:

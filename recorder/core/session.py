@@ -19,12 +19,12 @@ from ..messages import warn
 from ..options import Options
 from ..output.sink import Sink
 from ..sources import source_line
-from ..state.registry import Model, Models
-from ..state.state import State
+from ..state.registry import Model, ModelRegistry
+from ..state.state import StateTracker
 from ..state.updater import Updater
 from ..tensors.reader import SlotReader
 from ..torch_compat import eager as private
-from .claim import Claim
+from .claim import PathClaim
 from .listeners import Listener
 from .loop import LoopState
 from .patches import Patches
@@ -128,10 +128,10 @@ class Session:
             stats=options.stats,
             keeps=bool(options.keep),
         )
-        self.models = Models()
-        self.state = State(self.models, self.reader)
+        self.models = ModelRegistry()
+        self.state = StateTracker(self.models, self.reader)
         self.steps = Steps(options, sink, self.buffer, self.state, self.listeners)
-        self._claim = Claim(options, sink, self.steps)
+        self._claim = PathClaim(options, sink, self.steps)
         self._unstarted_models: list[Model] = []  # of those that the script passed in
         self._given_updaters: list[Callable[[], Updater | None]] = []
         self._wanted: dict[str | None, bool] = {}

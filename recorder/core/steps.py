@@ -13,7 +13,7 @@ from ..fingerprint import context
 from ..options import Options
 from ..output.keeping import Keeper
 from ..output.sink import Sink
-from ..state.state import State
+from ..state.state import StateTracker
 from .listeners import Listener
 from .step_detector import Actions, StepAction, StepDetector, StepState
 
@@ -38,7 +38,7 @@ class Steps:
         options: Options,
         sink: Sink,
         buffer: StepBuffer,
-        state: State,
+        state: StateTracker,
         listeners: list[Listener],
     ) -> None:
         self.buffer = buffer

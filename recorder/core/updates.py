@@ -20,7 +20,8 @@ from tracetui.trace.vocabulary import SlotName, group_name
 from ..buffer.records import OpenRecord, OpenSlot
 from ..messages import warn
 from ..sources import source_line
-from ..state.holdings import Parameter
+from ..state.parameters import Parameter
+from ..state.state_reader import state_items
 from ..state.updater import Updater
 from ..tensors.digest.deferred import batched
 from ..tensors.reading import read_value
@@ -151,7 +152,7 @@ class UpdateRecorder(Listener):
             return False
         self._called_early[key] = updater.optimizer
         # A loop may work out its gradients by hand, with no pass that the recorder sees.
-        gradients = [parameter.grad for parameter in updater.parameters()]
+        gradients = map(updater.gradient, updater.parameters())
         return not any(each is not None and _may_be_nonzero(each) for each in gradients)
 
     def _count_begin(self, updater: Updater) -> None:
@@ -190,8 +191,7 @@ class UpdateRecorder(Listener):
                 record.inputs[-1].seen = slot.id
             update.records.append((tensor, record))
             if session.reader.follows_ops:
-                own = state.get(tensor)
-                for each in (tensor, tensor.grad, *(own.values() if isinstance(own, dict) else ())):
+                for each in tensor, tensor.grad, *dict(state_items(state, tensor)).values():
                     if isinstance(each, torch.Tensor):
                         session.reader.writers.assign(each, (model, module))
 
@@ -228,8 +228,11 @@ class UpdateRecorder(Listener):
     def _read_weight_and_state(
         self, parameter: torch.Tensor, state: Mapping[torch.Tensor, object]
     ) -> list[OpenSlot]:
-        weight = self.session.reader.tensor(SlotName.PARAMETER, parameter)
-        return weight + self.session.state.read_optimizer_state(state, parameter)
+        reader = self.session.reader
+        slots = reader.tensor(SlotName.PARAMETER, parameter)
+        for name, value in state_items(state, parameter):
+            slots += reader.read(name, value)
+        return slots
 
 
 def _may_be_nonzero(gradient: torch.Tensor) -> bool:

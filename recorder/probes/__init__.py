@@ -1,1 +1,1 @@
-"""The hooks: one module for each thing that a training loop does."""
+"""The probes: each hooks one thing that a training loop does. wiring.py installs them."""

@@ -1,4 +1,4 @@
-"""The loss, and the gradients that cross each module's edge.
+"""Records the loss, and the gradients that cross each module's edge.
 
 Hooks go on the graph's nodes for one backward pass and return nothing. A module's full backward
 hook would add nodes to the graph, and with them change the order of gradient sums.
@@ -29,7 +29,7 @@ from .ops.probe import OpCapture
 
 
 @dataclass
-class _Crossing:
+class _ModuleGradient:
     """A gradient entering or leaving one module call."""
 
     kind: Kind
@@ -126,8 +126,8 @@ class BackwardCapture:
         session, handles = self.session, started.handles
         owners = session.state.owners()
         timelines = session.loop.follow_graph(owners)
-        entering: dict[Any, list[_Crossing]] = defaultdict(list)
-        leaving: dict[Any, list[_Crossing]] = defaultdict(list)
+        entering: dict[Any, list[_ModuleGradient]] = defaultdict(list)
+        leaving: dict[Any, list[_ModuleGradient]] = defaultdict(list)
         chains: dict[Any, list[ModuleCall]] = {None: []}
         for node, index, target, position in _edges(roots):
             if target not in chains:
@@ -135,64 +135,71 @@ class BackwardCapture:
                 chains[target] = call.chain() if call else []
                 owner = owners.get(id(getattr(target, "variable", None)))
                 if owner is not None and session.wants(owner[1], Level.LAYER):
-                    hook = partial(self._accumulated, started, owner, target.variable)
+                    hook = partial(self._record_parameter_gradient, started, owner, target.variable)
                     handles.append(target.register_prehook(hook))
                 if self._ops is not None and type(target).__name__ in MAY_BE_SENSITIVE:
                     handles += self._ops.mode.divert_node(target)
             outer, inner = chains[node], chains[target]
             owner = owners.get(id(getattr(target, "variable", None)))
             if owner is not None:
-                # A tied weight's gradient has a share from each module that borrows it.
+                # A tied weight's gradient has a share from each module that uses it.
                 if outer and (outer[0].model, outer[0].module) != owner[:2]:
-                    leaving[node].append(_Crossing(Kind.GRAD_INPUT, outer[0], index))
+                    leaving[node].append(_ModuleGradient(Kind.GRAD_INPUT, outer[0], index))
                 continue
             if outer[:1] == inner[:1]:
                 continue
             for call in outer:
                 if call not in inner:
-                    leaving[node].append(_Crossing(Kind.GRAD_INPUT, call, index))
+                    leaving[node].append(_ModuleGradient(Kind.GRAD_INPUT, call, index))
             known = {(each.call, each.index) for each in entering[target]}
             for call in reversed(inner):
                 if call not in outer and (call, position) not in known:
                     entering[target].append(
-                        _Crossing(Kind.GRAD_OUTPUT, call, position, call.parent)
+                        _ModuleGradient(Kind.GRAD_OUTPUT, call, position, call.parent)
                     )
 
-        for crossings, register in (entering, "register_prehook"), (leaving, "register_hook"):
-            _name([each for found in crossings.values() for each in found])
-            for node, found in crossings.items():
+        for module_gradients, register in (
+            (entering, "register_prehook"),
+            (leaving, "register_hook"),
+        ):
+            _name_shares([each for found in module_gradients.values() for each in found])
+            for node, found in module_gradients.items():
                 wanted = [each for each in found if session.wants(each.call.module, Level.LAYER)]
                 if wanted:
-                    handles.append(getattr(node, register)(partial(self._crossed, wanted)))
+                    handles.append(
+                        getattr(node, register)(partial(self._record_module_gradients, wanted))
+                    )
 
     @guarded
-    def _crossed(self, crossings: list[_Crossing], gradients: Any, *_: object) -> None:
+    def _record_module_gradients(
+        self, module_gradients: list[_ModuleGradient], gradients: Any, *_: object
+    ) -> None:
         session = self.session
         previous: dict[int, list[OpenSlot]] = {}
-        for crossing in crossings:
-            gradient = gradients[crossing.index] if crossing.index < len(gradients) else None
+        for each in module_gradients:
+            gradient = gradients[each.index] if each.index < len(gradients) else None
             if gradient is None:
                 continue
-            same = previous.get(crossing.index, [])
+            same = previous.get(each.index, [])
             if len(same) == 1:  # one edge may cross several nested modules
-                slots = [session.reader.repeat(same[0], crossing.name, gradient)]
+                slots = [session.reader.repeat(same[0], each.name, gradient)]
             else:
-                slots = session.reader.read(crossing.name, gradient, at_boundary=True)
-            previous[crossing.index] = slots
-            call = crossing.call
+                slots = session.reader.read(each.name, gradient, at_boundary=True)
+            previous[each.index] = slots
+            call = each.call
             record = OpenRecord(
-                crossing.kind, Phase.BACKWARD, Level.LAYER, call.class_name, nested=True
+                each.kind, Phase.BACKWARD, Level.LAYER, call.class_name, nested=True
             )
             record.model, record.module, record.source = call.model, call.module, call.source
-            if crossing.kind is Kind.GRAD_OUTPUT:
-                record.caller = crossing.caller.module if crossing.caller else None
+            if each.kind is Kind.GRAD_OUTPUT:
+                record.caller = each.caller.module if each.caller else None
                 record.inputs = slots
             else:
                 record.outputs = slots
             session.add(record)
 
     @guarded
-    def _accumulated(
+    def _record_parameter_gradient(
         self,
         started: _BackwardPass,
         owner: tuple[str, str, str],
@@ -233,11 +240,11 @@ def _edges(roots: Any) -> Iterator[tuple[Any, int, Any, int]]:
         yield from follow(node, node.next_functions)
 
 
-def _name(crossings: list[_Crossing]) -> None:
+def _name_shares(module_gradients: list[_ModuleGradient]) -> None:
     """Shares of a gradient can be compared only where both graphs split it the same way."""
-    totals = Counter(each.call for each in crossings)
+    totals = Counter(each.call for each in module_gradients)
     counts: Counter[ModuleCall] = Counter()
-    for each in crossings:
+    for each in module_gradients:
         counts[each.call] += 1
         is_output = each.kind is Kind.GRAD_OUTPUT
         stem = SlotName.OUTPUT_GRADIENT if is_output else SlotName.INPUT_GRADIENT

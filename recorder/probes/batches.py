@@ -1,4 +1,4 @@
-"""Batches, as a loader hands them over. Module calls never see the labels.
+"""Records batches as a loader hands them over, since module calls never see the labels.
 
 A trainer's loader runs a batch ahead of the DataLoader inside it, and skips some after a resume.
 There the batch is read where the trainer's loader hands it over, so that it lands in its own step.
@@ -55,7 +55,7 @@ class BatchCapture:
 
         return next_batch
 
-    def _wrap_generator(self, known: Prefetcher, original: Function) -> Function:
+    def _wrap_generator(self, prefetcher: Prefetcher, original: Function) -> Function:
         def iterate(loader: Any) -> Iterator[Any]:
             batches = original(loader)
             is_spent: Callable[[Any], bool] = _never
@@ -68,7 +68,7 @@ class BatchCapture:
                         self._end(batch)
                 if batch is _NO_BATCH:
                     return
-                is_spent = known.is_spent
+                is_spent = prefetcher.is_spent
                 yield batch
 
         return iterate
@@ -84,14 +84,14 @@ class BatchCapture:
 
         return start
 
-    def _wrap_fetcher(self, known: Prefetcher, original: Function) -> Function:
+    def _wrap_fetcher(self, prefetcher: Prefetcher, original: Function) -> Function:
         def next_batch(fetcher: Any) -> Any:
-            if not (known.runs_ahead(fetcher) and self._begin(fetcher, known.is_spent)):
+            if not (prefetcher.runs_ahead(fetcher) and self._begin(fetcher, prefetcher.is_spent)):
                 return original(fetcher)
             batch = _NO_BATCH
             try:
                 fetched = original(fetcher)
-                batch = known.batch_in(fetched)
+                batch = prefetcher.batch_in(fetched)
                 return fetched
             finally:
                 self._end(batch)
@@ -104,7 +104,7 @@ class BatchCapture:
         loop = self.session.loop
         if not loop.on_training_thread() or loop.is_suspended or get_worker_info() is not None:
             return False
-        if not loop.is_nested and not _ask(is_spent, iterator):
+        if not loop.is_nested and not _ask_if_spent(is_spent, iterator):
             self.session.work_begins(new_batch=True)
         loop.enter_loader()
         self._mute_if_unordered(iterator)
@@ -141,7 +141,7 @@ def _always(loader: object) -> bool:
     return True
 
 
-def _ask(is_spent: Callable[[Any], bool], loader: object) -> bool:
+def _ask_if_spent(is_spent: Callable[[Any], bool], loader: object) -> bool:
     try:
         return bool(is_spent(loader))
     except AttributeError:  # another release of the trainer: the step then ends one fetch early

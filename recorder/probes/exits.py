@@ -15,7 +15,7 @@ from ..interruptions import any_is_a_handler, is_interruption
 
 class RunEnd(NamedTuple):
     ending: Ending
-    is_sudden: bool = False  # a signal brought it about, at no line of the script's choosing
+    is_sudden: bool = False  # a signal caused it, so it may have come at any line
 
 
 def end_by(error: BaseException | None, *, in_handler: bool = False) -> RunEnd:

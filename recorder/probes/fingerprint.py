@@ -26,7 +26,7 @@ from ..core.patches import Function
 from ..core.session import Session, guarded
 from ..fingerprint import code, flags, machine, process
 from ..interruptions import ignoring_failure, pass_on_interruption
-from ..state.registry import class_name, named_modules
+from ..state.module_names import class_name, named_modules
 from ..state.updater import Updater
 from ..torch_compat import eager as private
 

@@ -1,4 +1,4 @@
-"""Module calls.
+"""Records module calls: their inputs, weights, buffers and outputs.
 
 `Module.__call__` is wrapped, because a global pre-hook does not see keyword arguments, and a
 hook on each module turns off fast paths and breaks pickling.
@@ -20,7 +20,8 @@ from ..core.patches import Function
 from ..core.session import Session, guarded
 from ..fingerprint import context
 from ..sources import source_line
-from ..state.registry import Model, Place, class_name, has_state
+from ..state.module_names import class_name, has_state
+from ..state.registry import Model, ModulePlace
 from ..tensors.leaves import leaves
 from ..torch_compat import eager as private
 from .ops.mode_effects import RECOMPILED
@@ -54,7 +55,7 @@ class ModuleCapture:
 
         def wrap_restore(original: Function) -> Function:
             def restore(module: nn.Module, state: Any) -> None:
-                idle_copies.may_have_grown = True  # deepcopy, as an EMA is made
+                idle_copies.module_was_copied = True  # deepcopy, as an EMA is made
                 original(module, state)
 
             return restore
@@ -82,13 +83,13 @@ class ModuleCapture:
             session.work_begins()
             for listener in session.listeners:
                 listener.forward_begins()
-        is_early = outermost and not loop.has_trained and not session.steps.written
-        place = self._place(module, parent, is_early=is_early)
-        call = self._call(module, place, parent)
+        before_training = outermost and not loop.has_trained and not session.steps.written
+        place = self._place(module, parent, before_training=before_training)
+        call = self._new_call(module, place, parent)
         if call is None:
             return None
         if place is not None:
-            if is_early:
+            if before_training:
                 self._restart_if_reloaded(place.model)
             session.start_model(place.model)
 
@@ -101,23 +102,22 @@ class ModuleCapture:
         """Training may run on another thread than the one that started the recording."""
         session = self.session
         trains = torch.is_grad_enabled() and any(p.requires_grad for p in module.parameters())
-        if trains and session.loop.adopt_thread():
-            return True
-        if trains:
+        is_adopted = trains and session.loop.adopt_thread()
+        if trains and not is_adopted:
             session.sink.caveat(CaveatKind.UNSEEN, "modules that ran on other threads")
-        return False
+        return is_adopted
 
     def _place(
-        self, module: nn.Module, parent: ModuleCall | None, *, is_early: bool
-    ) -> Place | None:
+        self, module: nn.Module, parent: ModuleCall | None, *, before_training: bool
+    ) -> ModulePlace | None:
         models = self.session.models
         place = models.get(module)
         if place is None and (parent is None or has_state(module)):
-            place = models.find(module, absorb=is_early)
+            place = models.find(module, merge=before_training)
         return place
 
-    def _call(
-        self, module: nn.Module, place: Place | None, parent: ModuleCall | None
+    def _new_call(
+        self, module: nn.Module, place: ModulePlace | None, parent: ModuleCall | None
     ) -> ModuleCall | None:
         kind = class_name(module)
         if place is None:  # made on the spot, as in nn.ReLU()(x)
@@ -146,12 +146,10 @@ class ModuleCapture:
         session = self.session
         call.source = source_line()
         level = Level.STEP if outermost else Level.LAYER
-        record = self._record(Kind.INPUT, call, level, nested=not outermost)
+        record = self._new_record(Kind.INPUT, call, level, nested=not outermost)
         record.caller = call.parent.module if call.parent else None
-        for name, value in [
-            *((numbered(SlotName.INPUT, at), arg) for at, arg in enumerate(args)),
-            *kwargs.items(),
-        ]:
+        positional = [(numbered(SlotName.INPUT, at), arg) for at, arg in enumerate(args)]
+        for name, value in (*positional, *kwargs.items()):
             record.inputs += session.reader.read(name, value, at_boundary=True)
         record.inputs.append(_flag(SlotName.TRAINING, module.training))
         if outermost:
@@ -160,8 +158,8 @@ class ModuleCapture:
                 record.phase = Phase.DATA
             session.buffer.relabel_data(record)
         if session.wants(call.module, Level.LAYER):
-            record.inputs += self._held(private.own_parameters(module))
-            record.inputs += self._held(private.own_buffers(module))
+            record.inputs += self._read_own(private.own_parameters(module))
+            record.inputs += self._read_own(private.own_buffers(module))
         # At step level too: a trainer may draw, or restore the generator, after the step began.
         record.inputs.append(_rng_state())
         session.add(record)
@@ -175,30 +173,32 @@ class ModuleCapture:
             place = session.models.get(module)
             if place is not None:
                 self._trial_weights[place.model] = _weight_versions(place.model)
-        # No loss follows an eval or inference pass, so its result stands in at step level.
-        stands_for_loss = outermost and not torch.is_grad_enabled()
+        # No loss follows an eval or inference pass, so step level records its result.
+        replaces_loss = outermost and not torch.is_grad_enabled()
         wanted = session.wants(call.module, Level.LAYER)
-        if result is _RAISED or not (wanted or stands_for_loss):
+        if result is _RAISED or not (wanted or replaces_loss):
             return
-        level = Level.STEP if stands_for_loss else Level.LAYER
-        record = self._record(Kind.OUTPUT, call, level, nested=True)
+        level = Level.STEP if replaces_loss else Level.LAYER
+        record = self._new_record(Kind.OUTPUT, call, level, nested=True)
         results: Any = result if type(result) in (tuple, list) else (result,)
         for at, value in enumerate(results):
             record.outputs += session.reader.read(
                 numbered(SlotName.OUTPUT, at), value, at_boundary=True
             )
         if wanted:
-            record.outputs += self._held(private.own_buffers(module))
+            record.outputs += self._read_own(private.own_buffers(module))
             record.outputs.append(_rng_state())
         session.add(record)
 
-    def _record(self, kind: Kind, call: ModuleCall, level: Level, *, nested: bool) -> OpenRecord:
+    def _new_record(
+        self, kind: Kind, call: ModuleCall, level: Level, *, nested: bool
+    ) -> OpenRecord:
         phase = Phase.BACKWARD if self.session.loop.backward_depth else Phase.FORWARD
         return OpenRecord(
             kind, phase, level, call.class_name, call.model, call.module, None, call.source, nested
         )
 
-    def _held(self, tensors: dict[str, Any]) -> list[OpenSlot]:
+    def _read_own(self, tensors: dict[str, Any]) -> list[OpenSlot]:
         return [
             slot
             for name, tensor in tensors.items()
@@ -211,9 +211,9 @@ class ModuleCapture:
         session = self.session
         before = self._trial_weights.get(model)
         reloaded = before is not None and before != _weight_versions(model)
-        if not (reloaded or session.models.absorbed):
+        if not (reloaded or session.models.merged):
             return
-        session.models.absorbed.clear()
+        session.models.merged.clear()
         self._trial_weights.clear()
         session.steps.restart()
         session.state.forget_models()

@@ -1,1 +1,1 @@
-"""The run's models, the names of their modules, and the state that they hold."""
+"""The models and optimizers of a run: their names, and their state at each step's end."""

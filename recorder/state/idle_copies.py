@@ -6,14 +6,16 @@ from collections.abc import Callable
 from torch import nn
 
 from ..buffer.records import OpenRecord
-from ..fingerprint.context import is_capturing_graph
+from ..fingerprint.machine import is_capturing_graph
 from ..tensors.digest.deferred import collect
-from .registry import Models
+from .registry import ModelRegistry
 
 
 class IdleCopies:
-    def __init__(self, models: Models, read: Callable[[nn.Module], list[OpenRecord]]) -> None:
-        self.may_have_grown = False
+    def __init__(
+        self, models: ModelRegistry, read: Callable[[nn.Module], list[OpenRecord]]
+    ) -> None:
+        self.module_was_copied = False
         self._models = models
         self._read = read
         self._idle: dict[int, tuple[weakref.ref[nn.Module], list[OpenRecord]]] = {}
@@ -23,27 +25,28 @@ class IdleCopies:
         return bool(self._idle)
 
     def watch(self) -> None:
+        """Read the state of each unregistered model that has a known model's shapes."""
         roots = (model.root() for model in self._models.known)
         wanted = [_shapes(root) for root in roots if root is not None]
-        strangers = self._models.strangers(look_again=self.may_have_grown)
-        self.may_have_grown = False
-        for twin in strangers:
-            if id(twin) not in self._idle and (shapes := _shapes(twin)) and shapes in wanted:
-                self._idle[id(twin)] = weakref.ref(twin), self._read(twin)
+        unregistered = self._models.unregistered(rescan=self.module_was_copied)
+        self.module_was_copied = False
+        for copy in unregistered:
+            if id(copy) not in self._idle and (shapes := _shapes(copy)) and shapes in wanted:
+                self._idle[id(copy)] = weakref.ref(copy), self._read(copy)
 
-    def woken(self) -> list[tuple[nn.Module, list[OpenRecord]]]:
-        """Those that have changed, each with the state that it had until now."""
+    def changed(self) -> list[tuple[nn.Module, list[OpenRecord]]]:
+        """Those that have changed, each with the state that it had before."""
         found: list[tuple[nn.Module, list[OpenRecord]]] = []
         if self._idle and is_capturing_graph():
             return found  # comparing digests waits for the device
         for key, (reference, before) in list(self._idle.items()):
-            twin = reference()
-            if twin is not None and self._models.get(twin) is None:
-                if _digests(self._read(twin)) == _digests(before):
+            copy = reference()
+            if copy is not None and self._models.get(copy) is None:
+                if _digests(self._read(copy)) == _digests(before):
                     continue
-                found.append((twin, before))
+                found.append((copy, before))
             del self._idle[key]
-        if self.may_have_grown:
+        if self.module_was_copied:
             self.watch()
         return found
 
@@ -51,8 +54,8 @@ class IdleCopies:
         self._idle.clear()
 
 
-def _digests(entries: list[OpenRecord]) -> list[int]:
-    return list(collect([reading.digest for entry in entries for reading in entry.outputs])())
+def _digests(records: list[OpenRecord]) -> list[int]:
+    return list(collect([slot.digest for record in records for slot in record.outputs])())
 
 
 def _shapes(root: nn.Module) -> list[tuple[int, ...]]:

@@ -1,67 +1,68 @@
-"""Read what a checkpoint would hold: weights, buffers, optimizer state and the loss scale."""
+"""Tracks what a checkpoint would hold, and reads it as the run starts and as each step ends."""
 
 import contextlib
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Set
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
-import torch
 from torch import nn
 
-from tracetui.trace.records import Kind, Level, Phase, Placement
-from tracetui.trace.vocabulary import (
-    SlotName,
-    ValueType,
-    tie_text,
-    unowned_parameter_name,
-    with_ordinal,
-    without_ordinal,
-)
+from tracetui.trace.records import Phase
+from tracetui.trace.vocabulary import unowned_parameter_name, with_ordinal, without_ordinal
 
-from ..buffer.records import OpenRecord, OpenSlot, value_slot
+from ..buffer.records import OpenRecord
 from ..tensors.digest.deferred import batched
 from ..tensors.reader import SlotReader
-from .holdings import Held, Parameter, holdings_of
 from .idle_copies import IdleCopies
-from .registry import Model, Models
+from .parameters import ModuleTensors, Parameter, module_tensors
+from .registry import Model, ModelRegistry
+from .state_reader import PlaceOf, StandIns, StateReader
 from .updater import Updater
 
-Capture = Callable[[Any], Callable[[Phase], list[OpenRecord]]]
+# It holds an object's tensors but not the object, so it still works while that is collected.
+ReadState = Callable[[Phase], list[OpenRecord]]
 
 
 @dataclass(eq=False)
-class _Source:
-    """Something with state, which may be freed before its last state was asked for."""
+class _Tracked:
+    """A model, optimizer or scaler, which may be freed before its last state is asked for."""
 
     subject: "weakref.ref[Any]"
-    capture: Capture
+    prepare: Callable[[Any], ReadState]
     updater: Callable[[], Updater | None] = lambda: None
-    farewell: "weakref.ref[Any] | None" = None
+    on_collected: "weakref.ref[Any] | None" = None
+    last_state: list[OpenRecord] = field(default_factory=list)
     failure: Exception | None = None
-    last: list[OpenRecord] = field(default_factory=list)
+
+    def read_when_collected(self, subject: object) -> None:
+        read = self.prepare(subject)
+
+        def callback(_: object) -> None:
+            self.on_collected = None
+            try:
+                self.last_state = read(Phase.OPTIMIZER)
+            except Exception as error:  # raised by the next snapshot, where it stops the recording
+                self.failure = error
+
+        self.on_collected = weakref.ref(subject, callback)
 
 
-class State:
-    def __init__(self, models: Models, reader: SlotReader) -> None:
+class StateTracker:
+    """Each `start_` method begins to track an object, and returns its starting state."""
+
+    def __init__(self, models: ModelRegistry, slots: SlotReader) -> None:
+        self.reader = StateReader(slots)
+        self.idle_copies = IdleCopies(models, self._read_idle_copy)
         self._models = models
-        self._reader = reader
-        self._sources: list[_Source] = []
+        self._slots = slots
+        self._tracked: list[_Tracked] = []
         self._labels: dict[int, tuple[weakref.ref[object], str]] = {}  # by id, as some have no hash
-        self._walked: dict[int, list[Held]] | None = None
-        self.idle_copies = IdleCopies(models, self._read_twin)
-        # Where a tensor lies among the ranks, given the parameter that it is or belongs to.
-        self.place: Callable[[torch.Tensor, torch.Tensor | None], Placement | None]
-        self.place = lambda tensor, parameter: None
-        # What takes a sharded parameter's place while its module runs, and that parameter.
-        self.stand_ins: Callable[[], list[tuple[torch.Tensor, torch.Tensor]]] = list
+        self._walked: dict[int, list[ModuleTensors]] | None = None
 
-    def use_sharding(
-        self,
-        stand_ins: Callable[[], list[tuple[torch.Tensor, torch.Tensor]]],
-        place: Callable[[torch.Tensor, torch.Tensor | None], Placement | None],
-    ) -> None:
-        self.stand_ins, self.place = stand_ins, place
+    def use_sharding(self, stand_ins: StandIns, place: PlaceOf) -> None:
+        self.reader.stand_ins, self.reader.place = stand_ins, place
 
     def label(self, subject: object, name: str | None = None) -> str:
         """The name of an optimizer or a scaler."""
@@ -74,122 +75,79 @@ class State:
         return labels[key][1]
 
     def start_model(self, model: Model) -> list[OpenRecord]:
-        source = self._follow(model)
-        return [] if source is None else self._starting(source)
-
-    def _follow(self, model: Model) -> _Source | None:
-        model.started = True
-        root = model.root()
-        if root is None:
-            return None
-        return self._source(root, lambda root: self._model_reader(model.name, self._holdings(root)))
-
-    def _holdings(self, root: nn.Module) -> list[Held]:
-        walked = {} if self._walked is None else self._walked
-        if id(root) not in walked:
-            walked[id(root)] = holdings_of(root, self._models.shell_of(root))
-        return walked[id(root)]
-
-    @contextlib.contextmanager
-    def _walking_once(self) -> Iterator[None]:
-        """No code of the user's runs inside, so a model and its optimizer share one walk."""
-        self._walked = {}
-        try:
-            yield
-        finally:
-            self._walked = None
+        tracked = self._track_model(model)
+        return [] if tracked is None else self._read_start(tracked)
 
     def start_optimizer(self, updater: Updater) -> list[OpenRecord]:
-        """Its starting state, or nothing if that has been read."""
-        if self._is_tracked(updater.optimizer):
+        """Returns nothing if it is tracked already."""
+        if self._find(updater.optimizer):
             return []
         records: list[OpenRecord] = []
         # Its models may run without being called: through a method, or inside compiled code.
         unowned = {id(each.tensor) for each in self.parameters(updater) if each.module is None}
-        for root in self._models.strangers() if unowned else ():
+        for root in self._models.unregistered() if unowned else ():
             if any(id(parameter) in unowned for parameter in root.parameters()):
                 records += self.start_model(self._models.add(root))
         view = type(updater)
-        source = self._source(updater.optimizer, lambda each: self._optimizer_reader(view(each)))
-        source.updater = updater.weak()
-        return records + self._starting(source)
+
+        def prepare(optimizer: object) -> ReadState:
+            current = view(optimizer)
+            return partial(self.reader.optimizer, self.parameters(current), current.state())
+
+        tracked = self._track(updater.optimizer, prepare)
+        tracked.updater = updater.weak()
+        return records + self._read_start(tracked)
 
     def start_values(
         self, subject: object, values_of: Callable[[Any], Mapping[str, object]]
     ) -> list[OpenRecord]:
-        """The same for another object with state, such as a gradient scaler."""
-        if self._is_tracked(subject):
+        """For any other object with state, such as a scaler. Nothing if it is tracked already."""
+        if self._find(subject):
             return []
         label = self.label(subject)
-
-        def capture(subject: object) -> Callable[[Phase], list[OpenRecord]]:
-            values = values_of(subject).items()
-            return lambda phase: [self._unowned(phase, label, *each) for each in values]
-
-        return self._starting(self._source(subject, capture))
-
-    def _is_tracked(self, subject: object) -> bool:
-        return any(source.subject() is subject for source in self._sources)
-
-    def _source(self, subject: object, capture: Capture) -> _Source:
-        source = next((each for each in self._sources if each.subject() is subject), None)
-        if source is None:
-            source = _Source(weakref.ref(subject), capture)
-            self._sources.append(source)
-        return source
-
-    def _starting(self, source: _Source) -> list[OpenRecord]:
-        with self._reader.forgetting_writers(), batched():
-            return source.capture(source.subject())(Phase.INIT)
+        return self._read_start(
+            self._track(subject, lambda each: partial(self.reader.values, label, values_of(each)))
+        )
 
     def expect_snapshot(self) -> None:
         """After an update: read whatever is freed before the snapshot, as `main()` returns."""
         with self._walking_once():
-            for source in self._sources:
-                if (subject := source.subject()) is not None:
-                    farewell = _farewell(source, source.capture(subject))
-                    source.farewell = weakref.ref(subject, farewell)
+            for tracked in self._tracked:
+                if (subject := tracked.subject()) is not None:
+                    tracked.read_when_collected(subject)
 
     def snapshot(self) -> list[OpenRecord]:
-        entries: list[OpenRecord] = []
-        for twin, before in self.idle_copies.woken():
-            model = self._models.add(twin)
-            self._follow(model)
-            for entry in before:
-                entry.model = model.name
-            entries += before
+        """The state at the end of a step."""
+        records: list[OpenRecord] = []
+        for root, starting_state in self.idle_copies.changed():
+            model = self._models.add(root)
+            self._track_model(model)
+            for record in starting_state:
+                record.model = model.name
+            records += starting_state
         with batched(), self._walking_once():
-            for source in self._sources:
-                if source.failure is not None:
-                    raise source.failure
-                subject = source.subject()
-                entries += (
-                    source.last if subject is None else source.capture(subject)(Phase.OPTIMIZER)
-                )
-                source.farewell, source.last = None, []
-        self._sources = [source for source in self._sources if source.subject() is not None]
-        return entries
+            for tracked in self._tracked:
+                if tracked.failure is not None:
+                    raise tracked.failure
+                if (subject := tracked.subject()) is None:
+                    records += tracked.last_state
+                else:
+                    records += tracked.prepare(subject)(Phase.OPTIMIZER)
+                tracked.on_collected, tracked.last_state = None, []
+        self._tracked = [each for each in self._tracked if each.subject() is not None]
+        return records
 
     def forget_models(self) -> None:
-        self._sources = [
-            each for each in self._sources if not isinstance(each.subject(), nn.Module)
-        ]
+        self._tracked = [t for t in self._tracked if not isinstance(t.subject(), nn.Module)]
         self.idle_copies.forget()
-
-    def _read_twin(self, root: nn.Module) -> list[OpenRecord]:
-        with batched():
-            entries = self._model_reader("", self._holdings(root))(Phase.INIT)
-        for reading in (each for entry in entries for each in entry.outputs):
-            reading.tensor, reading.writer = None, 0
-        return entries
 
     def trainable(self) -> set[int]:
         """The ids of the parameters that some optimizer may be about to update."""
         found: set[int] = set()
-        for source in self._sources:
-            if (updater := source.updater()) is not None:
+        for tracked in self._tracked:
+            if (updater := tracked.updater()) is not None:
                 found |= updater.parameter_ids()
-            elif isinstance(root := source.subject(), nn.Module):
+            elif isinstance(root := tracked.subject(), nn.Module):
                 found.update(id(each) for each in root.parameters() if each.requires_grad)
         return found
 
@@ -204,103 +162,66 @@ class State:
 
     def held_parameters(self) -> dict[int, Parameter]:
         """Every model's parameters and their stand-ins, by id."""
-        stand_ins, originals = self.stand_ins(), self._originals()
+        originals = self.reader.originals()
         found: dict[int, Parameter] = {}
         for model in self._models.known:
             root = model.root()
-            for held in self._holdings(root) if root is not None else ():
-                for name, tensor in held.parameters.items():
+            for own in self._tensors_of(root) if root is not None else ():
+                for name, tensor in own.parameters.items():
                     tensor = originals.get(id(tensor), tensor)
                     if tensor is not None and id(tensor) not in found:
-                        found[id(tensor)] = Parameter(model.name, held.module, name, tensor)
-        for stand_in, original in stand_ins:
+                        found[id(tensor)] = Parameter(model.name, own.module, name, tensor)
+        for stand_in, original in self.reader.stand_ins():
             if id(original) in found:
                 found[id(stand_in)] = found[id(original)]._replace(tensor=stand_in)
         return found
 
-    def _originals(self) -> dict[int, torch.Tensor]:
-        return {id(stand_in): original for stand_in, original in self.stand_ins()}
-
     def parameters(self, updater: Updater) -> list[Parameter]:
+        """The updater's parameters with their names."""
         held, label = self.held_parameters(), self.label(updater.optimizer)
         return [
-            held.get(id(tensor))
-            or Parameter(label, None, unowned_parameter_name(at, place), tensor)
-            for at, group in enumerate(updater.groups())
-            for place, tensor in enumerate(group.parameters)
+            held.get(id(each)) or Parameter(label, None, unowned_parameter_name(number, at), each)
+            for number, group in enumerate(updater.groups())
+            for at, each in enumerate(group.parameters)
         ]
 
-    def read_optimizer_state(
-        self, state: Mapping[torch.Tensor, object], tensor: torch.Tensor, *, placed: bool = False
-    ) -> list[OpenSlot]:
-        # .get(): indexing the defaultdict would add an entry to the user's checkpoint.
-        own = state.get(tensor)
-        if not (isinstance(own, torch.Tensor) or own):
-            return []
-        items = own.items() if isinstance(own, dict) else [("state", own)]
-        read, place = self._reader.read, self._placer(tensor) if placed else None
-        return [each for key, value in items for each in read(str(key), value, place=place)]
+    def _find(self, subject: object) -> _Tracked | None:
+        return next((each for each in self._tracked if each.subject() is subject), None)
 
-    def _placer(self, parameter: torch.Tensor | None) -> Callable[[torch.Tensor], Placement | None]:
-        return lambda tensor: self.place(tensor, parameter)
+    def _track(self, subject: object, prepare: Callable[[Any], ReadState]) -> _Tracked:
+        self._tracked.append(_Tracked(weakref.ref(subject), prepare))
+        return self._tracked[-1]
 
-    def _model_reader(
-        self, model: str, holdings: list[Held]
-    ) -> Callable[[Phase], list[OpenRecord]]:
-        return lambda phase: list(self._model_entries(model, holdings, phase))
+    def _track_model(self, model: Model) -> _Tracked | None:
+        model.started = True
+        if (root := model.root()) is None:
+            return None
+        return self._find(root) or self._track(
+            root, lambda each: partial(self.reader.model, model.name, self._tensors_of(each))
+        )
 
-    def _model_entries(
-        self, model: str, holdings: list[Held], phase: Phase
-    ) -> Iterator[OpenRecord]:
-        first_names: dict[int, str] = {}
-        originals = self._originals()
-        for held in holdings:
-            for name, tensor in [*held.parameters.items(), *held.buffers.items()]:
-                if tensor is None:
-                    continue
-                tensor = originals.get(id(tensor), tensor)
-                entry = OpenRecord(Kind.STATE, phase, Level.STEP, name, model, held.module)
-                if name in held.parameters and id(tensor) in first_names:
-                    tie = tie_text(first_names[id(tensor)])
-                    entry.outputs = [value_slot(SlotName.PARAMETER, ValueType.TEXT, text=tie)]
-                else:
-                    first_names[id(tensor)] = f"{held.module}.{name}".lstrip(".")
-                    buffer = SlotName.UNSAVED_BUFFER if name in held.unsaved else SlotName.BUFFER
-                    slot = SlotName.PARAMETER if name in held.parameters else buffer
-                    place = self._placer(tensor if name in held.parameters else None)
-                    entry.outputs = self._reader.read(slot, tensor, place=place)
-                yield entry
+    def _read_start(self, tracked: _Tracked) -> list[OpenRecord]:
+        with self._slots.forgetting_writers(), batched():
+            return tracked.prepare(tracked.subject())(Phase.INIT)
 
-    def _optimizer_reader(self, updater: Updater) -> Callable[[Phase], list[OpenRecord]]:
-        parameters, state = self.parameters(updater), updater.state()
+    def _read_idle_copy(self, root: nn.Module) -> list[OpenRecord]:
+        with batched():
+            records = self.reader.model("", self._tensors_of(root), Phase.INIT)
+        for slot in (each for record in records for each in record.outputs):
+            slot.tensor, slot.writer = None, 0
+        return records
 
-        def read(phase: Phase) -> list[OpenRecord]:
-            entries = [
-                self._unowned(phase, model, name, tensor)
-                for model, module, name, tensor in parameters
-                if module is None
-            ]
-            for model, module, name, tensor in parameters:
-                entry = OpenRecord(Kind.OPTIMIZER_STATE, phase, Level.STEP, name, model, module)
-                entry.outputs = self.read_optimizer_state(state, tensor, placed=True)
-                entries.append(entry)
-            return entries
+    def _tensors_of(self, root: nn.Module) -> list[ModuleTensors]:
+        walked = {} if self._walked is None else self._walked
+        if id(root) not in walked:
+            walked[id(root)] = module_tensors(root, self._models.wrapper_of(root))
+        return walked[id(root)]
 
-        return read
-
-    def _unowned(self, phase: Phase, label: str, name: str, value: object) -> OpenRecord:
-        outputs = self._reader.read(SlotName.VALUE, value, place=self._placer(None))
-        return OpenRecord(Kind.STATE, phase, Level.STEP, name, label, outputs=outputs)
-
-
-def _farewell(
-    source: _Source, read: Callable[[Phase], list[OpenRecord]]
-) -> Callable[[object], None]:
-    def callback(_: object) -> None:
-        source.farewell = None
+    @contextlib.contextmanager
+    def _walking_once(self) -> Iterator[None]:
+        """No code of the user's runs inside, so a model and its optimizer share one walk."""
+        self._walked = {}
         try:
-            source.last = read(Phase.OPTIMIZER)
-        except Exception as error:  # raised by the next snapshot, where it stops the recording
-            source.failure = error
-
-    return callback
+            yield
+        finally:
+            self._walked = None

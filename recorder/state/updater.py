@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .holdings import gradient_of
+from .parameters import gradient_of
 
 
 class OptimizerGroup(NamedTuple):

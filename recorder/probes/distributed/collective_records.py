@@ -21,7 +21,7 @@ from ...buffer.records import OpenRecord, OpenSlot, value_slot
 from ...core.session import Session
 from ...fingerprint.machine import is_distributed
 from ...sources import source_line
-from ...state.holdings import holdings_of, state_storages
+from ...state.parameters import module_tensors, state_storages
 from ...tensors.in_flight import extent
 from ...tensors.reading import describe, read_value
 from ...torch_compat import eager as private
@@ -247,11 +247,11 @@ def _forget_starting_buffers(session: Session, overwritten: list[torch.Tensor]) 
         return
     ids = set(map(id, overwritten))
     names = {
-        (model.name, held.module, name)
+        (model.name, own.module, name)
         for model in session.models.known
         if (root := model.root()) is not None
-        for held in holdings_of(root)
-        for name, buffer in held.buffers.items()
+        for own in module_tensors(root)
+        for name, buffer in own.buffers.items()
         if id(buffer) in ids
     }
     for at, site in enumerate(sites) if names else ():

@@ -13,7 +13,7 @@ from tracetui.trace.vocabulary import SlotName
 
 from ...buffer.records import OpenRecord, OpenSlot
 from ...core.session import Session, guarded
-from ...state.holdings import Parameter, gradient_of, main_gradient
+from ...state.parameters import Parameter, gradient_of, main_gradient
 from ...tensors.digest.deferred import batched
 from ...tensors.in_flight import extent
 from ...tensors.reading import is_dense
@@ -56,7 +56,7 @@ class GradientRecorder:
     def begin(self) -> None:
         """The hooks last one pass, so that they come after the script's own."""
         state = self.session.state
-        sharded = {id(original) for _, original in state.stand_ins()}
+        sharded = {id(original) for original in state.reader.originals().values()}
         watched = {
             key: each
             for key, each in state.held_parameters().items()

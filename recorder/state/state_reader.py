@@ -1,0 +1,87 @@
+"""Reads weights, buffers and optimizer state into records."""
+
+from collections.abc import Callable, Mapping
+
+import torch
+
+from tracetui.trace.records import Kind, Level, Phase, Placement
+from tracetui.trace.vocabulary import SlotName, ValueType, tie_text
+
+from ..buffer.records import OpenRecord, OpenSlot, value_slot
+from ..tensors.reader import SlotReader
+from .parameters import ModuleTensors, Parameter
+
+# Pairs of what takes a sharded parameter's place while its module runs, and that parameter.
+StandIns = Callable[[], list[tuple[torch.Tensor, torch.Tensor]]]
+# Where a tensor lies among the ranks, given the parameter that it is or belongs to.
+PlaceOf = Callable[[torch.Tensor, torch.Tensor | None], Placement | None]
+
+
+class StateReader:
+    def __init__(self, slots: SlotReader) -> None:
+        self.stand_ins: StandIns = list
+        self.place: PlaceOf = lambda tensor, parameter: None
+        self._slots = slots
+
+    def originals(self) -> dict[int, torch.Tensor]:
+        """The sharded parameters, by the ids of their stand-ins."""
+        return {id(stand_in): original for stand_in, original in self.stand_ins()}
+
+    def model(self, model: str, modules: list[ModuleTensors], phase: Phase) -> list[OpenRecord]:
+        records, originals = [], self.originals()
+        first_names: dict[int, str] = {}
+        for own in modules:
+            for name, tensor in [*own.parameters.items(), *own.buffers.items()]:
+                if tensor is None:
+                    continue
+                tensor = originals.get(id(tensor), tensor)
+                record = OpenRecord(Kind.STATE, phase, Level.STEP, name, model, own.module)
+                records.append(record)
+                if name in own.parameters and id(tensor) in first_names:
+                    tie = tie_text(first_names[id(tensor)])
+                    record.outputs = [value_slot(SlotName.PARAMETER, ValueType.TEXT, text=tie)]
+                    continue
+                first_names[id(tensor)] = f"{own.module}.{name}".lstrip(".")
+                if name in own.parameters:
+                    record.outputs = self._read(SlotName.PARAMETER, tensor, tensor)
+                else:
+                    slot = SlotName.UNSAVED_BUFFER if name in own.unsaved else SlotName.BUFFER
+                    record.outputs = self._read(slot, tensor, None)
+        return records
+
+    def optimizer(
+        self, parameters: list[Parameter], state: Mapping[torch.Tensor, object], phase: Phase
+    ) -> list[OpenRecord]:
+        """The parameters that no model holds, and then the optimizer's state for each of all."""
+        records = []
+        for label, module, name, tensor in parameters:
+            if module is None:
+                records += self.values(label, {name: tensor}, phase)
+        for model, module, name, tensor in parameters:
+            record = OpenRecord(Kind.OPTIMIZER_STATE, phase, Level.STEP, name, model, module)
+            for key, value in state_items(state, tensor):
+                record.outputs += self._read(key, value, tensor)
+            records.append(record)
+        return records
+
+    def values(self, label: str, values: Mapping[str, object], phase: Phase) -> list[OpenRecord]:
+        """State that no module holds."""
+        records = []
+        for name, value in values.items():
+            slots = self._read(SlotName.VALUE, value, None)
+            records.append(OpenRecord(Kind.STATE, phase, Level.STEP, name, label, outputs=slots))
+        return records
+
+    def _read(self, name: str, value: object, parameter: torch.Tensor | None) -> list[OpenSlot]:
+        return self._slots.read(name, value, place=lambda tensor: self.place(tensor, parameter))
+
+
+def state_items(
+    state: Mapping[torch.Tensor, object], parameter: torch.Tensor
+) -> list[tuple[str, object]]:
+    """An optimizer's state for one parameter, by name."""
+    # .get(): indexing the defaultdict would add an entry to the user's checkpoint.
+    own = state.get(parameter)
+    if isinstance(own, dict):
+        return [(str(key), value) for key, value in own.items()]
+    return [("state", own)] if isinstance(own, torch.Tensor) or own else []
