@@ -29,9 +29,9 @@ class Run:
 
     def __enter__(self) -> Run:
         if self._options.against:
-            from tracetui.job.golden import open_golden
+            from tracetui.job.golden import check_golden  # slow to import, and seldom needed
 
-            open_golden(self._options.against, self._options.path)
+            check_golden(self._options.against, self._options.path)
         self._options = replace(self._options, guarantee=self._options.guarantee or mode.guarantee)
         apply_options(self._options, at_import=False)
 

@@ -10,7 +10,7 @@ from tracetui.trace.records import Level
 
 from . import against, sources
 from .adapters import Adapter
-from .core.session import Session, Transitional
+from .core.session import Session
 from .core.updates import UpdateRecorder
 from .probes.backward import BackwardCapture
 from .probes.batches import BatchCapture
@@ -40,6 +40,8 @@ class Shared:
 
 
 class Probe(NamedTuple):
+    """A row of the table below."""
+
     install: Callable[[Shared], object]
     # What the trace lacks if this one fails to install. None: recording cannot go on without it.
     loss: str | None = None
@@ -58,12 +60,13 @@ def _install_adapters(shared: Shared) -> None:
             adapter.install(shared.updates)
 
 
+_FINGERPRINT = "parts of the fingerprint", CaveatKind.UNSEEN
+
 PROBES = (
     Probe(lambda s: Watchdog(s.session).install()),
-    Probe(lambda s: s.session.listen(Transitional(s.session))),
     Probe(lambda s: ExitWatcher(s.session).install()),
-    Probe(lambda s: s.session.listen(s.disabled)),
     Probe(lambda s: s.ops.launches.install() if s.ops else None),
+    Probe(lambda s: s.session.listen(s.disabled)),
     # Before the backward probe, so that its wrapper of backward is the innermost.
     Probe(lambda s: s.ops.mode.wrap_backward() if s.ops else None),
     Probe(lambda s: s.session.listen(s.updates)),
@@ -77,16 +80,8 @@ PROBES = (
         "compiled graphs and custom kernels are not recorded",
     ),
     Probe(lambda s: s.ops.install() if s.ops else None, OPS.loss),
-    Probe(
-        lambda s: FingerprintCapture(s.session).install(),
-        "parts of the fingerprint",
-        CaveatKind.UNSEEN,
-    ),
-    Probe(
-        lambda s: GuaranteeWatcher(s.session).install(),
-        "parts of the fingerprint",
-        CaveatKind.UNSEEN,
-    ),
+    Probe(lambda s: FingerprintCapture(s.session).install(), *_FINGERPRINT),
+    Probe(lambda s: GuaranteeWatcher(s.session).install(), *_FINGERPRINT),
     Probe(lambda s: StepTimer(s.session).install()),
     Probe(lambda s: against.install(s.session)),
 )

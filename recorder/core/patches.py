@@ -207,20 +207,3 @@ class _ReportingLoader:
             module.__spec__.loader = self._loader
         self._loader.exec_module(module)
         self._imported()
-
-
-# TRANSITIONAL
-def patch(session: Any, owner: object, name: str, wrap: Wrap, *, undo_with: Any = None) -> None:
-    original = getattr(owner, name)
-    wrapper = wrap(original)
-    if wrapper is original:
-        return
-    functools.update_wrapper(wrapper, original)
-    private.hide_from_dynamo(wrapper.__code__, callees_too=False)
-    setattr(owner, name, wrapper)
-
-    def undo() -> None:
-        if getattr(owner, name) is wrapper:
-            setattr(owner, name, original)
-
-    (session.undo if undo_with is None else undo_with).append(undo)

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar
+from typing import Concatenate, ParamSpec, Protocol, TypeVar
 
 import torch
 
@@ -71,48 +71,8 @@ def guarded(hook: Callable[Concatenate[S, P], R]) -> Callable[Concatenate[S, P],
     return run_hook
 
 
-# TRANSITIONAL
-class Transitional(Listener):
-    def __init__(self, session: "Session") -> None:
-        self.session = session
-
-    def step_begins(self) -> None:
-        for hook in self.session.steps.before_step:
-            hook()
-
-    def forward_begins(self) -> None:
-        for hook in self.session.before_forward:
-            hook()
-
-    def level_may_change(self) -> None:
-        self.session.follow_level()
-
-    def before_write(self, step: int, part: Any) -> None:
-        for hook in self.session.steps.before_write:
-            hook(step, part)
-
-    def step_written(self, step: int, can_stop: bool) -> None:
-        for hook in self.session.steps.after_step:
-            hook(step, can_stop)
-
-
-class _Undo:  # TRANSITIONAL
-    def __init__(self, patches: Patches, until_close: bool) -> None:
-        self.append = lambda undo: patches.add("", undo, until_close=until_close)
-
-
-def _of_loop(name: str) -> Any:  # TRANSITIONAL
-    return property(lambda s: getattr(s.loop, name), lambda s, v: setattr(s.loop, name, v))
-
-
 class Session:
-    # TRANSITIONAL
-    phase, call, backward_depth = _of_loop("phase"), _of_loop("call"), _of_loop("backward_depth")
-    has_trained, in_update = _of_loop("has_trained"), _of_loop("in_update")
-    in_loader, collective = _of_loop("is_suspended"), _of_loop("collective")
-    timelines, graph_owners = _of_loop("timelines"), _of_loop("parameter_owners")
-    on_training_thread = _of_loop("on_training_thread")
-    forget_failed_update = _of_loop("forget_failed_update")
+    """Other files read its attributes and call its methods, and assign to none."""
 
     def __init__(self, options: Options, sink: Sink) -> None:
         self.options = options
@@ -136,11 +96,6 @@ class Session:
         self._given_updaters: list[Callable[[], Updater | None]] = []
         self._wanted: dict[str | None, bool] = {}
         self.listen(self._claim)
-        # TRANSITIONAL
-        self.undo = _Undo(self.patches, False)
-        self.undo_at_close = self.undo_again = _Undo(self.patches, True)
-        self.follow_level: Callable[[], None] = lambda: None
-        self.before_forward: list[Callable[[], None]] = []
 
     @property
     def session(self) -> "Session":
@@ -188,10 +143,11 @@ class Session:
         self.steps.work_begins(new_batch=new_batch)
         if self.steps.written != written:
             self.loop.timelines.forget_old_step()
-        self.follow_level_()
+        self.follow_level()
         self.start_registered_models()
 
-    def follow_level_(self) -> None:
+    def follow_level(self) -> None:
+        """Let the probes start or stop what only some levels need."""
         for listener in self.listeners:
             listener.level_may_change()
 
@@ -200,8 +156,9 @@ class Session:
         if self.steps.is_manual:
             self.steps.end_manually()
         else:
+            # No optimizer steps here. The set takes the place of one that is freed at once.
             updated = set(map(id, parameters))
-            self.steps.update_ended(updated, updated)  # no optimizer, so any short-lived object
+            self.steps.update_ended(optimizer=updated, parameters=updated)
             self.state.expect_snapshot()
 
     def start_model(self, model: Model) -> None:
@@ -248,7 +205,7 @@ class Session:
         self.steps.end_manually()
         self.loop.timelines.forget_old_step()
         self.loop.begin_data()
-        self.follow_level_()
+        self.follow_level()
 
     def close(self, ending: Ending, is_sudden: bool = False) -> None:
         """Undo every patch and finish the trace. `is_sudden`: a signal ended the run."""

@@ -33,6 +33,8 @@ class StopRun(BaseException):
 
 
 class Steps:
+    """Chooses the level, takes the snapshots and writes, at the ends that the detector finds."""
+
     def __init__(
         self,
         options: Options,
@@ -57,9 +59,6 @@ class Steps:
         self._has_parts = False
         self._needs_context = True
         self._set_boundary(None)
-        self.before_step: list = []  # type: ignore[type-arg]  # TRANSITIONAL
-        self.before_write: list = []  # type: ignore[type-arg]  # TRANSITIONAL
-        self.after_step: list = []  # type: ignore[type-arg]  # TRANSITIONAL
 
     @property
     def _own_records(self) -> int:
@@ -79,8 +78,6 @@ class Steps:
     @property
     def is_manual(self) -> bool:
         return self._detector.is_manual
-
-    by_hand = is_manual  # TRANSITIONAL
 
     def open_step(self) -> tuple[int, int]:
         """The step's number, and how many of the leading records surely belong to it."""

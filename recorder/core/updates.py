@@ -169,7 +169,7 @@ class UpdateRecorder(Listener):
         if not session.loop.backward_depth:
             session.loop.begin_optimizer()
             session.state.expect_snapshot()
-            session.follow_level_()
+            session.follow_level()
 
     @guarded
     @batched()

@@ -34,9 +34,8 @@ class Watchdog(Listener):
 
     def __init__(self, session: Session) -> None:
         self._session = session
-        self._drafts = Drafts(
-            session.options, session.sink, session.buffer, session.steps.open_step
-        )
+        steps = session.steps
+        self._drafts = Drafts(session.options, session.sink, session.buffer, steps.open_step)
         self._started = False
         self._latest: tuple[LastPosition, StepProgress] | None = None
         self._noted: LastPosition | None = None

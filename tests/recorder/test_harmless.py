@@ -1,5 +1,6 @@
 """The recorder leaves the process as it found it, and its own failures to itself."""
 
+import ast
 import copy
 import gc
 import pickle
@@ -7,6 +8,7 @@ import subprocess
 import sys
 import textwrap
 import weakref
+from pathlib import Path
 
 import pytest
 import torch
@@ -43,6 +45,18 @@ def hooked_names():
 def test_importing_it_does_not_even_import_torch(tmp_path):
     done = python("import sys, recorder; print({'torch', 'textual'} & {*sys.modules})", tmp_path)
     assert done.stdout == "set()\n"
+
+
+def test_no_file_assigns_to_the_session_the_loop_state_or_the_steps():
+    shared = {"session", "loop", "steps"}
+    assignments = [
+        f"{path.name}: {ast.unparse(node)}"
+        for path in Path(recorder.__file__).parent.rglob("*.py")
+        for node in ast.walk(ast.parse(path.read_text()))
+        if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store)
+        if ast.unparse(node.value).rpartition(".")[2].lstrip("_") in shared
+    ]
+    assert assignments == []
 
 
 @levels
