@@ -40,7 +40,7 @@ class _ModuleGradient:
 
 
 @dataclass
-class _BackwardPass:
+class _HookedPass:
     outer: OuterPass
     handles: list[Any] = field(default_factory=list)
     accumulated: list[tuple[torch.Tensor, OpenSlot]] = field(default_factory=list)
@@ -72,14 +72,14 @@ class BackwardCapture:
             self.session.patches.wrap(torch.autograd, private.ENGINE_ENTRY, wrap)
 
     @guarded
-    def _begin(self, roots: Any) -> _BackwardPass | None:
+    def _begin(self, roots: Any) -> _HookedPass | None:
         session, loop = self.session, self.session.loop
         loop.adopt_thread()
         if not loop.on_training_thread() or private.is_tracing() or loop.is_suspended:
             return None
         if not loop.backward_depth:
             self._record_loss(roots)
-        started = _BackwardPass(loop.enter_backward())
+        started = _HookedPass(loop.enter_backward())
         if session.steps.level > Level.STEP:
             self._hook_graph(roots, started)
         for listener in session.listeners:
@@ -101,7 +101,7 @@ class BackwardCapture:
         session.add(record)
 
     @guarded
-    def _end(self, started: _BackwardPass, gradients: object) -> None:
+    def _end(self, started: _HookedPass, gradients: object) -> None:
         session, loop = self.session, self.session.loop
         for handle in started.handles:
             handle.remove()
@@ -122,7 +122,7 @@ class BackwardCapture:
         for listener in session.listeners if outermost and accumulated else ():
             listener.gradients_accumulated()
 
-    def _hook_graph(self, roots: Any, started: _BackwardPass) -> None:
+    def _hook_graph(self, roots: Any, started: _HookedPass) -> None:
         session, handles = self.session, started.handles
         owners = session.state.owners()
         timelines = session.loop.follow_graph(owners)
@@ -201,7 +201,7 @@ class BackwardCapture:
     @guarded
     def _record_parameter_gradient(
         self,
-        started: _BackwardPass,
+        started: _HookedPass,
         owner: tuple[str, str, str],
         parameter: torch.Tensor,
         gradients: Any,

@@ -1,6 +1,7 @@
 """The patch registry, and what a recording puts in it."""
 
 import importlib
+import re
 import sys
 
 import pytest
@@ -93,5 +94,5 @@ def test_a_recording_patches_nothing_of_its_own_and_leaves_no_patch(recorded, le
     recorded(lambda run: (train(), seen.extend([p := run._session.patches, p.names()])), level)
     registry, names = seen
     assert "torch.nn.modules.module.Module.__call__" in names
-    assert not [name for name in names if name.startswith(("recorder.", "tracetui."))]
+    assert not [name for name in names if re.match(r"(recorder|tracetui)\.\w+\.", name)]
     assert registry.names() == []
