@@ -64,12 +64,12 @@ class Request:
                     last_equal_at = time.monotonic()
                 stall = stall_words(traces, summary, [each.idle for each in growing])
                 update = Update(comparison, f"{training} {stall}".rstrip())
-                if update != shown and not any(
-                    each.is_worth_waiting_for(last_equal_at) for each in awaited
-                ):
+                may_change = any(each.is_worth_waiting_for(last_equal_at) for each in awaited)
+                if update != shown and not may_change:
                     shown = update
                     yield update
                 self._pause(stall or training, report, is_stalled=bool(stall))
+                # sum, not any: every trace must be polled.
                 if time.monotonic() >= next_compare_at and sum(each.poll() for each in growing):
                     break
 
