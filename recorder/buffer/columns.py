@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from tracetui.trace.records import Launch, Role, Slot
 
-from .records import Digest, OpenRecord, OpenSlot, Payload, RecordSite, record_site, site_fields
+from .records import Digest, OpenRecord, Payload, RecordSite, record_site, site_fields
 
 
 class SlotColumns(NamedTuple):
@@ -23,16 +23,6 @@ class SlotColumns(NamedTuple):
     ids: list[int]
     writers: list[int]
     seen: list[int]
-
-    def append(self, slots: list[OpenSlot]) -> None:
-        sites, digests, payloads, ids, writers, seen = self
-        for slot in slots:
-            sites.append(slot.site)
-            digests.append(slot.digest)
-            payloads.append(slot.payload)
-            ids.append(slot.id)
-            writers.append(slot.writer)
-            seen.append(slot.seen)
 
 
 class _IdIndex:
@@ -69,6 +59,7 @@ class RecordColumns:
         self.input_counts: list[int] = []
         self.ends: list[int] = []  # the row after each record's last slot
         self.slots = SlotColumns([], [], [], [], [], [])
+        self._slot_lists = (*self.slots,)  # a plain tuple unpacks faster
         self.revision = 0  # grows when rows move, and is odd while they do
         self._positions = _IdIndex(self.ids)
         self._rows = _IdIndex(self.slots.ids)
@@ -79,12 +70,19 @@ class RecordColumns:
 
     def add(self, record: OpenRecord) -> None:
         site = record_site(*site_fields(record))
+        sites, digests, payloads, ids, writers, seen = self._slot_lists
         with self._lock:
-            self.slots.append(record.inputs + record.outputs)
+            for slot in record.inputs + record.outputs:
+                sites.append(slot.site)
+                digests.append(slot.digest)
+                payloads.append(slot.payload)
+                ids.append(slot.id)
+                writers.append(slot.writer)
+                seen.append(slot.seen)
             self.sites.append(site)
             self.ids.append(record.id)
             self.input_counts.append(len(record.inputs))
-            self.ends.append(len(self.slots.ids))  # last: for `snapshot`, this adds the record
+            self.ends.append(len(ids))  # last: for `snapshot`, this adds the record
 
     def position(self, record_id: int) -> int | None:
         """None for a record that is not here: not added yet, written, or dropped."""
@@ -140,8 +138,9 @@ class RecordColumns:
 
     def replace_slots(self, record: OpenRecord) -> None:
         """Store the slots of an added record again. Does nothing once the record has left."""
-        replacement = SlotColumns([], [], [], [], [], [])
-        replacement.append(record.slots())
+        alone = RecordColumns()
+        alone.add(record)
+        replacement = alone.slots
         with self._moving_rows():
             if (position := self.position(record.id)) is None:
                 return

@@ -118,6 +118,7 @@ class Boundaries:
     def __init__(self) -> None:
         self._seen: dict[int, tuple[weakref.ref[torch.Tensor], int, int]] = {}
         self._unmarked_writes: weakref.WeakKeyDictionary[object, int] = weakref.WeakKeyDictionary()
+        self._has_unmarked_writes = False  # a weak dictionary is slow to tell its length
 
     def link(self, tensor: torch.Tensor, slot: OpenSlot) -> None:
         """Link the slot to the tensor's last boundary, and make it the last."""
@@ -129,7 +130,7 @@ class Boundaries:
             version = private.version(tensor) + private.version(local)
         else:
             return
-        if self._unmarked_writes and is_dense(local):
+        if self._has_unmarked_writes and is_dense(local):
             version += self._unmarked_writes.get(local.untyped_storage(), 0)
         earlier = self._seen.get(id(tensor))
         if earlier is not None and earlier[0]() is tensor and earlier[1] == version:
@@ -141,7 +142,9 @@ class Boundaries:
         if is_dense(tensor):
             storage = tensor.untyped_storage()
             self._unmarked_writes[storage] = self._unmarked_writes.get(storage, 0) + 1
+            self._has_unmarked_writes = True
 
     def clear(self) -> None:
         self._seen.clear()
         self._unmarked_writes.clear()
+        self._has_unmarked_writes = False

@@ -125,17 +125,18 @@ def read_dense(
     on_host = tensor.is_cpu
     if not on_host and (tensor.is_meta or _is_capturing_graph(tensor)):
         return describe(name, tensor)
+    dtype = tensor.dtype
     if tensor.is_conj() or tensor.is_neg():
         with private.unobserved():
             tensor = tensor.resolve_conj().resolve_neg()
-    item_size = tensor.element_size()
+    item_size = dtype.itemsize
     address = tensor.data_ptr()
     # Sharded training frees a parameter's storage and keeps its shape.
     if address in (0, tensor.storage_offset() * item_size) and tensor.numel():
         return describe(name, tensor)
     strides = () if tensor.is_contiguous() else tensor.stride()
     device = "cpu" if on_host else tensor.device
-    site = _site(name, role, tensor.dtype, tensor.shape, device, strides, placement)
+    site = _site(name, role, dtype, tensor.shape, device, strides, placement)
     if placement is not None and placement.whole != site.shape:
         return OpenSlot(site, digest_placed(tensor, placement.whole, placement.offsets))
     if on_host and not defers_on_host():
@@ -184,6 +185,8 @@ def _stable_repr(value: object) -> str:
     if type(value) is str or (type(value) is int and value.bit_length() <= 64):
         return repr(value)
     if isinstance(value, (list, tuple, deque)):
+        if set(map(type, value)) == {int} and max(map(abs, value)) < 2**64:
+            return repr(list(value))  # the same text, but faster: most views have such a list
         return f"[{', '.join(map(_stable_repr, value))}]"
     if isinstance(value, set | frozenset):
         return f"{{{', '.join(sorted(map(_stable_repr, value)))}}}"

@@ -108,3 +108,9 @@ def test_values_differ_by_their_bits_and_never_by_their_address():
     values = [0.0, -0.0, 0, False, 2**70, "0", b"0", [0], None, "long " * 99, "long " * 98]
     assert len({bits(value) for value in values}) == len(values)
     assert bits(object()) == bits(object())
+    assert [bits(each)[1] for each in ((1, -2), [1, True], [2**64], [])] == [
+        "[1, -2]",
+        "[1, True]",
+        "[0x10000000000000000]",
+        "[]",
+    ]

@@ -37,7 +37,9 @@ class Operands:
             elif isinstance(value, torch.Tensor):
                 inputs += self._input(facts, argument, argument, value, with_holes)
             elif isinstance(value, SEQUENCES):
-                if found := named_tensors(argument, value):
+                # isinstance(n, Tensor) is slow for each size of a shape.
+                is_numbers = _NUMBERS.issuperset(map(type, value))
+                if not is_numbers and (found := named_tensors(argument, value)):
                     for name, tensor in found:
                         inputs += self._input(facts, argument, name, tensor, with_holes)
                 elif value and isinstance(value[0], float):

@@ -31,7 +31,8 @@ from .operands import Operands
 FIRST_DRAWS = 200
 LAST_DRAWS = 20
 
-_OP, _KERNEL = Kind.OP, Level.KERNEL  # an enum's member is slow to look up
+# An enum's member is slow to look up.
+_OP, _KERNEL, _OPTIMIZER = Kind.OP, Level.KERNEL, Phase.OPTIMIZER
 
 # An op whose inputs have been read. It has no record if `--only` leaves it out.
 _Started = tuple[OpenRecord | None, OpFacts, Named, FirstRun | None]
@@ -139,7 +140,7 @@ class OpCapture(Listener):
             model, module = call.model, call.module
         elif node is not None and hasattr(node, "variable"):
             model, module, _ = loop.parameter_owners.get(id(node.variable), (None, None, None))
-        elif loop.phase is Phase.OPTIMIZER and loop.in_update:
+        elif loop.phase is _OPTIMIZER and loop.in_update:
             model, module = self._operands.owner(arguments) or (None, None)
         nested = loop.is_nested
         return OpenRecord(_OP, loop.phase, _KERNEL, name, model, module, None, source, nested)
