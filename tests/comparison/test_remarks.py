@@ -7,7 +7,7 @@ import pytest
 
 from tests.ui.made_runs import step_of
 from tracetui.comparison.engine import compare_traces
-from tracetui.comparison.remarks import LaunchedCollective, Remark, RemarkCode, StepSpan
+from tracetui.comparison.result import LaunchedCollective, Remark, RemarkCode, StepSpan
 from tracetui.job.paths import claim
 from tracetui.job.traces import open_trace
 from tracetui.report.comparison import Comparison
@@ -39,8 +39,8 @@ def codes(remarks):
 
 def test_codes_are_unique_kebab_case_and_each_has_a_meaning():
     assert len(RemarkCode.__members__) == len(RemarkCode)
-    assert set(MEANINGS) == {code.value for code in RemarkCode}
-    assert all(re.fullmatch(r"[a-z]+(-[a-z]+)*", code) for code in MEANINGS)
+    assert set(MEANINGS) == set(RemarkCode)
+    assert all(re.fullmatch(r"[a-z]+(-[a-z]+)*", code.value) for code in MEANINGS)
     assert len(set(MEANINGS.values())) == len(MEANINGS)
 
 

@@ -10,7 +10,7 @@ from tracetui.report.comparison import Comparison
 from tracetui.report.summary import (
     Cause,
     Cell,
-    Coverage,
+    CoverageSummary,
     Finding,
     RankRow,
     Row,
@@ -57,7 +57,7 @@ def diverged() -> Summary:
             "Before the first step, in both runs, call `torch.use_deterministic_algorithms(True)`.",
         ),
         fingerprint=(SettingDifference("torch.num_threads", 1, 2),),
-        compared=Coverage(12, 1, Level.KERNEL, 0, 11, 0, "Steps 0 to 11 at kernel level."),
+        compared=CoverageSummary(12, 1, Level.KERNEL, 0, 11, 0, "Steps 0 to 11 at kernel level."),
         runs=(
             Run("a.trace", 12, 1, Level.KERNEL, "finished"),
             Run("b.trace", 12, 1, Level.KERNEL, "finished"),

@@ -14,8 +14,7 @@ from tracetui.trace.text import clean, fit
 from . import resume
 from .rank import undoes
 from .step.align import Pair
-from .step.decoding import diff_steps
-from .step.judgement import StepDiff
+from .step.judgement import StepDiff, diff_steps
 
 Item = TypeVar("Item", Record, Slot)
 LAYOUTS_KEPT = 4

@@ -8,7 +8,7 @@ import numpy as np
 
 from tracetui.trace.records import Kind, Phase, Role, Step
 
-from .remarks import Remark, RemarkCode, span_of
+from .result import Remark, RemarkCode, span_of
 from .step.align import Pair
 from .step.judgement import StepDiff, full_name
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
@@ -11,22 +12,64 @@ from tracetui.store.encoding.rollups import Rollups
 from tracetui.store.progress import Progress, silent
 from tracetui.store.reading.reader import RankTrace
 from tracetui.trace.errors import DamagedStep
-from tracetui.trace.records import Kind, Step
+from tracetui.trace.records import Kind, Record, Step
 from tracetui.trace.window import Window
 
 from .notes import Notes, differ_in_context_alone
 from .result import Status, Stretch, status_code, stretches_of
 from .shared_steps import SharedSteps, select
-from .step.cache import DifferingStep, SlotPattern, VerdictCache
-from .step.decoding import diff_steps
-from .step.exchanges import differing_collectives, site
-from .step.judgement import StepDiff
+from .step.exchanges import CollectiveId, differing_collectives, differing_inputs, exchange_of, site
+from .step.judgement import StepDiff, diff_steps
+from .step.origin import Origin, OriginKind
 
 # Steps proven equal are decoded only for their notes, and only this far.
 STEPS_READ_FOR_NOTES = 50
 RECORDS_READ_FOR_NOTES = 20_000
 STEPS_READ_AFTER_HEALING = 200
 _NO_STATE = Rollups().values()[1]
+MOST_PATTERNS = 64
+
+
+@dataclass(frozen=True)
+class DifferingStep:
+    """What is kept of a step that differs: thousands of ranks cannot all hold their steps."""
+
+    step: int
+    position: int  # of the origin
+    key: Hashable  # equal on ranks that have the same origin
+    healed: bool
+    received: dict[CollectiveId, int]  # collectives that may have brought it, and their positions
+    surely_received: bool
+    is_past_reduce: bool  # first seen in a gradient as the optimizer gets it
+    sent: dict[CollectiveId, int]  # collectives to which this rank gave different bits
+
+    @classmethod
+    def of(cls, diff: StepDiff, origin: Origin) -> "DifferingStep":
+        record = origin.pair.record
+        is_received = origin.kind is OriginKind.RECEIVED
+        received = filter(None, (diff.suspect_collective, origin.pair if is_received else None))
+        return cls(
+            diff.number,
+            origin.pair.position,
+            (diff.number, origin.kind, record.kind, record.phase, record.module, record.name),
+            diff.healed,
+            {exchange_of(pair.event): pair.position for pair in received},
+            is_received,
+            record.kind is Kind.GRADIENT,
+            differing_inputs(diff.pairs),
+        )
+
+
+# Most ranks of a large run differ in the very same slots, so one is judged for all. An entry holds
+# its records, so that no other tuple can take the id in its key.
+VerdictCache = dict[Hashable, tuple[DifferingStep, tuple[Record, ...]]]
+
+
+def _slot_pattern(a: Step, b: Step) -> Hashable:
+    """Which slots differ. None unless that is all that sets the steps apart."""
+    if a.records is not b.records or not (a.complete and b.complete):
+        return None
+    return a.number, id(a.records), np.packbits(a.digests != b.digests).tobytes()
 
 
 def undoes(diff: StepDiff, following: StepDiff) -> bool:
@@ -184,10 +227,10 @@ class RankDiff:
         return Status.ORIGIN
 
     def _judge(self, number: int) -> DifferingStep | None:
-        is_cacheable = not self._thorough and number != self.common[0]
-        pattern = SlotPattern.of(*self._read(number)) if is_cacheable else None
-        if (found := self._cache.get(pattern)) is not None:
-            return found
+        steps = self._read(number)
+        pattern = None if self._thorough or number == self.common[0] else _slot_pattern(*steps)
+        if pattern in self._cache:
+            return self._cache[pattern][0]
         diff = self.step(number)
         if self.lasting_difference is None and diff.first and self._is_undone(diff):
             self._undone.add(number)
@@ -202,7 +245,11 @@ class RankDiff:
         ):
             self._kept[number] = diff
         found = DifferingStep.of(diff, diff.first)
-        self._cache.add(pattern, diff, found)
+        # These two cases are judged by the rank's neighbouring steps as well.
+        kinds = (pair.record.kind for pair in differing_collectives(diff.pairs))
+        is_self_contained = not diff.only_ends_differently and Kind.COLLECTIVE not in kinds
+        if pattern is not None and is_self_contained and len(self._cache) < MOST_PATTERNS:
+            self._cache[pattern] = found, steps[0].records
         return found
 
     def _is_undone(self, diff: StepDiff) -> bool:

@@ -77,5 +77,4 @@ def _place(trace: RankTrace, op: UnstableOp, rank: int, offset: int) -> Place:
         kernels=tuple(kernel.name for kernel in next(launches, ())),
         source=op.source,
         inputs_match=True,
-        healed=False,
     )

@@ -10,7 +10,7 @@ from tracetui.trace.errors import DamagedStep
 from tracetui.trace.records import STATE_KINDS, Kind, Level, Phase, Record, Role, Slot
 from tracetui.trace.vocabulary import SlotName, StateType
 
-from .remarks import RemarkCode
+from .result import RemarkCode
 from .resume import steps_worth_reading
 from .step.events import Event, Value, as_starting_state, events_of
 from .step.judgement import StepDiff, full_name

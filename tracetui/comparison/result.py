@@ -1,10 +1,14 @@
-"""The verdict, and the status of a rank, a step and a record."""
+"""What a result is made of: the verdict, statuses, and remarks with the codes that scripts use."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum
 
 import numpy as np
 from numpy.typing import NDArray
+
+from tracetui.trace.metadata import Ending, LastPosition
+from tracetui.trace.records import Record
 
 
 class Verdict(str, Enum):
@@ -80,3 +84,100 @@ def stretches_of(steps: NDArray[np.int64], codes: NDArray[np.uint8]) -> tuple[St
         Stretch(int(steps[start]), int(steps[end - 1]) + 1, _STATUSES[codes[start]])
         for start, end in zip(starts, ends, strict=True)
     )
+
+
+class RemarkCode(str, Enum):
+    # Problems of one run.
+    UNUSABLE_FILE = "unusable-file"
+    RANK_MISSING = "rank-missing"
+    DAMAGED = "damaged"
+    CUT_SHORT = "cut-short"
+    RECORDING_FAILED = "recording-failed"
+    TENSORS_UNREAD = "tensors-unread"
+    PERTURBED = "perturbed"
+    COLLECTIVE_MISMATCH = "collective-mismatch"
+    # Problems of two runs together.
+    WORLD_SIZES_DIFFER = "world-sizes-differ"
+    NO_STEPS = "no-steps"
+    NO_SHARED_STEPS = "no-shared-steps"
+    LAST_STEPS_DIFFER = "last-steps-differ"
+    STEPS_NOT_COMPARED = "steps-not-compared"
+    NO_SHARED_TENSORS = "no-shared-tensors"
+    FAILED_AFTER_LAST_STEP = "failed-after-last-step"
+    TRAINED_AFTER_LAST_STEP = "trained-after-last-step"
+    CHANGED_AFTER_LAST_STEP = "changed-after-last-step"
+    UNREADABLE_BEFORE_ORIGIN = "unreadable-before-origin"
+    MORE_PROBLEMS = "more-problems"
+    # Problems under the `reshard` guarantee.
+    START_UNREADABLE = "start-unreadable"
+    TENSOR_UNPAIRED = "tensor-unpaired"
+    OPTIMIZER_STATE_UNPAIRED = "optimizer-state-unpaired"
+    SHARD_MISSING = "shard-missing"
+    SHARDING_UNKNOWN = "sharding-unknown"
+    # Notes on one run.
+    NOT_REPLAYED = "not-replayed"
+    OTHER_ATTEMPTS = "other-attempts"
+    ENDING = "ending"
+    LAST_POSITION = "last-position"
+    FIRST_NAN = "first-nan"
+    LASTING_NAN = "lasting-nan"
+    NOT_SEEN = "not-seen"
+    # Notes on differences that decide nothing.
+    UNUSED_STATE_DIFFERS = "unused-state-differs"
+    UNUSED_OP_DIFFERS = "unused-op-differs"
+    KERNELS_DIFFER = "kernels-differ"
+    BATCH_VALUE_DIFFERS = "batch-value-differs"
+    EXTRA_OP = "extra-op"
+    EXTRA_CALL = "extra-call"
+    EXTRA_RECOMPUTATION = "extra-recomputation"
+    EXTRA_MODEL = "extra-model"
+    EXTRA_BATCH = "extra-batch"
+    EXTRA_BACKWARD = "extra-backward"
+    EXTRA_MARK = "extra-mark"
+    EXTRA_COLLECTIVE = "extra-collective"
+    MORE_NOTES = "more-notes"
+    # What a glob of --ignore matched.
+    WAIVED = "waived"
+    WAIVED_NOTHING = "waived-nothing"
+
+
+@dataclass(frozen=True)
+class StepSpan:
+    first: int
+    last: int  # inclusive
+    count: int  # less than the span's length if steps are missing from it
+
+
+def span_of(steps: Sequence[int] | NDArray[np.int64]) -> StepSpan | None:
+    """Of steps in order."""
+    return StepSpan(int(steps[0]), int(steps[-1]), len(steps)) if len(steps) else None
+
+
+@dataclass(frozen=True)
+class LaunchedCollective:
+    """What some ranks launched where all ranks of a group had to launch the same."""
+
+    name: str
+    tensors: tuple[tuple[str, tuple[int, ...]], ...]  # dtypes and shapes, if they have to match
+    source: str | None
+    ranks: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True)
+class Remark:
+    """A problem, a note or a waived difference. Each code fills the fields that apply to it."""
+
+    code: RemarkCode
+    side: str | None = None  # "A" or "B"; None if it is about both runs
+    ranks: tuple[int, ...] = ()
+    step: int | None = None
+    steps: StepSpan | None = None
+    count: int | None = None
+    names: tuple[str, ...] = ()  # of tensors, modules or ops
+    source: str | None = None
+    detail: str | None = None  # text that the trace or the user supplied
+    a: int | StepSpan | None = None  # what A has, where B has something else
+    b: int | StepSpan | None = None
+    about: Record | Ending | LastPosition | None = None
+    calls: tuple[LaunchedCollective, ...] = ()
+    blocks_identical: bool = False

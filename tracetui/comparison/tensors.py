@@ -1,26 +1,142 @@
-"""How two tensors differ, element by element, from their bytes."""
+"""How two tensors differ, element by element, from their bytes.
+
+numpy lacks bfloat16 and float8, so every dtype is read as unsigned words.
+"""
 
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from enum import Enum, auto
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from .encodings import Encoding, Words, encoding_of
 from .result import TensorDifference
 
+Words = NDArray[np.unsignedinteger[Any]]
 CHUNK = 1 << 16  # elements at a time, so that temporaries stay at a few MiB
 _RADIX_BITS = 16
 PICTURE = 8, 32  # the most rows and columns
 SHADES = 4
 
 
+def _top_bit(size: int) -> int:
+    return 1 << (8 * size - 1)
+
+
+@dataclass(frozen=True)
+class _Integer:
+    size: int  # bytes
+    signed: bool
+    is_bool: bool = False
+
+    def is_nan(self, words: Words) -> NDArray[np.bool_]:
+        return np.zeros(len(words), np.bool_)
+
+    def ordered(self, words: Words) -> Words:
+        """Unsigned integers in the order of the values, with neighbours one apart."""
+        return words ^ words.dtype.type(_top_bit(self.size)) if self.signed else words
+
+    def decimal(self, word: int) -> str:
+        if self.is_bool:
+            return str(bool(word))
+        return str(word - 2 * (word & _top_bit(self.size)) if self.signed else word)
+
+    def binary(self, word: int) -> str:
+        return f"{word:0{8 * self.size}b}"
+
+
+class _NaN(Enum):
+    ABOVE_INFINITY = auto()  # IEEE 754; the others have no infinity
+    ALL_ONES = auto()
+    NEGATIVE_ZERO = auto()
+
+
+@dataclass(frozen=True)
+class _Float:
+    size: int  # bytes
+    exponent: int  # bits
+    fraction: int
+    bias: int
+    nan: _NaN = _NaN.ABOVE_INFINITY
+
+    @property
+    def _magnitude(self) -> int:
+        return (1 << (self.exponent + self.fraction)) - 1
+
+    @property
+    def _infinity(self) -> int:
+        return self._magnitude >> self.fraction << self.fraction
+
+    def is_nan(self, words: Words) -> NDArray[np.bool_]:
+        word = words.dtype.type
+        magnitude = words & word(self._magnitude)
+        found: NDArray[np.bool_]
+        if self.nan is _NaN.ABOVE_INFINITY:
+            found = magnitude > word(self._infinity)
+        elif self.nan is _NaN.ALL_ONES:
+            found = magnitude == word(self._magnitude)
+        else:
+            found = words == word(_top_bit(self.size))
+        return found
+
+    def ordered(self, words: Words) -> Words:
+        if self._magnitude & _top_bit(self.size):  # no sign bit
+            return words
+        # Both zeros land on the middle, and an infinity is one step past the largest number.
+        middle = words.dtype.type(_top_bit(self.size))
+        magnitude = words & words.dtype.type(self._magnitude)
+        return np.where(words == magnitude, middle + magnitude, middle - magnitude)
+
+    def decimal(self, word: int) -> str:
+        if self.is_nan(np.array([word], f"<u{self.size}"))[0]:
+            return "nan"
+        magnitude = word & self._magnitude
+        value = self._value(magnitude) * (1 if word == magnitude else -1)
+        # float32's shortest form tells apart the values of every narrower type too.
+        return repr(value) if self.size == 8 else str(np.float32(value))
+
+    def _value(self, magnitude: int) -> float:
+        if self.nan is _NaN.ABOVE_INFINITY and magnitude == self._infinity:
+            return math.inf
+        exponent, fraction = divmod(magnitude, 1 << self.fraction)
+        if exponent == 0 and self.fraction:
+            return math.ldexp(fraction, 1 - self.bias - self.fraction)
+        return math.ldexp(fraction + (1 << self.fraction), exponent - self.bias - self.fraction)
+
+    def binary(self, word: int) -> str:
+        bits = f"{word:0{8 * self.size}b}"
+        sign, point = len(bits) - self.exponent - self.fraction, len(bits) - self.fraction
+        return f"{bits[:sign]} {bits[sign:point]} {bits[point:]}".strip()
+
+
+_HALF, _SINGLE, _DOUBLE = _Float(2, 5, 10, 15), _Float(4, 8, 23, 127), _Float(8, 11, 52, 1023)
+# Of one element, or of one part if it is complex.
+_ENCODINGS: dict[str, _Integer | _Float] = {
+    "float64": _DOUBLE,
+    "float32": _SINGLE,
+    "float16": _HALF,
+    "bfloat16": _Float(2, 8, 7, 127),
+    "float8_e5m2": _Float(1, 5, 2, 15),
+    "float8_e5m2fnuz": _Float(1, 5, 2, 16, _NaN.NEGATIVE_ZERO),
+    "float8_e4m3fn": _Float(1, 4, 3, 7, _NaN.ALL_ONES),
+    "float8_e4m3fnuz": _Float(1, 4, 3, 8, _NaN.NEGATIVE_ZERO),
+    "float8_e8m0fnu": _Float(1, 8, 0, 127, _NaN.ALL_ONES),
+    "complex128": _DOUBLE,
+    "complex64": _SINGLE,
+    "complex32": _HALF,
+    "bool": _Integer(1, signed=False, is_bool=True),
+    **{f"int{8 * size}": _Integer(size, signed=True) for size in (1, 2, 4, 8)},
+    **{f"uint{8 * size}": _Integer(size, signed=False) for size in (1, 2, 4, 8)},
+}
+
+
 @dataclass(frozen=True)
 class _TensorPair:
     a: Words
     b: Words
-    encoding: Encoding
+    encoding: _Integer | _Float
 
     def positions(self) -> Iterator[NDArray[np.intp]]:
         """The flat indices of the elements that differ, a chunk at a time."""
@@ -31,7 +147,12 @@ class _TensorPair:
                 yield found + start
 
     def distances(self, at: NDArray[np.intp]) -> NDArray[np.uint64]:
-        return self.encoding.distances(self.a[at], self.b[at])
+        """The steps from each value to its partner, leaving out pairs that hold a NaN."""
+        a, b, encoding = self.a[at], self.b[at], self.encoding
+        comparable = ~(encoding.is_nan(a) | encoding.is_nan(b))
+        x, y = encoding.ordered(a[comparable]), encoding.ordered(b[comparable])
+        distances: NDArray[np.uint64] = (np.maximum(x, y) - np.minimum(x, y)).astype(np.uint64)
+        return distances
 
 
 def tensor_difference(
@@ -42,14 +163,15 @@ def tensor_difference(
     None if they are equal, the dtype is unknown, or their length does not fit the shape.
     A complex tensor is read as `torch.view_as_real` gives it: indices gain a last dimension.
     """
-    encoding = encoding_of(dtype)
+    encoding = _ENCODINGS.get(dtype)
     if encoding is None or any(size < 0 for size in shape):
         return None
     dims = (*shape, 2) if dtype.startswith("complex") else shape
     elements = math.prod(dims)
     if not len(a) == len(b) == elements * encoding.size or a == b:
         return None
-    pair = _TensorPair(encoding.words(a), encoding.words(b), encoding)
+    word = f"<u{encoding.size}"
+    pair = _TensorPair(np.frombuffer(a, word), np.frombuffer(b, word), encoding)
 
     differing = measured = most = 0
     box = [(size, 0) for size in dims]

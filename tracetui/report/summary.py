@@ -6,6 +6,7 @@ from enum import Enum
 
 from tracetui.comparison.result import RankRole, Status, TensorDifference, Verdict
 from tracetui.comparison.step.place import Place
+from tracetui.comparison.verdict.result import Coverage
 from tracetui.diagnose.result import CauseKind, Confidence
 from tracetui.diagnose.result import SettingDifference as SettingDifference
 from tracetui.trace.metadata import Guarantee
@@ -42,7 +43,7 @@ class Row:
     difference: TensorDifference | None = None  # when both sides were kept
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Finding(Place):
     """A place where the runs differ, with what was observed there."""
 
@@ -89,14 +90,8 @@ class RankRow:
 
 
 @dataclass(frozen=True)
-class Coverage:
-    steps: int  # complete steps compared
-    ranks: int
-    level: Level  # the closest level at which any step was compared
-    first_step: int | None
-    last_step: int | None  # inclusive
-    offset: int  # B's step number plus this is A's
-    description: str  # all of the above in a sentence, with any narrowing
+class CoverageSummary(Coverage):
+    description: str = ""  # all of it in a sentence
 
 
 @dataclass(frozen=True)
@@ -118,7 +113,7 @@ class Summary:
     lasting: Finding | None  # when `first` healed: the first difference that did not
     cause: Cause | None
     fingerprint: tuple[SettingDifference, ...]
-    compared: Coverage
+    compared: CoverageSummary
     runs: tuple[Run, ...]  # A and B, or A alone
     problems: tuple[str, ...]  # damage, missing ranks, a perturbed run: what limits the proof
     notes: tuple[str, ...]  # differences that decide nothing, and what was not seen

@@ -12,7 +12,7 @@ from tracetui.trace.metadata import EndKind
 from tracetui.trace.records import Kind, Record
 from tracetui.trace.vocabulary import POINT_TO_POINT, CollectiveName
 
-from ..remarks import LaunchedCollective, Remark, RemarkCode
+from ..result import LaunchedCollective, Remark, RemarkCode
 from ..step.events import broke_off, events_of
 from ..step.exchanges import CollectiveId, exchange_of, members, payload
 

@@ -69,11 +69,6 @@ class ReplicaMismatch:
             model=record.model,
             module=record.module,
             tensor=record.name if is_state else f"{record.name} {value.slot.name}",
-            op=None,
-            kernels=(),
-            source=None,
-            inputs_match=None,
-            healed=False,
         )
 
 

@@ -22,21 +22,16 @@ class Place:
     model: str | None
     module: str | None  # "" is the root
     tensor: str | None
-    op: str | None
-    kernels: tuple[str, ...]
-    source: str | None
-    inputs_match: bool | None
-    healed: bool  # the difference did not reach the state
+    op: str | None = None
+    kernels: tuple[str, ...] = ()
+    source: str | None = None
+    inputs_match: bool | None = None
+    healed: bool = False  # the difference did not reach the state
 
 
-class Observation(Enum):
-    """What the traces show at an origin: its kind, refined by the record that it is in."""
+class Seen(Enum):
+    """What the traces show at an origin whose kind alone does not say it."""
 
-    COMPUTED = auto()
-    RECEIVED = auto()
-    GAP = auto()
-    UNWRITTEN = auto()
-    INHERITED = auto()
     # Only one run has the record.
     EXTRA_GRAPH_EDGE = auto()
     EXTRA_CALL = auto()
@@ -51,11 +46,11 @@ class Observation(Enum):
     LOCAL_GRADIENT = auto()
     MODEL_INPUT = auto()
     INPUT_FROM_CALLER = auto()
-    INPUT_FROM_OUTSIDE = auto()
+    OUTSIDE_INPUT = auto()
     LOSS = auto()
     RESULT = auto()  # of a call whose inputs were not recorded
-    RESULT_OF_EQUAL_INPUTS = auto()
-    RESULT_OF_OTHER_INPUTS = auto()
+    EQUAL_INPUTS = auto()  # and a different result
+    UNEQUAL_INPUTS = auto()
     BACKWARD_RESULT = auto()
     GRADIENT_NOT_CLEARED = auto()
     GRADIENT_CHANGED = auto()
@@ -67,46 +62,26 @@ class Observation(Enum):
     STEP_OPTIMIZER_STATE = auto()
 
 
-_BY_ORIGIN_KIND = {
-    OriginKind.COMPUTED: Observation.COMPUTED,
-    OriginKind.RECEIVED: Observation.RECEIVED,
-    OriginKind.GAP: Observation.GAP,
-    OriginKind.UNWRITTEN: Observation.UNWRITTEN,
-    OriginKind.INHERITED: Observation.INHERITED,
-}
 _BY_RECORD_KIND = {
-    Kind.BATCH: Observation.BATCH,
-    Kind.MARK: Observation.MARK,
-    Kind.COLLECTIVE: Observation.SENT,
-    Kind.REDUCTION: Observation.SENT,
-    Kind.LOCAL_GRADIENT: Observation.LOCAL_GRADIENT,
-    Kind.LOSS: Observation.LOSS,
+    Kind.BATCH: Seen.BATCH,
+    Kind.MARK: Seen.MARK,
+    Kind.COLLECTIVE: Seen.SENT,
+    Kind.REDUCTION: Seen.SENT,
+    Kind.LOCAL_GRADIENT: Seen.LOCAL_GRADIENT,
+    Kind.LOSS: Seen.LOSS,
 }
 _AT_STEP_LEVEL = {
-    Kind.OUTPUT: Observation.STEP_OUTPUT,
-    Kind.GRADIENT: Observation.STEP_GRADIENT,
-    Kind.OPTIMIZER_STATE: Observation.STEP_OPTIMIZER_STATE,
+    Kind.OUTPUT: Seen.STEP_OUTPUT,
+    Kind.GRADIENT: Seen.STEP_GRADIENT,
+    Kind.OPTIMIZER_STATE: Seen.STEP_OPTIMIZER_STATE,
 }
-_INPUTS_MATCH = {
-    Observation.COMPUTED: True,
-    Observation.RECEIVED: True,
-    Observation.INPUT_FROM_CALLER: True,
-    Observation.RESULT_OF_EQUAL_INPUTS: True,
-    Observation.BACKWARD_RESULT: True,
-    Observation.GAP: False,
-    Observation.UNWRITTEN: False,
-    Observation.INHERITED: False,
-    Observation.RESULT_OF_OTHER_INPUTS: False,
-    Observation.GRADIENT_NOT_CLEARED: False,
-    Observation.STATE_CHANGED: False,
+_INPUTS_MATCH: dict[OriginKind | Seen, bool] = {
+    **dict.fromkeys([OriginKind.COMPUTED, OriginKind.RECEIVED], True),
+    **dict.fromkeys([Seen.INPUT_FROM_CALLER, Seen.EQUAL_INPUTS, Seen.BACKWARD_RESULT], True),
+    **dict.fromkeys([OriginKind.GAP, OriginKind.UNWRITTEN, OriginKind.INHERITED], False),
+    **dict.fromkeys([Seen.UNEQUAL_INPUTS, Seen.GRADIENT_NOT_CLEARED, Seen.STATE_CHANGED], False),
 }
-_IN_NO_MODULE = {
-    Observation.BATCH,
-    Observation.INPUT_FROM_OUTSIDE,
-    Observation.LOSS,
-    Observation.STEP_OUTPUT,
-    Observation.STEP_GRADIENT,
-}
+_IN_NO_MODULE = {Seen.BATCH, Seen.OUTSIDE_INPUT, Seen.LOSS, Seen.STEP_OUTPUT, Seen.STEP_GRADIENT}
 
 
 def locate(
@@ -129,46 +104,46 @@ def locate(
     )
 
 
-def observe(diff: StepDiff, origin: Origin) -> Observation:
+def observe(diff: StepDiff, origin: Origin) -> OriginKind | Seen:
     record, kind = origin.pair.record, origin.pair.record.kind
-    if origin.kind in _BY_ORIGIN_KIND:
-        return _BY_ORIGIN_KIND[origin.kind]
     if origin.kind is OriginKind.ONE_SIDED:
         return _observe_one_sided(diff, record)
+    if origin.kind is not OriginKind.OBSERVED:
+        return origin.kind
     if record.phase is Phase.INIT:
-        return Observation.STARTING_STATE
+        return Seen.STARTING_STATE
     if kind in _BY_RECORD_KIND:
         return _BY_RECORD_KIND[kind]
     if kind is Kind.INPUT and not record.nested:
-        return Observation.MODEL_INPUT
+        return Seen.MODEL_INPUT
     if kind in (Kind.INPUT, Kind.GRAD_OUTPUT):
         is_known = diff.covers(record.caller)
-        return Observation.INPUT_FROM_CALLER if is_known else Observation.INPUT_FROM_OUTSIDE
+        return Seen.INPUT_FROM_CALLER if is_known else Seen.OUTSIDE_INPUT
     if kind is not Kind.UPDATE and not diff.covers(record.module):
-        return _AT_STEP_LEVEL.get(kind, Observation.STEP_STATE)
+        return _AT_STEP_LEVEL.get(kind, Seen.STEP_STATE)
     if kind in (Kind.UPDATE, Kind.OUTPUT):
         if (unequal := unequal_inputs(diff, origin.pair)) is None:
-            return Observation.RESULT
-        return Observation.RESULT_OF_OTHER_INPUTS if unequal else Observation.RESULT_OF_EQUAL_INPUTS
+            return Seen.RESULT
+        return Seen.UNEQUAL_INPUTS if unequal else Seen.EQUAL_INPUTS
     if kind is Kind.GRADIENT:
         if any(pair.differing_arguments() for pair in _shared_backward_passes(diff, record)):
-            return Observation.GRADIENT_NOT_CLEARED
-        return Observation.GRADIENT_CHANGED
+            return Seen.GRADIENT_NOT_CLEARED
+        return Seen.GRADIENT_CHANGED
     if kind in (Kind.GRAD_INPUT, Kind.GRAD_PARAMETER):
-        return Observation.BACKWARD_RESULT
-    return Observation.STATE_CHANGED
+        return Seen.BACKWARD_RESULT
+    return Seen.STATE_CHANGED
 
 
-def _observe_one_sided(diff: StepDiff, record: Record) -> Observation:
+def _observe_one_sided(diff: StepDiff, record: Record) -> Seen:
     if record.kind is Kind.GRAD_INPUT:
-        return Observation.EXTRA_GRAPH_EDGE
+        return Seen.EXTRA_GRAPH_EDGE
     if record.kind in (Kind.OP, Kind.OUTPUT):
-        return Observation.EXTRA_CALL
+        return Seen.EXTRA_CALL
     if record.kind is not Kind.GRADIENT:
-        return Observation.EXTRA_RECORD
+        return Seen.EXTRA_RECORD
     if _shared_backward_passes(diff, record):
-        return Observation.GRADIENT_DROPPED
-    return Observation.GRADIENT_MISSING
+        return Seen.GRADIENT_DROPPED
+    return Seen.GRADIENT_MISSING
 
 
 def unequal_inputs(diff: StepDiff, result: Pair) -> list[Value] | None:
@@ -187,26 +162,26 @@ def _shared_backward_passes(diff: StepDiff, record: Record) -> list[Pair]:
     return [pair for pair, r in shared if (r.kind, r.model, r.module, r.name) == wanted]
 
 
-def _phase(diff: StepDiff, origin: Origin, seen: Observation) -> Phase | None:
+def _phase(diff: StepDiff, origin: Origin, seen: OriginKind | Seen) -> Phase | None:
     record = origin.pair.record
-    if seen is Observation.GRADIENT_NOT_CLEARED:
+    if seen is Seen.GRADIENT_NOT_CLEARED:
         return Phase.BACKWARD
-    if seen is Observation.GRADIENT_MISSING:
+    if seen is Seen.GRADIENT_MISSING:
         return Phase.BACKWARD if diff.covers(record.module) else None
-    if seen is Observation.STEP_GRADIENT and not record.nested:
+    if seen is Seen.STEP_GRADIENT and not record.nested:
         return None
     held = origin.value.state_type if origin.value else None
-    if seen is Observation.STEP_STATE and held and held.is_buffer and diff.level is Level.STEP:
+    if seen is Seen.STEP_STATE and held and held.is_buffer and diff.level is Level.STEP:
         return None  # any phase may have written it
     return record.phase
 
 
-def _module(diff: StepDiff, record: Record, seen: Observation) -> str | None:
-    if seen is Observation.INPUT_FROM_CALLER:
+def _module(diff: StepDiff, record: Record, seen: OriginKind | Seen) -> str | None:
+    if seen is Seen.INPUT_FROM_CALLER:
         return record.caller
-    if seen in (Observation.SENT, Observation.LOCAL_GRADIENT):
+    if seen in (Seen.SENT, Seen.LOCAL_GRADIENT):
         return record.module if diff.covers(record.module) else None
-    if seen is Observation.MODEL_INPUT:
+    if seen is Seen.MODEL_INPUT:
         return record.module if record.phase is Phase.DATA else None
     return None if seen in _IN_NO_MODULE else record.module
 

@@ -13,11 +13,11 @@ from tracetui.trace.metadata import CaveatKind, EndKind
 from tracetui.trace.records import STATISTICS, Step
 from tracetui.trace.window import Window
 
-from ..ranks.groups import groups_of_one_run
 from ..ranks.mismatch import collective_mismatch
+from ..ranks.origin_rank import groups_of_one_run
 from ..ranks.replicas import ReplicaCheck
-from ..remarks import Remark, RemarkCode, span_of
 from ..replays import replay_mismatches, replayed_calls, skipped_ops
+from ..result import Remark, RemarkCode
 from ..shared_steps import held_by
 from ..step.events import broke_off, events_of
 from .result import ComparisonResult, Coverage, verdict_of
@@ -40,11 +40,13 @@ def check_run(trace: Trace, window: Window | None) -> ComparisonResult:
     problems += blocking(unread) if replicas.has_replicas else unread
     problems += by_rank("A", trace.ranks, perturbations)
 
-    mismatch = replicas.mismatch
+    mismatch, steps = replicas.mismatch, held_by(trace.first_rank, window).complete_steps
     coverage = Coverage(
-        span_of(held_by(trace.first_rank, window).complete_steps),
+        len(steps),
         len(trace.ranks),
         max(each.header.level for each in trace.ranks.values()),
+        *steps[:1].tolist(),
+        *steps[-1:].tolist(),
         replayed_calls=replayed_calls(trace),
         replica_steps=replicas.steps if replicas.has_replicas else 0,
         replica_steps_skipped=0 if mismatch else replicas.steps - replicas.checked,

@@ -1,7 +1,7 @@
 """The result of a comparison: all that was decided, with no wording."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 
 from tracetui.job.traces import Trace
 from tracetui.trace.metadata import Guarantee
@@ -9,13 +9,11 @@ from tracetui.trace.records import Level
 from tracetui.trace.window import Window
 
 from ..rank import RankDiff
-from ..ranks.groups import OriginSpread, RankGroup
-from ..ranks.origin_rank import Divergence
+from ..ranks.origin_rank import Divergence, OriginSpread, RankGroup
 from ..ranks.replicas import ReplicaMismatch
-from ..remarks import Remark, StepSpan
 from ..replays import ReplayMismatch
 from ..reshard import Resharding
-from ..result import Verdict
+from ..result import Remark, StepSpan, Verdict
 from ..step.place import Place
 
 
@@ -23,25 +21,24 @@ from ..step.place import Place
 class Coverage:
     """What the verdict rests on."""
 
-    steps: StepSpan | None  # the complete steps compared
+    steps: int  # complete steps compared
     ranks: int
     level: Level  # the closest level at which any step was compared
+    first_step: int | None = None
+    last_step: int | None = None  # inclusive
+    offset: int = 0  # B's step number plus this is A's
+    _: KW_ONLY
     # Where `level` does not hold throughout, it holds for these.
     close_steps: StepSpan | None = None
     close_ranks: tuple[int, ...] = ()
     close_modules: tuple[str, ...] = ()
     # Of a resumed run.
-    offset: int = 0  # B's step number plus this is A's
     resumed_at: int | None = None
     offset_is_guess: bool = False
     # Of one trace alone.
     replayed_calls: int = 0
     replica_steps: int = 0  # 0 if the ranks hold no replicas
     replica_steps_skipped: int = 0
-
-    @property
-    def step_count(self) -> int:
-        return self.steps.count if self.steps else 0
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """The verdict on two runs: step by step on every rank, or by their starting state alone."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
@@ -7,23 +8,39 @@ import numpy as np
 
 from tracetui.job.traces import Trace
 from tracetui.store.progress import Progress, share
-from tracetui.trace.metadata import Guarantee
-from tracetui.trace.records import Level
+from tracetui.store.reading.reader import RankTrace
+from tracetui.trace.metadata import EndKind, Guarantee
+from tracetui.trace.records import Kind, Level, Step
+from tracetui.trace.vocabulary import StateType
 from tracetui.trace.window import Window
 
 from ..notes import Notes
-from ..rank import RankDiff
-from ..ranks.groups import groups_of_two_runs, mark_receivers, spread_of
+from ..rank import RankDiff, VerdictCache
 from ..ranks.mismatch import collective_mismatch
-from ..ranks.origin_rank import Divergence, find_divergence
-from ..remarks import Remark, RemarkCode, StepSpan, span_of
+from ..ranks.origin_rank import (
+    Divergence,
+    find_divergence,
+    groups_of_two_runs,
+    mark_receivers,
+    spread_of,
+)
 from ..replays import replay_mismatches
 from ..reshard import Resharding
+from ..result import Remark, RemarkCode, StepSpan, span_of
 from ..resume import Resume, find_resume
-from ..step.cache import VerdictCache
+from ..step.align import align
+from ..step.events import as_starting_state, broke_off
 from ..step.place import locate
-from .one_run import blocking, by_rank, capped, missing_ranks, run_notes, unread_tensors
-from .problems import problems_of
+from .one_run import (
+    blocking,
+    by_rank,
+    capped,
+    missing_data,
+    missing_ranks,
+    perturbations,
+    run_notes,
+    unread_tensors,
+)
 from .result import ComparisonResult, Coverage, verdict_of
 
 THOROUGH_RANKS = 4
@@ -43,17 +60,9 @@ def compare_runs(
     diffs: dict[int, RankDiff] = {}
     for at, rank in enumerate(shared):
         progress(at, len(shared))
-        diffs[rank] = RankDiff(
-            a.ranks[rank],
-            b.ranks[rank],
-            offset,
-            window,
-            ignore,
-            notes,
-            cache,
-            thorough=at < THOROUGH_RANKS,
-            progress=share(progress, at, len(shared)),
-        )
+        given = a.ranks[rank], b.ranks[rank], offset, window, ignore, notes, cache
+        part = share(progress, at, len(shared))
+        diffs[rank] = RankDiff(*given, thorough=at < THOROUGH_RANKS, progress=part)
     is_resumed = bool(shared) and diffs[shared[0]].is_resumed
 
     first, lasting = _divergences(diffs)
@@ -103,9 +112,9 @@ def _divergences(diffs: Mapping[int, RankDiff]) -> tuple[Divergence | None, Dive
 
 def _coverage(diffs: Mapping[int, RankDiff], resume: Resume) -> Coverage:
     least = min(diffs.values(), key=lambda diff: len(diff.compared), default=None)
-    if least is None or not len(least.compared):
+    if least is None or not len(compared := least.compared):
         level = Level.STEP if least is None else min(least.a.header.level, least.b.header.level)
-        return Coverage(None, len(diffs), level, offset=resume.offset)
+        return Coverage(0, len(diffs), level, offset=resume.offset)
     levels = {rank: int(diff.levels.max(initial=0)) for rank, diff in diffs.items()}
     level = Level(max(levels.values()))
     ranks = tuple(rank for rank in diffs if levels[rank] == level)
@@ -113,9 +122,11 @@ def _coverage(diffs: Mapping[int, RankDiff], resume: Resume) -> Coverage:
     steps = closest.common[(closest.levels == level) & closest.complete]
     only = (*closest.a.header.only, *closest.b.header.only) if level > Level.STEP else ()
     return Coverage(
-        span_of(least.compared),
+        len(compared),
         len(diffs),
         level,
+        int(compared[0]),
+        int(compared[-1]),
         close_steps=span_of(steps) if len(steps) < np.count_nonzero(closest.complete) else None,
         close_ranks=ranks if len(ranks) < len(diffs) else (),
         close_modules=tuple(dict.fromkeys(only)),
@@ -136,7 +147,7 @@ def compare_starting_states(a: Trace, b: Trace, ignore: Sequence[str]) -> Compar
         verdict_of(problems, place),
         a,
         b,
-        Coverage(StepSpan(diff.number, diff.number, 0), ranks, Level.STEP, offset=offset),
+        Coverage(0, ranks, Level.STEP, diff.number, diff.number, offset),
         capped(problems),
         waived=tuple(notes.waived(ignore)),
         place=place,
@@ -155,3 +166,91 @@ def _resharding_problems(found: Resharding) -> Iterator[Remark]:
         yield Remark(code, owner, names=tuple(dict.fromkeys(tensors)))
     if not found.diff.has_proof:
         yield Remark(RemarkCode.NO_SHARED_TENSORS)
+
+
+def problems_of(
+    a: Trace, b: Trace, diffs: Mapping[int, RankDiff], window: Window | None, *, has_diverged: bool
+) -> list[Remark]:
+    """Those that rule out `identical`, and then those that are only worth knowing."""
+    decisive, other = [*missing_ranks("A", a), *missing_ranks("B", b)], []
+    if a.world_size != b.world_size:
+        decisive.append(Remark(RemarkCode.WORLD_SIZES_DIFFER, a=a.world_size, b=b.world_size))
+    whole = {rank for rank, diff in diffs.items() if _holds_whole(diff, window)}
+    for side, trace in ("A", a), ("B", b):
+        shared = {rank: trace.ranks[rank] for rank in diffs}
+        decisive += by_rank(side, {r: t for r, t in shared.items() if r not in whole}, missing_data)
+        other += by_rank(side, {r: t for r, t in shared.items() if r in whole}, missing_data)
+        decisive += by_rank(side, shared, unread_tensors)
+        other += by_rank(side, shared, perturbations)
+
+    endings = (each.ending for trace in (a, b) for each in trace.ranks.values())
+    if has_diverged and any(ending and ending.kind is EndKind.DIVERGED for ending in endings):
+        return blocking(decisive) + other  # one run is shorter because it was stopped there
+    alike: dict[tuple[Remark, ...], list[int]] = defaultdict(list)
+    for rank, diff in diffs.items():
+        if rank not in whole:
+            alike[tuple(_missing_steps(diff, window))].append(rank)
+    for found, ranks in sorted(alike.items(), key=lambda item: len(item[1])):
+        decisive += [replace(each, ranks=tuple(ranks)) for each in found]
+    return blocking(decisive) + other
+
+
+def _holds_whole(diff: RankDiff, window: Window | None) -> bool:
+    """Whether --steps names a range that both sides hold, so that nothing outside it matters."""
+    if window is None or window[1] is None:
+        return False
+    return diff.has_proof and len(diff.compared) == window[1] - window[0]
+
+
+def _missing_steps(diff: RankDiff, window: Window | None) -> Iterator[Remark]:
+    """Steps that a proof needs, and that one side lacks."""
+    a, b = span_of(diff.shared.a.complete_steps), span_of(diff.shared.b.complete_steps)
+    if a is None or b is None:
+        yield Remark(RemarkCode.NO_STEPS, "A" if b else "B" if a else None)
+        return
+    first, last = max(a.first, b.first), min(a.last, b.last)
+    if first > last:
+        yield Remark(RemarkCode.NO_SHARED_STEPS, a=a, b=b)
+        return
+    both = StepSpan(first, last, last - first + 1)
+    if a.last != b.last:
+        yield Remark(RemarkCode.LAST_STEPS_DIFFER, steps=both, a=a.last, b=b.last)
+    elif window is None or window[1] is None or window[1] > diff.compared.max(initial=0) + 1:
+        yield from _after_last_step("A", diff.a, diff.b, both)
+        yield from _after_last_step("B", diff.b, diff.a, both)
+    if lost := both.count - int(np.count_nonzero(diff.compared <= last)):
+        yield Remark(RemarkCode.STEPS_NOT_COMPARED, count=lost)
+    elif not diff.has_proof:
+        yield Remark(RemarkCode.NO_SHARED_TENSORS)
+
+
+def _after_last_step(
+    side: str, trace: RankTrace, other: RankTrace, both: StepSpan
+) -> Iterator[Remark]:
+    """After the last update, an eval pass on one side is a note. Anything more is unmatched."""
+    if trace.ending is not None and broke_off(trace):
+        yield Remark(RemarkCode.FAILED_AFTER_LAST_STEP, side, steps=both, about=trace.ending)
+    elif _backward_passes_left(trace) > _backward_passes_left(other):
+        yield Remark(RemarkCode.TRAINED_AFTER_LAST_STEP, side)
+    elif other.index["complete"][-1] and _changed_state_after_its_steps(trace):
+        yield Remark(RemarkCode.CHANGED_AFTER_LAST_STEP, side)
+
+
+def _from_end(trace: RankTrace, back: int) -> Step | None:
+    """None unless the trace ends with an incomplete step."""
+    if trace.index["complete"][-1] or len(trace.index) < back:
+        return None
+    return trace.get(int(trace.index["step"][-back]))
+
+
+def _backward_passes_left(trace: RankTrace) -> int:
+    step = _from_end(trace, 1)
+    return sum(record.kind is Kind.LOSS for record in step.records) if step else 0
+
+
+def _changed_state_after_its_steps(trace: RankTrace) -> bool:
+    after, before = _from_end(trace, 1), _from_end(trace, 2)
+    if after is None or before is None:
+        return False
+    pairs = align(as_starting_state(trace, before), as_starting_state(trace, after))
+    return any(a.state_type is not StateType.UNSAVED_BUFFER for p in pairs for a, _ in p.differing)

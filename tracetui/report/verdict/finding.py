@@ -9,8 +9,8 @@ from tracetui.comparison.replays import ReplayMismatch
 from tracetui.comparison.step.align import Pair
 from tracetui.comparison.step.exchanges import exchange_of
 from tracetui.comparison.step.judgement import StepDiff, full_name
-from tracetui.comparison.step.origin import Origin
-from tracetui.comparison.step.place import Observation, Place, observe, unequal_inputs
+from tracetui.comparison.step.origin import Origin, OriginKind
+from tracetui.comparison.step.place import Place, Seen, observe, unequal_inputs
 from tracetui.trace.records import STATE_KINDS, Kind, Phase, Record
 
 from ..summary import Cell, Finding, Row, Unstable
@@ -26,60 +26,54 @@ from ..words import (
     type_words,
 )
 
-_EXPLANATIONS = {
-    Observation.COMPUTED: "{name} got equal tensors{arguments}. Its results differ.",
-    Observation.RECEIVED: "The result of {name}, over ranks {group}, is the first to differ.",
-    Observation.GAP: (
+_EXPLANATIONS: dict[OriginKind | Seen, str] = {
+    OriginKind.COMPUTED: "{name} got equal tensors{arguments}. Its results differ.",
+    OriginKind.RECEIVED: "The result of {name}, over ranks {group}, is the first to differ.",
+    OriginKind.GAP: (
         "The bits of {slot} were equal at {name}, and differed when next read, {next_read}. "
         "No recorded op wrote them in between."
     ),
-    Observation.UNWRITTEN: (
+    OriginKind.UNWRITTEN: (
         "Memory from {name} differed when it was read, and no recorded op had filled it."
     ),
-    Observation.INHERITED: (
+    OriginKind.INHERITED: (
         "Input {slot} of {name} already differed, and no op in this step made it so."
     ),
-    Observation.EXTRA_GRAPH_EDGE: (
+    Seen.EXTRA_GRAPH_EDGE: (
         "The runs' backward graphs differ in {name}: only {side} has its {slot}."
     ),
-    Observation.EXTRA_CALL: (
-        "Only {side} ran {name} here, and its result feeds the first difference."
-    ),
-    Observation.EXTRA_RECORD: "Only {side} has {name}.",
-    Observation.GRADIENT_DROPPED: (
+    Seen.EXTRA_CALL: "Only {side} ran {name} here, and its result feeds the first difference.",
+    Seen.EXTRA_RECORD: "Only {side} has {name}.",
+    Seen.GRADIENT_DROPPED: (
         "Both runs computed a gradient for {name}, and only {side}'s optimizer got it."
     ),
-    Observation.GRADIENT_MISSING: "Only {side}'s optimizer got a gradient for {name}.",
-    Observation.STARTING_STATE: "{state_of}{name} differs before the step begins{others}.",
-    Observation.BATCH: "The loader gave different data in {tensor}.",
-    Observation.MARK: "The marked value {tensor} differs.",
-    Observation.SENT: "This rank's {tensor} differs as it goes into {name}.",
-    Observation.LOCAL_GRADIENT: (
-        "This rank's own gradient of {parameter} differs before the reduce."
-    ),
-    Observation.MODEL_INPUT: "{name} was called with a different {tensor}.",
-    Observation.INPUT_FROM_CALLER: (
-        "The first to differ is {tensor}, which the code of {caller} computed."
-    ),
-    Observation.INPUT_FROM_OUTSIDE: "{tensor} differs, from code outside the modules recorded.",
-    Observation.LOSS: "The loss differs, though {before_loss} is equal.",
-    Observation.RESULT: "{name} gave a different result.",
-    Observation.RESULT_OF_EQUAL_INPUTS: "{call} got equal tensors and gave a different result.",
-    Observation.RESULT_OF_OTHER_INPUTS: (
+    Seen.GRADIENT_MISSING: "Only {side}'s optimizer got a gradient for {name}.",
+    Seen.STARTING_STATE: "{state_of}{name} differs before the step begins{others}.",
+    Seen.BATCH: "The loader gave different data in {tensor}.",
+    Seen.MARK: "The marked value {tensor} differs.",
+    Seen.SENT: "This rank's {tensor} differs as it goes into {name}.",
+    Seen.LOCAL_GRADIENT: "This rank's own gradient of {parameter} differs before the reduce.",
+    Seen.MODEL_INPUT: "{name} was called with a different {tensor}.",
+    Seen.INPUT_FROM_CALLER: "The first to differ is {tensor}, which the code of {caller} computed.",
+    Seen.OUTSIDE_INPUT: "{tensor} differs, from code outside the modules recorded.",
+    Seen.LOSS: "The loss differs, though {before_loss} is equal.",
+    Seen.RESULT: "{name} gave a different result.",
+    Seen.EQUAL_INPUTS: "{call} got equal tensors and gave a different result.",
+    Seen.UNEQUAL_INPUTS: (
         "{call} gave a different result, and its {unequal_input} already differed."
     ),
-    Observation.BACKWARD_RESULT: "Equal gradients went into {module}, and its {tensor} differs.",
-    Observation.GRADIENT_NOT_CLEARED: (
+    Seen.BACKWARD_RESULT: "Equal gradients went into {module}, and its {tensor} differs.",
+    Seen.GRADIENT_NOT_CLEARED: (
         "One run added to an earlier gradient of {name}, and the other had cleared it."
     ),
-    Observation.GRADIENT_CHANGED: (
+    Seen.GRADIENT_CHANGED: (
         "The gradient of {name} was equal in backward, and differs at the optimizer."
     ),
-    Observation.STATE_CHANGED: "{name} was changed outside the optimizer's update.",
-    Observation.STEP_OUTPUT: "The result of {name} differs.",
-    Observation.STEP_GRADIENT: "The loss is equal, and the gradient of {name} differs.",
-    Observation.STEP_STATE: "The gradients are equal, and {name} differs at the end of the step.",
-    Observation.STEP_OPTIMIZER_STATE: (
+    Seen.STATE_CHANGED: "{name} was changed outside the optimizer's update.",
+    Seen.STEP_OUTPUT: "The result of {name} differs.",
+    Seen.STEP_GRADIENT: "The loss is equal, and the gradient of {name} differs.",
+    Seen.STEP_STATE: "The gradients are equal, and {name} differs at the end of the step.",
+    Seen.STEP_OPTIMIZER_STATE: (
         "The gradients are equal, and the optimizer's state for {name} differs."
     ),
 }

@@ -1,23 +1,48 @@
-"""Puts the worded parts of a result together."""
+"""Words a result: the headline, what the verdict rests on, the ranks and the runs."""
 
 import shlex
 from collections.abc import Iterator
 
 import numpy as np
 
-from tracetui.comparison.verdict.result import ComparisonResult
+from tracetui.comparison.ranks.origin_rank import Lag, OriginSpread, RankGroup, hosts_of
+from tracetui.comparison.reshard import Resharding, first_step
+from tracetui.comparison.result import RankRole, RemarkCode, Verdict
+from tracetui.comparison.step.origin import OriginKind
+from tracetui.comparison.step.place import Place
+from tracetui.comparison.verdict.result import ComparisonResult, Coverage
 from tracetui.job.traces import Trace
 from tracetui.store.reading.reader import RankTrace
 from tracetui.trace.groups import spell_ranks
 from tracetui.trace.metadata import EndKind
+from tracetui.trace.records import Level, Phase
 from tracetui.trace.window import spell_window
 
-from ..summary import Cause, Coverage, Finding, Run, SettingDifference, Summary
-from ..words import ending_words
-from .finding import divergence_finding, origin_finding, replica_finding, unstable_op
-from .headline import coverage_words, headline
+from ..summary import Cause, CoverageSummary, Finding, RankRow, Run, SettingDifference, Summary
+from ..words import after_step, count, ending_words, module_words, ranks_words, span_words
+from .finding import divergence_finding, origin_finding, replica_finding, replica_words, unstable_op
 from .messages import message, short_form
-from .ranks import rank_row, spread_words
+
+_PHASES = {Phase.REDUCE: "the gradients' reduce", Phase.OPTIMIZER: "the optimizer phase"}
+_SPREADS = {
+    OriginSpread.NO_RANK: (
+        "No rank shows the origin by itself, which points to the communication between them."
+    ),
+    OriginSpread.EVERY_RANK: (
+        "Every rank{compared} shows the origin, which suggests something that they share: "
+        "the code, a setting, a seed or the checkpoint."
+    ),
+    OriginSpread.ONE_RANK: "Only {ranks} shows the origin, which suggests {its}.",
+    OriginSpread.ONE_HOST: (
+        "Only {ranks} show the origin. They share one host, which suggests "
+        "that machine: its hardware, driver or environment."
+    ),
+    OriginSpread.ALL_BUT_RANK_0: (
+        "Every rank but rank 0 shows the origin, which suggests a checkpoint that holds only "
+        "rank 0's state, or code that only rank 0 runs."
+    ),
+    OriginSpread.SOME_RANKS: "{share} show the origin, which suggests {theirs}.",
+}
 
 
 def summarise(
@@ -30,32 +55,23 @@ def summarise(
         tuple(message(remark, result) for remark in remarks)
         for remarks in (result.problems, result.notes, result.waived)
     )
-    coverage, steps = result.coverage, result.coverage.steps
     return Summary(
         verdict=result.verdict,
-        headline=headline(result),
+        headline=_headline(result),
         first=_first_finding(result),
         lasting=divergence_finding(result.lasting) if result.lasting else None,
         cause=cause,
         fingerprint=settings,
-        compared=Coverage(
-            coverage.step_count,
-            coverage.ranks,
-            coverage.level,
-            steps.first if steps else None,
-            steps.last if steps else None,
-            coverage.offset,
-            coverage_words(result),
-        ),
+        compared=CoverageSummary(**vars(result.coverage), description=_coverage_words(result)),
         runs=tuple(_run(trace) for trace in (result.a, result.b) if trace),
         problems=tuple(each.text for each in problems),
         notes=tuple(each.text for each in notes),
         waived=tuple(each.text for each in waived),
         unstable=tuple(map(unstable_op, result.replay_mismatches)),
         guarantee=result.guarantee,
-        ranks=tuple(rank_row(group, result) for group in result.rank_groups),
+        ranks=tuple(_rank_row(group, result) for group in result.rank_groups),
         compared_with=compared_with,
-        spread=spread_words(result),
+        spread=_spread_words(result),
         problem_details=problems,
         note_details=notes,
         waived_details=waived,
@@ -114,3 +130,181 @@ def _flags(trace: Trace, closest: RankTrace) -> Iterator[str]:
     for flag, value in valued:
         yield from () if value is None else (flag, str(value))
     yield from (flag for flag, on in (("--stats", header.stats), ("--replay", header.replay)) if on)
+
+
+def _headline(result: ComparisonResult) -> str:
+    if result.b is None:
+        return _self_checks(result)
+    coverage = result.coverage
+    if (place := result.place) is not None:
+        is_distributed = result.a.world_size > 1 and place.rank is not None
+        on_rank = f" on rank {place.rank}" if is_distributed else ""
+        is_gap = result.first is not None and result.first.origin.kind is OriginKind.GAP
+        where = _place_words(place, is_gap=is_gap)
+        healed = ", but the difference healed" if place.healed else ""
+        return f"The runs diverge at step {place.step}{on_rank}{where}{healed}."
+    if result.reason is not None:
+        reason = short_form(result.reason, result)
+        if not (steps := coverage.steps):
+            return f"The comparison is inconclusive: {reason}."
+        return f"The runs agree in {count(steps, 'step')}, but that is inconclusive: {reason}."
+    has_waived = any(each.code is RemarkCode.WAIVED for each in result.waived)
+    apart = ", apart from what --ignore waived" if has_waived else ""
+    if result.resharding is not None:
+        return f"The starting state is identical in {_states(result.resharding)}{apart}."
+    traces = (each for trace in (result.a, result.b) for each in trace.ranks.values())
+    only = dict.fromkeys(glob for each in traces for glob in each.header.only)
+    narrowed = f" for {', '.join(only)}" if only and coverage.level > Level.STEP else ""
+    span = span_words(coverage.first_step or 0, coverage.last_step or 0)
+    return f"The runs are identical in {span}{_ranks_and_level(coverage)}{narrowed}{apart}."
+
+
+def _place_words(place: Place, *, is_gap: bool = False) -> str:
+    """What follows "at step N" in a sentence."""
+    module = module_words(place.model, place.module) if place.module is not None else None
+    if place.phase is Phase.INIT:
+        tensor = ".".join(part for part in (place.module or place.model, place.tensor) if part)
+        where = f", starting from different state in {tensor}"
+    elif place.phase is Phase.DATA:
+        where = ", in the data"
+    elif place.phase is None:
+        where = ""
+    elif place.phase in _PHASES:
+        where = f", in {_PHASES[place.phase]}{f', at {module}' if module else ''}"
+    else:
+        where = f", in the {place.phase.value} pass{f' of {module}' if module else ''}"
+    return where + (f" ({'just after ' if is_gap else ''}{place.op})" if place.op else "")
+
+
+def _self_checks(result: ComparisonResult) -> str:
+    coverage, place = result.coverage, result.place
+    if (replicas := result.replica_mismatch) is not None:
+        what, when = replica_words(replicas)
+        who = "Replicas" if replicas.is_declared else "Likely replicas"
+        return f"{who} disagree {when}: {what}."
+    if place is not None:
+        module = "" if place.module is None else f" in {module_words(place.model, place.module)}"
+        more = len(result.replay_mismatches) - 1
+        others = f", as {'does' if more == 1 else 'do'} {count(more, 'other op')}" if more else ""
+        return f"{place.op}{module} disagrees with itself, first at step {place.step}{others}."
+    if result.verdict is Verdict.INCONCLUSIVE:
+        return f"One trace alone is inconclusive. This one holds {_held(coverage)}."
+    sentences = []
+    if coverage.replayed_calls:
+        skipped = any(note.code is RemarkCode.NOT_REPLAYED for note in result.notes)
+        rest = "; some ops were not replayed" if skipped else ""
+        calls = count(coverage.replayed_calls, "replayed op call")
+        sentences.append(f"All {calls} gave identical results twice{rest}.")
+    if coverage.replica_steps:
+        steps = _replica_steps(coverage)
+        sentences.append(f"The ranks' replicated weights are identical in {steps}.")
+    return " ".join(sentences)
+
+
+def _coverage_words(result: ComparisonResult) -> str:
+    coverage = result.coverage
+    if result.resharding is not None:
+        return f"The starting state alone: {_states(result.resharding)}."
+    if result.b is None:
+        calls = coverage.replayed_calls
+        checks = [f"{count(calls, 'op call')}, each with its replay"] if calls else []
+        if coverage.replica_steps:
+            checks.append(f"replicated weights across ranks, in {_replica_steps(coverage)}")
+        checked = ", and ".join(checks) or "nothing"
+        return f"{checked.capitalize()}; the trace holds {_held(coverage)}."
+    if coverage.first_step is None or coverage.last_step is None:
+        return "No complete step."
+    steps = span_words(coverage.first_step, coverage.last_step, coverage.steps)
+    text = steps.capitalize() + _ranks_and_level(coverage)
+    if close := coverage.close_steps:
+        text += f" in {span_words(close.first, close.last, close.count)}"
+    if coverage.close_ranks:
+        text += f" on {ranks_words(coverage.close_ranks)}"
+    if coverage.close_modules:
+        text += f" for {', '.join(coverage.close_modules)}"
+    is_narrowed = close or coverage.close_ranks or coverage.close_modules
+    text += ", and at step level elsewhere." if is_narrowed else "."
+    if (start := coverage.resumed_at) is not None:
+        by = "a guess from its batches" if coverage.offset_is_guess else "found by its state"
+        text += f" B's step {start - coverage.offset} is A's step {start} ({by})."
+    return text
+
+
+def _ranks_and_level(coverage: Coverage) -> str:
+    ranks = f" on {coverage.ranks:,} ranks" if coverage.ranks > 1 else ""
+    return f"{ranks}, at {coverage.level.label} level"
+
+
+def _held(coverage: Coverage) -> str:
+    return f"{count(coverage.steps, 'step')} at {coverage.level.label} level"
+
+
+def _replica_steps(coverage: Coverage) -> str:
+    steps, skipped = coverage.replica_steps, coverage.replica_steps_skipped
+    if not skipped:
+        return count(steps, "step")
+    return f"{steps - skipped:,} of {count(steps, 'step')}, the last among them"
+
+
+def _states(found: Resharding) -> str:
+    a, b = (
+        f"{side} on {count(state.trace.world_size, 'rank')}"
+        + (f" before step {state.step}" if state.step != first_step(state.trace) else "")
+        for side, state in (("A", found.a), ("B", found.b))
+    )
+    return f"{count(found.compared, 'tensor')} of {a} and of {b}"
+
+
+def _spread_words(result: ComparisonResult) -> str:
+    a, b, first = result.a, result.b, result.first
+    if result.spread is None or first is None or b is None:
+        return ""
+    ranks, hosts = first.origin_ranks, hosts_of(first.origin_ranks, a, b)
+    where = f" on {' and '.join(hosts)}" if 0 < len(hosts) <= 2 else ""
+    world_size = max(a.world_size, b.world_size)
+    its = "a setting or code that only it has, its device, or a rare race"
+    theirs = "their seeds or settings, a layer or data that only they hold, or a race"
+    if first.place.phase in (Phase.INIT, Phase.DATA):
+        its = "its part of the data or the checkpoint, or its seed"
+        theirs = "their part of the data or the checkpoint, or their seeds"
+    return _SPREADS[result.spread].format(
+        ranks=ranks_words(ranks) + where,
+        share=f"{len(ranks):,} of {count(world_size, 'rank')}",
+        compared="" if len(ranks) == world_size else " that was compared",
+        its=its,
+        theirs=theirs,
+    )
+
+
+def _rank_row(group: RankGroup, result: ComparisonResult) -> RankRow:
+    text = _in_one_run(group) if result.b is None else _in_two_runs(group, result)
+    return RankRow(group.ranks, group.role, group.hosts, f"{text[0].upper()}{text[1:]}.")
+
+
+def _in_one_run(group: RankGroup) -> str:
+    if group.role is RankRole.MISSING:
+        return "there is no trace"
+    if group.role is RankRole.ORIGIN:
+        return f"copies disagree from step {group.step}"
+    return _lag(group.lags[0]) if group.lags else "nothing sets it apart"
+
+
+def _in_two_runs(group: RankGroup, result: ComparisonResult) -> str:
+    if group.role is RankRole.MISSING:
+        return f"there is no trace in {' or '.join(group.missing_in)}"
+    if group.role is RankRole.ORIGIN:
+        place = group.place
+        return f"born at step {place.step}{_place_words(place)}" if place else "born here too"
+    if group.role is RankRole.RECEIVED:
+        if result.place and (group.step or 0) > result.place.step:
+            return f"first differs at step {group.step}, after the origin"
+        guess = "most likely " if group.is_guess else ""
+        return f"received at step {group.step}, {guess}through a collective"
+    lags = "; ".join(f"in {lag.side} {_lag(lag)}" for lag in group.lags)
+    return lags or "no difference in the steps compared"
+
+
+def _lag(lag: Lag) -> str:
+    if lag.last_step == lag.furthest_step:
+        return f"it is cut short {after_step(lag.last_step)}"
+    return f"it ends {after_step(lag.last_step)}, and others reach step {lag.furthest_step}"
