@@ -8,7 +8,7 @@ from typing import TypeVar
 import torch
 
 from . import against, wiring
-from .adapters import Adapter, find_adapters, unwrap_optimizer, updater_for
+from .adapters import find_adapters, unwrap_optimizer, updater_for
 from .adapters.torch_optim import looks_like_optimizer
 from .core.session import Session
 from .messages import warn
@@ -42,7 +42,7 @@ def start(options: Options, model: object, optimizer: object) -> Session:
     else:
         sink = Sink(options, lazy=False)
         options.check_path(sink.note_place())
-        session = _begin(options, sink, adapters)
+        session = _begin(options, sink)
     for name, root in models:
         session.register_model(name, root)
     for name, inner, updater in optimizers:
@@ -59,16 +59,16 @@ def finish(session: Session, error: BaseException | None) -> None:
 def start_attached(options: Options) -> None:
     # Launchers and helper processes import torch too, so the file waits for a first step.
     if _current is None:
-        _begin(options, Sink(options, lazy=True), find_adapters())
+        _begin(options, Sink(options, lazy=True))
 
 
-def _begin(options: Options, sink: Sink, adapters: list[Adapter]) -> Session:
+def _begin(options: Options, sink: Sink) -> Session:
     global _current
     if _release(torch.__version__) < OLDEST_TORCH:
         warn(f"torch {torch.__version__} is older than 2.6; recording it is untested")
     _current = session = Session(options, sink)
     try:
-        wiring.install(session, adapters)
+        wiring.install(session)
     except Exception as error:
         session.fail(error)
     return session
@@ -110,7 +110,7 @@ def _after_fork() -> None:
     if session.sink.lazy and session.steps.untouched:
         from multiprocessing import util
 
-        child = _begin(session.options, Sink(session.options, lazy=True), find_adapters())
+        child = _begin(session.options, Sink(session.options, lazy=True))
         # multiprocessing leaves a forked child through os._exit, past atexit.
         util.register_after_fork(child, lambda _: util.Finalize(None, _at_exit, exitpriority=0))
 

@@ -59,7 +59,7 @@ class Adapter:
     # Installed files that do the same in every run, so that their caller is the line to show.
     internal_paths: tuple[str, ...] = ()
     # Hooks that the fields above cannot express.
-    install: Callable[[UpdateRecorder], None] | None = None
+    install: Callable[[UpdateRecorder], object] | None = None
 
 
 def find_adapters() -> list[Adapter]:

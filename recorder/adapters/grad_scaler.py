@@ -15,11 +15,11 @@ from .torch_optim import TorchUpdater
 
 
 class _ScalerHooks:
+    """Installed by making one."""
+
     def __init__(self, updates: UpdateRecorder) -> None:
         self.session = updates.session
         self._updates = updates
-
-    def install(self) -> None:
         self.session.patches.wrap(torch.amp.GradScaler, "scale", self._wrap_scale)
         self.session.patches.wrap(torch.amp.GradScaler, "step", self._wrap_step)
 
@@ -57,4 +57,4 @@ def _state_of(scaler: Any) -> dict[str, object]:
     return dict(zip((SCALE, GROWTH_TRACKER), private.scaler_state(scaler), strict=True))
 
 
-ADAPTER = Adapter(install=lambda updates: _ScalerHooks(updates).install())
+ADAPTER = Adapter(install=_ScalerHooks)

@@ -24,11 +24,10 @@ from ..state.state import StateTracker
 from ..state.updater import Updater
 from ..tensors.reader import SlotReader
 from ..torch_compat import eager as private
-from .claim import PathClaim
 from .listeners import Listener
 from .loop import LoopState
 from .patches import Patches
-from .steps import Steps, StopRun
+from .steps import PathClaim, Steps, StopRun
 
 STOPPED = (EndKind.MAX_STEPS, EndKind.DIVERGED)
 

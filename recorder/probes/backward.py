@@ -16,8 +16,7 @@ from tracetui.trace.records import Kind, Level, Phase
 from tracetui.trace.vocabulary import RecordName, SlotName, loss_name, share_name
 
 from ..buffer.records import OpenRecord, OpenSlot
-from ..core.calls import ModuleCall
-from ..core.loop import OuterPass
+from ..core.loop import ModuleCall, OuterPass
 from ..core.patches import Function
 from ..core.session import Session, guarded
 from ..sources import source_line
@@ -35,7 +34,6 @@ class _ModuleGradient:
     kind: Kind
     call: ModuleCall
     index: int  # among the node's gradients
-    caller: ModuleCall | None = None
     name: str = ""
 
 
@@ -91,10 +89,8 @@ class BackwardCapture:
         if loop.phase is not Phase.FORWARD and loop.call is None:
             session.work_begins()
             session.buffer.relabel_forward()
-        record = OpenRecord(
-            Kind.LOSS, Phase.FORWARD, Level.STEP, RecordName.LOSS, source=source_line()
-        )
-        record.nested = loop.call is not None
+        record = OpenRecord(Kind.LOSS, Phase.FORWARD, Level.STEP, RecordName.LOSS)
+        record.source, record.nested = source_line(), loop.call is not None
         for at, root in enumerate(roots):
             if isinstance(root, torch.Tensor):
                 record.outputs += session.reader.read(loss_name(at), root, at_boundary=True)
@@ -135,7 +131,7 @@ class BackwardCapture:
                 chains[target] = call.chain() if call else []
                 owner = owners.get(id(getattr(target, "variable", None)))
                 if owner is not None and session.wants(owner[1], Level.LAYER):
-                    hook = partial(self._record_parameter_gradient, started, owner, target.variable)
+                    hook = partial(self._at_parameter, started, owner, target.variable)
                     handles.append(target.register_prehook(hook))
                 if self._ops is not None and type(target).__name__ in MAY_BE_SENSITIVE:
                     handles += self._ops.mode.divert_node(target)
@@ -154,29 +150,20 @@ class BackwardCapture:
             known = {(each.call, each.index) for each in entering[target]}
             for call in reversed(inner):
                 if call not in outer and (call, position) not in known:
-                    entering[target].append(
-                        _ModuleGradient(Kind.GRAD_OUTPUT, call, position, call.parent)
-                    )
+                    entering[target].append(_ModuleGradient(Kind.GRAD_OUTPUT, call, position))
 
-        for module_gradients, register in (
-            (entering, "register_prehook"),
-            (leaving, "register_hook"),
-        ):
-            _name_shares([each for found in module_gradients.values() for each in found])
-            for node, found in module_gradients.items():
+        for by_node, register in (entering, "register_prehook"), (leaving, "register_hook"):
+            _name_shares([each for found in by_node.values() for each in found])
+            for node, found in by_node.items():
                 wanted = [each for each in found if session.wants(each.call.module, Level.LAYER)]
                 if wanted:
-                    handles.append(
-                        getattr(node, register)(partial(self._record_module_gradients, wanted))
-                    )
+                    handles.append(getattr(node, register)(partial(self._at_module, wanted)))
 
     @guarded
-    def _record_module_gradients(
-        self, module_gradients: list[_ModuleGradient], gradients: Any, *_: object
-    ) -> None:
+    def _at_module(self, wanted: list[_ModuleGradient], gradients: Any, *_: object) -> None:
         session = self.session
         previous: dict[int, list[OpenSlot]] = {}
-        for each in module_gradients:
+        for each in wanted:
             gradient = gradients[each.index] if each.index < len(gradients) else None
             if gradient is None:
                 continue
@@ -186,25 +173,17 @@ class BackwardCapture:
             else:
                 slots = session.reader.read(each.name, gradient, at_boundary=True)
             previous[each.index] = slots
-            call = each.call
-            record = OpenRecord(
-                each.kind, Phase.BACKWARD, Level.LAYER, call.class_name, nested=True
-            )
-            record.model, record.module, record.source = call.model, call.module, call.source
+            record = each.call.record(each.kind, Phase.BACKWARD, Level.LAYER)
             if each.kind is Kind.GRAD_OUTPUT:
-                record.caller = each.caller.module if each.caller else None
+                record.caller = each.call.parent.module if each.call.parent else None
                 record.inputs = slots
             else:
                 record.outputs = slots
             session.add(record)
 
     @guarded
-    def _record_parameter_gradient(
-        self,
-        started: _HookedPass,
-        owner: tuple[str, str, str],
-        parameter: torch.Tensor,
-        gradients: Any,
+    def _at_parameter(
+        self, started: _HookedPass, owner: tuple[str, str, str], parameter: Any, gradients: Any
     ) -> None:
         model, module, name = owner
         record = OpenRecord(Kind.GRAD_PARAMETER, Phase.BACKWARD, Level.LAYER, name, model, module)

@@ -14,8 +14,8 @@ from tracetui.trace.metadata import CaveatKind
 from tracetui.trace.records import Kind, Level, Phase, Role
 from tracetui.trace.vocabulary import SlotName, ValueType, numbered
 
-from ..buffer.records import OpenRecord, OpenSlot, value_slot
-from ..core.calls import ModuleCall
+from ..buffer.records import OpenSlot, value_slot
+from ..core.loop import ModuleCall
 from ..core.patches import Function
 from ..core.session import Session, guarded
 from ..fingerprint import context
@@ -65,9 +65,7 @@ class ModuleCapture:
         self.session.patches.wrap(nn.Module, "__setstate__", wrap_restore)
 
     @guarded
-    def _enter(
-        self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> ModuleCall | None:
+    def _enter(self, module: nn.Module, args: Any, kwargs: Any) -> ModuleCall | None:
         session, loop = self.session, self.session.loop
         if not (loop.on_training_thread() or self._adopts_thread(module)) or loop.is_suspended:
             return None
@@ -84,7 +82,9 @@ class ModuleCapture:
             for listener in session.listeners:
                 listener.forward_begins()
         before_training = outermost and not loop.has_trained and not session.steps.written
-        place = self._place(module, parent, before_training=before_training)
+        place = session.models.get(module)
+        if place is None and (parent is None or has_state(module)):
+            place = session.models.find(module, merge=before_training)
         call = self._new_call(module, place, parent)
         if call is None:
             return None
@@ -95,7 +95,7 @@ class ModuleCapture:
 
         loop.enter_call(call)
         if outermost or session.wants(call.module, Level.LAYER):
-            self._record_inputs(module, call, args, kwargs, outermost=outermost)
+            self._record_inputs(module, call, args, kwargs)
         return call
 
     def _adopts_thread(self, module: nn.Module) -> bool:
@@ -106,15 +106,6 @@ class ModuleCapture:
         if trains and not is_adopted:
             session.sink.caveat(CaveatKind.UNSEEN, "modules that ran on other threads")
         return is_adopted
-
-    def _place(
-        self, module: nn.Module, parent: ModuleCall | None, *, before_training: bool
-    ) -> ModulePlace | None:
-        models = self.session.models
-        place = models.get(module)
-        if place is None and (parent is None or has_state(module)):
-            place = models.find(module, merge=before_training)
-        return place
 
     def _new_call(
         self, module: nn.Module, place: ModulePlace | None, parent: ModuleCall | None
@@ -134,19 +125,13 @@ class ModuleCapture:
                 self.session.sink.caveat(CaveatKind.PERTURBED, RECOMPILED)
         return ModuleCall(model, place.name, kind, parent, is_wrapper=place.is_wrapper)
 
-    def _record_inputs(
-        self,
-        module: nn.Module,
-        call: ModuleCall,
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
-        *,
-        outermost: bool,
-    ) -> None:
+    def _record_inputs(self, module: nn.Module, call: ModuleCall, args: Any, kwargs: Any) -> None:
         session = self.session
+        outermost = call.parent is None and not session.loop.backward_depth
         call.source = source_line()
         level = Level.STEP if outermost else Level.LAYER
-        record = self._new_record(Kind.INPUT, call, level, nested=not outermost)
+        phase = Phase.BACKWARD if session.loop.backward_depth else Phase.FORWARD
+        record = call.record(Kind.INPUT, phase, level, nested=not outermost)
         record.caller = call.parent.module if call.parent else None
         positional = [(numbered(SlotName.INPUT, at), arg) for at, arg in enumerate(args)]
         for name, value in (*positional, *kwargs.items()):
@@ -179,24 +164,16 @@ class ModuleCapture:
         if result is _RAISED or not (wanted or replaces_loss):
             return
         level = Level.STEP if replaces_loss else Level.LAYER
-        record = self._new_record(Kind.OUTPUT, call, level, nested=True)
+        phase = Phase.BACKWARD if loop.backward_depth else Phase.FORWARD
+        record = call.record(Kind.OUTPUT, phase, level)
         results: Any = result if type(result) in (tuple, list) else (result,)
         for at, value in enumerate(results):
-            record.outputs += session.reader.read(
-                numbered(SlotName.OUTPUT, at), value, at_boundary=True
-            )
+            name = numbered(SlotName.OUTPUT, at)
+            record.outputs += session.reader.read(name, value, at_boundary=True)
         if wanted:
             record.outputs += self._read_own(private.own_buffers(module))
             record.outputs.append(_rng_state())
         session.add(record)
-
-    def _new_record(
-        self, kind: Kind, call: ModuleCall, level: Level, *, nested: bool
-    ) -> OpenRecord:
-        phase = Phase.BACKWARD if self.session.loop.backward_depth else Phase.FORWARD
-        return OpenRecord(
-            kind, phase, level, call.class_name, call.model, call.module, None, call.source, nested
-        )
 
     def _read_own(self, tensors: dict[str, Any]) -> list[OpenSlot]:
         return [
