@@ -17,8 +17,7 @@ from ..tensors.digest.host import digest_memory
 from ..tensors.reading import hashed, read_value
 from . import process
 from .flags import SETTINGS, flags
-from .machine import cuda_is_up, machine, read_all
-from .machine import is_capturing_graph as is_capturing_graph
+from .machine import cuda_is_up, is_capturing_graph, machine, read_all
 
 
 def fingerprint() -> Fingerprint:

@@ -1,3 +1,0 @@
-from .profiler import own_range
-
-__all__ = ["own_range"]
