@@ -13,9 +13,8 @@ from tracetui.trace.metadata import CaveatKind, EndKind
 from tracetui.trace.records import STATISTICS, Step
 from tracetui.trace.window import Window
 
-from ..ranks.mismatch import collective_mismatch
 from ..ranks.origin_rank import groups_of_one_run
-from ..ranks.replicas import ReplicaCheck
+from ..ranks.replicas import ReplicaCheck, collective_mismatch
 from ..replays import replay_mismatches, replayed_calls, skipped_ops
 from ..result import Remark, RemarkCode
 from ..shared_steps import held_by

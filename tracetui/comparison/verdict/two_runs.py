@@ -16,7 +16,6 @@ from tracetui.trace.window import Window
 
 from ..notes import Notes
 from ..rank import RankDiff, VerdictCache
-from ..ranks.mismatch import collective_mismatch
 from ..ranks.origin_rank import (
     Divergence,
     find_divergence,
@@ -24,6 +23,7 @@ from ..ranks.origin_rank import (
     mark_receivers,
     spread_of,
 )
+from ..ranks.replicas import collective_mismatch
 from ..replays import replay_mismatches
 from ..reshard import Resharding
 from ..result import Remark, RemarkCode, StepSpan, span_of

@@ -14,13 +14,15 @@ from tracetui.comparison.step.place import Place, Seen, observe, unequal_inputs
 from tracetui.trace.records import STATE_KINDS, Kind, Phase, Record
 
 from ..summary import Cell, Finding, Row, Unstable
-from ..value_rows import kept_difference, origin_rows, row
 from ..words import (
     change,
     count,
+    kept_difference,
     launch_words,
     module_words,
+    origin_rows,
     ranks_words,
+    row,
     subject,
     tensor_words,
     type_words,

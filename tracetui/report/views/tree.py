@@ -11,8 +11,7 @@ from tracetui.comparison.step.judgement import StepDiff
 from tracetui.trace.records import Kind, Level, Phase, Record
 
 from ..summary import Node, NodeKind, Row
-from ..value_rows import origin_rows, rows
-from ..words import launch_words
+from ..words import launch_words, origin_rows, rows
 
 _LABELS = {
     Kind.OPTIMIZER_STATE: "{} optimizer state",
