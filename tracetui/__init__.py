@@ -3,28 +3,22 @@
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from .api.comparing import assert_identical, compare
-    from .api.summary import Summary
+    from .api import Summary, assert_identical, compare
     from .trace.errors import TraceError
 
 __all__ = ["Summary", "TraceError", "assert_identical", "compare"]
 
 # Loaded on first use: every recorded process imports this package, for its store alone.
-_MODULES = {
-    "Summary": ".api.summary",
-    "TraceError": ".trace.errors",
-    "assert_identical": ".api.comparing",
-    "compare": ".api.comparing",
-}
-
 if not TYPE_CHECKING:  # or a type checker would accept any misspelled name
 
     def __getattr__(name):
-        if name not in _MODULES:
+        if name not in __all__:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         from importlib import import_module
 
-        return getattr(import_module(_MODULES[name], __name__), name)
+        return getattr(
+            import_module(".trace.errors" if name == "TraceError" else ".api", __name__), name
+        )
 
 
 def __dir__() -> list[str]:

@@ -10,7 +10,7 @@ import pytest
 
 import recorder
 import tracetui
-from tracetui.api import summary as summary_types
+from tracetui import api
 from tracetui.cli import main
 from tracetui.comparison import result
 from tracetui.diagnose.result import CauseKind, Confidence, Relevance
@@ -72,7 +72,7 @@ def test_the_result_is_the_json_summary_and_has_the_declared_types(folder, capfd
     ],
 )
 def test_every_value_that_a_field_can_take_is_declared(owner, field, names):
-    annotation = typing.get_type_hints(getattr(summary_types, owner))[field]
+    annotation = typing.get_type_hints(getattr(api, owner))[field]
     assert [name for name in names if not fits(name, annotation)] == []
 
 

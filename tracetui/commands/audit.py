@@ -6,16 +6,8 @@ from collections.abc import Sequence
 from tracetui.job.guarantees import PROMISES
 from tracetui.job.traces import open_trace
 from tracetui.report.audit import Checklist, ChecklistItem, audit_checklist
-from tracetui.report.export import text
-from tracetui.report.export.model import (
-    Block,
-    CodeBlock,
-    Document,
-    Field,
-    Phrase,
-    Section,
-    paragraph,
-)
+from tracetui.report.export import model, text
+from tracetui.report.export.model import Field, Phrase, Section, paragraph
 from tracetui.report.lines import Tone
 from tracetui.trace.metadata import Guarantee
 
@@ -53,7 +45,7 @@ def run(options: Namespace) -> int:
     return Exit.DIVERGED if result.at_risk else Exit.OK
 
 
-def _document(result: Checklist) -> Document:
+def _document(result: Checklist) -> model.Document:
     promise = PROMISES[result.guarantee]
     with_fix = [_item(item) for item in result.items if item.fix or item.snippet]
     others = [_item(item) for item in result.items if not (item.fix or item.snippet)]
@@ -63,10 +55,10 @@ def _document(result: Checklist) -> Document:
         Field("Read", [paragraph(result.covered)]),
     ]
     verdict, tone = ("at risk", Tone.BAD) if result.at_risk else ("clear", Tone.GOOD)
-    blocks: list[Block] = [*with_fix, Section("", others), Section("", scope)]
-    return Document(verdict, tone, Phrase(result.headline), blocks)
+    blocks: list[model.Block] = [*with_fix, Section("", others), Section("", scope)]
+    return model.Document(verdict, tone, Phrase(result.headline), blocks)
 
 
 def _item(item: ChecklistItem) -> Field:
     sentence = paragraph(f"{item.subject} {item.text} {item.fix}")
-    return Field(item.mark.value, [sentence, CodeBlock(item.snippet.splitlines())])
+    return Field(item.mark.value, [sentence, model.CodeBlock(item.snippet.splitlines())])

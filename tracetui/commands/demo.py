@@ -22,7 +22,7 @@ from .parsing import Parser
 
 SCRIPT = "train_gpt.py"
 PACKAGE = Path(__file__).absolute().parent.parent
-SCRIPT_FOLDERS = (PACKAGE / "samples", PACKAGE.parent / "samples")  # in a wheel, in a checkout
+SCRIPT_PATHS = [root / "samples" / SCRIPT for root in (PACKAGE, PACKAGE.parent)]  # wheel, checkout
 
 DESCRIPTION = """\
 Train a tiny GPT twice, flipping one bit in the second run, and open the two
@@ -45,22 +45,18 @@ def run(options: Namespace) -> int:
             "the demo trains a model, and this Python has no PyTorch: install torch, "
             "or open the recorded pairs in samples/traces/ of a checkout"
         )
+    script = next((path for path in SCRIPT_PATHS if path.is_file()), None)
+    if script is None:
+        raise CommandError(f"this installation lacks {SCRIPT}: install tracetui again")
     with TemporaryDirectory(prefix="tracetui-demo-") as name:
         folder = Path(name).absolute()
-        shutil.copyfile(_find_script(), folder / SCRIPT)
+        shutil.copyfile(script, folder / SCRIPT)
         say("training a tiny GPT twice; in the second run one bit flips at step 3")
         a = _record(folder / "a.trace")
         b = _record(folder / "b.trace", "--fault", "bit-flip")
         say("$ tracetui a.trace b.trace")
         show(Comparison(open_trace(a), open_trace(b)))
     return Exit.OK
-
-
-def _find_script() -> Path:
-    for folder in SCRIPT_FOLDERS:
-        if (folder / SCRIPT).is_file():
-            return folder / SCRIPT
-    raise CommandError(f"this installation lacks {SCRIPT}: install tracetui again")
 
 
 def _record(trace: Path, *arguments: str) -> Path:

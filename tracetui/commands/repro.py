@@ -1,21 +1,28 @@
 """`tracetui repro TRACE -o DIR`: a standalone script for each op that --replay caught."""
 
 import json
+import os
+import re
 import shlex
 from argparse import Namespace
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from tracetui.job.traces import Trace, open_trace
 from tracetui.store.reading.reader import RankTrace
-from tracetui.trace.replays import UnstableOp
+from tracetui.trace.replays import TensorKey, UnstableOp
 from tracetui.trace.text import clean
 
 from .console import CommandError, Exit, emit, say
 from .parsing import Parser, nonempty
-from .repro_call import Unrepeatable, script_call
 
 TEMPLATE = Path(__file__).absolute().parent.parent / "templates" / "repro.py"
+_NAME = r"[A-Za-z_][A-Za-z0-9_]*"
+_OP = re.compile(rf"({_NAME})\.({_NAME})\.(?!__){_NAME}")
+_DEVICE = r"[a-z_]+(:[0-9]{1,3})?"
+_OPS_THAT_OPEN_FILES = frozenset({"from_file", "save"})
+_MOST_THREADS = 4096
 
 Catches = list[tuple[RankTrace, UnstableOp]]  # of one op at one place, by each rank
 
@@ -52,7 +59,10 @@ def run(options: Namespace) -> int:
     if not sites:
         raise CommandError(f"{trace.path}: {_why_nothing(trace)}")
     folder = Path(options.output)
-    _check_folder(folder, force=options.force)
+    if not folder.is_dir() and os.path.lexists(folder):
+        raise CommandError(f"{folder} is not a folder")
+    if folder.is_dir() and not options.force and any(folder.iterdir()):
+        raise CommandError(f"{folder} is not empty; use --force to write into it")
 
     scripts: list[Path] = []
     refusals: list[str] = []
@@ -99,14 +109,6 @@ def _why_nothing(trace: Trace) -> str:
     return f"nothing was caught: all {calls:,} replayed op calls agreed with themselves"
 
 
-def _check_folder(folder: Path, *, force: bool) -> None:
-    if folder.is_dir():
-        if not force and any(folder.iterdir()):
-            raise CommandError(f"{folder} is not empty; use --force to write into it")
-    elif folder.exists() or folder.is_symlink():
-        raise CommandError(f"{folder} is not a folder")
-
-
 def _describe(op: UnstableOp) -> str:
     module = f" in {op.module}" if op.module else ""
     return f"{op.op}{module} ({', '.join(filter(None, (op.phase.value, op.source)))})"
@@ -127,9 +129,10 @@ def _files(rank: RankTrace, op: UnstableOp, stem: str) -> dict[str, bytes]:
         raise Unrepeatable(
             "it is a generated kernel, or its inputs were not kept: too large, or not plain data"
         )
-    call = script_call(op.call, stem)
+    arguments = _Arguments(stem)
+    call = _checked_call(op.call, arguments)
     files = {}
-    for key, name in call.inputs.items():
+    for key, name in arguments.inputs.items():
         data = rank.tensor(key)
         if data is None:
             raise Unrepeatable(f"one of its inputs is {'damaged' if rank.damage else 'not kept'}")
@@ -143,7 +146,7 @@ def _files(rank: RankTrace, op: UnstableOp, stem: str) -> dict[str, bytes]:
         "calls": op.calls,
         "mismatches": op.mismatches,
     }
-    files[f"{stem}.json"] = (json.dumps({**call.data, "caught": caught}, indent=1) + "\n").encode()
+    files[f"{stem}.json"] = (json.dumps({**call, "caught": caught}, indent=1) + "\n").encode()
     files[f"{stem}.py"] = TEMPLATE.read_bytes()
     return files
 
@@ -158,3 +161,100 @@ def _write(folder: Path, files: dict[str, bytes]) -> None:
             (folder / name).write_bytes(data)
     except OSError as error:
         raise CommandError(f"cannot write {error.filename or folder}: {error.strerror}") from None
+
+
+class Unrepeatable(Exception):
+    """No script can be written for an op. The message says why."""
+
+
+def _checked_call(call: dict[str, Any], arguments: "_Arguments") -> dict[str, Any]:
+    """The recorded call, rewritten for the script. A trace is untrusted input."""
+    threads = _typed(call.get("threads"), int, "thread count")
+    if not 1 <= threads <= _MOST_THREADS:
+        raise _malformed("thread count")
+    return {
+        "op": _op(call.get("op")),
+        "args": arguments.checked(_typed(call.get("args"), list, "argument list")),
+        "kwargs": {
+            _matching(name, _NAME, "keyword"): arguments.checked(value)
+            for name, value in _typed(call.get("kwargs"), dict, "keyword list").items()
+        },
+        "threads": threads,
+        "torch": _typed(call.get("torch"), str, "PyTorch version"),
+        "seeded": _typed(call.get("seeded"), bool, "seeding flag"),
+        "scratch": _counts(call.get("scratch"), "list of scratch results"),
+    }
+
+
+def _op(value: object) -> str:
+    match = _OP.fullmatch(_typed(value, str, "op name"))
+    if match is None:
+        raise _malformed("op name")
+    if match[1] != "aten":
+        raise Unrepeatable("it is not an ATen op, so torch alone cannot run it")
+    if match[2] in _OPS_THAT_OPEN_FILES:
+        raise Unrepeatable("it would open a file that the trace names")
+    return match[0]
+
+
+class _Arguments:
+    def __init__(self, stem: str) -> None:
+        self._stem = stem
+        self.inputs: dict[TensorKey, str] = {}  # the name of each tensor's file
+
+    def checked(self, value: object) -> object:
+        if isinstance(value, list):
+            return [self.checked(each) for each in value]
+        if not isinstance(value, dict):
+            return value
+        if len(value) != 1:
+            raise _malformed("argument")
+        ((kind, content),) = value.items()
+        if kind in ("tensor", "empty"):
+            return {kind: self._tensor(_typed(content, dict, "tensor"), is_kept=kind == "tensor")}
+        if kind == "torch":
+            return {kind: _matching(content, _NAME, "dtype or layout")}
+        if kind == "device":
+            return {kind: _matching(content, _DEVICE, "device")}
+        if kind == "complex":
+            parts = _typed(content, list, "complex number")
+            if len(parts) == 2 and all(type(part) in (int, float) for part in parts):
+                return {kind: parts}
+        raise _malformed("argument")
+
+    def _tensor(self, tensor: dict[str, Any], *, is_kept: bool) -> dict[str, Any]:
+        dtype = _matching(tensor.get("dtype"), _NAME, "dtype")
+        shape = _counts(tensor.get("shape"), "shape")
+        strides = _counts(tensor.get("strides"), "list of strides")
+        if len(strides) != len(shape):
+            raise _malformed("list of strides")
+        device = _matching(tensor.get("device"), _DEVICE, "device")
+        checked = {"dtype": dtype, "shape": shape, "strides": strides, "device": device}
+        if is_kept:
+            digest = int(_matching(tensor.get("digest"), "[0-9a-f]{16}", "digest"), 16)
+            unused = f"{self._stem}.input{len(self.inputs)}.bin"
+            checked["file"] = self.inputs.setdefault(TensorKey(digest, dtype, tuple(shape)), unused)
+        return checked
+
+
+def _typed(value: object, kind: type, what: str) -> Any:
+    if type(value) is not kind:
+        raise _malformed(what)
+    return value
+
+
+def _matching(value: object, pattern: str, what: str) -> str:
+    if not isinstance(value, str) or not re.fullmatch(pattern, value):
+        raise _malformed(what)
+    return value
+
+
+def _counts(value: object, what: str) -> list[int]:
+    counts: list[int] = _typed(value, list, what)
+    if not all(type(each) is int and 0 <= each < 1 << 63 for each in counts):
+        raise _malformed(what)
+    return counts
+
+
+def _malformed(what: str) -> Unrepeatable:
+    return Unrepeatable(f"its recorded call has a malformed {what}")

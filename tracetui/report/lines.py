@@ -78,8 +78,12 @@ def hanging(lead: Span, lines: Sequence[Line]) -> list[Line]:
     return [[indent if index else lead, *line] for index, line in enumerate(lines)]
 
 
+def margin(label: str, tone: Tone) -> Span:
+    return Span(f"{label} ".ljust(LABEL_WIDTH), tone)
+
+
 def labelled(label: str, lines: Sequence[Line], tone: Tone = Tone.LABEL) -> list[Line]:
-    return hanging(Span(f"{label} ".ljust(LABEL_WIDTH), tone), lines)
+    return hanging(margin(label, tone), lines)
 
 
 def paragraphs(*blocks: Sequence[Line]) -> list[Line]:

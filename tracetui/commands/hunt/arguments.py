@@ -80,15 +80,7 @@ def parse(arguments: Sequence[str]) -> HuntRequest:
     guarantee = Guarantee(options.guarantee) if options.guarantee else None
     if guarantee in (Guarantee.RESUME, Guarantee.RESHARD) and options.versus is None:
         parser.error(f'--guarantee {options.guarantee} needs --versus "COMMAND" for the other run')
-    return HuntRequest(
-        tuple(command),
-        options.versus,
-        options.output,
-        options.max_steps,
-        guarantee,
-        options.export,
-        options.plan,
-    )
+    return HuntRequest(**{**vars(options), "command": tuple(command), "guarantee": guarantee})
 
 
 def _shell_command(text: str) -> tuple[str, ...]:

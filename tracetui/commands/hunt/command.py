@@ -1,4 +1,4 @@
-"""Check the request, claim a folder, hunt, and report."""
+"""Run a hunt in a folder of its own and report on it, or print it as a shell script."""
 
 import os
 import shlex
@@ -11,23 +11,30 @@ from tracetui.report import export
 from tracetui.report.export import layout, text
 from tracetui.report.export.model import Field, Section, paragraph
 from tracetui.trace.errors import reason
+from tracetui.trace.options import OPTIONS, OptionType, flag_of
 from tracetui.trace.text import clean
 
 from ..console import STANDARD_OUTPUT, CommandError, Exit, emit, say
 from ..launch import check_launchable
 from .arguments import HuntRequest
-from .pairs import CheckpointReused, PairRunner, RunFailed
-from .plan import plan
 from .process import Interrupted, interruptible, show_tail
-from .runs import COMMANDS_FILE, Runner
+from .runs import (
+    COMMANDS_FILE,
+    CheckpointReused,
+    PairRunner,
+    RunFailed,
+    run_variables,
+    trace_name,
+)
 from .search import MARGINS, HuntResult, search
 
 SUMMARY_FILE = "summary.txt"
+_READ_JSON = "python3 -c 'import json, sys; s = json.load(sys.stdin); print({})'"
 
 
 def run(request: HuntRequest) -> int:
     if request.plan:
-        emit(plan(request, _choose_folder(request.output)))
+        emit(_plan(request, _choose_folder(request.output)))
         return Exit.OK
     for side in "ab":
         check_launchable(request.command_of(side)[0])
@@ -37,7 +44,7 @@ def run(request: HuntRequest) -> int:
         with interruptible():
             try:
                 _announce(request, folder)
-                result = search(PairRunner(Runner(request, folder)))
+                result = search(PairRunner(request, folder))
             except Interrupted as stop:
                 say(f"stopped by {stop.signal.name}; the traces so far are in {folder}")
                 return 128 + stop.signal
@@ -129,3 +136,74 @@ def _taken(folder: Path) -> CommandError:
     if os.path.exists(folder / COMMANDS_FILE):
         return CommandError(f"{folder} holds an earlier hunt: name a new folder with -o")
     return CommandError(f"{folder} is in the way: name a new or an empty folder with -o")
+
+
+def _plan(request: HuntRequest, folder: Path) -> str:
+    """`--plan`: the same hunt as a shell script, for jobs that cannot simply be run here."""
+    sides = dict(enumerate("ababab", 1))
+    traces = {number: _operand(folder / trace_name(number, side)) for number, side in sides.items()}
+    summary = _operand(folder / "layer.json")
+    promised = request.guarantee and request.guarantee.value
+    guarantee, limit = _flags(guarantee=promised), _flags(max_steps=request.max_steps)
+
+    def record(number: int, flags: str, indent: str = "") -> str:
+        variables = run_variables(number, sides[number], str(folder.absolute()))
+        prefix = " ".join(f"{name}={shlex.quote(value)}" for name, value in variables.items())
+        recorder = f"tracetui record -o {traces[number]}{guarantee}{flags}"
+        command = f"-- {shlex.join(request.command_of(sides[number]))}"
+        return indent + f" \\\n{indent}  ".join([prefix, recorder, command])
+
+    def stopping(number: int) -> str:
+        return _flags(against=traces[number], stop_on_divergence=True)
+
+    def read(name: str, expression: str) -> str:
+        return f"{name}=$({_READ_JSON.format(expression)} \\\n  < {summary})"
+
+    def kernel_level(step: str) -> str:
+        return _flags(replay=True, steps=f'"$(({step})):"', max_steps=f'"$(({step} + 1))"')
+
+    layer, deterministic = _flags(level="layer") + limit, _flags(deterministic=True) + limit
+    step = read("STEP", 's["first"]["step"] if s["first"] else ""')
+    offset = ["# B counts from 0 where it resumes.", read("OFFSET", 's["compared"]["offset"]')]
+    lines = [
+        "# Under a scheduler, put each `tracetui record` inside the job, around the command",
+        "# that trains, and let each job end before the next begins.",
+        "",
+        "# 1. Pick the guarantee, and see whether the run is set up for it.",
+        record(1, layer),
+        f"tracetui audit {traces[1]}{guarantee}",
+        "",
+        "# 2 to 4. Compare the fingerprints, then find the step and the layer.",
+        record(2, layer + stopping(1)),
+        f"tracetui {traces[1]} {traces[2]}{guarantee} --export {summary}",
+        step,
+        *(offset if request.versus else []),
+        "",
+        'if [ -n "$STEP" ]; then',
+        "  # 5. Find the kernel. If the runs part elsewhere this time, widen --steps.",
+        "  # To reach a late step sooner, start both from the last checkpoint before it,",
+        "  # with --first-step naming that checkpoint's step and a smaller --max-steps.",
+        record(3, kernel_level("STEP"), "  "),
+        record(4, kernel_level("STEP - OFFSET" if request.versus else "STEP"), "  "),
+        f"  tracetui {traces[3]} {traces[4]}{guarantee} --format text",
+        "",
+        "  # Prove the fix: exit code 0 means identical.",
+        record(5, deterministic, "  "),
+        record(6, deterministic + stopping(5), "  "),
+        f"  tracetui {traces[5]} {traces[6]}{guarantee} --format text",
+        "fi",
+    ]
+    return "\n".join(lines) + "\n"
+
+
+def _flags(**options: str | int | None) -> str:
+    """Recording options as flags, each after a space. The values are already shell words."""
+    return "".join(
+        f" {flag_of(name)}" + ("" if OPTIONS[name].type is OptionType.SWITCH else f" {value}")
+        for name, value in options.items()
+        if value is not None
+    )
+
+
+def _operand(path: Path) -> str:
+    return shlex.quote(f"./{path}" if str(path).startswith("-") else str(path))

@@ -7,9 +7,8 @@ from tracetui.report.summary import Message
 from tracetui.report.words import count, module_words
 from tracetui.trace.metadata import Guarantee
 
-from .pairs import CheckpointReused, HuntNote, PairRunner, RunFailed, RunPair
 from .process import is_error_line, last_lines, show_tail
-from .runs import HuntRun
+from .runs import CheckpointReused, HuntNote, HuntRun, PairRunner, RunFailed, RunPair
 
 NO_DETERMINISTIC_KERNEL = "does not have a deterministic implementation"
 OVERRULED_KEY = "overruled.torch.deterministic_algorithms"

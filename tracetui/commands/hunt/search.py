@@ -3,7 +3,6 @@
 import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from tracetui.comparison.result import Verdict
 from tracetui.report.audit import audit_checklist
@@ -15,8 +14,8 @@ from tracetui.trace.records import Phase
 
 from ..console import CommandError, Exit, say
 from .fix import try_deterministic
-from .pairs import CheckpointReused, HuntNote, PairRunner, RunFailed, RunPair
 from .process import remark, show_tail
+from .runs import CheckpointReused, HuntNote, PairRunner, RunFailed, RunPair
 
 # How many steps each attempt records at kernel level, around those where the runs have diverged.
 MARGINS = (1, 10, 50)
@@ -79,7 +78,7 @@ def _start_again(pairs: PairRunner, pair: RunPair, step: int) -> HuntResult:
 
 
 def _find_kernel(pairs: PairRunner, pair: RunPair, step: int) -> HuntResult:
-    caught, steps, is_rare = _catch_at_kernel_level(pairs, step)
+    caught, steps, is_rare = _catch_again(pairs, step)
     if caught is None and len(steps) == 1:
         text = (
             f"Seen once, at step {step}, and not reproduced in {len(MARGINS)} more "
@@ -101,13 +100,11 @@ def _find_kernel(pairs: PairRunner, pair: RunPair, step: int) -> HuntResult:
     return HuntResult(Exit.DIVERGED, closest, notes)
 
 
-class _KernelSearch(NamedTuple):
-    caught: Comparison | None  # what shows the origin at kernel level
-    steps: list[int]  # where each pair diverged, the first pair included
-    is_rare: bool  # a pair ran well past that step without diverging
+def _catch_again(pairs: PairRunner, step: int) -> tuple[Comparison | None, list[int], bool]:
+    """What shows the origin at kernel level, where each pair diverged, and whether that is rare.
 
-
-def _catch_at_kernel_level(pairs: PairRunner, step: int) -> _KernelSearch:
+    It is rare if a pair ran well past the step without diverging.
+    """
     seen, is_rare = [step], False
     for margin in MARGINS:
         # Of a range too long to record, take the start: a race shows first where it first can.
@@ -122,15 +119,15 @@ def _catch_at_kernel_level(pairs: PairRunner, step: int) -> _KernelSearch:
         else:
             seen.append(pair.first.step)
             if pair.first.step in window:
-                return _KernelSearch(pair.comparison, seen, is_rare)
+                return pair.comparison, seen, is_rare
         if not pairs.request.versus and pair.summary.unstable:
             remark("an op gave two results for the same inputs, within one run")
             run = pair.a if pair.summary.unstable[0].side == "A" else pair.b
             assert run.trace is not None
-            return _KernelSearch(Comparison(run.trace), seen, is_rare)
+            return Comparison(run.trace), seen, is_rare
         outcome = f"parted at step {pair.first.step}" if pair.first else "did not part"
         remark(f"this time the runs {outcome}{'; widening the window' * (margin != MARGINS[-1])}")
-    return _KernelSearch(None, seen, is_rare)
+    return None, seen, is_rare
 
 
 def _first_pair(pairs: PairRunner) -> RunPair:
@@ -138,14 +135,17 @@ def _first_pair(pairs: PairRunner) -> RunPair:
     if pairs.request.versus and _may_be_a_failed_resume(pair):
         remark("B differs from its first batch on; running both in full, to see if B is a resume")
         pair = pairs.run(stop_early=False)
-    if pair.resumes_beyond_a and pairs.runner.guarantee is not Guarantee.RESHARD:
+    a, b, compared = pair.a, pair.b, pair.summary.compared
+    is_resume = b.starts_with_optimizer_state and not a.starts_with_optimizer_state
+    is_unplaced = not compared.steps or (is_resume and not compared.offset)
+    if is_unplaced and a.ended_by(EndKind.MAX_STEPS) and pairs.guarantee is not Guarantee.RESHARD:
         raise CommandError(
-            f"side B resumes from a state that side A did not reach in {pair.a.steps:,} steps: "
+            f"side B resumes from a state that side A did not reach in {a.steps:,} steps: "
             "raise --max-steps, or start A from an earlier checkpoint of the same run"
         )
-    if pair.b.has_failed:
-        show_tail(pair.b.log)
-    pairs.offset = pair.summary.compared.offset
+    if b.has_failed:
+        show_tail(b.log)
+    pairs.offset = compared.offset
     return pair
 
 

@@ -10,9 +10,7 @@ from ..lines import Tone
 from ..summary import Finding, Node, Summary
 from . import sections, tree, wording
 from .difference import measured
-from .figures.frame import ShownRank
-from .figures.maps import layer_map, rank_map
-from .figures.timeline import timelines
+from .figures import ShownRank, layer_map, rank_map, timelines
 from .model import Block, CodeBlock, Document, Phrase, Section, paragraph
 
 _VERDICT_TONES = {
@@ -59,14 +57,16 @@ def _blocks(summary: Summary, detail: Detail, rank: ShownRank | None, mark: str)
         yield checks
     for title, finding in wording.findings(summary):
         yield from _finding(title, finding, summary, is_brief, mark)
-        if rank and detail is Detail.BUG_REPORT and finding is summary.first:
-            yield from _path_to_origin(rank.tree)
+        step = rank.tree if rank and detail is Detail.BUG_REPORT else None
+        if step and step.status is Status.ORIGIN and finding is summary.first:
+            yield Section("Path to the origin", [tree.path_to_origin(step)])
     if summary.cause:
         yield sections.cause(summary.cause, wording.paths(summary))
     yield sections.unstable(summary)
     yield sections.ranks(summary, *(rank_map(drawn.comparison) if drawn else ()))
 
-    loss = paragraph(_loss_sentence(rank) if rank and summary.first else "")
+    lag = rank.losses.lag() if rank and summary.first else None
+    loss = paragraph(lag.sentence if lag and lag.examined else "")
     if drawn:
         timeline = Section(f"Timeline{drawn.in_title}", [loss, *timelines(drawn)])
     else:
@@ -93,14 +93,3 @@ def _finding(
     if not is_brief:
         sized += [row for row in wording.leading_rows(finding.rows, limit)[0] if row not in sized]
     yield sections.sizes(sized, sides)
-
-
-def _path_to_origin(step: Node | None) -> Iterator[Block]:
-    if step and step.status is Status.ORIGIN:
-        yield Section("Path to the origin", [tree.path_to_origin(step)])
-
-
-def _loss_sentence(rank: ShownRank) -> str:
-    """How long after the bits the loss parted. Empty where no loss was recorded."""
-    lag = rank.losses.lag()
-    return lag.sentence if lag and lag.examined else ""

@@ -1,5 +1,6 @@
 """The sections of a summary, as blocks of the document model. `layout` puts them in order."""
 
+import shlex
 from collections.abc import Sequence
 from functools import partial
 from itertools import compress
@@ -11,23 +12,9 @@ from ..lines import CODE_SPAN, Tone
 from ..summary import Cause, Cell, Finding, Row, SettingDifference, Summary, Unstable
 from ..views.checkpoints import CheckpointOutcome, checkpoints
 from ..words import count, rank_ranges
-from . import wording
+from . import model, wording
 from .difference import bit_lines, extent
-from .model import (
-    Block,
-    BulletList,
-    CodeBlock,
-    Collapsed,
-    FactList,
-    Field,
-    Paragraph,
-    Phrase,
-    Preformatted,
-    Section,
-    Table,
-    literal,
-    paragraph,
-)
+from .model import Block, Field, Paragraph, Phrase, Section, Table, literal, paragraph
 from .table import side_by_side
 
 _COMPACT_RANKS, _COMPACT_SETTINGS = 6, 8
@@ -61,13 +48,13 @@ def checks(summary: Summary) -> Section:
 
 def place(title: str, finding: Finding, summary: Summary) -> Section:
     explanation = paragraph(Phrase(finding.explanation, unbroken=wording.paths(summary)))
-    where = Section(title, [FactList(wording.place(finding, summary)), explanation], title)
+    where = Section(title, [model.FactList(wording.place(finding, summary)), explanation], title)
     healed = [Field("Healed", [paragraph(wording.HEALED)])] if finding.healed else []
     return Section("", [where, kernels(finding), *healed])
 
 
 def kernels(finding: Finding) -> Block:
-    launches = BulletList([paragraph(*each) for each in _launches(finding)])
+    launches = model.BulletList([paragraph(*each) for each in _launches(finding)])
     label = "Kernels" if launches.items[1:] else "Kernel"
     return Field(label, [launches]) if launches.items else launches
 
@@ -88,7 +75,7 @@ def values(rows: Sequence[Row], sides: Sequence[str], limit: int, mark: str = "!
         ]
         for row in shown
     ]
-    columns = Preformatted(partial(side_by_side, rows, sides, limit=limit, mark=mark))
+    columns = model.Preformatted(partial(side_by_side, rows, sides, limit=limit, mark=mark))
     return Table(("", "Tensor or value", *sides), cells, [columns], more)
 
 
@@ -107,7 +94,9 @@ def sizes(rows: Sequence[Row], sides: Sequence[str], *, bits: bool = True) -> Se
         if row.difference:
             sentence = paragraph(Phrase(row.name, code=True), f": {extent(row.difference)}")
             blocks.append(Field("Size", [sentence]))
-            blocks += [Preformatted(partial(bit_lines, row.difference, sides))] if bits else []
+            blocks += (
+                [model.Preformatted(partial(bit_lines, row.difference, sides))] if bits else []
+            )
     return Section("", blocks)
 
 
@@ -119,7 +108,7 @@ def cause(cause: Cause, paths: Sequence[str] = ()) -> Section:
         Phrase(cause.evidence, unbroken=paths),
     )
     fix = paragraph(Phrase(cause.fix, code=CODE_SPAN, unbroken=paths))
-    snippet = CodeBlock(cause.snippet.strip("\n").split("\n") if cause.snippet else [])
+    snippet = model.CodeBlock(cause.snippet.strip("\n").split("\n") if cause.snippet else [])
     return Section("", [Section("Cause", [why], "Cause"), Section("Fix", [fix, snippet], "Fix")])
 
 
@@ -129,16 +118,20 @@ def unstable(summary: Summary) -> Section:
     used = [any(cells[at].phrases for cells, _ in ops) for at in range(len(heading))]
     rows = [list(compress(cells, used)) for cells, _ in ops]
     table = Table(list(compress(heading, used)), rows, [compact for _, compact in ops])
-    hints = (
-        Field("Repro", [paragraph(literal(command, Tone.CODE), f" {wording.REPRO}")])
-        for command in wording.repro_commands(summary)
-    )
+    caught_by = {each.side for each in summary.unstable}
+    hints = []
+    for side, run in zip(wording.RUNS, summary.runs, strict=False):
+        if side in caught_by:
+            command = literal(f"tracetui repro {shlex.quote(run.path)} -o DIR", Tone.CODE)
+            hint = paragraph(command, " writes a standalone script that runs the op many times.")
+            hints.append(Field("Repro", [hint]))
     return Section("Unstable ops", [table, *hints])
 
 
 def _unstable_op(op: Unstable, summary: Summary) -> tuple[list[Paragraph], Block]:
     """Its row of the table, and the same in compact form."""
-    finding, how_often = op.finding, wording.how_often(op, summary)
+    finding, trace = op.finding, f" in {op.side}" if len(summary.runs) > 1 else ""
+    how_often = f"{op.mismatches:,} of {count(op.calls, 'call')}{trace}"
     facts = dict(wording.place(finding, summary, omit=("step", "model", "op", "tensor")))
     when = [f", {name} {facts[name]}" for name in ("rank", "phase") if name in facts]
     size = extent(finding.difference) if finding.difference else ""
@@ -153,7 +146,7 @@ def _unstable_op(op: Unstable, summary: Summary) -> tuple[list[Paragraph], Block
     name = literal(finding.op or "An op", Tone.STRONG)
     about: list[Block] = [
         paragraph(name, " disagreed with its replay in ", _unwrapped(how_often, Tone.BAD)),
-        FactList([("first at step", str(finding.step)), *facts.items()]),
+        model.FactList([("first at step", str(finding.step)), *facts.items()]),
     ]
     if finding == summary.first:  # its size and kernels are under "Origin"
         return cells, Field("Unstable", about)
@@ -182,7 +175,7 @@ def settings(summary: Summary) -> Section:
     left_out = ", and ".join([f"{more:,} more"] * bool(more) + [title] * bool(harmless))
     last = _unwrapped(f"and {left_out}" if relevant and left_out else left_out, Tone.MUTED)
     compact = [*map(_setting_line, relevant[:_COMPACT_SETTINGS]), paragraph(last)]
-    blocks = _settings_table(relevant, compact), Collapsed(title, [_settings_table(harmless)])
+    blocks = _settings_table(relevant, compact), model.Collapsed(title, [_settings_table(harmless)])
     return Section("Settings that differ", blocks, "Settings")
 
 
@@ -210,7 +203,8 @@ def coverage(summary: Summary) -> Section:
     label, *names = ("Covered", "Trace") if is_alone else ("Compared", "Run A", "Run B")
     blocks: list[Block] = [Section("", [paragraph(summary.compared.description)], label)]
     for name, run in zip(names, summary.runs, strict=True):
-        about = Phrase(f" ({wording.about_run(run)})", Tone.MUTED)
+        size = count(run.steps, "step") + (f" on {run.ranks:,} ranks" if run.ranks > 1 else "")
+        about = Phrase(f" ({size}, {run.level.label} level, {run.ending})", Tone.MUTED)
         blocks.append(Field(name, [paragraph(literal(run.path), about)]))
     return Section("What was covered", blocks)
 
@@ -220,7 +214,7 @@ def remarks(summary: Summary) -> Section:
 
     def listed(title: str, label: str, texts: Sequence[str], tone: Tone = Tone.LABEL) -> Section:
         items = [Section("", [paragraph(sentence(text))], label, tone) for text in texts]
-        return Section(title, [BulletList(items)])
+        return Section(title, [model.BulletList(items)])
 
     problems = listed("Problems", "Problem", summary.problems, Tone.WARNING)
     notes = listed("Notes", "Note", summary.notes)

@@ -4,19 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from tracetui.trace.text import clean
 
-from ..lines import (
-    LABEL_WIDTH,
-    Line,
-    Span,
-    Tone,
-    fact_lines,
-    fill,
-    hanging,
-    labelled,
-    paragraphs,
-    plain,
-    words,
-)
+from ..lines import Line, Span, Tone, fact_lines, fill, hanging, margin, paragraphs, plain, words
 from . import model
 
 WIDTH = 80
@@ -63,7 +51,8 @@ def _stacked(blocks: Iterable[model.Block], width: int) -> list[Line]:
 
 
 def _labelled(label: str, tone: Tone, blocks: Sequence[model.Block], width: int) -> list[Line]:
-    return labelled(label, _stacked(blocks, width - max(LABEL_WIDTH, len(label) + 1)), tone)
+    lead = margin(label, tone)
+    return hanging(lead, _stacked(blocks, width - len(lead.text)))
 
 
 def _words(phrases: Iterable[model.Phrase]) -> list[Line]:

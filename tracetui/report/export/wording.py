@@ -10,15 +10,13 @@ from tracetui.comparison.result import Status
 from tracetui.diagnose.result import Confidence, Relevance
 from tracetui.trace.metadata import Guarantee
 
-from ..summary import Finding, Row, Run, SettingDifference, Summary, Unstable
-from ..words import count
+from ..summary import Finding, Row, SettingDifference, Summary
 from .model import Marker
 
 PlaceField = Literal["step", "rank", "phase", "model", "module", "op", "tensor", "source"]
 
 ABSENT = "(absent)"
 HEALED = "This difference did not reach the weights or any other state."
-REPRO = "writes a standalone script that runs the op many times."
 RUNS = ("A", "B")
 REPLAY = ("run", "replay")
 # Code in a sentence that also holds names from a trace, whose backticks are no markup.
@@ -68,27 +66,18 @@ def setting_texts(each: SettingDifference) -> tuple[str, str, str]:
 
 def ranked_settings(summary: Summary) -> dict[Relevance, list[SettingDifference]]:
     """The settings that differ, the most relevant first."""
-    groups = {
-        relevance: [each for each in summary.fingerprint if each.relevance is relevance]
-        for relevance in Relevance
-    }
-    return {relevance: group for relevance, group in groups.items() if group}
+    groups = ((r, [each for each in summary.fingerprint if each.relevance is r]) for r in Relevance)
+    return {relevance: group for relevance, group in groups if group}
 
 
 def grave_settings(summary: Summary) -> list[SettingDifference]:
-    groups = ranked_settings(summary)
-    groups.pop(Relevance.HARMLESS, None)
-    return [each for group in groups.values() for each in group]
+    ranked = (each for group in ranked_settings(summary).values() for each in group)
+    return [each for each in ranked if each.relevance is not Relevance.HARMLESS]
 
 
 def hosts_words(hosts: Sequence[str]) -> str:
     rest = f" and {len(hosts) - _HOSTS:,} more" if hosts[_HOSTS:] else ""
     return ", ".join(hosts[:_HOSTS]) + rest
-
-
-def about_run(run: Run) -> str:
-    ranks = f" on {run.ranks:,} ranks" if run.ranks > 1 else ""
-    return f"{count(run.steps, 'step')}{ranks}, {run.level.label} level, {run.ending}"
 
 
 def findings(summary: Summary) -> list[tuple[str, Finding]]:
@@ -138,18 +127,6 @@ def finding_sides(finding: Finding, summary: Summary) -> tuple[str, ...]:
     return finding.sides or sides(finding.rows, summary)
 
 
-def how_often(unstable: Unstable, summary: Summary) -> str:
-    trace = f" in {unstable.side}" if len(summary.runs) > 1 else ""
-    return f"{unstable.mismatches:,} of {count(unstable.calls, 'call')}{trace}"
-
-
-def repro_commands(summary: Summary) -> list[str]:
-    """One for each trace that caught an unstable op."""
-    caught = {each.side for each in summary.unstable}
-    runs = (run for side, run in zip(RUNS, summary.runs, strict=False) if side in caught)
-    return [f"tracetui repro {shlex.quote(run.path)} -o DIR" for run in runs]
-
-
 def reproduction(summary: Summary) -> list[str]:
     """The commands that record the runs again, if the traces know them, and compare them."""
     runs = summary.runs
@@ -170,8 +147,6 @@ def leading_rows(rows: Sequence[Row], limit: int) -> tuple[list[Row], str]:
     """At most `limit` rows, those that differ first, and a phrase for the rest, if any."""
     ordered = sorted(rows, key=lambda row: not row.differs)
     rest = ordered[limit:]
-    if not rest:
-        return ordered, ""
     differing = sum(row.differs for row in rest)
     different = f" ({differing:,} different)" if differing else ""
-    return ordered[:limit], f"and {len(rest):,} more{different}"
+    return ordered[:limit], f"and {len(rest):,} more{different}" if rest else ""

@@ -1,1 +1,0 @@
-"""The public Python API. Users import it from `tracetui` itself."""

@@ -1,0 +1,286 @@
+"""The figures of the HTML page, as inline SVG: the timeline, the layer map and the rank map."""
+
+import itertools
+import math
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from tracetui.comparison.result import Status
+
+from ..comparison import Comparison
+from ..lines import Tone
+from ..summary import Node
+from ..views.layer_spread import Aspect, LayerSpread, Match, growth_share, origin_aspect
+from ..views.losses import Losses, StepLoss
+from ..views.timeline import Column, StepStatuses, hull, leading_rank, rank_groups
+from ..words import count, rank_ranges
+from .html import Child, joined, tag
+from .model import Block, Figure, Marker, Markup, Phrase, paragraph
+from .wording import MARKERS, legend
+
+_COLUMNS = 200  # the most steps that a figure tells apart
+_WIDTH = 1000
+_STRIP = 18
+_LEFT, _RIGHT = 84, 24
+_CHARACTER = 7.3  # wide, in the figures' font
+_THINNEST_MARK = 3
+_AXIS, _LAYER_HEIGHT = 24, 16
+_LAYERS, _RANK_ROWS = 48, 24  # the most rows of each map
+_STEPS_BEFORE, _STEPS = 2, 14  # of the layer map
+_CLOSE_UP = 20, 60  # steps before and after the origin
+_CURVES = Marker("a", "--", "──", "A"), Marker("b", "- ", "╌╌", "B")
+_LOSS_HEIGHT, _GAP_HEIGHT, _BETWEEN = 150, 80, 30
+
+Sample = tuple[Column, StepLoss]
+
+
+class ShownRank:
+    """The rank of which an export shows more than the summary holds. It is read on demand."""
+
+    def __init__(self, comparison: Comparison) -> None:
+        self.comparison = comparison
+        self.rank = leading_rank(comparison.summary, comparison.ranks) if comparison.ranks else 0
+        self.in_title = f" on rank {self.rank}" if len(comparison.ranks) > 1 else ""
+
+    @cached_property
+    def steps(self) -> StepStatuses:
+        return StepStatuses(self.comparison.stretches(self.rank))
+
+    @cached_property
+    def losses(self) -> Losses:
+        return Losses(self.comparison, self.rank)
+
+    @cached_property
+    def step(self) -> int:
+        first, steps = self.comparison.summary.first, self.steps
+        return first.step if first and steps.status(first.step) else steps.first_notable_step
+
+    @cached_property
+    def tree(self) -> Node | None:
+        return self.comparison.tree(self.step, self.rank) if self.steps.span else None
+
+
+@dataclass(frozen=True)
+class Frame:
+    """The horizontal scale of a figure: steps, to the right of a margin for labels."""
+
+    steps: range
+    left: float
+
+    def x(self, step: float) -> float:
+        share = (step - self.steps.start) / (self.steps.stop - self.steps.start)
+        return self.left + share * (_WIDTH - _RIGHT - self.left)
+
+    def label(self, text: str, y: float, class_: str = "muted") -> Markup:
+        room = int((self.left - 10) / _CHARACTER)
+        shown = text if len(text) <= room else "…" + text[1 - room :]
+        whole = tag("title", text) if shown != text else None
+        return tag("text", shown, whole, x=self.left - 8, y=y + 4, text_anchor="end", class_=class_)
+
+    def rule(self, y: float) -> Markup:
+        return tag("path", d=f"M{self.left:.0f} {y:.1f}H{_WIDTH - _RIGHT}", class_="grid")
+
+    def axis(self, y: float) -> Markup:
+        needed = (len(str(self.steps.stop)) + 3) * _CHARACTER
+        rounds = (first * 10**power for power in itertools.count() for first in (1, 2, 5))
+        every = next(
+            each for each in rounds if self.x(self.steps.start + each) - self.left >= needed
+        )
+        numbers = (
+            tag("text", str(step), x=self.x(step + 0.5), y=y + 4, text_anchor="middle")
+            for step in range(-(-self.steps.start // every) * every, self.steps.stop, every)
+        )
+        return tag("g", tag("text", "step", x=0, y=y + 4), *numbers, class_="muted")
+
+    def strip(self, columns: Sequence[Column], y: float) -> Markup:
+        """The origin is drawn last, and wide enough to be seen."""
+        runs = [
+            list(run) for _, run in itertools.groupby(columns, key=lambda column: column.status)
+        ]
+        parts: list[Child] = []
+        for run in sorted(runs, key=lambda run: run[0].status is Status.ORIGIN):
+            if (status := run[0].status) is None:
+                continue
+            start, stop = self.x(run[0].steps.start), self.x(run[-1].steps.stop)
+            width = max(stop - start - 1, _THINNEST_MARK)
+            title = tag("title", f"{MARKERS[status].word}, from step {run[0].step}")
+            parts.append(
+                tag("rect", title, x=start, y=y, width=width, height=_STRIP, class_=status.value)
+            )
+            if width > 2 * _CHARACTER:
+                tone = status.value if status in (Status.EQUAL, Status.RECORDED) else "inside"
+                at = {"x": start + width / 2, "y": y + 13}
+                glyph = MARKERS[status].glyph
+                parts.append(tag("text", glyph, text_anchor="middle", class_=tone, **at))
+        return joined(parts)
+
+
+def _frame_for(steps: range, labels: Sequence[str]) -> Frame:
+    return Frame(steps, min(max(map(len, ["step", *labels])), 40) * _CHARACTER + 12)
+
+
+def _svg(description: str, height: float, *parts: Child) -> Markup:
+    box = f"0 0 {_WIDTH} {height:.0f}"
+    return tag("svg", *parts, viewBox=box, role="img", aria_label=description)
+
+
+def timelines(shown: ShownRank) -> list[Block]:
+    """All steps and, if they are too many to tell apart, those around the origin."""
+    span = shown.steps.span
+    blocks = _timeline(shown, span) if span else []
+    if shown.comparison.summary.first and span.stop - span.start > _COLUMNS:
+        before, after = _CLOSE_UP
+        near = range(max(span.start, shown.step - before), min(span.stop, shown.step + after))
+        blocks += [paragraph(Phrase("Around the origin", Tone.STRONG)), *_timeline(shown, near)]
+    return blocks
+
+
+def _timeline(shown: ShownRank, steps: range) -> list[Block]:
+    frame = Frame(steps, _LEFT)
+    columns = shown.steps.columns(steps, _COLUMNS)
+    samples = [(column, shown.losses.at(column.step)) for column in columns]
+    parts: list[Child] = []
+    top = 0
+    for plot, height in ((_losses, _LOSS_HEIGHT), (_gaps, _GAP_HEIGHT)):
+        if drawn := plot(frame, samples, top + _BETWEEN, height):
+            parts.append(drawn)
+            top += _BETWEEN + height
+    if top and shown.comparison.summary.first and shown.step in steps:
+        x = frame.x(shown.step + 0.5)
+        parts.append(tag("path", d=f"M{x:.1f} {_BETWEEN}V{top + 12}", class_="origin"))
+    parts += [frame.strip(columns, top + 12), frame.axis(top + _STRIP + 24)]
+    parts += (_tooltip(frame, *sample, top) for sample in samples if top)
+    description = f"The loss and the status of steps {steps.start} to {steps.stop - 1}"
+    keys = legend(column.status for column in columns)
+    keys += _CURVES if any(loss.b is not None for _, loss in samples) else ()
+    every = len(columns[0].steps)
+    sampled = f"The plots show one step in {every:,}." if top and every > 1 else ""
+    figure = Figure(_svg(description, top + _STRIP + 36, *parts), keys)
+    return [figure, paragraph(Phrase(sampled, Tone.MUTED))]
+
+
+def _losses(frame: Frame, samples: Sequence[Sample], top: float, height: float) -> Markup | None:
+    sides = {"a": [loss.a for _, loss in samples], "b": [loss.b for _, loss in samples]}
+    known = [value for side in sides.values() for value in side if value is not None]
+    if not known:
+        return None
+    finite = [value for value in known if math.isfinite(value)] or [0.0]
+    low, high = min(finite), max(finite)
+    y = _scale(low, high, top, height)
+    parts = [_title("loss", top), *_levels(frame, y, {low, low / 2 + high / 2, high}, "{:.4g}")]
+    for side, values in sides.items():
+        path, is_joined = "", False
+        for (column, _), value in zip(samples, values, strict=True):
+            x = frame.x(column.step + 0.5)
+            if value is not None and math.isfinite(value):
+                path += f"L{x:.1f} {y(value):.1f}" if is_joined else f"M{x:.1f} {y(value):.1f}h0"
+            elif value is not None:
+                parts.append(tag("text", "!", x=x, y=top - 2, class_="origin"))
+            is_joined = value is not None and math.isfinite(value)
+        parts += [tag("path", d=path, class_=side)] if path else []
+    return joined(parts)
+
+
+def _gaps(frame: Frame, samples: Sequence[Sample], top: float, height: float) -> Markup | None:
+    gaps = [(column, math.log10(loss.gap)) for column, loss in samples if loss.gap]
+    if not gaps:
+        return None
+    finite = [power for _, power in gaps if math.isfinite(power)] or [0.0]
+    low, high = math.ceil(min(finite)) - 1, math.floor(max(finite)) + 1
+    y = _scale(low, high, top, height)
+    parts = [_title("gap between A and B", top), *_levels(frame, y, {low, high}, "1e{}")]
+    for column, power in gaps:
+        start, stop = frame.x(column.steps.start), frame.x(column.steps.stop)
+        width, tall = min(0.8 * (stop - start), 24), max(1.5, y(low) - y(min(power, high)))
+        box = {"x": (start + stop - width) / 2, "y": y(low) - tall, "width": width, "height": tall}
+        status = Status.DOWNSTREAM if math.isfinite(power) else Status.ORIGIN
+        parts.append(tag("rect", class_=status.value, **box))
+    return joined(parts)
+
+
+def _scale(low: float, high: float, top: float, height: float) -> Callable[[float], float]:
+    half = high / 2 - low / 2  # the whole may overflow
+    return lambda value: top + height * ((high / 2 - value / 2) / half if half else 0.5)
+
+
+def _title(text: str, top: float) -> Markup:
+    return tag("text", text, x=_LEFT, y=top - 7, class_="muted")
+
+
+def _levels(
+    frame: Frame, y: Callable[[float], float], values: Iterable[float], spelling: str
+) -> list[Markup]:
+    levels = [(y(value), spelling.format(value)) for value in sorted(values)]
+    return [part for at, text in levels for part in (frame.rule(at), frame.label(text, at))]
+
+
+def _tooltip(frame: Frame, column: Column, loss: StepLoss, height: float) -> Markup:
+    status = MARKERS[column.status].word if column.status else "not recorded"
+    words = [f"step {column.step}", status]
+    numbers = {"A": loss.a, "B": loss.b, "gap": loss.gap}
+    words += [f"{name} {value:.9g}" for name, value in numbers.items() if value is not None]
+    start, stop = frame.x(column.steps.start), frame.x(column.steps.stop)
+    title = tag("title", ", ".join(words))
+    return tag("rect", title, x=start, width=stop - start, height=height, class_="hover")
+
+
+def layer_map(rank: ShownRank) -> list[Block]:
+    first = rank.comparison.summary.first
+    if first is None or len(rank.comparison.summary.runs) == 1:
+        return []
+    spread = LayerSpread(rank.comparison, rank.rank, rank.step)
+    groups = list(spread.folded(spread.depth_for(_LAYERS)).items())
+    origin = next((at for at, (_, rows) in enumerate(groups) if spread.origin in rows), None)
+    start = max(0, min((origin or 0) - _LAYERS // 2, len(groups) - _LAYERS))
+    shown = dict(groups[start : start + _LAYERS])
+    if not shown:
+        return []
+    earliest = max(rank.steps.span.start, rank.step - _STEPS_BEFORE)
+    steps = range(earliest, min(earliest + _STEPS, rank.steps.span.stop))
+    frame = _frame_for(steps, [layer.label for layer in shown])
+    width = (frame.x(earliest + 1) - frame.left - 6) / len(Aspect)
+    origin_cell = first.step, None if origin is None else origin - start, origin_aspect(first)
+    parts: list[Child] = [frame.axis(8)]
+    for at, layer in enumerate(shown):
+        middle = _AXIS + (at + 0.5) * _LAYER_HEIGHT - 1
+        parts.append(frame.label(layer.label, middle, "origin" if at == origin_cell[1] else ""))
+    statuses = set()
+    for step in steps:
+        matches, growth = spread.at(step).folded(shown.values())
+        shares = growth_share(growth)
+        differs = Status.HEALED if rank.steps.status(step) is Status.HEALED else Status.DOWNSTREAM
+        for at, aspect in zip(*matches.nonzero(), strict=True):
+            status = Status.EQUAL if matches[at, aspect] == Match.EQUAL else differs
+            status = Status.ORIGIN if (step, at, aspect) == origin_cell else status
+            statuses.add(status)
+            is_sized = status is differs and not math.isnan(shares[at, aspect])
+            tall = (_LAYER_HEIGHT - 2) * (shares[at, aspect] if is_sized else 1)
+            x, y = frame.x(step) + 3 + aspect * width, _AXIS + (at + 1) * _LAYER_HEIGHT - 2 - tall
+            parts.append(tag("rect", class_=status.value, x=x, y=y, width=width - 1, height=tall))
+    words = "Each step has three cells: the layer's outputs, its gradients and its weights."
+    if spread.has_growth:
+        words += " Their height is the relative gap between A's and B's norms, from 1e-8 to 1."
+    if len(groups) > len(shown):
+        words += f" These are {len(shown)} of {len(groups):,} layers."
+    picture = _svg("Layers by steps", _AXIS + len(shown) * _LAYER_HEIGHT, *parts)
+    return [paragraph(Phrase(words, Tone.MUTED)), Figure(picture, legend(statuses))]
+
+
+def rank_map(comparison: Comparison) -> list[Block]:
+    groups = rank_groups(comparison) if len(comparison.ranks) > 1 else []
+    shown, steps = groups[:_RANK_ROWS], hull(group.steps.span for group in groups)
+    if not steps:
+        return []
+    labels = [f"rank{'s' * (len(each.ranks) > 1)} {rank_ranges(each.ranks, 2)}" for each in shown]
+    frame = _frame_for(steps, labels)
+    parts = [frame.axis(8)]
+    for at, (label, group) in enumerate(zip(labels, shown, strict=True)):
+        y = _AXIS + at * (_STRIP + 4)
+        parts.append(frame.label(label, y + _STRIP / 2, ""))
+        parts.append(frame.strip(group.steps.columns(steps, _COLUMNS // 2), y))
+    rest = sum(len(group.ranks) for group in groups[_RANK_ROWS:])
+    more = Phrase(f"and {count(rest, 'more rank')}" if rest else "", Tone.MUTED)
+    picture = _svg("Ranks by steps", _AXIS + len(shown) * (_STRIP + 4), *parts)
+    statuses = (each for group in shown for each in group.steps.statuses)
+    return [Figure(picture, legend(statuses)), paragraph(more)]
