@@ -1,6 +1,10 @@
 """The rules as a whole: found, exercised, ranked and worded. The traces are written by hand."""
 
+import ast
 import importlib
+import re
+from collections import defaultdict
+from string import Formatter
 import pkgutil
 import random
 import sys
@@ -19,7 +23,8 @@ from tracetui.diagnose import ranking, ranks, rules
 from tracetui.diagnose.diagnosis import Diagnosis, diagnose
 from tracetui.diagnose.ranking import Directness, Specificity, all_rules, ranked, rule
 from tracetui.diagnose.result import CauseKind, Evidence, SettingDifference, likely, shown
-from tracetui.report.causes import cause_of
+from tracetui.report.causes import cause_of, computation, inputs, state, templates
+from tracetui.report import audit
 from tracetui.store.reading.reader import RankTrace
 from tracetui.trace.records import Kind, Launch, Level, Phase, Record
 
@@ -151,13 +156,33 @@ def test_two_rules_cannot_share_an_id(add_rules):
         all_rules()
 
 
-def test_no_two_kinds_of_evidence_share_a_code():
-    def kinds(base):
-        return [each for kind in base.__subclasses__() for each in (kind, *kinds(kind))]
+def evidence_in_source():
+    """The names that the rules and the audit give to each code's values."""
+    found = defaultdict(set)
+    for file in Path(ranking.__file__).parent.rglob("*.py"):
+        for node in ast.walk(ast.parse(file.read_text())):
+            if isinstance(node, ast.Call) and getattr(node.func, "id", "") == "Evidence":
+                code, *record = node.args
+                found[code.value] |= {each.arg for each in node.keywords}
+                found[code.value] |= {"record"} if record else set()
+    return found
 
-    all_rules()
-    codes = [kind.code for kind in kinds(Evidence) if not kind.__module__.endswith(".toy")]
-    assert sorted(codes) == sorted(set(codes))
+
+def test_every_row_of_wording_uses_only_what_its_evidence_holds():
+    tables = state.WORDING, inputs.WORDING, computation.WORDING, audit.WORDING
+    rows = [row for table in tables for row in table.items()]
+    assert len(dict(rows)) == len(rows)
+    context = {"text", "fix", "snippet", "race", "original", "restored", "resumed", "has_ops"}
+    context |= {"lacks_ops", "previous_step", "again", "replay"}
+    context |= {"guarantee", "record_ops", "names", "place"}
+    given = evidence_in_source()
+    for key, row in rows:
+        code, *condition = (key,) if isinstance(key, str) else key
+        assert code in given and code in dict(rows)
+        fields = [each for part in row for each in Formatter().parse(part) if each[1]]
+        used = {re.match(r"\w+", name)[0] for _, name, _, _ in fields}
+        assert used | set(condition) <= given[code] | context, key
+        assert {how for _, _, how, _ in fields} <= {"", ",", *templates.SPELLINGS}, key
 
 
 def test_a_longer_run_costs_the_rules_no_more_reads(tmp_path, monkeypatch):

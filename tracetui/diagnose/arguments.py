@@ -3,7 +3,6 @@
 import math
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass
 from enum import Enum
 
 from tracetui.comparison.step.align import Values, one_side
@@ -13,7 +12,7 @@ from tracetui.trace.records import Record, Role, Slot, number_in
 
 from .facts import FROM_PYTHON, Facts, fact, name_of
 from .history import History, call_site
-from .result import Evidence, RecordEvidence
+from .result import Evidence
 
 # A coin can fall alike a few times, so a branch needs more steps than a number to count as fixed.
 STEADY_STEPS, LEAST_FOR_A_NUMBER, LEAST_FOR_A_BRANCH = 8, 2, 4
@@ -28,34 +27,12 @@ _OPTIONS = re.compile(
 Series = dict[int, float]  # by step, in order
 
 
-@dataclass(frozen=True)
-class ArgumentsDiffer(RecordEvidence, code="arguments-differ"):
-    changes: tuple[Values, ...]
-
-
-class MadeInPython(RecordEvidence, code="tensor-from-python"):
-    """A tensor made from Python or NumPy values differs."""
-
-
 class Slip(str, Enum):
     """How a resumed run's counter is off."""
 
     STARTED_OVER = "started-over"
     AHEAD = "one-step-ahead"
     BEHIND = "one-step-behind"
-
-
-@dataclass(frozen=True)
-class EarlierValue(Evidence, code="value-over-time"):
-    """The restored run has the original's value of `step`. With no `slip`, the value has only
-    changed since that step."""
-
-    step: int
-    slip: Slip | None
-
-
-class CounterNotRestored(Evidence, code="counter-not-restored"):
-    """The value comes from Python state that the checkpoint lacks."""
 
 
 def is_an_option(both: Values) -> bool:
@@ -132,7 +109,7 @@ def _numbers(slot: Slot, digest: int) -> list[float]:
     return [number for number in numbers if math.isfinite(number)]
 
 
-def earlier_value(facts: Facts, record: Record, both: Values) -> EarlierValue | None:
+def earlier_value(facts: Facts, record: Record, both: Values) -> Evidence | None:
     """How a value that differs after a resume went in the original run."""
     original, restored = facts.original, facts.restored
     ours, theirs = facts.value_in(original, both), facts.value_in(restored, both)
@@ -146,9 +123,13 @@ def earlier_value(facts: Facts, record: Record, both: Values) -> EarlierValue | 
     for slip, step in steps.items():
         then = _digests(original, step, record, ours.slot.name)
         if theirs.digest in then and ours.digest not in then:
-            return EarlierValue(step, slip)
+            return Evidence("value-over-time", step=step, slip=slip)
     first = _digests(original, original.first, record, ours.slot.name)
-    return EarlierValue(original.first, None) if first and ours.digest not in first else None
+    return (
+        Evidence("value-over-time", step=original.first, slip=None)
+        if first and ours.digest not in first
+        else None
+    )
 
 
 def _digests(side: History, step: int, like: Record, name: str) -> set[int]:

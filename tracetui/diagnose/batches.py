@@ -1,6 +1,5 @@
 """Where data enters a model, which is a loader's batch or an outermost call, and its suspects."""
 
-from dataclasses import dataclass
 from enum import Enum
 
 from tracetui.comparison.step.align import Pair
@@ -11,12 +10,7 @@ from tracetui.trace.vocabulary import SlotName
 from . import generators
 from .facts import Facts, fact
 from .history import History
-from .result import Evidence, SettingDifference
-
-
-@dataclass(frozen=True)
-class HashSeedDiffers(Evidence, code="hash-seed-differs"):
-    setting: SettingDifference
+from .result import Evidence
 
 
 class DataSuspect(str, Enum):
@@ -28,13 +22,7 @@ class DataSuspect(str, Enum):
     SET_ORDER = "set-order"
 
 
-@dataclass(frozen=True)
-class DataSourceUnknown(Evidence, code="data-source-unknown"):
-    suspects: tuple[DataSuspect, ...]
-    has_workers: bool
-
-
-def unknown_source(facts: Facts) -> DataSourceUnknown:
+def unknown_source(facts: Facts) -> Evidence:
     """What is left to suspect when no generator that the traces hold explains the data."""
     seeds = (side.trace.fingerprint.get("env.PYTHONHASHSEED") for side in facts.sides)
     possible = {
@@ -44,7 +32,7 @@ def unknown_source(facts: Facts) -> DataSourceUnknown:
         DataSuspect.SET_ORDER: not all(str(seed).isdecimal() for seed in seeds),
     }
     suspects = tuple(each for each in DataSuspect if possible.get(each, True))
-    return DataSourceUnknown(suspects, has_workers(facts))
+    return Evidence("data-source-unknown", suspects=suspects, has_workers=has_workers(facts))
 
 
 def has_workers(facts: Facts) -> bool:

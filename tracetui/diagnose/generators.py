@@ -1,7 +1,6 @@
 """Why a global generator's state differs: never seeded, not restored, or drawn on, and where."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
 
 from tracetui.comparison.step.align import Pair, one_side
 from tracetui.comparison.step.events import Event
@@ -13,52 +12,10 @@ from tracetui.trace.vocabulary import RecordName, SlotName
 from . import draws
 from .draws import Draw
 from .facts import Facts, fact
-from .result import CauseKind, Evidence, Explanation, SettingDifference, likely, shown, shown_if
+from .result import CauseKind, Evidence, Explanation, likely, shown, shown_if
 
 STEPS_WALKED_BACK = 20
 TORCH = SlotName.TORCH_RNG
-
-
-@dataclass(frozen=True)
-class DrawnMore(Evidence, code="generator-advanced"):
-    generator: str
-    equal_at: int  # the last step that both runs began with the same state
-
-
-@dataclass(frozen=True)
-class ExtraDraw(Evidence, code="extra-draw"):
-    a: Draw | None
-    b: Draw | None
-    equal_at: int | None  # None for draws before the first step
-
-
-@dataclass(frozen=True)
-class Reseeded(Evidence, code="generator-set"):
-    """The state came to differ in these steps, though both runs ran the same random ops."""
-
-    steps: tuple[int, ...]
-
-
-@dataclass(frozen=True)
-class NotSeededAlike(Evidence, code="generator-not-seeded-alike"):
-    generator: str
-    unseeded: tuple[str, ...] = ()  # the runs that are known not to seed it
-    seeds: SettingDifference | None = None
-
-
-class DrawnOnInSetup(Evidence, code="generator-advanced-in-setup"):
-    """The seeds are equal, and the states at the first step are not."""
-
-
-@dataclass(frozen=True)
-class DrawAfterRestore(Evidence, code="draw-after-restore"):
-    draw: Draw
-
-
-@dataclass(frozen=True)
-class GeneratorNotRestored(Evidence, code="generator-not-restored"):
-    state_of_step: int | None  # where the original run had the restored run's state
-    may_have_drawn: bool = False  # after it was restored, unrecorded
 
 
 def in_use(facts: Facts) -> list[str]:
@@ -123,7 +80,7 @@ def _is_readable(facts: Facts, step: int) -> bool:
 def _what_advanced_it(facts: Facts, name: str, equal: int) -> tuple[Evidence, bool]:
     """The evidence, and whether it is more than a guess."""
     if name != TORCH:
-        return DrawnMore(name, equal), True
+        return Evidence("generator-advanced", generator=name, equal_at=equal), True
     steps = tuple(range(equal, min(equal + 1, facts.step) + 1))
     pairs = [pair for step in steps for pair in _pairs(facts, step)]
     has_ops = all(side.has_every_op(step) for side in facts.sides for step in steps)
@@ -133,7 +90,11 @@ def _what_advanced_it(facts: Facts, name: str, equal: int) -> tuple[Evidence, bo
         ours, theirs = (list(finder(one_side(pairs, side))) for side in (0, 1))
         if extra := _extra_draw(ours, theirs, equal):
             return extra, finder is not draws.loader_draws
-    return (Reseeded(steps), False) if has_ops else (DrawnMore(name, equal), True)
+    return (
+        (Evidence("generator-set", steps=steps), False)
+        if has_ops
+        else (Evidence("generator-advanced", generator=name, equal_at=equal, is_torch=True), True)
+    )
 
 
 def _pairs(facts: Facts, step: int) -> list[Pair]:
@@ -145,9 +106,22 @@ def _pairs(facts: Facts, step: int) -> list[Pair]:
         return []
 
 
-def _extra_draw(ours: list[Draw], theirs: list[Draw], equal: int | None) -> ExtraDraw | None:
+def _extra_draw(ours: list[Draw], theirs: list[Draw], equal: int | None) -> Evidence | None:
     a, b = draws.first_extra(ours, theirs), draws.first_extra(theirs, ours)
-    return ExtraDraw(a, b, equal) if a or b else None
+    if (draw := b or a) is None:
+        return None
+    is_one_line = a and b and (a.op, a.module, a.source) == (b.op, b.module, b.source)
+    return Evidence(
+        "extra-draw",
+        draw=draw,
+        equal_at=equal,
+        side=None if a and b else "A" if a else "B",
+        draw_in_a=a if b and not is_one_line else None,
+        is_other_amount=bool(is_one_line),
+        training_dropout=None if a and b else draw.training_dropout,
+        is_loader=draw.op == draws.LOADER_OP or draw.is_assumed,
+        is_assumed=draw.is_assumed,
+    )
 
 
 def before_training(facts: Facts, name: str) -> Explanation:
@@ -159,16 +133,21 @@ def before_training(facts: Facts, name: str) -> Explanation:
         if seed == "unseeded" or (name == TORCH and seed is not None and not is_chosen_seed(seed))
     )
     if unseeded:
-        return shown(CauseKind.RNG, NotSeededAlike(name, unseeded))
+        return shown(
+            CauseKind.RNG, Evidence("generator-not-seeded-alike", generator=name, unseeded=unseeded)
+        )
     if name == TORCH:
         if differing := facts.setting("seed.torch"):
-            return shown(CauseKind.RNG, NotSeededAlike(name, seeds=differing))
+            return shown(
+                CauseKind.RNG,
+                Evidence("generator-not-seeded-alike", generator=name, seeds=differing),
+            )
         ours, theirs = map(draws.setup_draws, facts.sides)
         if ours and theirs and (extra := _extra_draw(ours, theirs, None)):
             return shown(CauseKind.RNG, extra)
         if None not in seeds.values():
-            return likely(CauseKind.RNG, DrawnOnInSetup())
-    return likely(CauseKind.RNG, NotSeededAlike(name))
+            return likely(CauseKind.RNG, Evidence("generator-advanced-in-setup"))
+    return likely(CauseKind.RNG, Evidence("generator-not-seeded-alike", generator=name))
 
 
 def _not_restored(facts: Facts, name: str) -> Explanation:
@@ -176,12 +155,18 @@ def _not_restored(facts: Facts, name: str) -> Explanation:
     passed = _states_near_checkpoint(facts) if name == TORCH else set()
     for draw in draws.setup_draws(restored) if passed else ():
         if draw.state in passed:
-            return shown(CauseKind.RNG, DrawAfterRestore(draw))
+            return shown(
+                CauseKind.RNG,
+                Evidence("draw-after-restore", draw=draw, is_loader=draw.op == draws.LOADER_OP),
+            )
     for step in [original.first, *original.around(start)]:
         if original.generator(step, name) == restored.generator(start, name):
-            return shown(CauseKind.RNG, GeneratorNotRestored(step))
+            return shown(
+                CauseKind.RNG,
+                Evidence("generator-not-restored", step=step, is_initial=step == original.first),
+            )
     may_have_drawn = name == TORCH and not restored.has_every_op(start)
-    return likely(CauseKind.RNG, GeneratorNotRestored(None, may_have_drawn))
+    return likely(CauseKind.RNG, Evidence("generator-not-restored", may_have_drawn=may_have_drawn))
 
 
 def _states_near_checkpoint(facts: Facts) -> set[int]:

@@ -4,23 +4,17 @@ Every rule whose guard holds is evaluated. Those that apply rank by how directly
 bears on the origin, then by how specific it is, then by their confidence, and last by id.
 A rule's place in a file never matters. To add one, put a module like this in `rules/`:
 
-    from dataclasses import dataclass
-
     from ..facts import Facts
     from ..ranking import Directness, Specificity, rule
     from ..result import CauseKind, Evidence, Explanation, likely
-
-    @dataclass(frozen=True)
-    class Saturated(Evidence, code="saturated"):
-        module: str
 
     @rule("saturation", Directness.ORIGIN, Specificity.ONE_FAULT, lambda facts: facts.is_forward)
     def saturation(facts: Facts) -> Explanation | None:
         if facts.record.name != "aten.tanh":
             return None
-        return likely(CauseKind.CONFIG, Saturated(facts.place.module or ""))
+        return likely(CauseKind.CONFIG, Evidence("saturated", module=facts.place.module))
 
-Evidence that `report/causes/` has no wording for is shown by its code and fields.
+Evidence that `report/causes/` has no wording for is shown by its code and data.
 """
 
 import functools

@@ -1,8 +1,9 @@
 """What a diagnosis is made of: kinds of cause, evidence, and differing settings."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from enum import Enum
-from typing import ClassVar, NamedTuple
+from typing import NamedTuple
 
 from tracetui.trace.metadata import Setting
 from tracetui.trace.records import Record
@@ -44,21 +45,16 @@ class SettingDifference:
     why: str = ""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, init=False)
 class Evidence:
-    """One thing that the traces show. Its code is stable: the JSON summary carries it."""
+    """One thing that the traces show: a stable code, and the records and values that show it."""
 
-    code: ClassVar[str]
+    code: str
+    data: Mapping[str, object] = field(hash=False)
 
-    def __init_subclass__(cls, code: str = "") -> None:
-        cls.code = code or cls.__name__
-
-
-@dataclass(frozen=True)
-class RecordEvidence(Evidence, code="record"):
-    """Evidence about one record."""
-
-    record: Record
+    def __init__(self, code: str, record: Record | None = None, /, **data: object) -> None:
+        object.__setattr__(self, "code", code)
+        object.__setattr__(self, "data", {"record": record, **data} if record else data)
 
 
 @dataclass(frozen=True)

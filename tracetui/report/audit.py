@@ -1,25 +1,79 @@
 """An audit in words: a checklist for one run."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from tracetui.diagnose.audit import audit, findings
-from tracetui.diagnose.audit.findings import Audit, AuditFinding, Mitigation, Severity
+from tracetui.diagnose.audit import Audit, Severity, audit
 from tracetui.diagnose.audit.survey import OpSite
 from tracetui.job.traces import Trace
-from tracetui.trace.metadata import Guarantee, Setting
+from tracetui.trace.metadata import Guarantee
 
-from .causes.kernels import race_advice
-from .causes.randomness import NAMES, SAVE_GENERATORS, SEEDING
+from .causes.inputs import SAVE_GENERATORS
 from .causes.record_again import record_again
+from .causes.templates import Wording, WordingTable, fill, first_few
 from .words import count, module_words
 
 STEPS_TO_RECORD = 3
-_GENERATORS = {key: name.replace("`", "") for key, name in NAMES.items()}
-_MITIGATIONS = {
-    Mitigation.NO_RACING_OP: ", but no op that is known to race was recorded.",
-    Mitigation.CPU_ONLY: ". On the CPU that matters to a few indexing ops.",
+_GENERATORS = {"torch": "torch's generator", "python": "Python's random", "numpy": "numpy.random"}
+# A text follows its subject, which is the finding's name unless it is here.
+_SUBJECTS = {
+    "generators-to-save": "The checkpoint",
+    "no-op-can-race": "No op",
+    "replays-agreed": "--replay",
+    "ops-not-replayed": "--replay",
+    "ops-not-audited": "The ops",
+    "blind-spot": "Not seen:",
+    "ranks-not-audited": "The trace",
+    "trace-damaged": "The trace",
+}
+WORDING: WordingTable = {
+    "setting-checked": Wording("is {value:setting}", snippet="{requirement.fix}"),
+    ("setting-checked", "since"): Wording("{text} from step {since}"),
+    ("setting-checked", "is_met"): Wording("{text}.", snippet=""),
+    ("setting-checked", "is_unmet"): Wording(
+        "{text}, and should be {requirement.wanted}. {requirement.why}"
+    ),
+    ("setting-checked", "is_no_op_racing"): Wording(
+        "{text}, but no op that is known to race was recorded."
+    ),
+    ("setting-checked", "is_on_cpu"): Wording(
+        "{text}. On the CPU that matters to a few indexing ops."
+    ),
+    "setting-unknown": Wording("is not in the trace, and should be {requirement.wanted}."),
+    "setting-changed": Wording(
+        "changed from {before:setting} to {after:setting} at step {step}.",
+        "Every run must change it at that step, and a resumed run must set it again.",
+    ),
+    "generator-unseeded": Wording(
+        "is drawn on in training, and was never seeded.", snippet="{generator:seeding}"
+    ),
+    "seeding-unknown": Wording(
+        "is drawn on in training, and the trace does not say whether it was seeded.",
+        snippet="{generator:seeding}",
+    ),
+    "generators-to-save": Wording(
+        "must hold every generator that training draws on: {names}.", snippet=SAVE_GENERATORS
+    ),
+    "op-raced": Wording(
+        "differed from its own replay in {mismatches:,} of {calls:calls}, {place}.",
+        "{race[0]}",
+        "{race[1]}",
+    ),
+    "op-can-race": Wording("ran {calls:times} {place}. It {hazard.why}.", "{race[0]}", "{race[1]}"),
+    "no-op-can-race": Wording("that is known to race was recorded."),
+    "op-made-deterministic": Wording("ran under deterministic mode."),
+    "replays-agreed": Wording("ran {calls:op_calls} twice, with equal results."),
+    "ops-not-replayed": Wording("left some ops out. Not replayed in this run: {ops:five}."),
+    "ops-not-audited": Wording(
+        "were not recorded, so one may race unseen.",
+        "Record a few steps at kernel level, and audit those.",
+        "{record_ops}\ntracetui audit ops.trace --guarantee {guarantee}",
+    ),
+    ("ops-not-audited", "outside"): Wording("outside {outside} {text}"),
+    "blind-spot": Wording("{caveat}."),
+    "ranks-not-audited": Wording("holds {held:,} of {world_size:,} ranks."),
+    "trace-damaged": Wording("is not whole. {damage}"),
 }
 
 
@@ -49,12 +103,22 @@ class Checklist:
 
 def audit_checklist(trace: Trace, guarantee: Guarantee | None = None) -> Checklist:
     result = audit(trace, guarantee)
+    flags = [f"--level kernel --max-steps {STEPS_TO_RECORD}"]
     items = []
     for each in result.findings:
-        item, ranks = ChecklistItem(each.severity, *_word(each, trace, result)), each.ranks
-        more = f" and {len(ranks) - 4:,} more" if len(ranks) > 4 else ""
-        where = f"rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks[:4]))}{more}"
-        items.append(item._replace(text=f"{item.text} (On {where}.)") if ranks else item)
+        data: Mapping[str, Any] = each.evidence.data
+        text, fix, snippet = fill(
+            WORDING,
+            each.evidence,
+            guarantee=result.guarantee.value,
+            record_ops=record_again(trace.first_rank, "ops.trace", flags),
+            names=tuple(_GENERATORS[name] for name in data.get("generators", ())),
+            place=_place(data["sites"]) if "sites" in data else None,
+        )
+        if each.ranks:
+            text += f" (On rank{'s' * (len(each.ranks) > 1)} {first_few(each.ranks, 4)}.)"
+        subject = _SUBJECTS.get(each.evidence.code) or _GENERATORS.get(each.name, each.name)
+        items.append(ChecklistItem(each.severity, subject, text, fix, snippet))
     return Checklist(result.guarantee, _headline(result), tuple(items), _covered(result, trace))
 
 
@@ -74,73 +138,6 @@ def _covered(result: Audit, trace: Trace) -> str:
     steps = some if skipped else count(read, "step")
     ranks = f" on {len(trace.ranks):,} ranks" if len(trace.ranks) > 1 else ""
     return f"{steps}{ranks}, {f'{with_ops:,}' if with_ops else 'none'} of them with ops."
-
-
-def _word(finding: AuditFinding, trace: Trace, result: Audit) -> tuple[str, ...]:
-    """The subject and the text, and then any fix and snippet."""
-    name = finding.name
-    match evidence := finding.evidence:
-        case findings.SettingChecked(needs, value, since, mitigation):
-            state = f"is {_spelled(value)}{'' if since is None else f' from step {since}'}"
-            if finding.severity is Severity.OK:
-                return name, f"{state}."
-            if finding.severity is Severity.UNKNOWN:
-                return name, f"is not in the trace, and should be {needs.wanted}."
-            wanted = f", and should be {needs.wanted}. {needs.why}"
-            return name, state + (_MITIGATIONS[mitigation] if mitigation else wanted), "", needs.fix
-        case findings.SettingChanged(before, after, step):
-            text = f"changed from {_spelled(before)} to {_spelled(after)} at step {step}."
-            fix = "Every run must change it at that step, and a resumed run must set it again."
-            return name, text, fix
-        case findings.GeneratorUnseeded(is_certain):
-            how = "was never" if is_certain else "the trace does not say whether it was"
-            return (
-                _GENERATORS[name],
-                f"is drawn on in training, and {how} seeded.",
-                "",
-                SEEDING[name],
-            )
-        case findings.GeneratorsToSave(generators):
-            names = ", ".join(_GENERATORS[each] for each in generators)
-            text = f"must hold every generator that training draws on: {names}."
-            return "The checkpoint", text, "", SAVE_GENERATORS
-        case findings.OpRaced(site, calls, mismatches):
-            share = f"{mismatches:,} of {count(calls, 'call')}"
-            text = f"differed from its own replay in {share}, {_place([site])}."
-            return name, text, *race_advice(name, evidence.hazard, evidence.mode)
-        case findings.OpCanRace(sites, calls, hazard, mode):
-            text = f"ran {count(calls, 'time')} {_place(sites)}. It {hazard.why}."
-            return name, text, *race_advice(name, hazard, mode)
-        case findings.NoOpCanRace():
-            return "No op", "that is known to race was recorded."
-        case findings.OpMadeDeterministic():
-            return name, "ran under deterministic mode."
-        case findings.ReplaysAgreed(calls):
-            return "--replay", f"ran {count(calls, 'op call')} twice, with equal results."
-        case findings.OpsNotReplayed(ops):
-            names = ", ".join(ops[:5]) + (f" and {len(ops) - 5} more" if len(ops) > 5 else "")
-            return "--replay", f"left some ops out. Not replayed in this run: {names}."
-        case findings.OpsNotAudited(outside):
-            which = f"outside {', '.join(outside)} " if outside else ""
-            flags = [f"--level kernel --max-steps {STEPS_TO_RECORD}"]
-            return (
-                "The ops",
-                f"{which}were not recorded, so one may race unseen.",
-                "Record a few steps at kernel level, and audit those.",
-                f"{record_again(trace.first_rank, 'ops.trace', flags)}\n"
-                f"tracetui audit ops.trace --guarantee {result.guarantee.value}",
-            )
-        case findings.BlindSpot(caveat):
-            return "Not seen:", f"{caveat}."
-        case findings.RanksNotAudited(held, world_size):
-            return "The trace", f"holds {held:,} of {world_size:,} ranks."
-        case findings.TraceDamaged(damage):
-            return "The trace", f"is not whole. {damage}"
-    raise TypeError(f"The audit has no wording for {evidence.code}.")
-
-
-def _spelled(value: Setting) -> str:
-    return "unset" if value is None else str(value)
 
 
 def _place(sites: Sequence[OpSite]) -> str:

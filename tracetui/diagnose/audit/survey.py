@@ -12,7 +12,7 @@ from tracetui.trace.metadata import Fingerprint
 from tracetui.trace.records import Kind, Level, Phase, Record, Role, Step
 from tracetui.trace.vocabulary import RecordName
 
-from ..hazards import DeterministicMode, Hazard, OpCall, hazard_of, hazards_for
+from ..hazards import DeterminismLevel, Hazard, OpCall, hazard_of, hazards_for
 from ..hazards.call import values_of
 
 MOST_LAYOUTS = 64
@@ -29,7 +29,7 @@ class OpSite(NamedTuple):
 class RacingCall(NamedTuple):
     site: OpSite
     hazard: Hazard
-    mode: DeterministicMode
+    mode: DeterminismLevel
 
 
 @dataclass
@@ -126,7 +126,7 @@ class _SurveyReader:
             if (hazard := hazard_of(call)) is not None:
                 races[RacingCall(site, hazard, call.mode)] += 1
             elif (
-                call.mode is not DeterministicMode.OFF
+                call.mode is not DeterminismLevel.OFF
                 and hazard_of(call.without_deterministic_mode()) is not None
             ):
                 found.made_deterministic.add(record.name)

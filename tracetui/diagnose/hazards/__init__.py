@@ -3,15 +3,15 @@
 import functools
 import re
 
-from .call import DeterministicMode, OpCall
+from .call import DeterminismLevel, OpCall
 from .catalogue import CATALOGUE, Hazard, Remedy
 
-__all__ = ["DeterministicMode", "Hazard", "OpCall", "Remedy", "hazard_of", "hazards_for"]
+__all__ = ["DeterminismLevel", "Hazard", "OpCall", "Remedy", "hazard_of", "hazards_for"]
 
 _SAFE_FROM = {
-    Remedy.FIXES: DeterministicMode.WARN_ONLY,
-    Remedy.FIXES_IF_STRICT: DeterministicMode.ON,
-    Remedy.RAISES: DeterministicMode.ON,
+    Remedy.FIXES: DeterminismLevel.WARN_ONLY,
+    Remedy.FIXES_IF_STRICT: DeterminismLevel.ON,
+    Remedy.RAISES: DeterminismLevel.ON,
 }
 
 
@@ -25,7 +25,7 @@ def hazard_of(call: OpCall) -> Hazard | None:
     """None if the op is not known to race on this device, at this size, under these settings."""
     for row in hazards_for(call.record.name):
         if row.device == call.device and row.applies(call) and _may_have_launched(row, call):
-            return None if call.mode >= _SAFE_FROM.get(row.remedy, len(DeterministicMode)) else row
+            return None if call.mode >= _SAFE_FROM.get(row.remedy, len(DeterminismLevel)) else row
     return None
 
 
@@ -36,9 +36,9 @@ def _may_have_launched(row: Hazard, call: OpCall) -> bool:
     return any(re.search(row.kernels, kernel.name) for kernel in kernels)
 
 
-def hazard_of_caught(op: str, call: OpCall | None) -> tuple[Hazard | None, DeterministicMode]:
+def hazard_of_caught(op: str, call: OpCall | None) -> tuple[Hazard | None, DeterminismLevel]:
     """The row and the mode of an op that was seen to race. With no call, only its name is known."""
     if call is not None:
         return hazard_of(call), call.mode
     rows = hazards_for(op)
-    return rows[0] if len({row.remedy for row in rows}) == 1 else None, DeterministicMode.OFF
+    return rows[0] if len({row.remedy for row in rows}) == 1 else None, DeterminismLevel.OFF

@@ -10,7 +10,7 @@ from tracetui.trace.records import Record, Role, Slot
 from tracetui.trace.vocabulary import SlotName, python_value
 
 
-class DeterministicMode(IntEnum):
+class DeterminismLevel(IntEnum):
     """The mode of `torch.use_deterministic_algorithms`, numbered as torch does."""
 
     OFF = 0
@@ -57,22 +57,22 @@ class OpCall:
         return threads if isinstance(threads, int) else 2
 
     @property
-    def mode(self) -> DeterministicMode:
+    def mode(self) -> DeterminismLevel:
         own = self.arguments.get(SlotName.DETERMINISTIC_MODE)
-        if isinstance(own, int) and own in list(DeterministicMode):
-            return DeterministicMode(own)
+        if isinstance(own, int) and own in list(DeterminismLevel):
+            return DeterminismLevel(own)
         if not self.settings.get("torch.deterministic_algorithms"):
-            return DeterministicMode.OFF
+            return DeterminismLevel.OFF
         return (
-            DeterministicMode.WARN_ONLY
+            DeterminismLevel.WARN_ONLY
             if self.settings.get("torch.deterministic_warn_only")
-            else DeterministicMode.ON
+            else DeterminismLevel.ON
         )
 
     def without_deterministic_mode(self) -> "OpCall":
         return replace(
             self,
-            arguments={**self.arguments, SlotName.DETERMINISTIC_MODE: int(DeterministicMode.OFF)},
+            arguments={**self.arguments, SlotName.DETERMINISTIC_MODE: int(DeterminismLevel.OFF)},
         )
 
     def has(self, name: str) -> bool:

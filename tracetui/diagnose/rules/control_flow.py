@@ -1,7 +1,6 @@
 """The runs took different paths through the code."""
 
 from collections import Counter
-from dataclasses import dataclass
 
 from tracetui.comparison.step.align import Pair, one_side
 from tracetui.comparison.step.origin import OriginKind
@@ -9,36 +8,7 @@ from tracetui.trace.records import Kind, Phase, Record
 
 from ..facts import Facts, was_written
 from ..ranking import Directness, Specificity, rule
-from ..result import CauseKind, Explanation, RecordEvidence, SettingDifference, likely, shown
-
-
-@dataclass(frozen=True)
-class InputsReordered(RecordEvidence, code="inputs-reordered"):
-    hash_seed: SettingDifference | None
-
-
-@dataclass(frozen=True)
-class ExtraReduction(RecordEvidence, code="extra-reduction"):
-    side: str
-
-
-@dataclass(frozen=True)
-class PathsDiffer(RecordEvidence, code="code-paths-differ"):
-    side: str  # the run that has the record
-    counterpart: Record | None  # what the other run did there
-    code_settings: tuple[SettingDifference, ...]  # the differing commit and source hashes
-    hash_seed: SettingDifference | None
-    backward_passes: tuple[int, ...]  # in this step, in A and in B
-    may_be_lost_state: bool
-
-
-@dataclass(frozen=True)
-class WritersDiffer(RecordEvidence, code="writers-differ"):
-    """The input is the result of `a` in A, and of `b` in B."""
-
-    tensor: str
-    a: Record
-    b: Record
+from ..result import CauseKind, Evidence, Explanation, likely, shown
 
 
 def _is_shared_op(facts: Facts) -> bool:
@@ -55,7 +25,7 @@ def input_order(facts: Facts) -> Explanation | None:
     if ours == theirs or Counter(ours) != Counter(theirs):
         return None
     kind = CauseKind.CONFIG if facts.hash_seed else CauseKind.CONTROL_FLOW
-    return likely(kind, InputsReordered(facts.record, facts.hash_seed))
+    return likely(kind, Evidence("inputs-reordered", facts.record, hash_seed=facts.hash_seed))
 
 
 def _outside_inputs(pairs: list[Pair], side: int) -> list[int]:
@@ -75,15 +45,32 @@ def _outside_inputs(pairs: list[Pair], side: int) -> list[int]:
 def code_path(facts: Facts) -> Explanation | None:
     record, side = facts.record, facts.origin.side
     if record.kind is Kind.REDUCTION:
-        return shown(CauseKind.CONTROL_FLOW, ExtraReduction(record, side))
+        return shown(CauseKind.CONTROL_FLOW, Evidence("extra-reduction", record, side=side))
     if record.kind not in (Kind.OP, Kind.OUTPUT, Kind.GRAD_INPUT):
         return None
-    code = tuple(each for each in facts.settings if each.key.startswith(("git.", "code.")))
+    code = tuple(each.key for each in facts.settings if each.key.startswith(("git.", "code.")))
     passes = tuple(
         sum(each.kind is Kind.LOSS for each, _ in run.records(facts.step)) for run in facts.sides
     )
     is_lost = facts.is_resumed and not code and _may_have_started_over(facts)
-    paths = PathsDiffer(record, side, _counterpart(facts), code, facts.hash_seed, passes, is_lost)
+    other, commit = _counterpart(facts), facts.setting("git.commit")
+    is_same = other and (record.name == other.name or record.kind is not Kind.OP)
+    # The commits go into a command, and a trace may hold any text.
+    is_plain = commit and all(each and str(each).isalnum() for each in (commit.a, commit.b))
+    paths = Evidence(
+        "code-paths-differ",
+        record,
+        side=side,
+        where=record.source or facts.place.module,
+        counterpart=other,
+        is_one_line=bool(other and is_same and other.source == record.source),
+        is_backward=record.kind is Kind.GRAD_INPUT,
+        code_keys=code,
+        commit=commit if is_plain else None,
+        hash_seed=None if code else facts.hash_seed,
+        backward_passes=passes if len(set(passes)) > 1 else None,
+        may_be_lost_state=is_lost,
+    )
     return likely(CauseKind.STATE, paths) if is_lost else shown(CauseKind.CONTROL_FLOW, paths)
 
 
@@ -120,5 +107,13 @@ def data_flow(facts: Facts) -> Explanation | None:
     record, a, b = facts.symptom
     if not (a.writer and b.writer and was_written(a) and was_written(b)):
         return None
-    writers = WritersDiffer(record, a.slot.name, a.writer.event.record, b.writer.event.record)
+    ours, theirs = a.writer.event.record, b.writer.event.record
+    writers = Evidence(
+        "writers-differ",
+        record,
+        tensor=a.slot.name,
+        a=ours,
+        b=theirs,
+        is_one_line=(ours.name, ours.source) == (theirs.name, theirs.source),
+    )
     return likely(CauseKind.CONTROL_FLOW, writers)

@@ -1,91 +1,16 @@
 """The model was given other data. The refinements rank by how they bear on that data."""
 
-from dataclasses import dataclass
-
-from tracetui.comparison.step.align import Values
-from tracetui.comparison.step.events import Value
 from tracetui.trace.records import Kind, Level, Phase
 
 from .. import generators
-from ..arguments import ArgumentsDiffer, CounterNotRestored, MadeInPython, earlier_value, is_steady
-from ..batches import (
-    HashSeedDiffers,
-    differing_input,
-    has_workers,
-    inputs_in,
-    is_in_data,
-    is_passed,
-    unknown_source,
-)
+from ..arguments import earlier_value, is_steady
+from ..batches import differing_input, has_workers, inputs_in, is_in_data, is_passed, unknown_source
 from ..draws import drew_differently
 from ..facts import FROM_PYTHON, Facts
 from ..generators import TORCH
 from ..ranking import Directness, Specificity, rule
-from ..result import (
-    CauseKind,
-    Evidence,
-    Explanation,
-    RecordEvidence,
-    SettingDifference,
-    likely,
-    shown,
-    shown_if,
-)
+from ..result import CauseKind, Evidence, Explanation, likely, shown, shown_if
 from .rng import explain_draw
-
-
-@dataclass(frozen=True)
-class BatchDiffers(RecordEvidence, code="batch-differs"):
-    differing: tuple[str, ...]
-    equal: tuple[str, ...]
-
-
-class InputDiffers(RecordEvidence, code="input-differs"):
-    """The data differs where it goes into this record."""
-
-
-@dataclass(frozen=True)
-class OneSidedPreprocessing(RecordEvidence, code="preprocessing-in-one-run"):
-    side: str
-
-
-@dataclass(frozen=True)
-class BatchSizesDiffer(RecordEvidence, code="batch-sizes-differ"):
-    a: Value
-    b: Value
-
-
-@dataclass(frozen=True)
-class BatchOfStep(Evidence, code="batch-of-another-step"):
-    step: int  # where the original run has the other run's batch
-
-
-@dataclass(frozen=True)
-class SteadyArgument(RecordEvidence, code="argument-is-steady"):
-    change: Values
-
-
-@dataclass(frozen=True)
-class GeneratorInUse(Evidence, code="generator-in-use"):
-    generator: str
-    seeds_the_loader: bool
-
-
-@dataclass(frozen=True)
-class LoadersDiffer(Evidence, code="loaders-differ"):
-    settings: tuple[SettingDifference, ...]
-
-
-class PreprocessingBranch(RecordEvidence, code="preprocessing-branch"):
-    """Other code, or a branch that follows the data, may have run this op."""
-
-
-class LabelsDiffer(RecordEvidence, code="labels-differ"):
-    """The target of this loss op differs."""
-
-
-class OutputsEqual(Evidence, code="outputs-equal"):
-    """The loss differs, and the model's results do not."""
 
 
 @rule("data", Directness.INPUT, Specificity.MANY_FAULTS, is_in_data)
@@ -100,16 +25,21 @@ def _because(facts: Facts, *source: Evidence) -> Explanation:
 def _what_differs(facts: Facts) -> Evidence:
     record, entry = facts.record, differing_input(facts)
     if record.kind is Kind.OP and facts.arguments:
-        return ArgumentsDiffer(record, (facts.arguments[0],))
+        return Evidence("arguments-differ", record, changes=(facts.arguments[0],))
     if record.name == FROM_PYTHON:
-        return MadeInPython(record)
+        return Evidence("tensor-from-python", record)
     if facts.is_one_sided and not facts.is_resumed:
-        return OneSidedPreprocessing(record, facts.origin.side)
+        return Evidence("preprocessing-in-one-run", record, side=facts.origin.side)
     if entry is None or entry.record.kind is not Kind.BATCH:
-        return InputDiffers((entry or facts).record)
+        return Evidence("input-differs", (entry or facts).record)
     differing = tuple(a.slot.name for a, _ in entry.differing if a.is_tensor)
     names = (a.slot.name for a, _ in entry.values if a and a.is_tensor)
-    return BatchDiffers(entry.record, differing, tuple(n for n in names if n not in differing))
+    return Evidence(
+        "batch-differs",
+        entry.record,
+        differing=differing,
+        equal=tuple(n for n in names if n not in differing),
+    )
 
 
 @rule("batch-size", Directness.ORIGIN, Specificity.ONE_FAULT, refines=data)
@@ -125,7 +55,9 @@ def batch_size(facts: Facts) -> Explanation | None:
     is_split = facts.step == facts.original.first and sizes[0] and not sizes[1] % sizes[0]
     if not (is_set or is_split):
         return None
-    return shown_if(is_set, CauseKind.CONFIG, BatchSizesDiffer(entry.record, a, b))
+    return shown_if(
+        is_set, CauseKind.CONFIG, Evidence("batch-sizes-differ", entry.record, a=a, b=b)
+    )
 
 
 @rule("batch-order", Directness.ORIGIN, Specificity.FEW_FAULTS, refines=data)
@@ -137,7 +69,7 @@ def batch_order(facts: Facts) -> Explanation | None:
     wanted = inputs_in(facts.restored, facts.step, like) - inputs_in(original, facts.step, like)
     for step in [original.first, *original.around(facts.step)] if wanted else ():
         if step != facts.step and wanted & inputs_in(original, step, like):
-            return _because(facts, BatchOfStep(step))
+            return _because(facts, Evidence("batch-of-another-step", step=step))
     return None
 
 
@@ -145,7 +77,7 @@ def batch_order(facts: Facts) -> Explanation | None:
 def preprocessing_constant(facts: Facts) -> Explanation | None:
     if facts.record.kind is not Kind.OP or not facts.arguments or facts.is_resumed:
         return None
-    steady = SteadyArgument(facts.record, facts.arguments[0])
+    steady = Evidence("argument-is-steady", facts.record, change=facts.arguments[0])
     return _because(facts, steady) if is_steady(facts) else None
 
 
@@ -167,42 +99,61 @@ def data_generator(facts: Facts) -> Explanation | None:
         names.append(TORCH)
     if not names:
         return None
-    in_use = GeneratorInUse(names[0], seeds_the_loader=names[0] == TORCH and is_loaded)
+    in_use = Evidence(
+        "generator-in-use", generator=names[0], seeds_the_loader=names[0] == TORCH and is_loaded
+    )
     return _because(facts, in_use, *generators.explain(facts, names[0]).evidence)
 
 
 @rule("preprocessing-counter", Directness.ARGUMENT, Specificity.FEW_FAULTS, refines=data)
 def preprocessing_counter(facts: Facts) -> Explanation | None:
     earlier = earlier_value(facts, facts.record, facts.arguments[0]) if facts.arguments else None
-    return _because(facts, earlier, CounterNotRestored()) if earlier and earlier.slip else None
+    return (
+        _because(facts, earlier, Evidence("counter-not-restored"))
+        if earlier and earlier.data["slip"]
+        else None
+    )
 
 
 @rule("loader-settings", Directness.SETTING, Specificity.FEW_FAULTS, refines=data)
 def loader_settings(facts: Facts) -> Explanation | None:
     changed = tuple(each for each in facts.settings if each.key.startswith("loader."))
-    return _because(facts, LoadersDiffer(changed)) if changed else None
+    return (
+        _because(
+            facts,
+            Evidence(
+                "loaders-differ", settings=changed, workers=facts.setting("loader.num_workers")
+            ),
+        )
+        if changed
+        else None
+    )
 
 
 @rule("data-hash-seed", Directness.SETTING, Specificity.MANY_FAULTS, refines=data)
 def data_hash_seed(facts: Facts) -> Explanation | None:
-    return _because(facts, HashSeedDiffers(facts.hash_seed)) if facts.hash_seed else None
+    return (
+        _because(facts, Evidence("hash-seed-differs", setting=facts.hash_seed))
+        if facts.hash_seed
+        else None
+    )
 
 
 @rule("preprocessing-code", Directness.SURROUNDINGS, Specificity.ANY_FAULT, refines=data)
 def preprocessing_code(facts: Facts) -> Explanation | None:
     is_branch = facts.is_one_sided and facts.record.kind is Kind.OP and not facts.is_resumed
-    return _because(facts, PreprocessingBranch(facts.record)) if is_branch else None
+    return _because(facts, Evidence("preprocessing-branch", facts.record)) if is_branch else None
 
 
 @rule("labels", Directness.SURROUNDINGS, Specificity.FEW_FAULTS)
 def labels(facts: Facts) -> Explanation | None:
     """Tensors that go to the loss and to no module."""
-    seed = HashSeedDiffers(facts.hash_seed) if facts.hash_seed else None
+    seed = Evidence("hash-seed-differs", setting=facts.hash_seed) if facts.hash_seed else None
     if facts.symptom and facts.is_in_labels and facts.place.inputs_match is not True:
-        target = LabelsDiffer(facts.symptom.record)
+        target = Evidence("labels-differ", facts.symptom.record)
         return shown(CauseKind.DATA, target, seed or unknown_source(facts))
     if seed is None or facts.record.kind is not Kind.LOSS or facts.has_ops:
         return None
     if facts.diff.level is Level.STEP or any(p.record.kind is Kind.BATCH for p in facts.before):
         return None
-    return likely(CauseKind.DATA, OutputsEqual(), seed)
+    return likely(CauseKind.DATA, Evidence("outputs-equal"), seed)

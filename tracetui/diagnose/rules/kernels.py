@@ -1,59 +1,39 @@
 """The same code ran on other kernels: another precision, compiler, backend or autotuned choice."""
 
 import re
-from dataclasses import dataclass
 
-from tracetui.comparison.step.align import Values, one_side
-from tracetui.comparison.step.events import Value
-from tracetui.trace.records import Kind, Phase, Record, Role
+from tracetui.comparison.step.align import one_side
+from tracetui.trace.records import Kind, Phase, Role
 from tracetui.trace.vocabulary import RecordName
 
 from ..facts import Facts, name_of
 from ..ranking import Directness, Specificity, rule
-from ..result import CauseKind, Evidence, Explanation, RecordEvidence, likely, shown
+from ..result import CauseKind, Evidence, Explanation, likely, shown
 
 _FUSED_ATTENTION = ("scaled_dot_product", "_native_multi_head", "_transformer_encoder_layer")
 _COMPILED = re.compile(rf"{RecordName.COMPILED_GRAPH}|(cpp|triton_\w{{3}})_fused")
-
-
-@dataclass(frozen=True)
-class DtypesDiffer(RecordEvidence, code="dtypes-differ"):
-    a: Value
-    b: Value
-
-
-@dataclass(frozen=True)
-class ExtraCast(RecordEvidence, code="extra-cast"):
-    side: str
-    from_dtype: str
-    to_dtype: str
-
-
-@dataclass(frozen=True)
-class CompiledInOneRun(Evidence, code="compiled-in-one-run"):
-    side: str
-
-
-@dataclass(frozen=True)
-class AttentionBackends(Evidence, code="attention-backends-differ"):
-    a: Record | None  # None where attention ran as separate ops
-    b: Record | None
-
-
-@dataclass(frozen=True)
-class KernelsDiffer(RecordEvidence, code="kernels-differ"):
-    config: Values | None  # the autotuner's choices, where the launches do not show it
 
 
 @rule("precision", Directness.INPUT, Specificity.ONE_FAULT)
 def precision(facts: Facts) -> Explanation | None:
     symptom, record = facts.symptom, facts.record
     if symptom is not None and _are_other_floats(symptom.a.slot.dtype, symptom.b.slot.dtype):
-        return shown(CauseKind.CONFIG, DtypesDiffer(*symptom))
+        return shown(
+            CauseKind.CONFIG, Evidence("dtypes-differ", symptom.record, a=symptom.a, b=symptom.b)
+        )
     dtypes = [s.dtype for s in (*record.inputs, *record.outputs) if s.role is not Role.VALUE]
     is_cast = record.name == "aten._to_copy" and _are_other_floats(*dtypes[:2])
     if facts.is_one_sided and is_cast and record.phase is not Phase.DATA:
-        return likely(CauseKind.CONFIG, ExtraCast(record, facts.origin.side, dtypes[0], dtypes[1]))
+        return likely(
+            CauseKind.CONFIG,
+            Evidence(
+                "extra-cast",
+                record,
+                side=facts.origin.side,
+                from_dtype=dtypes[0],
+                to_dtype=dtypes[1],
+            ),
+        )
     return None
 
 
@@ -67,7 +47,11 @@ def compilation(facts: Facts) -> Explanation | None:
         any(_COMPILED.match(event.record.name) for event in one_side(facts.diff.pairs, side))
         for side in (0, 1)
     )
-    return None if a == b else likely(CauseKind.CONFIG, CompiledInOneRun("A" if a else "B"))
+    return (
+        None
+        if a == b
+        else likely(CauseKind.CONFIG, Evidence("compiled-in-one-run", side="A" if a else "B"))
+    )
 
 
 @rule("attention-backend", Directness.KERNEL, Specificity.FEW_FAULTS, lambda f: f.is_one_sided)
@@ -82,7 +66,7 @@ def attention_backend(facts: Facts) -> Explanation | None:
     a, b = (next((event.record for event in one_side(fused, side)), None) for side in (0, 1))
     if facts.record.kind is not Kind.OP or (a and (a.name, a.source)) == (b and (b.name, b.source)):
         return None
-    return likely(CauseKind.CONFIG, AttentionBackends(a, b))
+    return likely(CauseKind.CONFIG, Evidence("attention-backends-differ", a=a, b=b))
 
 
 @rule("kernel-choice", Directness.KERNEL, Specificity.FEW_FAULTS, lambda f: f.is_computed)
@@ -90,7 +74,9 @@ def kernel_choice(facts: Facts) -> Explanation | None:
     if any(name_of(both) != "config" for both in facts.arguments):
         return None
     if facts.origin.pair.ran_other_kernels:
-        return shown(CauseKind.CONFIG, KernelsDiffer(facts.record, None))
+        return shown(CauseKind.CONFIG, Evidence("kernels-differ", facts.record))
     if facts.arguments:
-        return shown(CauseKind.CONFIG, KernelsDiffer(facts.record, facts.arguments[0]))
+        return shown(
+            CauseKind.CONFIG, Evidence("kernels-differ", facts.record, config=facts.arguments[0])
+        )
     return None

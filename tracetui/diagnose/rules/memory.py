@@ -1,6 +1,5 @@
 """Bits that no op of the step gave: overwritten, never filled, or carried over from before."""
 
-from dataclasses import dataclass
 from itertools import chain
 
 from tracetui.comparison.step.origin import OriginKind
@@ -9,34 +8,7 @@ from tracetui.trace.records import STATE_KINDS, Kind, Phase, Record, Role
 from .. import generators
 from ..facts import Facts, Symptom, was_written
 from ..ranking import Directness, Specificity, rule
-from ..result import CauseKind, Explanation, RecordEvidence, likely, shown
-
-
-@dataclass(frozen=True)
-class UnrecordedWrite(RecordEvidence, code="unrecorded-write"):
-    tensor: str | None
-    reader: Record | None  # what read it next; None for state that changed while unused
-
-
-@dataclass(frozen=True)
-class UnfilledRead(RecordEvidence, code="unfilled-memory-read"):
-    reader: Record
-
-
-@dataclass(frozen=True)
-class CarriedTensor(RecordEvidence, code="carried-tensor-differs"):
-    """An input that is older than the step, and is no parameter or buffer."""
-
-    tensor: str
-    made_by: Record | None = None  # in the original run, in the step before
-    rebuilt_by: Record | None = None  # in the restored run
-
-
-@dataclass(frozen=True)
-class ModuleTensorDiffers(RecordEvidence, code="module-tensor-differs"):
-    """A module's own tensor differs in the restored run's first step."""
-
-    tensor: str
+from ..result import CauseKind, Evidence, Explanation, likely, shown
 
 
 @rule("unrecorded-write", Directness.ORIGIN, Specificity.MANY_FAULTS)
@@ -45,11 +17,22 @@ def unrecorded_write(facts: Facts) -> Explanation | None:
     if origin.kind is OriginKind.GAP and origin.reader is not None:
         if facts.place.phase is Phase.DATA and generators.in_use(facts):
             return None  # an augmentation that works in place, through NumPy
-        tensor, reader = origin.value.slot.name if origin.value else None, origin.reader[0].event
-        return likely(CauseKind.CORRUPTION, UnrecordedWrite(facts.record, tensor, reader.record))
+        tensor, reader = (origin.value or origin.reader[0]).slot.name, origin.reader[0].event
+        return likely(
+            CauseKind.CORRUPTION,
+            Evidence("unrecorded-write", facts.record, tensor=tensor, reader=reader.record),
+        )
     if symptom is None or facts.place.phase is Phase.INIT or not _changed_unused(facts, symptom):
         return None
-    return likely(CauseKind.CORRUPTION, UnrecordedWrite(symptom.record, symptom.a.slot.name, None))
+    return likely(
+        CauseKind.CORRUPTION,
+        Evidence(
+            "unrecorded-write",
+            symptom.record,
+            tensor=symptom.a.slot.name,
+            is_state=symptom.record.kind in STATE_KINDS,
+        ),
+    )
 
 
 def _changed_unused(facts: Facts, symptom: Symptom) -> bool:
@@ -93,7 +76,10 @@ def _was_equal_state(facts: Facts, symptom: Symptom) -> bool:
 def unfilled_memory(facts: Facts) -> Explanation | None:
     if (reader := facts.origin.reader) is None:
         return None
-    return likely(CauseKind.CORRUPTION, UnfilledRead(facts.record, reader[0].event.record))
+    return likely(
+        CauseKind.CORRUPTION,
+        Evidence("unfilled-memory-read", facts.record, reader=reader[0].event.record),
+    )
 
 
 @rule("carried-tensor", Directness.STATE, Specificity.ANY_FAULT, lambda f: f.is_resumed)
@@ -107,16 +93,22 @@ def carried_tensor(facts: Facts) -> Explanation | None:
     record, tensor = symptom.record, symptom.a.slot.name
     is_first_step = facts.step == facts.restored.first
     if is_first_step and (maker := _maker(facts, symptom)) is not None:
-        return shown(CauseKind.STATE, CarriedTensor(record, tensor, made_by=maker))
+        return shown(
+            CauseKind.STATE,
+            Evidence("carried-tensor-differs", record, tensor=tensor, made_by=maker),
+        )
     if is_first_step and symptom.a.slot.role is Role.HELD:
-        return likely(CauseKind.STATE, ModuleTensorDiffers(record, tensor))
+        return likely(CauseKind.STATE, Evidence("module-tensor-differs", record, tensor=tensor))
     if record.kind is not Kind.OP or record.phase is Phase.DATA or facts.is_in_labels:
         return None
     is_own = is_first_step and facts.is_one_sided and origin.side == facts.restored.name
     if is_own and facts.record.phase is Phase.DATA and not origin.pair.event.is_view:
-        return likely(CauseKind.STATE, CarriedTensor(record, tensor, rebuilt_by=facts.record))
+        return likely(
+            CauseKind.STATE,
+            Evidence("carried-tensor-differs", record, tensor=tensor, rebuilt_by=facts.record),
+        )
     if origin.kind is OriginKind.INHERITED and not was_written(symptom.a):
-        return likely(CauseKind.STATE, CarriedTensor(record, tensor))
+        return likely(CauseKind.STATE, Evidence("carried-tensor-differs", record, tensor=tensor))
     return None
 
 

@@ -1,46 +1,15 @@
 """A module ran in training mode in one run alone."""
 
-from dataclasses import dataclass
-
 from tracetui.comparison.step.align import Pair
 from tracetui.comparison.step.origin import OriginKind
-from tracetui.trace.records import Kind, Level, Phase, Record
+from tracetui.trace.records import Kind, Level, Phase
 from tracetui.trace.vocabulary import SlotName, state_type
 
 from ..facts import Facts, added_differs, is_training, side_of
 from ..ranking import Directness, Specificity, rule
-from ..result import CauseKind, Explanation, RecordEvidence, likely, shown_if
+from ..result import CauseKind, Evidence, Explanation, likely, shown_if
 
 _MODE_DEPENDENT = ("Dropout", "BatchNorm")
-
-
-@dataclass(frozen=True)
-class ModesDiffer(RecordEvidence, code="modes-differ"):
-    a_is_training: bool
-    eval_pass: Record | None  # the outermost call, if it was in eval mode in both runs
-
-
-@dataclass(frozen=True)
-class ExtraPass(RecordEvidence, code="extra-pass"):
-    """One run alone made this outermost call, and it updated buffers."""
-
-    side: str
-    are_statistics: bool
-    training_module: Record | None  # where the pass itself was in eval mode
-
-
-@dataclass(frozen=True)
-class ExtraEvalPass(RecordEvidence, code="extra-eval-pass"):
-    """One run alone made this call in eval mode, and a module's running statistics differ."""
-
-    side: str
-    module: str
-
-
-@dataclass(frozen=True)
-class ExtraRecomputation(RecordEvidence, code="extra-recomputation"):
-    side: str
-    are_statistics: bool
 
 
 def _may_follow_the_mode(facts: Facts) -> bool:
@@ -58,7 +27,12 @@ def train_or_eval(facts: Facts) -> Explanation | None:
     outer = next((p for p in facts.diff.pairs[call.position :: -1] if not p.record.nested), call)
     is_eval = outer.record.kind is Kind.INPUT and not (is_training(outer.a) or is_training(outer.b))
     matters = facts.record.kind is Kind.OP or any(n in call.record.name for n in _MODE_DEPENDENT)
-    modes = ModesDiffer(call.record, is_training(call.a), outer.record if is_eval else None)
+    modes = Evidence(
+        "modes-differ",
+        call.record,
+        a_is_training=is_training(call.a),
+        eval_pass=outer.record if is_eval else None,
+    )
     return shown_if(matters, CauseKind.CONFIG, modes)
 
 
@@ -86,14 +60,25 @@ def extra_pass(facts: Facts) -> Explanation | None:
 
     def updated_by(outer: Pair, call: Pair) -> Explanation:
         inner = None if is_training(outer.event) else call.record
-        found = ExtraPass(outer.record, side_of(outer), are_statistics, inner)
+        found = Evidence(
+            "extra-pass",
+            outer.record,
+            side=side_of(outer),
+            are_statistics=are_statistics,
+            training_module=inner,
+        )
         return shown_if(are_statistics, CauseKind.CONTROL_FLOW, found)
 
     calls = _one_sided_calls(facts)
     own = [(outer, call) for outer, call in calls if _is_of_origin(facts, call)]
     for outer, call in own:
         if is_training(call.event) and call.record.phase is Phase.BACKWARD:
-            again = ExtraRecomputation(call.record, side_of(call), are_statistics)
+            again = Evidence(
+                "extra-recomputation",
+                call.record,
+                side=side_of(call),
+                are_statistics=are_statistics,
+            )
             return shown_if(are_statistics, CauseKind.CONTROL_FLOW, again)
         if is_training(call.event) and not outer.is_shared:
             return updated_by(outer, call)
@@ -107,7 +92,8 @@ def extra_pass(facts: Facts) -> Explanation | None:
     for outer in outermost:
         if are_statistics and module and outer.record.model == facts.place.model:
             return likely(
-                CauseKind.CONTROL_FLOW, ExtraEvalPass(outer.record, side_of(outer), module)
+                CauseKind.CONTROL_FLOW,
+                Evidence("extra-eval-pass", outer.record, side=side_of(outer), module=module),
             )
     return None
 

@@ -1,81 +1,18 @@
 """The optimizer got other hyperparameters or other gradients, or is another optimizer."""
 
 import re
-from dataclasses import dataclass
 
-from tracetui.comparison.step.align import Pair, Values, one_side
+from tracetui.comparison.step.align import Pair, one_side
 from tracetui.trace.records import Kind, Phase
-from tracetui.trace.vocabulary import ParameterGroup, SlotName, parameter_group
+from tracetui.trace.vocabulary import ParameterGroup, SlotName, parameter_group, split_name
 
 from ..arguments import earlier_value
 from ..facts import Facts, fact, name_of, side_of
 from ..ranking import Directness, Specificity, rule
-from ..result import (
-    CauseKind,
-    Evidence,
-    Explanation,
-    RecordEvidence,
-    SettingDifference,
-    likely,
-    shown,
-    shown_if,
-)
+from ..result import CauseKind, Evidence, Explanation, likely, shown, shown_if
 
 _GROUPING = re.compile(r"optimizer\..*\.(groups|group\d+\.parameters)")
 _IMPLEMENTATIONS = ("foreach", "fused", "capturable", "differentiable")
-
-
-@dataclass(frozen=True)
-class HyperparametersDiffer(RecordEvidence, code="hyperparameters-differ"):
-    changes: tuple[Values, ...]
-
-
-@dataclass(frozen=True)
-class HyperparameterSetApart(Evidence, code="hyperparameter-set-differently"):
-    group: int
-    change: Values
-    picks_implementation: bool
-
-
-@dataclass(frozen=True)
-class ScheduleNotRestored(Evidence, code="schedule-not-restored"):
-    may_be_rebuilt: bool  # with other settings, such as its length
-
-
-class GroupsNotRestored(Evidence, code="groups-not-restored"):
-    """A hyperparameter differs after a resume, and no schedule is seen."""
-
-
-@dataclass(frozen=True)
-class OptimizersDiffer(Evidence, code="optimizers-differ"):
-    a: str
-    b: str
-
-
-@dataclass(frozen=True)
-class GroupingDiffers(Evidence, code="grouping-differs"):
-    setting: SettingDifference
-
-
-@dataclass(frozen=True)
-class OneSidedGradient(RecordEvidence, code="gradient-in-one-run"):
-    side: str
-
-
-@dataclass(frozen=True)
-class ZeroGradient(RecordEvidence, code="zero-gradient-in-one-run"):
-    side: str
-
-
-@dataclass(frozen=True)
-class StaleGradient(RecordEvidence, code="gradient-not-cleared"):
-    side: str
-    is_from_before_checkpoint: bool
-
-
-@dataclass(frozen=True)
-class NoForwardPass(Evidence, code="no-forward-pass"):
-    side: str
 
 
 def _is_in_update(facts: Facts) -> bool:
@@ -96,18 +33,26 @@ def hyperparameter(facts: Facts) -> Explanation | None:
         return None
     # `initial_lr` and the like only say where a schedule began.
     changes = tuple(sorted(pair.differing, key=lambda both: name_of(both).endswith("_lr")))
-    differ = HyperparametersDiffer(pair.record, changes)
+    differ = Evidence("hyperparameters-differ", pair.record, changes=changes)
     is_exact = facts.record.kind in (Kind.OP, Kind.UPDATE) and facts.place.inputs_match is not False
     is_switch = name_of(changes[0]) in _IMPLEMENTATIONS
     if is_switch or not facts.is_resumed:
-        apart = HyperparameterSetApart(_groups(facts)[pair].number, changes[0], is_switch)
+        apart = Evidence(
+            "hyperparameter-set-differently",
+            group=_groups(facts)[pair].number,
+            change=changes[0],
+            picks_implementation=is_switch,
+            is_item=bool(split_name(name_of(changes[0])).path),
+        )
         return shown_if(is_exact, CauseKind.CONFIG, differ, apart)
     if earlier := earlier_value(facts, pair.record, changes[0]):
-        lost = ScheduleNotRestored(may_be_rebuilt=earlier.slip is None)
-        return shown_if(is_exact and earlier.slip, CauseKind.STATE, differ, earlier, lost)
+        lost = Evidence("schedule-not-restored", may_be_rebuilt=earlier.data["slip"] is None)
+        return shown_if(is_exact and earlier.data["slip"], CauseKind.STATE, differ, earlier, lost)
     if any(value.slot.name == "initial_lr" for value in pair.event.values):
-        return likely(CauseKind.STATE, differ, ScheduleNotRestored(may_be_rebuilt=True))
-    return shown_if(is_exact, CauseKind.STATE, differ, GroupsNotRestored())
+        return likely(
+            CauseKind.STATE, differ, Evidence("schedule-not-restored", may_be_rebuilt=True)
+        )
+    return shown_if(is_exact, CauseKind.STATE, differ, Evidence("groups-not-restored"))
 
 
 @rule("optimizer-class", Directness.INPUT, Specificity.ONE_FAULT, refines=hyperparameter)
@@ -116,7 +61,9 @@ def optimizer_class(facts: Facts) -> Explanation | None:
     a, b = ([parameter_group(each.record) for each in one_side(unshared, side)] for side in (0, 1))
     if not (a and a[0] and b and b[0]):
         return None
-    return shown(CauseKind.CONFIG, OptimizersDiffer(a[0].optimizer, b[0].optimizer))
+    return shown(
+        CauseKind.CONFIG, Evidence("optimizers-differ", a=a[0].optimizer, b=b[0].optimizer)
+    )
 
 
 @rule("parameter-groups", Directness.SETTING, Specificity.ONE_FAULT, refines=hyperparameter)
@@ -125,7 +72,7 @@ def parameter_groups(facts: Facts) -> Explanation | None:
         return None
     for each in facts.settings:
         if _GROUPING.fullmatch(each.key) and None not in (each.a, each.b):
-            return likely(CauseKind.CONFIG, GroupingDiffers(each))
+            return likely(CauseKind.CONFIG, Evidence("grouping-differs", setting=each))
     return None
 
 
@@ -143,7 +90,15 @@ def stale_gradient(facts: Facts) -> Explanation | None:
                 is_resume = facts.is_resumed and facts.step == facts.restored.first
                 is_unsaved = is_resume and side == facts.original.name
                 kind = CauseKind.STATE if is_unsaved else CauseKind.CONTROL_FLOW
-                return shown(kind, StaleGradient(pair.record, side, is_unsaved))
+                return shown(
+                    kind,
+                    Evidence(
+                        "gradient-not-cleared",
+                        pair.record,
+                        side=side,
+                        is_from_before_checkpoint=is_unsaved,
+                    ),
+                )
     return None
 
 
@@ -154,7 +109,10 @@ def zero_gradient(facts: Facts) -> Explanation | None:
     for pair in facts.diff.pairs if facts.place.phase is Phase.OPTIMIZER else ():
         is_it = (pair.record.kind, pair.record.model, pair.record.module) == wanted
         if is_it and not pair.is_shared and not any(value.digest for value in pair.event.values):
-            return likely(CauseKind.CONFIG, ZeroGradient(pair.record, side_of(pair)))
+            return likely(
+                CauseKind.CONFIG,
+                Evidence("zero-gradient-in-one-run", pair.record, side=side_of(pair)),
+            )
     return None
 
 
@@ -170,10 +128,14 @@ def out_of_batches(facts: Facts) -> Explanation | None:
         for side in facts.sides
         if not any(record.kind in (Kind.INPUT, Kind.LOSS) for record, _ in side.records(facts.step))
     ]
-    return likely(CauseKind.DATA, NoForwardPass(idle[0])) if len(idle) == 1 else None
+    return (
+        likely(CauseKind.DATA, Evidence("no-forward-pass", side=idle[0]))
+        if len(idle) == 1
+        else None
+    )
 
 
 @rule("frozen-parameter", Directness.INPUT, Specificity.ANY_FAULT, _is_one_sided_gradient)
 def frozen_parameter(facts: Facts) -> Explanation:
     kind = CauseKind.STATE if facts.is_resumed else CauseKind.CONFIG
-    return likely(kind, OneSidedGradient(facts.record, facts.origin.side))
+    return likely(kind, Evidence("gradient-in-one-run", facts.record, side=facts.origin.side))

@@ -1,40 +1,15 @@
 """A number or a tensor from Python or NumPy differs, and no global generator explains it."""
 
-from dataclasses import dataclass
 from enum import Enum
 
-from tracetui.comparison.step.align import Values
 from tracetui.trace.records import Kind, Record, number_in
 
-from ..arguments import (
-    ArgumentsDiffer,
-    CounterNotRestored,
-    MadeInPython,
-    Series,
-    differing_numbers,
-    earlier_value,
-    is_an_option,
-    series_of,
-)
-from ..batches import HashSeedDiffers, unknown_source
+from ..arguments import Series, differing_numbers, earlier_value, is_an_option, series_of
+from ..batches import unknown_source
 from ..facts import FROM_PYTHON, Facts
 from ..ranking import Directness, Specificity, rule
-from ..result import CauseKind, Evidence, Explanation, RecordEvidence, likely, shown_if
+from ..result import CauseKind, Evidence, Explanation, likely, shown_if
 from ..series import LEAST_FOR_A_CURVE, are_proportional, is_round, is_schedule
-
-
-@dataclass(frozen=True)
-class ArgumentSetApart(RecordEvidence, code="argument-set-differently"):
-    change: Values
-    may_be_drawn: bool = False  # no other step holds the call, to tell a constant from a draw
-
-
-@dataclass(frozen=True)
-class MayFollowATensor(RecordEvidence, code="may-follow-a-tensor"):
-    """The number changes from step to step, after an `.item()` that it may be computed from."""
-
-    change: Values
-    read_by: Record
 
 
 class Variation(str, Enum):
@@ -43,28 +18,23 @@ class Variation(str, Enum):
     NEW_TENSOR = "new-tensor"  # in each step, and different from the first on
 
 
-@dataclass(frozen=True)
-class NewInEachStep(Evidence, code="new-in-each-step"):
-    variation: Variation
-    equal_before: int | None = None
-
-
-class ObjectNotRestored(Evidence, code="object-not-restored"):
-    """The values differ from the resume on, and follow no schedule."""
-
-
 @rule("argument", Directness.ARGUMENT, Specificity.ANY_FAULT, differing_numbers)
 def argument(facts: Facts) -> Explanation:
     changes, record = differing_numbers(facts), facts.call.record
-    differ = ArgumentsDiffer(record, changes)
+    differ = Evidence("arguments-differ", record, changes=changes)
     # A module's arguments need not be what changed its result.
     is_exact = record.kind is Kind.OP and facts.place.inputs_match
     if earlier := earlier_value(facts, record, changes[0]):
-        evidence = differ, earlier, CounterNotRestored()
-        return shown_if(is_exact and earlier.slip, CauseKind.STATE, *evidence)
+        evidence = differ, earlier, Evidence("counter-not-restored")
+        return shown_if(is_exact and earlier.data["slip"], CauseKind.STATE, *evidence)
     if facts.is_resumed and not is_an_option(changes[0]):
-        return likely(CauseKind.STATE, differ, CounterNotRestored())
-    return shown_if(is_exact, CauseKind.CONFIG, differ, ArgumentSetApart(record, changes[0]))
+        return likely(CauseKind.STATE, differ, Evidence("counter-not-restored"))
+    return shown_if(
+        is_exact,
+        CauseKind.CONFIG,
+        differ,
+        Evidence("argument-set-differently", record, change=changes[0]),
+    )
 
 
 @rule("drawn-number", Directness.ARGUMENT, Specificity.MANY_FAULTS, differing_numbers)
@@ -74,26 +44,38 @@ def drawn_number(facts: Facts) -> Explanation | None:
     series = series_of(facts, changes[0])
     if series is None or _is_hyperparameter(facts, series):
         return None
-    differ, steps = ArgumentsDiffer(record, changes), min(map(len, series))
+    differ, steps = Evidence("arguments-differ", record, changes=changes), min(map(len, series))
     if facts.is_resumed:
         earlier = earlier_value(facts, record, changes[0])
-        is_lost = _is_erratic(facts, series) and not (earlier and earlier.slip)
+        is_lost = _is_erratic(facts, series) and not (earlier and earlier.data["slip"])
         if is_lost and facts.step == facts.restored.first:
-            return likely(CauseKind.STATE, differ, ObjectNotRestored())
+            return likely(CauseKind.STATE, differ, Evidence("object-not-restored"))
         return None
     if steps == 1:
         if any(is_round(each[facts.step]) for each in series):
             return None
-        return likely(CauseKind.CONFIG, differ, ArgumentSetApart(record, changes[0], True))
+        return likely(
+            CauseKind.CONFIG,
+            differ,
+            Evidence("argument-set-differently", record, change=changes[0], may_be_drawn=True),
+        )
     if not _is_erratic(facts, series):
         return None
     if (item := _last_item_call(facts)) is not None:
-        return likely(CauseKind.CONFIG, differ, MayFollowATensor(record, changes[0], item))
+        return likely(
+            CauseKind.CONFIG,
+            differ,
+            Evidence("may-follow-a-tensor", record, change=changes[0], read_by=item),
+        )
     variation = Variation.TOO_FEW_STEPS if steps < LEAST_FOR_A_CURVE else Variation.IRREGULAR
     # A number from a short list, such as a shift, is often equal by chance.
     was_equal = any(step < facts.step and not is_round(x) for step, x in series[0].items())
     return likely(
-        CauseKind.RNG, differ, NewInEachStep(variation, facts.step if was_equal else None)
+        CauseKind.RNG,
+        differ,
+        Evidence(
+            "new-in-each-step", variation=variation, equal_before=facts.step if was_equal else None
+        ),
     )
 
 
@@ -134,13 +116,13 @@ def _is_made_in_python(facts: Facts) -> bool:
 
 @rule("python-tensor", Directness.SURROUNDINGS, Specificity.MANY_FAULTS, _is_made_in_python)
 def python_tensor(facts: Facts) -> Explanation | None:
-    record, made = facts.record, MadeInPython(facts.record)
+    record, made = facts.record, Evidence("tensor-from-python", facts.record)
     if facts.is_forward and facts.hash_seed:
-        return likely(CauseKind.DATA, made, HashSeedDiffers(facts.hash_seed))
+        return likely(CauseKind.DATA, made, Evidence("hash-seed-differs", setting=facts.hash_seed))
     if facts.is_forward and not record.nested:
         return likely(CauseKind.DATA, made, unknown_source(facts))
     if facts.is_resumed and facts.step == facts.restored.first:
-        return likely(CauseKind.STATE, made, ObjectNotRestored())
+        return likely(CauseKind.STATE, made, Evidence("object-not-restored"))
     line = record.name, record.source
     now, following = (
         [
@@ -151,5 +133,7 @@ def python_tensor(facts: Facts) -> Explanation | None:
         for at in (facts.step, facts.step + 1)
     )
     if facts.step == facts.original.first and following and following != now:
-        return likely(CauseKind.RNG, made, NewInEachStep(Variation.NEW_TENSOR))
+        return likely(
+            CauseKind.RNG, made, Evidence("new-in-each-step", variation=Variation.NEW_TENSOR)
+        )
     return None

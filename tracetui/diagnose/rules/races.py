@@ -1,41 +1,29 @@
 """The op itself gives different bits for equal inputs."""
 
-from dataclasses import dataclass
-
 from tracetui.comparison.replays import ReplayMismatch
 from tracetui.comparison.step.events import Event
 from tracetui.trace.records import Kind
 from tracetui.trace.vocabulary import RecordName
 
 from ..facts import Facts, fact
-from ..hazards import DeterministicMode, Hazard, OpCall, hazard_of, hazard_of_caught
+from ..hazards import OpCall, hazard_of, hazard_of_caught
 from ..hazards.call import values_of
 from ..history import History
 from ..ranking import Directness, Specificity, rule
-from ..result import CauseKind, Evidence, Explanation, RecordEvidence, likely, shown
-
-
-@dataclass(frozen=True)
-class ReplayDiffered(Evidence, code="replay-differed"):
-    op: str
-    source: str | None
-    calls: int
-    mismatches: int
-    hazard: Hazard | None
-    mode: DeterministicMode
-
-
-@dataclass(frozen=True)
-class KnownToRace(RecordEvidence, code="known-to-race"):
-    hazard: Hazard
-    mode: DeterministicMode
-    cpu_threads: int | None  # None on a GPU
+from ..result import CauseKind, Evidence, Explanation, likely, shown
 
 
 def explain_replay(found: ReplayMismatch, call: OpCall | None = None) -> Explanation:
     op, source = found.place.op or "", found.place.source
-    evidence = ReplayDiffered(
-        op, source, found.calls, found.mismatches, *hazard_of_caught(op, call)
+    hazard, mode = hazard_of_caught(op, call)
+    evidence = Evidence(
+        "replay-differed",
+        op=op,
+        source=source,
+        calls=found.calls,
+        mismatches=found.mismatches,
+        hazard=hazard,
+        mode=mode,
     )
     return shown(CauseKind.NONDETERMINISTIC_OP, evidence)
 
@@ -59,7 +47,10 @@ def known_race(facts: Facts) -> Explanation | None:
     if (hazard := hazard_of(a)) is None or hazard_of(b) is None:
         return None
     threads = a.threads if a.device == "cpu" else None
-    return likely(CauseKind.NONDETERMINISTIC_OP, KnownToRace(facts.record, hazard, a.mode, threads))
+    return likely(
+        CauseKind.NONDETERMINISTIC_OP,
+        Evidence("known-to-race", facts.record, hazard=hazard, mode=a.mode, cpu_threads=threads),
+    )
 
 
 @fact

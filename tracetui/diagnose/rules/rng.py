@@ -1,8 +1,8 @@
 """A random draw gave other numbers."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
-from tracetui.comparison.step.align import Pair, Values
+from tracetui.comparison.step.align import Pair
 from tracetui.comparison.step.events import Value
 from tracetui.comparison.step.origin import OriginKind
 from tracetui.trace.records import Kind, Level, Phase
@@ -13,56 +13,7 @@ from ..arguments import is_an_option, is_steady
 from ..facts import FROM_PYTHON, Facts, added_differs, added_value
 from ..generators import STEPS_WALKED_BACK, TORCH
 from ..ranking import Directness, Specificity, rule
-from ..result import CauseKind, Evidence, Explanation, RecordEvidence, likely, shown
-
-
-@dataclass(frozen=True)
-class OpDrew(RecordEvidence, code="op-drew-differently"):
-    is_before_origin: bool
-    has_own_generator: bool
-    is_recomputed: bool
-
-
-@dataclass(frozen=True)
-class ModuleDrew(Evidence, code="module-drew-differently"):
-    model: str | None
-    module: str | None
-
-
-class StepDrew(Evidence, code="step-drew-differently"):
-    """Torch's generator differs, and advanced somewhere in the step."""
-
-
-@dataclass(frozen=True)
-class FollowsADraw(RecordEvidence, code="follows-a-draw"):
-    """The origin is a branch, an argument or a result that may rest on a draw."""
-
-    side: str | None  # the run that alone took the branch
-    argument: Values | None
-    generator: str | None  # Python's or NumPy's; None where an op drew
-
-
-class RecomputationDrew(Evidence, code="recomputation-drew-anew"):
-    """The forward passes drew alike, and their recomputation did not."""
-
-
-@dataclass(frozen=True)
-class GeneratorPassedByOne(Evidence, code="own-generator-in-one-run"):
-    side: str
-
-
-@dataclass(frozen=True)
-class OwnSeedsDiffer(Evidence, code="own-generator-seeds-differ"):
-    a: Value
-    b: Value
-
-
-@dataclass(frozen=True)
-class OwnGeneratorAdvanced(Evidence, code="own-generator-advanced"):
-    """The seeds are equal. Where the extra draw was recorded, this names it."""
-
-    side: str | None = None
-    draw: draws.Draw | None = None
+from ..result import CauseKind, Evidence, Explanation, likely, shown
 
 
 @rule("random-op", Directness.STATE, Specificity.MANY_FAULTS, lambda f: f.is_computed)
@@ -78,7 +29,13 @@ def explain_draw(facts: Facts, pair: Pair) -> Explanation:
     why = recomputed or (
         _own_generator(facts, a, b) if a or b else generators.explain(facts, TORCH)
     )
-    drew = OpDrew(pair.record, pair is not facts.origin.pair, bool(a or b), bool(recomputed))
+    drew = Evidence(
+        "op-drew-differently",
+        pair.record,
+        is_before_origin=pair is not facts.origin.pair,
+        has_own_generator=bool(a or b),
+        is_recomputed=bool(recomputed),
+    )
     return replace(why, evidence=(drew, *why.evidence))
 
 
@@ -98,7 +55,13 @@ def random_module(facts: Facts) -> Explanation | None:
     if len({state.digest for each in (last, pair) if (state := _state(each))}) < 2:
         return None
     why = _recomputation(facts, pair) or generators.explain(facts, TORCH)
-    return replace(why, evidence=(ModuleDrew(facts.place.model, facts.place.module), *why.evidence))
+    return replace(
+        why,
+        evidence=(
+            Evidence("module-drew-differently", module=(facts.place.model, facts.place.module)),
+            *why.evidence,
+        ),
+    )
 
 
 def _state(pair: Pair) -> Value | None:
@@ -113,15 +76,15 @@ def _recomputation(facts: Facts, drawing: Pair) -> Explanation | None:
     forward = (pair for pair in facts.before if pair.record.phase is Phase.FORWARD)
     if not is_recomputing or any(added_differs(pair, SlotName.RNG) for pair in forward):
         return None
-    return shown(CauseKind.RNG, RecomputationDrew())
+    return shown(CauseKind.RNG, Evidence("recomputation-drew-anew"))
 
 
 def _own_generator(facts: Facts, a: Value | None, b: Value | None) -> Explanation:
     """Why a `torch.Generator` differs, given its seed in each run."""
     if a is None or b is None:
-        return shown(CauseKind.RNG, GeneratorPassedByOne("A" if a else "B"))
+        return shown(CauseKind.RNG, Evidence("own-generator-in-one-run", side="A" if a else "B"))
     if a.differs_from(b):
-        return shown(CauseKind.RNG, OwnSeedsDiffer(a, b))
+        return shown(CauseKind.RNG, Evidence("own-generator-seeds-differ", a=a, b=b))
     # An extra draw in a resumed run's first step does not rule out a state that was lost.
     earliest = max(facts.restored.first + facts.is_resumed, facts.step - STEPS_WALKED_BACK)
     for step in range(facts.step, earliest - 1, -1):
@@ -131,8 +94,10 @@ def _own_generator(facts: Facts, a: Value | None, b: Value | None) -> Explanatio
         ours, theirs = (list(draws.op_draws(each, a.digest)) for each in events)
         for side, more, fewer in ("B", theirs, ours), ("A", ours, theirs):
             if draw := draws.first_extra(more, fewer):
-                return shown(CauseKind.RNG, OwnGeneratorAdvanced(side, draw))
-    return likely(CauseKind.RNG, OwnGeneratorAdvanced())
+                return shown(
+                    CauseKind.RNG, Evidence("own-generator-advanced", side=side, draw=draw)
+                )
+    return likely(CauseKind.RNG, Evidence("own-generator-advanced"))
 
 
 def _is_branch_or_number(facts: Facts) -> bool:
@@ -166,9 +131,14 @@ def python_draw(facts: Facts) -> Explanation | None:
     return likely(CauseKind.RNG, _follows_a_draw(facts, names[0]), *why.evidence)
 
 
-def _follows_a_draw(facts: Facts, generator: str | None) -> FollowsADraw:
+def _follows_a_draw(facts: Facts, generator: str | None) -> Evidence:
     side = facts.origin.side if facts.is_one_sided else None
-    return FollowsADraw(facts.record, side, next(iter(facts.arguments), None), generator)
+    if generator is None:
+        return Evidence("follows-a-draw", facts.record, side=side)
+    first = next(iter(facts.arguments), None)
+    return Evidence(
+        "follows-python-draw", facts.record, argument=first, side=side, generator=generator
+    )
 
 
 @rule("unrecorded-draw", Directness.SURROUNDINGS, Specificity.ANY_FAULT, _lacks_ops)
@@ -177,7 +147,11 @@ def unrecorded_draw(facts: Facts) -> Explanation | None:
     if not facts.is_forward:
         return None
     if _torch_drew_unrecorded(facts):
-        return likely(CauseKind.RNG, StepDrew(), *generators.explain(facts, TORCH).evidence)
+        return likely(
+            CauseKind.RNG,
+            Evidence("step-drew-differently"),
+            *generators.explain(facts, TORCH).evidence,
+        )
     return python_draw.explain(facts)
 
 

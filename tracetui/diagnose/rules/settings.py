@@ -1,24 +1,15 @@
 """A setting or a memory layout differs between the runs, and can bear on the origin."""
 
 import re
-from dataclasses import dataclass
 from typing import NamedTuple
 
-from tracetui.trace.records import Kind, Record, Role
+from tracetui.trace.records import Kind, Role
 from tracetui.trace.vocabulary import RecordName, SlotName
 
 from ..facts import Facts, fact
-from ..hazards import DeterministicMode, OpCall
+from ..hazards import DeterminismLevel, OpCall
 from ..ranking import Directness, Specificity, rule
-from ..result import (
-    CauseKind,
-    Evidence,
-    Explanation,
-    RecordEvidence,
-    Relevance,
-    SettingDifference,
-    likely,
-)
+from ..result import CauseKind, Evidence, Explanation, Relevance, SettingDifference, likely
 
 _MATMUL = "mm|matmul|mv|dot|linear|attention|rnn|lstm|gru|conv|einsum"
 
@@ -70,19 +61,6 @@ _SCOPES = (
 # fmt: on
 
 
-@dataclass(frozen=True)
-class SettingsDiffer(Evidence, code="settings-differ"):
-    settings: tuple[SettingDifference, ...]
-    op: Record | None  # the origin, if it is an op that both runs gave equal inputs
-
-
-@dataclass(frozen=True)
-class StridesDiffer(RecordEvidence, code="strides-differ"):
-    tensor: str
-    a: tuple[int, ...]  # empty when contiguous
-    b: tuple[int, ...]
-
-
 def _may_follow_a_setting(facts: Facts) -> bool:
     is_extra_module = facts.is_one_sided and facts.record.kind is Kind.OUTPUT
     return facts.place.inputs_match is not False and not is_extra_module
@@ -92,7 +70,11 @@ def _may_follow_a_setting(facts: Facts) -> bool:
 def setting(facts: Facts) -> Explanation | None:
     blamed = tuple(each for each in _changes(facts) if _is_in_scope(facts, each.key))
     op = facts.record if facts.record.kind is Kind.OP and not facts.is_one_sided else None
-    return likely(CauseKind.CONFIG, SettingsDiffer(blamed, op)) if blamed else None
+    return (
+        likely(CauseKind.CONFIG, Evidence("settings-differ", settings=blamed, op=op))
+        if blamed
+        else None
+    )
 
 
 def _changes(facts: Facts) -> list[SettingDifference]:
@@ -103,7 +85,7 @@ def _changes(facts: Facts) -> list[SettingDifference]:
     for a, b in facts.origin.pair.differing:
         is_mode = a.slot.name == SlotName.DETERMINISTIC_MODE
         if is_mode and not any("deterministic_" in each.key for each in found):
-            on_a, on_b = (value.digest != DeterministicMode.OFF for value in (a, b))
+            on_a, on_b = (value.digest != DeterminismLevel.OFF for value in (a, b))
             key = "algorithms" if on_a != on_b else "warn_only"
             values = (on_a, on_b) if on_a != on_b else (a.digest < b.digest, b.digest < a.digest)
             found.append(SettingDifference(f"torch.deterministic_{key}", *values))
@@ -145,6 +127,12 @@ def memory_layout(facts: Facts) -> Explanation | None:
         if a is None or b is None or a.is_output or a.slot.role is Role.VALUE:
             continue
         if a.slot.strides != b.slot.strides:
-            strides = StridesDiffer(facts.call.record, a.slot.name, a.slot.strides, b.slot.strides)
+            strides = Evidence(
+                "strides-differ",
+                facts.call.record,
+                tensor=a.slot.name,
+                a=a.slot.strides,
+                b=b.slot.strides,
+            )
             return likely(CauseKind.CONFIG, strides)
     return None

@@ -2,10 +2,9 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
 from enum import Enum, auto
 
-from tracetui.comparison.step.align import Pair, Values
+from tracetui.comparison.step.align import Pair
 from tracetui.comparison.step.events import Value
 from tracetui.trace.metadata import Guarantee
 from tracetui.trace.records import Kind, Phase, Record
@@ -14,7 +13,7 @@ from tracetui.trace.vocabulary import StateType, is_scaler_state, state_type, ti
 from .. import generators
 from ..facts import Facts, fact, side_of
 from ..ranking import Directness, Specificity, rule
-from ..result import CauseKind, Evidence, Explanation, RecordEvidence, shown, unexplained
+from ..result import CauseKind, Evidence, Explanation, shown, unexplained
 
 _STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
 
@@ -25,101 +24,6 @@ class _StatePart(Enum):
     TIES = auto()
     BUFFERS = auto()
     WEIGHTS = auto()
-
-
-@dataclass(frozen=True)
-class StateEvidence(Evidence, code="state"):
-    """Evidence about some of the tensors that a run starts from."""
-
-    records: tuple[Record, ...]
-
-
-@dataclass(frozen=True)
-class DifferedEarlier(Evidence, code="differed-before-the-window"):
-    step: int
-
-
-@dataclass(frozen=True)
-class ScalerDiffers(StateEvidence, code="scaler-differs"):
-    values: tuple[Values, ...]  # one pair for each record
-    was_loaded: bool
-
-
-@dataclass(frozen=True)
-class TiedInOneRun(RecordEvidence, code="tied-in-one-run"):
-    side: str
-    tied_to: str
-    was_loaded: bool
-
-
-@dataclass(frozen=True)
-class OptimizerStateEmpty(StateEvidence, code="optimizer-state-empty"):
-    side: str
-
-
-class OptimizerStateSwapped(StateEvidence, code="optimizer-state-swapped"):
-    """Both runs hold the same values, for other parameters."""
-
-
-@dataclass(frozen=True)
-class OptimizerStateDiffers(StateEvidence, code="optimizer-state-differs"):
-    slots: tuple[str, ...]
-    step_counts: Values | None
-
-
-class UnsavedBuffers(StateEvidence, code="unsaved-buffers-differ"):
-    """They have `persistent=False`."""
-
-
-@dataclass(frozen=True)
-class BuffersDiffer(StateEvidence, code="buffers-differ"):
-    are_statistics: bool
-
-
-@dataclass(frozen=True)
-class WeightsDiffer(StateEvidence, code="weights-differ"):
-    are_updated: bool
-
-
-class NotUpdated(Evidence, code="weights-not-updated"):
-    """No optimizer updates the weights that differ."""
-
-
-@dataclass(frozen=True)
-class InOneRun(RecordEvidence, code="tensor-in-one-run"):
-    side: str
-
-
-@dataclass(frozen=True)
-class TypesDiffer(RecordEvidence, code="tensor-types-differ"):
-    a: Value
-    b: Value
-
-
-@dataclass(frozen=True)
-class ValuesOfStep(RecordEvidence, code="values-of-another-step"):
-    """The restored run's tensor is the original's after this step, or else its initial one."""
-
-    step: int | None
-
-
-@dataclass(frozen=True)
-class CopyOf(RecordEvidence, code="copy-of-another-tensor"):
-    other: Record
-
-
-@dataclass(frozen=True)
-class ModelsDiffer(Evidence, code="models-differ"):
-    dtype: str | None  # A's, if the dtypes differ
-
-
-class WeightsSwapped(StateEvidence, code="initial-weights-swapped"):
-    """Both runs hold the same values, in other tensors."""
-
-
-@dataclass(frozen=True)
-class InitialWeightsDiffer(StateEvidence, code="initial-weights-differ"):
-    generator_differs: bool
 
 
 @rule("initial-state", Directness.ORIGIN, Specificity.FEW_FAULTS, lambda f: _is_built_anew(f))
@@ -135,12 +39,18 @@ def initial_state(facts: Facts) -> Explanation:
             dtypes = [value.slot.dtype for both in pair.differing[:1] for value in both]
             dtype = dtypes[0] if len(set(dtypes)) > 1 else None
             kind = CauseKind.INIT if dtype is None else CauseKind.CONFIG
-            return shown(kind, ModelsDiffer(dtype), *_source_of_value(facts, pair))
+            return shown(
+                kind, Evidence("models-differ", dtype=dtype), *_source_of_value(facts, pair)
+            )
     if _are_swapped(pairs):
-        return shown(CauseKind.INIT, WeightsSwapped(_records(pairs)))
+        return shown(CauseKind.INIT, Evidence("initial-weights-swapped", records=_records(pairs)))
     is_drawn = generators.differs(facts, generators.TORCH, facts.step)
     why = generators.before_training(facts, generators.TORCH).evidence if is_drawn else ()
-    return shown(CauseKind.INIT, InitialWeightsDiffer(_records(pairs), is_drawn), *why)
+    return shown(
+        CauseKind.INIT,
+        Evidence("initial-weights-differ", records=_records(pairs), generator_differs=is_drawn),
+        *why,
+    )
 
 
 @rule("restored-state", Directness.ORIGIN, Specificity.FEW_FAULTS, lambda f: _is_restored(f))
@@ -151,7 +61,7 @@ def restored_state(facts: Facts) -> Explanation:
 
 @rule("earlier-steps", Directness.ORIGIN, Specificity.FEW_FAULTS, lambda f: _follows_unread(f))
 def earlier_steps(facts: Facts) -> Explanation:
-    return unexplained(DifferedEarlier(facts.step))
+    return unexplained(Evidence("differed-before-the-window", step=facts.step))
 
 
 def _follows_unread(facts: Facts) -> bool:
@@ -208,13 +118,13 @@ def _not_restored(facts: Facts, part: _StatePart, pairs: list[Pair]) -> Iterator
     elif part is _StatePart.WEIGHTS:
         updated = {_key(p.record) for p in facts.diff.pairs if p.record.kind is Kind.GRADIENT}
         are_updated = not updated or any(_key(record) in updated for record in records)
-        yield WeightsDiffer(records, are_updated)
+        yield Evidence("weights-differ", records=records, are_updated=are_updated)
         yield from _source_of_value(facts, pairs[0])
-        yield from () if are_updated else (NotUpdated(),)
+        yield from () if are_updated else (Evidence("weights-not-updated"),)
     elif any(state_type(first, slot) is StateType.UNSAVED_BUFFER for slot in first.outputs):
-        yield UnsavedBuffers(records)
+        yield Evidence("unsaved-buffers-differ", records=records)
     else:
-        yield BuffersDiffer(records, first.name in _STATISTICS)
+        yield Evidence("buffers-differ", records=records, are_statistics=first.name in _STATISTICS)
         yield from _source_of_value(facts, pairs[0])
 
 
@@ -226,27 +136,40 @@ def _key(record: Record) -> tuple[str | None, str | None, str]:
     return record.model, record.module, record.name
 
 
-def _scaler(pairs: list[Pair], *, was_loaded: bool) -> ScalerDiffers:
-    return ScalerDiffers(_records(pairs), tuple(pair.values[0] for pair in pairs), was_loaded)
+def _scaler(pairs: list[Pair], *, was_loaded: bool) -> Evidence:
+    return Evidence(
+        "scaler-differs",
+        records=_records(pairs),
+        values=tuple(pair.values[0] for pair in pairs),
+        was_loaded=was_loaded,
+    )
 
 
-def _tie(pair: Pair, *, was_loaded: bool) -> TiedInOneRun:
+def _tie(pair: Pair, *, was_loaded: bool) -> Evidence:
     tie = next(v for both in pair.values for v in both if v and tied_to(v.slot) is not None)
     side = "A" if tie.event is pair.a else "B"
-    return TiedInOneRun(pair.record, side, tied_to(tie.slot) or "", was_loaded)
+    return Evidence(
+        "tied-in-one-run",
+        pair.record,
+        side=side,
+        tied_to=tied_to(tie.slot) or "",
+        was_loaded=was_loaded,
+    )
 
 
 def _optimizer(facts: Facts, pairs: list[Pair]) -> Evidence:
     for side in facts.restored, facts.original:
         if not any(facts.value_in(side, both) for pair in pairs for both in pair.values):
-            return OptimizerStateEmpty(_records(pairs), side.name)
+            return Evidence("optimizer-state-empty", records=_records(pairs), side=side.name)
     if _are_swapped(pairs):
-        return OptimizerStateSwapped(_records(pairs))
+        return Evidence("optimizer-state-swapped", records=_records(pairs))
     differing = [both for pair in pairs for both in pair.differing]
     values = [*(value for pair in pairs for value in pair.unshared), *(a for a, _ in differing)]
     slots = tuple(dict.fromkeys(value.slot.name for value in values))
     counts = next((both for both in differing if both[0].slot.name == "step"), None)
-    return OptimizerStateDiffers(_records(pairs), slots, counts)
+    return Evidence(
+        "optimizer-state-differs", records=_records(pairs), slots=slots, step_counts=counts
+    )
 
 
 def _are_swapped(pairs: list[Pair]) -> bool:
@@ -263,21 +186,33 @@ def _source_of_value(facts: Facts, pair: Pair) -> list[Evidence]:
     """Where else the restored run's value for this tensor was seen, if anywhere."""
     original, restored = facts.original, facts.restored
     if not pair.is_shared:
-        return [InOneRun(pair.record, side_of(pair))]
+        return [Evidence("tensor-in-one-run", pair.record, side=side_of(pair))]
     value = facts.value_in(restored, pair.differing[0]) if pair.differing else None
     if value is None:
         return []
-    if _types_differ(*pair.differing[0]):
-        return [TypesDiffer(pair.record, *pair.differing[0])]
+    a, b = pair.differing[0]
+    if _types_differ(a, b):
+        return [Evidence("tensor-types-differ", pair.record, a=a, b=b)]
     for step in [original.first, *original.around(facts.step)[:8]] if facts.is_resumed else ():
         for record, digests in original.records(step):
             is_it = record.kind is Kind.STATE and _key(record) == _key(pair.record)
             if is_it and digests[:1] == [value.digest]:
-                return [ValuesOfStep(pair.record, None if record.phase is Phase.INIT else step)]
+                return [
+                    Evidence(
+                        "values-of-another-step",
+                        pair.record,
+                        step=None if record.phase is Phase.INIT else step,
+                    )
+                ]
     for other in facts.diff.pairs if value.digest else ():
         is_starting = (other.record.kind, other.record.phase) == (Kind.STATE, Phase.INIT)
         if is_starting and other is not pair and other.values:
             held = facts.value_in(restored, other.values[0])
             if held is not None and not held.differs_from(value):
-                return [CopyOf(pair.record, other.record)]
+                model = None if other.record.model == pair.record.model else other.record.model
+                return [
+                    Evidence(
+                        "copy-of-another-tensor", pair.record, other=other.record, other_model=model
+                    )
+                ]
     return []

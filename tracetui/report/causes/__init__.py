@@ -1,9 +1,8 @@
 """A diagnosis in words: the evidence, the fix, and lines to paste."""
 
-import re
+from collections.abc import Mapping
 from dataclasses import fields, is_dataclass
 from enum import Enum
-from typing import Any
 
 from tracetui.comparison.step.events import Value
 from tracetui.diagnose.diagnosis import Diagnosis
@@ -14,24 +13,13 @@ from tracetui.trace.records import Phase, Record
 
 from ..summary import Cause, Message
 from ..words import shown
-from . import control_flow, data, kernels, randomness, ranks, state, values
+from . import computation, inputs, state
 from .record_again import closer_look
-from .wording import Wording, placed
+from .templates import Wording, fill, spelled
 
 MOST_ITEMS = 20  # of a list in the evidence's data
-
-# Each words the evidence that it knows, and gives None for the rest.
-_WITHOUT_FACTS = ranks.word, kernels.word, values.word_optimizer, control_flow.word_mode
-_WITH_FACTS = (
-    state.word_start,
-    state.word_memory,
-    data.word,
-    randomness.word_draw,
-    randomness.word_generator,
-    values.word_number,
-    control_flow.word_path,
-    control_flow.word_unknown,
-)
+# Texts have no final full stop, so that a variant can continue them.
+WORDING = {**state.WORDING, **inputs.WORDING, **computation.WORDING}
 
 
 def cause_of(diagnosis: Diagnosis) -> Cause | None:
@@ -39,23 +27,22 @@ def cause_of(diagnosis: Diagnosis) -> Cause | None:
         return None
     (rule, found), *others = diagnosis.causes
     facts = diagnosis.facts
-    worded = [word(each, facts) or _in_general(each) for each in found.evidence]
+    worded = [_word(each, facts) for each in found.evidence]
+    details = tuple(
+        Message(each.code, words.text and f"{words.text}.", _data(each.data))
+        for each, words in zip(found.evidence, worded, strict=True)
+    )
     fix = " ".join(each.fix for each in worded if each.fix)
     lines = list(dict.fromkeys(each.snippet for each in worded if each.snippet))
     # A guess that was made without the ops comes with the commands that record them.
-    can_be_checked = found.confidence is Confidence.LIKELY and not any(
-        w.records_again for w in worded
-    )
-    if facts and can_be_checked and not facts.has_ops and facts.place.phase is not Phase.INIT:
-        lines.append(closer_look(facts).as_comment)
-    details = tuple(
-        Message(each.code, words.text, _data(each))
-        for each, words in zip(found.evidence, worded, strict=True)
-    )
+    if facts and found.confidence is Confidence.LIKELY and facts.place.phase is not Phase.INIT:
+        offered = (closer_look(facts, _since(each)).snippet for each in found.evidence)
+        if not facts.has_ops and not any(commands in lines for commands in offered):
+            lines.append(closer_look(facts).as_comment)
     return Cause(
         found.kind,
         found.confidence,
-        " ".join(each.text for each in worded if each.text),
+        " ".join(each.text for each in details if each.text),
         fix or "Make this the same in both runs, and compare them again.",
         "\n".join(lines),
         rule,
@@ -64,43 +51,38 @@ def cause_of(diagnosis: Diagnosis) -> Cause | None:
     )
 
 
-def word(evidence: Evidence, facts: Facts | None) -> Wording | None:
-    """None for evidence that has no wording of its own."""
-    found = [each(evidence) for each in _WITHOUT_FACTS]
-    found += [each(evidence, facts) for each in _WITH_FACTS if facts]
-    return next(filter(None, found), None)
+def _word(evidence: Evidence, facts: Facts | None) -> Wording:
+    if evidence.code not in WORDING:
+        title = evidence.code.replace("-", " ").replace("_", " ").capitalize()
+        parts = [f"{name.replace('_', ' ')} is {spelled(x)}" for name, x in evidence.data.items()]
+        return Wording(f"{title}: {'; '.join(parts)}" if parts else title, "", "")
+    if facts is None:
+        return fill(WORDING, evidence)
+    return fill(
+        WORDING,
+        evidence,
+        original=facts.original.name,
+        restored=facts.restored.name,
+        resumed=facts.is_resumed,
+        has_ops=facts.has_ops,
+        lacks_ops=not facts.has_ops,
+        previous_step=facts.step - 1,
+        again=closer_look(facts, _since(evidence)),
+        replay=closer_look(facts, replay=True),
+    )
 
 
-def _in_general(evidence: Evidence) -> Wording:
-    """A sentence made of the code and the fields: "Saturated: module is act, and share is 0.9." """
-    parts = [f"{name.replace('_', ' ')} is {_spelled(x)}" for name, x in _fields(evidence).items()]
-    listing = ", and ".join(filter(None, [", ".join(parts[:-1]), *parts[-1:]]))
-    title = re.sub(r"[-_]|(?<=[a-z])(?=[A-Z])", " ", evidence.code).capitalize()
-    return Wording(f"{title}: {listing}." if parts else f"{title}.")
+def _since(evidence: Evidence) -> int | None:
+    """The step to record again from, where that is not the origin's."""
+    step = evidence.data.get("equal_at")
+    return step if isinstance(step, int) else None
 
 
-def _spelled(value: object) -> str:
-    if isinstance(value, Record):
-        return placed(value)
-    if isinstance(value, Value):
-        return shown(value)
-    if type(value) is tuple:
-        return f"({', '.join(map(_spelled, value[:MOST_ITEMS]))})"
-    return str(_plain(value))
-
-
-def _fields(value: Any) -> dict[str, object]:
-    return {each.name: getattr(value, each.name) for each in fields(value) if each.repr}
-
-
-def _data(value: object) -> dict[str, object]:
-    """A dataclass as plain JSON values. A list that is cut short has its length beside it."""
-    found = {}
-    for name, each in _fields(value).items():
-        found[name] = _plain(each)
-        if type(each) is tuple and len(each) > MOST_ITEMS:
-            found[f"{name}_count"] = len(each)
-    return found
+def _data(values: Mapping[str, object]) -> dict[str, object]:
+    """As plain JSON values. A list that is cut short has its length beside it."""
+    found = {name: _plain(each) for name, each in values.items()}
+    lists = {name: each for name, each in values.items() if isinstance(each, tuple | list)}
+    return found | {f"{name}_count": len(x) for name, x in lists.items() if len(x) > MOST_ITEMS}
 
 
 def _plain(value: object) -> object:
@@ -110,17 +92,12 @@ def _plain(value: object) -> object:
         names = "kind", "phase", "name", "model", "module", "source"
         return {name: _plain(getattr(value, name)) for name in names}
     if isinstance(value, Value):
-        slot = value.slot
-        return {
-            "name": slot.name,
-            "dtype": slot.dtype,
-            "shape": [*slot.shape],
-            "value": shown(value),
-        }
+        name, _, dtype, shape, *_ = value.slot
+        return {"name": name, "dtype": dtype, "shape": list(shape), "value": shown(value)}
     if isinstance(value, Hazard):
         return {"device": value.device, "remedy": value.remedy.value}
     if isinstance(value, tuple | list):
         return [_plain(each) for each in value[:MOST_ITEMS]]
     if is_dataclass(value):
-        return _data(value)
+        return _data({each.name: getattr(value, each.name) for each in fields(value) if each.repr})
     return value if value is None or isinstance(value, int | float | str) else str(value)

@@ -1,205 +1,248 @@
-"""The wording of evidence about state: at the start of a run, in memory, and across steps."""
+"""The wording of evidence about state: starting weights, memory, optimizers, counters, replicas."""
 
-from collections.abc import Sequence
-
-from tracetui.comparison.step.align import Values
-from tracetui.diagnose.facts import Facts
-from tracetui.diagnose.result import Evidence
-from tracetui.diagnose.rules import memory, starting
-from tracetui.trace.records import STATE_KINDS, Kind, Record
-
-from ..words import shown, subject, type_words
-from .record_again import closer_look
-from .wording import Wording, listed, placed, save_and_load
-
-_FIND_THE_WRITE = (
-    "Look for a write through NumPy or an extension, or a missing stream sync. If there is none, "
-    "rerun on the same device and then on another: a fault that moves is the hardware's."
-)
-_COPY_AND_WAIT = """\
-array = tensor.detach().numpy().copy()  # without copy(), NumPy writes into the tensor
-torch.cuda.current_stream().wait_stream(side_stream)  # before using a side stream's result"""
-_SAVE_CARRIED = """\
-self.register_buffer("carried", value)  # in a module, or else:
-checkpoint["carried"] = carried  # when saving, and read it back on resume"""
+from .templates import Wording, WordingTable
 
 
-def word_start(evidence: Evidence, facts: Facts) -> Wording | None:
-    return _not_restored(evidence) or _source_of_value(evidence, facts) or _built(evidence)
-
-
-def _not_restored(evidence: Evidence) -> Wording | None:
-    optimizer = save_and_load("optimizer")
-    match evidence:
-        case starting.DifferedEarlier(step):
-            text = f"The state already differed before step {step}."
-            snippet = f"tracetui A B --steps 0:{step + 1}  # with these two traces"
-            return Wording(text, "Compare the earlier steps.", snippet)
-        case starting.ScalerDiffers(records, values, was_loaded=True):
-            changes = (f"its {r.name} is {_both(v)}" for r, v in zip(records, values, strict=True))
-            text = f"{records[0].model} was not restored: {', and '.join(changes)}."
-            return Wording(text, "Save and load the gradient scaler.", save_and_load("scaler"))
-        case starting.TiedInOneRun(record, side, target, was_loaded):
-            name = subject(record)
-            after_loading = (
-                "Tie the weights again after loading, and before building the optimizer: "
-                "`load_state_dict(assign=True)` unties them."
-            )
-            return Wording(
-                f"{name} is tied to {target} in {side} only.",
-                after_loading if was_loaded else "Tie them alike in both runs.",
-                f"# tie {name} to {target} again, as in:\n{_code(name)} = {_code(target)}",
-            )
-        case starting.OptimizerStateEmpty(records, side):
-            text = f"{side}'s optimizer starts with no state for {_names(records)}."
-            return Wording(text, "Load the optimizer's state, after building it.", optimizer)
-        case starting.OptimizerStateSwapped(records):
-            return Wording(
-                f"The optimizer's state went to other parameters: {_names(records)}.",
-                "It is matched by position, so give the optimizer its parameters in a fixed order.",
-                "parameters = [p for _, p in sorted(model.named_parameters())]",
-            )
-        case starting.OptimizerStateDiffers(records, slots, counts):
-            text = f"The optimizer's {listed(slots)} differs for {_names(records)}."
-            text += f" Its step count is {_both(counts)}." if counts else ""
-            fix = "Save and load the optimizer's state whole, with no cast."
-            return Wording(text, fix, optimizer)
-        case starting.UnsavedBuffers(records):
-            return Wording(
-                f"{_names(records)} differs, and with `persistent=False` no checkpoint holds it.",
-                "Make the buffer persistent.",
-                f"self.register_buffer({records[0].name!r}, value, persistent=True)",
-            )
-        case starting.BuffersDiffer(records, are_statistics):
-            what = "The running statistics" if are_statistics else "Buffers"
-            return Wording(
-                f"{what} differ: {_names(records)}.",
-                "Save `state_dict()`, which holds the buffers, and run no pass in training mode "
-                "between loading it and the first step.",
-                save_and_load("model"),
-            )
-        case starting.WeightsDiffer(records, are_updated):
-            advice = "Save and load the model whole, with no cast.", save_and_load("model")
-            text = f"Weights differ: {_names(records)}."
-            return Wording(text, *advice) if are_updated else Wording(text)
-        case starting.NotUpdated():
-            text = "No optimizer updates them, as with an EMA, a teacher or a frozen part."
-            return Wording(text, "Save and load these weights too.", save_and_load("ema"))
-    return None
-
-
-def _source_of_value(evidence: Evidence, facts: Facts) -> Wording | None:
-    original, restored = facts.original.name, facts.restored.name
-    match evidence:
-        case starting.InOneRun(record, side):
-            return Wording(f"Only {side} has {subject(record)}.")
-        case starting.TypesDiffer(record, a, b):
-            ours, theirs = (type_words(value.slot.dtype, value.slot.shape) for value in (a, b))
-            return Wording(f"{subject(record)} is {ours} in A and {theirs} in B.")
-        case starting.ValuesOfStep(record, step=None):
-            return Wording(f"In {restored}, {subject(record)} still has its initial values.")
-        case starting.ValuesOfStep(record, step):
-            return Wording(f"{restored}'s {subject(record)} is {original}'s after step {step}.")
-        case starting.CopyOf(record, other):
-            whose = "" if other.model == record.model else f"{other.model}'s "
-            copy = f"a copy of {whose}{subject(other)}"
-            return Wording(f"In {restored}, {subject(record)} is {copy}.")
-    return None
-
-
-def _built(evidence: Evidence) -> Wording | None:
-    match evidence:
-        case starting.ScalerDiffers(records, values):
-            text = f"{subject(records[0])} starts at {_both(values[0])}."
-            snippet = f"scaler = torch.amp.GradScaler(init_scale={shown(values[0][0])})"
-            return Wording(text, "Start both scalers alike.", snippet)
-        case starting.ModelsDiffer(dtype):
-            text = "The models are built differently."
-            if dtype is not None:
-                return Wording(text, "Use one dtype in both runs.", f"model.to(torch.{dtype})")
-            fix = "Build the same modules in both runs."
-            return Wording(text, fix, "print(model)  # and compare the two")
-        case starting.WeightsSwapped(records):
-            return Wording(
-                f"{_differ_at_start(records)}. The same values went to other tensors, as when the "
-                "order changes.",
-                "Build the modules in the same order: loop over a list, and not over a set.",
-                "names = sorted(names)",
-            )
-        case starting.InitialWeightsDiffer(records, generator_differs=True):
-            return Wording(f"{_differ_at_start(records)}, and so does torch's generator.")
-        case starting.InitialWeightsDiffer(records):
-            return Wording(
-                f"{_differ_at_start(records)}, though torch's generator is equal. The values may "
-                "come from Python's or NumPy's generator, the order of a set, `torch.empty` or a "
-                "file.",
-                "Seed every generator, build the modules in a fixed order, and fill every "
-                "parameter.",
-                "recorder.deterministic(seed=0)  # before building the model",
-            )
-    return None
-
-
-def _names(records: Sequence[Record]) -> str:
-    return listed(map(subject, records), most=2)
-
-
-def _differ_at_start(records: Sequence[Record]) -> str:
-    return f"{_names(records)} {'differs' if len(records) == 1 else 'differ'} before any training"
-
-
-def _both(values: Values) -> str:
-    return f"{shown(values[0])} in A and {shown(values[1])} in B"
-
-
-def _code(parameter: str) -> str:
-    """A parameter's dotted name as an expression that can be assigned to."""
-    module, _, own = parameter.rpartition(".")
-    if all(part.isidentifier() for part in parameter.split(".")):
-        return f"model.{parameter}"
-    owner = f"model.get_submodule({module!r})"
+def _save_and_load(part: str) -> str:
     return (
-        f"{owner}.{own}"
-        if own.isidentifier()
-        else f"{owner}[{own if own.isdecimal() else repr(own)}]"
+        f'checkpoint["{part}"] = {part}.state_dict()  # when saving\n'
+        f'{part}.load_state_dict(checkpoint["{part}"])  # on resume'
     )
 
 
-def word_memory(evidence: Evidence, facts: Facts) -> Wording | None:
-    original, restored = facts.original.name, facts.restored.name
-    match evidence:
-        case memory.UnrecordedWrite(record, tensor, reader):
-            what = f"{tensor or 'the tensor'} of {placed(record)}"
-            if reader is None:
-                what = placed(record) if record.kind in STATE_KINDS else what
-                text = f"{what} was equal when last seen, and has changed."
-            else:
-                use = placed(reader) if reader.kind is Kind.OP else "its next use"
-                text = f"{what} was equal, and changed before {use}."
-            if facts.has_ops:
-                return Wording(f"{text} No op wrote it.", _FIND_THE_WRITE, _COPY_AND_WAIT)
-            text += " No recorded module wrote it, but the ops were not recorded."
-            again = closer_look(facts)
-            return Wording(text, f"{again.sentence} {_FIND_THE_WRITE}", again.snippet, True)
-        case memory.UnfilledRead(record, reader):
-            return Wording(
-                f"{subject(reader)} read memory from {placed(record)} that no recorded op had "
-                "filled.",
-                "Fill the tensor. If a custom kernel does, mark that kernel so that it is "
-                "recorded.",
-                "buffer = torch.zeros(shape)  # in place of torch.empty",
-            )
-        case memory.CarriedTensor(record, tensor, made_by, rebuilt_by):
-            how = "It is older than this step, and in no module's `state_dict()`."
-            if made_by:
-                how = f"{original} carried it over from {placed(made_by)} in step {facts.step - 1}"
-                how += f", and {restored} did not restore it."
-            elif rebuilt_by:
-                how = f"{restored} built it anew, with {placed(rebuilt_by)}."
-            fix = "Save it in the checkpoint: `state_dict()` holds no plain tensor."
-            return Wording(f"{tensor} of {placed(record)} differs. {how}", fix, _SAVE_CARRIED)
-        case memory.ModuleTensorDiffers(record, tensor):
-            text = f"{tensor} of {placed(record)} differs, as {restored}'s first step begins."
-            fix = "Save and load the `state_dict()` of that whole module, wrapper included."
-            return Wording(text, fix, save_and_load("module"))
-    return None
+_AT_START = "{records:names} {records:differ} before any training"
+
+WORDING: WordingTable = {
+    "differed-before-the-window": Wording(
+        "The state already differed before step {step}",
+        "Compare the earlier steps.",
+        "tracetui A B --steps 0:{step:next}  # with these two traces",
+    ),
+    "scaler-differs": Wording(
+        "{records[0]:name} starts at {values[0]:both}",
+        "Start both scalers alike.",
+        "scaler = torch.amp.GradScaler(init_scale={values[0][0]:shown})",
+    ),
+    ("scaler-differs", "was_loaded"): Wording(
+        "{records[0].model} was not restored: {values:scaler}",
+        "Save and load the gradient scaler.",
+        _save_and_load("scaler"),
+    ),
+    "tied-in-one-run": Wording(
+        "{record:name} is tied to {tied_to} in {side} only",
+        "Tie them alike in both runs.",
+        "# tie {record:name} to {tied_to} again, as in:\n{record:assignable} = "
+        "{tied_to:assignable}",
+    ),
+    ("tied-in-one-run", "was_loaded"): Wording(
+        fix="Tie the weights again after loading, and before building the optimizer: "
+        "`load_state_dict(assign=True)` unties them."
+    ),
+    "optimizer-state-empty": Wording(
+        "{side}'s optimizer starts with no state for {records:names}",
+        "Load the optimizer's state, after building it.",
+        _save_and_load("optimizer"),
+    ),
+    "optimizer-state-swapped": Wording(
+        "The optimizer's state went to other parameters: {records:names}",
+        "It is matched by position, so give the optimizer its parameters in a fixed order.",
+        "parameters = [p for _, p in sorted(model.named_parameters())]",
+    ),
+    "optimizer-state-differs": Wording(
+        "The optimizer's {slots:listed} differs for {records:names}",
+        "Save and load the optimizer's state whole, with no cast.",
+        _save_and_load("optimizer"),
+    ),
+    ("optimizer-state-differs", "step_counts"): Wording(
+        "{text}. Its step count is {step_counts:both}"
+    ),
+    "unsaved-buffers-differ": Wording(
+        "{records:names} differs, and with `persistent=False` no checkpoint holds it",
+        "Make the buffer persistent.",
+        "self.register_buffer({records[0].name!r}, value, persistent=True)",
+    ),
+    "buffers-differ": Wording(
+        "Buffers differ: {records:names}",
+        "Save `state_dict()`, which holds the buffers, and run no pass in training mode between "
+        "loading it and the first step.",
+        _save_and_load("model"),
+    ),
+    ("buffers-differ", "are_statistics"): Wording("The running statistics differ: {records:names}"),
+    "weights-differ": Wording("Weights differ: {records:names}"),
+    ("weights-differ", "are_updated"): Wording(
+        fix="Save and load the model whole, with no cast.", snippet=_save_and_load("model")
+    ),
+    "weights-not-updated": Wording(
+        "No optimizer updates them, as with an EMA, a teacher or a frozen part",
+        "Save and load these weights too.",
+        _save_and_load("ema"),
+    ),
+    "tensor-in-one-run": Wording("Only {side} has {record:name}"),
+    "tensor-types-differ": Wording("{record:name} is {a:type} in A and {b:type} in B"),
+    "values-of-another-step": Wording("In {restored}, {record:name} still has its initial values"),
+    ("values-of-another-step", "step"): Wording(
+        "{restored}'s {record:name} is {original}'s after step {step}"
+    ),
+    "copy-of-another-tensor": Wording("In {restored}, {record:name} is a copy of {other:name}"),
+    ("copy-of-another-tensor", "other_model"): Wording(
+        "In {restored}, {record:name} is a copy of {other_model}'s {other:name}"
+    ),
+    "models-differ": Wording(
+        "The models are built differently",
+        "Build the same modules in both runs.",
+        "print(model)  # and compare the two",
+    ),
+    ("models-differ", "dtype"): Wording(
+        fix="Use one dtype in both runs.", snippet="model.to(torch.{dtype})"
+    ),
+    "initial-weights-swapped": Wording(
+        _AT_START + ". The same values went to other tensors, as when the order changes",
+        "Build the modules in the same order: loop over a list, and not over a set.",
+        "names = sorted(names)",
+    ),
+    "initial-weights-differ": Wording(
+        _AT_START + ", though torch's generator is equal. The values may come from Python's or "
+        "NumPy's generator, the order of a set, `torch.empty` or a file",
+        "Seed every generator, build the modules in a fixed order, and fill every parameter.",
+        "recorder.deterministic(seed=0)  # before building the model",
+    ),
+    ("initial-weights-differ", "generator_differs"): Wording(
+        _AT_START + ", and so does torch's generator", "", ""
+    ),
+    "unrecorded-write": Wording(
+        "{tensor} of {record} was equal when last seen, and has changed",
+        "Look for a write through NumPy or an extension, or a missing stream sync. If there is "
+        "none, rerun on the same device and then on another: a fault that moves is the hardware's.",
+        "array = tensor.detach().numpy().copy()  # without copy(), NumPy writes into the tensor\n"
+        "torch.cuda.current_stream().wait_stream(side_stream)  # before using a side stream's "
+        "result",
+    ),
+    ("unrecorded-write", "is_state"): Wording("{record} was equal when last seen, and has changed"),
+    ("unrecorded-write", "reader"): Wording(
+        "{tensor} of {record} was equal, and changed before {reader:use}"
+    ),
+    ("unrecorded-write", "has_ops"): Wording("{text}. No op wrote it"),
+    ("unrecorded-write", "lacks_ops"): Wording(
+        "{text}. No recorded module wrote it, but the ops were not recorded",
+        "{again.sentence} {fix}",
+        "{again.snippet}",
+    ),
+    "unfilled-memory-read": Wording(
+        "{reader:name} read memory from {record} that no recorded op had filled",
+        "Fill the tensor. If a custom kernel does, mark that kernel so that it is recorded.",
+        "buffer = torch.zeros(shape)  # in place of torch.empty",
+    ),
+    "carried-tensor-differs": Wording(
+        "{tensor} of {record} differs. It is older than this step, and in no module's "
+        "`state_dict()`",
+        "Save it in the checkpoint: `state_dict()` holds no plain tensor.",
+        'self.register_buffer("carried", value)  # in a module, or else:\n'
+        'checkpoint["carried"] = carried  # when saving, and read it back on resume',
+    ),
+    ("carried-tensor-differs", "made_by"): Wording(
+        "{tensor} of {record} differs. {original} carried it over from {made_by} in step "
+        "{previous_step}, and {restored} did not restore it"
+    ),
+    ("carried-tensor-differs", "rebuilt_by"): Wording(
+        "{tensor} of {record} differs. {restored} built it anew, with {rebuilt_by}"
+    ),
+    "module-tensor-differs": Wording(
+        "{tensor} of {record} differs, as {restored}'s first step begins",
+        "Save and load the `state_dict()` of that whole module, wrapper included.",
+        _save_and_load("module"),
+    ),
+    "hyperparameters-differ": Wording("In {record.name}, {changes:changes}"),
+    "hyperparameter-set-differently": Wording(
+        fix="Give both runs the same value.",
+        snippet="optimizer.param_groups[{group}]['{change:slot}'] = {change[0]:shown}",
+    ),
+    ("hyperparameter-set-differently", "is_item"): Wording(
+        snippet="# give {change:slot} the value {change[0]:shown} in both runs"
+    ),
+    ("hyperparameter-set-differently", "picks_implementation"): Wording(
+        "The implementations round differently"
+    ),
+    "schedule-not-restored": Wording(
+        "The schedule was not restored",
+        "Restore the scheduler: build it, then load it, and load the optimizer after that.",
+        _save_and_load("scheduler") + '\noptimizer.load_state_dict(checkpoint["optimizer"])',
+    ),
+    ("schedule-not-restored", "may_be_rebuilt"): Wording(
+        "{text}, or was built with other settings, such as its length"
+    ),
+    "groups-not-restored": Wording(
+        fix="Restore the optimizer's groups, and whatever sets this value, such as a scheduler.",
+        snippet=_save_and_load("optimizer"),
+    ),
+    "optimizers-differ": Wording(
+        "A steps {a}, and B {b}",
+        "Use one optimizer.",
+        "optimizer = torch.optim.{a:class}(model.parameters())",
+    ),
+    "grouping-differs": Wording(
+        "The parameters are grouped differently: {setting}",
+        "Put each parameter in the same group in both runs, as for weight decay.",
+        'print([len(group["params"]) for group in optimizer.param_groups])  # and compare the two',
+    ),
+    "gradient-in-one-run": Wording(
+        "Only {side} updates {record:full_name}: in the other run it is frozen, unused, or not "
+        "among the optimizer's parameters",
+        "Freeze the same parameters in both runs; no checkpoint holds `requires_grad`. Build the "
+        "optimizer after anything that replaces parameters.",
+        "model.get_parameter({record:quoted_name}).requires_grad_(True)",
+    ),
+    "zero-gradient-in-one-run": Wording(
+        "{record:full_name} has a gradient of zeros in {side}, and none in the other run. Momentum "
+        "and weight decay move it only where it has one",
+        "Clear the gradients in the same way in both runs.",
+        "optimizer.zero_grad(set_to_none=True)",
+    ),
+    "gradient-not-cleared": Wording(
+        "Only {side} added to an earlier gradient of {record:full_name}",
+        "Clear the gradients at the same point in both runs.",
+        "optimizer.zero_grad()",
+    ),
+    ("gradient-not-cleared", "is_from_before_checkpoint"): Wording(
+        fix="Save the checkpoint where no gradient has been accumulated.",
+        snippet="optimizer.step()\noptimizer.zero_grad()\ntorch.save(checkpoint, path)",
+    ),
+    "value-over-time": Wording("In {original} it has changed since step {step}"),
+    ("value-over-time", "slip"): Wording(
+        "{restored} has the value that {original} had at step {step}, as if it had {slip:phrase}"
+    ),
+    "counter-not-restored": Wording(
+        fix="Restore the Python value that this comes from, such as a step counter or a schedule.",
+        snippet='checkpoint["counter"] = counter  # when saving\n'
+        'counter = checkpoint["counter"]  # on resume',
+    ),
+    "object-not-restored": Wording(
+        "It differs from the resume on, so suspect an object that was not restored",
+        "Save whatever these values come from, such as a list or a NumPy generator.",
+        'checkpoint["numpy"] = rng.bit_generator.state  # when saving\n'
+        'rng.bit_generator.state = checkpoint["numpy"]  # on resume',
+    ),
+    "replicas-start-apart": Wording(
+        "The ranks start from different copies",
+        "Load the checkpoint on every rank, and change no weight on one rank alone.",
+    ),
+    "one-replica-changed": Wording(
+        "One tensor changed on {ranks:ranks}, and the other ranks agree",
+        "Look for a write that only this rank makes. If there is none, swap its device.",
+    ),
+    "eval-on-some-ranks": Wording(
+        "Only some ranks ran an eval pass next. They may have loaded other weights for it, such as "
+        "an EMA's or the best checkpoint's",
+        "If they did, evaluate a copy of the model, or leave this step out with --steps.",
+    ),
+    "replicas-updated-apart": Wording(
+        "The ranks updated their copies differently: a failing device, a gradient that was not "
+        "reduced, or a learning rate or clipping factor that depends on the rank",
+        "Compare with a second run at step {step}; a failing device will not repeat itself.",
+    ),
+    "resharded-state-differs": Wording(
+        "Put together from their shards, {differing:,} of {records:state_records} "
+        "{differing:differ}",
+        "Load the checkpoint whole, without casting, and let nothing change it before training. "
+        "If all differ, check that both runs load the same checkpoint.",
+    ),
+}
