@@ -6,9 +6,8 @@ import pytest
 import torch
 
 from recorder.probes.ops.op_facts import facts_about
+from tracetui.diagnose.hazards import CATALOGUE, OpCall, hazard_of, hazards_for
 from tracetui.diagnose.hazards import DeterminismLevel as Mode
-from tracetui.diagnose.hazards import OpCall, hazard_of, hazards_for
-from tracetui.diagnose.hazards.catalogue import CATALOGUE
 from tracetui.report.causes.templates import race_advice
 from tracetui.trace.records import Kind, Launch, Level, Phase, Record, Role, Slot
 

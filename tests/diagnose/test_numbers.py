@@ -11,7 +11,7 @@ from torch import nn
 
 from tests.diagnose.jobs import Layer, job, plain_step, weights_and_optimizer, wins
 from tests.training import batches, mlp, train
-from tracetui.diagnose.series import is_schedule
+from tracetui.diagnose.rules.python_values import is_schedule
 
 
 def scaling(numbers, steps=6, use=torch.mul):

@@ -2,15 +2,15 @@
 
 import ast
 import importlib
-import re
-from collections import defaultdict
-from string import Formatter
 import pkgutil
 import random
+import re
 import sys
 import textwrap
+from collections import defaultdict
 from dataclasses import replace
 from pathlib import Path
+from string import Formatter
 from types import SimpleNamespace
 
 import pytest
@@ -19,12 +19,12 @@ from tests.diagnose.jobs import EXERCISED_RULES, wins
 from tests.scripted_runs import Script
 from tests.store.building import TENSOR, op, step, write
 from tests.training import summary_of
-from tracetui.diagnose import ranking, ranks, rules
-from tracetui.diagnose.diagnosis import Diagnosis, diagnose
+from tracetui.diagnose import ranking, rules
+from tracetui.diagnose.diagnosis import Diagnosis, diagnose, explain_collective, explain_replicas
 from tracetui.diagnose.ranking import Directness, Specificity, all_rules, ranked, rule
-from tracetui.diagnose.result import CauseKind, Evidence, SettingDifference, likely, shown
-from tracetui.report.causes import cause_of, computation, inputs, state, templates
+from tracetui.diagnose.result import CauseKind, SettingDifference, likely, shown
 from tracetui.report import audit
+from tracetui.report.causes import cause_of, computation, inputs, state, templates
 from tracetui.store.reading.reader import RankTrace
 from tracetui.trace.records import Kind, Launch, Level, Phase, Record
 
@@ -210,7 +210,7 @@ def test_a_longer_run_costs_the_rules_no_more_reads(tmp_path, monkeypatch):
 )
 def test_replicas_that_disagree(found, id, words):
     usual = {"at_start": False, "tensors": 3, "minority": (), "may_be_swapped": False, "step": 4}
-    cause = cause_of(Diagnosis((), (ranks.explain_replicas(SimpleNamespace(**usual | found)),)))
+    cause = cause_of(Diagnosis((), (explain_replicas(SimpleNamespace(**usual | found)),)))
     assert cause.rule == id
     assert words in cause.evidence
 
@@ -219,7 +219,7 @@ def test_a_collective_names_only_the_settings_of_communication():
     no_buckets = SimpleNamespace(context=lambda _: None)
     found = SimpleNamespace(unread_ranks=(), unaffected_ranks=(), diff=no_buckets)
     algorithm = SettingDifference("env.NCCL_ALGO", "Ring", "Tree")
-    candidate = ranks.explain_collective(found, [replace(algorithm, key="env.LANG"), algorithm])
+    candidate = explain_collective(found, [replace(algorithm, key="env.LANG"), algorithm])
     cause = cause_of(Diagnosis((), (candidate,)))
     assert cause.rule == "collective-order"
     assert cause.evidence.endswith("differs. env.NCCL_ALGO is Ring in A and Tree in B.")

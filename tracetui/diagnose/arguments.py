@@ -1,30 +1,23 @@
 """The Python number or branch that differs at the origin, and how it goes in other steps."""
 
-import math
 import re
-from collections.abc import Iterable
 from enum import Enum
 
-from tracetui.comparison.step.align import Values, one_side
+from tracetui.comparison.step.align import Values
 from tracetui.comparison.step.origin import OriginKind
-from tracetui.trace.digest import recover
-from tracetui.trace.records import Record, Role, Slot, number_in
+from tracetui.trace.records import Record, Slot
 
 from .facts import FROM_PYTHON, Facts, fact, name_of
-from .history import History, call_site
+from .history import History
 from .result import Evidence
 
 # A coin can fall alike a few times, so a branch needs more steps than a number to count as fixed.
 STEADY_STEPS, LEAST_FOR_A_NUMBER, LEAST_FOR_A_BRANCH = 8, 2, 4
-SERIES_STEPS = 15  # on each side of the origin
-_NUMBER = re.compile(r"(?<![\w.])-?\d+(?:\.\d*)?(?:e[-+]?\d+)?")
 _OPTIONS = re.compile(
     r"eps|momentum|p|dropout_p|approximate|reduction|ignore_index|dtype|train(ing)?|is_causal"
     r"|align_corners|padding|stride|dilation|dim|keepdim|correction|memory_format|config"
     r"|(mkl|cu)dnn\.enabled"
 )
-
-Series = dict[int, float]  # by step, in order
 
 
 class Slip(str, Enum):
@@ -76,39 +69,6 @@ def is_steady(facts: Facts) -> bool:
     return all([seen(side, step) for side in facts.sides] == [a, b] for step in steps)
 
 
-def series_of(facts: Facts, both: Values) -> tuple[Series, Series] | None:
-    """The number that the origin's call got in A and in B, in the steps around the origin."""
-    a, b = both
-    if a is None or b is None:
-        return None
-    # Of a list, such as a roll's shifts, follow the first item that differs.
-    now = zip(_numbers(a.slot, a.digest), _numbers(b.slot, b.digest), strict=False)
-    item = next((at for at, (x, y) in enumerate(now) if x != y), None)
-    if item is None:
-        return None
-    before = facts.diff.pairs[: facts.call.position]
-    found: tuple[Series, Series] = {}, {}
-    for at, (side, value) in enumerate(zip(facts.sides, (a, b), strict=True)):
-        like = value.event.record
-        # One line can run many times in a step, each time with a number of its own.
-        nth = sum(call_site(event.record) == call_site(like) for event in one_side(before, at))
-        for step in range(facts.step - SERIES_STEPS, facts.step + SERIES_STEPS + 1):
-            for record, digests in side.calls(step, like)[nth : nth + 1]:
-                for slot, digest in _named(record, digests, value.slot.name):
-                    found[at].update((step, x) for x in _numbers(slot, digest)[item : item + 1])
-    return found if all(facts.step in each for each in found) else None
-
-
-def _numbers(slot: Slot, digest: int) -> list[float]:
-    found: Iterable[float | str | None]
-    if slot.role is Role.TENSOR:
-        found = [recover(digest, slot.dtype, slot.shape)]
-    else:
-        found = _NUMBER.findall(slot.text) or [number_in(slot, digest)]
-    numbers = (float(each) for each in found if each is not None)
-    return [number for number in numbers if math.isfinite(number)]
-
-
 def earlier_value(facts: Facts, record: Record, both: Values) -> Evidence | None:
     """How a value that differs after a resume went in the original run."""
     original, restored = facts.original, facts.restored
@@ -136,10 +96,10 @@ def _digests(side: History, step: int, like: Record, name: str) -> set[int]:
     return {
         digest
         for record, digests in side.calls(step, like)
-        for _, digest in _named(record, digests, name)
+        for _, digest in named_slots(record, digests, name)
     }
 
 
-def _named(record: Record, digests: list[int], name: str) -> list[tuple[Slot, int]]:
+def named_slots(record: Record, digests: list[int], name: str) -> list[tuple[Slot, int]]:
     slots = zip((*record.inputs, *record.outputs), digests, strict=True)
     return [(slot, digest) for slot, digest in slots if slot.name == name]

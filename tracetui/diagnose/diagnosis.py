@@ -1,14 +1,28 @@
 """The entry point: the causes of a comparison's result, and the settings that differ."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
+from tracetui.comparison.ranks.origin_rank import Divergence
+from tracetui.comparison.ranks.replicas import ReplicaMismatch
+from tracetui.comparison.step.exchanges import exchange_of, members
+from tracetui.comparison.step.judgement import StepDiff
 from tracetui.comparison.verdict.result import ComparisonResult
+from tracetui.trace.vocabulary import RecordName, ValueType
 
-from . import ranks
 from .facts import Facts
 from .fingerprint import setting_differences
 from .ranking import all_rules, ranked
-from .result import Candidate, Relevance, SettingDifference
+from .result import (
+    Candidate,
+    CauseKind,
+    Evidence,
+    Relevance,
+    SettingDifference,
+    likely,
+    shown,
+    unexplained,
+)
 from .rules.races import explain_replay, replayed_race
 
 
@@ -20,17 +34,18 @@ class Diagnosis:
 
 
 def diagnose(result: ComparisonResult) -> Diagnosis:
+    """Causes that lie between ranks exclude each other, so only one rank's origin is ranked."""
     settings, first = _settings(result), result.first
     if result.place is None:
         return Diagnosis(settings, ())
     if result.resharding:
-        only = ranks.explain_resharding(result.resharding.diff)
+        only = explain_resharding(result.resharding.diff)
     elif result.replica_mismatch:
-        only = ranks.explain_replicas(result.replica_mismatch)
+        only = explain_replicas(result.replica_mismatch)
     elif first is None:
         only = Candidate(replayed_race.id, explain_replay(result.replay_mismatches[0]))
     elif not first.origin_ranks:
-        only = ranks.explain_collective(first, settings)
+        only = explain_collective(first, settings)
     else:
         rank, replays = result.rank_diffs[first.rank], result.replay_mismatches
         facts = Facts(
@@ -53,3 +68,47 @@ def _settings(result: ComparisonResult) -> tuple[SettingDifference, ...]:
         found |= {each.key: each for each in differences if each.key not in known}
         known = {*diff.a.fingerprint, *diff.b.fingerprint}
     return tuple(sorted(found.values(), key=lambda each: list(Relevance).index(each.relevance)))
+
+
+_COMMUNICATION = ("env.NCCL", "env.TORCH_NCCL", "env.GLOO", "layout.", "version.nccl")
+
+
+def explain_collective(found: Divergence, settings: Sequence[SettingDifference]) -> Candidate:
+    """Why a collective gave other bits, where no rank is seen to have given it other bits."""
+    if found.unread_ranks:
+        seen = Evidence("collective-inputs-unread", ranks=found.unread_ranks)
+        return Candidate("collective-unread", unexplained(seen))
+    if found.unaffected_ranks:
+        group = members(exchange_of(found.origin.pair.event).group)
+        some = Evidence(
+            "collective-differs-on-some-ranks",
+            ranks=tuple(sorted(set(group) - set(found.unaffected_ranks))),
+        )
+        return Candidate("collective-link", likely(CauseKind.COLLECTIVE, some))
+    buckets = found.diff.context(RecordName.BUCKETS)
+    if buckets is not None and buckets.differing:
+        readable = (both for both in buckets.differing if both[0].slot.dtype != ValueType.HASH)
+        layout = Evidence("buckets-differ", change=next(readable, None))
+        return Candidate("collective-buckets", shown(CauseKind.COLLECTIVE, layout))
+    changed = tuple(each for each in settings if each.key.startswith(_COMMUNICATION))
+    seen = Evidence("collective-differs", settings=changed)
+    return Candidate("collective-order", likely(CauseKind.COLLECTIVE, seen))
+
+
+def explain_replicas(found: ReplicaMismatch) -> Candidate:
+    if found.at_start:
+        return Candidate("replica-start", shown(CauseKind.INIT, Evidence("replicas-start-apart")))
+    if found.tensors == 1 and found.minority:
+        changed = Evidence("one-replica-changed", ranks=found.minority)
+        return Candidate("replica-write", likely(CauseKind.CORRUPTION, changed))
+    if found.may_be_swapped:
+        return Candidate("replica-eval", unexplained(Evidence("eval-on-some-ranks")))
+    seen = Evidence("replicas-updated-apart", step=found.step)
+    return Candidate("replica-update", unexplained(seen))
+
+
+def explain_resharding(diff: StepDiff) -> Candidate:
+    differs = Evidence(
+        "resharded-state-differs", differing=len(diff.counted), records=len(diff.pairs)
+    )
+    return Candidate("reshard", shown(CauseKind.STATE, differs))

@@ -90,11 +90,9 @@ def _what_advanced_it(facts: Facts, name: str, equal: int) -> tuple[Evidence, bo
         ours, theirs = (list(finder(one_side(pairs, side))) for side in (0, 1))
         if extra := _extra_draw(ours, theirs, equal):
             return extra, finder is not draws.loader_draws
-    return (
-        (Evidence("generator-set", steps=steps), False)
-        if has_ops
-        else (Evidence("generator-advanced", generator=name, equal_at=equal, is_torch=True), True)
-    )
+    if has_ops:  # the state came to differ, though both runs ran the same random ops
+        return Evidence("generator-set", steps=steps), False
+    return Evidence("generator-advanced", generator=name, equal_at=equal, is_torch=True), True
 
 
 def _pairs(facts: Facts, step: int) -> list[Pair]:
@@ -133,15 +131,12 @@ def before_training(facts: Facts, name: str) -> Explanation:
         if seed == "unseeded" or (name == TORCH and seed is not None and not is_chosen_seed(seed))
     )
     if unseeded:
-        return shown(
-            CauseKind.RNG, Evidence("generator-not-seeded-alike", generator=name, unseeded=unseeded)
-        )
+        seen = Evidence("generator-not-seeded-alike", generator=name, unseeded=unseeded)
+        return shown(CauseKind.RNG, seen)
     if name == TORCH:
         if differing := facts.setting("seed.torch"):
-            return shown(
-                CauseKind.RNG,
-                Evidence("generator-not-seeded-alike", generator=name, seeds=differing),
-            )
+            seen = Evidence("generator-not-seeded-alike", generator=name, seeds=differing)
+            return shown(CauseKind.RNG, seen)
         ours, theirs = map(draws.setup_draws, facts.sides)
         if ours and theirs and (extra := _extra_draw(ours, theirs, None)):
             return shown(CauseKind.RNG, extra)
@@ -155,16 +150,12 @@ def _not_restored(facts: Facts, name: str) -> Explanation:
     passed = _states_near_checkpoint(facts) if name == TORCH else set()
     for draw in draws.setup_draws(restored) if passed else ():
         if draw.state in passed:
-            return shown(
-                CauseKind.RNG,
-                Evidence("draw-after-restore", draw=draw, is_loader=draw.op == draws.LOADER_OP),
-            )
+            seen = Evidence("draw-after-restore", draw=draw, is_loader=draw.op == draws.LOADER_OP)
+            return shown(CauseKind.RNG, seen)
     for step in [original.first, *original.around(start)]:
         if original.generator(step, name) == restored.generator(start, name):
-            return shown(
-                CauseKind.RNG,
-                Evidence("generator-not-restored", step=step, is_initial=step == original.first),
-            )
+            seen = Evidence("generator-not-restored", step=step, is_initial=step == original.first)
+            return shown(CauseKind.RNG, seen)
     may_have_drawn = name == TORCH and not restored.has_every_op(start)
     return likely(CauseKind.RNG, Evidence("generator-not-restored", may_have_drawn=may_have_drawn))
 

@@ -8,7 +8,7 @@ from tracetui.trace.metadata import Setting
 from tracetui.trace.records import Kind, Level, Record, Step
 from tracetui.trace.vocabulary import RecordName
 
-from .hazards.call import values_of
+from .hazards import values_of
 
 # No rule searches more steps than these, however long the run.
 NEARBY_STEPS = 30

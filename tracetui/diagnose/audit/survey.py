@@ -12,8 +12,7 @@ from tracetui.trace.metadata import Fingerprint
 from tracetui.trace.records import Kind, Level, Phase, Record, Role, Step
 from tracetui.trace.vocabulary import RecordName
 
-from ..hazards import DeterminismLevel, Hazard, OpCall, hazard_of, hazards_for
-from ..hazards.call import values_of
+from ..hazards import DeterminismLevel, Hazard, OpCall, hazard_of, hazards_for, values_of
 
 MOST_LAYOUTS = 64
 

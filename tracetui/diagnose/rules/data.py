@@ -1,16 +1,117 @@
 """The model was given other data. The refinements rank by how they bear on that data."""
 
-from tracetui.trace.records import Kind, Level, Phase
+from enum import Enum
+
+from tracetui.comparison.step.align import Pair
+from tracetui.comparison.step.events import Value
+from tracetui.trace.records import Kind, Level, Phase, Record, Role
+from tracetui.trace.vocabulary import SlotName
 
 from .. import generators
 from ..arguments import earlier_value, is_steady
-from ..batches import differing_input, has_workers, inputs_in, is_in_data, is_passed, unknown_source
 from ..draws import drew_differently
-from ..facts import FROM_PYTHON, Facts
+from ..facts import FROM_PYTHON, Facts, fact
 from ..generators import TORCH
+from ..history import History
 from ..ranking import Directness, Specificity, rule
 from ..result import CauseKind, Evidence, Explanation, likely, shown, shown_if
 from .rng import explain_draw
+
+
+class DataSuspect(str, Enum):
+    POSITION = "position"
+    PYTHON_RANDOM = "python-random"
+    NUMPY_RANDOM = "numpy-random"
+    GENERATOR_OBJECT = "generator-object"
+    FILE_ORDER = "file-order"
+    SET_ORDER = "set-order"
+
+
+def unknown_source(facts: Facts) -> Evidence:
+    """What is left to suspect when no generator that the traces hold explains the data."""
+    seeds = (side.trace.fingerprint.get("env.PYTHONHASHSEED") for side in facts.sides)
+    possible = {
+        DataSuspect.POSITION: facts.is_resumed,
+        DataSuspect.PYTHON_RANDOM: generators.differs(facts, SlotName.PYTHON_RNG, facts.step),
+        DataSuspect.NUMPY_RANDOM: generators.differs(facts, SlotName.NUMPY_RNG, facts.step),
+        DataSuspect.SET_ORDER: not all(str(seed).isdecimal() for seed in seeds),
+    }
+    suspects = tuple(each for each in DataSuspect if possible.get(each, True))
+    return Evidence("data-source-unknown", suspects=suspects, has_workers=has_workers(facts))
+
+
+def has_workers(facts: Facts) -> bool:
+    return any(side.trace.fingerprint.get("loader.num_workers") for side in facts.sides)
+
+
+@fact
+def differing_input(facts: Facts) -> Pair | None:
+    """The batch, or else the outermost call, that first differs."""
+    for pair in facts.onward:
+        if _is_model_input(pair.record) and any(is_passed(a) for a, _ in pair.differing):
+            return pair
+    return None
+
+
+def is_passed(value: Value) -> bool:
+    """Whether it is a tensor that the call was given, and not the module's own."""
+    return value.is_tensor and value.slot.role is not Role.HELD
+
+
+def _is_model_input(record: Record) -> bool:
+    return record.kind is Kind.BATCH or (record.kind is Kind.INPUT and not record.nested)
+
+
+def inputs_in(side: History, step: int, like: Record) -> set[tuple[int, ...]]:
+    """The digests of each batch, or of each outermost call's tensors, in one step."""
+    return {
+        tuple(
+            digest
+            for slot, digest in zip((*record.inputs, *record.outputs), digests, strict=True)
+            if slot.role is Role.TENSOR
+        )
+        for record, digests in side.records(step)
+        if _is_model_input(record) and (record.kind, record.model) == (like.kind, like.model)
+    }
+
+
+@fact
+def is_in_data(facts: Facts) -> bool:
+    """Whether the data is at fault, and not something else that runs in the data phase."""
+    if facts.place.phase is not Phase.DATA:
+        return False
+    return not (_is_the_ops_doing(facts) or _bypasses_inputs(facts) or _may_be_an_output(facts))
+
+
+def _is_the_ops_doing(facts: Facts) -> bool:
+    """Preprocessing can race, follow the thread count or use a lost counter, like any other op."""
+    if not (facts.is_computed and any(slot.role is Role.TENSOR for slot in facts.record.inputs)):
+        return False
+    return not facts.arguments or (facts.is_resumed and not generators.in_use(facts))
+
+
+def _bypasses_inputs(facts: Facts) -> bool:
+    """A weight, table or mask that is made before the call, and that no argument brings in."""
+    if facts.record.kind is not Kind.OP:
+        return False
+    entry = differing_input(facts)
+    for pair in facts.onward:
+        record, inputs = pair.record, pair.differing_tensors(outputs=False)
+        if pair is entry or (record.kind is Kind.LOSS and pair.differing):  # or the labels
+            return False
+        if any(a.slot.role is Role.HELD for a, _ in inputs):
+            return True
+        if inputs and record.phase is Phase.FORWARD and record.module:
+            return entry is None
+    return False
+
+
+def _may_be_an_output(facts: Facts) -> bool:
+    """Step level holds no model's output, and one model may feed the next."""
+    if facts.diff.level is not Level.STEP or facts.record.kind is not Kind.INPUT:
+        return False
+    calls = (pair.record for pair in facts.before if pair.record.kind is Kind.INPUT)
+    return any(call.model != facts.record.model for call in calls)
 
 
 @rule("data", Directness.INPUT, Specificity.MANY_FAULTS, is_in_data)
@@ -34,12 +135,8 @@ def _what_differs(facts: Facts) -> Evidence:
         return Evidence("input-differs", (entry or facts).record)
     differing = tuple(a.slot.name for a, _ in entry.differing if a.is_tensor)
     names = (a.slot.name for a, _ in entry.values if a and a.is_tensor)
-    return Evidence(
-        "batch-differs",
-        entry.record,
-        differing=differing,
-        equal=tuple(n for n in names if n not in differing),
-    )
+    equal = tuple(name for name in names if name not in differing)
+    return Evidence("batch-differs", entry.record, differing=differing, equal=equal)
 
 
 @rule("batch-size", Directness.ORIGIN, Specificity.ONE_FAULT, refines=data)
@@ -55,9 +152,8 @@ def batch_size(facts: Facts) -> Explanation | None:
     is_split = facts.step == facts.original.first and sizes[0] and not sizes[1] % sizes[0]
     if not (is_set or is_split):
         return None
-    return shown_if(
-        is_set, CauseKind.CONFIG, Evidence("batch-sizes-differ", entry.record, a=a, b=b)
-    )
+    seen = Evidence("batch-sizes-differ", entry.record, a=a, b=b)
+    return shown_if(is_set, CauseKind.CONFIG, seen)
 
 
 @rule("batch-order", Directness.ORIGIN, Specificity.FEW_FAULTS, refines=data)
@@ -108,35 +204,24 @@ def data_generator(facts: Facts) -> Explanation | None:
 @rule("preprocessing-counter", Directness.ARGUMENT, Specificity.FEW_FAULTS, refines=data)
 def preprocessing_counter(facts: Facts) -> Explanation | None:
     earlier = earlier_value(facts, facts.record, facts.arguments[0]) if facts.arguments else None
-    return (
-        _because(facts, earlier, Evidence("counter-not-restored"))
-        if earlier and earlier.data["slip"]
-        else None
-    )
+    if earlier is None or earlier.data["slip"] is None:
+        return None
+    return _because(facts, earlier, Evidence("counter-not-restored"))
 
 
 @rule("loader-settings", Directness.SETTING, Specificity.FEW_FAULTS, refines=data)
 def loader_settings(facts: Facts) -> Explanation | None:
     changed = tuple(each for each in facts.settings if each.key.startswith("loader."))
-    return (
-        _because(
-            facts,
-            Evidence(
-                "loaders-differ", settings=changed, workers=facts.setting("loader.num_workers")
-            ),
-        )
-        if changed
-        else None
+    loaders = Evidence(
+        "loaders-differ", settings=changed, workers=facts.setting("loader.num_workers")
     )
+    return _because(facts, loaders) if changed else None
 
 
 @rule("data-hash-seed", Directness.SETTING, Specificity.MANY_FAULTS, refines=data)
 def data_hash_seed(facts: Facts) -> Explanation | None:
-    return (
-        _because(facts, Evidence("hash-seed-differs", setting=facts.hash_seed))
-        if facts.hash_seed
-        else None
-    )
+    seed = facts.hash_seed
+    return _because(facts, Evidence("hash-seed-differs", setting=seed)) if seed else None
 
 
 @rule("preprocessing-code", Directness.SURROUNDINGS, Specificity.ANY_FAULT, refines=data)

@@ -18,22 +18,15 @@ _COMPILED = re.compile(rf"{RecordName.COMPILED_GRAPH}|(cpp|triton_\w{{3}})_fused
 def precision(facts: Facts) -> Explanation | None:
     symptom, record = facts.symptom, facts.record
     if symptom is not None and _are_other_floats(symptom.a.slot.dtype, symptom.b.slot.dtype):
-        return shown(
-            CauseKind.CONFIG, Evidence("dtypes-differ", symptom.record, a=symptom.a, b=symptom.b)
-        )
+        seen = Evidence("dtypes-differ", symptom.record, a=symptom.a, b=symptom.b)
+        return shown(CauseKind.CONFIG, seen)
     dtypes = [s.dtype for s in (*record.inputs, *record.outputs) if s.role is not Role.VALUE]
     is_cast = record.name == "aten._to_copy" and _are_other_floats(*dtypes[:2])
     if facts.is_one_sided and is_cast and record.phase is not Phase.DATA:
-        return likely(
-            CauseKind.CONFIG,
-            Evidence(
-                "extra-cast",
-                record,
-                side=facts.origin.side,
-                from_dtype=dtypes[0],
-                to_dtype=dtypes[1],
-            ),
+        seen = Evidence(
+            "extra-cast", record, side=facts.origin.side, from_dtype=dtypes[0], to_dtype=dtypes[1]
         )
+        return likely(CauseKind.CONFIG, seen)
     return None
 
 
@@ -47,11 +40,9 @@ def compilation(facts: Facts) -> Explanation | None:
         any(_COMPILED.match(event.record.name) for event in one_side(facts.diff.pairs, side))
         for side in (0, 1)
     )
-    return (
-        None
-        if a == b
-        else likely(CauseKind.CONFIG, Evidence("compiled-in-one-run", side="A" if a else "B"))
-    )
+    if a == b:
+        return None
+    return likely(CauseKind.CONFIG, Evidence("compiled-in-one-run", side="A" if a else "B"))
 
 
 @rule("attention-backend", Directness.KERNEL, Specificity.FEW_FAULTS, lambda f: f.is_one_sided)
@@ -76,7 +67,6 @@ def kernel_choice(facts: Facts) -> Explanation | None:
     if facts.origin.pair.ran_other_kernels:
         return shown(CauseKind.CONFIG, Evidence("kernels-differ", facts.record))
     if facts.arguments:
-        return shown(
-            CauseKind.CONFIG, Evidence("kernels-differ", facts.record, config=facts.arguments[0])
-        )
+        seen = Evidence("kernels-differ", facts.record, config=facts.arguments[0])
+        return shown(CauseKind.CONFIG, seen)
     return None

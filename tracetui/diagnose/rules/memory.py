@@ -18,21 +18,17 @@ def unrecorded_write(facts: Facts) -> Explanation | None:
         if facts.place.phase is Phase.DATA and generators.in_use(facts):
             return None  # an augmentation that works in place, through NumPy
         tensor, reader = (origin.value or origin.reader[0]).slot.name, origin.reader[0].event
-        return likely(
-            CauseKind.CORRUPTION,
-            Evidence("unrecorded-write", facts.record, tensor=tensor, reader=reader.record),
-        )
+        seen = Evidence("unrecorded-write", facts.record, tensor=tensor, reader=reader.record)
+        return likely(CauseKind.CORRUPTION, seen)
     if symptom is None or facts.place.phase is Phase.INIT or not _changed_unused(facts, symptom):
         return None
-    return likely(
-        CauseKind.CORRUPTION,
-        Evidence(
-            "unrecorded-write",
-            symptom.record,
-            tensor=symptom.a.slot.name,
-            is_state=symptom.record.kind in STATE_KINDS,
-        ),
+    seen = Evidence(
+        "unrecorded-write",
+        symptom.record,
+        tensor=symptom.a.slot.name,
+        is_state=symptom.record.kind in STATE_KINDS,
     )
+    return likely(CauseKind.CORRUPTION, seen)
 
 
 def _changed_unused(facts: Facts, symptom: Symptom) -> bool:
@@ -76,10 +72,8 @@ def _was_equal_state(facts: Facts, symptom: Symptom) -> bool:
 def unfilled_memory(facts: Facts) -> Explanation | None:
     if (reader := facts.origin.reader) is None:
         return None
-    return likely(
-        CauseKind.CORRUPTION,
-        Evidence("unfilled-memory-read", facts.record, reader=reader[0].event.record),
-    )
+    seen = Evidence("unfilled-memory-read", facts.record, reader=reader[0].event.record)
+    return likely(CauseKind.CORRUPTION, seen)
 
 
 @rule("carried-tensor", Directness.STATE, Specificity.ANY_FAULT, lambda f: f.is_resumed)
@@ -93,20 +87,16 @@ def carried_tensor(facts: Facts) -> Explanation | None:
     record, tensor = symptom.record, symptom.a.slot.name
     is_first_step = facts.step == facts.restored.first
     if is_first_step and (maker := _maker(facts, symptom)) is not None:
-        return shown(
-            CauseKind.STATE,
-            Evidence("carried-tensor-differs", record, tensor=tensor, made_by=maker),
-        )
+        seen = Evidence("carried-tensor-differs", record, tensor=tensor, made_by=maker)
+        return shown(CauseKind.STATE, seen)
     if is_first_step and symptom.a.slot.role is Role.HELD:
         return likely(CauseKind.STATE, Evidence("module-tensor-differs", record, tensor=tensor))
     if record.kind is not Kind.OP or record.phase is Phase.DATA or facts.is_in_labels:
         return None
     is_own = is_first_step and facts.is_one_sided and origin.side == facts.restored.name
     if is_own and facts.record.phase is Phase.DATA and not origin.pair.event.is_view:
-        return likely(
-            CauseKind.STATE,
-            Evidence("carried-tensor-differs", record, tensor=tensor, rebuilt_by=facts.record),
-        )
+        seen = Evidence("carried-tensor-differs", record, tensor=tensor, rebuilt_by=facts.record)
+        return likely(CauseKind.STATE, seen)
     if origin.kind is OriginKind.INHERITED and not was_written(symptom.a):
         return likely(CauseKind.STATE, Evidence("carried-tensor-differs", record, tensor=tensor))
     return None

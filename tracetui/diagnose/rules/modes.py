@@ -91,10 +91,8 @@ def extra_pass(facts: Facts) -> Explanation | None:
             return updated_by(outer, outer)
     for outer in outermost:
         if are_statistics and module and outer.record.model == facts.place.model:
-            return likely(
-                CauseKind.CONTROL_FLOW,
-                Evidence("extra-eval-pass", outer.record, side=side_of(outer), module=module),
-            )
+            seen = Evidence("extra-eval-pass", outer.record, side=side_of(outer), module=module)
+            return likely(CauseKind.CONTROL_FLOW, seen)
     return None
 
 

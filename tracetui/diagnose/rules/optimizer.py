@@ -49,9 +49,8 @@ def hyperparameter(facts: Facts) -> Explanation | None:
         lost = Evidence("schedule-not-restored", may_be_rebuilt=earlier.data["slip"] is None)
         return shown_if(is_exact and earlier.data["slip"], CauseKind.STATE, differ, earlier, lost)
     if any(value.slot.name == "initial_lr" for value in pair.event.values):
-        return likely(
-            CauseKind.STATE, differ, Evidence("schedule-not-restored", may_be_rebuilt=True)
-        )
+        seen = Evidence("schedule-not-restored", may_be_rebuilt=True)
+        return likely(CauseKind.STATE, differ, seen)
     return shown_if(is_exact, CauseKind.STATE, differ, Evidence("groups-not-restored"))
 
 
@@ -61,9 +60,8 @@ def optimizer_class(facts: Facts) -> Explanation | None:
     a, b = ([parameter_group(each.record) for each in one_side(unshared, side)] for side in (0, 1))
     if not (a and a[0] and b and b[0]):
         return None
-    return shown(
-        CauseKind.CONFIG, Evidence("optimizers-differ", a=a[0].optimizer, b=b[0].optimizer)
-    )
+    seen = Evidence("optimizers-differ", a=a[0].optimizer, b=b[0].optimizer)
+    return shown(CauseKind.CONFIG, seen)
 
 
 @rule("parameter-groups", Directness.SETTING, Specificity.ONE_FAULT, refines=hyperparameter)
@@ -90,15 +88,13 @@ def stale_gradient(facts: Facts) -> Explanation | None:
                 is_resume = facts.is_resumed and facts.step == facts.restored.first
                 is_unsaved = is_resume and side == facts.original.name
                 kind = CauseKind.STATE if is_unsaved else CauseKind.CONTROL_FLOW
-                return shown(
-                    kind,
-                    Evidence(
-                        "gradient-not-cleared",
-                        pair.record,
-                        side=side,
-                        is_from_before_checkpoint=is_unsaved,
-                    ),
+                seen = Evidence(
+                    "gradient-not-cleared",
+                    pair.record,
+                    side=side,
+                    is_from_before_checkpoint=is_unsaved,
                 )
+                return shown(kind, seen)
     return None
 
 
@@ -109,10 +105,8 @@ def zero_gradient(facts: Facts) -> Explanation | None:
     for pair in facts.diff.pairs if facts.place.phase is Phase.OPTIMIZER else ():
         is_it = (pair.record.kind, pair.record.model, pair.record.module) == wanted
         if is_it and not pair.is_shared and not any(value.digest for value in pair.event.values):
-            return likely(
-                CauseKind.CONFIG,
-                Evidence("zero-gradient-in-one-run", pair.record, side=side_of(pair)),
-            )
+            seen = Evidence("zero-gradient-in-one-run", pair.record, side=side_of(pair))
+            return likely(CauseKind.CONFIG, seen)
     return None
 
 
@@ -128,11 +122,9 @@ def out_of_batches(facts: Facts) -> Explanation | None:
         for side in facts.sides
         if not any(record.kind in (Kind.INPUT, Kind.LOSS) for record, _ in side.records(facts.step))
     ]
-    return (
-        likely(CauseKind.DATA, Evidence("no-forward-pass", side=idle[0]))
-        if len(idle) == 1
-        else None
-    )
+    if len(idle) != 1:
+        return None
+    return likely(CauseKind.DATA, Evidence("no-forward-pass", side=idle[0]))
 
 
 @rule("frozen-parameter", Directness.INPUT, Specificity.ANY_FAULT, _is_one_sided_gradient)

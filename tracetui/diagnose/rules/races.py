@@ -1,16 +1,16 @@
-"""The op itself gives different bits for equal inputs."""
+"""The last suspects: the op itself races, or nothing in the traces explains the origin."""
 
 from tracetui.comparison.replays import ReplayMismatch
 from tracetui.comparison.step.events import Event
+from tracetui.comparison.step.origin import OriginKind
 from tracetui.trace.records import Kind
 from tracetui.trace.vocabulary import RecordName
 
-from ..facts import Facts, fact
-from ..hazards import OpCall, hazard_of, hazard_of_caught
-from ..hazards.call import values_of
+from ..facts import FROM_PYTHON, Facts, fact
+from ..hazards import OpCall, hazard_of, hazard_of_caught, hazards_for, values_of
 from ..history import History
 from ..ranking import Directness, Specificity, rule
-from ..result import CauseKind, Evidence, Explanation, likely, shown
+from ..result import CauseKind, Evidence, Explanation, Relevance, likely, shown, unexplained
 
 
 def explain_replay(found: ReplayMismatch, call: OpCall | None = None) -> Explanation:
@@ -47,10 +47,8 @@ def known_race(facts: Facts) -> Explanation | None:
     if (hazard := hazard_of(a)) is None or hazard_of(b) is None:
         return None
     threads = a.threads if a.device == "cpu" else None
-    return likely(
-        CauseKind.NONDETERMINISTIC_OP,
-        Evidence("known-to-race", facts.record, hazard=hazard, mode=a.mode, cpu_threads=threads),
-    )
+    seen = Evidence("known-to-race", facts.record, hazard=hazard, mode=a.mode, cpu_threads=threads)
+    return likely(CauseKind.NONDETERMINISTIC_OP, seen)
 
 
 @fact
@@ -64,3 +62,26 @@ def op_calls(facts: Facts) -> tuple[OpCall | None, OpCall | None]:
         return OpCall(event.record, arguments, side.context(facts.step, RecordName.SETTINGS))
 
     return call(facts.origin.pair.a, facts.sides[0]), call(facts.origin.pair.b, facts.sides[1])
+
+
+@rule("unknown", Directness.NONE, Specificity.ANY_FAULT)
+def unknown(facts: Facts) -> Explanation:
+    """It always applies and ranks last: it says what is known, and what would tell more."""
+    record = facts.record
+    found: list[Evidence]
+    if not facts.has_ops:
+        is_in_loss = record.kind is Kind.LOSS and facts.diff.covers("")
+        found = [Evidence("ops-not-recorded", is_in_loss=is_in_loss)]
+    elif facts.origin_is(OriginKind.INHERITED):
+        found = [Evidence("older-input-differs", record)]
+    elif record.name == FROM_PYTHON:
+        found = [Evidence("python-values-not-recorded", record)]
+    else:
+        found = [Evidence("result-differs", record)]
+        if facts.is_computed and hazards_for(record.name):
+            is_on = all(call.mode for call in op_calls(facts) if call)
+            found.append(Evidence("not-a-race", is_deterministic=is_on))
+    matter = (each.key for each in facts.settings if each.relevance is not Relevance.HARMLESS)
+    if keys := tuple(key for key in matter if key != "command"):
+        found.append(Evidence("other-settings-differ", keys=keys))
+    return unexplained(*found)

@@ -55,13 +55,8 @@ def random_module(facts: Facts) -> Explanation | None:
     if len({state.digest for each in (last, pair) if (state := _state(each))}) < 2:
         return None
     why = _recomputation(facts, pair) or generators.explain(facts, TORCH)
-    return replace(
-        why,
-        evidence=(
-            Evidence("module-drew-differently", module=(facts.place.model, facts.place.module)),
-            *why.evidence,
-        ),
-    )
+    seen = Evidence("module-drew-differently", module=(facts.place.model, facts.place.module))
+    return replace(why, evidence=(seen, *why.evidence))
 
 
 def _state(pair: Pair) -> Value | None:
@@ -94,9 +89,8 @@ def _own_generator(facts: Facts, a: Value | None, b: Value | None) -> Explanatio
         ours, theirs = (list(draws.op_draws(each, a.digest)) for each in events)
         for side, more, fewer in ("B", theirs, ours), ("A", ours, theirs):
             if draw := draws.first_extra(more, fewer):
-                return shown(
-                    CauseKind.RNG, Evidence("own-generator-advanced", side=side, draw=draw)
-                )
+                seen = Evidence("own-generator-advanced", side=side, draw=draw)
+                return shown(CauseKind.RNG, seen)
     return likely(CauseKind.RNG, Evidence("own-generator-advanced"))
 
 
@@ -147,11 +141,8 @@ def unrecorded_draw(facts: Facts) -> Explanation | None:
     if not facts.is_forward:
         return None
     if _torch_drew_unrecorded(facts):
-        return likely(
-            CauseKind.RNG,
-            Evidence("step-drew-differently"),
-            *generators.explain(facts, TORCH).evidence,
-        )
+        seen = Evidence("step-drew-differently")
+        return likely(CauseKind.RNG, seen, *generators.explain(facts, TORCH).evidence)
     return python_draw.explain(facts)
 
 

@@ -70,11 +70,8 @@ def _may_follow_a_setting(facts: Facts) -> bool:
 def setting(facts: Facts) -> Explanation | None:
     blamed = tuple(each for each in _changes(facts) if _is_in_scope(facts, each.key))
     op = facts.record if facts.record.kind is Kind.OP and not facts.is_one_sided else None
-    return (
-        likely(CauseKind.CONFIG, Evidence("settings-differ", settings=blamed, op=op))
-        if blamed
-        else None
-    )
+    differ = Evidence("settings-differ", settings=blamed, op=op)
+    return likely(CauseKind.CONFIG, differ) if blamed else None
 
 
 def _changes(facts: Facts) -> list[SettingDifference]:

@@ -39,18 +39,14 @@ def initial_state(facts: Facts) -> Explanation:
             dtypes = [value.slot.dtype for both in pair.differing[:1] for value in both]
             dtype = dtypes[0] if len(set(dtypes)) > 1 else None
             kind = CauseKind.INIT if dtype is None else CauseKind.CONFIG
-            return shown(
-                kind, Evidence("models-differ", dtype=dtype), *_source_of_value(facts, pair)
-            )
+            seen = Evidence("models-differ", dtype=dtype)
+            return shown(kind, seen, *_source_of_value(facts, pair))
     if _are_swapped(pairs):
         return shown(CauseKind.INIT, Evidence("initial-weights-swapped", records=_records(pairs)))
     is_drawn = generators.differs(facts, generators.TORCH, facts.step)
     why = generators.before_training(facts, generators.TORCH).evidence if is_drawn else ()
-    return shown(
-        CauseKind.INIT,
-        Evidence("initial-weights-differ", records=_records(pairs), generator_differs=is_drawn),
-        *why,
-    )
+    seen = Evidence("initial-weights-differ", records=_records(pairs), generator_differs=is_drawn)
+    return shown(CauseKind.INIT, seen, *why)
 
 
 @rule("restored-state", Directness.ORIGIN, Specificity.FEW_FAULTS, lambda f: _is_restored(f))
@@ -137,24 +133,14 @@ def _key(record: Record) -> tuple[str | None, str | None, str]:
 
 
 def _scaler(pairs: list[Pair], *, was_loaded: bool) -> Evidence:
-    return Evidence(
-        "scaler-differs",
-        records=_records(pairs),
-        values=tuple(pair.values[0] for pair in pairs),
-        was_loaded=was_loaded,
-    )
+    values = tuple(pair.values[0] for pair in pairs)
+    return Evidence("scaler-differs", records=_records(pairs), values=values, was_loaded=was_loaded)
 
 
 def _tie(pair: Pair, *, was_loaded: bool) -> Evidence:
     tie = next(v for both in pair.values for v in both if v and tied_to(v.slot) is not None)
-    side = "A" if tie.event is pair.a else "B"
-    return Evidence(
-        "tied-in-one-run",
-        pair.record,
-        side=side,
-        tied_to=tied_to(tie.slot) or "",
-        was_loaded=was_loaded,
-    )
+    side, to = "A" if tie.event is pair.a else "B", tied_to(tie.slot)
+    return Evidence("tied-in-one-run", pair.record, side=side, tied_to=to, was_loaded=was_loaded)
 
 
 def _optimizer(facts: Facts, pairs: list[Pair]) -> Evidence:
@@ -197,22 +183,14 @@ def _source_of_value(facts: Facts, pair: Pair) -> list[Evidence]:
         for record, digests in original.records(step):
             is_it = record.kind is Kind.STATE and _key(record) == _key(pair.record)
             if is_it and digests[:1] == [value.digest]:
-                return [
-                    Evidence(
-                        "values-of-another-step",
-                        pair.record,
-                        step=None if record.phase is Phase.INIT else step,
-                    )
-                ]
+                after = None if record.phase is Phase.INIT else step
+                return [Evidence("values-of-another-step", pair.record, step=after)]
     for other in facts.diff.pairs if value.digest else ():
         is_starting = (other.record.kind, other.record.phase) == (Kind.STATE, Phase.INIT)
         if is_starting and other is not pair and other.values:
             held = facts.value_in(restored, other.values[0])
             if held is not None and not held.differs_from(value):
                 model = None if other.record.model == pair.record.model else other.record.model
-                return [
-                    Evidence(
-                        "copy-of-another-tensor", pair.record, other=other.record, other_model=model
-                    )
-                ]
+                copy = Evidence("tensor-is-a-copy", pair.record, other=other.record, model=model)
+                return [copy]
     return []

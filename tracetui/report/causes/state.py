@@ -83,9 +83,9 @@ WORDING: WordingTable = {
     ("values-of-another-step", "step"): Wording(
         "{restored}'s {record:name} is {original}'s after step {step}"
     ),
-    "copy-of-another-tensor": Wording("In {restored}, {record:name} is a copy of {other:name}"),
-    ("copy-of-another-tensor", "other_model"): Wording(
-        "In {restored}, {record:name} is a copy of {other_model}'s {other:name}"
+    "tensor-is-a-copy": Wording("In {restored}, {record:name} is a copy of {other:name}"),
+    ("tensor-is-a-copy", "model"): Wording(
+        "In {restored}, {record:name} is a copy of {model}'s {other:name}"
     ),
     "models-differ": Wording(
         "The models are built differently",
