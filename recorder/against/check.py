@@ -20,7 +20,6 @@ from ..core.steps import StopRun
 from ..fingerprint.machine import is_capturing_graph
 from ..interruptions import pass_on_interruption
 from ..messages import warn
-from ..tensors.digest.deferred import defers_on_host
 
 DIVERGED_EXIT_CODE = 1
 _PROBLEMS = {
@@ -56,12 +55,6 @@ class _WrittenStep(NamedTuple):
     complete: bool
     parts: tuple[Frozen, ...]
 
-    @property
-    def is_on_device(self) -> bool:
-        records = (record for part in self.parts for record in part.records)
-        devices = (slot.device for record in records for slot in record.outputs)
-        return defers_on_host() or any(device not in ("", "cpu") for device in devices)
-
     def joined(self) -> Step:
         """Waits for the device."""
         records = tuple(chain.from_iterable(part.records for part in self.parts))
@@ -83,7 +76,6 @@ class GoldenCheck(Listener):
         self._comparison: LiveComparison | None = None
         self._parts: list[Frozen] = []
         self._waiting: deque[_WrittenStep] = deque()
-        self._lag: int | None = None
         self._is_over = False
         self._has_failed = False
         self._found: LiveDifference | None = None
@@ -104,13 +96,12 @@ class GoldenCheck(Listener):
     def step_written(self, step: int, can_stop: bool) -> None:
         if self._is_over or is_capturing_graph():
             return
-        if self._lag is None and self._waiting:
-            # A device's digests are looked at a step late, when they have long arrived.
-            self._lag = int(self._waiting[0].is_on_device)
         if self._steps.written == self._options.max_steps:
             self._finish()
         else:
-            self._judge(leave=(self._lag or 0) if can_stop else 0)
+            # A device's digests are looked at a step late, when they have long arrived.
+            latest = self._waiting[-1].parts if self._waiting else ()
+            self._judge(leave=int(can_stop and any(part.on_device for part in latest)))
         if self._found is not None and self._must_stop and can_stop:
             detail = f"step {self._found.step} differs"
             raise StopRun(Ending(EndKind.DIVERGED, detail), DIVERGED_EXIT_CODE)
@@ -153,10 +144,11 @@ class GoldenCheck(Listener):
     def _open_comparison(self) -> LiveComparison:
         options = self._options
         assert options.against is not None
-        if options.guarantee is Guarantee.RESHARD:
-            raise _CannotCompare("under `reshard`, only the finished traces can be compared")
         rank, world_size = self._sink.note_place()
         golden = golden_rank(options.against, rank)
+        # As in the full comparison, the golden run's guarantee holds unless this run has one.
+        if (options.guarantee or (golden and golden.header.guarantee)) is Guarantee.RESHARD:
+            raise _CannotCompare("under `reshard`, only the finished traces can be compared")
         if golden is None or not len(golden.index):
             raise _CannotCompare(f"it holds no step of rank {rank}")
         if (theirs := golden.header.world_size) != world_size:

@@ -182,6 +182,20 @@ def test_what_one_run_does_in_addition_is_no_difference(against, levels, extra):
     assert against(loop(after=at(1, extra)), loop(after=at(3, extra)), *levels) == []
 
 
+@pytest.mark.parametrize("level", ["step", "layer"])
+def test_other_weights_for_an_eval_pass_are_no_difference_beside_a_harmless_setting(against, level):
+    def label(text):
+        return lambda step, model, optimizer: optimizer.param_groups[0].update(name=text)
+
+    swapping = loop(label("b"), at(2, evaluate_other_weights))
+    assert against(loop(label("a")), swapping, level, level) == []
+
+
+def test_a_golden_trace_recorded_under_reshard_is_left_to_the_full_comparison(against):
+    (line,) = against(loop(), loop(at(3, raise_rate)), first={"guarantee": "reshard"})
+    assert "under `reshard`" in line
+
+
 def test_a_difference_behind_an_extra_eval_pass_is_seen(against):
     def both(model, optimizer):
         evaluate(model, optimizer)
@@ -292,6 +306,50 @@ def test_the_golden_run_may_be_the_resumed_one(against, checkpoint, first_step):
     golden = loop(steps=range(3, 6), load=checkpoint(2))
     assert against(golden, loop(), first={"first_step": first_step}) == []
     assert differing_step(against(None, loop(at(4, raise_rate)))) == 4
+
+
+def test_a_golden_run_that_resumed_after_a_skipped_update_is_placed_by_its_buffers(against):
+    saved = {}
+
+    def script(steps, load=False):
+        def run(_):
+            model = mlp(norm=nn.BatchNorm1d(16))
+            optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
+            if load:
+                model.load_state_dict(saved["model"])
+                optimizer.load_state_dict(copy.deepcopy(saved["optimizer"]))
+            data = batches(12)
+            for step in steps:
+                skip = optimizer.register_step_pre_hook(
+                    lambda *_, step=step: optimizer.zero_grad() if step == 2 else None
+                )
+                update(model, optimizer, data[step])
+                skip.remove()
+                if step == 2:
+                    state = {"model": model.state_dict(), "optimizer": optimizer.state_dict()}
+                    saved.update(copy.deepcopy(state))
+
+        return run
+
+    script(range(3))(None)
+    assert against(script(range(3, 6), load=True), script(range(6))) == []
+
+
+def test_a_golden_run_with_frozen_weights_keeps_the_numbers_that_it_was_given(against, recorded):
+    def frozen():
+        model = mlp()
+        model.fc1.requires_grad_(False)
+        return model
+
+    saved = {}
+
+    def save(model, optimizer):
+        saved.update(model=model.state_dict(), optimizer=optimizer.state_dict())
+
+    epochs = [0, 1, 2, 3, 0, 1, 2, 3]
+    recorded(loop(after=at(1, save), steps=epochs[:2], build=frozen), "step", "prepare")
+    golden = loop(steps=epochs[2:], build=frozen, load=saved)
+    assert against(golden, loop(steps=epochs, build=frozen), first={"first_step": 2}) == []
 
 
 def test_a_resume_from_beyond_the_golden_trace_is_not_compared(against, checkpoint):

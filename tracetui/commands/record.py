@@ -82,8 +82,8 @@ def parse(arguments: Sequence[str]) -> Namespace:
     given = {name: getattr(typed, name) for name in OPTIONS}
     try:
         options = RecordingOptions.checked(typed.output, given, job_id(os.environ, command))
-    except OptionConflict as conflict:
-        parser.error(conflict.as_flags)
+    except ValueError as error:
+        parser.error(error.as_flags if isinstance(error, OptionConflict) else str(error))
     # Messages name the traces as they were typed.
     return Namespace(options=options, command=command, output=typed.output, against=typed.against)
 

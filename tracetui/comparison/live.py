@@ -10,6 +10,7 @@ from tracetui.store.reading.reader import RankTrace
 from tracetui.trace.metadata import Ending, EndKind, Header
 from tracetui.trace.records import Kind, Phase, Record, Role, Slot, Step
 from tracetui.trace.text import clean, fit
+from tracetui.trace.vocabulary import SlotName, split_name
 
 from . import resume
 from .rank import undoes
@@ -69,7 +70,7 @@ class LiveComparison:
         found = None
         if self._offset is not None:
             found = self._judge(step, step.number + self._offset, hashes)
-        elif self._awaited and self._awaited.learned <= resume.end_of(step).learned:
+        elif self._awaited and _saved(self._awaited) <= _saved(resume.end_of(step)):
             self._offset = self._awaited.step - step.number - 1
         self._previous = step
         return found
@@ -102,7 +103,7 @@ class LiveComparison:
         if diff.first is None:
             return None
         found = LiveDifference(step.number, number, min(diff.counted, key=_naming_order).record)
-        if diff.only_ends_differently and not diff.hyperparameter_changes():
+        if diff.only_ends_differently:
             self._doubtful = diff, found
             return None
         return found
@@ -124,6 +125,8 @@ class LiveComparison:
             return best.step - step.number
         if opening is None or golden.damage:
             raise CannotAlign(AlignmentProblem.DAMAGED)
+        if golden.header.first_step and start.score(best)[0] == start.score(first)[0]:
+            best = first  # frozen weights and a repeated batch do not outweigh its numbering
         if best is first:
             if _starts_trained(step) and not _starts_trained(opening):
                 raise CannotAlign(AlignmentProblem.UNKNOWN_STATE)
@@ -151,6 +154,15 @@ def _naming_order(pair: Pair) -> tuple[bool, bool, int]:
     return pair.record.kind is Kind.OP, set(differing) == {Role.HELD}, pair.position
 
 
+def _saved(moment: resume.Moment) -> set[object]:
+    """What a checkpoint holds. After a skipped update, only a buffer or the loss scale moves."""
+    return {
+        (name, digest)
+        for name, digest in moment.learned | moment.other
+        if digest and split_name(name[2]).stem != SlotName.UNSAVED_BUFFER
+    }
+
+
 def _starts_trained(first: Step) -> bool:
     return any(
         record.kind is Kind.OPTIMIZER_STATE and record.phase is Phase.INIT and record.outputs
@@ -165,7 +177,7 @@ def _as_read_back(step: Step) -> Step:
         return tuple(_with_stored_texts(slot, "name", "text") for slot in given)
 
     records = (
-        _with_stored_texts(record, "name", "model", "module")._replace(
+        _with_stored_texts(record, "name", "model", "module", "caller")._replace(
             inputs=slots(record.inputs), outputs=slots(record.outputs)
         )
         for record in step.records

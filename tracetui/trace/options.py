@@ -45,7 +45,7 @@ class OptionSpec(NamedTuple):
 class OptionConflict(ValueError):
     """Options that do not go together. `as_flags` says so to a user of the command line."""
 
-    def __init__(self, as_keywords: str, as_flags: str = "") -> None:
+    def __init__(self, as_keywords: str, as_flags: str) -> None:
         super().__init__(as_keywords)
         self.as_flags = as_flags
 
