@@ -4,7 +4,7 @@ import os
 from dataclasses import dataclass, replace
 
 from tracetui.job import paths
-from tracetui.job.launchers import Launch, current_launch, job_id
+from tracetui.job.launchers import JobContext, current_job_context, job_id
 from tracetui.store.writing.writer import TraceWriter
 from tracetui.trace.errors import TraceExists
 from tracetui.trace.metadata import Header
@@ -13,7 +13,7 @@ from tracetui.trace.options import RecordingOptions
 
 @dataclass(frozen=True)
 class Options(RecordingOptions):
-    launch: Launch = paths.NAMED_JOB
+    launch: JobContext = paths.NAMED_JOB
 
     def check_path(self, place: tuple[int, int]) -> None:
         """Raise if this rank may not write the trace."""
@@ -39,5 +39,5 @@ class Options(RecordingOptions):
 
 def checked_options(path: str | os.PathLike[str], **keywords: object) -> Options:
     options = Options.checked(path, keywords, job_id(os.environ))
-    launch = current_launch(id_is_local=options.id_is_local, receipts=options.receipts)
+    launch = current_job_context(id_is_local=options.id_is_local, receipts=options.receipts)
     return replace(options, launch=launch)

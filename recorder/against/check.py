@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tracetui.comparison.live import AlignmentProblem, CannotAlign, LiveComparison, LiveDifference
+from tracetui.comparison.live import DamagedStart, LiveComparison, LiveDifference, UnknownStart
 from tracetui.job.golden import golden_rank
 from tracetui.store.writing.writer import StepEnd
 from tracetui.trace.errors import TraceError
@@ -22,12 +22,6 @@ from ..interruptions import pass_on_interruption
 from ..messages import warn
 
 DIVERGED_EXIT_CODE = 1
-_PROBLEMS = {
-    AlignmentProblem.DAMAGED: "it is damaged where this run may start",
-    AlignmentProblem.UNKNOWN_STATE: (
-        "this run resumes from a state that is not in it; give --first-step"
-    ),
-}
 _SUBJECTS = {
     Kind.STATE: "{tensor}",
     Kind.OPTIMIZER_STATE: "the optimizer's state of {tensor}",
@@ -60,10 +54,6 @@ class _WrittenStep(NamedTuple):
         records = tuple(chain.from_iterable(part.records for part in self.parts))
         digests = np.concatenate([part.digests() for part in self.parts])
         return Step(self.number, self.level, self.complete, records, digests)
-
-
-class _CannotCompare(Exception):
-    """The message says why, as the end of a sentence."""
 
 
 class GoldenCheck(Listener):
@@ -133,9 +123,11 @@ class GoldenCheck(Listener):
                 step = self._waiting.popleft().joined()
                 if found := self._comparison.add(step, broke_off=self._has_failed):
                     self._report(found)
-        except CannotAlign as error:
-            self._give_up(_PROBLEMS[error.problem])
-        except (_CannotCompare, TraceError) as error:
+        except DamagedStart:
+            self._give_up("it is damaged where this run may start")
+        except UnknownStart:
+            self._give_up("this run resumes from a state that is not in it; give --first-step")
+        except TraceError as error:
             self._give_up(str(error))
         except Exception as error:
             pass_on_interruption(error)
@@ -148,11 +140,11 @@ class GoldenCheck(Listener):
         golden = golden_rank(options.against, rank)
         # As in the full comparison, the golden run's guarantee holds unless this run has one.
         if (options.guarantee or (golden and golden.header.guarantee)) is Guarantee.RESHARD:
-            raise _CannotCompare("under `reshard`, only the finished traces can be compared")
+            raise TraceError("under `reshard`, only the finished traces can be compared")
         if golden is None or not len(golden.index):
-            raise _CannotCompare(f"it holds no step of rank {rank}")
+            raise TraceError(f"it holds no step of rank {rank}")
         if (theirs := golden.header.world_size) != world_size:
-            raise _CannotCompare(f"its world size is {theirs}, and this run's {world_size}")
+            raise TraceError(f"its world size is {theirs}, and this run's {world_size}")
         return LiveComparison(golden, options.header(rank, world_size, started=0), options.ignore)
 
     def _report(self, found: LiveDifference) -> None:

@@ -14,14 +14,14 @@ PRINT_OPTIONS = ("sh", "-c", 'echo "$TRACETUI_RECORD"')
 # Writes what the recorder would: argv is the number of steps, then how each run ends.
 WRITE_TRACE = """
 import json, os, pathlib, sys
-from tracetui.job.launchers import current_launch, place
+from tracetui.job.launchers import current_job_context, place
 from tracetui.trace.metadata import Ending, EndKind, Header
 from tracetui.job.paths import claim
 from tracetui.trace.records import Level
 from tracetui.store.writing.writer import StepEnd
 options = json.loads(os.environ["TRACETUI_RECORD"])
 header = Header(options["run_id"], Level.LAYER, *place(os.environ), keep=tuple(options["keep"]))
-launch = current_launch(id_is_local=options["id_is_local"], receipts=options["receipts"])
+launch = current_job_context(id_is_local=options["id_is_local"], receipts=options["receipts"])
 for ending in sys.argv[2:]:
     writer = claim(pathlib.Path(options["path"]), header, force=options["force"], launch=launch)
     for step in range(int(sys.argv[1])):

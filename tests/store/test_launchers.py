@@ -5,14 +5,14 @@ import os
 import pytest
 
 from tests.store.building import FINISHED, put, step
-from tracetui.job.launchers import Launch, current_launch, job_id, place
+from tracetui.job.launchers import JobContext, current_job_context, job_id, place
 from tracetui.job.paths import check_free, claim
 from tracetui.job.traces import open_trace
 from tracetui.trace.errors import TraceExists
 from tracetui.trace.metadata import Header
 from tracetui.trace.records import Level
 
-NO_ID = Launch(id_is_local=True)
+NO_ID = JobContext(id_is_local=True)
 
 
 def variables(text):
@@ -121,29 +121,29 @@ def test_workers_that_one_agent_restarts_keep_their_id(path, monkeypatch, world,
     record(path, range(world), at=10, world=world)
     monkeypatch.setenv("MASTER_PORT", "41000")
     with pytest.raises(TraceExists):
-        record(path, [0], at=20, world=world, launch=Launch(True, since=15, restarted=19))
-    launch = Launch(True, since=5, restarted=19)
+        record(path, [0], at=20, world=world, launch=JobContext(True, since=15, restarted=19))
+    launch = JobContext(True, since=5, restarted=19)
     record(path, range(world), at=20, world=world, launch=launch, force=force)
     assert [set(times(f"{path}@{n}").values()) for n in (1, 2)] == [{10}, {20}]
 
 
 @pytest.mark.parametrize("order", [(0, 1), (1, 0)])
 def test_a_rank_that_died_before_it_wrote_does_not_join_that_attempt(path, order):
-    record(path, [0], at=10, launch=Launch())
-    record(path, order, at=20, launch=Launch(restarted=19))
+    record(path, [0], at=10, launch=JobContext())
+    record(path, order, at=20, launch=JobContext(restarted=19))
     assert (times(f"{path}@1"), times(path)) == ({0: 10}, {0: 20, 1: 20})
 
 
 def test_a_requeue_onto_fresh_disks_does_not_reuse_the_first_attempts_names(path, monkeypatch):
     monkeypatch.setenv("SLURM_RESTART_COUNT", "1")
-    record(path, [0, 1], at=1, launch=current_launch(id_is_local=False))
+    record(path, [0, 1], at=1, launch=current_job_context(id_is_local=False))
     assert sorted(os.listdir(path)) == ["rank-00000.trace@2", "rank-00001.trace@2"]
     assert times(path) == {0: 1, 1: 1}
 
 
 def test_ranks_take_the_place_of_their_commands_stepless_helper(path, tmp_path):
     (tmp_path / "receipts").touch()
-    launch = Launch(True, receipts=tmp_path / "receipts")
+    launch = JobContext(True, receipts=tmp_path / "receipts")
     record(path, [0], at=1, world=1, launch=launch, steps=0)
     record(path, [0, 1], at=2, launch=launch)
     with pytest.raises(TraceExists):

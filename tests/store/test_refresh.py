@@ -13,7 +13,7 @@ from tracetui.job.names import rank_path
 from tracetui.job.paths import claim
 from tracetui.job.traces import open_trace, refresh
 from tracetui.store.encoding.chunks import ChunkSource
-from tracetui.store.writing import encoder, page_writer
+from tracetui.store.writing import encoder
 from tracetui.store.writing.writer import TraceWriter
 from tracetui.trace import limits
 from tracetui.trace.errors import TraceError, Unwritten
@@ -26,7 +26,7 @@ def data(tmp_path, monkeypatch):
     """A run with a chunk a part, two parts a step, and both full and interim pages."""
     monkeypatch.setattr(encoder, "_BATCH_PARTS", 1)
     monkeypatch.setattr(limits, "ROWS", 16)
-    monkeypatch.setattr(page_writer, "_UNINDEXED_CHUNKS", 3)
+    monkeypatch.setattr(encoder, "_UNINDEXED_CHUNKS", 3)
     writer = TraceWriter(tmp_path / "whole", HEADER)
     for each in STEPS:
         if each.number % 7 == 0:

@@ -64,12 +64,12 @@ class Hook:
         spec = self._find_with_other_finders(name, path, target)
         if spec is None or not hasattr(spec.loader, "exec_module"):
             return spec
-        loader: Any = None
+        loader: Any = spec.loader
         if self.aliased and _is_inside(spec.origin, self.aliased):
-            loader = WrappedLoader(spec.loader, _reuse_aliased)
+            loader = WrappedLoader(loader, _reuse_aliased)
         elif is_torch or (not self.attached and _is_our_recorder(name, spec)):
-            loader = WrappedLoader(spec.loader, self._execute)
-        spec.loader = loader or spec.loader
+            loader = WrappedLoader(loader, self._execute)
+        spec.loader = loader
         return spec
 
     def _find_with_other_finders(
@@ -77,13 +77,8 @@ class Hook:
     ) -> ModuleSpec | None:
         self.finding.add(name)  # another hook may start the search again from the top
         try:
-            for finder in list(sys.meta_path):
-                spec = (
-                    finder.find_spec(name, path, target) if hasattr(finder, "find_spec") else None
-                )
-                if spec is not None:
-                    return spec
-            return None
+            finders = [finder for finder in sys.meta_path if hasattr(finder, "find_spec")]
+            return next(filter(None, (f.find_spec(name, path, target) for f in finders)), None)
         finally:
             self.finding.discard(name)
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from tracetui.job.golden import check_golden
-from tracetui.job.launchers import current_launch, job_id, place
+from tracetui.job.launchers import current_job_context, job_id, place
 from tracetui.job.paths import check_free, check_replaceable
 from tracetui.trace.options import (
     LEVELS,
@@ -23,10 +23,9 @@ from tracetui.trace.options import (
 )
 
 from .against import conclude
-from .launch import check_launchable, recording_environment
+from .launch import check_launchable, recording_environment, supervise
 from .parsing import GUARANTEES, Parser, at_least, choice, nonempty, ranks, window
 from .record_report import report
-from .supervise import supervise
 
 _ARGUMENTS: dict[OptionType, dict[str, Any]] = {
     OptionType.SWITCH: {"action": "store_true"},
@@ -97,7 +96,7 @@ def run(typed: Namespace) -> int:
     if options.force:
         check_replaceable(path)
     else:
-        launch = current_launch(id_is_local=options.id_is_local)
+        launch = current_job_context(id_is_local=options.id_is_local)
         check_free(path, run_id=options.run_id, place=place(os.environ), launch=launch)
 
     began = time.time()

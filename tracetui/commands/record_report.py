@@ -6,7 +6,7 @@ import time
 from collections.abc import Collection
 from pathlib import Path
 
-from tracetui.job.launchers import current_launch, place
+from tracetui.job.launchers import current_job_context, place
 from tracetui.job.names import list_directory, peek_header
 from tracetui.job.paths import claim
 from tracetui.job.traces import Trace, open_trace
@@ -50,7 +50,7 @@ def report(
 def own_ranks(options: RecordingOptions, began: float) -> Trace | None:
     """The ranks that this command wrote. Those of other nodes may still run, in thousands."""
     path = options.path
-    files = current_launch(id_is_local=False, receipts=options.receipts).files()
+    files = current_job_context(id_is_local=False, receipts=options.receipts).files()
     if files and path.is_dir():
         own = [file for file in list_directory(path)[0] if file.path in files]
         if own:

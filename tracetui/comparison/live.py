@@ -2,8 +2,8 @@
 
 from collections import deque
 from dataclasses import dataclass, replace
-from enum import Enum, auto
-from typing import TypeVar
+from functools import cache
+from typing import Any
 
 from tracetui.store.encoding.rollups import RollupPlan, Rollups
 from tracetui.store.reading.reader import RankTrace
@@ -17,18 +17,15 @@ from .rank import undoes
 from .step.align import Pair
 from .step.judgement import StepDiff, diff_steps
 
-Item = TypeVar("Item", Record, Slot)
 LAYOUTS_KEPT = 4
 
 
-class AlignmentProblem(Enum):
-    DAMAGED = auto()  # where the run may start
-    UNKNOWN_STATE = auto()  # the run resumes from a state that the golden run never had
+class DamagedStart(Exception):
+    """The golden trace is damaged where the run may start."""
 
 
-class CannotAlign(Exception):
-    def __init__(self, problem: AlignmentProblem) -> None:
-        self.problem = problem
+class UnknownStart(Exception):
+    """The run resumes from a state that the golden run never had."""
 
 
 @dataclass(frozen=True)
@@ -62,7 +59,7 @@ class LiveComparison:
         return _as_read_back(previous) if previous and previous.number == step else None
 
     def add(self, step: Step, *, broke_off: bool = False) -> LiveDifference | None:
-        """Call with every step in turn, until one differs. Raises CannotAlign."""
+        """Call with every step in turn, until one differs. Raises DamagedStart or UnknownStart."""
         self.ending = Ending(EndKind.EXCEPTION if broke_off else EndKind.FINISHED)
         hashes, state_hash = self._hashes(step)
         if self._offset is None and self._awaited is None:
@@ -124,12 +121,12 @@ class LiveComparison:
         if start.score(best) == start.perfect_score:
             return best.step - step.number
         if opening is None or golden.damage:
-            raise CannotAlign(AlignmentProblem.DAMAGED)
+            raise DamagedStart
         if golden.header.first_step and start.score(best)[0] == start.score(first)[0]:
             best = first  # frozen weights and a repeated batch do not outweigh its numbering
         if best is first:
             if _starts_trained(step) and not _starts_trained(opening):
-                raise CannotAlign(AlignmentProblem.UNKNOWN_STATE)
+                raise UnknownStart
             if golden.header.first_step:
                 return 0
             if _starts_trained(opening) and not _starts_trained(step):
@@ -173,20 +170,15 @@ def _starts_trained(first: Step) -> bool:
 def _as_read_back(step: Step) -> Step:
     """A trace shortens long names and escapes odd characters, so the golden side has them so."""
 
+    @cache
+    def stored(text: Any) -> Any:
+        return text and clean(fit(text))
+
     def slots(given: tuple[Slot, ...]) -> tuple[Slot, ...]:
-        return tuple(_with_stored_texts(slot, "name", "text") for slot in given)
+        return tuple(s._replace(name=stored(s.name), text=stored(s.text)) for s in given)
 
-    records = (
-        _with_stored_texts(record, "name", "model", "module", "caller")._replace(
-            inputs=slots(record.inputs), outputs=slots(record.outputs)
-        )
-        for record in step.records
-    )
-    return replace(step, records=tuple(records))
+    def read_back(record: Record) -> Record:
+        texts = {key: stored(getattr(record, key)) for key in ("name", "model", "module", "caller")}
+        return record._replace(inputs=slots(record.inputs), outputs=slots(record.outputs), **texts)
 
-
-def _with_stored_texts(item: Item, *names: str) -> Item:
-    for name in names:
-        if (text := getattr(item, name)) and (stored := clean(fit(text))) != text:
-            item = item._replace(**{name: stored})  # type: ignore[arg-type]
-    return item
+    return replace(step, records=tuple(map(read_back, step.records)))

@@ -7,13 +7,67 @@ from enum import Enum
 
 from tracetui.trace.metadata import Fingerprint, Guarantee, Setting
 
-from . import conditions
-from .conditions import ALWAYS, Condition
-
 _TRAINING = frozenset({Guarantee.RERUN, Guarantee.RESUME, Guarantee.CLUSTER})
 _RESUME = frozenset({Guarantee.RESUME})
 _CLUSTER = frozenset({Guarantee.CLUSTER})
 _NONE: frozenset[Guarantee] = frozenset()
+# torch draws 64 bits for a generator that nobody seeds; people choose smaller numbers.
+_LARGEST_CHOSEN_SEED = 2**48
+
+
+def is_chosen_seed(seed: Setting) -> bool:
+    return isinstance(seed, int) and seed <= _LARGEST_CHOSEN_SEED
+
+
+@dataclass(frozen=True)
+class Condition:
+    """A question about a run that its fingerprint answers."""
+
+    text: str  # completes "applies ..."
+    holds: Callable[[Fingerprint], bool]
+
+
+def _count(run: Fingerprint, key: str) -> int:
+    value = run.get(key)
+    return value if isinstance(value, int) else 0
+
+
+def uses_gpu(run: Fingerprint) -> bool:
+    return run.get("gpu.model") is not None
+
+
+def _may_race(run: Fingerprint) -> bool:
+    return uses_gpu(run) or _count(run, "torch.num_threads") > 1
+
+
+def _needs_cublas_workspace(run: Fingerprint) -> bool:
+    release = re.match(r"(\d{1,4})\.(\d{1,4})", str(run.get("version.torch")))
+    return uses_gpu(run) and release is not None and tuple(map(int, release.groups())) < (2, 10)
+
+
+def _uses_nccl(run: Fingerprint) -> bool:
+    backend = str(run.get("layout.backend"))
+    is_nccl = "nccl" in backend or (uses_gpu(run) and backend != "gloo")
+    return is_nccl and _count(run, "layout.world_size") > 1
+
+
+ALWAYS = Condition("always", lambda run: True)
+GPU = Condition("on a GPU", uses_gpu)
+PARALLEL = Condition("on a GPU or on several threads", _may_race)
+CPU_ONLY = Condition("without a GPU", lambda run: not uses_gpu(run))
+OLD_CUBLAS = Condition("on a GPU with torch before 2.10", _needs_cublas_workspace)
+NCCL = Condition("with NCCL on several ranks", _uses_nccl)
+COMPILED_GPU = Condition(
+    "with torch.compile on a GPU",
+    lambda run: uses_gpu(run) and run.get("inductor.deterministic") is not None,
+)
+TRANSFORMER_ENGINE = Condition(
+    "with Transformer Engine", lambda run: "package.transformer_engine" in run
+)
+WIDE_DDP = Condition(
+    "with DDP on three or more ranks", lambda run: _count(run, "layout.ddp.group_size") > 2
+)
+WORKERS = Condition("with DataLoader workers", lambda run: _count(run, "loader.num_workers") > 0)
 
 
 @dataclass(frozen=True)
@@ -76,7 +130,7 @@ REQUIREMENTS = (
     Requirement(
         "seed.torch",
         "a seed of your own",
-        conditions.is_chosen_seed,
+        is_chosen_seed,
         "Unless it is seeded, torch draws a new 64-bit seed in every process.",
         "torch.manual_seed(0)",
         essential=_TRAINING - _RESUME,
@@ -86,7 +140,7 @@ REQUIREMENTS = (
         *_is(True),
         "Some ops add from several threads in no fixed order.",
         _STRICT,
-        conditions.PARALLEL,
+        PARALLEL,
         value=True,
     ),
     Requirement(
@@ -94,14 +148,14 @@ REQUIREMENTS = (
         *_is(False),
         "With warn_only, fused attention and ops with no deterministic kernel still race.",
         _STRICT,
-        conditions.GPU,
+        GPU,
     ),
     Requirement(
         "cudnn.benchmark",
         *_is(False),
         "cuDNN picks each convolution's algorithm by timing it.",
         "torch.backends.cudnn.benchmark = False",
-        conditions.GPU,
+        GPU,
         value=False,
     ),
     Requirement(
@@ -109,14 +163,14 @@ REQUIREMENTS = (
         *_is(True),
         "Inductor picks paddings, templates and reduction sizes by timing them.",
         "torch._inductor.config.deterministic = True",
-        conditions.COMPILED_GPU,
+        COMPILED_GPU,
     ),
     Requirement(
         "env.CUBLAS_WORKSPACE_CONFIG",
         *_is(":4096:8", ":16:8"),
         "Streams that share a cuBLAS workspace may get different algorithms.",
         "export CUBLAS_WORKSPACE_CONFIG=:4096:8",
-        conditions.OLD_CUBLAS,
+        OLD_CUBLAS,
         value=":4096:8",
     ),
     Requirement(
@@ -124,7 +178,7 @@ REQUIREMENTS = (
         *_is("0"),
         "Transformer Engine's attention uses atomics in its backward pass.",
         "export NVTE_ALLOW_NONDETERMINISTIC_ALGO=0",
-        conditions.TRANSFORMER_ENGINE,
+        TRANSFORMER_ENGINE,
         value="0",
     ),
     Requirement(
@@ -133,7 +187,7 @@ REQUIREMENTS = (
         lambda value: isinstance(value, str) and value.isalpha(),
         "NCCL picks an algorithm by topology and message size, and each adds in its own order.",
         "export NCCL_ALGO=Ring",
-        conditions.NCCL,
+        NCCL,
         value="Ring",
         essential=_CLUSTER,
     ),
@@ -142,7 +196,7 @@ REQUIREMENTS = (
         *_is("0"),
         "With NVLS the switch does the adding, in an order of its own.",
         "export NCCL_NVLS_ENABLE=0",
-        conditions.NCCL,
+        NCCL,
         value="0",
         essential=_CLUSTER,
     ),
@@ -151,7 +205,7 @@ REQUIREMENTS = (
         *_A_NUMBER,
         "CPU sums follow the thread count, which by default follows the node's cores.",
         "export OMP_NUM_THREADS=1",
-        conditions.CPU_ONLY,
+        CPU_ONLY,
         value="1",
         guarantees=_CLUSTER,
     ),
@@ -176,7 +230,7 @@ REQUIREMENTS = (
         *_is(True),
         "DDP re-sorts its buckets after one step, so a resumed run's first sums differ.",
         "model = DistributedDataParallel(model, find_unused_parameters=True)",
-        conditions.WIDE_DDP,
+        WIDE_DDP,
         guarantees=_RESUME,
     ),
     Requirement(
@@ -184,14 +238,14 @@ REQUIREMENTS = (
         *_is(True, None),
         "Batches then come in the order in which the workers finish them.",
         "loader = DataLoader(dataset, in_order=True)",
-        conditions.WORKERS,
+        WORKERS,
     ),
     Requirement(
         "loader.persistent_workers",
         *_is(False),
         "Workers that outlive an epoch keep generators that no checkpoint holds.",
         "loader = DataLoader(dataset, persistent_workers=False)",
-        conditions.WORKERS,
+        WORKERS,
         guarantees=_RESUME,
         essential=_NONE,
     ),

@@ -36,7 +36,7 @@ PLACE_VARIABLES = (
 
 
 @dataclass(frozen=True)
-class Launch:
+class JobContext:
     """What tells the files of this process's job from those that an earlier job left."""
 
     id_is_local: bool = False  # made up here, so the other ranks may not know it
@@ -96,7 +96,7 @@ def _is_slurm_task(environment: Environment) -> bool:
     return in_step and "SLURM_PTY_PORT" not in environment
 
 
-def current_launch(*, id_is_local: bool, receipts: str | None = None) -> Launch:
+def current_job_context(*, id_is_local: bool, receipts: str | None = None) -> JobContext:
     since, restarted = math.inf, 0.0
     restarts = _number(os.environ, "TORCHELASTIC_RESTART_COUNT")
     if restarts is not None:
@@ -105,7 +105,7 @@ def current_launch(*, id_is_local: bool, receipts: str | None = None) -> Launch:
     # Unlike torchrun's count, this one is the same on every node.
     requeues = _number(os.environ, "SLURM_RESTART_COUNT") or 0
     least_attempt = min(requeues, 10**6) + 1
-    return Launch(
+    return JobContext(
         id_is_local, since, restarted, least_attempt, Path(receipts) if receipts else None
     )
 

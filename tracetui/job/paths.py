@@ -14,14 +14,16 @@ from tracetui.trace.errors import TraceError, TraceExists, reason
 from tracetui.trace.metadata import Header
 from tracetui.trace.text import clean, fit
 
-from .launchers import Launch
+from .launchers import JobContext
 from .names import RankFile, attempt_path, later_attempts, list_directory, peek_header, rank_path
 
-NAMED_JOB = Launch()
+NAMED_JOB = JobContext()
 _DERIVED = re.compile(r"([0-9]+ ranks(?: at port [0-9]+)?)(?:, job ([0-9]{1,9}))?")
 
 
-def claim(path: Path, header: Header, *, force: bool, launch: Launch = NAMED_JOB) -> TraceWriter:
+def claim(
+    path: Path, header: Header, *, force: bool, launch: JobContext = NAMED_JOB
+) -> TraceWriter:
     """Create this rank's file for this attempt. Ranks may call it at the same moment."""
     with _as_trace_error(path, "written"):
         _make_directory(path.parent)
@@ -46,7 +48,7 @@ def check_free(
     *,
     run_id: str | None = None,
     place: tuple[int, int] = (0, 1),
-    launch: Launch = NAMED_JOB,
+    launch: JobContext = NAMED_JOB,
 ) -> None:
     """Raise what `claim` would for this rank of a job with this id, before the job is started."""
     with _as_trace_error(path, "written"):
@@ -122,7 +124,7 @@ def _is_of_run(file: Path, run_id: str | None) -> bool:
     return _is_run(peek_header(file), run_id)
 
 
-def _is_from_trial_run(file: Path, launch: Launch) -> bool:
+def _is_from_trial_run(file: Path, launch: JobContext) -> bool:
     """Whether an earlier process of this command left it, with a trial forward and no step."""
     try:
         return file in launch.files() and not RankTrace(file).index["complete"].any()
@@ -197,7 +199,7 @@ def _claim_file(path: Path, run_id: str, force: bool) -> Path:
     return path
 
 
-def _claim_rank(path: Path, header: Header, force: bool, launch: Launch) -> tuple[Path, Header]:
+def _claim_rank(path: Path, header: Header, force: bool, launch: JobContext) -> tuple[Path, Header]:
     if os.path.lexists(path) and not path.is_dir():
         if not force:
             raise _exists_error(path)
@@ -223,7 +225,7 @@ def _claim_rank(path: Path, header: Header, force: bool, launch: Launch) -> tupl
     return attempt_path(rank_path(path, header.rank), attempt), header
 
 
-def _next_attempt(files: list[RankFile], header: Header, launch: Launch) -> int:
+def _next_attempt(files: list[RankFile], header: Header, launch: JobContext) -> int:
     """The attempt that the other ranks are in, which a rank new to the job has to join."""
     own = max((file.attempt for file in files if file.rank == header.rank), default=0)
     samples = {file.attempt: file.path for file in reversed(files) if file.attempt > own}
@@ -236,7 +238,7 @@ def _next_attempt(files: list[RankFile], header: Header, launch: Launch) -> int:
     return own + 1
 
 
-def _derived_id(files: list[RankFile], rank: int, world_size: int, launch: Launch) -> str:
+def _derived_id(files: list[RankFile], rank: int, world_size: int, launch: JobContext) -> str:
     """A run id for ranks that were given none, and may not ask each other.
 
     Each works out the same one from the world size and the rendezvous port. A later job may have
@@ -257,7 +259,7 @@ def _derived_id(files: list[RankFile], rank: int, world_size: int, launch: Launc
     return stem
 
 
-def _inherited_id(file: Path, run_id: str, launch: Launch) -> str:
+def _inherited_id(file: Path, run_id: str, launch: JobContext) -> str:
     """For a process that runs alone: the id that it made up before torchrun restarted it."""
     header = peek_header(file) if launch.id_is_local else None
     return header.run_id if header and launch.wrote(file, header) else run_id

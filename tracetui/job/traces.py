@@ -32,15 +32,12 @@ class _Opener:
     live: bool
     known: dict[Path, RankTrace] = field(default_factory=dict)
 
-    def _earlier(self, file: Path) -> RankTrace | None:
-        return self.known.get(file.absolute()) if self.known else None
-
     def header(self, file: Path) -> Header:
-        earlier = self._earlier(file)
+        earlier = self.known.get(file.absolute()) if self.known else None
         return earlier.header if earlier and earlier.is_current() else header_of(file)
 
     def rank(self, file: Path, progress: Progress) -> RankTrace:
-        earlier = self._earlier(file)
+        earlier = self.known.get(file.absolute())
         if earlier and earlier.is_current():
             return earlier
         return RankTrace(file, progress, live=self.live, earlier=earlier)

@@ -1,6 +1,6 @@
 """The tensor digest in numpy: an exact, order-sensitive weighted sum of words, mod 2^64."""
 
-import struct
+import re
 from functools import lru_cache
 
 import numpy as np
@@ -72,20 +72,7 @@ def _weighted_sum(words: NDArray[np.uint64], wide: bool, offset: int) -> int:
 
 
 _FIRST_KEY_INVERSE = pow(int(_COLUMN_KEYS[0]) * int(_keys(_ROW, 1)[0]), -1, 1 << 64)
-_FORMATS = {
-    "float64": "<d",
-    "float32": "<f",
-    "float16": "<e",
-    "int64": "<q",
-    "int32": "<i",
-    "int16": "<h",
-    "int8": "<b",
-    "uint64": "<Q",
-    "uint32": "<I",
-    "uint16": "<H",
-    "uint8": "<B",
-    "bool": "<?",
-}
+_RECOVERABLE = re.compile(r"float(16|32|64)|u?int(8|16|32|64)|bool")
 
 
 def _unmix(z: int) -> int:
@@ -103,12 +90,13 @@ def recover(digest: int, dtype: str, shape: tuple[int, ...]) -> float | int | bo
     word = int(digest) * _FIRST_KEY_INVERSE & _MASK
     if dtype == "bfloat16":
         word, dtype = word << 16, "float32"
-    if dtype not in _FORMATS:
+    if not _RECOVERABLE.fullmatch(dtype):
         return None
-    size = struct.calcsize(_FORMATS[dtype])
+    element = np.dtype(dtype).newbyteorder("<")
+    size = element.itemsize
     if size == 8:
         word = _unmix(word)
     if word >> 8 * size:
         return None
-    value: float | int | bool = struct.unpack(_FORMATS[dtype], word.to_bytes(size, "little"))[0]
+    value: float | int | bool = np.frombuffer(word.to_bytes(size, "little"), element).item()
     return value

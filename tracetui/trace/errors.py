@@ -31,9 +31,6 @@ class Malformed(Exception):
 class TooNew(Exception):
     """Intact bytes hold a value that this release does not know. Stays inside the store."""
 
-    def about(self, path: object) -> TraceError:
-        return TraceError(f"{path}: written by a newer release ({self}); upgrade tracetui")
-
 
 def reason(error: BaseException) -> str:
     if isinstance(error, OSError) and error.strerror:

@@ -124,7 +124,6 @@ class Record(NamedTuple):
 
 
 STATISTICS = ("norm", "largest", "nans", "infs")  # norm and largest are over the finite elements
-BUCKETS = "buckets"  # a CONTEXT record of the reduce phase: how gradients were laid out for it
 STATE_KINDS = frozenset({Kind.STATE, Kind.OPTIMIZER_STATE})
 ENTRY_KINDS = frozenset({Kind.INPUT, Kind.GRAD_OUTPUT})
 _KINDS_WITH_DECIDING_VALUES = STATE_KINDS | {Kind.MARK, Kind.UPDATE}

@@ -14,7 +14,7 @@ from zlib import crc32
 import zstandard
 
 from tracetui.trace import limits
-from tracetui.trace.errors import Malformed, TraceError, Unwritten, reason
+from tracetui.trace.errors import Malformed, TooNew, TraceError, Unwritten, reason
 
 from .payload import Payload, unpack
 
@@ -71,29 +71,24 @@ class ChunkSink:
         self._counts_links = os.fstat(self._descriptor).st_nlink > 0  # not every file system does
         self._compressor = zstandard.ZstdCompressor(level=3, write_checksum=True)
         self._salt = os.urandom(4)
-        self._offset = 0
-
-    @property
-    def size(self) -> int:
-        return self._offset
+        self.size = 0
 
     def append(self, kind: ChunkKind, packed: bytes) -> int:
         """Write a chunk, and return its offset."""
         if len(packed) > limits.FRAME_BYTES:
             raise ValueError(f"a chunk of {len(packed):,} bytes is more than a trace can hold")
-        offset = self._offset or FIRST_CHUNK
+        offset = self.size or FIRST_CHUNK
         frame = self._compressor.compress(packed)
         prefix = _PREFIX.pack(_CHUNK_MARK, kind.value, len(frame), crc32(frame))
         data = _with_crc(prefix, self._salt, offset) + frame
-        if not self._offset:
-            data = (
-                _with_crc(_PREAMBLE.pack(_PREAMBLE_MARK, FORMAT_VERSION, self._salt), b"", 0) + data
-            )
+        if not self.size:
+            preamble = _PREAMBLE.pack(_PREAMBLE_MARK, FORMAT_VERSION, self._salt)
+            data = _with_crc(preamble, b"", 0) + data
         self._write(data)
         return offset
 
     def point_at(self, footer: int) -> None:
-        self._write(_with_crc(_TRAILER.pack(_TRAILER_MARK, footer), self._salt, self._offset))
+        self._write(_with_crc(_TRAILER.pack(_TRAILER_MARK, footer), self._salt, self.size))
         self.check_exists()
 
     def check_exists(self) -> None:
@@ -107,7 +102,7 @@ class ChunkSink:
         left = memoryview(data)
         while left:
             left = left[os.write(self._descriptor, left) :]
-        self._offset += len(data)
+        self.size += len(data)
 
 
 class ChunkSource:
@@ -116,11 +111,8 @@ class ChunkSource:
     def __init__(self, stream: BinaryIO, name: str, salt: bytes | None) -> None:
         self._stream = stream
         status = os.fstat(stream.fileno())
-        self.size, self.modified, self.signature = (
-            status.st_size,
-            status.st_mtime,
-            signature_of(status),
-        )
+        self.size, self.modified = status.st_size, status.st_mtime
+        self.signature = signature_of(status)
         self.salt = salt or self._read_preamble(name)
 
     def _read(self, offset: int, length: int) -> bytes:
@@ -237,6 +229,7 @@ def decompress(frame: bytes) -> bytes:
 
 @contextmanager
 def open_source(file: Path, name: str, salt: bytes | None = None) -> Iterator[ChunkSource]:
+    """Decode inside the block, so that a value from a newer release is reported as that."""
     try:
         # Opening a pipe would wait for a writer.
         if not stat.S_ISREG(os.stat(file).st_mode):
@@ -245,3 +238,6 @@ def open_source(file: Path, name: str, salt: bytes | None = None) -> Iterator[Ch
             yield ChunkSource(stream, name, salt)
     except OSError as error:
         raise TraceError(f"{name}: cannot be read: {reason(error)}") from error
+    except TooNew as error:
+        message = f"{name}: written by a newer release ({error}); upgrade tracetui"
+        raise TraceError(message) from error

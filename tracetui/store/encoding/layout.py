@@ -118,29 +118,25 @@ def within_limits(payload: Payload) -> bool:
     )
 
 
-def _decode_texts(table: Payload) -> list[str | None]:
+def _decode_texts(table: Payload) -> Table:
     lengths = column(table, "lengths", _U32, most=limits.TABLE_ENTRIES)
     packed = field(table, "bytes", bytes)
     if lengths.sum() != len(packed):
         raise Malformed("the text table has the wrong length")
     ends = np.cumsum(lengths).tolist()
     try:
-        spans = zip([0, *ends], ends, strict=False)
-        return [None, *(text(packed[start:end].decode()) for start, end in spans)]
+        texts = (text(packed[start:end].decode()) for start, end in pairwise([0, *ends]))
+        return np.fromiter([None, *texts], object)
     except UnicodeDecodeError as error:
         raise Malformed("a text is not UTF-8") from error
 
 
-def _decode_shapes(table: Payload) -> list[tuple[int, ...]]:
+def _decode_shapes(table: Payload) -> Table:
     lengths = column(table, "lengths", _U32, most=limits.TABLE_ENTRIES)
     if lengths.max(initial=0) > limits.DIMENSIONS:
         raise Malformed("a shape has too many dimensions")
     values = iter(column(table, "values", "<i8", rows=int(lengths.sum())).tolist())
-    return [tuple(islice(values, length)) for length in lengths.tolist()]
-
-
-def _table(entries: list[Any]) -> Table:
-    return np.fromiter(entries, object, len(entries))
+    return np.fromiter((tuple(islice(values, n)) for n in lengths.tolist()), object, len(lengths))
 
 
 def _rows(kind: type[Row], *columns: Iterable[Any]) -> tuple[Row, ...]:
@@ -148,20 +144,16 @@ def _rows(kind: type[Row], *columns: Iterable[Any]) -> tuple[Row, ...]:
     return tuple(map(tuple.__new__, repeat(kind), zip(*columns, strict=False)))
 
 
+@dataclass(frozen=True)
 class _Columns:
     """The columns of the records, the slots or the kernels, checked as they are read."""
 
-    def __init__(self, columns: Payload, rows: int, texts: Table) -> None:
-        self._columns = columns
-        self._rows = rows
-        self._texts = texts
+    columns: Payload
+    rows: int
+    text_table: Table
 
     def numbers(self, name: str) -> NDArray[np.uint32]:
-        return column(self._columns, name, _U32, rows=self._rows)
-
-    def flags(self, name: str) -> list[bool]:
-        flags: list[bool] = (self.numbers(name) != 0).tolist()
-        return flags
+        return column(self.columns, name, _U32, rows=self.rows)
 
     def entries(self, name: str, table: Table, *, first: int = 0) -> list[Any]:
         numbers = self.numbers(name)
@@ -171,7 +163,7 @@ class _Columns:
         return entries
 
     def texts(self, name: str, *, optional: bool = False) -> list[Any]:
-        return self.entries(name, self._texts, first=0 if optional else 1)
+        return self.entries(name, self.text_table, first=0 if optional else 1)
 
     def members(self, name: str, kind: type[Enum]) -> list[Any]:
         values = self.numbers(name).tolist() if kind is Level else self.texts(name)
@@ -200,13 +192,9 @@ def _decode_kernels(
 
 
 def _decode_placements(of_slots: _Columns, shapes: Table) -> list[Placement | None]:
-    columns = of_slots.entries("whole", shapes), of_slots.entries("offsets", shapes)
-    return [
-        None if group is None else Placement(whole, offsets, group)
-        for whole, offsets, group in zip(
-            *columns, of_slots.texts("group", optional=True), strict=True
-        )
-    ]
+    wholes, offsets = of_slots.entries("whole", shapes), of_slots.entries("offsets", shapes)
+    rows = zip(wholes, offsets, of_slots.texts("group", optional=True), strict=True)
+    return [None if group is None else Placement(whole, at, group) for whole, at, group in rows]
 
 
 def decode_layout(payload: Payload) -> Layout:
@@ -216,8 +204,8 @@ def decode_layout(payload: Payload) -> Layout:
     slot_count = int(inputs.sum() + outputs.sum())
     if len(inputs) + slot_count > limits.PART_ITEMS:
         raise Malformed("more records and slots than the format allows")
-    texts = _table(_decode_texts(field(payload, "texts", dict)))
-    shapes = _table(_decode_shapes(field(payload, "shapes", dict)))
+    texts = _decode_texts(field(payload, "texts", dict))
+    shapes = _decode_shapes(field(payload, "shapes", dict))
 
     of_slots = _Columns(slot_columns, slot_count, texts)
     writers, seen = of_slots.numbers("writer"), of_slots.numbers("seen")
@@ -247,8 +235,8 @@ def decode_layout(payload: Payload) -> Layout:
         of_records.texts("module", optional=True),
         of_records.texts("caller", optional=True),
         of_records.texts("source", optional=True),
-        of_records.flags("nested"),
-        of_records.flags("live"),
+        (of_records.numbers("nested") != 0).tolist(),
+        (of_records.numbers("live") != 0).tolist(),
         groups[::2],
         groups[1::2],
         _decode_kernels(payload, len(inputs), texts, shapes),

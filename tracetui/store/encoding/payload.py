@@ -1,6 +1,6 @@
 """A chunk's content: one msgpack map, unpacked within limits and read with its types checked."""
 
-from collections.abc import Callable, Sized
+from collections.abc import Sized
 from enum import Enum
 from typing import Any, TypeVar
 
@@ -15,7 +15,6 @@ from tracetui.trace.text import clean
 Payload = dict[str, Any]
 Value = TypeVar("Value")
 Member = TypeVar("Member", bound=Enum)
-Container = TypeVar("Container", bound=Sized)
 
 
 def pack(payload: Payload) -> bytes:
@@ -24,7 +23,16 @@ def pack(payload: Payload) -> bytes:
 
 
 def unpack(packed: bytes) -> Payload:
-    count = _value_counter()
+    values = 0
+
+    def count(container: Sized) -> Sized:
+        """msgpack bounds each container, but not how many there are."""
+        nonlocal values
+        values += len(container)
+        if values > limits.CHUNK_VALUES:
+            raise Malformed("too many values")
+        return container
+
     try:
         payload = msgpack.unpackb(
             packed,
@@ -41,20 +49,6 @@ def unpack(packed: bytes) -> Payload:
         raise Malformed("not a map")
     _check_nesting(payload, limits.NESTING)
     return payload
-
-
-def _value_counter() -> Callable[[Container], Container]:
-    # msgpack bounds each container, but not how many there are.
-    seen = 0
-
-    def count(container: Container) -> Container:
-        nonlocal seen
-        seen += len(container)
-        if seen > limits.CHUNK_VALUES:
-            raise Malformed("too many values")
-        return container
-
-    return count
 
 
 def _check_nesting(container: Payload | list[Any], allowed: int) -> None:
@@ -89,9 +83,7 @@ def text(value: object) -> str:
     return clean(value)
 
 
-def member(kind: type[Member], value: str | int | None) -> Member:
-    if value is None:
-        raise Malformed(f"a {kind.__name__} is missing")
+def member(kind: type[Member], value: str | int) -> Member:
     try:
         return kind(value)
     except ValueError:

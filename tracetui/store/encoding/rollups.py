@@ -1,6 +1,7 @@
 """A step's five hashes, which prove two steps equal without decoding either."""
 
 import struct
+from functools import cache
 from hashlib import blake2b
 
 import numpy as np
@@ -27,12 +28,6 @@ def _identity(texts: tuple[str | None, ...], numbers: tuple[int, ...]) -> bytes:
     return hashed.digest()
 
 
-class _Identities(dict[tuple[tuple[str | None, ...], tuple[int, ...]], bytes]):
-    def __missing__(self, key: tuple[tuple[str | None, ...], tuple[int, ...]]) -> bytes:
-        identity = self[key] = _identity(*key)
-        return identity
-
-
 class RollupPlan:
     """What is known from the layout alone: each item's identity, and the hashes that cover it.
 
@@ -41,7 +36,7 @@ class RollupPlan:
     """
 
     def __init__(self, records: tuple[Record, ...]) -> None:
-        known = _Identities()
+        identity = cache(_identity)
         identities = bytearray()
         covers = bytearray()
         is_slot = bytearray()
@@ -52,12 +47,12 @@ class RollupPlan:
                 deciding |= _STATE
             own = len(covers)
             names = record.kind, record.phase, record.name, record.model, record.module
-            identities += known[names, ()]
+            identities += identity(names, ())
             covers.append(deciding if is_state else _EVERYTHING)
             for is_output, slots in ((False, record.inputs), (True, record.outputs)):
                 for slot in slots:
                     texts = slot.name, slot.dtype, slot.text
-                    identities += known[texts, (is_output, *slot.shape)]
+                    identities += identity(texts, (is_output, *slot.shape))
                     if decides(record, slot, is_output=is_output):
                         covers[own] = deciding
                         covers.append(deciding)
@@ -66,7 +61,7 @@ class RollupPlan:
             is_slot += b"\0" + b"\1" * (len(covers) - own - 1)
             for kernel in record.kernels:
                 launch = len(kernel.grid), *kernel.grid, *kernel.block
-                identities += known[(kernel.name,), launch]
+                identities += identity((kernel.name,), launch)
                 covers.append(_EVERYTHING)
                 is_slot.append(False)
         self._items = np.zeros((len(covers), 2), "<u8")  # each one's identity and digest

@@ -37,17 +37,10 @@ PART_ROW = np.dtype(
         ("slots", "<u4"),
     ]
 )
-SUMMARY_FIELDS = [entry[0] for entry in _SUMMARY]
 
 
 def encode_rows(rows: Rows) -> Payload:
     return {name: rows[name].tobytes() for name in rows.dtype.names or ()}
-
-
-def decode_rows(columns: Payload, dtype: np.dtype[np.void]) -> Rows:
-    rows = np.empty(len(column(columns, "step", "<i8", most=limits.ROWS)), dtype)
-    fill_rows(rows, columns)
-    return rows
 
 
 def fill_rows(rows: Rows, columns: Payload) -> None:
@@ -67,7 +60,7 @@ def _as_cells(row: np.dtype[np.void]) -> np.dtype[np.void]:
 
 def index_rows(parts: Rows, chunk: int) -> Rows:
     rows = np.empty(len(parts), INDEX_ROW)
-    for name in SUMMARY_FIELDS:
+    for name, *_ in _SUMMARY:
         rows[name] = parts[name]
     rows["chunk"] = chunk
     return rows
@@ -94,7 +87,9 @@ def encode_batch(parts: Rows, digests: bytes, measured: bytes, stats: bytes) -> 
 
 
 def decode_batch(payload: Payload) -> Batch:
-    parts = decode_rows(field(payload, "parts", dict), PART_ROW)
+    columns = field(payload, "parts", dict)
+    parts = np.empty(len(column(columns, "step", "<i8", most=limits.ROWS)), PART_ROW)
+    fill_rows(parts, columns)
     if not len(parts):
         raise Malformed("a steps chunk holds no step")
     starts = [0, *np.cumsum(parts["slots"], dtype=np.int64).tolist()]

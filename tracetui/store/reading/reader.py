@@ -3,13 +3,12 @@
 import os
 import threading
 from bisect import bisect_left
-from contextlib import suppress
 from functools import cached_property, partial
 from pathlib import Path
 
 import numpy as np
 
-from tracetui.trace.errors import DamagedStep, Malformed, TooNew
+from tracetui.trace.errors import DamagedStep, Malformed
 from tracetui.trace.metadata import Caveat, Ending, EndKind, Fingerprint, Header, LastPosition
 from tracetui.trace.records import Phase, Step
 from tracetui.trace.replays import Replays, TensorKey
@@ -20,8 +19,7 @@ from ..encoding.notes import decode_fingerprint, read_header
 from ..encoding.payload import unpack
 from ..encoding.rows import Rows
 from ..progress import Progress, share, silent
-from .contents import Contents
-from .scan import load_contents, scan
+from .contents import Contents, load_contents, scan
 from .steps import StepLoader
 
 _CLEAN_ENDINGS = (EndKind.FINISHED, EndKind.MAX_STEPS, EndKind.DIVERGED, EndKind.RECORDER_FAILED)
@@ -50,19 +48,15 @@ class RankTrace:
             self.header: Header = read_header(source, self._name)
             if earlier and (earlier._salt != source.salt or earlier._size > source.size):
                 earlier = None
-            try:
-                if earlier and earlier.ending is None:
-                    contents = scan(source, earlier._contents, progress, live=live)
-                else:
-                    contents = load_contents(source, progress, live=live)
-            except TooNew as error:
-                raise error.about(self._name) from error
+            if earlier and earlier.ending is None:
+                contents = scan(source, earlier._contents, progress, live=live)
+            else:
+                contents = load_contents(source, progress, live=live)
         self.caveats: tuple[Caveat, ...] = tuple(contents.caveats)
         self.ending: Ending | None = contents.ending
-        self.damage: list[str] = _damage(contents)
+        self.damage: list[str] = contents.all_damage()
         self.index: Rows = contents.steps()
         self.last_position: LastPosition | None = _position_if_stalled(contents)
-        self.whereabouts = self.last_position
         self.replays: Replays | None = contents.replays
         self.keeps_tensors = bool(contents.kept)
         self._contents: Contents = contents
@@ -110,8 +104,9 @@ class RankTrace:
         if (row := self.row(step)) is None:
             raise KeyError(step)
         try:
-            return self._load(row)
+            return self._loader.load(row)
         except Malformed as error:
+            self._damaged.add(step)
             raise DamagedStep(f"{self._name}: step {step} is damaged ({error})") from error
 
     def get(self, step: int) -> Step | None:
@@ -136,10 +131,7 @@ class RankTrace:
             if source.salt != self._salt:
                 found = ["The file was replaced after it was opened."]
             else:
-                try:
-                    found = _damage(scan(source, Contents(), walking, live=self._live))
-                except TooNew as error:
-                    raise error.about(self._name) from error
+                found = scan(source, Contents(), walking, live=self._live).all_damage()
         self._add_damage(found)
         _ = self.fingerprint
         self._kept.verify(lambda: decoding(0, 1))
@@ -147,25 +139,14 @@ class RankTrace:
         for done, row in enumerate(self.index):
             if not done % _STEPS_PER_REPORT:
                 decoding(done, len(self.index))
-            with suppress(Malformed):
-                self._load(row)
+            try:
+                self._loader.load(row)
+            except Malformed:
+                self._damaged.add(int(row["step"]))
         decoding(1, 1)
 
     def _add_damage(self, found: list[str]) -> None:
         self.damage.extend(sentence for sentence in found if sentence not in self.damage)
-
-    def _load(self, row: np.void) -> Step:
-        try:
-            return self._loader.load(row)
-        except Malformed:
-            self._damaged.add(int(row["step"]))
-            raise
-        except TooNew as error:
-            raise error.about(self._name) from error
-
-
-def _damage(contents: Contents) -> list[str]:
-    return contents.damage + ([contents.bad_end] if contents.bad_end else [])
 
 
 def _position_if_stalled(contents: Contents) -> LastPosition | None:

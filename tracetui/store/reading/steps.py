@@ -116,11 +116,11 @@ class StepLoader:
             return key, layout
         with self._reopen() as source:
             frame = source.frame(source.find(offset, ChunkKind.LAYOUT))
-        key = _LAYOUT_KEYS.put((self._cache_key, offset), blake2b(frame, digest_size=16).digest())
-        if layout := _LAYOUTS.get(key):
-            return key, layout
-        packed = decompress(frame)
-        layout = decode_layout(unpack(packed))
+            key = blake2b(frame, digest_size=16).digest()
+            if layout := _LAYOUTS.get(_LAYOUT_KEYS.put((self._cache_key, offset), key)):
+                return key, layout
+            packed = decompress(frame)
+            layout = decode_layout(unpack(packed))
         weight = max(layout.items, len(packed) // 64, _ENTRY_WEIGHT)
         return key, _LAYOUTS.put(key, layout, weight)
 

@@ -1,4 +1,4 @@
-"""Turns steps and notes into chunks. Runs on the writer's thread, in bounded memory."""
+"""Turns steps and notes into chunks and index pages, on the writer's thread, in bounded memory."""
 
 from dataclasses import dataclass, field, replace
 from hashlib import blake2b
@@ -18,16 +18,17 @@ from ..encoding.chunks import ChunkKind, ChunkSink
 from ..encoding.kept import KEYS_PER_CHUNK, encode_kept
 from ..encoding.layout import Layout, encode_layout, layout_of, within_limits
 from ..encoding.payload import Payload, pack
-from ..encoding.replay_notes import encode_replays
 from ..encoding.rollups import RollupPlan, Rollups
-from ..encoding.rows import PART_ROW, encode_batch, index_rows
-from .page_writer import PageWriter
+from ..encoding.rows import INDEX_ROW, PART_ROW, Rows, encode_batch, encode_rows, index_rows
 
 _BATCH_BYTES = 64 << 10  # reading one step decodes its whole batch, on each of a thousand ranks
 _BATCH_PARTS = 1024
 _RECENT_LAYOUTS = 32
 _RECENT_ITEMS = 200_000
 _KNOWN_LAYOUTS = 4096
+# At most this much is left for a reader to walk after the last index page.
+_UNINDEXED_CHUNKS = 64
+_UNINDEXED_BYTES = 4 << 20
 
 
 @dataclass(frozen=True)
@@ -59,7 +60,7 @@ class Encoder:
         self._measured = bytearray()  # a flag for each part
         self._stats = bytearray()
         self._kept: list[tuple[TensorKey, list[int]]] = []
-        self._pages = PageWriter(sink)
+        self._pages = _PageWriter(sink)
 
     @property
     def needs_flush(self) -> bool:
@@ -107,10 +108,8 @@ class Encoder:
         step.slots += len(digests)
         step.chunk = 0
         self._step = None if last else step
-        if (
-            len(self._digests) + len(self._stats) >= _BATCH_BYTES
-            or len(self._parts) >= _BATCH_PARTS
-        ):
+        size = len(self._digests) + len(self._stats)
+        if size >= _BATCH_BYTES or len(self._parts) >= _BATCH_PARTS:
             self.flush()
 
     def add_draft(
@@ -146,7 +145,7 @@ class Encoder:
 
     def add_replays(self, replays: Replays) -> None:
         self._write_kept()  # after a kill, replays must not name inputs that cannot be found
-        packed = pack(encode_replays(replays))
+        packed = pack(notes.encode_replays(replays))
         self._pages.latest["replays"] = self._sink.append(ChunkKind.REPLAYS, packed)
 
     def flush(self) -> None:
@@ -161,7 +160,7 @@ class Encoder:
         if self._step:
             self._step.chunk = chunk
         if len(rows := index_rows(parts[parts["last"]], chunk)):
-            self._pages.add_rows(rows, _BATCH_PARTS)
+            self._pages.add_rows(rows)
         self._sink.check_exists()
 
     def finish(self, ending: Ending) -> None:
@@ -218,3 +217,59 @@ def _check(step: _OpenStep, layout: Layout, digests: NDArray[np.uint64]) -> None
     items = step.records + step.slots + layout.items
     if items > limits.STEP_ITEMS or step.parts >= limits.STEP_PARTS:
         raise ValueError(f"step {step.number} is larger than a trace can hold")
+
+
+class _PageWriter:
+    """Writes the index as the run goes, so that even a killed run opens without reading its steps.
+
+    Each page points at the one before, so memory does not grow. Small interim pages keep a slow
+    run's index fresh. A full page then repeats their rows and points past them, so a reader never
+    reads many small ones.
+    """
+
+    def __init__(self, sink: ChunkSink) -> None:
+        self.latest: dict[str, int] = {}  # the last chunk of each kind where only that counts
+        self._sink = sink
+        self._steps = 0
+        self._rows = bytearray()  # since the last full page, as are the notes
+        self._notes: list[int] = []
+        self._paged = 0, 0  # how much of these two the interim pages hold
+        self._last_full = self._last = 0
+        self._chunks = 0  # since the last page
+
+    def add_note(self, offset: int) -> None:
+        self._notes.append(offset)
+        if len(self._notes) == limits.ROWS:
+            self._write_full()
+
+    def add_rows(self, rows: Rows) -> None:
+        """Take the rows of the steps chunk just written. A page covers all that precedes it."""
+        self._rows += rows.tobytes()
+        self._steps += len(rows)
+        self._chunks += 1
+        if len(self._rows) > (limits.ROWS - _BATCH_PARTS) * INDEX_ROW.itemsize:
+            self._write_full()
+        elif self._chunks >= _UNINDEXED_CHUNKS or self._sink.size - self._last > _UNINDEXED_BYTES:
+            self._write(*self._paged, self._last)
+            self._paged = len(self._rows), len(self._notes)
+
+    def finish(self) -> Payload:
+        """Write the last page, and return what the footer says of the index."""
+        self._write_full()
+        return {"page": self._last, "steps": self._steps, **self.latest}
+
+    def _write_full(self) -> None:
+        self._write(0, 0, self._last_full)
+        self._last_full = self._last
+        self._rows, self._notes, self._paged = bytearray(), [], (0, 0)
+
+    def _write(self, first_byte: int, first_note: int, previous: int) -> None:
+        page = {
+            "rows": encode_rows(np.frombuffer(self._rows[first_byte:], INDEX_ROW)),
+            "notes": np.array(self._notes[first_note:], "<u8").tobytes(),
+            "previous": previous,
+            "steps": self._steps,
+            **self.latest,
+        }
+        self._last = self._sink.append(ChunkKind.PAGE, pack(page))
+        self._chunks = 0

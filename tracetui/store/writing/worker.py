@@ -13,7 +13,7 @@ from tracetui.trace.errors import TraceWriteError, reason
 from ..encoding.chunks import ChunkSink
 from .encoder import Encoder
 
-LEAST_WEIGHT = 100  # bounds the number of small jobs
+_LEAST_WEIGHT = 100  # bounds the number of small jobs
 _FLUSH_SECONDS = 0.25
 _QUEUE_WEIGHT = 200_000  # records and slots
 _PATIENCE_SECONDS = 120  # for a disk that takes nothing; under the timeouts of collectives
@@ -21,9 +21,9 @@ _DRAIN_SECONDS = 1.0
 _SLOW_WEIGHT = 20_000  # a job this heavy may outlast the flush interval
 
 
-class WriteJob(NamedTuple):
+class _WriteJob(NamedTuple):
     run: Callable[[], None]
-    weight: int = LEAST_WEIGHT
+    weight: int
     is_final: bool = False
 
 
@@ -39,7 +39,7 @@ class Worker:
         self._encoder = encoder
         self._changed = threading.Condition()
         self._encoding = threading.Lock()  # held to use the encoder
-        self._jobs: deque[WriteJob] = deque()
+        self._jobs: deque[_WriteJob] = deque()
         self._submitted = self._done = 0
         self._on_device = False
         self._weight = 0
@@ -49,7 +49,8 @@ class Worker:
         self._failure: BaseException | None = None
         threading.Thread(target=self._work, name="tracetui-writer", daemon=True).start()
 
-    def submit(self, job: WriteJob) -> None:
+    def submit(self, run: Callable[[], None], weight: int) -> None:
+        job = _WriteJob(run, max(weight, _LEAST_WEIGHT))
         with self._changed:
             self._wait(lambda: not self._jobs or self._weight + job.weight <= _QUEUE_WEIGHT)
             self._raise_failure()
@@ -64,7 +65,7 @@ class Worker:
         with self._changed:
             is_first = not self._closed
             if is_first:
-                self._jobs.append(WriteJob(last, 0, is_final=True))
+                self._jobs.append(_WriteJob(last, 0, is_final=True))
                 self._closed = True
                 self._changed.notify_all()
             # Unlike a join, this lets go of the lock when a signal handler interrupted `submit`.
@@ -170,7 +171,7 @@ class Worker:
             self._jobs.clear()
             self._changed.notify_all()
 
-    def _run(self, job: WriteJob | None) -> bool:
+    def _run(self, job: _WriteJob | None) -> bool:
         """Returns whether more may follow."""
         with self._encoding:
             if self._stopped:
@@ -181,7 +182,7 @@ class Worker:
                 self._stop(error)  # before anyone else can write after half a chunk
         return job is None or not job.is_final
 
-    def _encode(self, job: WriteJob | None) -> None:
+    def _encode(self, job: _WriteJob | None) -> None:
         if self._due is not None and (
             job is None or job.weight >= _SLOW_WEIGHT or time.monotonic() >= self._due
         ):
@@ -196,7 +197,7 @@ class Worker:
         elif self._due is None:
             self._due = time.monotonic() + _FLUSH_SECONDS
 
-    def _next_job(self) -> WriteJob | None:
+    def _next_job(self) -> _WriteJob | None:
         with self._changed:
             timeout = None if self._due is None else self._due - time.monotonic()
             self._changed.wait_for(lambda: self._jobs or self._stopped, timeout)

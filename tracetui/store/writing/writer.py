@@ -22,7 +22,7 @@ from ..encoding.kept import fits
 from ..encoding.notes import decode_header, encode_header
 from ..encoding.payload import pack
 from .encoder import Encoder
-from .worker import LEAST_WEIGHT, Worker, WriteJob
+from .worker import Worker
 
 Digests = NDArray[np.uint64] | Callable[[], NDArray[np.uint64]]
 Stats = NDArray[np.float64] | Callable[[], NDArray[np.float64] | None] | None
@@ -85,7 +85,7 @@ class TraceWriter:
             last, complete = end is not StepEnd.MORE, end is StepEnd.COMPLETE
             self._encoder.add_part(step, level, records, *arrays, last=last, complete=complete)
 
-        self._submit(WriteJob(add, max(len(records) + slots, LEAST_WEIGHT)))
+        self._submit(add, weight=len(records) + slots)
 
     def keep(self, key: TensorKey, data: bytes) -> bool:
         """Store a tensor's row-major bytes, once. False if that would pass the format's limits."""
@@ -100,28 +100,26 @@ class TraceWriter:
         pieces: list[int] = []
         for start in range(0, len(data), limits.TENSOR_PIECE_BYTES):
             piece = bytes(data[start : start + limits.TENSOR_PIECE_BYTES])
-            weight = max(len(piece) // _BYTES_PER_WEIGHT, LEAST_WEIGHT)
-            self._submit(WriteJob(partial(self._encoder.add_piece, pieces, piece), weight))
-        self._submit(WriteJob(partial(self._encoder.add_kept, key, pieces)))
+            weight = len(piece) // _BYTES_PER_WEIGHT
+            self._submit(self._encoder.add_piece, pieces, piece, weight=weight)
+        self._submit(self._encoder.add_kept, key, pieces)
         return True
 
     def replays(self, replays: Replays) -> None:
         """Store what --replay has found so far. The latest call counts."""
-        self._submit(WriteJob(partial(self._encoder.add_replays, replays)))
+        self._submit(self._encoder.add_replays, replays)
 
     def fingerprint(self, fingerprint: Fingerprint) -> None:
         """Add settings. A key that was given before takes the new value."""
-        self._submit(WriteJob(partial(self._encoder.add_fingerprint, dict(fingerprint))))
+        self._submit(self._encoder.add_fingerprint, dict(fingerprint))
 
     def caveat(self, caveat: Caveat) -> None:
-        self._submit(WriteJob(partial(self._encoder.add_caveat, caveat)))
+        self._submit(self._encoder.add_caveat, caveat)
 
     def last_position(self, position: LastPosition) -> None:
         """Write at once, on the caller's thread: the writer's may be waiting on a hung device."""
         if self._process == os.getpid():
             self._worker.run_now(partial(self._encoder.add_last_position, position))
-
-    whereabouts = last_position
 
     def draft(self, step: Step, is_current: Callable[[], bool]) -> None:
         """Add what the open step holds beyond its parts. It is read only if no part follows."""
@@ -130,7 +128,7 @@ class TraceWriter:
             if is_current():
                 self._encoder.add_draft(step.number, step.level, step.records, step.digests)
 
-        self._submit(WriteJob(add, max(len(step.records) + len(step.digests), LEAST_WEIGHT)))
+        self._submit(add, weight=len(step.records) + len(step.digests))
 
     def interrupt(self, ending: Ending, step: Step | None) -> None:
         """Close the trace of a dying process from any thread, with the rest of its open step."""
@@ -153,21 +151,17 @@ class TraceWriter:
         """Make every later call do nothing. Safe in a forked child, whose locks may be held."""
         self._process = None
 
-    def _submit(self, job: WriteJob) -> None:
+    def _submit(self, run: Callable[..., None], *arguments: object, weight: int = 0) -> None:
         if self._process == os.getpid():
-            self._worker.submit(job)
+            self._worker.submit(partial(run, *arguments), weight)
 
 
 def _getter(source: Digests | Stats, dtype: str) -> Callable[[], Any]:
     """Copies an array now, and a callable's array when it is asked for."""
     if callable(source):
-        return lambda: _copy(source(), dtype)
-    copy = _copy(source, dtype)
+        return lambda: _getter(source(), dtype)()
+    copy = None if source is None else np.array(source, dtype)
     return lambda: copy
-
-
-def _copy(array: NDArray[Any] | None, dtype: str) -> NDArray[Any] | None:
-    return None if array is None else np.array(array, dtype)
 
 
 def _create(file: Path, header: Header) -> ChunkSink:
