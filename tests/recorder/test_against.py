@@ -308,7 +308,7 @@ def test_the_golden_run_may_be_the_resumed_one(against, checkpoint, first_step):
     assert differing_step(against(None, loop(at(4, raise_rate)))) == 4
 
 
-def test_a_golden_run_that_resumed_after_a_skipped_update_is_placed_by_its_buffers(against):
+def test_a_golden_resume_after_a_skipped_update_is_placed_by_its_buffers(against, recorded):
     saved = {}
 
     def script(steps, load=False):
@@ -331,7 +331,7 @@ def test_a_golden_run_that_resumed_after_a_skipped_update_is_placed_by_its_buffe
 
         return run
 
-    script(range(3))(None)
+    recorded(script(range(3)), "step", "prepare")
     assert against(script(range(3, 6), load=True), script(range(6))) == []
 
 

@@ -31,9 +31,6 @@ def check_golden(golden: str | Path, output: str | Path) -> None:
         raise TraceError(f"cannot compare with {golden}: it holds no complete step")
 
 
-open_golden = check_golden
-
-
 def golden_rank(golden: Path, rank: int) -> RankTrace | None:
     return _open_rank_alone(golden, rank) or open_trace(golden).ranks.get(rank)
 

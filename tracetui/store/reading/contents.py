@@ -105,24 +105,6 @@ class Contents:
             self.kept.append(chunk)
 
 
-def _from_footer(source: ChunkSource, offset: int, progress: Progress) -> Contents:
-    """All of a file that was closed."""
-    footer = source.payload(source.find(offset, ChunkKind.FOOTER))
-    contents = _from_pages(source, payload.field(footer, "page", int), footer, 0, progress)
-    contents.ending, contents.offset = notes.decode_ending(footer), source.size
-    return contents
-
-
-def _from_last_page(source: ChunkSource, progress: Progress) -> Contents:
-    """What a file that was not closed holds up to its last page."""
-    chunk = source.last_chunk(ChunkKind.PAGE)
-    if chunk is None:
-        return Contents()
-    contents = _from_pages(source, chunk.offset, source.payload(chunk), limits.ROWS, progress)
-    contents.offset = chunk.end
-    return contents
-
-
 def _from_pages(
     source: ChunkSource, last_page: int, totals: Payload, spare: int, progress: Progress
 ) -> Contents:
@@ -192,8 +174,15 @@ def load_contents(source: ChunkSource, progress: Progress, *, live: bool) -> Con
     footer = source.footer_offset()
     with suppress(Malformed):
         if footer is not None:
-            return _from_footer(source, footer, progress)
-        return scan(source, _from_last_page(source, progress), progress, live=live)
+            totals = source.payload(source.find(footer, ChunkKind.FOOTER))
+            contents = _from_pages(source, payload.field(totals, "page", int), totals, 0, progress)
+            contents.ending, contents.offset = notes.decode_ending(totals), source.size
+            return contents
+        contents = Contents()
+        if page := source.last_chunk(ChunkKind.PAGE):  # the file was not closed
+            contents = _from_pages(source, page.offset, source.payload(page), limits.ROWS, progress)
+            contents.offset = page.end
+        return scan(source, contents, progress, live=live)
     contents = scan(source, Contents(), progress, live=live)
     if footer is not None and not (contents.damage or contents.bad_end):
         contents.damage.append("The index is damaged, and was rebuilt from the steps.")
