@@ -5,8 +5,7 @@ from tracetui.report.views.search import RowPlace
 from tracetui.report.views.timeline import DIFFERING
 from tracetui.ui.tree import goals
 from tracetui.ui.tree.outline import Outline
-from tracetui.ui.tree.rows import FoldedRow
-from tracetui.ui.tree.run_rows import NotDecodedError, StepRow
+from tracetui.ui.tree.rows import FoldedRow, NotDecodedError, StepRow
 
 
 def decoding(outline, move):
@@ -14,7 +13,7 @@ def decoding(outline, move):
         try:
             return move()
         except NotDecodedError as missing:
-            outline.trees.decode(missing.step, missing.rank)
+            outline.root.trees.decode(missing.step, missing.rank)
 
 
 def divergent_leaves(node):
@@ -85,8 +84,8 @@ def test_equal_siblings_fold_and_unfold(use, pair, any_size):
     async def _(user):
         await user.press("k")
         assert isinstance(user.cursor, FoldedRow)
-        assert f"▸ = {len(user.cursor.nodes)} equal " in user.cursor_line
-        first = user.cursor.nodes[0]
+        assert f"▸ = {len(user.cursor.node.children)} equal " in user.cursor_line
+        first = user.cursor.node.children[0]
         await user.press("enter", "j")
         assert f"= {first.label}" in user.cursor_line
         assert user.reads(first.rows[0].a.value, "#pane")

@@ -7,7 +7,7 @@ from tracetui.ui.app import TraceApp
 from tracetui.ui.main.screen import MainScreen
 from tracetui.ui.maps.timeline import TimelineChart
 from tracetui.ui.tree.widget import StepTree
-from tracetui.ui.widgets.glyphs import ASCII, OUTCOME_MARKS, STATUS_STYLES
+from tracetui.ui.widgets.lines import ASCII, OUTCOME_MARKS, STATUS_STYLES
 
 
 def test_every_status_has_a_glyph_of_its_own_in_ascii_too():

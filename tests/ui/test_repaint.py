@@ -6,7 +6,7 @@ from itertools import pairwise
 import pyte
 import pytest
 
-from tracetui.ui.terminal.repaint import FrameDiffer
+from tracetui.ui.terminal import FrameDiffer
 
 WIDTH, HEIGHT = 60, 14
 STYLES = ["", "39;49", "1;31;49", "2", "7", "4;34", "1;7;32", "44"]

@@ -19,10 +19,9 @@ from tracetui.trace.errors import TraceError
 from .background.tasks import BackgroundTasks, UiTask
 from .background.threads import FeedThread, WorkProgress
 from .main.screen import MainScreen
-from .terminal.driver import AsciiOnly
-from .terminal.repaint import FrameDiffer
+from .pages import TitledScreen
+from .terminal import AsciiOnly, FrameDiffer
 from .widgets.lines import progress_line
-from .widgets.page import TitledScreen
 from .widgets.text import Caption
 
 

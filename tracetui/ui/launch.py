@@ -8,7 +8,7 @@ import signal
 import sys
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from typing import TYPE_CHECKING
 
 from tracetui.report.views.following import Feed, Update
@@ -40,11 +40,14 @@ def run(feed: Feed) -> Update:
             thread.wait(_SECONDS_BEFORE_PROGRESS)
         if thread.latest is None and thread.error:
             raise thread.error
-        with _drawing_on_the_terminal(), _showing_headline(None if is_quick else thread.latest):
+        with ExitStack() as undo:
+            _draw_on_the_terminal(undo)
+            if thread.latest and not is_quick:
+                _print_headline(thread.latest, undo)
             with _gc_paused():
                 app = _make_app(thread)
-            with _responsive_keys():
-                _run_until_signalled(app)
+            _favour_keys(undo)
+            _run_until_signalled(app, undo)
     finally:
         thread.cancelled.set()
     if app.crash:
@@ -63,7 +66,7 @@ def _make_app(thread: FeedThread) -> "TraceApp":
     from rich.console import Console
 
     from .app import TraceApp
-    from .terminal.driver import DiffingDriver, terminal_is_utf8
+    from .terminal import DiffingDriver, terminal_is_utf8
 
     app = TraceApp(thread, ascii_only=not terminal_is_utf8(), driver=DiffingDriver)
     # Textual reports a crash here, with every local variable.
@@ -71,7 +74,7 @@ def _make_app(thread: FeedThread) -> "TraceApp":
     return app
 
 
-def _run_until_signalled(app: "TraceApp") -> None:
+def _run_until_signalled(app: "TraceApp", undo: ExitStack) -> None:
     """Run the app, and end it on a signal, which would otherwise leave the terminal raw."""
     import asyncio
 
@@ -91,14 +94,10 @@ def _run_until_signalled(app: "TraceApp") -> None:
         await app.run_async()
 
     # Textual leaves its own handlers of the last two in place.
-    numbers = (*_ENDING_SIGNALS, signal.SIGTSTP, signal.SIGCONT)
-    handlers = {number: signal.getsignal(number) for number in numbers}
+    for number in (*_ENDING_SIGNALS, signal.SIGTSTP, signal.SIGCONT):
+        undo.callback(signal.signal, number, signal.getsignal(number))
     threading.Thread(target=_watch_for_hang_up, daemon=True).start()
-    try:
-        asyncio.run(main())
-    finally:
-        for number, handler in handlers.items():
-            signal.signal(number, handler)
+    asyncio.run(main())
     if caught:
         raise SystemExit(128 + caught[0])
 
@@ -111,17 +110,13 @@ def _watch_for_hang_up() -> None:
         os.kill(os.getpid(), signal.SIGHUP)
 
 
-@contextmanager
-def _showing_headline(update: Update | None) -> Iterator[None]:
+def _print_headline(update: Update, undo: ExitStack) -> None:
     """Print a slow comparison's verdict at once, without waiting for Textual's import."""
-    if update is None:
-        yield
-        return
     room = (os.get_terminal_size(2).columns or 80) - 1
     os.write(2, update.headline.encode("ascii", "backslashreplace")[:room])
-    try:
-        yield
-    finally:
+
+    @undo.callback
+    def erase() -> None:
         with suppress(OSError):
             os.write(2, b"\r\x1b[K")
 
@@ -137,28 +132,18 @@ def _gc_paused() -> Iterator[None]:
         gc.enable()
 
 
-@contextmanager
-def _responsive_keys() -> Iterator[None]:
-    usual, thresholds = sys.getswitchinterval(), gc.get_threshold()
-    gc.set_threshold(*thresholds[:2], _FULL_GC_INTERVAL)
+def _favour_keys(undo: ExitStack) -> None:
+    """Make background work and the collector hold up keys less."""
+    undo.callback(gc.set_threshold, *gc.get_threshold())
+    undo.callback(sys.setswitchinterval, sys.getswitchinterval())
+    gc.set_threshold(*gc.get_threshold()[:2], _FULL_GC_INTERVAL)
     sys.setswitchinterval(_SWITCH_SECONDS)
-    try:
-        yield
-    finally:
-        sys.setswitchinterval(usual)
-        gc.set_threshold(*thresholds)
 
 
-@contextmanager
-def _drawing_on_the_terminal() -> Iterator[None]:
+def _draw_on_the_terminal(undo: ExitStack) -> None:
     """Point stderr at the terminal: Textual draws there, so `2>log` would leave it blank."""
-    if os.isatty(2) or not os.isatty(1):
-        yield
-        return
-    stderr = os.dup(2)
-    os.dup2(1, 2)
-    try:
-        yield
-    finally:
-        os.dup2(stderr, 2)
-        os.close(stderr)
+    if os.isatty(1) and not os.isatty(2):
+        stderr = os.dup(2)
+        undo.callback(os.close, stderr)
+        undo.callback(os.dup2, stderr, 2)
+        os.dup2(1, 2)

@@ -13,9 +13,9 @@ from tests.scripted_runs import Script
 from tests.ui.user import User
 from tracetui.comparison.result import RankRole
 from tracetui.report.summary import RankRow
-from tracetui.ui.maps.grid import MapScreen, StepGrid
+from tracetui.ui.maps.canvas import MapScreen, StepGrid
 from tracetui.ui.maps.timeline import TimelineChart
-from tracetui.ui.widgets.glyphs import ASCII
+from tracetui.ui.widgets.lines import ASCII
 
 SNAPSHOTS = Path(__file__).with_name("snapshots")
 

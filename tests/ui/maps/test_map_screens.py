@@ -9,11 +9,10 @@ from tracetui.report.comparison import Comparison
 from tracetui.report.lines import plain
 from tracetui.report.summary import SettingDifference
 from tracetui.trace.records import Level
-from tracetui.ui.maps.fingerprint import FingerprintPage
 from tracetui.ui.maps.layer_map import LayerMap
 from tracetui.ui.maps.rank_map import RankMap
 from tracetui.ui.maps.timeline import TimelineChart
-from tracetui.ui.widgets.page import help_lines
+from tracetui.ui.pages import FingerprintPage, help_lines
 
 SETTINGS = (
     SettingDifference("host", "node0", "node1", Relevance.HARMLESS, "Names decide nothing."),

@@ -9,9 +9,8 @@ from tracetui.job.traces import open_trace
 from tracetui.report.comparison import Comparison
 from tracetui.report.lines import plain
 from tracetui.report.views.losses import StepLoss
-from tracetui.ui.maps.plots import GUTTER, gap_plot, loss_plot
-from tracetui.ui.maps.timeline import TimelineChart
-from tracetui.ui.maps.viewport import Viewport
+from tracetui.ui.maps.columns import Viewport
+from tracetui.ui.maps.timeline import GUTTER, TimelineChart, gap_plot, loss_plot
 
 
 def test_the_whole_run_and_a_close_up(view, long_pair, size):

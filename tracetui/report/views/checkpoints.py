@@ -35,7 +35,6 @@ FINGERPRINT = 2  # that checkpoint's number
 _Result = tuple[CheckpointOutcome, str] | tuple[CheckpointOutcome, str, bool]
 _PASSED, _FAILED, _NOT_EXAMINED = CheckpointOutcome
 _NEEDS_TWO = _NOT_EXAMINED, "needs two runs"
-_NOT_IN_RESHARD = _NOT_EXAMINED, "no part of reshard"
 _BEFORE_THE_MODEL = {Phase.INIT: "the starting state", Phase.DATA: "the data"}
 
 
@@ -97,9 +96,7 @@ def _step(summary: Summary) -> _Result:
 def _layer(summary: Summary) -> _Result:
     first = summary.first
     if first is None:
-        return (
-            _NEEDS_TWO if _is_one_run(summary) else _without_origin(summary, Level.LAYER, "layers")
-        )
+        return _without_origin(summary, Level.LAYER, "layers")
     is_recorded = summary.compared.level >= Level.LAYER
     if is_recorded and first.module is not None:
         phase = f", {first.phase.value}" if first.phase else ""
@@ -114,7 +111,7 @@ def _layer(summary: Summary) -> _Result:
 def _kernel(summary: Summary) -> _Result:
     first = summary.first
     if first is None:
-        return _NEEDS_TWO if _is_one_run(summary) else _without_origin(summary, Level.KERNEL, "ops")
+        return _without_origin(summary, Level.KERNEL, "ops")
     if first.op:
         return _FAILED, first.op
     if first.phase in _BEFORE_THE_MODEL:
@@ -123,8 +120,10 @@ def _kernel(summary: Summary) -> _Result:
 
 
 def _without_origin(summary: Summary, level: Level, things: str) -> _Result:
+    if _is_one_run(summary):
+        return _NEEDS_TWO
     if summary.guarantee is Guarantee.RESHARD:
-        return _NOT_IN_RESHARD
+        return _NOT_EXAMINED, "no part of reshard"
     if summary.compared.level < level:
         return _not_recorded(summary, level)
     if summary.verdict is Verdict.IDENTICAL:

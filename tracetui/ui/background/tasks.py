@@ -5,8 +5,8 @@ step to be decoded, and they start only after the key's frame has been drawn.
 """
 
 import asyncio
-import concurrent.futures
 from collections.abc import Callable
+from concurrent.futures import wait
 from contextlib import suppress
 from enum import Enum, auto
 from typing import Any
@@ -17,9 +17,6 @@ from textual.worker import Worker
 from tracetui.trace.errors import TraceError
 
 from .threads import PROGRESS_SECONDS, Result, Work, WorkThread
-
-# Work that ends this soon is shown in the same frame as its key, with no progress in between.
-_SAME_FRAME_SECONDS = 0.012
 
 Then = Callable[[Result], object] | None  # takes the result, on the UI's thread
 
@@ -34,6 +31,11 @@ class UiTask(Enum):
     LOAD = auto()  # what a picture needs before it can draw anything
     COLUMNS = auto()  # the steps that a picture has in view
     LOSS_LAG = auto()
+
+
+# Such work that ends this soon is shown in the same frame as its key, with no progress in between.
+_FOR_A_KEY = (UiTask.DECODE, UiTask.SEARCH, UiTask.EXPORT, UiTask.MEASURE)
+_SAME_FRAME_SECONDS = 0.012
 
 
 class BackgroundTasks:
@@ -54,20 +56,13 @@ class BackgroundTasks:
         self._interval = interval
         self.running: dict[UiTask, WorkThread[Any]] = {}
 
-    def start(
-        self,
-        task: UiTask,
-        work: Work[Result],
-        then: Then[Result] = None,
-        *,
-        same_frame: bool = False,
-    ) -> None:
+    def start(self, task: UiTask, work: Work[Result], then: Then[Result] = None) -> None:
         """Run `work` in place of any earlier task of its kind, and give its result to `then`."""
         self._stop(task)
         thread = self.running[task] = WorkThread(
             work, self._post_change, interval=self._interval, must_finish=task is UiTask.EXPORT
         )
-        if same_frame and concurrent.futures.wait([thread.future], _SAME_FRAME_SECONDS).done:
+        if task in _FOR_A_KEY and wait([thread.future], _SAME_FRAME_SECONDS).done:
             self._finish(task, thread, then)
         else:
             self.attach(task, thread, then)

@@ -1,20 +1,15 @@
-"""The verdict and the five checkpoints: at the top of the main screen, and as a page."""
+"""The top of the main screen: the verdict and the five checkpoints."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
 from itertools import accumulate
-from typing import ClassVar
 
 from rich.cells import cell_len, set_cell_size
 from textual import events
-from textual.binding import Binding, BindingType
 from textual.containers import Horizontal
 from textual.content import Content
 from textual.widgets import Static
 
-from tracetui.report.export import sections, text
-from tracetui.report.lines import Line, Span, Tone, hanging, paragraphs, plain, wrap
-from tracetui.report.summary import Summary
+from tracetui.report.lines import Line, Span, Tone, hanging, plain, wrap
 from tracetui.report.views.checkpoints import (
     FINGERPRINT,
     CheckpointOutcome,
@@ -24,9 +19,7 @@ from tracetui.report.views.checkpoints import (
 from tracetui.report.views.following import Update
 from tracetui.report.words import count
 
-from ..widgets.glyphs import ELLIPSIS, OUTCOME_MARKS
-from ..widgets.lines import clip
-from ..widgets.page import TextPage
+from ..widgets.lines import ELLIPSIS, OUTCOME_MARKS, clip
 from ..widgets.text import Caption
 
 _PROBLEM_LINES = 3
@@ -34,13 +27,6 @@ _FAILED = CheckpointOutcome.FAILED
 _GAP = 2
 _COLUMNS_FROM = 96  # cells, below which the checkpoints take one line
 _WIDEST_GAP = 12
-_QUESTIONS = (
-    "Which runs must match, and do they? --guarantee picks another promise.",
-    "The same code, settings, machine, weights and data? Press 2.",
-    "When, and on which rank, did the bits part? Press 3, or R for the ranks.",
-    "In which module and phase? Press 4 to see it spread through the layers.",
-    "In which op, kernel and source line, and why? Press 5 to go there.",
-)
 
 
 class VerdictBanner(Horizontal):
@@ -68,7 +54,7 @@ class CheckpointBar(Caption):
 
     def show_update(self, update: Update) -> None:
         self._checkpoints = checkpoints(update.comparison.summary)
-        self.show(self._lines_for)
+        self.redraw()
 
     def on_click(self, event: events.Click) -> None:
         if (offset := event.get_content_offset(self)) is not None:
@@ -138,27 +124,3 @@ def _items(found: Sequence[CheckpointResult], width: int) -> list[Line]:
             items[each][-1] = Span(f" {each.detail}")
             room -= more
     return list(items.values())
-
-
-class CheckpointsPage(TextPage):
-    """The checkpoints at length. It is dismissed with the key of the view asked for, if any."""
-
-    BINDINGS: ClassVar[list[BindingType]] = [
-        Binding("1", "dismiss"),
-        *(Binding(key, f"dismiss({key!r})") for key in "2345R"),
-    ]
-
-    def __init__(self, summary: Summary) -> None:
-        super().__init__("Checkpoints", partial(_checkpoint_lines, summary))
-
-
-def _checkpoint_lines(summary: Summary, width: int) -> list[Line]:
-    blocks = []
-    for each, question in zip(checkpoints(summary), _QUESTIONS, strict=True):
-        mark = OUTCOME_MARKS[each.outcome]
-        title = [Span(f"{each.number} ", Tone.LABEL), mark, Span(f" {each.title}", Tone.STRONG)]
-        result = wrap(f"{each.outcome.value}: {each.detail}", width - 4, mark.tone)
-        result += wrap(question, width - 4, Tone.MUTED)
-        blocks.append([title, *hanging(Span("    "), result)])
-    cause = text.lines(sections.cause(summary.cause), min(width, 100)) if summary.cause else []
-    return paragraphs(*blocks, cause)

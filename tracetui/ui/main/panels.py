@@ -1,6 +1,5 @@
 """The tree and the pane, each under its title, and how they share the room."""
 
-from collections.abc import Callable
 from itertools import pairwise
 from os.path import basename, dirname
 
@@ -11,14 +10,11 @@ from tracetui.report.lines import Line, Span, Tone
 from tracetui.report.summary import Summary
 
 from ..background.tasks import BackgroundTasks, UiTask
-from ..pane.details import details, record_at
-from ..pane.origin import OriginPane
+from ..pane.details import OriginPane, details
 from ..tree.outline import Outline
-from ..tree.rows import FoldedRow, TreeRow
-from ..tree.run_rows import RanksRow, StepRangeRow
-from ..tree.widget import Move, StepTree
-from ..widgets.glyphs import ELLIPSIS, PATH
-from ..widgets.lines import clip, rule, shorten
+from ..tree.rows import TreeRow
+from ..tree.widget import Action, StepTree
+from ..widgets.lines import ELLIPSIS, PATH, clip, rule, shorten
 from ..widgets.text import Caption, Scroller
 
 _FEWEST_TREE_ROWS = 4
@@ -27,18 +23,17 @@ _BYTES_A_MOVE = 1400  # the pane's share of 2 KB
 _BYTES_A_JUMP = 2800  # and of 6 KB
 _SMALL_PANE = 14 * 80  # cells, which cost less than that however full
 _PADDING = 2
+_RULE_MARGINS = 7  # cells around a title and its hint
 
 
 class Panels(Container):
-    def __init__(
-        self, outline: Outline, tasks: BackgroundTasks, perform: Callable[[Move], None]
-    ) -> None:
+    def __init__(self, outline: Outline, tasks: BackgroundTasks, on_move: Action) -> None:
         super().__init__(id="panels")
         self._outline, self._tasks = outline, tasks
-        self.step_tree = StepTree(outline, perform, self._retitle)
+        self.step_tree = StepTree(outline, tasks, on_move, self._retitle)
         self.pane = Scroller(self._pane_lines, id="pane")
-        self._tree_rule = Caption(id="tree-rule")
-        self._pane_rule = Caption(id="pane-rule")
+        self._tree_rule = Caption(self._tree_title, id="tree-rule")
+        self._pane_rule = Caption(self._pane_title, id="pane-rule")
         self._pane_panel = Vertical(self._pane_rule, self.pane, id="pane-panel")
         self._budget: int | None = None
         self._shown: tuple[TreeRow | None, bool] | None = None  # the row, and whether it was open
@@ -53,7 +48,7 @@ class Panels(Container):
 
     def on_resize(self) -> None:
         """Give a pane that is under the tree the rows that the origin's cause and fix need."""
-        comparison, (width, height) = self._outline.trees.comparison, self.size
+        comparison, (width, height) = self._outline.comparison, self.size
         rows = height // 2
         if first := comparison.summary.first:
             needed = _RULE + OriginPane(first, comparison, max(20, width - _PADDING)).least_height
@@ -78,14 +73,11 @@ class Panels(Container):
             return
         self._budget = budget if self.pane.size.area > _SMALL_PANE else None
         self._shown = self._cursor_state()
-        node = record_at(self._outline.cursor)
+        node = self._outline.cursor.record if self._outline.cursor else None
         if node and node.has_tensors_to_read:
-            self._tasks.start(UiTask.MEASURE, lambda _: node.rows, self._measured, same_frame=True)
-        self.pane.show(self._pane_lines, self._budget)
+            self._tasks.start(UiTask.MEASURE, lambda _: node.rows, lambda _: self.pane.on_resize())
+        self.pane.show_from_top(self._budget)
         self._retitle()
-
-    def _measured(self, rows: object) -> None:
-        self.pane.on_resize()
 
     def _cursor_state(self) -> tuple[TreeRow | None, bool]:
         cursor = self._outline.cursor
@@ -93,7 +85,7 @@ class Panels(Container):
 
     def _pane_lines(self, width: int) -> list[Line]:
         """The pane's text. Until the origin's step is decoded, it comes from the summary alone."""
-        comparison, height = self._outline.trees.comparison, self.pane.size.height
+        comparison, height = self._outline.comparison, self.pane.size.height
         if self._shown is None and (first := comparison.summary.first):
             return OriginPane(first, comparison, width).lines(height)
         return details(self._outline.cursor, comparison, width, height, self._budget)
@@ -105,15 +97,15 @@ class Panels(Container):
         self._retitle()
 
     def _retitle(self) -> None:
-        self._tree_rule.show(self._tree_title)
-        self._pane_rule.show(self._pane_title)
+        self._tree_rule.redraw()
+        self._pane_rule.redraw()
 
     def _tree_title(self, width: int) -> list[Line]:
-        comparison = self._outline.trees.comparison
-        shown = "only differences" if self._outline.only_differences else ""
-        shown = shown or f"{comparison.summary.compared.level.label} level"
+        comparison = self._outline.comparison
+        level = f"{comparison.summary.compared.level.label} level"
+        shown = "only differences" if self._outline.only_differences else level
         hint = f"{self.step_tree.rows_out_of_view}  {shown}".strip()
-        title = _runs_title(comparison.summary, _title_room(hint, width))
+        title = _runs_title(comparison.summary, width - len(hint) - _RULE_MARGINS)
         return rule(title, hint, width, focused=self.screen.focused is self.step_tree)
 
     def _pane_title(self, width: int) -> list[Line]:
@@ -121,12 +113,8 @@ class Panels(Container):
         if below := self.pane.lines_below:
             hint = f"↓{below}" if focused else f"Tab ↓{below}"
         cursor = self._outline.cursor if self._shown else None
-        title = _path_title(cursor, _title_room(hint, width))
+        title = _path_title(cursor, width - len(hint) - _RULE_MARGINS)
         return rule(title, hint, width, focused=focused)
-
-
-def _title_room(hint: str, width: int) -> int:
-    return width - len(hint) - 7
 
 
 def _runs_title(summary: Summary, room: int) -> Line:
@@ -148,18 +136,13 @@ def _path_title(row: TreeRow | None, room: int) -> Line:
         return [Span("summary", Tone.STRONG)]
     if row.is_kernel and row.parent:
         return [Span(clip(f"{row.parent.label}{PATH}{row.label}", room), Tone.STRONG)]
-    above = [each.label for each in row.lineage()[:-1] if not _is_group(each)]
+    above = [each.label for each in row.lineage()[:-1] if not each.is_group]
     names = [
         name for name, inner in pairwise([*above, row.label]) if not inner.startswith(f"{name}.")
     ]
     lead = "".join(name + PATH for name in names[:2])
     rest = PATH.join([*names[2:], row.label])
     return [Span(shorten(lead + shorten(rest, max(room - len(lead), 12)), room), Tone.STRONG)]
-
-
-def _is_group(row: TreeRow) -> bool:
-    is_many_ranks = isinstance(row, RanksRow) and len(row.ranks) > 1
-    return is_many_ranks or isinstance(row, StepRangeRow | FoldedRow)
 
 
 def _path_end(path: str, room: int) -> str:

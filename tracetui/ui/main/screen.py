@@ -7,7 +7,6 @@ from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
 from textual.screen import Screen
 
-from tracetui.report.comparison import Comparison
 from tracetui.report.export import layout, text
 from tracetui.report.lines import Tone
 from tracetui.report.views.following import Update
@@ -15,21 +14,19 @@ from tracetui.trace.errors import TraceError
 
 from ..background.tasks import BackgroundTasks, UiTask
 from ..background.threads import WorkProgress
-from ..maps.fingerprint import FingerprintPage
-from ..maps.grid import MapScreen, StepAndRank
+from ..maps.canvas import MapScreen, StepAndRank
 from ..maps.layer_map import LayerMap
 from ..maps.rank_map import RankMap
 from ..maps.timeline import TIMELINE_HINTS, StepChosen, TimelineChart, TimelinePage
+from ..pages import CheckpointsPage, FingerprintPage, TextPage, help_lines
 from ..tree.outline import Outline
 from ..tree.widget import StepTree
 from ..widgets.footer import Footer
-from ..widgets.glyphs import DIFFERS
-from ..widgets.page import TextPage, help_lines
+from ..widgets.lines import DIFFERS
 from .export import ExportPrompt
-from .header import CheckpointBar, CheckpointsPage, VerdictBanner
-from .jumps import Jumps, MoveQueue
+from .header import CheckpointBar, VerdictBanner
+from .jumps import Jumps
 from .panels import Panels
-from .search import RowSearch
 
 _JUMPS: list[BindingType] = [
     Binding("]", "jump('to_divergence', True)", "the next divergence, in this step or a later one"),
@@ -42,9 +39,9 @@ _JUMPS: list[BindingType] = [
     Binding("backspace,ctrl+o", "jump('back')", "back to where the last jump started"),
     Binding(":", "jump('ask_for_step')", "a step, by its number"),
     Binding("r", "jump('to_next_rank')", "the same step on the next rank"),
-    Binding("/", "search", "search all steps for a name, a file:line or a digest"),
-    Binding("n", "match(True)", "the next match"),
-    Binding("N", "match(False)", "the previous match"),
+    Binding("/", "jump('ask_for_search')", "search all steps for a name, a file:line or a digest"),
+    Binding("n", "jump('to_match', True)", "the next match"),
+    Binding("N", "jump('to_match', False)", "the previous match"),
 ]
 _VIEWS: list[BindingType] = [
     Binding("1", "checkpoints", "the five checkpoints, and what to do next"),
@@ -65,8 +62,6 @@ _OTHERS: list[BindingType] = [
     Binding("?", "help", "this help"),
     Binding("q", "app.quit", "quit"),
 ]
-
-
 _AWAITED = (UiTask.DECODE, UiTask.SEARCH, UiTask.EXPORT)
 
 
@@ -80,14 +75,13 @@ class MainScreen(Screen[None]):
 
     def __init__(self, update: Update) -> None:
         super().__init__()
-        self._update = update
+        self._comparison = update.comparison
         self.footer = footer = Footer()
         self.outline = outline = Outline(update.comparison)
         self.tasks = tasks = BackgroundTasks(self, self._show_progress, self._show_error)
-        self._moves = moves = MoveQueue(outline, tasks, self._show_cursor)
-        self._panels = Panels(outline, tasks, moves.perform)
-        self._jumps = jumps = Jumps(self._panels.step_tree, moves, footer)
-        self._search = RowSearch(self._panels.step_tree, moves, jumps, tasks, footer)
+        self._panels = Panels(outline, tasks, self._show_cursor)
+        self._tree = self._panels.step_tree
+        self._jumps = Jumps(self._tree, tasks, footer)
         self._exporter = ExportPrompt(outline, tasks, footer)
         self._banner = VerdictBanner(update)
         self._checkpoints = CheckpointBar(update, self._open_checkpoint)
@@ -105,7 +99,7 @@ class MainScreen(Screen[None]):
     def show(self, update: Update) -> None:
         """Show a later comparison of the same runs."""
         has_just_diverged = update.comparison.summary.first and not self._comparison.summary.first
-        self._update = update
+        self._comparison = update.comparison
         self._banner.show(update)
         self._checkpoints.show_update(update)
         self._show_keys()
@@ -115,7 +109,7 @@ class MainScreen(Screen[None]):
             self._timeline.show(update.comparison, self._rank_shown())
             self._panels.renew()
 
-        self._moves.perform(carry_over)
+        self._tree.perform(carry_over)
         if has_just_diverged:
             self._jumps.to_origin()
             self.footer.say("The runs have just diverged. The cursor is on the origin.", Tone.BAD)
@@ -128,30 +122,24 @@ class MainScreen(Screen[None]):
         """Call a method of `Jumps`."""
         getattr(self._jumps, method)(*arguments)
 
-    def action_search(self) -> None:
-        self._search.ask()
-
-    def action_match(self, forward: bool) -> None:
-        self._search.next(forward)
-
     def action_cancel(self) -> None:
         if self._progress():
             self.footer.say("Cancelled.", Tone.PLAIN)
-        self._moves.cancel()
-        self._search.cancel()
+        self._tree.cancel_moves()
+        self._jumps.cancel_search()
         self.tasks.cancel(UiTask.EXPORT)
-        self.set_focus(self._panels.step_tree)
+        self.set_focus(self._tree)
 
     def action_only_differences(self) -> None:
         def toggle() -> None:
             if not self.outline.toggle_only_differences():
                 self.footer.say("Nothing differs, so every row stays.")
-            self._panels.step_tree.follow_cursor(jumped=True)
+            self._tree.follow_cursor(jumped=True)
 
-        self._moves.perform(toggle)
+        self._tree.perform(toggle)
 
     def action_turn_focus(self, turn: int) -> None:
-        order = [self._panels.step_tree, self._panels.pane, self._timeline]
+        order = [self._tree, self._panels.pane, self._timeline]
         at = next((at for at, widget in enumerate(order) if widget is self.focused), 0)
         self.set_focus(order[(at + turn) % len(order)])
 
@@ -192,10 +180,6 @@ class MainScreen(Screen[None]):
         }
         self.app.push_screen(TextPage("Help", partial(help_lines, groups)))
 
-    @property
-    def _comparison(self) -> Comparison:
-        return self._update.comparison
-
     def _rank_shown(self) -> int:
         return self._comparison.ranks[0] if self._rank is None else self._rank
 
@@ -203,7 +187,7 @@ class MainScreen(Screen[None]):
         if self._comparison.summary.first:
             self._jumps.to_origin()
         elif len(self.outline.visible) == 1 and self.outline.cursor:
-            self._panels.step_tree.action_toggle_row()
+            self._tree.action_change("toggle")
 
     def _open_checkpoint(self, key: object) -> None:
         if key:
@@ -230,37 +214,31 @@ class MainScreen(Screen[None]):
         self.footer.show_progress(self._progress())
 
     def _show_error(self, error: TraceError) -> None:
-        self._moves.cancel()
+        self._tree.cancel_moves()
         self.footer.say(str(error), Tone.BAD)
 
     def _show_keys(self) -> None:
+        """The most useful keys come first: a narrow footer drops them from the right."""
+        diverged = self._comparison.summary.first is not None
+        offered = (
+            ("] [", "divergence", diverged),
+            ("o", "origin", diverged),
+            ("Enter", "open", not diverged),
+            ("1-5", "checkpoints", True),
+            ("/", "search", True),
+            ("e", "export", True),
+            ("R", "ranks", len(self._comparison.ranks) > 1),
+            ("s", "summary", True),
+            ("i", "input", True),
+            ("} {", "step", diverged),
+            (":", "go to", True),
+            ("d", "differences", diverged),
+            ("t", "timeline", True),
+            ("m", "layers", True),
+            ("Tab", "pane", True),
+            ("z", "zoom", True),
+        )
+        keys = [(key, action) for key, action, shown in offered if shown]
         if self.focused is self._timeline:
-            self.footer.show_keys([*TIMELINE_HINTS, ("Tab", "tree"), ("?", "help"), ("q", "quit")])
-        else:
-            self.footer.show_keys(_main_keys(self._comparison))
-
-
-def _main_keys(comparison: Comparison) -> list[tuple[str, str]]:
-    """The footer's keys, the most useful first: a narrow footer drops them from the right."""
-    diverged = comparison.summary.first is not None
-    offered = (
-        ("] [", "divergence", diverged),
-        ("o", "origin", diverged),
-        ("Enter", "open", not diverged),
-        ("1-5", "checkpoints", True),
-        ("/", "search", True),
-        ("e", "export", True),
-        ("R", "ranks", len(comparison.ranks) > 1),
-        ("s", "summary", True),
-        ("i", "input", True),
-        ("} {", "step", diverged),
-        (":", "go to", True),
-        ("d", "differences", diverged),
-        ("t", "timeline", True),
-        ("m", "layers", True),
-        ("Tab", "pane", True),
-        ("z", "zoom", True),
-        ("?", "help", True),
-        ("q", "quit", True),
-    )
-    return [(key, action) for key, action, shown in offered if shown]
+            keys = [*TIMELINE_HINTS, ("Tab", "tree")]
+        self.footer.show_keys([*keys, ("?", "help"), ("q", "quit")])

@@ -1,1 +1,1 @@
-"""The pictures of a comparison: steps in time, ranks by steps, layers by steps, and settings."""
+"""The pictures of a comparison: steps in time, ranks by steps, and layers by steps."""

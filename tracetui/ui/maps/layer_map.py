@@ -23,12 +23,9 @@ from tracetui.report.views.layer_spread import (
 from tracetui.report.views.timeline import Column, StepStatuses
 
 from ..background.tasks import UiTask
-from ..widgets.glyphs import STATUS_STYLES
-from ..widgets.lines import shorten
-from .canvas import Check
-from .grid import StepAndRank, StepGrid
-from .strips import status_words
-from .viewport import Viewport
+from ..widgets.lines import STATUS_STYLES, shorten
+from .canvas import Check, StepGrid
+from .columns import status_words
 
 _LETTERS = "ogw"  # by Aspect
 _SHADES = ".:+x#@"  # one byte each: a screen of block glyphs is too much to send for a key
@@ -38,24 +35,22 @@ _UNCOMPARED = (Status.ONLY_A, Status.ONLY_B, Status.UNREADABLE, Status.RECORDED)
 
 class LayerMap(StepGrid):
     BINDINGS: ClassVar[list[BindingType]] = [
-        Binding("<,comma", "depth(-1)", "Fold the innermost layers"),
-        Binding(">,full_stop,space", "depth(1)", "Unfold them"),
-        Binding("s", "sizes", "Show how large the differences are (needs --stats)"),
+        Binding("<,comma", "depth(-1)", "fold the innermost layers"),
+        Binding(">,full_stop,space", "depth(1)", "unfold them"),
+        Binding("s", "sizes", "show how large the differences are (needs --stats)"),
     ]
-    NARROWEST = len(Aspect) + 1
-    WIDEST = len(Aspect) + 1
+    STRIDE = 1
+    KEEPS_LABEL_ENDS = True
+    NARROWEST = WIDEST = len(Aspect) + 1
 
     def __init__(self, comparison: Comparison, rank: int) -> None:
-        super().__init__(Viewport(stride=1))
-        self._comparison, self._rank = comparison, rank
+        super().__init__(comparison, rank)
         self.title = "Layers by steps" + f" on rank {rank}" * (len(comparison.ranks) > 1)
-        self._steps = StepStatuses(())
         self._spread: LayerSpread | None = None
         self._groups: dict[Layer, list[int]] = {}
         self._listed: list[Layer] = []
         self._origin: int | None = None  # its row
         self._folded: dict[int, Spread] = {}  # of the steps in view
-        self._asked: list[int] = []
         self._depth = 0  # until the height is known
         self._shows_sizes = False
 
@@ -65,20 +60,20 @@ class LayerMap(StepGrid):
 
     def on_mount(self) -> None:
         def load(check: Check) -> tuple[StepStatuses, LayerSpread]:
-            steps = StepStatuses(self._comparison.stretches(self._rank))
-            return steps, LayerSpread(self._comparison, self._rank, steps.first_notable_step)
+            steps = StepStatuses(self.comparison.stretches(self.rank))
+            return steps, LayerSpread(self.comparison, self.rank, steps.first_notable_step)
 
         self.decode(UiTask.LOAD, load, self._loaded)
 
     def _loaded(self, loaded: tuple[StepStatuses, LayerSpread]) -> None:
-        self._steps, self._spread = loaded
+        self.steps, self._spread = loaded
         self.empty_text = "No step with layers was compared."
         self._shows_sizes = self._spread.has_growth
-        self.view.start_near(self._steps.first_notable_step, _STEPS_BEFORE)
+        self.view.start_near(self.steps.first_notable_step, _STEPS_BEFORE)
 
     def redraw(self) -> None:
         if self._spread and not self._depth and self.size.area:
-            self.span = self._steps.span
+            self.span = self.steps.span
             self._fold(self._spread, self._spread.depth_for(self.rows_in_view))
         super().redraw()
 
@@ -88,44 +83,29 @@ class LayerMap(StepGrid):
         selected = next((row for row in under if row == spread.origin), under[-1])
         self._depth, self._groups, self._folded = depth, spread.folded(depth), {}
         self._listed = list(self._groups)
-        self.labels = [layer.label for layer in self._listed]
         row_of = {row: at for at, rows in enumerate(self._groups.values()) for row in rows}
         self.row = row_of.get(selected, 0)
         self._origin = None if spread.origin is None else row_of[spread.origin]
-
-    def label(self, row: int, width: int) -> Span:
-        tone = Tone.BAD if row == self._origin else Tone.PLAIN
-        return Span(shorten(self.labels[row], width), tone)
+        self.labels = [
+            Span(layer.label, Tone.BAD if row == self._origin else Tone.PLAIN)
+            for row, layer in enumerate(self._listed)
+        ]
 
     def scale(self) -> str:
         return f"1 step in {self.view.stride:,}" if self.view.stride > 1 else ""
 
-    def step_for(self, column: range) -> int:
-        return self._steps.column(column).step
-
     def cells(self, rows: range, cells: list[range]) -> list[Line]:
-        columns = [self._steps.column(each) for each in self.view.columns]
-        self._read_steps([each.step for each in columns if each.status not in (None, *_UNCOMPARED)])
-        drawn = [self._column(column, rows) for column in columns]
-        return [list(chain.from_iterable(row)) for row in zip(*drawn, strict=True)]
-
-    def _read_steps(self, steps: list[int]) -> None:
-        spread = self._spread
-        assert spread is not None
-
-        def read(check: Check) -> None:
-            for step in steps:
-                check()
-                spread.at(step)
-
+        columns = [self.steps.column(each) for each in self.view.columns]
+        steps = [each.step for each in columns if each.status not in (None, *_UNCOMPARED)]
+        assert self._spread is not None
+        self.read_steps(self._spread, steps)
         self._folded = {
             step: self._folded.get(step) or known.folded(self._groups.values())
             for step in steps
-            if (known := spread.known(step))
+            if (known := self._spread.known(step))
         }
-        if len(self._folded) < len(steps) and steps != self._asked:
-            self._asked = steps
-            self.decode(UiTask.COLUMNS, read)
+        drawn = [self._column(column, rows) for column in columns]
+        return [list(chain.from_iterable(row)) for row in zip(*drawn, strict=True)]
 
     def _column(self, column: Column, rows: range) -> list[Line]:
         folded = self._folded.get(column.step)
@@ -139,20 +119,19 @@ class LayerMap(StepGrid):
             is_sized = (matches == Match.DIFFERS) & ~np.isnan(shares)
             codes = np.where(is_sized, Match.DIFFERS + np.ceil(len(_SHADES) * shares), matches)
         lines = [_cell(STATUS_STYLES[status].tone, *each) for each in codes.astype(int).tolist()]
-        first, origin = self._comparison.summary.first, self._origin
+        first, origin = self.comparison.summary.first, self._origin
         if first and first.step == column.step and origin is not None and origin in rows:
             cell = lines[origin - rows.start] = list(lines[origin - rows.start])
             cell[origin_aspect(first)] = STATUS_STYLES[Status.ORIGIN].mark
         return lines
 
     def cell_lines(self, width: int) -> list[Line]:
-        column = self._steps.column(self.view.columns[self.view.column])
-        label = shorten(self.labels[self.row], width // 2)
+        column, label = self.cursor_column, shorten(self.labels[self.row].text, width // 2)
         place = Span(f"{label}, step {column.step} ", Tone.STRONG)
         parts: Line = []
         if folded := self._folded.get(column.step):
             parts = captions.layer_caption(folded, self.row)
-        elif len(self._comparison.summary.runs) == 1:
+        elif len(self.comparison.summary.runs) == 1:
             parts = [Span(captions.ONE_TRACE)]
         step = [Span(" the step is ", Tone.MUTED), status_words(column.status)]
         return [[place, *step], parts, self._legend()]
@@ -171,10 +150,6 @@ class LayerMap(StepGrid):
     def keys(self) -> list[tuple[str, str]]:
         sizes = [("s", "letters" if self._shows_sizes else "sizes")]
         return [("< >", "depth"), *(sizes if self._spread and self._spread.has_growth else [])]
-
-    def choice(self) -> StepAndRank | None:
-        column = self._steps.column(self.view.columns[self.view.column])
-        return (column.step, self._rank) if column.status else None
 
     def action_depth(self, change: int) -> None:
         if self._spread and self._listed:

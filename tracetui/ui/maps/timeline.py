@@ -1,7 +1,11 @@
 """The timeline: every step's status, under plots of both losses and of the gap between them."""
 
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import ClassVar
+from functools import partial
+from itertools import pairwise
+from typing import ClassVar, TypeGuard
 
 from textual import events
 from textual.binding import Binding, BindingType
@@ -10,20 +14,26 @@ from textual.message import Message
 from tracetui.report.comparison import Comparison
 from tracetui.report.lines import Line, Span, Tone, plain
 from tracetui.report.views import captions
-from tracetui.report.views.losses import Losses, LossLag
+from tracetui.report.views.losses import Losses, LossLag, StepLoss
 from tracetui.report.views.timeline import StepStatuses
 
 from ..background.tasks import UiTask
-from ..widgets.page import TitledScreen
-from .canvas import CanvasLine, Check, StepCanvas
-from .grid import StepAndRank
-from .plots import GUTTER, gap_plot, loss_plot
-from .strips import axis, legend, middle, scale_words, status_strip, status_words
-from .viewport import Viewport
+from ..pages import TitledScreen
+from .canvas import CanvasLine, StepAndRank, StepCanvas
+from .columns import axis, legend, middle, status_strip, status_words
+
+Dots = dict[tuple[int, int], int]  # by row and cell
 
 # The height from which each part is drawn.
 _AXIS, _CAPTION, _PLOTS, _TWO_CAPTIONS, _LEGEND = 2, 3, 4, 10, 16
 TIMELINE_HINTS = (("←→", "step"), ("+ -", "zoom"), ("0", "all"), ("Enter", "go there"))
+GUTTER = 13
+_BARS = " ▁▂▃▄▅▆▇█"
+_BRAILLE = 0x2800
+_DOTS = ((0x01, 0x02, 0x04, 0x40), (0x08, 0x10, 0x20, 0x80))  # by column, then from the top
+_SIDES = {"A": Tone.LABEL, "B": Tone.WARNING}
+_NOT_FINITE = Span("!", Tone.BAD)
+_TALLEST_BARS = 3  # a taller plot is a line, which costs far fewer bytes
 
 
 @dataclass
@@ -32,44 +42,30 @@ class StepChosen(Message):
     rank: int
 
 
-@dataclass(eq=False)
-class _TimelineData:
-    rank: int
-    steps: StepStatuses
-    losses: Losses
-    is_pair: bool
-    lag: LossLag | None = None  # found in the background
-
-
 class TimelineChart(StepCanvas):
     """One rank's timeline. It draws as many of its parts as its height allows."""
 
     DEFAULT_CSS = "TimelineChart { height: 1; }"
 
     def __init__(self, comparison: Comparison, rank: int, *, id: str | None = None) -> None:
-        super().__init__(Viewport(), id=id)
+        super().__init__(comparison, rank, id=id)
         self._to_show = comparison, rank
-        self._data: _TimelineData | None = None
-        self._lag_asked: _TimelineData | None = None
-        self._asked: tuple[_TimelineData, list[int]] | None = None
+        self._losses: Losses | None = None  # until the first comparison is loaded
+        self._lag: LossLag | None = None
+        self._lag_asked: Losses | None = None
+        self._is_pair = len(comparison.summary.runs) > 1
         self._plotted: tuple[object, list[Line]] = None, []
-        if first := comparison.summary.first:
-            self.view.go(first.step)
 
     def show(self, comparison: Comparison, rank: int) -> None:
         """Show another comparison or rank. The zoom and cursor stay, and the picture until then."""
+
+        def loaded(steps: StepStatuses) -> None:
+            self.steps, self.rank = steps, rank
+            self._losses, self._lag = Losses(comparison, rank), None
+
         self._to_show = comparison, rank
-
-        def load(check: Check) -> _TimelineData:
-            steps = StepStatuses(comparison.stretches(rank))
-            is_pair = len(comparison.summary.runs) > 1
-            return _TimelineData(rank, steps, Losses(comparison, rank), is_pair)
-
-        def loaded(data: _TimelineData) -> None:
-            self._data = data
-
         if self.is_attached:
-            self.decode(UiTask.LOAD, load, loaded)
+            self.decode(UiTask.LOAD, lambda _: StepStatuses(comparison.stretches(rank)), loaded)
 
     def mark(self, step: int) -> None:
         self.view.go(step)
@@ -90,23 +86,20 @@ class TimelineChart(StepCanvas):
             self.action_choose()
 
     def action_choose(self) -> None:
-        if self._data and self._data.steps.status(self.view.cursor):
-            self.post_message(StepChosen(self.view.cursor, self._data.rank))
-
-    def step_for(self, column: range) -> int:
-        return self._data.steps.column(column).step if self._data else column.start
+        if self.steps.status(self.view.cursor):
+            self.post_message(StepChosen(self.view.cursor, self.rank))
 
     def draw(self) -> list[CanvasLine]:
-        data, (width, height) = self._data, self.size
-        if data is None or not data.steps.span:
-            empty = Span("none" if data else "", Tone.MUTED)
+        losses, (width, height) = self._losses, self.size
+        if losses is None or not self.steps.span:
+            empty = Span("none" if losses else "", Tone.MUTED)
             return [CanvasLine([Span("steps ", Tone.LABEL), empty])]
-        digits = len(str(data.steps.span.stop - 1))
+        digits = len(str(self.steps.span.stop - 1))
         left = GUTTER if height >= _PLOTS else len("steps ") + (digits + 1) * (height < _AXIS)
         right = (digits + 1) * (height < _AXIS)
         room = range(left, max(left + 1, width - right))
-        cells = self.place_columns(data.steps.span, room, 1, width)
-        columns = [data.steps.column(each) for each in self.view.columns]
+        cells = self.place_columns(self.steps.span, room, 1, width)
+        columns = [self.steps.column(each) for each in self.view.columns]
 
         lead, tail = [Span("steps".ljust(left), Tone.LABEL)], []
         if height < _AXIS:
@@ -123,53 +116,38 @@ class TimelineChart(StepCanvas):
         if height < _CAPTION:
             return lines
 
-        lines += map(CanvasLine, self._captions(data))
+        lines += map(CanvasLine, self._captions(losses))
         rows = height - len(lines)
         sampled = [each.step for each in columns] if rows else []
-        is_reading = self._read_losses(data, sampled)
+        is_reading = self.read_steps(losses, [self.view.cursor, *sampled])
+        if self._lag_asked is not losses:
+            self._lag_asked = losses
+            self.decode(UiTask.LOSS_LAG, losses.lag, partial(self._show_lag, losses))
         # The old plots stay for the moment that reading takes, so that they do not flicker.
         if not is_reading or len(self._plotted[1]) != rows:
-            self._plot(data, sampled, cells, rows)
+            self._plot(list(map(losses.known, sampled)), cells, rows)
         return [*map(CanvasLine, self._plotted[1]), *lines]
 
-    def _read_losses(self, data: _TimelineData, sampled: list[int]) -> bool:
-        """Start reading the losses in view that are not known yet. True if there are any."""
+    def _show_lag(self, losses: Losses, lag: LossLag | None) -> None:
+        if losses is self._losses:
+            self._lag = lag
 
-        def find_lag(check: Check) -> None:
-            data.lag = data.losses.lag(check)
-
-        def read(check: Check) -> None:
-            for step in steps:
-                check()
-                data.losses.at(step)
-
-        steps = [self.view.cursor, *sampled]
-        is_new = self._asked != (data, steps) and not all(map(data.losses.known, steps))
-        if is_new:
-            self._asked = data, steps
-            self.decode(UiTask.COLUMNS, read)
-        if self._lag_asked is not data:
-            self._lag_asked = data
-            self.decode(UiTask.LOSS_LAG, find_lag)
-        return is_new
-
-    def _plot(self, data: _TimelineData, sampled: list[int], cells: list[range], rows: int) -> None:
-        losses = [data.losses.known(step) for step in sampled]
+    def _plot(self, losses: list[StepLoss | None], cells: list[range], rows: int) -> None:
         if self._plotted[0] != (key := (losses, cells, rows)):
-            gap = max(1, rows // 3) if data.is_pair and rows else 0
+            gap = max(1, rows // 3) if self._is_pair and rows else 0
             lines = loss_plot(losses, cells, rows - gap) if rows > gap else []
             self._plotted = key, lines + (gap_plot(losses, cells, gap) if gap else [])
 
-    def _captions(self, data: _TimelineData) -> list[Line]:
+    def _captions(self, losses: Losses) -> list[Line]:
         width, height = self.size
         step = self.view.cursor
-        step_line = [Span(f"step {step} ", Tone.STRONG), status_words(data.steps.status(step))]
-        step_line += captions.loss_caption(data.losses.known(step), data.is_pair)
-        sentence = [Span(data.lag.sentence)] if data.lag else []
-        scale = scale_words(self.view)
+        step_line = [Span(f"step {step} ", Tone.STRONG), status_words(self.steps.status(step))]
+        step_line += captions.loss_caption(losses.known(step), self._is_pair)
+        sentence = [Span(self._lag.sentence)] if self._lag else []
+        scale = self.view.scale
         if height >= _LEGEND:
             sampled = f"{scale}: the gravest status, and that step's loss" if scale else ""
-            return [step_line, sentence, legend(data.steps.statuses), [Span(sampled, Tone.MUTED)]]
+            return [step_line, sentence, legend(self.steps.statuses), [Span(sampled, Tone.MUTED)]]
         if height >= _TWO_CAPTIONS:
             return [_beside(step_line, [Span(scale, Tone.MUTED)], width), sentence]
         if self.has_focus or not sentence:
@@ -196,3 +174,98 @@ class TimelinePage(TitledScreen[StepAndRank | None]):
 
     def on_step_chosen(self, chosen: StepChosen) -> None:
         self.dismiss((chosen.step, chosen.rank))
+
+
+def loss_plot(losses: Sequence[StepLoss | None], cells: Sequence[range], height: int) -> list[Line]:
+    """Both losses in braille dots. Once apart, each has its own colour and ends in its letter."""
+    series = [[each and each.a for each in losses], [each and each.b for each in losses]]
+    finite = [value for side in series for value in side if _is_finite(value)]
+    low, high = (min(finite), max(finite)) if finite else (0.0, 0.0)
+    a, b = (_line_dots(side, cells, low, high, height) for side in series)
+    spans = {}
+    for place in {*a, *b}:
+        tone = Tone.PLAIN if not b or (place in a and place in b) else _SIDES["AB"[place in b]]
+        spans[place] = Span(chr(_BRAILLE | a.get(place, 0) | b.get(place, 0)), tone)
+    for name, own, other in (("A", a, b), ("B", b, a)):
+        if other and (apart := own.keys() - other.keys()):
+            spans[max(apart, key=lambda place: place[::-1])] = Span(name, _SIDES[name])
+    for side in series:
+        for value, room in zip(side, cells, strict=True):
+            if value is not None and not math.isfinite(value):
+                spans[0, middle(room)] = _NOT_FINITE
+    ends = (_number(high), _number(low)) if finite else ("", "")
+    return _framed("loss", ends, spans, cells, height)
+
+
+def gap_plot(losses: Sequence[StepLoss | None], cells: Sequence[range], height: int) -> list[Line]:
+    """The gap between the losses, on a log scale."""
+    gaps = [each.gap if each else None for each in losses]
+    powers = [math.log10(gap) if gap else None for gap in gaps]
+    finite = list(filter(_is_finite, powers))
+    low, high = math.floor(min(finite, default=0)), math.floor(max(finite, default=0)) + 1
+    spans = {}
+    if height > _TALLEST_BARS:
+        dots = _line_dots(powers, cells, low, high, height)
+        spans = {place: Span(chr(_BRAILLE | bits), Tone.WARNING) for place, bits in dots.items()}
+    for gap, power, room in zip(gaps, powers, cells, strict=True):
+        if gap == 0:
+            xs = [middle(room)] if room[2:] else room
+            spans |= {(height - 1, x): Span("·", Tone.MUTED) for x in xs}
+        elif gap == math.inf:
+            spans[0, middle(room)] = _NOT_FINITE
+        elif power is not None and height <= _TALLEST_BARS:
+            eighths = max(1, round((power - low) / (high - low) * 8 * height))
+            for row in range(-(-eighths // 8)):
+                bar = Span(_BARS[min(8, eighths - 8 * row)], Tone.WARNING)
+                spans |= {(height - 1 - row, x): bar for x in (room[:-1] if room[2:] else room)}
+    ends = (f"1e{high}", f"1e{low}") if finite else ("0" if 0 in gaps else "", "")
+    return _framed("gap", ends, spans, cells, height)
+
+
+def _is_finite(value: float | None) -> TypeGuard[float]:
+    return value is not None and math.isfinite(value)
+
+
+def _number(value: float) -> str:
+    spellings = (f"{value:.{digits}g}" for digits in (4, 3, 2, 1))
+    return next(text for text in spellings if len(text) <= GUTTER - 6)
+
+
+def _line_dots(
+    values: Sequence[float | None], cells: Sequence[range], low: float, high: float, height: int
+) -> Dots:
+    def level(value: float) -> float:
+        share = (high / 2 - value / 2) / (high / 2 - low / 2) if high / 2 > low / 2 else 0.5
+        return share * (4 * height - 1)
+
+    points = [
+        (2 * middle(room), level(value)) if _is_finite(value) else None
+        for value, room in zip(values, cells, strict=True)
+    ]
+    dots: Dots = {}
+    for start, end in pairwise([*points, None]):
+        if start is not None:
+            (x0, y0), (x1, y1) = start, end or start
+            for x in range(x0, max(x1, x0 + 2)):
+                y = round(y0 + (y1 - y0) * (x - x0) / max(1, x1 - x0))
+                dots[y // 4, x // 2] = dots.get((y // 4, x // 2), 0) | _DOTS[x % 2][y % 4]
+    return dots
+
+
+def _framed(
+    title: str,
+    ends: tuple[str, str],
+    spans: dict[tuple[int, int], Span],
+    cells: Sequence[range],
+    height: int,
+) -> list[Line]:
+    labels = {height - 1: ends[1], 0: ends[0]}
+    blank = Span(" ")
+    return [
+        [
+            Span(f"{'' if row else title:4}", Tone.LABEL),
+            Span(f"{labels.get(row, ''):>{GUTTER - 5}}│", Tone.MUTED),
+            *(spans.get((row, x), blank) for x in range(GUTTER, cells[-1].stop)),
+        ]
+        for row in range(height)
+    ]

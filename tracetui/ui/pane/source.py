@@ -21,8 +21,7 @@ from tracetui.report.lines import LABEL_WIDTH, Line, Span, Tone, labelled
 from tracetui.store.reading.reader import RankTrace
 from tracetui.trace.text import clean
 
-from ..widgets.glyphs import CLOSED
-from ..widgets.lines import clip
+from ..widgets.lines import CLOSED, clip
 
 _LARGEST_FILE = 1 << 20
 _FOLDERS_ABOVE_THE_TRACE = 4

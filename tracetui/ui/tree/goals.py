@@ -8,8 +8,7 @@ from tracetui.comparison.result import Status
 from tracetui.report.views.search import RowPlace
 from tracetui.report.views.tree import LayerNode
 
-from .rows import NodeRow, TreeRow
-from .run_rows import StepRow
+from .rows import NodeRow, StepRow, TreeRow
 
 _RowTest = Callable[[TreeRow], bool]
 _holds_origin: _RowTest = attrgetter("holds_origin")
@@ -22,7 +21,7 @@ def at(root: TreeRow, place: RowPlace) -> TreeRow | None:
     def is_it(row: TreeRow) -> bool:  # a group has the place of its first row
         return isinstance(row, StepRow | NodeRow) and row.place == place
 
-    return _first(root.children, lambda row: row.holds(place), is_it, forward=True)
+    return _first(root.children, lambda row: row.holds(place), is_it)
 
 
 def landing(step: TreeRow | None) -> TreeRow | None:
@@ -30,7 +29,7 @@ def landing(step: TreeRow | None) -> TreeRow | None:
     if step is None or not step.holds_divergence:
         return step
     for holds in (_holds_origin, _holds_received, _holds_divergence):
-        if leaf := _first(step.children, holds, _is_deepest(holds), forward=True):
+        if leaf := _first(step.children, holds, _is_deepest(holds)):
             return leaf
     return step
 
@@ -39,11 +38,10 @@ def layer(step: TreeRow | None, module: str) -> TreeRow | None:
     """A module's row in a step: the first that differs, if any does."""
 
     def is_it(row: TreeRow) -> bool:
-        node = row.node if isinstance(row, NodeRow) else None
-        return isinstance(node, LayerNode) and f"{node.module}.".startswith(f"{module}.")
+        return isinstance(row.node, LayerNode) and f"{row.node.module}.".startswith(f"{module}.")
 
     for holds in (_holds_divergence, lambda row: True):
-        if step and (found := _first(step.children, holds, is_it, forward=True)):
+        if step and (found := _first(step.children, holds, is_it)):
             return found
     return landing(step)
 
@@ -63,8 +61,7 @@ def differing_step(start: TreeRow | None, forward: bool) -> TreeRow | None:
 
 
 def step_of(row: TreeRow | None) -> StepRow | None:
-    steps = [each for each in row.lineage() if isinstance(each, StepRow)] if row else []
-    return steps[0] if steps else None
+    return row if row is None or isinstance(row, StepRow) else step_of(row.parent)
 
 
 def _neighbours(row: TreeRow, forward: bool) -> Iterator[TreeRow]:
@@ -77,7 +74,7 @@ def _neighbours(row: TreeRow, forward: bool) -> Iterator[TreeRow]:
 
 
 def _first(
-    rows: Iterable[TreeRow], holds: _RowTest, is_goal: _RowTest, forward: bool
+    rows: Iterable[TreeRow], holds: _RowTest, is_goal: _RowTest, forward: bool = True
 ) -> TreeRow | None:
     """The nearest goal among or under some rows, looking only into those that hold one."""
     for row in filter(holds, rows):

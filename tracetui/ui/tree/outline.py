@@ -9,8 +9,7 @@ from tracetui.report.comparison import Comparison
 from tracetui.report.views.search import RowPlace
 
 from . import goals
-from .rows import TreeRow
-from .run_rows import NotDecodedError, RanksRow, RootRow, StepRangeRow, StepRow, TreeCache
+from .rows import NotDecodedError, RanksRow, RootRow, StepRangeRow, StepRow, TreeRow
 
 _JUMPS_REMEMBERED = 100
 
@@ -19,13 +18,16 @@ class Outline:
     """The tree's state, with no widget. A move that raises NotDecodedError changes nothing."""
 
     def __init__(self, comparison: Comparison) -> None:
-        self.trees = TreeCache(comparison)
-        self.root = RootRow(self.trees)
+        self.root = RootRow(comparison)
         self.only_differences = False
         self.visible: list[TreeRow] = list(self.root.children)
         self.index = 0
         self._opened_by_jumps: list[TreeRow] = []
         self._jumped_from: deque[RowPlace] = deque(maxlen=_JUMPS_REMEMBERED)
+
+    @property
+    def comparison(self) -> Comparison:
+        return self.root.trees.comparison
 
     @property
     def cursor(self) -> TreeRow | None:
@@ -82,10 +84,8 @@ class Outline:
             if row not in lineage:
                 row.close()
         self._opened_by_jumps = [row for row in self._opened_by_jumps if row in lineage]
-        for row in lineage[:-1]:
-            if not row.is_open and isinstance(row, StepRow | StepRangeRow | RanksRow):
-                self._opened_by_jumps.append(row)
-            row.is_open = True
+        closed = (row for row in lineage[:-1] if not row.is_open)
+        self._opened_by_jumps += [row for row in closed if not row.place.path]
         self._put_cursor_on(goal)
         return True
 
@@ -99,10 +99,8 @@ class Outline:
     def carry_over(self, comparison: Comparison) -> None:
         """Show a later comparison of the same runs, with the same rows open where they remain."""
         before, cursor = [row for row in self.visible if row.is_open], self.cursor
-        by_jumps = self._opened_by_jumps
-        self.trees = TreeCache(comparison)
-        self.root = RootRow(self.trees)
-        self._opened_by_jumps = []
+        by_jumps, self._opened_by_jumps = self._opened_by_jumps, []
+        self.root = RootRow(comparison)
         for old in before:
             if (new := self._counterpart(old)) is None:
                 continue

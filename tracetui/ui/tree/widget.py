@@ -1,7 +1,10 @@
 """Paints the rows of an outline that are in view, and moves its cursor."""
 
 import re
+import sys
+from collections import deque
 from collections.abc import Callable
+from functools import partial
 from typing import ClassVar
 
 from rich.cells import cell_len
@@ -11,14 +14,15 @@ from textual.strip import Strip
 from textual.widget import Widget
 
 from tracetui.report.lines import Line, Span, Tone, plain
+from tracetui.report.views.following import OnProgress
 
-from ..widgets.glyphs import CLOSED, OPEN, STATUS_STYLES
-from ..widgets.lines import clip, elide, shorten
+from ..background.tasks import BackgroundTasks, UiTask
+from ..widgets.lines import CLOSED, OPEN, STATUS_STYLES, clip, elide, shorten
 from ..widgets.text import highlight, paint
 from .outline import Outline
-from .rows import TreeRow
+from .rows import NotDecodedError, TreeRow
 
-Move = Callable[[], object]
+Action = Callable[[], object]
 
 _INDENT = "│ "
 _SHORTEST_REMARK = 12
@@ -33,9 +37,9 @@ class StepTree(Widget, can_focus=True):
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("up,k", "move(-1)", "up"),
         Binding("down,j", "move(1)", "down"),
-        Binding("left,h", "leave", "close the row, or go to its parent"),
-        Binding("right,l", "enter", "open the row, or go into it"),
-        Binding("enter,space", "toggle_row", "open or close the row"),
+        Binding("left,h", "change('leave')", "close the row, or go to its parent"),
+        Binding("right,l", "change('enter')", "open the row, or go into it"),
+        Binding("enter,space", "change('toggle')", "open or close the row"),
         Binding("pageup,ctrl+b", "page(-1)", "a page up"),
         Binding("pagedown,ctrl+f", "page(1)", "a page down"),
         Binding("g,home", "end(-1)", "the first row"),
@@ -43,21 +47,34 @@ class StepTree(Widget, can_focus=True):
     ]
 
     def __init__(
-        self, outline: Outline, perform: Callable[[Move], None], on_scroll: Callable[[], None]
+        self, outline: Outline, tasks: BackgroundTasks, on_move: Action, on_scroll: Action
     ) -> None:
-        """`perform` makes a move as soon as the steps that it needs are decoded."""
         super().__init__(id="tree")
         self.outline = outline
         self.top = 0
         self.has_jumped = False  # whether the last move was a jump
         self.search_pattern: re.Pattern[str] | None = None
-        self._perform = perform
-        self._on_scroll = on_scroll
+        self._tasks, self._after_move, self._after_scroll = tasks, on_move, on_scroll
+        self._waiting: deque[Action] = deque()
 
     @property
     def rows_out_of_view(self) -> str:
         counts = (("↑", self.top), ("↓", len(self.outline.visible) - self.top - self.size.height))
         return " ".join(f"{arrow}{count:,}" for arrow, count in counts if count > 0)
+
+    def perform(self, move: Action) -> None:
+        """Make moves in order. One that needs a step waits, with those after it, to decode it."""
+        self._waiting.append(move)
+        if UiTask.DECODE not in self._tasks.running:
+            self._run_waiting()
+
+    def cancel_moves(self) -> None:
+        self._waiting.clear()
+        self._tasks.cancel(UiTask.DECODE)
+
+    def decode(self, step: int, rank: int, report: OnProgress) -> None:
+        report(f"Decoding step {step}", 0, 0)
+        self.outline.root.trees.decode(step, rank)
 
     def follow_cursor(self, *, jumped: bool = False) -> None:
         """Show the outline after a change. After a jump, show what leads to the cursor too."""
@@ -86,7 +103,7 @@ class StepTree(Widget, can_focus=True):
                 self.outline.toggle()
             self._scroll_rows_to(self.top)  # the row stays under the pointer
 
-        self._perform(select)
+        self.perform(select)
 
     def on_mouse_scroll_up(self) -> None:
         self._scroll_rows_to(self.top - _WHEEL_ROWS)
@@ -100,23 +117,28 @@ class StepTree(Widget, can_focus=True):
             self.outline.move(self.outline.index + rows)
             self.follow_cursor()
 
-        self._perform(move)
+        self.perform(move)
 
     def action_page(self, pages: int) -> None:
         rows = pages * max(1, self.size.height - 1)
         self.action_move(rows, rows)
 
     def action_end(self, direction: int) -> None:
-        self._change(lambda: self.outline.move(direction * len(self.outline.visible)))
+        self.action_move(direction * sys.maxsize)
 
-    def action_leave(self) -> None:
-        self._change(self.outline.leave)
+    def action_change(self, method: str) -> None:
+        """Call a method of the outline, and bring into view the rows that it opened."""
 
-    def action_enter(self) -> None:
-        self._change(self.outline.enter)
+        def move() -> None:
+            before = len(self.outline.visible)
+            getattr(self.outline, method)()
+            index, opened = self.outline.index, len(self.outline.visible) - before
+            self.follow_cursor()
+            if opened > 0:
+                top = min(index, index + opened - self.size.height + 1)
+                self._scroll_rows_to(max(self.top, top))
 
-    def action_toggle_row(self) -> None:
-        self._change(self.outline.toggle)
+        self.perform(move)
 
     def render_line(self, y: int) -> Strip:
         index = y + self.top
@@ -133,24 +155,22 @@ class StepTree(Widget, can_focus=True):
             return highlight(strip, cell_len(text[: match.start()]), cell_len(match[0]), style)
         return strip
 
-    def _change(self, change: Move) -> None:
-        """Make a change, and bring into view the rows that it opened."""
-
-        def move() -> None:
-            before = len(self.outline.visible)
-            change()
-            index, opened = self.outline.index, len(self.outline.visible) - before
-            self.follow_cursor()
-            if opened > 0:
-                top = min(index, index + opened - self.size.height + 1)
-                self._scroll_rows_to(max(self.top, top))
-
-        self._perform(move)
+    def _run_waiting(self, decoded: object = None) -> None:
+        while self._waiting:
+            move = self._waiting.popleft()
+            try:
+                move()
+            except NotDecodedError as missing:
+                self._waiting.appendleft(move)
+                work = partial(self.decode, missing.step, missing.rank)
+                self._tasks.start(UiTask.DECODE, work, self._run_waiting)
+                return
+            self._after_move()
 
     def _scroll_rows_to(self, top: int) -> None:
         self.top = max(0, min(top, len(self.outline.visible) - self.size.height))
         self.refresh()
-        self._on_scroll()
+        self._after_scroll()
 
 
 def _depth_shown(row: TreeRow, width: int) -> int:

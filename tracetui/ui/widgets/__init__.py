@@ -1,1 +1,1 @@
-"""What every screen is built from: glyphs, fitted lines, text widgets, pages and the footer."""
+"""What every screen is built from: glyphs, fitted lines, text widgets and the footer."""

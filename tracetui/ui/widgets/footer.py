@@ -1,7 +1,7 @@
 """The bottom line: a prompt, or else the work under way, the answer to a key, or the main keys."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import ClassVar
 
@@ -30,7 +30,7 @@ class Prompt:
     keys: KeyHints = ()
     remark: Span = field(default_factory=lambda: Span(""))
     text: str = ""  # a suggestion, which the first character typed replaces
-    shortcuts: dict[str, Callable[[], None]] = field(default_factory=dict)
+    shortcuts: Mapping[str, Callable[[], None]] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         self.caret = len(self.text)
@@ -78,21 +78,21 @@ class Footer(Caption):
 
     def show_keys(self, keys: KeyHints) -> None:
         self._keys = keys
-        self._redraw()
+        self.redraw()
 
     def say(self, text: str = "", tone: Tone = Tone.WARNING, whole: str = "") -> None:
         """Show a message until the next key. `whole` follows unbroken, so it can be copied."""
         self._message = [[Span(word, tone)] for word in text.split()]
         self._message += [[Span(whole)]] if whole else []
-        self._redraw()
+        self.redraw()
 
     def show_progress(self, progress: WorkProgress | None) -> None:
         self._progress = progress
-        self._redraw()
+        self.redraw()
 
     def ask(self, prompt: Prompt | None) -> None:
         self.prompt = prompt
-        self._redraw()
+        self.redraw()
 
     def take(self, event: events.Key | events.Paste) -> bool:
         """Give a key to the prompt, or else clear the message. True if there was a prompt."""
@@ -109,7 +109,7 @@ class Footer(Caption):
             prompt.accept(prompt.text)
         else:
             prompt.edit(event.key, event.character)
-        self._redraw()
+        self.redraw()
         self.refresh()  # the caret may be all that moved
         return True
 
@@ -119,9 +119,6 @@ class Footer(Caption):
             style = self.get_component_rich_style("footer--caret", partial=True)
             return highlight(strip, self._caret, 1, style)
         return strip
-
-    def _redraw(self) -> None:
-        self.show(self._lines_for)
 
     def _lines_for(self, width: int) -> list[Line]:
         if self.prompt:

@@ -14,8 +14,7 @@ from textual.widget import Widget
 
 from tracetui.report.lines import Line, Tone
 
-from .glyphs import ELLIPSIS
-from .lines import break_lines, bytes_to_send
+from .lines import ELLIPSIS, break_lines, bytes_to_send
 
 LinesForWidth = Callable[[int], Sequence[Line]]
 # Not in the style sheet, which would resolve all of them anew for every widget.
@@ -63,6 +62,9 @@ class Caption(Widget):
 
     def show(self, layout: LinesForWidth) -> None:
         self._layout_for = layout
+        self.redraw()
+
+    def redraw(self) -> None:
         before, self._lines = self._lines, self._lay_out(self.size.width)
         if before != self._lines:
             self.refresh(layout=len(before) != len(self._lines))
@@ -98,7 +100,7 @@ class Scroller(Widget, can_focus=True):
 
     lines_below = var(0)
 
-    def __init__(self, layout: LinesForWidth = lambda width: [], *, id: str) -> None:
+    def __init__(self, layout: LinesForWidth, *, id: str) -> None:
         super().__init__(id=id)
         self._layout_for = layout
         self._lines: list[Line] = []
@@ -106,10 +108,9 @@ class Scroller(Widget, can_focus=True):
         self._top = 0
         self._budget: int | None = None
 
-    def show(self, layout: LinesForWidth, budget: int | None = None) -> None:
+    def show_from_top(self, budget: int | None) -> None:
         """Lines past `budget` bytes are held back, as if out of view, until the user scrolls."""
-        self._layout_for, self._budget = layout, budget
-        self._top = 0
+        self._top, self._budget = 0, budget
         self.on_resize()
 
     def on_resize(self) -> None:

@@ -1,1 +1,0 @@
-"""Output to the terminal: few bytes, and only characters that it can show."""
