@@ -34,7 +34,7 @@ def ignoring_failure() -> Iterator[None]:
 def any_is_a_handler(frames: Iterable[FrameType]) -> bool:
     # A handler may have deleted its arguments, or put another in its place, but hardly both.
     return any(
-        _has_a_handlers_arguments(frame) or _is_installed(frame.f_code)
+        _has_handler_arguments(frame) or _is_installed(frame.f_code)
         for frame in frames
         if frame.f_code.co_argcount > 1 or frame.f_code.co_flags & inspect.CO_VARARGS
     )
@@ -45,7 +45,7 @@ def _is_installed(code: CodeType) -> bool:
     return any(getattr(handler, "__code__", None) is code for handler in handlers)
 
 
-def _has_a_handlers_arguments(frame: FrameType) -> bool:
+def _has_handler_arguments(frame: FrameType) -> bool:
     """Python passes it a signal's number and the frame that it interrupts."""
     names, rest, _, values = inspect.getargvalues(frame)
     others = values.get(rest) if rest else ()

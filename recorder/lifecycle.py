@@ -3,7 +3,7 @@
 import atexit
 import os
 from collections.abc import Mapping
-from typing import TypeVar
+from typing import Any
 
 import torch
 
@@ -18,7 +18,6 @@ from .probes.exits import end_at_exit, end_by
 
 OLDEST_TORCH = (2, 6)
 
-T = TypeVar("T")
 _current: Session | None = None
 
 
@@ -79,20 +78,18 @@ def _release(version: str) -> tuple[int, ...]:
     return tuple(map(int, numbers)) if all(map(str.isdigit, numbers)) else OLDEST_TORCH
 
 
-def _named(given: object, kind: type[T], argument: str) -> list[tuple[str | None, T]]:
-    pairs: list[tuple[str | None, object]]
+def _named(given: object, kind: type, argument: str) -> list[tuple[str | None, Any]]:
+    pairs: list[tuple[str | None, Any]]
     if isinstance(given, Mapping):
         pairs = [(str(name), each) for name, each in given.items()]
     elif isinstance(given, list | tuple):
         pairs = [(None, each) for each in given]
     else:
         pairs = [] if given is None else [(None, given)]
-    checked = []
-    for name, each in pairs:
+    for _, each in pairs:
         if not isinstance(each, kind):
             raise TypeError(f"{argument} must be a {kind.__name__}, not {type(each).__name__}")
-        checked.append((name, each))
-    return checked
+    return pairs
 
 
 def _at_exit() -> None:

@@ -10,7 +10,7 @@ from types import FrameType
 import torch
 
 _NOT_THE_USERS = tuple(os.path.dirname(path) + os.sep for path in (torch.__file__, __file__))
-_STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
+STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 # Installed files whose caller is the line to show. typing_extensions wraps deprecated functions.
 _internal_paths = {"tqdm/", "typing_extensions.py"}
 
@@ -51,15 +51,22 @@ def source_line(skip: int = 0) -> str | None:
     return fallback
 
 
+def site_of(filename: str) -> str | None:
+    """The folder of installed packages that the file is in."""
+    for marker in ("site-packages", "dist-packages"):
+        before, found, _ = filename.rpartition(marker + os.sep)
+        if found:
+            return before + marker
+    return None
+
+
 def short_path(filename: str) -> str:
     """A path that reads the same in another checkout; empty for a file to pass over."""
-    if filename.startswith(_NOT_THE_USERS) or filename.startswith("<frozen"):
+    if filename.startswith((*_NOT_THE_USERS, "<frozen")):
         return ""
-    for marker in ("site-packages", "dist-packages"):
-        _, found, inside = filename.rpartition(marker + os.sep)
-        if found:
-            return inside
-    if filename.startswith(_STANDARD_LIBRARY):
+    if site := site_of(filename):
+        return filename[len(site) + 1 :]
+    if filename.startswith(STANDARD_LIBRARY):
         return ""
     with contextlib.suppress(OSError):
         for root in (os.getcwd(), *sys.path[:1]):

@@ -1,20 +1,25 @@
 """What a recording installs, and in which order. Listeners are called in that order too."""
 
-from collections.abc import Callable
+import contextlib
+import sys
+from collections.abc import Iterator
 from functools import partial
-from typing import NamedTuple
+
+import torch
 
 from tracetui.trace.metadata import CaveatKind
 from tracetui.trace.records import Level
 
 from . import against, sources
 from .adapters import Adapter, find_adapters
+from .core.listeners import Listener
 from .core.session import Session
 from .core.updates import UpdateRecorder
+from .fingerprint.machine import is_distributed
+from .messages import warn
 from .probes.backward import BackwardCapture
 from .probes.batches import BatchCapture
 from .probes.compiled.probe import CompiledCapture
-from .probes.disabled import DisabledFeatures
 from .probes.distributed.probe import DistributedCapture
 from .probes.exits import ExitWatcher
 from .probes.fingerprint import FingerprintCapture
@@ -23,65 +28,107 @@ from .probes.modules import ModuleCapture
 from .probes.ops.probe import OpCapture
 from .probes.step_times import StepTimer
 from .probes.watchdog import Watchdog
-from .state import module_names
-from .torch_compat.features import BACKWARD, OPS
-
-
-class Probe(NamedTuple):
-    """A row of the table below."""
-
-    install: Callable[[], object]
-    # What the trace lacks if this one fails to install. None: recording cannot go on without it.
-    loss: str | None = None
-    caveat: CaveatKind = CaveatKind.UNREAD
+from .state.registry import MODULE_WRAPPERS
+from .torch_compat.features import BACKWARD, FEATURES, OPS, Feature
 
 
 def install(session: Session) -> None:
+    """Recording cannot go on if a part outside an `optional` block fails to install."""
     adapters = find_adapters()
     updates, disabled = UpdateRecorder(session), DisabledFeatures(session)
+    optional = disabled.optional
     # A dispatch mode changes how some ops run, so there is none below kernel level.
     ops = OpCapture(session) if session.options.level is Level.KERNEL and OPS.is_on() else None
-    fingerprint = "parts of the fingerprint", CaveatKind.UNSEEN
-    probes = (
-        Probe(lambda: Watchdog(session).install()),
-        Probe(lambda: ExitWatcher(session).install()),
-        Probe(lambda: ops.launches.install() if ops else None),
-        Probe(lambda: session.listen(disabled)),
-        # Before the backward probe, so that its wrapper of backward is the innermost.
-        Probe(lambda: ops.mode.wrap_backward() if ops else None),
-        Probe(lambda: session.listen(updates)),
-        Probe(lambda: _install_adapters(adapters, updates)),
-        Probe(lambda: ModuleCapture(session).install(), "modules are not recorded"),
-        Probe(lambda: BatchCapture(session, adapters).install(), "batches are not recorded"),
-        Probe(lambda: DistributedCapture(session).install(), "what ranks exchange is not recorded"),
-        Probe(lambda: BackwardCapture(session, ops).install(), BACKWARD.loss),
-        Probe(
-            lambda: CompiledCapture(session, updates, ops).install(),
-            "compiled graphs and custom kernels are not recorded",
-        ),
-        Probe(lambda: ops.install() if ops else None, OPS.loss),
-        Probe(lambda: FingerprintCapture(session).install(), *fingerprint),
-        Probe(lambda: GuaranteeWatcher(session).install(), *fingerprint),
-        Probe(lambda: StepTimer(session).install()),
-        Probe(lambda: against.install(session)),
-    )
-    for probe in probes:
-        try:
-            with session.all_or_nothing():
-                probe.install()
-        except Exception as error:
-            if probe.loss is None:
-                raise
-            disabled.note_failure(error, probe.caveat, probe.loss)
+
+    session.listen(Watchdog(session))
+    ExitWatcher(session).install()
+    if ops is not None:
+        ops.launches.install()
+        ops.mode.wrap_backward()  # before the backward probe, so that this wrapper is innermost
+    session.listen(disabled)
+    session.listen(updates)
+    _install_adapters(adapters, updates)
+    with optional("modules are not recorded"):
+        ModuleCapture(session).install()
+    with optional("batches are not recorded"):
+        BatchCapture(session, adapters).install()
+    with optional("what ranks exchange is not recorded"):
+        DistributedCapture(session).install()
+    with optional(BACKWARD.loss):
+        BackwardCapture(session, ops).install()
+    with optional("compiled graphs and custom kernels are not recorded"):
+        CompiledCapture(session, updates, ops).install()
+    if ops is not None:
+        with optional(OPS.loss):
+            ops.install()
+    with optional("parts of the fingerprint", CaveatKind.UNSEEN):
+        FingerprintCapture(session).install()
+        GuaranteeWatcher(session).install()
+    StepTimer(session).install()
+    against.install(session)
 
 
 def _install_adapters(adapters: list[Adapter], updates: UpdateRecorder) -> None:
     for adapter in adapters:
         sources.skip_paths(adapter.internal_paths)
-        module_names.MODULE_WRAPPERS.update(adapter.module_wrappers)
+        MODULE_WRAPPERS.update(adapter.module_wrappers)
         for module, name, method, updater in adapter.optimizers:
             if method is not None:
                 wrap = partial(updates.wrap_step, updater)
                 updates.session.patches.wrap_on_import(module, name, method, wrap)
         if adapter.install is not None:
             adapter.install(updates)
+
+
+class DisabledFeatures(Listener):
+    """Says once, to the user and in the trace, what a run goes without.
+
+    It waits until a step is written, so that a launcher, which writes none, stays silent.
+    """
+
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self._unchecked = list(FEATURES)
+        self._failures: list[tuple[str, CaveatKind, str]] = []
+
+    @contextlib.contextmanager
+    def optional(self, loss: str, kind: CaveatKind = CaveatKind.UNREAD) -> Iterator[None]:
+        """If the block raises, its patches and listeners are taken off, and the loss is noted."""
+        patches, listeners = self._session.patches, self._session.listeners
+        patch_count, listener_count = len(patches.names()), len(listeners)
+        try:
+            yield
+        except Exception as error:
+            patches.undo(closing=True, start=patch_count)
+            del listeners[listener_count:]
+            self._failures.append((f"could not be hooked ({error!r})", kind, loss))
+
+    def before_write(self, step: int, part: object) -> None:
+        found, self._failures = self._failures, []
+        for feature in [each for each in self._unchecked if self._is_wanted(each, step)]:
+            self._unchecked.remove(feature)
+            if missing := feature.missing():
+                found.append(
+                    (f"has no {missing[0].replace('|', ' or ')}", feature.kind, feature.loss)
+                )
+        for cause in dict.fromkeys(cause for cause, _, _ in found):
+            self._warn(cause, [(kind, loss) for each, kind, loss in found if each == cause])
+
+    def _is_wanted(self, feature: Feature, step: int) -> bool:
+        return (
+            feature.module in sys.modules
+            and self._session.options.level_at(step) >= feature.level
+            and (not feature.is_distributed or is_distributed())
+        )
+
+    def _warn(self, cause: str, losses: list[tuple[CaveatKind, str]]) -> None:
+        cause = f"torch {torch.__version__} {cause}"
+        for kind, loss in losses:
+            self._session.sink.caveat(kind, f"{loss}: {cause}", quietly=True)
+        text = "; ".join(
+            f"{loss} are not recorded" if kind is CaveatKind.UNSEEN else loss
+            for kind, loss in losses
+        )
+        is_unread = any(kind is CaveatKind.UNREAD for kind, _ in losses)
+        verdict = ", but this trace cannot prove two runs identical" if is_unread else ""
+        warn(f"{cause}, so {text}. The rest is recorded{verdict}.")

@@ -81,28 +81,24 @@ class NodeTimeline(Generic[T]):
         self._old = max(len(self._starts) - 1, 0)
 
 
-@dataclass
-class ThreadTimelines:
+class ThreadTimelines(NamedTuple):
     calls: NodeTimeline[ModuleCall]
     sources: NodeTimeline[str]
 
 
-class Timelines:
+class Timelines(dict[int, ThreadTimelines]):
     """The timelines of every thread, as each numbers its nodes by itself."""
-
-    def __init__(self) -> None:
-        self._threads: dict[int, ThreadTimelines] = {}
 
     def here(self) -> ThreadTimelines:
         thread = threading.get_ident()
-        if thread not in self._threads:
-            self._threads[thread] = ThreadTimelines(NodeTimeline(), NodeTimeline())
-        return self._threads[thread]
+        if thread not in self:
+            self[thread] = ThreadTimelines(NodeTimeline(), NodeTimeline())
+        return self[thread]
 
     def forget_old_step(self) -> None:
-        for timelines in self._threads.values():
-            timelines.calls.forget_old_step()
-            timelines.sources.forget_old_step()
+        for calls, sources in self.values():
+            calls.forget_old_step()
+            sources.forget_old_step()
 
 
 class OuterPass(NamedTuple):
@@ -254,8 +250,6 @@ class LoopState:
             return
         # Not this frame: held in its own local, it would keep the whole stack's tensors alive.
         frame: FrameType | None = sys._getframe(1)
-        while frame is not None:
-            if frame is self._update_frame:
-                return
+        while frame is not None and frame is not self._update_frame:
             frame = frame.f_back
-        self._update_frame = None
+        self._update_frame = frame

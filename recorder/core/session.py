@@ -1,7 +1,6 @@
 """One recording: the parts that every hook uses, and the guard that keeps hooks harmless."""
 
-import contextlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Concatenate, ParamSpec, Protocol, TypeVar
 
 import torch
@@ -74,6 +73,7 @@ class Session:
     """Other files read its attributes and call its methods, and assign to none."""
 
     def __init__(self, options: Options, sink: Sink) -> None:
+        self.session = self  # for `guarded`
         self.options = options
         self.sink = sink
         self.closed = False
@@ -96,24 +96,8 @@ class Session:
         self._wanted: dict[str | None, bool] = {}
         self.listen(self._claim)
 
-    @property
-    def session(self) -> "Session":
-        """For `guarded`."""
-        return self
-
     def listen(self, listener: Listener) -> None:
         self.listeners.append(listener)
-
-    @contextlib.contextmanager
-    def all_or_nothing(self) -> Iterator[None]:
-        """If the block raises, the patches and listeners that it added are taken off again."""
-        patches, listeners = len(self.patches.names()), len(self.listeners)
-        try:
-            yield
-        except Exception:
-            self.patches.undo(closing=True, start=patches)
-            del self.listeners[listeners:]
-            raise
 
     def wants(self, module: str | None, level: Level) -> bool:
         """Whether this module's records of this level are captured at this moment."""
@@ -219,9 +203,8 @@ class Session:
             self._give_up(error)
             pass_on_interruption(error)
             return
-        if self.steps.written or self.sink.lazy or ending.kind is not EndKind.FINISHED:
-            return
-        if self.options.guarantee is not Guarantee.RESHARD:
+        expects_steps = not self.sink.lazy and self.options.guarantee is not Guarantee.RESHARD
+        if expects_steps and ending.kind is EndKind.FINISHED and not self.steps.written:
             warn(
                 f"{self.options.path} holds no step: no optimizer stepped. "
                 "A loop without one ends its steps with run.step()."
@@ -242,11 +225,10 @@ class Session:
 
     def _read_unused_state(self) -> None:
         """A run that only loads a checkpoint has a starting state all the same."""
-        if self.steps.holds_a_step or self.loop.has_trained:
-            return
-        self.start_registered_models()
-        for updater in filter(None, (reference() for reference in self._given_updaters)):
-            self.add(*self.state.start_optimizer(updater))
+        if not (self.steps.holds_a_step or self.loop.has_trained):
+            self.start_registered_models()
+            for updater in filter(None, (reference() for reference in self._given_updaters)):
+                self.add(*self.state.start_optimizer(updater))
 
     def _warn_of_unmatched_globs(self) -> None:
         names = self.models.module_names

@@ -6,20 +6,19 @@ import os
 import re
 import subprocess
 import sys
-import sysconfig
 from types import ModuleType
 
 from tracetui.job.code_hash import short_hash
 from tracetui.job.secrets import mask_text
 from tracetui.trace.metadata import Fingerprint
 
+from ..sources import STANDARD_LIBRARY, site_of
+
 MOST_FILES = 300
 MOST_BYTES = 1 << 20  # of one file
 GIT_SECONDS = 2  # for each of two commands
 MOST_PATCH_BYTES = 4 << 20
 
-_INSTALLED = ("site-packages", "dist-packages")
-_STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 _OURS = (__name__.partition(".")[0], "tracetui", "_tracetui_hook")
 _LISTED_APART = ("torch", "numpy", "__main__", "__mp_main__")
 
@@ -38,16 +37,8 @@ def _module_attribute(module: object, attribute: str) -> str | None:
     return str(value) if issubclass(type(value), str) else None
 
 
-def _site_of(file: str) -> str | None:
-    for marker in _INSTALLED:
-        before, found, _ = file.rpartition(marker + os.sep)
-        if found:
-            return before + marker
-    return None
-
-
 def _is_the_users(file: str) -> bool:
-    return _site_of(file) is None and not file.startswith(_STANDARD_LIBRARY)
+    return site_of(file) is None and not file.startswith(STANDARD_LIBRARY)
 
 
 def script() -> str | None:
@@ -119,7 +110,7 @@ class Imports:
 
     def _describe(self, name: str, package: str, file: str) -> Fingerprint:
         found: Fingerprint = {}
-        site, is_the_users = _site_of(file), _is_the_users(file)
+        site, is_the_users = site_of(file), _is_the_users(file)
         if (site or is_the_users) and package not in self._packages:
             self._packages.add(package)
             version = _version(package, site)

@@ -56,12 +56,6 @@ def _find(path: str, pattern: str) -> str | None:
     return found[1] if found else None
 
 
-def _cpu_model() -> str | None:
-    if not os.path.exists("/proc/cpuinfo"):
-        return None
-    return _find("/proc/cpuinfo", r"^(?:model name|CPU part|cpu)\s*: (.+)")
-
-
 def _cores() -> int | None:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
 
@@ -78,7 +72,7 @@ _HOST: Getters = {
     "version.hip": lambda: torch.version.hip,
     "version.libc": lambda: os.confstr("CS_GNU_LIBC_VERSION"),
     "cpu.architecture": platform.machine,
-    "cpu.model": _cpu_model,
+    "cpu.model": lambda: _find("/proc/cpuinfo", r"^(?:model name|CPU part|cpu)\s*: (.+)"),
     "cpu.instruction_set": _torch.backends.cpu.get_cpu_capability,
     "cpu.cores": _cores,
     "torch.num_interop_threads": torch.get_num_interop_threads,

@@ -126,17 +126,16 @@ class BackwardCapture:
         leaving: dict[Any, list[_ModuleGradient]] = defaultdict(list)
         chains: dict[Any, list[ModuleCall]] = {None: []}
         for node, index, target, position in _edges(roots):
+            owner = owners.get(id(getattr(target, "variable", None)))
             if target not in chains:
                 call = timelines.calls.at(target)
                 chains[target] = call.chain() if call else []
-                owner = owners.get(id(getattr(target, "variable", None)))
                 if owner is not None and session.wants(owner[1], Level.LAYER):
                     hook = partial(self._at_parameter, started, owner, target.variable)
                     handles.append(target.register_prehook(hook))
                 if self._ops is not None and type(target).__name__ in MAY_BE_SENSITIVE:
                     handles += self._ops.mode.divert_node(target)
             outer, inner = chains[node], chains[target]
-            owner = owners.get(id(getattr(target, "variable", None)))
             if owner is not None:
                 # A tied weight's gradient has a share from each module that uses it.
                 if outer and (outer[0].model, outer[0].module) != owner[:2]:
@@ -199,24 +198,19 @@ class BackwardCapture:
 
 def _edges(roots: Any) -> Iterator[tuple[Any, int, Any, int]]:
     """Each edge as (node, its output, the next node, that node's input). Roots come from None."""
-    pending: list[Any] = []
+    starts = [(r.grad_fn if isinstance(r, torch.Tensor) else r.node, r.output_nr) for r in roots]
+    if not any(isinstance(each, torch.Tensor) for each in roots):  # a pipeline's come from a set
+        starts.sort(key=lambda start: (private.sequence_number(start[0]), start[1]))
+    pending: list[Any] = [None]
     seen: set[Any] = set()
-
-    def follow(node: Any, edges: Any) -> Iterator[tuple[Any, int, Any, int]]:
-        for index, (target, position) in enumerate(edges):
+    while pending:
+        node = pending.pop()
+        for index, (target, position) in enumerate(starts if node is None else node.next_functions):
             if target is not None:
                 if target not in seen:
                     seen.add(target)
                     pending.append(target)
                 yield node, index, target, position
-
-    starts = [(r.grad_fn if isinstance(r, torch.Tensor) else r.node, r.output_nr) for r in roots]
-    if not any(isinstance(each, torch.Tensor) for each in roots):  # a pipeline's come from a set
-        starts.sort(key=lambda start: (private.sequence_number(start[0]), start[1]))
-    yield from follow(None, starts)
-    while pending:
-        node = pending.pop()
-        yield from follow(node, node.next_functions)
 
 
 def _name_shares(module_gradients: list[_ModuleGradient]) -> None:

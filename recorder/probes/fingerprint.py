@@ -24,9 +24,9 @@ from ..buffer.step_buffer import StepBuffer
 from ..core.listeners import Listener
 from ..core.patches import Function
 from ..core.session import Session, guarded
-from ..fingerprint import code, flags, machine, process
+from ..fingerprint import code, context, machine, process
 from ..interruptions import ignoring_failure, pass_on_interruption
-from ..state.module_names import class_name, named_modules
+from ..state.registry import class_name, named_modules
 from ..state.updater import Updater
 from ..torch_compat import eager as private
 
@@ -90,7 +90,7 @@ class FingerprintCapture(Listener):
                 self._add(_checkout)
         if len(sys.modules) != self._module_count:
             self._add(self._imports.describe_new)
-            self._add(flags.inductor)
+            self._add(context.inductor)
             self._module_count = len(sys.modules)
         self._describe_models()
 
@@ -98,7 +98,7 @@ class FingerprintCapture(Listener):
         # An evaluation before training may run under another autocast.
         if not self._has_trained and torch.is_grad_enabled():
             self._has_trained = True
-            self._add(flags.autocast)
+            self._add(context.autocast)
 
     def _describe_models(self) -> None:
         for model in self.session.models.known:

@@ -12,7 +12,7 @@ from .. import determinism
 from ..core.listeners import Listener
 from ..core.patches import Function
 from ..core.session import Session, guarded
-from ..fingerprint.flags import SETTINGS
+from ..fingerprint.context import SETTINGS
 from ..fingerprint.machine import read_one
 from ..messages import warn
 from ..sources import source_line

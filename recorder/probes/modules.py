@@ -20,8 +20,7 @@ from ..core.patches import Function
 from ..core.session import Session, guarded
 from ..fingerprint import context
 from ..sources import source_line
-from ..state.module_names import class_name, has_state
-from ..state.registry import Model, ModulePlace
+from ..state.registry import Model, ModulePlace, class_name, has_state
 from ..tensors.leaves import leaves
 from ..torch_compat import eager as private
 from .ops.mode_effects import RECOMPILED

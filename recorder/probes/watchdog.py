@@ -44,9 +44,6 @@ class Watchdog(Listener):
         self._polls_since_note = POLLS_BETWEEN_NOTES
         self._drafted = 0
 
-    def install(self) -> None:
-        self._session.listen(self)
-
     def step_begins(self) -> None:
         if self._started:
             return

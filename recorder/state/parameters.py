@@ -7,8 +7,7 @@ from torch import nn
 
 from ..tensors.in_flight import extent
 from ..torch_compat import eager as private
-from .module_names import named_modules
-from .registry import ModelRegistry
+from .registry import ModelRegistry, named_modules
 
 
 class ModuleTensors(NamedTuple):

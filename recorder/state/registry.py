@@ -1,20 +1,135 @@
-"""The models of a run: which one a module belongs to, and its name there."""
+"""The models of a run: which one a module belongs to, and its name there.
+
+A module has the name that it would have in one plain model, however that is wrapped or split.
+"""
 
 import gc
 import itertools
 import sys
 import weakref
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from torch import nn
+from torch import fx, nn
 
 from tracetui.trace.vocabulary import with_ordinal
 
 from ..torch_compat import eager as private
-from . import module_names as names
-from .module_names import class_name, has_state, named_modules, unwrapped, wrapped_by
+
+_PIPELINING = "torch.distributed.pipelining"
+# By class name, the attribute that holds what a trainer's module wraps. Adapters supply them.
+MODULE_WRAPPERS: dict[str, str] = {}
+
+# The names in the whole model, by the ids of a pipeline stage and of a module in it.
+_stage_names: dict[int, dict[int, str]] = {}
+
+
+def class_name(module: nn.Module) -> str:
+    """The class that the user wrote: FSDP2 and `replicate` swap it for a subclass of their own."""
+    if isinstance(module, nn.parallel.DistributedDataParallel):
+        module = unwrapped(module)
+    kind = type(module)
+    while len(kind.__bases__) == 2:
+        mixin, own = kind.__bases__
+        if not (
+            mixin.__module__.startswith("torch.distributed")
+            and kind.__module__.startswith("torch.")
+        ):
+            break
+        kind = own
+    return kind.__name__
+
+
+def wrapped_by(module: nn.Module, *, is_root: bool) -> nn.Module | None:
+    """The module inside DDP, torch.compile, a checkpoint wrapper or the like."""
+    children = private.children(module)
+    if (known := MODULE_WRAPPERS.get(type(module).__name__)) is not None:
+        return children.get(known)
+    if len(children) != 1:
+        return None
+    ((attribute, child),) = children.items()
+    # Inside a model, `module` may be a name that the user chose.
+    is_wrapper = isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel) or (
+        is_root and not private.own_parameters(module)
+    )
+    wraps = attribute in private.WRAPPED_ATTRIBUTES or (attribute == "module" and is_wrapper)
+    return child if wraps else None
+
+
+def named_modules(root: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+    """Like `root.named_modules()`, without the prefixes that wrappers add."""
+    seen: set[int] = set()
+    renamed = _stage_names.get(id(root), {})
+    pending: list[tuple[str, nn.Module]] = [("", root)]
+    while pending:
+        name, module = pending.pop()
+        if id(module) in seen:
+            continue
+        seen.add(id(module))
+        name = renamed.get(id(module), name)
+        yield name, module
+        children = private.children(module)
+        if not children:
+            continue
+        inner = wrapped_by(module, is_root=not name)
+        if inner is not None:
+            pending.append((name, inner))
+            continue
+        for attribute, child in reversed(list(children.items())):
+            if child is not None:
+                pending.append((f"{name}.{attribute}" if name else attribute, child))
+
+
+def has_state(root: nn.Module) -> bool:
+    return any(
+        tensor is not None
+        for _, module in named_modules(root)
+        for tensors in (private.own_parameters(module), private.own_buffers(module))
+        for tensor in tensors.values()
+    )
+
+
+def unwrapped(module: nn.Module) -> nn.Module:
+    while (inner := wrapped_by(module, is_root=True)) is not None:
+        module = inner
+    return module
+
+
+def _stage_modules(objects: list[Any], kinds: Iterable[type]) -> list[nn.Module]:
+    """What each pipeline stage among the objects runs."""
+    base = getattr(sys.modules.get(_PIPELINING), "PipelineStage", None)
+    bases = base.__bases__ if isinstance(base, type) else ()
+    stages = {kind for kind in kinds if issubclass(kind, bases) and kind is not object}
+    found = [vars(each).get("submod") for each in objects if type(each) in stages] if stages else []
+    return [each for each in found if isinstance(each, nn.Module)]
+
+
+def _traced_class(stage: nn.Module) -> str | None:
+    """The class of the model that `pipeline()` cut the stage from, as its graphs remember it."""
+    for module in stage.modules():
+        graph = getattr(module, "graph", None)
+        for node in graph.nodes if isinstance(graph, fx.Graph) else ():
+            for path, kind in (node.meta.get("nn_module_stack") or {}).values():
+                if not path and isinstance(kind, str):
+                    return kind.rpartition(".")[2]
+    return None
+
+
+def _whole_model(stage: nn.Module, roots: Iterable[nn.Module]) -> nn.Module | None:
+    """The model that the stage was cut from, if that is still alive."""
+    own = set(map(id, stage.parameters()))
+    holders = [
+        root
+        for root in roots
+        if root is not stage
+        and not type(root).__module__.startswith((_PIPELINING, "torch.fx", "torch.export"))
+        and own
+        and own <= set(map(id, root.parameters()))
+    ]
+    return max(holders, key=lambda root: len(list(root.modules())), default=None)
+
 
 MOST_SCANS = 16  # of all the objects in the process
 
@@ -93,7 +208,7 @@ class ModelRegistry:
         for model in self.known:
             if model.root() is root:
                 return model
-        if names.PIPELINING in sys.modules and not self._scans:
+        if _PIPELINING in sys.modules and not self._scans:
             self._scan()
         is_stage = self._is_stage(root)
         own_name = self._name_stage(root) if is_stage else class_name(root)
@@ -126,13 +241,15 @@ class ModelRegistry:
         return any(reference() is module for reference in self._stages)
 
     def _name_stage(self, stage: nn.Module) -> str:
-        if (traced := names.traced_class(stage)) is not None:
+        if (traced := _traced_class(stage)) is not None:
             return traced
-        roots = (reference() for reference in self._roots)
-        whole = names.whole_model(stage, (root for root in roots if root is not None))
+        whole = _whole_model(stage, self._live_roots())
         if whole is None:
             return class_name(stage)
-        names.use_names(stage, named_modules(whole))
+        inside = set(map(id, stage.modules()))
+        names = {id(module): name for name, module in named_modules(whole) if id(module) in inside}
+        _stage_names[id(stage)] = names
+        weakref.finalize(stage, _stage_names.pop, id(stage), None).atexit = False
         return class_name(whole)
 
     def _merge_parts(self, root: nn.Module) -> None:
@@ -149,12 +266,13 @@ class ModelRegistry:
         """The models that were alive at the last scan and have not run."""
         if not self._scans or (rescan and self._scans < MOST_SCANS // 2):
             self._scan()
-        roots = (reference() for reference in self._roots)
-        return [root for root in roots if root is not None and self.get(root) is None]
+        return [root for root in self._live_roots() if self.get(root) is None]
+
+    def _live_roots(self) -> list[nn.Module]:
+        return [root for reference in self._roots if (root := reference()) is not None]
 
     def _index(self, model: Model) -> None:
-        root = model.root()
-        if root is not None:
+        if (root := model.root()) is not None:
             for name, module in named_modules(root):
                 if self.get(module) is None:
                     is_wrapper = wrapped_by(module, is_root=not name) is not None
@@ -169,9 +287,8 @@ class ModelRegistry:
         """The largest tree that holds the module."""
         best: tuple[int, str] = (0, "")
         found = None
-        for reference in self._roots:
-            root = reference()
-            members = [] if root is None else [each for _, each in named_modules(root)]
+        for root in self._live_roots():
+            members = [each for _, each in named_modules(root)]
             rank = (len(members), type(root).__name__)
             if rank > best and any(each is module for each in members):
                 best, found = rank, root
@@ -182,7 +299,7 @@ class ModelRegistry:
         # type(), because isinstance() runs the `__class__` property of lazy proxies.
         objects = gc.get_objects()
         types = set(map(type, objects))
-        self._stages = [weakref.ref(unwrapped(m)) for m in names.stage_modules(objects, types)]
+        self._stages = [weakref.ref(unwrapped(m)) for m in _stage_modules(objects, types)]
         kinds = {kind for kind in types if issubclass(kind, nn.Module)}
         modules = [each for each in objects if type(each) in kinds and private.is_built(each)]
         inside = {id(child) for module in modules for child in private.children(module).values()}

@@ -139,7 +139,7 @@ class StateTracker:
 
     def forget_models(self) -> None:
         self._tracked = [t for t in self._tracked if not isinstance(t.subject(), nn.Module)]
-        self.idle_copies.forget()
+        self.idle_copies.watched.clear()
 
     def trainable(self) -> set[int]:
         """The ids of the parameters that some optimizer may be about to update."""
@@ -153,7 +153,7 @@ class StateTracker:
 
     def has_weights_beside(self, updated: Set[int]) -> bool:
         """Whether there are weights other than the parameters with these ids."""
-        return self.idle_copies.are_watched or not self.held_parameters().keys() <= updated
+        return bool(self.idle_copies.watched) or not self.held_parameters().keys() <= updated
 
     def owners(self) -> dict[int, tuple[str, str, str]]:
         """The model, module and name of every parameter, by its id."""
@@ -236,11 +236,7 @@ class IdleCopies:
         self.module_was_copied = False
         self._models = models
         self._read = read
-        self._idle: dict[int, tuple[weakref.ref[nn.Module], list[OpenRecord]]] = {}
-
-    @property
-    def are_watched(self) -> bool:
-        return bool(self._idle)
+        self.watched: dict[int, tuple[weakref.ref[nn.Module], list[OpenRecord]]] = {}
 
     def watch(self) -> None:
         """Read the state of each unregistered model that has a known model's shapes."""
@@ -249,27 +245,24 @@ class IdleCopies:
         unregistered = self._models.unregistered(rescan=self.module_was_copied)
         self.module_was_copied = False
         for copy in unregistered:
-            if id(copy) not in self._idle and (shapes := _shapes(copy)) and shapes in wanted:
-                self._idle[id(copy)] = weakref.ref(copy), self._read(copy)
+            if id(copy) not in self.watched and (shapes := _shapes(copy)) and shapes in wanted:
+                self.watched[id(copy)] = weakref.ref(copy), self._read(copy)
 
     def changed(self) -> list[tuple[nn.Module, list[OpenRecord]]]:
         """Those that have changed, each with the state that it had before."""
         found: list[tuple[nn.Module, list[OpenRecord]]] = []
-        if self._idle and is_capturing_graph():
+        if self.watched and is_capturing_graph():
             return found  # comparing digests waits for the device
-        for key, (reference, before) in list(self._idle.items()):
+        for key, (reference, before) in list(self.watched.items()):
             copy = reference()
             if copy is not None and self._models.get(copy) is None:
                 if _digests(self._read(copy)) == _digests(before):
                     continue
                 found.append((copy, before))
-            del self._idle[key]
+            del self.watched[key]
         if self.module_was_copied:
             self.watch()
         return found
-
-    def forget(self) -> None:
-        self._idle.clear()
 
 
 def _digests(records: list[OpenRecord]) -> list[int]:

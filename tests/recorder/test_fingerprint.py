@@ -87,9 +87,9 @@ def test_reading_it_draws_nothing_and_starts_no_device():
 def test_reading_it_imports_nothing():
     program = """
 import sys
-from recorder.fingerprint import code, context, flags, process
+from recorder.fingerprint import code, context, process
 before = set(sys.modules)
-context.fingerprint(), code.Imports().describe_new(), flags.inductor(), process.command()
+context.fingerprint(), code.Imports().describe_new(), context.inductor(), process.command()
 print(sorted(sys.modules.keys() - before))
 """
     assert subprocess.check_output([sys.executable, "-c", program], text=True).strip() == "[]"
