@@ -3,6 +3,7 @@
 import json
 import re
 
+import numpy as np
 import pytest
 
 from tests.ui.made_runs import step_of
@@ -12,10 +13,10 @@ from tracetui.job.paths import claim
 from tracetui.job.traces import open_trace
 from tracetui.report.comparison import Comparison
 from tracetui.report.summary import Message
-from tracetui.report.verdict.messages import MEANINGS, message
+from tracetui.report.verdict.messages import message
 from tracetui.store.writing.writer import StepEnd
 from tracetui.trace.metadata import Caveat, CaveatKind, Ending, EndKind, Header
-from tracetui.trace.records import Level
+from tracetui.trace.records import Kind, Level, Phase, Record, Role, Slot
 
 FINISHED = Ending(EndKind.FINISHED)
 
@@ -37,11 +38,9 @@ def codes(remarks):
     return [(each.code.value, each.side, each.blocks_identical) for each in remarks]
 
 
-def test_codes_are_unique_kebab_case_and_each_has_a_meaning():
+def test_codes_are_unique_kebab_case():
     assert len(RemarkCode.__members__) == len(RemarkCode)
-    assert set(MEANINGS) == set(RemarkCode)
-    assert all(re.fullmatch(r"[a-z]+(-[a-z]+)*", code.value) for code in MEANINGS)
-    assert len(set(MEANINGS.values())) == len(MEANINGS)
+    assert all(re.fullmatch(r"[a-z]+(-[a-z]+)*", code.value) for code in RemarkCode)
 
 
 def test_every_code_has_a_sentence_of_its_own_and_plain_data(tmp_path):
@@ -76,6 +75,31 @@ def test_a_problem_says_whether_it_rules_out_identical(tmp_path, caveat, code, v
     result = compare_traces(made(tmp_path / "a", caveat=caveat), made(tmp_path / "b"))
     assert codes(result.problems) == [(code, "A", verdict != "identical")]
     assert result.verdict == verdict
+
+
+@pytest.mark.parametrize(
+    ("slot", "problems"),
+    [
+        ("unsaved buffer", []),
+        ("unsaved buffer.values", [("changed-after-last-step", "B", True)]),
+        ("parameter", [("changed-after-last-step", "B", True)]),
+    ],
+)
+def test_a_write_to_state_after_the_last_step_rules_out_identical(tmp_path, slot, problems):
+    outputs = Slot(slot, Role.TENSOR, "float32", (2,)), Slot("parameter", Role.TENSOR, "float32")
+    records = tuple(
+        Record(Kind.STATE, Phase.OPTIMIZER, Level.STEP, name, "Net", "", outputs=(output,))
+        for name, output in zip(("written", "weight"), outputs, strict=True)
+    )
+    for side in "ab":
+        writer = claim(tmp_path / side, Header("job", Level.STEP, 0, 1), force=False)
+        writer.write(0, Level.STEP, records, np.array([1, 5], np.uint64), StepEnd.COMPLETE)
+        if side == "b":
+            writer.write(1, Level.STEP, records, np.array([2, 5], np.uint64), StepEnd.PARTIAL)
+        writer.close(FINISHED)
+    result = compare_traces(open_trace(tmp_path / "a"), open_trace(tmp_path / "b"))
+    assert codes(result.problems) == problems
+    assert result.verdict == ("inconclusive" if problems else "identical")
 
 
 def test_the_sentences_are_those_of_the_coded_messages(tmp_path):

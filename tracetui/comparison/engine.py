@@ -1,6 +1,7 @@
 """The entry point: traces in, one result out, and the status of every step in it."""
 
 from collections.abc import Callable, Sequence
+from operator import attrgetter
 
 import numpy as np
 
@@ -20,6 +21,7 @@ from .verdict.one_run import check_run
 from .verdict.result import ComparisonResult
 from .verdict.two_runs import compare_runs, compare_starting_states
 
+_TENSOR = attrgetter("kind", "phase", "module", "name")
 _STATUS_OF_START = {
     Verdict.IDENTICAL: Status.EQUAL,
     Verdict.DIVERGED: Status.ORIGIN,
@@ -74,31 +76,21 @@ def one_sided_step(
 ) -> tuple[Level, list[Pair], Callable[[Pair], Status]]:
     """A step that only one run has, and the status of its records. Raises DamagedStep."""
     trace, offset = _side(result, rank, status)
-    step = trace.read(number - offset)
+    step, mismatch = trace.read(number - offset), result.replica_mismatch
     events = events_of(trace, step)
 
     def status_of(pair: Pair) -> Status:
-        is_sound = status is Status.ORIGIN and not _failed_self_check(result, pair, number)
-        return Status.RECORDED if is_sound else status
+        if mismatch is not None and number == mismatch.step:
+            failed = _TENSOR(pair.record) == _TENSOR(mismatch.record)
+        else:
+            failed = disagreed(pair.record)
+        return Status.RECORDED if status is Status.ORIGIN and not failed else status
 
-    return (
-        step.level,
-        align([], events) if status is Status.ONLY_B else align(events, []),
-        status_of,
-    )
+    pairs = align([], events) if status is Status.ONLY_B else align(events, [])
+    return step.level, pairs, status_of
 
 
 def _side(result: ComparisonResult, rank: int, status: Status) -> tuple[RankTrace, int]:
     if status is Status.ONLY_B and result.b is not None:
         return result.b.ranks[rank], result.coverage.offset
     return result.a.ranks[rank], 0
-
-
-def _failed_self_check(result: ComparisonResult, pair: Pair, step: int) -> bool:
-    """Whether the op disagreed with its replay, or the tensor with its replicas."""
-    record, mismatch = pair.record, result.replica_mismatch
-    if mismatch is None or step != mismatch.step:
-        return disagreed(record)
-    tensor = next(iter(mismatch.copies.values())).event.record
-    fields = [(each.kind, each.phase, each.module, each.name) for each in (record, tensor)]
-    return fields[0] == fields[1]

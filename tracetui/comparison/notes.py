@@ -78,9 +78,8 @@ def _notes(diff: StepDiff, pairs: list[Pair]) -> Iterator[Remark]:
             if record.kind is Kind.STATE and not noted_unused:
                 noted_unused = True
                 count = len({full_name(p.record) for p in unused if p.record.kind is Kind.STATE})
-                yield Remark(
-                    RemarkCode.UNUSED_STATE_DIFFERS, count=count, names=(full_name(record),)
-                )
+                names = (full_name(record),)
+                yield Remark(RemarkCode.UNUSED_STATE_DIFFERS, count=count, names=names)
         elif not pair.is_shared:
             inside_extra_pass = not record.nested and record.kind in (Kind.INPUT, Kind.LOSS)
             # A run that starts here also shows the ops that made its data.
@@ -100,9 +99,8 @@ def _notes(diff: StepDiff, pairs: list[Pair]) -> Iterator[Remark]:
 
 def _one_sided(pair: Pair) -> Iterator[Remark]:
     record = pair.record
-    call = (
-        RemarkCode.EXTRA_RECOMPUTATION if record.phase is Phase.BACKWARD else RemarkCode.EXTRA_CALL
-    )
+    is_recomputed = record.phase is Phase.BACKWARD
+    call = RemarkCode.EXTRA_RECOMPUTATION if is_recomputed else RemarkCode.EXTRA_CALL
     by_kind = {
         Kind.OP: (RemarkCode.EXTRA_OP, record.name),
         Kind.INPUT: (call, record.module or record.model),

@@ -26,8 +26,8 @@ from .step.origin import Origin, OriginKind
 STEPS_READ_FOR_NOTES = 50
 RECORDS_READ_FOR_NOTES = 20_000
 STEPS_READ_AFTER_HEALING = 200
-_NO_STATE = Rollups().values()[1]
 MOST_PATTERNS = 64
+_NO_STATE = Rollups().values()[1]
 
 
 @dataclass(frozen=True)
@@ -240,9 +240,8 @@ class RankDiff:
             self._notes.add(diff)
         if diff.first is None:
             return None
-        if self._thorough and (
-            self.first_difference is None or not (diff.healed or self.lasting_difference)
-        ):
+        is_origin = not (diff.healed or self.lasting_difference)
+        if self._thorough and (is_origin or self.first_difference is None):
             self._kept[number] = diff
         found = DifferingStep.of(diff, diff.first)
         # These two cases are judged by the rank's neighbouring steps as well.

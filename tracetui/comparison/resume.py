@@ -49,11 +49,8 @@ class Moment:
 
 
 def find_resume(a: RankTrace, b: RankTrace) -> Resume:
-    if (
-        not (len(a.index) and len(b.index))
-        or numbered_by_hand(a.header, b)
-        or numbered_by_hand(b.header, a)
-    ):
+    is_empty = not (len(a.index) and len(b.index))
+    if is_empty or numbered_by_hand(a.header, b) or numbered_by_hand(b.header, a):
         return Resume()
     if a.index["rollups"][0, Level.STEP] == b.index["rollups"][0, Level.STEP]:
         return Resume(int(a.index["step"][0] - b.index["step"][0]))
@@ -94,9 +91,8 @@ def candidate_steps(
     # Where the resumed run's first step ends just as one of the original's did.
     same = np.flatnonzero(original.index["state"] == np.uint64(state_hash))[:8]
     likely.update(original.index["step"][same].tolist())
-    likely.update(
-        first + updates for updates in (_updates_counted(first_step) if first_step else ())
-    )
+    if first_step and (updates := _updates_counted(first_step)) is not None:
+        likely.add(first + updates)
     intervals = (base * 10**power for power in count() for base in (1, 5))
     interval = next(each for each in intervals if (stop - first) // each <= most // 4)
     likely.update(range(first - first % interval, stop, interval))
@@ -106,14 +102,14 @@ def candidate_steps(
     )
 
 
-def _updates_counted(step: Step) -> Iterator[int]:
+def _updates_counted(step: Step) -> int | None:
     """Adam and optimizers like it keep the count in their state."""
     for (_, _, slot), at, _ in _StatePositions(step.records).starting:
         for dtype in ("float32", "float64") if slot == "step" else ():
             number = recover(int(step.digests[at]), dtype, ())
             if number is not None and 0 < number < 2**53:
-                yield int(number)
-                return
+                return int(number)
+    return None
 
 
 def most_steps_read(first: Moment) -> int:

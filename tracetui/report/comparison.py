@@ -66,9 +66,7 @@ class Comparison:
 
     def tree(self, step: int, rank: int) -> Node:
         """Decode one step. Damage gives an UNREADABLE node, never an exception."""
-        status = next(
-            each.status for each in self.stretches(rank) if each.start <= step < each.stop
-        )
+        status = next(s.status for s in self.stretches(rank) if s.start <= step < s.stop)
         try:
             if self.result.b is None or status in (Status.ONLY_A, Status.ONLY_B):
                 return step_tree(step, *one_sided_step(self.result, step, rank, status))

@@ -51,9 +51,8 @@ def rank_ranges(ranks: Iterable[int], most: int = 8, *, strided: bool = False) -
 
 
 def ranks_words(ranks: Collection[int]) -> str:
-    return (
-        f"rank{'' if len(ranks) == 1 else 's'} {rank_ranges(ranks, MOST_RANK_RANGES, strided=True)}"
-    )
+    noun = "rank" if len(ranks) == 1 else "ranks"
+    return f"{noun} {rank_ranges(ranks, MOST_RANK_RANGES, strided=True)}"
 
 
 def ending_words(ending: Ending | None) -> str:
@@ -182,9 +181,8 @@ def _cell(value: Value | None) -> Cell | None:
     slot = value.slot
     if slot.role is Role.VALUE:
         return Cell(slot.dtype, shown(value))
-    return Cell(
-        f"{type_words(slot.dtype, slot.shape)} {slot.device}".rstrip(), shown(value), _stats(value)
-    )
+    described = f"{type_words(slot.dtype, slot.shape)} {slot.device}".rstrip()
+    return Cell(described, shown(value), _stats(value))
 
 
 def _stats(value: Value) -> str:

@@ -1,13 +1,12 @@
 """Finds the ranks on which a difference began, and the others' parts in it.
 
-Order holds inside a rank only.
+Records of different ranks have no order, so only collectives link them.
 """
 
 from collections import defaultdict
 from collections.abc import Collection, Hashable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from enum import Enum, auto
 from functools import cached_property
 from typing import NamedTuple
 
@@ -31,6 +30,7 @@ from ..step.origin import Origin, OriginKind
 from ..step.place import Place, locate
 from .replicas import ReplicaMismatch
 
+MOST_ORIGINS_LOCATED = 16
 _SAME_RESULT_FOR_ALL = frozenset({CollectiveName.ALL_REDUCE, CollectiveName.ALL_GATHER})
 
 
@@ -84,6 +84,8 @@ class _Participation(NamedTuple):
 
 @dataclass
 class _Search:
+    """Looks for the origin among the ranks that differ in one step."""
+
     diffs: Mapping[int, RankDiff]
     differing: dict[int, DifferingStep]  # the ranks that differ in `step`
     step: int
@@ -169,9 +171,6 @@ def _parts_of(diff: StepDiff) -> dict[CollectiveId, _Participation]:
     }
 
 
-MOST_ORIGINS_LOCATED = 16
-
-
 class Lag(NamedTuple):
     """A rank's trace ends before the others', or at the same step and with no footer."""
 
@@ -187,6 +186,7 @@ class RankGroup:
     role: RankRole
     step: int | None = None  # at which they first differ
     place: Place | None = None  # of their origin
+    origin_key: Hashable = None  # sets apart ranks whose origins are not the same
     is_guess: bool = False  # that they received the difference through a collective
     missing_in: tuple[str, ...] = ()  # the runs that have no trace of them
     lags: tuple[Lag, ...] = ()
@@ -194,37 +194,9 @@ class RankGroup:
     hosts: tuple[str, ...] = ()
 
 
-class OriginSpread(Enum):
-    """Which ranks show the origin."""
-
-    NO_RANK = auto()
-    EVERY_RANK = auto()  # that was compared
-    ONE_RANK = auto()
-    ONE_HOST = auto()
-    ALL_BUT_RANK_0 = auto()
-    SOME_RANKS = auto()
-
-
 def hosts_of(ranks: Collection[int], *traces: Trace) -> tuple[str, ...]:
     found = (t.ranks[rank].header.host for t in traces for rank in ranks if rank in t.ranks)
     return tuple(sorted(set(found) - {""}))
-
-
-def spread_of(a: Trace, b: Trace, first: Divergence) -> OriginSpread | None:
-    ranks, world_size = first.origin_ranks, max(a.world_size, b.world_size)
-    if world_size == 1 or first.unread_ranks:
-        return None
-    if not ranks:
-        return OriginSpread.NO_RANK
-    if len(ranks) == len(a.ranks.keys() & b.ranks.keys()):
-        return OriginSpread.EVERY_RANK
-    if len(ranks) == 1:
-        return OriginSpread.ONE_RANK
-    if any(len(hosts_of(ranks, t)) == 1 < len(hosts_of(t.ranks, t)) for t in (a, b)):
-        return OriginSpread.ONE_HOST
-    if len(ranks) == world_size - 1 and 0 not in ranks:
-        return OriginSpread.ALL_BUT_RANK_0
-    return OriginSpread.SOME_RANKS
 
 
 def mark_receivers(diffs: Mapping[int, RankDiff], lasting: Divergence) -> None:
@@ -244,64 +216,54 @@ def mark_receivers(diffs: Mapping[int, RankDiff], lasting: Divergence) -> None:
 def groups_of_two_runs(
     a: Trace, b: Trace, diffs: Mapping[int, RankDiff], first: Divergence | None
 ) -> tuple[RankGroup, ...]:
-    world_size = max(a.world_size, b.world_size)
-    if world_size == 1:
-        return ()
-    lags = _lags("A", a), _lags("B", b)
-    origins = set(first.origin_ranks if first else ())
-    alike: dict[tuple[RankGroup, Hashable], list[int]] = defaultdict(list)
-    for rank in range(world_size):
-        own = diffs[rank].first_difference if rank in diffs else None
-        if rank not in diffs:
-            sides = tuple(side for side, trace in (("A", a), ("B", b)) if rank not in trace.ranks)
-            group = RankGroup(RankRole.MISSING, missing_in=sides)
-        elif rank in origins:
-            group = RankGroup(RankRole.ORIGIN)
-        elif own is not None and first is not None:
-            group = _after_origin(own, first)
-        else:
-            late = tuple(each[rank] for each in lags if rank in each)
-            group = RankGroup(RankRole.LAGGING if late else RankRole.EQUAL, lags=late)
-        alike[group, own.key if own and group.role is RankRole.ORIGIN else None].append(rank)
+    if first is None:
+        return _grouped({"A": a, "B": b}, {})
+    origins, differing = set(first.origin_ranks), {}
+    for rank, diff in diffs.items():
+        own = diff.first_difference
+        is_later = own is not None and own.step > first.diff.number
+        if rank in origins or (own and is_later and first.healed and not own.received):
+            differing[rank] = RankGroup(RankRole.ORIGIN, origin_key=own and own.key)
+        elif own is not None:
+            is_guess = not (is_later or own.surely_received)
+            differing[rank] = RankGroup(RankRole.RECEIVED, own.step, is_guess=is_guess)
 
-    groups = [replace(g, ranks=tuple(r), hosts=hosts_of(r, a, b)) for (g, _), r in alike.items()]
-    groups.sort(key=lambda group: (_order(group), first is None or first.rank not in group.ranks))
+    groups = list(_grouped({"A": a, "B": b}, differing, first.rank))
     for at, group in enumerate(groups[:MOST_ORIGINS_LOCATED]):
-        if first is not None and group.role is RankRole.ORIGIN:
+        if group.role is RankRole.ORIGIN:
             place = _own_place(diffs[group.ranks[0]]) if at else first.place
             groups[at] = replace(group, place=place)
     return tuple(groups)
 
 
 def groups_of_one_run(trace: Trace, mismatch: ReplicaMismatch | None) -> tuple[RankGroup, ...]:
-    if trace.world_size == 1:
+    if mismatch is None:
+        return _grouped({"A": trace}, {})
+    origin = RankGroup(RankRole.ORIGIN, mismatch.step)
+    return _grouped({"A": trace}, dict.fromkeys(mismatch.minority or mismatch.copies, origin))
+
+
+def _grouped(
+    runs: Mapping[str, Trace], differing: Mapping[int, RankGroup], leading_rank: int | None = None
+) -> tuple[RankGroup, ...]:
+    """Every rank of a distributed run, ordered by role, and within one the leading rank first."""
+    world_size = max(trace.world_size for trace in runs.values())
+    if world_size == 1:
         return ()
-    lags = _lags("A", trace)
-    origins = set((mismatch.minority or mismatch.copies) if mismatch else ())
+    lags = [_lags(side, trace) for side, trace in runs.items()]
     alike: dict[RankGroup, list[int]] = defaultdict(list)
-    for rank in range(trace.world_size):
-        if rank not in trace.ranks:
-            group = RankGroup(RankRole.MISSING, missing_in=("A",))
-        elif mismatch is not None and rank in origins:
-            group = RankGroup(RankRole.ORIGIN, mismatch.step)
-        elif rank in lags:
-            group = RankGroup(RankRole.LAGGING, lags=(lags[rank],))
+    for rank in range(world_size):
+        if sides := tuple(side for side, trace in runs.items() if rank not in trace.ranks):
+            group = RankGroup(RankRole.MISSING, missing_in=sides)
+        elif rank in differing:
+            group = differing[rank]
         else:
-            group = RankGroup(RankRole.EQUAL)
+            late = tuple(each[rank] for each in lags if rank in each)
+            group = RankGroup(RankRole.LAGGING if late else RankRole.EQUAL, lags=late)
         alike[group].append(rank)
-    groups = (replace(g, ranks=tuple(r), hosts=hosts_of(r, trace)) for g, r in alike.items())
-    return tuple(sorted(groups, key=_order))
-
-
-def _order(group: RankGroup) -> int:
-    return list(RankRole).index(group.role)
-
-
-def _after_origin(own: DifferingStep, first: Divergence) -> RankGroup:
-    is_later = own.step > first.diff.number
-    if is_later and first.healed and not own.received:
-        return RankGroup(RankRole.ORIGIN)
-    return RankGroup(RankRole.RECEIVED, own.step, is_guess=not (is_later or own.surely_received))
+    roles, traces = list(RankRole), runs.values()
+    groups = (replace(g, ranks=tuple(r), hosts=hosts_of(r, *traces)) for g, r in alike.items())
+    return tuple(sorted(groups, key=lambda g: (roles.index(g.role), leading_rank not in g.ranks)))
 
 
 def _own_place(rank: RankDiff) -> Place | None:

@@ -2,15 +2,14 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
 from tracetui.job.traces import Trace
 from tracetui.store.reading.reader import RankTrace
-from tracetui.trace.errors import DamagedStep
 from tracetui.trace.metadata import EndKind
 from tracetui.trace.records import STATE_KINDS, Kind, Phase, Record, Role
 from tracetui.trace.vocabulary import POINT_TO_POINT, CollectiveName, SlotName
@@ -50,7 +49,7 @@ class ReplicaMismatch:
 
     step: int
     at_start: bool
-    copies: dict[int, Value]  # of the first tensor that dislast_equal, by rank
+    copies: dict[int, Value]  # of the first tensor that differs, by rank
     tensors: int  # how many do
     is_declared: bool  # by DDP or a DTensor, and not only inferred
     may_be_swapped: bool = False  # some of the ranks went on to an eval pass, and not all
@@ -71,18 +70,17 @@ class ReplicaMismatch:
             r for r in copies if r not in minority and copies[r].differs_from(copies[ours])
         )
 
+    @cached_property
+    def record(self) -> Record:
+        return self.copies[self.example[0]].event.record
+
     @property
     def place(self) -> Place:
-        value = self.copies[self.example[0]]
-        record, is_state = value.event.record, value.event.record.kind is Kind.STATE
-        return Place(
-            step=self.step,
-            rank=next(iter(self.minority), None),
-            phase=Phase.INIT if self.at_start else Phase.OPTIMIZER,
-            model=record.model,
-            module=record.module,
-            tensor=record.name if is_state else f"{record.name} {value.slot.name}",
-        )
+        record, slot = self.record, self.copies[self.example[0]].slot
+        tensor = record.name if record.kind is Kind.STATE else f"{record.name} {slot.name}"
+        phase = Phase.INIT if self.at_start else Phase.OPTIMIZER
+        rank = next(iter(self.minority), None)
+        return Place(self.step, rank, phase, record.model, record.module, tensor)
 
 
 class ReplicaCheck:
@@ -253,11 +251,10 @@ def _calls(
     trace: RankTrace, steps: list[int]
 ) -> Iterator[tuple[int, CollectiveId, LaunchedCollective]]:
     for number in steps:
-        with suppress(KeyError, DamagedStep):
-            step = trace.read(number)
-            if any(record.kind is Kind.COLLECTIVE for record in step.records):
-                for event in events_of(trace, step, lambda r: r.kind is Kind.COLLECTIVE):
-                    yield number, exchange_of(event), _call(event.record)
+        step = trace.get(number)
+        if step and any(record.kind is Kind.COLLECTIVE for record in step.records):
+            for event in events_of(trace, step, lambda r: r.kind is Kind.COLLECTIVE):
+                yield number, exchange_of(event), _call(event.record)
     last = trace.last_position
     if last is None or last.collective in POINT_TO_POINT:  # their direction is not noted
         return

@@ -139,12 +139,8 @@ def _flag(event: Event, name: str) -> int | None:
 
 def _by_identity(event: Event) -> Hashable:
     """The least that two events must share. An eval pass is not a training pass."""
-    is_op = event.record.kind is Kind.OP
-    return (
-        _identity(event),
-        _flag(event, SlotName.GRAD_ENABLED),
-        event.record.source if is_op else None,
-    )
+    source = event.record.source if event.record.kind is Kind.OP else None
+    return _identity(event), _flag(event, SlotName.GRAD_ENABLED), source
 
 
 def _by_shapes(event: Event) -> Hashable:

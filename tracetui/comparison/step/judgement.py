@@ -75,18 +75,16 @@ class StepDiff:
     def follow_collectives(self, harmless: Callable[[], Container[Hashable]]) -> None:
         """Move `first` to an earlier collective: below kernel level, only order links the two."""
         first = self.first
-        if (
-            first is None
-            or first.pair.record.phase is Phase.INIT
-            or first.kind is OriginKind.COMPUTED
-        ):
+        if first is None or first.kind is OriginKind.COMPUTED:
+            return
+        if (phase := first.pair.record.phase) is Phase.INIT:
             return
         candidates = list(differing_collectives(self.pairs[: first.pair.position]))
         known = harmless() if candidates else ()
         for pair in candidates:
             record, sends = pair.record, sends_other_bits(pair)
             # A reduce runs beside the backward pass, which never reads its result.
-            overlaps = record.phase is Phase.REDUCE and first.pair.record.phase is Phase.BACKWARD
+            overlaps = record.phase is Phase.REDUCE and phase is Phase.BACKWARD
             if site(record) in known or (is_small(record) if sends else overlaps):
                 continue
             if is_part_of_training(record):
@@ -98,7 +96,7 @@ class StepDiff:
 
     def start_at_collective(self, collective: Pair) -> Origin:
         """Take a collective that differs for where this rank's difference starts."""
-        origin = self._origins.of_collective(collective)
+        origin = self._origins.of_op[collective]
         assert origin is not None
         self.first = self.counted[collective] = origin
         return origin
@@ -176,14 +174,12 @@ class StepDiff:
                 is_lost = record.kind is Kind.STATE or (has_gradient and self.whole)
                 if not is_lost or (record.model, record.phase is Phase.INIT) not in shared_models:
                     continue
-                found = [
-                    (value, Origin(pair, OriginKind.ONE_SIDED, value)) for value in pair.unshared
-                ]
+                found = [(v, Origin(pair, OriginKind.ONE_SIDED, v)) for v in pair.unshared]
             elif record.kind is Kind.OP:
                 found = self._between_ops(pair)
             else:
                 found = [
-                    (a, self._origins.of_boundary(a))
+                    (a, self._origins.of_value[a])
                     for a, b in pair.differing
                     if a.decides or b.decides
                 ]
@@ -265,11 +261,8 @@ class StepDiff:
             return None
         traced = all(origin.pair.record.kind is Kind.OP for origin in self.counted.values())
         is_independent = lasting.kind in (OriginKind.COMPUTED, OriginKind.GAP)
-        return (
-            lasting
-            if traced and is_independent and not lasting.pair.differing_arguments()
-            else None
-        )
+        is_proven = traced and is_independent and not lasting.pair.differing_arguments()
+        return lasting if is_proven else None
 
     def _waiver(self, record: Record, value: Value | None) -> str | None:
         if not self._ignore:
@@ -333,9 +326,7 @@ def _state_before(
     """Where the other run starts, this one's starting state is how its previous step ended."""
     has = _starting(own)
     needed = _starting(other) - has
-    if not (needed or everything):
-        return []
-    if (before := source.get(step.number - 1)) is None:
+    if not (needed or everything) or (before := source.get(step.number - 1)) is None:
         return []
     return [
         event

@@ -46,8 +46,7 @@ class Origin:
 
 
 def earliest(origins: Iterable[Origin | None]) -> Origin | None:
-    found = [origin for origin in origins if origin is not None]
-    return min(found, key=lambda origin: origin.pair.position, default=None)
+    return min(filter(None, origins), key=lambda origin: origin.pair.position, default=None)
 
 
 def _are_other_parts(a: Value, b: Value) -> bool:
@@ -66,9 +65,9 @@ class Origins:
     def __init__(self, pairs: list[Pair]) -> None:
         self._pairs = {event: pair for pair in pairs for event in (pair.a, pair.b) if event}
         self._differing = {value for pair in pairs for both in pair.differing for value in both}
-        self._of_op: dict[Pair, Origin | None] = {}
+        self.of_op: dict[Pair, Origin | None] = {}  # and of collectives
+        self.of_value: dict[Value, Origin] = {}  # in any record but an op's
         self._of_input: dict[Value, Origin | None] = {}
-        self._of_value: dict[Value, Origin] = {}
         self._of_number: dict[tuple[int, int], Origin] = {}  # what .item() took out of a tensor
         # Many gradients changed at once is the script's doing, through `.data`, and not a fault.
         gradients = sum(p.record.kind is Kind.GRADIENT and bool(p.differing) for p in pairs)
@@ -81,29 +80,23 @@ class Origins:
                 self._add_collective(pair)
             elif kind is not Kind.OP:
                 for a, b in pair.differing:
-                    self._of_value[a] = self._of_value[b] = self._observed(pair, a, b)
+                    self.of_value[a] = self.of_value[b] = self._observed(pair, a, b)
             elif not pair.is_shared:
-                self._of_op[pair] = self._passed_on(pair.event)
+                self.of_op[pair] = self._passed_on(pair.event)
             else:
-                origin = self._of_op[pair] = self._computed(pair)
+                origin = self.of_op[pair] = self._computed(pair)
                 for a, b in pair.differing:
                     if origin and a.is_output and a.slot.role is Role.VALUE:
                         self._of_number[a.digest, b.digest] = origin
-
-    def of_boundary(self, value: Value) -> Origin:
-        return self._of_value[value]
-
-    def of_collective(self, pair: Pair) -> Origin | None:
-        return self._of_op.get(pair)
 
     def _add_collective(self, pair: Pair) -> None:
         sent = [self._observed(pair, a, b) for a, b in pair.differing_tensors(outputs=False)]
         received = [
             Origin(pair, OriginKind.RECEIVED, a) for a, _ in pair.differing_tensors(outputs=True)
         ]
-        origin = self._of_op[pair] = earliest(sent) or next(iter(received), None)
+        origin = self.of_op[pair] = earliest(sent) or next(iter(received), None)
         for a, b in pair.differing:
-            self._of_value[a] = self._of_value[b] = origin or Origin(pair, OriginKind.OBSERVED, a)
+            self.of_value[a] = self.of_value[b] = origin or Origin(pair, OriginKind.OBSERVED, a)
 
     def of_input(self, a: Value, b: Value) -> Origin | None:
         """Where an op's or a boundary's differing tensor got its difference."""
@@ -131,7 +124,7 @@ class Origins:
             if writer_a.slot.role is Role.UNREAD:
                 return by_view or Origin(pair, OriginKind.UNWRITTEN, writer_a, (a, b))
             if writer_a.differs_from(writer_b):
-                return self._of_op.get(pair)
+                return self.of_op.get(pair)
             if gap is None and math.prod(writer_a.slot.shape) >= math.prod(a.slot.shape):
                 gap = Origin(pair, OriginKind.GAP, writer_a, (a, b))
             # It may have written only a part of the memory.
@@ -155,7 +148,7 @@ class Origins:
 
     def _origin_of_write(self, writer: Value) -> Origin | None:
         pair = self._pairs[writer.event]
-        return self._of_op.get(pair) if writer in self._differing or not pair.is_shared else None
+        return self.of_op.get(pair) if writer in self._differing or not pair.is_shared else None
 
     def _passed_on(self, event: Event) -> Origin | None:
         """The earlier origin of a difference that an op of one side only passes on."""
@@ -179,8 +172,8 @@ class Origins:
             return found
         earlier = [value for value in (a.seen, b.seen) if value is not None]
         for value in earlier:
-            if value in self._of_value:
-                return self._of_value[value]
+            if value in self.of_value:
+                return self.of_value[value]
         for value in earlier:
             before = self._pairs[value.event]
             if before.record.kind in (Kind.OUTPUT, Kind.GRAD_INPUT) and value in before.unshared:

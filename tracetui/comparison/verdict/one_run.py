@@ -32,6 +32,7 @@ _NOTED_ENDINGS = (EndKind.EXCEPTION, EndKind.SIGNAL, EndKind.FINISHED)
 def check_run(trace: Trace, window: Window | None) -> ComparisonResult:
     """One trace alone is judged by its self-checks: replayed ops, and replicas of a weight."""
     replays, replicas = replay_mismatches("A", trace), ReplicaCheck(trace, window)
+    # After the checks, since damage is only found by reading.
     problems = blocking([*collective_mismatch("A", trace), *missing_ranks("A", trace)])
     problems += blocking(by_rank("A", trace.ranks, missing_data))
     # What was not read may be the very weight in which the ranks differ.

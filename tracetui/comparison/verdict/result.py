@@ -9,7 +9,7 @@ from tracetui.trace.records import Level
 from tracetui.trace.window import Window
 
 from ..rank import RankDiff
-from ..ranks.origin_rank import Divergence, OriginSpread, RankGroup
+from ..ranks.origin_rank import Divergence, RankGroup
 from ..ranks.replicas import ReplicaMismatch
 from ..replays import ReplayMismatch
 from ..reshard import Resharding
@@ -59,7 +59,6 @@ class ComparisonResult:
     rank_diffs: Mapping[int, RankDiff] = field(default_factory=dict)
     first: Divergence | None = None
     lasting: Divergence | None = None  # if `first` healed: the first difference that did not
-    spread: OriginSpread | None = None
     # Of one trace alone, unless a replay disagreed earlier.
     replica_mismatch: ReplicaMismatch | None = None
     # Under the `reshard` guarantee.

@@ -11,18 +11,12 @@ from tracetui.store.progress import Progress, share
 from tracetui.store.reading.reader import RankTrace
 from tracetui.trace.metadata import EndKind, Guarantee
 from tracetui.trace.records import Kind, Level, Step
-from tracetui.trace.vocabulary import StateType
+from tracetui.trace.vocabulary import SlotName
 from tracetui.trace.window import Window
 
 from ..notes import Notes
 from ..rank import RankDiff, VerdictCache
-from ..ranks.origin_rank import (
-    Divergence,
-    find_divergence,
-    groups_of_two_runs,
-    mark_receivers,
-    spread_of,
-)
+from ..ranks.origin_rank import Divergence, find_divergence, groups_of_two_runs, mark_receivers
 from ..ranks.replicas import collective_mismatch
 from ..replays import replay_mismatches
 from ..reshard import Resharding
@@ -67,7 +61,7 @@ def compare_runs(
 
     first, lasting = _divergences(diffs)
     place = first.place if first else None
-    problems = problems_of(a, b, diffs, window, has_diverged=first is not None)
+    problems = _problems(a, b, diffs, window, has_diverged=first is not None)
     steps = [place.step] if place else []
     mismatches = collective_mismatch("A", a, steps)
     mismatches += collective_mismatch("B", b, [step - offset for step in steps])
@@ -90,7 +84,6 @@ def compare_runs(
         rank_diffs=diffs,
         first=first,
         lasting=lasting,
-        spread=spread_of(a, b, first) if first else None,
     )
 
 
@@ -168,7 +161,7 @@ def _resharding_problems(found: Resharding) -> Iterator[Remark]:
         yield Remark(RemarkCode.NO_SHARED_TENSORS)
 
 
-def problems_of(
+def _problems(
     a: Trace, b: Trace, diffs: Mapping[int, RankDiff], window: Window | None, *, has_diverged: bool
 ) -> list[Remark]:
     """Those that rule out `identical`, and then those that are only worth knowing."""
@@ -253,4 +246,4 @@ def _changed_state_after_its_steps(trace: RankTrace) -> bool:
     if after is None or before is None:
         return False
     pairs = align(as_starting_state(trace, before), as_starting_state(trace, after))
-    return any(a.state_type is not StateType.UNSAVED_BUFFER for p in pairs for a, _ in p.differing)
+    return any(a.slot.name != SlotName.UNSAVED_BUFFER for p in pairs for a, _ in p.differing)

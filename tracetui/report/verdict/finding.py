@@ -11,7 +11,7 @@ from tracetui.comparison.step.exchanges import exchange_of
 from tracetui.comparison.step.judgement import StepDiff, full_name
 from tracetui.comparison.step.origin import Origin, OriginKind
 from tracetui.comparison.step.place import Place, Seen, observe, unequal_inputs
-from tracetui.trace.records import STATE_KINDS, Kind, Phase, Record
+from tracetui.trace.records import STATE_KINDS, Kind, Phase
 
 from ..summary import Cell, Finding, Row, Unstable
 from ..words import (
@@ -79,6 +79,14 @@ _EXPLANATIONS: dict[OriginKind | Seen, str] = {
         "The gradients are equal, and the optimizer's state for {name} differs."
     ),
 }
+_NEXT_READ = {
+    **dict.fromkeys([Kind.OUTPUT, Kind.GRAD_INPUT], "on the way out of {name}"),
+    **dict.fromkeys([Kind.INPUT, Kind.GRAD_OUTPUT], "on the way into {name}"),
+    **dict.fromkeys([Kind.LOCAL_GRADIENT, Kind.REDUCTION], "on the way into the reduce"),
+    **dict.fromkeys([Kind.GRADIENT, Kind.UPDATE], "at the optimizer"),
+    **dict.fromkeys(STATE_KINDS, "at the end of the step"),
+    Kind.GRAD_PARAMETER: "as the gradient of {parameter}",
+}
 
 
 def origin_finding(diff: StepDiff, origin: Origin, place: Place, more: str = "") -> Finding:
@@ -100,6 +108,8 @@ def _explanation(diff: StepDiff, origin: Origin) -> str:
     name, unequal = subject(record), unequal_inputs(diff, pair)
     arguments = " and ".join(map(change, pair.differing_arguments()[:2]))
     others = sum(each.record.phase is Phase.INIT for each in diff.counted) - 1
+    reader = origin.reader[0].event.record if origin.reader else record
+    next_read = _NEXT_READ.get(reader.kind, "by {name}")
     return _EXPLANATIONS[observe(diff, origin)].format(
         name=name,
         call=f"The update of {name}" if record.kind is Kind.UPDATE else name,
@@ -113,26 +123,10 @@ def _explanation(diff: StepDiff, origin: Origin) -> str:
         arguments=f", but {arguments}" if arguments else " and arguments",
         unequal_input=unequal[0].slot.name if unequal else "",
         group=exchange_of(pair.event).group,
-        next_read=_reading_place(origin.reader[0].event.record) if origin.reader else "",
+        next_read=next_read.format(name=subject(reader), parameter=full_name(reader)),
         others=f", and {count(others, 'other tensor')} too" if others else "",
         before_loss="every module's output" if diff.covers("") else "the batch",
     )
-
-
-def _reading_place(reader: Record) -> str:
-    if reader.kind in (Kind.OUTPUT, Kind.GRAD_INPUT):
-        return f"on the way out of {subject(reader)}"
-    if reader.kind in (Kind.INPUT, Kind.GRAD_OUTPUT):
-        return f"on the way into {subject(reader)}"
-    if reader.kind in STATE_KINDS:
-        return "at the end of the step"
-    if reader.kind is Kind.GRAD_PARAMETER:
-        return f"as the gradient of {full_name(reader)}"
-    if reader.kind in (Kind.LOCAL_GRADIENT, Kind.REDUCTION):
-        return "on the way into the reduce"
-    if reader.kind in (Kind.GRADIENT, Kind.UPDATE):
-        return "at the optimizer"
-    return f"by {subject(reader)}"
 
 
 def _kernel_change(pair: Pair) -> str:
@@ -141,9 +135,7 @@ def _kernel_change(pair: Pair) -> str:
     both = zip_longest(pair.a.record.kernels, pair.b.record.kernels)
     first = next((a, b) for a, b in both if a is None or b is None or a[:3] != b[:3])
     # Template names run to hundreds of characters; the tree has them whole.
-    short = [
-        k and k._replace(name=k.name[:57] + "..." if len(k.name) > 60 else k.name) for k in first
-    ]
+    short = (k._replace(name=k.name[:57] + "...") if k and k.name[60:] else k for k in first)
     ours, theirs = (launch_words(kernel) if kernel else "nothing more" for kernel in short)
     return f"The runs launched different kernels: A {ours}, and B {theirs}."
 
@@ -162,8 +154,7 @@ def unstable_op(found: ReplayMismatch) -> Unstable:
 
 def replica_words(found: ReplicaMismatch) -> tuple[str, str]:
     """Which tensor differs on which ranks, and when."""
-    record = found.copies[found.example[0]].event.record
-    name = ".".join(filter(None, (record.module, found.place.tensor)))
+    name = ".".join(filter(None, (found.record.module, found.place.tensor)))
     when = f"{'before' if found.at_start else 'after'} step {found.step}"
     if found.minority:
         return f"{name} on {ranks_words(found.minority)} differs from the other ranks' copies", when

@@ -1,4 +1,4 @@
-"""The sentence and the meaning of every problem, note and waived difference."""
+"""The sentence of every problem, note and waived difference."""
 
 from dataclasses import asdict, replace
 
@@ -12,56 +12,6 @@ from ..summary import Message
 from ..words import after_step, count, ending_words, ranks_words, span_words, subject, type_words
 
 MOST_NAMES_IN_DATA = 20
-
-
-MEANINGS = {
-    Code.UNUSABLE_FILE: "A file in the trace could not be opened.",
-    Code.RANK_MISSING: "Some ranks have no trace.",
-    Code.DAMAGED: "A part of a file cannot be read.",
-    Code.CUT_SHORT: "A file has no footer.",
-    Code.RECORDING_FAILED: "Training went on unrecorded.",
-    Code.TENSORS_UNREAD: "Tensors that decide were not read.",
-    Code.PERTURBED: "Recording may have changed the run's bits.",
-    Code.COLLECTIVE_MISMATCH: "The ranks of one run launched different collectives.",
-    Code.WORLD_SIZES_DIFFER: "The runs have different numbers of ranks.",
-    Code.NO_STEPS: "A run has no complete step.",
-    Code.NO_SHARED_STEPS: "The runs' steps do not overlap.",
-    Code.LAST_STEPS_DIFFER: "One run is longer.",
-    Code.STEPS_NOT_COMPARED: "Steps are missing or damaged.",
-    Code.NO_SHARED_TENSORS: "The runs share nothing that could have differed.",
-    Code.FAILED_AFTER_LAST_STEP: "A run raised or got a signal at its end.",
-    Code.TRAINED_AFTER_LAST_STEP: "One run ends with more backward passes.",
-    Code.CHANGED_AFTER_LAST_STEP: "One run ends with a write to its state.",
-    Code.UNREADABLE_BEFORE_ORIGIN: "The runs may have diverged earlier.",
-    Code.MORE_PROBLEMS: "Further problems are not listed.",
-    Code.START_UNREADABLE: "Some ranks' starting state is lost.",
-    Code.TENSOR_UNPAIRED: "Only one run has a tensor.",
-    Code.OPTIMIZER_STATE_UNPAIRED: "Only one run has an optimizer's or a scaler's state.",
-    Code.SHARD_MISSING: "A tensor's shards are not all there.",
-    Code.SHARDING_UNKNOWN: "A tensor was sharded by hand.",
-    Code.NOT_REPLAYED: "--replay left out some ops.",
-    Code.OTHER_ATTEMPTS: "The job was restarted.",
-    Code.ENDING: "A run ended by an exception, a signal or an exit code.",
-    Code.LAST_POSITION: "Where a run was when it broke off.",
-    Code.FIRST_NAN: "Where a run's first NaN is.",
-    Code.LASTING_NAN: "A NaN that may not be the first.",
-    Code.NOT_SEEN: "Only the results of something were seen.",
-    Code.UNUSED_STATE_DIFFERS: "State differs that training does not depend on.",
-    Code.UNUSED_OP_DIFFERS: "An op's result differs that training does not depend on.",
-    Code.KERNELS_DIFFER: "An op gave equal results by different kernels.",
-    Code.BATCH_VALUE_DIFFERS: "A Python value in a batch differs.",
-    Code.EXTRA_OP: "Only one run ran an op.",
-    Code.EXTRA_CALL: "Only one run called a module.",
-    Code.EXTRA_RECOMPUTATION: "Only one run recomputed a module.",
-    Code.EXTRA_MODEL: "Only one run has a model.",
-    Code.EXTRA_BATCH: "Only one run got a batch.",
-    Code.EXTRA_BACKWARD: "Only one run ran a backward pass.",
-    Code.EXTRA_MARK: "Only one run set a mark.",
-    Code.EXTRA_COLLECTIVE: "Only one run launched a collective.",
-    Code.MORE_NOTES: "Further notes are not listed.",
-    Code.WAIVED: "--ignore waived differences.",
-    Code.WAIVED_NOTHING: "--ignore matched nothing.",
-}
 
 # Templates over `_fields`. A headline can quote a problem, and leaves out its `_ELABORATIONS`.
 _NOT_COMPARED = "tensor {name}{like_others} could not be compared"

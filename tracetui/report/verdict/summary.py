@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from tracetui.comparison.ranks.origin_rank import Lag, OriginSpread, RankGroup, hosts_of
+from tracetui.comparison.ranks.origin_rank import Lag, RankGroup, hosts_of
 from tracetui.comparison.reshard import Resharding, first_step
 from tracetui.comparison.result import RankRole, RemarkCode, Verdict
 from tracetui.comparison.step.origin import OriginKind
@@ -24,25 +24,6 @@ from .finding import divergence_finding, origin_finding, replica_finding, replic
 from .messages import message, short_form
 
 _PHASES = {Phase.REDUCE: "the gradients' reduce", Phase.OPTIMIZER: "the optimizer phase"}
-_SPREADS = {
-    OriginSpread.NO_RANK: (
-        "No rank shows the origin by itself, which points to the communication between them."
-    ),
-    OriginSpread.EVERY_RANK: (
-        "Every rank{compared} shows the origin, which suggests something that they share: "
-        "the code, a setting, a seed or the checkpoint."
-    ),
-    OriginSpread.ONE_RANK: "Only {ranks} shows the origin, which suggests {its}.",
-    OriginSpread.ONE_HOST: (
-        "Only {ranks} show the origin. They share one host, which suggests "
-        "that machine: its hardware, driver or environment."
-    ),
-    OriginSpread.ALL_BUT_RANK_0: (
-        "Every rank but rank 0 shows the origin, which suggests a checkpoint that holds only "
-        "rank 0's state, or code that only rank 0 runs."
-    ),
-    OriginSpread.SOME_RANKS: "{share} show the origin, which suggests {theirs}.",
-}
 
 
 def summarise(
@@ -256,24 +237,40 @@ def _states(found: Resharding) -> str:
 
 
 def _spread_words(result: ComparisonResult) -> str:
+    """Which ranks show the origin, and what that suggests."""
     a, b, first = result.a, result.b, result.first
-    if result.spread is None or first is None or b is None:
+    if first is None or b is None or first.unread_ranks or a.world_size == b.world_size == 1:
         return ""
-    ranks, hosts = first.origin_ranks, hosts_of(first.origin_ranks, a, b)
-    where = f" on {' and '.join(hosts)}" if 0 < len(hosts) <= 2 else ""
-    world_size = max(a.world_size, b.world_size)
+    ranks, world_size = first.origin_ranks, max(a.world_size, b.world_size)
+    if not ranks:
+        return "No rank shows the origin by itself, which points to the communication between them."
+    if len(ranks) == len(result.rank_diffs):
+        compared = "" if len(ranks) == world_size else " that was compared"
+        return (
+            f"Every rank{compared} shows the origin, which suggests something that they share: "
+            "the code, a setting, a seed or the checkpoint."
+        )
+    hosts = hosts_of(ranks, a, b)
+    who = ranks_words(ranks) + (f" on {' and '.join(hosts)}" if 0 < len(hosts) <= 2 else "")
     its = "a setting or code that only it has, its device, or a rare race"
     theirs = "their seeds or settings, a layer or data that only they hold, or a race"
     if first.place.phase in (Phase.INIT, Phase.DATA):
         its = "its part of the data or the checkpoint, or its seed"
         theirs = "their part of the data or the checkpoint, or their seeds"
-    return _SPREADS[result.spread].format(
-        ranks=ranks_words(ranks) + where,
-        share=f"{len(ranks):,} of {count(world_size, 'rank')}",
-        compared="" if len(ranks) == world_size else " that was compared",
-        its=its,
-        theirs=theirs,
-    )
+    if len(ranks) == 1:
+        return f"Only {who} shows the origin, which suggests {its}."
+    if any(len(hosts_of(ranks, t)) == 1 < len(hosts_of(t.ranks, t)) for t in (a, b)):
+        return (
+            f"Only {who} show the origin. They share one host, which suggests "
+            "that machine: its hardware, driver or environment."
+        )
+    if len(ranks) == world_size - 1 and 0 not in ranks:
+        return (
+            "Every rank but rank 0 shows the origin, which suggests a checkpoint that holds only "
+            "rank 0's state, or code that only rank 0 runs."
+        )
+    share = f"{len(ranks):,} of {count(world_size, 'rank')}"
+    return f"{share} show the origin, which suggests {theirs}."
 
 
 def _rank_row(group: RankGroup, result: ComparisonResult) -> RankRow:

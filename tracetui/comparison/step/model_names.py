@@ -1,1 +1,0 @@
-from .align import match_model_names as match_model_names  # ALIAS
