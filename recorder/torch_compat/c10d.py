@@ -1,6 +1,6 @@
 """The private names of torch.distributed. tests/distributed/test_private.py pins them."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -82,7 +82,7 @@ BATCHED_TRANSFERS = f"{FUNCTIONAL}::batch_p2p_ops"
 Interceptor = Callable[[Callable[[], Any], dict[str, Any]], Any]
 
 
-def intercept(kernels: Iterable[tuple[str, Interceptor]]) -> Callable[[], None]:
+def intercept(kernels: dict[str, Interceptor]) -> Callable[[], None]:
     """Wrap ops just above their backend, where every tensor is plain. Returns the undo.
 
     A kernel is given the real call and its arguments by name. Unlike a dispatch mode, this
@@ -109,7 +109,7 @@ def intercept(kernels: Iterable[tuple[str, Interceptor]]) -> Callable[[], None]:
             libraries[namespace] = torch.library.Library(namespace, "IMPL")  # type: ignore[no-untyped-call]
         libraries[namespace].impl(name, run, key.name, with_keyset=True)
 
-    for qualified, kernel in kernels:
+    for qualified, kernel in kernels.items():
         namespace, _, name = qualified.partition("::")
         op = getattr(getattr(getattr(torch.ops, namespace), name, None), "default", None)
         if op is not None and not _C._dispatch_has_kernel_for_dispatch_key(qualified, key):
@@ -163,19 +163,15 @@ def comm_hook_names(ddp: Any) -> list[str]:
     return [getattr(hook, "__name__", type(hook).__name__) for hook, _ in hooks]
 
 
-def unsharded_copies(fsdp_parameter: Any) -> list[torch.Tensor]:
-    """What FSDP2 puts in a module in the place of the sharded parameter."""
+def unsharded_copies(fsdp_parameter: Any) -> list[tuple[torch.Tensor, torch.Tensor]]:
+    """What FSDP2 puts in a module in the place of the sharded parameter, each paired with it."""
     names = ("_unsharded_param", "_sharded_post_forward_param")
-    return [found for name in names if (found := getattr(fsdp_parameter, name, None)) is not None]
-
-
-def sharded_parameter(fsdp_parameter: Any) -> torch.Tensor:
-    sharded: torch.Tensor = fsdp_parameter.sharded_param
-    return sharded
+    copies = (getattr(fsdp_parameter, name, None) for name in names)
+    return [(copy, fsdp_parameter.sharded_param) for copy in copies if copy is not None]
 
 
 def sharded_parameters(fsdp_group: Any) -> list[torch.Tensor]:
-    return list(map(sharded_parameter, fsdp_group.fsdp_params))
+    return [each.sharded_param for each in fsdp_group.fsdp_params]
 
 
 def fsdp_mesh(fsdp_group: Any) -> Any:
@@ -191,6 +187,6 @@ def completes_a_reduce(fsdp_group: Any) -> bool:
     """Whether the group has gradients, and its reduce includes the all-reduce across replicas."""
     return bool(fsdp_group.all_reduce_grads) and any(
         each.unsharded_accumulated_grad is not None
-        or any(copy.grad is not None for copy in unsharded_copies(each))
+        or any(copy.grad is not None for copy, _ in unsharded_copies(each))
         for each in fsdp_group.fsdp_params
     )

@@ -72,12 +72,8 @@ def mutated_inputs(graph: Any) -> list[int]:
     return sorted(graph.mutated_input_idxs)
 
 
-def is_backward(graph: Any) -> bool:
-    return bool(graph.fx_kwargs.get("is_backward"))
-
-
 def saves_for_backward(graph: Any) -> bool:
-    return not (is_backward(graph) or graph.fx_kwargs.get("is_inference"))
+    return not (graph.fx_kwargs.get("is_backward") or graph.fx_kwargs.get("is_inference"))
 
 
 def has_cpp_wrapper(graph: Any) -> bool:
@@ -116,9 +112,10 @@ def generated_arguments(tuner: Any) -> list[str]:
     return [name for name in tuner.fn.arg_names if name not in tuned]
 
 
-def chosen_config(tuner: Any) -> dict[str, object]:
+def chosen_config(tuner: Any) -> str:
     config = tuner.launchers[0].config if tuner.launchers else tuner.configs[0]
-    return {**config.kwargs, "num_warps": config.num_warps, "num_stages": config.num_stages}
+    settings = {**config.kwargs, "num_warps": config.num_warps, "num_stages": config.num_stages}
+    return " ".join(f"{name}={value}" for name, value in settings.items())
 
 
 def is_triton_function(value: object) -> bool:

@@ -13,7 +13,7 @@ from torch.profiler import profile, schedule
 from recorder.buffer.records import OpenRecord
 from recorder.buffer.step_buffer import StepBuffer
 from recorder.core.patches import Patches
-from recorder.probes.launches import kernel_names, profiling
+from recorder.probes.launches import kernel_names
 from recorder.probes.launches.kernel_names import kernels_by_range
 from recorder.tensors.digest import launch
 from recorder.tensors.digest.deferred import defer
@@ -110,7 +110,12 @@ def close(follower):
 @pytest.fixture
 def follower(monkeypatch, unseen):
     """On the real profiler. With no device, each `neg` that it saw is given a made-up kernel."""
-    stop = profiling.Profiler.stop
+    start, stop = kernel_names.Profiler.start, kernel_names.Profiler.stop
+
+    def start_on_host(self):
+        with monkeypatch.context() as inner:
+            inner.setattr(kernel_names, "cuda_is_up", lambda: False)
+            start(self)
 
     def stop_with_kernels(self):
         events = stop(self)
@@ -119,7 +124,8 @@ def follower(monkeypatch, unseen):
             events += [call | {"pid": op["pid"]}, kernel]
         return events
 
-    monkeypatch.setattr(profiling.Profiler, "stop", stop_with_kernels)
+    monkeypatch.setattr(kernel_names.Profiler, "start", start_on_host)
+    monkeypatch.setattr(kernel_names.Profiler, "stop", stop_with_kernels)
     monkeypatch.setattr(kernel_names, "cuda_is_up", lambda: True)
     follower = installed(unseen)
     yield follower

@@ -64,9 +64,9 @@ class _CapturedGraph:
 class CudaGraphCapture:
     """Notes the tensors that are read during a capture, and reads them around each replay."""
 
-    def __init__(self, kernel_recorder: KernelRecorder) -> None:
-        self.session = kernel_recorder.session
-        self._kernel_recorder = kernel_recorder
+    def __init__(self, recorder: KernelRecorder) -> None:
+        self.session = recorder.session
+        self._recorder = recorder
         self._captures: weakref.WeakKeyDictionary[Any, _CapturedGraph] = weakref.WeakKeyDictionary()
         self._open: _CapturedGraph | None = None
 
@@ -89,7 +89,7 @@ class CudaGraphCapture:
         def wrap_replay(original: Function) -> Function:
             def replay(graph: Any) -> None:
                 record = self._before(graph)
-                with self._kernel_recorder.profiled(record):
+                with self._recorder.profiled(record):
                     original(graph)
                 if record is not None:
                     self._after(graph, record)
@@ -102,7 +102,7 @@ class CudaGraphCapture:
 
     @guarded
     def _capture_began(self) -> None:
-        if self._kernel_recorder.graph_depth:
+        if self._recorder.graph_depth:
             return
         self._open = _CapturedGraph()
         self.session.reader.on_read = self._note_read
@@ -136,12 +136,12 @@ class CudaGraphCapture:
     def _before(self, graph: Any) -> OpenRecord | None:
         session = self.session
         if (
-            self._kernel_recorder.graph_depth
+            self._recorder.graph_depth
             or session.steps.level is Level.STEP
             or not session.loop.on_training_thread()
         ):
             return None
-        record = self._kernel_recorder.locate(RecordName.CUDA_GRAPH_REPLAY, Level.LAYER)
+        record = self._recorder.locate(RecordName.CUDA_GRAPH_REPLAY, Level.LAYER)
         session.sink.caveat(CaveatKind.UNSEEN, INSIDE if graph in self._captures else UNKNOWN)
         for at, (tensor, is_own) in enumerate(self._tensors(graph)):
             if not is_own:
@@ -156,5 +156,5 @@ class CudaGraphCapture:
             if not reader.writers.is_scratch(tensor):
                 record.outputs += reader.unlinked(numbered(SlotName.TENSOR, at), tensor)
                 made.append((tensor, record.outputs[-1]))
-        self._kernel_recorder.graph_outputs.add(made, is_opaque=True)
+        self._recorder.graph_outputs.add(made, is_opaque=True)
         self.session.add(record)

@@ -23,16 +23,79 @@ from ...fingerprint.machine import is_distributed
 from ...sources import source_line
 from ...state.parameters import module_tensors, state_storages
 from ...tensors.in_flight import extent
+from ...tensors.leaves import tensors_in
 from ...tensors.reading import describe, read_value
-from ...torch_compat import eager as private
-from ...torch_compat.c10d import source_rank
+from ...torch_compat import c10d as private
+from ...torch_compat.eager import current_node, is_fake, is_faking
 from .layout import members, spelled
-from .signatures import FROM_ROOT, TO_ROOT, CollectiveCall
 
+REDUCING = frozenset(
+    {CollectiveName.ALL_REDUCE, CollectiveName.REDUCE_SCATTER, CollectiveName.REDUCE}
+)
+FROM_ROOT = frozenset({CollectiveName.BROADCAST, CollectiveName.SCATTER})
+TO_ROOT = frozenset({CollectiveName.REDUCE, CollectiveName.GATHER})
 # They pad each rank's pickle with whatever the memory held.
 _PADDING_CALLERS = frozenset({"all_gather_object", "gather_object", "scatter_object_list"})
 _CALLER_DEPTH = 10
 _COMPUTED = frozenset({Kind.OUTPUT, Kind.LOSS})
+
+
+@dataclass
+class CollectiveCall:
+    """A collective's arguments, however it was called."""
+
+    name: str
+    group: Any
+    inputs: list[torch.Tensor] = field(default_factory=list)
+    outputs: list[torch.Tensor] = field(default_factory=list)
+    peer: int | None = None  # as a rank of the group
+    op: str | None = None
+
+
+def describe_method(
+    method: str, group: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> CollectiveCall:
+    name, sends, receives = private.METHODS[method]
+    # In every overload the outputs come first, then the inputs, then the root or the options.
+    keys = sorted(kwargs, key=lambda k: ("output" not in k, "input" not in k, "tensor" not in k))
+    values = [*args, *(kwargs[key] for key in keys if key not in ("tag", "timeout"))]
+    call = CollectiveCall(name, group)
+    call.inputs = [] if sends is None else list(tensors_in(values[sends : sends + 1]))
+    call.outputs = [] if receives is None else list(tensors_in(values[receives : receives + 1]))
+    rest = values[(sends or 0) + 1 :]
+    if name in FROM_ROOT | TO_ROOT | POINT_TO_POINT and method != "recv_anysource":
+        peer = getattr(rest[0], "rootRank", rest[0]) if rest else 0
+        call.peer = peer if isinstance(peer, int) else None
+    if name in REDUCING:
+        call.op = next(filter(None, map(_op_name, rest)), "sum")
+    return call
+
+
+def _op_name(value: Any) -> str | None:
+    op = getattr(value, "reduceOp", value)
+    name = getattr(getattr(op, "op", op), "name", None)
+    return name.lower() if isinstance(name, str) else None
+
+
+def describe_functional(name: str, given: dict[str, Any]) -> CollectiveCall:
+    """Its outputs are what the op returns."""
+    call = CollectiveCall(name, private.resolve_group(given["group_name"]))
+    if name != CollectiveName.RECV:
+        call.inputs = list(tensors_in(next(iter(given.values()))))
+    call.peer = given.get("src", given.get("dst"))
+    call.op = str(given["reduce_op"]).lower() if "reduce_op" in given else None
+    return call
+
+
+def describe_batch(given: dict[str, Any]) -> list[CollectiveCall]:
+    group = private.resolve_group(given["group_name"])
+    transfers = zip(given["op_list"], given["peer_list"], given["tensors"], strict=False)
+    return [
+        CollectiveCall(CollectiveName.SEND, group, [tensor], [], peer)
+        if "send" in kind
+        else CollectiveCall(CollectiveName.RECV, group, [], [tensor], peer)
+        for kind, peer, tensor in transfers
+    ]
 
 
 @dataclass(eq=False)
@@ -85,16 +148,12 @@ class CollectiveRecorder:
             self.session.loop.mute_ops(was_muted)
 
     def is_recording(self) -> bool:
-        return (
-            not self.is_paused
-            and self.session.loop.on_training_thread()
-            and is_distributed()
-            and not private.is_faking()
-        )
+        is_active = not self.is_paused and self.session.loop.on_training_thread()
+        return is_active and is_distributed() and not is_faking()
 
     def launch(self, request: CollectiveCall) -> PendingCollective | None:
         session, name = self.session, request.name
-        if any(each.is_meta or private.is_fake(each) for each in request.inputs + request.outputs):
+        if any(each.is_meta or is_fake(each) for each in request.inputs + request.outputs):
             return None
         ranks = members(request.group)
         if not ranks:
@@ -151,7 +210,7 @@ class CollectiveRecorder:
         if self.session.steps.level is Level.STEP:
             record.model = call.model if call else None
             return
-        node = private.current_node() if call is None and loop.backward_depth else None
+        node = current_node() if call is None and loop.backward_depth else None
         if node is not None:
             call = loop.timelines.here().calls.at(node)
             record.source = (call and call.source) or record.source
@@ -182,7 +241,7 @@ class CollectiveRecorder:
         ]
         for tensor, slot in zip(outputs, record.outputs, strict=True):
             reader.overwritten(tensor, slot)
-        self.session.buffer.replace_slots(record)
+        self.session.buffer.replace_slots(record)  # not sooner: `overwritten` links the slots
         for tensor in pending.scratch:
             reader.overwritten(tensor, None)
         if outputs or pending.scratch:
@@ -195,7 +254,7 @@ class CollectiveRecorder:
         self.drop(pending)
         buffer = self.session.buffer
         if pending.lacks_peer and work is not None:
-            peer = pending.ranks[source_rank(work)]
+            peer = pending.ranks[private.source_rank(work)]
             record.inputs = self._identify(record.name, pending.ranks, peer)
         if pending.is_readable and buffer.position(record.id) is not None:
             slots = []

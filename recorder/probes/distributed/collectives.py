@@ -20,9 +20,14 @@ from ...tensors.in_flight import extent
 from ...tensors.leaves import tensors_in
 from ...torch_compat import c10d as private
 from ...torch_compat.eager import hide_from_dynamo
-from . import signatures
-from .collective_records import CollectiveRecorder, PendingCollective
-from .signatures import CollectiveCall
+from .collective_records import (
+    CollectiveCall,
+    CollectiveRecorder,
+    PendingCollective,
+    describe_batch,
+    describe_functional,
+    describe_method,
+)
 
 Launched = list[PendingCollective]  # by one call
 
@@ -50,15 +55,14 @@ class CollectiveCapture:
         session.patches.wrap(dist.Work, "wait", self._wrap_wait, native=True)
         session.patches.wrap(private.Future, "wait", self._wrap_wait, native=True)
         session.patches.wrap(dist, private.BROADCAST_COALESCED, self._wrap_broadcast)
+        exchange = partial(self._functional, CollectiveName.ALL_TO_ALL, waits=True)
         kernels: dict[str, private.Interceptor] = {
-            op: partial(self._functional, name) for op, name in private.FUNCTIONAL_OPS.items()
+            **{op: partial(self._functional, name) for op, name in private.FUNCTIONAL_OPS.items()},
+            private.SHARD_EXCHANGE: exchange,
+            private.BATCHED_TRANSFERS: self._batched,
+            private.WAIT: self._wait_tensor,
         }
-        kernels[private.SHARD_EXCHANGE] = partial(
-            self._functional, CollectiveName.ALL_TO_ALL, waits=True
-        )
-        kernels[private.BATCHED_TRANSFERS] = self._batched
-        kernels[private.WAIT] = self._wait_tensor
-        session.patches.add("functional collectives", private.intercept(kernels.items()))
+        session.patches.add("functional collectives", private.intercept(kernels))
 
     @guarded
     def _launch(self, describe: Callable[[], list[CollectiveCall]]) -> Launched:
@@ -97,7 +101,7 @@ class CollectiveCapture:
 
     def _wrap_method(self, method: str, original: Function) -> Function:
         def collective(group: Any, /, *args: Any, **kwargs: Any) -> Any:
-            launched = self._launch(lambda: [signatures.of_method(method, group, args, kwargs)])
+            launched = self._launch(lambda: [describe_method(method, group, args, kwargs)])
             if not launched:
                 return original(group, *args, **kwargs)
             work = self._run(launched, partial(original, group, *args, **kwargs))
@@ -107,12 +111,9 @@ class CollectiveCapture:
         return collective
 
     def _wrap_broadcast(self, original: Function) -> Function:
-        def describe(
-            group: Any, tensors: Any, buffer_size: int, src: int = 0
-        ) -> list[CollectiveCall]:
-            return [
-                CollectiveCall(CollectiveName.BROADCAST, group, list(tensors), list(tensors), src)
-            ]
+        def describe(group: Any, tensors: Any, _size: int, src: int = 0) -> list[CollectiveCall]:
+            sent = list(tensors)
+            return [CollectiveCall(CollectiveName.BROADCAST, group, sent, sent, src)]
 
         def broadcast(*args: Any, **kwargs: Any) -> Any:
             launched = None if kwargs else self._launch(partial(describe, *args))
@@ -186,16 +187,16 @@ class CollectiveCapture:
         collectives = self._collectives
         for pending in launched:
             collectives.complete(pending, work)
-            for earlier in (
-                list(collectives.pending) if pending.record.name == CollectiveName.BARRIER else ()
-            ):
+            if pending.record.name != CollectiveName.BARRIER:
+                continue
+            for earlier in list(collectives.pending):  # a barrier waits for its group's collectives
                 if earlier.ranks == pending.ranks and earlier.record.name not in POINT_TO_POINT:
                     self.session.reader.in_flight.end(earlier)
 
     def _functional(
         self, name: str, call: Callable[[], Any], given: dict[str, Any], *, waits: bool = False
     ) -> Any:
-        launched = self._launch(lambda: [signatures.of_functional(name, given)])
+        launched = self._launch(lambda: [describe_functional(name, given)])
         if not launched:
             return call()
         result = self._run(launched, call)
@@ -209,7 +210,7 @@ class CollectiveCapture:
         self._collectives.expect(pending, outputs)
 
     def _batched(self, call: Callable[[], Any], given: dict[str, Any]) -> Any:
-        launched = self._launch(partial(signatures.of_batch, given))
+        launched = self._launch(partial(describe_batch, given))
         return self._run(launched, call) if launched else call()
 
     def _wait_tensor(self, call: Callable[[], Any], given: dict[str, Any]) -> Any:

@@ -4,7 +4,7 @@ import weakref
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -19,15 +19,7 @@ from ...tensors.in_flight import extent
 from ...tensors.reading import is_dense
 from ...torch_compat import eager as private
 from ...torch_compat.c10d import accumulation_hooks
-from .collective_records import text_value
-from .signatures import REDUCING, CollectiveCall
-
-
-class _IncomingGradient(NamedTuple):
-    """A gradient on its way into an empty `.grad`."""
-
-    slot: OpenSlot
-    memory: tuple[int, int]  # its address and version
+from .collective_records import REDUCING, CollectiveCall, text_value
 
 
 @dataclass
@@ -36,7 +28,8 @@ class _WatchedPass:
 
     watched: dict[int, Parameter]
     handles: list[Any] = field(default_factory=list)
-    incoming: dict[int, _IncomingGradient] = field(default_factory=dict)
+    # Gradients on their way into an empty `.grad`: each one's slot id, and its `_memory`.
+    incoming: dict[int, tuple[int, tuple[int, int]]] = field(default_factory=dict)
     read_early: set[int] = field(default_factory=set)
     reached: dict[int, None] = field(default_factory=dict)  # in backward order
     unread_main_grads: dict[int, list[Parameter]] = field(default_factory=lambda: defaultdict(list))
@@ -75,7 +68,7 @@ class GradientRecorder:
         self, parameter: torch.Tensor, gradient: torch.Tensor, slot: OpenSlot
     ) -> None:
         if self._pass is not None:
-            self._pass.incoming[id(parameter)] = _IncomingGradient(slot, _memory(gradient))
+            self._pass.incoming[id(parameter)] = slot.id, _memory(gradient)
 
     @guarded
     def _accumulated(self, tensor: torch.Tensor) -> None:
@@ -91,14 +84,11 @@ class GradientRecorder:
 
     def _read_accumulated(self, current: _WatchedPass, parameter: Parameter) -> None:
         tensor = parameter.tensor
-        incoming = current.incoming.pop(id(tensor), None)
+        seen, memory = current.incoming.pop(id(tensor), (0, None))
         if tensor.grad is None or main_gradient(tensor) is not None:
             return
-        seen = 0
-        if incoming is not None:
-            # A hook of the script's may have run ops on it since.
-            is_same = accumulation_hooks(tensor) == 1 or incoming.memory == _memory(tensor.grad)
-            seen = incoming.slot.id if is_same else 0
+        if seen and accumulation_hooks(tensor) != 1 and memory != _memory(tensor.grad):
+            seen = 0  # a hook of the script's has run ops on it since
         self._record_local(parameter, tensor.grad, seen)
 
     def _record_local(self, parameter: Parameter, gradient: torch.Tensor, seen: int = 0) -> None:
@@ -209,5 +199,6 @@ def _main_grad(parameter: Parameter) -> torch.Tensor:
 
 
 def _memory(tensor: torch.Tensor) -> tuple[int, int]:
+    """Its address and version."""
     local = private.local_tensor(tensor)
     return local.data_ptr() if is_dense(local) else id(local), private.version(tensor)

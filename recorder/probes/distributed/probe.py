@@ -14,12 +14,10 @@ from ...core.patches import Function
 from ...core.session import Session
 from ...fingerprint.machine import is_distributed
 from ...torch_compat import c10d as private
-from ...torch_compat.eager import current_node
 from ...torch_compat.features import COLLECTIVES
 from .collective_records import CollectiveRecorder
 from .collectives import CollectiveCapture
-from .ddp import DdpCapture
-from .fsdp import FsdpCapture
+from .data_parallel import DdpCapture, FsdpCapture
 from .gradients import GradientRecorder
 from .layout import Placements
 
@@ -40,10 +38,9 @@ class DistributedCapture(Listener):
         session, patches, collectives = self._session, self._session.patches, self._collectives
         gradients, ddp, fsdp = self._gradients, self._ddp, self._fsdp
         collectives.reduces_gradients = lambda it: fsdp.is_reducing or gradients.is_reduced_by(it)
-        gradients.on_accumulated = lambda tensor: ddp.accumulated(tensor, current_node())
-        session.state.use_sharding(
-            fsdp.unsharded_copies, Placements(session.sink, ddp.group_of).place
-        )
+        gradients.on_accumulated = ddp.accumulated
+        placements = Placements(session.sink, ddp.group_of)
+        session.state.use_sharding(fsdp.unsharded_copies, placements.place)
         session.listen(self)
         collectives.install()
         patches.add("gradient accumulation hooks", gradients.unhook)

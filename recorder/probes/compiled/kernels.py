@@ -1,6 +1,7 @@
-"""The kernels that Inductor generated: C++ on the CPU, Triton on a GPU."""
+"""Hooks on the kernels that bypass the dispatcher: Inductor's, and the user's own."""
 
 import contextlib
+import inspect
 import sys
 import weakref
 from collections.abc import Iterator, Sequence
@@ -15,13 +16,16 @@ import torch
 from tracetui.trace.vocabulary import SlotName, numbered
 
 from ...core.patches import Function
-from ...sources import source_line
+from ...sources import short_path, source_line
 from ...tensors.provenance import Owner
 from ...tensors.reading import is_dense
 from ...torch_compat import inductor as private
-from .access import PointerAccess, triton_access
-from .generated_module import BufferContent, CallLine, GeneratedModule
+from ...torch_compat.eager import hide_from_dynamo
+from . import extensions
 from .kernel_records import KernelArgument, KernelCall, KernelRecorder
+from .kernel_source import BufferContent, CallLine, GeneratedModule, PointerAccess, triton_access
+
+_OURS = "recorder.tensors.digest"  # the package of the recorder's own Triton kernels
 
 
 @dataclass(frozen=True)
@@ -42,10 +46,10 @@ class _WatchedGraph:
 
 
 class GeneratedKernels:
-    """Records the kernels of the graph that is running, with the user's line and module."""
+    """Records Inductor's C++ and Triton kernels, each with the user's line and module."""
 
-    def __init__(self, kernel_recorder: KernelRecorder) -> None:
-        self._kernel_recorder = kernel_recorder
+    def __init__(self, recorder: KernelRecorder) -> None:
+        self._recorder = recorder
         self._graph: _WatchedGraph | None = None
         self._accesses: weakref.WeakKeyDictionary[Any, PointerAccess] = weakref.WeakKeyDictionary()
         self._owners: dict[int, tuple[str, str, str]] = {}
@@ -56,7 +60,7 @@ class GeneratedKernels:
         self, graph: Any, code: GeneratedModule, inputs: Sequence[object]
     ) -> Iterator[None]:
         """The generated module calls our wrappers of its C++ kernels, for this one run."""
-        ids = self._kernel_recorder.session.buffer.ids
+        ids = self._recorder.session.buffer.ids
         newest = ids[-1] if ids else None
         current = _WatchedGraph(
             f"{private.graph_key(graph)}.py", source_line(), code, self._owners_of(inputs)
@@ -83,13 +87,13 @@ class GeneratedKernels:
             if self._graph is None or kwargs.get("benchmark_run"):
                 return original(tuner, *args, **kwargs)
             describe = partial(self._describe_triton, tuner, args)
-            return self._kernel_recorder.call(describe, original, (tuner, *args), kwargs)
+            return self._recorder.call(describe, original, (tuner, *args), kwargs)
 
         return run
 
     def _run_cpp(self, name: str, access: PointerAccess, kernel: Function, *args: Any) -> Any:
         describe = partial(self._describe, name, access, access.names, args)
-        return self._kernel_recorder.call(describe, kernel, args, {})
+        return self._recorder.call(describe, kernel, args, {})
 
     def _describe_triton(self, tuner: Any, args: Sequence[object]) -> KernelCall | None:
         if tuner not in self._accesses:
@@ -97,7 +101,7 @@ class GeneratedKernels:
         name, names = private.generated_name(tuner), private.generated_arguments(tuner)
         call = self._describe(name, self._accesses[tuner], names, args)
         if call is not None:
-            call.launch_settings = lambda: {"config": _config_text(private.chosen_config(tuner))}
+            call.launch_settings = lambda: {"config": private.chosen_config(tuner)}
         return call
 
     def _describe(
@@ -111,16 +115,11 @@ class GeneratedKernels:
             name = names[at] if at < len(names) else numbered(SlotName.ARGUMENT, at)
             content = line.arguments[at] if at < len(line.arguments) else BufferContent.REUSED
             arguments.append(_argument(name, private.pointed_at(value), access, content))
-        return KernelCall(
-            kernel,
-            _without_own_results(arguments),
-            graph.owner(line),
-            line.source or graph.caller,
-            is_pure=True,
-        )
+        owner, source = graph.owner(line), line.source or graph.caller
+        return KernelCall(kernel, _without_own_results(arguments), owner, source, is_pure=True)
 
     def _owners_of(self, inputs: Sequence[object]) -> dict[int, tuple[str, str]]:
-        session = self._kernel_recorder.session
+        session = self._recorder.session
         as_of = session.steps.number, len(session.models.known)
         if as_of != self._owners_as_of:
             self._owners_as_of, self._owners = as_of, session.state.owners()
@@ -132,7 +131,7 @@ class GeneratedKernels:
 
     def _relocate_ops(self, graph: _WatchedGraph, newest_before: int | None) -> None:
         """Give the graph's ops the user's lines: the dispatch mode saw the generated module's."""
-        buffer = self._kernel_recorder.session.buffer
+        buffer = self._recorder.session.buffer
         for at in reversed(range(len(buffer))):
             if buffer.ids[at] == newest_before:
                 return
@@ -175,5 +174,96 @@ def _memory(argument: KernelArgument) -> torch.UntypedStorage | None:
     return value.untyped_storage() if isinstance(value, torch.Tensor) and is_dense(value) else None
 
 
-def _config_text(config: dict[str, object]) -> str:
-    return " ".join(f"{name}={value}" for name, value in config.items())
+class CustomKernels:
+    """Records the user's Triton launches, and functions marked with `recorder.kernel`."""
+
+    def __init__(self, recorder: KernelRecorder) -> None:
+        self._recorder = recorder
+        self._accesses: weakref.WeakKeyDictionary[Any, PointerAccess] = weakref.WeakKeyDictionary()
+
+    def install(self) -> None:
+        patches, recorders = self._recorder.session.patches, extensions.recorders
+        recorders.append(self._run_marked)
+        patches.add("recorder.kernel", lambda: recorders.remove(self._run_marked))
+        for module, owner in private.USER_TRITON:
+            patches.wrap_on_import(module, owner, "run", self._wrap_triton)
+        for module, owner, method in private.TRIALS:
+            patches.wrap_on_import(module, owner, method, self._wrap_trials)
+
+    def _wrap_triton(self, original: Function) -> Function:
+        def run(kernel: Any, /, *args: Any, **kwargs: Any) -> Any:
+            is_ours = _OURS in (getattr(kernel.fn, "__module__", None) or "")
+            if is_ours or kwargs.get("warmup"):
+                return original(kernel, *args, **kwargs)
+            describe = partial(self._describe_triton, kernel, args, kwargs)
+            return self._recorder.call(describe, original, (kernel, *args), kwargs)
+
+        return run
+
+    def _wrap_trials(self, original: Function) -> Function:
+        def run_trials(*args: Any, **kwargs: Any) -> Any:
+            with self._recorder.muted():
+                return original(*args, **kwargs)
+
+        return run_trials
+
+    def _describe_triton(self, kernel: Any, args: Any, kwargs: dict[str, Any]) -> KernelCall:
+        if kernel.fn not in self._accesses:
+            self._accesses[kernel.fn] = triton_access(kernel)
+        access = self._accesses[kernel.fn]
+        given = dict(zip(access.names, args, strict=False)) | kwargs
+        arguments = [
+            self._argument(
+                name,
+                private.pointed_at(value),
+                name in access.loads or access.reads(name),
+                access.writes(name),
+            )
+            for name, value in given.items()
+            if name not in ("grid", "warmup")
+        ]
+        grids = [kwargs.get("grid")]
+        if callable(choose := grids[0]):
+            # The launch itself asks, so that the user's function runs once.
+            def choose_and_note(meta: Any) -> Any:
+                grids.append(choose(meta))
+                return grids[-1]
+
+            kwargs["grid"] = choose_and_note
+        call = KernelCall(kernel.fn.__name__, arguments, source=_launching_line())
+        call.launch_settings = lambda: {"grid": grids[-1]}
+        return call
+
+    def _run_marked(self, name: str, function: Function, args: Any, kwargs: dict[str, Any]) -> Any:
+        describe = partial(self._describe_marked, name, function, args, kwargs)
+        return self._recorder.call(describe, function, args, kwargs)
+
+    hide_from_dynamo(_run_marked.__code__, callees_too=False)
+
+    def _describe_marked(
+        self, name: str, function: Function, args: Any, kwargs: dict[str, Any]
+    ) -> KernelCall:
+        try:
+            given = inspect.signature(function).bind(*args, **kwargs).arguments
+        except (TypeError, ValueError):  # an extension's function may have no signature
+            given = {numbered(SlotName.INPUT, at): value for at, value in enumerate(args)} | kwargs
+        # Nothing says which of its tensors an extension writes.
+        arguments = [self._argument(key, value, True, True) for key, value in given.items()]
+        return KernelCall(name, arguments, returns_results=True)
+
+    def _argument(
+        self, name: str, value: object, is_read: bool, is_written: bool
+    ) -> KernelArgument:
+        tensors = [tensor for _, tensor in KernelArgument(name, value).tensors()]
+        writers = self._recorder.session.reader.writers
+        is_blank = bool(tensors) and all(map(writers.is_blank, tensors))
+        return KernelArgument(name, value, is_read and not is_blank, is_written)
+
+
+def _launching_line() -> str | None:
+    """The nearest line of the user's, outside Triton's own code."""
+    for frame, line in walk_stack(sys._getframe(1)):
+        is_tritons = str(frame.f_globals.get("__name__")).startswith("triton.")
+        if not is_tritons and (shown := short_path(frame.f_code.co_filename)):
+            return f"{shown}:{line}"
+    return None

@@ -1,6 +1,6 @@
-"""DistributedDataParallel: when its reducer runs, how its buckets lie, and what it replicates.
+"""DDP and FSDP2: when each reduces its gradients, and which copies of a parameter it keeps.
 
-The reducer works in C++, in a hook on each parameter's node and in a callback after the graph.
+DDP's reducer works in C++, in a hook on each parameter's node and in a callback after the graph.
 Nothing that it does there is recorded: its buckets are laid out differently after a resume, and
 hold stale bytes. Its work shows as each parameter's gradient before and after.
 """
@@ -20,16 +20,16 @@ from tracetui.trace.vocabulary import RecordName, SlotName
 
 from ...buffer.records import OpenRecord
 from ...core.patches import Function
-from ...core.session import guarded
+from ...core.session import Session, guarded
 from ...fingerprint.machine import is_distributed
 from ...tensors.reading import hashed, read_value
 from ...torch_compat import c10d as private
-from ...torch_compat.eager import unobserved
+from ...torch_compat.eager import current_node, unobserved
 from ...torch_compat.features import DDP
 from .collective_records import CollectiveRecorder
 from .collectives import followed_by
 from .gradients import GradientRecorder
-from .layout import members, spelled
+from .layout import members, mesh_group, spelled
 
 # Under these, the ranks' weights differ on purpose.
 _LOCAL_HOOKS = frozenset({"post_localSGD_hook", "noop_hook"})
@@ -164,15 +164,14 @@ class DdpCapture:
     def _graph_begins(self, _: object) -> None:
         private.after_graph(self._enter_reducer)
 
-    def accumulated(self, parameter: torch.Tensor, node: Any) -> None:
-        """The reducer's hook on this node is next, and a hook added now comes after it."""
+    def accumulated(self, parameter: torch.Tensor) -> None:
+        """The reducer's hook on the running node is next, and a hook added here comes after it."""
         for replica in self._replicas:
             if id(parameter) in replica.positions:
                 replica.reached.add(id(parameter))
-                if replica.will_reduce and node is not None:
-                    self.session.loop.note_collective(
-                        ("DDP reduce", replica.group, replica.reduces)
-                    )
+                if replica.will_reduce and (node := current_node()) is not None:
+                    collective = "DDP reduce", replica.group, replica.reduces
+                    self.session.loop.note_collective(collective)
                     self._handles.append(node.register_hook(self.leave_reducer))
                     self._enter_reducer()
 
@@ -246,3 +245,74 @@ class DdpCapture:
 def _parameters(ddp: Any) -> list[torch.Tensor]:
     named = ddp.module.named_parameters()
     return [each for name, each in named if name not in ddp.parameters_to_ignore]
+
+
+class FsdpCapture:
+    """Notes FSDP2's unsharded copies, and records each sharded gradient once it is ready."""
+
+    def __init__(self, session: Session, gradients: GradientRecorder) -> None:
+        self.session = session
+        self.is_reducing = False
+        self._gradients = gradients
+        self._parameters: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._reduced: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()
+
+    def install(self) -> None:
+        wrap = self.session.patches.wrap_on_import
+        wrap(*private.FSDP_PARAMETER, "to_unsharded", partial(followed_by, self._register))
+        wrap(*private.FSDP_GROUP, "post_backward", self._wrap_reduce)
+        wrap(*private.FSDP_GROUP, "finalize_backward", partial(followed_by, self._finalized))
+
+    @guarded
+    def _register(self, parameter: Any, _: object) -> None:
+        self._parameters.add(parameter)
+
+    def unsharded_copies(self) -> list[tuple[torch.Tensor, torch.Tensor]]:
+        """Each with its sharded parameter."""
+        return [pair for each in self._parameters for pair in private.unsharded_copies(each)]
+
+    def _wrap_reduce(self, original: Function) -> Function:
+        def post_backward(group: Any, /, *args: Any, **kwargs: Any) -> Any:
+            phase = self._reduce_begins(group)
+            if phase is None:
+                return original(group, *args, **kwargs)
+            try:
+                return original(group, *args, **kwargs)
+            finally:
+                self.is_reducing = False
+                self.session.loop.end_reduce(phase)
+
+        return post_backward
+
+    @guarded
+    def _reduce_begins(self, group: Any) -> Phase | None:
+        session = self.session
+        if not (session.loop.on_training_thread() and is_distributed()):
+            return None
+        try:
+            if not private.reduces_gradients(group):
+                return None
+            if private.completes_a_reduce(group):
+                self._reduced[group] = False
+        except AttributeError:
+            session.sink.caveat(CaveatKind.UNSEEN, "FSDP2's reduce, on this release of torch")
+            return None
+        self.is_reducing = True
+        return session.loop.begin_reduce()
+
+    @guarded
+    def _finalized(self, group: Any, _: object) -> None:
+        """By this point the current stream has waited for the reduce."""
+        if group in self._reduced:
+            self._reduced[group] = True
+            if not self.session.loop.backward_depth:  # a pipeline schedule reduces by itself
+                self.record_reduces()
+
+    def record_reduces(self) -> None:
+        by_ranks: dict[str, list[torch.Tensor]] = {}
+        for group in [each for each, is_ready in self._reduced.items() if is_ready]:
+            del self._reduced[group]
+            tensors = by_ranks.setdefault(mesh_group(private.fsdp_mesh(group)), [])
+            tensors += reversed(private.sharded_parameters(group))
+        for ranks, tensors in by_ranks.items():
+            self._gradients.record_reduced(tensors, ranks, in_place=False)

@@ -1,4 +1,4 @@
-"""What the Python module that Inductor generated for a graph says about its buffers.
+"""What the source of a kernel, or of a graph's generated module, says that it reads and writes.
 
 Only what Inductor's cache keeps is used, so a run that compiles and one that loads agree.
 """
@@ -6,19 +6,158 @@ Only what Inductor's cache keeps is used, so a run that compiles and one that lo
 import ast
 import contextlib
 import enum
+import functools
 import re
 from bisect import bisect_right
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 
 from ...sources import short_path
+from ...torch_compat import inductor as private
 from ..ops.op_facts import OpFacts, facts_about
-from .access import PointerAccess, cpp_access
 
+MOST_DEPTH = 8
+
+_CPP_SIGNATURE = re.compile(r'extern "C"[^(;]*?\bvoid\s+\w+\s*\(([^)]*)\)')
 _FRAME = re.compile(r'File "([^"]+)", line (\d+)')
 _ALLOCATORS = ("empty_strided", "alloc_from_pool")
 _CHECKS = ("assert_", "copy_misaligned", "copy_if_misaligned")
+
+
+@dataclass
+class PointerAccess:
+    """The names of a kernel's arguments, and which of them it loads from and stores to."""
+
+    names: list[str] = field(default_factory=list)
+    loads: set[str] = field(default_factory=set)
+    stores: set[str] = field(default_factory=set)
+    stores_first: set[str] = field(default_factory=set)  # what they held before does not matter
+
+    def load(self, names: set[str]) -> None:
+        self.loads |= names
+
+    def store(self, names: set[str]) -> None:
+        self.stores_first |= names - self.loads
+        self.stores |= names
+
+    def writes(self, name: str) -> bool:
+        """A pointer that the source does not explain may be used in any way."""
+        return name in self.stores or name not in self.loads
+
+    def reads(self, name: str) -> bool:
+        return name not in self.stores_first
+
+
+def cpp_access(source: str) -> PointerAccess:
+    access = PointerAccess()
+    signature = _CPP_SIGNATURE.search(source)
+    if signature is None:
+        return access
+    body = source[signature.end() :]
+    for parameter in filter(str.strip, signature[1].split(",")):
+        name = parameter.replace("*", " ").split()[-1]
+        access.names.append(name)
+        if "const" in parameter.split() or _is_loaded_first(name, body):
+            access.load({name})
+        if "const" not in parameter.split():
+            access.store({name})
+    return access
+
+
+def _is_loaded_first(name: str, body: str) -> bool:
+    alias = re.compile(rf"auto (\w+) = {name};")
+    names = "|".join([name, *alias.findall(body)])
+    first = re.search(rf"^.*\b({names})\b.*$", alias.sub("", body), re.MULTILINE)
+    if first is None:
+        return False
+    is_store = re.search(rf"\.store\(({names})\b|^\s*({names})\[.*\] = ", first[0])
+    # An output's first use may be a library call, such as a transpose into it.
+    return not is_store and (name.startswith("in_out_ptr") or "atomic_add" in first[0])
+
+
+def triton_access(kernel: Any) -> PointerAccess:
+    access = PointerAccess(list(kernel.arg_names))
+    _PointerFlow(access, kernel, {name: {name} for name in access.names}, depth=0).follow()
+    return access
+
+
+@functools.lru_cache(maxsize=1024)
+def _body(source: str) -> list[ast.stmt]:
+    try:
+        parsed = ast.parse(source).body
+    except SyntaxError:
+        return []
+    return parsed[0].body if parsed and isinstance(parsed[0], ast.FunctionDef) else []
+
+
+class _PointerFlow:
+    """Follows each argument through pointer arithmetic and calls, in the order of the text."""
+
+    def __init__(
+        self, access: PointerAccess, kernel: Any, derived: dict[str, set[str]], depth: int
+    ) -> None:
+        self._access = access
+        self._kernel = kernel
+        self._derived = derived  # the arguments that each variable may point into
+        self._depth = depth
+        self._returned: set[str] = set()
+
+    def follow(self) -> set[str]:
+        for statement in _body(private.triton_source(self._kernel)):
+            self._visit(statement)
+        return self._returned
+
+    def _visit(self, node: ast.AST) -> set[str]:
+        if isinstance(node, ast.Name):
+            return set(self._derived.get(node.id, ()))
+        if isinstance(node, ast.Call):
+            return self._call(node)
+        if isinstance(node, ast.Attribute) and node.attr in ("dtype", "type", "shape"):
+            return set()
+        if isinstance(node, ast.Assign | ast.AugAssign | ast.AnnAssign) and node.value:
+            for target in node.targets if isinstance(node, ast.Assign) else [node.target]:
+                self._assign(target, node.value)
+            return set()
+        found = set().union(*map(self._visit, ast.iter_child_nodes(node)))
+        if isinstance(node, ast.Return):
+            self._returned |= found
+        return set() if isinstance(node, ast.Compare) else found
+
+    def _assign(self, target: ast.expr, value: ast.expr) -> None:
+        if isinstance(target, ast.Tuple) and isinstance(value, ast.Tuple):
+            for pair in zip(target.elts, value.elts, strict=False):
+                self._assign(*pair)
+            return
+        found = self._visit(value)
+        for name in ast.walk(target):
+            if isinstance(name, ast.Name):
+                self._derived[name.id] = self._derived.get(name.id, set()) | found
+
+    def _call(self, node: ast.Call) -> set[str]:
+        function = node.func
+        owner = self._visit(function.value) if isinstance(function, ast.Attribute) else set()
+        arguments = [self._visit(argument) for argument in node.args]
+        keywords = {each.arg or "": self._visit(each.value) for each in node.keywords}
+        name = function.attr if isinstance(function, ast.Attribute) else getattr(function, "id", "")
+        if name in private.TRITON_LOADS | private.TRITON_STORES or name.startswith("atomic_"):
+            pointer = owner or (arguments[0] if arguments else keywords.get("pointer", set()))
+            if name not in private.TRITON_STORES:
+                self._access.load(pointer)
+            if name not in private.TRITON_LOADS:
+                self._access.store(pointer)
+            return set()
+        callee = self._resolve(function)
+        if private.is_triton_function(callee) and self._depth < MOST_DEPTH:
+            passed = dict(zip(callee.arg_names, arguments, strict=False)) | keywords
+            return _PointerFlow(self._access, callee, passed, self._depth + 1).follow()
+        return owner.union(*arguments, *keywords.values())
+
+    def _resolve(self, node: ast.expr) -> Any:
+        if isinstance(node, ast.Attribute):
+            return getattr(self._resolve(node.value), node.attr, None)
+        return private.triton_globals(self._kernel).get(getattr(node, "id", ""))
 
 
 class BufferContent(enum.Enum):
@@ -42,7 +181,7 @@ class CallLine:
 
 
 class GeneratedModule:
-    """Its C++ kernels, the lines that launch something, and what each returned buffer holds."""
+    """The Python module that Inductor generated for a graph: its kernels, calls and buffers."""
 
     def __init__(self, source: str, stack_traces: list[tuple[int, str]]) -> None:
         self.cpp_kernels: dict[str, PointerAccess] = {}
@@ -94,11 +233,8 @@ class GeneratedModule:
         line = self._lines[value.lineno - 1]
         content = self._content_of(value)
         if line.endswith(("# reuse", "# alias")):
-            content = (
-                BufferContent.UNINITIALISED
-                if content is BufferContent.UNINITIALISED
-                else BufferContent.REUSED
-            )
+            if content is not BufferContent.UNINITIALISED:
+                content = BufferContent.REUSED
             if line.endswith("# alias"):
                 self._bases[name] = _buffer(value)
         elif isinstance(value, ast.Call) and not _buffer(value):
