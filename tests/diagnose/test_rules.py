@@ -20,12 +20,28 @@ from tests.scripted_runs import Script
 from tests.store.building import TENSOR, op, step, write
 from tests.training import summary_of
 from tracetui.diagnose import ranking, rules
+from tracetui.diagnose.arguments import Slip
+from tracetui.diagnose.audit.survey import OpSite
 from tracetui.diagnose.diagnosis import Diagnosis, diagnose, explain_collective, explain_replicas
+from tracetui.diagnose.generators import Draw
+from tracetui.diagnose.hazards import CATALOGUE, DeterminismLevel
 from tracetui.diagnose.ranking import Directness, Specificity, all_rules, ranked, rule
-from tracetui.diagnose.result import CauseKind, SettingDifference, likely, shown
+from tracetui.diagnose.result import CauseKind, Evidence, SettingDifference, likely, shown
+from tracetui.diagnose.rules.data import DataSuspect
+from tracetui.diagnose.rules.python_values import Variation
+from tracetui.job.guarantees import check
 from tracetui.report import audit
-from tracetui.report.causes import cause_of, computation, inputs, state, templates
+from tracetui.report.causes import (
+    WORDING,
+    cause_of,
+    closer_look,
+    computation,
+    inputs,
+    state,
+    templates,
+)
 from tracetui.store.reading.reader import RankTrace
+from tracetui.trace.metadata import Guarantee
 from tracetui.trace.records import Kind, Launch, Level, Phase, Record
 
 STEP = Level.STEP
@@ -183,6 +199,56 @@ def test_every_row_of_wording_uses_only_what_its_evidence_holds():
         used = {re.match(r"\w+", name)[0] for _, name, _, _ in fields}
         assert used | set(condition) <= given[code] | context, key
         assert {how for _, _, how, _ in fields} <= {"", ",", *templates.SPELLINGS}, key
+
+
+def test_every_row_of_wording_can_be_filled(tmp_path):
+    """With every value set, each variant is filled too. Few of them are reached by training."""
+    facts = diagnose(Script(parts=2).compare(tmp_path).result).facts
+    both = next(pair.differing[0] for pair in facts.onward if pair.differing)
+    tensor = replace(both[0], slot=TENSOR)
+    setting = SettingDifference("env.OMP_NUM_THREADS", "1", None)
+    draw = Draw("aten.rand", None, "train.py:3", (), 0)
+    site = OpSite("aten.put", Phase.FORWARD, "Net", "fc", None)
+    by_names = {
+        "record counterpart eval_pass training_module reader": op(),
+        "made_by rebuilt_by other read_by": op(),
+        "step equal_at equal_before since calls mismatches group cpu_threads": 3,
+        "held world_size previous_step": 3,
+        "records": (WEIGHT, GRADIENT),
+        "a b": tensor,
+        "change config argument step_counts": both,
+        "changes values": (both, (None, tensor)),
+        "setting hash_seed commit seeds workers": setting,
+        "settings": (setting,),
+        "draw draw_in_a": draw,
+        "training_dropout module": ("Net", "drop"),
+        "ranks steps backward_passes": (1, 2),
+        "differing equal slots keys code_keys unseeded ops outside names": ("x", "y"),
+        "generator": "numpy",
+        "slip": Slip.AHEAD,
+        "variation": Variation.IRREGULAR,
+        "suspects": tuple(DataSuspect),
+        "hazard": CATALOGUE[0],
+        "mode": DeterminismLevel.WARN_ONLY,
+        "requirement": check({}, Guarantee.RERUN)[0].requirement,
+        "sites": (site,),
+        "again replay": closer_look(facts),
+    }
+    usual = {name: value for names, value in by_names.items() for name in names.split()}
+    unusual = {
+        "attention-backends-differ": {"a": op(), "b": None},
+        "writers-differ": {"a": op(), "b": op()},
+        "strides-differ": {"a": (1, 2), "b": ()},
+        "optimizers-differ": {"a": "Adam#2", "b": "SGD"},
+        "resharded-state-differs": {"differing": 1, "records": 2},
+        "settings-differ": {"op": op()},
+    }
+    context = "original restored resumed has_ops lacks_ops previous_step again replay"
+    context += " guarantee record_ops names place"
+    for code, names in evidence_in_source().items():
+        data = {name: usual.get(name, "x") for name in (*names, *context.split())}
+        evidence = Evidence(code, **data | unusual.get(code, {}))
+        assert any(templates.fill({**WORDING, **audit.WORDING}, evidence)), code
 
 
 def test_a_longer_run_costs_the_rules_no_more_reads(tmp_path, monkeypatch):

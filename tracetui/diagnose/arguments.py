@@ -7,8 +7,7 @@ from tracetui.comparison.step.align import Values
 from tracetui.comparison.step.origin import OriginKind
 from tracetui.trace.records import Record, Slot
 
-from .facts import FROM_PYTHON, Facts, fact, name_of
-from .history import History
+from .facts import FROM_PYTHON, Facts, History, Recorded, fact, name_of, slots_of
 from .result import Evidence
 
 # A coin can fall alike a few times, so a branch needs more steps than a number to count as fixed.
@@ -85,21 +84,13 @@ def earlier_value(facts: Facts, record: Record, both: Values) -> Evidence | None
         if theirs.digest in then and ours.digest not in then:
             return Evidence("value-over-time", step=step, slip=slip)
     first = _digests(original, original.first, record, ours.slot.name)
-    return (
-        Evidence("value-over-time", step=original.first, slip=None)
-        if first and ours.digest not in first
-        else None
-    )
+    has_changed = first and ours.digest not in first
+    return Evidence("value-over-time", step=original.first, slip=None) if has_changed else None
 
 
 def _digests(side: History, step: int, like: Record, name: str) -> set[int]:
-    return {
-        digest
-        for record, digests in side.calls(step, like)
-        for _, digest in named_slots(record, digests, name)
-    }
+    return {digest for call in side.calls(step, like) for _, digest in named_slots(call, name)}
 
 
-def named_slots(record: Record, digests: list[int], name: str) -> list[tuple[Slot, int]]:
-    slots = zip((*record.inputs, *record.outputs), digests, strict=True)
-    return [(slot, digest) for slot, digest in slots if slot.name == name]
+def named_slots(call: Recorded, name: str) -> list[tuple[Slot, int]]:
+    return [(slot, digest) for slot, digest in slots_of(call) if slot.name == name]

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from tracetui.comparison.ranks.origin_rank import Divergence
 from tracetui.comparison.ranks.replicas import ReplicaMismatch
 from tracetui.comparison.step.exchanges import exchange_of, members
-from tracetui.comparison.step.judgement import StepDiff
 from tracetui.comparison.verdict.result import ComparisonResult
 from tracetui.trace.vocabulary import RecordName, ValueType
 
@@ -39,7 +38,11 @@ def diagnose(result: ComparisonResult) -> Diagnosis:
     if result.place is None:
         return Diagnosis(settings, ())
     if result.resharding:
-        only = explain_resharding(result.resharding.diff)
+        diff = result.resharding.diff
+        seen = Evidence(
+            "resharded-state-differs", differing=len(diff.counted), records=len(diff.pairs)
+        )
+        only = Candidate("reshard", shown(CauseKind.STATE, seen))
     elif result.replica_mismatch:
         only = explain_replicas(result.replica_mismatch)
     elif first is None:
@@ -105,10 +108,3 @@ def explain_replicas(found: ReplicaMismatch) -> Candidate:
         return Candidate("replica-eval", unexplained(Evidence("eval-on-some-ranks")))
     seen = Evidence("replicas-updated-apart", step=found.step)
     return Candidate("replica-update", unexplained(seen))
-
-
-def explain_resharding(diff: StepDiff) -> Candidate:
-    differs = Evidence(
-        "resharded-state-differs", differing=len(diff.counted), records=len(diff.pairs)
-    )
-    return Candidate("reshard", shown(CauseKind.STATE, differs))

@@ -4,13 +4,13 @@ import re
 import shlex
 from fnmatch import fnmatchcase
 
-from tracetui.job.conditions import is_chosen_seed, uses_gpu
+from tracetui.job.guarantees import is_chosen_seed, uses_gpu
 from tracetui.store.reading.reader import RankTrace
 from tracetui.trace.metadata import Fingerprint, Guarantee, Setting
 from tracetui.trace.vocabulary import without_ordinal
 
 from .result import Relevance, SettingDifference
-from .setting_rules import KERNEL_PACKAGES, RULES, DeviceScope, SettingRule
+from .setting_rules import KERNEL_PACKAGES, RULES, SettingRule
 
 _OUTPUT_FLAG = re.compile(
     r"(-o|-*(out|output|log|logging|save)([_.-]?(dir|path|file))?"
@@ -85,14 +85,14 @@ def _relevance(
         return Relevance.HARMLESS, "Only the starting state is promised."
     if guarantee is rule.allowed_by:
         return Relevance.HARMLESS, "The checkpoint is meant to replace it."
-    if rule.device is DeviceScope.GPU and not any(on_gpu):
+    if rule.device == "gpu" and not any(on_gpu):
         return Relevance.HARMLESS, "Neither run used a GPU."
     if key.startswith("command") and _inputs(a, guarantee) == _inputs(b, guarantee):
         return Relevance.HARMLESS, "The arguments that differ seem to name only files or the job."
     if key == "seed.torch" and not (is_chosen_seed(a) or is_chosen_seed(b)):
         return rule.relevance, f"Neither run seems to seed torch. {rule.why}"
     if rule.relevance is Relevance.CHANGES_BITS:
-        if rule.device is DeviceScope.CPU and all(on_gpu):
+        if rule.device == "cpu" and all(on_gpu):
             return Relevance.MAY_CHANGE_BITS, f"{rule.why} These runs train on a GPU."
         if not key.startswith("env.") and (key not in ours or key not in theirs):
             return Relevance.MAY_CHANGE_BITS, f"Only one trace holds it. {rule.why}"

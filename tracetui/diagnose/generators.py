@@ -1,21 +1,146 @@
 """Why a global generator's state differs: never seeded, not restored, or drawn on, and where."""
 
-from collections.abc import Callable, Iterable
+import re
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from dataclasses import dataclass, field
 
 from tracetui.comparison.step.align import Pair, one_side
-from tracetui.comparison.step.events import Event
-from tracetui.job.conditions import is_chosen_seed
+from tracetui.comparison.step.events import Event, Value
+from tracetui.job.guarantees import is_chosen_seed
 from tracetui.trace.errors import DamagedStep
-from tracetui.trace.records import Kind
-from tracetui.trace.vocabulary import RecordName, SlotName
+from tracetui.trace.records import Kind, Record, Role
+from tracetui.trace.vocabulary import RecordName, SlotName, drawing_op
 
-from . import draws
-from .draws import Draw
-from .facts import Facts, fact
+from .facts import Facts, History, added_differs, added_value, fact, is_training, slots_of
 from .result import CauseKind, Evidence, Explanation, likely, shown, shown_if
 
 STEPS_WALKED_BACK = 20
 TORCH = SlotName.TORCH_RNG
+# DataLoader takes its base seed, and its sampler's, with this op.
+LOADER_OP = "aten.random_"
+# Ops and module classes that draw in training mode alone.
+_DROPOUT = re.compile(r"drop|bernoulli_|rrelu|attention|stochasticdepth", re.IGNORECASE)
+
+ModuleName = tuple[str | None, str | None]  # the model, and the module in it
+
+
+@dataclass(frozen=True)
+class Draw:
+    """A draw by an op, or by a module. With neither, it is assumed of a loop over a DataLoader."""
+
+    op: str | None
+    module: ModuleName | None
+    source: str | None
+    amount: Hashable = field(repr=False)  # equal for draws that take equally much
+    state: int = field(repr=False)  # of the generator before it
+    training_dropout: ModuleName | None = None  # it drew in a pass that trains nothing
+
+    @property
+    def is_assumed(self) -> bool:
+        return self.op is None and self.module is None
+
+
+def _argument(event: Event, name: str) -> Value | None:
+    return next((value for value in event.values if value.slot.name == name), None)
+
+
+def _training_dropouts(events: list[Event]) -> dict[Event, ModuleName]:
+    """Dropout's ops and results in a pass that trains nothing, with the module left training."""
+    found: dict[Event, ModuleName] = {}
+    trains: dict[ModuleName, bool] = {}
+    validates = False
+    for event in events:
+        record = event.record
+        if not record.nested:
+            grad = added_value(event, SlotName.GRAD_ENABLED)
+            learns = is_training(event) and grad is not None and grad.digest
+            validates = record.kind is Kind.INPUT and not learns
+        module = record.model, record.module
+        if record.kind is Kind.INPUT:
+            trains[module] = is_training(event)
+        elif validates and trains.get(module) and _DROPOUT.search(record.name):
+            found[event] = module
+    return found
+
+
+def _is_a_draw(event: Event) -> bool:
+    """Some ops are tagged as random, and draw only when an argument says so."""
+    if event.record.kind is not Kind.OP or added_value(event, SlotName.RNG) is None:
+        return False
+    if "attention" in event.record.name and event.record.name.startswith("aten."):
+        dropout = _argument(event, "dropout_p")
+        return dropout is not None and bool(dropout.digest)
+    training = _argument(event, "training") or _argument(event, "train")
+    if training is None:
+        return "rrelu" not in event.record.name
+    return bool(training.digest)
+
+
+def drew_differently(pair: Pair) -> bool:
+    """Whether it is a random op whose generator's state differs."""
+    return bool(pair.differing) and _is_a_draw(pair.event) and added_differs(pair, SlotName.RNG)
+
+
+def op_draws(events: list[Event], seed: int | None = None) -> Iterator[Draw]:
+    """The draws from the default generators, or from the one that has this seed."""
+    dropouts = _training_dropouts(events)
+    for event in events:
+        state, own = added_value(event, SlotName.RNG), added_value(event, SlotName.GENERATOR_SEED)
+        if state and _is_a_draw(event) and (own and own.digest) == seed:
+            record = event.record
+            amount = record.name, record.module, tuple(slot.shape for slot in record.outputs)
+            yield Draw(record.name, None, record.source, amount, state.digest, dropouts.get(event))
+
+
+def module_draws(events: list[Event]) -> Iterator[Draw]:
+    """The innermost calls across which the generator advanced."""
+    last: tuple[Record, int] | None = None
+    outermost: Record | None = None
+    dropouts = _training_dropouts(events)
+    for event in events:
+        record, state = event.record, added_value(event, SlotName.RNG)
+        if state is None or record.kind not in (Kind.INPUT, Kind.OUTPUT):
+            continue
+        outermost = outermost if record.nested else record
+        if record.nested and last is not None and last[1] != state.digest:
+            module = record.model, record.module if record.kind is Kind.OUTPUT else record.caller
+            sizes = tuple(slot.shape for slot in last[0].inputs if slot.role is Role.TENSOR)
+            source = (outermost or record).source
+            yield Draw(None, module, source, (module, sizes), last[1], dropouts.get(event))
+        last = record, state.digest
+
+
+def loader_draws(events: list[Event]) -> Iterator[Draw]:
+    """A guess: each loop over a DataLoader takes a seed from the generator."""
+    sources = (event.record.source for event in events if event.record.kind is Kind.BATCH)
+    return (Draw(None, None, source, None, 0) for source in dict.fromkeys(sources))
+
+
+def setup_draws(side: History) -> list[Draw]:
+    """The draws before the first step, if that was recorded at kernel level."""
+    return [
+        Draw(drawing_op(slot), None, slot.name, slot.text, digest)
+        for record, digests in side.records(side.first)
+        if record.kind is Kind.CONTEXT and record.name == RecordName.SETUP_DRAWS
+        for slot, digest in zip(record.inputs, digests, strict=False)
+    ]
+
+
+def first_extra(ours: list[Draw], theirs: list[Draw]) -> Draw | None:
+    """Our first draw that they lack.
+
+    Not by alignment, which pairs an extra draw with the next real one: both see the same state.
+    """
+    shared = next(
+        (at for at, (x, y) in enumerate(zip(ours, theirs, strict=False)) if x != y),
+        min(len(ours), len(theirs)),
+    )
+    ours, theirs = ours[shared:], theirs[shared:]
+    extra = Counter(each.amount for each in ours) - Counter(each.amount for each in theirs)
+    lines = Counter(each.source for each in ours) - Counter(each.source for each in theirs)
+    candidates = [each for each in ours if each.amount in extra]
+    return min(candidates, key=lambda each: each.source not in lines, default=None)
 
 
 def in_use(facts: Facts) -> list[str]:
@@ -36,17 +161,8 @@ def differs(facts: Facts, name: str, step: int) -> bool:
     return None not in (a, b) and a != b
 
 
-def explain(facts: Facts, name: str) -> Explanation:
-    return _explain_torch(facts) if name == TORCH else _explain(facts, name)
-
-
 @fact
-def _explain_torch(facts: Facts) -> Explanation:
-    """Cached, as it aligns other steps."""
-    return _explain(facts, TORCH)
-
-
-def _explain(facts: Facts, name: str) -> Explanation:
+def explain(facts: Facts, name: str) -> Explanation:
     equal = _last_equal(facts, name)
     if equal is None:
         return _not_restored(facts, name) if facts.is_resumed else before_training(facts, name)
@@ -85,27 +201,25 @@ def _what_advanced_it(facts: Facts, name: str, equal: int) -> tuple[Evidence, bo
     pairs = [pair for step in steps for pair in _pairs(facts, step)]
     has_ops = all(side.has_every_op(step) for side in facts.sides for step in steps)
     finders: list[Callable[[list[Event]], Iterable[Draw]]]
-    finders = [draws.op_draws] if has_ops else [draws.module_draws, draws.loader_draws]
+    finders = [op_draws] if has_ops else [module_draws, loader_draws]
     for finder in finders:
         ours, theirs = (list(finder(one_side(pairs, side))) for side in (0, 1))
         if extra := _extra_draw(ours, theirs, equal):
-            return extra, finder is not draws.loader_draws
+            return extra, finder is not loader_draws
     if has_ops:  # the state came to differ, though both runs ran the same random ops
         return Evidence("generator-set", steps=steps), False
     return Evidence("generator-advanced", generator=name, equal_at=equal, is_torch=True), True
 
 
 def _pairs(facts: Facts, step: int) -> list[Pair]:
-    if step == facts.step:
-        return facts.before
     try:
-        return facts.rank.step(step).pairs
+        return facts.before if step == facts.step else facts.rank.step(step).pairs
     except (KeyError, DamagedStep):
         return []
 
 
 def _extra_draw(ours: list[Draw], theirs: list[Draw], equal: int | None) -> Evidence | None:
-    a, b = draws.first_extra(ours, theirs), draws.first_extra(theirs, ours)
+    a, b = first_extra(ours, theirs), first_extra(theirs, ours)
     if (draw := b or a) is None:
         return None
     is_one_line = a and b and (a.op, a.module, a.source) == (b.op, b.module, b.source)
@@ -117,7 +231,7 @@ def _extra_draw(ours: list[Draw], theirs: list[Draw], equal: int | None) -> Evid
         draw_in_a=a if b and not is_one_line else None,
         is_other_amount=bool(is_one_line),
         training_dropout=None if a and b else draw.training_dropout,
-        is_loader=draw.op == draws.LOADER_OP or draw.is_assumed,
+        is_loader=draw.op == LOADER_OP or draw.is_assumed,
         is_assumed=draw.is_assumed,
     )
 
@@ -137,7 +251,7 @@ def before_training(facts: Facts, name: str) -> Explanation:
         if differing := facts.setting("seed.torch"):
             seen = Evidence("generator-not-seeded-alike", generator=name, seeds=differing)
             return shown(CauseKind.RNG, seen)
-        ours, theirs = map(draws.setup_draws, facts.sides)
+        ours, theirs = map(setup_draws, facts.sides)
         if ours and theirs and (extra := _extra_draw(ours, theirs, None)):
             return shown(CauseKind.RNG, extra)
         if None not in seeds.values():
@@ -148,9 +262,9 @@ def before_training(facts: Facts, name: str) -> Explanation:
 def _not_restored(facts: Facts, name: str) -> Explanation:
     original, restored, start = facts.original, facts.restored, facts.restored.first
     passed = _states_near_checkpoint(facts) if name == TORCH else set()
-    for draw in draws.setup_draws(restored) if passed else ():
+    for draw in setup_draws(restored) if passed else ():
         if draw.state in passed:
-            seen = Evidence("draw-after-restore", draw=draw, is_loader=draw.op == draws.LOADER_OP)
+            seen = Evidence("draw-after-restore", draw=draw, is_loader=draw.op == LOADER_OP)
             return shown(CauseKind.RNG, seen)
     for step in [original.first, *original.around(start)]:
         if original.generator(step, name) == restored.generator(start, name):
@@ -168,6 +282,6 @@ def _states_near_checkpoint(facts: Facts) -> set[int]:
         for step in (start - 1, start)
         for record, digests in facts.original.records(step)
         if record.name != RecordName.SETUP_DRAWS
-        for slot, digest in zip((*record.inputs, *record.outputs), digests, strict=True)
+        for slot, digest in slots_of((record, digests))
         if slot.name == (TORCH if record.kind is Kind.CONTEXT else SlotName.RNG)
     }

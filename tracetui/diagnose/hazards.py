@@ -8,7 +8,7 @@ import functools
 import math
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from enum import Enum, IntEnum
 
 from tracetui.trace.metadata import Setting
@@ -53,11 +53,6 @@ class OpCall:
         return next((slot.dtype for slot in self.tensors), "")
 
     @property
-    def rounds(self) -> bool:
-        """Integers add up the same in any order."""
-        return "float" in self.dtype or "complex" in self.dtype
-
-    @property
     def threads(self) -> int:
         threads = self.settings.get("torch.num_threads")
         return threads if isinstance(threads, int) else 2
@@ -69,17 +64,8 @@ class OpCall:
             return DeterminismLevel(own)
         if not self.settings.get("torch.deterministic_algorithms"):
             return DeterminismLevel.OFF
-        return (
-            DeterminismLevel.WARN_ONLY
-            if self.settings.get("torch.deterministic_warn_only")
-            else DeterminismLevel.ON
-        )
-
-    def without_deterministic_mode(self) -> "OpCall":
-        return replace(
-            self,
-            arguments={**self.arguments, SlotName.DETERMINISTIC_MODE: int(DeterminismLevel.OFF)},
-        )
+        warns = self.settings.get("torch.deterministic_warn_only")
+        return DeterminismLevel.WARN_ONLY if warns else DeterminismLevel.ON
 
     def has(self, name: str) -> bool:
         return any(slot.name == name for slot in self.record.inputs)
@@ -145,11 +131,12 @@ def _writes_in_parallel(least: int) -> Callable[[OpCall], bool]:
 
 
 def _reduces(*how: str) -> Callable[[OpCall], bool]:
-    return lambda call: call.rounds and call.arguments.get("reduce") in how
+    return lambda call: _rounds(call) and call.arguments.get("reduce") in how
 
 
 def _rounds(call: OpCall) -> bool:
-    return call.rounds
+    """Integers add up the same in any order."""
+    return "float" in call.dtype or "complex" in call.dtype
 
 
 _INDEX_PUT = ("index_put", "_index_put_impl", "_unsafe_index_put")
@@ -317,10 +304,8 @@ def hazard_of(call: OpCall) -> Hazard | None:
 
 
 def _may_have_launched(row: Hazard, call: OpCall) -> bool:
-    kernels = call.record.kernels
-    if not (row.needs_kernel and kernels):
-        return True
-    return any(re.search(row.kernels, kernel.name) for kernel in kernels)
+    kernels = call.record.kernels if row.needs_kernel else ()
+    return not kernels or any(re.search(row.kernels, kernel.name) for kernel in kernels)
 
 
 def hazard_of_caught(op: str, call: OpCall | None) -> tuple[Hazard | None, DeterminismLevel]:

@@ -1,7 +1,7 @@
 """What a diagnosis is made of: kinds of cause, evidence, and differing settings."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from enum import Enum
 from typing import NamedTuple
 
@@ -50,11 +50,15 @@ class Evidence:
     """One thing that the traces show: a stable code, and the records and values that show it."""
 
     code: str
-    data: Mapping[str, object] = field(hash=False)
+    data: Mapping[str, object]
 
     def __init__(self, code: str, record: Record | None = None, /, **data: object) -> None:
         object.__setattr__(self, "code", code)
         object.__setattr__(self, "data", {"record": record, **data} if record else data)
+
+    def __hash__(self) -> int:
+        """The audit groups equal evidence from thousands of ranks."""
+        return hash((self.code, *self.data.values()))
 
 
 @dataclass(frozen=True)

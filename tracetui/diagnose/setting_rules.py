@@ -1,7 +1,7 @@
 """What a difference in each key of the fingerprint means. The first rule that fits answers."""
 
 from dataclasses import dataclass
-from enum import Enum
+from typing import Literal
 
 from tracetui.trace.metadata import Guarantee
 
@@ -10,18 +10,13 @@ from .result import Relevance
 _CHANGES, _MAY, _HARMLESS = Relevance.CHANGES_BITS, Relevance.MAY_CHANGE_BITS, Relevance.HARMLESS
 
 
-class DeviceScope(Enum):
-    ANY = "any"
-    CPU = "cpu"  # a run on a GPU is affected only in what it computes on the CPU
-    GPU = "gpu"  # a run on the CPU is not affected
-
-
 @dataclass(frozen=True)
 class SettingRule:
     keys: str  # globs, between spaces
     relevance: Relevance
     why: str
-    device: DeviceScope = DeviceScope.ANY
+    # A "gpu" setting cannot affect a run on the CPU. A "cpu" one affects a run on a GPU in part.
+    device: Literal["cpu", "gpu"] | None = None
     affects_loading: bool = False  # it can change what a checkpoint loads to
     allowed_by: Guarantee | None = None
 
@@ -43,17 +38,14 @@ RULES = (
         "It sets paths, logging or networking, and no arithmetic.",
     ),
     SettingRule(
-        "torch.num_threads",
-        _CHANGES,
-        "CPU sums are split by the number of threads.",
-        DeviceScope.CPU,
+        "torch.num_threads", _CHANGES, "CPU sums are split by the number of threads.", "cpu"
     ),
     SettingRule(
         "cpu.instruction_set cpu.architecture env.MKL_CBWR env.MKL_ENABLE_INSTRUCTIONS"
         " env.*_MAX_CPU_ISA",
         _CHANGES,
         "CPU kernels add in an order that follows the width of their vectors.",
-        DeviceScope.CPU,
+        "cpu",
     ),
     SettingRule(
         "version.torch", _CHANGES, "Kernels change between releases.", affects_loading=True
@@ -64,24 +56,24 @@ RULES = (
         "mkldnn.*precision torch.flush_denormal env.*_DEFAULT_FPMATH_MODE",
         _CHANGES,
         "It sets the precision on the CPU.",
-        DeviceScope.CPU,
+        "cpu",
     ),
     SettingRule(
         "cuda.matmul.* cudnn.*precision cudnn.allow_tf32 env.*TF32*",
         _CHANGES,
         "It sets the precision on the GPU.",
-        DeviceScope.GPU,
+        "gpu",
     ),
     SettingRule(
         "torch.deterministic_algorithms", _CHANGES, "Deterministic kernels add in another order."
     ),
-    SettingRule("mkldnn.enabled", _CHANGES, "It picks the CPU's kernels.", DeviceScope.CPU),
+    SettingRule("mkldnn.enabled", _CHANGES, "It picks the CPU's kernels.", "cpu"),
     SettingRule("attention.flash attention.math", _CHANGES, "It picks the kernel for attention."),
     SettingRule(
         "attention.efficient attention.cudnn cudnn.* cuda.*_library",
         _CHANGES,
         "It picks the GPU's kernels.",
-        DeviceScope.GPU,
+        "gpu",
     ),
     SettingRule(
         "gpu.model gpu.capability gpu.sm_count",
@@ -92,7 +84,7 @@ RULES = (
         "version.cuda version.hip version.cudnn",
         _CHANGES,
         "Kernels change between releases.",
-        DeviceScope.GPU,
+        "gpu",
     ),
     SettingRule("layout.world_size", _CHANGES, "Gradients are summed over other ranks."),
     SettingRule(
@@ -121,7 +113,7 @@ RULES = (
         " env.CUBLAS* env.CUDNN_* env.NVTE_*",
         _MAY,
         "It can change which GPU kernels run.",
-        DeviceScope.GPU,
+        "gpu",
     ),
     SettingRule("attention.* mkldnn.*", _MAY, "It can change which kernels run."),
     SettingRule(

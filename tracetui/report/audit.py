@@ -9,8 +9,8 @@ from tracetui.diagnose.audit.survey import OpSite
 from tracetui.job.traces import Trace
 from tracetui.trace.metadata import Guarantee
 
+from .causes import record_again
 from .causes.inputs import SAVE_GENERATORS
-from .causes.record_again import record_again
 from .causes.templates import Wording, WordingTable, fill, first_few
 from .words import count, module_words
 

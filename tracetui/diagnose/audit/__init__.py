@@ -7,8 +7,7 @@ from enum import Enum
 from itertools import pairwise
 
 from tracetui.comparison.replays import replayed_calls, skipped_ops
-from tracetui.job import conditions
-from tracetui.job.guarantees import Check, Standing, check
+from tracetui.job.guarantees import Check, Standing, check, uses_gpu
 from tracetui.job.traces import Trace
 from tracetui.store.reading.reader import RankTrace
 from tracetui.trace.metadata import CaveatKind, Guarantee
@@ -83,10 +82,8 @@ def audit(trace: Trace, guarantee: Guarantee | None = None) -> Audit:
         held = Evidence("ranks-not-audited", held=len(trace.ranks), world_size=trace.world_size)
         found.append(AuditFinding(Severity.UNKNOWN, held))
     damage = [*trace.damage, *(line for rank in trace.ranks.values() for line in rank.damage)]
-    found += [
-        AuditFinding(Severity.UNKNOWN, Evidence("trace-damaged", damage=line))
-        for line in damage[:1]
-    ]
+    if damage:
+        found.append(AuditFinding(Severity.UNKNOWN, Evidence("trace-damaged", damage=damage[0])))
     found.sort(key=lambda each: list(Severity).index(each.severity))
     read = max(each.read for each in surveys.values())
     skipped = max(each.skipped for each in surveys.values())
@@ -212,14 +209,14 @@ def _requirements(trace: RankTrace, found: Survey, guarantee: Guarantee) -> Iter
 def _saw_every_op(trace: RankTrace, found: Survey) -> bool:
     """On a GPU, code whose inside was not recorded may race."""
     has_blind_spots = any(each.kind is CaveatKind.UNSEEN for each in trace.caveats)
-    on_gpu = conditions.uses_gpu(trace.fingerprint)
+    on_gpu = uses_gpu(trace.fingerprint)
     return _has_every_op(trace, found) and not (on_gpu and has_blind_spots)
 
 
 def _is_steady_on_cpu(trace: RankTrace, found: Survey, key: str) -> bool:
     values = {settings.get(key) for _, settings in found.settings}
     was_switched = len(values) > 1 or f"changed.{key}" in trace.fingerprint
-    return not (was_switched or conditions.uses_gpu(trace.fingerprint))
+    return not (was_switched or uses_gpu(trace.fingerprint))
 
 
 def _changes(found: Survey) -> Iterator[AuditFinding]:

@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tracetui.comparison.plans import Plans
+from tracetui.comparison.step.events import Plans
 from tracetui.store.reading.reader import RankTrace
 from tracetui.trace.metadata import Fingerprint
 from tracetui.trace.records import Kind, Level, Phase, Record, Role, Step
-from tracetui.trace.vocabulary import RecordName
+from tracetui.trace.vocabulary import RecordName, SlotName
 
 from ..hazards import DeterminismLevel, Hazard, OpCall, hazard_of, hazards_for, values_of
 
@@ -77,16 +77,10 @@ class _SurveyReader:
         self._bits: object = None
         self.found = Survey()
 
-    def _open(self, number: int) -> tuple[Step, _LayoutIndex] | None:
-        step = self._trace.get(number)
-        return None if step is None else (step, self._plans.of(step))
-
     def read(self, number: int, previous: int) -> None:
-        opened = self._open(number)
-        if opened is None:
+        if (step := self._trace.get(number)) is None:
             return
-        step, plan = opened
-        found = self.found
+        found, plan = self.found, self._plans.of(step)
         found.read += 1
         found.with_ops += step.level is Level.KERNEL and step.complete
         bits = plan.bits(step, RecordName.SETTINGS)
@@ -107,10 +101,8 @@ class _SurveyReader:
         """The steps between two that were read may have been passed over."""
         while high - low > 1:
             middle = (low + high) // 2
-            opened = self._open(middle)
-            is_before = (
-                opened is not None and opened[1].bits(opened[0], RecordName.SETTINGS) == self._bits
-            )
+            step = self._trace.get(middle)
+            is_before = step and self._plans.of(step).bits(step, RecordName.SETTINGS) == self._bits
             low, high = (middle, high) if is_before else (low, middle)
         return high
 
@@ -120,14 +112,12 @@ class _SurveyReader:
         races: Counter[RacingCall] = Counter()
         for record, inputs in plan.suspects:
             site = OpSite(record.name, record.phase, record.model, record.module, record.source)
-            call = OpCall(record, values_of(record, step.digests[inputs].tolist()), settings)
-            found.calls[site] = call
-            if (hazard := hazard_of(call)) is not None:
+            arguments = values_of(record, step.digests[inputs].tolist())
+            call = found.calls[site] = OpCall(record, arguments, settings)
+            mode_off = {**arguments, SlotName.DETERMINISTIC_MODE: DeterminismLevel.OFF}
+            if hazard := hazard_of(call):
                 races[RacingCall(site, hazard, call.mode)] += 1
-            elif (
-                call.mode is not DeterminismLevel.OFF
-                and hazard_of(call.without_deterministic_mode()) is not None
-            ):
+            elif call.mode and hazard_of(OpCall(record, mode_off, settings)):
                 found.made_deterministic.add(record.name)
         return races
 
@@ -137,9 +127,8 @@ def survey(trace: RankTrace, most_without_ops: int, most_with_ops: int) -> Surve
     steps, has_ops = trace.index["step"], trace.index["level"] == Level.KERNEL
     chosen: list[int] = []
     for some, most in (steps[~has_ops], most_without_ops), (steps[has_ops], most_with_ops):
-        chosen += some[
-            np.linspace(0, len(some) - 1, min(most, len(some))).round().astype(int)
-        ].tolist()
+        spaced = np.linspace(0, len(some) - 1, min(most, len(some)))
+        chosen += some[spaced.round().astype(int)].tolist()
     chosen.sort()
     reader = _SurveyReader(trace)
     for previous, number in zip([*chosen[:1], *chosen], chosen, strict=False):

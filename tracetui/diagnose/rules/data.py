@@ -9,10 +9,8 @@ from tracetui.trace.vocabulary import SlotName
 
 from .. import generators
 from ..arguments import earlier_value, is_steady
-from ..draws import drew_differently
-from ..facts import FROM_PYTHON, Facts, fact
-from ..generators import TORCH
-from ..history import History
+from ..facts import FROM_PYTHON, Facts, History, fact, slots_of
+from ..generators import TORCH, drew_differently
 from ..ranking import Directness, Specificity, rule
 from ..result import CauseKind, Evidence, Explanation, likely, shown, shown_if
 from .rng import explain_draw
@@ -65,11 +63,7 @@ def _is_model_input(record: Record) -> bool:
 def inputs_in(side: History, step: int, like: Record) -> set[tuple[int, ...]]:
     """The digests of each batch, or of each outermost call's tensors, in one step."""
     return {
-        tuple(
-            digest
-            for slot, digest in zip((*record.inputs, *record.outputs), digests, strict=True)
-            if slot.role is Role.TENSOR
-        )
+        tuple(digest for slot, digest in slots_of((record, digests)) if slot.role is Role.TENSOR)
         for record, digests in side.records(step)
         if _is_model_input(record) and (record.kind, record.model) == (like.kind, like.model)
     }

@@ -1,15 +1,18 @@
-"""The same code ran on other kernels: another precision, compiler, backend or autotuned choice."""
+"""The same code rounded differently: by its precision, kernels, settings or memory layout."""
 
 import re
+from typing import NamedTuple
 
 from tracetui.comparison.step.align import one_side
 from tracetui.trace.records import Kind, Phase, Role
-from tracetui.trace.vocabulary import RecordName
+from tracetui.trace.vocabulary import RecordName, SlotName
 
-from ..facts import Facts, name_of
+from ..facts import Facts, fact, name_of
+from ..hazards import DeterminismLevel, OpCall
 from ..ranking import Directness, Specificity, rule
-from ..result import CauseKind, Evidence, Explanation, likely, shown
+from ..result import CauseKind, Evidence, Explanation, Relevance, SettingDifference, likely, shown
 
+_MATMUL = "mm|matmul|mv|dot|linear|attention|rnn|lstm|gru|conv|einsum"
 _FUSED_ATTENTION = ("scaled_dot_product", "_native_multi_head", "_transformer_encoder_layer")
 _COMPILED = re.compile(rf"{RecordName.COMPILED_GRAPH}|(cpp|triton_\w{{3}})_fused")
 
@@ -69,4 +72,120 @@ def kernel_choice(facts: Facts) -> Explanation | None:
     if facts.arguments:
         seen = Evidence("kernels-differ", facts.record, config=facts.arguments[0])
         return shown(CauseKind.CONFIG, seen)
+    return None
+
+
+class SettingScope(NamedTuple):
+    """The ops whose results some settings can change."""
+
+    keys: str  # a pattern for the whole key
+    device: str  # "" for any
+    ops: str  # a pattern in the op's name
+    snippet: str = ""  # {key} and {value}, which is A's
+    picks_ops: bool = False  # it can make one run call other ops
+
+
+# fmt: off
+_SCOPES = (
+    SettingScope("torch.num_threads", "cpu", "", "torch.set_num_threads({value})"),
+    SettingScope(r"env\.(OMP|MKL)_.*|env.*(CPU|FPMATH).*|cpu\..*", "cpu", ""),
+    SettingScope(
+        "torch.deterministic_(algorithms|warn_only)", "cuda", "",
+        "torch.use_deterministic_algorithms(True)", picks_ops=True,
+    ),
+    SettingScope(
+        "torch.deterministic_algorithms", "cpu", "index|put|scatter|lstsq|empty",
+        "torch.use_deterministic_algorithms(True)",
+    ),
+    SettingScope("torch.default_dtype", "", "", "torch.set_default_dtype({bare})", picks_ops=True),
+    SettingScope(
+        "torch.float32_matmul_precision", "", _MATMUL,
+        "torch.set_float32_matmul_precision({value})"
+    ),
+    SettingScope("cuda.matmul.fp32_precision", "cuda", _MATMUL, "torch.backends.{key} = {value}"),
+    SettingScope(r"cuda\..*|.*(TF32|CUBLAS).*", "cuda", f"{_MATMUL}|linalg"),
+    SettingScope("torch.flush_denormal", "cpu", "", "torch.set_flush_denormal({value})"),
+    SettingScope(
+        r"cudnn\..*", "cuda", "conv|cudnn|batch_norm|rnn|lstm|gru|ctc",
+        "torch.backends.{key} = {value}", picks_ops=True,
+    ),
+    SettingScope(
+        r"mkldnn\..*", "cpu", f"{_MATMUL}|mkldnn|gelu|sigmoid|tanh",
+        "torch.backends.{key} = {value}", picks_ops=True,
+    ),
+    SettingScope(r"attention\..*", "", "attention|softmax|bmm", picks_ops=True),
+    SettingScope(r"gpu\..*|version\.(cuda|cudnn|driver|triton)", "cuda", ""),
+    SettingScope(r"env\.NCCL_.*|version\.nccl|layout\..*", "", "c10d"),
+    SettingScope(r"version\.torch", "", "", "pip install torch=={bare}", picks_ops=True),
+    SettingScope(r"(inductor|autocast)\..*", "", "", picks_ops=True),
+)
+# fmt: on
+
+
+def _may_follow_a_setting(facts: Facts) -> bool:
+    is_extra_module = facts.is_one_sided and facts.record.kind is Kind.OUTPUT
+    return facts.place.inputs_match is not False and not is_extra_module
+
+
+@rule("setting", Directness.SETTING, Specificity.MANY_FAULTS, _may_follow_a_setting)
+def setting(facts: Facts) -> Explanation | None:
+    blamed = tuple(each for each in _changes(facts) if _is_in_scope(facts, each.key))
+    op = facts.record if facts.record.kind is Kind.OP and not facts.is_one_sided else None
+    differ = Evidence("settings-differ", settings=blamed, op=op)
+    return likely(CauseKind.CONFIG, differ) if blamed else None
+
+
+def _changes(facts: Facts) -> list[SettingDifference]:
+    """The settings that differ as this step began, and then the rest of the fingerprint's."""
+    ours, theirs = (side.context(facts.step, RecordName.SETTINGS) for side in facts.sides)
+    shared = [key for key in ours if key in theirs]
+    found = [SettingDifference(k, ours[k], theirs[k]) for k in shared if ours[k] != theirs[k]]
+    for a, b in facts.origin.pair.differing:
+        is_mode = a.slot.name == SlotName.DETERMINISTIC_MODE
+        if is_mode and not any("deterministic_" in each.key for each in found):
+            on_a, on_b = (value.digest != DeterminismLevel.OFF for value in (a, b))
+            key = "algorithms" if on_a != on_b else "warn_only"
+            values = (on_a, on_b) if on_a != on_b else (a.digest < b.digest, b.digest < a.digest)
+            found.append(SettingDifference(f"torch.deterministic_{key}", *values))
+    rest = (each for each in facts.settings if each.key not in shared)
+    return found + [each for each in rest if each.relevance is Relevance.CHANGES_BITS]
+
+
+def scopes_of(key: str) -> list[SettingScope]:
+    """A setting that the table lacks may change any op."""
+    return [row for row in _SCOPES if re.fullmatch(row.keys, key)] or [SettingScope(key, "", "")]
+
+
+def _is_in_scope(facts: Facts, key: str) -> bool:
+    device, ops = OpCall(facts.record, {}, {}).device, _ops_at_origin(facts)
+    return any(
+        row.device in ("", device)
+        and (row.picks_ops or not facts.is_one_sided)
+        and (not ops or any(re.search(row.ops, op) for op in ops))
+        for row in scopes_of(key)
+    )
+
+
+@fact
+def _ops_at_origin(facts: Facts) -> set[str]:
+    """The origin's ATen op. Where one run alone has it, the module's other one-sided ops too."""
+    record = facts.record
+    if record.kind is not Kind.OP or not record.name.startswith("aten."):
+        return set()
+    others = (pair.record for pair in facts.diff.pairs if facts.is_one_sided and not pair.is_shared)
+    return {record.name} | {
+        r.name for r in others if (r.kind, r.module) == (Kind.OP, record.module)
+    }
+
+
+@rule("memory-layout", Directness.SETTING, Specificity.FEW_FAULTS, lambda f: f.place.inputs_match)
+def memory_layout(facts: Facts) -> Explanation | None:
+    """Digests are blind to strides, and kernels are not."""
+    for a, b in facts.entry.values if facts.entry else ():
+        if a is None or b is None or a.is_output or a.slot.role is Role.VALUE:
+            continue
+        if a.slot.strides != b.slot.strides:
+            tensor, ours, theirs = a.slot.name, a.slot.strides, b.slot.strides
+            seen = Evidence("strides-differ", facts.call.record, tensor=tensor, a=ours, b=theirs)
+            return likely(CauseKind.CONFIG, seen)
     return None

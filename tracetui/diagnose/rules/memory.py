@@ -22,12 +22,8 @@ def unrecorded_write(facts: Facts) -> Explanation | None:
         return likely(CauseKind.CORRUPTION, seen)
     if symptom is None or facts.place.phase is Phase.INIT or not _changed_unused(facts, symptom):
         return None
-    seen = Evidence(
-        "unrecorded-write",
-        symptom.record,
-        tensor=symptom.a.slot.name,
-        is_state=symptom.record.kind in STATE_KINDS,
-    )
+    tensor, is_state = symptom.a.slot.name, symptom.record.kind in STATE_KINDS
+    seen = Evidence("unrecorded-write", symptom.record, tensor=tensor, is_state=is_state)
     return likely(CauseKind.CORRUPTION, seen)
 
 

@@ -81,20 +81,16 @@ def _is_gradient_sum(facts: Facts) -> bool:
 
 @rule("stale-gradient", Directness.INPUT, Specificity.FEW_FAULTS, _is_gradient_sum)
 def stale_gradient(facts: Facts) -> Explanation | None:
-    for pair in facts.diff.pairs:
-        for a, _ in pair.differing if pair.record.kind is Kind.GRAD_PARAMETER else ():
-            if a.slot.name == SlotName.ADDS_TO_EARLIER:
-                side = "A" if a.digest else "B"
-                is_resume = facts.is_resumed and facts.step == facts.restored.first
-                is_unsaved = is_resume and side == facts.original.name
-                kind = CauseKind.STATE if is_unsaved else CauseKind.CONTROL_FLOW
-                seen = Evidence(
-                    "gradient-not-cleared",
-                    pair.record,
-                    side=side,
-                    is_from_before_checkpoint=is_unsaved,
-                )
-                return shown(kind, seen)
+    pairs = (pair for pair in facts.diff.pairs if pair.record.kind is Kind.GRAD_PARAMETER)
+    for record, flag in ((pair.record, a) for pair in pairs for a, _ in pair.differing):
+        if flag.slot.name == SlotName.ADDS_TO_EARLIER:
+            side = "A" if flag.digest else "B"
+            is_resume = facts.is_resumed and facts.step == facts.restored.first
+            is_unsaved = is_resume and side == facts.original.name
+            seen = Evidence(
+                "gradient-not-cleared", record, side=side, is_from_before_checkpoint=is_unsaved
+            )
+            return shown(CauseKind.STATE if is_unsaved else CauseKind.CONTROL_FLOW, seen)
     return None
 
 

@@ -14,8 +14,7 @@ from tracetui.trace.digest import recover
 from tracetui.trace.records import Kind, Record, Role, Slot, number_in
 
 from ..arguments import differing_numbers, earlier_value, is_an_option, named_slots
-from ..facts import FROM_PYTHON, Facts
-from ..history import call_site
+from ..facts import FROM_PYTHON, Facts, call_site
 from ..ranking import Directness, Specificity, rule
 from ..result import CauseKind, Evidence, Explanation, likely, shown_if
 from .data import unknown_source
@@ -155,8 +154,8 @@ def series_of(facts: Facts, both: Values) -> tuple[Series, Series] | None:
         # One line can run many times in a step, each time with a number of its own.
         nth = sum(call_site(event.record) == call_site(like) for event in one_side(before, at))
         for step in range(facts.step - SERIES_STEPS, facts.step + SERIES_STEPS + 1):
-            for record, digests in side.calls(step, like)[nth : nth + 1]:
-                for slot, digest in named_slots(record, digests, value.slot.name):
+            for call in side.calls(step, like)[nth : nth + 1]:
+                for slot, digest in named_slots(call, value.slot.name):
                     found[at].update((step, x) for x in _numbers(slot, digest)[item : item + 1])
     return found if all(facts.step in each for each in found) else None
 
@@ -226,11 +225,7 @@ def _repeats(values: Sequence[float], noise: float) -> bool:
 
 def _noise(values: Sequence[float]) -> float:
     """What rounding can do to a difference of these."""
-    is_single = all(value == _as_float32(value) for value in values)
+    with np.errstate(over="ignore"):
+        is_single = all(value == float(np.float32(value)) for value in values)
     ulp = math.ulp(max(map(abs, values))) * (2**29 if is_single else 1)
     return max(8 * ulp, _SLACK * median(map(abs, _rises(values))))
-
-
-def _as_float32(value: float) -> float:
-    with np.errstate(over="ignore"):
-        return float(np.float32(value))

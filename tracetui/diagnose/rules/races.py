@@ -6,20 +6,19 @@ from tracetui.comparison.step.origin import OriginKind
 from tracetui.trace.records import Kind
 from tracetui.trace.vocabulary import RecordName
 
-from ..facts import FROM_PYTHON, Facts, fact
+from ..facts import FROM_PYTHON, Facts, History, fact
 from ..hazards import OpCall, hazard_of, hazard_of_caught, hazards_for, values_of
-from ..history import History
 from ..ranking import Directness, Specificity, rule
 from ..result import CauseKind, Evidence, Explanation, Relevance, likely, shown, unexplained
 
 
 def explain_replay(found: ReplayMismatch, call: OpCall | None = None) -> Explanation:
-    op, source = found.place.op or "", found.place.source
+    op = found.place.op or ""
     hazard, mode = hazard_of_caught(op, call)
     evidence = Evidence(
         "replay-differed",
         op=op,
-        source=source,
+        source=found.place.source,
         calls=found.calls,
         mismatches=found.mismatches,
         hazard=hazard,
@@ -68,7 +67,6 @@ def op_calls(facts: Facts) -> tuple[OpCall | None, OpCall | None]:
 def unknown(facts: Facts) -> Explanation:
     """It always applies and ranks last: it says what is known, and what would tell more."""
     record = facts.record
-    found: list[Evidence]
     if not facts.has_ops:
         is_in_loss = record.kind is Kind.LOSS and facts.diff.covers("")
         found = [Evidence("ops-not-recorded", is_in_loss=is_in_loss)]

@@ -8,7 +8,7 @@ from tracetui.comparison.step.origin import OriginKind
 from tracetui.trace.records import Kind, Level, Phase
 from tracetui.trace.vocabulary import SlotName
 
-from .. import draws, generators
+from .. import generators
 from ..arguments import is_an_option, is_steady
 from ..facts import FROM_PYTHON, Facts, added_differs, added_value
 from ..generators import STEPS_WALKED_BACK, TORCH
@@ -19,7 +19,7 @@ from ..result import CauseKind, Evidence, Explanation, likely, shown
 @rule("random-op", Directness.STATE, Specificity.MANY_FAULTS, lambda f: f.is_computed)
 def random_op(facts: Facts) -> Explanation | None:
     pair = facts.origin.pair
-    return explain_draw(facts, pair) if draws.drew_differently(pair) else None
+    return explain_draw(facts, pair) if generators.drew_differently(pair) else None
 
 
 def explain_draw(facts: Facts, pair: Pair) -> Explanation:
@@ -86,9 +86,9 @@ def _own_generator(facts: Facts, a: Value | None, b: Value | None) -> Explanatio
         if not all(side.has_every_op(step) for side in facts.sides):
             break
         events = (side.events(step, lambda record: record.kind is Kind.OP) for side in facts.sides)
-        ours, theirs = (list(draws.op_draws(each, a.digest)) for each in events)
+        ours, theirs = (list(generators.op_draws(each, a.digest)) for each in events)
         for side, more, fewer in ("B", theirs, ours), ("A", ours, theirs):
-            if draw := draws.first_extra(more, fewer):
+            if draw := generators.first_extra(more, fewer):
                 seen = Evidence("own-generator-advanced", side=side, draw=draw)
                 return shown(CauseKind.RNG, seen)
     return likely(CauseKind.RNG, Evidence("own-generator-advanced"))
@@ -101,8 +101,8 @@ def _is_branch_or_number(facts: Facts) -> bool:
 @rule("random-choice", Directness.ARGUMENT, Specificity.ONE_FAULT, _is_branch_or_number)
 def random_choice(facts: Facts) -> Explanation | None:
     """A draw that went through Python, as in `if torch.rand(()) < p`, leaves no link."""
-    earlier = (pair for pair in reversed(facts.before) if pair.record.name != draws.LOADER_OP)
-    pair = next(filter(draws.drew_differently, earlier), None)
+    earlier = (pair for pair in reversed(facts.before) if pair.record.name != generators.LOADER_OP)
+    pair = next(filter(generators.drew_differently, earlier), None)
     if pair is None or is_steady(facts):
         return None
     return likely(CauseKind.RNG, _follows_a_draw(facts, None), *explain_draw(facts, pair).evidence)

@@ -26,7 +26,28 @@ class _StatePart(Enum):
     WEIGHTS = auto()
 
 
-@rule("initial-state", Directness.ORIGIN, Specificity.FEW_FAULTS, lambda f: _is_built_anew(f))
+def _follows_unread(facts: Facts) -> bool:
+    """Whether both runs have earlier steps, which --steps left out or which could not be read."""
+    is_first = facts.rank.both_ran_before and facts.step == int(facts.rank.common[0])
+    return facts.place.phase is Phase.INIT and is_first
+
+
+def _is_restored(facts: Facts) -> bool:
+    if facts.place.phase is not Phase.INIT or _follows_unread(facts):
+        return False
+    return (
+        facts.is_resumed
+        or facts.guarantee is Guarantee.RESHARD
+        or all(side.trace.header.first_step for side in facts.sides)
+        or set(_parts(facts)) == {_StatePart.OPTIMIZER}  # which a fresh run does not have
+    )
+
+
+def _is_built_anew(facts: Facts) -> bool:
+    return facts.place.phase is Phase.INIT and not (_follows_unread(facts) or _is_restored(facts))
+
+
+@rule("initial-state", Directness.ORIGIN, Specificity.FEW_FAULTS, _is_built_anew)
 def initial_state(facts: Facts) -> Explanation:
     parts = _parts(facts)
     pairs = [pair for each in parts.values() for pair in each]
@@ -49,36 +70,15 @@ def initial_state(facts: Facts) -> Explanation:
     return shown(CauseKind.INIT, seen, *why)
 
 
-@rule("restored-state", Directness.ORIGIN, Specificity.FEW_FAULTS, lambda f: _is_restored(f))
+@rule("restored-state", Directness.ORIGIN, Specificity.FEW_FAULTS, _is_restored)
 def restored_state(facts: Facts) -> Explanation:
     parts = list(_parts(facts).items())[:3]
     return shown(CauseKind.STATE, *(each for part in parts for each in _not_restored(facts, *part)))
 
 
-@rule("earlier-steps", Directness.ORIGIN, Specificity.FEW_FAULTS, lambda f: _follows_unread(f))
+@rule("earlier-steps", Directness.ORIGIN, Specificity.FEW_FAULTS, _follows_unread)
 def earlier_steps(facts: Facts) -> Explanation:
     return unexplained(Evidence("differed-before-the-window", step=facts.step))
-
-
-def _follows_unread(facts: Facts) -> bool:
-    """Whether both runs have earlier steps, which --steps left out or which could not be read."""
-    is_first = facts.rank.both_ran_before and facts.step == int(facts.rank.common[0])
-    return facts.place.phase is Phase.INIT and is_first
-
-
-def _is_restored(facts: Facts) -> bool:
-    if facts.place.phase is not Phase.INIT or _follows_unread(facts):
-        return False
-    return (
-        facts.is_resumed
-        or facts.guarantee is Guarantee.RESHARD
-        or all(side.trace.header.first_step for side in facts.sides)
-        or set(_parts(facts)) == {_StatePart.OPTIMIZER}  # which a fresh run does not have
-    )
-
-
-def _is_built_anew(facts: Facts) -> bool:
-    return facts.place.phase is Phase.INIT and not (_follows_unread(facts) or _is_restored(facts))
 
 
 @fact
@@ -116,7 +116,8 @@ def _not_restored(facts: Facts, part: _StatePart, pairs: list[Pair]) -> Iterator
         are_updated = not updated or any(_key(record) in updated for record in records)
         yield Evidence("weights-differ", records=records, are_updated=are_updated)
         yield from _source_of_value(facts, pairs[0])
-        yield from () if are_updated else (Evidence("weights-not-updated"),)
+        if not are_updated:
+            yield Evidence("weights-not-updated")
     elif any(state_type(first, slot) is StateType.UNSAVED_BUFFER for slot in first.outputs):
         yield Evidence("unsaved-buffers-differ", records=records)
     else:

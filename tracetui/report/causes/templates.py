@@ -12,11 +12,11 @@ from typing import Any, NamedTuple
 
 from tracetui.comparison.step.events import Value
 from tracetui.comparison.step.judgement import full_name
-from tracetui.diagnose.draws import LOADER_OP, Draw
 from tracetui.diagnose.facts import name_of
+from tracetui.diagnose.generators import LOADER_OP, Draw
 from tracetui.diagnose.hazards import DeterminismLevel, Hazard, Remedy, hazards_for
 from tracetui.diagnose.result import Evidence, SettingDifference
-from tracetui.diagnose.rules.settings import scopes_of
+from tracetui.diagnose.rules.kernels import scopes_of
 from tracetui.trace.records import Kind, Record, Role
 from tracetui.trace.vocabulary import without_ordinal
 
@@ -32,11 +32,7 @@ from ..words import (
 )
 
 STRICT_MODE = "torch.use_deterministic_algorithms(True)"
-GENERATORS = {
-    "torch": "torch's generator",
-    "python": "Python's `random`",
-    "numpy": "`numpy.random`",
-}
+_NAMES = {"torch": "torch's generator", "python": "Python's `random`", "numpy": "`numpy.random`"}
 _SEEDING = {
     "torch": "torch.manual_seed(0)",
     "python": "random.seed(0)",
@@ -216,7 +212,7 @@ SPELLINGS: dict[str, Callable[[Any], str]] = {
     "mode": lambda mode: ("off", "on with warn_only", "on")[mode],
     "threads": lambda threads: "a GPU" if threads is None else count(threads, "thread"),
     # Of generators.
-    "generator": GENERATORS.__getitem__,
+    "generator": _NAMES.__getitem__,
     "code": lambda draw: f"the code at {draw.source}" if draw.source else "that code",
     "seeding": _SEEDING.__getitem__,
     "own": lambda name: _OWN_GENERATOR.get(name, ""),
