@@ -86,6 +86,21 @@ def test_a_summary_alone_gives_a_page_without_pictures(full):
         assert text in page.text
 
 
+def test_problems_come_once_and_before_every_other_section(full):
+    source = render(replace(full, problems=("It is cut short.",)), "html")
+    assert re.findall("<h2>(.*?)</h2>", source)[:2] == ["Problems", "Origin"]
+    assert source.count("It is cut short.") == 1
+
+
+def test_only_the_page_cuts_a_long_list_of_kernels(full):
+    kernels = tuple(f"needle{number}" for number in range(50))
+    summary = replace(full, first=replace(full.first, kernels=kernels))
+    source = render(summary, "html")
+    assert source.count("needle") == 12
+    assert "and 38 more" in source
+    assert render(summary, "text").count("needle") == 50
+
+
 @pytest.mark.parametrize(
     "script",
     [

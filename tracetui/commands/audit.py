@@ -29,9 +29,8 @@ examples:
 
 def parse(arguments: Sequence[str]) -> Namespace:
     parser = Parser("tracetui audit", "tracetui audit TRACE [--guarantee G]", DESCRIPTION, EPILOG)
-    parser.add_argument(
-        "trace", metavar="TRACE", type=nonempty, help="a file, or a folder of ranks"
-    )
+    add = parser.add_argument
+    add("trace", metavar="TRACE", type=nonempty, help="a file, or a folder of ranks")
     add_guarantee(parser, "what to check for (default: the trace's own, or else rerun)")
     return parser.parse(arguments)
 

@@ -16,7 +16,7 @@ from tracetui.trace.version import VERSION
 
 from .console import STANDARD_OUTPUT, CommandError, Exit, StatusLine, emit, is_interactive, say
 from .opening import Request
-from .parsing import Parser, add_guarantee, nonempty, one_of, window
+from .parsing import Parser, add_guarantee, choice, nonempty, window
 
 EXIT_CODES = {
     Verdict.IDENTICAL: Exit.OK,
@@ -74,8 +74,7 @@ def parse(arguments: Sequence[str]) -> Namespace:
     )
     add(
         "--format",
-        metavar="|".join(export.FORMATS),
-        type=one_of(list(export.FORMATS)),
+        **choice(export.FORMATS),
         help="the summary's format; without --export, print it",
     )
     add("--steps", metavar="FROM:TO", type=window, help="compare these steps only; TO is left out")

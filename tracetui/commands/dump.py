@@ -39,12 +39,9 @@ examples:
 
 def parse(arguments: Sequence[str]) -> Namespace:
     parser = Parser("tracetui dump", "tracetui dump TRACE [--steps FROM:TO]", DESCRIPTION, EPILOG)
-    parser.add_argument(
-        "trace", metavar="TRACE", type=nonempty, help="a file, or a folder of ranks"
-    )
-    parser.add_argument(
-        "--steps", metavar="FROM:TO", type=window, help="print these steps only; TO is left out"
-    )
+    add = parser.add_argument
+    add("trace", metavar="TRACE", type=nonempty, help="a file, or a folder of ranks")
+    add("--steps", metavar="FROM:TO", type=window, help="print these steps only; TO is left out")
     return parser.parse(arguments)
 
 

@@ -1,6 +1,5 @@
 """`tracetui hunt -- COMMAND...`: all five checkpoints, unattended."""
 
-from .arguments import parse
-from .command import run
+from .command import parse, run
 
 __all__ = ["parse", "run"]

@@ -109,9 +109,8 @@ def _failure(error: RunFailed) -> list[Message]:
         return [HuntNote.NOT_JUDGED.message(f"{_NOT_JUDGED}: {error}.", **error.data)]
     op = refusal.partition(NO_DETERMINISTIC_KERNEL)[0].rpartition(": ")[2].strip()
     advice = f"Replace that op; {log} has the traceback."
+    raises = f"Deterministic mode raises: {op} {NO_DETERMINISTIC_KERNEL}."
     return [
-        HuntNote.RAISES.message(
-            f"Deterministic mode raises: {op} {NO_DETERMINISTIC_KERNEL}.", op=op
-        ),
+        HuntNote.RAISES.message(raises, op=op),
         HuntNote.REPLACE_OP.message(advice, op=op, log=str(log)),
     ]

@@ -4,7 +4,7 @@ import signal
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -50,7 +50,10 @@ def interruptible() -> Iterator[None]:
 
 
 def run_logged(title: str, command: Sequence[str], env: Mapping[str, str], trace: Path) -> int:
-    """Run it with its output in a log beside `trace`. A terminal gets a count of its steps."""
+    """Return its exit code, or 128+n if signal n ended it. A terminal gets a count of its steps.
+
+    Its output goes to a log beside `trace`.
+    """
     started = next_read = time.monotonic()
     steps = "starting"
 
@@ -65,32 +68,25 @@ def run_logged(title: str, command: Sequence[str], env: Mapping[str, str], trace
     with StatusLine() as line:
         if not line.is_shown:
             remark(f"{title} ...")
-        tick = count_steps if line.is_shown else lambda: None
-        return _run(command, env, trace.with_suffix(".log"), tick)
-
-
-def _run(
-    command: Sequence[str], environment: Mapping[str, str], log: Path, tick: Callable[[], None]
-) -> int:
-    """Return the command's exit code, or 128+n if signal n ended it."""
-    with log.open("xb") as output:
-        subreaper = subprocess.Popen(
-            [sys.executable, "-I", "-S", SUBREAPER, *command],
-            env=environment,
-            stdin=subprocess.PIPE,
-            stdout=output,
-            stderr=output,
-            start_new_session=True,
-        )
-    assert subreaper.stdin is not None
-    try:
-        while True:
-            with suppress(subprocess.TimeoutExpired):
-                return subreaper.wait(TICK_SECONDS)
-            tick()
-    finally:
-        subreaper.stdin.close()
-        subreaper.wait()
+        with trace.with_suffix(".log").open("xb") as output:
+            subreaper = subprocess.Popen(
+                [sys.executable, "-I", "-S", SUBREAPER, *command],
+                env=env,
+                stdin=subprocess.PIPE,
+                stdout=output,
+                stderr=output,
+                start_new_session=True,
+            )
+        assert subreaper.stdin is not None
+        try:
+            while True:
+                with suppress(subprocess.TimeoutExpired):
+                    return subreaper.wait(TICK_SECONDS)
+                if line.is_shown:
+                    count_steps()
+        finally:
+            subreaper.stdin.close()
+            subreaper.wait()
 
 
 def remark(text: str) -> None:

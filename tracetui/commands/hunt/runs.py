@@ -23,7 +23,6 @@ from tracetui.trace.window import spell_window
 
 from ..against import compare_shared_steps
 from ..launch import recording_environment
-from .arguments import HuntRequest
 from .process import remark, run_logged
 
 COMMANDS_FILE = "commands.txt"
@@ -32,6 +31,26 @@ STEP_TIMES_VARIABLE = "TRACETUI_PACE"  # read by recorder/probes/step_times.py
 # Enough for a race that was seen once to show again, and for timing the steps.
 LEAST_STEPS = 100
 STEPS_FACTOR = 4
+_NO_STEP = (
+    "recorded no step: it never stepped an optimizer, or its training ran elsewhere "
+    "(for a scheduler or a container, --plan prints the commands)"
+)
+
+
+@dataclass(frozen=True)
+class HuntRequest:
+    """What the user asked for."""
+
+    command: tuple[str, ...]
+    versus: tuple[str, ...] | None
+    output: str | None
+    max_steps: int | None
+    guarantee: Guarantee | None
+    export: str | None
+    plan: bool
+
+    def command_of(self, side: str) -> tuple[str, ...]:
+        return self.versus if side == "b" and self.versus else self.command
 
 
 @dataclass(frozen=True)
@@ -112,11 +131,7 @@ class RunFailed(Exception):
     """A run exited with an error, or recorded no step."""
 
     def __init__(self, run: HuntRun) -> None:
-        what = (
-            "recorded no step: it never stepped an optimizer, or its training ran elsewhere "
-            "(for a scheduler or a container, --plan prints the commands)"
-        )
-        what = f"failed with exit code {run.code}" if run.code else what
+        what = f"failed with exit code {run.code}" if run.code else _NO_STEP
         super().__init__(f"{run.name} {what}; see {run.log}")
         self.run = run
         self.data = {"run": run.number, "exit_code": run.code, "log": str(run.log)}

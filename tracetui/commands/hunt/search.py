@@ -40,7 +40,10 @@ def search(pairs: PairRunner) -> HuntResult:
     if offset := summary.compared.offset:
         side = "B" if offset > 0 else "A"
         remark(f"side {side} resumes at step {abs(offset)}; guarantee: {summary.guarantee.value}")
-    _mention_risks(pair)
+    assert pair.a.trace is not None
+    if (checklist := audit_checklist(pair.a.trace, summary.guarantee)).at_risk:
+        audit = ["tracetui", "audit", str(pair.a.path), "--guarantee", checklist.guarantee.value]
+        remark(f"{checklist.headline} `{shlex.join(audit)}` has more.")
     for each in fingerprint, step, layer:
         say(f"[{each.number}/5] {each.title}: {each.detail}")
     last = f"[{kernel.number}/5] {kernel.title}"
@@ -147,16 +150,6 @@ def _first_pair(pairs: PairRunner) -> RunPair:
         show_tail(b.log)
     pairs.offset = compared.offset
     return pair
-
-
-def _mention_risks(pair: RunPair) -> None:
-    assert pair.a.trace is not None
-    checklist = audit_checklist(pair.a.trace, pair.summary.guarantee)
-    if checklist.at_risk:
-        command = f"tracetui audit {shlex.quote(str(pair.a.path))}"
-        remark(
-            f"{checklist.headline} `{command} --guarantee {checklist.guarantee.value}` has more."
-        )
 
 
 def _may_be_a_failed_resume(pair: RunPair) -> bool:

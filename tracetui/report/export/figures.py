@@ -78,15 +78,18 @@ class Frame:
         whole = tag("title", text) if shown != text else None
         return tag("text", shown, whole, x=self.left - 8, y=y + 4, text_anchor="end", class_=class_)
 
-    def rule(self, y: float) -> Markup:
-        return tag("path", d=f"M{self.left:.0f} {y:.1f}H{_WIDTH - _RIGHT}", class_="grid")
+    def grid(self, title: str, top: float, levels: Iterable[tuple[float, str]]) -> list[Markup]:
+        """A plot's title, and a labelled line at each height."""
+        parts = [tag("text", title, x=self.left, y=top - 7, class_="muted")]
+        for y, text in levels:
+            line = tag("path", d=f"M{self.left:.0f} {y:.1f}H{_WIDTH - _RIGHT}", class_="grid")
+            parts += [line, self.label(text, y)]
+        return parts
 
     def axis(self, y: float) -> Markup:
         needed = (len(str(self.steps.stop)) + 3) * _CHARACTER
         rounds = (first * 10**power for power in itertools.count() for first in (1, 2, 5))
-        every = next(
-            each for each in rounds if self.x(self.steps.start + each) - self.left >= needed
-        )
+        every = next(n for n in rounds if self.x(self.steps.start + n) - self.left >= needed)
         numbers = (
             tag("text", str(step), x=self.x(step + 0.5), y=y + 4, text_anchor="middle")
             for step in range(-(-self.steps.start // every) * every, self.steps.stop, every)
@@ -95,9 +98,7 @@ class Frame:
 
     def strip(self, columns: Sequence[Column], y: float) -> Markup:
         """The origin is drawn last, and wide enough to be seen."""
-        runs = [
-            list(run) for _, run in itertools.groupby(columns, key=lambda column: column.status)
-        ]
+        runs = [list(run) for _, run in itertools.groupby(columns, lambda column: column.status)]
         parts: list[Child] = []
         for run in sorted(runs, key=lambda run: run[0].status is Status.ORIGIN):
             if (status := run[0].status) is None:
@@ -168,7 +169,8 @@ def _losses(frame: Frame, samples: Sequence[Sample], top: float, height: float) 
     finite = [value for value in known if math.isfinite(value)] or [0.0]
     low, high = min(finite), max(finite)
     y = _scale(low, high, top, height)
-    parts = [_title("loss", top), *_levels(frame, y, {low, low / 2 + high / 2, high}, "{:.4g}")]
+    levels = sorted({low, low / 2 + high / 2, high})
+    parts = frame.grid("loss", top, ((y(level), f"{level:.4g}") for level in levels))
     for side, values in sides.items():
         path, is_joined = "", False
         for (column, _), value in zip(samples, values, strict=True):
@@ -189,7 +191,7 @@ def _gaps(frame: Frame, samples: Sequence[Sample], top: float, height: float) ->
     finite = [power for _, power in gaps if math.isfinite(power)] or [0.0]
     low, high = math.ceil(min(finite)) - 1, math.floor(max(finite)) + 1
     y = _scale(low, high, top, height)
-    parts = [_title("gap between A and B", top), *_levels(frame, y, {low, high}, "1e{}")]
+    parts = frame.grid("gap between A and B", top, ((y(end), f"1e{end}") for end in (low, high)))
     for column, power in gaps:
         start, stop = frame.x(column.steps.start), frame.x(column.steps.stop)
         width, tall = min(0.8 * (stop - start), 24), max(1.5, y(low) - y(min(power, high)))
@@ -202,17 +204,6 @@ def _gaps(frame: Frame, samples: Sequence[Sample], top: float, height: float) ->
 def _scale(low: float, high: float, top: float, height: float) -> Callable[[float], float]:
     half = high / 2 - low / 2  # the whole may overflow
     return lambda value: top + height * ((high / 2 - value / 2) / half if half else 0.5)
-
-
-def _title(text: str, top: float) -> Markup:
-    return tag("text", text, x=_LEFT, y=top - 7, class_="muted")
-
-
-def _levels(
-    frame: Frame, y: Callable[[float], float], values: Iterable[float], spelling: str
-) -> list[Markup]:
-    levels = [(y(value), spelling.format(value)) for value in sorted(values)]
-    return [part for at, text in levels for part in (frame.rule(at), frame.label(text, at))]
 
 
 def _tooltip(frame: Frame, column: Column, loss: StepLoss, height: float) -> Markup:

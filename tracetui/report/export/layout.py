@@ -7,12 +7,13 @@ from tracetui.comparison.result import Status, Verdict
 
 from ..comparison import Comparison
 from ..lines import Tone
-from ..summary import Finding, Node, Summary
+from ..summary import Node, Summary
 from . import sections, tree, wording
 from .difference import measured
 from .figures import ShownRank, layer_map, rank_map, timelines
 from .model import Block, CodeBlock, Document, Phrase, Section, paragraph
 
+_PAGE_KERNELS = 12  # of one op: a page stays small, however large the traces
 _VERDICT_TONES = {
     Verdict.IDENTICAL: Tone.GOOD,
     Verdict.DIVERGED: Tone.BAD,
@@ -52,17 +53,26 @@ def build(
 def _blocks(summary: Summary, detail: Detail, rank: ShownRank | None, mark: str) -> Iterator[Block]:
     is_brief = detail is Detail.SCREEN
     drawn = rank if detail is Detail.PAGE else None
+    most_kernels = _PAGE_KERNELS if detail is Detail.PAGE else None
     checks = sections.checks(summary)
+    remarks = list(sections.remarks(summary).blocks)
     if not is_brief:
         yield checks
+    if detail is Detail.PAGE:  # a page is long, and its problems qualify all the rest
+        yield remarks.pop(0)
     for title, finding in wording.findings(summary):
-        yield from _finding(title, finding, summary, is_brief, mark)
+        sides, limit = wording.finding_sides(finding, summary), 6 if is_brief else 12
+        values = sections.values(finding.rows, sides, limit, mark)
+        yield Section("", [sections.place(title, finding, summary, most_kernels), values])
+        sized = measured(finding)
+        others = [] if is_brief else wording.leading_rows(finding.rows, limit)[0]
+        yield sections.sizes(sized + [row for row in others if row not in sized], sides)
         step = rank.tree if rank and detail is Detail.BUG_REPORT else None
         if step and step.status is Status.ORIGIN and finding is summary.first:
             yield Section("Path to the origin", [tree.path_to_origin(step)])
     if summary.cause:
         yield sections.cause(summary.cause, wording.paths(summary))
-    yield sections.unstable(summary)
+    yield sections.unstable(summary, most_kernels)
     yield sections.ranks(summary, *(rank_map(drawn.comparison) if drawn else ()))
 
     lag = rank.losses.lag() if rank and summary.first else None
@@ -73,7 +83,7 @@ def _blocks(summary: Summary, detail: Detail, rank: ShownRank | None, mark: str)
         timeline = Section("Loss", [loss], "Loss")
     settings, coverage = sections.settings(summary), sections.coverage(summary)
     yield Section("", [timeline, settings, *[checks] * is_brief, coverage])
-    yield sections.remarks(summary)
+    yield Section("", remarks)
 
     if drawn:
         yield Section(f"How it spreads{drawn.in_title}", layer_map(drawn))
@@ -81,15 +91,3 @@ def _blocks(summary: Summary, detail: Detail, rank: ShownRank | None, mark: str)
         yield Section(f"Step {drawn.step}{drawn.in_title}", [tree.foldable(drawn.tree, summary)])
     if not is_brief:
         yield Section("To reproduce", [CodeBlock(wording.reproduction(summary), "sh")])
-
-
-def _finding(
-    title: str, finding: Finding, summary: Summary, is_brief: bool, mark: str
-) -> Iterator[Block]:
-    sides, limit = wording.finding_sides(finding, summary), 6 if is_brief else 12
-    values = sections.values(finding.rows, sides, limit, mark)
-    yield Section("", [sections.place(title, finding, summary), values])
-    sized = measured(finding)
-    if not is_brief:
-        sized += [row for row in wording.leading_rows(finding.rows, limit)[0] if row not in sized]
-    yield sections.sizes(sized, sides)

@@ -46,22 +46,24 @@ def checks(summary: Summary) -> Section:
     return Section("", [table], "Checks")
 
 
-def place(title: str, finding: Finding, summary: Summary) -> Section:
+def place(title: str, finding: Finding, summary: Summary, most_kernels: int | None) -> Section:
     explanation = paragraph(Phrase(finding.explanation, unbroken=wording.paths(summary)))
     where = Section(title, [model.FactList(wording.place(finding, summary)), explanation], title)
     healed = [Field("Healed", [paragraph(wording.HEALED)])] if finding.healed else []
-    return Section("", [where, kernels(finding), *healed])
+    return Section("", [where, kernels(finding, most_kernels), *healed])
 
 
-def kernels(finding: Finding) -> Block:
-    launches = model.BulletList([paragraph(*each) for each in _launches(finding)])
+def kernels(finding: Finding, most: int | None = None) -> Block:
+    launches = model.BulletList([paragraph(*each) for each in _launches(finding, most)])
     label = "Kernels" if launches.items[1:] else "Kernel"
     return Field(label, [launches]) if launches.items else launches
 
 
-def _launches(finding: Finding) -> list[tuple[Phrase, Phrase]]:
+def _launches(finding: Finding, most: int | None) -> list[tuple[Phrase, ...]]:
     launches = wording.kernels(finding)
-    return [(literal(name), _unwrapped(remark, Tone.MUTED)) for name, remark in launches]
+    shown = [(literal(name), _unwrapped(remark, Tone.MUTED)) for name, remark in launches[:most]]
+    rest = len(launches) - len(shown)
+    return [*shown, (Phrase(f"and {rest:,} more", Tone.MUTED),)] if rest else [*shown]
 
 
 def values(rows: Sequence[Row], sides: Sequence[str], limit: int, mark: str = "!") -> Table:
@@ -94,9 +96,8 @@ def sizes(rows: Sequence[Row], sides: Sequence[str], *, bits: bool = True) -> Se
         if row.difference:
             sentence = paragraph(Phrase(row.name, code=True), f": {extent(row.difference)}")
             blocks.append(Field("Size", [sentence]))
-            blocks += (
-                [model.Preformatted(partial(bit_lines, row.difference, sides))] if bits else []
-            )
+            if bits:
+                blocks.append(model.Preformatted(partial(bit_lines, row.difference, sides)))
     return Section("", blocks)
 
 
@@ -112,9 +113,9 @@ def cause(cause: Cause, paths: Sequence[str] = ()) -> Section:
     return Section("", [Section("Cause", [why], "Cause"), Section("Fix", [fix, snippet], "Fix")])
 
 
-def unstable(summary: Summary) -> Section:
+def unstable(summary: Summary, most_kernels: int | None = None) -> Section:
     heading = ("Op", "Disagreed with its replay", "Module", "Source", "First at", "Size", "Kernels")
-    ops = [_unstable_op(each, summary) for each in summary.unstable]
+    ops = [_unstable_op(each, summary, most_kernels) for each in summary.unstable]
     used = [any(cells[at].phrases for cells, _ in ops) for at in range(len(heading))]
     rows = [list(compress(cells, used)) for cells, _ in ops]
     table = Table(list(compress(heading, used)), rows, [compact for _, compact in ops])
@@ -128,14 +129,14 @@ def unstable(summary: Summary) -> Section:
     return Section("Unstable ops", [table, *hints])
 
 
-def _unstable_op(op: Unstable, summary: Summary) -> tuple[list[Paragraph], Block]:
+def _unstable_op(op: Unstable, summary: Summary, most: int | None) -> tuple[list[Paragraph], Block]:
     """Its row of the table, and the same in compact form."""
     finding, trace = op.finding, f" in {op.side}" if len(summary.runs) > 1 else ""
     how_often = f"{op.mismatches:,} of {count(op.calls, 'call')}{trace}"
     facts = dict(wording.place(finding, summary, omit=("step", "model", "op", "tensor")))
     when = [f", {name} {facts[name]}" for name in ("rank", "phase") if name in facts]
     size = extent(finding.difference) if finding.difference else ""
-    launches = [part for launch in _launches(finding) for part in (Phrase(", "), *launch)][1:]
+    launches = [part for each in _launches(finding, most) for part in (Phrase(", "), *each)][1:]
     cells = [
         *_cells(literal(finding.op or ""), how_often),
         *_cells(literal(facts.get("module", "")), literal(finding.source or "")),
@@ -210,6 +211,7 @@ def coverage(summary: Summary) -> Section:
 
 
 def remarks(summary: Summary) -> Section:
+    """Three lists: the problems, the notes and what was waived."""
     sentence = partial(Phrase, code=wording.COMMAND_SPAN, unbroken=wording.paths(summary))
 
     def listed(title: str, label: str, texts: Sequence[str], tone: Tone = Tone.LABEL) -> Section:

@@ -55,10 +55,6 @@ def legend(statuses: Iterable[Status | None]) -> list[Marker]:
     return [marker for status, marker in MARKERS.items() if status in shown]
 
 
-def module_name(module: str) -> str:
-    return module or "(root)"
-
-
 def setting_texts(each: SettingDifference) -> tuple[str, str, str]:
     a, b = ("(not set)" if value is None else str(value) or '""' for value in (each.a, each.b))
     return each.key, a, b
@@ -102,7 +98,7 @@ def place(
         ("rank", str(finding.rank) if several_ranks and finding.rank is not None else None),
         ("phase", finding.phase.value if finding.phase else None),
         ("model", finding.model),
-        ("module", None if finding.module is None else module_name(finding.module)),
+        ("module", None if finding.module is None else finding.module or "(root)"),
         ("op", finding.op),
         ("tensor", finding.tensor),
         ("source", finding.source),
