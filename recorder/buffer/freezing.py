@@ -10,9 +10,9 @@ from numpy.typing import NDArray
 from tracetui.trace.records import Kind, Level, Phase, Record, Slot
 
 from ..tensors.digest.deferred import collect
-from ..tensors.stats import stats_table
-from .columns import RecordColumns
+from ..tensors.reading import stats_table
 from .records import Pending
+from .step_buffer import StepBuffer
 
 _WORK = (Kind.OP, Kind.COLLECTIVE)
 _SHARED_FIELDS = Record._fields.index("live")  # those before it are a RecordSite's too
@@ -35,11 +35,11 @@ class Freezer:
 
     def __init__(self) -> None:
         self._graph: object = None
-        self._selection = _Selection(RecordColumns(), Level.STEP)
+        self._selection = _Selection(StepBuffer(), Level.STEP)
         self._slot_sites: list[Slot] | None = None
         self._records: tuple[Record, ...] = ()
 
-    def freeze(self, part: RecordColumns, level: Level) -> Frozen:
+    def freeze(self, part: StepBuffer, level: Level) -> Frozen:
         """The records of at most this level. `part` must not change afterwards."""
         slots, row = part.slots, part.slot_rows().get
         links = list(map(row, slots.writers)), list(map(row, slots.seen))
@@ -56,7 +56,7 @@ class Freezer:
 class _Selection:
     """Which records are written and in which order, which are live, and how their slots link."""
 
-    def __init__(self, part: RecordColumns, level: Level) -> None:
+    def __init__(self, part: StepBuffer, level: Level) -> None:
         sites = part.sites
         within = [at for at, site in enumerate(sites) if site.level <= level]
         self._live = part.ancestry(at for at in within if sites[at].kind not in _WORK)
@@ -76,7 +76,7 @@ class _Selection:
         """The cells of a slot column that are written."""
         return column if self._rows is None else [column[row] for row in self._rows]
 
-    def records(self, part: RecordColumns) -> tuple[Record, ...]:
+    def records(self, part: StepBuffer) -> tuple[Record, ...]:
         linked = zip(self.of(part.slots.sites), self._writers, self._seen, strict=True)
         slots = tuple(
             [

@@ -1,26 +1,198 @@
-"""The records of the open step, with the rules that correct their phase and step afterwards."""
+"""The open step's records as columns, and the rules that correct their phase and step afterwards.
 
-from tracetui.trace.records import Kind, Phase
+Records have positions and slots have rows. Both change when records are moved or taken; ids do
+not. A record's slots lie in consecutive rows, inputs first, in the order of the records.
+"""
 
-from .columns import RecordColumns
-from .records import OpenRecord
+import contextlib
+import threading
+from bisect import bisect_right
+from collections.abc import Iterable, Iterator
+from itertools import count, groupby
+from typing import Any, NamedTuple
+
+from tracetui.trace.records import Kind, Launch, Phase, Role, Slot
+
+from .records import Digest, OpenRecord, Payload, RecordSite, record_site, site_fields
 
 
-class StepBuffer(RecordColumns):
-    """The records not yet written. Hooks append, and a step or a part is taken from the front."""
+class SlotColumns(NamedTuple):
+    sites: list[Slot]
+    digests: list[Digest]
+    payloads: list[Payload | None]
+    ids: list[int]
+    writers: list[int]
+    seen: list[int]
+
+
+class _IdIndex:
+    """Where each id is in a column. It catches up when asked, so appending costs nothing."""
+
+    def __init__(self, ids: list[int], lock: "threading.RLock") -> None:
+        self._ids = ids
+        self._lock = lock
+        self._places: dict[int, int] = {}
+        self._indexed = 0
+
+    def places(self) -> dict[int, int]:
+        if self._indexed < len(self._ids):
+            with self._lock:  # or it might index rows that another thread is about to move
+                start, stop = self._indexed, len(self._ids)
+                self._places.update(zip(self._ids[start:stop], count(start)))
+                self._indexed = stop
+        return self._places
+
+    def forget_from(self, start: int) -> None:
+        """Call before the column changes from here on."""
+        if start == 0:
+            self._places = {}
+        else:
+            for each in self._ids[start : self._indexed]:
+                self._places.pop(each, None)
+        self._indexed = min(self._indexed, start)
+
+
+class StepBuffer:
+    """The records not yet written. Anyone may read the columns; change them through the methods."""
 
     def __init__(self) -> None:
-        super().__init__()
+        self.sites: list[RecordSite] = []
+        self.ids: list[int] = []
+        self.input_counts: list[int] = []
+        self.ends: list[int] = []  # the row after each record's last slot
+        self.slots = SlotColumns([], [], [], [], [], [])
+        self._slot_lists = (*self.slots,)  # a plain tuple unpacks faster
+        self.revision = 0  # grows when rows move, and is odd while they do
         self.parts_taken = 0
+        self.lock = threading.RLock()  # autograd runs a thread for each device
+        self._positions = _IdIndex(self.ids, self.lock)
+        self._rows = _IdIndex(self.slots.ids, self.lock)
+        # A signal handler or a finalizer may run ops in the middle of a change, past the lock.
+        self._is_changing = False
+        self._postponed: list[OpenRecord] = []
+
+    def __len__(self) -> int:
+        return len(self.ends)
+
+    def add(self, record: OpenRecord) -> None:
+        site = record_site(*site_fields(record))
+        sites, digests, payloads, ids, writers, seen = self._slot_lists
+        with self.lock:
+            if self._is_changing:
+                self._postponed.append(record)
+                return
+            self._is_changing = True
+            for slot in record.inputs + record.outputs:
+                sites.append(slot.site)
+                digests.append(slot.digest)
+                payloads.append(slot.payload)
+                ids.append(slot.id)
+                writers.append(slot.writer)
+                seen.append(slot.seen)
+            self.sites.append(site)
+            self.ids.append(record.id)
+            self.input_counts.append(len(record.inputs))
+            self.ends.append(len(ids))  # last: for `snapshot`, this adds the record
+            self._is_changing = False
+            if self._postponed:
+                self.add(self._postponed.pop(0))
+
+    def position(self, record_id: int) -> int | None:
+        """None for a record that is not here: not added yet, written, or dropped."""
+        return self._positions.places().get(record_id)
+
+    def slot_rows(self) -> dict[int, int]:
+        """Each slot's row, by its id."""
+        return self._rows.places()
+
+    def holds_slot(self, slot_id: int) -> bool:
+        return slot_id in self.slot_rows()
+
+    def first_row(self, position: int) -> int:
+        return self.ends[position - 1] if position else 0
+
+    def rows_of(self, position: int) -> range:
+        return range(self.first_row(position), self.ends[position])
+
+    def holders(self, slot_ids: list[int]) -> list[int]:
+        """The positions of the records that hold these slots, for those that are here."""
+        rows, ends = self._rows.places(), self.ends
+        return [bisect_right(ends, rows[each]) for each in slot_ids if each in rows]
+
+    def ancestry(self, positions: Iterable[int], since: int = 0) -> set[int]:
+        """These records, and every op from position `since` on that feeds them."""
+        found = set(positions)
+        pending = list(found)
+        rows, ends, writers = self.slot_rows(), self.ends, self.slots.writers
+        while pending:
+            at = pending.pop()
+            for link in writers[ends[at - 1] if at else 0 : ends[at]]:
+                if link in rows:
+                    writer = bisect_right(ends, rows[link])
+                    if writer >= since and writer not in found:
+                        found.add(writer)
+                        pending.append(writer)
+        return found
+
+    def amend(self, position: int, **fields: Any) -> None:
+        """Change fields of a record's site."""
+        self.sites[position] = record_site(*self.sites[position]._replace(**fields))
+
+    def add_kernels(self, record_id: int, kernels: tuple[Launch, ...]) -> None:
+        if (position := self.position(record_id)) is not None:
+            self.amend(position, kernels=self.sites[position].kernels + kernels)
+
+    def mark_unread(self, position: int) -> None:
+        """Drop the bits of a record's slots."""
+        slots = self.slots
+        for row in self.rows_of(position):
+            slots.sites[row] = slots.sites[row]._replace(role=Role.UNREAD)
+            slots.digests[row], slots.payloads[row] = 0, None
+
+    def replace_slots(self, record: OpenRecord) -> None:
+        """Store the slots of an added record again. Does nothing once the record has left."""
+        alone = StepBuffer()
+        alone.add(record)
+        replacement = alone.slots
+        with self._moving_rows() as is_nested:
+            if is_nested or (position := self.position(record.id)) is None:
+                return
+            start, stop = self.first_row(position), self.ends[position]
+            if self.slots.ids[start:stop] != replacement.ids:
+                self._rows.forget_from(start)
+            for column, cells in _pairs(self.slots, replacement):
+                column[start:stop] = cells
+            self.input_counts[position] = len(record.inputs)
+            if growth := len(replacement.ids) - (stop - start):
+                self.ends[position:] = [end + growth for end in self.ends[position:]]
+
+    def rearrange(self, start: int, positions: Iterable[int]) -> None:
+        """Replace the records from `start` on with those at these positions."""
+        with self._moving_rows():
+            self._rearrange(start, positions)
 
     def take(self, count: int) -> "StepBuffer":
         """Remove the first records, to write them."""
-        self.parts_taken += 1
         part = StepBuffer()
-        with self._lock:
+        with self._moving_rows():
+            self.parts_taken += 1
+            count = min(count, len(self))  # another thread may have taken them
             part._extend(self, 0, count)
-            self.rearrange(0, range(count, len(self)))
+            self._rearrange(0, range(count, len(self)))
         return part
+
+    def clear(self) -> None:
+        self.rearrange(0, [])
+
+    def snapshot(self) -> "StepBuffer | None":
+        """A copy, for any thread. None if rows were moving.
+
+        It takes no lock, which a thread stopped by SIGTERM may hold.
+        """
+        revision, length, copy = self.revision, len(self), StepBuffer()
+        with contextlib.suppress(IndexError):  # only if the revision has changed
+            copy._extend(self, 0, length)
+        return copy if self.revision == revision and revision % 2 == 0 else None
 
     def split_tail(self, start: int) -> int:
         """Order what followed the update: the old step's part first. Returns where that ends.
@@ -90,3 +262,46 @@ class StepBuffer(RecordColumns):
     def _follows_training(self, position: int) -> bool:
         writers = self.holders([self.slots.writers[row] for row in self.rows_of(position)])
         return any(self.sites[at].phase is not Phase.DATA for at in writers)
+
+    @contextlib.contextmanager
+    def _moving_rows(self) -> Iterator[bool]:
+        """Yields whether this has interrupted another change."""
+        with self.lock:
+            was_changing, self._is_changing = self._is_changing, True
+            self.revision += 1
+            try:
+                yield was_changing
+            finally:
+                self.revision += 1
+                self._is_changing = was_changing
+            if self._postponed and not was_changing:
+                self.add(self._postponed.pop(0))
+
+    def _extend(self, source: "StepBuffer", start: int, stop: int) -> None:
+        first, last = source.first_row(start), source.first_row(stop)
+        shift = len(self.slots.ids) - first
+        for column, cells in _pairs(self.slots, source.slots):
+            column += cells[first:last]
+        self.sites += source.sites[start:stop]
+        self.ids += source.ids[start:stop]
+        self.input_counts += source.input_counts[start:stop]
+        ends = source.ends[start:stop]
+        self.ends += [end + shift for end in ends] if shift else ends
+
+    def _rearrange(self, start: int, positions: Iterable[int]) -> None:
+        arranged = StepBuffer()
+        # Records that stay together are copied together.
+        for _, run in groupby(enumerate(positions), lambda pair: pair[1] - pair[0]):
+            members = list(run)
+            arranged._extend(self, members[0][1], members[-1][1] + 1)
+        rows = self.first_row(start)
+        self._positions.forget_from(start)
+        self._rows.forget_from(rows)
+        del self.ends[start:], self.sites[start:], self.ids[start:], self.input_counts[start:]
+        for column in self.slots:
+            del column[rows:]
+        self._extend(arranged, 0, len(arranged))
+
+
+def _pairs(ours: SlotColumns, theirs: SlotColumns) -> Iterable[tuple[list[Any], list[Any]]]:
+    return zip(ours, theirs, strict=True)

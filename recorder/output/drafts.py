@@ -1,6 +1,7 @@
 """A copy of the open step so far, taken from another thread while training stands still."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from tracetui.trace.records import STATE_KINDS, Phase, Step
@@ -20,34 +21,28 @@ class StepProgress(NamedTuple):
     records: int
 
 
+@dataclass(frozen=True)
 class Drafts:
-    """Takes drafts. `open_step` gives the step's number, and how many records surely are its."""
+    """Takes drafts of the step that this buffer holds."""
 
-    def __init__(
-        self,
-        options: Options,
-        sink: Sink,
-        buffer: StepBuffer,
-        open_step: Callable[[], tuple[int, int]],
-    ) -> None:
-        self._options = options
-        self._sink = sink
-        self._buffer = buffer
-        self._open_step = open_step
+    options: Options
+    sink: Sink
+    buffer: StepBuffer
+    open_step: Callable[[], tuple[int, int]]  # its number, and how many records surely are its
 
     def progress(self) -> StepProgress:
-        buffer = self._buffer
-        return StepProgress(buffer.parts_taken, self._open_step()[0], buffer.revision, len(buffer))
+        buffer = self.buffer
+        return StepProgress(buffer.parts_taken, self.open_step()[0], buffer.revision, len(buffer))
 
     def take(self) -> Step | None:
         """The step so far. None if it moves meanwhile, or if its digests are on a device."""
-        before, sink = self.progress(), self._sink
+        before, sink = self.progress(), self.sink
         if before.parts_taken != sink.parts_given or sink.ended_step == before.number:
             return None
-        if (draft := self._buffer.snapshot()) is None:
+        if (draft := self.buffer.snapshot()) is None:
             return None
         # State is read as a step ends, and whether this one has ended is not known yet.
-        own = enumerate(draft.sites[: self._open_step()[1]])
+        own = enumerate(draft.sites[: self.open_step()[1]])
         draft.rearrange(
             0, [at for at, site in own if site.kind not in STATE_KINDS or site.phase is Phase.INIT]
         )
@@ -55,7 +50,7 @@ class Drafts:
         if not len(draft) or not all(isinstance(digest, int) for digest in slots.digests):
             return None
         slots.payloads[:] = [None] * len(slots.payloads)  # fetching them would wait for a device
-        level = self._options.on_rank(sink.note_place()[0]).level_at(before.number)
+        level = self.options.on_rank(sink.note_place()[0]).level_at(before.number)
         frozen = Freezer().freeze(draft, level)
         step = Step(before.number, level, False, frozen.records, frozen.digests())
         return step if self.progress() == before else None

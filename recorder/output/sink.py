@@ -14,7 +14,7 @@ from tracetui.job import launchers
 from tracetui.job.names import peek_header
 from tracetui.store.writing.writer import StepEnd, TraceWriter
 from tracetui.trace.errors import TraceError
-from tracetui.trace.metadata import Caveat, CaveatKind, Ending, EndKind, Fingerprint, Header
+from tracetui.trace.metadata import Caveat, CaveatKind, Ending, EndKind, Fingerprint
 from tracetui.trace.records import Level
 from tracetui.trace.replays import Replays, TensorKey
 
@@ -73,7 +73,7 @@ class Sink:
             self._withdraw_if_outdated()
             self._early = None
             if self._writer is None:
-                self._writer = self._options.claim(self._header(self.note_place()))
+                self._writer = self._claim(self.note_place())
             return self._writer
 
     def open_early(self) -> TraceWriter | None:
@@ -85,7 +85,7 @@ class Sink:
                 place = self.note_place()
                 if self._closed or self._may_be_a_helper() or self._options.would_replace(place):
                     return None
-                self._writer, self._early = self._options.claim(self._header(place)), place
+                self._writer, self._early = self._claim(place), place
             self._write_fingerprint_once(self._writer)
             return self._writer
 
@@ -115,9 +115,10 @@ class Sink:
         options = self._options
         return bool(options.launch.files()) or (options.path.exists() and not options.force)
 
-    def _header(self, place: tuple[int, int]) -> Header:
+    def _claim(self, place: tuple[int, int]) -> TraceWriter:
         options = replace(self._options, guarantee=self._options.guarantee or mode.guarantee)
-        return options.header(*place, started=self._started, host=socket.gethostname())
+        header = options.header(*place, started=self._started, host=socket.gethostname())
+        return self._options.claim(header)
 
     def caveat(self, kind: CaveatKind, text: str, *, quietly: bool = False) -> None:
         """Note, once, something that limits what the trace can show."""

@@ -6,6 +6,7 @@ import torch
 
 from ..output.keeping import Keeper
 from ..probes.ops.op_facts import Named, OpFacts
+from ..tensors.in_flight import byte_range
 from ..tensors.leaves import tensors_in
 from ..tensors.reading import describe, is_dense
 from ..torch_compat import eager as private
@@ -20,14 +21,15 @@ def can_copy(tensor: torch.Tensor) -> bool:
     return not tensor.numel() or bool(tensor.untyped_storage().data_ptr())
 
 
-def copy_of(values: list[Any]) -> list[Any]:
+def copy_of(arguments: Named) -> Named:
     """Copies with the same strides and aliasing.
 
     Even read-only tensors are copied: some ops write without declaring it.
     """
     spans: dict[torch.UntypedStorage, tuple[int, int]] = {}
-    for tensor in tensors_in(values):
-        start, stop = _span(tensor)
+    for tensor in tensors_in(arguments):
+        start, stop = byte_range(tensor)
+        start -= start % ALIGNMENT
         known = spans.get(tensor.untyped_storage(), (start, stop))
         spans[tensor.untyped_storage()] = min(start, known[0]), max(stop, known[1])
 
@@ -36,7 +38,7 @@ def copy_of(values: list[Any]) -> list[Any]:
         for storage, (start, stop) in spans.items():
             memory = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
             copies[storage] = memory[start:stop].clone().untyped_storage(), start
-        return [_moved(value, copies) for value in values]
+        return [(name, _moved(value, copies)) for name, value in arguments]
 
 
 def _moved(value: Any, copies: dict[torch.UntypedStorage, tuple[torch.UntypedStorage, int]]) -> Any:
@@ -50,14 +52,6 @@ def _moved(value: Any, copies: dict[torch.UntypedStorage, tuple[torch.UntypedSto
     copy.set_(storage, offset, value.shape, value.stride())
     # Some kernels save less, or take another path, when no gradient is wanted.
     return copy.requires_grad_(value.requires_grad)
-
-
-def _span(tensor: torch.Tensor) -> tuple[int, int]:
-    first = int(tensor.storage_offset())
-    reach = zip(tensor.shape, tensor.stride(), strict=True)
-    elements = 1 + sum((size - 1) * stride for size, stride in reach) if tensor.numel() else 0
-    start = first * tensor.element_size()
-    return start - start % ALIGNMENT, (first + elements) * tensor.element_size()
 
 
 def same_bits(a: torch.Tensor, b: torch.Tensor) -> bool:

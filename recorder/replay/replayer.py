@@ -10,8 +10,8 @@ from tracetui.trace.records import Phase
 from tracetui.trace.replays import Replays, UnstableOp
 from tracetui.trace.vocabulary import REPLAY_DIFFERS, SlotName, ValueType
 
-from ..buffer.columns import RecordColumns
 from ..buffer.records import OpenRecord, value_slot
+from ..buffer.step_buffer import StepBuffer
 from ..fingerprint import context
 from ..fingerprint.machine import is_capturing_graph
 from ..interruptions import pass_on_interruption
@@ -58,17 +58,16 @@ class Replayer:
         self, op: Any, run: Callable[..., Any], facts: OpFacts, arguments: Named, positional: int
     ) -> FirstRun | None:
         """Run it on copies. None if it is not run twice. `op` is None for a generated kernel."""
-        names, values = [name for name, _ in arguments], [value for _, value in arguments]
         generators = _generators(facts, arguments)
         if facts.reads_nothing or generators is None or is_capturing_graph():
             return None
-        if not ((op is None or _is_pure(facts)) and all(map(can_copy, tensors_in(values)))):
+        if not ((op is None or _is_pure(facts)) and all(map(can_copy, tensors_in(arguments)))):
             return None
 
         states = [generator.get_state() for generator in generators]
         try:
-            before = copy_of(values) if facts.written else values
-            copies = list(zip(names, copy_of(values), strict=True))
+            before = copy_of(arguments) if facts.written else arguments
+            copies = copy_of(arguments)
             result = run([value for _, value in copies[:positional]], dict(copies[positional:]))
             drawn = context.generator_state(SlotName.RNG, generators).digest
         except Exception as error:  # out of memory, or one that the real op is about to raise
@@ -78,18 +77,12 @@ class Replayer:
             for generator, state in zip(generators, states, strict=True):
                 generator.set_state(state)
         outputs = {name: tensor for name, tensor, _ in outputs_of(facts, copies, result)}
-        return FirstRun(
-            op, positional, list(zip(names, before, strict=True)), outputs, generators, drawn
-        )
+        return FirstRun(op, positional, before, outputs, generators, drawn)
 
     def check(
-        self,
-        first: FirstRun,
-        record: OpenRecord,
-        facts: OpFacts,
-        arguments: Named,
-        result: Any,
+        self, first: FirstRun, record: OpenRecord, facts: OpFacts, arguments: Named, result: Any
     ) -> None:
+        """Compare the real result with the first run's, and mark the record if they differ."""
         # Holes in a result are compared too: the copy had the same leftover bytes.
         pairs = [
             (name, real, first.outputs[name])
@@ -122,7 +115,7 @@ class Replayer:
             self._unstable[site] = UnstableOp(*site, 0, 1, 0, name, results, call)
             self._unwritten[record.id] = site
 
-    def report(self, step: int, part: RecordColumns) -> None:
+    def report(self, step: int, part: StepBuffer) -> None:
         """Update the findings as a step is written: only then are step and phase final."""
         for record_id, site in list(self._unwritten.items()):
             if (position := part.position(record_id)) is not None:
@@ -155,7 +148,7 @@ def _generators(facts: OpFacts, arguments: Named) -> list[torch.Generator] | Non
         return []
     if isinstance(given.get("generator"), torch.Generator):
         return [given["generator"]]
-    devices = {tensor.device for tensor in tensors_in(list(given.values()))}
+    devices = {tensor.device for tensor in tensors_in(arguments)}
     if given.get("device") is not None:
         devices.add(torch.device(given["device"]))
     generators = []

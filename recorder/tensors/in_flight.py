@@ -23,10 +23,15 @@ def extent(tensor: torch.Tensor) -> Extent:
     """Where the tensor lies. Empty for one with no plain memory of its own."""
     if not is_dense(tensor) or not tensor.numel():
         return Extent(0, 0, 0)
-    item, first = tensor.element_size(), int(tensor.storage_offset())
-    steps = zip(tensor.shape, tensor.stride(), strict=True)
-    last = first + sum((size - 1) * stride for size, stride in steps)
-    return Extent(id(tensor.untyped_storage()), first * item, (last + 1) * item)
+    return Extent(id(tensor.untyped_storage()), *byte_range(tensor))
+
+
+def byte_range(dense: torch.Tensor) -> tuple[int, int]:
+    """Where in its storage a tensor starts and stops."""
+    item, first = dense.element_size(), int(dense.storage_offset())
+    steps = zip(dense.shape, dense.stride(), strict=True)
+    elements = 1 + sum((size - 1) * stride for size, stride in steps) if dense.numel() else 0
+    return first * item, (first + elements) * item
 
 
 class _Write(NamedTuple):
@@ -59,8 +64,6 @@ class InFlight:
                 self.writes.pop(storage, None)
 
     def covers(self, tensor: torch.Tensor) -> bool:
-        if not self.writes:
-            return False
         wanted = extent(tensor)
         for write in list(self.writes.get(wanted.storage, {}).values()):
             if any(map(wanted.overlaps, write.extents)) and not write.is_over():

@@ -8,8 +8,8 @@ import torch
 
 from tracetui.trace.records import Role
 
-from ..buffer.columns import RecordColumns
 from ..buffer.records import OpenSlot
+from ..buffer.step_buffer import StepBuffer
 from ..torch_compat import eager as private
 from .reading import is_dense
 
@@ -52,7 +52,7 @@ def _geometry(tensor: torch.Tensor) -> Geometry:
 class Writers:
     """The last op on each storage. Only weak references are held."""
 
-    def __init__(self, buffer: RecordColumns) -> None:
+    def __init__(self, buffer: StepBuffer) -> None:
         self._buffer = buffer
         self._memories: dict[int, Memory] = {}
 
@@ -92,14 +92,15 @@ class Writers:
 
     def is_blank(self, tensor: torch.Tensor) -> bool:
         """Whether nothing has filled it since it was allocated."""
-        buffer, slots, rows = self._buffer, self._buffer.slots, self._buffer.slot_rows()
-        link = self.last(tensor)
-        while link in rows and slots.sites[rows[link]].role is Role.UNREAD:
-            (at,) = buffer.holders([link])
-            if buffer.sites[at].name.startswith(("aten.empty", "aten.new_empty")):
-                return True
-            # Go on through a view, to the op that made its base.
-            link = slots.writers[buffer.first_row(at)] if buffer.input_counts[at] else 0
+        buffer, slots, link = self._buffer, self._buffer.slots, self.last(tensor)
+        with buffer.lock:  # a collective on another thread may move rows
+            rows = buffer.slot_rows()
+            while link in rows and slots.sites[rows[link]].role is Role.UNREAD:
+                (at,) = buffer.holders([link])
+                if buffer.sites[at].name.startswith(("aten.empty", "aten.new_empty")):
+                    return True
+                # Go on through a view, to the op that made its base.
+                link = slots.writers[buffer.first_row(at)] if buffer.input_counts[at] else 0
         return False
 
     def assign(self, tensor: torch.Tensor, owner: Owner) -> None:

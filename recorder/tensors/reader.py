@@ -7,14 +7,13 @@ import torch
 
 from tracetui.trace.records import Placement, Role
 
-from ..buffer.columns import RecordColumns
 from ..buffer.records import OpenSlot
+from ..buffer.step_buffer import StepBuffer
 from ..torch_compat import eager as private
 from .in_flight import InFlight
 from .leaves import leaves
 from .provenance import Boundaries, Writers
-from .reading import describe, is_dense, read_dense, read_tensor, read_value
-from .stats import measure
+from .reading import describe, is_dense, measure, read_dense, read_tensor, read_value
 
 _TENSOR = Role.TENSOR  # an enum's member is slow to look up
 
@@ -23,7 +22,7 @@ class SlotReader:
     """Reads for every probe of one recording, so that their slots link to one another's."""
 
     def __init__(
-        self, buffer: RecordColumns, on_unread: Callable[[str], None], *, stats: bool, keeps: bool
+        self, buffer: StepBuffer, on_unread: Callable[[str], None], *, stats: bool, keeps: bool
     ) -> None:
         self.writers = Writers(buffer)
         self.boundaries = Boundaries()

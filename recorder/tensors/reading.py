@@ -9,11 +9,12 @@ from collections.abc import Callable
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
-from tracetui.trace.records import Placement, Role, Slot
+from tracetui.trace.records import STATISTICS, Placement, Role, Slot
 from tracetui.trace.vocabulary import ValueType
 
-from ..buffer.records import MOST_SLOT_SITES, OpenSlot, value_slot
+from ..buffer.records import MOST_SLOT_SITES, OpenSlot, Payload, value_slot
 from ..interruptions import pass_on_interruption
 from ..torch_compat import eager as private
 from .digest.deferred import defer, defers_on_host
@@ -21,6 +22,7 @@ from .digest.host import digest_memory
 from .digest.placed import digest_placed
 
 LONGEST_TEXT = 80
+STATS_CHUNK = 1 << 22  # elements
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 _UNREAD = Role.UNREAD  # an enum's member is slow to look up
 _FLOAT = struct.Struct("<d")
@@ -201,3 +203,39 @@ def _stable_repr(value: object) -> str:
     if isinstance(value, str | bytes | int | float | complex | None):
         return repr(value)
     return f"<{type(value).__name__}>"
+
+
+def measure(tensor: torch.Tensor) -> Payload | None:
+    """The `STATISTICS` of --stats. None for a dtype that torch stores but cannot compute with."""
+    with private.unobserved():
+        squares, largest, nans, infs = torch.zeros(4, dtype=torch.float64, device=tensor.device)
+        for chunk in torch.split(tensor.reshape(-1), STATS_CHUNK) if tensor.numel() else ():
+            try:
+                sizes = chunk.to(torch.complex128 if chunk.is_complex() else torch.float64).abs()
+            except (NotImplementedError, RuntimeError):
+                return None
+            nans, infs = nans + sizes.isnan().sum(), infs + sizes.isinf().sum()
+            sizes.nan_to_num_(nan=0.0, posinf=0.0)
+            largest = torch.maximum(largest, sizes.max())
+            squares = squares + sizes.square_().sum()
+        stats = torch.stack([squares.sqrt(), largest, nans, infs])
+        return stats.tolist() if stats.is_cpu else stats
+
+
+def stats_table(rows: list[Payload | None]) -> NDArray[np.float64] | None:
+    """The payload column as an array, with NaN where a slot has none. None if no slot has."""
+    if set(map(type, rows)) <= {type(None)}:
+        return None
+    found = np.full((len(rows), len(STATISTICS)), np.nan)
+    on_devices: dict[torch.device, dict[int, torch.Tensor]] = {}
+    for at, row in enumerate(rows):
+        if isinstance(row, torch.Tensor):
+            on_devices.setdefault(row.device, {})[at] = row
+        elif row is not None:
+            found[at] = row
+    for device, pending in on_devices.items():
+        if device.type == "cuda":
+            torch.cuda.synchronize(device)  # they may come from several streams
+        with private.unobserved():
+            found[list(pending)] = torch.stack(list(pending.values())).tolist()
+    return found

@@ -1,9 +1,11 @@
 """The step buffer's columns, and its rules for phases and steps, with no training."""
 
 import gc
+import itertools
 import sys
 import threading
 
+import pytest
 import torch
 
 from recorder.buffer import records
@@ -191,3 +193,37 @@ def test_sites_are_bounded_and_one_that_was_dropped_is_still_the_same_structure(
         reading.describe("x", tensor.expand(size))
     assert reading.describe("x", tensor).site is not site
     assert step() is first
+
+
+def test_taking_what_another_thread_has_taken_gives_the_rest():
+    buffer = buffer_of(record("a"), record("b"), record("c"))
+    buffer.take(2)
+    assert (names(buffer.take(2)), names(buffer)) == (["c"], [])
+
+
+@pytest.mark.parametrize("change", ["add", "take", "replace_slots"])
+def test_a_record_added_at_any_line_of_a_change_keeps_every_slot_with_its_record(change):
+    """As by a signal handler that saves a checkpoint."""
+    for moment in itertools.count():
+        first = record("first")
+        second, third, handler = (record(name, first) for name in ("second", "third", "handler"))
+        buffer, lines = buffer_of(first, second), itertools.count()
+        second.outputs += [slot()] * (change == "replace_slots")
+
+        def trace(frame, event, _, buffer=buffer, lines=lines, handler=handler, moment=moment):
+            if event == "line" and next(lines) == moment:
+                buffer.add(handler)
+            return trace
+
+        earlier = sys.gettrace()
+        sys.settrace(trace)
+        try:
+            getattr(buffer, change)({"add": third, "take": 1, "replace_slots": second}[change])
+        finally:
+            sys.settrace(earlier)
+        if next(lines) <= moment:
+            break
+        for each in second, handler:
+            rows = buffer.rows_of(buffer.position(each.id))
+            assert [buffer.slots.ids[row] for row in rows] == [it.id for it in each.slots()], moment
+    assert moment > 10

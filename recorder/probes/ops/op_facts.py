@@ -145,13 +145,13 @@ def facts_about(op: Any) -> OpFacts | None:
     return OpFacts(
         full_name,
         arguments,
-        frozenset(unread),
-        frozenset(argument.name for argument in written).difference(scratch)
+        unread=frozenset(unread),
+        written=frozenset(argument.name for argument in written).difference(scratch)
         | _UNDECLARED_WRITES.get(name, frozenset()),
-        frozenset(_SCRATCH_OUTPUTS.get(name, ())),
-        is_view,
-        is_view or name in _ALLOCATORS or namespace in _ASYNCHRONOUS_NAMESPACES,
-        torch.Tag.nondeterministic_seeded in op.tags,
+        scratch_outputs=frozenset(_SCRATCH_OUTPUTS.get(name, ())),
+        is_view=is_view,
+        reads_nothing=is_view or name in _ALLOCATORS or namespace in _ASYNCHRONOUS_NAMESPACES,
+        is_random=torch.Tag.nondeterministic_seeded in op.tags,
         allocates=name in _ALLOCATORS,
         scatters=name.removesuffix("_") in _SCATTERS,
         gathers=name in _GATHERS,

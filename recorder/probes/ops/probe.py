@@ -22,7 +22,6 @@ from ...sources import source_line
 from ...tensors.reading import read_value
 from ...torch_compat import eager as private
 from ..launches.kernel_names import LaunchRecorder
-from .dispatch_keys import call_as_without_mode, has_tangent
 from .mode import OpMode
 from .mode_effects import SENSITIVE_TANGENTS
 from .op_facts import Named, OpFacts, facts_about, lands_later
@@ -87,7 +86,7 @@ class OpCapture(Listener):
         session, loop, facts = self.session, self.session.loop, facts_about(op)
         if facts is None or loop.ops_muted or not loop.on_training_thread() or private.is_faking():
             return None
-        if facts.name in SENSITIVE_TANGENTS and has_tangent(self.mode, args):
+        if facts.name in SENSITIVE_TANGENTS and self.mode.has_tangent(args):
             text = f"at kernel level, the forward-mode derivative of {facts.name} rounds otherwise"
             session.sink.caveat(CaveatKind.PERTURBED, text)
         names = facts.arguments or [numbered(SlotName.INPUT, at) for at in range(len(args))]
@@ -96,7 +95,7 @@ class OpCapture(Listener):
             facts = replace(facts, reads_nothing=True)
         record, first_run = self._begin(facts, arguments), None
         if self.replayer and replays and record is not None and not session.steps.untouched:
-            run = partial(call_as_without_mode, self.mode, op)
+            run = partial(self.mode.call_as_without_mode, op)
             first_run = self.replayer.rehearse(op, run, facts, arguments, len(args))
         return record, facts, arguments, first_run
 

@@ -79,7 +79,10 @@ def _run_kernels(kernels: Any, cells: torch.Tensor, jobs: list[DigestJob]) -> No
         if not tensor.is_contiguous():
             memory = tiling.strided(tensor, offset)
             if len(memory.sizes) <= tiling.MAX_RANK:
-                _run_strided(kernels, cells, cell, memory)
+                where = memory.address, memory.units, memory.first, *memory.dimensions()
+                kernels.tracetui_digest_strided[(memory.tiles(),)](
+                    cells, cell, *where, UNIT=memory.unit, RANK=len(memory.sizes)
+                )
                 continue
             tensor = tensor.contiguous()
             copies.append(tensor)
@@ -93,21 +96,6 @@ def _run_kernels(kernels: Any, cells: torch.Tensor, jobs: list[DigestJob]) -> No
         table = torch.tensor(rows, dtype=torch.int64, device="cpu", pin_memory=cells.is_cuda)
         table = table.to(cells.device, non_blocking=True)
         kernels.tracetui_digest_many[(tiles,)](cells, table, len(rows))
-
-
-def _run_strided(
-    kernels: Any, cells: torch.Tensor, cell: int, memory: tiling.StridedMemory
-) -> None:
-    kernels.tracetui_digest_strided[(memory.tiles(),)](
-        cells,
-        cell,
-        memory.address,
-        memory.units,
-        memory.first,
-        *memory.dimensions(),
-        UNIT=memory.unit,
-        RANK=len(memory.sizes),
-    )
 
 
 def _signed(value: int) -> int:

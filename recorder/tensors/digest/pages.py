@@ -55,7 +55,8 @@ class Page:
             self.streams.add(stream)
 
 
-_lock = threading.Lock()  # autograd runs a thread for each device
+# Autograd runs a thread for each device. A signal handler or a finalizer may run ops inside.
+_lock = threading.RLock()
 _open_pages: dict[torch.device, Page] = {}
 
 
