@@ -11,9 +11,10 @@ from .eager import hide_from_dynamo
 from .features import find
 
 _C: Any = torch._C
-_autograd: Any = torch.autograd
+_kept_libraries: list[Any] = []
 
 Future: Any = find("torch._C.Future")
+Reducer: Any = find("torch._C._distributed_c10d.Reducer")
 FUNCTIONAL = "_c10d_functional"
 WAIT = f"{FUNCTIONAL}::wait_tensor"
 START_COALESCING, END_COALESCING = "_start_coalescing", "_end_coalescing"
@@ -24,11 +25,7 @@ FSDP_GROUP = ("torch.distributed.fsdp._fully_shard._fsdp_param_group", "FSDPPara
 FSDP_PARAMETER = ("torch.distributed.fsdp._fully_shard._fsdp_param", "FSDPParam")
 PIPELINE_STAGE = ("torch.distributed.pipelining.stage", "PipelineStage")
 PARAMETER_GROUPS = ("torch.distributed.pipelining", "_backward", "get_param_groups")
-SHAPE_INFERENCE = (
-    "_forward_metadata_inference",
-    "_backward_metadata_inference",
-    "_shape_inference",
-)
+SHAPE_INFERENCE = "_forward_metadata_inference", "_backward_metadata_inference", "_shape_inference"
 
 
 class GroupMethod(NamedTuple):
@@ -74,10 +71,8 @@ FUNCTIONAL_OPS = {
     }.items()
     for op in ops.split()
 }
-# It has waited by the time that it returns.
-SHARD_EXCHANGE = "_dtensor::shard_dim_alltoall"
+SHARD_EXCHANGE = "_dtensor::shard_dim_alltoall"  # it has waited by the time that it returns
 BATCHED_TRANSFERS = f"{FUNCTIONAL}::batch_p2p_ops"
-
 
 Interceptor = Callable[[Callable[[], Any], dict[str, Any]], Any]
 
@@ -125,9 +120,6 @@ def intercept(kernels: dict[str, Interceptor]) -> Callable[[], None]:
     return undo
 
 
-_kept_libraries: list[Any] = []
-
-
 def resolve_group(group: Any) -> Any:
     """A functional collective names its group, or holds it boxed."""
     if isinstance(group, str):
@@ -137,17 +129,13 @@ def resolve_group(group: Any) -> Any:
     return group
 
 
-def reducer_class() -> Any:
-    return _C._distributed_c10d.Reducer
-
-
 def source_rank(work: Any) -> int:
     return int(work._source_rank())
 
 
-def after_graph(callback: Callable[[], object]) -> None:
+def after_graph(callback: Callable[[], None]) -> None:
     """From inside a backward pass: run this once every node has, before later such callbacks."""
-    _autograd.Variable._execution_engine.queue_callback(callback)
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
 def accumulation_hooks(parameter: torch.Tensor) -> int:

@@ -29,9 +29,7 @@ def _nothing(*_: object) -> None:
 DispatchMode: Any = find("torch.utils._python_dispatch.TorchDispatchMode", object)
 LoaderIterator: Any = find("torch.utils.data.dataloader._BaseDataLoaderIter")
 ENGINE_ENTRY = "_engine_run_backward"  # in torch.autograd; both backward() and grad() call it
-WRAPPED_ATTRIBUTES = frozenset(
-    {"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"},
-)
+WRAPPED_ATTRIBUTES = frozenset({"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"})
 # The module and function in which a distributed checkpoint steps an optimizer that has no state.
 CHECKPOINT_SETUP = "torch.distributed.checkpoint.state_dict", "_init_optim_state"
 
@@ -56,11 +54,9 @@ _FakeTensor = find("torch._subclasses.FakeTensor", ())
 
 next_sequence_number: Callable[[], int] = _C._autograd._get_sequence_nr if _HAS_NUMBERS else int
 # Where a frame cannot hide its callees from Dynamo, as in torch 2.6, Dynamo is switched off.
-switch_dynamo: Callable[[Any], Any] = (
-    id  # does nothing, and has no frame
-    if CAN_HIDE_CALLEES or not _CAN_HIDE
-    else _frames.set_eval_frame
-)
+switch_dynamo: Callable[[Any], Any] = id  # does nothing, and has no frame
+if _CAN_HIDE and not CAN_HIDE_CALLEES:
+    switch_dynamo = _frames.set_eval_frame
 # Whether a tensor is a wrapper that grad, vmap or another transform made.
 is_wrapped = find("torch._C._functorch.is_functorch_wrapped_tensor", _nothing)
 is_batched = find("torch._C._functorch.is_legacy_batchedtensor", _nothing)
@@ -193,8 +189,7 @@ def own_buffers(module: torch.nn.Module) -> dict[str, Any]:
 
 def children(module: torch.nn.Module) -> dict[str, Any]:
     # A module whose __init__ is still running, or failed, has no such attribute yet.
-    found: dict[str, Any] = getattr(module, "_modules", {})
-    return found
+    return getattr(module, "_modules", {})
 
 
 def is_built(module: object) -> bool:

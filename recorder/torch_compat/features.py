@@ -24,8 +24,6 @@ def find(path: str, otherwise: Any = None) -> Any:
     for name in attributes:
         fields: Any = getattr(found, "__dataclass_fields__", {}) if isinstance(found, type) else {}
         found = getattr(found, name, fields.get(name))
-        if found is None:
-            return otherwise
     return otherwise if found is None else found
 
 
@@ -67,8 +65,7 @@ _AUTOTUNER = "torch._inductor.runtime.triton_heuristics"
 _CURRENT_NODE = "torch._C._current_autograd_node"
 
 BATCHES = Feature(
-    "a DataLoader's batches are not recorded",
-    ("torch.utils.data.dataloader._BaseDataLoaderIter",),
+    "a DataLoader's batches are not recorded", ("torch.utils.data.dataloader._BaseDataLoaderIter",)
 )
 BACKWARD = Feature(
     "the loss and the backward pass are not recorded", ("torch.autograd._engine_run_backward",)

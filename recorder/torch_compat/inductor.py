@@ -59,13 +59,10 @@ def graph_key(graph: Any) -> str:
     return str(graph.cache_key)
 
 
-def graph_source(graph: Any) -> str:
-    return getattr(graph, "source_code", None) or ""
-
-
-def stack_traces(graph: Any) -> list[tuple[int, str]]:
-    """The user's stack for each stretch of the generated module, by its first line."""
-    return [(line, trace or "") for line, trace in graph.cache_linemap or ()]
+def source_and_stacks(graph: Any) -> tuple[str, list[tuple[int, str]]]:
+    """The generated module, and the user's stack for each stretch of it, by its first line."""
+    stacks = [(line, trace or "") for line, trace in graph.cache_linemap or ()]
+    return getattr(graph, "source_code", None) or "", stacks
 
 
 def mutated_inputs(graph: Any) -> list[int]:

@@ -7,7 +7,7 @@ cannot leave out the script's `record_function` ranges, which may span the end o
 import contextlib
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from traceback import walk_stack
 from typing import Any
@@ -52,26 +52,19 @@ def prepare(config: Any, activities: Any) -> None:
     _autograd._prepare_profiler(config, activities)
 
 
-@contextlib.contextmanager
-def _quietly() -> Iterator[None]:
-    """Kineto logs each start and stop, unless this is set when it is first used."""
-    if _LOG_LEVEL in os.environ:
-        yield
-        return
-    os.environ[_LOG_LEVEL] = "6"
-    try:
-        yield
-    finally:
-        del os.environ[_LOG_LEVEL]
-
-
 def start(*, on_device: bool) -> None:
-    with _quietly():
+    # Kineto logs each start and stop, unless this is set when it is first used.
+    was_set = _LOG_LEVEL in os.environ
+    os.environ.setdefault(_LOG_LEVEL, "6")
+    try:
         settings: Any = torch.autograd.profiler.profile(
             use_device="cuda" if on_device else None, use_kineto=True
         )
         config, activities = settings.config(), settings.kineto_activities
         prepare(config, activities)
+    finally:
+        if not was_set:
+            del os.environ[_LOG_LEVEL]
     _autograd._enable_profiler(config, activities, {_C._profiler.RecordScope.FUNCTION})
 
 

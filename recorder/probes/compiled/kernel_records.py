@@ -32,10 +32,9 @@ class KernelArgument:
     is_read: bool = True
     is_written: bool = False
 
-    def tensors(self) -> Iterator[tuple[str, torch.Tensor]]:
-        for name, leaf in leaves(self.name, self.value):
-            if isinstance(leaf, torch.Tensor):
-                yield name, leaf
+    def tensors(self) -> list[tuple[str, torch.Tensor]]:
+        found = leaves(self.name, self.value)
+        return [(name, leaf) for name, leaf in found if isinstance(leaf, torch.Tensor)]
 
 
 @dataclass
@@ -188,7 +187,7 @@ class KernelRecorder:
         replayer = self._ops.replayer if self._ops else None
         if replayer is None or self.session.steps.untouched:
             return None
-        tensors = {id(each.value): each for each in launch.arguments if list(each.tensors())}
+        tensors = {id(each.value): each for each in launch.arguments if each.tensors()}
         written = {id(each.value) for each in launch.arguments if each.is_written}
         named = [(tensors[id(each)].name if id(each) in tensors else "", each) for each in args]
         targets = frozenset(name for name, value in named if name and id(value) in written)
@@ -207,7 +206,7 @@ class KernelRecorder:
     def _read_inputs(self, launch: KernelCall, record: OpenRecord) -> None:
         reader = self.session.reader
         for argument in launch.arguments:
-            tensors = list(argument.tensors())
+            tensors = argument.tensors()
             if not tensors and argument.value is not None:
                 record.inputs.append(read_value(argument.name, argument.value))
             for name, tensor in tensors:

@@ -35,9 +35,6 @@ class PointerAccess:
     stores: set[str] = field(default_factory=set)
     stores_first: set[str] = field(default_factory=set)  # what they held before does not matter
 
-    def load(self, names: set[str]) -> None:
-        self.loads |= names
-
     def store(self, names: set[str]) -> None:
         self.stores_first |= names - self.loads
         self.stores |= names
@@ -60,7 +57,7 @@ def cpp_access(source: str) -> PointerAccess:
         name = parameter.replace("*", " ").split()[-1]
         access.names.append(name)
         if "const" in parameter.split() or _is_loaded_first(name, body):
-            access.load({name})
+            access.loads.add(name)
         if "const" not in parameter.split():
             access.store({name})
     return access
@@ -79,7 +76,7 @@ def _is_loaded_first(name: str, body: str) -> bool:
 
 def triton_access(kernel: Any) -> PointerAccess:
     access = PointerAccess(list(kernel.arg_names))
-    _PointerFlow(access, kernel, {name: {name} for name in access.names}, depth=0).follow()
+    _PointerFlow(access, kernel, {name: {name} for name in access.names}).follow()
     return access
 
 
@@ -92,26 +89,24 @@ def _body(source: str) -> list[ast.stmt]:
     return parsed[0].body if parsed and isinstance(parsed[0], ast.FunctionDef) else []
 
 
+@dataclass
 class _PointerFlow:
     """Follows each argument through pointer arithmetic and calls, in the order of the text."""
 
-    def __init__(
-        self, access: PointerAccess, kernel: Any, derived: dict[str, set[str]], depth: int
-    ) -> None:
-        self._access = access
-        self._kernel = kernel
-        self._derived = derived  # the arguments that each variable may point into
-        self._depth = depth
-        self._returned: set[str] = set()
+    access: PointerAccess
+    kernel: Any
+    derived: dict[str, set[str]]  # the arguments that each variable may point into
+    depth: int = 0
+    returned: set[str] = field(default_factory=set)
 
     def follow(self) -> set[str]:
-        for statement in _body(private.triton_source(self._kernel)):
+        for statement in _body(private.triton_source(self.kernel)):
             self._visit(statement)
-        return self._returned
+        return self.returned
 
     def _visit(self, node: ast.AST) -> set[str]:
         if isinstance(node, ast.Name):
-            return set(self._derived.get(node.id, ()))
+            return set(self.derived.get(node.id, ()))
         if isinstance(node, ast.Call):
             return self._call(node)
         if isinstance(node, ast.Attribute) and node.attr in ("dtype", "type", "shape"):
@@ -122,7 +117,7 @@ class _PointerFlow:
             return set()
         found = set().union(*map(self._visit, ast.iter_child_nodes(node)))
         if isinstance(node, ast.Return):
-            self._returned |= found
+            self.returned |= found
         return set() if isinstance(node, ast.Compare) else found
 
     def _assign(self, target: ast.expr, value: ast.expr) -> None:
@@ -133,7 +128,7 @@ class _PointerFlow:
         found = self._visit(value)
         for name in ast.walk(target):
             if isinstance(name, ast.Name):
-                self._derived[name.id] = self._derived.get(name.id, set()) | found
+                self.derived[name.id] = self.derived.get(name.id, set()) | found
 
     def _call(self, node: ast.Call) -> set[str]:
         function = node.func
@@ -144,20 +139,20 @@ class _PointerFlow:
         if name in private.TRITON_LOADS | private.TRITON_STORES or name.startswith("atomic_"):
             pointer = owner or (arguments[0] if arguments else keywords.get("pointer", set()))
             if name not in private.TRITON_STORES:
-                self._access.load(pointer)
+                self.access.loads |= pointer
             if name not in private.TRITON_LOADS:
-                self._access.store(pointer)
+                self.access.store(pointer)
             return set()
         callee = self._resolve(function)
-        if private.is_triton_function(callee) and self._depth < MOST_DEPTH:
+        if private.is_triton_function(callee) and self.depth < MOST_DEPTH:
             passed = dict(zip(callee.arg_names, arguments, strict=False)) | keywords
-            return _PointerFlow(self._access, callee, passed, self._depth + 1).follow()
+            return _PointerFlow(self.access, callee, passed, self.depth + 1).follow()
         return owner.union(*arguments, *keywords.values())
 
     def _resolve(self, node: ast.expr) -> Any:
         if isinstance(node, ast.Attribute):
             return getattr(self._resolve(node.value), node.attr, None)
-        return private.triton_globals(self._kernel).get(getattr(node, "id", ""))
+        return private.triton_globals(self.kernel).get(getattr(node, "id", ""))
 
 
 class BufferContent(enum.Enum):
@@ -306,7 +301,5 @@ def _result_of(facts: OpFacts, position: object) -> BufferContent:
 
 
 def _user_line(stack_trace: str) -> str | None:
-    for filename, line in reversed(_FRAME.findall(stack_trace)):
-        if shown := short_path(filename):
-            return f"{shown}:{line}"
-    return None
+    frames = reversed(_FRAME.findall(stack_trace))
+    return next((f"{shown}:{line}" for path, line in frames if (shown := short_path(path))), None)

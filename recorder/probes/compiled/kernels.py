@@ -17,6 +17,7 @@ from tracetui.trace.vocabulary import SlotName, numbered
 
 from ...core.patches import Function
 from ...sources import short_path, source_line
+from ...tensors import digest
 from ...tensors.provenance import Owner
 from ...tensors.reading import is_dense
 from ...torch_compat import inductor as private
@@ -25,7 +26,7 @@ from . import extensions
 from .kernel_records import KernelArgument, KernelCall, KernelRecorder
 from .kernel_source import BufferContent, CallLine, GeneratedModule, PointerAccess, triton_access
 
-_OURS = "recorder.tensors.digest"  # the package of the recorder's own Triton kernels
+_OURS = digest.__name__  # the package of the recorder's own Triton kernels
 
 
 @dataclass(frozen=True)
@@ -62,9 +63,8 @@ class GeneratedKernels:
         """The generated module calls our wrappers of its C++ kernels, for this one run."""
         ids = self._recorder.session.buffer.ids
         newest = ids[-1] if ids else None
-        current = _WatchedGraph(
-            f"{private.graph_key(graph)}.py", source_line(), code, self._owners_of(inputs)
-        )
+        filename = f"{private.graph_key(graph)}.py"
+        current = _WatchedGraph(filename, source_line(), code, self._owners_of(inputs))
         del inputs  # the graph frees its inputs as it goes
         originals = [
             (namespace, name, namespace[name])
@@ -192,8 +192,7 @@ class CustomKernels:
 
     def _wrap_triton(self, original: Function) -> Function:
         def run(kernel: Any, /, *args: Any, **kwargs: Any) -> Any:
-            is_ours = _OURS in (getattr(kernel.fn, "__module__", None) or "")
-            if is_ours or kwargs.get("warmup"):
+            if _OURS in (getattr(kernel.fn, "__module__", None) or "") or kwargs.get("warmup"):
                 return original(kernel, *args, **kwargs)
             describe = partial(self._describe_triton, kernel, args, kwargs)
             return self._recorder.call(describe, original, (kernel, *args), kwargs)
@@ -213,12 +212,7 @@ class CustomKernels:
         access = self._accesses[kernel.fn]
         given = dict(zip(access.names, args, strict=False)) | kwargs
         arguments = [
-            self._argument(
-                name,
-                private.pointed_at(value),
-                name in access.loads or access.reads(name),
-                access.writes(name),
-            )
+            self._argument(name, private.pointed_at(value), access)
             for name, value in given.items()
             if name not in ("grid", "warmup")
         ]
@@ -248,16 +242,15 @@ class CustomKernels:
         except (TypeError, ValueError):  # an extension's function may have no signature
             given = {numbered(SlotName.INPUT, at): value for at, value in enumerate(args)} | kwargs
         # Nothing says which of its tensors an extension writes.
-        arguments = [self._argument(key, value, True, True) for key, value in given.items()]
+        arguments = [self._argument(key, value, PointerAccess()) for key, value in given.items()]
         return KernelCall(name, arguments, returns_results=True)
 
-    def _argument(
-        self, name: str, value: object, is_read: bool, is_written: bool
-    ) -> KernelArgument:
+    def _argument(self, name: str, value: object, access: PointerAccess) -> KernelArgument:
+        is_read = name in access.loads or access.reads(name)
         tensors = [tensor for _, tensor in KernelArgument(name, value).tensors()]
         writers = self._recorder.session.reader.writers
         is_blank = bool(tensors) and all(map(writers.is_blank, tensors))
-        return KernelArgument(name, value, is_read and not is_blank, is_written)
+        return KernelArgument(name, value, is_read and not is_blank, access.writes(name))
 
 
 def _launching_line() -> str | None:

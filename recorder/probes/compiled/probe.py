@@ -146,8 +146,7 @@ class CompiledCapture(Listener):
     def _generated_module(self, graph: Any) -> GeneratedModule:
         key = private.graph_key(graph)
         if key not in self._modules_by_key:
-            source, stack_traces = private.graph_source(graph), private.stack_traces(graph)
-            self._modules_by_key[key] = GeneratedModule(source, stack_traces)
+            self._modules_by_key[key] = GeneratedModule(*private.source_and_stacks(graph))
         return self._modules_by_key[key]
 
     def _unrecorded_kernels(self, graph: Any) -> str | None:
@@ -177,10 +176,8 @@ class CompiledCapture(Listener):
         for name, value, is_readable in _results(graph, running, outputs):
             if not isinstance(value, torch.Tensor):
                 continue
-            if record is None or not is_readable:
-                slots = [describe(name, value)]
-            else:
-                slots = reader.unlinked(name, value)
+            is_read = is_readable and record is not None
+            slots = reader.unlinked(name, value) if is_read else [describe(name, value)]
             made += [(value, slot) for slot in slots[:1]]
             if record is not None:
                 record.outputs += slots
@@ -266,8 +263,6 @@ class CompiledUpdates:
 
     def report_if_none_found(self) -> None:
         session = self.session
-        ran_compiled = self._saw_graph or (
-            session.loop.has_trained and private.compiled_graphs() > 0
-        )
+        ran_compiled = self._saw_graph or (session.loop.has_trained and private.compiled_graphs())
         if ran_compiled and not (self._updates.count or session.steps.is_manual):
             session.sink.caveat(CaveatKind.UNSEEN, UNCOUNTED)

@@ -29,15 +29,12 @@ from ...torch_compat import c10d as private
 from ...torch_compat.eager import current_node, is_fake, is_faking
 from .layout import members, spelled
 
-REDUCING = frozenset(
-    {CollectiveName.ALL_REDUCE, CollectiveName.REDUCE_SCATTER, CollectiveName.REDUCE}
-)
-FROM_ROOT = frozenset({CollectiveName.BROADCAST, CollectiveName.SCATTER})
-TO_ROOT = frozenset({CollectiveName.REDUCE, CollectiveName.GATHER})
+REDUCING = {CollectiveName.ALL_REDUCE, CollectiveName.REDUCE_SCATTER, CollectiveName.REDUCE}
+FROM_ROOT = {CollectiveName.BROADCAST, CollectiveName.SCATTER}
+TO_ROOT = {CollectiveName.REDUCE, CollectiveName.GATHER}
 # They pad each rank's pickle with whatever the memory held.
 _PADDING_CALLERS = frozenset({"all_gather_object", "gather_object", "scatter_object_list"})
 _CALLER_DEPTH = 10
-_COMPUTED = frozenset({Kind.OUTPUT, Kind.LOSS})
 
 
 @dataclass
@@ -210,21 +207,19 @@ class CollectiveRecorder:
         if self.session.steps.level is Level.STEP:
             record.model = call.model if call else None
             return
-        node = current_node() if call is None and loop.backward_depth else None
-        if node is not None:
+        if call is None and loop.backward_depth and (node := current_node()) is not None:
             call = loop.timelines.here().calls.at(node)
             record.source = (call and call.source) or record.source
         if call is not None:
             record.model, record.module = call.model, call.module
 
     def _identify(self, name: str, ranks: tuple[int, ...], peer: int | None) -> list[OpenSlot]:
-        if name not in POINT_TO_POINT:
-            group = spelled(ranks)
-            key: object = group
-        elif peer is None:
-            self.session.loop.note_collective((name, spelled(ranks), 0))
-            return [text_value(SlotName.GROUP, spelled(ranks))]
-        else:
+        group = spelled(ranks)
+        key: object = group
+        if name in POINT_TO_POINT:
+            if peer is None:
+                self.session.loop.note_collective((name, group, 0))
+                return [text_value(SlotName.GROUP, group)]
             group, key = spelled((dist.get_rank(), peer)), (name, peer)
         number = self._counts[key]
         self._counts[key] += 1
@@ -280,10 +275,9 @@ class CollectiveRecorder:
                 self.drop(pending)
 
     def _close(self) -> None:
-        buffer = self.session.buffer
-        for at, site in enumerate(buffer.sites):
+        for at, site in enumerate(self.session.buffer.sites):
             if site.brings_data:
-                buffer.amend(at, brings_data=False)  # no step follows
+                self.session.buffer.amend(at, brings_data=False)  # no step follows
 
 
 def text_value(name: str, text: str) -> OpenSlot:
@@ -302,7 +296,7 @@ def _forget_starting_buffers(session: Session, overwritten: list[torch.Tensor]) 
     only those, so the other ranks of a resumed run start from other buffers, which does no harm.
     """
     sites = session.buffer.sites
-    if session.steps.holds_a_step or any(each.kind in _COMPUTED for each in sites):
+    if session.steps.holds_a_step or any(each.kind in (Kind.OUTPUT, Kind.LOSS) for each in sites):
         return
     ids = set(map(id, overwritten))
     names = {

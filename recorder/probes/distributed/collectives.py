@@ -148,8 +148,7 @@ class CollectiveCapture:
 
     @guarded
     def _coalescing_ended(self, group: Any, work: Any) -> None:
-        launched = self._coalescing.pop(id(group), None)
-        if launched:
+        if launched := self._coalescing.pop(id(group), None):
             self._returned(group, launched, work)
 
     @guarded

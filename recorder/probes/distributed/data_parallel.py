@@ -62,20 +62,16 @@ class DdpCapture:
 
     def install(self) -> None:
         patches = self.session.patches
-        for name, wrap in (
-            (private.JOINED_REDUCE, self._wrap_joined_reduce),
-            (private.JOINED_UNUSED, self._wrap_unrecorded),
-        ):
+        for name in (private.JOINED_REDUCE, private.JOINED_UNUSED):
             if hasattr(DistributedDataParallel, name):
-                patches.wrap(DistributedDataParallel, name, wrap)
+                patches.wrap(DistributedDataParallel, name, partial(self._wrap_joined, name))
         if not DDP.is_on():
             return
-        reducer = private.reducer_class()
         for method in ("__init__", "__setstate__"):
             patches.wrap(DistributedDataParallel, method, partial(followed_by, self._register))
         expect_reduce = partial(followed_by, self._expect_reduce)
-        patches.wrap(reducer, "prepare_for_backward", expect_reduce, native=True)
-        patches.wrap(reducer, private.REBUILD_BUCKETS, self._wrap_rebuild, native=True)
+        patches.wrap(private.Reducer, "prepare_for_backward", expect_reduce, native=True)
+        patches.wrap(private.Reducer, private.REBUILD_BUCKETS, self._wrap_rebuild, native=True)
         patches.add("DDP's node hooks", self.unhook)
         if is_distributed():
             # type(), because isinstance() runs the `__class__` property of lazy proxies.
@@ -86,10 +82,9 @@ class DdpCapture:
     @guarded
     def _register(self, ddp: Any, _: object = None) -> None:
         ranks = members(ddp.process_group) if "reducer" in vars(ddp) else ()
-        if not ranks or not is_distributed():
-            return
-        positions = {id(each): at for at, each in enumerate(_parameters(ddp))}
-        self._replicas.append(_Replica(weakref.ref(ddp), spelled(ranks), positions))
+        if ranks and is_distributed():
+            positions = {id(each): at for at, each in enumerate(_parameters(ddp))}
+            self._replicas.append(_Replica(weakref.ref(ddp), spelled(ranks), positions))
 
     def forget_freed(self) -> None:
         # Not sooner: the last step's state is read after the wrapper has gone.
@@ -209,23 +204,16 @@ class DdpCapture:
             replica.reached.clear()
             replica.reduces += 1
 
-    def _wrap_unrecorded(self, original: Function) -> Function:
+    def _wrap_joined(self, name: str, original: Function) -> Function:
         """The other ranks launch these from the reducer, where they are not counted."""
 
         def match_collective(ddp: Any) -> Any:
+            if name == private.JOINED_REDUCE:
+                self._count_joined_step(ddp)
             with self._collectives.paused():
                 return original(ddp)
 
         return match_collective
-
-    def _wrap_joined_reduce(self, original: Function) -> Function:
-        unrecorded = self._wrap_unrecorded(original)
-
-        def match_reduce(ddp: Any) -> Any:
-            self._count_joined_step(ddp)
-            return unrecorded(ddp)
-
-        return match_reduce
 
     @guarded
     def _count_joined_step(self, ddp: Any) -> None:
@@ -274,13 +262,12 @@ class FsdpCapture:
     def _wrap_reduce(self, original: Function) -> Function:
         def post_backward(group: Any, /, *args: Any, **kwargs: Any) -> Any:
             phase = self._reduce_begins(group)
-            if phase is None:
-                return original(group, *args, **kwargs)
             try:
                 return original(group, *args, **kwargs)
             finally:
-                self.is_reducing = False
-                self.session.loop.end_reduce(phase)
+                if phase is not None:
+                    self.is_reducing = False
+                    self.session.loop.end_reduce(phase)
 
         return post_backward
 

@@ -64,11 +64,9 @@ class GradientRecorder:
                 started.unread_main_grads[extent(main).storage].append(parameter)
                 self._note_memory(main)
 
-    def note_incoming(
-        self, parameter: torch.Tensor, gradient: torch.Tensor, slot: OpenSlot
-    ) -> None:
+    def note_incoming(self, leaf: torch.Tensor, gradient: torch.Tensor, slot: OpenSlot) -> None:
         if self._pass is not None:
-            self._pass.incoming[id(parameter)] = slot.id, _memory(gradient)
+            self._pass.incoming[id(leaf)] = slot.id, _memory(gradient)
 
     @guarded
     def _accumulated(self, tensor: torch.Tensor) -> None:
@@ -105,8 +103,7 @@ class GradientRecorder:
         self._note_memory(gradient)
 
     def _note_memory(self, gradient: torch.Tensor) -> None:
-        local = private.local_tensor(gradient)
-        if is_dense(local):
+        if is_dense(local := private.local_tensor(gradient)):
             self._storages.add(local.untyped_storage())
 
     def is_reduced_by(self, call: CollectiveCall) -> bool:

@@ -21,6 +21,7 @@ from ...torch_compat import eager as private
 Cut = tuple[int, int, int]  # interleaved pieces, ranks along the mesh's dimension, this rank
 Indices = NDArray[np.int64]
 
+spelled = functools.lru_cache(maxsize=1024)(spell_ranks)
 _members: "weakref.WeakKeyDictionary[Any, tuple[int, ...]]" = weakref.WeakKeyDictionary()
 
 
@@ -33,11 +34,6 @@ def members(group: Any) -> tuple[int, ...]:
         except (KeyError, ValueError, RuntimeError):
             return ()
     return _members[group]
-
-
-@functools.lru_cache(maxsize=1024)
-def spelled(ranks: tuple[int, ...]) -> str:
-    return spell_ranks(ranks)
 
 
 def mesh_group(mesh: Any) -> str:
