@@ -25,7 +25,7 @@ SHOTS = {
 
 async def screenshot(size, keys):
     feed = FeedThread(Request(["a.trace", "b.trace"]).once)
-    feed.wait(60)
+    feed.answered.wait(60)
     app = TraceApp(feed)
     async with app.run_test(size=size) as pilot:
         for key in (None, *keys):

@@ -113,7 +113,7 @@ def use(monkeypatch, tmp_path):
     def opened(*paths, size=(80, 24), feed=None, **options):
         async def drive(script):
             updates = FeedThread(feed or feed_of(paths))
-            updates.wait(0 if feed else PATIENCE)
+            updates.answered.wait(0 if feed else PATIENCE)
             try:
                 async with TraceApp(updates, **options).run_test(size=size) as pilot:
                     user = AppUser(pilot)

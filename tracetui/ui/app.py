@@ -17,7 +17,7 @@ from tracetui.report.views.following import Update
 from tracetui.trace.errors import TraceError
 
 from .background.tasks import BackgroundTasks, UiTask
-from .background.threads import FeedThread, WorkProgress
+from .background.threads import FeedThread
 from .main.screen import MainScreen
 from .pages import TitledScreen
 from .terminal import AsciiOnly, FrameDiffer
@@ -31,11 +31,8 @@ class LoadingScreen(TitledScreen[None]):
     BINDINGS: ClassVar[list[BindingType]] = [Binding("escape,q", "app.quit", "cancel")]
 
     def __init__(self) -> None:
-        self._progress = Caption(id="progress")
-        super().__init__("tracetui", self._progress, [("Esc", "cancel")])
-
-    def show(self, progress: WorkProgress) -> None:
-        self._progress.show(lambda width: [progress_line(progress, [], min(width, 100))])
+        self.progress = Caption(id="progress")
+        super().__init__("tracetui", self.progress, [("Esc", "cancel")])
 
 
 class TraceApp(App[None]):
@@ -120,4 +117,5 @@ class TraceApp(App[None]):
         elif error:
             self.exit()
         elif isinstance(self.screen, LoadingScreen):
-            self.screen.show(self._feed.progress)
+            progress = self._feed.progress
+            self.screen.progress.show(lambda width: [progress_line(progress, [], min(width, 100))])

@@ -36,8 +36,8 @@ def run(feed: Feed) -> Update:
     thread = FeedThread(feed)
     try:
         with _gc_paused():
-            is_quick = thread.wait(_QUICK_SECONDS)
-            thread.wait(_SECONDS_BEFORE_PROGRESS)
+            is_quick = thread.answered.wait(_QUICK_SECONDS)
+            thread.answered.wait(_SECONDS_BEFORE_PROGRESS)
         if thread.latest is None and thread.error:
             raise thread.error
         with ExitStack() as undo:

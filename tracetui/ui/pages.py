@@ -96,7 +96,7 @@ class TextPage(TitledScreen[str | None]):
 
 def help_lines(groups: Mapping[str, Iterable[BindingType]], width: int) -> list[Line]:
     """The keys and the glyphs, built from the bindings themselves so that it cannot go stale."""
-    columns = 2 if width >= 2 * _HELP_COLUMN else 1
+    has_two_columns = width >= 2 * _HELP_COLUMN
     width = min(width, _HELP_COLUMN)
 
     def item(lead: Span, meaning: str) -> list[Line]:
@@ -108,22 +108,18 @@ def help_lines(groups: Mapping[str, Iterable[BindingType]], width: int) -> list[
         lines = [[Span(title, Tone.STRONG)]]
         for binding in bindings:
             if isinstance(binding, Binding) and binding.description:
-                keys = " ".join(map(_key_name, binding.key.split(",")))
-                lines += item(Span(keys, Tone.LABEL), binding.description)
+                keys = binding.key.split(",")
+                names = (_KEY_NAMES.get(key, key.title() if key[1:] else key) for key in keys)
+                lines += item(Span(" ".join(names), Tone.LABEL), binding.description)
         blocks.append(lines)
     legend = [[Span("Glyphs", Tone.STRONG)]]
     for status, style in STATUS_STYLES.items():
         legend += item(style.legend, captions.STATUS_MEANINGS[status])
-    if columns == 1:
-        return paragraphs(*blocks[:2], legend, *blocks[2:])
-    both = zip_longest(
-        paragraphs(*blocks[:2], legend), paragraphs(*blocks[2:]), fillvalue=[Span("")]
-    )
-    return [[*left, Span(" " * (width - len(plain(left)))), *right] for left, right in both]
-
-
-def _key_name(key: str) -> str:
-    return _KEY_NAMES.get(key, key if len(key) == 1 else key.title())
+    left, right = paragraphs(*blocks[:2], legend), paragraphs(*blocks[2:])
+    if not has_two_columns:
+        return paragraphs(left, right)
+    both = zip_longest(left, right, fillvalue=[Span("")])
+    return [[*one, Span(" " * (width - len(plain(one)))), *other] for one, other in both]
 
 
 class CheckpointsPage(TextPage):
@@ -179,7 +175,8 @@ class FingerprintPage(TitledScreen[None]):
             return wrap(captions.ONE_FINGERPRINT, width)
         if not summary.fingerprint:
             return wrap(captions.NO_SETTING_DIFFERS, width)
-        columns = _setting_columns(summary.fingerprint, width - _INDENT)
+        room = width - _INDENT
+        columns = _setting_columns(summary.fingerprint, room)
         blocks = []
         for relevance, settings in wording.ranked_settings(summary).items():
             mark = _RELEVANCE_MARKS[relevance]
@@ -189,9 +186,7 @@ class FingerprintPage(TitledScreen[None]):
             title = f" {wording.RELEVANCE[relevance].capitalize()} ({len(settings):,})"
             lines = [[mark, Span(title, Tone.STRONG)]]
             for each in [] if is_folded else settings:
-                lines += hanging(
-                    Span(" " * _INDENT), _setting_lines(each, columns, width - _INDENT)
-                )
+                lines += hanging(Span(" " * _INDENT), _setting_lines(each, columns, room))
             blocks.append(lines)
         return paragraphs(*blocks, wrap(captions.SETTINGS_CAUTION, width, Tone.MUTED))
 

@@ -58,16 +58,12 @@ class DiffingDriver(LinuxDriver):
 def terminal_is_utf8() -> bool:
     """Whether the environment names UTF-8. SSH clients often name a locale that the host lacks."""
     names = ["LC_ALL", "LC_CTYPE", "LANG"]
-    if _python_set_lc_ctype():
+    # Started in the C locale, Python sets LC_CTYPE to UTF-8 and turns UTF-8 mode on unasked.
+    asked = os.environ.get("PYTHONUTF8") == "1" or sys.version_info >= (3, 15)
+    if sys.flags.utf8_mode and not asked and os.environ.get("LC_CTYPE") == "C.UTF-8":
         names.remove("LC_CTYPE")
     locale = next(filter(None, map(os.environ.get, names)), "C")
     return re.search("utf-?8", locale, re.IGNORECASE) is not None
-
-
-def _python_set_lc_ctype() -> bool:
-    """Started in the C locale, Python sets LC_CTYPE to UTF-8 and turns UTF-8 mode on unasked."""
-    asked = os.environ.get("PYTHONUTF8") == "1" or sys.version_info >= (3, 15)
-    return bool(sys.flags.utf8_mode) and not asked and os.environ.get("LC_CTYPE") == "C.UTF-8"
 
 
 class AsciiOnly(LineFilter):
@@ -123,7 +119,7 @@ class FrameDiffer:
         shown, start = self._shown, ""
         if shown is None:
             shown, start = [[BLANK] * self._width] * len(self._target), "\x1b[m\x1b[2J"
-        sent = start + _changes(shown, self._target)
+        sent = start + _RowPatcher().changes(shown, self._target)
         if len(sent) > _WORTH_A_SCROLL and not start:
             sent = min([sent, *self._by_scrolling(shown)], key=lambda text: len(text.encode()))
         self._shown = [list(row) for row in self._target]
@@ -141,7 +137,7 @@ class FrameDiffer:
                 region, how = region[shift:] + gap, f"\x1b[{bottom};1H" + "\x1bD" * shift
             else:
                 region, how = gap + region[:shift], f"\x1b[{top + 1};1H" + "\x1bM" * -shift
-            patch = _changes(shown[:top] + region + shown[bottom:], self._target)
+            patch = _RowPatcher().changes(shown[:top] + region + shown[bottom:], self._target)
             found.append(f"\x1b[{top + 1};{bottom}r{how}\x1b[r{patch}")
         return found
 
@@ -186,14 +182,6 @@ def _likeliest_scroll(
     return rows[0] + min(shift, 0), rows[-1] + 1 + max(shift, 0), shift
 
 
-def _changes(old: list[CellRow], new: list[CellRow]) -> str:
-    patcher = _RowPatcher()
-    for y, (before, after) in enumerate(zip(old, new, strict=True)):
-        if before != after:
-            patcher.patch(y, before, after)
-    return patcher.finish()
-
-
 @lru_cache(4096)
 def _cells_of(text: str, codes: str) -> CellRow:
     style = _plain_codes(codes)
@@ -201,11 +189,8 @@ def _cells_of(text: str, codes: str) -> CellRow:
     if cell_len(text) == len(text) and all(cell_len(each) == 1 for each in set(text)):
         return [space if each == " " else (each, style) for each in text]
     spans, _ = split_graphemes(text)
-    return [
-        cell
-        for start, end, width in spans
-        for cell in [(text[start:end], style), ("", style)][:width]
-    ]
+    graphemes = ((text[start:end], width) for start, end, width in spans)
+    return [(part, style) for each, width in graphemes for part in (each, "")[:width]]
 
 
 @lru_cache(256)
@@ -229,7 +214,14 @@ class _RowPatcher:
         self._style = ""
         self._x = self._y = -1
 
-    def patch(self, y: int, old: CellRow, new: CellRow) -> None:
+    def changes(self, old: list[CellRow], new: list[CellRow]) -> str:
+        for y, (before, after) in enumerate(zip(old, new, strict=True)):
+            if before != after:
+                self._patch(y, before, after)
+        self._set_style("")
+        return "".join(self._sent)
+
+    def _patch(self, y: int, old: CellRow, new: CellRow) -> None:
         end = len(new)
         while end and new[end - 1] == BLANK:
             end -= 1
@@ -254,10 +246,6 @@ class _RowPatcher:
                 self._put(new[x])
                 done = x + 1
 
-    def finish(self) -> str:
-        self._set_style("")
-        return "".join(self._sent)
-
     def _rewrite(self, y: int, cells: CellRow) -> None:
         self._sent.append(f"\x1b[{y + 1}H")
         self._erase("\x1b[K")
@@ -266,16 +254,15 @@ class _RowPatcher:
         self._y = -1
 
     def _move_to(self, y: int, x: int, row: CellRow) -> None:
+        skipped = row[self._x : x]
+        is_cheap = (cell[0].isascii() and self._has_current_style(cell) for cell in skipped)
         if y != self._y:
             self._sent.append(f"\x1b[{y + 1};{x + 1}H" if x else f"\x1b[{y + 1}H")
-        elif x - self._x <= _SHORTEST_JUMP and all(map(self._is_cheap, row[self._x : x])):
-            self._sent += [text for text, _ in row[self._x : x]]
+        elif len(skipped) <= _SHORTEST_JUMP and all(is_cheap):
+            self._sent += [text for text, _ in skipped]
         else:
             self._sent.append(f"\x1b[{x - self._x}C")
         self._x, self._y = x, y
-
-    def _is_cheap(self, cell: ScreenCell) -> bool:
-        return cell[0].isascii() and self._has_current_style(cell)
 
     def _has_current_style(self, cell: ScreenCell) -> bool:
         return cell[1] == self._style or (cell == BLANK and not _shows_on_a_space(self._style))

@@ -101,10 +101,8 @@ def picture_lines(rows: Sequence[Row], width: int) -> list[Line]:
     drawn = [_shaded(cells) for cells in difference.picture]
     legend = wrap(_legend(row.name, difference), room, Tone.MUTED)
     both = zip_longest(drawn, legend, fillvalue=None)
-    return labelled(
-        "Where",
-        [[*(left or [Span(" " * columns)]), Span("  "), *(right or [])] for left, right in both],
-    )
+    lines = [[*(left or [Span(" " * columns)]), Span("  "), *(right or [])] for left, right in both]
+    return labelled("Where", lines)
 
 
 def _shaded(cells: Sequence[int]) -> Line:

@@ -1,7 +1,7 @@
 """The five checkpoints of the workflow, read off a summary. One fails where the runs differ."""
 
-from dataclasses import dataclass
 from enum import Enum
+from typing import NamedTuple
 
 from tracetui.comparison.result import Verdict
 from tracetui.diagnose.result import Relevance
@@ -18,10 +18,7 @@ class CheckpointOutcome(str, Enum):
     NOT_EXAMINED = "not examined"  # or not far enough to tell
 
 
-@dataclass(frozen=True)
-class CheckpointResult:
-    """How one checkpoint came out."""
-
+class CheckpointResult(NamedTuple):
     number: int
     name: str  # one word: "step"
     title: str  # "Find the step"
@@ -29,8 +26,6 @@ class CheckpointResult:
     detail: str  # a few words
     detail_has_name: bool = False  # so a narrow line can show the detail in place of the name
 
-
-FINGERPRINT = 2  # that checkpoint's number
 
 _Result = tuple[CheckpointOutcome, str] | tuple[CheckpointOutcome, str, bool]
 _PASSED, _FAILED, _NOT_EXAMINED = CheckpointOutcome
@@ -49,7 +44,7 @@ def _guarantee(summary: Summary) -> _Result:
     name = summary.guarantee.value
     if summary.verdict is Verdict.DIVERGED:
         return _FAILED, f"{name} is broken"
-    if _is_one_run(summary):
+    if len(summary.runs) == 1:
         return _NEEDS_TWO
     if summary.verdict is Verdict.IDENTICAL:
         return _PASSED, f"{name} holds"
@@ -57,7 +52,7 @@ def _guarantee(summary: Summary) -> _Result:
 
 
 def _fingerprint(summary: Summary) -> _Result:
-    if _is_one_run(summary):
+    if len(summary.runs) == 1:
         return _NEEDS_TWO
     relevant = [each for each in summary.fingerprint if each.relevance is not Relevance.HARMLESS]
     differ = f"{len(relevant):,} settings differ"
@@ -83,7 +78,7 @@ def _step(summary: Summary) -> _Result:
         has_rank = first.rank is not None and any(run.ranks > 1 for run in summary.runs)
         rank = f" on rank {first.rank}" if has_rank else ""
         return _FAILED, f"step {first.step}{rank}{', healed' if first.healed else ''}"
-    if _is_one_run(summary):
+    if len(summary.runs) == 1:
         return _NEEDS_TWO
     if summary.verdict is not Verdict.IDENTICAL:
         detail = f"only {count(steps, 'step')} seen equal" if steps else "no step compared"
@@ -120,7 +115,7 @@ def _kernel(summary: Summary) -> _Result:
 
 
 def _without_origin(summary: Summary, level: Level, things: str) -> _Result:
-    if _is_one_run(summary):
+    if len(summary.runs) == 1:
         return _NEEDS_TWO
     if summary.guarantee is Guarantee.RESHARD:
         return _NOT_EXAMINED, "no part of reshard"
@@ -135,10 +130,6 @@ def _not_recorded(summary: Summary, level: Level) -> _Result:
     if summary.compared.level < level:
         return _NOT_EXAMINED, f"needs --level {level.label}", True
     return _NOT_EXAMINED, "not recorded at the origin"
-
-
-def _is_one_run(summary: Summary) -> bool:
-    return len(summary.runs) == 1
 
 
 _CHECKPOINTS = (

@@ -43,10 +43,7 @@ Feed = Callable[[OnProgress], Iterator[Update]]
 
 
 def training_words(traces: Sequence[Trace], summary: Summary, stop: int | None) -> str:
-    """How far each run has got, or "" once no further step can be compared.
-
-    `stop` is the end of --steps.
-    """
+    """How far each run has got, or "" once no further step before `stop` can be compared."""
     reached = _reached(traces, summary)
     ended = [_has_ended(trace) for trace in traces]
     limits = [last for last, over in zip(reached, ended, strict=True) if over]
@@ -75,10 +72,8 @@ def stall_words(traces: Sequence[Trace], summary: Summary, idle: Sequence[float]
     hours, minutes = divmod(int(idle[side]) // 60, 60)
     if not (hours or minutes):
         return ""
-    if hours:
-        length = count(hours, "hour")
-    else:
-        length = count(next(each for each in _ROUND_MINUTES if each <= minutes), "minute")
+    rounded = hours or next(each for each in _ROUND_MINUTES if each <= minutes)
+    length = count(rounded, "hour" if hours else "minute")
     name = "AB"[side] if traces[1:] else "the run"
     return f"{WAITING} {name}: no new step for over {length}. It may be slow, hung or killed."
 
@@ -89,15 +84,12 @@ def unsettled_sides(traces: Sequence[Trace], summary: Summary) -> list[int]:
     A slower rank may hold it, the next step may undo an eval's weights, and the step that B
     resumed from may be one that A has yet to reach.
     """
-    if summary.first is None:
+    if (first := summary.first) is None:
         return []
-    if summary.guarantee is Guarantee.RESUME and summary.first.phase is Phase.INIT:
+    if summary.guarantee is Guarantee.RESUME and first.phase is Phase.INIT:
         return [] if _has_ended(traces[0]) else [0]
-    return [
-        side
-        for side, last in enumerate(_reached(traces, summary))
-        if last <= summary.first.step and not _has_ended(traces[side])
-    ]
+    behind = (side for side, last in enumerate(_reached(traces, summary)) if last <= first.step)
+    return [side for side in behind if not _has_ended(traces[side])]
 
 
 def _reached(traces: Sequence[Trace], summary: Summary) -> list[int]:

@@ -63,20 +63,14 @@ class Spread(NamedTuple):
         """The same step with one row for each group of rows."""
         rows = [row for group in groups for row in group]
         starts = [0, *accumulate(map(len, groups))][:-1]
-        return Spread(
-            np.maximum.reduceat(self.matches[rows], starts),
-            np.fmax.reduceat(self.growth[rows], starts),
-        )
+        matches = np.maximum.reduceat(self.matches[rows], starts)
+        return Spread(matches, np.fmax.reduceat(self.growth[rows], starts))
 
 
 _ASPECTS = {
-    Kind.BATCH: Aspect.OUTPUTS,
-    Kind.OUTPUT: Aspect.OUTPUTS,
-    Kind.LOSS: Aspect.OUTPUTS,
-    Kind.GRAD_INPUT: Aspect.GRADIENTS,
-    Kind.GRAD_PARAMETER: Aspect.GRADIENTS,
-    Kind.LOCAL_GRADIENT: Aspect.GRADIENTS,
-    Kind.GRADIENT: Aspect.GRADIENTS,
+    **dict.fromkeys([Kind.BATCH, Kind.OUTPUT, Kind.LOSS], Aspect.OUTPUTS),
+    **dict.fromkeys([Kind.GRAD_INPUT, Kind.GRAD_PARAMETER], Aspect.GRADIENTS),
+    **dict.fromkeys([Kind.LOCAL_GRADIENT, Kind.GRADIENT], Aspect.GRADIENTS),
     Kind.STATE: Aspect.WEIGHTS,
 }
 _NON_LAYER_LABELS = {Kind.BATCH: "(batch)", Kind.LOSS: "(loss)"}
@@ -95,27 +89,24 @@ class _DigestPairs(NamedTuple):
 
 
 class LayerSpread:
-    """One rank's layer map, with the layers of step `reference`.
-
-    Only the constructor and `at` decode steps.
-    """
+    """One rank's layer map, with step `reference`'s layers. Only `__init__` and `at` decode."""
 
     def __init__(self, comparison: Comparison, rank: int, reference: int) -> None:
         self._comparison, self._rank = comparison, rank
         a, b = read_sides(comparison, rank, reference)
         keys = _row_keys(step.records) if (step := a or b) else []
         several = len({model for model, module, _ in keys if module is not None}) > 1
-        self.layers = tuple(_layer(key, several) for key in keys)
+        self.layers = tuple(
+            Layer(model, module, _NON_LAYER_LABELS[kind] if kind else f"{model}: " * several)
+            for model, module, kind in keys
+        )
+        self.depth = max((module.count(".") + 1 for _, module, _ in keys if module), default=1)
         self.has_growth = bool(a and b and a.stats is not None and b.stats is not None)
         self._rows = {key: row for row, key in enumerate(keys)}
         self._names = _names_in_a(comparison.traces(rank), a, b)
         self.origin = self._origin_row(comparison.summary.first)
         self._pairings = Plans(self._pair)
         self._cache: Cache[Spread] = Cache(_CACHED_CELLS)
-
-    @property
-    def depth(self) -> int:
-        return max((each.module.count(".") + 1 for each in self.layers if each.module), default=1)
 
     def depth_for(self, rows: int) -> int:
         """The greatest depth that fits in `rows`, but never so shallow that `blocks` is one row."""
@@ -207,11 +198,6 @@ def _row_keys(records: Records) -> list[_RowKey]:
     """The rows in the order of the forward pass, so the loss is last."""
     keys = dict.fromkeys(_row_key(record, {}) for record in records if _is_mapped(record))
     return sorted(keys, key=lambda key: key[2] is Kind.LOSS)
-
-
-def _layer(key: _RowKey, several_models: bool) -> Layer:
-    model, module, kind = key
-    return Layer(model, module, _NON_LAYER_LABELS[kind] if kind else f"{model}: " * several_models)
 
 
 def _names_in_a(traces: Sequence[RankTrace | None], *steps: Step | None) -> _Names:

@@ -3,7 +3,6 @@
 import math
 from bisect import bisect_right
 from collections.abc import Callable
-from dataclasses import dataclass
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -32,8 +31,7 @@ class StepLoss(NamedTuple):
     differs: bool | None  # by the bits; None unless both sides hold a loss
 
 
-@dataclass(frozen=True)
-class LossLag:
+class LossLag(NamedTuple):
     """How many steps after the origin the loss first differs."""
 
     origin_step: int
@@ -124,11 +122,8 @@ class Losses:
             return StepLoss(a, b, None, differs)
         pairs = [(a, b)]
         if len(values_a) == len(values_b):
-            pairs = [
-                (x or 0, y or 0)
-                for (i, x), (j, y) in zip(values_a, values_b, strict=True)
-                if i != j
-            ]
+            both = zip(values_a, values_b, strict=True)
+            pairs = [(x or 0, y or 0) for (i, x), (j, y) in both if i != j]
         gaps = (abs(x - y) if math.isfinite(x - y) else math.inf for x, y in pairs)
         return StepLoss(a, b, max(gaps, default=0.0), differs)
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from tracetui.comparison.result import Status, Stretch
 from tracetui.comparison.step.align import Pair
-from tracetui.comparison.step.events import Event, Plans, Records, Value
+from tracetui.comparison.step.events import Event, Plans, Value
 from tracetui.trace.records import Kind, Record, Role, Step
 
 from ..comparison import Comparison
@@ -41,28 +41,26 @@ class Query:
         self.text = text
         self.pattern = re.compile(re.escape(text), re.IGNORECASE if text == text.lower() else 0)
         self._digest = int(text, 16) if re.fullmatch("[0-9a-fA-F]{16}", text) else None
-        self._is_named_in = Plans(self._is_named_by_any, _CACHED_STRUCTURES)
+        self._is_named_in = Plans(
+            lambda records: any(map(self.pattern.search, map(_all_text, records))),
+            _CACHED_STRUCTURES,
+        )
 
     def matches(self, node: Node) -> bool:
         if self.pattern.search(node.label):
             return True
         if not isinstance(node, RecordNode):
             return False
-        events = [side for side in (node.pair.a, node.pair.b) if side]
         return any(
             self.pattern.search(_pane_text(event.record))
             or any(value.digest == self._digest for value in event.values)
-            for event in events
+            for event in filter(None, (node.pair.a, node.pair.b))
         )
 
     def may_be_in(self, step: Step) -> bool:
         """Whether a step is worth decoding into a tree."""
-        if self._digest is not None and bool((step.digests == self._digest).any()):
-            return True
-        return self._is_named_in.of(step)
-
-    def _is_named_by_any(self, records: Records) -> bool:
-        return any(self.pattern.search(_all_text(record)) for record in records)
+        has_digest = self._digest is not None and bool((step.digests == self._digest).any())
+        return has_digest or self._is_named_in.of(step)
 
 
 class TreeSearch(NamedTuple):
@@ -156,23 +154,22 @@ def inputs_of(pair: Pair) -> list[InputTensor]:
     return sorted(found, key=lambda each: (not each.differs, each.producer is None))
 
 
+def _records(step: Node) -> Iterator[tuple[RowPath, Pair]]:
+    return ((path, node.pair) for path, node in walk(step) if isinstance(node, RecordNode))
+
+
 def path_of(event: Event, step: Node) -> RowPath | None:
-    for path, node in walk(step):
-        if isinstance(node, RecordNode) and event in (node.pair.a, node.pair.b):
-            return path
-    return None
+    return next((path for path, pair in _records(step) if event in (pair.a, pair.b)), None)
 
 
 def first_with_digest(value: Value, step: Node) -> RowPath | None:
     """The first row that outputs a tensor with the same bits. None for zeros, which match any."""
     if not (value.is_tensor and value.digest):
         return None
-    for path, node in walk(step):
-        if not isinstance(node, RecordNode):
-            continue
-        if node.pair.event is value.event:
+    for path, pair in _records(step):
+        if pair.event is value.event:
             break
-        outputs = (each for each in node.pair.event.values if each.is_output and each.is_tensor)
+        outputs = (each for each in pair.event.values if each.is_output and each.is_tensor)
         if any(each.digest == value.digest and not each.differs_from(value) for each in outputs):
             return path
     return None

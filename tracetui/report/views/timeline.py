@@ -37,12 +37,8 @@ class StepStatuses:
             starts.append(each.start)
             stops.append(each.stop)
         self._bounds = {status: bounds[status] for status in _MOST_SEVERE_FIRST if status in bounds}
+        self.statuses = tuple(self._bounds)  # those that occur, most severe first
         self.span = hull(range(starts[0], stops[-1]) for starts, stops in bounds.values())
-
-    @property
-    def statuses(self) -> tuple[Status, ...]:
-        """The statuses that occur, most severe first."""
-        return tuple(self._bounds)
 
     @property
     def first_notable_step(self) -> int:

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from concurrent.futures import wait
 from contextlib import suppress
 from enum import Enum, auto
+from functools import partial
 from typing import Any
 
 from textual.dom import DOMNode
@@ -54,6 +55,7 @@ class BackgroundTasks:
     ) -> None:
         self._node, self._on_change, self._on_error = node, on_change, on_error
         self._interval = interval
+        self._post_change = partial(node.call_later, on_change)
         self.running: dict[UiTask, WorkThread[Any]] = {}
 
     def start(self, task: UiTask, work: Work[Result], then: Then[Result] = None) -> None:
@@ -88,9 +90,6 @@ class BackgroundTasks:
         if thread := self.running.pop(task, None):
             thread.cancelled.set()
             self._node.workers.cancel_group(self._node, task.name)
-
-    def _post_change(self) -> None:
-        self._node.call_later(self._on_change)
 
     def _finish(self, task: UiTask, thread: WorkThread[Result], then: Then[Result]) -> None:
         if self.running.get(task) is not thread:

@@ -71,12 +71,8 @@ class FeedThread(WorkThread[None]):
         self.latest: Update | None = None
         self.error: Exception | None = None
         self._feed = feed
-        self._has_answered = threading.Event()
+        self.answered = threading.Event()  # with the first update, or an error in its place
         super().__init__(self._read)
-
-    def wait(self, seconds: float) -> bool:
-        """Wait for the first update, or for the error that comes in its place."""
-        return self._has_answered.wait(seconds)
 
     def _read(self, report: OnProgress) -> None:
         try:
@@ -85,8 +81,8 @@ class FeedThread(WorkThread[None]):
                 rank = first.rank if first and first.rank is not None else comparison.ranks[0]
                 comparison.stretches(rank)  # so that the UI's thread finds them cached
                 self.latest = update
-                self._has_answered.set()
+                self.answered.set()
                 self.on_progress()
         except Exception as error:
             self.error = error
-        self._has_answered.set()
+        self.answered.set()

@@ -42,12 +42,6 @@ class ExportPrompt:
         keys = [("Enter", "write"), ("Esc", "cancel")]
         self._footer.ask(Prompt("File: ", partial(self._write, row), keys, remark, name))
 
-    def _ask_to_overwrite(self, row: TreeRow | None, name: str) -> None:
-        answers = {"y": partial(self._write, row, name, True), "n": partial(self._ask, row, name)}
-        keys = [("y", "overwrite"), ("n", "choose another name")]
-        question = Span("That file exists. Overwrite it?", Tone.WARNING)
-        self._footer.ask(Prompt("File: ", None, keys, question, name, answers))
-
     def _write(self, row: TreeRow | None, typed: str, force: bool = False) -> None:
         name = typed.strip()
         path = Path(os.path.expanduser(name))
@@ -64,22 +58,25 @@ class ExportPrompt:
             self._ask(row, name, "That file is a trace. Type another name.")
             return
         comparison, trees = self._outline.comparison, self._outline.root.trees
+        write = partial(export.write, comparison.summary, path, format, comparison=comparison)
 
         def work(report: OnProgress) -> export.ExportError | None:
             report(f"Writing {name}", 0, 0)
             node = _subtree(row, trees) if row else None
             report(f"Writing {name}", 0, 0)  # the last chance to cancel
             try:
-                export.write(
-                    comparison.summary, path, format, force=force, comparison=comparison, node=node
-                )
+                write(force=force, node=node)
             except export.ExportError as error:
                 return error
             return None
 
         def then(error: export.ExportError | None) -> None:
             if isinstance(error, export.FileInTheWayError):
-                self._ask_to_overwrite(row, name)
+                overwrite = partial(self._write, row, name, force=True)
+                answers = {"y": overwrite, "n": partial(self._ask, row, name)}
+                keys = [("y", "overwrite"), ("n", "choose another name")]
+                question = Span("That file exists. Overwrite it?", Tone.WARNING)
+                self._footer.ask(Prompt("File: ", None, keys, question, name, answers))
             elif error:
                 self._ask(row, name, str(error))
             else:

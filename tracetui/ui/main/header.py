@@ -10,12 +10,7 @@ from textual.content import Content
 from textual.widgets import Static
 
 from tracetui.report.lines import Line, Span, Tone, hanging, plain, wrap
-from tracetui.report.views.checkpoints import (
-    FINGERPRINT,
-    CheckpointOutcome,
-    CheckpointResult,
-    checkpoints,
-)
+from tracetui.report.views.checkpoints import CheckpointOutcome, CheckpointResult, checkpoints
 from tracetui.report.views.following import Update
 from tracetui.report.words import count
 
@@ -114,7 +109,7 @@ def _items(found: Sequence[CheckpointResult], width: int) -> list[Line]:
     """The checkpoints for one line, with the details that fit: what to do next, then settings."""
     items = {each: _named(each) for each in found}
     unexamined = [each for each in found if each.outcome is CheckpointOutcome.NOT_EXAMINED]
-    settings = [each for each in found if each.number == FINGERPRINT and each.outcome is _FAILED]
+    settings = [each for each in found if each.name == "fingerprint" and each.outcome is _FAILED]
     room = width + _GAP - sum(cell_len(plain(item)) + _GAP for item in items.values())
     for each in dict.fromkeys([*unexamined[:1], *settings]):
         if cell_len(detail := f": {each.detail}") <= room:

@@ -55,8 +55,7 @@ class Jumps:
         if first := comparison.summary.first:
             at_origin = next((row for row in self._outline.root.children if row.holds_origin), None)
             usual = at_origin.place.rank if at_origin else comparison.ranks[0]
-            has_rank = first.rank in comparison.ranks
-            self.to_step(first.step, first.rank if first.rank is not None and has_rank else usual)
+            self.to_step(first.step, first.rank if first.rank in comparison.ranks else usual)
         else:
             self._footer.say("There is no origin: no divergence was found.")
 
@@ -159,32 +158,27 @@ class Jumps:
                 return None
             return finder.next(start, forward, partial(report, f"Searching for {query.text}"))
 
-        then = partial(self._show_match, finder, start, forward)
-        self._tasks.start(UiTask.SEARCH, work, then)
+        def show(found: RowPlace | None) -> None:
+            if found is None:
+                self._queued.clear()
+                rows = "No row that differs" if finder.only_differences else "No row"
+                rank = f" on rank {start.rank}" if trees.comparison.ranks[1:] else ""
+                self._footer.say(f"{rows}{rank} matches", whole=query.text)
+                return
+            self.to(partial(goals.at, outline.root, found), "That row is gone.")
+            if found <= start if forward else found >= start:
+                end = "first" if forward else "last"
+                self._footer.say(f"The search went round to the {end} match.", Tone.PLAIN)
+            if self._queued:
+                self.to_match(self._queued.popleft())
 
-    def _show_match(
-        self, finder: TreeSearch, start: RowPlace, forward: bool, found: RowPlace | None
-    ) -> None:
-        if found is None:
-            self._queued.clear()
-            rows = "No row that differs" if finder.only_differences else "No row"
-            rank = f" on rank {start.rank}" if finder.comparison.ranks[1:] else ""
-            self._footer.say(f"{rows}{rank} matches", whole=finder.query.text)
-            return
-        self.to(partial(goals.at, self._outline.root, found), "That row is gone.")
-        if found <= start if forward else found >= start:
-            end = "first" if forward else "last"
-            self._footer.say(f"The search went round to the {end} match.", Tone.PLAIN)
-        if self._queued:
-            self.to_match(self._queued.popleft())
+        self._tasks.start(UiTask.SEARCH, work, show)
 
     def _ask_for_input(self, inputs: list[InputTensor]) -> None:
         numbered = {str(number): each for number, each in enumerate(inputs, 1)}
         names = "  ".join(f"`{key}` {each.name}" for key, each in numbered.items())
-        shortcuts = {
-            key: partial(self._tree.perform, partial(self._follow, each))
-            for key, each in numbered.items()
-        }
+        moves = {key: partial(self._follow, each) for key, each in numbered.items()}
+        shortcuts = {key: partial(self._tree.perform, move) for key, move in moves.items()}
         keys = [(f"1-{len(inputs)}", "choose"), ("Esc", "cancel")]
         self._footer.ask(Prompt("Which input? ", None, keys, Span(names), "", shortcuts))
 

@@ -137,9 +137,8 @@ def _path_title(row: TreeRow | None, room: int) -> Line:
     if row.is_kernel and row.parent:
         return [Span(clip(f"{row.parent.label}{PATH}{row.label}", room), Tone.STRONG)]
     above = [each.label for each in row.lineage()[:-1] if not each.is_group]
-    names = [
-        name for name, inner in pairwise([*above, row.label]) if not inner.startswith(f"{name}.")
-    ]
+    pairs = pairwise([*above, row.label])
+    names = [name for name, inner in pairs if not inner.startswith(f"{name}.")]
     lead = "".join(name + PATH for name in names[:2])
     rest = PATH.join([*names[2:], row.label])
     return [Span(shorten(lead + shorten(rest, max(room - len(lead), 12)), room), Tone.STRONG)]

@@ -13,7 +13,6 @@ from tracetui.report.views.following import Update
 from tracetui.trace.errors import TraceError
 
 from ..background.tasks import BackgroundTasks, UiTask
-from ..background.threads import WorkProgress
 from ..maps.canvas import MapScreen, StepAndRank
 from ..maps.layer_map import LayerMap
 from ..maps.rank_map import RankMap
@@ -123,7 +122,7 @@ class MainScreen(Screen[None]):
         getattr(self._jumps, method)(*arguments)
 
     def action_cancel(self) -> None:
-        if self._progress():
+        if any(task in self.tasks.running for task in _AWAITED):
             self.footer.say("Cancelled.", Tone.PLAIN)
         self._tree.cancel_moves()
         self._jumps.cancel_search()
@@ -205,13 +204,11 @@ class MainScreen(Screen[None]):
         self._timeline.mark(place.step)
         self._panels.show_cursor()
 
-    def _progress(self) -> WorkProgress | None:
-        """The progress of the task that the user is waiting for, if there is one."""
-        running = self.tasks.running
-        return next((running[task].progress for task in _AWAITED if task in running), None)
-
     def _show_progress(self) -> None:
-        self.footer.show_progress(self._progress())
+        """Show the progress of the task that the user is waiting for, if there is one."""
+        running = self.tasks.running
+        awaited = (running[task].progress for task in _AWAITED if task in running)
+        self.footer.show_progress(next(awaited, None))
 
     def _show_error(self, error: TraceError) -> None:
         self._tree.cancel_moves()

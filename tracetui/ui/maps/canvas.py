@@ -54,7 +54,7 @@ class StepCanvas(Widget, can_focus=True):
         Binding("L,shift+right", "pan(1)", "half a screen later"),
         Binding("+,=", "zoom(1)", "zoom in"),
         Binding("-", "zoom(-1)", "zoom out"),
-        Binding("0", "show_all", "show every step"),
+        Binding("0", "zoom(0)", "show every step"),
         Binding("g,home", "end(0)", "first step"),
         Binding("G,end", "end(-1)", "last step"),
         Binding("enter", "choose", "open the step in the tree; or click"),
@@ -71,7 +71,7 @@ class StepCanvas(Widget, can_focus=True):
         self._edges = [0]  # where each column starts on screen, and where the last one ends
         self._drawn: list[CanvasLine] = []
         self._drag_x: int | None = None
-        self._dragged = False
+        self.dragged = False  # the end of a drag is no click
         self.tasks = BackgroundTasks(self, self.redraw, interval=_REDRAW_SECONDS)
 
     def draw(self) -> list[CanvasLine]:
@@ -129,7 +129,7 @@ class StepCanvas(Widget, can_focus=True):
         self.redraw()
 
     def on_mouse_down(self, event: events.MouseDown) -> None:
-        self._drag_x, self._dragged = event.screen_x, False
+        self._drag_x, self.dragged = event.screen_x, False
 
     def on_mouse_move(self, event: events.MouseMove) -> None:
         if not event.button or self._drag_x is None or len(self._edges) < 2:
@@ -137,13 +137,9 @@ class StepCanvas(Widget, can_focus=True):
             return
         pitch = max(1, self._edges[-1] - self._edges[0]) / (len(self._edges) - 1)
         if columns := int((self._drag_x - event.screen_x) / pitch):
-            self._drag_x, self._dragged = event.screen_x, True
+            self._drag_x, self.dragged = event.screen_x, True
             self.view.pan(columns)
             self.redraw()
-
-    def clicked_cell(self, event: events.Click) -> tuple[int, int] | None:
-        """The cell that was clicked, or None at the end of a drag."""
-        return None if self._dragged else event.get_content_offset(self)
 
     def on_mouse_scroll_up(self, event: events.MouseScrollUp) -> None:
         self.turn_wheel(event, 1)
@@ -172,10 +168,6 @@ class StepCanvas(Widget, can_focus=True):
 
     def action_zoom(self, direction: int) -> None:
         self.view.zoom(direction)
-        self.redraw()
-
-    def action_show_all(self) -> None:
-        self.view.show_all()
         self.redraw()
 
     def action_end(self, index: int) -> None:
@@ -234,7 +226,7 @@ class StepGrid(StepCanvas):
         return []
 
     def keys(self) -> list[tuple[str, str]]:
-        return []
+        raise NotImplementedError
 
     def choice(self) -> tuple[Column, int]:
         """The cell under the cursor, and its rank."""
@@ -255,12 +247,8 @@ class StepGrid(StepCanvas):
         remarks = remarks if len(remarks) <= spare else []
         below = [*cell_lines, *remarks, *[[]] * (spare - len(remarks)), *footer]
         title = rule([Span(self.title, Tone.STRONG)], self.scale(), width, focused=True)
-        return [
-            *map(CanvasLine, title),
-            *body,
-            CanvasLine([divider]),
-            *(CanvasLine([Span(" "), *line]) for line in below),
-        ]
+        below = [[divider], *([Span(" "), *line] for line in below)]
+        return [*map(CanvasLine, title), *body, *map(CanvasLine, below)]
 
     def _body(self, width: int, room: int) -> list[CanvasLine]:
         if not self._top <= self.row < self._top + room:
@@ -283,7 +271,7 @@ class StepGrid(StepCanvas):
 
     def on_click(self, event: events.Click) -> None:
         """The first click on a cell says what it is, and the second opens it."""
-        cell = self.clicked_cell(event)
+        cell = None if self.dragged else event.get_content_offset(self)
         rows = range(min(self.rows_in_view, len(self.labels)))
         if cell and self.span and cell[1] - _ABOVE in rows:
             before = self.row, self.view.column

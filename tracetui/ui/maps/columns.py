@@ -67,19 +67,15 @@ class Viewport:
             self.cursor = clamp(self.cursor, self.steps.start, self.steps.stop - 1)
 
     def zoom(self, direction: int) -> None:
-        """Zoom in for 1 and out for -1, by powers of two, with the cursor kept in its column."""
+        """Zoom in for 1, out for -1 and all the way out for 0. The cursor keeps its column."""
         column = self.column * self._room // max(1, len(self.columns))
         if direction > 0:
             self._zoom = 1 << max(0, (self.stride - 1).bit_length() - 1)
         else:
             self._zoom = 1 << self.stride.bit_length()
-            if self._zoom >= stride_for(self.span, self._room):
+            if not direction or self._zoom >= stride_for(self.span, self._room):
                 self._zoom = None
         self._start_at(self.cursor - column * self.stride)
-
-    def show_all(self) -> None:
-        self._zoom = None
-        self._start_at(self.span.start)
 
     def _start_at(self, step: int) -> None:
         last = max(0, stride_for(self.span, self.stride) - self._room)
@@ -122,10 +118,8 @@ def axis(view: Viewport, cells: Sequence[range], width: int, title: str, pointer
     at, text = middle(cells[view.column]), f"{pointer}{view.cursor}"
     if at + len(text) > width:
         at, text = at - len(text) + 1, f"{view.cursor}{pointer}"
-    labels = {
-        0: Span(title if len(title) < at else "", Tone.MUTED),
-        max(0, at): Span(text, Tone.STRONG),
-    }
+    labels = {0: Span(title if len(title) < at else "", Tone.MUTED)}
+    labels[max(0, at)] = Span(text, Tone.STRONG)
     steps, size = view.steps, len(str(view.steps.stop))
     cells_per_step = (cells[-1].stop - cells[0].start) / (steps.stop - steps.start)
     rounds = (first * 10**power for power in count() for first in (1, 2, 5))

@@ -10,16 +10,8 @@ from textual.binding import Binding, BindingType
 from tracetui.comparison.result import Status
 from tracetui.report.comparison import Comparison
 from tracetui.report.lines import Line, Span, Tone
-from tracetui.report.views import captions
-from tracetui.report.views.layer_spread import (
-    Aspect,
-    Layer,
-    LayerSpread,
-    Match,
-    Spread,
-    growth_share,
-    origin_aspect,
-)
+from tracetui.report.views import captions, layer_spread
+from tracetui.report.views.layer_spread import Aspect, Layer, LayerSpread, Match, Spread
 from tracetui.report.views.timeline import Column, StepStatuses
 
 from ..background.tasks import UiTask
@@ -52,7 +44,7 @@ class LayerMap(StepGrid):
         self._origin: int | None = None  # its row
         self._folded: dict[int, Spread] = {}  # of the steps in view
         self._depth = 0  # until the height is known
-        self._shows_sizes = False
+        self._has_sizes = self._shows_sizes = False
 
     @property
     def module(self) -> str | None:
@@ -68,7 +60,7 @@ class LayerMap(StepGrid):
     def _loaded(self, loaded: tuple[StepStatuses, LayerSpread]) -> None:
         self.steps, self._spread = loaded
         self.empty_text = "No step with layers was compared."
-        self._shows_sizes = self._spread.has_growth
+        self._has_sizes = self._shows_sizes = self._spread.has_growth
         self.view.start_near(self.steps.first_notable_step, _STEPS_BEFORE)
 
     def redraw(self) -> None:
@@ -115,14 +107,14 @@ class LayerMap(StepGrid):
         status = Status.HEALED if column.status is Status.HEALED else Status.DOWNSTREAM
         codes = matches = folded.matches[rows.start : rows.stop]
         if self._shows_sizes:
-            shares = growth_share(folded.growth[rows.start : rows.stop])
+            shares = layer_spread.growth_share(folded.growth[rows.start : rows.stop])
             is_sized = (matches == Match.DIFFERS) & ~np.isnan(shares)
             codes = np.where(is_sized, Match.DIFFERS + np.ceil(len(_SHADES) * shares), matches)
         lines = [_cell(STATUS_STYLES[status].tone, *each) for each in codes.astype(int).tolist()]
         first, origin = self.comparison.summary.first, self._origin
         if first and first.step == column.step and origin is not None and origin in rows:
             cell = lines[origin - rows.start] = list(lines[origin - rows.start])
-            cell[origin_aspect(first)] = STATUS_STYLES[Status.ORIGIN].mark
+            cell[layer_spread.origin_aspect(first)] = STATUS_STYLES[Status.ORIGIN].mark
         return lines
 
     def cell_lines(self, width: int) -> list[Line]:
@@ -148,8 +140,8 @@ class LayerMap(StepGrid):
         return [*line, Span("= equal", Tone.MUTED)]
 
     def keys(self) -> list[tuple[str, str]]:
-        sizes = [("s", "letters" if self._shows_sizes else "sizes")]
-        return [("< >", "depth"), *(sizes if self._spread and self._spread.has_growth else [])]
+        sizes = [("s", "letters" if self._shows_sizes else "sizes")] if self._has_sizes else []
+        return [("< >", "depth"), *sizes]
 
     def action_depth(self, change: int) -> None:
         if self._spread and self._listed:
@@ -157,7 +149,7 @@ class LayerMap(StepGrid):
             self.redraw()
 
     def action_sizes(self) -> None:
-        self._shows_sizes = bool(self._spread and self._spread.has_growth and not self._shows_sizes)
+        self._shows_sizes = self._has_sizes and not self._shows_sizes
         self.redraw()
 
 

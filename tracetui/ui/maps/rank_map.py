@@ -9,13 +9,7 @@ from tracetui.comparison.result import RankRole
 from tracetui.report.comparison import Comparison
 from tracetui.report.export.wording import hosts_words
 from tracetui.report.lines import Line, Span, Tone, wrap
-from tracetui.report.views.timeline import (
-    Column,
-    RankSteps,
-    hull,
-    leading_rank,
-    rank_groups,
-)
+from tracetui.report.views.timeline import Column, RankSteps, hull, leading_rank, rank_groups
 from tracetui.report.words import rank_ranges
 
 from ..background.tasks import UiTask

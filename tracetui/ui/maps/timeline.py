@@ -22,7 +22,7 @@ from ..pages import TitledScreen
 from .canvas import CanvasLine, StepAndRank, StepCanvas
 from .columns import axis, legend, middle, status_strip, status_words
 
-Dots = dict[tuple[int, int], int]  # by row and cell
+_Spot = tuple[int, int]  # a row and a cell
 
 # The height from which each part is drawn.
 _AXIS, _CAPTION, _PLOTS, _TWO_CAPTIONS, _LEGEND = 2, 3, 4, 10, 16
@@ -81,7 +81,7 @@ class TimelineChart(StepCanvas):
         self.call_later(self.redraw)
 
     def on_click(self, event: events.Click) -> None:
-        if (cell := self.clicked_cell(event)) and self.point_at(cell[0]):
+        if not self.dragged and (cell := event.get_content_offset(self)) and self.point_at(cell.x):
             self.redraw()
             self.action_choose()
 
@@ -180,7 +180,7 @@ def loss_plot(losses: Sequence[StepLoss | None], cells: Sequence[range], height:
     """Both losses in braille dots. Once apart, each has its own colour and ends in its letter."""
     series = [[each and each.a for each in losses], [each and each.b for each in losses]]
     finite = [value for side in series for value in side if _is_finite(value)]
-    low, high = (min(finite), max(finite)) if finite else (0.0, 0.0)
+    low, high = min(finite, default=0), max(finite, default=0)
     a, b = (_line_dots(side, cells, low, high, height) for side in series)
     spans = {}
     for place in {*a, *b}:
@@ -233,7 +233,7 @@ def _number(value: float) -> str:
 
 def _line_dots(
     values: Sequence[float | None], cells: Sequence[range], low: float, high: float, height: int
-) -> Dots:
+) -> dict[_Spot, int]:
     def level(value: float) -> float:
         share = (high / 2 - value / 2) / (high / 2 - low / 2) if high / 2 > low / 2 else 0.5
         return share * (4 * height - 1)
@@ -242,7 +242,7 @@ def _line_dots(
         (2 * middle(room), level(value)) if _is_finite(value) else None
         for value, room in zip(values, cells, strict=True)
     ]
-    dots: Dots = {}
+    dots: dict[_Spot, int] = {}
     for start, end in pairwise([*points, None]):
         if start is not None:
             (x0, y0), (x1, y1) = start, end or start
@@ -255,7 +255,7 @@ def _line_dots(
 def _framed(
     title: str,
     ends: tuple[str, str],
-    spans: dict[tuple[int, int], Span],
+    spans: dict[_Spot, Span],
     cells: Sequence[range],
     height: int,
 ) -> list[Line]:

@@ -87,13 +87,12 @@ def _finding_at(row: TreeRow, summary: Summary) -> Finding | None:
     """The finding of an origin's row. A step may hold several: healed and lasting, or unstable."""
     if not row.is_origin or (step := goals.step_of(row)) is None:
         return None
-    origins = list(_origins(step))
+    origins, (rank, number, _) = list(_origins(step)), step.place
     places = [(summary.first, origins[:1]), (summary.lasting, origins[-1:])]
     for each in summary.unstable if len(summary.runs) == 1 else ():
         places.append((each.finding, [op for op in origins if _is_call_of(op, each.finding)][:1]))
     for finding, at in places:
-        here = finding and finding.step == step.place.step
-        if finding and here and finding.rank in (None, step.place.rank) and row in at:
+        if finding and finding.step == number and finding.rank in (None, rank) and row in at:
             return finding
     return None
 
@@ -147,14 +146,14 @@ class OriginPane:
     ) -> None:
         """`kernel` is the row under the cursor, when that is one of the op's kernels."""
         self.finding, self.comparison, self.width, self.kernel = finding, comparison, width, kernel
-        self._text_width = min(width, _WIDEST_TEXT)
+        self.summary, self._text_width = comparison.summary, min(width, _WIDEST_TEXT)
         self._sides = wording.finding_sides(finding, comparison.summary)
         self._explanation = break_lines(wrap(finding.explanation, self._text_width), width)
         self._cause_height = len(self._cause_and_fix(with_snippet=False))
 
     def lines(self, height: int, budget: int | None = None) -> list[Line]:
         """The fullest layout that fits the height and the bytes. What it leaves out follows."""
-        finding, summary = self.finding, self.comparison.summary
+        finding, summary = self.finding, self.summary
         size, facts, code = self._size(), self._facts(), self._source(2)
         picture = captions.picture_lines(measured(finding), self._text_width)
         whole = self._table(_MOST_ROWS)
@@ -212,7 +211,7 @@ class OriginPane:
         return text.lines(block, self._text_width)
 
     def _cause_and_fix(self, *, with_snippet: bool) -> list[Line]:
-        summary, room = self.comparison.summary, self._text_width - LABEL_WIDTH
+        summary, room = self.summary, self._text_width - LABEL_WIDTH
         cause = summary.cause
         if cause and not with_snippet:
             cause = replace(cause, snippet="")
@@ -228,8 +227,7 @@ class OriginPane:
         return break_lines(lines, self.width)
 
     def _facts(self) -> list[Line]:
-        omit: tuple[wording.PlaceField, ...] = ("step", "rank", "phase", "source")
-        facts = wording.place(self.finding, self.comparison.summary, omit)
+        facts = wording.place(self.finding, self.summary, ("step", "rank", "phase", "source"))
         kernels = self._lines(sections.kernels(self.finding))
         kernels = _launch_lines(self.kernel, self.width) if self.kernel else kernels
         return fact_lines(facts, self._text_width) + break_lines(kernels, self.width)

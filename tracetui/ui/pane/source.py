@@ -12,6 +12,7 @@ import sys
 import textwrap
 import tokenize
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
@@ -65,29 +66,22 @@ def _excerpt(lines: list[str], number: int, around: int, width: int) -> list[Lin
     )
     excerpt = []
     for at, text in enumerate(textwrap.dedent("\n".join(chosen)).rstrip().split("\n"), first):
-        is_it = at == number
-        margin = f"{CLOSED if is_it else ''} {at} │ ".rjust(LABEL_WIDTH)
-        code = Span(clip(text, width - len(margin)), Tone.CODE if is_it else Tone.MUTED)
-        excerpt.append([Span(margin, Tone.CODE if is_it else Tone.MUTED), code])
+        pointer, tone = (CLOSED, Tone.CODE) if at == number else ("", Tone.MUTED)
+        margin = f"{pointer} {at} │ ".rjust(LABEL_WIDTH)
+        excerpt.append([Span(margin, tone), Span(clip(text, width - len(margin)), tone)])
     return excerpt
 
 
 def _candidates(path: str, trace: RankTrace) -> Iterator[_SourceFile]:
-    for folder in _folders(trace):
-        try:
+    """The file under the working directory, under the script's, or in site-packages."""
+    above = list(trace.file.parents)[:_FOLDERS_ABOVE_THE_TRACE]
+    installed = (Path(each) for each in sys.path if each.endswith("-packages"))
+    for folder in (Path(), *above, *installed):
+        with suppress(OSError, ValueError, SyntaxError, LookupError):  # a NUL, or an odd encoding
             real = os.path.realpath(folder / path)
             status = os.stat(real)
             if real.endswith(".py") and stat.S_ISREG(status.st_mode):
                 yield _read(real, status.st_mtime)
-        except (OSError, ValueError, SyntaxError, LookupError):  # a NUL, or an odd encoding
-            continue
-
-
-def _folders(trace: RankTrace) -> Iterator[Path]:
-    """Where a recorded path may start: the working directory, the script's, or site-packages."""
-    yield Path()
-    yield from list(trace.file.parents)[:_FOLDERS_ABOVE_THE_TRACE]
-    yield from (Path(each) for each in sys.path if each.endswith("-packages"))
 
 
 @lru_cache(16)

@@ -4,7 +4,7 @@ import re
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Hashable, Iterator, Sequence
-from itertools import groupby
+from itertools import groupby, pairwise
 
 from tracetui.comparison.result import RankRole, Status, Stretch
 from tracetui.report.comparison import Comparison
@@ -277,11 +277,9 @@ class StepRangeRow(TreeRow):
         if len(self._stretches) > 1:
             return _ranges(self, self._stretches)
         size = _part_size(self.stop - self.start)
-        parts = [
-            Stretch(max(start, self.start), min(start + size, self.stop), self.status)
-            for start in range(self.start - self.start % size, self.stop, size)
-        ]
-        return (_range(self, [part]) for part in parts)
+        inner = range(self.start - self.start % size + size, self.stop, size)
+        parts = pairwise([self.start, *inner, self.stop])
+        return (_range(self, [Stretch(start, stop, self.status)]) for start, stop in parts)
 
 
 class StepRow(TreeRow):

@@ -42,8 +42,8 @@ class StepTree(Widget, can_focus=True):
         Binding("enter,space", "change('toggle')", "open or close the row"),
         Binding("pageup,ctrl+b", "page(-1)", "a page up"),
         Binding("pagedown,ctrl+f", "page(1)", "a page down"),
-        Binding("g,home", "end(-1)", "the first row"),
-        Binding("G,end", "end(1)", "the last row"),
+        Binding("g,home", f"move({-sys.maxsize})", "the first row"),
+        Binding("G,end", f"move({sys.maxsize})", "the last row"),
     ]
 
     def __init__(
@@ -123,9 +123,6 @@ class StepTree(Widget, can_focus=True):
         rows = pages * max(1, self.size.height - 1)
         self.action_move(rows, rows)
 
-    def action_end(self, direction: int) -> None:
-        self.action_move(direction * sys.maxsize)
-
     def action_change(self, method: str) -> None:
         """Call a method of the outline, and bring into view the rows that it opened."""
 
@@ -179,11 +176,8 @@ def _depth_shown(row: TreeRow, width: int) -> int:
 
 def _row_line(row: TreeRow, width: int) -> Line:
     arrow = (OPEN if row.is_open else CLOSED) if row.can_open else " "
-    lead = [
-        Span(f"{_INDENT * _depth_shown(row, width)}{arrow} ", Tone.MUTED),
-        STATUS_STYLES[row.status].mark,
-        Span(" "),
-    ]
+    indent = Span(f"{_INDENT * _depth_shown(row, width)}{arrow} ", Tone.MUTED)
+    lead = [indent, STATUS_STYLES[row.status].mark, Span(" ")]
     tone = Tone.STRONG if row.holds_origin else Tone.PLAIN
     room = width - len(plain(lead))
     fit = elide if row.is_kernel else shorten

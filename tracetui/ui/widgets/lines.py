@@ -71,10 +71,9 @@ def break_lines(lines: Sequence[Line], width: int) -> list[Line]:
     """Continue on the next line whatever is too wide: a long path is shown, not cut."""
     folded: list[Line] = []
     for line in lines:
-        if cell_len(plain(line)) <= width:
+        if cell_len(whole := plain(line)) <= width:
             folded.append(line)
             continue
-        whole = plain(line)
         margin = len(whole) - len(whole.lstrip())
         indent = Span(" " * min(margin and margin + 2, width // 3))
         folded.append([])
@@ -135,11 +134,9 @@ def hints(pairs: KeyHints, width: int) -> list[Line]:
     """Keys and what they do. The last two always stay; others go, from the right, to fit."""
     pairs = list(pairs)
     while True:
-        line = [
-            span
-            for index, (key, action) in enumerate(pairs)
-            for span in (Span("  " * bool(index) + key, Tone.LABEL), Span(f" {action}"))
-        ]
+        line: Line = []
+        for key, action in pairs:
+            line += [Span("  " * bool(line) + key, Tone.LABEL), Span(f" {action}")]
         if len(pairs) <= 2 or len(plain(line)) <= width:
             return [line]
         del pairs[-3]

@@ -1,5 +1,6 @@
 """Widgets that show styled lines. No text here is ever parsed as markup."""
 
+import sys
 from collections.abc import Callable, Sequence
 from itertools import accumulate, zip_longest
 from typing import ClassVar
@@ -94,8 +95,8 @@ class Scroller(Widget, can_focus=True):
         Binding("down,j", "move(1)"),
         Binding("pageup,ctrl+b", "page(-1)"),
         Binding("pagedown,ctrl+f,space", "page(1)"),
-        Binding("g,home", "end(-1)"),
-        Binding("G,end", "end(1)"),
+        Binding("g,home", f"move({-sys.maxsize})"),
+        Binding("G,end", f"move({sys.maxsize})"),
     ]
 
     lines_below = var(0)
@@ -141,9 +142,6 @@ class Scroller(Widget, can_focus=True):
 
     def action_page(self, pages: int) -> None:
         self.action_move(pages * max(1, self.size.height - 1))
-
-    def action_end(self, direction: int) -> None:
-        self.action_move(direction * len(self._lines))
 
     def render_line(self, y: int) -> Strip:
         return paint(self, self._in_view[y] if y < len(self._in_view) else [])
