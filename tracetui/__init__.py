@@ -16,9 +16,8 @@ if not TYPE_CHECKING:  # or a type checker would accept any misspelled name
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         from importlib import import_module
 
-        return getattr(
-            import_module(".trace.errors" if name == "TraceError" else ".api", __name__), name
-        )
+        module = ".trace.errors" if name == "TraceError" else ".api"
+        return getattr(import_module(module, __name__), name)
 
 
 def __dir__() -> list[str]:

@@ -55,6 +55,5 @@ def _refuse_mistyped_command(word: str) -> None:
         return
     if word in ("diff", "compare", "view", "open", "show"):
         raise CommandError(f"there is no command {word!r}: traces open with 'tracetui A B'")
-    meant = closest(word, COMMANDS)
-    if meant:
+    if meant := closest(word, COMMANDS):
         raise CommandError(f"{word!r} is neither a command nor a trace; did you mean {meant!r}?")

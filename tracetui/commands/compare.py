@@ -66,32 +66,16 @@ def parse(arguments: Sequence[str]) -> Namespace:
     add = parser.add_argument
     add("a", metavar="A", nargs="?", type=nonempty, help="a trace: a file, or a folder of ranks")
     add("b", metavar="B", nargs="?", type=nonempty, help="the trace to compare it with")
-    add(
-        "--export",
-        metavar="FILE",
-        type=nonempty,
-        help="write the summary and open nothing; the suffix gives the format, and - is stdout",
-    )
-    add(
-        "--format",
-        **choice(export.FORMATS),
-        help="the summary's format; without --export, print it",
-    )
+    write = "write the summary and open nothing; the suffix gives the format, and - is stdout"
+    add("--export", metavar="FILE", type=nonempty, help=write)
+    formats = choice(export.FORMATS)
+    add("--format", **formats, help="the summary's format; without --export, print it")
     add("--steps", metavar="FROM:TO", type=window, help="compare these steps only; TO is left out")
-    add(
-        "--ignore",
-        metavar="GLOB",
-        type=nonempty,
-        action="append",
-        default=[],
-        help="waive differences in what has a matching name; may be repeated",
-    )
+    waive = "waive differences in what has a matching name; may be repeated"
+    add("--ignore", metavar="GLOB", type=nonempty, action="append", default=[], help=waive)
     add_guarantee(parser, "which runs are meant to match; by default, as the traces say")
-    add(
-        "--follow",
-        action="store_true",
-        help="wait for runs that are still training, and announce the first divergence",
-    )
+    follow = "wait for runs that are still training, and announce the first divergence"
+    add("--follow", action="store_true", help=follow)
     add("--verify", action="store_true", help="read and check every step, equal ones too")
     add("--force", action="store_true", help="let --export replace an existing file")
     add("--version", action="version", version=f"tracetui {VERSION}")
@@ -103,10 +87,9 @@ def parse(arguments: Sequence[str]) -> Namespace:
 
 def run(options: Namespace) -> int:
     try:
-        update = _compare(options)
+        return EXIT_CODES[_compare(options).comparison.summary.verdict]
     except export.ExportError as error:
         raise CommandError(str(error)) from None
-    return EXIT_CODES[update.comparison.summary.verdict]
 
 
 def show(comparison: Comparison) -> None:
@@ -124,13 +107,9 @@ def _compare(options: Namespace) -> Update:
     if target and options.follow and target.is_file() and not options.force:  # not hours later
         raise CommandError(f"{target} exists: pass --force to overwrite it")
     format = options.format or (export.format_for(options.export) if target else "text")
-    request = Request(
-        [path for path in (options.a, options.b) if path is not None],
-        options.steps,
-        options.ignore,
-        options.verify,
-        options.guarantee and Guarantee(options.guarantee),
-    )
+    paths = [path for path in (options.a, options.b) if path is not None]
+    guarantee = options.guarantee and Guarantee(options.guarantee)
+    request = Request(paths, options.steps, options.ignore, options.verify, guarantee)
     if is_interactive() and not (options.export or options.format):
         return _browse(request.follow if options.follow else request.once)
     update = _await_verdict(request, follow=options.follow)

@@ -45,8 +45,7 @@ def run(options: Namespace) -> int:
             "the demo trains a model, and this Python has no PyTorch: install torch, "
             "or open the recorded pairs in samples/traces/ of a checkout"
         )
-    script = next((path for path in SCRIPT_PATHS if path.is_file()), None)
-    if script is None:
+    if (script := next(filter(Path.is_file, SCRIPT_PATHS), None)) is None:
         raise CommandError(f"this installation lacks {SCRIPT}: install tracetui again")
     with TemporaryDirectory(prefix="tracetui-demo-") as name:
         folder = Path(name).absolute()

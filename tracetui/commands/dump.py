@@ -59,9 +59,8 @@ def run(options: Namespace) -> int:
         where = trace.path if trace.world_size == 1 else f"{trace.path}, rank {number}"
         problems += [f"{where}: {sentence}" for sentence in rank.damage]
         if rank.ending is None and not rank.damage:
-            problems.append(
-                f"{where}: The trace has no ending: its run was killed or still goes on."
-            )
+            unended = "The trace has no ending: its run was killed or still goes on."
+            problems.append(f"{where}: {unended}")
     for problem in problems:
         say(problem)
     if options.steps and not any(len(held_by(r, options.steps).rows) for r in trace.ranks.values()):
@@ -73,21 +72,15 @@ def _lines(trace: RankTrace, steps: Window | None) -> Iterator[JsonLine]:
     rank = trace.header.rank
     header = {**asdict(trace.header), "level": trace.header.level.label}
     yield {"type": "header", "rank": rank, **header, "started": _strict(trace.header.started)}
-    settings = {key: _strict(value) for key, value in trace.fingerprint.items()}
-    yield {"type": "fingerprint", "rank": rank, "settings": settings}
+    yield {"type": "fingerprint", "rank": rank, "settings": _strict(dict(trace.fingerprint))}
     for caveat in trace.caveats:
         yield {"type": "caveat", "rank": rank, "kind": caveat.kind.value, "text": caveat.text}
     for number in map(int, held_by(trace, steps).steps):
         if step := trace.get(number):
             yield from _records(trace, step)
     if replays := trace.replays:
-        yield {
-            "type": "replays",
-            "rank": rank,
-            "calls": replays.calls,
-            "unstable": [_unstable(op) for op in replays.unstable],
-            "skipped": replays.skipped,
-        }
+        found = {"calls": replays.calls, "unstable": [_unstable(op) for op in replays.unstable]}
+        yield {"type": "replays", "rank": rank, **found, "skipped": replays.skipped}
     if place := trace.last_position:
         yield {"type": "whereabouts", "rank": rank, **asdict(place), "phase": place.phase.value}
     if ending := trace.ending:
@@ -125,8 +118,7 @@ def _slot(trace: RankTrace, slot: Slot, digest: int, stats: list[float] | None) 
         "device": slot.device if is_tensor else None,
         "digest": None if slot.role is Role.UNREAD else f"0x{digest:016x}",
     }
-    value = _value(slot, digest)
-    if value is not None:
+    if slot.role is not Role.UNREAD and (value := _value(slot, digest)) is not None:
         line["value"] = _strict(value)
     if slot.placement:
         line["placement"] = slot.placement._asdict()
@@ -145,8 +137,6 @@ def _unstable(op: UnstableOp) -> JsonLine:
 
 
 def _value(slot: Slot, digest: int) -> Setting:
-    if slot.role is Role.UNREAD:
-        return None
     if slot.role is not Role.VALUE:
         return recover(digest, slot.dtype, slot.shape)
     return slot.text if slot.dtype == ValueType.TEXT else number_in(slot, digest)

@@ -19,7 +19,7 @@ from .parsing import Parser, nonempty
 
 TEMPLATE = Path(__file__).absolute().parent.parent / "templates" / "repro.py"
 _NAME = r"[A-Za-z_][A-Za-z0-9_]*"
-_OP = re.compile(rf"({_NAME})\.({_NAME})\.(?!__){_NAME}")
+_OP = rf"{_NAME}\.{_NAME}\.(?!__){_NAME}"
 _DEVICE = r"[a-z_]+(:[0-9]{1,3})?"
 _OPS_THAT_OPEN_FILES = frozenset({"from_file", "save"})
 _MOST_THREADS = 4096
@@ -55,8 +55,7 @@ def parse(arguments: Sequence[str]) -> Namespace:
 
 def run(options: Namespace) -> int:
     trace = open_trace(options.trace)
-    sites = unstable_sites(trace)
-    if not sites:
+    if not (sites := unstable_sites(trace)):
         raise CommandError(f"{trace.path}: {_why_nothing(trace)}")
     folder = Path(options.output)
     if not folder.is_dir() and os.path.lexists(folder):
@@ -88,9 +87,8 @@ def run(options: Namespace) -> int:
 
 def unstable_sites(trace: Trace) -> list[Catches]:
     """The caught ops by place, earliest first. Ranks run the same code, so they share one."""
-    found = [
-        (rank, op) for rank in trace.ranks.values() if rank.replays for op in rank.replays.unstable
-    ]
+    ranks = trace.ranks.values()
+    found = [(rank, op) for rank in ranks if rank.replays for op in rank.replays.unstable]
     sites: dict[tuple[object, ...], Catches] = {}
     for rank, op in sorted(found, key=lambda each: each[1].first_step):
         sites.setdefault((op.op, op.phase, op.model, op.module, op.source), []).append((rank, op))
@@ -133,8 +131,7 @@ def _files(rank: RankTrace, op: UnstableOp, stem: str) -> dict[str, bytes]:
     call = _checked_call(op.call, arguments)
     files = {}
     for key, name in arguments.inputs.items():
-        data = rank.tensor(key)
-        if data is None:
+        if (data := rank.tensor(key)) is None:
             raise Unrepeatable(f"one of its inputs is {'damaged' if rank.damage else 'not kept'}")
         files[name] = data
     caught = {
@@ -187,14 +184,13 @@ def _checked_call(call: dict[str, Any], arguments: "_Arguments") -> dict[str, An
 
 
 def _op(value: object) -> str:
-    match = _OP.fullmatch(_typed(value, str, "op name"))
-    if match is None:
-        raise _malformed("op name")
-    if match[1] != "aten":
+    name = _matching(value, _OP, "op name")
+    namespace, op, _ = name.split(".")
+    if namespace != "aten":
         raise Unrepeatable("it is not an ATen op, so torch alone cannot run it")
-    if match[2] in _OPS_THAT_OPEN_FILES:
+    if op in _OPS_THAT_OPEN_FILES:
         raise Unrepeatable("it would open a file that the trace names")
-    return match[0]
+    return name
 
 
 class _Arguments:

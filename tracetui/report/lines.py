@@ -50,14 +50,11 @@ def fill(words: Iterable[Line], width: int) -> list[Line]:
 def words(text: str, tone: Tone = Tone.PLAIN, whole: Sequence[str] = ()) -> list[Line]:
     """Split at spaces, but not inside backticks or inside one of the `whole` strings."""
     unbroken = [CODE_SPAN.pattern, *(re.escape(each) for each in whole if " " in each), r"\S"]
-    return [
-        [
-            Span(part, Tone.CODE if index % 2 else tone)
-            for index, part in enumerate(re.split(f"({CODE_SPAN.pattern})", word))
-            if part
-        ]
-        for word in re.findall(f"(?:{'|'.join(unbroken)})+", text)
-    ]
+    found = []
+    for word in re.findall(f"(?:{'|'.join(unbroken)})+", text):
+        parts = enumerate(re.split(f"({CODE_SPAN.pattern})", word))
+        found.append([Span(part, Tone.CODE if at % 2 else tone) for at, part in parts if part])
+    return found
 
 
 def wrap(text: str, width: int, tone: Tone = Tone.PLAIN, whole: Sequence[str] = ()) -> list[Line]:

@@ -58,28 +58,15 @@ _SHELL_SYNTAX = re.compile(r"[$`|&;<>*?(\n]|(^|\s)~|^\s*\w+=")
 def parse(arguments: Sequence[str]) -> HuntRequest:
     parser = Parser("tracetui hunt", USAGE, DESCRIPTION, EPILOG)
     add = parser.add_argument
-    add(
-        "-o",
-        "--output",
-        metavar="DIR",
-        type=nonempty,
-        help="a new folder for the traces and logs (default: hunt-1, hunt-2, ...)",
-    )
+    folder = "a new folder for the traces and logs (default: hunt-1, hunt-2, ...)"
+    add("-o", "--output", metavar="DIR", type=nonempty, help=folder)
     add("--max-steps", metavar="N", type=at_least(1), help="end each run after N steps")
-    add(
-        "--versus",
-        metavar='"COMMAND"',
-        type=_shell_command,
-        help="what side B runs: a resume, or another branch",
-    )
+    versus = "what side B runs: a resume, or another branch"
+    add("--versus", metavar='"COMMAND"', type=_shell_command, help=versus)
     add_guarantee(parser, "which runs are meant to match (default: rerun, or resume if B resumes)")
     add("--plan", action="store_true", help="print the commands, and run nothing")
-    add(
-        "--export",
-        metavar="FILE",
-        type=nonempty,
-        help="also write the summary to this new file; the suffix gives the format",
-    )
+    write = "also write the summary to this new file; the suffix gives the format"
+    add("--export", metavar="FILE", type=nonempty, help=write)
 
     options, command = parser.parse_before_command(arguments, "-- python train.py")
     if not command or not command[0]:
@@ -160,15 +147,12 @@ def _announce(request: HuntRequest, folder: Path) -> None:
 
 
 def _report(result: HuntResult, folder: Path, target: str | None, format: str) -> None:
-    comparison = result.comparison
-    summary = comparison.summary
+    comparison, summary = result.comparison, result.comparison.summary
     opening = shlex.join(["tracetui", *(clean(run.path) for run in summary.runs)])
-    own = [
-        Field("Hunt", [paragraph(note.text) for note in result.notes]),
-        Field("Browse", [paragraph(f"`{opening}`")]),
-    ]
+    notes = Field("Hunt", [paragraph(note.text) for note in result.notes])
+    own = Section("", [notes, Field("Browse", [paragraph(f"`{opening}`")])])
     document = layout.build(summary, comparison=comparison)
-    report = text.render(replace(document, blocks=[*document.blocks, Section("", own)]))
+    report = text.render(replace(document, blocks=[*document.blocks, own]))
     (folder / SUMMARY_FILE).write_text(report, "utf-8", "backslashreplace")
     emit("\n" * bool(sys.stdout and sys.stdout.isatty()) + report)
     if target is not None and target not in STANDARD_OUTPUT:
@@ -227,9 +211,6 @@ def _plan(request: HuntRequest, folder: Path) -> str:
         command = f"-- {shlex.join(request.command_of(sides[number]))}"
         return indent + f" \\\n{indent}  ".join([prefix, recorder, command])
 
-    def stopping(number: int) -> str:
-        return _flags(against=traces[number], stop_on_divergence=True)
-
     def read(name: str, expression: str) -> str:
         return f"{name}=$({_READ_JSON.format(expression)} \\\n  < {summary})"
 
@@ -248,7 +229,7 @@ def _plan(request: HuntRequest, folder: Path) -> str:
         f"tracetui audit {traces[1]}{guarantee}",
         "",
         "# 2 to 4. Compare the fingerprints, then find the step and the layer.",
-        record(2, layer + stopping(1)),
+        record(2, layer + _flags(against=traces[1], stop_on_divergence=True)),
         f"tracetui {traces[1]} {traces[2]}{guarantee} --export {summary}",
         step,
         *(offset if request.versus else []),
@@ -263,7 +244,7 @@ def _plan(request: HuntRequest, folder: Path) -> str:
         "",
         "  # Prove the fix: exit code 0 means identical.",
         record(5, deterministic, "  "),
-        record(6, deterministic + stopping(5), "  "),
+        record(6, deterministic + _flags(against=traces[5], stop_on_divergence=True), "  "),
         f"  tracetui {traces[5]} {traces[6]}{guarantee} --format text",
         "fi",
     ]

@@ -82,9 +82,8 @@ def _duration(seconds: float) -> str:
 
 
 def _how_to_keep_it(plain: HuntRun, deterministic: HuntRun, guarantee: Guarantee) -> Message:
-    before, after = (
-        rank.fingerprint if (rank := run.first_rank) else {} for run in (plain, deterministic)
-    )
+    ranks = plain.first_rank, deterministic.first_rank
+    before, after = (rank.fingerprint if rank else {} for rank in ranks)
     line = after.get(OVERRULED_KEY)
     remove = f", and remove the call at {line} that turns it off" if line else ""
     named = "" if guarantee is Guarantee.RERUN else f'guarantee="{guarantee.value}"'
@@ -108,9 +107,7 @@ def _failure(error: RunFailed) -> list[Message]:
         show_tail(log)
         return [HuntNote.NOT_JUDGED.message(f"{_NOT_JUDGED}: {error}.", **error.data)]
     op = refusal.partition(NO_DETERMINISTIC_KERNEL)[0].rpartition(": ")[2].strip()
-    advice = f"Replace that op; {log} has the traceback."
     raises = f"Deterministic mode raises: {op} {NO_DETERMINISTIC_KERNEL}."
-    return [
-        HuntNote.RAISES.message(raises, op=op),
-        HuntNote.REPLACE_OP.message(advice, op=op, log=str(log)),
-    ]
+    advice = f"Replace that op; {log} has the traceback."
+    replace = HuntNote.REPLACE_OP.message(advice, op=op, log=str(log))
+    return [HuntNote.RAISES.message(raises, op=op), replace]

@@ -57,14 +57,6 @@ def run_logged(title: str, command: Sequence[str], env: Mapping[str, str], trace
     started = next_read = time.monotonic()
     steps = "starting"
 
-    def count_steps() -> None:
-        nonlocal steps, next_read
-        if (now := time.monotonic()) >= next_read:
-            with suppress(TraceError, IndexError):
-                steps = f"step {open_trace(trace).first_rank.index['step'][-1]:,}"
-            next_read = now + IDLE_TO_READ_RATIO * (time.monotonic() - now)
-        line.draw(f"tracetui: {INDENT}{title}: {steps}, {time.monotonic() - started:.0f} s")
-
     with StatusLine() as line:
         if not line.is_shown:
             remark(f"{title} ...")
@@ -82,8 +74,11 @@ def run_logged(title: str, command: Sequence[str], env: Mapping[str, str], trace
             while True:
                 with suppress(subprocess.TimeoutExpired):
                     return subreaper.wait(TICK_SECONDS)
-                if line.is_shown:
-                    count_steps()
+                if line.is_shown and (now := time.monotonic()) >= next_read:
+                    with suppress(TraceError, IndexError):
+                        steps = f"step {open_trace(trace).first_rank.index['step'][-1]:,}"
+                    next_read = now + IDLE_TO_READ_RATIO * (time.monotonic() - now)
+                line.draw(f"tracetui: {INDENT}{title}: {steps}, {time.monotonic() - started:.0f} s")
         finally:
             subreaper.stdin.close()
             subreaper.wait()

@@ -68,10 +68,6 @@ class HuntRun:
         return self.path.with_suffix(".log")
 
     @property
-    def name(self) -> str:
-        return f"run {self.number} (side {self.side.upper()})"
-
-    @property
     def steps(self) -> int:
         ranks = self.trace.ranks.values() if self.trace else ()
         return max((int(rank.index["complete"].sum()) for rank in ranks), default=0)
@@ -132,7 +128,7 @@ class RunFailed(Exception):
 
     def __init__(self, run: HuntRun) -> None:
         what = f"failed with exit code {run.code}" if run.code else _NO_STEP
-        super().__init__(f"{run.name} {what}; see {run.log}")
+        super().__init__(f"run {run.number} (side {run.side.upper()}) {what}; see {run.log}")
         self.run = run
         self.data = {"run": run.number, "exit_code": run.code, "log": str(run.log)}
 
@@ -142,8 +138,8 @@ class CheckpointReused(Exception):
 
     def __init__(self, run: HuntRun, evidence: str) -> None:
         super().__init__(
-            f"{evidence} Give each run its own output folder, such as "
-            "$TRACETUI_HUNT/out-$TRACETUI_RUN, or turn resuming off."
+            f"Run {run.number} (side {run.side.upper()}) {evidence} Give each run its own output "
+            "folder, such as $TRACETUI_HUNT/out-$TRACETUI_RUN, or turn resuming off."
         )
         self.run = run
 
@@ -211,11 +207,8 @@ class PairRunner:
         if b.has_failed and pair.first is None:
             raise RunFailed(b)
         if self.offset is not None and (offset := pair.summary.compared.offset) > self.offset:
-            raise CheckpointReused(
-                b,
-                f"Run {b.number} (side B) starts at A's step {offset}, and before at step "
-                f"{self.offset}: it picked up a later checkpoint.",
-            )
+            starts = f"starts at A's step {offset}, and before at step {self.offset}"
+            raise CheckpointReused(b, f"{starts}: it picked up a later checkpoint.")
         return pair
 
     def _record(self, side: str, options: RecordingOptions) -> HuntRun:
@@ -242,7 +235,7 @@ class PairRunner:
         if self.request.versus and run.steps:  # one side may be meant to resume from the other
             earlier = [other for other in earlier if other.side == run.side]
         if earlier and (evidence := _evidence_of_resume(run, earlier)):
-            raise CheckpointReused(run, f"Run {run.number} (side {run.side.upper()}) {evidence}")
+            raise CheckpointReused(run, evidence)
         # Side B may have diverged from A before it failed, and perhaps failed for that reason.
         if not run.steps or (run.has_failed and run.side == "a"):
             raise RunFailed(run)
@@ -277,26 +270,17 @@ def _evidence_of_resume(run: HuntRun, earlier: Sequence[HuntRun]) -> str | None:
     """What shows that the run did not start as the `earlier` ones did. It follows its name."""
     first = earlier[0]
     if not run.steps:
-        if run.code != 0:
-            return None
-        return (
-            f"took no step, although run {first.number} took {first.steps:,}: "
-            "most likely it picked up that run's last checkpoint."
-        )
+        took = f"took no step, although run {first.number} took {first.steps:,}"
+        return None if run.code else f"{took}: most likely it picked up that run's last checkpoint."
     for other in reversed(earlier):
-        ours, theirs = run.first_rank, other.first_rank
-        if ours is None or theirs is None:
+        if (ours := run.first_rank) is None or (theirs := other.first_rank) is None:
             continue
         resume = find_resume(theirs, ours)
         done = int(ours.index["step"][0]) + resume.offset - int(theirs.index["step"][0])
         if done > 0 and not resume.by_batches:
-            return (
-                f"picked up a checkpoint of run {other.number}: it starts from the "
-                f"state that run had after step {int(theirs.index['step'][done - 1])}."
-            )
+            state = f"the state that run had after step {int(theirs.index['step'][done - 1])}"
+            return f"picked up a checkpoint of run {other.number}: it starts from {state}."
     if run.starts_with_optimizer_state and not first.starts_with_optimizer_state:
-        return (
-            f"starts with optimizer state, and run {first.number} had none: "
-            "most likely it picked up a checkpoint."
-        )
+        state = f"starts with optimizer state, and run {first.number} had none"
+        return f"{state}: most likely it picked up a checkpoint."
     return None

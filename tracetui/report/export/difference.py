@@ -31,11 +31,11 @@ def bit_lines(difference: TensorDifference, sides: Sequence[str], width: int) ->
     differs = [a != b for a, b in zip(*difference.bits, strict=True)]
     carets = "".join("^" if each else " " for each in differs)
     at = f"at {_index(difference.first_index)}" if difference.first_index else ""
-    if difference.differing > 1:
-        at = f"first {at}"
+    at = f"first {at}" if difference.differing > 1 else at
     indent = Span(" " * max(LABEL_WIDTH, *(len(side) + 1 for side in sides)))
     leads = [Span(f"{side} ".rjust(len(indent.text)), Tone.LABEL) for side in sides]
-    bits = [_highlighted(each, differs) for each in difference.bits]
+    tones = [Tone.BAD if each else Tone.PLAIN for each in differs]
+    bits = [_highlighted(each, tones) for each in difference.bits]
     rows = [[leads[0], *bits[0]], [leads[1], *bits[1]], [indent, Span(carets, Tone.BAD)]]
     remarks = [*map(Span, difference.values), Span(at, Tone.MUTED)]
     beside = [[*row, Span("  "), remark] for row, remark in zip(rows, remarks, strict=True)]
@@ -45,11 +45,9 @@ def bit_lines(difference: TensorDifference, sides: Sequence[str], width: int) ->
     return [*([[indent, remarks[-1]]] if at else []), *above, *rows]
 
 
-def _highlighted(bits: str, differs: Sequence[bool]) -> Line:
-    runs = groupby(zip(bits, differs, strict=True), key=lambda pair: pair[1])
-    return [
-        Span("".join(bit for bit, _ in run), Tone.BAD if odd else Tone.PLAIN) for odd, run in runs
-    ]
+def _highlighted(bits: str, tones: Sequence[Tone]) -> Line:
+    runs = groupby(zip(bits, tones, strict=True), key=lambda pair: pair[1])
+    return [Span("".join(bit for bit, _ in run), tone) for tone, run in runs]
 
 
 def _index(parts: Sequence[object]) -> str:
@@ -81,6 +79,5 @@ def _distance(difference: TensorDifference) -> str:
     if most == 0:
         return "by 0 ULPs (the sign of a zero)"
     amount = f"{most:,}" if "int" in difference.dtype else count(most, "ULP")
-    if difference.differing == 1 or most == 1:
-        return f"by {amount}"
-    return f"by up to {amount} (median {median:,})"
+    is_exact = difference.differing == 1 or most == 1
+    return f"by {amount}" if is_exact else f"by up to {amount} (median {median:,})"

@@ -105,15 +105,14 @@ class Frame:
                 continue
             start, stop = self.x(run[0].steps.start), self.x(run[-1].steps.stop)
             width = max(stop - start - 1, _THINNEST_MARK)
-            title = tag("title", f"{MARKERS[status].word}, from step {run[0].step}")
-            parts.append(
-                tag("rect", title, x=start, y=y, width=width, height=_STRIP, class_=status.value)
-            )
+            marker = MARKERS[status]
+            title = tag("title", f"{marker.word}, from step {run[0].step}")
+            box = {"x": start, "y": y, "width": width, "height": _STRIP}
+            parts.append(tag("rect", title, **box, class_=status.value))
             if width > 2 * _CHARACTER:
                 tone = status.value if status in (Status.EQUAL, Status.RECORDED) else "inside"
                 at = {"x": start + width / 2, "y": y + 13}
-                glyph = MARKERS[status].glyph
-                parts.append(tag("text", glyph, text_anchor="middle", class_=tone, **at))
+                parts.append(tag("text", marker.glyph, text_anchor="middle", class_=tone, **at))
         return joined(parts)
 
 
@@ -121,9 +120,8 @@ def _frame_for(steps: range, labels: Sequence[str]) -> Frame:
     return Frame(steps, min(max(map(len, ["step", *labels])), 40) * _CHARACTER + 12)
 
 
-def _svg(description: str, height: float, *parts: Child) -> Markup:
-    box = f"0 0 {_WIDTH} {height:.0f}"
-    return tag("svg", *parts, viewBox=box, role="img", aria_label=description)
+def _svg(label: str, height: float, *parts: Child) -> Markup:
+    return tag("svg", *parts, viewBox=f"0 0 {_WIDTH} {height:.0f}", role="img", aria_label=label)
 
 
 def timelines(shown: ShownRank) -> list[Block]:
@@ -208,11 +206,10 @@ def _scale(low: float, high: float, top: float, height: float) -> Callable[[floa
 
 def _tooltip(frame: Frame, column: Column, loss: StepLoss, height: float) -> Markup:
     status = MARKERS[column.status].word if column.status else "not recorded"
-    words = [f"step {column.step}", status]
     numbers = {"A": loss.a, "B": loss.b, "gap": loss.gap}
-    words += [f"{name} {value:.9g}" for name, value in numbers.items() if value is not None]
+    values = [f"{name} {value:.9g}" for name, value in numbers.items() if value is not None]
     start, stop = frame.x(column.steps.start), frame.x(column.steps.stop)
-    title = tag("title", ", ".join(words))
+    title = tag("title", ", ".join([f"step {column.step}", status, *values]))
     return tag("rect", title, x=start, width=stop - start, height=height, class_="hover")
 
 
@@ -267,9 +264,8 @@ def rank_map(comparison: Comparison) -> list[Block]:
     frame = _frame_for(steps, labels)
     parts = [frame.axis(8)]
     for at, (label, group) in enumerate(zip(labels, shown, strict=True)):
-        y = _AXIS + at * (_STRIP + 4)
-        parts.append(frame.label(label, y + _STRIP / 2, ""))
-        parts.append(frame.strip(group.steps.columns(steps, _COLUMNS // 2), y))
+        y, columns = _AXIS + at * (_STRIP + 4), group.steps.columns(steps, _COLUMNS // 2)
+        parts += [frame.label(label, y + _STRIP / 2, ""), frame.strip(columns, y)]
     rest = sum(len(group.ranks) for group in groups[_RANK_ROWS:])
     more = Phrase(f"and {count(rest, 'more rank')}" if rest else "", Tone.MUTED)
     picture = _svg("Ranks by steps", _AXIS + len(shown) * (_STRIP + 4), *parts)

@@ -46,22 +46,18 @@ def _attribute(value: str | float) -> str:
 
 
 def render(document: model.Document) -> str:
-    headline = document.headline.text
     head = tag(
         "head",
         tag("meta", charset="utf-8"),
         tag("meta", name="viewport", content="width=device-width, initial-scale=1"),
         tag("meta", http_equiv="Content-Security-Policy", content=_POLICY),
-        tag("title", f"tracetui: {headline}"),
+        tag("title", f"tracetui: {document.headline.text}"),
         tag("style", Markup(_STYLE)),
     )
     badge = tag("span", document.verdict, class_=f"badge {document.tone.value}")
-    body = tag(
-        "body",
-        tag("header", badge, tag("h1", headline)),
-        _blocks(document.blocks),
-        tag("footer", f"Written by tracetui {VERSION}"),
-    )
+    header = tag("header", badge, tag("h1", document.headline.text))
+    footer = tag("footer", f"Written by tracetui {VERSION}")
+    body = tag("body", header, _blocks(document.blocks), footer)
     return f"<!DOCTYPE html>\n{tag('html', head, body, lang='en').source}\n"
 
 

@@ -69,11 +69,8 @@ def _stats(cell: Cell | None) -> JsonObject | None:
 
 
 def _cause(cause: Cause) -> JsonObject:
-    return {
-        **_fields(cause, "kind confidence evidence fix"),
-        "snippet": cause.snippet or None,
-        **_fields(cause, "rule evidence_details other_rules"),
-    }
+    said = _fields(cause, "kind confidence evidence fix") | {"snippet": cause.snippet or None}
+    return said | _fields(cause, "rule evidence_details other_rules")
 
 
 def _node(node: Node) -> JsonObject:

@@ -44,8 +44,7 @@ def build(
         subtree = (tree.foldable if detail is Detail.PAGE else tree.unfolded)(node, summary)
         blocks: list[Block] = [Section("Subtree", [subtree]), sections.coverage(summary)]
     else:
-        rank = ShownRank(comparison) if comparison else None
-        blocks = list(_blocks(summary, detail, rank, mark))
+        blocks = list(_blocks(summary, detail, ShownRank(comparison) if comparison else None, mark))
     headline = Phrase(summary.headline, Tone.STRONG, unbroken=wording.paths(summary))
     return Document(summary.verdict.value, _VERDICT_TONES[summary.verdict], headline, blocks)
 

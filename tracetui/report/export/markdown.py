@@ -63,9 +63,8 @@ def _table(table: model.Table) -> str:
     rows = ([_inline(cell) for cell in row] for row in table.rows)
     lines = ([*map(_escape, table.heading)], ["---"] * len(table.heading), *rows)
     # A pipe ends a cell even inside a code span.
-    source = "\n".join(
-        "| " + " | ".join(cell.replace("|", "\\|") for cell in line) + " |" for line in lines
-    )
+    escaped = ([cell.replace("|", "\\|") for cell in line] for line in lines)
+    source = "\n".join(f"| {' | '.join(line)} |" for line in escaped)
     return f"{source}\n\n... {table.more}." if table.more else source
 
 

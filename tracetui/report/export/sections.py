@@ -69,14 +69,11 @@ def _launches(finding: Finding, most: int | None) -> list[tuple[Phrase, ...]]:
 def values(rows: Sequence[Row], sides: Sequence[str], limit: int, mark: str = "!") -> Table:
     """A beside B, for at most `limit` tensors and values."""
     shown, more = wording.leading_rows(rows, limit)
-    cells = [
-        [
-            paragraph(Phrase("differs" * row.differs, Tone.BAD)),
-            paragraph(Phrase("out " if row.is_output else "in ", Tone.MUTED), literal(row.name)),
-            *(_value(cell, row.differs) for cell in (row.a, row.b)[: len(sides)]),
-        ]
-        for row in shown
-    ]
+    cells = []
+    for row in shown:
+        name = paragraph(Phrase("out " if row.is_output else "in ", Tone.MUTED), literal(row.name))
+        both = (_value(cell, row.differs) for cell in (row.a, row.b)[: len(sides)])
+        cells.append([paragraph(Phrase("differs" * row.differs, Tone.BAD)), name, *both])
     columns = model.Preformatted(partial(side_by_side, rows, sides, limit=limit, mark=mark))
     return Table(("", "Tensor or value", *sides), cells, [columns], more)
 
@@ -103,11 +100,9 @@ def sizes(rows: Sequence[Row], sides: Sequence[str], *, bits: bool = True) -> Se
 
 def cause(cause: Cause, paths: Sequence[str] = ()) -> Section:
     doubt = Tone.MUTED if cause.confidence is Confidence.SHOWN else Tone.WARNING
-    why = paragraph(
-        Phrase(cause.kind.value, Tone.STRONG),
-        Phrase(f" ({wording.CONFIDENCE[cause.confidence]}). ", doubt),
-        Phrase(cause.evidence, unbroken=paths),
-    )
+    confidence = Phrase(f" ({wording.CONFIDENCE[cause.confidence]}). ", doubt)
+    evidence = Phrase(cause.evidence, unbroken=paths)
+    why = paragraph(Phrase(cause.kind.value, Tone.STRONG), confidence, evidence)
     fix = paragraph(Phrase(cause.fix, code=CODE_SPAN, unbroken=paths))
     snippet = model.CodeBlock(cause.snippet.strip("\n").split("\n") if cause.snippet else [])
     return Section("", [Section("Cause", [why], "Cause"), Section("Fix", [fix, snippet], "Fix")])
@@ -119,10 +114,9 @@ def unstable(summary: Summary, most_kernels: int | None = None) -> Section:
     used = [any(cells[at].phrases for cells, _ in ops) for at in range(len(heading))]
     rows = [list(compress(cells, used)) for cells, _ in ops]
     table = Table(list(compress(heading, used)), rows, [compact for _, compact in ops])
-    caught_by = {each.side for each in summary.unstable}
     hints = []
     for side, run in zip(wording.RUNS, summary.runs, strict=False):
-        if side in caught_by:
+        if any(each.side == side for each in summary.unstable):
             command = literal(f"tracetui repro {shlex.quote(run.path)} -o DIR", Tone.CODE)
             hint = paragraph(command, " writes a standalone script that runs the op many times.")
             hints.append(Field("Repro", [hint]))
@@ -137,13 +131,9 @@ def _unstable_op(op: Unstable, summary: Summary, most: int | None) -> tuple[list
     when = [f", {name} {facts[name]}" for name in ("rank", "phase") if name in facts]
     size = extent(finding.difference) if finding.difference else ""
     launches = [part for each in _launches(finding, most) for part in (Phrase(", "), *each)][1:]
-    cells = [
-        *_cells(literal(finding.op or ""), how_often),
-        *_cells(literal(facts.get("module", "")), literal(finding.source or "")),
-        paragraph(f"step {finding.step}", *when),
-        paragraph(size),
-        paragraph(*launches),
-    ]
+    cells = _cells(literal(finding.op or ""), how_often)
+    cells += _cells(literal(facts.get("module", "")), literal(finding.source or ""))
+    cells += [paragraph(f"step {finding.step}", *when), paragraph(size), paragraph(*launches)]
     name = literal(finding.op or "An op", Tone.STRONG)
     about: list[Block] = [
         paragraph(name, " disagreed with its replay in ", _unwrapped(how_often, Tone.BAD)),
@@ -191,12 +181,11 @@ def _settings_table(settings: Sequence[SettingDifference], compact: Sequence[Blo
 
 def _setting_line(setting: SettingDifference) -> Paragraph:
     key, a, b = wording.setting_texts(setting)
-    parts: list[Phrase | str] = [literal(key), ": "]
-    parts += [_unwrapped("A ", Tone.LABEL), literal(a, Tone.WARNING), ", "]
+    parts: list[Phrase | str] = [_unwrapped("A ", Tone.LABEL), literal(a, Tone.WARNING), ", "]
     parts += [_unwrapped("B ", Tone.LABEL), literal(b, Tone.WARNING)]
     if setting.relevance is Relevance.CHANGES_BITS:
         parts += [" ", _unwrapped(f"({wording.RELEVANCE[setting.relevance]})", Tone.BAD)]
-    return paragraph(*parts, hang=2)
+    return paragraph(literal(key), ": ", *parts, hang=2)
 
 
 def coverage(summary: Summary) -> Section:

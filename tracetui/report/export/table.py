@@ -66,11 +66,9 @@ def _shared_type(row: Row) -> str:
 
 
 def _name(row: Row, names: int, mark: str) -> Line:
-    return [
-        Span(f"{mark} ", Tone.BAD) if row.differs else Span("  "),
-        Span("out " if row.is_output else "in  ", Tone.MUTED),
-        Span(row.name.ljust(names), Tone.STRONG if row.differs else Tone.PLAIN),
-    ]
+    flag = Span(f"{mark} ", Tone.BAD) if row.differs else Span("  ")
+    role = Span("out " if row.is_output else "in  ", Tone.MUTED)
+    return [flag, role, Span(row.name.ljust(names), Tone.STRONG if row.differs else Tone.PLAIN)]
 
 
 def _contents(row: Row, sides: Sequence[str]) -> list[list[Span]]:
@@ -78,8 +76,8 @@ def _contents(row: Row, sides: Sequence[str]) -> list[list[Span]]:
 
     def value(cell: Cell | None, other: Cell | None) -> Span:
         if cell is None:
-            unreplayed = sides == REPLAY and not row.differs
-            return Span("" if unreplayed else ABSENT, Tone.WARNING)
+            is_unreplayed = sides == REPLAY and not row.differs
+            return Span("" if is_unreplayed else ABSENT, Tone.WARNING)
         differs = row.differs and (other is None or other.value != cell.value)
         return Span(cell.value, Tone.BAD if differs else Tone.PLAIN)
 
@@ -125,8 +123,5 @@ def _stacked(cells: list[Span], sides: Sequence[str]) -> list[Line]:
     indent = Span(" " * (_NAME_COLUMN + _GAP))
     if len(cells) == 1:
         return [[indent, cells[0]]]
-    size = max(map(len, sides))
-    return [
-        [indent, Span(f"{side:{size}} ", Tone.LABEL), cell]
-        for side, cell in zip(sides, cells, strict=True)
-    ]
+    labels = (Span(f"{side:{max(map(len, sides))}} ", Tone.LABEL) for side in sides)
+    return [[indent, label, cell] for label, cell in zip(labels, cells, strict=True)]

@@ -61,9 +61,8 @@ def _words(phrases: Iterable[model.Phrase]) -> list[Line]:
     is_in_word = False
     for phrase in phrases:
         text = f"`{phrase.text}`" if phrase.tone is Tone.CODE else phrase.text
-        own = [[Span(text, phrase.tone)]]
-        if phrase.wraps:
-            own = words(text, phrase.tone, phrase.unbroken)
+        tone = phrase.tone
+        own = words(text, tone, phrase.unbroken) if phrase.wraps else [[Span(text, tone)]]
         if is_in_word and not (phrase.wraps and text[0].isspace()):
             found[-1] += own.pop(0)
         found += own

@@ -11,7 +11,7 @@ from tracetui.comparison.result import Status
 from ..summary import Node, NodeKind, Summary
 from ..words import count
 from . import sections, wording
-from .model import Block, FactList, Tree, TreeItem
+from .model import FactList, Tree, TreeItem
 from .wording import MARKERS
 
 _UNFOLDED_VALUES, _FOLDABLE_VALUES = 12, 8  # rows of a node's table
@@ -54,8 +54,7 @@ def foldable(node: Node, summary: Summary) -> Tree:
             sides = wording.sides(own.rows, summary)
             values = sections.values(own.rows, sides, _FOLDABLE_VALUES)
             sizes = sections.sizes(wording.leading_rows(own.rows, _FOLDABLE_VALUES)[0], sides)
-            details: list[Block] = [FactList(own.facts), values, sizes]
-            item = replace(item, details=details)
+            item = replace(item, details=[FactList(own.facts), values, sizes])
         if own.status is not Status.EQUAL:
             item = replace(item, children=list(_fold_equal(item.children)))
         is_origin = own.status is Status.ORIGIN
@@ -128,11 +127,9 @@ def _priority(node: Node) -> int:
 def _chosen(nodes: Sequence[Node], most: int) -> list[_Branch | str]:
     turns = [_priority(node) for node in nodes]
     focus = turns.index(min(turns)) if turns else 0
-    nearest = sorted(
-        range(len(nodes)),
-        key=lambda at: (turns[at] > 0, abs(at - focus) > 1, turns[at], abs(at - focus)),
-    )
-    kept = set(nearest[:most])
+    distances = [abs(at - focus) for at in range(len(nodes))]
+    ranks = [(turn > 0, far > 1, turn, far) for turn, far in zip(turns, distances, strict=True)]
+    kept = set(sorted(range(len(nodes)), key=ranks.__getitem__)[:most])
     chosen: list[_Branch | str] = []
     for is_kept, run in itertools.groupby(range(len(nodes)), key=kept.__contains__):
         members = [nodes[at] for at in run]

@@ -129,10 +129,8 @@ def reproduction(summary: Summary) -> list[str]:
     traces, commands = [shlex.quote(run.path) for run in runs], []
     if all(run.command for run in runs):
         traces = [f"{side.lower()}.trace" for side in RUNS[: len(runs)]]
-        commands = [
-            ["record -o", trace, run.recorded_with, "--", run.command]
-            for trace, run in zip(traces, runs, strict=True)
-        ]
+        for trace, run in zip(traces, runs, strict=True):
+            commands.append(["record -o", trace, run.recorded_with, "--", run.command])
     is_usual = summary.guarantee is Guarantee.RERUN
     flags = [] if is_usual else ["--guarantee", summary.guarantee.value]
     commands.append([*traces, *flags, summary.compared_with])
