@@ -24,10 +24,9 @@ class Options(RecordingOptions):
 
     def would_replace(self, place: tuple[int, int]) -> bool:
         """Whether opening the trace would delete an earlier job's."""
-        if not self.force:
-            return False
         try:
-            replace(self, force=False).check_path(place)
+            if self.force:
+                replace(self, force=False).check_path(place)
         except TraceExists:
             return True
         return False

@@ -11,7 +11,7 @@ from tracetui.job.golden import golden_rank
 from tracetui.store.writing.writer import StepEnd
 from tracetui.trace.errors import TraceError
 from tracetui.trace.metadata import Ending, EndKind, Guarantee
-from tracetui.trace.records import Kind, Level, Phase, Record, Step
+from tracetui.trace.records import Kind, Level, Phase, Step
 
 from ..buffer.freezing import Frozen
 from ..core.listeners import Listener
@@ -66,8 +66,7 @@ class GoldenCheck(Listener):
         self._comparison: LiveComparison | None = None
         self._parts: list[Frozen] = []
         self._waiting: deque[_WrittenStep] = deque()
-        self._is_over = False
-        self._has_failed = False
+        self._is_over = self._has_failed = False
         self._found: LiveDifference | None = None
 
     @property
@@ -148,11 +147,17 @@ class GoldenCheck(Listener):
         return LiveComparison(golden, options.header(rank, world_size, started=0), options.ignore)
 
     def _report(self, found: LiveDifference) -> None:
-        self._found = found
+        self._found, record = found, found.record
+        subject = _SUBJECTS[record.kind].format(
+            name=record.name,
+            module=record.module or record.model or "the model",
+            tensor=".".join(filter(None, (record.module, record.name))),
+        )
         theirs = "" if found.golden_step == found.step else f"step {found.golden_step} of "
+        when = " as the run starts" if record.phase is Phase.INIT else ""
         self._end(
             f"step {found.step} differs from {theirs}{self._options.against}, "
-            f"first in {_subject(found.record)}" + ("; stopping" if self._must_stop else "")
+            f"first in {subject}{when}" + ("; stopping" if self._must_stop else "")
         )
 
     def _give_up(self, reason: str) -> None:
@@ -163,12 +168,3 @@ class GoldenCheck(Listener):
         self._waiting.clear()
         rank, world_size = self._sink.note_place()
         warn(f"rank {rank}: {message}" if world_size > 1 else message)
-
-
-def _subject(record: Record) -> str:
-    subject = _SUBJECTS[record.kind].format(
-        name=record.name,
-        module=record.module or record.model or "the model",
-        tensor=".".join(filter(None, (record.module, record.name))),
-    )
-    return f"{subject} as the run starts" if record.phase is Phase.INIT else subject

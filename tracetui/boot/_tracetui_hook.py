@@ -27,19 +27,15 @@ def install() -> None:
     if not options or any(isinstance(finder, Hook) for finder in sys.meta_path):
         return
     if '"deterministic": true' in options:
-        _seed_python()
+        # Seeded here, as the script may seed it, or draw from it, before it imports torch.
+        import random
+
+        rank = os.environ.get("RANK") or os.environ.get("SLURM_PROCID") or ""
+        random.seed(int(rank) if rank.isdecimal() else 0)
     hook = Hook(options)
     sys.meta_path.insert(0, hook)
     if "torch" in sys.modules:  # a .pth file came first
         hook.attach()
-
-
-def _seed_python() -> None:
-    """Now, since the script may seed it, or draw from it, before it imports torch."""
-    import random
-
-    rank = os.environ.get("RANK") or os.environ.get("SLURM_PROCID") or ""
-    random.seed(int(rank) if rank.isdecimal() else 0)
 
 
 class Hook:
@@ -61,7 +57,12 @@ class Hook:
         is_torch = name == "torch" and not self.attached
         if not (is_torch or name.partition(".")[0] == "recorder") or name in self.finding:
             return None
-        spec = self._find_with_other_finders(name, path, target)
+        self.finding.add(name)  # another hook may start the search again from the top
+        try:
+            finders = [finder for finder in sys.meta_path if hasattr(finder, "find_spec")]
+            spec = next(filter(None, (f.find_spec(name, path, target) for f in finders)), None)
+        finally:
+            self.finding.discard(name)
         if spec is None or not hasattr(spec.loader, "exec_module"):
             return spec
         loader: Any = spec.loader
@@ -71,16 +72,6 @@ class Hook:
             loader = WrappedLoader(loader, self._execute)
         spec.loader = loader
         return spec
-
-    def _find_with_other_finders(
-        self, name: str, path: Sequence[str] | None, target: ModuleType | None
-    ) -> ModuleSpec | None:
-        self.finding.add(name)  # another hook may start the search again from the top
-        try:
-            finders = [finder for finder in sys.meta_path if hasattr(finder, "find_spec")]
-            return next(filter(None, (f.find_spec(name, path, target) for f in finders)), None)
-        finally:
-            self.finding.discard(name)
 
     def _execute(self, loader: Any, module: ModuleType) -> None:
         # When one of the recorder's modules imports torch, attaching waits until it is loaded.
@@ -97,12 +88,15 @@ class Hook:
         try:
             import json
             from importlib import import_module
+            from importlib.util import find_spec
 
-            problem = _why_not_recordable()
-            if problem:
-                _warn_once(problem)
-                return
-            import_module(self._load_recorder() + ".attach").attach(json.loads(self.options))
+            missing = " ".join(name for name in NEEDED if find_spec(name) is None)
+            if sys.hexversion < 0x030A0000:
+                _warn_once(f"{sys.executable} is older than Python 3.10")
+            elif missing:
+                _warn_once(f"packages are missing; run: {sys.executable} -m pip install {missing}")
+            else:
+                import_module(self._load_recorder() + ".attach").attach(json.loads(self.options))
         except Exception as error:
             _warn_once(f"the recorder did not start: {type(error).__name__}: {error}")
 
@@ -151,9 +145,8 @@ def _is_installation(root: str) -> bool:
 
 
 def _is_our_recorder(name: str, spec: ModuleSpec) -> bool:
-    top = (
-        spec.origin if name == "recorder" else getattr(sys.modules.get("recorder"), "__file__", "")
-    )
+    loaded = getattr(sys.modules.get("recorder"), "__file__", "")
+    top = spec.origin if name == "recorder" else loaded
     return bool(top) and _is_installation(os.path.dirname(os.path.dirname(str(top))))
 
 
@@ -179,17 +172,6 @@ def _load_package(name: str, folder: str) -> None:
     assert spec is not None and spec.loader is not None
     module = sys.modules[name] = module_from_spec(spec)
     spec.loader.exec_module(module)
-
-
-def _why_not_recordable() -> str | None:
-    from importlib.util import find_spec
-
-    if sys.hexversion < 0x030A0000:
-        return f"{sys.executable} is older than Python 3.10"
-    missing = " ".join(name for name in NEEDED if find_spec(name) is None)
-    if missing:
-        return f"packages are missing; run: {sys.executable} -m pip install {missing}"
-    return None
 
 
 def _warn_once(reason: str) -> None:

@@ -23,8 +23,7 @@ def conclude(options: RecordingOptions, golden: str, name: str, code: int) -> in
     already ended.
     """
     try:
-        ours = own_ranks(options, 0.0)
-        if ours is None:
+        if (ours := own_ranks(options, 0.0)) is None:
             return code
         theirs = open_trace(golden)
         # Other nodes' ranks may still be running, and their own `record` judges them.

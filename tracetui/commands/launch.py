@@ -38,22 +38,16 @@ def recording_environment(
     if options.deterministic:
         environment |= missing_environment(options.guarantee or Guarantee.RERUN, inherited)
     environment.pop(COMMAND_VARIABLE, None)
-    if command:
-        environment[COMMAND_VARIABLE] = _as_json(command)
+    if words := list(command):
+        # Cut short where so long a variable would keep the command from starting.
+        while len(text := json.dumps(words)) > LONGEST_VARIABLE:
+            words = [*words[: (len(words) - 1) // 2], "..."]
+        environment[COMMAND_VARIABLE] = text
     return environment
 
 
-def _as_json(command: Sequence[str]) -> str:
-    """A list of its words, cut short where so long a variable would keep it from starting."""
-    words = list(command)
-    while len(text := json.dumps(words)) > LONGEST_VARIABLE:
-        words = [*words[: (len(words) - 1) // 2], "..."]
-    return text
-
-
 def check_launchable(program: str) -> None:
-    found = shutil.which(program)
-    if found is None:
+    if (found := shutil.which(program)) is None:
         raise CommandError(f"cannot run {program}: {_why_not(program)}")
     interpreter = _interpreter_of(found)
     if interpreter and shutil.which(interpreter) is None:
@@ -101,9 +95,15 @@ def supervise(command: Sequence[str], environment: Mapping[str, str]) -> int:
 
     The forwarded signals stay harmless afterwards, so that a late one cannot replace that code.
     """
-    forwarder = _SignalForwarder()
+    child: subprocess.Popen[bytes] | None = None
+
+    def on_signal(number: int, frame: FrameType | None) -> None:
+        """Without sigwaitinfo the sender is unknown, and most likely the keyboard."""
+        if child and number in FORWARDED:
+            _forward(child, number, from_terminal=number in KEYBOARD and _in_foreground())
+
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, WATCHED)
-    inherited = {number: signal.signal(number, forwarder.on_signal) for number in WATCHED}
+    inherited = {number: signal.signal(number, on_signal) for number in WATCHED}
 
     def restore() -> None:
         for number, handler in inherited.items():
@@ -111,13 +111,13 @@ def supervise(command: Sequence[str], environment: Mapping[str, str]) -> int:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
     try:
-        child = forwarder.child = _start(command, environment, restore)
+        child = _start(command, environment, restore)
         if sys.platform == "linux" and hasattr(signal, "sigwaitinfo"):
             Thread(target=_wake_at_exit, args=(child, get_ident()), daemon=True).start()
             while child.returncode is None:
                 info = signal.sigwaitinfo(WATCHED)
                 if info.si_signo in FORWARDED and info.si_pid != child.pid:
-                    forwarder.forward(info.si_signo, from_terminal=info.si_code > 0)
+                    _forward(child, info.si_signo, from_terminal=info.si_code > 0)
         else:
             signal.pthread_sigmask(signal.SIG_UNBLOCK, WATCHED)
             child.wait()
@@ -143,23 +143,14 @@ def _wake_at_exit(child: subprocess.Popen[bytes], thread: int) -> None:
     signal.pthread_kill(thread, signal.SIGCHLD)
 
 
-class _SignalForwarder:
-    child: subprocess.Popen[bytes] | None = None
-
-    def on_signal(self, number: int, frame: FrameType | None) -> None:
-        """Without sigwaitinfo the sender is unknown, and most likely the keyboard."""
-        if number in FORWARDED:
-            self.forward(number, from_terminal=number in KEYBOARD and _in_foreground())
-
-    def forward(self, number: int, *, from_terminal: bool) -> None:
-        child = self.child
-        if child is None or child.returncode is not None:
-            return
-        # A terminal signals the whole process group, but a hang-up goes to the session's leader.
-        only_to_us = number == signal.SIGHUP and os.getsid(0) == os.getpid()
-        with suppress(ProcessLookupError, PermissionError):
-            if not from_terminal or only_to_us or os.getpgid(child.pid) != os.getpgrp():
-                os.kill(child.pid, number)
+def _forward(child: subprocess.Popen[bytes], number: int, *, from_terminal: bool) -> None:
+    if child.returncode is not None:
+        return
+    # A terminal signals the whole process group, but a hang-up goes to the session's leader.
+    only_to_us = number == signal.SIGHUP and os.getsid(0) == os.getpid()
+    with suppress(ProcessLookupError, PermissionError):
+        if not from_terminal or only_to_us or os.getpgid(child.pid) != os.getpgrp():
+            os.kill(child.pid, number)
 
 
 def _in_foreground() -> bool:

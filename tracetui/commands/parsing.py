@@ -17,17 +17,20 @@ Parsed = TypeVar("Parsed")
 
 class Parser(argparse.ArgumentParser):
     def __init__(self, prog: str, usage: str, description: str, epilog: str) -> None:
-        super().__init__(
-            prog,
-            usage,
-            description,
-            epilog,
-            formatter_class=argparse.RawDescriptionHelpFormatter,
-            allow_abbrev=False,  # an abbreviation in a script would break with the next new option
-        )
+        # An abbreviation in a script would break with the next new option.
+        super().__init__(prog, usage, description, epilog, allow_abbrev=False)
+        self.formatter_class = argparse.RawDescriptionHelpFormatter
 
     def parse(self, arguments: Sequence[str]) -> argparse.Namespace:
-        self._refuse_unknown_options(arguments)
+        # Checked first, or a mistyped option is reported as a missing or surplus argument.
+        known = list(self._option_string_actions)
+        for argument in arguments:
+            name = argument.partition("=")[0]
+            if argument == "--" or name in ("-h", "--help"):
+                break
+            if name.startswith("--") and name not in known:
+                meant = closest(name, known)
+                self.error(f"unknown option {name}" + (f"; did you mean {meant}?" if meant else ""))
         # Intermixed parsing lets an option stand between two traces, but mishandles "--".
         if "--" in arguments:
             return self.parse_args(arguments)
@@ -47,17 +50,6 @@ class Parser(argparse.ArgumentParser):
 
     def _print_message(self, message: str, file: Any = None) -> None:
         emit(message)
-
-    def _refuse_unknown_options(self, arguments: Sequence[str]) -> None:
-        """Checked first, or a mistyped option is reported as a missing or surplus argument."""
-        known = list(self._option_string_actions)
-        for argument in arguments:
-            name = argument.partition("=")[0]
-            if argument == "--" or name in ("-h", "--help"):
-                return
-            if name.startswith("--") and name not in known:
-                meant = closest(name, known)
-                self.error(f"unknown option {name}" + (f"; did you mean {meant}?" if meant else ""))
 
 
 def closest(word: str, known: Iterable[str]) -> str | None:

@@ -65,11 +65,10 @@ examples:
 
 def parse(arguments: Sequence[str]) -> Namespace:
     parser = Parser("tracetui record", USAGE, DESCRIPTION, EPILOG)
-    parser.add_argument(
-        "-o", "--output", **_ARGUMENTS[OptionType.TRACE], help="where the trace goes"
-    )
+    add = parser.add_argument
+    add("-o", "--output", **_ARGUMENTS[OptionType.TRACE], help="where the trace goes")
     for name, option in OPTIONS.items():
-        parser.add_argument(flag_of(name), **_ARGUMENTS[option.type], help=option.help)
+        add(flag_of(name), **_ARGUMENTS[option.type], help=option.help)
 
     typed, command = parser.parse_before_command(arguments, "-o a.trace -- python train.py")
     if typed.output is None:

@@ -34,12 +34,10 @@ def report(
 ) -> str | None:
     """Return the run id of what was recorded. Never raises: the exit code is the command's."""
     try:
-        trace = own_ranks(options, began)
-        if trace is None:
-            _report_nothing(options, name, began, succeeded=succeeded)
-            return None
-        _report(options, name, trace, succeeded=succeeded)
-        return trace.first_rank.header.run_id
+        if trace := own_ranks(options, began):
+            _report(options, name, trace, succeeded=succeeded)
+            return trace.first_rank.header.run_id
+        _report_nothing(options, name, began, succeeded=succeeded)
     except TraceError as error:
         say(str(error))
     except Exception as error:
@@ -51,13 +49,12 @@ def own_ranks(options: RecordingOptions, began: float) -> Trace | None:
     """The ranks that this command wrote. Those of other nodes may still run, in thousands."""
     path = options.path
     files = current_job_context(id_is_local=False, receipts=options.receipts).files()
-    if files and path.is_dir():
-        own = [file for file in list_directory(path)[0] if file.path in files]
-        if own:
-            attempt = max(file.attempt for file in own)
-            ranks = {file.rank: RankTrace(file.path) for file in own if file.attempt == attempt}
-            world_size = next(iter(ranks.values())).header.world_size
-            return Trace(str(path), ranks, world_size, attempt, attempt)
+    listed = list_directory(path)[0] if files and path.is_dir() else []
+    if own := [file for file in listed if file.path in files]:
+        attempt = max(file.attempt for file in own)
+        ranks = {file.rank: RankTrace(file.path) for file in own if file.attempt == attempt}
+        world_size = next(iter(ranks.values())).header.world_size
+        return Trace(str(path), ranks, world_size, attempt, attempt)
     if _is_vacant(path) or (not files and place(os.environ)[1] > 1):
         return None
     try:
@@ -80,10 +77,8 @@ def _is_in_use(options: RecordingOptions, began: float) -> bool:
     """Whether other nodes of this job may be writing the trace."""
     path = options.path
     files = list_directory(path)[0] if path.is_dir() else []
-    return any(
-        header and (header.run_id == options.run_id or header.started >= began)
-        for header in (peek_header(file.path) for file in files)
-    )
+    headers = filter(None, (peek_header(file.path) for file in files))
+    return any(header.run_id == options.run_id or header.started >= began for header in headers)
 
 
 def _report_nothing(options: RecordingOptions, name: str, began: float, *, succeeded: bool) -> None:
@@ -132,16 +127,13 @@ def _report(options: RecordingOptions, name: str, trace: Trace, *, succeeded: bo
         f"that is attempt {trace.attempt}, and {name}@N names an earlier one" * (trace.attempt > 1),
     ]
     say("; ".join(filter(None, [line, *remarks])))
-    absent = [number for number in options.ranks or () if number >= trace.world_size]
-    if absent:
+    if absent := [number for number in options.ranks or () if number >= trace.world_size]:
         has = count(trace.world_size, "rank")
         say(f"warning: --ranks names {_name_ranks(absent)}, and the run has only {has}")
     keeping = [each for each in trace.ranks.values() if each.header.keep]
     if missed:
-        say(
-            f"warning: --steps {spell_window((start, stop))} was never reached: "
-            f"the run had steps {first} to {last}"
-        )
+        window = spell_window((start, stop))
+        say(f"warning: --steps {window} was never reached: the run had steps {first} to {last}")
     elif keeping and not any(each.keeps_tensors for each in keeping):
         say("warning: --keep stored no tensor: no recorded module matches, or none fits in 256 MiB")
     if options.replay and level != Level.STEP.label:
@@ -149,8 +141,7 @@ def _report(options: RecordingOptions, name: str, trace: Trace, *, succeeded: bo
 
 
 def _replay_findings(trace: Trace, name: str) -> str:
-    sites = unstable_sites(trace)
-    if not sites:
+    if not (sites := unstable_sites(trace)):
         replayed = sum(rank.replays.calls for rank in trace.ranks.values() if rank.replays)
         if not replayed:
             return "no op was replayed"
@@ -176,7 +167,7 @@ def _how_it_ended(trace: Trace) -> str:
     """Empty when every rank finished as planned."""
     endings: dict[str, list[int]] = {}
     for number, rank in trace.ranks.items():
-        if words := _ending_words(rank.ending):
+        if words := _ending_words(rank.ending) if rank.ending else "the recording was cut short":
             endings.setdefault(words, []).append(number)
     return "; ".join(
         words if len(ranks) == len(trace.ranks) else f"on {_name_ranks(ranks)}, {words}"
@@ -184,9 +175,7 @@ def _how_it_ended(trace: Trace) -> str:
     )
 
 
-def _ending_words(ending: Ending | None) -> str:
-    if ending is None:
-        return "the recording was cut short"
+def _ending_words(ending: Ending) -> str:
     return {
         EndKind.FINISHED: f"the run finished with {ending.detail}" if ending.detail else "",
         EndKind.RECORDER_FAILED: f"the recorder stopped early ({ending.detail})",

@@ -1,9 +1,9 @@
 """Compare a running rank's steps, one at a time, with the same rank of a golden trace."""
 
 from collections import deque
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 from tracetui.store.encoding.rollups import RollupPlan, Rollups
 from tracetui.store.reading.reader import RankTrace
@@ -28,8 +28,7 @@ class UnknownStart(Exception):
     """The run resumes from a state that the golden run never had."""
 
 
-@dataclass(frozen=True)
-class LiveDifference:
+class LiveDifference(NamedTuple):
     step: int
     golden_step: int
     record: Record  # the first that differs; an op only if the difference went no further
@@ -85,15 +84,13 @@ class LiveComparison:
         if hashes[level] == row["rollups"][level] and doubtful is None:
             self.compared += 1
             return None
-        golden = self._golden.get(number)
-        if golden is None:  # damage is never shown as a difference
+        if (golden := self._golden.get(number)) is None:  # damage is never shown as a difference
             return None
         # Steps that share their tuple of records are aligned at once.
         is_alike = step.records == golden.records
         ours = replace(step, records=golden.records) if is_alike else _as_read_back(step)
-        diff = diff_steps(
-            self._golden, golden, self, ours, self._ignore, is_first=not self.compared
-        )
+        is_first = not self.compared
+        diff = diff_steps(self._golden, golden, self, ours, self._ignore, is_first=is_first)
         self.compared += 1
         if doubtful is not None and not (step.complete and undoes(doubtful[0], diff)):
             return doubtful[1]

@@ -15,8 +15,10 @@ def check_golden(golden: str | Path, output: str | Path) -> None:
     """Raise unless it can be used. Call this before `output` is claimed, which may replace it."""
     named = Path(golden)
     attempt = split_attempt(named)
+    written = Path(os.path.realpath(output))
     for path in (named, attempt[0]) if attempt else (named,):
-        if _overlap(path, Path(output)):
+        read = Path(os.path.realpath(path))
+        if read.is_relative_to(written) or written.is_relative_to(read):
             raise TraceError(
                 f"{golden}: the trace to compare with cannot also be the output, "
                 "nor lie inside or around it; record to another path"
@@ -46,8 +48,3 @@ def _open_rank_alone(directory: Path, rank: int) -> RankTrace | None:
 
 def _has_a_step(rank: RankTrace) -> bool:
     return bool(rank.index["complete"].any())
-
-
-def _overlap(one: Path, other: Path) -> bool:
-    one, other = Path(os.path.realpath(one)), Path(os.path.realpath(other))
-    return one.is_relative_to(other) or other.is_relative_to(one)

@@ -36,10 +36,6 @@ def uses_gpu(run: Fingerprint) -> bool:
     return run.get("gpu.model") is not None
 
 
-def _may_race(run: Fingerprint) -> bool:
-    return uses_gpu(run) or _count(run, "torch.num_threads") > 1
-
-
 def _needs_cublas_workspace(run: Fingerprint) -> bool:
     release = re.match(r"(\d{1,4})\.(\d{1,4})", str(run.get("version.torch")))
     return uses_gpu(run) and release is not None and tuple(map(int, release.groups())) < (2, 10)
@@ -53,7 +49,10 @@ def _uses_nccl(run: Fingerprint) -> bool:
 
 ALWAYS = Condition("always", lambda run: True)
 GPU = Condition("on a GPU", uses_gpu)
-PARALLEL = Condition("on a GPU or on several threads", _may_race)
+PARALLEL = Condition(
+    "on a GPU or on several threads",
+    lambda run: uses_gpu(run) or _count(run, "torch.num_threads") > 1,
+)
 CPU_ONLY = Condition("without a GPU", lambda run: not uses_gpu(run))
 OLD_CUBLAS = Condition("on a GPU with torch before 2.10", _needs_cublas_workspace)
 NCCL = Condition("with NCCL on several ranks", _uses_nccl)

@@ -104,10 +104,8 @@ def current_job_context(*, id_is_local: bool, receipts: str | None = None) -> Jo
         restarted = worker if restarts else 0.0
     # Unlike torchrun's count, this one is the same on every node.
     requeues = _number(os.environ, "SLURM_RESTART_COUNT") or 0
-    least_attempt = min(requeues, 10**6) + 1
-    return JobContext(
-        id_is_local, since, restarted, least_attempt, Path(receipts) if receipts else None
-    )
+    listing = Path(receipts) if receipts else None
+    return JobContext(id_is_local, since, restarted, min(requeues, 10**6) + 1, listing)
 
 
 def _torchrun_times() -> tuple[float, float] | None:

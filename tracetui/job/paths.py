@@ -58,10 +58,10 @@ def check_free(
             files, others = list_directory(path)
             if launch.id_is_local and place[1] > 1:
                 run_id = _derived_id(files, *place, launch)
-            _check_directory(path, _files_to_check(files, place[0]), others, run_id)
+            _check_directory(path, files, others, place[0], run_id)
         elif exists and not _is_from_trial_run(path, launch):
-            is_alone = place[1] == 1
-            if not (is_alone and run_id and _is_of_run(path, _inherited_id(path, run_id, launch))):
+            own_id = _inherited_id(path, run_id, launch) if run_id and place[1] == 1 else None
+            if not _is_run(peek_header(path), own_id):
                 raise _exists_error(path)
         _check_writable(path)
 
@@ -120,10 +120,6 @@ def _is_run(header: Header | None, run_id: str | None) -> bool:
     return header is not None and run_id is not None and header.run_id == clean(fit(run_id))
 
 
-def _is_of_run(file: Path, run_id: str | None) -> bool:
-    return _is_run(peek_header(file), run_id)
-
-
 def _is_from_trial_run(file: Path, launch: JobContext) -> bool:
     """Whether an earlier process of this command left it, with a trial forward and no step."""
     try:
@@ -158,11 +154,6 @@ def _check_regular(file: Path) -> None:
             raise TraceError(f"{file}: not replaced, as it is not a regular file")
 
 
-def _files_to_check(files: list[RankFile], rank: int) -> list[RankFile]:
-    """A thousand ranks must not each open a thousand files."""
-    return [file for file in files if file.rank == rank] + files[:1]
-
-
 def _remove_file(file: Path) -> None:
     _check_regular(file)
     for sibling in later_attempts(file).values():
@@ -172,13 +163,14 @@ def _remove_file(file: Path) -> None:
 
 
 def _check_directory(
-    path: Path, files: list[RankFile], others: list[str], run_id: str | None
+    path: Path, files: list[RankFile], others: list[str], rank: int, run_id: str | None
 ) -> None:
-    for file in files:
+    # A thousand ranks must not each open a thousand files.
+    for file in [file for file in files if file.rank == rank] + files[:1]:
         # Asked first: a racing rank's header can arrive between the two questions.
         if run_id is not None and _is_unwritten(file.path):
             continue
-        if not _is_of_run(file.path, run_id):
+        if not _is_run(peek_header(file.path), run_id):
             raise _exists_error(path, "holds another job's trace")
     if others and not files:
         raise _exists_error(path, "is a directory that is not empty")
@@ -190,7 +182,7 @@ def _claim_file(path: Path, run_id: str, force: bool) -> Path:
             raise _exists_error(path, "is a directory that is not empty")
         remove_trace(path)
         path.unlink(missing_ok=True)  # a link to the directory
-    elif _is_of_run(path, run_id):
+    elif _is_run(peek_header(path), run_id):
         return attempt_path(path, max(later_attempts(path), default=1) + 1)
     elif force:
         _remove_file(path)
@@ -216,11 +208,11 @@ def _claim_rank(path: Path, header: Header, force: bool, launch: JobContext) -> 
         own = [file for file in files if file.rank == header.rank]
         surplus = [file for file in files if header.rank == 0 and file.rank >= header.world_size]
         for file in own + surplus:
-            if not _is_of_run(file.path, header.run_id):
+            if not _is_run(peek_header(file.path), header.run_id):
                 file.path.unlink(missing_ok=True)
                 files.remove(file)
     else:
-        _check_directory(path, _files_to_check(files, header.rank), others, header.run_id)
+        _check_directory(path, files, others, header.rank, header.run_id)
     attempt = max(_next_attempt(files, header, launch), launch.least_attempt)
     return attempt_path(rank_path(path, header.rank), attempt), header
 
@@ -248,8 +240,7 @@ def _derived_id(files: list[RankFile], rank: int, world_size: int, launch: JobCo
     stem = f"{world_size} ranks" + (f" at port {int(port)}" if port.isdecimal() else "")
     own = [file for file in files if file.rank == rank]
     for file in own[::-1] or files[:1] + files[-1:]:
-        header = peek_header(file.path)
-        if header is None:
+        if (header := peek_header(file.path)) is None:
             continue
         match = _DERIVED.fullmatch(header.run_id)
         if match and launch.wrote(file.path, header):

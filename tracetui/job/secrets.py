@@ -113,7 +113,11 @@ _mask_cached = functools.lru_cache(maxsize=4096)(mask_setting)  # they recur at 
 
 def mask_text(text: str) -> str:
     """Mask inside free text, such as a shell script, a URL or JSON."""
-    return _mask_by_format(_mask_named(_mask_known(text)))
+    text = _mask_named(_mask_known(text))
+    for pattern in _FORMATS:
+        text = pattern.sub(rf"\1{MASK}", text)
+    text = _BASE64.sub(lambda run: MASK if _is_base64(run[0]) else run[0], text)
+    return _UNBROKEN.sub(lambda run: MASK if _is_random(run) else run[0], text)
 
 
 def mask_command(arguments: Sequence[str]) -> str:
@@ -164,23 +168,14 @@ def _mask_known(text: str) -> str:
 def _mask_named(text: str) -> str:
     pieces, done = [], 0
     for named in _NAMED.finditer(text):
-        name, is_spaced = named[1], named[2].isspace()
-        if named.start() < done or not is_secret_name(name):
-            continue
-        if is_spaced and not _takes_value(name):
+        name, spaced = named[1], named[2].isspace()
+        if named.start() < done or not is_secret_name(name) or (spaced and not _takes_value(name)):
             continue
         value = _NAMED_VALUE.match(text, named.end())
         if value and not _PLAIN.fullmatch(value[0]) and not _FLAG.fullmatch(value[0]):
             pieces += [text[done : value.start()], MASK]
             done = value.end()
     return "".join([*pieces, text[done:]])
-
-
-def _mask_by_format(text: str) -> str:
-    for pattern in _FORMATS:
-        text = pattern.sub(rf"\1{MASK}", text)
-    text = _BASE64.sub(lambda run: MASK if _is_base64(run[0]) else run[0], text)
-    return _UNBROKEN.sub(lambda run: MASK if _is_random(run) else run[0], text)
 
 
 def _mean_syllable(text: str) -> float:

@@ -79,10 +79,8 @@ def _open(typed: str, opener: _Opener) -> Trace:
             os.stat(base)  # says why: missing, or in a directory that we may not read
         return _open_file(typed, base, attempt, opener)
     except OSError as error:
-        cause = reason(error)
-        if not isinstance(error, FileNotFoundError):
-            cause = f"cannot be read: {cause}"
-        raise TraceError(f"{typed}: {cause}") from error
+        failed = "" if isinstance(error, FileNotFoundError) else "cannot be read: "
+        raise TraceError(f"{typed}: {failed}{reason(error)}") from error
 
 
 def _locate(path: Path) -> tuple[Path, int | None]:
@@ -101,18 +99,15 @@ def _is_attempt_of(first: Header, later: Header) -> bool:
 
 
 def _choose(typed: str, attempts: set[int], wanted: int | None) -> int:
-    if wanted is None:
-        return max(attempts)
-    if wanted not in attempts:
+    if wanted is not None and wanted not in attempts:
         known = ", ".join(map(str, sorted(attempts)))
         raise TraceError(f"{typed}: there is no attempt {wanted}; the trace has {known}")
-    return wanted
+    return max(attempts) if wanted is None else wanted
 
 
 def _open_file(typed: str, file: Path, wanted: int | None, opener: _Opener) -> Trace:
     first = opener.header(file)
-    files = {1: file}
-    unreadable = {}
+    files, unreadable = {1: file}, {}
     for number, sibling in later_attempts(file).items():
         try:
             if _is_attempt_of(first, header_of(sibling)):
@@ -152,7 +147,14 @@ def _open_directory(typed: str, directory: Path, wanted: int | None, opener: _Op
     ranks = {}
     for done, (file, header) in enumerate(chosen.items()):
         try:
-            _check_belongs(file, header, run_id, world_size)
+            if header.run_id != run_id:
+                ids = f"{header.run_id}, not {run_id}"
+                raise TraceError(f"{file.path}: belongs to another job ({ids})")
+            if (header.rank, header.world_size) != (file.rank, world_size):
+                raise TraceError(
+                    f"{file.path}: holds rank {header.rank} of {header.world_size}, "
+                    f"not rank {file.rank} of {world_size}"
+                )
             ranks[file.rank] = opener.rank(file.path, share(loading, done, len(chosen)))
         except TraceError as error:
             problems[file] = error
@@ -165,13 +167,3 @@ def _open_directory(typed: str, directory: Path, wanted: int | None, opener: _Op
         raise damage[0]
     sentences = [f"{problem}." for problem in damage if opener.is_damage(problem)]
     return Trace(typed, ranks, world_size, attempt, max(attempts), sentences)
-
-
-def _check_belongs(file: RankFile, header: Header, run_id: str, world_size: int) -> None:
-    if header.run_id != run_id:
-        raise TraceError(f"{file.path}: belongs to another job ({header.run_id}, not {run_id})")
-    if (header.rank, header.world_size) != (file.rank, world_size):
-        raise TraceError(
-            f"{file.path}: holds rank {header.rank} of {header.world_size}, "
-            f"not rank {file.rank} of {world_size}"
-        )

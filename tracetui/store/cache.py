@@ -19,8 +19,7 @@ class Cache(Generic[Value]):
 
     def get(self, key: Hashable) -> Value | None:
         with self._lock:
-            entry = self._entries.get(key)
-            if entry is None:
+            if (entry := self._entries.get(key)) is None:
                 return None
             self._entries.move_to_end(key)
             return entry[0]

@@ -43,9 +43,7 @@ def digest_bytes(data: NDArray[np.uint8], *, wide: bool = False, offset: int = 0
     data = data.reshape(-1)
     size, word = (8, "<u8") if wide else (4, "<u4")
     count, spare = divmod(data.size, size)
-    total = 0
-    if count:
-        total = _weighted_sum(data[: count * size].view(word), wide, offset)
+    total = _weighted_sum(data[: count * size].view(word), wide, offset) if count else 0
     if spare:
         padded = np.frombuffer(data[-spare:].tobytes().ljust(size, b"\0"), word)
         total += _weighted_sum(padded, wide, offset + count)

@@ -161,14 +161,9 @@ class RecordingOptions:
 
     def header(self, rank: int, world_size: int, *, started: float, host: str = "") -> Header:
         own = self.on_rank(rank)
-        names = [each.name for each in fields(Header) if each.name in OPTIONS]
+        chosen = {f.name: getattr(own, f.name) for f in fields(Header) if f.name in OPTIONS}
         return Header(
-            **{name: getattr(own, name) for name in names},
-            rank=rank,
-            world_size=world_size,
-            host=host,
-            started=started,
-            version=VERSION,
+            **chosen, rank=rank, world_size=world_size, host=host, started=started, version=VERSION
         )
 
 

@@ -146,8 +146,7 @@ class ChunkSource:
 
     def chunk_at(self, offset: int) -> Chunk | None:
         """The chunk whose valid prefix is there. It may reach past the end of a cut file."""
-        prefix = self._read_checked(offset, PREFIX_SIZE, _CHUNK_MARK)
-        if prefix is None:
+        if (prefix := self._read_checked(offset, PREFIX_SIZE, _CHUNK_MARK)) is None:
             return None
         _, kind, length, crc = _PREFIX.unpack_from(prefix)
         return Chunk(kind, offset, offset + PREFIX_SIZE + length, crc)
@@ -197,6 +196,9 @@ class ChunkSource:
     def payload(self, chunk: Chunk) -> Payload:
         return unpack(decompress(self.frame(chunk)))
 
+    def payload_at(self, offset: int, kind: ChunkKind) -> Payload:
+        return self.payload(self.find(offset, kind))
+
 
 Reopen = Callable[[], AbstractContextManager[ChunkSource]]  # the same file, for one more read
 
@@ -221,10 +223,9 @@ def decompress(frame: bytes) -> bytes:
     if not hasattr(_PER_THREAD, "decompressor"):
         _PER_THREAD.decompressor = zstandard.ZstdDecompressor()
     try:
-        packed: bytes = _PER_THREAD.decompressor.decompress(frame, allow_extra_data=False)
+        return bytes(_PER_THREAD.decompressor.decompress(frame, allow_extra_data=False))
     except zstandard.ZstdError as error:
         raise Malformed("not a zstd frame") from error
-    return packed
 
 
 @contextmanager

@@ -52,18 +52,8 @@ def decode_key(payload: Payload) -> TensorKey:
 
 
 def encode_kept(kept: list[tuple[TensorKey, list[int]]]) -> Payload:
-    return {
-        "tensors": [
-            {**encode_key(key), "pieces": np.array(pieces, "<u8").tobytes()} for key, pieces in kept
-        ]
-    }
-
-
-def _decode_kept(payload: Payload) -> dict[TensorKey, list[int]]:
-    return {
-        decode_key(entry): column(entry, "pieces", "<u8", most=_MOST_PIECES).tolist()
-        for entry in maps(payload, "tensors")
-    }
+    tensors = [{**encode_key(key), "pieces": np.array(at, "<u8").tobytes()} for key, at in kept]
+    return {"tensors": tensors}
 
 
 class KeptTensors:
@@ -105,7 +95,10 @@ class KeptTensors:
                     self._report("The trace lists more kept tensors than the format allows.")
                     break
                 try:
-                    pieces.update(_decode_kept(source.payload(chunk)))
+                    pieces |= {
+                        decode_key(each): column(each, "pieces", "<u8", most=_MOST_PIECES).tolist()
+                        for each in maps(source.payload(chunk), "tensors")
+                    }
                 except Malformed:
                     span = f"{chunk.offset:,} to {chunk.end - 1:,}"
                     self._report(f"Bytes {span} are damaged: some kept tensors are lost.")
@@ -124,7 +117,7 @@ def _assemble(source: ChunkSource, key: TensorKey, offsets: list[int]) -> bytes:
         raise Malformed("a piece is listed twice")
     pieces = []
     for offset in offsets:
-        pieces.append(field(source.payload(source.find(offset, ChunkKind.PIECE)), "bytes", bytes))
+        pieces.append(field(source.payload_at(offset, ChunkKind.PIECE), "bytes", bytes))
         if len(pieces[-1]) > limits.TENSOR_PIECE_BYTES:
             raise Malformed("larger than the format allows")
     if not fits(key, sum(map(len, pieces))):

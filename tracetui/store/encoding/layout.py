@@ -1,10 +1,9 @@
 """A step's structure, as packed columns over a table of texts and one of shapes."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 from enum import Enum
 from itertools import chain, islice, pairwise, repeat
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,8 +21,7 @@ _U32 = "<u4"
 _NO_PLACEMENT = Placement((), (), "")
 
 
-@dataclass(frozen=True)
-class Layout:
+class Layout(NamedTuple):
     records: tuple[Record, ...]
     slots: int
     reach: int  # how many slots must come before this part for its links to land in the step
@@ -78,9 +76,8 @@ def encode_layout(records: tuple[Record, ...]) -> Payload:
     }
     if any(slot.placement for slot in slots):
         placements = [slot.placement or _NO_PLACEMENT for slot in slots]
-        slot_columns["group"] = _packed(
-            texts.setdefault(each.group or None, len(texts)) for each in placements
-        )
+        groups = (texts.setdefault(each.group or None, len(texts)) for each in placements)
+        slot_columns["group"] = _packed(groups)
         slot_columns |= {name: numbered(shapes, placements, name) for name in ("whole", "offsets")}
     tables = {"records": record_columns, "slots": slot_columns}
     if kernels := [kernel for record in records for kernel in record.kernels]:
@@ -94,12 +91,10 @@ def encode_layout(records: tuple[Record, ...]) -> Payload:
     if any(len(shape) > limits.DIMENSIONS for shape in shapes):
         raise ValueError(f"a tensor has more than {limits.DIMENSIONS} dimensions")
     encoded = [fit(each).encode() for each in texts if each is not None]
+    values = np.fromiter(chain.from_iterable(shapes), "<i8").tobytes()
     return {
         "texts": {"lengths": _packed(map(len, encoded)), "bytes": b"".join(encoded)},
-        "shapes": {
-            "lengths": _packed(map(len, shapes)),
-            "values": np.fromiter(chain.from_iterable(shapes), "<i8").tobytes(),
-        },
+        "shapes": {"lengths": _packed(map(len, shapes)), "values": values},
         **tables,
     }
 
@@ -144,13 +139,13 @@ def _rows(kind: type[Row], *columns: Iterable[Any]) -> tuple[Row, ...]:
     return tuple(map(tuple.__new__, repeat(kind), zip(*columns, strict=False)))
 
 
-@dataclass(frozen=True)
-class _Columns:
+class _Columns(NamedTuple):
     """The columns of the records, the slots or the kernels, checked as they are read."""
 
     columns: Payload
     rows: int
     text_table: Table
+    shape_table: Table
 
     def numbers(self, name: str) -> NDArray[np.uint32]:
         return column(self.columns, name, _U32, rows=self.rows)
@@ -165,34 +160,31 @@ class _Columns:
     def texts(self, name: str, *, optional: bool = False) -> list[Any]:
         return self.entries(name, self.text_table, first=0 if optional else 1)
 
+    def shapes(self, name: str) -> list[Any]:
+        return self.entries(name, self.shape_table)
+
     def members(self, name: str, kind: type[Enum]) -> list[Any]:
         values = self.numbers(name).tolist() if kind is Level else self.texts(name)
         known = {value: member(kind, value) for value in set(values)}
         return list(map(known.__getitem__, values))
 
 
-def _decode_kernels(
-    payload: Payload, records: int, texts: Table, shapes: Table
-) -> list[tuple[Launch, ...]]:
+def _decode_kernels(payload: Payload, of_records: _Columns) -> list[tuple[Launch, ...]]:
     """Each record's kernels."""
     if "kernels" not in payload:
-        return [()] * records
-    counts = column(payload["records"], "kernels", _U32, rows=records)
+        return [()] * of_records.rows
+    counts = of_records.numbers("kernels")
     if counts.sum() > limits.PART_KERNELS:
         raise Malformed("more kernels than the format allows")
-    of_kernels = _Columns(field(payload, "kernels", dict), int(counts.sum()), texts)
-    kernels = map(
-        Launch,
-        of_kernels.texts("name"),
-        of_kernels.entries("grid", shapes),
-        of_kernels.entries("block", shapes),
-        (stream[0] if stream else None for stream in of_kernels.entries("stream", shapes)),
-    )
+    table = of_records._replace(columns=field(payload, "kernels", dict), rows=int(counts.sum()))
+    names, grids, blocks = table.texts("name"), table.shapes("grid"), table.shapes("block")
+    streams = (stream[0] if stream else None for stream in table.shapes("stream"))
+    kernels = map(Launch, names, grids, blocks, streams)
     return [tuple(islice(kernels, count)) for count in counts.tolist()]
 
 
-def _decode_placements(of_slots: _Columns, shapes: Table) -> list[Placement | None]:
-    wholes, offsets = of_slots.entries("whole", shapes), of_slots.entries("offsets", shapes)
+def _decode_placements(of_slots: _Columns) -> list[Placement | None]:
+    wholes, offsets = of_slots.shapes("whole"), of_slots.shapes("offsets")
     rows = zip(wholes, offsets, of_slots.texts("group", optional=True), strict=True)
     return [None if group is None else Placement(whole, at, group) for whole, at, group in rows]
 
@@ -207,22 +199,22 @@ def decode_layout(payload: Payload) -> Layout:
     texts = _decode_texts(field(payload, "texts", dict))
     shapes = _decode_shapes(field(payload, "shapes", dict))
 
-    of_slots = _Columns(slot_columns, slot_count, texts)
+    of_slots = _Columns(slot_columns, slot_count, texts, shapes)
     writers, seen = of_slots.numbers("writer"), of_slots.numbers("seen")
     slots = _rows(
         Slot,
         of_slots.texts("name"),
         of_slots.members("role", Role),
         of_slots.texts("dtype"),
-        of_slots.entries("shape", shapes),
+        of_slots.shapes("shape"),
         of_slots.texts("device"),
-        of_slots.entries("strides", shapes),
+        of_slots.shapes("strides"),
         of_slots.texts("text"),
         writers.tolist(),
         seen.tolist(),
-        _decode_placements(of_slots, shapes) if "group" in slot_columns else repeat(None),
+        _decode_placements(of_slots) if "group" in slot_columns else repeat(None),
     )
-    of_records = _Columns(record_columns, len(inputs), texts)
+    of_records = _Columns(record_columns, len(inputs), texts, shapes)
     edges = [0, *np.cumsum(np.stack([inputs, outputs], axis=1), dtype=np.int64).tolist()]
     groups = [slots[start:end] for start, end in pairwise(edges)]
     records = _rows(
@@ -231,14 +223,11 @@ def decode_layout(payload: Payload) -> Layout:
         of_records.members("phase", Phase),
         of_records.members("level", Level),
         of_records.texts("name"),
-        of_records.texts("model", optional=True),
-        of_records.texts("module", optional=True),
-        of_records.texts("caller", optional=True),
-        of_records.texts("source", optional=True),
+        *(of_records.texts(key, optional=True) for key in ("model", "module", "caller", "source")),
         (of_records.numbers("nested") != 0).tolist(),
         (of_records.numbers("live") != 0).tolist(),
         groups[::2],
         groups[1::2],
-        _decode_kernels(payload, len(inputs), texts, shapes),
+        _decode_kernels(payload, of_records),
     )
     return Layout(records, slot_count, _reach(writers, seen))

@@ -88,7 +88,7 @@ def read_header(source: ChunkSource, name: str) -> Header:
     if source.size < (chunk.end if chunk else FIRST_CHUNK + PREFIX_SIZE):
         raise Unwritten(f"{name}: the trace is cut off inside its header")
     try:
-        return decode_header(source.payload(source.find(FIRST_CHUNK, ChunkKind.HEADER)))
+        return decode_header(source.payload_at(FIRST_CHUNK, ChunkKind.HEADER))
     except Malformed as error:
         raise TraceError(f"{name}: the trace's header is damaged ({error})") from error
 
@@ -158,21 +158,20 @@ def encode_replays(replays: Replays) -> Payload:
     for op in replays.unstable[: limits.CONTAINER_LENGTH]:
         call = _encode_call(op.call, bytes_left)
         bytes_left -= len(call or b"")
-        unstable.append(
-            {
-                "op": fit(op.op),
-                "phase": op.phase.value,
-                "model": op.model and fit(op.model),
-                "module": op.module and fit(op.module),
-                "source": op.source and fit(op.source),
-                "calls": int(op.calls),
-                "mismatches": int(op.mismatches),
-                "first_step": int(op.first_step),
-                "tensor": fit(op.tensor),
-                "results": op.results and [encode_key(key) for key in op.results],
-                "call": call,
-            }
-        )
+        entry = {
+            "op": fit(op.op),
+            "phase": op.phase.value,
+            "model": op.model and fit(op.model),
+            "module": op.module and fit(op.module),
+            "source": op.source and fit(op.source),
+            "calls": int(op.calls),
+            "mismatches": int(op.mismatches),
+            "first_step": int(op.first_step),
+            "tensor": fit(op.tensor),
+            "results": op.results and [encode_key(key) for key in op.results],
+            "call": call,
+        }
+        unstable.append(entry)
     skipped = [fit(name) for name in replays.skipped[: limits.CONTAINER_LENGTH]]
     return {"calls": int(replays.calls), "unstable": unstable, "skipped": skipped}
 
@@ -193,45 +192,37 @@ def decode_replays(payload: Payload) -> Replays:
     entries = maps(payload, "unstable")
     if sum(len(optional(entry, "call", bytes) or b"") for entry in entries) > limits.CALL_BYTES:
         raise Malformed("larger than the format allows")
-    return Replays(
-        calls=_count(payload, "calls"),
-        unstable=tuple(map(_decode_op, entries)),
-        skipped=tuple(map(text, field(payload, "skipped", list))),
-    )
+    calls, unstable = _count(payload, "calls"), tuple(map(_decode_op, entries))
+    return Replays(calls, unstable, skipped=tuple(map(text, field(payload, "skipped", list))))
 
 
 def _decode_op(entry: Payload) -> UnstableOp:
+    def text_or_none(key: str) -> str | None:
+        return None if entry.get(key) is None else text(entry[key])
+
     call = optional(entry, "call", bytes)
     return UnstableOp(
         op=text(entry.get("op")),
         phase=member(Phase, field(entry, "phase", str)),
-        model=_optional_text(entry, "model"),
-        module=_optional_text(entry, "module"),
-        source=_optional_text(entry, "source"),
+        model=text_or_none("model"),
+        module=text_or_none("module"),
+        source=text_or_none("source"),
         calls=_count(entry, "calls"),
         mismatches=_count(entry, "mismatches"),
         first_step=field(entry, "first_step", int),
         tensor=text(entry.get("tensor")),
-        results=_decode_results(entry),
+        results=None if entry.get("results") is None else _decode_results(maps(entry, "results")),
         call=None if call is None else _decode_call(call),
     )
 
 
 def _count(payload: Payload, key: str) -> int:
-    count = field(payload, key, int)
-    if count < 0:
+    if (count := field(payload, key, int)) < 0:
         raise Malformed(f"{key} is negative")
     return count
 
 
-def _optional_text(payload: Payload, key: str) -> str | None:
-    return None if payload.get(key) is None else text(payload[key])
-
-
-def _decode_results(entry: Payload) -> tuple[TensorKey, TensorKey] | None:
-    if entry.get("results") is None:
-        return None
-    keys = maps(entry, "results")
+def _decode_results(keys: list[Payload]) -> tuple[TensorKey, TensorKey]:
     if len(keys) != 2:
         raise Malformed("results is not a pair")
     return decode_key(keys[0]), decode_key(keys[1])

@@ -18,8 +18,7 @@ Member = TypeVar("Member", bound=Enum)
 
 
 def pack(payload: Payload) -> bytes:
-    packed: bytes = msgpack.packb(payload)
-    return packed
+    return bytes(msgpack.packb(payload))
 
 
 def unpack(packed: bytes) -> Payload:

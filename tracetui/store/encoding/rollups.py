@@ -37,9 +37,7 @@ class RollupPlan:
 
     def __init__(self, records: tuple[Record, ...]) -> None:
         identity = cache(_identity)
-        identities = bytearray()
-        covers = bytearray()
-        is_slot = bytearray()
+        identities, covers, is_slot = bytearray(), bytearray(), bytearray()
         for record in records:
             is_state = record.kind in STATE_KINDS
             deciding = _EVERYTHING | _FROM_LEVEL[record.level]

@@ -1,8 +1,7 @@
 """Index rows and the parts of steps, to and from packed columns."""
 
-from dataclasses import dataclass
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -66,8 +65,7 @@ def index_rows(parts: Rows, chunk: int) -> Rows:
     return rows
 
 
-@dataclass(frozen=True)
-class Batch:
+class Batch(NamedTuple):
     """The content of one steps chunk."""
 
     parts: Rows
@@ -75,10 +73,6 @@ class Batch:
     starts: list[int]  # where each part's digests begin, and where the last one's end
     positions: dict[int, int]  # of each step's latest part
     stats: dict[int, NDArray[np.float64]]  # by position, for the parts that have them
-
-    @property
-    def size(self) -> int:
-        return self.digests.nbytes + sum(rows.nbytes for rows in self.stats.values())
 
 
 def encode_batch(parts: Rows, digests: bytes, measured: bytes, stats: bytes) -> Payload:
@@ -95,12 +89,11 @@ def decode_batch(payload: Payload) -> Batch:
     starts = [0, *np.cumsum(parts["slots"], dtype=np.int64).tolist()]
     digests = column(payload, "digests", "<u8", rows=starts[-1])
     positions = {step: position for position, step in enumerate(parts["step"].tolist())}
-    return Batch(parts, digests, starts, positions, _decode_stats(payload, parts))
+    stats = _decode_stats(payload, parts) if "measured" in payload else {}
+    return Batch(parts, digests, starts, positions, stats)
 
 
 def _decode_stats(payload: Payload, parts: Rows) -> dict[int, NDArray[np.float64]]:
-    if "measured" not in payload:
-        return {}
     measured = np.flatnonzero(column(payload, "measured", "u1", rows=len(parts)))
     starts = [0, *np.cumsum(parts["slots"][measured], dtype=np.int64).tolist()]
     rows = column(payload, "stats", ("<f8", (len(STATISTICS),)), rows=starts[-1])

@@ -44,16 +44,6 @@ class _GrowingIndex:
             _copy(self._memory[self._count : count], rows)
             self._filled[0] = self._count = count
 
-    def by_step(self) -> Rows:
-        """Read-only, and in order. Of a step that was written twice, the later one counts."""
-        index = self.rows
-        steps = index["step"]
-        if not (steps[1:] > steps[:-1]).all():
-            _, from_end = np.unique(steps[::-1], return_index=True)
-            index = index[len(index) - 1 - from_end]
-        index.flags.writeable = False
-        return index
-
 
 def _copy(target: Rows, source: Rows) -> None:
     # As bytes: numpy copies structured rows field by field.
@@ -82,11 +72,16 @@ class Contents:
         return replace(self, **{name: copy(getattr(self, name)) for name in lists})
 
     def steps(self) -> Rows:
-        index = self.index
+        """Read-only, and in order. Of a step that was written twice, the later one counts."""
+        written = copy(self.index)
         if self.unfinished is not None:
-            index = copy(index)
-            index.extend(self.unfinished)
-        return index.by_step()
+            written.extend(self.unfinished)
+        index, steps = written.rows, written.rows["step"]
+        if not (steps[1:] > steps[:-1]).all():
+            _, from_end = np.unique(steps[::-1], return_index=True)
+            index = index[len(index) - 1 - from_end]
+        index.flags.writeable = False
+        return index
 
     def all_damage(self) -> list[str]:
         return self.damage + ([self.bad_end] if self.bad_end else [])
@@ -113,14 +108,11 @@ def _from_pages(
         raise Malformed("more steps than the file can hold")
     contents = Contents(_GrowingIndex(steps, min(spare, steps)))
     for offset in _read_pages(source, last_page, contents.index.rows, progress):
-        chunk = source.chunk_at(offset)
-        if chunk is None:
+        if (chunk := source.chunk_at(offset)) is None:
             raise Malformed("a note is missing")
         contents.add_note(source, chunk)
     if replays := payload.optional(totals, "replays", int):
-        contents.replays = notes.decode_replays(
-            source.payload(source.find(replays, ChunkKind.REPLAYS))
-        )
+        contents.replays = notes.decode_replays(source.payload_at(replays, ChunkKind.REPLAYS))
     if position := payload.optional(totals, "whereabouts", int):
         chunk = source.find(position, ChunkKind.LAST_POSITION)
         contents.last_position = notes.decode_last_position(source.payload(chunk))
@@ -141,7 +133,7 @@ def _read_pages(
     later, offset = source.size, last_page
     while offset:
         progress(len(index) - left, len(index))
-        page = source.payload(source.find(offset, ChunkKind.PAGE))
+        page = source.payload_at(offset, ChunkKind.PAGE)
         columns = payload.field(page, "rows", dict)
         count = len(payload.column(columns, "step", "<i8", most=limits.ROWS))
         offsets.update(payload.column(page, "notes", "<u8", most=limits.ROWS).tolist())
@@ -156,6 +148,7 @@ def _read_pages(
 
 
 _LISTED_DAMAGE = 20
+_DAMAGED_TRAILER = "The end of the file is cut off or damaged; no step is lost to that."
 _WHAT_IS_LOST: dict[bytes, str] = {
     ChunkKind.HEADER: "the header is lost",
     ChunkKind.LAYOUT: "the steps that share the structure stored there cannot be read",
@@ -174,7 +167,7 @@ def load_contents(source: ChunkSource, progress: Progress, *, live: bool) -> Con
     footer = source.footer_offset()
     with suppress(Malformed):
         if footer is not None:
-            totals = source.payload(source.find(footer, ChunkKind.FOOTER))
+            totals = source.payload_at(footer, ChunkKind.FOOTER)
             contents = _from_pages(source, payload.field(totals, "page", int), totals, 0, progress)
             contents.ending, contents.offset = notes.decode_ending(totals), source.size
             return contents
@@ -223,7 +216,11 @@ class _Scan:
                 offset = following
             else:
                 break
-        self._take_replays()
+        if chunk := self._replays:
+            try:
+                contents.replays = notes.decode_replays(source.payload(chunk))
+            except Malformed:
+                self._report(chunk.offset, chunk.end, "what --replay found is lost")
         if self._unlisted:
             contents.damage.append(f"{self._unlisted:,} more stretches are damaged.")
         if self._footer is not None or pointer is not None:
@@ -233,9 +230,7 @@ class _Scan:
             contents.ending = None
         elif self._footer is not None:
             if pointer != self._footer or offset < end:
-                contents.bad_end = (
-                    "The end of the file is cut off or damaged; no step is lost to that."
-                )
+                contents.bad_end = _DAMAGED_TRAILER
         elif offset < end and not (self._live and pointer is None):
             contents.bad_end = (
                 f"The file is cut off or damaged from byte {offset:,} on: "
@@ -247,7 +242,12 @@ class _Scan:
         source, contents = self._source, self._contents
         try:
             if chunk.kind == ChunkKind.STEPS:
-                self._take_steps(chunk)
+                if len(contents.index.rows) > _most_steps(source):
+                    raise Malformed("more steps than the file can hold")
+                parts = decode_batch(source.payload(chunk)).parts
+                rows = index_rows(parts, chunk.offset)
+                contents.index.extend(rows[parts["last"]])
+                contents.unfinished = None if parts["last"][-1] else rows[-1:]
             elif chunk.kind == ChunkKind.FOOTER:
                 contents.ending = notes.decode_ending(source.payload(chunk))
                 self._footer = chunk.offset
@@ -263,22 +263,6 @@ class _Scan:
                     self._replays = chunk
         except Malformed:
             self._report(chunk.offset, chunk.end, _WHAT_IS_LOST.get(chunk.kind))
-
-    def _take_steps(self, chunk: Chunk) -> None:
-        contents = self._contents
-        if len(contents.index.rows) > _most_steps(self._source):
-            raise Malformed("more steps than the file can hold")
-        parts = decode_batch(self._source.payload(chunk)).parts
-        rows = index_rows(parts, chunk.offset)
-        contents.index.extend(rows[parts["last"]])
-        contents.unfinished = None if parts["last"][-1] else rows[-1:]
-
-    def _take_replays(self) -> None:
-        if chunk := self._replays:
-            try:
-                self._contents.replays = notes.decode_replays(self._source.payload(chunk))
-            except Malformed:
-                self._report(chunk.offset, chunk.end, "what --replay found is lost")
 
     def _after(self) -> str | None:
         steps = self._contents.index.rows["step"]

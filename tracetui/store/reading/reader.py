@@ -4,23 +4,28 @@ import os
 import threading
 from bisect import bisect_left
 from functools import cached_property, partial
+from hashlib import blake2b
+from itertools import chain
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
+from tracetui.trace import limits
 from tracetui.trace.errors import DamagedStep, Malformed
 from tracetui.trace.metadata import Caveat, Ending, EndKind, Fingerprint, Header, LastPosition
-from tracetui.trace.records import Phase, Step
+from tracetui.trace.records import STATISTICS, Level, Phase, Record, Step
 from tracetui.trace.replays import Replays, TensorKey
 
-from ..encoding.chunks import decompress, open_source, signature_of
+from ..cache import Cache
+from ..encoding.chunks import ChunkKind, Reopen, decompress, open_source, signature_of
 from ..encoding.kept import KeptTensors
+from ..encoding.layout import Layout, decode_layout
 from ..encoding.notes import decode_fingerprint, read_header
 from ..encoding.payload import unpack
-from ..encoding.rows import Rows
+from ..encoding.rows import Batch, Rows, decode_batch
 from ..progress import Progress, share, silent
 from .contents import Contents, load_contents, scan
-from .steps import StepLoader
 
 _CLEAN_ENDINGS = (EndKind.FINISHED, EndKind.MAX_STEPS, EndKind.DIVERGED, EndKind.RECORDER_FAILED)
 _STEPS_PER_REPORT = 64
@@ -129,10 +134,9 @@ class RankTrace:
         walking, decoding = (share(progress or silent, part, 2) for part in range(2))
         with open_source(self.file, self._name) as source:
             if source.salt != self._salt:
-                found = ["The file was replaced after it was opened."]
+                self._add_damage(["The file was replaced after it was opened."])
             else:
-                found = scan(source, Contents(), walking, live=self._live).all_damage()
-        self._add_damage(found)
+                self._add_damage(scan(source, Contents(), walking, live=self._live).all_damage())
         _ = self.fingerprint
         self._kept.verify(lambda: decoding(0, 1))
         self._loader.bypass_caches()
@@ -186,3 +190,122 @@ class _DamagedSteps:
             else:
                 self._damage.append(sentence)
             self._sentence = sentence
+
+
+# Shared by all open traces, so that a thousand ranks take no more memory than one. Layouts are
+# known by content: ranks and runs of one structure share a tuple of records.
+_BATCHES: Cache[Batch] = Cache(16 << 20)  # bytes
+_LAYOUTS: Cache[Layout] = Cache(2 * limits.PART_ITEMS)  # records and slots
+_JOINED: Cache[tuple[Record, ...]] = Cache(limits.PART_ITEMS)  # records and slots
+_LAYOUT_KEYS: Cache[bytes] = Cache(1 << 14)
+_ENTRY_WEIGHT = 256  # what even an empty entry costs
+_NO_STATS = np.broadcast_to(np.nan, (limits.PART_ITEMS, len(STATISTICS)))  # takes no memory
+
+
+class _StepPart(NamedTuple):
+    chunk: int
+    position: int
+    layout: int
+    records: int
+    slots: int
+
+
+class StepLoader:
+    """Decodes one file's steps, and opens the file only while it reads a chunk."""
+
+    def __init__(self, reopen: Reopen) -> None:
+        self._reopen = reopen
+        self._cache_key = object()
+
+    def bypass_caches(self) -> None:
+        """Read from the file again, not from the caches."""
+        self._cache_key = object()
+
+    def load(self, row: np.void) -> Step:
+        keys, layouts, digests, stats = [], [], [], []
+        slots, has_stats = 0, False
+        for part in self._parts(row):
+            key, layout = self._layout(part.layout)
+            if (len(layout.records), layout.slots) != (part.records, part.slots):
+                raise Malformed("its digests do not fit its records")
+            if layout.reach > slots:
+                raise Malformed("a link points before its first slot")
+            slots += layout.slots
+            batch = self._batch(part.chunk)
+            start = batch.starts[part.position]
+            digests.append(batch.digests[start : start + part.slots])
+            has_stats |= part.position in batch.stats
+            stats.append(batch.stats.get(part.position, _NO_STATS[: part.slots]))
+            if layout.records:
+                keys.append(key)
+                layouts.append(layout)
+        return Step(
+            number=int(row["step"]),
+            level=Level(int(row["level"])),
+            complete=bool(row["complete"]),
+            records=_join(tuple(keys), layouts),
+            digests=np.concatenate(digests, dtype=np.uint64),
+            stats=np.concatenate(stats, dtype=np.float64) if has_stats else None,
+        )
+
+    def _parts(self, row: np.void) -> list[_StepPart]:
+        """Follow the step's parts back from its last, and check its size before decoding any."""
+        step, chunk = int(row["step"]), int(row["chunk"])
+        batch = self._batch(chunk)
+        position = batch.positions.get(step, -1)
+        if position < 0 or batch.parts["everything"][position] != row["everything"]:
+            raise Malformed("it is not what the index says")
+        number = int(batch.parts["number"][position])
+        if number >= limits.STEP_PARTS:
+            raise Malformed("more parts than the format allows")
+        parts: list[_StepPart] = []
+        items = 0
+        while True:
+            part = batch.parts[position]
+            if position < 0 or part["step"] != step or part["number"] != number:
+                raise Malformed("a part is missing")
+            sizes = int(part["records"]), int(part["slots"])
+            parts.append(_StepPart(chunk, position, int(part["layout"]), *sizes))
+            items += sum(sizes)
+            if items > limits.STEP_ITEMS:
+                raise Malformed("larger than the format allows")
+            if not number:
+                return parts[::-1]
+            number -= 1
+            if part["previous"]:
+                chunk = int(part["previous"])
+                batch = self._batch(chunk)
+                position = len(batch.parts)
+            position -= 1
+
+    def _batch(self, offset: int) -> Batch:
+        key = self._cache_key, offset
+        if batch := _BATCHES.get(key):
+            return batch
+        with self._reopen() as source:
+            batch = decode_batch(source.payload_at(offset, ChunkKind.STEPS))
+        size = batch.digests.nbytes + sum(rows.nbytes for rows in batch.stats.values())
+        return _BATCHES.put(key, batch, size + _ENTRY_WEIGHT * len(batch.starts))
+
+    def _layout(self, offset: int) -> tuple[bytes, Layout]:
+        key = _LAYOUT_KEYS.get((self._cache_key, offset))
+        if key and (layout := _LAYOUTS.get(key)):
+            return key, layout
+        with self._reopen() as source:
+            frame = source.frame(source.find(offset, ChunkKind.LAYOUT))
+            key = blake2b(frame, digest_size=16).digest()
+            if layout := _LAYOUTS.get(_LAYOUT_KEYS.put((self._cache_key, offset), key)):
+                return key, layout
+            packed = decompress(frame)
+            layout = decode_layout(unpack(packed))
+        weight = max(layout.items, len(packed) // 64, _ENTRY_WEIGHT)
+        return key, _LAYOUTS.put(key, layout, weight)
+
+
+def _join(keys: tuple[bytes, ...], layouts: list[Layout]) -> tuple[Record, ...]:
+    if len(layouts) == 1:
+        return layouts[0].records
+    if joined := _JOINED.get(keys):
+        return joined
+    joined = tuple(chain.from_iterable(layout.records for layout in layouts))
+    return _JOINED.put(keys, joined, sum(layout.items for layout in layouts) + _ENTRY_WEIGHT)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field, replace
 from hashlib import blake2b
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -31,8 +31,7 @@ _UNINDEXED_CHUNKS = 64
 _UNINDEXED_BYTES = 4 << 20
 
 
-@dataclass(frozen=True)
-class _StoredLayout:
+class _StoredLayout(NamedTuple):
     layout: Layout
     offset: int
     plan: RollupPlan
@@ -48,6 +47,19 @@ class _OpenStep:
     slots: int = 0
     chunk: int = 0  # of its latest part; 0 while that part is still in the batch
 
+    def check(self, layout: Layout, digests: NDArray[np.uint64]) -> None:
+        """Refuse a part that a reader would call damage."""
+        number = self.number
+        if not -(1 << 63) <= number < 1 << 63:
+            raise ValueError(f"step {number} is out of range")
+        if digests.shape != (layout.slots,):
+            raise ValueError(f"step {number} has {layout.slots} slots but {digests.size} digests")
+        if layout.reach > self.slots:
+            raise ValueError(f"a link of step {number} points before its first slot")
+        items = self.records + self.slots + layout.items
+        if items > limits.STEP_ITEMS or self.parts >= limits.STEP_PARTS:
+            raise ValueError(f"step {number} is larger than a trace can hold")
+
 
 class Encoder:
     def __init__(self, sink: ChunkSink) -> None:
@@ -62,7 +74,6 @@ class Encoder:
         self._kept: list[tuple[TensorKey, list[int]]] = []
         self._pages = _PageWriter(sink)
 
-    @property
     def needs_flush(self) -> bool:
         return bool(self._parts or self._kept)
 
@@ -79,8 +90,7 @@ class Encoder:
     ) -> None:
         if self._step and self._step.number != number:
             self._end_open_step()
-        stored = self._store(records)
-        if stored is None:
+        if (stored := self._store(records)) is None:
             half = len(records) // 2
             if not half:
                 raise ValueError(f"a record of step {number} is larger than a trace can hold")
@@ -92,7 +102,7 @@ class Encoder:
             return
 
         step = self._step or _OpenStep(number, level)
-        _check(step, stored.layout, digests)
+        step.check(stored.layout, digests)
         if stats is not None and stats.shape != (len(digests), len(STATISTICS)):
             raise ValueError(f"step {number} has {len(digests)} slots but statistics {stats.shape}")
         step.rollups.add(stored.plan, digests)
@@ -166,7 +176,7 @@ class Encoder:
     def finish(self, ending: Ending) -> None:
         self._end_open_step()
         self.flush()
-        footer = {**notes.encode_ending(ending), **self._pages.finish()}
+        footer = notes.encode_ending(ending) | self._pages.finish()
         self._sink.point_at(self._sink.append(ChunkKind.FOOTER, pack(footer)))
 
     def _end_open_step(self) -> None:
@@ -195,8 +205,7 @@ class Encoder:
             return None
         packed = pack(payload)
         key = blake2b(packed, digest_size=16).digest()
-        offset = self._offsets.get(key)
-        if offset is None:
+        if (offset := self._offsets.get(key)) is None:
             offset = self._offsets.put(key, self._sink.append(ChunkKind.LAYOUT, packed))
         stored = _StoredLayout(layout_of(records), offset, RollupPlan(records))
         del self._recent[_RECENT_LAYOUTS - 1 :]
@@ -204,19 +213,6 @@ class Encoder:
             self._recent.pop()
         self._recent.insert(0, stored)
         return stored
-
-
-def _check(step: _OpenStep, layout: Layout, digests: NDArray[np.uint64]) -> None:
-    """Refuse what a reader would call damage."""
-    if not -(1 << 63) <= step.number < 1 << 63:
-        raise ValueError(f"step {step.number} is out of range")
-    if digests.shape != (layout.slots,):
-        raise ValueError(f"step {step.number} has {layout.slots} slots but {digests.size} digests")
-    if layout.reach > step.slots:
-        raise ValueError(f"a link of step {step.number} points before its first slot")
-    items = step.records + step.slots + layout.items
-    if items > limits.STEP_ITEMS or step.parts >= limits.STEP_PARTS:
-        raise ValueError(f"step {step.number} is larger than a trace can hold")
 
 
 class _PageWriter:

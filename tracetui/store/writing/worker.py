@@ -44,8 +44,7 @@ class Worker:
         self._on_device = False
         self._weight = 0
         self._due: float | None = None  # when what the encoder holds must be written
-        self._closed = False
-        self._stopped = False
+        self._closed = self._stopped = False
         self._failure: BaseException | None = None
         threading.Thread(target=self._work, name="tracetui-writer", daemon=True).start()
 
@@ -192,7 +191,7 @@ class Worker:
             return
         job.run()
         self._done += 1
-        if not self._encoder.needs_flush:
+        if not self._encoder.needs_flush():
             self._due = None
         elif self._due is None:
             self._due = time.monotonic() + _FLUSH_SECONDS
