@@ -9,8 +9,13 @@ import random
 import sys
 from collections.abc import Callable
 
-from tracetui.job.conditions import is_chosen_seed
-from tracetui.job.guarantees import Standing, check, missing_environment, requirements
+from tracetui.job.guarantees import (
+    Standing,
+    check,
+    is_chosen_seed,
+    missing_environment,
+    requirements,
+)
 from tracetui.trace.metadata import Guarantee, checked_guarantee
 
 from .fingerprint.process import mode as mode
@@ -31,13 +36,12 @@ def deterministic(seed: int | None = 0, guarantee: str = "rerun") -> tuple[str, 
     returned, so an empty result means that everything did.
     """
     chosen = checked_guarantee(guarantee)
-    if seed is not None:
-        seed = _checked_seed(seed)
-    problems = _switch_on(chosen)
-    if seed is not None:
-        problems += [_DRAWN_UNSEEDED] if _has_drawn_unseeded() else []
-        _seed(seed, python=True, numpy=True)
-    return _report(problems)
+    if seed is None:
+        return _report(_switch_on(chosen))
+    number = operator.index(seed) if hasattr(seed, "__index__") else -1
+    if isinstance(seed, bool) or not 0 <= number < 2**32:
+        raise ValueError(f"seed must be None or a whole number from 0 to 2**32 - 1, not {seed!r}")
+    return _report(_switch_on(chosen) + _seed(number, python=True, numpy=True))
 
 
 def apply_options(options: Options, *, at_import: bool) -> None:
@@ -53,9 +57,11 @@ def apply_options(options: Options, *, at_import: bool) -> None:
     # Restored generators look unseeded, and seeding them would undo the checkpoint.
     may_be_restored = not at_import and (guarantee is Guarantee.RESUME or options.first_step)
     if not may_be_restored and not is_chosen_seed(torch.initial_seed()):
-        problems += [_DRAWN_UNSEEDED] if _has_drawn_unseeded() else []
+        # Unseeded ranks draw different numbers, and so should seeded ones.
+        rank = os.environ.get("RANK") or os.environ.get("SLURM_PROCID") or ""
+        seed = int(rank) if rank.isdecimal() else 0
         # Under `tracetui record`, Python's was seeded at start-up, before the script could.
-        _seed(_rank(), python=not at_import, numpy=not numpy_is_seeded())
+        problems += _seed(seed, python=not at_import, numpy=not numpy_is_seeded())
     _report(problems)
 
 
@@ -68,13 +74,6 @@ def set_flag(key: str) -> None:
         "cudnn.benchmark": lambda: setattr(torch.backends.cudnn, "benchmark", False),
     }
     setters[key]()
-
-
-def _checked_seed(seed: int) -> int:
-    number = operator.index(seed) if hasattr(seed, "__index__") else -1
-    if isinstance(seed, bool) or not 0 <= number < 2**32:
-        raise ValueError(f"seed must be None or a whole number from 0 to 2**32 - 1, not {seed!r}")
-    return number
 
 
 def _switch_on(guarantee: Guarantee) -> list[str]:
@@ -95,8 +94,7 @@ def _switch_on(guarantee: Guarantee) -> list[str]:
         if name is None or found.standing is Standing.MET:
             continue
         if name in mode.late or found.value is None:
-            reason = mode.late.get(name, "Python has started")
-            state = f"came too late, as {reason}"
+            state = f"came too late, as {mode.late.get(name, 'Python has started')}"
         else:
             state = f"is {found.value!r}, and was left so"
         problems.append(f"{name} {state}. {need.why} Before the command, run: {need.fix}")
@@ -104,10 +102,9 @@ def _switch_on(guarantee: Guarantee) -> list[str]:
 
 
 def _already_read(variable: str) -> str | None:
-    torch = sys.modules.get("torch")
     if variable == "PYTHONHASHSEED":
         return "Python has started" if sys.flags.hash_randomization else None
-    if torch is None:
+    if sys.modules.get("torch") is None:
         return None
 
     from .fingerprint.machine import cuda_is_up, group_is_up
@@ -122,30 +119,21 @@ def _already_read(variable: str) -> str | None:
     return reason if has_read else None
 
 
-def _has_drawn_unseeded() -> bool:
-    import torch
-
-    seed = torch.initial_seed()
-    untouched = torch.Generator().manual_seed(seed).get_state()
-    return not is_chosen_seed(seed) and not torch.equal(untouched, torch.get_rng_state())
-
-
-def _rank() -> int:
-    """Unseeded ranks draw different numbers, and so should seeded ones."""
-    rank = os.environ.get("RANK") or os.environ.get("SLURM_PROCID") or ""
-    return int(rank) if rank.isdecimal() else 0
-
-
-def _seed(seed: int, *, python: bool, numpy: bool) -> None:
+def _seed(seed: int, *, python: bool, numpy: bool) -> list[str]:
+    """Returns the problem, if torch has already drawn numbers with no seed."""
     import numpy as np
     import torch
 
+    earlier = torch.initial_seed()
+    untouched = torch.Generator().manual_seed(earlier).get_state()
+    is_late = not is_chosen_seed(earlier) and not torch.equal(untouched, torch.get_rng_state())
     torch.manual_seed(seed)
     if python:
         random.seed(seed)
         mode.seeded_python = True
     if numpy:
         np.random.seed(seed)
+    return [_DRAWN_UNSEEDED] if is_late else []
 
 
 def _report(problems: list[str]) -> tuple[str, ...]:

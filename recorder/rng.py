@@ -39,10 +39,10 @@ def set_rng_state(state: Mapping[str, Any], generators: Mapping[str, object] | N
         raise ValueError("state is not a result of recorder.rng_state()")
     found = _host_generators() | _own_generators(generators)
     for name in [*found, *states]:
+        own = name.removeprefix(_OWN)
         if name not in states:
-            raise ValueError(f"the state holds no generator {name.removeprefix(_OWN)!r}")
+            raise ValueError(f"the state holds no generator {own!r}")
         if name not in found and name.startswith(_OWN):
-            own = name.removeprefix(_OWN)
             raise ValueError(f"the state holds generator {own!r}: pass it in `generators`")
     _start_devices({name.partition(":")[0] for name in states})
     found |= {name: each for name, each in _device_generators().items() if name in states}

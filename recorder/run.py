@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 from collections.abc import Iterable
 from dataclasses import replace
-from types import TracebackType
 from typing import TYPE_CHECKING
 
 from tracetui.trace.options import OPTIONS
@@ -41,12 +40,7 @@ class Run:
         self._session = lifecycle.start(self._options, model, optimizer)
         return self
 
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         from . import lifecycle
 
         session, self._session = self._session, None

@@ -1,6 +1,7 @@
 """The user's source line: the nearest frame outside PyTorch, trainers and the recorder."""
 
 import contextlib
+import functools
 import os
 import sys
 import sysconfig
@@ -15,26 +16,21 @@ STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 _internal_paths = {"tqdm/", "typing_extensions.py"}
 
 
-class _FileNames(dict[str, tuple[str, bool]]):
-    """How each file is shown, and whether a frame further out is better."""
-
-    def __missing__(self, filename: str) -> tuple[str, bool]:
-        shown = short_path(filename)
-        is_installed = filename.endswith(f"-packages{os.sep}{shown}")
-        is_internal = is_installed and shown.startswith(tuple(_internal_paths))
-        is_generated = filename == "<string>"  # such as a dataclass's __init__
-        self[filename] = shown, is_generated or is_internal
-        return self[filename]
-
-
-_file_names = _FileNames()
+@functools.cache
+def _describe_file(filename: str) -> tuple[str, bool]:
+    """How the file is shown, and whether a frame further out is better."""
+    shown = short_path(filename)
+    is_installed = filename.endswith(f"-packages{os.sep}{shown}")
+    is_internal = is_installed and shown.startswith(tuple(_internal_paths))
+    is_generated = filename == "<string>"  # such as a dataclass's __init__
+    return shown, is_generated or is_internal
 
 
 def skip_paths(prefixes: Iterable[str]) -> None:
     """Prefer other frames to those of the installed files whose paths start like this."""
     if added := set(prefixes) - _internal_paths:
         _internal_paths.update(added)
-        _file_names.clear()
+        _describe_file.cache_clear()
 
 
 def source_line(skip: int = 0) -> str | None:
@@ -42,7 +38,7 @@ def source_line(skip: int = 0) -> str | None:
     frame: FrameType | None = sys._getframe(1 + skip)
     fallback: str | None = None
     while frame is not None:
-        shown, is_internal = _file_names[frame.f_code.co_filename]
+        shown, is_internal = _describe_file(frame.f_code.co_filename)
         if shown and not is_internal:
             return f"{shown}:{frame.f_lineno}"
         if shown and fallback is None:

@@ -2,6 +2,7 @@
 
 import contextlib
 import sys
+from collections import defaultdict
 from collections.abc import Iterator
 from functools import partial
 
@@ -21,7 +22,6 @@ from .probes.backward import BackwardCapture
 from .probes.batches import BatchCapture
 from .probes.compiled.probe import CompiledCapture
 from .probes.distributed.probe import DistributedCapture
-from .probes.exits import ExitWatcher
 from .probes.fingerprint import FingerprintCapture
 from .probes.guarantee import GuaranteeWatcher
 from .probes.modules import ModuleCapture
@@ -41,7 +41,6 @@ def install(session: Session) -> None:
     ops = OpCapture(session) if session.options.level is Level.KERNEL and OPS.is_on() else None
 
     session.listen(Watchdog(session))
-    ExitWatcher(session).install()
     if ops is not None:
         ops.launches.install()
         ops.mode.wrap_backward()  # before the backward probe, so that this wrapper is innermost
@@ -89,7 +88,7 @@ class DisabledFeatures(Listener):
     def __init__(self, session: Session) -> None:
         self._session = session
         self._unchecked = list(FEATURES)
-        self._failures: list[tuple[str, CaveatKind, str]] = []
+        self._losses: dict[str, list[tuple[CaveatKind, str]]] = defaultdict(list)  # by cause
 
     @contextlib.contextmanager
     def optional(self, loss: str, kind: CaveatKind = CaveatKind.UNREAD) -> Iterator[None]:
@@ -101,18 +100,16 @@ class DisabledFeatures(Listener):
         except Exception as error:
             patches.undo(closing=True, start=patch_count)
             del listeners[listener_count:]
-            self._failures.append((f"could not be hooked ({error!r})", kind, loss))
+            self._losses[f"could not be hooked ({error!r})"].append((kind, loss))
 
     def before_write(self, step: int, part: object) -> None:
-        found, self._failures = self._failures, []
         for feature in [each for each in self._unchecked if self._is_wanted(each, step)]:
             self._unchecked.remove(feature)
             if missing := feature.missing():
-                found.append(
-                    (f"has no {missing[0].replace('|', ' or ')}", feature.kind, feature.loss)
-                )
-        for cause in dict.fromkeys(cause for cause, _, _ in found):
-            self._warn(cause, [(kind, loss) for each, kind, loss in found if each == cause])
+                cause = f"has no {missing[0].replace('|', ' or ')}"
+                self._losses[cause].append((feature.kind, feature.loss))
+        for cause in list(self._losses):
+            self._warn(f"torch {torch.__version__} {cause}", self._losses.pop(cause))
 
     def _is_wanted(self, feature: Feature, step: int) -> bool:
         return (
@@ -122,7 +119,6 @@ class DisabledFeatures(Listener):
         )
 
     def _warn(self, cause: str, losses: list[tuple[CaveatKind, str]]) -> None:
-        cause = f"torch {torch.__version__} {cause}"
         for kind, loss in losses:
             self._session.sink.caveat(kind, f"{loss}: {cause}", quietly=True)
         text = "; ".join(

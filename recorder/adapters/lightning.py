@@ -19,7 +19,5 @@ ADAPTER = Adapter(
         )
         for package in ("lightning.pytorch", "pytorch_lightning")
     ],
-    internal_paths=tuple(
-        f"{name}/" for name in (*_PACKAGES, "lightning_utilities", "torchmetrics")
-    ),
+    internal_paths=(*(f"{name}/" for name in _PACKAGES), "lightning_utilities/", "torchmetrics/"),
 )

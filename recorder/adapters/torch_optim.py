@@ -3,6 +3,9 @@
 import gc
 import sys
 from collections.abc import Mapping
+from functools import partial
+from itertools import islice
+from traceback import walk_stack
 from types import FrameType
 from typing import Any
 
@@ -36,21 +39,13 @@ class TorchUpdater(Updater):
     def defaults(self) -> Mapping[str, object]:
         return getattr(self.optimizer, "defaults", {})
 
-    def is_setup_call(self, frame: FrameType | None) -> bool:
+    def is_setup_call(self, frame: FrameType) -> bool:
         """torch.distributed.checkpoint steps an optimizer with no state, to save or load it."""
         module, function = private.CHECKPOINT_SETUP
-        for _ in range(MOST_FRAMES):
-            if frame is None:
-                break
-            if frame.f_code.co_name == function:
-                return frame.f_globals.get("__name__") == module
-            frame = frame.f_back
+        for caller, _ in islice(walk_stack(frame), MOST_FRAMES):
+            if caller.f_code.co_name == function:
+                return caller.f_globals.get("__name__") == module
         return False
-
-
-def looks_like_optimizer(candidate: object) -> bool:
-    """True too of a wrapper that no adapter knows. The optimizer inside is found as it steps."""
-    return hasattr(candidate, "param_groups")
 
 
 def live_updaters() -> list[Updater]:
@@ -83,12 +78,10 @@ def _install(updates: UpdateRecorder) -> None:
 
     for hook in before, after:
         private.hide_from_dynamo(hook.__code__, callees_too=True)
-    for name, handle in (
-        ("optimizer pre-hook", register_optimizer_step_pre_hook(before)),
-        ("optimizer post-hook", register_optimizer_step_post_hook(after)),
-    ):
-        # step() raises if a hook is removed while it goes through them.
-        updates.session.patches.add(name, handle.remove, until_close=True)
+    # step() raises if a hook is removed while it goes through them.
+    add = partial(updates.session.patches.add, until_close=True)
+    add("optimizer pre-hook", register_optimizer_step_pre_hook(before).remove)
+    add("optimizer post-hook", register_optimizer_step_post_hook(after).remove)
 
 
 ADAPTER = Adapter(

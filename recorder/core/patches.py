@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from importlib.machinery import ModuleSpec
 from types import MethodType, ModuleType
-from typing import Any
+from typing import Any, cast
 
 from ..interruptions import ignoring_failure
 from ..torch_compat import eager as private
@@ -186,8 +186,7 @@ class _ImportWatcher:
         finally:
             self._finding.discard(name)
         if spec is not None and hasattr(spec.loader, "exec_module"):
-            loader: Any = _ReportingLoader(spec.loader, lambda: self._imported(name))
-            spec.loader = loader
+            spec.loader = cast(Any, _ReportingLoader(spec.loader, lambda: self._imported(name)))
         return spec
 
 

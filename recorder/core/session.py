@@ -28,8 +28,6 @@ from .loop import LoopState
 from .patches import Patches
 from .steps import PathClaim, Steps, StopRun
 
-STOPPED = (EndKind.MAX_STEPS, EndKind.DIVERGED)
-
 
 class _InSession(Protocol):
     @property
@@ -79,7 +77,6 @@ class Session:
         self.closed = False
         self.loop = LoopState(attributes_nodes=options.level > Level.STEP)
         self.patches = Patches(on_failure=self.fail)
-        self.listeners: list[Listener] = []
         self.buffer = StepBuffer()
         self.reader = SlotReader(
             self.buffer,
@@ -89,7 +86,8 @@ class Session:
         )
         self.models = ModelRegistry()
         self.state = StateTracker(self.models, self.reader)
-        self.steps = Steps(options, sink, self.buffer, self.state, self.listeners)
+        self.steps = Steps(options, sink, self.buffer, self.state)
+        self.listeners = self.steps.listeners
         self._claim = PathClaim(options, sink, self.steps)
         self._unstarted_models: list[Model] = []  # of those that the script passed in
         self._given_updaters: list[Callable[[], Updater | None]] = []
@@ -215,20 +213,17 @@ class Session:
         for listener in self.listeners if has_failed else ():
             listener.run_failed()
         self._warn_of_unmatched_globs()
-        if not self._claim.settle(ending) or ending.kind in STOPPED:
+        if not self._claim.settle(ending) or ending.kind in (EndKind.MAX_STEPS, EndKind.DIVERGED):
             return
         if has_failed:
             self.steps.finish_failed(is_sudden=is_sudden)
-        else:
-            self._read_unused_state()
-            self.steps.finish()
-
-    def _read_unused_state(self) -> None:
-        """A run that only loads a checkpoint has a starting state all the same."""
+            return
+        # A run that only loads a checkpoint has a starting state all the same.
         if not (self.steps.holds_a_step or self.loop.has_trained):
             self.start_registered_models()
             for updater in filter(None, (reference() for reference in self._given_updaters)):
                 self.add(*self.state.start_optimizer(updater))
+        self.steps.finish()
 
     def _warn_of_unmatched_globs(self) -> None:
         names = self.models.module_names

@@ -39,14 +39,10 @@ class Steps:
     """Chooses the level, takes the snapshots and writes, at the ends that the detector finds."""
 
     def __init__(
-        self,
-        options: Options,
-        sink: Sink,
-        buffer: StepBuffer,
-        state: StateTracker,
-        listeners: list[Listener],
+        self, options: Options, sink: Sink, buffer: StepBuffer, state: StateTracker
     ) -> None:
         self.buffer = buffer
+        self.listeners: list[Listener] = []
         self.number = options.first_step or 0
         self.level = Level.STEP  # what to capture at this moment
         self.written = 0
@@ -54,7 +50,6 @@ class Steps:
         self._options = self._given_options = options
         self._sink = sink
         self._state = state
-        self._listeners = listeners
         self._detector = StepDetector(state.trainable)
         self._freezer = Freezer()
         self._keeper = Keeper(sink, "--keep")
@@ -126,7 +121,7 @@ class Steps:
         self._open()
 
     def update_begins(self, optimizer: object, parameters: set[int]) -> None:
-        for listener in self._listeners:
+        for listener in self.listeners:
             listener.update_begins()
         self._perform(self._detector.update_begins(optimizer, parameters))
         self._set_boundary(None)
@@ -138,7 +133,7 @@ class Steps:
             self._set_boundary(len(self.buffer.sites))
 
     def end_manually(self) -> None:
-        for listener in self._listeners:
+        for listener in self.listeners:
             listener.update_begins()
         self._open()
         self._set_boundary(None)  # all so far belongs to the step
@@ -183,17 +178,15 @@ class Steps:
     def _open(self) -> None:
         if not self._needs_context:
             return
-        for listener in self._listeners:
+        for listener in self.listeners:
             listener.step_begins()
         if self.untouched:
             self.untouched = False
             self._sink.note_place()
             self._sink.describe(context.fingerprint())
         self._needs_context = False
-        for name, slots in (
-            (RecordName.RNG, context.rng_states()),
-            (RecordName.SETTINGS, context.settings()),
-        ):
+        contexts = {RecordName.RNG: context.rng_states(), RecordName.SETTINGS: context.settings()}
+        for name, slots in contexts.items():
             self.buffer.add(OpenRecord(Kind.CONTEXT, Phase.DATA, Level.STEP, name, inputs=slots))
 
     def _perform(self, actions: Actions, *, can_stop: bool = True) -> None:
@@ -219,7 +212,7 @@ class Steps:
         self.number += 1
         self.written += 1
         self._set_boundary(None)
-        for listener in self._listeners:
+        for listener in self.listeners:
             listener.step_written(self.number - 1, can_stop)
         if self.written == self._options.max_steps:
             self.buffer.clear()
@@ -237,7 +230,7 @@ class Steps:
     def _write(self, count: int, end: StepEnd) -> None:
         self._has_parts = end is StepEnd.MORE
         part = self.buffer.take(count)
-        for listener in self._listeners:
+        for listener in self.listeners:
             listener.before_write(self.number, part)
         level = self._options.level_at(self.number)
         self._sink.write(self.number, level, self._freezer.freeze(part, level), end)

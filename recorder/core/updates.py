@@ -156,20 +156,18 @@ class UpdateRecorder(Listener):
         return not any(each is not None and _may_be_nonzero(each) for each in gradients)
 
     def _count_begin(self, updater: Updater) -> None:
-        session = self.session
-        session.steps.update_begins(updater.optimizer, updater.parameter_ids())
+        self.session.steps.update_begins(updater.optimizer, updater.parameter_ids())
         self.count += 1
         self._step_has_update = True
-        session.start_registered_models()
-        session.add(*session.state.start_optimizer(updater))
+        self.session.start_registered_models()
+        self.session.add(*self.session.state.start_optimizer(updater))
 
     def _count_end(self, updater: Updater) -> None:
-        session = self.session
-        session.steps.update_ended(updater.optimizer, updater.parameter_ids())
-        if not session.loop.backward_depth:
-            session.loop.begin_optimizer()
-            session.state.expect_snapshot()
-            session.follow_level()
+        self.session.steps.update_ended(updater.optimizer, updater.parameter_ids())
+        if not self.session.loop.backward_depth:
+            self.session.loop.begin_optimizer()
+            self.session.state.expect_snapshot()
+            self.session.follow_level()
 
     @guarded
     @batched()
@@ -228,10 +226,9 @@ class UpdateRecorder(Listener):
     def _read_weight_and_state(
         self, parameter: torch.Tensor, state: Mapping[torch.Tensor, object]
     ) -> list[OpenSlot]:
-        reader = self.session.reader
-        slots = reader.tensor(SlotName.PARAMETER, parameter)
+        slots = self.session.reader.tensor(SlotName.PARAMETER, parameter)
         for name, value in state_items(state, parameter):
-            slots += reader.read(name, value)
+            slots += self.session.reader.read(name, value)
         return slots
 
 

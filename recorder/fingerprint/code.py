@@ -102,9 +102,8 @@ class Imports:
         for name in sorted(modules.keys() - self._seen):
             self._seen.add(name)
             package = name.partition(".")[0]
-            if package in _OURS or package in _LISTED_APART:
-                continue
-            if file := _module_attribute(modules[name], "__file__"):
+            is_skipped = package in _OURS or package in _LISTED_APART
+            if not is_skipped and (file := _module_attribute(modules[name], "__file__")):
                 found.update(self._describe(name, package, file))
         return found
 
@@ -124,15 +123,13 @@ class Imports:
 
 def _git(folder: str, *arguments: str) -> bytes | None:
     try:
-        return subprocess.run(
+        return subprocess.check_output(
             [*_GIT, "-C", folder, *arguments],
             stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
             env={**os.environ, **_QUIET},
             timeout=GIT_SECONDS,
-            check=True,
-        ).stdout
+        )
     except (OSError, subprocess.SubprocessError):
         return None
 

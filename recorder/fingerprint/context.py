@@ -77,15 +77,11 @@ def inductor() -> Fingerprint:
 
 def fingerprint() -> Fingerprint:
     """What can be read as a run starts. The fingerprint probe adds the rest."""
-    found: Fingerprint = {}
-    for read in _flags, machine, process.environment, _seeds, process.describe_mode:
+    found = read_all({**SETTINGS, **_AT_THE_START})
+    for read in machine, process.environment, _seeds, process.describe_mode:
         with ignoring_failure():
             found |= read()
     return found
-
-
-def _flags() -> Fingerprint:
-    return read_all({**SETTINGS, **_AT_THE_START})
 
 
 def _seeds() -> Fingerprint:

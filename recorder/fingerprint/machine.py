@@ -98,8 +98,5 @@ _GROUP: Getters = {
 
 def machine() -> Fingerprint:
     # Asking about the GPU any earlier would start CUDA in a run that does not use it.
-    return {
-        **read_all(_HOST),
-        **(read_all(_GPU) if cuda_is_up() else {"gpu.model": None}),
-        **(read_all(_GROUP) if group_is_up() else {}),
-    }
+    gpu: Getters = _GPU if cuda_is_up() else {"gpu.model": lambda: None}
+    return read_all({**_HOST, **gpu, **(_GROUP if group_is_up() else {})})

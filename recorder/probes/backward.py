@@ -53,8 +53,7 @@ class BackwardCapture:
     def install(self) -> None:
         def wrap(original: Function) -> Function:
             def run_backward(roots: Any, *args: Any, **kwargs: Any) -> Any:
-                started = self._begin(roots)
-                if started is None:
+                if (started := self._begin(roots)) is None:
                     return original(roots, *args, **kwargs)
                 gradients = None
                 try:
@@ -163,8 +162,7 @@ class BackwardCapture:
         session = self.session
         previous: dict[int, list[OpenSlot]] = {}
         for each in wanted:
-            gradient = gradients[each.index] if each.index < len(gradients) else None
-            if gradient is None:
+            if each.index >= len(gradients) or (gradient := gradients[each.index]) is None:
                 continue
             same = previous.get(each.index, [])
             if len(same) == 1:  # one edge may cross several nested modules

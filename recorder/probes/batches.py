@@ -33,10 +33,8 @@ class BatchCapture:
 
     def install(self) -> None:
         patches = self.session.patches
-        if private.LoaderIterator is not None:
-            patches.wrap(
-                private.LoaderIterator, "__next__", partial(self._wrap_fetch, _DATA_LOADER)
-            )
+        if (iterator := private.LoaderIterator) is not None:
+            patches.wrap(iterator, "__next__", partial(self._wrap_fetch, _DATA_LOADER))
         for each in self._prefetchers:
             wrap_method = partial(patches.wrap_on_import, each.module, each.name)
             if each.is_generator:

@@ -15,7 +15,7 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader, get_worker_info
 
-from tracetui.job.conditions import is_chosen_seed
+from tracetui.job.guarantees import is_chosen_seed
 from tracetui.job.secrets import mask_value
 from tracetui.trace.metadata import Fingerprint, Setting
 from tracetui.trace.vocabulary import with_ordinal
@@ -54,15 +54,15 @@ class FingerprintCapture(Listener):
         self._loaders: list[Fingerprint] = []
 
     def install(self) -> None:
-        def wrap(original: Function) -> Function:
-            def iterate(loader: Any) -> Any:
-                self._describe_loader(loader)
-                return original(loader)
-
-            return iterate
-
-        self.session.patches.wrap(DataLoader, "__iter__", wrap)
+        self.session.patches.wrap(DataLoader, "__iter__", self._wrap_iter)
         self.session.listen(self)
+
+    def _wrap_iter(self, original: Function) -> Function:
+        def iterate(loader: Any) -> Any:
+            self._describe_loader(loader)
+            return original(loader)
+
+        return iterate
 
     def _add(self, read: Callable[..., Fingerprint], *arguments: object) -> None:
         """The fingerprint is only evidence, so a part that cannot be read is left out."""
@@ -145,12 +145,6 @@ def _plain(name: str, value: object) -> Setting:
     return type(value).__name__
 
 
-def _name_of(subject: object) -> str | None:
-    if subject is None:
-        return None
-    return (subject if isinstance(subject, FunctionType) else type(subject)).__qualname__
-
-
 def describe_model(name: str, root: nn.Module) -> Fingerprint:
     structure = hashlib.sha256()
     sizes: dict[int, int] = {}
@@ -192,7 +186,9 @@ def describe_loader(loader: object) -> Fingerprint:
     own = vars(loader)
     found = {key: _plain(key, own.get(key)) for key in _LOADER}
     for key in ("dataset", "sampler", "batch_sampler", "collate_fn", "worker_init_fn"):
-        found[key] = _name_of(own.get(key))
+        part = own.get(key)
+        named = part if isinstance(part, FunctionType) else type(part)
+        found[key] = None if part is None else named.__qualname__
     sampler = getattr(own.get("sampler"), "__dict__", {})
     found |= {f"sampler.{key}": _plain(key, sampler[key]) for key in _SAMPLER if key in sampler}
     generator = own.get("generator")

@@ -60,10 +60,8 @@ class GuaranteeWatcher(Listener):
     @guarded
     def _overrules(self, mode: object, warn_only: bool, caller: str) -> bool:
         if mode is False:
-            was_strict = (
-                self._uses_warn_only or not torch.is_deterministic_algorithms_warn_only_enabled()
-            )
-            self._uses_warn_only = was_strict and not warn_only
+            is_strict = not torch.is_deterministic_algorithms_warn_only_enabled()
+            self._uses_warn_only = (self._uses_warn_only or is_strict) and not warn_only
             self._note_overruled(_ALGORITHMS, False, source_line() or "the script")
         elif not caller.startswith("torch."):  # Dynamo only puts back what it found
             self._uses_warn_only = False

@@ -84,8 +84,7 @@ class ModuleCapture:
         place = session.models.get(module)
         if place is None and (parent is None or has_state(module)):
             place = session.models.find(module, merge=before_training)
-        call = self._new_call(module, place, parent)
-        if call is None:
+        if (call := self._new_call(module, place, parent)) is None:
             return None
         if place is not None:
             if before_training:
@@ -99,11 +98,10 @@ class ModuleCapture:
 
     def _adopts_thread(self, module: nn.Module) -> bool:
         """Training may run on another thread than the one that started the recording."""
-        session = self.session
         trains = torch.is_grad_enabled() and any(p.requires_grad for p in module.parameters())
-        is_adopted = trains and session.loop.adopt_thread()
+        is_adopted = trains and self.session.loop.adopt_thread()
         if trains and not is_adopted:
-            session.sink.caveat(CaveatKind.UNSEEN, "modules that ran on other threads")
+            self.session.sink.caveat(CaveatKind.UNSEEN, "modules that ran on other threads")
         return is_adopted
 
     def _new_call(
@@ -138,7 +136,8 @@ class ModuleCapture:
         record.inputs.append(_flag(SlotName.TRAINING, module.training))
         if outermost:
             record.inputs.append(_flag(SlotName.GRAD_ENABLED, torch.is_grad_enabled()))
-            if not _has_history((args, kwargs)):
+            given = (leaf for _, leaf in leaves("", (args, kwargs)))
+            if all(leaf.grad_fn is None for leaf in given if isinstance(leaf, torch.Tensor)):
                 record.phase = Phase.DATA
             session.buffer.relabel_data(record)
         if session.wants(call.module, Level.LAYER):
@@ -153,10 +152,8 @@ class ModuleCapture:
         session, loop = self.session, self.session.loop
         loop.leave_call(call)
         outermost = call.parent is None and not loop.backward_depth
-        if outermost and not loop.has_trained:
-            place = session.models.get(module)
-            if place is not None:
-                self._trial_weights[place.model] = _weight_versions(place.model)
+        if outermost and not loop.has_trained and (place := session.models.get(module)):
+            self._trial_weights[place.model] = _weight_versions(place.model)
         # No loss follows an eval or inference pass, so step level records its result.
         replaces_loss = outermost and not torch.is_grad_enabled()
         wanted = session.wants(call.module, Level.LAYER)
@@ -205,11 +202,6 @@ def _flag(name: str, value: bool) -> OpenSlot:
 
 def _rng_state() -> OpenSlot:
     return context.generator_state(SlotName.RNG, context.default_generators())
-
-
-def _has_history(value: object) -> bool:
-    found = leaves("", value)
-    return any(isinstance(leaf, torch.Tensor) and leaf.grad_fn is not None for _, leaf in found)
 
 
 def _weight_versions(model: Model) -> list[tuple[int, int]]:

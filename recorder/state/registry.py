@@ -9,7 +9,6 @@ import sys
 import weakref
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, NamedTuple
 
 from torch import fx, nn
@@ -33,10 +32,8 @@ def class_name(module: nn.Module) -> str:
     kind = type(module)
     while len(kind.__bases__) == 2:
         mixin, own = kind.__bases__
-        if not (
-            mixin.__module__.startswith("torch.distributed")
-            and kind.__module__.startswith("torch.")
-        ):
+        is_torchs = kind.__module__.startswith("torch.")
+        if not (is_torchs and mixin.__module__.startswith("torch.distributed")):
             break
         kind = own
     return kind.__name__
@@ -71,10 +68,7 @@ def named_modules(root: nn.Module) -> Iterator[tuple[str, nn.Module]]:
         name = renamed.get(id(module), name)
         yield name, module
         children = private.children(module)
-        if not children:
-            continue
-        inner = wrapped_by(module, is_root=not name)
-        if inner is not None:
+        if children and (inner := wrapped_by(module, is_root=not name)) is not None:
             pending.append((name, inner))
             continue
         for attribute, child in reversed(list(children.items())):
@@ -120,14 +114,9 @@ def _traced_class(stage: nn.Module) -> str | None:
 def _whole_model(stage: nn.Module, roots: Iterable[nn.Module]) -> nn.Module | None:
     """The model that the stage was cut from, if that is still alive."""
     own = set(map(id, stage.parameters()))
-    holders = [
-        root
-        for root in roots
-        if root is not stage
-        and not type(root).__module__.startswith((_PIPELINING, "torch.fx", "torch.export"))
-        and own
-        and own <= set(map(id, root.parameters()))
-    ]
+    generated = (_PIPELINING, "torch.fx", "torch.export")
+    others = [r for r in roots if r is not stage and not type(r).__module__.startswith(generated)]
+    holders = [root for root in others if own and own <= set(map(id, root.parameters()))]
     return max(holders, key=lambda root: len(list(root.modules())), default=None)
 
 
@@ -148,15 +137,9 @@ class Model:
     is_stage: bool = False
 
 
-def _can_share_name(stage: nn.Module, other: Model) -> bool:
-    """Whether no module with weights is in both."""
-    ours, theirs = (
-        {name for name, module in named_modules(root) if private.own_parameters(module)}
-        if root is not None
-        else set()
-        for root in (stage, other.root())
-    )
-    return ours.isdisjoint(theirs)
+def _names_with_weights(root: nn.Module | None) -> set[str]:
+    modules = () if root is None else named_modules(root)
+    return {name for name, module in modules if private.own_parameters(module)}
 
 
 class ModelRegistry:
@@ -167,7 +150,9 @@ class ModelRegistry:
         self._places: dict[int, tuple[weakref.ref[nn.Module], ModulePlace]] = {}
         self._roots: list[weakref.ref[nn.Module]] = []  # of every module tree in the process
         self._stages: list[weakref.ref[nn.Module]] = []
-        self._wrappers: dict[int, weakref.ref[nn.Module]] = {}  # by the id of what they wrap
+        self._wrappers = weakref.WeakValueDictionary[
+            int, nn.Module
+        ]()  # by the id of what they wrap
         self._scans = 0
         self.module_names: set[str] = set()
         self.merged: list[Model] = []  # ran alone, then proved parts of another
@@ -213,9 +198,12 @@ class ModelRegistry:
         is_stage = self._is_stage(root)
         own_name = self._name_stage(root) if is_stage else class_name(root)
         stem = name or own_name
-        # A rank may hold several stages of one model.
+        # A rank may hold several stages of one model: those with no weighted module in common.
         taken = {
-            m.name for m in self.known if not (is_stage and m.is_stage and _can_share_name(root, m))
+            other.name
+            for other in self.known
+            if not (is_stage and other.is_stage)
+            or _names_with_weights(root) & _names_with_weights(other.root())
         }
         candidates = (with_ordinal(stem, ordinal) for ordinal in itertools.count(1))
         name = next(each for each in candidates if each not in taken)
@@ -228,13 +216,12 @@ class ModelRegistry:
         """Also notes a wrapper that has buffers of its own."""
         inner = unwrapped(module)
         if inner is not module and private.own_buffers(module):
-            key = id(inner)
-            self._wrappers[key] = weakref.ref(module, partial(self._wrappers.pop, key))
+            self._wrappers[id(inner)] = module
         return inner
 
     def wrapper_of(self, root: nn.Module) -> nn.Module | None:
         """A wrapper with buffers of its own, such as AveragedModel with its count."""
-        wrapper = self._wrappers[id(root)]() if id(root) in self._wrappers else None
+        wrapper = self._wrappers.get(id(root))
         return wrapper if wrapper is not None and unwrapped(wrapper) is root else None
 
     def _is_stage(self, module: nn.Module) -> bool:
@@ -243,8 +230,7 @@ class ModelRegistry:
     def _name_stage(self, stage: nn.Module) -> str:
         if (traced := _traced_class(stage)) is not None:
             return traced
-        whole = _whole_model(stage, self._live_roots())
-        if whole is None:
+        if (whole := _whole_model(stage, self._live_roots())) is None:
             return class_name(stage)
         inside = set(map(id, stage.modules()))
         names = {id(module): name for name, module in named_modules(whole) if id(module) in inside}
@@ -285,14 +271,10 @@ class ModelRegistry:
 
     def _root_of(self, module: nn.Module) -> nn.Module | None:
         """The largest tree that holds the module."""
-        best: tuple[int, str] = (0, "")
-        found = None
-        for root in self._live_roots():
-            members = [each for _, each in named_modules(root)]
-            rank = (len(members), type(root).__name__)
-            if rank > best and any(each is module for each in members):
-                best, found = rank, root
-        return found
+        trees = ([each for _, each in named_modules(root)] for root in self._live_roots())
+        holders = [tree for tree in trees if any(each is module for each in tree)]
+        largest = max(holders, key=lambda tree: (len(tree), type(tree[0]).__name__), default=None)
+        return None if largest is None else largest[0]
 
     def _scan(self) -> None:
         self._scans += 1

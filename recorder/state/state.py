@@ -104,10 +104,8 @@ class StateTracker:
         """For any other object with state, such as a scaler. Nothing if it is tracked already."""
         if self._find(subject):
             return []
-        label = self.label(subject)
-        return self._read_start(
-            self._track(subject, lambda each: partial(self.reader.values, label, values_of(each)))
-        )
+        read = partial(self.reader.values, self.label(subject))
+        return self._read_start(self._track(subject, lambda each: partial(read, values_of(each))))
 
     def expect_snapshot(self) -> None:
         """After an update: read whatever is freed before the snapshot, as `main()` returns."""
