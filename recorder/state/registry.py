@@ -150,9 +150,7 @@ class ModelRegistry:
         self._places: dict[int, tuple[weakref.ref[nn.Module], ModulePlace]] = {}
         self._roots: list[weakref.ref[nn.Module]] = []  # of every module tree in the process
         self._stages: list[weakref.ref[nn.Module]] = []
-        self._wrappers = weakref.WeakValueDictionary[
-            int, nn.Module
-        ]()  # by the id of what they wrap
+        self._wrappers = weakref.WeakValueDictionary[int, nn.Module]()  # by the inner module's id
         self._scans = 0
         self.module_names: set[str] = set()
         self.merged: list[Model] = []  # ran alone, then proved parts of another
