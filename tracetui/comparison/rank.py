@@ -255,10 +255,9 @@ class RankDiff:
         following = self.shared.position(diff.number + 1)
         if not diff.only_ends_differently or following is None or not self.complete[following]:
             return False
-        try:
+        with suppress(DamagedStep):
             return undoes(diff, self.step(diff.number + 1))
-        except DamagedStep:
-            return False
+        return False
 
     def step(self, number: int) -> StepDiff:
         if number in self._kept:

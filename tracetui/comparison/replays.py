@@ -25,11 +25,9 @@ class ReplayMismatch:
 
 def replay_mismatches(side: str, trace: Trace, offset: int = 0) -> list[ReplayMismatch]:
     found = [
-        ReplayMismatch(
-            side, _place(each, op, rank, offset), op.calls, op.mismatches, each, op.results
-        )
-        for rank, each in trace.ranks.items()
-        for op in (each.replays.unstable if each.replays else ())
+        ReplayMismatch(side, _place(t, op, rank, offset), op.calls, op.mismatches, t, op.results)
+        for rank, t in trace.ranks.items()
+        for op in (t.replays.unstable if t.replays else ())
     ]
     return sorted(found, key=lambda each: each.place.step)
 

@@ -7,17 +7,17 @@ from dataclasses import dataclass, field
 
 from tracetui.job.traces import Trace
 from tracetui.trace.errors import DamagedStep
-from tracetui.trace.records import STATE_KINDS, Kind, Level, Phase, Record, Role, Slot
+from tracetui.trace.records import Kind, Level, Phase, Record, Role, Slot
 from tracetui.trace.vocabulary import SlotName, StateType
 
 from .result import RemarkCode
 from .resume import steps_worth_reading
-from .step.events import Event, Value, as_starting_state, events_of
+from .step.events import Event, Value, as_starting_state, events_of, is_starting_state
 from .step.judgement import StepDiff, full_name
 
 MOST_READS = 4_000  # of one rank's step each, in search of the step that a checkpoint holds
 
-_Key = tuple[Kind, str | None, str | None, str]  # model, module, tensor
+_State = dict[tuple[Kind, str | None, str | None, str], dict[str, "_Shards"]]  # by record, slot
 _Whole = tuple[Slot, int]
 _Box = tuple[tuple[int, ...], tuple[int, ...]]  # offsets, shape
 
@@ -55,9 +55,8 @@ class _Shards:
             sum(math.prod(shape) for _, shape in boxes) == math.prod(slot.shape)
             for (slot, _), boxes in self.boxes.items()
         )
-        return all(covered) and all(
-            slot.role is not Role.UNREAD for slot, _ in self.whole_tensors()
-        )
+        roles = (slot.role for slot, _ in self.whole_tensors())
+        return all(covered) and Role.UNREAD not in roles
 
 
 class WholeState:
@@ -65,12 +64,12 @@ class WholeState:
 
     def __init__(self, trace: Trace, step: int) -> None:
         self.trace, self.step = trace, step
-        self.tensors: dict[_Key, dict[str, _Shards]] = {}
+        self.tensors: _State = {}
         self.unread: list[int] = []
         for rank, each in trace.ranks.items():
             try:
                 if len(each.index) and step == each.index["step"][0]:
-                    events = events_of(each, each.read(step), _is_starting_state)
+                    events = events_of(each, each.read(step), is_starting_state)
                 else:
                     events = as_starting_state(each, each.read(step - 1))
             except (KeyError, DamagedStep):
@@ -98,18 +97,13 @@ class WholeState:
         }
 
 
-def _is_starting_state(record: Record) -> bool:
-    return record.kind in STATE_KINDS and record.phase is Phase.INIT
-
-
 def first_step(trace: Trace) -> int:
     return min((int(t.index["step"][0]) for t in trace.ranks.values() if len(t.index)), default=0)
 
 
 def _matching_states(a: Trace, b: Trace) -> tuple[WholeState, WholeState]:
     """Both starts; or one's start, and the step of the other that it was saved at."""
-    best = WholeState(a, first_step(a)), WholeState(b, first_step(b))
-    starts = best
+    best = starts = WholeState(a, first_step(a)), WholeState(b, first_step(b))
     score = len(starts[0].learned() & starts[1].learned())
     for original, start, is_a in (a, starts[1], True), (b, starts[0], False):
         wanted = start.learned()
@@ -178,9 +172,7 @@ def _unmatched(ours: set[_Whole], theirs: set[_Whole]) -> _Whole | None:
     return min(ours - theirs or ours, key=lambda whole: whole[1], default=None)
 
 
-def _renamed(
-    theirs: dict[_Key, dict[str, _Shards]], ours: dict[_Key, dict[str, _Shards]]
-) -> dict[_Key, dict[str, _Shards]]:
+def _renamed(theirs: _State, ours: _State) -> _State:
     """B's tensors under A's model names, which another kind of sharding may have changed."""
     mine, other = (dict.fromkeys(key[1] for key in keys) for keys in (ours, theirs))
     unpaired = [name for name in other if name not in mine], [n for n in mine if n not in other]

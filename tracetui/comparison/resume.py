@@ -55,8 +55,7 @@ def find_resume(a: RankTrace, b: RankTrace) -> Resume:
     if a.index["rollups"][0, Level.STEP] == b.index["rollups"][0, Level.STEP]:
         return Resume(int(a.index["step"][0] - b.index["step"][0]))
     for original, resumed, sign in (a, b, 1), (b, a, -1):
-        found = _search(original, resumed)
-        if found is not None:
+        if found := _search(original, resumed):
             return Resume(sign * found.offset, found.by_batches)
     return Resume()
 
@@ -97,9 +96,8 @@ def candidate_steps(
     interval = next(each for each in intervals if (stop - first) // each <= most // 4)
     likely.update(range(first - first % interval, stop, interval))
     # The step after each, since two equal batches in a row can align the runs too.
-    return sorted(
-        {step + ahead for step in likely for ahead in (0, 1) if first <= step + ahead < stop}
-    )
+    likely |= {step + 1 for step in likely}
+    return sorted(step for step in likely if first <= step < stop)
 
 
 def _updates_counted(step: Step) -> int | None:
@@ -179,9 +177,8 @@ class _StatePositions:
                 self.inputs = [place for place, slot in slots if slot.role is Role.TENSOR]
             at += len(record.inputs)
             for place, slot in enumerate(record.outputs, at) if record.kind in STATE_KINDS else ():
-                is_weight = slot.name == SlotName.PARAMETER or (
-                    slot.name == SlotName.VALUE and bool(slot.shape)
-                )
+                is_tensor_value = slot.name == SlotName.VALUE and bool(slot.shape)
+                is_weight = slot.name == SlotName.PARAMETER or is_tensor_value
                 found = self.starting if record.phase is Phase.INIT else self.ending
                 name = record.module, record.name, slot.name
                 found.append((name, place, is_weight or record.kind is Kind.OPTIMIZER_STATE))
@@ -218,12 +215,8 @@ def _moment(
 ) -> Moment:
     digests = holder.digests[[at for _, at, _ in state]].tolist()
     # Zeros say nothing about how far a run has come.
-    found = [
-        ((name, d), learned and d) for (name, _, learned), d in zip(state, digests, strict=True)
-    ]
-    return Moment(
-        number,
-        frozenset(each for each, learned in found if learned),
-        frozenset(each for each, learned in found if not learned),
-        tuple(step.digests[_POSITIONS.of(step).inputs or []].tolist()) if step else (),
-    )
+    found = [((name, d), learns and d) for (name, _, learns), d in zip(state, digests, strict=True)]
+    learned = frozenset(each for each, is_learned in found if is_learned)
+    other = frozenset(each for each, is_learned in found if not is_learned)
+    inputs = tuple(step.digests[_POSITIONS.of(step).inputs or []].tolist()) if step else ()
+    return Moment(number, learned, other, inputs)

@@ -92,15 +92,12 @@ class SharedSteps:
 def _intersect(a: IndexRows, b: IndexRows) -> tuple[Selection, Selection]:
     ours, theirs = a.span, b.span
     if ours is None or theirs is None:
-        _, in_a, in_b = np.intersect1d(a.steps, b.steps, assume_unique=True, return_indices=True)
-        return in_a, in_b
+        return np.intersect1d(a.steps, b.steps, assume_unique=True, return_indices=True)[1:]
     start, stop = max(ours.start, theirs.start), min(ours.stop, theirs.stop)
     if start >= stop:
         return slice(0, 0), slice(0, 0)
-    return (
-        slice(start - ours.start, stop - ours.start),
-        slice(start - theirs.start, stop - theirs.start),
-    )
+    in_a, in_b = (slice(start - each.start, stop - each.start) for each in (ours, theirs))
+    return in_a, in_b
 
 
 def _keep(selection: Selection, wanted: NDArray[np.bool_]) -> Selection:

@@ -65,16 +65,12 @@ class _Float:
     def _magnitude(self) -> int:
         return (1 << (self.exponent + self.fraction)) - 1
 
-    @property
-    def _infinity(self) -> int:
-        return self._magnitude >> self.fraction << self.fraction
-
     def is_nan(self, words: Words) -> NDArray[np.bool_]:
         word = words.dtype.type
         magnitude = words & word(self._magnitude)
         found: NDArray[np.bool_]
         if self.nan is _NaN.ABOVE_INFINITY:
-            found = magnitude > word(self._infinity)
+            found = magnitude > word(self._magnitude >> self.fraction << self.fraction)  # infinity
         elif self.nan is _NaN.ALL_ONES:
             found = magnitude == word(self._magnitude)
         else:
@@ -98,9 +94,9 @@ class _Float:
         return repr(value) if self.size == 8 else str(np.float32(value))
 
     def _value(self, magnitude: int) -> float:
-        if self.nan is _NaN.ABOVE_INFINITY and magnitude == self._infinity:
-            return math.inf
         exponent, fraction = divmod(magnitude, 1 << self.fraction)
+        if self.nan is _NaN.ABOVE_INFINITY and exponent == (1 << self.exponent) - 1:
+            return math.inf
         if exponent == 0 and self.fraction:
             return math.ldexp(fraction, 1 - self.bias - self.fraction)
         return math.ldexp(fraction + (1 << self.fraction), exponent - self.bias - self.fraction)
@@ -142,8 +138,7 @@ class _TensorPair:
         """The flat indices of the elements that differ, a chunk at a time."""
         for start in range(0, len(self.a), CHUNK):
             chunk = slice(start, start + CHUNK)
-            found = np.flatnonzero(self.a[chunk] != self.b[chunk])
-            if len(found):
+            if len(found := np.flatnonzero(self.a[chunk] != self.b[chunk])):
                 yield found + start
 
     def distances(self, at: NDArray[np.intp]) -> NDArray[np.uint64]:
@@ -174,10 +169,15 @@ def tensor_difference(
     pair = _TensorPair(np.frombuffer(a, word), np.frombuffer(b, word), encoding)
 
     differing = measured = most = 0
+    axes = [(size, math.prod(dims[axis + 1 :])) for axis, size in enumerate(dims)]
     box = [(size, 0) for size in dims]
     for at in pair.positions():
         differing += len(at)
-        box = _widened(box, at, dims)
+        for axis, (size, stride) in enumerate(axes):
+            low, high = box[axis]
+            if high - low < size:
+                along = at // stride % size
+                box[axis] = min(low, int(along.min())), max(high, int(along.max()) + 1)
         distances = pair.distances(at)
         measured += len(distances)
         most = max(most, int(distances.max(initial=0)))
@@ -190,7 +190,7 @@ def tensor_difference(
         elements=elements,
         differing=differing,
         box=tuple(box),
-        first_index=tuple(first // stride % size for size, stride in _strided(dims)),
+        first_index=tuple(first // stride % size for size, stride in axes),
         most_ulps=most if measured else None,
         median_ulps=_select(pair, (measured - 1) // 2, most) if measured else None,
         values=(encoding.decimal(word_a), encoding.decimal(word_b)),
@@ -220,28 +220,11 @@ def _picture(pair: _TensorPair, height: int, width: int) -> tuple[tuple[int, ...
     lengths = np.minimum(down, height - np.arange(rows) * down)
     held = np.outer(lengths, np.minimum(across, width - np.arange(columns) * across))
     if height * width > len(pair.a):
-        held[-1] = np.clip(
-            len(pair.a) - (height - 1) * width - np.arange(columns) * across, 1, across
-        )
+        last_row = len(pair.a) - (height - 1) * width
+        held[-1] = np.clip(last_row - np.arange(columns) * across, 1, across)
     counts = differing.reshape(rows, columns)
     shades = np.where(counts == held, SHADES, -(-counts * (SHADES - 1) // held))
     return tuple(map(tuple, shades.tolist()))
-
-
-def _strided(dims: tuple[int, ...]) -> list[tuple[int, int]]:
-    return [(size, math.prod(dims[axis + 1 :])) for axis, size in enumerate(dims)]
-
-
-def _widened(
-    box: list[tuple[int, int]], at: NDArray[np.intp], dims: tuple[int, ...]
-) -> list[tuple[int, int]]:
-    widened = []
-    for (low, high), (size, stride) in zip(box, _strided(dims), strict=True):
-        if high - low < size:
-            along = at // stride % size
-            low, high = min(low, int(along.min())), max(high, int(along.max()) + 1)
-        widened.append((low, high))
-    return widened
 
 
 def _select(pair: _TensorPair, rank: int, most: int) -> int:

@@ -40,9 +40,8 @@ class Comparison:
         diagnosis = diagnose(self.result)
         flags = ["--steps", spell_window(steps)] if steps else []
         flags += [word for glob in ignore for word in ("--ignore", glob)]
-        self.summary = summarise(
-            self.result, cause_of(diagnosis), diagnosis.settings, shlex.join(flags)
-        )
+        cause = cause_of(diagnosis)
+        self.summary = summarise(self.result, cause, diagnosis.settings, shlex.join(flags))
         self.ranks = self.result.ranks
         self._stretches: dict[int, tuple[Stretch, ...]] = {}
 

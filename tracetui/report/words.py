@@ -21,6 +21,16 @@ from tracetui.trace.vocabulary import ValueType
 from .summary import Cell, Row
 
 MOST_RANK_RANGES = 6
+_SUBJECTS = {
+    **dict.fromkeys([Kind.OP, Kind.COLLECTIVE], "{name}"),
+    **dict.fromkeys([Kind.INPUT, Kind.OUTPUT, Kind.GRAD_INPUT, Kind.GRAD_OUTPUT], "{module}"),
+    Kind.REDUCTION: "the reduce of {parameter}",
+    Kind.LOCAL_GRADIENT: "the local gradient of {parameter}",
+    Kind.GRAD_PARAMETER: "the backward pass of {parameter}",
+    Kind.BATCH: "the loader",
+    Kind.MARK: "mark {name}",
+    Kind.LOSS: "the loss",
+}
 
 
 def count(number: int, noun: str) -> str:
@@ -74,20 +84,9 @@ def module_words(model: str | None, module: str | None) -> str:
 
 def subject(record: Record) -> str:
     """The record, as a sentence names it."""
-    if record.kind in (Kind.OP, Kind.COLLECTIVE):
-        return record.name
-    if record.kind is Kind.REDUCTION:
-        return f"the reduce of {full_name(record)}"
-    if record.kind is Kind.LOCAL_GRADIENT:
-        return f"the local gradient of {full_name(record)}"
-    if record.kind is Kind.BATCH:
-        return "the loader"
-    if record.kind in (Kind.INPUT, Kind.OUTPUT, Kind.GRAD_INPUT, Kind.GRAD_OUTPUT):
-        return module_words(record.model, record.module)
-    if record.kind is Kind.GRAD_PARAMETER:
-        return f"the backward pass of {full_name(record)}"
-    if record.kind in (Kind.MARK, Kind.LOSS):
-        return f"mark {record.name}" if record.kind is Kind.MARK else "the loss"
+    if template := _SUBJECTS.get(record.kind):
+        module = module_words(record.model, record.module)
+        return template.format(name=record.name, parameter=full_name(record), module=module)
     is_unowned = record.module is None and record.model
     return f"{record.model}'s {record.name}" if is_unowned else full_name(record)
 
@@ -168,9 +167,7 @@ def kept_difference(
 ) -> TensorDifference | None:
     if key_a[1:] != key_b[1:] or not (a.keeps_tensors and b.keeps_tensors):
         return None
-    ours = a.tensor(key_a)
-    theirs = None if ours is None else b.tensor(key_b)
-    if ours is None or theirs is None:
+    if (ours := a.tensor(key_a)) is None or (theirs := b.tensor(key_b)) is None:
         return None
     return tensor_difference(ours, theirs, key_a.dtype, key_a.shape)
 
@@ -182,12 +179,8 @@ def _cell(value: Value | None) -> Cell | None:
     if slot.role is Role.VALUE:
         return Cell(slot.dtype, shown(value))
     described = f"{type_words(slot.dtype, slot.shape)} {slot.device}".rstrip()
-    return Cell(described, shown(value), _stats(value))
-
-
-def _stats(value: Value) -> str:
     if value.stats is None:
-        return ""
+        return Cell(described, shown(value))
     norm, largest, nans, infs = value.stats
     odd = [f"{number:,.0f} {name}" for number, name in ((nans, "NaN"), (infs, "Inf")) if number]
-    return ", ".join([f"norm {norm:.6g}", f"max {largest:.6g}", *odd])
+    return Cell(described, shown(value), ", ".join([f"norm {norm:.6g}, max {largest:.6g}", *odd]))

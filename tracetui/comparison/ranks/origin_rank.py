@@ -166,9 +166,7 @@ def _parts_of(diff: StepDiff) -> dict[CollectiveId, _Participation]:
     shared = (p for p in diff.pairs if p.is_shared and p.record.kind in COLLECTIVE_KINDS)
     found = {exchange_of(pair.event) for pair in shared}
     unequal = {exchange_of(pair.event) for pair in differing_collectives(diff.pairs)}
-    return {
-        each: _Participation(diff.number, sent.get(each), each not in unequal) for each in found
-    }
+    return {key: _Participation(diff.number, sent.get(key), key not in unequal) for key in found}
 
 
 class Lag(NamedTuple):
@@ -231,8 +229,9 @@ def groups_of_two_runs(
     groups = list(_grouped({"A": a, "B": b}, differing, first.rank))
     for at, group in enumerate(groups[:MOST_ORIGINS_LOCATED]):
         if group.role is RankRole.ORIGIN:
-            place = _own_place(diffs[group.ranks[0]]) if at else first.place
-            groups[at] = replace(group, place=place)
+            step = diffs[group.ranks[0]].first if at else None
+            place = locate(step, step.first) if step and step.first else None
+            groups[at] = replace(group, place=place if at else first.place)
     return tuple(groups)
 
 
@@ -264,11 +263,6 @@ def _grouped(
     roles, traces = list(RankRole), runs.values()
     groups = (replace(g, ranks=tuple(r), hosts=hosts_of(r, *traces)) for g, r in alike.items())
     return tuple(sorted(groups, key=lambda g: (roles.index(g.role), leading_rank not in g.ranks)))
-
-
-def _own_place(rank: RankDiff) -> Place | None:
-    diff = rank.first
-    return locate(diff, diff.first) if diff and diff.first else None
 
 
 def _lags(side: str, trace: Trace) -> dict[int, Lag]:

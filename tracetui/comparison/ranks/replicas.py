@@ -1,7 +1,7 @@
 """Checks that the ranks of one run agree: in their replicas of a weight, and their collectives."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
@@ -11,13 +11,13 @@ import numpy as np
 from tracetui.job.traces import Trace
 from tracetui.store.reading.reader import RankTrace
 from tracetui.trace.metadata import EndKind
-from tracetui.trace.records import STATE_KINDS, Kind, Phase, Record, Role
+from tracetui.trace.records import Kind, Phase, Record, Role
 from tracetui.trace.vocabulary import POINT_TO_POINT, CollectiveName, SlotName
 from tracetui.trace.window import Window
 
 from ..result import LaunchedCollective, Remark, RemarkCode
 from ..shared_steps import held_by
-from ..step.events import Value, broke_off, events_of
+from ..step.events import Value, broke_off, events_of, is_end_state, is_starting_state
 from ..step.exchanges import CollectiveId, exchange_of, members, payload
 from ..step.place import Place
 
@@ -66,9 +66,8 @@ class ReplicaMismatch:
         """Two ranks whose copies differ: the first is of the minority, if there is one."""
         minority, copies = self.minority, self.copies
         ours = minority[0] if minority else next(iter(copies))
-        return ours, next(
-            r for r in copies if r not in minority and copies[r].differs_from(copies[ours])
-        )
+        others = (r for r in copies if r not in minority and copies[r].differs_from(copies[ours]))
+        return ours, next(others)
 
     @cached_property
     def record(self) -> Record:
@@ -197,12 +196,9 @@ def _updated_weights(trace: RankTrace, step: int) -> dict[_TensorName, int] | No
 
 
 def _state(trace: RankTrace, number: int, *, at_start: bool) -> Iterator[tuple[_TensorName, Value]]:
-    if (step := trace.get(number)) is None:
-        return
-    wanted = events_of(
-        trace, step, lambda r: r.kind in STATE_KINDS and (r.phase is Phase.INIT) == at_start
-    )
-    for event in wanted:
+    step = trace.get(number)
+    wanted = is_starting_state if at_start else is_end_state
+    for event in events_of(trace, step, wanted) if step else ():
         record = event.record
         for value in event.values:
             if value.slot.role is Role.TENSOR:
@@ -254,7 +250,11 @@ def _calls(
         step = trace.get(number)
         if step and any(record.kind is Kind.COLLECTIVE for record in step.records):
             for event in events_of(trace, step, lambda r: r.kind is Kind.COLLECTIVE):
-                yield number, exchange_of(event), _call(event.record)
+                record = event.record
+                slots = payload(record) if record.name in _SAME_SIZE else ()
+                sizes = tuple((slot.dtype, slot.shape) for slot in slots)
+                call = LaunchedCollective(record.name, sizes, record.source)
+                yield number, exchange_of(event), call
     last = trace.last_position
     if last is None or last.collective in POINT_TO_POINT:  # their direction is not noted
         return
@@ -263,17 +263,9 @@ def _calls(
         yield last.step, collective, LaunchedCollective(last.collective, (), None)
 
 
-def _call(record: Record) -> LaunchedCollective:
-    slots = payload(record) if record.name in _SAME_SIZE else ()
-    return LaunchedCollective(record.name, tuple((s.dtype, s.shape) for s in slots), record.source)
-
-
-def _disagree(calls: Iterable[LaunchedCollective]) -> bool:
-    names, tensors = set(), set()
-    for call in calls:
-        names.add(CollectiveName.SEND if call.name == CollectiveName.RECV else call.name)
-        tensors.add(call.tensors)
-    return len(names) > 1 or len(tensors - {()}) > 1
+def _disagree(calls: Collection[LaunchedCollective]) -> bool:
+    names = {CollectiveName.SEND if c.name == CollectiveName.RECV else c.name for c in calls}
+    return len(names) > 1 or len({call.tensors for call in calls} - {()}) > 1
 
 
 def _grouped(by_rank: dict[int, LaunchedCollective]) -> tuple[LaunchedCollective, ...]:

@@ -92,13 +92,11 @@ def align(a: list[Event], b: list[Event]) -> list[Pair]:
         inside_a = [] if at_a is None else units_a[at_a]
         inside_b = [] if at_b is None else units_b[at_b]
         pairs.append(Pair(inside_a[0] if inside_a else None, inside_b[0] if inside_b else None))
-        pairs += _join_moved(
-            [
-                Pair(None if x is None else inside_a[x + 1], None if y is None else inside_b[y + 1])
-                for x, y in _match(inside_a[1:], inside_b[1:])
-            ],
-            lambda record: record.kind is not Kind.OP,
-        )
+        inside = [
+            Pair(None if x is None else inside_a[x + 1], None if y is None else inside_b[y + 1])
+            for x, y in _match(inside_a[1:], inside_b[1:])
+        ]
+        pairs += _join_moved(inside, lambda record: record.kind is not Kind.OP)
     pairs = _join_moved(pairs, lambda record: record.kind in _NAMED_KINDS and not record.nested)
     for position, pair in enumerate(pairs):
         pair.position = position
@@ -154,12 +152,8 @@ def _by_place(event: Event) -> Hashable:
 
 def _by_bits(event: Event) -> Hashable:
     is_op = event.record.kind is Kind.OP
-    bits = [
-        (value.digest, value.slot.shape)
-        for value in event.values
-        if (is_op and not value.is_output) or (not is_op and value.slot.role is Role.TENSOR)
-    ]
-    return _identity(event), *bits
+    values = (v for v in event.values if (not v.is_output if is_op else v.slot.role is Role.TENSOR))
+    return _identity(event), *[(value.digest, value.slot.shape) for value in values]
 
 
 def _by_everything(event: Event) -> Hashable:
@@ -170,12 +164,10 @@ _KEYS: tuple[Key, ...] = (_by_everything, _by_bits, _by_place, _by_shapes, _by_i
 
 
 def _match(a: Sequence[Event], b: Sequence[Event]) -> Iterator[tuple[int | None, int | None]]:
-    if len(a) == len(b) and all(
-        x.record is y.record or _by_place(x) == _by_place(y) for x, y in zip(a, b, strict=True)
-    ):
-        yield from ((at, at) for at in range(len(a)))
-    else:
-        yield from _match_gap(a, b, range(len(a)), range(len(b)), _KEYS)
+    same = (x.record is y.record or _by_place(x) == _by_place(y) for x, y in zip(a, b, strict=True))
+    if len(a) == len(b) and all(same):
+        return ((at, at) for at in range(len(a)))
+    return _match_gap(a, b, range(len(a)), range(len(b)), _KEYS)
 
 
 def _match_gap(
@@ -240,12 +232,6 @@ def _pair_values(pair: Pair) -> None:
     pair.differing = [(a, b) for a, b in pair.values if a and b and a.differs_from(b)]
 
 
-@dataclass
-class _ModelSignature:
-    layout: set[tuple[object, ...]] = field(default_factory=set)
-    bits: set[tuple[object, ...]] = field(default_factory=set)
-
-
 def match_model_names(a: list[Event], b: list[Event]) -> None:
     """Give B's models the names of the matching models in A.
 
@@ -253,10 +239,10 @@ def match_model_names(a: list[Event], b: list[Event]) -> None:
     """
     in_a, in_b = _models(a), _models(b)
     candidates = [
-        (-len(model.bits & candidate.bits), name != other, name, other)
-        for name, model in in_b.items()
-        for other, candidate in in_a.items()
-        if model.layout == candidate.layout
+        (-len(bits & other_bits), name != other, name, other)
+        for name, (layout, bits) in in_b.items()
+        for other, (other_layout, other_bits) in in_a.items()
+        if layout == other_layout
     ]
     names: dict[str | None, str] = {}
     for _, _, name, other in sorted(candidates):
@@ -271,15 +257,16 @@ def match_model_names(a: list[Event], b: list[Event]) -> None:
             event.record = event.record._replace(model=names[model])
 
 
-def _models(events: list[Event]) -> dict[str, _ModelSignature]:
-    found: dict[str, _ModelSignature] = defaultdict(_ModelSignature)
+def _models(events: list[Event]) -> dict[str, tuple[set[Hashable], set[Hashable]]]:
+    """The layout and the bits of each model that has state."""
+    found: dict[str, tuple[set[Hashable], set[Hashable]]] = defaultdict(lambda: (set(), set()))
     for event in events:
         record = event.record
         if record.model is None or record.kind is Kind.OP:
             continue
-        model, place = found[record.model], (record.module, record.name)
+        (layout, bits), place = found[record.model], (record.module, record.name)
         if record.kind is Kind.STATE:
-            model.layout.add((*place, *(slot.shape for slot in record.outputs)))
+            layout.add((*place, *(slot.shape for slot in record.outputs)))
         tensors = (value.digest for value in event.values if value.is_tensor)
-        model.bits.add((record.kind, record.phase, *place, *tensors))
-    return {name: model for name, model in found.items() if model.layout}
+        bits.add((record.kind, record.phase, *place, *tensors))
+    return {name: (layout, bits) for name, (layout, bits) in found.items() if layout}

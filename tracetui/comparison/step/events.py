@@ -123,6 +123,10 @@ def events_of(
     return events
 
 
+def is_starting_state(record: Record) -> bool:
+    return record.kind in STATE_KINDS and record.phase is Phase.INIT
+
+
 def is_end_state(record: Record) -> bool:
     return record.kind in STATE_KINDS and record.phase is not Phase.INIT
 

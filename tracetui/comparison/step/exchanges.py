@@ -45,10 +45,6 @@ def members(group: str) -> tuple[int, ...]:
     return ()
 
 
-def sends_other_bits(pair: Pair) -> bool:
-    return bool(pair.differing_tensors(outputs=False))
-
-
 def differing_collectives(pairs: Iterable[Pair]) -> Iterator[Pair]:
     for pair in pairs:
         if pair.record.kind in COLLECTIVE_KINDS and any(a.is_tensor for a, _ in pair.differing):
@@ -57,7 +53,7 @@ def differing_collectives(pairs: Iterable[Pair]) -> Iterator[Pair]:
 
 def differing_inputs(pairs: Iterable[Pair]) -> dict[CollectiveId, int]:
     """The collectives to which this rank gave different bits, with their first positions."""
-    sending = [pair for pair in differing_collectives(pairs) if sends_other_bits(pair)]
+    sending = [p for p in differing_collectives(pairs) if p.differing_tensors(outputs=False)]
     return {exchange_of(pair.event): pair.position for pair in reversed(sending)}
 
 

@@ -9,7 +9,7 @@ from tracetui.trace.window import name_matches
 from ..result import Status
 from .align import TENSOR_KINDS, Pair, align, match_model_names
 from .events import Event, StepSource, Value, as_starting_state, broke_off, events_of, is_end_state
-from .exchanges import differing_collectives, is_part_of_training, is_small, sends_other_bits, site
+from .exchanges import differing_collectives, is_part_of_training, is_small, site
 from .origin import Origin, OriginKind, Origins, earliest
 
 _COMPARED_WHOLE = STATE_KINDS | {Kind.MARK}  # a part that one side lacks is a difference
@@ -42,10 +42,8 @@ class StepDiff:
         only: Sequence[Sequence[str]] = (),
         ignore: Sequence[str] = (),
     ) -> None:
-        self.number = number
-        self.level = level
-        self._only = only
-        self._ignore = ignore
+        self.number, self.level = number, level
+        self._only, self._ignore = only, ignore
         self.whole = whole  # both runs completed the step
         self.suspect_collective: Pair | None = None  # a collective that may have brought `first`
         match_model_names(a, b)
@@ -61,11 +59,8 @@ class StepDiff:
         self.first = earliest(self.counted.values())
         self._blame_buffer_if_read()
 
-        in_result = [
-            origin
-            for pair, origin in self.counted.items()
-            if is_end_state(pair.record) or pair.record.kind is Kind.MARK
-        ]
+        results = (p for p in self.counted if is_end_state(p.record) or p.record.kind is Kind.MARK)
+        in_result = [self.counted[pair] for pair in results]
         updated = any(pair.is_shared and pair.record.kind is Kind.GRADIENT for pair in self.pairs)
         # A batch may be fetched in one step and used in a later one.
         fetched = any(pair.record.kind is Kind.BATCH for pair in self.counted)
@@ -82,7 +77,7 @@ class StepDiff:
         candidates = list(differing_collectives(self.pairs[: first.pair.position]))
         known = harmless() if candidates else ()
         for pair in candidates:
-            record, sends = pair.record, sends_other_bits(pair)
+            record, sends = pair.record, pair.differing_tensors(outputs=False)
             # A reduce runs beside the backward pass, which never reads its result.
             overlaps = record.phase is Phase.REDUCE and phase is Phase.BACKWARD
             if site(record) in known or (is_small(record) if sends else overlaps):
@@ -132,10 +127,9 @@ class StepDiff:
     def entry_of(self, exit_pair: Pair) -> Pair | None:
         """The INPUT of the call that an OUTPUT ends."""
         place = exit_pair.record.model, exit_pair.record.module
-        for pair in reversed(self.pairs[: exit_pair.position]):
-            if pair.record.kind is Kind.INPUT and (pair.record.model, pair.record.module) == place:
-                return pair
-        return None
+        before = reversed(self.pairs[: exit_pair.position])
+        entries = (p for p in before if p.record.kind is Kind.INPUT)
+        return next((p for p in entries if (p.record.model, p.record.module) == place), None)
 
     def status_of(self, pair: Pair, *, is_downstream: bool, is_received: bool = False) -> Status:
         """`is_downstream`: the step starts from different state, so it holds no origin."""
@@ -178,11 +172,8 @@ class StepDiff:
             elif record.kind is Kind.OP:
                 found = self._between_ops(pair)
             else:
-                found = [
-                    (a, self._origins.of_value[a])
-                    for a, b in pair.differing
-                    if a.decides or b.decides
-                ]
+                deciding = (a for a, b in pair.differing if a.decides or b.decides)
+                found = [(a, self._origins.of_value[a]) for a in deciding]
                 if record.kind in (Kind.INPUT, Kind.OUTPUT):  # garbage, unless it goes further
                     found = [(a, origin) for a, origin in found if not origin.is_garbage]
                 if record.kind in _COMPARED_WHOLE:
@@ -316,16 +307,15 @@ def diff_steps(
     return StepDiff(step_a.number, level, ours, theirs, whole=whole, only=only, ignore=ignore)
 
 
-def _starting(events: list[Event]) -> set[tuple[Kind, str | None]]:
-    return {(e.record.kind, e.record.model) for e in events if e.record.phase is Phase.INIT}
-
-
 def _state_before(
     source: StepSource, step: Step, own: list[Event], other: list[Event], *, everything: bool
 ) -> list[Event]:
     """Where the other run starts, this one's starting state is how its previous step ended."""
-    has = _starting(own)
-    needed = _starting(other) - has
+    has, other_has = (
+        {(e.record.kind, e.record.model) for e in events if e.record.phase is Phase.INIT}
+        for events in (own, other)
+    )
+    needed = other_has - has
     if not (needed or everything) or (before := source.get(step.number - 1)) is None:
         return []
     return [

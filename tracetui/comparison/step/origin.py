@@ -91,10 +91,9 @@ class Origins:
 
     def _add_collective(self, pair: Pair) -> None:
         sent = [self._observed(pair, a, b) for a, b in pair.differing_tensors(outputs=False)]
-        received = [
-            Origin(pair, OriginKind.RECEIVED, a) for a, _ in pair.differing_tensors(outputs=True)
-        ]
-        origin = self.of_op[pair] = earliest(sent) or next(iter(received), None)
+        outputs = pair.differing_tensors(outputs=True)
+        received = Origin(pair, OriginKind.RECEIVED, outputs[0][0]) if outputs else None
+        origin = self.of_op[pair] = earliest(sent) or received
         for a, b in pair.differing:
             self.of_value[a] = self.of_value[b] = origin or Origin(pair, OriginKind.OBSERVED, a)
 
@@ -167,8 +166,7 @@ class Origins:
         return found or Origin(pair, OriginKind.INHERITED, inputs[0][0])
 
     def _observed(self, pair: Pair, a: Value, b: Value) -> Origin:
-        found = self.of_input(a, b)
-        if found is not None:
+        if found := self.of_input(a, b):
             return found
         earlier = [value for value in (a.seen, b.seen) if value is not None]
         for value in earlier:

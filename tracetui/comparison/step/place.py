@@ -117,8 +117,7 @@ def observe(diff: StepDiff, origin: Origin) -> OriginKind | Seen:
     if kind is Kind.INPUT and not record.nested:
         return Seen.MODEL_INPUT
     if kind in (Kind.INPUT, Kind.GRAD_OUTPUT):
-        is_known = diff.covers(record.caller)
-        return Seen.INPUT_FROM_CALLER if is_known else Seen.OUTSIDE_INPUT
+        return Seen.INPUT_FROM_CALLER if diff.covers(record.caller) else Seen.OUTSIDE_INPUT
     if kind is not Kind.UPDATE and not diff.covers(record.module):
         return _AT_STEP_LEVEL.get(kind, Seen.STEP_STATE)
     if kind in (Kind.UPDATE, Kind.OUTPUT):
@@ -126,9 +125,8 @@ def observe(diff: StepDiff, origin: Origin) -> OriginKind | Seen:
             return Seen.RESULT
         return Seen.UNEQUAL_INPUTS if unequal else Seen.EQUAL_INPUTS
     if kind is Kind.GRADIENT:
-        if any(pair.differing_arguments() for pair in _shared_backward_passes(diff, record)):
-            return Seen.GRADIENT_NOT_CLEARED
-        return Seen.GRADIENT_CHANGED
+        added = any(pair.differing_arguments() for pair in _shared_backward_passes(diff, record))
+        return Seen.GRADIENT_NOT_CLEARED if added else Seen.GRADIENT_CHANGED
     if kind in (Kind.GRAD_INPUT, Kind.GRAD_PARAMETER):
         return Seen.BACKWARD_RESULT
     return Seen.STATE_CHANGED
@@ -141,9 +139,7 @@ def _observe_one_sided(diff: StepDiff, record: Record) -> Seen:
         return Seen.EXTRA_CALL
     if record.kind is not Kind.GRADIENT:
         return Seen.EXTRA_RECORD
-    if _shared_backward_passes(diff, record):
-        return Seen.GRADIENT_DROPPED
-    return Seen.GRADIENT_MISSING
+    return Seen.GRADIENT_DROPPED if _shared_backward_passes(diff, record) else Seen.GRADIENT_MISSING
 
 
 def unequal_inputs(diff: StepDiff, result: Pair) -> list[Value] | None:
@@ -203,11 +199,8 @@ def _owner(diff: StepDiff, origin: Origin) -> Record:
     record = origin.pair.record
     if record.kind is not Kind.OP or record.module is not None:
         return record
-    reached = [
-        pair.record
-        for pair, found in diff.counted.items()
-        if found.pair is origin.pair and pair.record.kind is not Kind.OP
-    ]
+    pairs = (pair for pair, found in diff.counted.items() if found.pair is origin.pair)
+    reached = [pair.record for pair in pairs if pair.record.kind is not Kind.OP]
     # An op over all parameters at once is placed by the first of them.
     is_one = len({each.module for each in reached}) == 1 or record.name.startswith("aten._foreach")
     return reached[0] if reached and is_one and record.phase is Phase.OPTIMIZER else record

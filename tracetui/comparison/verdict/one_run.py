@@ -90,9 +90,7 @@ def by_rank(
         alike[tuple(check(trace))].append(rank)
     # A rank with no footer was killed; those with one only failed after it.
     order = sorted(alike, key=lambda k: (ranks[alike[k][0]].ending is not None, len(alike[k])))
-    return [
-        replace(each, side=side, ranks=tuple(alike[found])) for found in order for each in found
-    ]
+    return [replace(each, side=side, ranks=tuple(alike[key])) for key in order for each in key]
 
 
 def missing_ranks(side: str, trace: Trace) -> Iterator[Remark]:
@@ -124,9 +122,8 @@ def _caveats(trace: RankTrace, kind: CaveatKind, code: RemarkCode) -> list[Remar
 
 
 def run_notes(side: str, trace: Trace, offset: int = 0) -> tuple[Remark, ...]:
-    notes = []
-    if skipped := skipped_ops(trace):
-        notes.append(Remark(RemarkCode.NOT_REPLAYED, names=skipped))
+    skipped = skipped_ops(trace)
+    notes = [Remark(RemarkCode.NOT_REPLAYED, names=skipped)] if skipped else []
     if trace.attempts > 1:
         notes.append(Remark(RemarkCode.OTHER_ATTEMPTS, count=trace.attempts))
     notes += by_rank(side, trace.ranks, _how_it_ended)
@@ -150,8 +147,7 @@ def _first_nan(trace: RankTrace, offset: int) -> Remark | None:
     """Infinities are left alone: attention masks are full of them."""
     numbers, slots, at = trace.index["step"], 0, 0
     while at < min(len(numbers), MOST_STEPS_READ_FOR_NANS) and slots < MOST_SLOTS_READ_FOR_NANS:
-        step = trace.get(int(numbers[at]))
-        if step is not None and _has_nan(step):
+        if (step := trace.get(int(numbers[at]))) and _has_nan(step):
             return _nan_in(RemarkCode.FIRST_NAN, trace, step, offset)
         at, slots = at + 1, slots + (len(step.digests) if step else 0)
     # The rest is bisected, which finds the NaNs that last.

@@ -122,7 +122,11 @@ class _Number(int):
 
 def _fields(remark: Remark, result: ComparisonResult) -> dict[str, object]:
     traces = {"A": result.a, "B": result.b or result.a}
-    runs = {side: _run(side, trace.world_size, remark.ranks) for side, trace in traces.items()}
+    runs = {side: side for side in traces}
+    for side, trace in traces.items():
+        if remark.ranks and trace.world_size > 1:
+            is_all = len(remark.ranks) == trace.world_size
+            runs[side] += f" ({'every rank' if is_all else ranks_words(remark.ranks)})"
     name, detail, steps = next(iter(remark.names), None), remark.detail or "", remark.steps
     others, more = len(remark.names) - 1, (remark.count or 1) - 1
     return {
@@ -159,12 +163,6 @@ def _fields(remark: Remark, result: ComparisonResult) -> dict[str, object]:
 
 def _first_names(names: tuple[str, ...], most: int) -> str:
     return ", ".join(names[:most]) + (f" and {len(names) - most} more" if names[most:] else "")
-
-
-def _run(side: str, world_size: int, ranks: tuple[int, ...]) -> str:
-    if world_size == 1 or not ranks:
-        return side
-    return f"{side} ({'every rank' if len(ranks) == world_size else ranks_words(ranks)})"
 
 
 def _value(value: int | StepSpan | None) -> object:

@@ -36,6 +36,8 @@ def summarise(
         tuple(message(remark, result) for remark in remarks)
         for remarks in (result.problems, result.notes, result.waived)
     )
+    reason = result.reason if result.b else None
+    quoted = message(reason, result).text if reason else ""
     return Summary(
         verdict=result.verdict,
         headline=_headline(result),
@@ -56,7 +58,7 @@ def summarise(
         problem_details=problems,
         note_details=notes,
         waived_details=waived,
-        problem_in_headline=_problem_in_headline(result),
+        problem_in_headline=quoted if reason and quoted == f"{short_form(reason, result)}." else "",
     )
 
 
@@ -70,13 +72,6 @@ def _first_finding(result: ComparisonResult) -> Finding | None:
     if result.replica_mismatch is not None:
         return replica_finding(result.replica_mismatch)
     return unstable_op(result.replay_mismatches[0]).finding
-
-
-def _problem_in_headline(result: ComparisonResult) -> str:
-    if result.b is None or (problem := result.reason) is None:
-        return ""
-    text = message(problem, result).text
-    return text if text == f"{short_form(problem, result)}." else ""
 
 
 def _run(trace: Trace) -> Run:
@@ -222,9 +217,8 @@ def _held(coverage: Coverage) -> str:
 
 def _replica_steps(coverage: Coverage) -> str:
     steps, skipped = coverage.replica_steps, coverage.replica_steps_skipped
-    if not skipped:
-        return count(steps, "step")
-    return f"{steps - skipped:,} of {count(steps, 'step')}, the last among them"
+    total = count(steps, "step")
+    return f"{steps - skipped:,} of {total}, the last among them" if skipped else total
 
 
 def _states(found: Resharding) -> str:
@@ -274,21 +268,17 @@ def _spread_words(result: ComparisonResult) -> str:
 
 
 def _rank_row(group: RankGroup, result: ComparisonResult) -> RankRow:
-    text = _in_one_run(group) if result.b is None else _in_two_runs(group, result)
+    text = _group_words(group, result)
     return RankRow(group.ranks, group.role, group.hosts, f"{text[0].upper()}{text[1:]}.")
 
 
-def _in_one_run(group: RankGroup) -> str:
+def _group_words(group: RankGroup, result: ComparisonResult) -> str:
     if group.role is RankRole.MISSING:
-        return "there is no trace"
-    if group.role is RankRole.ORIGIN:
-        return f"copies disagree from step {group.step}"
-    return _lag(group.lags[0]) if group.lags else "nothing sets it apart"
-
-
-def _in_two_runs(group: RankGroup, result: ComparisonResult) -> str:
-    if group.role is RankRole.MISSING:
-        return f"there is no trace in {' or '.join(group.missing_in)}"
+        return "there is no trace" + (f" in {' or '.join(group.missing_in)}" if result.b else "")
+    if result.b is None:
+        if group.role is RankRole.ORIGIN:
+            return f"copies disagree from step {group.step}"
+        return _lag(group.lags[0]) if group.lags else "nothing sets it apart"
     if group.role is RankRole.ORIGIN:
         place = group.place
         return f"born at step {place.step}{_place_words(place)}" if place else "born here too"
