@@ -153,17 +153,16 @@ class StepBuffer:
         """Store the slots of an added record again. Does nothing once the record has left."""
         alone = StepBuffer()
         alone.add(record)
-        replacement = alone.slots
         with self._moving_rows() as is_nested:
             if is_nested or (position := self.position(record.id)) is None:
                 return
             start, stop = self.first_row(position), self.ends[position]
-            if self.slots.ids[start:stop] != replacement.ids:
+            if self.slots.ids[start:stop] != alone.slots.ids:
                 self._rows.forget_from(start)
-            for column, cells in _pairs(self.slots, replacement):
+            for column, cells in _pairs(self.slots, alone.slots):
                 column[start:stop] = cells
             self.input_counts[position] = len(record.inputs)
-            if growth := len(replacement.ids) - (stop - start):
+            if growth := len(alone.slots.ids) - (stop - start):
                 self.ends[position:] = [end + growth for end in self.ends[position:]]
 
     def rearrange(self, start: int, positions: Iterable[int]) -> None:

@@ -18,11 +18,11 @@ MOST_TENSORS = 50_000
 
 
 class Keeper:
-    """Stores each distinct tensor once, up to a cap. `purpose` is the flag that asked."""
+    """Stores each distinct tensor once, up to a cap. `flag` is the option that asked."""
 
-    def __init__(self, sink: Sink, purpose: str) -> None:
+    def __init__(self, sink: Sink, flag: str) -> None:
         self._sink = sink
-        self._purpose = purpose
+        self._flag = flag
         self._kept: set[TensorKey] = set()
         self._room = MOST_BYTES
 
@@ -36,9 +36,7 @@ class Keeper:
         """Returns the key that the trace holds it under, or None once the cap is reached."""
         if tensor.nbytes > self._room or len(self._kept) >= MOST_TENSORS:
             cap = f"{MOST_BYTES >> 20} MiB or {MOST_TENSORS:,} tensors"
-            self._sink.caveat(
-                CaveatKind.UNSEEN, f"tensors for {self._purpose} past the cap of {cap}"
-            )
+            self._sink.caveat(CaveatKind.UNSEEN, f"tensors for {self._flag} past the cap of {cap}")
             return None
         with private.unobserved():
             dense = tensor.resolve_conj().resolve_neg().cpu().contiguous()

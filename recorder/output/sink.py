@@ -146,16 +146,12 @@ class Sink:
         self._kept.append((key, data))
 
     def write(self, step: int, level: Level, frozen: Frozen, end: StepEnd) -> None:
-        if end is StepEnd.MORE and not self.has_file and self._may_be_a_helper():
-            self._hold(step, level, frozen)
-            return
-        while self._held:
-            self._write_part(*self._held.pop(0), StepEnd.MORE)
-        self._write_part(step, level, frozen, end)
-
-    def _hold(self, step: int, level: Level, frozen: Frozen) -> None:
-        """Keep the parts of a long first step until it is clear that this process trains."""
-        if len(self._held) < MOST_HELD_PARTS:
+        """The parts of a long first step are held until it is clear that this process trains."""
+        if end is not StepEnd.MORE or self.has_file or not self._may_be_a_helper():
+            while self._held:
+                self._write_part(*self._held.pop(0), StepEnd.MORE)
+            self._write_part(step, level, frozen, end)
+        elif len(self._held) < MOST_HELD_PARTS:
             self._held.append((step, level, frozen))
         else:
             self._caveats[Caveat(CaveatKind.UNREAD, "a part of the first step was dropped")] = False

@@ -102,8 +102,7 @@ def _plain(value: Any, keeper: Keeper | None) -> Any:
         }
         if keeper is None:
             return {"empty": layout}
-        key = keeper.keep(value)
-        if key is None:
+        if (key := keeper.keep(value)) is None:
             raise _CannotWrite
         return {"tensor": {"digest": f"{key.digest:016x}", **layout}}
     if isinstance(value, list | tuple):

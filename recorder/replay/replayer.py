@@ -1,5 +1,6 @@
 """Run an op on copies of its inputs first, then compare the real result with that one."""
 
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -45,7 +46,7 @@ class Replayer:
     def __init__(self, sink: Sink) -> None:
         self._sink = sink
         self._keeper = Keeper(sink, "--replay")
-        self._calls: dict[CallSite, int] = {}
+        self._calls: Counter[CallSite] = Counter()
         self._unstable: dict[CallSite, UnstableOp] = {}
         self._unwritten: dict[int, CallSite] = {}  # by record id: first mismatches not yet written
         self._skipped: set[str] = set()
@@ -97,14 +98,13 @@ class Replayer:
                 self.skip(facts.name)
             return
         site = record.name, record.phase, record.model, record.module, record.source
-        self._calls[site] = self._calls.get(site, 0) + 1
+        self._calls[site] += 1
         unequal = next((pair for pair in pairs if not same_bits(pair[1], pair[2])), None)
         if unequal is None:
             return
         name, real, again = unequal
         record.outputs.append(value_slot(SlotName.REPLAY, ValueType.TEXT, text=REPLAY_DIFFERS))
-        known = self._unstable.get(site)
-        if known is not None:
+        if (known := self._unstable.get(site)) is not None:
             self._unstable[site] = replace(known, mismatches=known.mismatches + 1)
         elif len(self._unstable) < MOST_UNSTABLE:
             call = None
@@ -128,8 +128,7 @@ class Replayer:
             for site, each in self._unstable.items()
             if site not in open_sites
         )
-        total = sum(self._calls.values())
-        self._sink.replays = Replays(total, unstable, tuple(sorted(self._skipped)))
+        self._sink.replays = Replays(self._calls.total(), unstable, tuple(sorted(self._skipped)))
 
 
 def _is_pure(facts: OpFacts) -> bool:

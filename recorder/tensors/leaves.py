@@ -11,7 +11,6 @@ import torch
 
 MOST_DEPTH = 12
 SCALARS = (bool, int, float, complex, str, bytes, enum.Enum, np.generic, type(None))
-_ARRAYS = (torch.Tensor, np.ndarray)
 _NOT_DATA = (type, types.ModuleType, torch.nn.Module, torch.optim.Optimizer)
 
 Leaf = tuple[str, object]
@@ -43,7 +42,7 @@ def _walk(
         return
     is_sequence = isinstance(value, list | tuple | deque)
     flat = is_sequence and all(isinstance(each, SCALARS) for each in value)  # type: ignore[attr-defined]
-    if flat or isinstance(value, (*SCALARS, *_ARRAYS, set, frozenset, torch.dtype)):
+    if flat or isinstance(value, (*SCALARS, np.ndarray, set, frozenset, torch.dtype)):
         if thorough or not in_object:
             yield name, value
         return

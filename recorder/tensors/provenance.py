@@ -76,14 +76,12 @@ class Writers:
         return 0 if memory is None else memory.last(private.local_tensor(tensor))
 
     def wrote(self, tensor: torch.Tensor, slot: OpenSlot | None, *, scratch: bool = False) -> None:
-        memory = self.find(tensor)
-        if memory is not None:
+        if (memory := self.find(tensor)) is not None:
             memory.wrote(private.local_tensor(tensor), slot, scratch)
 
     def wrote_part(self, tensor: torch.Tensor, slot: OpenSlot) -> None:
         """One of several tensors in a storage, all written at once."""
-        memory = self.find(tensor)
-        if memory is not None:
+        if (memory := self.find(tensor)) is not None:
             memory.writer = memory.views[_geometry(private.local_tensor(tensor))] = slot.id
 
     def is_scratch(self, tensor: torch.Tensor) -> bool:
@@ -105,8 +103,7 @@ class Writers:
 
     def assign(self, tensor: torch.Tensor, owner: Owner) -> None:
         """Note the module whose parameter, gradient or optimizer state this is."""
-        memory = self.find(tensor)
-        if memory is not None:
+        if (memory := self.find(tensor)) is not None:
             memory.owner = owner
 
     def clear(self) -> None:

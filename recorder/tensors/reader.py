@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Callable, Iterator
 
-import torch
+from torch import Tensor
 
 from tracetui.trace.records import Placement, Role
 
@@ -29,8 +29,8 @@ class SlotReader:
         self.in_flight = InFlight()
         self.follows_ops = False
         # Gives the id of the slot that wrote a dense tensor, or 0, while ops are not followed.
-        self.find_writer: Callable[[torch.Tensor], int] | None = None
-        self.on_read: Callable[[torch.Tensor], None] | None = None  # for each dense tensor
+        self.find_writer: Callable[[Tensor], int] | None = None
+        self.on_read: Callable[[Tensor], None] | None = None  # for each dense tensor
         self._on_unread = on_unread
         self._stats = stats
         self._keeps = keeps
@@ -43,28 +43,24 @@ class SlotReader:
         *,
         at_boundary: bool = False,
         thorough: bool = False,
-        place: Callable[[torch.Tensor], Placement | None] | None = None,
+        place: Callable[[Tensor], Placement | None] | None = None,
     ) -> list[OpenSlot]:
         """Everything in a nested value. Strings are hashed: they may be the training text."""
-        if isinstance(value, torch.Tensor):
+        if isinstance(value, Tensor):
             slots = self.tensor(name, value, _TENSOR, place(value) if place else None)
             if at_boundary and len(slots) == 1:
                 self.boundaries.link(value, slots[0])
             return slots
         slots = []
         for leaf_name, leaf in leaves(name, value, thorough=thorough):
-            if isinstance(leaf, torch.Tensor):
+            if isinstance(leaf, Tensor):
                 slots += self.read(leaf_name, leaf, at_boundary=at_boundary, place=place)
             elif leaf is not None or thorough:
                 slots.append(read_value(leaf_name, leaf, show_text=False))
         return slots
 
     def tensor(
-        self,
-        name: str,
-        tensor: torch.Tensor,
-        role: Role = _TENSOR,
-        placement: Placement | None = None,
+        self, name: str, tensor: Tensor, role: Role = _TENSOR, placement: Placement | None = None
     ) -> list[OpenSlot]:
         """A tensor of any kind, linked to its writer."""
         if is_dense(tensor):
@@ -85,11 +81,7 @@ class SlotReader:
         return slots
 
     def unlinked(
-        self,
-        name: str,
-        tensor: torch.Tensor,
-        role: Role = _TENSOR,
-        placement: Placement | None = None,
+        self, name: str, tensor: Tensor, role: Role = _TENSOR, placement: Placement | None = None
     ) -> list[OpenSlot]:
         """A tensor of any kind, with no link."""
         if is_dense(tensor) or is_dense(tensor := private.local_tensor(tensor)):
@@ -97,11 +89,7 @@ class SlotReader:
         return read_tensor(name, tensor, role, self._on_unread)
 
     def dense(
-        self,
-        name: str,
-        tensor: torch.Tensor,
-        role: Role = _TENSOR,
-        placement: Placement | None = None,
+        self, name: str, tensor: Tensor, role: Role = _TENSOR, placement: Placement | None = None
     ) -> OpenSlot:
         """A tensor that the caller has found to be dense, with no link."""
         if self.on_read is not None:
@@ -114,14 +102,14 @@ class SlotReader:
             slot.tensor = tensor if self._keeps else None
         return slot
 
-    def repeat(self, slot: OpenSlot, name: str, tensor: torch.Tensor) -> OpenSlot:
+    def repeat(self, slot: OpenSlot, name: str, tensor: Tensor) -> OpenSlot:
         """The same bits at the next module boundary, without reading them twice."""
         copy = slot.copy(name)
         copy.tensor = tensor if self._keeps and is_dense(tensor) else None
         self.boundaries.link(tensor, copy)
         return copy
 
-    def overwritten(self, tensor: torch.Tensor, slot: OpenSlot | None) -> None:
+    def overwritten(self, tensor: Tensor, slot: OpenSlot | None) -> None:
         """Note that a collective writes the tensor. The slot is that collective's output."""
         self.boundaries.overwritten(tensor)
         if self.follows_ops:

@@ -53,15 +53,11 @@ _MAY_RACE = re.compile(
     r"|nll_loss2d_forward|(embedding|attention|convolution|pool|_pad|sampler|upsample|ctc).*backward"
 )
 
-_STATISTICS = frozenset({"running_mean", "running_var"})
-_UNDECLARED_WRITES = {
-    "native_batch_norm": _STATISTICS,
-    "cudnn_batch_norm": _STATISTICS,
-    "miopen_batch_norm": _STATISTICS,
-    "batch_norm_update_stats": _STATISTICS,
-    "batch_norm_gather_stats": _STATISTICS,
-    "batch_norm_gather_stats_with_counts": _STATISTICS,
-}
+# They write `running_mean` and `running_var` without declaring it.
+_STATISTICS_WRITERS = frozenset(
+    {"native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm", "batch_norm_update_stats"}
+    | {"batch_norm_gather_stats", "batch_norm_gather_stats_with_counts"}
+)
 
 # Outputs that hold workspace, padding or addresses beside what the backward pass needs.
 _SCRATCH_OUTPUTS = {
@@ -135,9 +131,9 @@ def facts_about(op: Any) -> OpFacts | None:
         return OpFacts(full_name, arguments, unread=frozenset(arguments))
 
     written = [a for a in schema.arguments if a.alias_info is not None and a.alias_info.is_write]
-    unread = {argument.name for argument in written if argument.is_out}
-    scratch = _SCRATCH_ARGUMENTS.get(name, ())
-    unread.update(scratch)
+    undeclared = {"running_mean", "running_var"} if name in _STATISTICS_WRITERS else set()
+    scratch = _SCRATCH_ARGUMENTS.get(name, set())
+    unread = {argument.name for argument in written if argument.is_out} | scratch
     if name in _PURE_WRITERS or name.endswith("_like") or name.startswith("new_"):
         unread.add("self")
     reshapes = torch.Tag.inplace_view in op.tags and name not in _ALLOCATORS
@@ -146,8 +142,7 @@ def facts_about(op: Any) -> OpFacts | None:
         full_name,
         arguments,
         unread=frozenset(unread),
-        written=frozenset(argument.name for argument in written).difference(scratch)
-        | _UNDECLARED_WRITES.get(name, frozenset()),
+        written=(frozenset(argument.name for argument in written) - scratch) | undeclared,
         scratch_outputs=frozenset(_SCRATCH_OUTPUTS.get(name, ())),
         is_view=is_view,
         reads_nothing=is_view or name in _ALLOCATORS or namespace in _ASYNCHRONOUS_NAMESPACES,

@@ -1,7 +1,7 @@
 """An op's arguments and results as slots, each linked to the op that last wrote its memory."""
 
-import weakref
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 
@@ -136,21 +136,18 @@ class _Unfilled:
 
     def __init__(self) -> None:
         # Whether an op has written a part. Until then, a kernel that we cannot see may fill it.
-        self._storages: weakref.WeakKeyDictionary[object, bool]
-        self._storages = weakref.WeakKeyDictionary()
+        self._storages: WeakKeyDictionary[object, bool] = WeakKeyDictionary()
 
     def with_holes(self, facts: OpFacts, arguments: Named) -> torch.Tensor | None:
-        """The argument whose holes, if it has any, this op skips or only moves."""
+        """For an op that `may_skip_holes`: the argument whose holes it skips or only moves."""
         if facts.name == "aten.copy_":  # circular padding copies the corners before it fills them
             target, source = arguments[0][1], arguments[1][1]
             storage = _storage(source)
             has_holes = storage is _storage(target) and storage in self._storages
-        elif facts.scatters or facts.gathers:
+        else:
             source = arguments[0][1]
             storage = _storage(source)
             has_holes = storage in self._storages and (facts.scatters or self._storages[storage])
-        else:
-            return None
         return source if has_holes and isinstance(source, torch.Tensor) else None
 
     def wrote(self, facts: OpFacts, tensor: torch.Tensor, *, has_holes: bool) -> None:

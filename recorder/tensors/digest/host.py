@@ -8,6 +8,7 @@ import ctypes
 import math
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 
 import numpy as np
 
@@ -46,12 +47,8 @@ def numpy_digest(
     return total % 2**64
 
 
-def _fastest() -> MemoryDigest:
-    try:
-        from ._native import digest
-    except ImportError:
-        return numpy_digest
-    return digest if sys.byteorder == "little" else numpy_digest
+digest_memory: MemoryDigest = numpy_digest
+with suppress(ImportError):
+    from ._native import digest
 
-
-digest_memory = _fastest()
+    digest_memory = digest if sys.byteorder == "little" else numpy_digest
