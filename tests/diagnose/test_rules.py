@@ -25,8 +25,9 @@ from tracetui.diagnose.audit.survey import OpSite
 from tracetui.diagnose.diagnosis import Diagnosis, diagnose, explain_collective, explain_replicas
 from tracetui.diagnose.generators import Draw
 from tracetui.diagnose.hazards import CATALOGUE, DeterminismLevel
-from tracetui.diagnose.ranking import Directness, Specificity, all_rules, ranked, rule
+from tracetui.diagnose.ranking import Directness, Specificity, ranked, rule
 from tracetui.diagnose.result import CauseKind, Evidence, SettingDifference, likely, shown
+from tracetui.diagnose.rules import all_rules
 from tracetui.diagnose.rules.data import DataSuspect
 from tracetui.diagnose.rules.python_values import Variation
 from tracetui.job.guarantees import check

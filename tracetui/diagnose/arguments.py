@@ -37,11 +37,9 @@ def differing_numbers(facts: Facts) -> tuple[Values, ...]:
     """The Python values that the origin got, as arguments or to make a tensor of."""
     if not facts.origin_is(OriginKind.COMPUTED, OriginKind.OBSERVED):
         return ()
-    record = facts.record
+    record, arguments = facts.record, facts.arguments
     is_number = record.name == FROM_PYTHON and not any(slot.shape for slot in record.outputs)
-    return tuple(
-        facts.origin.pair.differing if is_number and not facts.arguments else facts.arguments
-    )
+    return tuple(facts.origin.pair.differing if is_number and not arguments else arguments)
 
 
 @fact

@@ -11,7 +11,7 @@ from tracetui.trace.vocabulary import RecordName, ValueType
 
 from .facts import Facts
 from .fingerprint import setting_differences
-from .ranking import all_rules, ranked
+from .ranking import ranked
 from .result import (
     Candidate,
     CauseKind,
@@ -22,6 +22,7 @@ from .result import (
     shown,
     unexplained,
 )
+from .rules import all_rules
 from .rules.races import explain_replay, replayed_race
 
 
@@ -38,10 +39,8 @@ def diagnose(result: ComparisonResult) -> Diagnosis:
     if result.place is None:
         return Diagnosis(settings, ())
     if result.resharding:
-        diff = result.resharding.diff
-        seen = Evidence(
-            "resharded-state-differs", differing=len(diff.counted), records=len(diff.pairs)
-        )
+        counted, pairs = result.resharding.diff.counted, result.resharding.diff.pairs
+        seen = Evidence("resharded-state-differs", differing=len(counted), records=len(pairs))
         only = Candidate("reshard", shown(CauseKind.STATE, seen))
     elif result.replica_mismatch:
         only = explain_replicas(result.replica_mismatch)
@@ -83,10 +82,8 @@ def explain_collective(found: Divergence, settings: Sequence[SettingDifference])
         return Candidate("collective-unread", unexplained(seen))
     if found.unaffected_ranks:
         group = members(exchange_of(found.origin.pair.event).group)
-        some = Evidence(
-            "collective-differs-on-some-ranks",
-            ranks=tuple(sorted(set(group) - set(found.unaffected_ranks))),
-        )
+        affected = tuple(sorted(set(group) - set(found.unaffected_ranks)))
+        some = Evidence("collective-differs-on-some-ranks", ranks=affected)
         return Candidate("collective-link", likely(CauseKind.COLLECTIVE, some))
     buckets = found.diff.context(RecordName.BUCKETS)
     if buckets is not None and buckets.differing:

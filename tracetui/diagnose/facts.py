@@ -59,8 +59,7 @@ class History:
 
     def records(self, number: int) -> Iterator[Recorded]:
         """A step's records with their digests, which is far cheaper than its events."""
-        step = self.read(number)
-        if step is None:
+        if (step := self.read(number)) is None:
             return
         at = 0
         for record in step.records:
@@ -71,8 +70,7 @@ class History:
         """What the same line of the same module did in that step."""
         site = call_site(like)
         if (number, site) not in self._calls:
-            found = [each for each in self.records(number) if call_site(each[0]) == site]
-            self._calls[number, site] = found
+            self._calls[number, site] = [c for c in self.records(number) if call_site(c[0]) == site]
         return self._calls[number, site]
 
     def context(self, number: int, name: str) -> dict[str, Setting]:

@@ -72,9 +72,7 @@ def _is_a_draw(event: Event) -> bool:
         dropout = _argument(event, "dropout_p")
         return dropout is not None and bool(dropout.digest)
     training = _argument(event, "training") or _argument(event, "train")
-    if training is None:
-        return "rrelu" not in event.record.name
-    return bool(training.digest)
+    return "rrelu" not in event.record.name if training is None else bool(training.digest)
 
 
 def drew_differently(pair: Pair) -> bool:
@@ -132,10 +130,8 @@ def first_extra(ours: list[Draw], theirs: list[Draw]) -> Draw | None:
 
     Not by alignment, which pairs an extra draw with the next real one: both see the same state.
     """
-    shared = next(
-        (at for at, (x, y) in enumerate(zip(ours, theirs, strict=False)) if x != y),
-        min(len(ours), len(theirs)),
-    )
+    unlike = (at for at, (x, y) in enumerate(zip(ours, theirs, strict=False)) if x != y)
+    shared = next(unlike, min(len(ours), len(theirs)))
     ours, theirs = ours[shared:], theirs[shared:]
     extra = Counter(each.amount for each in ours) - Counter(each.amount for each in theirs)
     lines = Counter(each.source for each in ours) - Counter(each.source for each in theirs)
@@ -163,8 +159,7 @@ def differs(facts: Facts, name: str, step: int) -> bool:
 
 @fact
 def explain(facts: Facts, name: str) -> Explanation:
-    equal = _last_equal(facts, name)
-    if equal is None:
+    if (equal := _last_equal(facts, name)) is None:
         return _not_restored(facts, name) if facts.is_resumed else before_training(facts, name)
     evidence, is_shown = _what_advanced_it(facts, name, equal)
     return shown_if(is_shown and _is_readable(facts, equal), CauseKind.RNG, evidence)

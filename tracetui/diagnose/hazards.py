@@ -27,9 +27,7 @@ class DeterminismLevel(IntEnum):
 def values_of(record: Record, digests: Sequence[int]) -> dict[str, Setting]:
     """A record's inputs that are not tensors. `digests` starts at its first slot."""
     both = zip(record.inputs, digests, strict=False)
-    return {
-        slot.name: python_value(slot, digest) for slot, digest in both if slot.role is Role.VALUE
-    }
+    return {slot.name: python_value(slot, bits) for slot, bits in both if slot.role is Role.VALUE}
 
 
 @dataclass(frozen=True)

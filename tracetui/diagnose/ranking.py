@@ -17,14 +17,10 @@ A rule's place in a file never matters. To add one, put a module like this in `r
 Evidence that `report/causes/` has no wording for is shown by its code and data.
 """
 
-import functools
-import importlib
-import pkgutil
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from enum import IntEnum, auto
 
-from . import rules
 from .facts import Facts
 from .result import Candidate, Confidence, Explanation
 
@@ -84,17 +80,6 @@ def rule(
 ) -> Callable[[Explain], Rule]:
     """Make a rule of a function. One that `refines` another is under that one's guard too."""
     return lambda explain: Rule(id, directness, specificity, guard, explain, refines)
-
-
-@functools.cache
-def all_rules() -> tuple[Rule, ...]:
-    """Those of every module in `rules/`."""
-    found: dict[str, Rule] = {}
-    for module in pkgutil.iter_modules(rules.__path__, f"{rules.__name__}."):
-        for each in vars(importlib.import_module(module.name)).values():
-            if isinstance(each, Rule) and found.setdefault(each.id, each) is not each:
-                raise ValueError(f"Two cause rules have the id {each.id!r}.")
-    return tuple(found.values())
 
 
 def ranked(facts: Facts, among: Iterable[Rule]) -> tuple[Candidate, ...]:

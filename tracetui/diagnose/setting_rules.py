@@ -30,6 +30,7 @@ KERNEL_PACKAGES = frozenset(
     )
 )
 
+_RELEASES = "Kernels change between releases."
 RULES = (
     SettingRule(
         "env.*_DIR env.*_HOME env.*_FILE env.*DEBUG* env.*_LOG env.*_LOGS* env.*TIMEOUT*"
@@ -47,9 +48,7 @@ RULES = (
         "CPU kernels add in an order that follows the width of their vectors.",
         "cpu",
     ),
-    SettingRule(
-        "version.torch", _CHANGES, "Kernels change between releases.", affects_loading=True
-    ),
+    SettingRule("version.torch", _CHANGES, _RELEASES, affects_loading=True),
     SettingRule("torch.default_dtype", _CHANGES, "It sets the precision.", affects_loading=True),
     SettingRule("autocast.* torch.float32_matmul_precision", _CHANGES, "It sets the precision."),
     SettingRule(
@@ -80,12 +79,7 @@ RULES = (
         _CHANGES,
         "Kernels, and how they split their sums, follow the GPU.",
     ),
-    SettingRule(
-        "version.cuda version.hip version.cudnn",
-        _CHANGES,
-        "Kernels change between releases.",
-        "gpu",
-    ),
+    SettingRule("version.cuda version.hip version.cudnn", _CHANGES, _RELEASES, "gpu"),
     SettingRule("layout.world_size", _CHANGES, "Gradients are summed over other ranks."),
     SettingRule(
         "layout.backend env.NCCL_ALGO env.NCCL_NVLS_ENABLE",

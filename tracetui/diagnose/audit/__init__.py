@@ -101,12 +101,11 @@ def _by_rank(
     # A seed, for one, is another on each rank: the first few stand for the rest.
     variants: Counter[tuple[Severity, str]] = Counter()
     for each, numbers in ranks.items():
+        topic = each.severity, each.name or each.evidence.code
         if len(numbers) == len(surveys):
             yield each
-            continue
-        topic = each.severity, each.name or each.evidence.code
-        variants[topic] += 1
-        if variants[topic] <= MOST_VARIANTS:
+        elif variants[topic] < MOST_VARIANTS:
+            variants[topic] += 1
             yield replace(each, ranks=tuple(numbers))
 
 
@@ -174,9 +173,8 @@ def _has_every_op(trace: RankTrace, found: Survey) -> bool:
 
 def _requirements(trace: RankTrace, found: Survey, guarantee: Guarantee) -> Iterator[AuditFinding]:
     """Each at its worst: as the run began, or after a change in mid-run."""
-    worst: dict[str, tuple[Check, int | None]] = {
-        each.requirement.key: (each, None) for each in check(trace.fingerprint, guarantee)
-    }
+    worst: dict[str, tuple[Check, int | None]]
+    worst = {each.requirement.key: (each, None) for each in check(trace.fingerprint, guarantee)}
     order = list(Standing)
     for step, settings in found.settings[1:]:
         for each in check({**trace.fingerprint, **settings}, guarantee):
@@ -209,8 +207,7 @@ def _requirements(trace: RankTrace, found: Survey, guarantee: Guarantee) -> Iter
 def _saw_every_op(trace: RankTrace, found: Survey) -> bool:
     """On a GPU, code whose inside was not recorded may race."""
     has_blind_spots = any(each.kind is CaveatKind.UNSEEN for each in trace.caveats)
-    on_gpu = uses_gpu(trace.fingerprint)
-    return _has_every_op(trace, found) and not (on_gpu and has_blind_spots)
+    return _has_every_op(trace, found) and not (has_blind_spots and uses_gpu(trace.fingerprint))
 
 
 def _is_steady_on_cpu(trace: RankTrace, found: Survey, key: str) -> bool:

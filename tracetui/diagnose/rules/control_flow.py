@@ -14,14 +14,12 @@ from ..result import CauseKind, Evidence, Explanation, likely, shown, shown_if
 _MODE_DEPENDENT = ("Dropout", "BatchNorm")
 
 
-def _is_shared_op(facts: Facts) -> bool:
-    is_shared = facts.origin_is(OriginKind.INHERITED, OriginKind.COMPUTED)
-    return facts.record.kind is Kind.OP and is_shared
-
-
-@rule("input-order", Directness.SURROUNDINGS, Specificity.ONE_FAULT, _is_shared_op)
+@rule("input-order", Directness.SURROUNDINGS, Specificity.ONE_FAULT)
 def input_order(facts: Facts) -> Explanation | None:
     """The same op got the same tensors, in another order."""
+    is_shared = facts.origin_is(OriginKind.INHERITED, OriginKind.COMPUTED)
+    if facts.record.kind is not Kind.OP or not is_shared:
+        return None
     line = facts.record.name, facts.record.source
     pairs = [pair for pair in facts.diff.pairs if (pair.record.name, pair.record.source) == line]
     ours, theirs = (_outside_inputs(pairs, side) for side in (0, 1))
@@ -52,9 +50,8 @@ def code_path(facts: Facts) -> Explanation | None:
     if record.kind not in (Kind.OP, Kind.OUTPUT, Kind.GRAD_INPUT):
         return None
     code = tuple(each.key for each in facts.settings if each.key.startswith(("git.", "code.")))
-    passes = tuple(
-        sum(each.kind is Kind.LOSS for each, _ in run.records(facts.step)) for run in facts.sides
-    )
+    steps = (run.records(facts.step) for run in facts.sides)
+    passes = tuple(sum(each.kind is Kind.LOSS for each, _ in step) for step in steps)
     is_lost = facts.is_resumed and not code and _may_have_started_over(facts)
     other, commit = _counterpart(facts), facts.setting("git.commit")
     is_same = other and (record.name == other.name or record.kind is not Kind.OP)
@@ -81,8 +78,7 @@ def _may_have_started_over(facts: Facts) -> bool:
     """Whether the resumed run branches as the original did after as many steps."""
     original, like = facts.original, facts.record
     rewound = original.first + facts.step - facts.restored.first
-    then = original.read(rewound)
-    if then is None or then.level < like.level:
+    if (then := original.read(rewound)) is None or then.level < like.level:
         return True
     return len(original.calls(rewound, like)) != len(original.calls(facts.step, like))
 
@@ -127,7 +123,10 @@ def _may_follow_the_mode(facts: Facts) -> bool:
 
 @rule("train-or-eval", Directness.STATE, Specificity.ONE_FAULT, _may_follow_the_mode)
 def train_or_eval(facts: Facts) -> Explanation | None:
-    call = _enclosing_call(facts)
+    # The call of the origin's module; without modules, the last outermost call.
+    calls = (pair for pair in reversed(facts.before) if pair.record.kind is Kind.INPUT)
+    is_any = facts.diff.level is Level.STEP
+    call = next((pair for pair in calls if is_any or _is_of_origin(facts, pair)), None)
     if call is None or not added_differs(call, SlotName.TRAINING):
         return None
     outer = next((p for p in facts.diff.pairs[call.position :: -1] if not p.record.nested), call)
@@ -138,13 +137,6 @@ def train_or_eval(facts: Facts) -> Explanation | None:
         "modes-differ", call.record, a_is_training=is_training(call.a), eval_pass=eval_pass
     )
     return shown_if(matters, CauseKind.CONFIG, modes)
-
-
-def _enclosing_call(facts: Facts) -> Pair | None:
-    """The call of the origin's module; without modules, the last outermost call."""
-    calls = (pair for pair in reversed(facts.before) if pair.record.kind is Kind.INPUT)
-    is_any = facts.diff.level is Level.STEP
-    return next((pair for pair in calls if is_any or _is_of_origin(facts, pair)), None)
 
 
 def _is_of_origin(facts: Facts, pair: Pair) -> bool:

@@ -45,10 +45,8 @@ def has_workers(facts: Facts) -> bool:
 @fact
 def differing_input(facts: Facts) -> Pair | None:
     """The batch, or else the outermost call, that first differs."""
-    for pair in facts.onward:
-        if _is_model_input(pair.record) and any(is_passed(a) for a, _ in pair.differing):
-            return pair
-    return None
+    inputs = (pair for pair in facts.onward if _is_model_input(pair.record))
+    return next((pair for pair in inputs if any(is_passed(a) for a, _ in pair.differing)), None)
 
 
 def is_passed(value: Value) -> bool:
@@ -144,10 +142,8 @@ def batch_size(facts: Facts) -> Explanation | None:
         return None
     is_set = any(facts.setting(f"loader.{name}") for name in ("batch_size", "drop_last"))
     is_split = facts.step == facts.original.first and sizes[0] and not sizes[1] % sizes[0]
-    if not (is_set or is_split):
-        return None
     seen = Evidence("batch-sizes-differ", entry.record, a=a, b=b)
-    return shown_if(is_set, CauseKind.CONFIG, seen)
+    return shown_if(is_set, CauseKind.CONFIG, seen) if is_set or is_split else None
 
 
 @rule("batch-order", Directness.ORIGIN, Specificity.FEW_FAULTS, refines=data)
@@ -189,9 +185,8 @@ def data_generator(facts: Facts) -> Explanation | None:
         names.append(TORCH)
     if not names:
         return None
-    in_use = Evidence(
-        "generator-in-use", generator=names[0], seeds_the_loader=names[0] == TORCH and is_loaded
-    )
+    seeds_the_loader = names[0] == TORCH and is_loaded
+    in_use = Evidence("generator-in-use", generator=names[0], seeds_the_loader=seeds_the_loader)
     return _because(facts, in_use, *generators.explain(facts, names[0]).evidence)
 
 
@@ -206,9 +201,8 @@ def preprocessing_counter(facts: Facts) -> Explanation | None:
 @rule("loader-settings", Directness.SETTING, Specificity.FEW_FAULTS, refines=data)
 def loader_settings(facts: Facts) -> Explanation | None:
     changed = tuple(each for each in facts.settings if each.key.startswith("loader."))
-    loaders = Evidence(
-        "loaders-differ", settings=changed, workers=facts.setting("loader.num_workers")
-    )
+    workers = facts.setting("loader.num_workers")
+    loaders = Evidence("loaders-differ", settings=changed, workers=workers)
     return _because(facts, loaders) if changed else None
 
 

@@ -43,9 +43,8 @@ def compilation(facts: Facts) -> Explanation | None:
         any(_COMPILED.match(event.record.name) for event in one_side(facts.diff.pairs, side))
         for side in (0, 1)
     )
-    if a == b:
-        return None
-    return likely(CauseKind.CONFIG, Evidence("compiled-in-one-run", side="A" if a else "B"))
+    seen = Evidence("compiled-in-one-run", side="A" if a else "B")
+    return likely(CauseKind.CONFIG, seen) if a != b else None
 
 
 @rule("attention-backend", Directness.KERNEL, Specificity.FEW_FAULTS, lambda f: f.is_one_sided)
@@ -173,18 +172,16 @@ def _ops_at_origin(facts: Facts) -> set[str]:
     if record.kind is not Kind.OP or not record.name.startswith("aten."):
         return set()
     others = (pair.record for pair in facts.diff.pairs if facts.is_one_sided and not pair.is_shared)
-    return {record.name} | {
-        r.name for r in others if (r.kind, r.module) == (Kind.OP, record.module)
-    }
+    ops = (each.name for each in others if (each.kind, each.module) == (Kind.OP, record.module))
+    return {record.name, *ops}
 
 
 @rule("memory-layout", Directness.SETTING, Specificity.FEW_FAULTS, lambda f: f.place.inputs_match)
 def memory_layout(facts: Facts) -> Explanation | None:
     """Digests are blind to strides, and kernels are not."""
     for a, b in facts.entry.values if facts.entry else ():
-        if a is None or b is None or a.is_output or a.slot.role is Role.VALUE:
-            continue
-        if a.slot.strides != b.slot.strides:
+        is_input = a and not a.is_output and a.slot.role is not Role.VALUE
+        if a and b and is_input and a.slot.strides != b.slot.strides:
             tensor, ours, theirs = a.slot.name, a.slot.strides, b.slot.strides
             seen = Evidence("strides-differ", facts.call.record, tensor=tensor, a=ours, b=theirs)
             return likely(CauseKind.CONFIG, seen)

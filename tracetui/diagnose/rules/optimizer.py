@@ -74,13 +74,11 @@ def parameter_groups(facts: Facts) -> Explanation | None:
     return None
 
 
-def _is_gradient_sum(facts: Facts) -> bool:
-    is_sum = facts.record.kind is Kind.GRADIENT or facts.record.name in ("aten.add", "aten.add_")
-    return facts.place.phase is Phase.BACKWARD and is_sum
-
-
-@rule("stale-gradient", Directness.INPUT, Specificity.FEW_FAULTS, _is_gradient_sum)
+@rule("stale-gradient", Directness.INPUT, Specificity.FEW_FAULTS)
 def stale_gradient(facts: Facts) -> Explanation | None:
+    is_sum = facts.record.kind is Kind.GRADIENT or facts.record.name in ("aten.add", "aten.add_")
+    if facts.place.phase is not Phase.BACKWARD or not is_sum:
+        return None
     pairs = (pair for pair in facts.diff.pairs if pair.record.kind is Kind.GRAD_PARAMETER)
     for record, flag in ((pair.record, a) for pair in pairs for a, _ in pair.differing):
         if flag.slot.name == SlotName.ADDS_TO_EARLIER:

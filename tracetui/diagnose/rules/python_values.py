@@ -76,9 +76,8 @@ def drawn_number(facts: Facts) -> Explanation | None:
     variation = Variation.TOO_FEW_STEPS if steps < LEAST_FOR_A_CURVE else Variation.IRREGULAR
     # A number from a short list, such as a shift, is often equal by chance.
     was_equal = any(step < facts.step and not is_round(x) for step, x in series[0].items())
-    seen = Evidence(
-        "new-in-each-step", variation=variation, equal_before=facts.step if was_equal else None
-    )
+    equal_before = facts.step if was_equal else None
+    seen = Evidence("new-in-each-step", variation=variation, equal_before=equal_before)
     return likely(CauseKind.RNG, differ, seen)
 
 
@@ -113,13 +112,11 @@ def _last_item_call(facts: Facts) -> Record | None:
     return None
 
 
-def _is_made_in_python(facts: Facts) -> bool:
-    return facts.is_computed and facts.record.name == FROM_PYTHON
-
-
-@rule("python-tensor", Directness.SURROUNDINGS, Specificity.MANY_FAULTS, _is_made_in_python)
+@rule("python-tensor", Directness.SURROUNDINGS, Specificity.MANY_FAULTS, lambda f: f.is_computed)
 def python_tensor(facts: Facts) -> Explanation | None:
     record, made = facts.record, Evidence("tensor-from-python", facts.record)
+    if record.name != FROM_PYTHON:
+        return None
     if facts.is_forward and facts.hash_seed:
         return likely(CauseKind.DATA, made, Evidence("hash-seed-differs", setting=facts.hash_seed))
     if facts.is_forward and not record.nested:
@@ -175,8 +172,7 @@ def is_schedule(values: Sequence[float]) -> bool:
     levels = [value for value, _ in groupby(values)]
     if len(levels) == 1 or (len(levels) < len(values) and not _turns(_rises(levels), 0)):
         return True
-    noise = _noise(values)
-    rises = _rises(values)
+    noise, rises = _noise(values), _rises(values)
     bends = _rises(rises)
     straight = [abs(bend) <= noise for bend in bends]
     if straight and (straight[0] or 3 * sum(straight) >= len(straight)):

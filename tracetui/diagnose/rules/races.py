@@ -29,10 +29,9 @@ def explain_replay(found: ReplayMismatch, call: OpCall | None = None) -> Explana
 
 @rule("replayed-race", Directness.OP, Specificity.ONE_FAULT, lambda f: f.is_computed)
 def replayed_race(facts: Facts) -> Explanation | None:
-    here = facts.place
+    here = facts.place.op, facts.place.module, facts.place.phase
     for each in facts.replay_mismatches:
-        there = each.place
-        if (there.op, there.module, there.phase) == (here.op, here.module, here.phase):
+        if (each.place.op, each.place.module, each.place.phase) == here:
             return explain_replay(each, op_calls(facts)[each.side == "B"])
     return None
 

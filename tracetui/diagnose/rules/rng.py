@@ -25,16 +25,14 @@ def random_op(facts: Facts) -> Explanation | None:
 def explain_draw(facts: Facts, pair: Pair) -> Explanation:
     """What a random op did, and how its generator came to differ."""
     a, b = (added_value(event, SlotName.GENERATOR_SEED) for event in (pair.a, pair.b))
-    recomputed = _recomputation(facts, pair)
-    why = recomputed or (
-        _own_generator(facts, a, b) if a or b else generators.explain(facts, TORCH)
-    )
+    redrawn = _recomputation(facts, pair)
+    why = redrawn or (_own_generator(facts, a, b) if a or b else generators.explain(facts, TORCH))
     drew = Evidence(
         "op-drew-differently",
         pair.record,
         is_before_origin=pair is not facts.origin.pair,
         has_own_generator=bool(a or b),
-        is_recomputed=bool(recomputed),
+        is_recomputed=bool(redrawn),
     )
     return replace(why, evidence=(drew, *why.evidence))
 
@@ -94,18 +92,18 @@ def _own_generator(facts: Facts, a: Value | None, b: Value | None) -> Explanatio
     return likely(CauseKind.RNG, Evidence("own-generator-advanced"))
 
 
-def _is_branch_or_number(facts: Facts) -> bool:
-    return facts.is_one_sided or not all(map(is_an_option, facts.arguments))
-
-
-@rule("random-choice", Directness.ARGUMENT, Specificity.ONE_FAULT, _is_branch_or_number)
+@rule("random-choice", Directness.ARGUMENT, Specificity.ONE_FAULT)
 def random_choice(facts: Facts) -> Explanation | None:
     """A draw that went through Python, as in `if torch.rand(()) < p`, leaves no link."""
+    if not facts.is_one_sided and all(map(is_an_option, facts.arguments)):
+        return None
     earlier = (pair for pair in reversed(facts.before) if pair.record.name != generators.LOADER_OP)
     pair = next(filter(generators.drew_differently, earlier), None)
     if pair is None or is_steady(facts):
         return None
-    return likely(CauseKind.RNG, _follows_a_draw(facts, None), *explain_draw(facts, pair).evidence)
+    side = facts.origin.side if facts.is_one_sided else None
+    seen = Evidence("follows-a-draw", facts.record, side=side)
+    return likely(CauseKind.RNG, seen, *explain_draw(facts, pair).evidence)
 
 
 def _may_be_drawn_in_python(facts: Facts) -> bool:
@@ -121,18 +119,10 @@ def python_draw(facts: Facts) -> Explanation | None:
     names = generators.in_use(facts)
     if not names or is_steady(facts):
         return None
-    why = generators.explain(facts, names[0])
-    return likely(CauseKind.RNG, _follows_a_draw(facts, names[0]), *why.evidence)
-
-
-def _follows_a_draw(facts: Facts, generator: str | None) -> Evidence:
+    name, first = names[0], next(iter(facts.arguments), None)
     side = facts.origin.side if facts.is_one_sided else None
-    if generator is None:
-        return Evidence("follows-a-draw", facts.record, side=side)
-    first = next(iter(facts.arguments), None)
-    return Evidence(
-        "follows-python-draw", facts.record, argument=first, side=side, generator=generator
-    )
+    seen = Evidence("follows-python-draw", facts.record, argument=first, side=side, generator=name)
+    return likely(CauseKind.RNG, seen, *generators.explain(facts, name).evidence)
 
 
 @rule("unrecorded-draw", Directness.SURROUNDINGS, Specificity.ANY_FAULT, _lacks_ops)

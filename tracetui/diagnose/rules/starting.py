@@ -145,18 +145,17 @@ def _tie(pair: Pair, *, was_loaded: bool) -> Evidence:
 
 
 def _optimizer(facts: Facts, pairs: list[Pair]) -> Evidence:
+    records = _records(pairs)
     for side in facts.restored, facts.original:
         if not any(facts.value_in(side, both) for pair in pairs for both in pair.values):
-            return Evidence("optimizer-state-empty", records=_records(pairs), side=side.name)
+            return Evidence("optimizer-state-empty", records=records, side=side.name)
     if _are_swapped(pairs):
-        return Evidence("optimizer-state-swapped", records=_records(pairs))
+        return Evidence("optimizer-state-swapped", records=records)
     differing = [both for pair in pairs for both in pair.differing]
     values = [*(value for pair in pairs for value in pair.unshared), *(a for a, _ in differing)]
     slots = tuple(dict.fromkeys(value.slot.name for value in values))
     counts = next((both for both in differing if both[0].slot.name == "step"), None)
-    return Evidence(
-        "optimizer-state-differs", records=_records(pairs), slots=slots, step_counts=counts
-    )
+    return Evidence("optimizer-state-differs", records=records, slots=slots, step_counts=counts)
 
 
 def _are_swapped(pairs: list[Pair]) -> bool:

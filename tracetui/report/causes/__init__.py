@@ -146,9 +146,8 @@ def closer_look(facts: Facts, since: int | None = None, *, replay: bool = False)
 
 
 def _record_line(facts: Facts, side: History, name: str, window: str, shift: int) -> str:
-    flags = [window]
-    if first := side.first + shift:
-        flags.append(f"--first-step {first}")
+    first = side.first + shift
+    flags = [window, f"--first-step {first}"] if first else [window]
     flags.append(f"--max-steps {facts.step + 1 - side.first}")
     if side.trace.header.world_size > 1 and facts.place.rank is not None:
         flags.append(f"--ranks {facts.place.rank}")
