@@ -75,11 +75,8 @@ class History:
 
     def context(self, number: int, name: str) -> dict[str, Setting]:
         if (number, name) not in self._contexts:
-            found = (
-                values_of(record, digests)
-                for record, digests in self.records(number)
-                if record.kind is Kind.CONTEXT and record.name == name
-            )
+            held = (each for each in self.records(number) if each[0].kind is Kind.CONTEXT)
+            found = (values_of(record, digests) for record, digests in held if record.name == name)
             self._contexts[number, name] = next(found, {})
         return self._contexts[number, name]
 

@@ -36,10 +36,6 @@ class Draw:
     state: int = field(repr=False)  # of the generator before it
     training_dropout: ModuleName | None = None  # it drew in a pass that trains nothing
 
-    @property
-    def is_assumed(self) -> bool:
-        return self.op is None and self.module is None
-
 
 def _argument(event: Event, name: str) -> Value | None:
     return next((value for value in event.values if value.slot.name == name), None)
@@ -217,6 +213,7 @@ def _extra_draw(ours: list[Draw], theirs: list[Draw], equal: int | None) -> Evid
     a, b = first_extra(ours, theirs), first_extra(theirs, ours)
     if (draw := b or a) is None:
         return None
+    is_assumed = draw.op is None and draw.module is None
     is_one_line = a and b and (a.op, a.module, a.source) == (b.op, b.module, b.source)
     return Evidence(
         "extra-draw",
@@ -226,8 +223,8 @@ def _extra_draw(ours: list[Draw], theirs: list[Draw], equal: int | None) -> Evid
         draw_in_a=a if b and not is_one_line else None,
         is_other_amount=bool(is_one_line),
         training_dropout=None if a and b else draw.training_dropout,
-        is_loader=draw.op == LOADER_OP or draw.is_assumed,
-        is_assumed=draw.is_assumed,
+        is_loader=draw.op == LOADER_OP or is_assumed,
+        is_assumed=is_assumed,
     )
 
 

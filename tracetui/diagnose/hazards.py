@@ -296,14 +296,11 @@ def hazards_for(op: str) -> tuple[Hazard, ...]:
 def hazard_of(call: OpCall) -> Hazard | None:
     """None if the op is not known to race on this device, at this size, under these settings."""
     for row in hazards_for(call.record.name):
-        if row.device == call.device and row.applies(call) and _may_have_launched(row, call):
+        kernels = call.record.kernels if row.needs_kernel else ()
+        may_have_launched = not kernels or any(re.search(row.kernels, k.name) for k in kernels)
+        if row.device == call.device and row.applies(call) and may_have_launched:
             return None if call.mode >= _SAFE_FROM.get(row.remedy, len(DeterminismLevel)) else row
     return None
-
-
-def _may_have_launched(row: Hazard, call: OpCall) -> bool:
-    kernels = call.record.kernels if row.needs_kernel else ()
-    return not kernels or any(re.search(row.kernels, kernel.name) for kernel in kernels)
 
 
 def hazard_of_caught(op: str, call: OpCall | None) -> tuple[Hazard | None, DeterminismLevel]:

@@ -1,7 +1,6 @@
 """What a difference in each key of the fingerprint means. The first rule that fits answers."""
 
-from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from tracetui.trace.metadata import Guarantee
 
@@ -10,8 +9,7 @@ from .result import Relevance
 _CHANGES, _MAY, _HARMLESS = Relevance.CHANGES_BITS, Relevance.MAY_CHANGE_BITS, Relevance.HARMLESS
 
 
-@dataclass(frozen=True)
-class SettingRule:
+class SettingRule(NamedTuple):
     keys: str  # globs, between spaces
     relevance: Relevance
     why: str

@@ -83,8 +83,7 @@ class _SurveyReader:
         found, plan = self.found, self._plans.of(step)
         found.read += 1
         found.with_ops += step.level is Level.KERNEL and step.complete
-        bits = plan.bits(step, RecordName.SETTINGS)
-        if bits is not None and bits != self._bits:
+        if (bits := plan.bits(step, RecordName.SETTINGS)) and bits != self._bits:
             found.settings.append((self._changed_at(previous, number), values_of(*bits)))
             self._bits = bits
         if (states := plan.bits(step, RecordName.RNG)) is not None:

@@ -115,10 +115,9 @@ def data_flow(facts: Facts) -> Explanation | None:
 
 
 def _may_follow_the_mode(facts: Facts) -> bool:
-    if facts.is_computed:
-        return facts.record.phase is Phase.FORWARD and bool(facts.arguments)
     is_seen = facts.origin_is(OriginKind.ONE_SIDED, OriginKind.OBSERVED)
-    return facts.record.phase is Phase.FORWARD and is_seen
+    by_argument = facts.is_computed and bool(facts.arguments)
+    return facts.record.phase is Phase.FORWARD and (is_seen or by_argument)
 
 
 @rule("train-or-eval", Directness.STATE, Specificity.ONE_FAULT, _may_follow_the_mode)

@@ -121,13 +121,11 @@ _SCOPES = (
 # fmt: on
 
 
-def _may_follow_a_setting(facts: Facts) -> bool:
-    is_extra_module = facts.is_one_sided and facts.record.kind is Kind.OUTPUT
-    return facts.place.inputs_match is not False and not is_extra_module
-
-
-@rule("setting", Directness.SETTING, Specificity.MANY_FAULTS, _may_follow_a_setting)
+@rule("setting", Directness.SETTING, Specificity.MANY_FAULTS)
 def setting(facts: Facts) -> Explanation | None:
+    is_extra_module = facts.is_one_sided and facts.record.kind is Kind.OUTPUT
+    if facts.place.inputs_match is False or is_extra_module:
+        return None
     blamed = tuple(each for each in _changes(facts) if _is_in_scope(facts, each.key))
     op = facts.record if facts.record.kind is Kind.OP and not facts.is_one_sided else None
     differ = Evidence("settings-differ", settings=blamed, op=op)

@@ -43,10 +43,8 @@ def _changed_unused(facts: Facts, symptom: Symptom) -> bool:
     # The op reads a weight through a view, so the module's own record names it.
     calls = (pair for pair in reversed(facts.before) if pair.record.kind is Kind.INPUT)
     call = next((pair for pair in calls if pair.record.module == facts.record.module), None)
-    return call is not None and any(
-        a.slot.role is Role.HELD and not was_written(a) and not was_written(b)
-        for a, b in call.differing
-    )
+    held = (both for both in call.differing if both[0].slot.role is Role.HELD) if call else ()
+    return any(not was_written(a) and not was_written(b) for a, b in held)
 
 
 def _holds_state(record: Record) -> bool:

@@ -94,11 +94,8 @@ def _is_erratic(facts: Facts, series: tuple[Series, Series]) -> bool:
 
 
 def _is_hyperparameter(facts: Facts, series: tuple[Series, Series]) -> bool:
-    now = [abs(each[facts.step]) for each in series]
-    return any(
-        [number_in(value.slot, value.digest) for value in both] == now
-        for both in facts.diff.hyperparameter_changes()
-    )
+    now, changes = [abs(each[facts.step]) for each in series], facts.diff.hyperparameter_changes()
+    return any([number_in(value.slot, value.digest) for value in both] == now for both in changes)
 
 
 def _last_item_call(facts: Facts) -> Record | None:
@@ -192,10 +189,8 @@ def are_proportional(ours: Sequence[float], theirs: Sequence[float]) -> bool:
     low, high = ours.index(min(ours)), ours.index(max(ours))
     slope = (theirs[high] - theirs[low]) / (ours[high] - ours[low])
     noise = _noise(theirs)
-    return all(
-        abs(theirs[low] + slope * (x - ours[low]) - y) <= noise
-        for x, y in zip(ours, theirs, strict=True)
-    )
+    fitted = (theirs[low] + slope * (x - ours[low]) for x in ours)
+    return all(abs(fit - y) <= noise for fit, y in zip(fitted, theirs, strict=True))
 
 
 def is_round(value: float) -> bool:

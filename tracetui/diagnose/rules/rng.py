@@ -62,10 +62,9 @@ def _state(pair: Pair) -> Value | None:
 
 
 def _recomputation(facts: Facts, drawing: Pair) -> Explanation | None:
-    is_recomputing = drawing.record.phase is Phase.BACKWARD and any(
-        (pair.record.kind, pair.record.phase) == (Kind.INPUT, Phase.BACKWARD)
-        for pair in facts.before
-    )
+    calls = (pair.record for pair in facts.before if pair.record.kind is Kind.INPUT)
+    is_backward = drawing.record.phase is Phase.BACKWARD
+    is_recomputing = is_backward and any(call.phase is Phase.BACKWARD for call in calls)
     forward = (pair for pair in facts.before if pair.record.phase is Phase.FORWARD)
     if not is_recomputing or any(added_differs(pair, SlotName.RNG) for pair in forward):
         return None

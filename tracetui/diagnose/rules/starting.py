@@ -191,6 +191,5 @@ def _source_of_value(facts: Facts, pair: Pair) -> list[Evidence]:
             held = facts.value_in(restored, other.values[0])
             if held is not None and not held.differs_from(value):
                 model = None if other.record.model == pair.record.model else other.record.model
-                copy = Evidence("tensor-is-a-copy", pair.record, other=other.record, model=model)
-                return [copy]
+                return [Evidence("tensor-is-a-copy", pair.record, other=other.record, model=model)]
     return []
