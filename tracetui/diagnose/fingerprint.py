@@ -27,7 +27,7 @@ def setting_differences(
     found = []
     for key in keys:
         if _differs(key, ours, theirs):
-            rule = next(r for r in RULES if any(fnmatchcase(key, glob) for glob in r.keys.split()))
+            rule = next(rule for rule in RULES if _fits(rule, key))
             relevance, why = _relevance(key, rule, ours, theirs, guarantee)
             difference = SettingDifference(key, ours.get(key), theirs.get(key), relevance, why)
             found.append((list(Relevance).index(relevance), RULES.index(rule), difference))
@@ -59,6 +59,10 @@ def _loaders(fingerprint: Fingerprint) -> dict[str, Fingerprint]:
         if without_ordinal(name) == "loader":
             found.setdefault(name, {})[setting] = value
     return found
+
+
+def _fits(rule: SettingRule, key: str) -> bool:
+    return any(fnmatchcase(key, glob) for glob in rule.keys.split())
 
 
 def _differs(key: str, ours: Fingerprint, theirs: Fingerprint) -> bool:
