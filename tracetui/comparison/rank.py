@@ -270,11 +270,10 @@ class RankDiff:
 
     def _harmless_collectives(self, number: int) -> set[Hashable]:
         """Those that differed in a step in which training did not."""
-        try:
-            diff = self._decode(number)
-        except (KeyError, DamagedStep):
-            return set()
-        return set() if diff.first else {site(p.record) for p in differing_collectives(diff.pairs)}
+        with suppress(KeyError, DamagedStep):
+            if (diff := self._decode(number)).first is None:
+                return {site(pair.record) for pair in differing_collectives(diff.pairs)}
+        return set()
 
     def _read(self, number: int) -> tuple[Step, Step]:
         return self.a.read(number), self.b.read(number - self.offset)

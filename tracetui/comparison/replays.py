@@ -58,12 +58,9 @@ def steps_with_mismatches(trace: RankTrace) -> list[int]:
 
 
 def _place(trace: RankTrace, op: UnstableOp, rank: int, offset: int) -> Place:
-    step = trace.get(op.first_step)
-    launches = (
-        record.kernels
-        for record in (step.records if step else ())
-        if (record.name, record.module) == (op.op, op.module) and disagreed(record)
-    )
+    records = step.records if (step := trace.get(op.first_step)) else ()
+    calls = (record for record in records if (record.name, record.module) == (op.op, op.module))
+    launches = (record.kernels for record in calls if disagreed(record))
     return Place(
         step=op.first_step + offset,
         rank=rank,

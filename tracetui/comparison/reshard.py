@@ -101,6 +101,13 @@ def first_step(trace: Trace) -> int:
     return min((int(t.index["step"][0]) for t in trace.ranks.values() if len(t.index)), default=0)
 
 
+def _candidates(original: Trace, resumed: Trace) -> list[int]:
+    ours, theirs = original.first_rank, resumed.first_rank
+    most = max(MOST_READS // len(original.ranks), 4)
+    steps = steps_worth_reading(ours, theirs, most) if len(ours.index) and len(theirs.index) else []
+    return [step for step in reversed(steps) if step > ours.index["step"][0]]
+
+
 def _matching_states(a: Trace, b: Trace) -> tuple[WholeState, WholeState]:
     """Both starts; or one's start, and the step of the other that it was saved at."""
     best = starts = WholeState(a, first_step(a)), WholeState(b, first_step(b))
@@ -115,14 +122,6 @@ def _matching_states(a: Trace, b: Trace) -> tuple[WholeState, WholeState]:
             if score == len(wanted):
                 return best
     return best
-
-
-def _candidates(original: Trace, resumed: Trace) -> Iterator[int]:
-    ours, theirs = original.first_rank, resumed.first_rank
-    if len(ours.index) and len(theirs.index):
-        most = max(MOST_READS // len(original.ranks), 4)
-        steps = steps_worth_reading(ours, theirs, most)
-        yield from (step for step in reversed(steps) if step > ours.index["step"][0])
 
 
 class Resharding:

@@ -73,8 +73,7 @@ class SharedSteps:
         return self.a.rows[name][self._in_a], self.b.rows[name][self._in_b]
 
     def same(self, name: str) -> NDArray[np.bool_]:
-        same: NDArray[np.bool_] = np.equal(*self.columns(name))
-        return same
+        return np.asarray(np.equal(*self.columns(name)))
 
     def proven_equal(self) -> NDArray[np.bool_]:
         """Which steps have equal hashes, at the closest level that both sides have."""

@@ -68,14 +68,11 @@ class _Float:
     def is_nan(self, words: Words) -> NDArray[np.bool_]:
         word = words.dtype.type
         magnitude = words & word(self._magnitude)
-        found: NDArray[np.bool_]
         if self.nan is _NaN.ABOVE_INFINITY:
-            found = magnitude > word(self._magnitude >> self.fraction << self.fraction)  # infinity
-        elif self.nan is _NaN.ALL_ONES:
-            found = magnitude == word(self._magnitude)
-        else:
-            found = words == word(_top_bit(self.size))
-        return found
+            return magnitude > word(self._magnitude >> self.fraction << self.fraction)  # infinity
+        if self.nan is _NaN.ALL_ONES:
+            return np.asarray(magnitude == word(self._magnitude))
+        return np.asarray(words == word(_top_bit(self.size)))
 
     def ordered(self, words: Words) -> Words:
         if self._magnitude & _top_bit(self.size):  # no sign bit
@@ -146,8 +143,7 @@ class _TensorPair:
         a, b, encoding = self.a[at], self.b[at], self.encoding
         comparable = ~(encoding.is_nan(a) | encoding.is_nan(b))
         x, y = encoding.ordered(a[comparable]), encoding.ordered(b[comparable])
-        distances: NDArray[np.uint64] = (np.maximum(x, y) - np.minimum(x, y)).astype(np.uint64)
-        return distances
+        return np.asarray(np.maximum(x, y) - np.minimum(x, y), np.uint64)
 
 
 def tensor_difference(

@@ -1,7 +1,8 @@
 """The entry point for commands and the UI: compare, diagnose, and word the result."""
 
 import shlex
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import cache, partial
 
 from tracetui.comparison.engine import compare_traces, one_sided_step, stretches
 from tracetui.comparison.result import Status, Stretch
@@ -43,7 +44,8 @@ class Comparison:
         cause = cause_of(diagnosis)
         self.summary = summarise(self.result, cause, diagnosis.settings, shlex.join(flags))
         self.ranks = self.result.ranks
-        self._stretches: dict[int, tuple[Stretch, ...]] = {}
+        self.stretches: Callable[[int], tuple[Stretch, ...]]  # of a rank
+        self.stretches = cache(partial(stretches, self.result))
 
     def traces(self, rank: int) -> tuple[RankTrace | None, RankTrace | None]:
         """A's and B's. B's step number plus `summary.compared.offset` is A's."""
@@ -56,12 +58,6 @@ class Comparison:
         if start is not None and step == start.diff.number:
             return start.diff
         return self.result.rank_diffs[rank].step(step)
-
-    def stretches(self, rank: int) -> tuple[Stretch, ...]:
-        """Every step of either side, in order, with runs of one status folded."""
-        if rank not in self._stretches:
-            self._stretches[rank] = stretches(self.result, rank)
-        return self._stretches[rank]
 
     def tree(self, step: int, rank: int) -> Node:
         """Decode one step. Damage gives an UNREADABLE node, never an exception."""

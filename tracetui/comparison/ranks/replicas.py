@@ -27,12 +27,8 @@ LEAST_STEPS = 2
 MOST_STEPS_WITHOUT_UPDATE = 32
 LAST_STEPS_READ = 3
 MOST_RANKS_READ_IF_FINISHED = 64
-# Other collectives may take tensors of different sizes on different ranks.
-_SAME_SIZE = POINT_TO_POINT | {
-    CollectiveName.ALL_REDUCE,
-    CollectiveName.BROADCAST,
-    CollectiveName.REDUCE,
-}
+# Other collectives, sends and receives apart, may take tensors of different sizes on each rank.
+_SAME_SIZE = {CollectiveName.ALL_REDUCE, CollectiveName.BROADCAST, CollectiveName.REDUCE}
 
 
 class _TensorName(NamedTuple):
@@ -179,20 +175,13 @@ def _starts_with_eval(trace: RankTrace, number: int) -> bool:
 
 def _updated_weights(trace: RankTrace, step: int) -> dict[_TensorName, int] | None:
     """The undeclared weights that this step changed. None if there is no such weight to watch."""
-    ends = [
-        (name, value)
-        for name, value in _state(trace, step, at_start=False)
-        if name.slot == SlotName.PARAMETER and value.slot.placement is None
-    ]
+    state = _state(trace, step, at_start=False)
+    ends = [(n, v) for n, v in state if n.slot == SlotName.PARAMETER and v.slot.placement is None]
     if not ends:
         return None
     before = dict(_state(trace, step, at_start=True))
     before = before or dict(_state(trace, step - 1, at_start=False))
-    return {
-        name: value.digest
-        for name, value in ends
-        if name in before and value.digest not in (0, before[name].digest)
-    }
+    return {n: v.digest for n, v in ends if n in before and v.digest not in (0, before[n].digest)}
 
 
 def _state(trace: RankTrace, number: int, *, at_start: bool) -> Iterator[tuple[_TensorName, Value]]:
@@ -233,8 +222,12 @@ def collective_mismatch(side: str, trace: Trace, also: Iterable[int] = ()) -> li
             if launched[rank, group, sender] <= (number or 0) and _finished(ranks[rank])
         )
         if absent or _disagree(by_rank.values()):
+            alike: dict[LaunchedCollective, list[int]] = defaultdict(list)
+            for rank, call in by_rank.items():
+                alike[call].append(rank)
+            grouped = tuple(replace(call, ranks=tuple(who)) for call, who in alike.items())
             found = Remark(RemarkCode.COLLECTIVE_MISMATCH, side, absent, step, detail=group)
-            return [replace(found, count=number, calls=_grouped(by_rank))]
+            return [replace(found, count=number, calls=grouped)]
     return []
 
 
@@ -251,7 +244,7 @@ def _calls(
         if step and any(record.kind is Kind.COLLECTIVE for record in step.records):
             for event in events_of(trace, step, lambda r: r.kind is Kind.COLLECTIVE):
                 record = event.record
-                slots = payload(record) if record.name in _SAME_SIZE else ()
+                slots = payload(record) if record.name in _SAME_SIZE | POINT_TO_POINT else ()
                 sizes = tuple((slot.dtype, slot.shape) for slot in slots)
                 call = LaunchedCollective(record.name, sizes, record.source)
                 yield number, exchange_of(event), call
@@ -266,10 +259,3 @@ def _calls(
 def _disagree(calls: Collection[LaunchedCollective]) -> bool:
     names = {CollectiveName.SEND if c.name == CollectiveName.RECV else c.name for c in calls}
     return len(names) > 1 or len({call.tensors for call in calls} - {()}) > 1
-
-
-def _grouped(by_rank: dict[int, LaunchedCollective]) -> tuple[LaunchedCollective, ...]:
-    alike: dict[LaunchedCollective, list[int]] = defaultdict(list)
-    for rank, call in by_rank.items():
-        alike[call].append(rank)
-    return tuple(replace(call, ranks=tuple(ranks)) for call, ranks in alike.items())

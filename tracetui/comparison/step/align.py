@@ -226,8 +226,7 @@ def _pair_values(pair: Pair) -> None:
     for key, value in _keyed_values(pair.b):
         theirs[key].append(value)
     for key, value in _keyed_values(pair.a):
-        candidates = theirs.get(key)
-        pair.values.append((value, candidates.popleft() if candidates else None))
+        pair.values.append((value, theirs[key].popleft() if theirs[key] else None))
     pair.values += [(None, value) for rest in theirs.values() for value in rest]
     pair.differing = [(a, b) for a, b in pair.values if a and b and a.differs_from(b)]
 
@@ -252,8 +251,7 @@ def match_model_names(a: list[Event], b: list[Event]) -> None:
         if name not in names and name in names.values():
             names[name] = f"{name} of B"
     for event in b:
-        model = event.record.model
-        if names.get(model, model) != model:
+        if (model := event.record.model) in names and names[model] != model:
             event.record = event.record._replace(model=names[model])
 
 

@@ -81,8 +81,7 @@ class Event:
 
     def added(self, name: str) -> Value | None:
         """The recorder's own value of this name, and never a user's argument that shares it."""
-        at = find_added(self.record, name)
-        return None if at is None else self.values[at]
+        return None if (at := find_added(self.record, name)) is None else self.values[at]
 
     @property
     def is_view(self) -> bool:

@@ -17,11 +17,14 @@ _COMPARED_WHOLE = STATE_KINDS | {Kind.MARK}  # a part that one side lacks is a d
 
 def full_name(record: Record, value: Value | None = None) -> str:
     """The dotted name of a record's parameter or buffer, or else of its module."""
+    own = record.name if record.kind in TENSOR_KINDS else ""
     if value is not None and value.slot.role is Role.HELD:
         own = value.slot.name
-    else:
-        own = record.name if record.kind in TENSOR_KINDS else ""
     return ".".join(part for part in (record.module, own) if part)
+
+
+def _is_selected(module: str | None, only: Sequence[Sequence[str]]) -> bool:
+    return all(module is not None and name_matches(module, globs) for globs in only)
 
 
 class StepDiff:
@@ -112,9 +115,7 @@ class StepDiff:
 
     def covers(self, module: str | None) -> bool:
         """Whether this module's boundaries were recorded on both sides."""
-        return self.level > Level.STEP and all(
-            module is not None and name_matches(module, globs) for globs in self._only
-        )
+        return self.level > Level.STEP and _is_selected(module, self._only)
 
     def context(self, name: str) -> Pair | None:
         named = (p for p in self.pairs if p.record.kind is Kind.CONTEXT and p.record.name == name)
@@ -152,11 +153,8 @@ class StepDiff:
         return Status.NOTE if (matters and not is_rng) or pair.ran_other_kernels else Status.EQUAL
 
     def _judge(self) -> None:
-        shared_models = {
-            (pair.record.model, pair.record.phase is Phase.INIT)
-            for pair in self.pairs
-            if pair.is_shared and pair.record.kind is Kind.STATE
-        }
+        states = (p.record for p in self.pairs if p.is_shared and p.record.kind is Kind.STATE)
+        shared_models = {(record.model, record.phase is Phase.INIT) for record in states}
         unused_names = self._unused_buffer_names()
         for pair in self.pairs:
             record = pair.record
@@ -293,9 +291,7 @@ def diff_steps(
     def shared(record: Record) -> bool:
         if record.level is Level.STEP:
             return not (is_cut and is_end_state(record))
-        return record.level <= level and all(
-            record.module is not None and name_matches(record.module, globs) for globs in only
-        )
+        return record.level <= level and _is_selected(record.module, only)
 
     wanted = shared if only or is_cut or step_a.level != step_b.level else None
     ours, theirs = events_of(a, step_a, wanted), events_of(b, step_b, wanted)
@@ -318,9 +314,5 @@ def _state_before(
     needed = other_has - has
     if not (needed or everything) or (before := source.get(step.number - 1)) is None:
         return []
-    return [
-        event
-        for event in as_starting_state(source, before)
-        for key in [(event.record.kind, event.record.model)]
-        if key in needed or (everything and key not in has)
-    ]
+    state = ((e, (e.record.kind, e.record.model)) for e in as_starting_state(source, before))
+    return [event for event, key in state if key in needed or (everything and key not in has)]

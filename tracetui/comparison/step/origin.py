@@ -108,14 +108,13 @@ class Origins:
         writer_a, writer_b = self._past_views(a.writer, views), self._past_views(b.writer, views)
         unequal_views = [view for view in views if not view.is_shared or view.differing_arguments()]
         unequal_views.sort(key=lambda view: not view.is_shared)
-        by_view = None
+        by_view = gap = None
         if unequal_views:
             kind = OriginKind.COMPUTED if unequal_views[0].is_shared else OriginKind.ONE_SIDED
             by_view = Origin(unequal_views[0], kind)
         elif _are_other_parts(a, b):
             return None
 
-        gap = None
         while writer_a and writer_b and self._pairs[writer_a.event].b is writer_b.event:
             pair = self._pairs[writer_a.event]
             if writer_a.slot.name != writer_b.slot.name:

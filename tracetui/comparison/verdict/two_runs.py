@@ -190,9 +190,8 @@ def _problems(
 
 def _holds_whole(diff: RankDiff, window: Window | None) -> bool:
     """Whether --steps names a range that both sides hold, so that nothing outside it matters."""
-    if window is None or window[1] is None:
-        return False
-    return diff.has_proof and len(diff.compared) == window[1] - window[0]
+    start, stop = window or (0, None)
+    return stop is not None and diff.has_proof and len(diff.compared) == stop - start
 
 
 def _missing_steps(diff: RankDiff, window: Window | None) -> Iterator[Remark]:

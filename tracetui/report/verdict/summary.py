@@ -138,18 +138,15 @@ def _headline(result: ComparisonResult) -> str:
 def _place_words(place: Place, *, is_gap: bool = False) -> str:
     """What follows "at step N" in a sentence."""
     module = module_words(place.model, place.module) if place.module is not None else None
+    op = f" ({'just after ' if is_gap else ''}{place.op})" if place.op else ""
     if place.phase is Phase.INIT:
         tensor = ".".join(part for part in (place.module or place.model, place.tensor) if part)
-        where = f", starting from different state in {tensor}"
-    elif place.phase is Phase.DATA:
-        where = ", in the data"
-    elif place.phase is None:
-        where = ""
-    elif place.phase in _PHASES:
-        where = f", in {_PHASES[place.phase]}{f', at {module}' if module else ''}"
-    else:
-        where = f", in the {place.phase.value} pass{f' of {module}' if module else ''}"
-    return where + (f" ({'just after ' if is_gap else ''}{place.op})" if place.op else "")
+        return f", starting from different state in {tensor}{op}"
+    if place.phase is None or place.phase is Phase.DATA:
+        return f", in the data{op}" if place.phase else op
+    if place.phase in _PHASES:
+        return f", in {_PHASES[place.phase]}{f', at {module}' if module else ''}{op}"
+    return f", in the {place.phase.value} pass{f' of {module}' if module else ''}{op}"
 
 
 def _self_checks(result: ComparisonResult) -> str:
@@ -194,10 +191,8 @@ def _coverage_words(result: ComparisonResult) -> str:
     text = steps.capitalize() + _ranks_and_level(coverage)
     if close := coverage.close_steps:
         text += f" in {span_words(close.first, close.last, close.count)}"
-    if coverage.close_ranks:
-        text += f" on {ranks_words(coverage.close_ranks)}"
-    if coverage.close_modules:
-        text += f" for {', '.join(coverage.close_modules)}"
+    text += f" on {ranks_words(coverage.close_ranks)}" if coverage.close_ranks else ""
+    text += f" for {', '.join(coverage.close_modules)}" if coverage.close_modules else ""
     is_narrowed = close or coverage.close_ranks or coverage.close_modules
     text += ", and at step level elsewhere." if is_narrowed else "."
     if (start := coverage.resumed_at) is not None:
