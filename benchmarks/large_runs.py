@@ -12,12 +12,12 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from tracetui.job.names import rank_path
+from tracetui.job.traces import rank_path
 from tracetui.store.writing.writer import StepEnd, TraceWriter
 from tracetui.trace.digest import digest_bytes
-from tracetui.trace.groups import spell_ranks
 from tracetui.trace.metadata import Ending, EndKind, Fingerprint, Header
 from tracetui.trace.records import STATE_KINDS, Kind, Level, Phase, Placement, Record, Role, Slot
+from tracetui.trace.selections import format_ranks
 
 MODEL = "GPT"
 OWNERS = ("tokens", "blocks.0.attn", "blocks.0.mlp", "blocks.1.attn", "blocks.1.mlp", "head")
@@ -72,7 +72,7 @@ def _step_records(world: int) -> tuple[Record, ...]:
     def each_weight(kind: Kind, phase: Phase, *outputs: Slot) -> list[Record]:
         return [record(kind, phase, "weight", owner, outputs=outputs) for owner in OWNERS]
 
-    replica = Placement(SHAPE, (0, 0), spell_ranks(range(world))) if world > 1 else None
+    replica = Placement(SHAPE, (0, 0), format_ranks(range(world))) if world > 1 else None
     batch = tuple(_tensor(f"batch[{at}]", (8, 128), dtype="int64") for at in range(3))
     moments = ("exp_avg", "exp_avg_sq") if replica else ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
     local = each_weight(Kind.LOCAL_GRADIENT, Phase.BACKWARD, _tensor("gradient"))

@@ -10,7 +10,7 @@ import sys
 from collections.abc import Callable
 
 from tracetui.job.guarantees import (
-    Standing,
+    CheckStatus,
     check,
     is_chosen_seed,
     missing_environment,
@@ -91,7 +91,7 @@ def _switch_on(guarantee: Guarantee) -> list[str]:
     problems = []
     for found in check(fingerprint(), guarantee):
         name, need = found.requirement.variable, found.requirement
-        if name is None or found.standing is Standing.MET:
+        if name is None or found.status is CheckStatus.MET:
             continue
         if name in mode.late or found.value is None:
             state = f"came too late, as {mode.late.get(name, 'Python has started')}"

@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from tracetui.trace.options import OPTIONS
-from tracetui.trace.window import GivenSteps
+from tracetui.trace.selections import GivenSteps
 
 from .determinism import apply_options, mode
 from .messages import warn
@@ -28,7 +28,7 @@ class Run:
 
     def __enter__(self) -> Run:
         if self._options.against:
-            from tracetui.job.golden import check_golden  # slow to import, and seldom needed
+            from tracetui.job.traces import check_golden  # slow to import, and seldom needed
 
             check_golden(self._options.against, self._options.path)
         self._options = replace(self._options, guarantee=self._options.guarantee or mode.guarantee)

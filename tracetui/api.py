@@ -12,7 +12,7 @@ from tracetui.job.traces import open_trace
 from tracetui.report import export
 from tracetui.report.comparison import Comparison
 from tracetui.trace.metadata import checked_guarantee
-from tracetui.trace.window import window_of
+from tracetui.trace.selections import window_of
 
 GuaranteeName = Literal["rerun", "resume", "cluster", "reshard"]
 Setting = str | int | float | bool | None

@@ -7,19 +7,19 @@ from typing import NamedTuple
 import numpy as np
 
 from tracetui.comparison.live import DamagedStart, LiveComparison, LiveDifference, UnknownStart
-from tracetui.job.golden import golden_rank
+from tracetui.job.traces import golden_rank
 from tracetui.store.writing.writer import StepEnd
 from tracetui.trace.errors import TraceError
 from tracetui.trace.metadata import Ending, EndKind, Guarantee
 from tracetui.trace.records import Kind, Level, Phase, Step
 
-from ..buffer.freezing import Frozen
 from ..core.listeners import Listener
 from ..core.session import Session
 from ..core.steps import StopRun
 from ..fingerprint.machine import is_capturing_graph
 from ..interruptions import pass_on_interruption
 from ..messages import warn
+from ..output.freezing import Frozen
 
 DIVERGED_EXIT_CODE = 1
 _SUBJECTS = {

@@ -8,8 +8,8 @@ import torch
 from tracetui.trace.errors import TraceError
 from tracetui.trace.metadata import CaveatKind, Ending, EndKind, Guarantee
 from tracetui.trace.records import Kind, Level
+from tracetui.trace.selections import name_matches
 from tracetui.trace.vocabulary import SlotName
-from tracetui.trace.window import name_matches
 
 from ..buffer.records import OpenRecord
 from ..buffer.step_buffer import StepBuffer

@@ -4,17 +4,16 @@ from tracetui.store.writing.writer import StepEnd
 from tracetui.trace.errors import TraceExists
 from tracetui.trace.metadata import Ending, EndKind
 from tracetui.trace.records import Kind, Level, Phase
+from tracetui.trace.selections import name_matches
 from tracetui.trace.vocabulary import RecordName
-from tracetui.trace.window import name_matches
 
-from ..buffer.freezing import Freezer
 from ..buffer.records import OpenRecord
 from ..buffer.step_buffer import StepBuffer
 from ..fingerprint import context
 from ..messages import warn
 from ..options import Options
-from ..output.keeping import Keeper
-from ..output.sink import Sink
+from ..output.freezing import Freezer
+from ..output.sink import Keeper, Sink
 from ..state.state import StateTracker
 from .listeners import Listener
 from .step_detector import Actions, StepAction, StepDetector, StepState

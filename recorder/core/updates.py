@@ -20,11 +20,10 @@ from tracetui.trace.vocabulary import SlotName, group_name
 from ..buffer.records import OpenRecord, OpenSlot
 from ..messages import warn
 from ..sources import source_line
-from ..state.parameters import Parameter
-from ..state.state_reader import state_items
+from ..state.state_reader import Parameter, state_items
 from ..state.updater import Updater
 from ..tensors.digest.deferred import batched
-from ..tensors.reading import read_value
+from ..tensors.slots import read_value
 from ..torch_compat import eager as private
 from .listeners import Listener
 from .patches import Function

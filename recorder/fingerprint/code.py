@@ -8,8 +8,7 @@ import subprocess
 import sys
 from types import ModuleType
 
-from tracetui.job.code_hash import short_hash
-from tracetui.job.secrets import mask_text
+from tracetui.job.secrets import mask_text, short_hash
 from tracetui.trace.metadata import Fingerprint
 
 from ..sources import STANDARD_LIBRARY, site_of

@@ -14,7 +14,7 @@ from tracetui.trace.vocabulary import SlotName, ValueType
 from ..buffer.records import OpenSlot, value_slot
 from ..interruptions import ignoring_failure
 from ..tensors.digest.host import digest_memory
-from ..tensors.reading import hashed, read_value
+from ..tensors.slots import hashed, read_value
 from ..torch_compat import inductor as private
 from . import process
 from .machine import Getters, cuda_is_up, is_capturing_graph, machine, read_all

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 from tracetui.trace.records import STATE_KINDS, Phase, Step
 
-from ..buffer.freezing import Freezer
 from ..buffer.step_buffer import StepBuffer
 from ..options import Options
+from .freezing import Freezer
 from .sink import Sink
 
 

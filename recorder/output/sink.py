@@ -1,5 +1,6 @@
-"""Where a recording goes: claims the trace file and hands it what the session made."""
+"""Where a recording goes: the trace file, and the tensors that --keep and --replay add to it."""
 
+import ctypes
 import os
 import socket
 import threading
@@ -11,17 +12,28 @@ from dataclasses import replace
 import torch
 
 from tracetui.job import launchers
-from tracetui.job.names import peek_header
+from tracetui.job.traces import peek_header
 from tracetui.store.writing.writer import StepEnd, TraceWriter
 from tracetui.trace.errors import TraceError
-from tracetui.trace.metadata import Caveat, CaveatKind, Ending, EndKind, Fingerprint
+from tracetui.trace.metadata import (
+    Caveat,
+    CaveatKind,
+    Ending,
+    EndKind,
+    Fingerprint,
+    Replays,
+    TensorKey,
+)
 from tracetui.trace.records import Level
-from tracetui.trace.replays import Replays, TensorKey
 
-from ..buffer.freezing import Frozen
+from ..buffer.records import OpenRecord
 from ..fingerprint.process import mode
 from ..messages import warn
 from ..options import Options
+from ..tensors.digest.host import digest_memory
+from ..tensors.slots import describe
+from ..torch_compat import eager as private
+from .freezing import Frozen
 
 MOST_CAVEATS = 100
 MOST_HELD_PARTS = 8
@@ -198,3 +210,40 @@ class Sink:
         writer, self._writer, self._closed = self._writer, None, True
         if writer is not None:
             writer.abandon()
+
+
+MOST_BYTES = 256 << 20
+MOST_TENSORS = 50_000
+
+
+class Keeper:
+    """Stores each distinct tensor once, up to a cap. `flag` is the option that asked."""
+
+    def __init__(self, sink: Sink, flag: str) -> None:
+        self._sink = sink
+        self._flag = flag
+        self._kept: set[TensorKey] = set()
+        self._room = MOST_BYTES
+
+    def keep_all(self, record: OpenRecord) -> None:
+        for slot in record.slots():
+            is_new = (slot.digest, slot.site.dtype, slot.site.shape) not in self._kept
+            if slot.tensor is not None and is_new:
+                self.keep(slot.tensor)
+
+    def keep(self, tensor: torch.Tensor) -> TensorKey | None:
+        """Returns the key that the trace holds it under, or None once the cap is reached."""
+        if tensor.nbytes > self._room or len(self._kept) >= MOST_TENSORS:
+            cap = f"{MOST_BYTES >> 20} MiB or {MOST_TENSORS:,} tensors"
+            self._sink.caveat(CaveatKind.UNSEEN, f"tensors for {self._flag} past the cap of {cap}")
+            return None
+        with private.unobserved():
+            dense = tensor.resolve_conj().resolve_neg().cpu().contiguous()
+        site = describe("", dense).site
+        digest = digest_memory(dense.data_ptr(), dense.element_size(), site.shape, ())
+        key = TensorKey(digest, site.dtype, site.shape)
+        if key not in self._kept:
+            self._kept.add(key)
+            self._room -= dense.nbytes
+            self._sink.keep(key, ctypes.string_at(dense.data_ptr(), dense.nbytes))
+        return key

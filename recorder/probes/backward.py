@@ -20,7 +20,7 @@ from ..core.loop import ModuleCall, OuterPass
 from ..core.patches import Function
 from ..core.session import Session, guarded
 from ..sources import source_line
-from ..tensors.reading import read_value
+from ..tensors.slots import read_value
 from ..torch_compat import eager as private
 from ..torch_compat.features import BACKWARD
 from .ops.mode_effects import MAY_BE_SENSITIVE

@@ -4,11 +4,11 @@ from typing import Any
 
 import torch
 
-from ..output.keeping import Keeper
-from ..probes.ops.op_facts import Named, OpFacts
-from ..tensors.in_flight import byte_range
+from ..output.sink import Keeper
 from ..tensors.leaves import tensors_in
-from ..tensors.reading import describe, is_dense
+from ..tensors.op_facts import Named, OpFacts
+from ..tensors.provenance import byte_range
+from ..tensors.slots import describe, is_dense
 from ..torch_compat import eager as private
 
 # Kernels choose their vector path by alignment, so a copy keeps its place within this many bytes.

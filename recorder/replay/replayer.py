@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
+from tracetui.trace.metadata import Replays, UnstableOp
 from tracetui.trace.records import Phase
-from tracetui.trace.replays import Replays, UnstableOp
 from tracetui.trace.vocabulary import REPLAY_DIFFERS, SlotName, ValueType
 
 from ..buffer.records import OpenRecord, value_slot
@@ -16,10 +16,9 @@ from ..buffer.step_buffer import StepBuffer
 from ..fingerprint import context
 from ..fingerprint.machine import is_capturing_graph
 from ..interruptions import pass_on_interruption
-from ..output.keeping import Keeper
-from ..output.sink import Sink
-from ..probes.ops.op_facts import Named, OpFacts, outputs_of
+from ..output.sink import Keeper, Sink
 from ..tensors.leaves import tensors_in
+from ..tensors.op_facts import Named, OpFacts, outputs_of
 from .arguments import can_copy, copy_of, recipe, same_bits
 
 MOST_UNSTABLE = 200
@@ -55,7 +54,7 @@ class Replayer:
         if len(self._skipped) < MOST_SKIPPED:
             self._skipped.add(name)
 
-    def rehearse(
+    def run_on_copies(
         self, op: Any, run: Callable[..., Any], facts: OpFacts, arguments: Named, positional: int
     ) -> FirstRun | None:
         """Run it on copies. None if it is not run twice. `op` is None for a generated kernel."""

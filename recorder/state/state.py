@@ -16,9 +16,8 @@ from ..buffer.records import OpenRecord
 from ..fingerprint.machine import is_capturing_graph
 from ..tensors.digest.deferred import batched, collect
 from ..tensors.reader import SlotReader
-from .parameters import ModuleTensors, Parameter, module_tensors
 from .registry import Model, ModelRegistry
-from .state_reader import PlaceOf, StandIns, StateReader
+from .state_reader import ModuleTensors, Parameter, PlaceOf, StandIns, StateReader, module_tensors
 from .updater import Updater
 
 # It holds an object's tensors but not the object, so it still works while that is collected.

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .parameters import gradient_of
+from .state_reader import gradient_of
 
 
 class OptimizerGroup(NamedTuple):

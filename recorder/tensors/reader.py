@@ -10,10 +10,9 @@ from tracetui.trace.records import Placement, Role
 from ..buffer.records import OpenSlot
 from ..buffer.step_buffer import StepBuffer
 from ..torch_compat import eager as private
-from .in_flight import InFlight
 from .leaves import leaves
-from .provenance import Boundaries, Writers
-from .reading import describe, is_dense, measure, read_dense, read_tensor, read_value
+from .provenance import Boundaries, InFlight, Writers
+from .slots import describe, is_dense, measure, read_dense, read_tensor, read_value
 
 _TENSOR = Role.TENSOR  # an enum's member is slow to look up
 

@@ -6,9 +6,8 @@ import numpy as np
 
 from tracetui.job.paths import claim
 from tracetui.trace.digest import digest_bytes
-from tracetui.trace.metadata import Ending, EndKind, Header
+from tracetui.trace.metadata import Ending, EndKind, Header, Replays, TensorKey, UnstableOp
 from tracetui.trace.records import Level, Phase
-from tracetui.trace.replays import Replays, TensorKey, UnstableOp
 
 ONES = np.ones(64, np.float32)
 

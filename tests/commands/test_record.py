@@ -89,7 +89,7 @@ def test_replay_implies_kernel_level(spawn):
 def test_a_replay_run_closes_with_what_it_caught(spawn, unstable, expected):
     report = f"""
     from tracetui.trace.records import Phase
-    from tracetui.trace.replays import Replays, UnstableOp
+    from tracetui.trace.metadata import Replays, UnstableOp
     rest = Phase.FORWARD, None, None, None, 2, 1, 0, "0", None, dict(op="x")
     writer.replays(Replays(40, tuple(UnstableOp(str(n), *rest) for n in range({unstable})), ()))
     writer.close("""

@@ -6,9 +6,8 @@ from tests.training import summary_of
 from tests.ui.made_runs import step_of
 from tracetui.job.paths import claim
 from tracetui.store.writing.writer import StepEnd
-from tracetui.trace.metadata import Caveat, CaveatKind, Ending, EndKind, Header
+from tracetui.trace.metadata import Caveat, CaveatKind, Ending, EndKind, Header, Replays
 from tracetui.trace.records import Level
-from tracetui.trace.replays import Replays
 
 
 def summary_with(path, kind, *, ranks, replays=None):

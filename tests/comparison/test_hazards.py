@@ -5,7 +5,7 @@ import re
 import pytest
 import torch
 
-from recorder.probes.ops.op_facts import facts_about
+from recorder.tensors.op_facts import facts_about
 from tracetui.diagnose.hazards import CATALOGUE, OpCall, hazard_of, hazards_for
 from tracetui.diagnose.hazards import DeterminismLevel as Mode
 from tracetui.report.causes.templates import race_advice

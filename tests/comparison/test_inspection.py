@@ -6,9 +6,9 @@ import pytest
 import torch
 from torch import nn
 
-from recorder.output import keeping
-from recorder.probes.ops.op_facts import facts_about, lands_later
+from recorder.output import sink as keeping
 from recorder.tensors.digest import deferred
+from recorder.tensors.op_facts import facts_about, finishes_later
 from tests.training import CLOSE_LEVELS, LEVELS, flip, mlp, steps_in, summary_of, train
 from tracetui.comparison.result import Status
 from tracetui.job.traces import open_trace
@@ -171,6 +171,6 @@ def test_a_copy_that_is_still_on_its_way_to_the_host_is_not_read(source, non_blo
         ("non_blocking", non_blocking),
     )
     moved = [("self", tensor), ("device", torch.device("cpu")), flag]
-    assert lands_later(facts_about(aten._to_copy.default), moved) == later
+    assert finishes_later(facts_about(aten._to_copy.default), moved) == later
     copied = [("self", torch.ones(1)), ("src", tensor), flag]
-    assert lands_later(facts_about(aten.copy_.default), copied) == later
+    assert finishes_later(facts_about(aten.copy_.default), copied) == later

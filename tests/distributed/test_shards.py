@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from recorder.tensors.digest import deferred, placed
-from recorder.tensors.reading import read_tensor
+from recorder.tensors.slots import read_tensor
 from tests.distributed.launching import read
 from tests.training import summary_of
 from tracetui.comparison.result import Verdict

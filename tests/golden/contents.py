@@ -5,7 +5,7 @@ import json
 from dataclasses import astuple
 
 from tracetui.job.traces import open_trace
-from tracetui.trace.replays import TensorKey
+from tracetui.trace.metadata import TensorKey
 
 RECORD_FIELDS = ("kind", "phase", "level", "name", "model", "module", "caller", "source")
 SLOT_FIELDS = ("name", "role", "dtype", "shape", "device", "strides", "text", "writer", "seen")

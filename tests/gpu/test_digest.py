@@ -5,7 +5,7 @@ import torch
 
 from recorder.tensors.digest import launch
 from recorder.tensors.digest.deferred import batched, collect, defer
-from recorder.tensors.reading import read_tensor
+from recorder.tensors.slots import read_tensor
 from tests.gpu import layouts
 from tracetui.trace.records import Role
 

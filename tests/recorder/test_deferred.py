@@ -12,7 +12,7 @@ from recorder.buffer.records import Pending
 from recorder.tensors.digest import deferred, pages
 from recorder.tensors.digest.deferred import batched, collect, defer
 from recorder.tensors.digest.launch import DigestJob, launch
-from recorder.tensors.reading import read_tensor
+from recorder.tensors.slots import read_tensor
 from tests.gpu import layouts
 from tests.training import LEVELS, steps_in, train
 from tracetui.trace.records import Role

@@ -91,7 +91,7 @@ def test_a_variable_that_was_already_read_is_reported_and_fails_the_check(record
     assert "torch is imported" in late and late in capsys.readouterr().err
     path = recorded(lambda run: train(steps=1))
     assert open_trace(path).ranks[0].header.guarantee is Guarantee.CLUSTER
-    broken = [c for c in check(fingerprint(path), Guarantee.CLUSTER) if c.standing == "broken"]
+    broken = [c for c in check(fingerprint(path), Guarantee.CLUSTER) if c.status == "broken"]
     assert [each.requirement.key for each in broken] == ["env.OMP_NUM_THREADS"]
 
 
@@ -207,4 +207,4 @@ def test_the_flag_seeds_what_the_script_does_not(tmp_path, argument, seed):
     found = fingerprint(tmp_path / "a.trace")
     assert found["seed.python"] == found["seed.numpy"] == "seeded"
     assert found[f"overruled.{ALGORITHMS}"] == "train.py:9" and "too late" not in done.stderr
-    assert {each.standing.value for each in check(found, Guarantee.RERUN)} == {"met"}
+    assert {each.status.value for each in check(found, Guarantee.RERUN)} == {"met"}

@@ -21,8 +21,7 @@ from recorder.torch_compat import features
 from recorder.torch_compat import inductor as private
 from tests.training import batches, mlp, train, update
 from tracetui.cli import main
-from tracetui.diagnose.fingerprint import _fits
-from tracetui.diagnose.setting_rules import RULES
+from tracetui.diagnose.fingerprint import RULES, _fits
 from tracetui.job.traces import open_trace
 
 

@@ -2,9 +2,9 @@
 
 import pytest
 
-from recorder.buffer.freezing import Freezer
 from recorder.buffer.records import OpenRecord, OpenSlot
 from recorder.buffer.step_buffer import StepBuffer
+from recorder.output.freezing import Freezer
 from tracetui.trace.records import Kind, Launch, Level, Phase, Placement, Record, Role, Slot
 
 OTHER_RECORD = {

@@ -13,8 +13,8 @@ from torch.profiler import profile, schedule
 from recorder.buffer.records import OpenRecord
 from recorder.buffer.step_buffer import StepBuffer
 from recorder.core.patches import Patches
-from recorder.probes.launches import kernel_names
-from recorder.probes.launches.kernel_names import kernels_by_range
+from recorder.probes import kernel_names
+from recorder.probes.kernel_names import kernels_by_range
 from recorder.tensors.digest import launch
 from recorder.tensors.digest.deferred import defer
 from recorder.torch_compat import profiler as private

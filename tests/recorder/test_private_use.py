@@ -13,7 +13,7 @@ PRIVATE = re.compile(r"_(?!_)\w+")
 PRIVATE_PATH = re.compile(r"torch(\.\w+)*\._(?!_)[\w.]+|_\w+::\w+")
 PYTHONS_OWN = {"_getframe", "_exit", "_fields", "_replace", "_asdict", "_make"}
 # Their strings name ATen ops, or the insides of libraries other than PyTorch.
-OTHER_STRINGS = ("probes/ops/op_facts.py", "adapters/")
+OTHER_STRINGS = ("tensors/op_facts.py", "adapters/")
 OUR_METHODS = {
     name for path in FILES for name in re.findall(r"def (_\w+)\(\s*self\b", path.read_text())
 }

@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from recorder.tensors.digest import host, launch
-from recorder.tensors.reading import read_tensor, read_value
+from recorder.tensors.slots import read_tensor, read_value
 from tests.gpu.layouts import DTYPES, random_bits, reference
 from tracetui.trace.records import Role
 

@@ -9,10 +9,10 @@ import pytest
 import torch
 
 from recorder.buffer import records
-from recorder.buffer.freezing import Freezer
 from recorder.buffer.records import OpenRecord, OpenSlot, value_slot
 from recorder.buffer.step_buffer import StepBuffer
-from recorder.tensors import reading
+from recorder.output.freezing import Freezer
+from recorder.tensors import slots as reading
 from tracetui.trace.records import Kind, Launch, Level, Phase, Role, Slot
 
 

@@ -10,24 +10,24 @@ from tracetui.report.comparison import Comparison
 from tracetui.report.summary import (
     Cause,
     Cell,
+    ComparisonSummary,
     CoverageSummary,
     Finding,
     RankRow,
     Row,
-    Run,
+    RunSummary,
     SettingDifference,
-    Summary,
 )
 from tracetui.trace.records import Level, Phase
 
 
 @pytest.fixture(scope="session")
-def diverged() -> Summary:
+def diverged() -> ComparisonSummary:
     def tensor(digest: str) -> Cell:
         return Cell("float32[16, 32] cpu", digest)
 
     same = tensor("95fee1747a568000")
-    return Summary(
+    return ComparisonSummary(
         verdict=Verdict.DIVERGED,
         headline="The runs part at step 3, in the backward pass of blocks.1.attn.",
         first=Finding(
@@ -59,8 +59,8 @@ def diverged() -> Summary:
         fingerprint=(SettingDifference("torch.num_threads", 1, 2),),
         compared=CoverageSummary(12, 1, Level.KERNEL, 0, 11, 0, "Steps 0 to 11 at kernel level."),
         runs=(
-            Run("a.trace", 12, 1, Level.KERNEL, "finished"),
-            Run("b.trace", 12, 1, Level.KERNEL, "finished"),
+            RunSummary("a.trace", 12, 1, Level.KERNEL, "finished"),
+            RunSummary("b.trace", 12, 1, Level.KERNEL, "finished"),
         ),
         problems=(),
         notes=(),
@@ -69,7 +69,7 @@ def diverged() -> Summary:
 
 
 @pytest.fixture(scope="session")
-def full(diverged) -> Summary:
+def full(diverged) -> ComparisonSummary:
     """With everything that a distributed run adds."""
     command = "python train.py --name 'x y'"
     known = {"ranks": 1024, "command": command, "recorded_with": "--level kernel"}

@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tracetui.trace.groups import parse_ranks, spell_ranks
+from tracetui.trace.selections import format_ranks, parse_ranks
 
 
 @pytest.mark.parametrize(
@@ -16,14 +16,14 @@ from tracetui.trace.groups import parse_ranks, spell_ranks
     ],
 )
 def test_a_set_of_ranks_has_one_short_spelling(ranks, text):
-    assert spell_ranks(ranks) == text
+    assert format_ranks(ranks) == text
 
 
 @settings(derandomize=True, deadline=None, database=None)
 @given(st.sets(st.integers(0, 40), min_size=1), st.integers(1, 9))
 def test_any_set_comes_back_from_its_spelling(ranks, stride):
     ranks = sorted(rank * stride for rank in ranks)
-    assert list(parse_ranks(spell_ranks(ranks))) == ranks
+    assert list(parse_ranks(format_ranks(ranks))) == ranks
 
 
 @pytest.mark.parametrize(

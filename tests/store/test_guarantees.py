@@ -21,7 +21,7 @@ NCCL = GPU | {"layout.world_size": 8, "layout.backend": "nccl"}
 
 def unmet(run, guarantee="rerun"):
     checks = check(run, Guarantee(guarantee))
-    return {c.requirement.key: c.standing.value for c in checks if c.standing != "met"}
+    return {c.requirement.key: c.status.value for c in checks if c.status != "met"}
 
 
 def test_every_guarantee_has_its_promise():
@@ -71,7 +71,7 @@ def test_a_variable_that_came_too_late_does_not_count():
 
 
 def test_a_lost_fingerprint_meets_nothing():
-    assert {each.standing.value for each in check({}, Guarantee.RERUN)} == {"unknown"}
+    assert {each.status.value for each in check({}, Guarantee.RERUN)} == {"unknown"}
 
 
 def test_the_users_own_variables_are_left_alone():

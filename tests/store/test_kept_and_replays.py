@@ -11,8 +11,8 @@ from tracetui.store.encoding.chunks import ChunkSink
 from tracetui.store.writing.writer import TraceWriter
 from tracetui.trace import limits
 from tracetui.trace.errors import TraceWriteError
+from tracetui.trace.metadata import Replays, TensorKey, UnstableOp
 from tracetui.trace.records import Phase
-from tracetui.trace.replays import Replays, TensorKey, UnstableOp
 
 KEY, DATA = TensorKey((1 << 64) - 1, "float32", (2, 3)), bytes(range(24))
 CALL = {"op": "aten.sum.default", "args": [[{"tensor": {"shape": [2]}}], float("inf"), None]}

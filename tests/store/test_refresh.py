@@ -9,14 +9,13 @@ import pytest
 
 from tests.store.building import FINISHED, HEADER, facts, op, put, rank_of, step, write
 from tests.store.crafting import chunks_of
-from tracetui.job.names import rank_path
 from tracetui.job.paths import claim
-from tracetui.job.traces import open_trace, refresh
+from tracetui.job.traces import open_trace, rank_path, refresh
 from tracetui.store.encoding.chunks import ChunkSource
 from tracetui.store.writing import encoder
 from tracetui.store.writing.writer import TraceWriter
 from tracetui.trace import limits
-from tracetui.trace.errors import TraceError, Unwritten
+from tracetui.trace.errors import HeaderMissing, TraceError
 
 STEPS = [step(number, [op("a"), op(f"b{number % 3}")]) for number in range(40)]
 
@@ -110,7 +109,7 @@ def test_ranks_come_in_as_they_start(tmp_path):
     def add(rank):
         write(rank_path(tmp_path, rank), STEPS[:2], replace(HEADER, rank=rank, world_size=2))
 
-    with pytest.raises(Unwritten):
+    with pytest.raises(HeaderMissing):
         open_trace(tmp_path, live=True)
     add(0)
     first = open_trace(tmp_path, live=True)

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from tests.ui.made_runs import Run
-from tracetui.job.code_hash import short_hash
+from tracetui.job.secrets import short_hash
 from tracetui.job.traces import open_trace
 from tracetui.report.lines import plain
 from tracetui.ui.pane.source import source_lines

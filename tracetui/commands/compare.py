@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from tracetui.comparison.result import Verdict
-from tracetui.job.names import peek_header
+from tracetui.job.traces import peek_header
 from tracetui.report import export
 from tracetui.report.comparison import Comparison
 from tracetui.report.views.following import Feed, Update

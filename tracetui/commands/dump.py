@@ -11,11 +11,10 @@ from tracetui.comparison.shared_steps import held_by
 from tracetui.job.traces import open_trace
 from tracetui.store.reading.reader import RankTrace
 from tracetui.trace.digest import recover
-from tracetui.trace.metadata import Setting
+from tracetui.trace.metadata import Setting, TensorKey, UnstableOp
 from tracetui.trace.records import STATISTICS, Role, Slot, Step, number_in
-from tracetui.trace.replays import TensorKey, UnstableOp
+from tracetui.trace.selections import Window
 from tracetui.trace.vocabulary import ValueType
-from tracetui.trace.window import Window
 
 from .console import Exit, emit, say
 from .parsing import Parser, nonempty, window

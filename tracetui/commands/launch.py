@@ -17,7 +17,7 @@ from tracetui.job.guarantees import missing_environment
 from tracetui.trace.metadata import Guarantee
 from tracetui.trace.options import RecordingOptions
 
-from .exits import CommandError
+from .console import CommandError
 
 BOOT = Path(__file__).absolute().parent.parent / "boot"
 OPTIONS_VARIABLE = "TRACETUI_RECORD"  # read by boot/_tracetui_hook.py

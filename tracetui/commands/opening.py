@@ -8,8 +8,7 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from tracetui.job.names import split_attempt
-from tracetui.job.traces import Trace, open_trace, refresh
+from tracetui.job.traces import Trace, open_trace, refresh, split_attempt
 from tracetui.report.comparison import Comparison
 from tracetui.report.views.following import (
     WAITING,
@@ -19,10 +18,10 @@ from tracetui.report.views.following import (
     training_words,
     unsettled_sides,
 )
-from tracetui.trace.errors import Unwritten
+from tracetui.trace.errors import HeaderMissing
 from tracetui.trace.metadata import Guarantee
+from tracetui.trace.selections import Window
 from tracetui.trace.text import clean
-from tracetui.trace.window import Window
 
 POLL_SECONDS = 0.5
 IDLE_TO_BUSY_RATIO = 4  # following long runs takes a fifth of a core at most
@@ -75,7 +74,7 @@ class Request:
 
     def _open_when_there(self, path: str, report: OnProgress) -> Trace:
         while True:
-            with suppress(Unwritten):
+            with suppress(HeaderMissing):
                 if not _is_absent(path):
                     return _open(path, report, live=True)
             self._pause(f"{WAITING} {clean(path)}", report, is_stalled=True)

@@ -5,12 +5,10 @@ from collections.abc import Callable, Iterable, Sequence
 from difflib import get_close_matches
 from typing import Any, NoReturn, TypeVar
 
-from tracetui.trace.groups import parse_ranks
 from tracetui.trace.metadata import Guarantee
-from tracetui.trace.window import parse_window
+from tracetui.trace.selections import parse_ranks, parse_window
 
-from .console import emit
-from .exits import CommandError
+from .console import CommandError, emit
 
 Parsed = TypeVar("Parsed")
 

@@ -10,9 +10,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from tracetui.job.golden import check_golden
 from tracetui.job.launchers import current_job_context, job_id, place
 from tracetui.job.paths import check_free, check_replaceable
+from tracetui.job.traces import check_golden
 from tracetui.trace.options import (
     LEVELS,
     OPTIONS,
@@ -22,10 +22,9 @@ from tracetui.trace.options import (
     flag_of,
 )
 
-from .against import conclude
 from .launch import check_launchable, recording_environment, supervise
 from .parsing import GUARANTEES, Parser, at_least, choice, nonempty, ranks, window
-from .record_report import report
+from .record_report import conclude, report
 
 _ARGUMENTS: dict[OptionType, dict[str, Any]] = {
     OptionType.SWITCH: {"action": "store_true"},

@@ -1,25 +1,26 @@
-"""What `tracetui record` says once its command has ended."""
+"""What `tracetui record` says once its command has ended, with the verdict of --against."""
 
 import os
 import shlex
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
+from dataclasses import replace
 from pathlib import Path
 
+from tracetui.comparison.result import Verdict
 from tracetui.job.launchers import current_job_context, place
-from tracetui.job.names import list_directory, peek_header
 from tracetui.job.paths import claim
-from tracetui.job.traces import Trace, open_trace
+from tracetui.job.traces import Trace, list_directory, open_trace, peek_header
+from tracetui.report.comparison import Comparison
 from tracetui.report.words import count
 from tracetui.store.reading.reader import RankTrace
 from tracetui.trace.errors import TraceError
-from tracetui.trace.groups import spell_ranks
-from tracetui.trace.metadata import Ending, EndKind
+from tracetui.trace.metadata import Ending, EndKind, Guarantee
 from tracetui.trace.options import RecordingOptions
 from tracetui.trace.records import Level
-from tracetui.trace.window import spell_window
+from tracetui.trace.selections import format_ranks, format_window
 
-from .console import say
+from .console import Exit, say
 from .repro import unstable_sites
 
 NO_STEP_REASONS = (
@@ -132,7 +133,7 @@ def _report(options: RecordingOptions, name: str, trace: Trace, *, succeeded: bo
         say(f"warning: --ranks names {_name_ranks(absent)}, and the run has only {has}")
     keeping = [each for each in trace.ranks.values() if each.header.keep]
     if missed:
-        window = spell_window((start, stop))
+        window = format_window((start, stop))
         say(f"warning: --steps {window} was never reached: the run had steps {first} to {last}")
     elif keeping and not any(each.keeps_tensors for each in keeping):
         say("warning: --keep stored no tensor: no recorded module matches, or none fits in 256 MiB")
@@ -185,7 +186,7 @@ def _ending_words(ending: Ending) -> str:
 
 
 def _name_ranks(ranks: Collection[int]) -> str:
-    return f"{'rank' if len(ranks) == 1 else 'ranks'} {spell_ranks(ranks)}"
+    return f"{'rank' if len(ranks) == 1 else 'ranks'} {format_ranks(ranks)}"
 
 
 def _size(size: float) -> str:
@@ -194,3 +195,62 @@ def _size(size: float) -> str:
             return f"{size:.3g} {unit}"
         size /= 1000
     return f"{size:,.1f} GB"
+
+
+def conclude(options: RecordingOptions, golden: str, name: str, code: int) -> int:
+    """Compare in full, say the verdict, and return the exit code. Never raises.
+
+    The recorder's live check sees one rank and no coverage, and cannot stop a run that has
+    already ended.
+    """
+    try:
+        if (ours := own_ranks(options, 0.0)) is None:
+            return code
+        theirs = open_trace(golden)
+        # Other nodes' ranks may still be running, and their own `record` judges them.
+        is_part = len(ours.ranks) < ours.world_size and ours.ranks.keys() <= theirs.ranks.keys()
+        if is_part:
+            theirs = replace(theirs, ranks={rank: theirs.ranks[rank] for rank in ours.ranks})
+        summary = compare_shared_steps(theirs, ours, options.guarantee, options.ignore).summary
+    except TraceError as error:
+        if code == 0:
+            say(f"not compared with {golden}: {error}")
+        return code
+    except Exception as error:
+        say(f"not compared with {golden}: {type(error).__name__}: {error}")
+        return code
+    waivers = [f"--ignore={glob}" for glob in options.ignore]
+    whole = f"`tracetui {shlex.join([golden, name, *waivers])}`"
+    if summary.verdict is not Verdict.DIVERGED:
+        found = f"no difference was found on this task's ranks; {whole} judges them all"
+        say(f"against {golden}: {found if is_part else summary.headline}")
+        return code
+    say(f"against {golden}: {summary.headline}")
+    say(f"{whole} shows where and why")
+    # A launcher may hide the stopped rank's exit code, or report the signal that ended the rest.
+    was_stopped = any(r.ending and r.ending.kind is EndKind.DIVERGED for r in ours.ranks.values())
+    return Exit.DIVERGED if was_stopped or (options.stop_on_divergence and not code) else code
+
+
+def compare_shared_steps(
+    a: Trace, b: Trace, guarantee: Guarantee | None, ignore: Sequence[str] = ()
+) -> Comparison:
+    """Where --max-steps cut a run off, the steps that only the other holds are no gap."""
+    whole = Comparison(a, b, ignore=ignore, guarantee=guarantee)
+    summary = whole.summary
+    first, last = summary.compared.first_step, summary.compared.last_step
+    if summary.verdict is not Verdict.INCONCLUSIVE or first is None or last is None:
+        return whole
+    sides = (a, 0), (b, summary.compared.offset)
+    if any(_was_cut_off_after(trace, last - offset) for trace, offset in sides):
+        return Comparison(a, b, steps=(first, last + 1), ignore=ignore, guarantee=guarantee)
+    return whole
+
+
+def _was_cut_off_after(trace: Trace, step: int) -> bool:
+    return all(
+        rank.ending is not None
+        and rank.ending.kind is EndKind.MAX_STEPS
+        and rank.index["step"][-1:].tolist() == [step]
+        for rank in trace.ranks.values()
+    )

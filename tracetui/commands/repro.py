@@ -11,7 +11,7 @@ from typing import Any
 
 from tracetui.job.traces import Trace, open_trace
 from tracetui.store.reading.reader import RankTrace
-from tracetui.trace.replays import TensorKey, UnstableOp
+from tracetui.trace.metadata import TensorKey, UnstableOp
 from tracetui.trace.text import clean
 
 from .console import CommandError, Exit, emit, say

@@ -10,7 +10,7 @@ from tracetui.store.progress import Progress, share, silent
 from tracetui.store.reading.reader import RankTrace
 from tracetui.trace.metadata import Guarantee
 from tracetui.trace.records import Level
-from tracetui.trace.window import Window
+from tracetui.trace.selections import Window
 
 from .replays import disagreed, steps_with_mismatches
 from .result import RankRole, Status, Stretch, Verdict, status_code, stretches_of

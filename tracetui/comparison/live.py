@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import cache
 from typing import Any, NamedTuple
 
-from tracetui.store.encoding.rollups import RollupPlan, Rollups
+from tracetui.store.encoding.hashes import HashPlan, StepHashes
 from tracetui.store.reading.reader import RankTrace
 from tracetui.trace.metadata import Ending, EndKind, Header
 from tracetui.trace.records import Kind, Phase, Record, Role, Slot, Step
@@ -51,7 +51,7 @@ class LiveComparison:
         self._previous: Step | None = None
         # Only its last state differs. The next step shows whether training went on from that.
         self._doubtful: tuple[StepDiff, LiveDifference] | None = None
-        self._plans: deque[tuple[tuple[Record, ...], RollupPlan]] = deque(maxlen=LAYOUTS_KEPT)
+        self._plans: deque[tuple[tuple[Record, ...], HashPlan]] = deque(maxlen=LAYOUTS_KEPT)
 
     def get(self, step: int, /) -> Step | None:
         previous = self._previous
@@ -135,9 +135,9 @@ class LiveComparison:
         """Of each level and of the state, as the index has them."""
         plan = next((plan for known, plan in self._plans if known == step.records), None)
         if plan is None:
-            plan = RollupPlan(step.records)
+            plan = HashPlan(step.records)
             self._plans.appendleft((step.records, plan))
-        rollups = Rollups()
+        rollups = StepHashes()
         rollups.add(plan, step.digests)
         return rollups.values()[:2]
 

@@ -8,17 +8,23 @@ from functools import partial
 import numpy as np
 from numpy.typing import NDArray
 
-from tracetui.store.encoding.rollups import Rollups
+from tracetui.store.encoding.hashes import StepHashes
 from tracetui.store.progress import Progress, silent
 from tracetui.store.reading.reader import RankTrace
 from tracetui.trace.errors import DamagedStep
 from tracetui.trace.records import Kind, Record, Step
-from tracetui.trace.window import Window
+from tracetui.trace.selections import Window
 
 from .notes import Notes, differ_in_context_alone
 from .result import Status, Stretch, status_code, stretches_of
 from .shared_steps import SharedSteps, select
-from .step.exchanges import CollectiveId, differing_collectives, differing_inputs, exchange_of, site
+from .step.collectives import (
+    CollectiveId,
+    collective_id,
+    differing_collectives,
+    differing_inputs,
+    site,
+)
 from .step.judgement import StepDiff, diff_steps
 from .step.origin import Origin, OriginKind
 
@@ -27,7 +33,7 @@ STEPS_READ_FOR_NOTES = 50
 RECORDS_READ_FOR_NOTES = 20_000
 STEPS_READ_AFTER_HEALING = 200
 MOST_PATTERNS = 64
-_NO_STATE = Rollups().values()[1]
+_NO_STATE = StepHashes().values()[1]
 
 
 @dataclass(frozen=True)
@@ -53,7 +59,7 @@ class DifferingStep:
             origin.pair.position,
             (diff.number, origin.kind, record.kind, record.phase, record.module, record.name),
             diff.healed,
-            {exchange_of(pair.event): pair.position for pair in received},
+            {collective_id(pair.event): pair.position for pair in received},
             is_received,
             record.kind is Kind.GRADIENT,
             differing_inputs(diff.pairs),

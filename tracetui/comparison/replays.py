@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 from tracetui.job.traces import Trace
 from tracetui.store.reading.reader import RankTrace
+from tracetui.trace.metadata import TensorKey, UnstableOp
 from tracetui.trace.records import Level, Record
-from tracetui.trace.replays import TensorKey, UnstableOp
 from tracetui.trace.vocabulary import SlotName
 
 from .step.place import Place

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tracetui.store.reading.reader import RankTrace
-from tracetui.trace.window import Window
+from tracetui.trace.selections import Window
 
 from .step.events import broke_off
 

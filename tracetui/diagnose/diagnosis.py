@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from tracetui.comparison.ranks.origin_rank import Divergence
 from tracetui.comparison.ranks.replicas import ReplicaMismatch
-from tracetui.comparison.step.exchanges import exchange_of, members
+from tracetui.comparison.step.collectives import collective_id, members
 from tracetui.comparison.verdict.result import ComparisonResult
 from tracetui.trace.vocabulary import RecordName, ValueType
 
@@ -81,7 +81,7 @@ def explain_collective(found: Divergence, settings: Sequence[SettingDifference])
         seen = Evidence("collective-inputs-unread", ranks=found.unread_ranks)
         return Candidate("collective-unread", unexplained(seen))
     if found.unaffected_ranks:
-        group = members(exchange_of(found.origin.pair.event).group)
+        group = members(collective_id(found.origin.pair.event).group)
         affected = tuple(sorted(set(group) - set(found.unaffected_ranks)))
         some = Evidence("collective-differs-on-some-ranks", ranks=affected)
         return Candidate("collective-link", likely(CauseKind.COLLECTIVE, some))

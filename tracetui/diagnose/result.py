@@ -29,7 +29,7 @@ class Confidence(str, Enum):
 
 
 class Relevance(str, Enum):
-    """What a differing setting means under the guarantee, gravest first."""
+    """What a differing setting means under the guarantee, most serious first."""
 
     CHANGES_BITS = "changes-bits"
     MAY_CHANGE_BITS = "may-change-bits"

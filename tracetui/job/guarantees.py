@@ -251,7 +251,7 @@ REQUIREMENTS = (
 )
 
 
-class Standing(str, Enum):
+class CheckStatus(str, Enum):
     BROKEN = "broken"  # the guarantee is at risk
     ADVISED = "advised"  # a precaution is not taken; it matters to some scripts only
     UNKNOWN = "unknown"  # the fingerprint does not say
@@ -262,7 +262,7 @@ class Standing(str, Enum):
 class Check:
     requirement: Requirement
     value: Setting
-    standing: Standing
+    status: CheckStatus
 
 
 def requirements(guarantee: Guarantee) -> tuple[Requirement, ...]:
@@ -275,8 +275,8 @@ def check(run: Fingerprint, guarantee: Guarantee) -> tuple[Check, ...]:
         [_check(each, view, guarantee) for view in _by_loader(run) if each.when.holds(view)]
         for each in requirements(guarantee)
     )
-    order = list(Standing)
-    return tuple(min(some, key=lambda c: order.index(c.standing)) for some in found if some)
+    order = list(CheckStatus)
+    return tuple(min(some, key=lambda c: order.index(c.status)) for some in found if some)
 
 
 def _by_loader(run: Fingerprint) -> Iterator[Fingerprint]:
@@ -290,15 +290,15 @@ def _by_loader(run: Fingerprint) -> Iterator[Fingerprint]:
 
 def _check(requirement: Requirement, run: Fingerprint, guarantee: Guarantee) -> Check:
     key = requirement.key
-    if_unmet = Standing.BROKEN if guarantee in requirement.essential else Standing.ADVISED
+    if_unmet = CheckStatus.BROKEN if guarantee in requirement.essential else CheckStatus.ADVISED
     if f"changed.{key}" in run:
         return Check(requirement, run[f"changed.{key}"], if_unmet)
     if f"late.{key}" in run:
         return Check(requirement, f"set too late, as {run[f'late.{key}']}", if_unmet)
     if not run or (requirement.variable is None and key not in run):
-        return Check(requirement, None, Standing.UNKNOWN)
+        return Check(requirement, None, CheckStatus.UNKNOWN)
     value = run.get(key)
-    return Check(requirement, value, Standing.MET if requirement.accepts(value) else if_unmet)
+    return Check(requirement, value, CheckStatus.MET if requirement.accepts(value) else if_unmet)
 
 
 def missing_environment(guarantee: Guarantee, environment: Mapping[str, str]) -> dict[str, str]:

@@ -15,7 +15,7 @@ from tracetui.trace.metadata import Header
 from tracetui.trace.text import clean, fit
 
 from .launchers import JobContext
-from .names import RankFile, attempt_path, later_attempts, list_directory, peek_header, rank_path
+from .traces import RankFile, attempt_path, later_attempts, list_directory, peek_header, rank_path
 
 NAMED_JOB = JobContext()
 _DERIVED = re.compile(r"([0-9]+ ranks(?: at port [0-9]+)?)(?:, job ([0-9]{1,9}))?")

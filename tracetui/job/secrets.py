@@ -1,6 +1,7 @@
-"""Mask what looks like a secret. The mask is a constant, so it gives no way to test a guess."""
+"""Masks what looks like a secret. The mask is a constant, so it gives no way to test a guess."""
 
 import functools
+import hashlib
 import os
 import re
 import shlex
@@ -202,3 +203,7 @@ def _is_random(run: re.Match[str]) -> bool:
         or vowels < len(text) / 5
         or len(_NUMBER.findall(text)) >= 4
     )
+
+
+def short_hash(source: bytes) -> str:
+    return hashlib.sha256(without_literal_secrets(source)).hexdigest()[:12]

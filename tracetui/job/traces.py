@@ -1,15 +1,74 @@
-"""Opens what the user names: a file or a directory of ranks, and one attempt of it."""
+"""Finds and opens a trace: a file or a directory of ranks, one attempt of it, or a golden one."""
 
 import os
+import re
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
+from tracetui.store.encoding.chunks import open_source
+from tracetui.store.encoding.notes import read_header
 from tracetui.store.progress import Progress, share, silent
 from tracetui.store.reading.reader import RankTrace
-from tracetui.trace.errors import TraceError, Unwritten, reason
+from tracetui.trace.errors import HeaderMissing, TraceError, reason
 from tracetui.trace.metadata import Header
 
-from .names import RankFile, header_of, later_attempts, list_directory, peek_header, split_attempt
+_ATTEMPT = re.compile(r"(.+)@([0-9]{1,9})", re.DOTALL)
+_RANK_FILE = re.compile(r"rank-([0-9]{5}|[1-9][0-9]{5,8})\.trace(?:@([2-9]|[1-9][0-9]{1,8}))?")
+
+
+class RankFile(NamedTuple):
+    rank: int
+    attempt: int
+    path: Path
+
+
+def attempt_path(path: Path, attempt: int) -> Path:
+    return path if attempt == 1 else path.with_name(f"{path.name}@{attempt}")
+
+
+def rank_path(directory: Path, rank: int) -> Path:
+    return directory / f"rank-{rank:05}.trace"
+
+
+def split_attempt(path: Path) -> tuple[Path, int] | None:
+    match = _ATTEMPT.fullmatch(path.name)
+    return (path.parent / match[1], int(match[2])) if match else None
+
+
+def later_attempts(file: Path) -> dict[int, Path]:
+    """The files that are named as attempts of this one, whatever they hold."""
+    try:
+        names = [name for name in os.listdir(file.parent) if name.startswith(f"{file.name}@")]
+    except OSError:  # a directory can let its files be opened and still refuse to be listed
+        return {}
+    numbers = [split[1] for name in names if (split := split_attempt(Path(name)))]
+    paths = {number: attempt_path(file, number) for number in sorted(numbers) if number > 1}
+    return {number: path for number, path in paths.items() if path.name in names}
+
+
+def list_directory(directory: Path) -> tuple[list[RankFile], list[str]]:
+    """Its rank files in order, and the names of all else in it."""
+    files, others = [], []
+    for name in os.listdir(directory):
+        if match := _RANK_FILE.fullmatch(name):
+            files.append(RankFile(int(match[1]), int(match[2] or 1), directory / name))
+        else:
+            others.append(name)
+    return sorted(files), sorted(others)
+
+
+def header_of(file: Path) -> Header:
+    with open_source(file, str(file)) as source:
+        return read_header(source, str(file))
+
+
+def peek_header(file: Path) -> Header | None:
+    try:
+        return header_of(file)
+    except TraceError:
+        return None
 
 
 @dataclass
@@ -43,7 +102,7 @@ class _Opener:
         return RankTrace(file, progress, live=self.live, earlier=earlier)
 
     def is_damage(self, error: TraceError) -> bool:
-        return not (self.live and isinstance(error, Unwritten))
+        return not (self.live and isinstance(error, HeaderMissing))
 
 
 def open_trace(path: str | Path, progress: Progress | None = None, *, live: bool = False) -> Trace:
@@ -63,7 +122,7 @@ def refresh(trace: Trace, progress: Progress | None = None) -> Trace | None:
     known = {rank.file: rank for rank in trace.ranks.values()}
     try:
         fresh = _open(trace.path, _Opener(progress or silent, True, known))
-    except Unwritten:
+    except HeaderMissing:
         return None
     return None if fresh == trace else fresh
 
@@ -125,7 +184,7 @@ def _open_file(typed: str, file: Path, wanted: int | None, opener: _Opener) -> T
 def _open_directory(typed: str, directory: Path, wanted: int | None, opener: _Opener) -> Trace:
     files, _ = list_directory(directory)
     if not files:
-        raise Unwritten(f"{typed}: not a trace: the directory holds no rank-NNNNN.trace file")
+        raise HeaderMissing(f"{typed}: not a trace: the directory holds no rank-NNNNN.trace file")
     headers: dict[RankFile, Header] = {}
     problems: dict[RankFile, TraceError] = {}
     listing, loading = (share(opener.progress, part, 2) for part in range(2))
@@ -167,3 +226,42 @@ def _open_directory(typed: str, directory: Path, wanted: int | None, opener: _Op
         raise damage[0]
     sentences = [f"{problem}." for problem in damage if opener.is_damage(problem)]
     return Trace(typed, ranks, world_size, attempt, max(attempts), sentences)
+
+
+def check_golden(golden: str | Path, output: str | Path) -> None:
+    """Raise unless it can be used. Call this before `output` is claimed, which may replace it."""
+    named = Path(golden)
+    attempt = split_attempt(named)
+    written = Path(os.path.realpath(output))
+    for path in (named, attempt[0]) if attempt else (named,):
+        read = Path(os.path.realpath(path))
+        if read.is_relative_to(written) or written.is_relative_to(read):
+            raise TraceError(
+                f"{golden}: the trace to compare with cannot also be the output, "
+                "nor lie inside or around it; record to another path"
+            )
+    try:
+        sample = _open_rank_alone(named, 0)
+        is_usable = sample is not None and _has_a_step(sample)
+        is_usable = is_usable or any(map(_has_a_step, open_trace(golden).ranks.values()))
+    except TraceError as error:
+        raise TraceError(f"cannot compare with {error}") from error
+    if not is_usable:
+        raise TraceError(f"cannot compare with {golden}: it holds no complete step")
+
+
+def golden_rank(golden: Path, rank: int) -> RankTrace | None:
+    return _open_rank_alone(golden, rank) or open_trace(golden).ranks.get(rank)
+
+
+def _open_rank_alone(directory: Path, rank: int) -> RankTrace | None:
+    """A thousand ranks must not each open a thousand files. None if there are later attempts."""
+    with suppress(OSError, TraceError):
+        if all(file.attempt == 1 for file in list_directory(directory)[0]):
+            found = RankTrace(rank_path(directory, rank))
+            return found if found.header.rank == rank else None
+    return None
+
+
+def _has_a_step(rank: RankTrace) -> bool:
+    return bool(rank.index["complete"].any())

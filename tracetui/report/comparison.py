@@ -13,12 +13,12 @@ from tracetui.store.progress import Progress, silent
 from tracetui.store.reading.reader import RankTrace
 from tracetui.trace.errors import DamagedStep
 from tracetui.trace.metadata import Guarantee
-from tracetui.trace.window import Window, spell_window
+from tracetui.trace.selections import Window, format_window
 
 from .causes import cause_of
+from .step_tree import diff_tree, step_tree
 from .summary import Node, NodeKind
 from .verdict.summary import summarise
-from .views.tree import diff_tree, step_tree
 
 
 class Comparison:
@@ -39,7 +39,7 @@ class Comparison:
             a, b, steps=steps, ignore=ignore, verify=verify, guarantee=guarantee, progress=progress
         )
         diagnosis = diagnose(self.result)
-        flags = ["--steps", spell_window(steps)] if steps else []
+        flags = ["--steps", format_window(steps)] if steps else []
         flags += [word for glob in ignore for word in ("--ignore", glob)]
         cause = cause_of(diagnosis)
         self.summary = summarise(self.result, cause, diagnosis.settings, shlex.join(flags))

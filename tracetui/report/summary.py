@@ -95,7 +95,7 @@ class CoverageSummary(Coverage):
 
 
 @dataclass(frozen=True)
-class Run:
+class RunSummary:
     path: str
     steps: int
     ranks: int
@@ -106,7 +106,7 @@ class Run:
 
 
 @dataclass(frozen=True)
-class Summary:
+class ComparisonSummary:
     verdict: Verdict
     headline: str  # the verdict in one plain sentence
     first: Finding | None
@@ -114,7 +114,7 @@ class Summary:
     cause: Cause | None
     fingerprint: tuple[SettingDifference, ...]
     compared: CoverageSummary
-    runs: tuple[Run, ...]  # A and B, or A alone
+    runs: tuple[RunSummary, ...]  # A and B, or A alone
     problems: tuple[str, ...]  # damage, missing ranks, a perturbed run: what limits the proof
     notes: tuple[str, ...]  # differences that decide nothing, and what was not seen
     waived: tuple[str, ...]  # what --ignore set aside
@@ -128,7 +128,7 @@ class Summary:
     waived_details: tuple[Message, ...] = ()
     problem_in_headline: str = ""  # the one of `problems` that the headline quotes whole
 
-    def with_notes(self, messages: Sequence[Message]) -> "Summary":
+    def with_notes(self, messages: Sequence[Message]) -> "ComparisonSummary":
         """With these before its own notes."""
         notes = (*(each.text for each in messages), *self.notes)
         return replace(self, notes=notes, note_details=(*messages, *self.note_details))
@@ -145,7 +145,7 @@ class NodeKind(str, Enum):
 
 @dataclass(frozen=True, eq=False)
 class Node:
-    """A row of one step's tree. A parent has the gravest status among its children."""
+    """A row of one step's tree. A parent has the most serious status among its children."""
 
     kind: NodeKind
     label: str

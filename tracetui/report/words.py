@@ -12,10 +12,9 @@ from tracetui.comparison.step.place import tensor_name
 from tracetui.comparison.tensors import tensor_difference
 from tracetui.store.reading.reader import RankTrace
 from tracetui.trace.digest import recover
-from tracetui.trace.groups import runs_of, spell_run
-from tracetui.trace.metadata import Ending, EndKind
+from tracetui.trace.metadata import Ending, EndKind, TensorKey
 from tracetui.trace.records import ENTRY_KINDS, Kind, Launch, Record, Role, number_in
-from tracetui.trace.replays import TensorKey
+from tracetui.trace.selections import format_run, runs_of
 from tracetui.trace.vocabulary import ValueType
 
 from .summary import Cell, Row
@@ -56,7 +55,7 @@ def after_step(last: int | None) -> str:
 def rank_ranges(ranks: Iterable[int], most: int = 8, *, strided: bool = False) -> str:
     """Such as "0-2, 5", with at most `most` ranges."""
     runs = runs_of(ranks, strided=strided)
-    text, rest = ", ".join(map(spell_run, runs[:most])), sum(map(len, runs[most:]))
+    text, rest = ", ".join(map(format_run, runs[:most])), sum(map(len, runs[most:]))
     return f"{text} and {rest:,} more" if rest else text
 
 

@@ -12,7 +12,7 @@ class TraceExists(TraceError):
     """The path of a new trace is taken."""
 
 
-class Unwritten(TraceError):
+class HeaderMissing(TraceError):
     """The trace holds no whole header: it is cut off, or only just begun."""
 
 

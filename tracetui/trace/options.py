@@ -14,11 +14,10 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
-from .groups import parse_ranks
 from .metadata import Guarantee, Header, checked_guarantee
 from .records import Level
+from .selections import Window, in_window, parse_ranks, window_of
 from .version import VERSION
-from .window import Window, in_window, window_of
 
 Self = TypeVar("Self", bound="RecordingOptions")
 LEVELS = {level.label: level for level in Level}

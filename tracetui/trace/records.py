@@ -65,7 +65,7 @@ class Placement(NamedTuple):
 
     whole: tuple[int, ...]
     offsets: tuple[int, ...]
-    group: str  # as groups.py spells it
+    group: str  # as selections.py spells it
 
 
 class Slot(NamedTuple):

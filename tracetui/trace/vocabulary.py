@@ -72,7 +72,7 @@ class SlotName:
     DETERMINISTIC_MODE: Final = "deterministic mode"
     REPLAY: Final = "replay"  # an extra output of an op call that disagreed with its replay
     # Of collectives.
-    GROUP: Final = "group"  # its ranks, as groups.py spells them
+    GROUP: Final = "group"  # its ranks, as selections.py spells them
     NUMBER: Final = "number"  # how many this rank had launched in the group, or to this peer
     PEER: Final = "peer"  # the other end of a send or receive, or the root
     REDUCE_OP: Final = "op"

@@ -14,7 +14,7 @@ from textual.widget import Widget
 from tracetui.diagnose.result import Relevance
 from tracetui.report.export import sections, text, wording
 from tracetui.report.lines import Line, Span, Tone, hanging, paragraphs, plain, wrap
-from tracetui.report.summary import SettingDifference, Summary
+from tracetui.report.summary import ComparisonSummary, SettingDifference
 from tracetui.report.views import captions
 from tracetui.report.views.checkpoints import checkpoints
 
@@ -130,11 +130,11 @@ class CheckpointsPage(TextPage):
         *(Binding(key, f"dismiss({key!r})") for key in "2345R"),
     ]
 
-    def __init__(self, summary: Summary) -> None:
+    def __init__(self, summary: ComparisonSummary) -> None:
         super().__init__("Checkpoints", partial(_checkpoint_lines, summary))
 
 
-def _checkpoint_lines(summary: Summary, width: int) -> list[Line]:
+def _checkpoint_lines(summary: ComparisonSummary, width: int) -> list[Line]:
     blocks = []
     for each, question in zip(checkpoints(summary), _QUESTIONS, strict=True):
         mark = OUTCOME_MARKS[each.outcome]
@@ -154,9 +154,9 @@ class FingerprintPage(TitledScreen[None]):
         Binding("escape,q", "dismiss", "back"),
     ]
 
-    def __init__(self, summary: Summary) -> None:
+    def __init__(self, summary: ComparisonSummary) -> None:
         self._summary = summary
-        self._unfolded = not wording.grave_settings(summary)
+        self._unfolded = not wording.relevant_settings(summary)
         self._body = Scroller(self._lines, id="page")
         has_fold = Relevance.HARMLESS in wording.ranked_settings(summary)
         keys = [*[("Enter", "harmless ones")] * has_fold, *_SCROLL_HINTS]

@@ -18,10 +18,10 @@ from ...core.patches import Function
 from ...core.session import Session, guarded
 from ...sources import source_line
 from ...tensors.leaves import leaves
+from ...tensors.op_facts import OpFacts
 from ...tensors.provenance import Owner
-from ...tensors.reading import describe, is_dense, read_value
+from ...tensors.slots import describe, is_dense, read_value
 from ...torch_compat import eager as private
-from ..ops.op_facts import OpFacts
 from ..ops.probe import OpCapture
 
 
@@ -195,7 +195,7 @@ class KernelRecorder:
         rehearsal = None
         # Memory behind a descriptor would not be copied, and so would be written twice.
         if launch.is_pure and tensors.keys() <= set(map(id, args)):
-            rehearsal = replayer.rehearse(
+            rehearsal = replayer.run_on_copies(
                 None, lambda copies, _: kernel(*copies), facts, named, len(named)
             )
         if rehearsal is None:

@@ -15,8 +15,8 @@ from typing import Any
 import torch
 
 from ...sources import short_path
+from ...tensors.op_facts import OpFacts, facts_about
 from ...torch_compat import inductor as private
-from ..ops.op_facts import OpFacts, facts_about
 
 MOST_DEPTH = 8
 

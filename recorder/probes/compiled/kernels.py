@@ -19,7 +19,7 @@ from ...core.patches import Function
 from ...sources import short_path, source_line
 from ...tensors import digest
 from ...tensors.provenance import Owner
-from ...tensors.reading import is_dense
+from ...tensors.slots import is_dense
 from ...torch_compat import inductor as private
 from ...torch_compat.eager import hide_from_dynamo
 from . import extensions

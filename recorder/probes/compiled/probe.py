@@ -22,7 +22,7 @@ from ...core.session import Session, guarded
 from ...core.updates import UpdateRecorder
 from ...fingerprint.context import default_generators, generator_state
 from ...state.updater import Updater
-from ...tensors.reading import describe, read_value
+from ...tensors.slots import describe, read_value
 from ...torch_compat import inductor as private
 from ...torch_compat.eager import MODES_ALLOW_COMPILING, is_tracing, next_sequence_number
 from ...torch_compat.features import GRAPHS

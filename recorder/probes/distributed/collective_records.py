@@ -21,10 +21,10 @@ from ...buffer.records import OpenRecord, OpenSlot, value_slot
 from ...core.session import Session
 from ...fingerprint.machine import is_distributed
 from ...sources import source_line
-from ...state.parameters import module_tensors, state_storages
-from ...tensors.in_flight import extent
+from ...state.state_reader import module_tensors, state_storages
 from ...tensors.leaves import tensors_in
-from ...tensors.reading import describe, read_value
+from ...tensors.provenance import extent
+from ...tensors.slots import describe, read_value
 from ...torch_compat import c10d as private
 from ...torch_compat.eager import current_node, is_fake, is_faking
 from .layout import members, spelled

@@ -16,8 +16,8 @@ from tracetui.trace.vocabulary import POINT_TO_POINT, CollectiveName
 
 from ...core.patches import Function
 from ...core.session import guarded
-from ...tensors.in_flight import extent
 from ...tensors.leaves import tensors_in
+from ...tensors.provenance import extent
 from ...torch_compat import c10d as private
 from ...torch_compat.eager import hide_from_dynamo
 from .collective_records import (

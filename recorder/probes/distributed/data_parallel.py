@@ -22,7 +22,7 @@ from ...buffer.records import OpenRecord
 from ...core.patches import Function
 from ...core.session import Session, guarded
 from ...fingerprint.machine import is_distributed
-from ...tensors.reading import hashed, read_value
+from ...tensors.slots import hashed, read_value
 from ...torch_compat import c10d as private
 from ...torch_compat.eager import current_node, unobserved
 from ...torch_compat.features import DDP

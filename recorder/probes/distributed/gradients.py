@@ -13,10 +13,10 @@ from tracetui.trace.vocabulary import SlotName
 
 from ...buffer.records import OpenRecord, OpenSlot
 from ...core.session import Session, guarded
-from ...state.parameters import Parameter, gradient_of, main_gradient
+from ...state.state_reader import Parameter, gradient_of, main_gradient
 from ...tensors.digest.deferred import batched
-from ...tensors.in_flight import extent
-from ...tensors.reading import is_dense
+from ...tensors.provenance import extent
+from ...tensors.slots import is_dense
 from ...torch_compat import eager as private
 from ...torch_compat.c10d import accumulation_hooks
 from .collective_records import REDUCING, CollectiveCall, text_value

@@ -10,9 +10,9 @@ import torch
 import torch.distributed as dist
 from numpy.typing import NDArray
 
-from tracetui.trace.groups import spell_ranks
 from tracetui.trace.metadata import CaveatKind
 from tracetui.trace.records import Placement
+from tracetui.trace.selections import format_ranks
 
 from ...fingerprint.machine import is_distributed
 from ...output.sink import Sink
@@ -21,7 +21,7 @@ from ...torch_compat import eager as private
 Cut = tuple[int, int, int]  # interleaved pieces, ranks along the mesh's dimension, this rank
 Indices = NDArray[np.int64]
 
-spelled = functools.lru_cache(maxsize=1024)(spell_ranks)
+spelled = functools.lru_cache(maxsize=1024)(format_ranks)
 _members: "weakref.WeakKeyDictionary[Any, tuple[int, ...]]" = weakref.WeakKeyDictionary()
 
 

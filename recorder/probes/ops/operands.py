@@ -8,11 +8,11 @@ import torch
 from tracetui.trace.records import Role
 
 from ...buffer.records import OpenRecord, OpenSlot
+from ...tensors.op_facts import SEQUENCES, Named, OpFacts, named_tensors, outputs_of
 from ...tensors.provenance import Owner, Writers
 from ...tensors.reader import SlotReader
-from ...tensors.reading import describe, is_dense, read_value
+from ...tensors.slots import describe, is_dense, read_value
 from ...torch_compat import eager as private
-from .op_facts import SEQUENCES, Named, OpFacts, named_tensors, outputs_of
 
 _NUMBERS = frozenset({bool, int, float})
 

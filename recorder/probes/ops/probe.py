@@ -19,12 +19,12 @@ from ...core.session import Session, guarded
 from ...fingerprint import context
 from ...replay.replayer import FirstRun, Replayer
 from ...sources import source_line
-from ...tensors.reading import read_value
+from ...tensors.op_facts import Named, OpFacts, facts_about, finishes_later
+from ...tensors.slots import read_value
 from ...torch_compat import eager as private
-from ..launches.kernel_names import LaunchRecorder
+from ..kernel_names import LaunchRecorder
 from .mode import OpMode
 from .mode_effects import SENSITIVE_TANGENTS
-from .op_facts import Named, OpFacts, facts_about, lands_later
 from .operands import Operands
 
 FIRST_DRAWS = 200
@@ -91,12 +91,12 @@ class OpCapture(Listener):
             session.sink.caveat(CaveatKind.PERTURBED, text)
         names = facts.arguments or [numbered(SlotName.INPUT, at) for at in range(len(args))]
         arguments = [*zip(names, args, strict=False), *kwargs.items()]
-        if lands_later(facts, arguments):
+        if finishes_later(facts, arguments):
             facts = replace(facts, reads_nothing=True)
         record, first_run = self._begin(facts, arguments), None
         if self.replayer and replays and record is not None and not session.steps.untouched:
             run = partial(self.mode.call_as_without_mode, op)
-            first_run = self.replayer.rehearse(op, run, facts, arguments, len(args))
+            first_run = self.replayer.run_on_copies(op, run, facts, arguments, len(args))
         return record, facts, arguments, first_run
 
     def _begin(self, facts: OpFacts, arguments: Named) -> OpenRecord | None:

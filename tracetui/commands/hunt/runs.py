@@ -12,17 +12,17 @@ from tracetui.comparison.resume import find_resume
 from tracetui.job.secrets import mask_command
 from tracetui.job.traces import Trace, open_trace
 from tracetui.report.comparison import Comparison
-from tracetui.report.summary import Finding, Message, Summary
+from tracetui.report.summary import ComparisonSummary, Finding, Message
 from tracetui.report.words import count
 from tracetui.store.reading.reader import RankTrace
 from tracetui.trace.errors import TraceError
 from tracetui.trace.metadata import EndKind, Guarantee
 from tracetui.trace.options import RecordingOptions
 from tracetui.trace.records import Kind, Level, Phase
-from tracetui.trace.window import spell_window
+from tracetui.trace.selections import format_window
 
-from ..against import compare_shared_steps
 from ..launch import recording_environment
+from ..record_report import compare_shared_steps
 from .process import remark, run_logged
 
 COMMANDS_FILE = "commands.txt"
@@ -154,7 +154,7 @@ class RunPair:
     comparison: Comparison
 
     @property
-    def summary(self) -> Summary:
+    def summary(self) -> ComparisonSummary:
         return self.comparison.summary
 
     @property
@@ -214,7 +214,7 @@ class PairRunner:
     def _record(self, side: str, options: RecordingOptions) -> HuntRun:
         number, path = len(self._runs) + 1, self._folder / options.path.name
         command = self.request.command_of(side)
-        window = f" in steps {spell_window(options.steps)}" if options.steps else ""
+        window = f" in steps {format_window(options.steps)}" if options.steps else ""
         how = f"{options.level.label} level{window}{', deterministic' * options.deterministic}"
         with (self._folder / COMMANDS_FILE).open("a", errors="backslashreplace") as file:
             file.write(f"{path.name}: {how}: {mask_command(command)}\n")

@@ -17,12 +17,12 @@ from tracetui.trace.vocabulary import CollectiveName, RecordName
 
 from ..rank import DifferingStep, RankDiff
 from ..result import RankRole, Status
-from ..step.exchanges import (
+from ..step.collectives import (
     COLLECTIVE_KINDS,
     CollectiveId,
+    collective_id,
     differing_collectives,
     differing_inputs,
-    exchange_of,
     members,
 )
 from ..step.judgement import StepDiff
@@ -147,7 +147,7 @@ class _Search:
         diff = self.diffs[rank].step(self.step)
         pair = diff.pairs[position]
         value = next(a for a, _ in pair.differing if a.is_tensor)
-        collective, record = exchange_of(pair.event), pair.record
+        collective, record = collective_id(pair.event), pair.record
         is_ddp = record.kind is Kind.REDUCTION and diff.context(RecordName.BUCKETS) is not None
         alike = members(collective.group) if is_ddp or record.name in _SAME_RESULT_FOR_ALL else ()
         equal = tuple(r for r in alike if (part := self._part_in(collective, r)) and part.is_equal)
@@ -164,8 +164,8 @@ class _Search:
 def _parts_of(diff: StepDiff) -> dict[CollectiveId, _Participation]:
     sent = differing_inputs(diff.pairs)
     shared = (p for p in diff.pairs if p.is_shared and p.record.kind in COLLECTIVE_KINDS)
-    found = {exchange_of(pair.event) for pair in shared}
-    unequal = {exchange_of(pair.event) for pair in differing_collectives(diff.pairs)}
+    found = {collective_id(pair.event) for pair in shared}
+    unequal = {collective_id(pair.event) for pair in differing_collectives(diff.pairs)}
     return {key: _Participation(diff.number, sent.get(key), key not in unequal) for key in found}
 
 

@@ -12,13 +12,13 @@ from tracetui.job.traces import Trace
 from tracetui.store.reading.reader import RankTrace
 from tracetui.trace.metadata import EndKind
 from tracetui.trace.records import Kind, Phase, Record, Role
+from tracetui.trace.selections import Window
 from tracetui.trace.vocabulary import POINT_TO_POINT, CollectiveName, SlotName
-from tracetui.trace.window import Window
 
 from ..result import LaunchedCollective, Remark, RemarkCode
 from ..shared_steps import held_by
+from ..step.collectives import CollectiveId, collective_id, members, payload
 from ..step.events import Value, broke_off, events_of, is_end_state, is_starting_state
-from ..step.exchanges import CollectiveId, exchange_of, members, payload
 from ..step.place import Place
 
 MOST_READS = 3_000  # of one rank's step each. A mismatch lasts, so sampling and bisecting find it
@@ -247,7 +247,7 @@ def _calls(
                 slots = payload(record) if record.name in _SAME_SIZE | POINT_TO_POINT else ()
                 sizes = tuple((slot.dtype, slot.shape) for slot in slots)
                 call = LaunchedCollective(record.name, sizes, record.source)
-                yield number, exchange_of(event), call
+                yield number, collective_id(event), call
     last = trace.last_position
     if last is None or last.collective in POINT_TO_POINT:  # their direction is not noted
         return

@@ -3,13 +3,13 @@
 from collections.abc import Callable, Container, Hashable, Sequence
 
 from tracetui.trace.records import STATE_KINDS, Kind, Level, Phase, Record, Role, Step
+from tracetui.trace.selections import name_matches
 from tracetui.trace.vocabulary import RecordName, SlotName, StateType, split_name, state_type
-from tracetui.trace.window import name_matches
 
 from ..result import Status
 from .align import TENSOR_KINDS, Pair, align, match_model_names
+from .collectives import differing_collectives, is_part_of_training, is_small, site
 from .events import Event, StepSource, Value, as_starting_state, broke_off, events_of, is_end_state
-from .exchanges import differing_collectives, is_part_of_training, is_small, site
 from .origin import Origin, OriginKind, Origins, earliest
 
 _COMPARED_WHOLE = STATE_KINDS | {Kind.MARK}  # a part that one side lacks is a difference

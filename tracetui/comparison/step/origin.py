@@ -8,8 +8,8 @@ from enum import Enum, auto
 from tracetui.trace.records import Kind, Level, Role
 
 from .align import Pair
+from .collectives import COLLECTIVE_KINDS
 from .events import Event, Value
-from .exchanges import COLLECTIVE_KINDS
 
 # Where both sides ran ops of their own, these say least about why the bits differ.
 _COPIES = frozenset({"aten.clone", "aten._to_copy", "aten.copy_"})

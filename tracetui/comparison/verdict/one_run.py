@@ -11,7 +11,7 @@ from tracetui.job.traces import Trace
 from tracetui.store.reading.reader import RankTrace
 from tracetui.trace.metadata import CaveatKind, EndKind
 from tracetui.trace.records import STATISTICS, Step
-from tracetui.trace.window import Window
+from tracetui.trace.selections import Window
 
 from ..ranks.origin_rank import groups_of_one_run
 from ..ranks.replicas import ReplicaCheck, collective_mismatch

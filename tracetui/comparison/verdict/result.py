@@ -6,7 +6,7 @@ from dataclasses import KW_ONLY, dataclass, field
 from tracetui.job.traces import Trace
 from tracetui.trace.metadata import Guarantee
 from tracetui.trace.records import Level
-from tracetui.trace.window import Window
+from tracetui.trace.selections import Window
 
 from ..rank import RankDiff
 from ..ranks.origin_rank import Divergence, RankGroup

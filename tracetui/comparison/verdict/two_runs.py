@@ -11,8 +11,8 @@ from tracetui.store.progress import Progress, share
 from tracetui.store.reading.reader import RankTrace
 from tracetui.trace.metadata import EndKind, Guarantee
 from tracetui.trace.records import Kind, Level, Step
+from tracetui.trace.selections import Window
 from tracetui.trace.vocabulary import SlotName
-from tracetui.trace.window import Window
 
 from ..notes import Notes
 from ..rank import RankDiff, VerdictCache

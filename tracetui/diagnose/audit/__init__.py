@@ -7,7 +7,7 @@ from enum import Enum
 from itertools import pairwise
 
 from tracetui.comparison.replays import replayed_calls, skipped_ops
-from tracetui.job.guarantees import Check, Standing, check, uses_gpu
+from tracetui.job.guarantees import Check, CheckStatus, check, uses_gpu
 from tracetui.job.traces import Trace
 from tracetui.store.reading.reader import RankTrace
 from tracetui.trace.metadata import CaveatKind, Guarantee
@@ -24,7 +24,7 @@ MOST_VARIANTS = 3
 
 
 class Severity(str, Enum):
-    """Gravest first."""
+    """Most serious first."""
 
     RISK = "risk"
     ADVICE = "advice"  # it matters to some scripts only
@@ -43,7 +43,7 @@ class AuditFinding:
 @dataclass(frozen=True)
 class Audit:
     guarantee: Guarantee
-    findings: tuple[AuditFinding, ...]  # gravest first
+    findings: tuple[AuditFinding, ...]  # most serious first
     lacks_ops: bool  # the guarantee depends on ops that were not recorded
     # The most of any rank.
     steps_read: int
@@ -54,10 +54,10 @@ class Audit:
 _MODE_KEYS = ("torch.deterministic_algorithms", "torch.deterministic_warn_only")
 _GENERATORS = SlotName.TORCH_RNG, SlotName.PYTHON_RNG, SlotName.NUMPY_RNG
 _SEVERITIES = {
-    Standing.BROKEN: Severity.RISK,
-    Standing.ADVISED: Severity.ADVICE,
-    Standing.UNKNOWN: Severity.UNKNOWN,
-    Standing.MET: Severity.OK,
+    CheckStatus.BROKEN: Severity.RISK,
+    CheckStatus.ADVISED: Severity.ADVICE,
+    CheckStatus.UNKNOWN: Severity.UNKNOWN,
+    CheckStatus.MET: Severity.OK,
 }
 
 
@@ -175,14 +175,14 @@ def _requirements(trace: RankTrace, found: Survey, guarantee: Guarantee) -> Iter
     """Each at its worst: as the run began, or after a change in mid-run."""
     worst: dict[str, tuple[Check, int | None]]
     worst = {each.requirement.key: (each, None) for each in check(trace.fingerprint, guarantee)}
-    order = list(Standing)
+    order = list(CheckStatus)
     for step, settings in found.settings[1:]:
         for each in check({**trace.fingerprint, **settings}, guarantee):
             key = each.requirement.key
-            if key not in worst or order.index(each.standing) < order.index(worst[key][0].standing):
+            if key not in worst or order.index(each.status) < order.index(worst[key][0].status):
                 worst[key] = each, step
     for key, (each, since) in worst.items():
-        severity = _SEVERITIES[each.standing]
+        severity = _SEVERITIES[each.status]
         if severity is Severity.UNKNOWN:
             unknown = Evidence("setting-unknown", requirement=each.requirement)
             yield AuditFinding(severity, unknown, key)

@@ -11,7 +11,7 @@ import tempfile
 from pathlib import Path, PurePath
 
 from ..comparison import Comparison
-from ..summary import Node, Summary
+from ..summary import ComparisonSummary, Node
 from . import html, json, layout, markdown, text
 from .json import json_summary as json_summary
 
@@ -39,7 +39,11 @@ class FileInTheWayError(ExportError):
 
 
 def render(
-    summary: Summary, format: str, *, comparison: Comparison | None = None, node: Node | None = None
+    summary: ComparisonSummary,
+    format: str,
+    *,
+    comparison: Comparison | None = None,
+    node: Node | None = None,
 ) -> str:
     """`comparison` adds what needs the traces: plots and the tree. `node` exports that alone."""
     if format not in FORMATS:
@@ -61,7 +65,7 @@ def format_for(path: str, *, has_format_flag: bool = True) -> str:
 
 
 def write(
-    summary: Summary,
+    summary: ComparisonSummary,
     path: Path,
     format: str,
     *,

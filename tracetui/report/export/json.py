@@ -11,20 +11,20 @@ import numpy as np
 from tracetui.comparison.result import Verdict
 from tracetui.trace.records import Level
 
-from ..summary import Cause, Cell, Finding, Message, Node, Row, Summary
+from ..summary import Cause, Cell, ComparisonSummary, Finding, Message, Node, Row
 from ..views.checkpoints import checkpoints
-from .difference import measured
+from .values import measured
 
 SCHEMA = 1
 JsonObject = dict[str, Any]
 
 
-def render(summary: Summary, node: Node | None = None) -> str:
+def render(summary: ComparisonSummary, node: Node | None = None) -> str:
     subtree = {"tree": _node(node)} if node else {}
     return json.dumps(json_summary(summary) | subtree, indent=2, allow_nan=False) + "\n"
 
 
-def json_summary(summary: Summary) -> JsonObject:
+def json_summary(summary: ComparisonSummary) -> JsonObject:
     """Equal to what `json.loads` makes of the export."""
     diverged = summary.verdict is Verdict.DIVERGED
     return {

@@ -7,11 +7,11 @@ from tracetui.comparison.result import Status, Verdict
 
 from ..comparison import Comparison
 from ..lines import Tone
-from ..summary import Node, Summary
+from ..summary import ComparisonSummary, Node
 from . import sections, tree, wording
-from .difference import measured
 from .figures import ShownRank, layer_map, rank_map, timelines
 from .model import Block, CodeBlock, Document, Phrase, Section, paragraph
+from .values import measured
 
 _PAGE_KERNELS = 12  # of one op: a page stays small, however large the traces
 _VERDICT_TONES = {
@@ -30,7 +30,7 @@ class Detail(Enum):
 
 
 def build(
-    summary: Summary,
+    summary: ComparisonSummary,
     detail: Detail = Detail.SCREEN,
     comparison: Comparison | None = None,
     node: Node | None = None,
@@ -49,7 +49,9 @@ def build(
     return Document(summary.verdict.value, _VERDICT_TONES[summary.verdict], headline, blocks)
 
 
-def _blocks(summary: Summary, detail: Detail, rank: ShownRank | None, mark: str) -> Iterator[Block]:
+def _blocks(
+    summary: ComparisonSummary, detail: Detail, rank: ShownRank | None, mark: str
+) -> Iterator[Block]:
     is_brief = detail is Detail.SCREEN
     drawn = rank if detail is Detail.PAGE else None
     most_kernels = _PAGE_KERNELS if detail is Detail.PAGE else None

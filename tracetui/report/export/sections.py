@@ -9,13 +9,12 @@ from tracetui.comparison.result import RankRole
 from tracetui.diagnose.result import Confidence, Relevance
 
 from ..lines import CODE_SPAN, Tone
-from ..summary import Cause, Cell, Finding, Row, SettingDifference, Summary, Unstable
+from ..summary import Cause, Cell, ComparisonSummary, Finding, Row, SettingDifference, Unstable
 from ..views.checkpoints import CheckpointOutcome, checkpoints
 from ..words import count, rank_ranges
 from . import model, wording
-from .difference import bit_lines, extent
 from .model import Block, Field, Paragraph, Phrase, Section, Table, literal, paragraph
-from .table import side_by_side
+from .values import bit_lines, extent, side_by_side
 
 _COMPACT_RANKS, _COMPACT_SETTINGS = 6, 8
 _OUTCOME_TONES = {
@@ -32,7 +31,7 @@ _RELEVANCE_TONES = {
 _unwrapped = partial(Phrase, wraps=False)
 
 
-def checks(summary: Summary) -> Section:
+def checks(summary: ComparisonSummary) -> Section:
     rows = []
     names: dict[CheckpointOutcome, list[str]] = {outcome: [] for outcome in _OUTCOME_TONES}
     for each in checkpoints(summary):
@@ -46,7 +45,9 @@ def checks(summary: Summary) -> Section:
     return Section("", [table], "Checks")
 
 
-def place(title: str, finding: Finding, summary: Summary, most_kernels: int | None) -> Section:
+def place(
+    title: str, finding: Finding, summary: ComparisonSummary, most_kernels: int | None
+) -> Section:
     explanation = paragraph(Phrase(finding.explanation, unbroken=wording.paths(summary)))
     where = Section(title, [model.FactList(wording.place(finding, summary)), explanation], title)
     healed = [Field("Healed", [paragraph(wording.HEALED)])] if finding.healed else []
@@ -108,7 +109,7 @@ def cause(cause: Cause, paths: Sequence[str] = ()) -> Section:
     return Section("", [Section("Cause", [why], "Cause"), Section("Fix", [fix, snippet], "Fix")])
 
 
-def unstable(summary: Summary, most_kernels: int | None = None) -> Section:
+def unstable(summary: ComparisonSummary, most_kernels: int | None = None) -> Section:
     heading = ("Op", "Disagreed with its replay", "Module", "Source", "First at", "Size", "Kernels")
     ops = [_unstable_op(each, summary, most_kernels) for each in summary.unstable]
     used = [any(cells[at].phrases for cells, _ in ops) for at in range(len(heading))]
@@ -123,7 +124,9 @@ def unstable(summary: Summary, most_kernels: int | None = None) -> Section:
     return Section("Unstable ops", [table, *hints])
 
 
-def _unstable_op(op: Unstable, summary: Summary, most: int | None) -> tuple[list[Paragraph], Block]:
+def _unstable_op(
+    op: Unstable, summary: ComparisonSummary, most: int | None
+) -> tuple[list[Paragraph], Block]:
     """Its row of the table, and the same in compact form."""
     finding, trace = op.finding, f" in {op.side}" if len(summary.runs) > 1 else ""
     how_often = f"{op.mismatches:,} of {count(op.calls, 'call')}{trace}"
@@ -144,7 +147,7 @@ def _unstable_op(op: Unstable, summary: Summary, most: int | None) -> tuple[list
     return cells, Section("", [Field("Unstable", [*about, paragraph(size)]), kernels(finding)])
 
 
-def ranks(summary: Summary, *figure: Block) -> Section:
+def ranks(summary: ComparisonSummary, *figure: Block) -> Section:
     rows, compact = [], []
     for row in summary.ranks:
         role = Phrase(row.role.value, _ROLE_TONES.get(row.role, Tone.WARNING))
@@ -158,8 +161,8 @@ def ranks(summary: Summary, *figure: Block) -> Section:
     return Section("Ranks", [paragraph(summary.spread), table, *figure], "Ranks")
 
 
-def settings(summary: Summary) -> Section:
-    relevant = wording.grave_settings(summary)
+def settings(summary: ComparisonSummary) -> Section:
+    relevant = wording.relevant_settings(summary)
     harmless = wording.ranked_settings(summary).get(Relevance.HARMLESS, [])
     title = count(len(harmless), "harmless difference")
     more = len(relevant[_COMPACT_SETTINGS:])
@@ -188,7 +191,7 @@ def _setting_line(setting: SettingDifference) -> Paragraph:
     return paragraph(literal(key), ": ", *parts, hang=2)
 
 
-def coverage(summary: Summary) -> Section:
+def coverage(summary: ComparisonSummary) -> Section:
     is_alone = len(summary.runs) == 1
     label, *names = ("Covered", "Trace") if is_alone else ("Compared", "Run A", "Run B")
     blocks: list[Block] = [Section("", [paragraph(summary.compared.description)], label)]
@@ -199,7 +202,7 @@ def coverage(summary: Summary) -> Section:
     return Section("What was covered", blocks)
 
 
-def remarks(summary: Summary) -> Section:
+def remarks(summary: ComparisonSummary) -> Section:
     """Three lists: the problems, the notes and what was waived."""
     sentence = partial(Phrase, code=wording.COMMAND_SPAN, unbroken=wording.paths(summary))
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 
 from tracetui.comparison.result import Status
 
-from ..summary import Node, NodeKind, Summary
+from ..summary import ComparisonSummary, Node, NodeKind
 from ..words import count
 from . import sections, wording
 from .model import FactList, Tree, TreeItem
@@ -23,7 +23,7 @@ def path_to_origin(node: Node) -> Tree:
     return _tree(_prune(node, rows=0, children=3), lambda _, item: replace(item, remark=""))
 
 
-def unfolded(node: Node, summary: Summary) -> Tree:
+def unfolded(node: Node, summary: ComparisonSummary) -> Tree:
     """With A beside B under the root, and under each row that differs."""
 
     def describe(own: Node, item: TreeItem) -> TreeItem:
@@ -40,7 +40,7 @@ def unfolded(node: Node, summary: Summary) -> Tree:
     return _tree(_prune(node, rows=2000, children=200), describe)
 
 
-def foldable(node: Node, summary: Summary) -> Tree:
+def foldable(node: Node, summary: ComparisonSummary) -> Tree:
     """Open down to the origin. Equal rows open to their values too, as far as there is room."""
     root = _prune(node, rows=1500, children=120)
     leaves = [each for each in root.nodes() if not each.children or each.kind is NodeKind.OP]

@@ -10,7 +10,7 @@ from tracetui.comparison.result import Status
 from tracetui.diagnose.result import Confidence, Relevance
 from tracetui.trace.metadata import Guarantee
 
-from ..summary import Finding, Row, SettingDifference, Summary
+from ..summary import ComparisonSummary, Finding, Row, SettingDifference
 from .model import Marker
 
 PlaceField = Literal["step", "rank", "phase", "model", "module", "op", "tensor", "source"]
@@ -60,13 +60,13 @@ def setting_texts(each: SettingDifference) -> tuple[str, str, str]:
     return each.key, a, b
 
 
-def ranked_settings(summary: Summary) -> dict[Relevance, list[SettingDifference]]:
+def ranked_settings(summary: ComparisonSummary) -> dict[Relevance, list[SettingDifference]]:
     """The settings that differ, the most relevant first."""
     groups = ((r, [each for each in summary.fingerprint if each.relevance is r]) for r in Relevance)
     return {relevance: group for relevance, group in groups if group}
 
 
-def grave_settings(summary: Summary) -> list[SettingDifference]:
+def relevant_settings(summary: ComparisonSummary) -> list[SettingDifference]:
     ranked = (each for group in ranked_settings(summary).values() for each in group)
     return [each for each in ranked if each.relevance is not Relevance.HARMLESS]
 
@@ -76,20 +76,20 @@ def hosts_words(hosts: Sequence[str]) -> str:
     return ", ".join(hosts[:_HOSTS]) + rest
 
 
-def findings(summary: Summary) -> list[tuple[str, Finding]]:
+def findings(summary: ComparisonSummary) -> list[tuple[str, Finding]]:
     """The origin and, when it healed, the first difference that did not, each with its title."""
     titled = (("Origin", summary.first), ("Lasting", summary.lasting))
     return [(title, finding) for title, finding in titled if finding]
 
 
-def paths(summary: Summary) -> list[str]:
+def paths(summary: ComparisonSummary) -> list[str]:
     """The paths of the traces and of the source lines, which are never wrapped."""
     sources = [finding.source for _, finding in findings(summary) if finding.source]
     return [run.path for run in summary.runs] + sources
 
 
 def place(
-    finding: Finding, summary: Summary, omit: Collection[PlaceField] = ()
+    finding: Finding, summary: ComparisonSummary, omit: Collection[PlaceField] = ()
 ) -> list[tuple[str, str]]:
     """What is known of where a finding lies, from the step down to the source line."""
     several_ranks = any(run.ranks > 1 for run in summary.runs)
@@ -112,18 +112,18 @@ def kernels(finding: Finding) -> list[tuple[str, str]]:
     return [(name, f" ({times:,} launches)" * (times > 1)) for name, times in launches.items()]
 
 
-def sides(rows: Sequence[Row], summary: Summary) -> tuple[str, ...]:
+def sides(rows: Sequence[Row], summary: ComparisonSummary) -> tuple[str, ...]:
     """What the columns are called. In one trace alone, a second side can only be a replay."""
     if len(summary.runs) > 1:
         return RUNS
     return REPLAY if any(row.b for row in rows) else ("value",)
 
 
-def finding_sides(finding: Finding, summary: Summary) -> tuple[str, ...]:
+def finding_sides(finding: Finding, summary: ComparisonSummary) -> tuple[str, ...]:
     return finding.sides or sides(finding.rows, summary)
 
 
-def reproduction(summary: Summary) -> list[str]:
+def reproduction(summary: ComparisonSummary) -> list[str]:
     """The commands that record the runs again, if the traces know them, and compare them."""
     runs = summary.runs
     traces, commands = [shlex.quote(run.path) for run in runs], []

@@ -7,7 +7,7 @@ from tracetui.comparison.ranks.origin_rank import Divergence
 from tracetui.comparison.ranks.replicas import ReplicaMismatch
 from tracetui.comparison.replays import ReplayMismatch
 from tracetui.comparison.step.align import Pair
-from tracetui.comparison.step.exchanges import exchange_of
+from tracetui.comparison.step.collectives import collective_id
 from tracetui.comparison.step.judgement import StepDiff, full_name
 from tracetui.comparison.step.origin import Origin, OriginKind
 from tracetui.comparison.step.place import Place, Seen, observe, unequal_inputs
@@ -122,7 +122,7 @@ def _explanation(diff: StepDiff, origin: Origin) -> str:
         tensor=tensor_words(origin),
         arguments=f", but {arguments}" if arguments else " and arguments",
         unequal_input=unequal[0].slot.name if unequal else "",
-        group=exchange_of(pair.event).group,
+        group=collective_id(pair.event).group,
         next_read=next_read.format(name=subject(reader), parameter=full_name(reader)),
         others=f", and {count(others, 'other tensor')} too" if others else "",
         before_loss="every module's output" if diff.covers("") else "the batch",

@@ -13,12 +13,19 @@ from tracetui.comparison.step.place import Place
 from tracetui.comparison.verdict.result import ComparisonResult, Coverage
 from tracetui.job.traces import Trace
 from tracetui.store.reading.reader import RankTrace
-from tracetui.trace.groups import spell_ranks
 from tracetui.trace.metadata import EndKind
 from tracetui.trace.records import Level, Phase
-from tracetui.trace.window import spell_window
+from tracetui.trace.selections import format_ranks, format_window
 
-from ..summary import Cause, CoverageSummary, Finding, RankRow, Run, SettingDifference, Summary
+from ..summary import (
+    Cause,
+    ComparisonSummary,
+    CoverageSummary,
+    Finding,
+    RankRow,
+    RunSummary,
+    SettingDifference,
+)
 from ..words import after_step, count, ending_words, module_words, ranks_words, span_words
 from .finding import divergence_finding, origin_finding, replica_finding, replica_words, unstable_op
 from .messages import message, short_form
@@ -31,14 +38,14 @@ def summarise(
     cause: Cause | None,
     settings: tuple[SettingDifference, ...],
     compared_with: str,
-) -> Summary:
+) -> ComparisonSummary:
     problems, notes, waived = (
         tuple(message(remark, result) for remark in remarks)
         for remarks in (result.problems, result.notes, result.waived)
     )
     reason = result.reason if result.b else None
     quoted = message(reason, result).text if reason else ""
-    return Summary(
+    return ComparisonSummary(
         verdict=result.verdict,
         headline=_headline(result),
         first=_first_finding(result),
@@ -74,11 +81,11 @@ def _first_finding(result: ComparisonResult) -> Finding | None:
     return unstable_op(result.replay_mismatches[0]).finding
 
 
-def _run(trace: Trace) -> Run:
+def _run(trace: Trace) -> RunSummary:
     ranks = list(trace.ranks.values())
     worst = next((each for each in ranks if each.ending is None), ranks[0])
     closest = max(ranks, key=lambda each: each.header.level)
-    return Run(
+    return RunSummary(
         trace.path,
         min(int(np.count_nonzero(each.index["complete"])) for each in ranks),
         len(ranks),
@@ -95,10 +102,10 @@ def _flags(trace: Trace, closest: RankTrace) -> Iterator[str]:
     stopped = closest.ending is not None and closest.ending.kind is EndKind.MAX_STEPS
     valued = [
         ("--level", header.level.label),
-        ("--steps", header.steps and spell_window(header.steps)),
+        ("--steps", header.steps and format_window(header.steps)),
         ("--first-step", header.first_step),
         ("--max-steps", np.count_nonzero(closest.index["complete"]) if stopped else None),
-        ("--ranks", spell_ranks(close_ranks) if len(close_ranks) < len(trace.ranks) else None),
+        ("--ranks", format_ranks(close_ranks) if len(close_ranks) < len(trace.ranks) else None),
         ("--guarantee", header.guarantee and header.guarantee.value),
         *(("--only", glob) for glob in header.only),
         *(("--keep", glob) for glob in header.keep),

@@ -8,11 +8,11 @@ from tracetui.comparison.result import Status, TensorDifference
 from tracetui.comparison.tensors import as_matrix
 
 from ..lines import LABEL_WIDTH, Line, Span, Tone, labelled, wrap
+from ..step_tree import RecordNode, label_of
 from ..summary import RankRow, Row
 from .layer_spread import Aspect, Match, Spread
 from .losses import StepLoss
 from .search import inputs_of
-from .tree import RecordNode, label_of
 
 STATUS_MEANINGS = {
     Status.ORIGIN: "where the bits part, or a row that holds it",

@@ -8,7 +8,7 @@ from tracetui.diagnose.result import Relevance
 from tracetui.trace.metadata import Guarantee
 from tracetui.trace.records import Level, Phase
 
-from ..summary import Summary
+from ..summary import ComparisonSummary
 from ..words import count, module_words
 
 
@@ -33,14 +33,14 @@ _NEEDS_TWO = _NOT_EXAMINED, "needs two runs"
 _BEFORE_THE_MODEL = {Phase.INIT: "the starting state", Phase.DATA: "the data"}
 
 
-def checkpoints(summary: Summary) -> tuple[CheckpointResult, ...]:
+def checkpoints(summary: ComparisonSummary) -> tuple[CheckpointResult, ...]:
     return tuple(
         CheckpointResult(number, name, title, *result_of(summary))
         for number, (name, title, result_of) in enumerate(_CHECKPOINTS, 1)
     )
 
 
-def _guarantee(summary: Summary) -> _Result:
+def _guarantee(summary: ComparisonSummary) -> _Result:
     name = summary.guarantee.value
     if summary.verdict is Verdict.DIVERGED:
         return _FAILED, f"{name} is broken"
@@ -51,7 +51,7 @@ def _guarantee(summary: Summary) -> _Result:
     return _NOT_EXAMINED, f"{name} is unproven"
 
 
-def _fingerprint(summary: Summary) -> _Result:
+def _fingerprint(summary: ComparisonSummary) -> _Result:
     if len(summary.runs) == 1:
         return _NEEDS_TWO
     relevant = [each for each in summary.fingerprint if each.relevance is not Relevance.HARMLESS]
@@ -72,7 +72,7 @@ def _fingerprint(summary: Summary) -> _Result:
     return _PASSED, "no setting differs"
 
 
-def _step(summary: Summary) -> _Result:
+def _step(summary: ComparisonSummary) -> _Result:
     first, steps = summary.first, summary.compared.steps
     if first:
         has_rank = first.rank is not None and any(run.ranks > 1 for run in summary.runs)
@@ -88,7 +88,7 @@ def _step(summary: Summary) -> _Result:
     return _PASSED, f"{count(steps, 'step')} equal"
 
 
-def _layer(summary: Summary) -> _Result:
+def _layer(summary: ComparisonSummary) -> _Result:
     first = summary.first
     if first is None:
         return _without_origin(summary, Level.LAYER, "layers")
@@ -103,7 +103,7 @@ def _layer(summary: Summary) -> _Result:
     return _not_recorded(summary, Level.LAYER)
 
 
-def _kernel(summary: Summary) -> _Result:
+def _kernel(summary: ComparisonSummary) -> _Result:
     first = summary.first
     if first is None:
         return _without_origin(summary, Level.KERNEL, "ops")
@@ -114,7 +114,7 @@ def _kernel(summary: Summary) -> _Result:
     return _not_recorded(summary, Level.KERNEL)
 
 
-def _without_origin(summary: Summary, level: Level, things: str) -> _Result:
+def _without_origin(summary: ComparisonSummary, level: Level, things: str) -> _Result:
     if len(summary.runs) == 1:
         return _NEEDS_TWO
     if summary.guarantee is Guarantee.RESHARD:
@@ -126,7 +126,7 @@ def _without_origin(summary: Summary, level: Level, things: str) -> _Result:
     return _NOT_EXAMINED, "unproven"
 
 
-def _not_recorded(summary: Summary, level: Level) -> _Result:
+def _not_recorded(summary: ComparisonSummary, level: Level) -> _Result:
     if summary.compared.level < level:
         return _NOT_EXAMINED, f"needs --level {level.label}", True
     return _NOT_EXAMINED, "not recorded at the origin"

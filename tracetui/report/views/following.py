@@ -8,7 +8,7 @@ from tracetui.trace.metadata import Guarantee
 from tracetui.trace.records import Phase
 
 from ..comparison import Comparison
-from ..summary import Summary
+from ..summary import ComparisonSummary
 from ..words import count
 
 # Takes what is being done, how much is done, and the total or 0. It may raise, to cancel.
@@ -42,7 +42,7 @@ class Update:
 Feed = Callable[[OnProgress], Iterator[Update]]
 
 
-def training_words(traces: Sequence[Trace], summary: Summary, stop: int | None) -> str:
+def training_words(traces: Sequence[Trace], summary: ComparisonSummary, stop: int | None) -> str:
     """How far each run has got, or "" once no further step before `stop` can be compared."""
     reached = _reached(traces, summary)
     ended = [_has_ended(trace) for trace in traces]
@@ -60,7 +60,7 @@ def training_words(traces: Sequence[Trace], summary: Summary, stop: int | None) 
     return f"{', '.join(places)}."
 
 
-def stall_words(traces: Sequence[Trace], summary: Summary, idle: Sequence[float]) -> str:
+def stall_words(traces: Sequence[Trace], summary: ComparisonSummary, idle: Sequence[float]) -> str:
     """A sentence on the run that holds the comparison up, once it has been idle for a minute.
 
     No trace can show that its writer is dead, so this is all that can be said. `idle` is in
@@ -78,7 +78,7 @@ def stall_words(traces: Sequence[Trace], summary: Summary, idle: Sequence[float]
     return f"{WAITING} {name}: no new step for over {length}. It may be slow, hung or killed."
 
 
-def unsettled_sides(traces: Sequence[Trace], summary: Summary) -> list[int]:
+def unsettled_sides(traces: Sequence[Trace], summary: ComparisonSummary) -> list[int]:
     """The runs whose steps still to come could move the origin.
 
     A slower rank may hold it, the next step may undo an eval's weights, and the step that B
@@ -92,7 +92,7 @@ def unsettled_sides(traces: Sequence[Trace], summary: Summary) -> list[int]:
     return [side for side in behind if not _has_ended(traces[side])]
 
 
-def _reached(traces: Sequence[Trace], summary: Summary) -> list[int]:
+def _reached(traces: Sequence[Trace], summary: ComparisonSummary) -> list[int]:
     """The last step that all ranks of each run completed, in A's numbering, or -1."""
     reached = []
     for trace, offset in zip(traces, (0, summary.compared.offset), strict=False):

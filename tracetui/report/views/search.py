@@ -10,9 +10,9 @@ from tracetui.comparison.step.events import Event, Plans, Value
 from tracetui.trace.records import Kind, Record, Role, Step
 
 from ..comparison import Comparison
+from ..step_tree import RecordNode, label_of, section_of
 from ..summary import Node
 from ..words import launch_words
-from .tree import RecordNode, label_of, section_of
 
 RowPath = tuple[int, ...]  # child indices from a step down to a row; sorts in the order of rows
 _CACHED_STRUCTURES = 64

@@ -12,7 +12,7 @@ from tracetui.trace.metadata import Guarantee
 from tracetui.trace.records import Record, Slot, Step
 
 from ..comparison import Comparison
-from ..summary import RankRow, Summary
+from ..summary import ComparisonSummary, RankRow
 
 DIFFERING = (Status.ORIGIN, Status.RECEIVED, Status.DOWNSTREAM, Status.HEALED)
 _UNCOMPARED = (Status.UNREADABLE, Status.ONLY_A, Status.ONLY_B)
@@ -104,7 +104,7 @@ def rank_groups(
     ]
 
 
-def leading_rank(summary: Summary, ranks: tuple[int, ...]) -> int:
+def leading_rank(summary: ComparisonSummary, ranks: tuple[int, ...]) -> int:
     """The rank to show first: the origin's, or else the first that the summary lists."""
     named = [summary.first.rank] if summary.first else []
     listed = [rank for row in summary.ranks for rank in row.ranks]

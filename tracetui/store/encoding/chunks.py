@@ -14,7 +14,7 @@ from zlib import crc32
 import zstandard
 
 from tracetui.trace import limits
-from tracetui.trace.errors import Malformed, TooNew, TraceError, Unwritten, reason
+from tracetui.trace.errors import HeaderMissing, Malformed, TooNew, TraceError, reason
 
 from .payload import Payload, unpack
 
@@ -124,11 +124,11 @@ class ChunkSource:
     def _read_preamble(self, name: str) -> bytes:
         data = self._read(0, FIRST_CHUNK)
         if not data:
-            raise Unwritten(f"{name}: the file is empty")
+            raise HeaderMissing(f"{name}: the file is empty")
         if not _PREAMBLE_MARK.startswith(data[: len(_PREAMBLE_MARK)]):
             raise TraceError(f"{name}: not a tracetui trace")
         if len(data) < FIRST_CHUNK:
-            raise Unwritten(f"{name}: the trace is cut off inside its header")
+            raise HeaderMissing(f"{name}: the trace is cut off inside its header")
         _, version, salt = _PREAMBLE.unpack_from(data)
         if data != _with_crc(data[:-_CRC_SIZE], b"", 0) or not version:
             raise TraceError(f"{name}: the trace's header is damaged")

@@ -9,7 +9,7 @@ import numpy as np
 
 from tracetui.trace import limits
 from tracetui.trace.errors import Malformed
-from tracetui.trace.replays import TensorKey
+from tracetui.trace.metadata import TensorKey
 from tracetui.trace.text import fit
 
 from .chunks import Chunk, ChunkKind, ChunkSource, Reopen

@@ -7,7 +7,7 @@ from numbers import Integral
 from typing import Any
 
 from tracetui.trace import limits
-from tracetui.trace.errors import Malformed, TraceError, Unwritten
+from tracetui.trace.errors import HeaderMissing, Malformed, TraceError
 from tracetui.trace.metadata import (
     Caveat,
     CaveatKind,
@@ -17,10 +17,12 @@ from tracetui.trace.metadata import (
     Guarantee,
     Header,
     LastPosition,
+    Replays,
     Setting,
+    TensorKey,
+    UnstableOp,
 )
 from tracetui.trace.records import Level, Phase
-from tracetui.trace.replays import Replays, TensorKey, UnstableOp
 from tracetui.trace.text import fit
 
 from .chunks import FIRST_CHUNK, PREFIX_SIZE, ChunkKind, ChunkSource
@@ -86,7 +88,7 @@ def decode_header(payload: Payload) -> Header:
 def read_header(source: ChunkSource, name: str) -> Header:
     chunk = source.chunk_at(FIRST_CHUNK)
     if source.size < (chunk.end if chunk else FIRST_CHUNK + PREFIX_SIZE):
-        raise Unwritten(f"{name}: the trace is cut off inside its header")
+        raise HeaderMissing(f"{name}: the trace is cut off inside its header")
     try:
         return decode_header(source.payload_at(FIRST_CHUNK, ChunkKind.HEADER))
     except Malformed as error:

@@ -9,8 +9,7 @@ import numpy as np
 
 from tracetui.trace import limits
 from tracetui.trace.errors import Malformed
-from tracetui.trace.metadata import Caveat, Ending, LastPosition
-from tracetui.trace.replays import Replays
+from tracetui.trace.metadata import Caveat, Ending, LastPosition, Replays
 
 from ..encoding import notes, payload
 from ..encoding.chunks import FIRST_CHUNK, TRAILER_SIZE, Chunk, ChunkKind, ChunkSource, content_size

@@ -13,9 +13,17 @@ import numpy as np
 
 from tracetui.trace import limits
 from tracetui.trace.errors import DamagedStep, Malformed
-from tracetui.trace.metadata import Caveat, Ending, EndKind, Fingerprint, Header, LastPosition
+from tracetui.trace.metadata import (
+    Caveat,
+    Ending,
+    EndKind,
+    Fingerprint,
+    Header,
+    LastPosition,
+    Replays,
+    TensorKey,
+)
 from tracetui.trace.records import STATISTICS, Level, Phase, Record, Step
-from tracetui.trace.replays import Replays, TensorKey
 
 from ..cache import Cache
 from ..encoding.chunks import ChunkKind, Reopen, decompress, open_source, signature_of

@@ -8,17 +8,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tracetui.trace import limits
-from tracetui.trace.metadata import Caveat, Ending, Fingerprint, LastPosition
+from tracetui.trace.metadata import Caveat, Ending, Fingerprint, LastPosition, Replays, TensorKey
 from tracetui.trace.records import STATISTICS, Level, Record
-from tracetui.trace.replays import Replays, TensorKey
 
 from ..cache import Cache
 from ..encoding import notes
 from ..encoding.chunks import ChunkKind, ChunkSink
+from ..encoding.hashes import HashPlan, StepHashes
 from ..encoding.kept import KEYS_PER_CHUNK, encode_kept
 from ..encoding.layout import Layout, encode_layout, layout_of, within_limits
 from ..encoding.payload import Payload, pack
-from ..encoding.rollups import RollupPlan, Rollups
 from ..encoding.rows import INDEX_ROW, PART_ROW, Rows, encode_batch, encode_rows, index_rows
 
 _BATCH_BYTES = 64 << 10  # reading one step decodes its whole batch, on each of a thousand ranks
@@ -34,14 +33,14 @@ _UNINDEXED_BYTES = 4 << 20
 class _StoredLayout(NamedTuple):
     layout: Layout
     offset: int
-    plan: RollupPlan
+    plan: HashPlan
 
 
 @dataclass
 class _OpenStep:
     number: int
     level: Level
-    rollups: Rollups = field(default_factory=Rollups)
+    rollups: StepHashes = field(default_factory=StepHashes)
     parts: int = 0
     records: int = 0
     slots: int = 0
@@ -207,7 +206,7 @@ class Encoder:
         key = blake2b(packed, digest_size=16).digest()
         if (offset := self._offsets.get(key)) is None:
             offset = self._offsets.put(key, self._sink.append(ChunkKind.LAYOUT, packed))
-        stored = _StoredLayout(layout_of(records), offset, RollupPlan(records))
+        stored = _StoredLayout(layout_of(records), offset, HashPlan(records))
         del self._recent[_RECENT_LAYOUTS - 1 :]
         while sum(each.layout.items for each in self._recent) > _RECENT_ITEMS:
             self._recent.pop()

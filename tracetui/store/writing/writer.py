@@ -13,9 +13,16 @@ from numpy.typing import NDArray
 
 from tracetui.trace import limits
 from tracetui.trace.errors import Malformed, TraceExists, TraceWriteError, reason
-from tracetui.trace.metadata import Caveat, Ending, Fingerprint, Header, LastPosition
+from tracetui.trace.metadata import (
+    Caveat,
+    Ending,
+    Fingerprint,
+    Header,
+    LastPosition,
+    Replays,
+    TensorKey,
+)
 from tracetui.trace.records import Level, Record, Step
-from tracetui.trace.replays import Replays, TensorKey
 
 from ..encoding.chunks import ChunkKind, ChunkSink
 from ..encoding.kept import fits

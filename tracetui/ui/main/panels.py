@@ -7,7 +7,7 @@ from textual.app import ComposeResult
 from textual.containers import Container, Vertical
 
 from tracetui.report.lines import Line, Span, Tone
-from tracetui.report.summary import Summary
+from tracetui.report.summary import ComparisonSummary
 
 from ..background.tasks import BackgroundTasks, UiTask
 from ..pane.details import OriginPane, details
@@ -117,7 +117,7 @@ class Panels(Container):
         return rule(title, hint, width, focused=focused)
 
 
-def _runs_title(summary: Summary, room: int) -> Line:
+def _runs_title(summary: ComparisonSummary, room: int) -> Line:
     paths = [run.path for run in summary.runs]
     if len(paths) == 1:
         return [Span(_path_end(paths[0], room))]

@@ -7,9 +7,8 @@ from itertools import chain, product
 from tracetui.comparison.result import Status
 from tracetui.report.comparison import Comparison
 from tracetui.report.export import sections, text, wording
-from tracetui.report.export.difference import measured
 from tracetui.report.export.model import Block
-from tracetui.report.export.table import side_by_side
+from tracetui.report.export.values import measured, side_by_side
 from tracetui.report.lines import (
     LABEL_WIDTH,
     Line,
@@ -22,9 +21,9 @@ from tracetui.report.lines import (
     words,
     wrap,
 )
-from tracetui.report.summary import Finding, Node, Summary
+from tracetui.report.step_tree import RecordNode
+from tracetui.report.summary import ComparisonSummary, Finding, Node
 from tracetui.report.views import captions
-from tracetui.report.views.tree import RecordNode
 
 from ..tree import goals
 from ..tree.rows import RanksRow, TreeRow
@@ -67,7 +66,7 @@ def details(
     return paragraphs(status, *overview)
 
 
-def _record(node: RecordNode, summary: Summary, width: int, height: int) -> list[Line]:
+def _record(node: RecordNode, summary: ComparisonSummary, width: int, height: int) -> list[Line]:
     prose, event = min(width, _WIDEST_TEXT), node.pair.event
     source = source_lines(event.record.source, event.trace, prose, 2 if height >= _TALL else 0)
     if node.has_tensors_to_read:
@@ -83,7 +82,7 @@ def _record(node: RecordNode, summary: Summary, width: int, height: int) -> list
     )
 
 
-def _finding_at(row: TreeRow, summary: Summary) -> Finding | None:
+def _finding_at(row: TreeRow, summary: ComparisonSummary) -> Finding | None:
     """The finding of an origin's row. A step may hold several: healed and lasting, or unstable."""
     if not row.is_origin or (step := goals.step_of(row)) is None:
         return None

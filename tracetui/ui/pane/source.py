@@ -17,7 +17,7 @@ from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
-from tracetui.job.code_hash import short_hash
+from tracetui.job.secrets import short_hash
 from tracetui.report.lines import LABEL_WIDTH, Line, Span, Tone, labelled
 from tracetui.store.reading.reader import RankTrace
 from tracetui.trace.text import clean

@@ -5,8 +5,8 @@ from itertools import chain
 from operator import attrgetter
 
 from tracetui.comparison.result import Status
+from tracetui.report.step_tree import LayerNode
 from tracetui.report.views.search import RowPlace
-from tracetui.report.views.tree import LayerNode
 
 from .rows import NodeRow, StepRow, TreeRow
 

@@ -8,12 +8,12 @@ from itertools import groupby, pairwise
 
 from tracetui.comparison.result import RankRole, Status, Stretch
 from tracetui.report.comparison import Comparison
+from tracetui.report.step_tree import LayerNode, RecordNode
 from tracetui.report.summary import Node, NodeKind, RankRow
 from tracetui.report.views.search import RowPlace
 from tracetui.report.views.timeline import DIFFERING
-from tracetui.report.views.tree import LayerNode, RecordNode
 from tracetui.report.words import count
-from tracetui.trace.groups import spell_ranks
+from tracetui.trace.selections import format_ranks
 
 from ..widgets.lines import ELLIPSIS, STATUS_STYLES
 
@@ -238,7 +238,7 @@ class RanksRow(TreeRow):
     def __init__(
         self, parent: TreeRow, ranks: Sequence[int], status: Status, finding: RankRow | None
     ) -> None:
-        label = f"rank{'s' * (len(ranks) > 1)} {spell_ranks(ranks)}"
+        label = f"rank{'s' * (len(ranks) > 1)} {format_ranks(ranks)}"
         super().__init__(parent, label, status, RowPlace(ranks[0], 0))
         self.ranks, self.finding, self.is_group = ranks, finding, len(ranks) > 1
         self.can_open = self.is_group or ranks[0] in self.trees.comparison.ranks

@@ -17,16 +17,16 @@ import torch
 from tracetui.trace.metadata import CaveatKind
 from tracetui.trace.records import Launch
 
-from ...buffer.records import OpenRecord
-from ...buffer.step_buffer import StepBuffer
-from ...core.listeners import Listener
-from ...core.patches import Function, Patches
-from ...core.session import Session
-from ...fingerprint.machine import cuda_is_up, is_capturing_graph
-from ...interruptions import pass_on_interruption
-from ...torch_compat import profiler as private
-from ...torch_compat.eager import in_backward
-from ...torch_compat.features import KERNEL_NAMES
+from ..buffer.records import OpenRecord
+from ..buffer.step_buffer import StepBuffer
+from ..core.listeners import Listener
+from ..core.patches import Function, Patches
+from ..core.session import Session
+from ..fingerprint.machine import cuda_is_up, is_capturing_graph
+from ..interruptions import pass_on_interruption
+from ..torch_compat import profiler as private
+from ..torch_compat.eager import in_backward
+from ..torch_compat.features import KERNEL_NAMES
 
 RANGE_PREFIX = "tracetui#"
 PROFILER_IN_USE = "device kernels were not named while the script's own profiler was in use"

@@ -9,7 +9,7 @@ import torch
 
 from tracetui.trace.vocabulary import SlotName, numbered
 
-from ...torch_compat import eager as private
+from ..torch_compat import eager as private
 
 Named = list[tuple[str, Any]]  # an op's arguments, each with its name
 Output = tuple[str, torch.Tensor, bool]  # and whether it is scratch memory
@@ -155,7 +155,7 @@ def facts_about(op: Any) -> OpFacts | None:
     )
 
 
-def lands_later(facts: OpFacts, arguments: Named) -> bool:
+def finishes_later(facts: OpFacts, arguments: Named) -> bool:
     """Whether it is a non-blocking copy to the host, which returns before its result is there."""
     if facts.name not in ("aten._to_copy", "aten.copy_"):
         return False

@@ -28,7 +28,7 @@ def _identity(texts: tuple[str | None, ...], numbers: tuple[int, ...]) -> bytes:
     return hashed.digest()
 
 
-class RollupPlan:
+class HashPlan:
     """What is known from the layout alone: each item's identity, and the hashes that cover it.
 
     An item is a record, a slot or a kernel. Hashing items one by one makes the result
@@ -79,18 +79,18 @@ class RollupPlan:
         return [selections[number] for number in self._mask_of_hash]
 
 
-class Rollups:
+class StepHashes:
     """The running hashes of one step."""
 
     def __init__(self) -> None:
         self._hashes = [_EMPTY.copy() for _ in range(_HASHES)]
 
-    def add(self, plan: RollupPlan, digests: NDArray[np.uint64]) -> None:
+    def add(self, plan: HashPlan, digests: NDArray[np.uint64]) -> None:
         for hashed, data in zip(self._hashes, plan.covered(digests), strict=True):
             hashed.update(data)
 
-    def copy(self) -> "Rollups":
-        copied = Rollups()
+    def copy(self) -> "StepHashes":
+        copied = StepHashes()
         copied._hashes = [hashed.copy() for hashed in self._hashes]
         return copied
 

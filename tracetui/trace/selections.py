@@ -1,8 +1,11 @@
-"""Step windows and name patterns, as the recorder and the viewer both take them."""
+"""Selections as text: steps ('100:110'), ranks ('0-7', '0-1016/8' for every eighth) and globs."""
 
 import re
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
+from functools import lru_cache
+
+from . import limits
 
 Window = tuple[int, int | None]
 GivenSteps = str | int | range | tuple[int, int | None] | list[int | None]
@@ -33,7 +36,7 @@ def window_of(steps: GivenSteps | None) -> Window | None:
     return parse_window(str(steps))
 
 
-def spell_window(window: Window) -> str:
+def format_window(window: Window) -> str:
     return f"{window[0]}:{window[1] or ''}"
 
 
@@ -46,3 +49,46 @@ def name_matches(name: str, globs: Iterable[str]) -> bool:
     parts = name.split(".")
     names = [".".join(parts[:length]) for length in range(1, len(parts) + 1)]
     return any(each == glob or fnmatchcase(each, glob) for glob in globs for each in names)
+
+
+_RUN = re.compile(r"([0-9]{1,7})(?:-([0-9]{1,7})(?:/([1-9][0-9]{0,6}))?)?")
+
+
+def format_ranks(ranks: Iterable[int]) -> str:
+    """The same set always gets the same text."""
+    return ",".join(map(format_run, runs_of(ranks)))
+
+
+def runs_of(ranks: Iterable[int], *, strided: bool = True) -> list[range]:
+    ordered, runs, at = sorted(set(ranks)), [], 0
+    while at < len(ordered):
+        end = at + 1
+        stride = ordered[end] - ordered[at] if strided and end < len(ordered) else 1
+        while end < len(ordered) and ordered[end] - ordered[end - 1] == stride:
+            end += 1
+        if stride > 1 and end - at < 4:
+            end = at + 1
+        runs.append(range(ordered[at], ordered[end - 1] + 1, stride))
+        at = end
+    return runs
+
+
+def format_run(run: range) -> str:
+    if len(run) == 1:
+        return str(run[0])
+    return f"{run[0]}-{run[-1]}" + (f"/{run.step}" if run.step > 1 else "")
+
+
+@lru_cache(maxsize=256)
+def parse_ranks(text: str) -> tuple[int, ...]:
+    """Raises ValueError for text that names no ranks."""
+    runs = []
+    for part in text.split(","):
+        match = _RUN.fullmatch(part.strip())
+        run = match and range(int(match[1]), int(match[2] or match[1]) + 1, int(match[3] or 1))
+        if not run:
+            raise ValueError(f"{text!r} is not a list of ranks, such as 0,8 or 0-7")
+        runs.append(run)
+    if sum(map(len, runs)) > limits.WORLD_SIZE:
+        raise ValueError(f"{text!r} names more than {limits.WORLD_SIZE:,} ranks")
+    return tuple(sorted({rank for run in runs for rank in run}))

@@ -9,10 +9,10 @@ from numpy.typing import NDArray
 
 from tracetui.trace.records import Kind, Level, Phase, Record, Slot
 
+from ..buffer.records import Pending
+from ..buffer.step_buffer import StepBuffer
 from ..tensors.digest.deferred import collect
-from ..tensors.reading import stats_table
-from .records import Pending
-from .step_buffer import StepBuffer
+from ..tensors.slots import stats_table
 
 _WORK = (Kind.OP, Kind.COLLECTIVE)
 _SHARED_FIELDS = Record._fields.index("live")  # those before it are a RecordSite's too

@@ -5,8 +5,8 @@ from collections.abc import Hashable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
-from tracetui.trace.groups import parse_ranks
 from tracetui.trace.records import Kind, Phase, Record, Role, Slot
+from tracetui.trace.selections import parse_ranks
 from tracetui.trace.vocabulary import POINT_TO_POINT, CollectiveName, SlotName
 
 from .align import Pair
@@ -24,7 +24,7 @@ class CollectiveId(NamedTuple):
     sender: int | None  # of a send or receive, which are counted by direction
 
 
-def exchange_of(event: Event) -> CollectiveId:
+def collective_id(event: Event) -> CollectiveId:
     given = {v.slot.name: v for v in event.values if v.slot.role is Role.VALUE and not v.is_output}
     group, number, peer = map(given.get, (SlotName.GROUP, SlotName.NUMBER, SlotName.PEER))
     senders: dict[str, int | None] = {
@@ -54,7 +54,7 @@ def differing_collectives(pairs: Iterable[Pair]) -> Iterator[Pair]:
 def differing_inputs(pairs: Iterable[Pair]) -> dict[CollectiveId, int]:
     """The collectives to which this rank gave different bits, with their first positions."""
     sending = [p for p in differing_collectives(pairs) if p.differing_tensors(outputs=False)]
-    return {exchange_of(pair.event): pair.position for pair in reversed(sending)}
+    return {collective_id(pair.event): pair.position for pair in reversed(sending)}
 
 
 def payload(record: Record) -> Sequence[Slot]:

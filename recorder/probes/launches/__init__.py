@@ -1,1 +1,0 @@
-"""Which device kernels each op launched, from the PyTorch profiler."""
