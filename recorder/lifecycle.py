@@ -1,26 +1,20 @@
-"""Start and finish the one recording that a process can have, and tell how its run ended."""
+"""Start and finish the one recording that a process can have."""
 
 import atexit
 import os
 import sys
-import threading
-import traceback
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
-from tracetui.trace.metadata import Ending, EndKind
-
 from . import against, wiring
 from .adapters import find_adapters, unwrap_optimizer, updater_for
-from .core.listeners import Listener
-from .core.patches import Function
 from .core.session import Session
-from .interruptions import any_is_a_handler, is_interruption
 from .messages import warn
 from .options import Options
 from .output.sink import Sink
+from .probes.exits import ExitWatcher, end_by
 
 OLDEST_TORCH = (2, 6)
 
@@ -75,8 +69,6 @@ def _begin(options: Options, sink: Sink) -> Session:
         warn(f"torch {torch.__version__} is older than 2.6; recording it is untested")
     _current = session = Session(options, sink)
     try:
-        if sink.lazy:  # a `with` block sees a SystemExit itself
-            session.listen(ExitWatcher(session))
         wiring.install(session)
     except Exception as error:
         session.fail(error)
@@ -95,49 +87,6 @@ def _named(given: object, kind: type, argument: str) -> list[tuple[str | None, A
         if not isinstance(each, kind):
             raise TypeError(f"{argument} must be a {kind.__name__}, not {type(each).__name__}")
     return pairs
-
-
-class RunEnd(NamedTuple):
-    ending: Ending
-    is_sudden: bool = False  # a signal caused it, so it may have come at any line
-
-
-def end_by(error: BaseException | None, *, in_handler: bool = False) -> RunEnd:
-    """A script that calls `sys.exit` has finished, unless a signal or an error made it."""
-    if error is None:
-        return RunEnd(Ending(EndKind.FINISHED))
-    earlier = error.__context__
-    is_sudden = in_handler or any(is_interruption(each) for each in (error, earlier or error))
-    if isinstance(error, SystemExit) and not is_sudden:
-        if error.code in (None, 0):
-            return RunEnd(Ending(EndKind.FINISHED))
-        if earlier is None:
-            code = int(error.code) if isinstance(error.code, int) else 1
-            return RunEnd(Ending(EndKind.FINISHED, f"sys.exit({code})"))
-    return RunEnd(Ending(EndKind.EXCEPTION, type(error).__name__), is_sudden)
-
-
-class ExitWatcher(Listener):
-    """Notes calls of `sys.exit`: Python shows an exit handler every uncaught error but that one."""
-
-    def __init__(self, session: Session) -> None:
-        self.latest: RunEnd | None = None
-        session.patches.wrap(sys, "exit", self._wrap)
-
-    def update_begins(self) -> None:
-        self.latest = None  # the script caught it, and trains on
-
-    def _wrap(self, original: Function) -> Function:
-        def exit(*status: Any) -> Any:
-            try:
-                return original(*status)
-            except SystemExit as error:
-                if threading.current_thread() is threading.main_thread():
-                    callers = (frame for frame, _ in traceback.walk_stack(sys._getframe(1)))
-                    self.latest = end_by(error, in_handler=any_is_a_handler(callers))
-                raise
-
-        return exit
 
 
 def _at_exit() -> None:

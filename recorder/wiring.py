@@ -22,6 +22,7 @@ from .probes.backward import BackwardCapture
 from .probes.batches import BatchCapture
 from .probes.compiled.probe import CompiledCapture
 from .probes.distributed.probe import DistributedCapture
+from .probes.exits import ExitWatcher
 from .probes.fingerprint import FingerprintCapture
 from .probes.guarantee import GuaranteeWatcher
 from .probes.modules import ModuleCapture
@@ -40,6 +41,8 @@ def install(session: Session) -> None:
     # A dispatch mode changes how some ops run, so there is none below kernel level.
     ops = OpCapture(session) if session.options.level is Level.KERNEL and OPS.is_on() else None
 
+    if session.sink.lazy:  # a `with` block sees a SystemExit itself
+        session.listen(ExitWatcher(session))
     session.listen(Watchdog(session))
     if ops is not None:
         ops.launches.install()
