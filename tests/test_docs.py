@@ -1,12 +1,16 @@
-"""The manual's links lead somewhere, and the source files that it names exist."""
+"""The manual's links lead somewhere, the files that it names exist, and its tables are current."""
 
 import re
 from pathlib import Path
 
 import pytest
 
+from docs.tables import filled
+from tracetui.commands.hunt.runs import HuntNote
+from tracetui.comparison.result import RemarkCode
+
 ROOT = Path(__file__).parents[1]
-MANUAL = sorted((ROOT / "docs").glob("*.md"))
+MANUAL = sorted((ROOT / "docs").rglob("*.md"))
 PAGES = [ROOT / "README.md", ROOT / "samples" / "README.md", *MANUAL]
 every_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 
@@ -44,4 +48,24 @@ def test_every_path_into_the_repository_exists(page):
 
 
 def test_the_readme_lists_every_page():
-    assert {f"docs/{page.name}" for page in MANUAL} <= set(links(ROOT / "README.md"))
+    assert {page.relative_to(ROOT).as_posix() for page in MANUAL} <= set(links(ROOT / "README.md"))
+
+
+@every_page
+def test_the_tables_that_the_code_defines_are_current(page):
+    text = page.read_text("utf-8")
+    assert text == filled(text), "run `python docs/tables.py`"
+
+
+def test_every_code_has_a_meaning_and_no_other_is_listed():
+    page = (ROOT / "docs" / "reference" / "codes.md").read_text("utf-8")
+    listed = re.findall(r"^\| `([a-z-]+)` \|", page.partition("## Cause rules")[0], re.MULTILINE)
+    assert sorted(listed) == sorted(each.value for each in (*RemarkCode, *HuntNote))
+
+
+def test_the_types_on_a_tensors_way_are_where_the_architecture_page_says():
+    page = (ROOT / "docs" / "contributing" / "architecture.md").read_text("utf-8")
+    types = re.findall(r"^\| \d+ \| `(\w+)` \| `(.*?)` \|", page, re.MULTILINE)
+    assert types
+    for name, path in types:
+        assert re.search(rf"^class {name}\b", (ROOT / path).read_text("utf-8"), re.MULTILINE), name

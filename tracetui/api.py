@@ -1,6 +1,6 @@
 """The public Python API, which users import from `tracetui` itself.
 
-The typed dicts describe the JSON summary, as docs/interface.md does field by field.
+The typed dicts describe the JSON summary, as docs/reference/interface.md does field by field.
 """
 
 import os

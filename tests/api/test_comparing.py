@@ -122,7 +122,7 @@ def test_importing_the_package_loads_nothing_else():
 
 @pytest.mark.parametrize("package", [tracetui, recorder], ids=lambda package: package.__name__)
 def test_the_docs_list_the_whole_public_surface(package):
-    page = (ROOT / "docs" / "interface.md").read_text()
+    page = (ROOT / "docs" / "reference" / "interface.md").read_text()
     listed = re.findall(rf"^\| `{package.__name__}\.(\w+)", page, re.MULTILINE)
     assert sorted(listed) == sorted(package.__all__)
     assert all(getattr(package, name) for name in listed)

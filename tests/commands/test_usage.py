@@ -11,7 +11,7 @@ from tracetui.cli import COMMANDS
 from tracetui.commands import dump
 from tracetui.trace.version import VERSION
 
-REFERENCE = Path(__file__).parents[2] / "docs" / "interface.md"
+REFERENCE = Path(__file__).parents[2] / "docs" / "reference" / "interface.md"
 
 
 def test_version(call):

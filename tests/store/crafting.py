@@ -1,4 +1,4 @@
-"""The format as docs/format.md states it, without the store: for files that no writer makes."""
+"""The format as the manual states it, without the store: for files that no writer makes."""
 
 import struct
 from zlib import crc32

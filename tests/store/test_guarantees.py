@@ -81,5 +81,5 @@ def test_the_users_own_variables_are_left_alone():
 
 
 def test_the_manual_lists_every_requirement():
-    manual = (Path(__file__).parents[2] / "docs" / "guarantees.md").read_text()
+    manual = (Path(__file__).parents[2] / "docs" / "reference" / "guarantees.md").read_text()
     assert [each.key for each in REQUIREMENTS if f"| `{each.key}` |" not in manual] == []

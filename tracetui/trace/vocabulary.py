@@ -1,6 +1,7 @@
 """The names and texts in a trace that have a meaning. The recorder and the viewer both use these.
 
-Step hashes cover them, so none can change within a format version. docs/format.md specifies them.
+Step hashes cover them, so none can change within a format version.
+docs/reference/format.md specifies them.
 They are plain strings, not enums, as the same fields also hold the user's and PyTorch's names.
 """
 

@@ -94,6 +94,7 @@ def test_the_fix_names_the_variable_that_no_call_can_set(hunt, monkeypatch):
     outcome = hunt("--unseeded", command=[sys.executable, SCRIPT])  # a fork has no hash seed to set
     assert (outcome.code, outcome.summary["cause"]["kind"]) == (1, "init")
     assert "fixes it" in outcome.words and "PYTHONHASHSEED=0" in outcome.words
+    assert "hunt-deterministic-fixes" in [each["code"] for each in outcome.summary["note_details"]]
 
 
 def test_an_op_with_no_deterministic_kernel_is_named(hunt):

@@ -1,4 +1,4 @@
-"""Runs docs/five-checkpoints.md as it stands: its commands, exit codes and excerpts."""
+"""Runs docs/tutorial.md as it stands: its commands, exit codes and excerpts."""
 
 import os
 import re
@@ -11,7 +11,7 @@ import pytest
 ROOT = Path(__file__).parents[1]
 BLOCKS = re.findall(
     r"```sh\n(.*?)```\s*```text\n(.*?)```",
-    PAGE := (ROOT / "docs" / "five-checkpoints.md").read_text(),
+    PAGE := (ROOT / "docs" / "tutorial.md").read_text(),
     re.DOTALL,
 )
 
