@@ -15,7 +15,7 @@ unexport PYTHONDONTWRITEBYTECODE
 help:
 	@echo "make demo       record two runs that diverge, and open them"
 	@echo "make test       lint, types, import rules and the fast tests"
-	@echo "make test-full  the slow tests too; downloads distilgpt2"
+	@echo "make test-full  the slow tests too; downloads distilgpt2 and the training stacks"
 	@echo "make test-gpu   the GPU tests and benchmark; they skip without a GPU"
 	@echo "make lint       lint, types and import rules alone"
 
@@ -25,7 +25,7 @@ demo: .venv/installed
 test: lint
 	$(PYTEST) -m "not slow"
 
-test-full: lint
+test-full: lint .venv/installed-stacks
 	$(PYTEST)
 
 test-gpu: .venv/installed-test
@@ -51,3 +51,9 @@ $(BIN)/pip:
 .venv/installed-test: $(INPUTS) | $(BIN)/pip
 	$(INSTALL) --editable ".[test]"
 	@touch .venv/installed $@
+
+# Apart from the other packages: Transformers and Accelerate would import them in every test.
+.venv/installed-stacks: tests/stacks/requirements.txt | $(BIN)/pip
+	rm -rf .venv/stacks
+	$(BIN)/python -m pip install --disable-pip-version-check --no-deps --target .venv/stacks -r $<
+	@touch $@

@@ -74,6 +74,8 @@ def _install_adapters(adapters: list[Adapter], updates: UpdateRecorder) -> None:
     for adapter in adapters:
         sources.skip_paths(adapter.internal_paths)
         MODULE_WRAPPERS.update(adapter.module_wrappers)
+        if adapter.weight_of is not None:
+            updates.session.state.reader.cut_weights.append(adapter.weight_of)
         for module, name, method, updater in adapter.optimizers:
             if method is not None:
                 wrap = partial(updates.wrap_step, updater)

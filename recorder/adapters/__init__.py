@@ -27,6 +27,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from ..core.updates import UpdateRecorder
+from ..state.state_reader import WeightOf
 from ..state.updater import Updater
 
 
@@ -56,6 +57,8 @@ class Adapter:
     # By class name, the attribute that holds the module which a wrapper stands for.
     module_wrappers: Mapping[str, str] = field(default_factory=dict)
     prefetchers: Sequence[Prefetcher] = ()
+    # For a library that cuts the weights themselves by hand. It is asked about every parameter.
+    weight_of: WeightOf | None = None
     # Installed files that do the same in every run, so that their caller is the line to show.
     internal_paths: tuple[str, ...] = ()
     # Hooks that the fields above cannot express.

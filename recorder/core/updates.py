@@ -23,6 +23,7 @@ from ..sources import source_line
 from ..state.state_reader import Parameter, state_items
 from ..state.updater import Updater
 from ..tensors.digest.deferred import batched
+from ..tensors.pieces import Piece
 from ..tensors.slots import read_value
 from ..torch_compat import eager as private
 from .listeners import Listener
@@ -225,13 +226,16 @@ class UpdateRecorder(Listener):
     def _read_weight_and_state(
         self, parameter: torch.Tensor, state: Mapping[torch.Tensor, object]
     ) -> list[OpenSlot]:
-        slots = self.session.reader.tensor(SlotName.PARAMETER, parameter)
+        weight = self.session.state.reader.weight(parameter)
+        slots = self.session.reader.read(SlotName.PARAMETER, weight)
         for name, value in state_items(state, parameter):
             slots += self.session.reader.read(name, value)
         return slots
 
 
-def _may_be_nonzero(gradient: torch.Tensor) -> bool:
+def _may_be_nonzero(gradient: torch.Tensor | Piece) -> bool:
+    if isinstance(gradient, Piece):
+        return True  # on another rank
     if gradient.is_sparse or private.has_python_dispatch(gradient):
         return True  # looking into a sharded tensor could start a collective
     with private.unobserved():

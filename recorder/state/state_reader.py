@@ -10,6 +10,7 @@ from tracetui.trace.records import Kind, Level, Phase, Placement
 from tracetui.trace.vocabulary import SlotName, ValueType, tie_text
 
 from ..buffer.records import OpenRecord, OpenSlot, value_slot
+from ..tensors.pieces import Piece
 from ..tensors.provenance import extent
 from ..tensors.reader import SlotReader
 from ..torch_compat import eager as private
@@ -70,13 +71,21 @@ def gradient_of(parameter: torch.Tensor) -> torch.Tensor | None:
 StandIns = Callable[[], list[tuple[torch.Tensor, torch.Tensor]]]
 # Where a tensor lies among the ranks, given the parameter that it is or belongs to.
 PlaceOf = Callable[[torch.Tensor, torch.Tensor | None], Placement | None]
+# The part of a parameter that this rank keeps, or None if the library has not cut it.
+WeightOf = Callable[[torch.Tensor], Piece | None]
 
 
 class StateReader:
     def __init__(self, slots: SlotReader) -> None:
         self.stand_ins: StandIns = list
         self.place: PlaceOf = lambda tensor, parameter: None
+        self.cut_weights: list[WeightOf] = []  # one for each library that cuts weights by hand
         self._slots = slots
+
+    def weight(self, parameter: torch.Tensor) -> torch.Tensor | Piece:
+        """What holds a parameter's values on this rank."""
+        pieces = (weight_of(parameter) for weight_of in self.cut_weights)
+        return next(filter(None, pieces), parameter)
 
     def originals(self) -> dict[int, torch.Tensor]:
         """The sharded parameters, by the ids of their stand-ins."""
@@ -98,7 +107,7 @@ class StateReader:
                     continue
                 first_names[id(tensor)] = f"{own.module}.{name}".lstrip(".")
                 if name in own.parameters:
-                    record.outputs = self._read(SlotName.PARAMETER, tensor, tensor)
+                    record.outputs = self._read(SlotName.PARAMETER, self.weight(tensor), tensor)
                 else:
                     slot = SlotName.UNSAVED_BUFFER if name in own.unsaved else SlotName.BUFFER
                     record.outputs = self._read(slot, tensor, None)
@@ -111,7 +120,7 @@ class StateReader:
         records = []
         for label, module, name, tensor in parameters:
             if module is None:
-                records += self.values(label, {name: tensor}, phase)
+                records += self.values(label, {name: self.weight(tensor)}, phase)
         for model, module, name, tensor in parameters:
             record = OpenRecord(Kind.OPTIMIZER_STATE, phase, Level.STEP, name, model, module)
             for key, value in state_items(state, tensor):

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ..tensors.pieces import Piece
 from .state_reader import gradient_of
 
 
@@ -23,6 +24,9 @@ class Updater(ABC):
 
     A view is made whenever one is needed, so it keeps nothing of its own. It must change nothing
     in the optimizer, and what it returns must not refer to the optimizer, which would stay alive.
+
+    An optimizer that steps flat partitions still lists the model's own parameters. It gives this
+    rank's `Piece` of each gradient and of each tensor of state, the master weight among them.
     """
 
     def __init__(self, optimizer: Any) -> None:
@@ -36,7 +40,7 @@ class Updater(ABC):
         """By parameter, a dict of what is carried to the next update, such as the momentum."""
         return {}
 
-    def gradient(self, parameter: torch.Tensor) -> torch.Tensor | None:
+    def gradient(self, parameter: torch.Tensor) -> torch.Tensor | Piece | None:
         """The gradient that the update is about to use."""
         return gradient_of(parameter)
 

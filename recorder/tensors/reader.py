@@ -11,6 +11,7 @@ from ..buffer.records import OpenSlot
 from ..buffer.step_buffer import StepBuffer
 from ..torch_compat import eager as private
 from .leaves import leaves
+from .pieces import Piece
 from .provenance import Boundaries, InFlight, Writers
 from .slots import describe, is_dense, measure, read_dense, read_tensor, read_value
 
@@ -50,6 +51,8 @@ class SlotReader:
             if at_boundary and len(slots) == 1:
                 self.boundaries.link(value, slots[0])
             return slots
+        if isinstance(value, Piece):
+            return self.tensor(name, value.tensor, _TENSOR, value.placement)
         slots = []
         for leaf_name, leaf in leaves(name, value, thorough=thorough):
             if isinstance(leaf, Tensor):

@@ -140,7 +140,7 @@ def read_dense(
     device = "cpu" if on_host else tensor.device
     site = _site(name, role, dtype, tensor.shape, device, strides, placement)
     if placement is not None and placement.whole != site.shape:
-        return OpenSlot(site, digest_placed(tensor, placement.whole, placement.offsets))
+        return OpenSlot(site, digest_placed(tensor, placement))
     if on_host and not defers_on_host():
         return OpenSlot(site, digest_memory(address, item_size, site.shape, strides))
     return OpenSlot(site, defer(tensor))

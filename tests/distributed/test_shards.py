@@ -14,7 +14,7 @@ from tests.training import summary_of
 from tracetui.comparison.result import Verdict
 from tracetui.job.traces import open_trace
 from tracetui.trace.metadata import Guarantee
-from tracetui.trace.records import STATE_KINDS, Kind, Phase, Role
+from tracetui.trace.records import STATE_KINDS, Kind, Phase, Placement, Role
 
 DTYPES = [torch.uint8, torch.bfloat16, torch.float32, torch.float64, torch.complex128]
 
@@ -57,8 +57,7 @@ def test_any_boxes_add_up(dtype, as_on_a_device, monkeypatch):
                 digests = [
                     placed.digest_placed(
                         whole[tuple(slice(*span) for span in box)],
-                        shape,
-                        tuple(start for start, _ in box),
+                        Placement(shape, tuple(start for start, _ in box), "0"),
                     )
                     for box in itertools.product(*map(itertools.pairwise, edges))
                 ]

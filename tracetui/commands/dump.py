@@ -121,6 +121,8 @@ def _slot(trace: RankTrace, slot: Slot, digest: int, stats: list[float] | None) 
         line["value"] = _strict(value)
     if slot.placement:
         line["placement"] = slot.placement._asdict()
+        if slot.placement.start is None:
+            del line["placement"]["box"], line["placement"]["start"]
     if stats and not all(map(math.isnan, stats)):
         line["stats"] = dict(zip(STATISTICS, map(_strict, stats), strict=True))
     if trace.keeps_tensors and slot.role in (Role.TENSOR, Role.HELD):

@@ -61,11 +61,14 @@ class Placement(NamedTuple):
     """Where a tensor lies in one that a group of ranks holds. Equal boxes are replicas.
 
     The slot's digest is taken at these offsets, so distinct boxes add up to the whole's digest.
+    A flat piece has a `start`: it is a run of the row-major elements of the box at `offsets`.
     """
 
     whole: tuple[int, ...]
     offsets: tuple[int, ...]
     group: str  # as selections.py spells it
+    box: tuple[int, ...] = ()  # the shape of the box that a flat piece is a run of
+    start: int | None = None  # the index in that box of a flat piece's first element
 
 
 class Slot(NamedTuple):

@@ -11,9 +11,11 @@ import numpy as np
 import torch
 
 from tracetui.trace.digest import digest_bytes
+from tracetui.trace.records import Placement
 
 from ...buffer.records import Digest
 from ...torch_compat import eager as private
+from ..pieces import as_boxes
 from .deferred import defer, defer_sum, defers_on_host
 from .host import digest_memory, memory_at
 
@@ -25,18 +27,22 @@ _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 Shape = tuple[int, ...]
 
 
-def digest_placed(shard: torch.Tensor, whole: Shape, offsets: Shape) -> Digest:
+def digest_placed(shard: torch.Tensor, placement: Placement) -> Digest:
     if not shard.numel():
         return 0
+    if placement.start is not None and placement.box == placement.whole:
+        placement = Placement((math.prod(placement.whole),), (placement.start,), placement.group)
+    whole, offsets = placement.whole, placement.offsets
     on_host = shard.is_cpu and not defers_on_host()
     with private.unobserved():
         # As integers, so that no copy can touch a NaN's bits.
         bits = shard.detach().resolve_conj().resolve_neg()
         bits = bits.view(_INTEGERS.get(bits.element_size(), bits.dtype))
-        if not on_host and bits.shape[1:] == whole[1:]:
+        if not on_host and placement.start is None and bits.shape[1:] == whole[1:]:
             return defer(bits, offsets[0] * math.prod(whole[1:]) if whole else 0)
         most = (HOST_SLAB_BYTES if on_host else DEVICE_SLAB_BYTES) // bits.element_size()
-        runs = _runs(bits, whole, offsets, 0, most)
+        boxes = as_boxes(bits, placement)
+        runs = (run for box, at in boxes for run in _runs(box, whole, at, 0, most))
         if on_host:
             return sum(_digest_run(run, first) for run, first in runs) % 2**64
         return defer_sum(runs, bits.device)

@@ -79,6 +79,10 @@ def encode_layout(records: tuple[Record, ...]) -> Payload:
         groups = (texts.setdefault(each.group or None, len(texts)) for each in placements)
         slot_columns["group"] = _packed(groups)
         slot_columns |= {name: numbered(shapes, placements, name) for name in ("whole", "offsets")}
+        if any(each.start is not None for each in placements):
+            starts = (() if each.start is None else (each.start,) for each in placements)
+            slot_columns["start"] = _packed(shapes.setdefault(at, len(shapes)) for at in starts)
+            slot_columns["box"] = numbered(shapes, placements, "box")
     tables = {"records": record_columns, "slots": slot_columns}
     if kernels := [kernel for record in records for kernel in record.kernels]:
         record_columns["kernels"] = _packed(len(record.kernels) for record in records)
@@ -185,8 +189,10 @@ def _decode_kernels(payload: Payload, of_records: _Columns) -> list[tuple[Launch
 
 def _decode_placements(of_slots: _Columns) -> list[Placement | None]:
     wholes, offsets = of_slots.shapes("whole"), of_slots.shapes("offsets")
-    rows = zip(wholes, offsets, of_slots.texts("group", optional=True), strict=True)
-    return [None if group is None else Placement(whole, at, group) for whole, at, group in rows]
+    columns = [wholes, offsets, of_slots.texts("group", optional=True)]
+    if "start" in of_slots.columns:
+        columns += [of_slots.shapes("box"), [(*at, None)[0] for at in of_slots.shapes("start")]]
+    return [None if row[2] is None else Placement(*row) for row in zip(*columns, strict=True)]
 
 
 def decode_layout(payload: Payload) -> Layout:
