@@ -35,6 +35,7 @@ from .session import Session, guarded
 class _Update:
     updater: Updater
     records: list[tuple[torch.Tensor, OpenRecord]] = field(default_factory=list)  # with inputs only
+    stepped: set[int] = field(default_factory=set)  # the parameters of inner optimizers so far
 
 
 class UpdateRecorder(Listener):
@@ -96,6 +97,7 @@ class UpdateRecorder(Listener):
     def add_skipped(self, updater: Updater) -> None:
         """Count an update that was left out for its gradients, and record those."""
         self._count_begin(updater)
+        self._record_hyperparameters(updater)
         self._record_gradients(updater)
         self._count_end(updater)
 
@@ -126,13 +128,18 @@ class UpdateRecorder(Listener):
             return None
         loop.forget_failed_update()
         if loop.in_update:  # super().step(), or an optimizer inside another
-            session.add(*session.state.start_optimizer(updater))
+            self._inner_step_begins(updater)
             return None
         if updater.is_setup_call(frame) or (closure is None and self._is_empty_call(updater)):
             return None
         self._count_begin(updater)
         self._update = update = _Update(updater)
         loop.enter_update(frame)
+        if updater.has_inner_optimizer:
+            loop.gradients_ready()
+            self._record_hyperparameters(updater)
+            self._step_has_gradient = True  # a step that is skipped for an overflow shows none
+            return None
         if closure is None:
             self._gradients_ready(update)
             return None
@@ -144,6 +151,16 @@ class UpdateRecorder(Listener):
             return loss
 
         return run_closure
+
+    def _inner_step_begins(self, inner: Updater) -> None:
+        update = self._update
+        if update is None or not update.updater.has_inner_optimizer:
+            self.session.add(*self.session.state.start_optimizer(inner))
+        elif not inner.has_inner_optimizer:
+            wanted = update.updater.stepped_by(inner) - update.stepped
+            update.stepped |= wanted
+            with batched():
+                self._begin_records(update, self._record_gradients(update.updater, wanted))
 
     def _is_empty_call(self, updater: Updater) -> bool:
         """Scripts step an optimizer once before training, only to create its state."""
@@ -172,12 +189,16 @@ class UpdateRecorder(Listener):
     @guarded
     @batched()
     def _gradients_ready(self, update: _Update) -> None:
-        session = self.session
-        session.loop.gradients_ready()
+        self.session.loop.gradients_ready()
+        self._record_hyperparameters(update.updater)
         gradients = self._record_gradients(update.updater)
-        if update.records:  # a closure may run several times
-            return
-        state = update.updater.state()
+        if not update.records:  # a closure may run several times
+            self._begin_records(update, gradients)
+
+    def _begin_records(
+        self, update: _Update, gradients: list[tuple[Parameter, OpenRecord]]
+    ) -> None:
+        session, state = self.session, update.updater.state()
         for (model, module, name, tensor), gradient in gradients:
             if not session.wants(module, Level.LAYER):
                 continue
@@ -193,7 +214,7 @@ class UpdateRecorder(Listener):
                     if isinstance(each, torch.Tensor):
                         session.reader.writers.assign(each, (model, module))
 
-    def _record_gradients(self, updater: Updater) -> list[tuple[Parameter, OpenRecord]]:
+    def _record_hyperparameters(self, updater: Updater) -> None:
         session, source = self.session, source_line()
         label = session.state.label(updater.optimizer)
         for at, group in enumerate(updater.groups()):
@@ -202,9 +223,16 @@ class UpdateRecorder(Listener):
             for key, value in group.hyperparameters.items():
                 record.inputs += self._read_hyperparameter(str(key), value)
             session.add(record)
+
+    def _record_gradients(
+        self, updater: Updater, only: set[int] | None = None
+    ) -> list[tuple[Parameter, OpenRecord]]:
+        session, source = self.session, source_line()
         found = []
         for parameter in session.state.parameters(updater):
             model, module, name, tensor = parameter
+            if only is not None and id(tensor) not in only:
+                continue
             if (gradient := updater.gradient(tensor)) is not None:
                 self._step_has_gradient = True
                 record = OpenRecord(Kind.GRADIENT, Phase.OPTIMIZER, Level.STEP, name, model, module)

@@ -22,6 +22,7 @@ from ..fingerprint import context
 from ..sources import source_line
 from ..state.registry import Model, ModulePlace, class_name, has_state
 from ..tensors.leaves import leaves
+from ..tensors.pieces import Piece
 from ..torch_compat import eager as private
 from .ops.mode_effects import RECOMPILED
 
@@ -172,12 +173,16 @@ class ModuleCapture:
         session.add(record)
 
     def _read_own(self, tensors: dict[str, Any]) -> list[OpenSlot]:
-        return [
-            slot
-            for name, tensor in tensors.items()
-            if tensor is not None
-            for slot in self.session.reader.tensor(name, tensor, Role.HELD)
-        ]
+        reader, slots = self.session.reader, []
+        for name, tensor in tensors.items():
+            if tensor is None:
+                continue
+            # Whether a sharded weight has been gathered by this time depends on prefetching.
+            if isinstance(own := self.session.state.reader.weight(tensor), Piece):
+                slots += reader.tensor(name, own.tensor, Role.HELD, own.placement)
+            else:
+                slots += reader.tensor(name, tensor, Role.HELD)
+        return slots
 
     def _restart_if_reloaded(self, model: Model) -> None:
         """Scripts often try one forward pass and only then load their checkpoint."""

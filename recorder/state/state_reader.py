@@ -84,8 +84,10 @@ class StateReader:
 
     def weight(self, parameter: torch.Tensor) -> torch.Tensor | Piece:
         """What holds a parameter's values on this rank."""
-        pieces = (weight_of(parameter) for weight_of in self.cut_weights)
-        return next(filter(None, pieces), parameter)
+        for weight_of in self.cut_weights:
+            if (piece := weight_of(parameter)) is not None:
+                return piece
+        return parameter
 
     def originals(self) -> dict[int, torch.Tensor]:
         """The sharded parameters, by the ids of their stand-ins."""

@@ -29,6 +29,10 @@ class Updater(ABC):
     rank's `Piece` of each gradient and of each tensor of state, the master weight among them.
     """
 
+    # Its step runs an optimizer of master weights, whose state it gives as its own. Gradients are
+    # then read as that one gets them, unscaled and clipped.
+    has_inner_optimizer = False
+
     def __init__(self, optimizer: Any) -> None:
         self.optimizer = optimizer
 
@@ -43,6 +47,10 @@ class Updater(ABC):
     def gradient(self, parameter: torch.Tensor) -> torch.Tensor | Piece | None:
         """The gradient that the update is about to use."""
         return gradient_of(parameter)
+
+    def stepped_by(self, inner: "Updater") -> set[int]:
+        """The ids of the parameters that this step of the inner optimizer is about to update."""
+        return self.parameter_ids()
 
     def defaults(self) -> Mapping[str, object]:
         """The hyperparameters that it was built with, for the fingerprint."""

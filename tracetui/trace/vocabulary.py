@@ -53,6 +53,10 @@ class SlotName:
     PARAMETER: Final = "parameter"
     BUFFER: Final = "buffer"
     UNSAVED_BUFFER: Final = "unsaved buffer"  # `persistent=False`: no checkpoint holds it
+    # Of optimizer state: the copy that is updated in a parameter's place, and the whole copy that
+    # a rank keeps of a sharded parameter, which is unread while there is none.
+    MASTER_WEIGHT: Final = "master weight"
+    GATHERED_WEIGHT: Final = "gathered weight"
     VALUE: Final = "value"  # a mark, or state that no module holds
     BATCH: Final = "batch"
     LOSS: Final = "loss"

@@ -22,12 +22,12 @@ from ...core.session import Session
 from ...fingerprint.machine import is_distributed
 from ...sources import source_line
 from ...state.state_reader import module_tensors, state_storages
+from ...tensors.groups import members, spelled
 from ...tensors.leaves import tensors_in
 from ...tensors.provenance import extent
 from ...tensors.slots import describe, read_value
 from ...torch_compat import c10d as private
 from ...torch_compat.eager import current_node, is_fake, is_faking
-from .layout import members, spelled
 
 REDUCING = {CollectiveName.ALL_REDUCE, CollectiveName.REDUCE_SCATTER, CollectiveName.REDUCE}
 FROM_ROOT = {CollectiveName.BROADCAST, CollectiveName.SCATTER}

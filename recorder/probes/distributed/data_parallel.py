@@ -22,6 +22,7 @@ from ...buffer.records import OpenRecord
 from ...core.patches import Function
 from ...core.session import Session, guarded
 from ...fingerprint.machine import is_distributed
+from ...tensors.groups import members, spelled
 from ...tensors.slots import hashed, read_value
 from ...torch_compat import c10d as private
 from ...torch_compat.eager import current_node, unobserved
@@ -29,7 +30,7 @@ from ...torch_compat.features import DDP
 from .collective_records import CollectiveRecorder
 from .collectives import followed_by
 from .gradients import GradientRecorder
-from .layout import members, mesh_group, spelled
+from .layout import mesh_group
 
 # Under these, the ranks' weights differ on purpose.
 _LOCAL_HOOKS = frozenset({"post_localSGD_hook", "noop_hook"})

@@ -7,33 +7,18 @@ from typing import Any
 
 import numpy as np
 import torch
-import torch.distributed as dist
 from numpy.typing import NDArray
 
 from tracetui.trace.metadata import CaveatKind
 from tracetui.trace.records import Placement
-from tracetui.trace.selections import format_ranks
 
 from ...fingerprint.machine import is_distributed
 from ...output.sink import Sink
+from ...tensors.groups import spelled
 from ...torch_compat import eager as private
 
 Cut = tuple[int, int, int]  # interleaved pieces, ranks along the mesh's dimension, this rank
 Indices = NDArray[np.int64]
-
-spelled = functools.lru_cache(maxsize=1024)(format_ranks)
-_members: "weakref.WeakKeyDictionary[Any, tuple[int, ...]]" = weakref.WeakKeyDictionary()
-
-
-def members(group: Any) -> tuple[int, ...]:
-    """In the order of the group's own ranks. Empty if torch.distributed did not make it."""
-    if group not in _members:
-        try:
-            ranks = dist.get_process_group_ranks(group)
-            _members[group] = tuple(sorted(ranks, key=lambda r: dist.get_group_rank(group, r)))
-        except (KeyError, ValueError, RuntimeError):
-            return ()
-    return _members[group]
 
 
 def mesh_group(mesh: Any) -> str:
