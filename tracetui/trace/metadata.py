@@ -28,6 +28,20 @@ def checked_guarantee(name: str) -> Guarantee:
 
 
 @dataclass(frozen=True)
+class Launch:
+    """Where a recording stands among those of one command: a further training, or a restart."""
+
+    id: str  # of one start of the command, on one node
+    program: str = ""  # the process's arguments, with secrets masked
+    born: float = 0.0  # Unix time at which the process was created
+    opened: float = 0.0  # and at which it created this file
+    is_child: bool = False  # forked, or started by multiprocessing
+    rendezvous: str = ""  # tells apart the ranks of two jobs that run at once
+    restarts: int = 0  # how often torchrun had restarted its workers
+    agent_born: float = 0.0  # when that torchrun began, if known
+
+
+@dataclass(frozen=True)
 class Header:
     run_id: str  # processes with the same id belong to one job
     level: Level
@@ -43,6 +57,7 @@ class Header:
     keep: tuple[str, ...] = ()  # globs of the modules whose tensors are kept
     replay: bool = False
     guarantee: Guarantee | None = None
+    launch: Launch | None = None  # None in the first release's traces
 
 
 class CaveatKind(str, Enum):

@@ -17,6 +17,7 @@ from tracetui.trace.metadata import (
     Guarantee,
     Header,
     LastPosition,
+    Launch,
     Replays,
     Setting,
     TensorKey,
@@ -52,6 +53,7 @@ def encode_header(header: Header) -> Payload:
         "keep": [fit(glob) for glob in header.keep[: limits.CONTAINER_LENGTH]],
         "replay": bool(header.replay),
         "guarantee": header.guarantee and header.guarantee.value,
+        "launch": header.launch and {k: _storable(v) for k, v in vars(header.launch).items()},
     }
 
 
@@ -77,12 +79,24 @@ def decode_header(payload: Payload) -> Header:
         keep=tuple(text(glob) for glob in optional(payload, "keep", list) or ()),
         replay=optional(payload, "replay", bool) or False,
         guarantee=None if guarantee is None else member(Guarantee, guarantee),
+        launch=_decode_launch(optional(payload, "launch", dict)),
     )
     if not 0 <= header.rank < header.world_size <= limits.WORLD_SIZE:
         raise Malformed(f"rank {header.rank} of {header.world_size} is out of range")
     if not 0 <= header.started < _YEAR_9999:
         raise Malformed("the start time is out of range")
     return header
+
+
+def _decode_launch(payload: Payload | None) -> Launch | None:
+    if payload is None:
+        return None
+    texts = {key: text(payload.get(key)) for key in ("id", "program", "rendezvous")}
+    times = {key: field(payload, key, float) for key in ("born", "opened", "agent_born")}
+    if not all(0 <= each < _YEAR_9999 for each in times.values()):
+        raise Malformed("a time of the launch is out of range")
+    found: dict[str, Any] = {**texts, **times, "restarts": field(payload, "restarts", int)}
+    return Launch(**found, is_child=field(payload, "is_child", bool))
 
 
 def read_header(source: ChunkSource, name: str) -> Header:
