@@ -119,6 +119,7 @@ class LoopState:
         self.has_trained = False  # a backward pass or an update has run
         self.is_suspended = False  # modules, batches and backward passes are not recorded
         self.ops_muted = False
+        self.sends_padding = False  # collectives carry uninitialised memory, and are left unread
         self.collective: tuple[str, str, int] | None = None  # the latest: name, group and number
         self.timelines = Timelines()
         self.backward_timelines: ThreadTimelines | None = None  # of the graph that is running
@@ -158,6 +159,16 @@ class LoopState:
             yield
         finally:
             self.is_suspended = before
+
+    @contextlib.contextmanager
+    def sending_padding(self) -> Iterator[None]:
+        """For a library's reduce that an adapter records by parameter. Its ops are left out."""
+        before = self.sends_padding, self.mute_ops(True)
+        self.sends_padding = True
+        try:
+            yield
+        finally:
+            self.sends_padding, self.ops_muted = before
 
     def mute_ops(self, muted: bool) -> bool:
         """Stop or resume the recording of ops. Returns whether they were muted."""
