@@ -48,16 +48,17 @@ class User:
             assert time.monotonic() < deadline, self.screen
 
     def _is_busy(self):
-        """Whether a message waits, a callback waits for a refresh, or a widget's task runs."""
+        """Whether a message waits, a callback waits for a refresh, or a widget's task runs.
+
+        A covered screen is not refreshed, so its callbacks can wait until it shows again.
+        """
         nodes = [
             node
             for screen in self.app.screen_stack
             for node in screen.walk_children(with_self=True)
         ]
-        return any(
-            node.message_queue_size
-            or getattr(node, "_callbacks", None)
-            or (hasattr(node, "tasks") and node.tasks.running)
+        return bool(self.app.screen._callbacks) or any(
+            node.message_queue_size or (hasattr(node, "tasks") and node.tasks.running)
             for node in (self.app, *nodes)
         )
 
