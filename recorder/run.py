@@ -73,6 +73,9 @@ def record(
     stats: bool = False,
     keep: str | Iterable[str] | None = None,
     replay: bool = False,
+    sketch: bool = False,
+    jitter: bool = False,
+    jitter_seed: int | None = None,
     ranks: str | int | Iterable[int] | None = None,
     against: str | os.PathLike[str] | None = None,
     stop_on_divergence: bool = False,
@@ -84,7 +87,8 @@ def record(
 ) -> Run:
     """Record the training inside the `with` block to `path`.
 
-    `level` is "layer" unless given, or "kernel" with `replay`.
+    `level` is "layer" unless given, or "kernel" with `replay`. `jitter` is the one option that
+    changes the run's bits.
 
     `model` and `optimizer` are found as they run; pass them (alone, in a list, or in a dict of
     names) to name them, or to cover one that never runs. Bad arguments and an existing trace

@@ -25,6 +25,7 @@ from .probes.distributed.probe import DistributedCapture
 from .probes.exits import ExitWatcher
 from .probes.fingerprint import FingerprintCapture
 from .probes.guarantee import GuaranteeWatcher
+from .probes.jitter import Jitter
 from .probes.modules import ModuleCapture
 from .probes.ops.probe import OpCapture
 from .probes.step_times import StepTimer
@@ -50,6 +51,8 @@ def install(session: Session) -> None:
     session.listen(disabled)
     session.listen(updates)
     _install_adapters(adapters, updates)
+    if session.options.jitter_seed is not None:
+        Jitter(session, session.options.jitter_seed).install()
     with optional("modules are not recorded"):
         ModuleCapture(session).install()
     with optional("batches are not recorded"):

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from operator import attrgetter
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from tracetui.trace.records import Kind, Launch, Level, Phase, Role, Slot
@@ -30,7 +31,19 @@ class Pending(NamedTuple):
 
 
 Digest = int | Pending
-Payload = torch.Tensor | list[float]  # a tensor while it is still on the device
+Statistics = torch.Tensor | list[float]  # a tensor while it is still on the device
+
+
+class OpenSketch(NamedTuple):
+    sums: np.ndarray | Pending  # on a device, the first of their cells
+    description: tuple[int, int, float, bool]  # the rest of the stored row, known on the host
+
+
+class Payload(NamedTuple):
+    """What --stats and --sketch put beside a digest."""
+
+    stats: Statistics | None
+    sketch: OpenSketch | None
 
 
 class OpenSlot:
@@ -43,7 +56,7 @@ class OpenSlot:
         self.digest = digest
         self.id = _next_id()
         self.writer = self.seen = 0  # the ids of other slots
-        self.payload: Payload | None = None  # what --stats puts beside the digest
+        self.payload: Payload | None = None
         self.tensor: torch.Tensor | None = None  # under --keep, until the record is added
 
     def copy(self, name: str | None = None) -> "OpenSlot":

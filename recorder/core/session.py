@@ -83,6 +83,7 @@ class Session:
             lambda text: sink.caveat(CaveatKind.UNREAD, text),
             stats=options.stats,
             keeps=bool(options.keep),
+            sketches=options.sketch,
         )
         self.models = ModelRegistry()
         self.state = StateTracker(self.models, self.reader)

@@ -8,10 +8,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tracetui.trace.records import Kind, Level, Phase, Record, Slot
+from tracetui.trace.sketch import Sketches
 
 from ..buffer.records import Pending
 from ..buffer.step_buffer import StepBuffer
 from ..tensors.digest.deferred import collect
+from ..tensors.sketch.sketcher import collect_sketches
 from ..tensors.slots import stats_table
 
 _WORK = (Kind.OP, Kind.COLLECTIVE)
@@ -28,6 +30,7 @@ class Frozen(NamedTuple):
     digests: Callable[[], NDArray[np.uint64]]  # waits for the device, so the writer calls it
     stats: NDArray[np.float64] | None
     on_device: bool  # whether there is anything to wait for
+    sketches: Callable[[], Sketches] | None = None  # it waits too
 
 
 class Freezer:
@@ -49,8 +52,13 @@ class Freezer:
         selection = self._selection
         if slots.sites != self._slot_sites:  # on their own when only shapes have changed
             self._slot_sites, self._records = slots.sites, selection.records(part)
-        digests, stats = selection.of(slots.digests), stats_table(selection.of(slots.payloads))
-        return Frozen(self._records, collect(digests), stats, Pending in map(type, digests))
+        digests, payloads = selection.of(slots.digests), selection.of(slots.payloads)
+        stats, sketches = None, None
+        if any(payloads):
+            stats = stats_table([each.stats if each else None for each in payloads])
+            sketches = collect_sketches([each.sketch if each else None for each in payloads])
+        on_device = Pending in map(type, digests)
+        return Frozen(self._records, collect(digests), stats, on_device, sketches)
 
 
 class _Selection:

@@ -180,7 +180,7 @@ class Sink:
         while self._kept:
             writer.keep(*self._kept.pop())
         digests = frozen.digests if frozen.on_device else frozen.digests()
-        writer.write(step, level, frozen.records, digests, end, frozen.stats)
+        writer.write(step, level, frozen.records, digests, end, frozen.stats, frozen.sketches)
         self.ended_step = None if end is StepEnd.MORE else step
         self.parts_given += 1
         if writer.held_back > SLOW_DISK_SECONDS and not self._warned_of_delay:

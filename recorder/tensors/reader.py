@@ -7,12 +7,13 @@ from torch import Tensor
 
 from tracetui.trace.records import Placement, Role
 
-from ..buffer.records import OpenSlot
+from ..buffer.records import OpenSlot, Payload
 from ..buffer.step_buffer import StepBuffer
 from ..torch_compat import eager as private
 from .leaves import leaves
 from .pieces import Piece
 from .provenance import Boundaries, InFlight, Writers
+from .sketch.sketcher import Sketcher
 from .slots import describe, is_dense, measure, read_dense, read_tensor, read_value
 
 _TENSOR = Role.TENSOR  # an enum's member is slow to look up
@@ -22,7 +23,13 @@ class SlotReader:
     """Reads for every probe of one recording, so that their slots link to one another's."""
 
     def __init__(
-        self, buffer: StepBuffer, on_unread: Callable[[str], None], *, stats: bool, keeps: bool
+        self,
+        buffer: StepBuffer,
+        on_unread: Callable[[str], None],
+        *,
+        stats: bool,
+        keeps: bool,
+        sketches: bool,
     ) -> None:
         self.writers = Writers(buffer)
         self.boundaries = Boundaries()
@@ -31,6 +38,7 @@ class SlotReader:
         # Gives the id of the slot that wrote a dense tensor, or 0, while ops are not followed.
         self.find_writer: Callable[[Tensor], int] | None = None
         self.on_read: Callable[[Tensor], None] | None = None  # for each dense tensor
+        self.sketcher = Sketcher() if sketches else None
         self._on_unread = on_unread
         self._stats = stats
         self._keeps = keeps
@@ -86,23 +94,37 @@ class SlotReader:
         self, name: str, tensor: Tensor, role: Role = _TENSOR, placement: Placement | None = None
     ) -> list[OpenSlot]:
         """A tensor of any kind, with no link."""
-        if is_dense(tensor) or is_dense(tensor := private.local_tensor(tensor)):
+        if is_dense(tensor):
             return [self.dense(name, tensor, role, placement)]
-        return read_tensor(name, tensor, role, self._on_unread)
+        dtensor = tensor if private.is_dtensor(tensor) else None
+        if is_dense(tensor := private.local_tensor(tensor)):
+            return [self.dense(name, tensor, role, placement, dtensor)]
+        on_part = self._measure if self.sketcher and dtensor is None else None
+        return read_tensor(name, tensor, role, self._on_unread, on_part)
 
     def dense(
-        self, name: str, tensor: Tensor, role: Role = _TENSOR, placement: Placement | None = None
+        self,
+        name: str,
+        tensor: Tensor,
+        role: Role = _TENSOR,
+        placement: Placement | None = None,
+        dtensor: Tensor | None = None,
     ) -> OpenSlot:
-        """A tensor that the caller has found to be dense, with no link."""
+        """A tensor that the caller has found to be dense, with no link. `dtensor` wraps it."""
         if self.on_read is not None:
             self.on_read(tensor)
         if self.in_flight.writes and self.in_flight.covers(tensor):
             return describe(name, tensor)
         slot = read_dense(name, tensor, role, placement)
-        if (self._stats or self._keeps) and slot.site.role is role:
-            slot.payload = measure(tensor) if self._stats else None
+        if (self._stats or self._keeps or self.sketcher) and slot.site.role is role:
+            self._measure(slot, tensor, dtensor)
             slot.tensor = tensor if self._keeps else None
         return slot
+
+    def _measure(self, slot: OpenSlot, tensor: Tensor, dtensor: Tensor | None = None) -> None:
+        if self._stats or self.sketcher:
+            sketch = self.sketcher.sketch(slot, tensor, dtensor) if self.sketcher else None
+            slot.payload = Payload(measure(tensor) if self._stats else None, sketch)
 
     def repeat(self, slot: OpenSlot, name: str, tensor: Tensor) -> OpenSlot:
         """The same bits at the next module boundary, without reading them twice."""

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from tracetui.trace.records import STATISTICS, Placement, Role, Slot
 from tracetui.trace.vocabulary import ValueType
 
-from ..buffer.records import MOST_SLOT_SITES, OpenSlot, Payload, value_slot
+from ..buffer.records import MOST_SLOT_SITES, OpenSlot, Statistics, value_slot
 from ..interruptions import pass_on_interruption
 from ..torch_compat import eager as private
 from .digest.deferred import defer, defers_on_host
@@ -71,11 +71,18 @@ def describe(name: str, tensor: torch.Tensor) -> OpenSlot:
 
 
 def read_tensor(
-    name: str, tensor: torch.Tensor, role: Role, on_unread: Callable[[str], None]
+    name: str,
+    tensor: torch.Tensor,
+    role: Role,
+    on_unread: Callable[[str], None],
+    on_part: Callable[[OpenSlot, torch.Tensor], None] | None = None,
 ) -> list[OpenSlot]:
     """One slot, or one for each part of a sparse, nested or wrapped tensor."""
     if is_dense(tensor):
-        return [read_dense(name, tensor, role)]
+        slot = read_dense(name, tensor, role)
+        if on_part is not None and slot.site.role is role:
+            on_part(slot, tensor)
+        return [slot]
     if torch.nn.parameter.is_lazy(tensor) or tensor.is_meta or private.is_fake(tensor):
         return [describe(name, tensor)]
     is_transformed = private.is_wrapped(tensor) or private.is_batched(tensor)
@@ -94,7 +101,9 @@ def read_tensor(
         slot
         for suffix, part in parts.items()
         if isinstance(part, torch.Tensor)
-        for slot in read_tensor(f"{name}.{suffix}" if suffix else name, part, role, on_unread)
+        for slot in read_tensor(
+            f"{name}.{suffix}" if suffix else name, part, role, on_unread, on_part
+        )
     ]
 
 
@@ -205,7 +214,7 @@ def _stable_repr(value: object) -> str:
     return f"<{type(value).__name__}>"
 
 
-def measure(tensor: torch.Tensor) -> Payload | None:
+def measure(tensor: torch.Tensor) -> Statistics | None:
     """The `STATISTICS` of --stats. None for a dtype that torch stores but cannot compute with."""
     with private.unobserved():
         squares, largest, nans, infs = torch.zeros(4, dtype=torch.float64, device=tensor.device)
@@ -222,8 +231,8 @@ def measure(tensor: torch.Tensor) -> Payload | None:
         return stats.tolist() if stats.is_cpu else stats
 
 
-def stats_table(rows: list[Payload | None]) -> NDArray[np.float64] | None:
-    """The payload column as an array, with NaN where a slot has none. None if no slot has."""
+def stats_table(rows: list[Statistics | None]) -> NDArray[np.float64] | None:
+    """The slots' statistics as an array, with NaN where a slot has none. None if no slot has."""
     if set(map(type, rows)) <= {type(None)}:
         return None
     found = np.full((len(rows), len(STATISTICS)), np.nan)

@@ -5,7 +5,7 @@ import math
 from argparse import Namespace
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
-from itertools import islice, repeat
+from itertools import count, islice, repeat
 
 from tracetui.comparison.shared_steps import held_by
 from tracetui.job.traces import open_trace
@@ -14,6 +14,7 @@ from tracetui.trace.digest import recover
 from tracetui.trace.metadata import Setting, TensorKey, UnstableOp
 from tracetui.trace.records import STATISTICS, Role, Slot, Step, number_in
 from tracetui.trace.selections import Window
+from tracetui.trace.sketch import Sketch
 from tracetui.trace.vocabulary import ValueType
 
 from .console import Exit, emit, say
@@ -88,7 +89,7 @@ def _lines(trace: RankTrace, steps: Window | None) -> Iterator[JsonLine]:
 
 def _records(trace: RankTrace, step: Step) -> Iterator[JsonLine]:
     stats = repeat(None) if step.stats is None else (row.tolist() for row in step.stats)
-    values = zip(map(int, step.digests), stats, strict=False)
+    values = zip(map(int, step.digests), stats, map(step.sketch, count()), strict=False)
     for record in step.records:
         yield {
             "type": "record",
@@ -107,7 +108,9 @@ def _records(trace: RankTrace, step: Step) -> Iterator[JsonLine]:
         }
 
 
-def _slot(trace: RankTrace, slot: Slot, digest: int, stats: list[float] | None) -> JsonLine:
+def _slot(
+    trace: RankTrace, slot: Slot, digest: int, stats: list[float] | None, sketch: Sketch | None
+) -> JsonLine:
     is_tensor = slot.role is not Role.VALUE
     line: JsonLine = {
         "name": slot.name,
@@ -125,6 +128,10 @@ def _slot(trace: RankTrace, slot: Slot, digest: int, stats: list[float] | None) 
             del line["placement"]["box"], line["placement"]["start"]
     if stats and not all(map(math.isnan, stats)):
         line["stats"] = dict(zip(STATISTICS, map(_strict, stats), strict=True))
+    if sketch:
+        margins = {"columns": sketch.columns, "rows": sketch.rows}
+        pairs = {name: margin.view(float).tolist() for name, margin in margins.items()}
+        line["sketch"] = _strict({**vars(sketch), **pairs})
     if trace.keeps_tensors and slot.role in (Role.TENSOR, Role.HELD):
         line["kept"] = trace.keeps(TensorKey(digest, slot.dtype, slot.shape))
     return line

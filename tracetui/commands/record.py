@@ -34,6 +34,7 @@ _ARGUMENTS: dict[OptionType, dict[str, Any]] = {
     OptionType.RANKS: {"metavar": "0,8", "type": ranks},
     OptionType.STEP_NUMBER: {"metavar": "N", "type": at_least(0)},
     OptionType.STEP_COUNT: {"metavar": "N", "type": at_least(1)},
+    OptionType.SEED: {"metavar": "N", "type": at_least(0)},
     OptionType.TRACE: {"metavar": "TRACE", "type": nonempty},
     OptionType.GUARANTEE: choice(GUARANTEES),
     OptionType.RUN_ID: {"metavar": "ID", "type": nonempty},

@@ -243,9 +243,12 @@ def check_golden(golden: str | Path, output: str | Path) -> None:
     try:
         sample = _open_rank_alone(named, 0)
         is_usable = sample is not None and _has_a_step(sample)
+        sample = sample or next(iter(open_trace(golden).ranks.values()))
         is_usable = is_usable or any(map(_has_a_step, open_trace(golden).ranks.values()))
     except TraceError as error:
         raise TraceError(f"cannot compare with {error}") from error
+    if sample.header.jitter is not None:
+        raise TraceError(f"cannot compare with {golden}: --jitter changed the bits of its run")
     if not is_usable:
         raise TraceError(f"cannot compare with {golden}: it holds no complete step")
 

@@ -8,6 +8,7 @@ TEXT_LENGTH = 4096  # characters
 DIMENSIONS = 255
 ROWS = 4096  # of one steps chunk or index page
 PART_ITEMS = 1 << 19  # records plus slots
+PART_SKETCHES = 1 << 14
 TABLE_ENTRIES = 1 << 18  # texts, or shapes, of one layout
 STEP_ITEMS = 1 << 25
 STEP_PARTS = 1 << 16

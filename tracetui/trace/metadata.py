@@ -57,6 +57,8 @@ class Header:
     keep: tuple[str, ...] = ()  # globs of the modules whose tensors are kept
     replay: bool = False
     guarantee: Guarantee | None = None
+    sketch: bool = False
+    jitter: int | None = None  # the seed, if --jitter changed the run's bits
     launch: Launch | None = None  # None in the first release's traces
 
 

@@ -13,6 +13,7 @@ from enum import Enum, auto
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
+from zlib import crc32
 
 from .metadata import Guarantee, Header, checked_guarantee
 from .records import Level
@@ -31,6 +32,7 @@ class OptionType(Enum):
     RANKS = auto()
     STEP_NUMBER = auto()
     STEP_COUNT = auto()
+    SEED = auto()
     TRACE = auto()
     GUARANTEE = auto()
     RUN_ID = auto()
@@ -80,6 +82,11 @@ class RecordingOptions:
         "store the tensors of matching modules, up to 256 MiB a rank; may be repeated"
     )
     replay: bool = _switch("run each op twice, to catch those that disagree")
+    sketch: bool = _switch("add a sketch of each tensor, which tells how far apart two runs are")
+    jitter: bool = _switch("--sketch, and CHANGE the run by rounding-sized noise, for --noise")
+    jitter_seed: int | None = _option(
+        OptionType.SEED, "which noise --jitter adds (default: another for each TRACE)"
+    )
     first_step: int | None = _option(OptionType.STEP_NUMBER, "number the first step N, not 0")
     max_steps: int | None = _option(OptionType.STEP_COUNT, "end the run after N steps")
     against: Path | None = _option(
@@ -117,6 +124,10 @@ class RecordingOptions:
         }
         if values.get("replay"):
             values.setdefault("level", Level.KERNEL)
+        if values.get("jitter"):
+            # From the path, on which the ranks of a run agree and two runs do not.
+            named = crc32(os.fsencode(Path(path).absolute()))
+            values |= {"sketch": True, "jitter_seed": values.get("jitter_seed", named)}
         if "run_id" not in values:
             values |= {"run_id": job_id or "", "id_is_local": job_id is None}
         options = cls(Path(path).absolute(), **values)
@@ -135,6 +146,15 @@ class RecordingOptions:
                 "keep needs level 'layer' or 'kernel'",
                 "--keep needs --level layer or kernel, as step level records no module calls",
             )
+        if self.jitter_seed is not None and not self.jitter:
+            raise OptionConflict("jitter_seed needs jitter=True", "--jitter-seed needs --jitter")
+        for name in "against", "replay":
+            if self.jitter and getattr(self, name):
+                reason = "which compares bits, as it changes the run's"
+                raise OptionConflict(
+                    f"jitter does not go with {name}, {reason}",
+                    f"--jitter does not go with {flag_of(name)}, {reason}",
+                )
         for name in "stop_on_divergence", "ignore":
             if getattr(self, name) and self.against is None:
                 raise OptionConflict(
@@ -144,8 +164,10 @@ class RecordingOptions:
 
     def to_json(self) -> dict[str, object]:
         values = {each.name: getattr(self, each.name) for each in fields(RecordingOptions)}
-        if not self.ignore:  # the command's Python may have a release without this option
-            del values["ignore"]
+        # The command's Python may have a release without these options.
+        for name in "ignore", "sketch", "jitter", "jitter_seed":
+            if values[name] is getattr(RecordingOptions, name) or values[name] == ():
+                del values[name]
         paths = {name: str(value) for name, value in values.items() if isinstance(value, Path)}
         return {**values, **paths, "level": self.level.label}
 
@@ -161,6 +183,7 @@ class RecordingOptions:
     def header(self, rank: int, world_size: int, *, started: float, host: str = "") -> Header:
         own = self.on_rank(rank)
         chosen = {f.name: getattr(own, f.name) for f in fields(Header) if f.name in OPTIONS}
+        chosen["jitter"] = self.jitter_seed
         return Header(
             **chosen, rank=rank, world_size=world_size, host=host, started=started, version=VERSION
         )
@@ -212,6 +235,7 @@ _CHECKS: dict[OptionType, Callable[[str, Any], object]] = {
     OptionType.RANKS: _check_ranks,
     OptionType.STEP_NUMBER: partial(_check_count, least=0),
     OptionType.STEP_COUNT: partial(_check_count, least=1),
+    OptionType.SEED: partial(_check_count, least=0),
     OptionType.TRACE: lambda _, given: Path(given).absolute(),
     OptionType.GUARANTEE: lambda _, given: checked_guarantee(given),
     OptionType.RUN_ID: _check_run_id,

@@ -8,6 +8,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from .sketch import Sketch, Sketches
+
 
 class Level(IntEnum):
     """How closely a step was recorded. Each level holds the ones before it."""
@@ -151,3 +153,8 @@ class Step:
     records: tuple[Record, ...]  # in execution order; steps of one structure share the tuple
     digests: NDArray[np.uint64]  # one per slot: each record's inputs, then its outputs
     stats: NDArray[np.float64] | None = None  # with --stats: a row per slot, all NaN where none
+    sketches: Sketches | None = None  # with --sketch
+
+    def sketch(self, slot: int) -> Sketch | None:
+        """That of the slot at this index of `digests`."""
+        return None if self.sketches is None else self.sketches.of(slot)

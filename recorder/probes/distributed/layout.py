@@ -15,6 +15,7 @@ from tracetui.trace.records import Placement
 from ...fingerprint.machine import is_distributed
 from ...output.sink import Sink
 from ...tensors.groups import spelled
+from ...tensors.sketch.sketcher import Position
 from ...torch_compat import eager as private
 
 Cut = tuple[int, int, int]  # interleaved pieces, ranks along the mesh's dimension, this rank
@@ -45,13 +46,22 @@ class Placements:
             return None
         return Placement(tuple(tensor.shape), (0,) * tensor.dim(), group)
 
+    def position(self, tensor: Any) -> Position | None:
+        """For a DTensor's sketch. None if the ranks' parts do not add up to it."""
+        mesh = tensor.device_mesh
+        if (coordinate := self._on_mesh(mesh)[1]) is None:
+            return None
+        whole, local = tuple(tensor.shape), tuple(private.local_tensor(tensor).shape)
+        return _position(whole, local, tuple(tensor.placements), tuple(mesh.shape), coordinate)
+
+    def _on_mesh(self, mesh: Any) -> tuple[str, Any]:
+        if mesh not in self._meshes and is_distributed():
+            self._register(mesh)
+        return self._meshes.get(mesh, ("", None))
+
     def _place_shard(self, tensor: Any) -> Placement | None:
         mesh = tensor.device_mesh
-        if mesh not in self._meshes:
-            if not is_distributed():
-                return None
-            self._register(mesh)
-        group, coordinate = self._meshes[mesh]
+        group, coordinate = self._on_mesh(mesh)
         if coordinate is None:  # this rank is not on the mesh
             return None
         whole, local = tuple(tensor.shape), tuple(private.local_tensor(tensor).shape)
@@ -80,29 +90,50 @@ def _offsets(
     mesh_shape: tuple[int, ...],
     coordinate: tuple[int, ...],
 ) -> tuple[int, ...] | None:
+    found = _position(whole, local, placements, mesh_shape, coordinate)
+    if found is None or found.is_partial or any(len(runs) > 1 for runs in found.runs):
+        return None
+    return tuple(runs[0].start for runs in found.runs)
+
+
+@functools.lru_cache(maxsize=4096)
+def _position(
+    whole: tuple[int, ...],
+    local: tuple[int, ...],
+    placements: tuple[Any, ...],
+    mesh_shape: tuple[int, ...],
+    coordinate: tuple[int, ...],
+) -> Position | None:
     cuts: list[list[Cut]] = [[] for _ in whole]
+    share, is_partial = 1.0, False
     for placement, ranks, rank in zip(placements, mesh_shape, coordinate, strict=True):
         if placement.is_shard() or hasattr(placement, "split_factor"):
             cuts[placement.dim].append((int(getattr(placement, "split_factor", 1)), ranks, rank))
-        elif not placement.is_replicate():
+        elif placement.is_replicate():
+            share /= ranks
+        # Its subclasses, for a norm or a masked embedding, are no plain sums.
+        elif type(placement).__name__ == "Partial" and placement.reduce_op in ("sum", "avg"):
+            share, is_partial = share / (ranks if placement.reduce_op == "avg" else 1), True
+        else:
             return None
-    spans = [_span(size, each) for size, each in zip(whole, cuts, strict=True)]
-    if tuple(None if span is None else len(span) for span in spans) != local:
+    runs = tuple(_runs(size, each) for size, each in zip(whole, cuts, strict=True))
+    if tuple(sum(map(len, each)) for each in runs) != local:
         return None
-    return tuple(span.start for span in spans if span is not None)
+    return Position(whole, runs, share, is_partial)
 
 
-def _span(size: int, cuts: list[Cut]) -> range | None:
-    """The indices that this rank keeps of one dimension, if they lie side by side."""
+def _runs(size: int, cuts: list[Cut]) -> tuple[range, ...]:
+    """The indices that this rank keeps of one dimension, as runs that lie side by side."""
     if not cuts:
-        return range(size)
+        return (range(size),)
     kept: Indices = np.arange(size, dtype=np.int64)
     for pieces, ranks, rank in cuts:
         parts = [_chunk(_chunk(kept, pieces, at), ranks, rank) for at in range(pieces)]
         kept = np.concatenate(parts)
     if not len(kept):
-        return range(size, size)
-    return range(int(kept[0]), int(kept[-1]) + 1) if (np.diff(kept) == 1).all() else None
+        return (range(size, size),)
+    runs = np.split(kept, np.flatnonzero(np.diff(kept) != 1) + 1)
+    return tuple(range(int(run[0]), int(run[-1]) + 1) for run in runs)
 
 
 def _chunk(indices: Indices, count: int, at: int) -> Indices:

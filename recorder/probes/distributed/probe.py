@@ -41,6 +41,8 @@ class DistributedCapture(Listener):
         gradients.on_accumulated = ddp.accumulated
         placements = Placements(session.sink, ddp.group_of)
         session.state.use_sharding(fsdp.unsharded_copies, placements.place)
+        if session.reader.sketcher is not None:
+            session.reader.sketcher.locate = placements.position
         session.listen(self)
         collectives.install()
         patches.add("gradient accumulation hooks", gradients.unhook)

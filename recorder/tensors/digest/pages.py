@@ -60,13 +60,14 @@ _lock = threading.RLock()
 _open_pages: dict[torch.device, Page] = {}
 
 
-def reserve(device: torch.device) -> Pending:
+def reserve(device: torch.device, cells: int = 1) -> Pending:
+    """The first of so many cells in a row."""
     with _lock:
         page = _open_pages.get(device)
-        if page is None or page.used == page.size:
+        if page is None or page.used + cells > page.size:
             page = _open_page(device)
-        page.used += 1
-        return Pending(page, page.used - 1)
+        page.used += cells
+        return Pending(page, page.used - cells)
 
 
 def _renew_if_half_full(device: torch.device) -> None:
@@ -88,17 +89,18 @@ def _open_page(device: torch.device) -> Page:
     return _open_pages[device]
 
 
-def start_transfer(handles: list[Pending]) -> Fetch:
-    """Start copying one device's digests to the host, without making this thread wait."""
+def start_transfer(handles: list[Pending], cells: int = 1) -> Fetch:
+    """Start copying one device's cells to the host, so many a handle, without waiting for them."""
     indices: dict[Page, list[int]] = {}
     for handle in handles:
         indices.setdefault(handle.page, []).append(handle.cell)
-    spans = {page: slice(min(used), max(used) + 1) for page, used in indices.items()}
+    spans = {page: slice(min(used), max(used) + cells) for page, used in indices.items()}
     shifts, length = {}, 0
     for page, span in spans.items():
         shifts[page] = length - span.start
         length += span.stop - span.start
-    places = [shifts[handle.page] + handle.cell for handle in handles]
+    firsts = [shifts[handle.page] + handle.cell for handle in handles]
+    places = np.add.outer(firsts, np.arange(cells)).ravel()
 
     device = handles[0].page.device
     streams = {stream for page in spans for stream in tuple(page.streams)}

@@ -18,7 +18,7 @@ from tracetui.trace.errors import HeaderMissing, Malformed, TooNew, TraceError, 
 
 from .payload import Payload, unpack
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 # Each mark opens a zstd skippable frame: its magic number, its length, and a word of ours.
 _PREAMBLE_MARK = struct.pack("<II8s", 0x184D2A5A, 20, b"TRACETUI")
@@ -135,7 +135,7 @@ class ChunkSource:
         if version > FORMAT_VERSION:
             raise TraceError(
                 f"{name}: written by a newer release (format {version}, and this one reads "
-                f"format {FORMAT_VERSION}); upgrade tracetui"
+                f"up to format {FORMAT_VERSION}); upgrade tracetui"
             )
         return bytes(salt)
 

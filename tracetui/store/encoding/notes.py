@@ -53,6 +53,8 @@ def encode_header(header: Header) -> Payload:
         "keep": [fit(glob) for glob in header.keep[: limits.CONTAINER_LENGTH]],
         "replay": bool(header.replay),
         "guarantee": header.guarantee and header.guarantee.value,
+        "sketch": bool(header.sketch),
+        "jitter": _int_or_none(header.jitter),
         "launch": header.launch and {k: _storable(v) for k, v in vars(header.launch).items()},
     }
 
@@ -79,6 +81,8 @@ def decode_header(payload: Payload) -> Header:
         keep=tuple(text(glob) for glob in optional(payload, "keep", list) or ()),
         replay=optional(payload, "replay", bool) or False,
         guarantee=None if guarantee is None else member(Guarantee, guarantee),
+        sketch=optional(payload, "sketch", bool) or False,
+        jitter=optional(payload, "jitter", int),
         launch=_decode_launch(optional(payload, "launch", dict)),
     )
     if not 0 <= header.rank < header.world_size <= limits.WORLD_SIZE:

@@ -9,8 +9,9 @@ from numpy.typing import NDArray
 from tracetui.trace import limits
 from tracetui.trace.errors import Malformed
 from tracetui.trace.records import STATISTICS, Level
+from tracetui.trace.sketch import SKETCH_LENGTH, Sketches
 
-from .payload import Payload, column, field, member
+from .payload import Payload, column, field, member, optional
 
 Rows = NDArray[np.void]
 
@@ -73,10 +74,20 @@ class Batch(NamedTuple):
     starts: list[int]  # where each part's digests begin, and where the last one's end
     positions: dict[int, int]  # of each step's latest part
     stats: dict[int, NDArray[np.float64]]  # by position, for the parts that have them
+    sketches: dict[int, Sketches]  # likewise
 
 
-def encode_batch(parts: Rows, digests: bytes, measured: bytes, stats: bytes) -> Payload:
+def encode_batch(
+    parts: Rows, digests: bytes, measured: bytes, stats: bytes, sketches: dict[int, Sketches]
+) -> Payload:
     payload = {"parts": encode_rows(parts), "digests": digests}
+    if sketches:
+        counts = [len(sketches[at].table) if at in sketches else 0 for at in range(len(parts))]
+        payload["sketches"] = {
+            "counts": np.array(counts, "<u4").tobytes(),
+            "numbers": b"".join(each.numbers.astype("<u4").tobytes() for each in sketches.values()),
+            "rows": b"".join(each.table.astype("<f8").tobytes() for each in sketches.values()),
+        }
     return {**payload, "measured": measured, "stats": stats} if any(measured) else payload
 
 
@@ -90,7 +101,25 @@ def decode_batch(payload: Payload) -> Batch:
     digests = column(payload, "digests", "<u8", rows=starts[-1])
     positions = {step: position for position, step in enumerate(parts["step"].tolist())}
     stats = _decode_stats(payload, parts) if "measured" in payload else {}
-    return Batch(parts, digests, starts, positions, stats)
+    sketched = optional(payload, "sketches", dict)
+    sketches = {} if sketched is None else _decode_sketches(sketched, parts)
+    return Batch(parts, digests, starts, positions, stats, sketches)
+
+
+def _decode_sketches(columns: Payload, parts: Rows) -> dict[int, Sketches]:
+    counts = column(columns, "counts", "<u4", rows=len(parts))
+    sketched = np.flatnonzero(counts)
+    slots = [0, *np.cumsum(parts["slots"][sketched], dtype=np.int64).tolist()]
+    rows = [0, *np.cumsum(counts[sketched], dtype=np.int64).tolist()]
+    numbers = column(columns, "numbers", "<u4", rows=slots[-1])
+    table = column(columns, "rows", ("<f8", (SKETCH_LENGTH,)), rows=rows[-1])
+    found = {}
+    for at, position in enumerate(sketched.tolist()):
+        own = Sketches(numbers[slots[at] : slots[at + 1]], table[rows[at] : rows[at + 1]])
+        if not own.numbers.max(initial=0) <= len(own.table) <= len(own.numbers):
+            raise Malformed("the sketches do not fit their slots")
+        found[position] = own
+    return found
 
 
 def _decode_stats(payload: Payload, parts: Rows) -> dict[int, NDArray[np.float64]]:

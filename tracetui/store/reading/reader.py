@@ -24,6 +24,7 @@ from tracetui.trace.metadata import (
     TensorKey,
 )
 from tracetui.trace.records import STATISTICS, Level, Phase, Record, Step
+from tracetui.trace.sketch import Sketches
 
 from ..cache import Cache
 from ..encoding.chunks import ChunkKind, Reopen, decompress, open_source, signature_of
@@ -231,6 +232,7 @@ class StepLoader:
 
     def load(self, row: np.void) -> Step:
         keys, layouts, digests, stats = [], [], [], []
+        sketches: list[Sketches | int] = []
         slots, has_stats = 0, False
         for part in self._parts(row):
             key, layout = self._layout(part.layout)
@@ -244,6 +246,7 @@ class StepLoader:
             digests.append(batch.digests[start : start + part.slots])
             has_stats |= part.position in batch.stats
             stats.append(batch.stats.get(part.position, _NO_STATS[: part.slots]))
+            sketches.append(batch.sketches.get(part.position, part.slots))
             if layout.records:
                 keys.append(key)
                 layouts.append(layout)
@@ -254,6 +257,7 @@ class StepLoader:
             records=_join(tuple(keys), layouts),
             digests=np.concatenate(digests, dtype=np.uint64),
             stats=np.concatenate(stats, dtype=np.float64) if has_stats else None,
+            sketches=Sketches.joined(sketches),
         )
 
     def _parts(self, row: np.void) -> list[_StepPart]:
@@ -293,6 +297,7 @@ class StepLoader:
         with self._reopen() as source:
             batch = decode_batch(source.payload_at(offset, ChunkKind.STEPS))
         size = batch.digests.nbytes + sum(rows.nbytes for rows in batch.stats.values())
+        size += sum(each.numbers.nbytes + each.table.nbytes for each in batch.sketches.values())
         return _BATCHES.put(key, batch, size + _ENTRY_WEIGHT * len(batch.starts))
 
     def _layout(self, offset: int) -> tuple[bytes, Layout]:

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from tracetui.trace import limits
 from tracetui.trace.metadata import Caveat, Ending, Fingerprint, LastPosition, Replays, TensorKey
 from tracetui.trace.records import STATISTICS, Level, Record
+from tracetui.trace.sketch import SKETCH_LENGTH, Sketches
 
 from ..cache import Cache
 from ..encoding import notes
@@ -70,6 +71,7 @@ class Encoder:
         self._digests = bytearray()
         self._measured = bytearray()  # a flag for each part
         self._stats = bytearray()
+        self._sketches: dict[int, Sketches] = {}  # by the part's place in the batch
         self._kept: list[tuple[TensorKey, list[int]]] = []
         self._pages = _PageWriter(sink)
 
@@ -83,27 +85,37 @@ class Encoder:
         records: tuple[Record, ...],
         digests: NDArray[np.uint64],
         stats: NDArray[np.float64] | None = None,
+        sketches: Sketches | None = None,
         *,
         last: bool,
         complete: bool,
     ) -> None:
         if self._step and self._step.number != number:
             self._end_open_step()
-        if (stored := self._store(records)) is None:
+        is_too_large = sketches is not None and len(sketches.table) > limits.PART_SKETCHES
+        if is_too_large or (stored := self._store(records)) is None:
             half = len(records) // 2
             if not half:
                 raise ValueError(f"a record of step {number} is larger than a trace can hold")
             cut = layout_of(records[:half]).slots
             front = records[:half], digests[:cut], None if stats is None else stats[:cut]
             back = records[half:], digests[cut:], None if stats is None else stats[cut:]
-            self.add_part(number, level, *front, last=False, complete=False)
-            self.add_part(number, level, *back, last=last, complete=complete)
+            early, late = (sketches and sketches.cut(*at) for at in ((0, cut), (cut, len(digests))))
+            self.add_part(number, level, *front, early, last=False, complete=False)
+            self.add_part(number, level, *back, late, last=last, complete=complete)
             return
 
         step = self._step or _OpenStep(number, level)
         step.check(stored.layout, digests)
         if stats is not None and stats.shape != (len(digests), len(STATISTICS)):
             raise ValueError(f"step {number} has {len(digests)} slots but statistics {stats.shape}")
+        if sketches is not None and len(sketches.table):
+            if (*sketches.numbers.shape, *sketches.table.shape[1:]) != (
+                len(digests),
+                SKETCH_LENGTH,
+            ):
+                raise ValueError(f"the sketches of step {number} do not fit its slots")
+            self._sketches[len(self._parts)] = sketches
         step.rollups.add(stored.plan, digests)
         summary = number, level, complete, *step.rollups.values()
         location = last, step.parts, step.chunk, stored.offset, len(records), len(digests)
@@ -118,6 +130,7 @@ class Encoder:
         step.chunk = 0
         self._step = None if last else step
         size = len(self._digests) + len(self._stats)
+        size += sum(each.table.nbytes for each in self._sketches.values())
         if size >= _BATCH_BYTES or len(self._parts) >= _BATCH_PARTS:
             self.flush()
 
@@ -162,8 +175,9 @@ class Encoder:
         if not self._parts:
             return
         parts = np.array(self._parts, PART_ROW)
-        batch = encode_batch(parts, bytes(self._digests), bytes(self._measured), bytes(self._stats))
-        for held in (self._parts, self._digests, self._measured, self._stats):
+        columns = bytes(self._digests), bytes(self._measured), bytes(self._stats)
+        batch = encode_batch(parts, *columns, self._sketches)
+        for held in (self._parts, self._digests, self._measured, self._stats, self._sketches):
             held.clear()
         chunk = self._sink.append(ChunkKind.STEPS, pack(batch))
         if self._step:

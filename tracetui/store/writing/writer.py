@@ -23,6 +23,7 @@ from tracetui.trace.metadata import (
     TensorKey,
 )
 from tracetui.trace.records import Level, Record, Step
+from tracetui.trace.sketch import Sketches
 
 from ..encoding.chunks import ChunkKind, ChunkSink
 from ..encoding.kept import fits
@@ -35,6 +36,7 @@ Digests = NDArray[np.uint64] | Callable[[], NDArray[np.uint64]]
 Stats = NDArray[np.float64] | Callable[[], NDArray[np.float64] | None] | None
 
 _SLOTS_PER_RECORD = 3  # a guess, for weighing a part whose digests have not arrived
+_SKETCHED_WEIGHT = 3  # of a slot
 _BYTES_PER_WEIGHT = 256  # so a full queue holds about 50 MB of kept tensors
 
 
@@ -72,27 +74,28 @@ class TraceWriter:
         digests: Digests,
         end: StepEnd,
         stats: Stats = None,
+        sketches: Callable[[], Sketches] | None = None,
     ) -> None:
         """Add a step, or a part of one. The caller may reuse the arrays afterwards.
 
         A callable is called once on the writer's thread, `digests` before `stats`, and its
-        result is copied at once.
+        result is copied at once. What `sketches` returns is not copied, and must not change.
         """
         slots = _SLOTS_PER_RECORD * len(records) if callable(digests) else len(digests)
-        is_deferred = callable(digests) or callable(stats)
+        is_deferred = callable(digests) or callable(stats) or sketches is not None
         get_digests, get_stats = _getter(digests, "<u8"), _getter(stats, "<f8")
 
         def add() -> None:
             with self._worker.waiting() if is_deferred else nullcontext():
                 try:
-                    arrays = get_digests(), get_stats()
+                    arrays = get_digests(), get_stats(), sketches() if sketches else None
                 except Exception as error:
                     message = f"the results of step {step} did not arrive: {reason(error)}"
                     raise ValueError(message) from error
             last, complete = end is not StepEnd.MORE, end is StepEnd.COMPLETE
             self._encoder.add_part(step, level, records, *arrays, last=last, complete=complete)
 
-        self._submit(add, weight=len(records) + slots)
+        self._submit(add, weight=len(records) + slots * (_SKETCHED_WEIGHT if sketches else 1))
 
     def keep(self, key: TensorKey, data: bytes) -> bool:
         """Store a tensor's row-major bytes, once. False if that would pass the format's limits."""

@@ -1,0 +1,1 @@
+"""From a tensor to its sketch, on the tensor's device."""

@@ -1,0 +1,140 @@
+"""Sketches tensors for --sketch, each where it lies in the whole, and gathers a step's sketches."""
+
+import math
+from collections.abc import Callable, Iterator
+from itertools import product
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tracetui.trace.boxes import Shape
+from tracetui.trace.records import Placement
+from tracetui.trace.sketch import SKETCH_LENGTH, Sketches
+
+from ...buffer.records import OpenSketch, OpenSlot, Pending
+from ...interruptions import pass_on_interruption
+from ...torch_compat import eager as private
+from ..digest.deferred import defers_on_host
+from ..digest.pages import reserve, start_transfer
+from ..pieces import as_boxes
+from .sums import SUMS, Boxes, sums_of
+
+MOST_REMEMBERED = 1 << 13
+
+
+class Position(NamedTuple):
+    """Where a DTensor's local part lies, which need not be one box, and how the ranks' add up."""
+
+    whole: Shape
+    runs: tuple[tuple[range, ...], ...]  # for each dimension, the indices that it holds, in order
+    share: float
+    is_partial: bool
+
+
+class Sketcher:
+    def __init__(self) -> None:
+        self.locate: Callable[[Tensor], Position | None] = lambda dtensor: None
+        # A step reads most tensors several times: as an output, an input, a weight, and state.
+        # Two generations and no lock, as a finalizer may read state in the middle of a read.
+        self._recent: dict[object, OpenSketch | None] = {}
+        self._older: dict[object, OpenSketch | None] = {}
+
+    def sketch(
+        self, slot: OpenSlot, tensor: Tensor, dtensor: Tensor | None = None
+    ) -> OpenSketch | None:
+        """Of the dense tensor that was read into this slot. It may be a DTensor's local part."""
+        site = slot.site
+        where: Position | Placement | None = site.placement
+        if dtensor is not None:
+            if (where := self.locate(dtensor)) is None:
+                return None
+        elif site.placement and site.placement.start is None and site.placement.whole == site.shape:
+            where = None  # a replica
+        if isinstance(slot.digest, Pending):
+            return _sketch(tensor, where)
+        key = slot.digest, site.dtype, site.shape, site.placement, where
+        found = self._recent.get(key) or self._older.get(key) or _sketch(tensor, where)
+        if len(self._recent) >= MOST_REMEMBERED:
+            self._older, self._recent = self._recent, {}
+        self._recent[key] = found
+        return found
+
+
+def _sketch(tensor: Tensor, where: Position | Placement | None) -> OpenSketch | None:
+    """None for a dtype or a device that cannot give float64, and if memory is short."""
+    device = tensor.device
+    stream = torch.cuda.current_stream(device) if tensor.is_cuda else None
+    whole = tuple(tensor.shape if where is None else where.whole) or (1,)
+    try:
+        with private.unobserved():
+            boxes = _boxes(tensor.detach(), where)
+            if tensor.is_complex():
+                boxes, whole = map(_as_pairs, boxes), (*whole[:-1], 2 * whole[-1])
+            sums = sums_of(boxes, whole, device, stream)
+            if tensor.is_cpu and not defers_on_host():
+                values: np.ndarray | Pending = np.array(sums.numpy())
+            else:
+                values = first = reserve(device, SUMS)
+                first.page.prepare(stream)
+                first.page.cells[first.cell : first.cell + SUMS] = sums.view(torch.int64)
+    except (RuntimeError, TypeError) as error:
+        pass_on_interruption(error)
+        return None
+    share, is_partial = where[2:] if isinstance(where, Position) else (where is not None, False)
+    return OpenSketch(values, (math.prod(whole[:-1]), whole[-1], share, is_partial))
+
+
+def _boxes(tensor: Tensor, where: Position | Placement | None) -> Boxes:
+    if where is None:
+        boxes: Boxes = [(tensor, (0,) * tensor.dim())]
+    elif isinstance(where, Placement):
+        boxes = as_boxes(tensor, where)
+    else:
+        corners = (zip(*each, strict=True) for each in product(*map(_slices, where.runs)))
+        boxes = (
+            [(tensor[at], offsets) for at, offsets in corners] if where.whole else [(tensor, ())]
+        )
+    return [(box, offsets) if offsets else (box[None], (0,)) for box, offsets in boxes]
+
+
+def _slices(runs: tuple[range, ...]) -> Iterator[tuple[slice, int]]:
+    """Where each run is in the local part, and where it starts in the whole."""
+    at = 0
+    for run in runs:
+        yield slice(at, at + len(run)), run.start
+        at += len(run)
+
+
+def _as_pairs(box: tuple[Tensor, Shape]) -> tuple[Tensor, Shape]:
+    """A complex element counts as two columns."""
+    tensor, offsets = box
+    return torch.view_as_real(tensor.resolve_conj()).flatten(-2), (*offsets[:-1], 2 * offsets[-1])
+
+
+def collect_sketches(column: list[OpenSketch | None]) -> Callable[[], Sketches] | None:
+    """Start copying them to the host. Calling the result, on any thread, waits for them."""
+    distinct = {id(each): each for each in column if each is not None}
+    if not distinct:
+        return None
+    rows = {key: number for number, key in enumerate(distinct, 1)}
+    numbers = np.array([rows.get(id(each), 0) for each in column], np.uint32)
+    table = np.empty((len(distinct), SKETCH_LENGTH))
+    by_device: dict[torch.device, dict[int, Pending]] = {}
+    for at, (sums, description) in enumerate(distinct.values()):
+        table[at, SUMS:] = description
+        if isinstance(sums, Pending):
+            by_device.setdefault(sums.page.device, {})[at] = sums
+        else:
+            table[at, :SUMS] = sums
+    transfers = [
+        (list(own), start_transfer(list(own.values()), SUMS)) for own in by_device.values()
+    ]
+
+    def wait() -> Sketches:
+        for places, fetch in transfers:
+            table[places, :SUMS] = fetch().view(np.float64).reshape(-1, SUMS)
+        return Sketches(numbers, table)
+
+    return wait

@@ -1,0 +1,123 @@
+"""The sums of a sketch, in float64 torch ops. Nothing here waits for a device or copies to one."""
+
+import functools
+import math
+from collections.abc import Iterable, Iterator
+
+import torch
+from torch import Tensor
+
+from tracetui.trace.boxes import Shape
+from tracetui.trace.sketch import FREQUENCIES, PERIOD, VALUE_BINS, turns
+
+from ..digest.pages import Stream
+
+SUMS = 4 * FREQUENCIES + 4  # both margins, then total, squares, largest and nonfinite
+HOST_BLOCK = 1 << 17  # elements; as float64 they stay in cache
+DEVICE_BLOCK = 1 << 22
+TABLE_ROWS = 4096
+_LARGEST = SUMS - 2
+
+Boxes = Iterable[tuple[Tensor, Shape]]  # views, each with its offsets in the whole
+
+
+def sums_of(boxes: Boxes, whole: Shape, device: torch.device, stream: Stream) -> Tensor:
+    """Of the boxes together. They and `whole` have at least one dimension."""
+    folder = _folder(device, stream)
+    most = HOST_BLOCK if device.type == "cpu" else DEVICE_BLOCK
+    found = [
+        _block_sums(block, offsets, whole, folder)
+        for box in boxes
+        for block, offsets in _blocks(*box, most)
+    ]
+    if len(found) == 1:
+        return found[0]
+    stacked = torch.stack([*found, folder.table.new_zeros(SUMS)])
+    sums = stacked.sum(0)
+    sums[_LARGEST] = stacked[:, _LARGEST].amax()
+    return sums
+
+
+def _blocks(box: Tensor, offsets: Shape, most: int) -> Iterator[tuple[Tensor, Shape]]:
+    count = box.numel()
+    if count > most:
+        dim, size = next((dim, size) for dim, size in enumerate(box.shape) if size > 1)
+        stride = max(1, most // (count // size))
+        for start in range(0, size, stride):
+            moved = (*offsets[:dim], offsets[dim] + start, *offsets[dim + 1 :])
+            yield from _blocks(box.narrow(dim, start, min(stride, size - start)), moved, most)
+    elif count:
+        yield box, offsets
+
+
+def _block_sums(block: Tensor, offsets: Shape, whole: Shape, folder: "_Folder") -> Tensor:
+    values = block.to(torch.float64, memory_format=torch.contiguous_format).reshape(-1)
+    squares, nonfinite = values.dot(values), folder.zero
+    if not (values.is_cpu and math.isfinite(squares)):  # asking a device would wait for it
+        nonfinite = values.numel() - values.isfinite().sum(dtype=torch.float64)
+        values = values.nan_to_num(0.0, 0.0, 0.0)
+        squares = values.dot(values)
+    matrix = values.view(-1, block.shape[-1])
+    row_sums = matrix.sum(1)
+    if block.is_floating_point():
+        columns = folder.run(matrix.sum(0), offsets[-1])
+    else:
+        bins = block.to(torch.int64).remainder(VALUE_BINS).reshape(-1)
+        ones = values.new_ones(1).expand(len(bins))
+        columns = folder.run(values.new_zeros(VALUE_BINS).index_add_(0, bins, ones), 0)
+    rows = folder.box(row_sums, block.shape[:-1], offsets[:-1], whole[:-1])
+    least, greatest = values.aminmax()
+    scalars = row_sums.sum(), squares, torch.maximum(least.abs(), greatest), nonfinite
+    return torch.cat([columns, rows, torch.stack(scalars)])
+
+
+class _Folder:
+    """Turns a margin into its Fourier sums, as pairs of real and imaginary parts."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._turns = turns(torch.arange(FREQUENCIES, device=device))
+        self._shift = functools.lru_cache(1024)(self._phases)
+        self.table = _as_real(self._phases(torch.arange(TABLE_ROWS, device=device)[:, None]))
+        self.zero = self.table.new_zeros(())
+
+    def run(self, sums: Tensor, start: int) -> Tensor:
+        """Of sums at consecutive indices."""
+        count = sums.shape[0]
+        if count <= TABLE_ROWS:
+            folded = sums @ self.table[:count]
+            return _as_real(_as_complex(folded) * self._shift(start)) if start else folded
+        runs = torch.nn.functional.pad(sums, (0, -count % TABLE_ROWS)).view(-1, TABLE_ROWS)
+        starts = torch.arange(start, start + count, TABLE_ROWS, device=self._device)
+        return _as_real((_as_complex(runs @ self.table) * self._phases(starts[:, None])).sum(0))
+
+    def box(self, sums: Tensor, shape: Shape, offsets: Shape, whole: Shape) -> Tensor:
+        """Of sums that fill a box, each at its row-major index in the whole."""
+        strides = [math.prod(whole[dim + 1 :]) for dim in range(len(whole))]
+        first = sum(offset * stride for offset, stride in zip(offsets, strides, strict=True))
+        span = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+        if span == sums.shape[0]:
+            return self.run(sums, first)
+        indices = torch.full((), first, device=self._device)
+        for size, stride in zip(shape, strides, strict=True):
+            indices = indices[..., None] + stride * torch.arange(size, device=self._device)
+        pieces = zip(sums.split(TABLE_ROWS), indices.view(-1, 1).split(TABLE_ROWS), strict=True)
+        return torch.stack([some @ _as_real(self._phases(at)) for some, at in pieces]).sum(0)
+
+    def _phases(self, indices: Tensor | int) -> Tensor:
+        angles = (self._turns * (indices % PERIOD) % PERIOD).double() * (2 * math.pi / PERIOD)
+        return torch.complex(angles.cos(), angles.sin())
+
+
+@functools.lru_cache(64)
+def _folder(device: torch.device, stream: Stream) -> _Folder:
+    """One for each stream, so that none reads a table before another has written it."""
+    return _Folder(device)
+
+
+def _as_real(numbers: Tensor) -> Tensor:
+    return numbers.view(torch.float64)
+
+
+def _as_complex(pairs: Tensor) -> Tensor:
+    return pairs.view(torch.complex128)
