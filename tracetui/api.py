@@ -124,6 +124,24 @@ class ComparedJson(TypedDict):
     offset: int
 
 
+class NotComparedJson(TypedDict):
+    reason: Literal["unread", "unpaired", "not-recorded", "no-copy"]
+    side: Literal["A", "B"] | None
+    blocks_identical: bool
+    count: int
+    names: list[str]
+
+
+class CoverageJson(TypedDict):
+    weights: int
+    elements: int
+    trained_weights: int
+    outputs: int
+    output_elements: int
+    complete: bool
+    not_compared: list[NotComparedJson]
+
+
 class Summary(TypedDict):
     schema: int
     verdict: Literal["identical", "diverged", "inconclusive"]
@@ -138,6 +156,7 @@ class Summary(TypedDict):
     ranks: list[RanksJson]
     spread: str | None
     compared: ComparedJson
+    coverage: CoverageJson
     problems: list[str]
     notes: list[str]
     waived: list[str]

@@ -91,11 +91,12 @@ def test_a_write_to_state_after_the_last_step_rules_out_identical(tmp_path, slot
         Record(Kind.STATE, Phase.OPTIMIZER, Level.STEP, name, "Net", "", outputs=(output,))
         for name, output in zip(("written", "weight"), outputs, strict=True)
     )
+    records += (records[1]._replace(kind=Kind.GRADIENT),)
     for side in "ab":
         writer = claim(tmp_path / side, Header("job", Level.STEP, 0, 1), force=False)
-        writer.write(0, Level.STEP, records, np.array([1, 5], np.uint64), StepEnd.COMPLETE)
+        writer.write(0, Level.STEP, records, np.array([1, 5, 7], np.uint64), StepEnd.COMPLETE)
         if side == "b":
-            writer.write(1, Level.STEP, records, np.array([2, 5], np.uint64), StepEnd.PARTIAL)
+            writer.write(1, Level.STEP, records, np.array([2, 5, 7], np.uint64), StepEnd.PARTIAL)
         writer.close(FINISHED)
     result = compare_traces(open_trace(tmp_path / "a"), open_trace(tmp_path / "b"))
     assert codes(result.problems) == problems

@@ -64,6 +64,13 @@ def test_the_fields_that_scripts_rely_on(diverged):
             "last_step": 11,
             "offset": 0,
         },
+        "coverage": {
+            **dict.fromkeys(["weights", "elements", "trained_weights"], 0),
+            "outputs": 0,
+            "output_elements": 0,
+            "complete": False,
+            "not_compared": [],
+        },
         "problems": [],
         "notes": [],
         "waived": [],

@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -12,9 +12,10 @@ from tracetui.store.encoding.hashes import StepHashes
 from tracetui.store.progress import Progress, silent
 from tracetui.store.reading.reader import RankTrace
 from tracetui.trace.errors import DamagedStep
-from tracetui.trace.records import Kind, Record, Step
+from tracetui.trace.records import Kind, Level, Record, Step
 from tracetui.trace.selections import Window
 
+from .coverage import Tally
 from .notes import Notes, differ_in_context_alone
 from .result import Status, Stretch, status_code, stretches_of
 from .shared_steps import SharedSteps, select
@@ -32,6 +33,8 @@ from .step.origin import Origin, OriginKind
 STEPS_READ_FOR_NOTES = 50
 RECORDS_READ_FOR_NOTES = 20_000
 STEPS_READ_AFTER_HEALING = 200
+STEPS_READ_FOR_COVERAGE = 32
+SLOTS_READ_FOR_COVERAGE = 200_000
 MOST_PATTERNS = 64
 _NO_STATE = StepHashes().values()[1]
 
@@ -98,6 +101,7 @@ class RankDiff:
         window: Window | None,
         ignore: Sequence[str],
         notes: Notes,
+        tally: Tally,
         verdict_cache: VerdictCache,
         *,
         thorough: bool = True,
@@ -110,7 +114,7 @@ class RankDiff:
         self.first_difference: DifferingStep | None = None
         self.lasting_difference: DifferingStep | None = None
         self._ignore, self._notes, self._thorough = ignore, notes, thorough
-        self._cache = verdict_cache
+        self._cache, self._tally = verdict_cache, tally
         self._codes = np.full(len(self.common), status_code(Status.EQUAL))
         self._kept: dict[int, StepDiff] = {}
         self._undone: set[int] = set()
@@ -121,6 +125,8 @@ class RankDiff:
         self._check_equal_steps(equal)
         if thorough:
             self._read_for_notes(equal)
+        self._read_for_coverage(equal)
+        tally.end_rank()
 
     @property
     def first(self) -> StepDiff | None:
@@ -216,6 +222,35 @@ class RankDiff:
             if records > RECORDS_READ_FOR_NOTES:
                 break
 
+    def _read_for_coverage(self, equal: NDArray[np.bool_]) -> None:
+        """Equal hashes do not say what they cover. Steps that were judged are counted already."""
+        complete = np.count_nonzero(self.complete)
+        if not complete:
+            return
+        last = len(equal) - 1 if self.complete[-1] else len(equal) - 2
+        if not self._thorough:
+            if equal[last] and self._tally.is_new_state(int(self.shared.columns("state")[0][last])):
+                self._count_equal(last)
+            return
+        slots = sum(self._count_equal(at) for at in {0, last, len(equal) - 1} if equal[at])
+        # A model may be trained and freed in mid-run.
+        count = min(STEPS_READ_FOR_COVERAGE, last, SLOTS_READ_FOR_COVERAGE // (slots or 1))
+        for at in np.linspace(0, last, count, endpoint=False).astype(int)[1:].tolist():
+            if equal[at]:
+                self._count_equal(at)
+
+    def _count_equal(self, at: int) -> int:
+        """Returns the size of the step."""
+        try:
+            step = self.a.read(int(self.common[at]))
+        except DamagedStep:
+            self._codes[at] = status_code(Status.UNREADABLE)
+            return 0
+        if self._thorough or not self._tally.knows(step):
+            step = replace(step, level=Level(int(self.levels[at])))
+            self._tally.add_equal(self.a, step, whole=bool(self.complete[at]))
+        return len(step.digests)
+
     def _examine(self, number: int) -> Status:
         try:
             found = self._judge(number)
@@ -242,6 +277,7 @@ class RankDiff:
             self._undone.add(number)
             diff.discount()
         self.has_proof = self.has_proof or diff.has_proof
+        self._tally.add(number, diff.pairs, whole=diff.whole)
         if self.lasting_difference is None and (self._thorough or diff.waived):
             self._notes.add(diff)
         if diff.first is None:

@@ -50,6 +50,41 @@ class TensorDifference:
     picture: tuple[tuple[int, ...], ...] = ()  # in a few cells: 0 where none differ, 4 where all do
 
 
+class OmissionReason(str, Enum):
+    UNREAD = "unread"  # its bits could not be read, or an empty tensor stands in for it
+    UNPAIRED = "unpaired"  # only one run has it
+    NOT_RECORDED = "not-recorded"  # the outputs of a model that was called
+    NO_COPY = "no-copy"  # one trace alone: no other rank holds the same part
+
+
+@dataclass(frozen=True)
+class Omission:
+    """Weights or outputs that were not compared, for one reason."""
+
+    reason: OmissionReason
+    side: str | None  # the run that alone has them, or that alone could not read them
+    is_needed: bool  # for `identical`
+    names: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class TensorCoverage:
+    """The weights and outputs that were read on both sides and paired, and those that were not."""
+
+    weights: int = 0
+    elements: int = 0  # shards add up, and copies count once
+    trained_weights: int = 0
+    outputs: int = 0  # of outermost calls, and marks; each counts once, however often it came
+    output_elements: int = 0
+    trains: bool = False  # there was a backward pass or a gradient
+    has_result: bool = False  # something that the run yields was compared
+    not_compared: tuple[Omission, ...] = ()
+
+    @property
+    def is_complete(self) -> bool:
+        return self.has_result and not any(each.is_needed for each in self.not_compared)
+
+
 class RankRole(str, Enum):
     ORIGIN = "origin"  # the difference began here
     RECEIVED = "received"
@@ -103,6 +138,11 @@ class RemarkCode(str, Enum):
     LAST_STEPS_DIFFER = "last-steps-differ"
     STEPS_NOT_COMPARED = "steps-not-compared"
     NO_SHARED_TENSORS = "no-shared-tensors"
+    WEIGHTS_UNREAD = "weights-unread"
+    WEIGHTS_UNPAIRED = "weights-unpaired"
+    NO_TRAINED_WEIGHTS = "no-trained-weights"
+    OUTPUTS_NOT_COMPARED = "outputs-not-compared"
+    NOTHING_COMPARED = "nothing-compared"
     FAILED_AFTER_LAST_STEP = "failed-after-last-step"
     TRAINED_AFTER_LAST_STEP = "trained-after-last-step"
     CHANGED_AFTER_LAST_STEP = "changed-after-last-step"

@@ -91,7 +91,8 @@ class RankRow:
 
 @dataclass(frozen=True)
 class CoverageSummary(Coverage):
-    description: str = ""  # all of it in a sentence
+    description: str = ""  # the steps, ranks and levels in a sentence
+    tensors_description: str = ""  # the weights and outputs, and what was not compared
 
 
 @dataclass(frozen=True)

@@ -36,6 +36,10 @@ def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
+def first_names(names: tuple[str, ...], most: int) -> str:
+    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if names[most:] else "")
+
+
 def steps_words(steps: Collection[int]) -> str:
     return span_words(min(steps), max(steps), len(steps))
 

@@ -13,7 +13,7 @@ from ..ranks.origin_rank import Divergence, RankGroup
 from ..ranks.replicas import ReplicaMismatch
 from ..replays import ReplayMismatch
 from ..reshard import Resharding
-from ..result import Remark, StepSpan, Verdict
+from ..result import Remark, StepSpan, TensorCoverage, Verdict
 from ..step.place import Place
 
 
@@ -28,6 +28,7 @@ class Coverage:
     last_step: int | None = None  # inclusive
     offset: int = 0  # B's step number plus this is A's
     _: KW_ONLY
+    tensors: TensorCoverage = field(default_factory=TensorCoverage)
     # Where `level` does not hold throughout, it holds for these.
     close_steps: StepSpan | None = None
     close_ranks: tuple[int, ...] = ()

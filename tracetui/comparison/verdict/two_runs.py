@@ -14,13 +14,14 @@ from tracetui.trace.records import Kind, Level, Step
 from tracetui.trace.selections import Window
 from tracetui.trace.vocabulary import SlotName
 
+from ..coverage import Tally, coverage_problems
 from ..notes import Notes
 from ..rank import RankDiff, VerdictCache
 from ..ranks.origin_rank import Divergence, find_divergence, groups_of_two_runs, mark_receivers
 from ..ranks.replicas import collective_mismatch
 from ..replays import replay_mismatches
 from ..reshard import Resharding
-from ..result import Remark, RemarkCode, StepSpan, span_of
+from ..result import Omission, OmissionReason, Remark, RemarkCode, StepSpan, TensorCoverage, span_of
 from ..resume import Resume, find_resume
 from ..step.align import align
 from ..step.events import as_starting_state, broke_off
@@ -50,11 +51,11 @@ def compare_runs(
 ) -> ComparisonResult:
     shared = sorted(a.ranks.keys() & b.ranks.keys())
     resume = find_resume(a.ranks[shared[0]], b.ranks[shared[0]]) if shared else Resume()
-    offset, notes, cache = resume.offset, Notes(), VerdictCache()
+    offset, notes, tally, cache = resume.offset, Notes(), Tally(), VerdictCache()
     diffs: dict[int, RankDiff] = {}
     for at, rank in enumerate(shared):
         progress(at, len(shared))
-        given = a.ranks[rank], b.ranks[rank], offset, window, ignore, notes, cache
+        given = a.ranks[rank], b.ranks[rank], offset, window, ignore, notes, tally, cache
         part = share(progress, at, len(shared))
         diffs[rank] = RankDiff(*given, thorough=at < THOROUGH_RANKS, progress=part)
     is_resumed = bool(shared) and diffs[shared[0]].is_resumed
@@ -62,6 +63,9 @@ def compare_runs(
     first, lasting = _divergences(diffs)
     place = first.place if first else None
     problems = _problems(a, b, diffs, window, has_diverged=first is not None)
+    coverage = replace(_coverage(diffs, resume), tensors=tally.result(ignore))
+    if coverage.steps and first is None:
+        problems += blocking(coverage_problems(coverage.tensors))
     steps = [place.step] if place else []
     mismatches = collective_mismatch("A", a, steps)
     mismatches += collective_mismatch("B", b, [step - offset for step in steps])
@@ -72,7 +76,7 @@ def compare_runs(
         verdict_of(problems, place),
         a,
         b,
-        _coverage(diffs, resume),
+        coverage,
         listed,
         notes=(*run_notes("A", a), *run_notes("B", b, offset), *notes.remarks()),
         waived=tuple(notes.waived(ignore)),
@@ -135,18 +139,34 @@ def compare_starting_states(a: Trace, b: Trace, ignore: Sequence[str]) -> Compar
     diff, notes, problems = found.diff, Notes(), blocking(_resharding_problems(found))
     notes.add(diff)
     place = locate(diff, diff.first) if diff.first else None
+    tensors = _starting_tensors(found, ignore)
+    if place is None and not problems:
+        problems = blocking(coverage_problems(tensors))
     ranks, offset = max(len(a.ranks), len(b.ranks)), found.a.step - found.b.step
     return ComparisonResult(
         verdict_of(problems, place),
         a,
         b,
-        Coverage(0, ranks, Level.STEP, diff.number, diff.number, offset),
+        Coverage(0, ranks, Level.STEP, diff.number, diff.number, offset, tensors=tensors),
         capped(problems),
         waived=tuple(notes.waived(ignore)),
         place=place,
         guarantee=Guarantee.RESHARD,
         resharding=found,
     )
+
+
+def _starting_tensors(found: Resharding, ignore: Sequence[str]) -> TensorCoverage:
+    tally = Tally()
+    tally.add(found.diff.number, found.diff.pairs, whole=True)
+    tally.end_rank()
+    tensors = tally.result(ignore, needs_steps=False)
+    unproven = (
+        Omission(OmissionReason.UNPAIRED if side else OmissionReason.UNREAD, side, True, names)
+        for (_, side), listed in found.unproven.items()
+        for names in [tuple(dict.fromkeys(listed))]
+    )
+    return replace(tensors, not_compared=(*unproven, *tensors.not_compared))
 
 
 def _resharding_problems(found: Resharding) -> Iterator[Remark]:

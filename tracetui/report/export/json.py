@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from tracetui.comparison.result import Verdict
+from tracetui.comparison.result import TensorCoverage, Verdict
 from tracetui.trace.records import Level
 
 from ..summary import Cause, Cell, ComparisonSummary, Finding, Message, Node, Row
@@ -16,6 +16,7 @@ from ..views.checkpoints import checkpoints
 from .values import measured
 
 SCHEMA = 1
+MOST_NAMES = 100
 JsonObject = dict[str, Any]
 
 
@@ -42,8 +43,20 @@ def json_summary(summary: ComparisonSummary) -> JsonObject:
         "ranks": [_fields(row, "ranks role hosts text") for row in summary.ranks],
         "spread": summary.spread or None,
         "compared": _fields(summary.compared, "steps ranks level first_step last_step offset"),
+        "coverage": _coverage(summary.compared.tensors),
         **_fields(summary, "problems notes waived problem_details note_details waived_details"),
     }
+
+
+def _coverage(tensors: TensorCoverage) -> JsonObject:
+    omitted = [
+        _fields(each, "reason side")
+        | {"blocks_identical": each.is_needed, "count": len(each.names)}
+        | {"names": list(each.names[:MOST_NAMES])}
+        for each in tensors.not_compared
+    ]
+    counts = _fields(tensors, "weights elements trained_weights outputs output_elements")
+    return counts | {"complete": tensors.is_complete, "not_compared": omitted}
 
 
 def _finding(finding: Finding) -> JsonObject:

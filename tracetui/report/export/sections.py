@@ -194,7 +194,8 @@ def _setting_line(setting: SettingDifference) -> Paragraph:
 def coverage(summary: ComparisonSummary) -> Section:
     is_alone = len(summary.runs) == 1
     label, *names = ("Covered", "Trace") if is_alone else ("Compared", "Run A", "Run B")
-    blocks: list[Block] = [Section("", [paragraph(summary.compared.description)], label)]
+    words = f"{summary.compared.description} {summary.compared.tensors_description}".rstrip()
+    blocks: list[Block] = [Section("", [paragraph(words)], label)]
     for name, run in zip(names, summary.runs, strict=True):
         size = count(run.steps, "step") + (f" on {run.ranks:,} ranks" if run.ranks > 1 else "")
         about = Phrase(f" ({size}, {run.level.label} level, {run.ending})", Tone.MUTED)

@@ -9,13 +9,23 @@ from tracetui.trace.metadata import Ending, LastPosition
 from tracetui.trace.records import Kind, Record
 
 from ..summary import Message
-from ..words import after_step, count, ending_words, ranks_words, span_words, subject, type_words
+from ..words import (
+    after_step,
+    count,
+    ending_words,
+    first_names,
+    ranks_words,
+    span_words,
+    subject,
+    type_words,
+)
 
 MOST_NAMES_IN_DATA = 20
 
 # Templates over `_fields`. A headline can quote a problem, and leaves out its `_ELABORATIONS`.
 _NOT_COMPARED = "tensor {name}{like_others} could not be compared"
 _WHAT_BOTH_HOLD = "; `--steps {window}` compares what both hold"
+_MARK_IT = "; record what they yield with `run.mark()`"
 _PROBLEMS = {
     Code.UNUSABLE_FILE: "{side}: {detail}",
     Code.RANK_MISSING: "{side} has no trace of {ranks}",
@@ -31,6 +41,11 @@ _PROBLEMS = {
     Code.LAST_STEPS_DIFFER: "{run_a} ends at step {a} and {run_b} at step {b}",
     Code.STEPS_NOT_COMPARED: "{count:step} of {run_a} or {run_b} could not be compared",
     Code.NO_SHARED_TENSORS: "{run} have no tensor in common",
+    Code.WEIGHTS_UNREAD: "trained weights were not read in {run} ({three_names})",
+    Code.WEIGHTS_UNPAIRED: "only {side} has the trained {weights} {three_names}",
+    Code.NO_TRAINED_WEIGHTS: "the runs compute gradients, and no weight was seen to be trained",
+    Code.OUTPUTS_NOT_COMPARED: "the outputs of {three_names} were not compared",
+    Code.NOTHING_COMPARED: "no trained weight and no output was compared",
     Code.FAILED_AFTER_LAST_STEP: "{run} {about} {after_last}",
     Code.TRAINED_AFTER_LAST_STEP: "{run} went on training {after_last}",
     Code.CHANGED_AFTER_LAST_STEP: "{run} changed its state {after_last}",
@@ -52,6 +67,9 @@ _ELABORATIONS = {
     Code.WORLD_SIZES_DIFFER: "; `--guarantee reshard` compares the state that they start from",
     Code.LAST_STEPS_DIFFER: _WHAT_BOTH_HOLD,
     Code.FAILED_AFTER_LAST_STEP: _WHAT_BOTH_HOLD,
+    Code.WEIGHTS_UNREAD: ": their memory was freed, or an empty tensor stands in for each",
+    Code.NO_TRAINED_WEIGHTS: _MARK_IT,
+    Code.NOTHING_COMPARED: _MARK_IT,
     Code.TENSOR_UNPAIRED: ": only {side} has a tensor of that name",
     Code.OPTIMIZER_STATE_UNPAIRED: ": only one run has this state of an optimizer or a scaler",
     Code.SHARD_MISSING: ": a part of it is missing or was not read",
@@ -146,9 +164,10 @@ def _fields(remark: Remark, result: ComparisonResult) -> dict[str, object]:
         "a": _value(remark.a),
         "b": _value(remark.b),
         "name": name,
+        "weights": "weights" if others else "weight",
         "module": name or "the model",
-        "three_names": _first_names(remark.names, 3),
-        "five_names": _first_names(remark.names, 5),
+        "three_names": first_names(remark.names, 3),
+        "five_names": first_names(remark.names, 5),
         "seen": f" (seen at {_value(steps)})",
         "after_last": "after the last step that both finished",
         "like_others": f", like {count(others, 'other')}," if others else "",
@@ -159,10 +178,6 @@ def _fields(remark: Remark, result: ComparisonResult) -> dict[str, object]:
         "about": _about(remark),
         "calls": _calls(remark),
     }
-
-
-def _first_names(names: tuple[str, ...], most: int) -> str:
-    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if names[most:] else "")
 
 
 def _value(value: int | StepSpan | None) -> object:

@@ -27,6 +27,7 @@ from ..summary import (
     SettingDifference,
 )
 from ..words import after_step, count, ending_words, module_words, ranks_words, span_words
+from .coverage import tensors_words
 from .finding import divergence_finding, origin_finding, replica_finding, replica_words, unstable_op
 from .messages import message, short_form
 
@@ -52,7 +53,11 @@ def summarise(
         lasting=divergence_finding(result.lasting) if result.lasting else None,
         cause=cause,
         fingerprint=settings,
-        compared=CoverageSummary(**vars(result.coverage), description=_coverage_words(result)),
+        compared=CoverageSummary(
+            **vars(result.coverage),
+            description=_coverage_words(result),
+            tensors_description=tensors_words(result.coverage.tensors),
+        ),
         runs=tuple(_run(trace) for trace in (result.a, result.b) if trace),
         problems=tuple(each.text for each in problems),
         notes=tuple(each.text for each in notes),
