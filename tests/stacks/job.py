@@ -1,7 +1,8 @@
 """What torchrun starts: `job.py STACK DIRECTORY [VARIANT...]`, for all of a stack's variants.
 
-STACK is a module of this folder. Its `VARIANTS` maps a name to a `Variant`. With `--once` for
-DIRECTORY, one variant trains once and nothing here records it: that is for `tracetui record`.
+STACK is a module of this folder. Its `VARIANTS` maps a name to a `Variant`, or to a function that
+records into DIRECTORY by itself. With `--once` for DIRECTORY, a variant trains once and nothing
+here records it: that is for `tracetui record`.
 """
 
 import contextlib
@@ -63,14 +64,22 @@ class Variant(NamedTuple):
     sides: Sequence[str] = tuple(SIDES)
 
 
+def collectives():
+    """How many this rank has started, by the backend's own count."""
+    groups = dist.distributed_c10d._world.pg_map
+    return sum(each._get_sequence_number_for_group() for each in groups)
+
+
 def run(variant, fault, recording):
     dist.barrier()
     torch.manual_seed(0)
+    before = collectives()
     with recording:
         outcome = variant.train(Fault(fault))
     memory = (each.detach().reshape(-1).view(torch.uint8).numpy() for each in outcome.weights)
     bits = hashlib.sha256(b"".join(each.tobytes() for each in memory)).hexdigest()
-    return {"bits": bits, "steps": outcome.steps, "elements": outcome.elements}
+    counts = {"steps": outcome.steps, "elements": outcome.elements}
+    return {"bits": bits, **counts, "collectives": collectives() - before}
 
 
 def record_variant(directory, variant):
@@ -92,6 +101,8 @@ def main(stack, directory, *names):
     for name in names or variants:
         if directory == "--once":
             run(variants[name], None, contextlib.nullcontext())
+        elif callable(variants[name]):
+            variants[name](Path(directory))
         else:
             record_variant(Path(directory, name), variants[name])
     dist.barrier()

@@ -61,6 +61,7 @@ class Recordings:
         return [json.loads(path.read_text()) for path in paths]
 
     def check_bits_unchanged(self, variant, level="layer"):
+        """Nor has the recorder started a collective."""
         assert self.results(variant)
         for results in self.results(variant):
             assert results[f"{level} a"] == results["unrecorded"]

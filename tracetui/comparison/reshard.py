@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from tracetui.job.traces import Trace
 from tracetui.trace.errors import DamagedStep
-from tracetui.trace.records import Kind, Level, Phase, Record, Role, Slot
+from tracetui.trace.records import Kind, Level, Phase, Placement, Record, Role, Slot
 from tracetui.trace.vocabulary import SlotName, StateType
 
 from .result import RemarkCode
@@ -19,7 +19,7 @@ MOST_READS = 4_000  # of one rank's step each, in search of the step that a chec
 
 _State = dict[tuple[Kind, str | None, str | None, str], dict[str, "_Shards"]]  # by record, slot
 _Whole = tuple[Slot, int]
-_Box = tuple[tuple[int, ...], tuple[int, ...]]  # offsets, shape
+_Box = tuple[Placement, tuple[int, ...]]  # a shard or a flat piece, and its shape
 
 
 @dataclass
@@ -38,7 +38,7 @@ class _Shards:
                 self.plain[bare, value.digest] = None
             return
         boxes = self.boxes.setdefault((bare._replace(shape=placement.whole), placement.group), {})
-        boxes.setdefault((placement.offsets, slot.shape), set()).add(value.digest)
+        boxes.setdefault((placement, slot.shape), set()).add(value.digest)
 
     def whole_tensors(self) -> set[_Whole]:
         """The shards added up: several if copies disagree, or if pipeline stages use one name."""
@@ -57,6 +57,12 @@ class _Shards:
         )
         roles = (slot.role for slot, _ in self.whole_tensors())
         return all(covered) and Role.UNREAD not in roles
+
+    @property
+    def may_be_cut_by_hand(self) -> bool:
+        """Whether ranks, or groups of replicas, hold different tensors under this one name."""
+        of_groups = len(self.boxes) > 1 and len(self.whole_tensors()) > 1
+        return len(self.plain) > 1 or of_groups
 
 
 class WholeState:
@@ -81,6 +87,8 @@ class WholeState:
     def _add(self, event: Event) -> None:
         record = event.record
         values = [v for v in event.values if v.state_type is not StateType.UNSAVED_BUFFER]
+        if record.kind is Kind.OPTIMIZER_STATE:  # no checkpoint holds these copies either
+            values = [v for v in values if v.slot.name != SlotName.GATHERED_WEIGHT]
         if values or not event.values:
             key = record.kind, record.model, record.module, record.name
             slots = self.tensors.setdefault(key, defaultdict(_Shards))
@@ -134,6 +142,8 @@ class Resharding:
         self.compared = 0
         sides: tuple[list[Event], list[Event]] = [], []
         ours, theirs = self.a.tensors, _renamed(self.b.tensors, self.a.tensors)
+        self._drop_lone_masters(ours, theirs)
+        self._drop_lone_masters(theirs, ours)
         for key in {**ours, **theirs}:
             kind, model, module, name = key
             record = Record(kind, Phase.INIT, Level.STEP, name, model, module)
@@ -148,6 +158,22 @@ class Resharding:
                 self.unproven[RemarkCode.OPTIMIZER_STATE_UNPAIRED, None].append(full_name(record))
         self.diff = StepDiff(self.a.step, Level.STEP, *sides, whole=False, ignore=ignore)
 
+    def _drop_lone_masters(self, ours: _State, theirs: _State) -> None:
+        """A master weight that the other run lacks is no difference: it may keep none.
+
+        If it is a copy of the weight, as in float32, comparing the weight covers it.
+        """
+        for key, slots in ours.items():
+            kind, model, module, name = key
+            is_lone = SlotName.MASTER_WEIGHT in slots.keys() - theirs.get(key, {}).keys()
+            if kind is not Kind.OPTIMIZER_STATE or not is_lone:
+                continue
+            master = slots.pop(SlotName.MASTER_WEIGHT)
+            weight = ours.get((Kind.STATE, model, module, name), {}).get(SlotName.PARAMETER)
+            if weight is None or not master.is_readable or _bits(master) != _bits(weight):
+                record = Record(kind, Phase.INIT, Level.STEP, name, model, module)
+                self.unproven[RemarkCode.OPTIMIZER_STATE_UNPAIRED, None].append(full_name(record))
+
     def _pair(
         self, record: Record, ours: dict[str, _Shards], theirs: dict[str, _Shards]
     ) -> Iterator[tuple[_Whole | None, _Whole | None]]:
@@ -155,7 +181,7 @@ class Resharding:
             both = ours.get(name, _Shards()), theirs.get(name, _Shards())
             a, b = (each.whole_tensors() for each in both)
             shapes = [{slot.shape for slot, _ in each} for each in (a, b)]
-            by_hand = any(len(each.plain) > 1 for each in both)
+            by_hand = any(each.may_be_cut_by_hand for each in both)
             other_size = self.a.trace.world_size != self.b.trace.world_size
             if not all(each.is_readable for each in both):
                 self.unproven[RemarkCode.SHARD_MISSING, None].append(full_name(record))
@@ -164,6 +190,10 @@ class Resharding:
             else:
                 self.compared += 1
                 yield _unmatched(a, b), _unmatched(b, a)
+
+
+def _bits(shards: _Shards) -> set[tuple[str, tuple[int, ...], int]]:
+    return {(slot.dtype, slot.shape, digest) for slot, digest in shards.whole_tensors()}
 
 
 def _unmatched(ours: set[_Whole], theirs: set[_Whole]) -> _Whole | None:

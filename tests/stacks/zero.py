@@ -1,0 +1,230 @@
+"""Small runs under DeepSpeed, by its own engine and under Hugging Face's Trainer."""
+
+import argparse
+import functools
+import json
+import os
+import tempfile
+from collections import OrderedDict
+
+import torch
+import torch.distributed as dist
+import transformers
+from torch import nn
+from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainerCallback, TrainingArguments
+
+import recorder
+from recorder.tensors.slots import read_dense
+from tests.stacks.job import STEPS, Outcome, Variant
+from tests.trainers.data import rows
+from tracetui.trace.records import Role
+
+os.environ["DS_ACCELERATOR"] = "cpu"
+import deepspeed
+from deepspeed import utils as whole
+from deepspeed.checkpoint import ds_to_universal
+
+deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # it would be compiled
+transformers.training_args.is_torch_bf16_gpu_available = lambda: True  # DeepSpeed does the casts
+BF16 = {"bf16": {"enabled": True}}
+MOMENTS = "exp_avg", "exp_avg_sq"
+FP32_SUMS = {**BF16, "data_types": {"grad_accum_dtype": "fp32"}}
+
+
+def network():
+    """Its sizes are odd, so that partitions end inside rows, and in padding."""
+    layers = OrderedDict(fc1=nn.Linear(7, 9), norm=nn.LayerNorm(9), act=nn.Tanh())
+    return nn.Sequential(OrderedDict(**layers, fc2=nn.Linear(9, 11), head=nn.Linear(11, 1)))
+
+
+def adamw(model):
+    groups = [[p for n, p in model.named_parameters() if k in n] for k in ("weight", "bias")]
+    return torch.optim.AdamW(
+        [{"params": groups[0]}, {"params": groups[1], "weight_decay": 0}], 0.01
+    )
+
+
+def settings(stage, zero=(), **more):
+    """Small buckets, so that reduces overlap with backward. Only biases stay gathered."""
+    sizes = {"reduce_bucket_size": 80, "stage3_param_persistence_threshold": 20}
+    return {
+        "zero_optimization": {"stage": stage, **sizes, **dict(zero)},
+        "train_micro_batch_size_per_gpu": 4,
+        "gradient_accumulation_steps": 2,
+        "gradient_clipping": 0.5,
+        **more,
+    }
+
+
+def start(config, built_in_parts=False):
+    with deepspeed.zero.Init(config_dict_or_path=config, enabled=built_in_parts):
+        model = network()
+    return deepspeed.initialize(model=model, optimizer=adamw(model), config=config)[0]
+
+
+def held(parameter):
+    return getattr(parameter, "ds_tensor", parameter)
+
+
+def outcome(engine):
+    parameters = list(engine.module.parameters())
+    elements = sum(getattr(each, "ds_numel", each.numel()) for each in parameters)
+    return Outcome([held(each) for each in parameters], engine.global_steps, elements)
+
+
+def update(engine, step):
+    dtype = engine.module.fc1.weight.dtype
+    for part in range(engine.gradient_accumulation_steps()):
+        source = torch.Generator().manual_seed(100 * step + 10 * part + dist.get_rank())
+        inputs = torch.randn(4, 7, generator=source).to(dtype)
+        engine.backward((engine(inputs) - inputs[:, :1]).square().mean())
+        engine.step()
+
+
+def by_engine(config, fault, *, weight=lambda model: held(model.fc2.weight), **options):
+    engine = start(config, **options)
+    engine.module.fc2.weight.register_hook(fault.in_gradient)
+    for fault.step in range(STEPS):
+        update(engine, fault.step)
+        fault.in_weight(weight(engine.module))
+    return outcome(engine)
+
+
+def by_trainer(stage, fault, bf16=False):
+    class Faults(TrainerCallback):
+        def on_step_begin(self, args, state, control, **_):
+            fault.step = state.global_step
+
+        def on_step_end(self, args, state, control, **_):
+            fault.in_weight(held(layer.weight))
+
+    config = settings(stage, {"reduce_bucket_size": 500}, bf16={"enabled": bf16})
+    with tempfile.TemporaryDirectory() as folder:
+        arguments = TrainingArguments(
+            folder,
+            per_device_train_batch_size=4,
+            gradient_accumulation_steps=2,
+            max_grad_norm=0.5,
+            max_steps=STEPS,
+            learning_rate=0.01,
+            optim="adamw_torch",
+            save_strategy="no",
+            bf16=bf16,
+            report_to=[],
+            disable_tqdm=True,
+            deepspeed=config,
+        )
+        sizes = {"vocab_size": 33, "n_positions": 7, "n_embd": 6, "n_layer": 1, "n_head": 2}
+        model = GPT2LMHeadModel(GPT2Config(**sizes, bos_token_id=0, eos_token_id=0))
+        layer = model.transformer.h[0].mlp.c_fc
+        layer.weight.register_hook(fault.in_gradient)
+        trainer = Trainer(model, arguments, train_dataset=rows(), callbacks=[Faults()])
+        trainer.train()
+    assert trainer.deepspeed.zero_optimization_stage() == stage
+    assert trainer.deepspeed.global_steps == trainer.state.global_step
+    return outcome(trainer.deepspeed)
+
+
+def recording(directory, name, *subjects):
+    dist.barrier()
+    torch.manual_seed(0)
+    return recorder.record(directory / f"{name}.trace", *subjects, level="step", run_id="test")
+
+
+def gather(name, config, directory):
+    """Two steps, and the digests of the whole tensors that DeepSpeed itself then puts together."""
+    with recording(directory, f"gather-{name}"):
+        engine = start(config)
+        for step in range(2):
+            update(engine, step)
+    digests = {}
+    for path, parameter in engine.module.named_parameters():
+        found = {k: whole.safe_get_full_optimizer_state(parameter, k) for k in MOMENTS}
+        found["master weight"] = whole.safe_get_full_fp32_param(parameter)
+        with deepspeed.zero.GatheredParameters([parameter]):
+            found["parameter"] = parameter.detach().clone()
+        for key, tensor in found.items():
+            digests[f"{path} {key}"] = read_dense("", tensor, Role.TENSOR).digest
+    if not dist.get_rank():
+        (directory / f"gather-{name}.json").write_text(json.dumps(digests))
+
+
+def save(directory):
+    """Four steps under ZeRO 1 and 3, with a checkpoint after two that any stage can load."""
+    for stage in 1, 3:
+        with recording(directory, f"saved{stage}"):
+            engine = start(settings(stage, **BF16))
+            for step in range(STEPS):
+                update(engine, step)
+                if step == 1:
+                    state = {"universal_checkpoint_info": {"universal_checkpoint_version": 0.2}}
+                    engine.save_checkpoint(directory / f"checkpoint{stage}", "own", state)
+        dist.barrier()
+        if not dist.get_rank():
+            folder = directory / f"checkpoint{stage}"
+            folders = {"input_folder": f"{folder}/own", "output_folder": f"{folder}/universal"}
+            workers = {"num_extract_workers": 1, "num_merge_workers": 1}
+            flags = {"keep_temp_folder": False, "strict": True, "inject_missing_state": True}
+            ds_to_universal.main(argparse.Namespace(**folders, **workers, **flags))
+    dist.barrier()
+
+
+def load(directory, name, saved, stage, tag="universal", spoil=lambda engine: None, **options):
+    with recording(directory, f"{name}-{dist.get_world_size()}"):
+        engine = start(settings(stage, **BF16, checkpoint={"load_universal": tag == "universal"}))
+        engine.load_checkpoint(str(directory / f"checkpoint{saved}"), tag, **options)
+        spoil(engine)
+        for step in range(2, STEPS):
+            update(engine, step)
+
+
+def round_a_master(engine):
+    master = whole.safe_get_full_fp32_param(engine.module.fc2.weight)
+    whole.safe_set_full_fp32_param(engine.module.fc2.weight, master.bfloat16().float())
+
+
+def load_elsewhere(directory):
+    load(directory, "1-as-2", 1, 2)
+    load(directory, "1-as-3", 1, 3)
+    load(directory, "3-as-2", 3, 2)
+    load(directory, "rounded", 1, 3, spoil=round_a_master)
+
+
+def resume(directory):
+    for stage in 1, 3:
+        load(directory, f"resumed{stage}", stage, stage, "own")
+
+
+def alone(directory):
+    """The same starting weights with no DeepSpeed."""
+    for name, dtype in ("alone", torch.float32), ("alone-bf16", torch.bfloat16):
+        with recording(directory, name):
+            model = network().to(dtype)
+            model(torch.ones(7, dtype=dtype)).backward()
+            adamw(model).step()
+
+
+def variant(train, *arguments, levels=("layer",), **options):
+    return Variant(functools.partial(train, *arguments, **options), levels)
+
+
+EVERY_LEVEL = "step", "layer", "kernel"
+SHUFFLED = {"round_robin_gradients": True, "overlap_comm": True, "parameter_alignment": True}
+GATHERED = {
+    "zero1-fp32-sums": settings(1, **FP32_SUMS),
+    "zero2-shuffled": settings(2, SHUFFLED, **BF16),
+    "zero3": settings(3, {"sub_group_size": 9}, **BF16),
+}
+VARIANTS = {
+    **{f"zero{n}": variant(by_engine, settings(n), levels=EVERY_LEVEL) for n in (1, 2, 3)},
+    **{f"zero{n}-bf16": variant(by_engine, settings(n, **BF16)) for n in (0, 1, 2, 3)},
+    **{f"zero{n}-fp32-sums": variant(by_engine, settings(n, **FP32_SUMS)) for n in (1, 2)},
+    "zero0": variant(by_engine, settings(0)),
+    "zero2-shuffled": variant(by_engine, settings(2, SHUFFLED)),
+    "zero3-sub-groups": variant(by_engine, settings(3, {"sub_group_size": 9}), built_in_parts=True),
+    "zero3-gathered": variant(by_engine, settings(3), weight=lambda model: model.fc2.bias),
+    **{f"trainer{n}": variant(by_trainer, n) for n in (1, 2, 3)},
+    "trainer3-bf16": variant(by_trainer, 3, bf16=True),
+    **{f"gather-{name}": functools.partial(gather, name, each) for name, each in GATHERED.items()},
+    **{task.__name__: task for task in (save, resume, load_elsewhere, alone)},
+}
