@@ -4,6 +4,7 @@ Models, optimizers and loaders are described without running any of their code.
 """
 
 import hashlib
+import math
 import os
 import sys
 import weakref
@@ -105,7 +106,7 @@ class FingerprintCapture(Listener):
             if model.name not in self._models and len(self._models) < MOST_OF_A_KIND:
                 self._models.add(model.name)
                 if (root := model.root()) is not None:
-                    self._add(describe_model, model.name, root)
+                    self._add(describe_model, model.name, root, self.session.state.reader.shape)
 
     def optimizer_called(self, updater: Updater) -> None:
         optimizer = updater.optimizer
@@ -145,7 +146,9 @@ def _plain(name: str, value: object) -> Setting:
     return type(value).__name__
 
 
-def describe_model(name: str, root: nn.Module) -> Fingerprint:
+def describe_model(
+    name: str, root: nn.Module, shape_of: Callable[[torch.Tensor], tuple[int, ...]]
+) -> Fingerprint:
     structure = hashlib.sha256()
     sizes: dict[int, int] = {}
     dtypes = set()
@@ -157,8 +160,9 @@ def describe_model(name: str, root: nn.Module) -> Fingerprint:
             facts += [(key, _plain(key, vars(module).get(key))) for key in sorted(constants)]
             for key, tensor in private.own_parameters(module).items():
                 if tensor is not None:
-                    facts.append((key, tuple(tensor.shape), tensor.dtype, tensor.requires_grad))
-                    sizes[id(tensor)] = tensor.numel()
+                    shape = shape_of(tensor)
+                    facts.append((key, shape, tensor.dtype, tensor.requires_grad))
+                    sizes[id(tensor)] = math.prod(shape)
                     dtypes.add(str(tensor.dtype).removeprefix("torch."))
             structure.update(repr(facts).encode())
     return {

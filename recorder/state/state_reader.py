@@ -89,6 +89,11 @@ class StateReader:
                 return piece
         return parameter
 
+    def shape(self, parameter: torch.Tensor) -> tuple[int, ...]:
+        """Of the whole parameter, however little of it this rank keeps."""
+        weight = self.weight(parameter)
+        return weight.placement.whole if isinstance(weight, Piece) else tuple(weight.shape)
+
     def originals(self) -> dict[int, torch.Tensor]:
         """The sharded parameters, by the ids of their stand-ins."""
         return {id(stand_in): original for stand_in, original in self.stand_ins()}

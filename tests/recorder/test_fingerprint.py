@@ -111,7 +111,7 @@ def test_describing_a_model_runs_none_of_it():
 
     model = parametrize.register_parametrization(nn.Linear(2, 2), "bias", Noise())
     before = recorder.rng_state()
-    assert probe.describe_model("M", model)["model.M.parameters"] == 6
+    assert probe.describe_model("M", model, lambda each: each.shape)["model.M.parameters"] == 6
     assert recorder.rng_state() == before
 
 

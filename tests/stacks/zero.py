@@ -56,10 +56,10 @@ def settings(stage, zero=(), **more):
     }
 
 
-def start(config, built_in_parts=False):
+def start(config, built_in_parts=False, optimizer=adamw):
     with deepspeed.zero.Init(config_dict_or_path=config, enabled=built_in_parts):
         model = network()
-    return deepspeed.initialize(model=model, optimizer=adamw(model), config=config)[0]
+    return deepspeed.initialize(model=model, optimizer=optimizer(model), config=config)[0]
 
 
 def held(parameter):
@@ -134,7 +134,8 @@ def recording(directory, name, *subjects):
 def gather(name, config, directory):
     """Two steps, and the digests of the whole tensors that DeepSpeed itself then puts together."""
     with recording(directory, f"gather-{name}"):
-        engine = start(config)
+        # One group: DeepSpeed's accessors miss the moments of the others under ZeRO 1 and 2.
+        engine = start(config, optimizer=lambda model: torch.optim.AdamW(model.parameters()))
         for step in range(2):
             update(engine, step)
     digests = {}

@@ -197,7 +197,9 @@ def tensor_name(origin: Origin) -> str | None:
 def _owner(diff: StepDiff, origin: Origin) -> Record:
     """An op of the optimizer phase belongs to the module whose tensors it changed."""
     record = origin.pair.record
-    if record.kind is not Kind.OP or record.module is not None:
+    # ZeRO's last write to a weight is the gather of a whole flat buffer.
+    is_gather = record.kind is Kind.COLLECTIVE and origin.kind is OriginKind.GAP
+    if not (record.kind is Kind.OP or is_gather) or record.module is not None:
         return record
     pairs = (pair for pair, found in diff.counted.items() if found.pair is origin.pair)
     reached = [pair.record for pair in pairs if pair.record.kind is not Kind.OP]
