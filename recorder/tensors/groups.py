@@ -21,3 +21,9 @@ def members(group: Any) -> tuple[int, ...]:
         except (KeyError, ValueError, RuntimeError):
             return ()
     return _members[group]
+
+
+@functools.lru_cache(maxsize=1024)
+def spelled_grid(rank: int, row: tuple[int, ...], column: tuple[int, ...]) -> str:
+    """All the ranks of a two-dimensional mesh, from the row and the column of one of them."""
+    return format_ranks(across + down - rank for across in row for down in column)
