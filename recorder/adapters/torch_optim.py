@@ -16,7 +16,9 @@ from torch.optim.optimizer import (
 )
 
 from ..core.updates import UpdateRecorder
+from ..state import flat_parameters
 from ..state.updater import OptimizerGroup, Updater
+from ..tensors.pieces import Piece
 from ..torch_compat import eager as private
 from . import Adapter, OptimizerClass
 
@@ -27,14 +29,23 @@ class TorchUpdater(Updater):
     def groups(self) -> list[OptimizerGroup]:
         return [
             OptimizerGroup(
-                group["params"],
+                flat_parameters.unflattened(group["params"]),
                 {key: each for key, each in group.items() if key not in ("params", "param_names")},
             )
             for group in self.optimizer.param_groups
         ]
 
     def state(self) -> Mapping[torch.Tensor, object]:
-        return getattr(self.optimizer, "state", {})
+        return flat_parameters.split_state(getattr(self.optimizer, "state", {}))
+
+    def gradient(self, parameter: torch.Tensor) -> torch.Tensor | Piece | None:
+        piece = flat_parameters.gradient_of(parameter)
+        return super().gradient(parameter) if piece is None else piece
+
+    def parameter_ids(self) -> set[int]:
+        """With those of FSDP1's flat parameters, which is what its models list."""
+        stepped = [each for group in self.optimizer.param_groups for each in group["params"]]
+        return set(map(id, stepped + flat_parameters.unflattened(stepped)))
 
     def defaults(self) -> Mapping[str, object]:
         return getattr(self.optimizer, "defaults", {})

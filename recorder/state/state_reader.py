@@ -14,6 +14,7 @@ from ..tensors.pieces import Piece
 from ..tensors.provenance import extent
 from ..tensors.reader import SlotReader
 from ..torch_compat import eager as private
+from .flat_parameters import own_parameters
 from .registry import ModelRegistry, named_modules
 
 
@@ -40,7 +41,7 @@ def module_tensors(root: nn.Module, wrapper: nn.Module | None = None) -> list[Mo
     return [
         ModuleTensors(name, parameters, buffers, private.unsaved_buffers(module))
         for name, module in modules
-        for parameters, buffers in [(private.own_parameters(module), private.own_buffers(module))]
+        for parameters, buffers in [(own_parameters(module), private.own_buffers(module))]
         if parameters or buffers
     ]
 

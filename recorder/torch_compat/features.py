@@ -191,6 +191,16 @@ FSDP = Feature(
     module="torch.distributed.fsdp",
     is_distributed=True,
 )
+FSDP1 = Feature(
+    "FSDP1's flat parameters are not taken apart",
+    (
+        "torch.distributed.fsdp._runtime_utils._reduce_grad",
+        "torch.distributed.fsdp._runtime_utils._reduce_grad_no_shard",
+        "torch.distributed.fsdp._flat_param.FlatParamHandle.uses_sharded_strategy",
+    ),
+    module="torch.distributed.fsdp",
+    is_distributed=True,
+)
 PIPELINES = Feature(
     "a pipeline's trial run and the order of its weights may make equal runs look different",
     (
@@ -204,5 +214,5 @@ PIPELINES = Feature(
 FEATURES = (
     *(BATCHES, BACKWARD, BACKWARD_THREADS, NODE_NUMBERS, VERSIONS, PROXY_TENSORS, OWN_OPS),
     *(HIDING_FROM_DYNAMO, OPS, KERNEL_NAMES, GRAPHS, CPP_KERNELS, TRITON_KERNELS),
-    *(COLLECTIVES, DDP, FSDP, PIPELINES),
+    *(COLLECTIVES, DDP, FSDP, FSDP1, PIPELINES),
 )

@@ -97,7 +97,7 @@ def train(fault, tp=1, dtype=torch.float32, distributed=False, overlap=False, ch
         DistributedDataParallelConfig(overlap_grad_reduce=overlap, bucket_size=1000, **late),
         gpt if dtype is torch.float32 else Float16Module(config, gpt),
     )
-    scaling = {"initial_loss_scale": 2.0**18, "hysteresis": 1}  # the first steps overflow
+    scaling = {"initial_loss_scale": 2.0**22, "hysteresis": 1}  # the first steps overflow
     optimizer = get_megatron_optimizer(
         OptimizerConfig(lr=0.01, **precision(dtype), **late, **scaling), [model]
     )

@@ -13,6 +13,7 @@ from tracetui.trace.vocabulary import SlotName
 
 from ...buffer.records import OpenRecord, OpenSlot
 from ...core.session import Session, guarded
+from ...state import flat_parameters
 from ...state.state_reader import Parameter, gradient_of, main_gradient
 from ...tensors.digest.deferred import batched
 from ...tensors.provenance import extent
@@ -27,6 +28,7 @@ class _WatchedPass:
     """The parameters that one outermost backward pass may reach, by id."""
 
     watched: dict[int, Parameter]
+    held: dict[int, Parameter]  # with those that get no gradient from autograd
     handles: list[Any] = field(default_factory=list)
     # Gradients on their way into an empty `.grad`: each one's slot id, and its `_memory`.
     incoming: dict[int, tuple[int, tuple[int, int]]] = field(default_factory=dict)
@@ -50,13 +52,14 @@ class GradientRecorder:
         """The hooks last one pass, so that they come after the script's own."""
         state = self.session.state
         sharded = {id(original) for original in state.reader.originals().values()}
+        held = state.held_parameters()
         watched = {
             key: each
-            for key, each in state.held_parameters().items()
+            for key, each in held.items()
             if key not in sharded and each.tensor.requires_grad and each.tensor.is_leaf
             if not torch.nn.parameter.is_lazy(each.tensor)
         }
-        self._pass = started = _WatchedPass(watched)
+        self._pass = started = _WatchedPass(watched, held)
         for parameter in watched.values():
             hook = parameter.tensor.register_post_accumulate_grad_hook(self._accumulated)  # type: ignore[no-untyped-call]
             started.handles.append(hook)
@@ -88,6 +91,14 @@ class GradientRecorder:
         if seen and accumulation_hooks(tensor) != 1 and memory != _memory(tensor.grad):
             seen = 0  # a hook of the script's has run ops on it since
         self._record_local(parameter, tensor.grad, seen)
+
+    def record_local(self, gradients: list[tuple[torch.Tensor, torch.Tensor]]) -> None:
+        """Parameters with their gradients, which a library has accumulated in its own memory."""
+        held = self.session.state.held_parameters() if self._pass is None else self._pass.held
+        with batched():
+            for parameter, gradient in gradients:
+                if id(parameter) in held:
+                    self._record_local(held[id(parameter)], gradient)
 
     def _record_local(self, parameter: Parameter, gradient: torch.Tensor, seen: int = 0) -> None:
         model, module, name, _ = parameter
@@ -167,7 +178,8 @@ class GradientRecorder:
         written = []
         with batched():
             for tensor in tensors:
-                owner, gradient = owners.get(id(tensor)), tensor.grad
+                owner, piece = owners.get(id(tensor)), flat_parameters.gradient_of(tensor)
+                gradient = tensor.grad if piece is None else piece
                 if owner is None or gradient is None:
                     continue
                 model, module, name = owner
@@ -182,7 +194,8 @@ class GradientRecorder:
                     slot.seen = 0
                     slot.writer = 0 if in_place else slot.writer
                 session.add(record)
-                written += [(gradient, slot) for slot in record.outputs[:1]]
+                if isinstance(gradient, torch.Tensor):
+                    written += [(gradient, slot) for slot in record.outputs[:1]]
         if in_place and reader.follows_ops:
             for gradient, _ in written:
                 reader.writers.wrote(gradient, None)

@@ -1,4 +1,4 @@
-"""The probe for collectives, DDP, FSDP2 and pipelines.
+"""The probe for collectives, DDP, FSDP and pipelines.
 
 Nothing here communicates or waits. In a run of one process it records nothing.
 """
@@ -18,6 +18,7 @@ from ...torch_compat.features import COLLECTIVES
 from .collective_records import CollectiveRecorder
 from .collectives import CollectiveCapture
 from .data_parallel import DdpCapture, FsdpCapture
+from .flat_sharding import FlatShardingCapture
 from .gradients import GradientRecorder
 from .layout import Placements
 
@@ -31,13 +32,16 @@ class DistributedCapture(Listener):
         self._gradients = GradientRecorder(session)
         self._ddp = DdpCapture(self._collectives, self._gradients)
         self._fsdp = FsdpCapture(session, self._gradients)
+        self._fsdp1 = FlatShardingCapture(session, self._gradients)
 
     def install(self) -> None:
         if not torch.distributed.is_available():
             return
         session, patches, collectives = self._session, self._session.patches, self._collectives
         gradients, ddp, fsdp = self._gradients, self._ddp, self._fsdp
-        collectives.reduces_gradients = lambda it: fsdp.is_reducing or gradients.is_reduced_by(it)
+        collectives.reduces_gradients = lambda call: (
+            fsdp.is_reducing or self._fsdp1.is_reducing or gradients.is_reduced_by(call)
+        )
         gradients.on_accumulated = ddp.accumulated
         placements = Placements(session.sink, ddp.group_of)
         session.state.use_sharding(fsdp.unsharded_copies, placements.place)
@@ -50,6 +54,7 @@ class DistributedCapture(Listener):
             CollectiveCapture(collectives).install()
         ddp.install()
         fsdp.install()
+        self._fsdp1.install()
         for method in private.SHAPE_INFERENCE:
             patches.wrap_on_import(*private.PIPELINE_STAGE, method, self._wrap_shape_inference)
         patches.wrap_on_import(*private.PARAMETER_GROUPS, _in_stage_order)
@@ -75,6 +80,7 @@ class DistributedCapture(Listener):
     def gradients_accumulated(self) -> None:
         self._ddp.record_reduces()
         self._fsdp.record_reduces()
+        self._fsdp1.record_reduces()
 
     def before_write(self, step: int, part: StepBuffer) -> None:
         self._collectives.before_write()

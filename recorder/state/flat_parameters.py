@@ -1,0 +1,144 @@
+"""The parameters that FSDP1 has flattened, each under its own name and at its place in the whole.
+
+With `use_orig_params` the modules keep their parameters, as flat views of this rank's shard.
+Without, an empty tensor stands for each, and the optimizer steps the flat parameter.
+"""
+
+import weakref
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils.weak import WeakIdKeyDictionary
+
+from ..tensors.pieces import Piece, flat_piece
+from ..torch_compat import eager as private
+from ..torch_compat import fsdp1
+
+
+class _Shard:
+    """This rank's memory of a flat parameter. That refers to its modules, so it is held weakly."""
+
+    def __init__(self, flat: torch.Tensor, first: int, group: str) -> None:
+        self.flat, self.first, self.group = weakref.ref(flat), first, group
+        self.memory()
+
+    def memory(self) -> torch.Tensor:
+        if (flat := self.flat()) is not None:
+            with private.unobserved():
+                self._memory = fsdp1.own_shard(flat)
+        return self._memory
+
+
+@dataclass(frozen=True)
+class _Part:
+    shard: _Shard
+    shape: tuple[int, ...]
+    first: int  # in the unsharded flat parameter
+    is_stand_in: bool
+
+    def piece_in(self, tensor: torch.Tensor) -> Piece:
+        """Of a tensor that has an element for each of the shard's."""
+        return flat_piece(tensor, self.first - self.shard.first, self.shape, self.shard.group)
+
+    def placed(self, value: Any) -> Any:
+        """A value that belongs to the tensor that is stepped: the parameter, or the flat one."""
+        if not isinstance(value, torch.Tensor) or not (value.dim() or not self.shape):
+            return value
+        memory = self.shard.memory()
+        if self.is_stand_in:
+            return self.piece_in(value) if value.shape == memory.shape else value
+        own = self.piece_in(memory)
+        if value.numel() != own.tensor.numel():
+            return value
+        with private.unobserved():
+            return own.at_same_place(value.detach().reshape(-1))
+
+
+_ByIdentity: Any = WeakIdKeyDictionary
+_parts = _ByIdentity()  # by parameter or stand-in
+_members = _ByIdentity()  # by flat parameter, its parameters or their stand-ins
+_held = _ByIdentity()  # by module, the same by name
+
+
+def register(flat: torch.Tensor, first: int, group: str) -> None:
+    """`first` is the index of this rank's first element, and `group` holds the others."""
+    if flat in _members:
+        return
+    shard, _members[flat] = _Shard(flat, first, group), []
+    for each in fsdp1.flattened(flat):
+        with private.unobserved():
+            stand_in = torch.empty(0, device="cpu")
+        parameter = each.parameters[0] if each.parameters else stand_in
+        _members[flat].append(parameter)
+        for held in parameter, *each.parameters[1:]:
+            _parts[held] = _Part(shard, each.shape, each.first, not each.parameters)
+        for module, name in each.holders:
+            _held.setdefault(module, {})[name] = parameter
+
+
+def own_parameters(module: nn.Module) -> dict[str, Any]:
+    """A module's own parameters, whatever FSDP1 has put in their place at this moment."""
+    own = private.own_parameters(module)
+    if not _members:
+        return own
+    held, flat = _held.get(module, {}), own.get(fsdp1.FLAT_PARAMETER)
+    if not held and flat is None:
+        return own
+    # FSDP1 takes the parameters out and puts them back, in another order.
+    others = {name: each for name, each in own.items() if each is None or each not in _members}
+    found = {**held, **others}
+    for name, each in held.items():
+        if _parts[each].is_stand_in or not isinstance(found[name], nn.Parameter):
+            found[name] = each
+    return found
+
+
+def weight_of(parameter: torch.Tensor) -> Piece | None:
+    part: _Part | None = _parts.get(parameter) if _members or _parts else None
+    if part is None:
+        return None
+    # A script may assign to `.data`, which reaches the shard only at the next forward pass.
+    own = None if part.is_stand_in else part.placed(parameter)
+    return own if isinstance(own, Piece) else part.piece_in(part.shard.memory())
+
+
+def unflattened(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+    """What an optimizer steps, with each flat parameter replaced by those in it."""
+    if not _members:
+        return tensors
+    return [each for tensor in tensors for each in _members.get(tensor, [tensor])]
+
+
+def gradient_of(parameter: torch.Tensor) -> torch.Tensor | Piece | None:
+    """This rank's piece of the reduced gradient, if the parameter is flattened."""
+    if not _members or (part := _parts.get(parameter)) is None:
+        return None
+    stepped = part.shard.flat() if part.is_stand_in else parameter
+    gradient: torch.Tensor | Piece | None = None if stepped is None else part.placed(stepped.grad)
+    return gradient
+
+
+def local_gradients(flat: torch.Tensor) -> Iterable[tuple[torch.Tensor, torch.Tensor]]:
+    """Each parameter with its view of the flat gradient, as that is about to be reduced."""
+    for parameter in _members.get(flat, ()) if flat.grad is not None else ():
+        part = _parts[parameter]
+        with private.unobserved():
+            whole = flat_piece(flat.grad, part.first, part.shape, "").tensor  # type: ignore[arg-type]
+            view = whole.view(part.shape)
+        yield parameter, view
+
+
+def split_state(state: Mapping[torch.Tensor, object]) -> Mapping[torch.Tensor, object]:
+    """An optimizer's state by flattened parameter, in pieces."""
+    if not _members:
+        return state
+    found = dict(state)
+    for tensor, own in state.items():
+        for parameter in _members.get(tensor, [tensor] if tensor in _parts else ()):
+            placed = _parts[parameter].placed
+            is_named = isinstance(own, dict)
+            found[parameter] = {k: placed(v) for k, v in own.items()} if is_named else placed(own)
+    return {tensor: own for tensor, own in found.items() if tensor not in _members}
