@@ -20,6 +20,7 @@ from ..core.loop import ModuleCall, OuterPass
 from ..core.patches import Function
 from ..core.session import Session, guarded
 from ..sources import source_line
+from ..state.flat_parameters import parameter_at
 from ..tensors.slots import read_value
 from ..torch_compat import eager as private
 from ..torch_compat.features import BACKWARD
@@ -125,12 +126,12 @@ class BackwardCapture:
         leaving: dict[Any, list[_ModuleGradient]] = defaultdict(list)
         chains: dict[Any, list[ModuleCall]] = {None: []}
         for node, index, target, position in _edges(roots):
-            owner = owners.get(id(getattr(target, "variable", None)))
+            owner = owners.get(id(parameter := parameter_at(target)))
             if target not in chains:
                 call = timelines.calls.at(target)
                 chains[target] = call.chain() if call else []
                 if owner is not None and session.wants(owner[1], Level.LAYER):
-                    hook = partial(self._at_parameter, started, owner, target.variable)
+                    hook = partial(self._at_parameter, started, owner, parameter)
                     handles.append(target.register_prehook(hook))
                 if self._ops is not None and type(target).__name__ in MAY_BE_SENSITIVE:
                     handles += self._ops.mode.divert_node(target)
@@ -207,7 +208,7 @@ def _edges(roots: Any) -> Iterator[tuple[Any, int, Any, int]]:
             if target is not None:
                 if target not in seen:
                     seen.add(target)
-                    pending.append(target)
+                    pending += [target] if parameter_at(target) is None else []
                 yield node, index, target, position
 
 

@@ -59,7 +59,7 @@ class _Part:
 
 _ByIdentity: Any = WeakIdKeyDictionary
 _parts = _ByIdentity()  # by parameter or stand-in
-_members = _ByIdentity()  # by flat parameter, its parameters or their stand-ins
+_members = _ByIdentity()  # by flat parameter, its parameters or their stand-ins by number
 _held = _ByIdentity()  # by module, the same by name
 
 
@@ -67,12 +67,12 @@ def register(flat: torch.Tensor, first: int, group: str) -> None:
     """`first` is the index of this rank's first element, and `group` holds the others."""
     if flat in _members:
         return
-    shard, _members[flat] = _Shard(flat, first, group), []
+    shard, _members[flat] = _Shard(flat, first, group), {}
     for each in fsdp1.flattened(flat):
         with private.unobserved():
             stand_in = torch.empty(0, device="cpu")
         parameter = each.parameters[0] if each.parameters else stand_in
-        _members[flat].append(parameter)
+        _members[flat][each.number] = parameter
         for held in parameter, *each.parameters[1:]:
             _parts[held] = _Part(shard, each.shape, each.first, not each.parameters)
         for module, name in each.holders:
@@ -97,7 +97,7 @@ def own_parameters(module: nn.Module) -> dict[str, Any]:
 
 
 def weight_of(parameter: torch.Tensor) -> Piece | None:
-    part: _Part | None = _parts.get(parameter) if _members or _parts else None
+    part: _Part | None = _parts.get(parameter) if _parts else None
     if part is None:
         return None
     # A script may assign to `.data`, which reaches the shard only at the next forward pass.
@@ -109,7 +109,19 @@ def unflattened(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
     """What an optimizer steps, with each flat parameter replaced by those in it."""
     if not _members:
         return tensors
-    return [each for tensor in tensors for each in _members.get(tensor, [tensor])]
+    return [each for tensor in tensors for each in _within(tensor) or [tensor]]
+
+
+def _within(flat: torch.Tensor) -> list[torch.Tensor]:
+    return list(_members.get(flat, {}).values())
+
+
+def parameter_at(node: Any) -> torch.Tensor | None:
+    """The leaf, or the flattened parameter, whose gradient goes into this node of a graph."""
+    parameter: torch.Tensor | None = getattr(node, "variable", None)
+    if parameter is None and _members and (viewed := fsdp1.viewed_part(node)):
+        parameter = _members.get(viewed[0], {}).get(viewed[1])
+    return parameter
 
 
 def gradient_of(parameter: torch.Tensor) -> torch.Tensor | Piece | None:
@@ -123,7 +135,7 @@ def gradient_of(parameter: torch.Tensor) -> torch.Tensor | Piece | None:
 
 def local_gradients(flat: torch.Tensor) -> Iterable[tuple[torch.Tensor, torch.Tensor]]:
     """Each parameter with its view of the flat gradient, as that is about to be reduced."""
-    for parameter in _members.get(flat, ()) if flat.grad is not None else ():
+    for parameter in _within(flat) if flat.grad is not None else ():
         part = _parts[parameter]
         with private.unobserved():
             whole = flat_piece(flat.grad, part.first, part.shape, "").tensor  # type: ignore[arg-type]
@@ -137,7 +149,7 @@ def split_state(state: Mapping[torch.Tensor, object]) -> Mapping[torch.Tensor, o
         return state
     found = dict(state)
     for tensor, own in state.items():
-        for parameter in _members.get(tensor, [tensor] if tensor in _parts else ()):
+        for parameter in _within(tensor) or ([tensor] if tensor in _parts else []):
             placed = _parts[parameter].placed
             is_named = isinstance(own, dict)
             found[parameter] = {k: placed(v) for k, v in own.items()} if is_named else placed(own)

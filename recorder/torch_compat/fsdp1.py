@@ -19,6 +19,7 @@ class Flattened(NamedTuple):
     parameters: list[torch.Tensor]  # with `use_orig_params`, what each of the holders has
     shape: tuple[int, ...]
     first: int  # the index of its first element in the unsharded flat parameter
+    number: int  # among the parts that a forward pass splits that into, padding included
 
 
 def flat_parameter(wrapper: Any) -> torch.Tensor | None:
@@ -28,10 +29,10 @@ def flat_parameter(wrapper: Any) -> torch.Tensor | None:
 
 
 def flattened(flat: Any) -> Iterator[Flattened]:
-    firsts, first = [], 0
-    for size, is_padding in zip(flat._numels_with_padding, flat._is_padding_mask, strict=True):
-        if not is_padding:
-            firsts.append(first)
+    places, first = [], 0
+    for number, size in enumerate(flat._numels_with_padding):
+        if not flat._is_padding_mask[number]:
+            places.append((first, number))
         first += size
     for at, (name, module, _) in enumerate(flat._param_infos):
         holders = [(module, name)]
@@ -40,7 +41,18 @@ def flattened(flat: Any) -> Iterator[Flattened]:
             if tie.prim_module is module and tie.prim_param_name == name:
                 holders.append((tie.module, tie.param_name))
                 parameters += [flat._shared_params[number]] if parameters else []
-        yield Flattened(holders, parameters, tuple(flat._shapes[at]), firsts[at])
+        yield Flattened(holders, parameters, tuple(flat._shapes[at]), *places[at])
+
+
+def viewed_part(node: Any) -> tuple[torch.Tensor, int] | None:
+    """For the node of a view of one part of a split leaf: the leaf, and that part's number."""
+    if len(edges := node.next_functions) != 1:
+        return None
+    split, number = edges[0]
+    if type(split).__name__ != "SplitWithSizesBackward0":
+        return None
+    leaf = getattr(split.next_functions[0][0], "variable", None)
+    return None if leaf is None else (leaf, number)
 
 
 def first_in_shard(wrapper: Any) -> int:

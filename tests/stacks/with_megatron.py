@@ -46,12 +46,22 @@ def redirect_cuda():
     tensor_parallel.random.CudaRNGStatesTracker.fork = lambda *_: contextlib.nullcontext()
 
 
+def make_layouts(*sizes):
+    """Megatron keeps one layout's process groups in globals. Each variant puts its own there."""
+
+    def current():
+        return {name: each for name, each in vars(parallel_state).items() if name.isupper()}
+
+    unset, layouts = current(), {}
+    for tensor, pipeline in sizes:
+        vars(parallel_state).update(unset)
+        parallel_state.initialize_model_parallel(tensor, pipeline)
+        layouts[tensor, pipeline] = current()
+    return layouts
+
+
 def build(tp, dtype, **settings):
-    sizes = tp, settings.get("pipeline_model_parallel_size", 1)
-    if SIZES != list(sizes):
-        SIZES[:] = sizes
-        parallel_state.destroy_model_parallel()
-        parallel_state.initialize_model_parallel(*sizes)
+    vars(parallel_state).update(LAYOUTS[tp, settings.get("pipeline_model_parallel_size", 1)])
     config = TransformerConfig(
         num_layers=2,
         hidden_size=12,
@@ -97,7 +107,7 @@ def train(fault, tp=1, dtype=torch.float32, distributed=False, overlap=False, ch
         DistributedDataParallelConfig(overlap_grad_reduce=overlap, bucket_size=1000, **late),
         gpt if dtype is torch.float32 else Float16Module(config, gpt),
     )
-    scaling = {"initial_loss_scale": 2.0**22, "hysteresis": 1}  # the first steps overflow
+    scaling = {"initial_loss_scale": 2.0**20, "hysteresis": 1}  # the first steps overflow
     optimizer = get_megatron_optimizer(
         OptimizerConfig(lr=0.01, **precision(dtype), **late, **scaling), [model]
     )
@@ -140,8 +150,8 @@ def forget_partition_marks(gpt):
             parameter.partition_dim, parameter.partition_stride = -1, 1
 
 
-SIZES = []
 redirect_cuda()
+LAYOUTS = make_layouts((1, 1), (2, 1), (1, 2))
 EVERY_LEVEL = "step", "layer", "kernel"
 BF16, ONCE = torch.bfloat16, {"levels": ["step"], "sides": ["a"]}
 VARIANTS = {
