@@ -49,9 +49,10 @@ def _steps(trace):
 
 def _sharing(step):
     placements = {slot.placement for record in step.records for slot in record.outputs} - {None}
+    boxes = (each[:3] if each.start is None else each for each in placements)
     return {
         "kinds": " ".join(sorted({record.kind.value for record in step.records})),
-        "placements": " ".join(sorted(json.dumps(each) for each in placements)),
+        "placements": " ".join(sorted(json.dumps(each) for each in boxes)),
     }
 
 

@@ -1,7 +1,9 @@
 """Small runs under DeepSpeed, by its own engine and under Hugging Face's Trainer."""
 
 import argparse
+import contextlib
 import functools
+import gc
 import json
 import os
 import tempfile
@@ -15,7 +17,7 @@ from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainerCallback, 
 
 import recorder
 from recorder.tensors.slots import read_dense
-from tests.stacks.job import STEPS, Outcome, Variant
+from tests.stacks.job import FAULTY_STEP, SIDES, STEPS, Fault, Outcome, Variant
 from tests.trainers.data import rows
 from tracetui.trace.records import Role
 
@@ -81,13 +83,31 @@ def update(engine, step):
         engine.step()
 
 
-def by_engine(config, fault, *, weight=lambda model: held(model.fc2.weight), **options):
+def by_engine(config, fault, **options):
     engine = start(config, **options)
     engine.module.fc2.weight.register_hook(fault.in_gradient)
     for fault.step in range(STEPS):
         update(engine, fault.step)
-        fault.in_weight(weight(engine.module))
+        fault.in_weight(held(engine.module.fc2.weight))
     return outcome(engine)
+
+
+def overflowing(fault):
+    """In float16, from a loss scale so high that the first updates are skipped."""
+    scaling = {"enabled": True, "initial_scale_power": 18, "hysteresis": 1}
+    engine = start(settings(2, fp16=scaling))
+    for step in range(2 * STEPS):
+        update(engine, step)
+    assert 0 < engine.skipped_steps < engine.global_steps
+    return outcome(engine)
+
+
+@contextlib.contextmanager
+def shared_folder():
+    with tempfile.TemporaryDirectory() as own:
+        dist.broadcast_object_list(first := [own])
+        yield first[0]
+        dist.barrier()
 
 
 def by_trainer(stage, fault, bf16=False):
@@ -99,7 +119,7 @@ def by_trainer(stage, fault, bf16=False):
             fault.in_weight(held(layer.weight))
 
     config = settings(stage, {"reduce_bucket_size": 500}, bf16={"enabled": bf16})
-    with tempfile.TemporaryDirectory() as folder:
+    with shared_folder() as folder:
         arguments = TrainingArguments(
             folder,
             per_device_train_batch_size=4,
@@ -108,7 +128,9 @@ def by_trainer(stage, fault, bf16=False):
             max_steps=STEPS,
             learning_rate=0.01,
             optim="adamw_torch",
-            save_strategy="no",
+            eval_strategy="steps",
+            eval_steps=2,
+            save_steps=2,
             bf16=bf16,
             report_to=[],
             disable_tqdm=True,
@@ -118,17 +140,19 @@ def by_trainer(stage, fault, bf16=False):
         model = GPT2LMHeadModel(GPT2Config(**sizes, bos_token_id=0, eos_token_id=0))
         layer = model.transformer.h[0].mlp.c_fc
         layer.weight.register_hook(fault.in_gradient)
-        trainer = Trainer(model, arguments, train_dataset=rows(), callbacks=[Faults()])
+        data = {"train_dataset": rows(), "eval_dataset": rows(4)}
+        trainer = Trainer(model, arguments, **data, callbacks=[Faults()])
         trainer.train()
     assert trainer.deepspeed.zero_optimization_stage() == stage
     assert trainer.deepspeed.global_steps == trainer.state.global_step
     return outcome(trainer.deepspeed)
 
 
-def recording(directory, name, *subjects):
+def recording(directory, name):
+    gc.collect()
     dist.barrier()
     torch.manual_seed(0)
-    return recorder.record(directory / f"{name}.trace", *subjects, level="step", run_id="test")
+    return recorder.record(directory / f"{name}.trace", level="step", run_id="test")
 
 
 def gather(name, config, directory):
@@ -150,8 +174,36 @@ def gather(name, config, directory):
         (directory / f"gather-{name}.json").write_text(json.dumps(digests))
 
 
+def edit_gathered(engine):
+    with deepspeed.zero.GatheredParameters([engine.module.head.weight], modifier_rank=0):
+        engine.module.head.weight.data[0, -1] += 1
+
+
+# Each is made under ZeRO 3 after the last update, so that no later pass shows it.
+HIDDEN_CHANGES = {
+    "none": lambda engine, flip: None,
+    "frozen": lambda engine, flip: flip(engine.module.fc1.weight.ds_tensor),
+    "kept-gathered": lambda engine, flip: flip(engine.module.fc2.bias),
+    "master": lambda engine, flip: flip(whole.safe_get_local_fp32_param(engine.module.fc2.weight)),
+    "edited": lambda engine, flip: edit_gathered(engine),
+}
+
+
+def hidden_changes(directory):
+    def freezing(model):
+        model.fc1.weight.requires_grad_(False)
+        return adamw(model)
+
+    for name, change in HIDDEN_CHANGES.items():
+        with recording(directory, f"hidden-{name}"):
+            fault, engine = Fault("weight"), start(settings(3, **BF16), optimizer=freezing)
+            for fault.step in range(FAULTY_STEP + 1):
+                update(engine, fault.step)
+            change(engine, fault.in_weight)
+
+
 def save(directory):
-    """Four steps under ZeRO 1 and 3, with a checkpoint after two that any stage can load."""
+    """Four steps under ZeRO 1 and 3, with a checkpoint after two, also in universal form."""
     for stage in 1, 3:
         with recording(directory, f"saved{stage}"):
             engine = start(settings(stage, **BF16))
@@ -170,30 +222,51 @@ def save(directory):
     dist.barrier()
 
 
-def load(directory, name, saved, stage, tag="universal", spoil=lambda engine: None, **options):
+def go_on(directory, name, engine):
     with recording(directory, f"{name}-{dist.get_world_size()}"):
-        engine = start(settings(stage, **BF16, checkpoint={"load_universal": tag == "universal"}))
-        engine.load_checkpoint(str(directory / f"checkpoint{saved}"), tag, **options)
-        spoil(engine)
         for step in range(2, STEPS):
             update(engine, step)
 
 
-def round_a_master(engine):
-    master = whole.safe_get_full_fp32_param(engine.module.fc2.weight)
-    whole.safe_set_full_fp32_param(engine.module.fc2.weight, master.bfloat16().float())
+def loaded(directory, saved, stage, tag="universal"):
+    engine = start(settings(stage, **BF16, checkpoint={"load_universal": tag == "universal"}))
+    engine.load_checkpoint(str(directory / f"checkpoint{saved}"), tag)
+    return engine
+
+
+def own_part(tensor):
+    padded = nn.functional.pad(tensor.flatten(), (0, -tensor.numel() % dist.get_world_size()))
+    return padded.chunk(dist.get_world_size())[dist.get_rank()]
+
+
+def loaded_by_hand(directory, rounded=None):
+    """Stage 1's checkpoint in stage 3, which DeepSpeed's own loader does not take."""
+    engine = start(settings(3, **BF16))
+    for step in range(2):  # for the optimizer's state to exist, with its count of steps
+        update(engine, 9 + step)
+    for name, parameter in engine.module.named_parameters():
+        folder = directory / "checkpoint1" / "universal" / "zero" / name
+        files = {key: torch.load(folder / f"{key}.pt") for key in ("fp32", *MOMENTS)}
+        saved = {key: each["param"].view(parameter.ds_shape) for key, each in files.items()}
+        with deepspeed.zero.GatheredParameters([parameter], modifier_rank=0):
+            parameter.data.copy_(saved["fp32"])
+        master = saved["fp32"].bfloat16().float() if name == rounded else saved["fp32"]
+        whole.safe_set_local_fp32_param(parameter, own_part(master))
+        for key in MOMENTS:
+            whole.safe_set_local_optimizer_state(parameter, own_part(saved[key]), key)
+    return engine
 
 
 def load_elsewhere(directory):
-    load(directory, "1-as-2", 1, 2)
-    load(directory, "1-as-3", 1, 3)
-    load(directory, "3-as-2", 3, 2)
-    load(directory, "rounded", 1, 3, spoil=round_a_master)
+    go_on(directory, "1-as-2", loaded(directory, 1, 2))
+    go_on(directory, "3-as-3", loaded(directory, 3, 3))
+    go_on(directory, "1-as-3", loaded_by_hand(directory))
+    go_on(directory, "rounded", loaded_by_hand(directory, rounded="fc2.weight"))
 
 
 def resume(directory):
     for stage in 1, 3:
-        load(directory, f"resumed{stage}", stage, stage, "own")
+        go_on(directory, f"resumed{stage}", loaded(directory, stage, stage, "own"))
 
 
 def alone(directory):
@@ -205,27 +278,28 @@ def alone(directory):
             adamw(model).step()
 
 
-def variant(train, *arguments, levels=("layer",), **options):
-    return Variant(functools.partial(train, *arguments, **options), levels)
+def variant(train, *arguments, levels=("layer",), sides=tuple(SIDES), **options):
+    return Variant(functools.partial(train, *arguments, **options), levels, sides)
 
 
-EVERY_LEVEL = "step", "layer", "kernel"
+EVERY_LEVEL, NO_FAULT = ("step", "layer", "kernel"), ("a", "b")
 SHUFFLED = {"round_robin_gradients": True, "overlap_comm": True, "parameter_alignment": True}
+SUB_GROUPS = {"sub_group_size": 9}
 GATHERED = {
-    "zero1-fp32-sums": settings(1, **FP32_SUMS),
-    "zero2-shuffled": settings(2, SHUFFLED, **BF16),
-    "zero3": settings(3, {"sub_group_size": 9}, **BF16),
+    "zero1": settings(1, **FP32_SUMS),
+    "zero2": settings(2, SHUFFLED, **BF16),
+    "zero3": settings(3, SUB_GROUPS, **BF16),
 }
 VARIANTS = {
-    **{f"zero{n}": variant(by_engine, settings(n), levels=EVERY_LEVEL) for n in (1, 2, 3)},
-    **{f"zero{n}-bf16": variant(by_engine, settings(n, **BF16)) for n in (0, 1, 2, 3)},
-    **{f"zero{n}-fp32-sums": variant(by_engine, settings(n, **FP32_SUMS)) for n in (1, 2)},
-    "zero0": variant(by_engine, settings(0)),
-    "zero2-shuffled": variant(by_engine, settings(2, SHUFFLED)),
-    "zero3-sub-groups": variant(by_engine, settings(3, {"sub_group_size": 9}), built_in_parts=True),
-    "zero3-gathered": variant(by_engine, settings(3), weight=lambda model: model.fc2.bias),
-    **{f"trainer{n}": variant(by_trainer, n) for n in (1, 2, 3)},
-    "trainer3-bf16": variant(by_trainer, 3, bf16=True),
+    "zero1": variant(by_engine, settings(1)),
+    **{f"zero{n}": variant(by_engine, settings(n), levels=EVERY_LEVEL) for n in (2, 3)},
+    **{f"zero{n}-bf16": variant(by_engine, settings(n, **BF16)) for n in (1, 2, 3)},
+    **{f"trainer{n}": variant(by_trainer, n) for n in (1, 2)},
+    "trainer3": variant(by_trainer, 3, bf16=True),
+    "zero0-bf16": variant(by_engine, settings(0, **BF16), sides=NO_FAULT),
+    "zero1-fp32-sums": variant(by_engine, settings(1, **FP32_SUMS), sides=NO_FAULT),
+    "zero2-fp16": variant(overflowing, sides=NO_FAULT),
+    "zero3-init": variant(by_engine, settings(3, SUB_GROUPS), built_in_parts=True, sides=NO_FAULT),
     **{f"gather-{name}": functools.partial(gather, name, each) for name, each in GATHERED.items()},
-    **{task.__name__: task for task in (save, resume, load_elsewhere, alone)},
+    **{task.__name__: task for task in (hidden_changes, save, resume, load_elsewhere, alone)},
 }
