@@ -28,6 +28,7 @@ from deepspeed.checkpoint import ds_to_universal
 
 deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # it would be compiled
 transformers.training_args.is_torch_bf16_gpu_available = lambda: True  # DeepSpeed does the casts
+deepspeed.get_accelerator().is_fp16_supported = lambda: True  # torch has it on any CPU
 BF16 = {"bf16": {"enabled": True}}
 MOMENTS = "exp_avg", "exp_avg_sq"
 FP32_SUMS = {**BF16, "data_types": {"grad_accum_dtype": "fp32"}}
