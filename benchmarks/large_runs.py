@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from tracetui.job.traces import rank_path
+from tracetui.job.files import rank_path
 from tracetui.store.writing.writer import StepEnd, TraceWriter
 from tracetui.trace.digest import digest_bytes
 from tracetui.trace.metadata import Ending, EndKind, Fingerprint, Header

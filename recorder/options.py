@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 from tracetui.job import paths
 from tracetui.job.launchers import JobContext, current_job_context, job_id
 from tracetui.store.writing.writer import TraceWriter
-from tracetui.trace.errors import TraceExists
 from tracetui.trace.metadata import Header
 from tracetui.trace.options import RecordingOptions
 
@@ -24,12 +23,7 @@ class Options(RecordingOptions):
 
     def would_replace(self, place: tuple[int, int]) -> bool:
         """Whether opening the trace would delete an earlier job's."""
-        try:
-            if self.force:
-                replace(self, force=False).check_path(place)
-        except TraceExists:
-            return True
-        return False
+        return self.force and paths.is_taken(self.path, self.run_id, place, self.launch)
 
     def claim(self, header: Header) -> TraceWriter:
         """Create the file of the header's rank."""
@@ -38,5 +32,11 @@ class Options(RecordingOptions):
 
 def checked_options(path: str | os.PathLike[str], **keywords: object) -> Options:
     options = Options.checked(path, keywords, job_id(os.environ))
-    launch = current_job_context(id_is_local=options.id_is_local, receipts=options.receipts)
+    # `tracetui record` and `hunt` pass their receipts, or None. Each `with` block stands alone.
+    command_id = os.path.basename(options.receipts or options.run_id)[-100:] or "job"
+    launch = current_job_context(
+        id_is_local=options.id_is_local,
+        receipts=options.receipts,
+        command_id=command_id if "receipts" in keywords else os.urandom(8).hex(),
+    )
     return replace(options, launch=launch)

@@ -28,7 +28,7 @@ class Run:
 
     def __enter__(self) -> Run:
         if self._options.against:
-            from tracetui.job.traces import check_golden  # slow to import, and seldom needed
+            from tracetui.job.golden import check_golden  # slow to import, and seldom needed
 
             check_golden(self._options.against, self._options.path)
         self._options = replace(self._options, guarantee=self._options.guarantee or mode.guarantee)
@@ -43,21 +43,28 @@ class Run:
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         from . import lifecycle
 
-        session, self._session = self._session, None
+        session, self._session = self._active(), None
         if session is not None and session.options is self._options:
             lifecycle.finish(session, error)
 
     def mark(self, name: str, value: object) -> None:
         """Record a tensor, a module's state, a Python value, or a container of them."""
-        if self._session is None:
+        if (session := self._active()) is None:
             warn(f"mark {name!r} is outside the `with` block and is not recorded")
         else:
-            self._session.mark(name, value)
+            session.mark(name, value)
 
     def step(self) -> None:
         """End a step by hand. From the first call on, optimizers no longer end steps."""
-        if self._session is not None:
-            self._session.end_step_manually()
+        if (session := self._active()) is not None:
+            session.end_step_manually()
+
+    def _active(self) -> Session | None:
+        if self._session is None or not self._session.closed:
+            return self._session
+        from . import lifecycle
+
+        return lifecycle.successor(self._session)
 
 
 def record(

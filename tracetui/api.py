@@ -115,6 +115,16 @@ class RanksJson(TypedDict):
     text: str
 
 
+class TrainingJson(TypedDict):
+    number: int
+    program: str
+    a: str | None
+    b: str | None
+    verdict: str | None  # as the summary's; None if only one run has this training
+    steps: int
+    step: int | None
+
+
 class ComparedJson(TypedDict):
     steps: int
     ranks: int
@@ -156,6 +166,8 @@ class Summary(TypedDict):
     ranks: list[RanksJson]
     spread: str | None
     compared: ComparedJson
+    training: int | None
+    trainings: list[TrainingJson]
     coverage: CoverageJson
     problems: list[str]
     notes: list[str]

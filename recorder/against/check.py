@@ -1,13 +1,15 @@
 """Compares each step with a golden trace, and warns or stops when one differs."""
 
 from collections import deque
+from dataclasses import replace
 from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
 
-from tracetui.comparison.live import DamagedStart, LiveComparison, LiveDifference, UnknownStart
-from tracetui.job.traces import golden_rank
+from tracetui.comparison.live import DamagedStart, LiveDifference, UnknownStart
+from tracetui.comparison.live_trainings import LiveTrainings
+from tracetui.job.golden import golden_ranks
 from tracetui.store.writing.writer import StepEnd
 from tracetui.trace.errors import TraceError
 from tracetui.trace.metadata import Ending, EndKind, Guarantee
@@ -63,7 +65,7 @@ class GoldenCheck(Listener):
         self._options = session.options
         self._sink = session.sink
         self._steps = session.steps
-        self._comparison: LiveComparison | None = None
+        self._comparison: LiveTrainings | None = None
         self._parts: list[Frozen] = []
         self._waiting: deque[_WrittenStep] = deque()
         self._is_over = self._has_failed = False
@@ -132,11 +134,13 @@ class GoldenCheck(Listener):
             pass_on_interruption(error)
             self._give_up(f"a bug in tracetui: {error!r}")
 
-    def _open_comparison(self) -> LiveComparison:
+    def _open_comparison(self) -> LiveTrainings:
         options = self._options
         assert options.against is not None
         rank, world_size = self._sink.note_place()
-        golden = golden_rank(options.against, rank)
+        goldens = golden_ranks(options.against, rank)
+        goldens = [each for each in goldens if each.header.world_size == world_size] or goldens
+        golden = max(goldens, key=lambda each: len(each.index), default=None)
         # As in the full comparison, the golden run's guarantee holds unless this run has one.
         if (options.guarantee or (golden and golden.header.guarantee)) is Guarantee.RESHARD:
             raise TraceError("under `reshard`, only the finished traces can be compared")
@@ -144,7 +148,11 @@ class GoldenCheck(Listener):
             raise TraceError(f"it holds no step of rank {rank}")
         if (theirs := golden.header.world_size) != world_size:
             raise TraceError(f"its world size is {theirs}, and this run's {world_size}")
-        return LiveComparison(golden, options.header(rank, world_size, started=0), options.ignore)
+        launch = self._sink.process.launch(options.launch, world_size)
+        if golden.header.launch is None and launch.is_child and world_size == 1:
+            raise TraceError("its release may not have recorded this child process")
+        header = replace(options.header(rank, world_size, started=0), launch=launch)
+        return LiveTrainings([each for each in goldens if len(each.index)], header, options.ignore)
 
     def _report(self, found: LiveDifference) -> None:
         self._found, record = found, found.record

@@ -12,7 +12,7 @@ from dataclasses import replace
 import torch
 
 from tracetui.job import launchers
-from tracetui.job.traces import peek_header
+from tracetui.job.files import peek_header
 from tracetui.store.writing.writer import StepEnd, TraceWriter
 from tracetui.trace.errors import TraceError
 from tracetui.trace.metadata import (
@@ -24,7 +24,7 @@ from tracetui.trace.metadata import (
     Replays,
     TensorKey,
 )
-from tracetui.trace.records import Level
+from tracetui.trace.records import Kind, Level
 
 from ..buffer.records import OpenRecord
 from ..fingerprint.process import mode
@@ -34,17 +34,20 @@ from ..tensors.digest.host import digest_memory
 from ..tensors.slots import describe
 from ..torch_compat import eager as private
 from .freezing import Frozen
+from .process import Process, is_loader_worker
 
 MOST_CAVEATS = 100
 MOST_HELD_PARTS = 8
 SLOW_DISK_SECONDS = 5
+_TRAINING_KINDS = (Kind.LOSS, Kind.GRADIENT, Kind.UPDATE, Kind.MARK)
 
 
 class Sink:
     """The trace file of this process. If `lazy`, it is created only once there is a step."""
 
-    def __init__(self, options: Options, *, lazy: bool) -> None:
+    def __init__(self, options: Options, *, lazy: bool, process: Process | None = None) -> None:
         self.lazy = lazy
+        self.process = process or Process()
         self.fingerprint: Fingerprint = {}
         self.replays: Replays | None = None
         self.watchers: list[Callable[[int, Level, Frozen, StepEnd], None]] = []
@@ -56,7 +59,7 @@ class Sink:
         self._closed = False
         self._warned_of_delay = False
         self._kept: list[tuple[TensorKey, bytes]] = []
-        self._held: list[tuple[int, Level, Frozen]] = []
+        self._held: list[tuple[int, Level, Frozen, StepEnd]] = []
         self._unstable_written = 0
         self._writer: TraceWriter | None = None
         self._caveats: dict[Caveat, bool] = {}  # whether each is written yet
@@ -66,8 +69,9 @@ class Sink:
 
     def note_place(self) -> tuple[int, int]:
         """The rank and world size, remembered: the process group may be gone by the end."""
-        if torch.distributed.is_available() and torch.distributed.is_initialized():
-            self._place = torch.distributed.get_rank(), torch.distributed.get_world_size()
+        self._place = self.process.place_in_group() or self._place
+        if self._place is None and self.lazy:
+            return self.process.place_by_launcher()
         return self._place or launchers.place(os.environ)
 
     @property
@@ -122,7 +126,7 @@ class Sink:
         # Its environment may name a rank, but only the one that trains joins the process group.
         if not self.lazy or (self.note_place()[1] > 1 and self._place is not None):
             return False
-        if self.note_place()[1] > 1 or torch.utils.data.get_worker_info() is not None:
+        if self.note_place()[1] > 1 or self.process.is_child:
             return True
         options = self._options
         return bool(options.launch.files()) or (options.path.exists() and not options.force)
@@ -130,7 +134,8 @@ class Sink:
     def _claim(self, place: tuple[int, int]) -> TraceWriter:
         options = replace(self._options, guarantee=self._options.guarantee or mode.guarantee)
         header = options.header(*place, started=self._started, host=socket.gethostname())
-        return self._options.claim(header)
+        launch = self.process.launch(options.launch, header.world_size)
+        return self._options.claim(replace(header, launch=launch))
 
     def caveat(self, kind: CaveatKind, text: str, *, quietly: bool = False) -> None:
         """Note, once, something that limits what the trace can show."""
@@ -159,15 +164,25 @@ class Sink:
 
     def write(self, step: int, level: Level, frozen: Frozen, end: StepEnd) -> None:
         """The parts of a long first step are held until it is clear that this process trains."""
-        if end is not StepEnd.MORE or self.has_file or not self._may_be_a_helper():
+        if self.has_file or not self._may_be_a_helper() or self._shows_training(frozen, end):
             while self._held:
-                self._write_part(*self._held.pop(0), StepEnd.MORE)
+                self._write_part(*self._held.pop(0))
             self._write_part(step, level, frozen, end)
         elif len(self._held) < MOST_HELD_PARTS:
-            self._held.append((step, level, frozen))
+            self._held.append((step, level, frozen, end))
         else:
+            self._held = [part for part in self._held if part[0] == step]
             self._caveats[Caveat(CaveatKind.UNREAD, "a part of the first step was dropped")] = False
             self.parts_given += 1
+
+    def _shows_training(self, frozen: Frozen, end: StepEnd) -> bool:
+        """A child that only runs modules prepares data, in an order that no two runs share."""
+        if is_loader_worker() or end is StepEnd.MORE:
+            return False
+        if not self.process.is_child or self.note_place()[1] > 1:
+            return True
+        parts = (frozen, *(part[2] for part in self._held))
+        return any(record.kind in _TRAINING_KINDS for part in parts for record in part.records)
 
     def _write_part(self, step: int, level: Level, frozen: Frozen, end: StepEnd) -> None:
         with self._opening:

@@ -64,6 +64,8 @@ def test_the_fields_that_scripts_rely_on(diverged):
             "last_step": 11,
             "offset": 0,
         },
+        "training": None,
+        "trainings": [],
         "coverage": {
             **dict.fromkeys(["weights", "elements", "trained_weights"], 0),
             "outputs": 0,

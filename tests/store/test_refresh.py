@@ -9,8 +9,9 @@ import pytest
 
 from tests.store.building import FINISHED, HEADER, facts, op, put, rank_of, step, write
 from tests.store.crafting import chunks_of
+from tracetui.job.files import rank_path
 from tracetui.job.paths import claim
-from tracetui.job.traces import open_trace, rank_path, refresh
+from tracetui.job.traces import open_trace, refresh
 from tracetui.store.encoding.chunks import ChunkSource
 from tracetui.store.writing import encoder
 from tracetui.store.writing.writer import TraceWriter

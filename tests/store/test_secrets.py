@@ -19,6 +19,20 @@ WORD = "hunter2"  # nothing but its place gives it away
     "arguments",
     [
         "--token {}",
+        "--token_hf {}",
+        "--key_wandb={}",
+        "--tokenHub {}",
+        "--hfkey {}",
+        "--api_key_prod {}",
+        "--token-for-upload {}",
+        "--tokens_hf {0} {0}",
+        "--api-keys {0} {0} {0} --lr 1",
+        "--api-keys={0} {0}",
+        "--api-key {0} {0}",
+        "logger.key_wandb={}",
+        "logger.api_keys='[{0}, {0}]'",
+        "bash -c 'python t.py --api-keys {0} {0} && echo --key_wandb {0}'",
+        """--config '{{"api_keys": ["{0}", "{0}"]}}'""",
         "--api-key={}",
         "--hf_token {} --lr 0.1",
         "--hubToken={}",
@@ -62,6 +76,8 @@ def test_a_secret_is_known_by_its_place(arguments):
     [
         "python train.py --lr 0.1 --max-tokens 512 --tokenizer gpt2 --pad-token-id 50256",
         "python train.py --eos-token '</s>' --key-dim 64 --num_key_value_heads=8 --text-key body",
+        "python train.py --max_tokens 5 --tokenizer x --token_dropout 0.1 --token_type bpe",
+        "python train.py --key_column text --tokens_per_batch 4096 --token_noise 0.1 --keyframes a",
         "python train.py --use-auth-token --seed 3 --token-file /etc/hub/token",
         "python -u train.py --model deepseek-ai/DeepSeek-R1-Distill-Qwen-32B",
         "python train.py --class Qwen2VLForConditionalGeneration XLMRobertaForMaskedLM",
@@ -76,6 +92,11 @@ def test_a_secret_is_known_by_its_place(arguments):
 )
 def test_an_ordinary_command_can_still_be_pasted(command):
     assert mask_command(shlex.split(command)) == command
+
+
+@pytest.mark.parametrize("rest", ["train.py", "fit", "lr=0.1", "--lr 0.1", "./data"])
+def test_what_follows_a_secret_stays(rest):
+    assert mask_command(["run", "--token", WORD, *rest.split()]) == f"run --token '***' {rest}"
 
 
 def test_only_the_secret_goes():

@@ -2,6 +2,7 @@
 
 from argparse import Namespace
 from collections.abc import Sequence
+from dataclasses import replace
 
 from tracetui.job.guarantees import PROMISES
 from tracetui.job.traces import open_trace
@@ -9,10 +10,11 @@ from tracetui.report.audit import Checklist, ChecklistItem, audit_checklist
 from tracetui.report.export import model, text
 from tracetui.report.export.model import Field, Phrase, Section, paragraph
 from tracetui.report.lines import Tone
+from tracetui.report.verdict.trainings import name_training
 from tracetui.trace.metadata import Guarantee
 
 from .console import CommandError, Exit, emit
-from .parsing import Parser, add_guarantee, nonempty
+from .parsing import Parser, add_guarantee, path_name
 
 DESCRIPTION = """\
 Check whether one run is set up for its guarantee: the settings that break it,
@@ -30,18 +32,25 @@ examples:
 def parse(arguments: Sequence[str]) -> Namespace:
     parser = Parser("tracetui audit", "tracetui audit TRACE [--guarantee G]", DESCRIPTION, EPILOG)
     add = parser.add_argument
-    add("trace", metavar="TRACE", type=nonempty, help="a file, or a folder of ranks")
+    add("trace", metavar="TRACE", type=path_name, help="a file, or a folder of ranks")
     add_guarantee(parser, "what to check for (default: the trace's own, or else rerun)")
     return parser.parse(arguments)
 
 
 def run(options: Namespace) -> int:
     trace = open_trace(options.trace)
-    if not any(rank.fingerprint or len(rank.index) for rank in trace.ranks.values()):
+    ranks = (rank for each in trace.each_training for rank in each.ranks.values())
+    if not any(rank.fingerprint or len(rank.index) for rank in ranks):
         raise CommandError(f"{trace.path}: nothing to audit, as its run never began a step")
-    result = audit_checklist(trace, options.guarantee and Guarantee(options.guarantee))
-    emit(text.render(_document(result)))
-    return Exit.DIVERGED if result.at_risk else Exit.OK
+    is_at_risk = False
+    for number, training in enumerate(trace.each_training, 1):
+        result = audit_checklist(training, options.guarantee and Guarantee(options.guarantee))
+        if trace.trainings:
+            name = name_training(training, number, len(trace.trainings))
+            result = replace(result, headline=f"In {name}: {result.headline}")
+        emit("\n" * (number > 1) + text.render(_document(result)))
+        is_at_risk |= result.at_risk
+    return Exit.DIVERGED if is_at_risk else Exit.OK
 
 
 def _document(result: Checklist) -> model.Document:

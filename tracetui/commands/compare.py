@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from tracetui.comparison.result import Verdict
-from tracetui.job.traces import peek_header
+from tracetui.job.files import peek_header
 from tracetui.report import export
 from tracetui.report.comparison import Comparison
 from tracetui.report.views.following import Feed, Update
@@ -16,7 +16,7 @@ from tracetui.trace.version import VERSION
 
 from .console import STANDARD_OUTPUT, CommandError, Exit, StatusLine, emit, is_interactive, say
 from .opening import Request
-from .parsing import Parser, add_guarantee, choice, nonempty, window
+from .parsing import Parser, add_guarantee, choice, nonempty, path_name, window
 
 EXIT_CODES = {
     Verdict.IDENTICAL: Exit.OK,
@@ -64,10 +64,10 @@ exit codes: 0 identical, 1 diverged, 2 error, 3 inconclusive"""
 def parse(arguments: Sequence[str]) -> Namespace:
     parser = Parser("tracetui", USAGE, DESCRIPTION, EPILOG)
     add = parser.add_argument
-    add("a", metavar="A", nargs="?", type=nonempty, help="a trace: a file, or a folder of ranks")
-    add("b", metavar="B", nargs="?", type=nonempty, help="the trace to compare it with")
+    add("a", metavar="A", nargs="?", type=path_name, help="a trace: a file, or a folder of ranks")
+    add("b", metavar="B", nargs="?", type=path_name, help="the trace to compare it with")
     write = "write the summary and open nothing; the suffix gives the format, and - is stdout"
-    add("--export", metavar="FILE", type=nonempty, help=write)
+    add("--export", metavar="FILE", type=path_name, help=write)
     formats = choice(export.FORMATS)
     add("--format", **formats, help="the summary's format; without --export, print it")
     add("--steps", metavar="FROM:TO", type=window, help="compare these steps only; TO is left out")

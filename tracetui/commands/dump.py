@@ -8,17 +8,18 @@ from dataclasses import asdict
 from itertools import count, islice, repeat
 
 from tracetui.comparison.shared_steps import held_by
-from tracetui.job.traces import open_trace
+from tracetui.job.masked import shown_text
+from tracetui.job.traces import Trace, open_trace
 from tracetui.store.reading.reader import RankTrace
 from tracetui.trace.digest import recover
 from tracetui.trace.metadata import Setting, TensorKey, UnstableOp
-from tracetui.trace.records import STATISTICS, Role, Slot, Step, number_in
+from tracetui.trace.records import STATISTICS, Record, Role, Slot, Step, number_in
 from tracetui.trace.selections import Window
 from tracetui.trace.sketch import Sketch
 from tracetui.trace.vocabulary import ValueType
 
 from .console import Exit, emit, say
-from .parsing import Parser, nonempty, window
+from .parsing import Parser, path_name, window
 
 JsonLine = dict[str, object]
 
@@ -27,7 +28,8 @@ LINES_PER_WRITE = 256
 DESCRIPTION = """\
 Print a trace as JSON lines. For each rank: the header, the fingerprint, the
 caveats, every record in execution order, what --replay found, the whereabouts
-of a run that broke off, and the ending; "type" says which.
+of a run that broke off, and the ending; "type" says which. If the command
+trained more than once, "training" numbers them from 1.
 If a part of the trace is lost, the rest is printed and the exit code is 3."""
 
 EPILOG = """\
@@ -40,18 +42,28 @@ examples:
 def parse(arguments: Sequence[str]) -> Namespace:
     parser = Parser("tracetui dump", "tracetui dump TRACE [--steps FROM:TO]", DESCRIPTION, EPILOG)
     add = parser.add_argument
-    add("trace", metavar="TRACE", type=nonempty, help="a file, or a folder of ranks")
+    add("trace", metavar="TRACE", type=path_name, help="a file, or a folder of ranks")
     add("--steps", metavar="FROM:TO", type=window, help="print these steps only; TO is left out")
     return parser.parse(arguments)
 
 
 def run(options: Namespace) -> int:
-    trace = open_trace(options.trace)
-    lines = (line for rank in trace.ranks.values() for line in _lines(rank, options.steps))
+    trainings = open_trace(options.trace).each_training
+    lines = (
+        line | {"training": number} if trainings[1:] else line
+        for number, trace in enumerate(trainings, 1)
+        for rank in trace.ranks.values()
+        for line in _lines(rank, options.steps)
+    )
     while batch := list(islice(lines, LINES_PER_WRITE)):
         if not emit("".join(json.dumps(line, allow_nan=False) + "\n" for line in batch)):
             return Exit.PIPE_CLOSED
+    is_whole = [_say_what_is_lost(trace, options.steps) for trace in trainings]
+    return Exit.OK if all(is_whole) else Exit.INCONCLUSIVE
 
+
+def _say_what_is_lost(trace: Trace, steps: Window | None) -> bool:
+    """Return whether the trace is whole."""
     problems = list(trace.damage)
     if len(trace.ranks) < trace.world_size:
         problems.append(f"{trace.path} holds {len(trace.ranks)} of {trace.world_size} ranks.")
@@ -63,9 +75,9 @@ def run(options: Namespace) -> int:
             problems.append(f"{where}: {unended}")
     for problem in problems:
         say(problem)
-    if options.steps and not any(len(held_by(r, options.steps).rows) for r in trace.ranks.values()):
+    if steps and not any(len(held_by(r, steps).rows) for r in trace.ranks.values()):
         say(f"{trace.path} holds none of the steps that --steps names")
-    return Exit.INCONCLUSIVE if problems else Exit.OK
+    return not problems
 
 
 def _lines(trace: RankTrace, steps: Window | None) -> Iterator[JsonLine]:
@@ -102,10 +114,14 @@ def _records(trace: RankTrace, step: Step) -> Iterator[JsonLine]:
             "model": record.model,
             "module": record.module,
             "source": record.source,
-            "inputs": [_slot(trace, slot, *next(values)) for slot in record.inputs],
+            "inputs": [_slot(trace, slot, *next(values)) for slot in _shown_inputs(record)],
             "outputs": [_slot(trace, slot, *next(values)) for slot in record.outputs],
             "kernels": [kernel._asdict() for kernel in record.kernels],
         }
+
+
+def _shown_inputs(record: Record) -> Iterator[Slot]:
+    return (s._replace(text=shown_text(record, s)) if s.text else s for s in record.inputs)
 
 
 def _slot(

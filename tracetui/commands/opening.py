@@ -8,7 +8,10 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from tracetui.job.traces import Trace, open_trace, refresh, split_attempt
+from tracetui.job.files import split_attempt
+from tracetui.job.launchers import is_running
+from tracetui.job.traces import Trace, open_trace, refresh
+from tracetui.job.trainings import launch_of
 from tracetui.report.comparison import Comparison
 from tracetui.report.views.following import (
     WAITING,
@@ -25,6 +28,7 @@ from tracetui.trace.text import clean
 
 POLL_SECONDS = 0.5
 IDLE_TO_BUSY_RATIO = 4  # following long runs takes a fifth of a core at most
+_MAY_TRAIN_AGAIN = "A command is still running, and may train again."
 SETTLING_SECONDS = 30.0  # a run that hangs or was killed never writes the next step
 
 
@@ -51,7 +55,11 @@ class Request:
             traces = [each.trace for each in growing]
             comparison = self._compare(traces, report)
             summary = comparison.summary
-            training = training_words(traces, summary, self.steps[1] if self.steps else None)
+            traces = [each for each in (comparison.result.a, comparison.result.b) if each]
+            stop = self.steps[1] if self.steps else None
+            training = training_words(traces, summary, stop)
+            if not training and summary.first is None and stop is None:
+                training = _may_train_again(growing, traces)
             if not training:
                 yield Update(comparison)
                 return
@@ -61,7 +69,8 @@ class Request:
             while True:
                 if summary.first is None:
                     last_equal_at = time.monotonic()
-                stall = stall_words(traces, summary, [each.idle for each in growing])
+                idle = [each.idle for each in growing]
+                stall = "" if training == _MAY_TRAIN_AGAIN else stall_words(traces, summary, idle)
                 update = Update(comparison, f"{training} {stall}".rstrip())
                 may_change = any(each.is_worth_waiting_for(last_equal_at) for each in awaited)
                 if update != shown and not may_change:
@@ -98,6 +107,13 @@ class Request:
         )
 
 
+def _may_train_again(growing: Sequence["_GrowingTrace"], shown: Sequence[Trace]) -> str:
+    """For when the trainings that are shown leave nothing to wait for."""
+    if any(rank.ending is None for trace in shown for rank in trace.ranks.values()):
+        return ""  # one outlasts the other
+    return _MAY_TRAIN_AGAIN if any(each.is_open for each in growing) else ""
+
+
 def _open(path: str, report: OnProgress, *, live: bool = False) -> Trace:
     work = f"Reading {clean(path)}"
     report(work, 0, 0)
@@ -120,15 +136,21 @@ class _GrowingTrace:
         # Only here is the file system's clock used, which on a cluster may not be ours.
         self.idle = max(0.0, time.time() - max(each.modified for each in trace.ranks.values()))
         self._polled_at = time.monotonic()
+        self.is_open = True  # until a poll finds that its command had ended
+        self.poll()
 
     def poll(self) -> bool:
         """Whether it has grown. One that is gone is being replaced, by a restart or by --force."""
         before, now = self.trace, time.monotonic()
+        launch = launch_of(before)
+        was_open, self.is_open = self.is_open, launch is not None and is_running(launch.id)
         self.trace = before if _is_absent(before.path) else refresh(before) or before
+        others = (rank for each in self.trace.trainings for rank in each.ranks.values())
+        self.is_open |= any(rank.ending is None for rank in others)
         has_grown = _extent(self.trace) != _extent(before)
         self.idle = 0.0 if has_grown else self.idle + now - self._polled_at
         self._polled_at = now
-        return has_grown
+        return has_grown or was_open != self.is_open
 
     def is_worth_waiting_for(self, awaited_since: float) -> bool:
         return min(self.idle, time.monotonic() - awaited_since) <= SETTLING_SECONDS
@@ -136,4 +158,5 @@ class _GrowingTrace:
 
 def _extent(trace: Trace) -> object:
     """A hung run's trace still grows, by notes of its last position."""
-    return [(r.header, len(r.index), r.last_step, r.ending) for r in trace.ranks.values()]
+    ranks = (rank for each in trace.each_training for rank in each.ranks.values())
+    return [(r.header, len(r.index), r.last_step, r.ending) for r in ranks]

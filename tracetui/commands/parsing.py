@@ -1,6 +1,7 @@
 """argparse, with one-line errors and suggestions."""
 
 import argparse
+import os
 from collections.abc import Callable, Iterable, Sequence
 from difflib import get_close_matches
 from typing import Any, NoReturn, TypeVar
@@ -110,3 +111,8 @@ def nonempty(text: str) -> str:
     if not text:
         raise argparse.ArgumentTypeError("it is empty")
     return text
+
+
+def path_name(text: str) -> str:
+    """A shell leaves `~` alone inside quotes, and after the `=` of `--export=~/a.md`."""
+    return os.path.expanduser(nonempty(text))

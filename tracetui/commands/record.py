@@ -10,9 +10,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from tracetui.job.launchers import current_job_context, job_id, place
-from tracetui.job.paths import check_free, check_replaceable
-from tracetui.job.traces import check_golden
+from tracetui.job.golden import check_golden
+from tracetui.job.launchers import current_job_context, job_id, place, receipts_prefix
+from tracetui.job.paths import check_free, check_replaceable, is_taken
+from tracetui.job.replacing import mark_as_replaced
 from tracetui.trace.options import (
     LEVELS,
     OPTIONS,
@@ -23,7 +24,7 @@ from tracetui.trace.options import (
 )
 
 from .launch import check_launchable, recording_environment, supervise
-from .parsing import GUARANTEES, Parser, at_least, choice, nonempty, ranks, window
+from .parsing import GUARANTEES, Parser, at_least, choice, nonempty, path_name, ranks, window
 from .record_report import conclude, report
 
 _ARGUMENTS: dict[OptionType, dict[str, Any]] = {
@@ -35,7 +36,7 @@ _ARGUMENTS: dict[OptionType, dict[str, Any]] = {
     OptionType.STEP_NUMBER: {"metavar": "N", "type": at_least(0)},
     OptionType.STEP_COUNT: {"metavar": "N", "type": at_least(1)},
     OptionType.SEED: {"metavar": "N", "type": at_least(0)},
-    OptionType.TRACE: {"metavar": "TRACE", "type": nonempty},
+    OptionType.TRACE: {"metavar": "TRACE", "type": path_name},
     OptionType.GUARANTEE: choice(GUARANTEES),
     OptionType.RUN_ID: {"metavar": "ID", "type": nonempty},
 }
@@ -92,10 +93,12 @@ def run(typed: Namespace) -> int:
     check_launchable(typed.command[0])
     if typed.against:
         check_golden(typed.against, path)
+    launch = current_job_context(id_is_local=options.id_is_local)
     if options.force:
         check_replaceable(path)
+        if is_taken(path, options.run_id, place(os.environ), launch):
+            mark_as_replaced(path, place(os.environ)[0])
     else:
-        launch = current_job_context(id_is_local=options.id_is_local)
         check_free(path, run_id=options.run_id, place=place(os.environ), launch=launch)
 
     began = time.time()
@@ -112,7 +115,7 @@ def run(typed: Namespace) -> int:
 @contextmanager
 def _receipts() -> Iterator[str | None]:
     try:
-        descriptor, name = tempfile.mkstemp(prefix="tracetui-")
+        descriptor, name = tempfile.mkstemp(prefix=receipts_prefix())
     except OSError:  # the closing message then describes the whole trace
         yield None
         return

@@ -8,12 +8,12 @@ from dataclasses import replace
 from pathlib import Path
 
 from tracetui.comparison.result import Verdict
+from tracetui.job.files import is_marker, list_directory, peek_header
 from tracetui.job.launchers import current_job_context, place
 from tracetui.job.paths import claim
-from tracetui.job.traces import Trace, list_directory, open_trace, peek_header
+from tracetui.job.traces import Trace, open_trace
 from tracetui.report.comparison import Comparison
 from tracetui.report.words import count
-from tracetui.store.reading.reader import RankTrace
 from tracetui.trace.errors import TraceError
 from tracetui.trace.metadata import Ending, EndKind, Guarantee
 from tracetui.trace.options import RecordingOptions
@@ -23,6 +23,7 @@ from tracetui.trace.selections import format_ranks, format_window
 from .console import Exit, say
 from .repro import unstable_sites
 
+MOST_TRAININGS_LISTED = 10
 NO_STEP_REASONS = (
     "it never called optimizer.step(); an inference loop marks its steps with run.step()",
     "its Python ignores PYTHONPATH (-I, -E or -S), or a script replaced that variable",
@@ -36,7 +37,12 @@ def report(
     """Return the run id of what was recorded. Never raises: the exit code is the command's."""
     try:
         if trace := own_ranks(options, began):
-            _report(options, name, trace, succeeded=succeeded)
+            for each in trace.trainings[:MOST_TRAININGS_LISTED]:
+                _report(options, f"{name}@{each.attempt}", each, succeeded=succeeded, is_one=False)
+            if trace.trainings:
+                say(f"{name} holds {len(trace.trainings):,} trainings, and all will be compared")
+            else:
+                _report(options, name, trace, succeeded=succeeded, is_one=True)
             return trace.first_rank.header.run_id
         _report_nothing(options, name, began, succeeded=succeeded)
     except TraceError as error:
@@ -51,11 +57,8 @@ def own_ranks(options: RecordingOptions, began: float) -> Trace | None:
     path = options.path
     files = current_job_context(id_is_local=False, receipts=options.receipts).files()
     listed = list_directory(path)[0] if files and path.is_dir() else []
-    if own := [file for file in listed if file.path in files]:
-        attempt = max(file.attempt for file in own)
-        ranks = {file.rank: RankTrace(file.path) for file in own if file.attempt == attempt}
-        world_size = next(iter(ranks.values())).header.world_size
-        return Trace(str(path), ranks, world_size, attempt, attempt)
+    if own := {file.path for file in listed}.intersection(files):
+        return open_trace(path, only=own)
     if _is_vacant(path) or (not files and place(os.environ)[1] > 1):
         return None
     try:
@@ -74,6 +77,13 @@ def _is_vacant(path: Path) -> bool:
     return not path.exists() or (path.is_dir() and not os.listdir(path))
 
 
+def _is_marked(path: Path) -> bool:
+    try:
+        return is_marker(open_trace(path).first_rank.header)
+    except TraceError:
+        return False
+
+
 def _is_in_use(options: RecordingOptions, began: float) -> bool:
     """Whether other nodes of this job may be writing the trace."""
     path = options.path
@@ -87,6 +97,7 @@ def _report_nothing(options: RecordingOptions, name: str, began: float, *, succe
     task, tasks = place(os.environ)
     if not succeeded:
         outcome = "was not written" if _is_vacant(path) else "still holds what another run wrote"
+        outcome += ", marked as replaced" * (options.force and _is_marked(path))
         say(f"no step was recorded: the command failed first, and {name} {outcome}")
     elif tasks > 1:
         say(f"no step was recorded in {name} by task {task} of {tasks}")
@@ -99,7 +110,9 @@ def _report_nothing(options: RecordingOptions, name: str, began: float, *, succe
         say(f"no step was recorded: {name} holds what another run wrote")
 
 
-def _report(options: RecordingOptions, name: str, trace: Trace, *, succeeded: bool) -> None:
+def _report(
+    options: RecordingOptions, name: str, trace: Trace, *, succeeded: bool, is_one: bool
+) -> None:
     rank = max(trace.ranks.values(), key=lambda each: len(each.index))
     rows = rank.index[rank.index["complete"].astype(bool)]
     if not len(rows):
@@ -122,10 +135,11 @@ def _report(options: RecordingOptions, name: str, trace: Trace, *, succeeded: bo
     size = _size(sum(each.file.stat().st_size for each in trace.ranks.values()))
     line = f"recorded {count(len(rows), 'step')} of {ranks} at {level} level in {name} ({size})"
     coarse = [number for number, each in levels.items() if each.label != level and not missed]
+    is_restart = is_one and trace.attempts > 1
     remarks = [
         f"{_name_ranks(coarse)} at step level" if coarse else "",
         _how_it_ended(trace),
-        f"that is attempt {trace.attempt}, and {name}@N names an earlier one" * (trace.attempt > 1),
+        f"that is attempt {trace.attempt}, and {name}@N names an earlier one" * is_restart,
     ]
     say("; ".join(filter(None, [line, *remarks])))
     if absent := [number for number in options.ranks or () if number >= trace.world_size]:
@@ -210,7 +224,7 @@ def conclude(options: RecordingOptions, golden: str, name: str, code: int) -> in
         # Other nodes' ranks may still be running, and their own `record` judges them.
         is_part = len(ours.ranks) < ours.world_size and ours.ranks.keys() <= theirs.ranks.keys()
         if is_part:
-            theirs = replace(theirs, ranks={rank: theirs.ranks[rank] for rank in ours.ranks})
+            theirs = _on_ranks(theirs, {rank for each in ours.each_training for rank in each.ranks})
         summary = compare_shared_steps(theirs, ours, options.guarantee, options.ignore).summary
     except TraceError as error:
         if code == 0:
@@ -228,8 +242,15 @@ def conclude(options: RecordingOptions, golden: str, name: str, code: int) -> in
     say(f"against {golden}: {summary.headline}")
     say(f"{whole} shows where and why")
     # A launcher may hide the stopped rank's exit code, or report the signal that ended the rest.
-    was_stopped = any(r.ending and r.ending.kind is EndKind.DIVERGED for r in ours.ranks.values())
+    endings = (rank.ending for each in ours.each_training for rank in each.ranks.values())
+    was_stopped = any(ending and ending.kind is EndKind.DIVERGED for ending in endings)
     return Exit.DIVERGED if was_stopped or (options.stop_on_divergence and not code) else code
+
+
+def _on_ranks(trace: Trace, wanted: Collection[int]) -> Trace:
+    ranks = {number: rank for number, rank in trace.ranks.items() if number in wanted}
+    trainings = (_on_ranks(each, wanted) for each in trace.trainings)
+    return replace(trace, ranks=ranks or trace.ranks, trainings=tuple(trainings))
 
 
 def compare_shared_steps(
@@ -241,7 +262,7 @@ def compare_shared_steps(
     first, last = summary.compared.first_step, summary.compared.last_step
     if summary.verdict is not Verdict.INCONCLUSIVE or first is None or last is None:
         return whole
-    sides = (a, 0), (b, summary.compared.offset)
+    sides = (whole.result.a, 0), (whole.result.b or b, summary.compared.offset)
     if any(_was_cut_off_after(trace, last - offset) for trace, offset in sides):
         return Comparison(a, b, steps=(first, last + 1), ignore=ignore, guarantee=guarantee)
     return whole

@@ -15,7 +15,7 @@ from tracetui.trace.metadata import TensorKey, UnstableOp
 from tracetui.trace.text import clean
 
 from .console import CommandError, Exit, emit, say
-from .parsing import Parser, nonempty
+from .parsing import Parser, path_name
 
 TEMPLATE = Path(__file__).absolute().parent.parent / "templates" / "repro.py"
 _NAME = r"[A-Za-z_][A-Za-z0-9_]*"
@@ -42,8 +42,8 @@ examples:
 def parse(arguments: Sequence[str]) -> Namespace:
     parser = Parser("tracetui repro", "tracetui repro TRACE -o DIR [--force]", DESCRIPTION, EPILOG)
     add = parser.add_argument
-    add("trace", metavar="TRACE", type=nonempty, help="a trace recorded with --replay")
-    add("-o", "--output", metavar="DIR", type=nonempty, help="the folder for the scripts")
+    add("trace", metavar="TRACE", type=path_name, help="a trace recorded with --replay")
+    add("-o", "--output", metavar="DIR", type=path_name, help="the folder for the scripts")
     add("--force", action="store_true", help="write into a folder that is not empty")
     options = parser.parse(arguments)
     if options.output is None:
@@ -54,7 +54,8 @@ def parse(arguments: Sequence[str]) -> Namespace:
 
 
 def run(options: Namespace) -> int:
-    trace = open_trace(options.trace)
+    trainings = open_trace(options.trace).each_training
+    trace = next(filter(unstable_sites, trainings), trainings[-1])
     if not (sites := unstable_sites(trace)):
         raise CommandError(f"{trace.path}: {_why_nothing(trace)}")
     folder = Path(options.output)

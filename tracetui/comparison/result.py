@@ -133,6 +133,7 @@ class RemarkCode(str, Enum):
     COLLECTIVE_MISMATCH = "collective-mismatch"
     # Problems of two runs together.
     WORLD_SIZES_DIFFER = "world-sizes-differ"
+    TRAININGS_DIFFER = "trainings-differ"
     NO_STEPS = "no-steps"
     NO_SHARED_STEPS = "no-shared-steps"
     LAST_STEPS_DIFFER = "last-steps-differ"
@@ -163,6 +164,8 @@ class RemarkCode(str, Enum):
     LASTING_NAN = "lasting-nan"
     NOT_SEEN = "not-seen"
     # Notes on differences that decide nothing.
+    SAME_TRACE = "same-trace"
+    TRAINING_NOT_RECORDED = "training-not-recorded"
     UNUSED_STATE_DIFFERS = "unused-state-differs"
     UNUSED_OP_DIFFERS = "unused-op-differs"
     KERNELS_DIFFER = "kernels-differ"

@@ -33,7 +33,7 @@ class Diagnosis:
     facts: Facts | None = None  # where one rank of two runs shows the origin
 
 
-def diagnose(result: ComparisonResult) -> Diagnosis:
+def diagnose(result: ComparisonResult, *, has_other_trainings: bool = False) -> Diagnosis:
     """Causes that lie between ranks exclude each other, so only one rank's origin is ranked."""
     settings, first = _settings(result), result.first
     if result.place is None:
@@ -51,7 +51,14 @@ def diagnose(result: ComparisonResult) -> Diagnosis:
     else:
         rank, replays = result.rank_diffs[first.rank], result.replay_mismatches
         facts = Facts(
-            rank, first.diff, first.origin, first.place, settings, replays, result.guarantee
+            rank,
+            first.diff,
+            first.origin,
+            first.place,
+            settings,
+            replays,
+            result.guarantee,
+            has_other_trainings,
         )
         return Diagnosis(settings, ranked(facts, all_rules()), facts)
     return Diagnosis(settings, (only,))

@@ -117,6 +117,7 @@ class Facts:
     settings: tuple[SettingDifference, ...]
     replay_mismatches: tuple[ReplayMismatch, ...]
     guarantee: Guarantee
+    has_other_trainings: bool = False  # which a run that is ended early would spoil
     known: dict[object, Any] = field(default_factory=dict)  # the results of `@fact` functions
 
     @property

@@ -1,11 +1,14 @@
 """What a scheduler or launcher tells a process: its job, its rank, and whether it was restarted."""
 
+import fcntl
 import math
 import os
+import re
 import sys
+import tempfile
 import time
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -23,6 +26,7 @@ JOB_VARIABLES = (
     ("TORCHELASTIC_RUN_ID",),
     ("PET_RDZV_ID",),
 )
+LOCK_SECONDS = 5.0
 NO_RENDEZVOUS_ID = "none"  # torchrun's default
 
 # Innermost first: torchrun may run inside mpirun, and mpirun inside a SLURM step.
@@ -44,6 +48,8 @@ class JobContext:
     restarted: float = 0.0  # when it started these workers, if they are not its first
     least_attempt: int = 1
     receipts: Path | None = None  # lists the files of the command that `tracetui record` runs
+    id: str = ""  # of this start of the command, which may train more than once
+    restarts: int = 0  # by torchrun
 
     def wrote(self, file: Path, header: Header) -> bool:
         return header.started >= self.since or file in self.files()
@@ -61,6 +67,47 @@ class JobContext:
             flags = os.O_WRONLY | os.O_APPEND
             with suppress(OSError), open(os.open(self.receipts, flags), "wb") as receipts:
                 receipts.write(os.fsencode(file) + b"\0")
+
+    @contextmanager
+    def in_turn(self, fallback: Path | None) -> Iterator[None]:
+        """Keep the command's other processes waiting, where there is a file that can be locked."""
+        with ExitStack() as stack:
+            if lock := self.receipts or fallback:
+                with suppress(OSError):
+                    descriptor = os.open(lock, os.O_RDONLY)
+                    stack.callback(os.close, descriptor)
+                    _lock(descriptor)
+                    # Closing is not enough if the process has forked meanwhile.
+                    stack.callback(fcntl.flock, descriptor, fcntl.LOCK_UN)
+            yield
+
+
+def _lock(descriptor: int) -> None:
+    deadline = time.monotonic() + LOCK_SECONDS
+    while True:
+        try:
+            return fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            if time.monotonic() > deadline:
+                raise
+            time.sleep(0.005)
+
+
+def receipts_prefix() -> str:
+    """The name of the receipts is the launch's id, and says which process waits for the command."""
+    return f"tracetui-{os.getpid()}-"
+
+
+def is_running(launch_id: str) -> bool:
+    """Whether `tracetui record` still runs this command here, so that it may train again."""
+    found = re.fullmatch(r"(tracetui-([0-9]{1,9})-\w{1,40})/[0-9]+", launch_id)
+    if found is None or not os.path.exists(os.path.join(tempfile.gettempdir(), found[1])):
+        return False
+    try:
+        os.kill(int(found[2]), 0)
+    except OSError as error:
+        return isinstance(error, PermissionError)
+    return True
 
 
 def job_id(environment: Environment, command: Sequence[str] = ()) -> str | None:
@@ -96,7 +143,9 @@ def _is_slurm_task(environment: Environment) -> bool:
     return in_step and "SLURM_PTY_PORT" not in environment
 
 
-def current_job_context(*, id_is_local: bool, receipts: str | None = None) -> JobContext:
+def current_job_context(
+    *, id_is_local: bool, receipts: str | None = None, command_id: str = ""
+) -> JobContext:
     since, restarted = math.inf, 0.0
     restarts = _number(os.environ, "TORCHELASTIC_RESTART_COUNT")
     if restarts is not None:
@@ -105,7 +154,16 @@ def current_job_context(*, id_is_local: bool, receipts: str | None = None) -> Jo
     # Unlike torchrun's count, this one is the same on every node.
     requeues = _number(os.environ, "SLURM_RESTART_COUNT") or 0
     listing = Path(receipts) if receipts else None
-    return JobContext(id_is_local, since, restarted, min(requeues, 10**6) + 1, listing)
+    launch_id = command_id and f"{command_id}/{requeues}"
+    least_attempt, restarts = min(requeues, 10**6) + 1, min(restarts or 0, 10**6)
+    return JobContext(id_is_local, since, restarted, least_attempt, listing, launch_id, restarts)
+
+
+def process_began() -> float | None:
+    """When this process was created, where the system says so."""
+    with suppress(OSError, ValueError, IndexError):
+        return _parent_and_start(os.getpid())[1] if sys.platform == "linux" else None
+    return None
 
 
 def _torchrun_times() -> tuple[float, float] | None:

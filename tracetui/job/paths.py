@@ -2,20 +2,23 @@
 
 import os
 import re
-import stat
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 
+from tracetui.store.encoding.chunks import starts_as_a_trace
 from tracetui.store.reading.reader import RankTrace
 from tracetui.store.writing.writer import TraceWriter
 from tracetui.trace.errors import TraceError, TraceExists, reason
 from tracetui.trace.metadata import Header
 from tracetui.trace.text import clean, fit
 
+from . import joining, replacing
+from .files import RankFile, attempt_path, later_attempts, list_directory, peek_header, rank_path
+from .joining import is_other_job
 from .launchers import JobContext
-from .traces import RankFile, attempt_path, later_attempts, list_directory, peek_header, rank_path
+from .replacing import remove_file
 
 NAMED_JOB = JobContext()
 _DERIVED = re.compile(r"([0-9]+ ranks(?: at port [0-9]+)?)(?:, job ([0-9]{1,9}))?")
@@ -25,15 +28,22 @@ def claim(
     path: Path, header: Header, *, force: bool, launch: JobContext = NAMED_JOB
 ) -> TraceWriter:
     """Create this rank's file for this attempt. Ranks may call it at the same moment."""
+    # Only processes of one node can wait for each other, and a thousand ranks need not.
+    may_race = header.launch is not None and (header.world_size == 1 or header.launch.is_child)
     with _as_trace_error(path, "written"):
         _make_directory(path.parent)
+    with _as_trace_error(path, "written"), launch.in_turn(path.parent if may_race else None):
         # A helper process that runs alone must not replace what the job's ranks write.
         if force and path.is_dir() != (header.world_size > 1):
             force = not launch.files()
         if header.world_size > 1 and _is_from_trial_run(path, launch):
             with suppress(OSError):  # another rank may have put the directory there already
                 path.unlink()
-        if header.world_size == 1:
+        if joined := _id_to_join(path, header.run_id, launch):
+            header, launch = replace(header, run_id=joined), replace(launch, id_is_local=False)
+            if header.world_size > 1 and not path.is_dir():
+                joining.move_into_directory(path, launch)
+        if header.world_size == 1 and not (joined and path.is_dir()):
             header = replace(header, run_id=_inherited_id(path, header.run_id, launch))
             file = _claim_file(path, header.run_id, force)
         else:
@@ -54,7 +64,9 @@ def check_free(
     with _as_trace_error(path, "written"):
         _make_directory(path.parent)
         exists = os.path.lexists(path)  # asked first: another rank may be making the directory
-        if path.is_dir():
+        if _id_to_join(path, run_id, launch):
+            pass
+        elif path.is_dir():
             files, others = list_directory(path)
             if launch.id_is_local and place[1] > 1:
                 run_id = _derived_id(files, *place, launch)
@@ -70,27 +82,23 @@ def check_replaceable(path: Path) -> None:
     """Raise unless --force may replace what is there. That waits for the job's first step."""
     with _as_trace_error(path, "written"):
         _make_directory(path.parent)
-        if path.is_dir():
-            with suppress(FileNotFoundError):
-                _check_only_trace(path, list_directory(path)[1])
-        else:
-            _check_regular(path)
+        replacing.check_only_trace(path)
         _check_writable(path)
+
+
+def is_taken(path: Path, run_id: str | None, place: tuple[int, int], launch: JobContext) -> bool:
+    """Whether this rank would have to replace another job's trace."""
+    try:
+        check_free(path, run_id=run_id, place=place, launch=launch)
+    except TraceExists:
+        return True
+    return False
 
 
 def remove_trace(path: Path) -> None:
     """Remove a file with its attempts, or a directory that holds only rank files."""
     with _as_trace_error(path, "removed"):
-        if not path.is_dir():
-            _remove_file(path)
-            return
-        with suppress(FileNotFoundError):  # another task of the job got there first
-            files, others = list_directory(path)
-            _check_only_trace(path, others)
-            for file in files:
-                file.path.unlink(missing_ok=True)
-            if not path.is_symlink():
-                path.rmdir()
+        (replacing.remove_directory if path.is_dir() else remove_file)(path)
 
 
 @contextmanager
@@ -111,6 +119,8 @@ def _make_directory(directory: Path) -> None:
 def _exists_error(path: Path, what: str | None = None) -> TraceExists:
     if what is None and path.is_symlink() and not path.exists():
         what = f"is a link to {os.readlink(path)}, which is not there"
+    elif what is None and path.is_file() and not starts_as_a_trace(path):
+        return replacing.not_a_trace(path)
     elif what is None:
         what = "holds another job's trace" if peek_header(path) else "already exists"
     return TraceExists(f"{path}: {what}; use --force to replace it, or choose another path")
@@ -118,6 +128,20 @@ def _exists_error(path: Path, what: str | None = None) -> TraceExists:
 
 def _is_run(header: Header | None, run_id: str | None) -> bool:
     return header is not None and run_id is not None and header.run_id == clean(fit(run_id))
+
+
+def _id_to_join(path: Path, run_id: str | None, launch: JobContext) -> str | None:
+    """The run id of what this job has already recorded there, with whatever world size."""
+    if not launch.id:
+        return None
+    if not os.path.lexists(path):
+        joining.await_move(path)
+    if own := joining.own_run_id(path, launch):
+        return own
+    if launch.id_is_local:
+        return None
+    files = [file.path for file in list_directory(path)[0][:1]] if path.is_dir() else [path]
+    return run_id if any(_is_run(peek_header(file), run_id) for file in files) else None
 
 
 def _is_from_trial_run(file: Path, launch: JobContext) -> bool:
@@ -141,27 +165,6 @@ def _check_writable(path: Path) -> None:
         raise TraceError(f"{path}: cannot be written: the directory is read-only")
 
 
-def _check_only_trace(directory: Path, others: list[str]) -> None:
-    if others:
-        raise TraceError(
-            f"{directory}: not replaced, as the directory holds more than a trace ({others[0]})"
-        )
-
-
-def _check_regular(file: Path) -> None:
-    with suppress(FileNotFoundError):
-        if stat.S_IFMT(file.lstat().st_mode) not in (stat.S_IFREG, stat.S_IFLNK, stat.S_IFDIR):
-            raise TraceError(f"{file}: not replaced, as it is not a regular file")
-
-
-def _remove_file(file: Path) -> None:
-    _check_regular(file)
-    for sibling in later_attempts(file).values():
-        if peek_header(sibling) or _is_unwritten(sibling):
-            sibling.unlink(missing_ok=True)
-    file.unlink(missing_ok=True)
-
-
 def _check_directory(
     path: Path, files: list[RankFile], others: list[str], rank: int, run_id: str | None
 ) -> None:
@@ -171,21 +174,24 @@ def _check_directory(
         if run_id is not None and _is_unwritten(file.path):
             continue
         if not _is_run(peek_header(file.path), run_id):
+            if file.path.is_file() and not starts_as_a_trace(file.path):
+                raise replacing.not_a_trace(file.path)
             raise _exists_error(path, "holds another job's trace")
     if others and not files:
-        raise _exists_error(path, "is a directory that is not empty")
+        raise replacing.not_a_trace(path)
 
 
 def _claim_file(path: Path, run_id: str, force: bool) -> Path:
     if path.is_dir():
         if os.listdir(path) and not force:
-            raise _exists_error(path, "is a directory that is not empty")
+            is_trace = list_directory(path)[0]
+            raise _exists_error(path, "holds a trace") if is_trace else replacing.not_a_trace(path)
         remove_trace(path)
         path.unlink(missing_ok=True)  # a link to the directory
     elif _is_run(peek_header(path), run_id):
         return attempt_path(path, max(later_attempts(path), default=1) + 1)
     elif force:
-        _remove_file(path)
+        remove_file(path)
     elif os.path.lexists(path):
         raise _exists_error(path)
     return path
@@ -196,24 +202,27 @@ def _claim_rank(path: Path, header: Header, force: bool, launch: JobContext) -> 
         if not force:
             raise _exists_error(path)
         try:
-            _remove_file(path)
+            remove_file(path)
         except (OSError, TraceError):
             if not path.is_dir():  # else another rank has just put the directory there
                 raise
     _make_directory(path)
     files, others = list_directory(path)
+    if force and others and not files:
+        replacing.check_only_trace(path)
     if launch.id_is_local:
         header = replace(header, run_id=_derived_id(files, header.rank, header.world_size, launch))
     if force:
         own = [file for file in files if file.rank == header.rank]
         surplus = [file for file in files if header.rank == 0 and file.rank >= header.world_size]
-        for file in own + surplus:
-            if not _is_run(peek_header(file.path), header.run_id):
-                file.path.unlink(missing_ok=True)
-                files.remove(file)
+        old = {f for f in own + surplus if not _is_run(peek_header(f.path), header.run_id)}
+        for file in old | set(replacing.markers_among(files)):
+            replacing.remove_rank_file(file.path)
+            files.remove(file)
     else:
         _check_directory(path, files, others, header.rank, header.run_id)
-    attempt = max(_next_attempt(files, header, launch), launch.least_attempt)
+    attempt = joining.attempt_of_peers(files, header) or _next_attempt(files, header, launch)
+    attempt = max(attempt, launch.least_attempt)
     return attempt_path(rank_path(path, header.rank), attempt), header
 
 
@@ -226,7 +235,7 @@ def _next_attempt(files: list[RankFile], header: Header, launch: JobContext) -> 
         if theirs and _is_run(theirs, header.run_id):
             # This rank may have died in that attempt before it wrote anything.
             is_over = theirs.world_size != header.world_size or theirs.started < launch.restarted
-            return attempt + is_over
+            return attempt + (is_over or header.world_size == 1 or is_other_job(header, theirs))
     return own + 1
 
 

@@ -7,36 +7,28 @@ import re
 import shlex
 from collections.abc import Sequence
 
+from .secret_names import Secrecy, is_plural, secrecy
+
 MASK = "***"
 
-_WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
-_ALWAYS_SECRET = re.compile(r"secret|passw(or)?d|passphrase|credential|apikey|authorization")
-# These are also ordinary words in ML, so they count only at the end of a name.
-_SECRET_ENDING = re.compile(
-    r"\w*token|(access|auth|private|license|wandb|ssh)?keys?|pass|pwd?|auth|bearer|cookies?|creds"
-    r"|sig|signature|dsn|webhook|pat|sas|jwt|login"
-)
-_TRAILING = frozenset({"id", "value", "string", "str", "url", "ro", "rw", "read", "write"})
-_GRANTS = frozenset({"access", "api", "auth", "bearer", "hf", "hub", "refresh"})
-_LOCATIONS = frozenset({"file", "path", "dir", "name"})
-_ML_WORDS = frozenset(
-    {"pad", "eos", "bos", "unk", "mask", "cls", "sep", "start", "stop", "end", "next", "per"}
-    | {"max", "min", "num", "image", "text", "label", "input", "target", "sort", "metric"}
-    | {"forward", "backward", "placeholder", "json"}
-)
 _OVERRIDE_FLAGS = frozenset({"--set", "--opt", "--opts", "--option", "--override", "--param"})
 _PLAIN = re.compile(r"|true|false|none|null|yes|no|[01]", re.IGNORECASE)
+_QUANTITY = re.compile(r"[-+]?\d{0,7}(\.\d*)?(e[-+]?\d+)?[kmb]?", re.IGNORECASE)
 # Digests and job ids look as random as keys do.
 _PUBLIC_NAME = re.compile(r"(commit|revision|sha\d*|md5|checksum|(run|job|rdzv).id)$", re.I)
 _DIGEST = re.compile(r"[0-9a-f-]+")
 
 _NAME = r"(?<![\w.-])[\w.-]{1,200}"
 _VALUE = r"""(?:\\"[^"]*"|"(?:\\.|[^"\\])*"|'[^']*'|\\.|[^\s&;|"'])+|["'].*"""
+_LIST = r"""\[(?:"[^"]*"|'[^']*'|[^\]"'])*\]"""
 _NAMED = re.compile(rf"""({_NAME})(\\?["']?[ \t]*[=:][ \t]*|[ \t]+)(?=\S)""")
-_NAMED_VALUE = re.compile(rf"(?:(?:Bearer|Basic|Token) +)?(?:{_VALUE})", re.I | re.S)
+_NAMED_VALUE = re.compile(rf"(?:(?:Bearer|Basic|Token) +)?(?:{_LIST}|{_VALUE})", re.I | re.S)
+_NEXT_VALUE = re.compile(rf"(?:[ \t]|\\\n)+({_VALUE})", re.S)
 _ASSIGNMENT = re.compile(r"([+~]*[\w.-]+)=(.*)", re.S)
 _FLAG = re.compile(r"--[A-Za-z][\w.-]*(=.*)?|-[A-Za-z]", re.S)
 _FILE = re.compile(r"\.(py|sh|ya?ml|json|toml|txt)$")
+_NO_VALUE = re.compile(r"--|\d?[<>].*|[#)].*|\.{0,2}/.*|python[\d.]*", re.S)
+_SUBCOMMAND = re.compile(r"[a-z]{1,8}")
 _SHELL_SCRIPT = re.compile(r"-[a-z]*c|--wrap")
 _LITERAL = re.compile(
     rb"""((?:token|key|secret|passw(?:or)?d|passphrase|pwd)["']?[ \t]*[=:][ \t]*)"""
@@ -74,24 +66,21 @@ _NUMBER = re.compile(r"\d+")
 _HUB_REVISION = "snapshots/"
 
 
-@functools.lru_cache(maxsize=4096)
 def is_secret_name(name: str) -> bool:
-    words = [word.lower() for word in _WORD.findall(name)]
-    if not words or words[-1] in _LOCATIONS or name == "PWD":
+    return secrecy(name) is not Secrecy.PUBLIC
+
+
+def is_secret(name: str, value: str) -> bool:
+    """Whether the name marks this value as a secret."""
+    level = secrecy(name)
+    if level is Secrecy.PUBLIC or _PLAIN.fullmatch(value):
         return False
-    if _ALWAYS_SECRET.search("".join(words)):
-        return True
-    while len(words) > 1 and words[-1] in _TRAILING:
-        words.pop()
-    if words[-1] == "tokens":  # nearly always a count
-        return len(words) > 1 and words[-2] in _GRANTS
-    is_ml_term = len(words) > 1 and words[-2] in _ML_WORDS
-    return not is_ml_term and _SECRET_ENDING.fullmatch(words[-1]) is not None
+    return level is Secrecy.SECRET or not _QUANTITY.fullmatch(value)
 
 
 def mask_setting(name: str, value: str) -> str:
     """The value of a variable, flag or hyperparameter, as it may be shown."""
-    if is_secret_name(name) and not _PLAIN.fullmatch(value):
+    if is_secret(name, value):
         return MASK
     if _PUBLIC_NAME.search(name) and _DIGEST.fullmatch(value):
         return _mask_known(value)
@@ -106,7 +95,11 @@ def mask_value(name: str, value: object, depth: int = 4) -> object:
         return {key: mask_value(str(key), each, depth - 1) for key, each in value.items()}
     if depth and isinstance(value, list | tuple):
         return [mask_value(name, each, depth - 1) for each in value]
-    return MASK if type(value) in (int, bytes) and is_secret_name(name) else value
+    return MASK if type(value) in (int, bytes) and _is_secret_data(name, value) else value
+
+
+def _is_secret_data(name: str, value: object) -> bool:
+    return secrecy(name) is Secrecy.SECRET or (isinstance(value, bytes) and is_secret_name(name))
 
 
 _mask_cached = functools.lru_cache(maxsize=4096)(mask_setting)  # they recur at every step
@@ -123,12 +116,18 @@ def mask_text(text: str) -> str:
 
 def mask_command(arguments: Sequence[str]) -> str:
     """The command as a shell would take it."""
-    masked = []
+    masked: list[str] = []
+    listing = ""  # the flag whose values are being masked
     words = zip(["", "", *arguments], ["", *arguments], arguments, strict=False)
     for flag, before, argument in words:
         assignment = _ASSIGNMENT.fullmatch(argument)
         is_named = _takes_value(before) or (flag in _OVERRIDE_FLAGS and before.isalpha())
         name = before if is_named and not _FLAG.fullmatch(argument) else ""
+        if listing and _is_further_value(listing, argument):
+            masked.append(MASK)
+            continue
+        given = (assignment[1], assignment[2]) if assignment and not name else (name, argument)
+        listing = given[0] if given[0].startswith("-") and is_secret(*given) else ""
         if name in ("-u", "--user") and ":" in argument:
             masked.append(MASK)
         elif is_secret_name(name) or not assignment or mask_text(assignment[1]) != assignment[1]:
@@ -149,8 +148,20 @@ def _takes_value(word: str) -> bool:
     """A flag, or a name in a `NAME value` list of overrides."""
     if not re.fullmatch(r"[\w.-]+", word):
         return False
-    is_override = is_secret_name(word) and (word.isupper() or "." in word or "_" in word)
+    # A token itself may read as a name, as `github_pat_11A...` does.
+    is_name = secrecy(word) is Secrecy.SECRET or (is_secret_name(word) and not _NUMBER.search(word))
+    is_override = is_name and (word.isupper() or "." in word or "_" in word)
     return word.startswith("-") or word == "login" or (is_override and not _FILE.search(word))
+
+
+def _is_further_value(flag: str, word: str) -> bool:
+    """Whether a word after a secret flag's value is another, and not the rest of the command."""
+    assignment = _ASSIGNMENT.fullmatch(word)
+    if assignment and assignment[2].strip("="):  # base64 ends with `=`
+        return False
+    if _FLAG.fullmatch(word) or _NO_VALUE.fullmatch(word) or _FILE.search(word):
+        return False
+    return is_plural(flag) or not _SUBCOMMAND.fullmatch(word)
 
 
 def _mask_known(text: str) -> str:
@@ -158,7 +169,7 @@ def _mask_known(text: str) -> str:
     found = [
         value
         for name, value in os.environ.copy().items()
-        if len(value) >= _SHORTEST_KNOWN and value in text and is_secret_name(name)
+        if len(value) >= _SHORTEST_KNOWN and value in text and is_secret(name, value)
     ]
     for value in sorted(found, key=len, reverse=True):
         if not os.path.exists(value):
@@ -173,9 +184,15 @@ def _mask_named(text: str) -> str:
         if named.start() < done or not is_secret_name(name) or (spaced and not _takes_value(name)):
             continue
         value = _NAMED_VALUE.match(text, named.end())
-        if value and not _PLAIN.fullmatch(value[0]) and not _FLAG.fullmatch(value[0]):
-            pieces += [text[done : value.start()], MASK]
-            done = value.end()
+        if not value or not is_secret(name, value[0].rstrip(",}")) or _FLAG.fullmatch(value[0]):
+            continue
+        pieces += [text[done : value.start()], MASK]
+        done = value.end()
+        while name.startswith("-") and (more := _NEXT_VALUE.match(text, done)):
+            if not _is_further_value(name, more[1]):
+                break
+            pieces += [text[done : more.start(1)], MASK]
+            done = more.end()
     return "".join([*pieces, text[done:]])
 
 

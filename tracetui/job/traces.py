@@ -1,74 +1,27 @@
-"""Finds and opens a trace: a file or a directory of ranks, one attempt of it, or a golden one."""
+"""Finds and opens a trace: a file or a directory of ranks, its trainings, or one attempt."""
 
 import os
-import re
-from contextlib import suppress
-from dataclasses import dataclass, field
+from collections.abc import Collection
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import NamedTuple
 
-from tracetui.store.encoding.chunks import open_source
-from tracetui.store.encoding.notes import read_header
 from tracetui.store.progress import Progress, share, silent
 from tracetui.store.reading.reader import RankTrace
 from tracetui.trace.errors import HeaderMissing, TraceError, reason
 from tracetui.trace.metadata import Header
 
-_ATTEMPT = re.compile(r"(.+)@([0-9]{1,9})", re.DOTALL)
-_RANK_FILE = re.compile(r"rank-([0-9]{5}|[1-9][0-9]{5,8})\.trace(?:@([2-9]|[1-9][0-9]{1,8}))?")
-
-
-class RankFile(NamedTuple):
-    rank: int
-    attempt: int
-    path: Path
-
-
-def attempt_path(path: Path, attempt: int) -> Path:
-    return path if attempt == 1 else path.with_name(f"{path.name}@{attempt}")
-
-
-def rank_path(directory: Path, rank: int) -> Path:
-    return directory / f"rank-{rank:05}.trace"
-
-
-def split_attempt(path: Path) -> tuple[Path, int] | None:
-    match = _ATTEMPT.fullmatch(path.name)
-    return (path.parent / match[1], int(match[2])) if match else None
-
-
-def later_attempts(file: Path) -> dict[int, Path]:
-    """The files that are named as attempts of this one, whatever they hold."""
-    try:
-        names = [name for name in os.listdir(file.parent) if name.startswith(f"{file.name}@")]
-    except OSError:  # a directory can let its files be opened and still refuse to be listed
-        return {}
-    numbers = [split[1] for name in names if (split := split_attempt(Path(name)))]
-    paths = {number: attempt_path(file, number) for number in sorted(numbers) if number > 1}
-    return {number: path for number, path in paths.items() if path.name in names}
-
-
-def list_directory(directory: Path) -> tuple[list[RankFile], list[str]]:
-    """Its rank files in order, and the names of all else in it."""
-    files, others = [], []
-    for name in os.listdir(directory):
-        if match := _RANK_FILE.fullmatch(name):
-            files.append(RankFile(int(match[1]), int(match[2] or 1), directory / name))
-        else:
-            others.append(name)
-    return sorted(files), sorted(others)
-
-
-def header_of(file: Path) -> Header:
-    with open_source(file, str(file)) as source:
-        return read_header(source, str(file))
-
-
-def peek_header(file: Path) -> Header | None:
-    try:
-        return header_of(file)
-    except TraceError:
-        return None
+from .archives import describe_archive
+from .files import (
+    RankFile,
+    header_of,
+    is_marker,
+    later_attempts,
+    list_directory,
+    peek_header,
+    split_attempt,
+)
+from .masked import MaskedRankTrace
+from .trainings import broke_off, is_idle, trainings_among
 
 
 @dataclass
@@ -79,6 +32,14 @@ class Trace:
     attempt: int = 1
     attempts: int = 1
     damage: list[str] = field(default_factory=list)  # files that could not be used
+    # All of them, if the command trained more than once. The fields above are then the last's.
+    trainings: tuple["Trace", ...] = ()
+    # Of the first release, whose files do not say whether they are restarts or further trainings.
+    finished_attempts: tuple["Trace", ...] = ()
+
+    @property
+    def each_training(self) -> tuple["Trace", ...]:
+        return self.trainings or (self,)
 
     @property
     def first_rank(self) -> RankTrace:
@@ -90,27 +51,48 @@ class _Opener:
     progress: Progress
     live: bool
     known: dict[Path, RankTrace] = field(default_factory=dict)
+    only: Collection[Path] | None = None  # the files of a directory that are wanted
+    headers: dict[Path, Header] = field(default_factory=dict)  # all that were read
 
     def header(self, file: Path) -> Header:
-        earlier = self.known.get(file.absolute()) if self.known else None
-        return earlier.header if earlier and earlier.is_current() else header_of(file)
+        if file not in self.headers:
+            earlier = self.known.get(file.absolute()) if self.known else None
+            is_known = earlier is not None and earlier.is_current()
+            self.headers[file] = earlier.header if earlier and is_known else _header(file)
+        return self.headers[file]
 
     def rank(self, file: Path, progress: Progress) -> RankTrace:
         earlier = self.known.get(file.absolute())
         if earlier and earlier.is_current():
             return earlier
-        return RankTrace(file, progress, live=self.live, earlier=earlier)
+        return MaskedRankTrace(file, progress, live=self.live, earlier=earlier)
 
     def is_damage(self, error: TraceError) -> bool:
         return not (self.live and isinstance(error, HeaderMissing))
 
 
-def open_trace(path: str | Path, progress: Progress | None = None, *, live: bool = False) -> Trace:
-    """Open the latest attempt, or the one that `TRACE@N` names.
+def _header(file: Path) -> Header:
+    try:
+        return header_of(file)
+    except TraceError:
+        if archive := describe_archive(file):
+            raise TraceError(f"{file}: {archive}") from None
+        raise
 
-    With `live` the run may still go on, so what is only half written is not damage.
+
+def open_trace(
+    path: str | Path,
+    progress: Progress | None = None,
+    *,
+    live: bool = False,
+    only: Collection[Path] | None = None,
+) -> Trace:
+    """Open the latest attempt of each training, or the one recording that `TRACE@N` names.
+
+    With `live` the run may still go on, so what is only half written is not damage. Of a
+    directory, `only` names the files to look at.
     """
-    return _open(str(path), _Opener(progress or silent, live))
+    return _open(os.path.expanduser(path), _Opener(progress or silent, live, only=only))
 
 
 def refresh(trace: Trace, progress: Progress | None = None) -> Trace | None:
@@ -119,7 +101,8 @@ def refresh(trace: Trace, progress: Progress | None = None) -> Trace | None:
     `trace` stays as it is, and ranks that did not change are the same objects in both. A restart
     gives its new attempt, and `--force` the new job. Raises TraceError if the trace is gone.
     """
-    known = {rank.file: rank for rank in trace.ranks.values()}
+    recordings = (*trace.finished_attempts, *trace.each_training)
+    known = {rank.file: rank for each in recordings for rank in each.ranks.values()}
     try:
         fresh = _open(trace.path, _Opener(progress or silent, True, known))
     except HeaderMissing:
@@ -132,14 +115,57 @@ def _open(typed: str, opener: _Opener) -> Trace:
         raise TraceError(f"{typed!r}: not a path")
     try:
         base, attempt = _locate(Path(typed))
-        if base.is_dir():
-            return _open_directory(typed, base, attempt, opener)
         if not os.path.lexists(base):
             os.stat(base)  # says why: missing, or in a directory that we may not read
-        return _open_file(typed, base, attempt, opener)
+        trace = _open_attempt(typed, base, attempt, opener)
+        if is_marker(trace.first_rank.header):
+            return _as_replaced(trace, opener)
+        return _with_trainings(trace, base, opener) if attempt is None else trace
     except OSError as error:
         failed = "" if isinstance(error, FileNotFoundError) else "cannot be read: "
         raise TraceError(f"{typed}: {failed}{reason(error)}") from error
+
+
+def _open_attempt(typed: str, base: Path, attempt: int | None, opener: _Opener) -> Trace:
+    return (_open_directory if base.is_dir() else _open_file)(typed, base, attempt, opener)
+
+
+def _as_replaced(trace: Trace, opener: _Opener) -> Trace:
+    sentence = (
+        f"{trace.path}: the run that replaces it under --force has written no step; "
+        f"delete {trace.first_rank.file.name} to read the earlier run again"
+    )
+    if opener.live:
+        raise HeaderMissing(sentence)
+    return replace(trace, damage=[f"{sentence}.", *trace.damage])
+
+
+def _with_trainings(latest: Trace, base: Path, opener: _Opener) -> Trace:
+    """Add what else the same start of the command recorded."""
+    if latest.attempts == 1:
+        return latest
+    ours = latest.first_rank.header
+    ids = {each.header.launch and each.header.launch.id for each in latest.ranks.values()}
+    numbers = {
+        split[1] if file != base and (split := split_attempt(file)) else 1
+        for file, header in opener.headers.items()
+        if header.run_id == ours.run_id and (header.launch and header.launch.id) in ids
+    }
+    name, recordings, damage = latest.path.rstrip(os.sep), [], list(latest.damage)
+    for number in range(min(numbers), latest.attempt):
+        try:
+            recordings.append(_open_attempt(f"{name}@{number}", base, number, opener))
+        except TraceError as error:
+            damage += [f"{error}."] if ours.launch and opener.is_damage(error) else []
+    if ours.launch is None:
+        finished = (each for each in recordings if not (broke_off(each) or is_idle(each)))
+        return replace(latest, finished_attempts=tuple(finished))
+    recordings.append(replace(latest, path=f"{name}@{latest.attempt}", damage=[]))
+    trainings = trainings_among(recordings)
+    if latest.attempts == len(trainings) + sum(map(is_idle, recordings)):  # nothing was restarted
+        trainings = [replace(each, attempts=1) for each in trainings]
+    last = trainings[-1] = replace(trainings[-1], damage=damage + trainings[-1].damage)
+    return replace(last, path=latest.path, trainings=tuple(trainings) if trainings[1:] else ())
 
 
 def _locate(path: Path) -> tuple[Path, int | None]:
@@ -154,7 +180,8 @@ def _locate(path: Path) -> tuple[Path, int | None]:
 
 def _is_attempt_of(first: Header, later: Header) -> bool:
     # An older sibling was left behind when the first attempt was deleted and recorded anew.
-    return later.run_id == first.run_id and later.started >= first.started
+    is_one_command = first.launch and later.launch and first.launch.id == later.launch.id
+    return later.run_id == first.run_id and bool(is_one_command or later.started >= first.started)
 
 
 def _choose(typed: str, attempts: set[int], wanted: int | None) -> int:
@@ -169,7 +196,7 @@ def _open_file(typed: str, file: Path, wanted: int | None, opener: _Opener) -> T
     files, unreadable = {1: file}, {}
     for number, sibling in later_attempts(file).items():
         try:
-            if _is_attempt_of(first, header_of(sibling)):
+            if _is_attempt_of(first, opener.header(sibling)):
                 files[number] = sibling
         except TraceError as error:
             if opener.is_damage(error):
@@ -182,8 +209,12 @@ def _open_file(typed: str, file: Path, wanted: int | None, opener: _Opener) -> T
 
 
 def _open_directory(typed: str, directory: Path, wanted: int | None, opener: _Opener) -> Trace:
-    files, _ = list_directory(directory)
+    files, others = list_directory(directory)
+    files = [file for file in files if opener.only is None or file.path in opener.only]
     if not files:
+        packed = next((directory / name for name in others if name.startswith("rank-")), None)
+        if packed and (archive := describe_archive(packed)):
+            raise TraceError(f"{packed}: {archive}")
         raise HeaderMissing(f"{typed}: not a trace: the directory holds no rank-NNNNN.trace file")
     headers: dict[RankFile, Header] = {}
     problems: dict[RankFile, TraceError] = {}
@@ -226,45 +257,3 @@ def _open_directory(typed: str, directory: Path, wanted: int | None, opener: _Op
         raise damage[0]
     sentences = [f"{problem}." for problem in damage if opener.is_damage(problem)]
     return Trace(typed, ranks, world_size, attempt, max(attempts), sentences)
-
-
-def check_golden(golden: str | Path, output: str | Path) -> None:
-    """Raise unless it can be used. Call this before `output` is claimed, which may replace it."""
-    named = Path(golden)
-    attempt = split_attempt(named)
-    written = Path(os.path.realpath(output))
-    for path in (named, attempt[0]) if attempt else (named,):
-        read = Path(os.path.realpath(path))
-        if read.is_relative_to(written) or written.is_relative_to(read):
-            raise TraceError(
-                f"{golden}: the trace to compare with cannot also be the output, "
-                "nor lie inside or around it; record to another path"
-            )
-    try:
-        sample = _open_rank_alone(named, 0)
-        is_usable = sample is not None and _has_a_step(sample)
-        sample = sample or next(iter(open_trace(golden).ranks.values()))
-        is_usable = is_usable or any(map(_has_a_step, open_trace(golden).ranks.values()))
-    except TraceError as error:
-        raise TraceError(f"cannot compare with {error}") from error
-    if sample.header.jitter is not None:
-        raise TraceError(f"cannot compare with {golden}: --jitter changed the bits of its run")
-    if not is_usable:
-        raise TraceError(f"cannot compare with {golden}: it holds no complete step")
-
-
-def golden_rank(golden: Path, rank: int) -> RankTrace | None:
-    return _open_rank_alone(golden, rank) or open_trace(golden).ranks.get(rank)
-
-
-def _open_rank_alone(directory: Path, rank: int) -> RankTrace | None:
-    """A thousand ranks must not each open a thousand files. None if there are later attempts."""
-    with suppress(OSError, TraceError):
-        if all(file.attempt == 1 for file in list_directory(directory)[0]):
-            found = RankTrace(rank_path(directory, rank))
-            return found if found.header.rank == rank else None
-    return None
-
-
-def _has_a_step(rank: RankTrace) -> bool:
-    return bool(rank.index["complete"].any())

@@ -7,6 +7,7 @@ from functools import cache, partial
 from tracetui.comparison.engine import compare_traces, one_sided_step, stretches
 from tracetui.comparison.result import Status, Stretch
 from tracetui.comparison.step.judgement import StepDiff
+from tracetui.comparison.trainings import compare_trainings
 from tracetui.diagnose.diagnosis import diagnose
 from tracetui.job.traces import Trace
 from tracetui.store.progress import Progress, silent
@@ -19,6 +20,7 @@ from .causes import cause_of
 from .step_tree import diff_tree, step_tree
 from .summary import Node, NodeKind
 from .verdict.summary import summarise
+from .verdict.trainings import with_trainings
 
 
 class Comparison:
@@ -35,14 +37,22 @@ class Comparison:
         guarantee: Guarantee | None = None,
         progress: Progress = silent,
     ) -> None:
-        self.result = compare_traces(
-            a, b, steps=steps, ignore=ignore, verify=verify, guarantee=guarantee, progress=progress
+        compare = partial(
+            compare_traces,
+            steps=steps,
+            ignore=ignore,
+            verify=verify,
+            guarantee=guarantee,
+            progress=progress,
         )
-        diagnosis = diagnose(self.result)
+        whole = compare_trainings(a, b, compare)
+        self.result = whole.result
+        diagnosis = diagnose(self.result, has_other_trainings=bool(whole.trainings))
         flags = ["--steps", format_window(steps)] if steps else []
         flags += [word for glob in ignore for word in ("--ignore", glob)]
         cause = cause_of(diagnosis)
-        self.summary = summarise(self.result, cause, diagnosis.settings, shlex.join(flags))
+        summary = summarise(self.result, cause, diagnosis.settings, shlex.join(flags))
+        self.summary = with_trainings(summary, whole)
         self.ranks = self.result.ranks
         self.stretches: Callable[[int], tuple[Stretch, ...]]  # of a rank
         self.stretches = cache(partial(stretches, self.result))

@@ -90,6 +90,19 @@ class RankRow:
 
 
 @dataclass(frozen=True)
+class TrainingRow:
+    """One of the trainings of a command that has several."""
+
+    number: int
+    program: str
+    a: str | None  # the name that opens it alone; None if that run lacks it
+    b: str | None
+    verdict: Verdict | None  # None if it was not compared
+    steps: int
+    step: int | None  # where it diverges
+
+
+@dataclass(frozen=True)
 class CoverageSummary(Coverage):
     description: str = ""  # the steps, ranks and levels in a sentence
     tensors_description: str = ""  # the weights and outputs, and what was not compared
@@ -128,6 +141,8 @@ class ComparisonSummary:
     note_details: tuple[Message, ...] = ()
     waived_details: tuple[Message, ...] = ()
     problem_in_headline: str = ""  # the one of `problems` that the headline quotes whole
+    trainings: tuple[TrainingRow, ...] = ()  # if a command trained more than once
+    training: int | None = None  # the one of them that `first` and `compared` are about
 
     def with_notes(self, messages: Sequence[Message]) -> "ComparisonSummary":
         """With these before its own notes."""

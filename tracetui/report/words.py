@@ -10,6 +10,7 @@ from tracetui.comparison.step.judgement import StepDiff, full_name
 from tracetui.comparison.step.origin import Origin
 from tracetui.comparison.step.place import tensor_name
 from tracetui.comparison.tensors import tensor_difference
+from tracetui.job.masked import shown_text
 from tracetui.store.reading.reader import RankTrace
 from tracetui.trace.digest import recover
 from tracetui.trace.metadata import Ending, EndKind, TensorKey
@@ -110,7 +111,7 @@ def shown(value: Value | None) -> str:
         return "not read"
     if slot.role is Role.VALUE and slot.dtype != ValueType.HASH:
         number = number_in(slot, digest)
-        return slot.text if number is None else str(number)
+        return shown_text(value.event.record, slot) if number is None else str(number)
     number = recover(digest, slot.dtype, slot.shape) if slot.role is not Role.VALUE else None
     # Two NaNs can differ, and would read the same.
     if number is None or number != number:

@@ -130,7 +130,7 @@ class RecordingOptions:
             values |= {"sketch": True, "jitter_seed": values.get("jitter_seed", named)}
         if "run_id" not in values:
             values |= {"run_id": job_id or "", "id_is_local": job_id is None}
-        options = cls(Path(path).absolute(), **values)
+        options = cls(_absolute(path), **values)
         options._refuse_conflicts()
         return options
 
@@ -198,6 +198,10 @@ def flag_of(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
+def _absolute(path: str | os.PathLike[str]) -> Path:
+    return Path(os.path.expanduser(path)).absolute()
+
+
 def _check_level(name: str, given: str) -> Level:
     if given not in LEVELS:
         raise ValueError(f"level must be 'step', 'layer' or 'kernel', not {given!r}")
@@ -236,7 +240,7 @@ _CHECKS: dict[OptionType, Callable[[str, Any], object]] = {
     OptionType.STEP_NUMBER: partial(_check_count, least=0),
     OptionType.STEP_COUNT: partial(_check_count, least=1),
     OptionType.SEED: partial(_check_count, least=0),
-    OptionType.TRACE: lambda _, given: Path(given).absolute(),
+    OptionType.TRACE: lambda _, given: _absolute(given),
     OptionType.GUARANTEE: lambda _, given: checked_guarantee(given),
     OptionType.RUN_ID: _check_run_id,
 }

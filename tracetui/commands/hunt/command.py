@@ -20,7 +20,7 @@ from tracetui.trace.text import clean
 
 from ..console import STANDARD_OUTPUT, CommandError, Exit, emit, say
 from ..launch import check_launchable
-from ..parsing import Parser, add_guarantee, at_least, nonempty
+from ..parsing import Parser, add_guarantee, at_least, path_name
 from .process import Interrupted, interruptible, show_tail
 from .runs import (
     COMMANDS_FILE,
@@ -59,14 +59,14 @@ def parse(arguments: Sequence[str]) -> HuntRequest:
     parser = Parser("tracetui hunt", USAGE, DESCRIPTION, EPILOG)
     add = parser.add_argument
     folder = "a new folder for the traces and logs (default: hunt-1, hunt-2, ...)"
-    add("-o", "--output", metavar="DIR", type=nonempty, help=folder)
+    add("-o", "--output", metavar="DIR", type=path_name, help=folder)
     add("--max-steps", metavar="N", type=at_least(1), help="end each run after N steps")
     versus = "what side B runs: a resume, or another branch"
     add("--versus", metavar='"COMMAND"', type=_shell_command, help=versus)
     add_guarantee(parser, "which runs are meant to match (default: rerun, or resume if B resumes)")
     add("--plan", action="store_true", help="print the commands, and run nothing")
     write = "also write the summary to this new file; the suffix gives the format"
-    add("--export", metavar="FILE", type=nonempty, help=write)
+    add("--export", metavar="FILE", type=path_name, help=write)
 
     options, command = parser.parse_before_command(arguments, "-- python train.py")
     if not command or not command[0]:

@@ -68,9 +68,15 @@ class HuntRun:
         return self.path.with_suffix(".log")
 
     @property
+    def trainings(self) -> tuple[Trace, ...]:
+        return self.trace.each_training if self.trace else ()
+
+    @property
     def steps(self) -> int:
-        ranks = self.trace.ranks.values() if self.trace else ()
-        return max((int(rank.index["complete"].sum()) for rank in ranks), default=0)
+        return sum(
+            max(int(rank.index["complete"].sum()) for rank in training.ranks.values())
+            for training in self.trainings
+        )
 
     @property
     def has_failed(self) -> bool:
@@ -79,7 +85,7 @@ class HuntRun:
     @property
     def first_rank(self) -> RankTrace | None:
         """None if it holds no step."""
-        rank = self.trace.first_rank if self.trace else None
+        rank = self.trainings[0].first_rank if self.trace else None
         return rank if rank is not None and len(rank.index) else None
 
     @property
@@ -92,7 +98,7 @@ class HuntRun:
         )
 
     def ended_by(self, kind: EndKind) -> bool:
-        ranks = self.trace.ranks.values() if self.trace else ()
+        ranks = (rank for training in self.trainings for rank in training.ranks.values())
         return any(rank.ending is not None and rank.ending.kind is kind for rank in ranks)
 
     def step_seconds(self) -> list[float]:
@@ -184,6 +190,8 @@ class PairRunner:
         stop_early: bool = True,
     ) -> RunPair:
         """At kernel level, with replay, inside `window`; at layer level if there is none."""
+        if any(run.trainings[1:] for run in self._runs):
+            until = None  # a later training may start from what an earlier one ends with
 
         def record(side: str, offset: int, against: HuntRun | None) -> HuntRun:
             limits = [self.request.max_steps, None if until is None else max(until - offset, 1)]
@@ -263,7 +271,8 @@ def _open(path: Path) -> Trace | None:
         trace = open_trace(path)
     except TraceError:
         return None
-    return trace if any(len(rank.index) for rank in trace.ranks.values()) else None
+    ranks = (rank for training in trace.each_training for rank in training.ranks.values())
+    return trace if any(len(rank.index) for rank in ranks) else None
 
 
 def _evidence_of_resume(run: HuntRun, earlier: Sequence[HuntRun]) -> str | None:

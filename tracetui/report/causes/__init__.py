@@ -148,7 +148,8 @@ def closer_look(facts: Facts, since: int | None = None, *, replay: bool = False)
 def _record_line(facts: Facts, side: History, name: str, window: str, shift: int) -> str:
     first = side.first + shift
     flags = [window, f"--first-step {first}"] if first else [window]
-    flags.append(f"--max-steps {facts.step + 1 - side.first}")
+    if not facts.has_other_trainings:
+        flags.append(f"--max-steps {facts.step + 1 - side.first}")
     if side.trace.header.world_size > 1 and facts.place.rank is not None:
         flags.append(f"--ranks {facts.place.rank}")
     # Variables in which the runs differ are no part of the command, and may be the cause.

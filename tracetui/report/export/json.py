@@ -43,6 +43,10 @@ def json_summary(summary: ComparisonSummary) -> JsonObject:
         "ranks": [_fields(row, "ranks role hosts text") for row in summary.ranks],
         "spread": summary.spread or None,
         "compared": _fields(summary.compared, "steps ranks level first_step last_step offset"),
+        "training": summary.training,
+        "trainings": [
+            _fields(row, "number program a b verdict steps step") for row in summary.trainings
+        ],
         "coverage": _coverage(summary.compared.tensors),
         **_fields(summary, "problems notes waived problem_details note_details waived_details"),
     }

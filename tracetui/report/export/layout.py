@@ -11,6 +11,7 @@ from ..summary import ComparisonSummary, Node
 from . import sections, tree, wording
 from .figures import ShownRank, layer_map, rank_map, timelines
 from .model import Block, CodeBlock, Document, Phrase, Section, paragraph
+from .trainings import trainings
 from .values import measured
 
 _PAGE_KERNELS = 12  # of one op: a page stays small, however large the traces
@@ -74,6 +75,7 @@ def _blocks(
     if summary.cause:
         yield sections.cause(summary.cause, wording.paths(summary))
     yield sections.unstable(summary, most_kernels)
+    yield trainings(summary)
     yield sections.ranks(summary, *(rank_map(drawn.comparison) if drawn else ()))
 
     lag = rank.losses.lag() if rank and summary.first else None

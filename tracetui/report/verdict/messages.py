@@ -36,6 +36,7 @@ _PROBLEMS = {
     Code.PERTURBED: "{run} may be perturbed by the recording: {detail}",
     Code.COLLECTIVE_MISMATCH: "collectives do not match up in {side}, first at step {step}",
     Code.WORLD_SIZES_DIFFER: "A ran on {a:rank} and B on {b}",
+    Code.TRAININGS_DIFFER: "A holds {a:training} and B {b}",
     Code.NO_STEPS: "{run} {holds} no step{inside_window}",
     Code.NO_SHARED_STEPS: "no step is in both: {run_a} holds {a}, and {run_b} {b}",
     Code.LAST_STEPS_DIFFER: "{run_a} ends at step {a} and {run_b} at step {b}",
@@ -65,6 +66,7 @@ _ELABORATIONS = {
     Code.RECORDING_FAILED: ": {detail}",
     Code.COLLECTIVE_MISMATCH: ", at number {count} of ranks {detail}: {calls}",
     Code.WORLD_SIZES_DIFFER: "; `--guarantee reshard` compares the state that they start from",
+    Code.TRAININGS_DIFFER: "; TRACE@N names one of them alone",
     Code.LAST_STEPS_DIFFER: _WHAT_BOTH_HOLD,
     Code.FAILED_AFTER_LAST_STEP: _WHAT_BOTH_HOLD,
     Code.WEIGHTS_UNREAD: ": their memory was freed, or an empty tensor stands in for each",
@@ -80,6 +82,10 @@ _ELABORATIONS = {
 _NOTES = {
     Code.NOT_REPLAYED: "Not replayed in {side}: {five_names}",
     Code.OTHER_ATTEMPTS: "{side} is attempt {attempt} of {count}; TRACE@N names another",
+    Code.SAME_TRACE: "A and B are the same trace, or copies of it: it was compared with itself",
+    Code.TRAINING_NOT_RECORDED: (
+        "Training {count} was not compared: the release that recorded {side} left such runs out"
+    ),
     Code.ENDING: "{run} {about}",
     Code.LAST_POSITION: "{run} was last seen {about}",
     Code.FIRST_NAN: "The first NaN of {run} is {about}",

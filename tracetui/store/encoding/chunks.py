@@ -63,6 +63,12 @@ def _with_crc(body: bytes, salt: bytes, offset: int) -> bytes:
     return body + struct.pack("<I", crc32(salt + struct.pack("<Q", offset) + body))
 
 
+def starts_as_a_trace(file: Path) -> bool:
+    """Whether this is a trace, however damaged or cut short. Raises OSError."""
+    with file.open("rb") as stream:
+        return _PREAMBLE_MARK.startswith(stream.read(len(_PREAMBLE_MARK)))
+
+
 class ChunkSink:
     """Appends to a new file, unbuffered, so that a fork or a kill finds nothing half written."""
 

@@ -100,6 +100,10 @@ class RankTrace:
         steps = rows["step"][rows["complete"]]
         return int(steps[-1]) if len(steps) else None
 
+    def is_same_recording(self, other: "RankTrace") -> bool:
+        """Whether both are one file, or copies of one: each file has a random salt."""
+        return self._salt == other._salt and self.header == other.header
+
     def is_current(self) -> bool:
         """Whether the file is as it was when this was opened."""
         try:

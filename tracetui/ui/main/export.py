@@ -4,7 +4,7 @@ import os
 from functools import partial
 from pathlib import Path
 
-from tracetui.job.traces import peek_header
+from tracetui.job.files import peek_header
 from tracetui.report import export
 from tracetui.report.lines import Span, Tone
 from tracetui.report.summary import Node

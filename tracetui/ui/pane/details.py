@@ -8,6 +8,7 @@ from tracetui.comparison.result import Status
 from tracetui.report.comparison import Comparison
 from tracetui.report.export import sections, text, wording
 from tracetui.report.export.model import Block
+from tracetui.report.export.trainings import trainings
 from tracetui.report.export.values import measured, side_by_side
 from tracetui.report.lines import (
     LABEL_WIDTH,
@@ -59,7 +60,8 @@ def details(
     if isinstance(row, RanksRow) and row.finding:
         ranks = captions.rank_lines(row.finding, len(row.ranks), summary.spread, prose)
         status = paragraphs(status, ranks)
-    overview = [text.lines(each(summary), prose) for each in (sections.coverage, sections.unstable)]
+    shown = (sections.coverage, trainings, sections.unstable)
+    overview = [text.lines(each(summary), prose) for each in shown]
     if not summary.first:
         settings, remarks = sections.settings(summary), sections.remarks(summary)
         overview.append(text.lines(settings, prose) + text.lines(remarks, prose))
