@@ -16,6 +16,7 @@ from . import resume
 from .rank import undoes
 from .step.align import Pair
 from .step.judgement import StepDiff, diff_steps
+from .step.renaming import Renaming
 
 LAYOUTS_KEPT = 4
 
@@ -46,6 +47,7 @@ class LiveComparison:
         self.compared = 0
         self._golden = golden
         self._ignore = ignore
+        self._renaming = Renaming()
         self._offset: int | None = None  # the run's step number plus this is the golden run's
         self._awaited: resume.Moment | None = None  # the golden run is a resume, and starts so
         self._previous: Step | None = None
@@ -89,8 +91,8 @@ class LiveComparison:
         # Steps that share their tuple of records are aligned at once.
         is_alike = step.records == golden.records
         ours = replace(step, records=golden.records) if is_alike else _as_read_back(step)
-        is_first = not self.compared
-        diff = diff_steps(self._golden, golden, self, ours, self._ignore, is_first=is_first)
+        given = self._golden, golden, self, ours, self._ignore
+        diff = diff_steps(*given, is_first=not self.compared, renaming=self._renaming)
         self.compared += 1
         if doubtful is not None and not (step.complete and undoes(doubtful[0], diff)):
             return doubtful[1]

@@ -27,7 +27,7 @@ class Notes:
         for pair, glob in diff.waived.items():
             self._waived[glob][full_name(pair.record) or pair.record.name].add(diff.number)
         end = len(diff.pairs) if diff.first is None else diff.first.pair.position
-        for note in _notes(diff, diff.pairs[:end]):
+        for note in (*_renamings(diff), *_idle(diff, end), *_notes(diff, diff.pairs[:end])):
             if note in self._steps or len(self._steps) < MOST_NOTES_COUNTED:
                 self._steps[note].add(diff.number)
 
@@ -61,6 +61,28 @@ def differ_in_context_alone(a: Step, b: Step) -> bool:
                 return False
             differing.pop()
     return True
+
+
+def _renamings(diff: StepDiff) -> Iterator[Remark]:
+    """One note for all: a name may have changed in every block."""
+    for code, by_place in (RemarkCode.RENAMED, False), (RemarkCode.RENAMED_BY_PLACE, True):
+        if found := [each for each in diff.renamed.modules if each[2] == by_place]:
+            yield Remark(code, count=len(found), names=(found[0][0],), detail=found[0][1])
+
+
+def _idle(diff: StepDiff, end: int) -> Iterator[Remark]:
+    """Each difference where it first shows."""
+    seen: set[object] = set()
+    for value, (pair, _) in diff.idle.items():
+        record, module = pair.record, (pair.record.model, pair.record.module)
+        if pair.position < end and value.digest not in seen and module not in seen:
+            if record.kind is Kind.BATCH:
+                yield _at(pair, RemarkCode.UNUSED_FIELD_DIFFERS, value.slot.name)
+            else:
+                note = _at(pair, RemarkCode.UNUSED_CALL_DIFFERS, record.module or record.model)
+                yield replace(note, detail=value.slot.name)
+                seen.add(module)
+        seen.add(value.digest)
 
 
 def _notes(diff: StepDiff, pairs: list[Pair]) -> Iterator[Remark]:

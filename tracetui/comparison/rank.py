@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 import numpy as np
@@ -17,6 +17,7 @@ from tracetui.trace.selections import Window
 
 from .coverage import Tally
 from .notes import Notes, differ_in_context_alone
+from .patterns import MOST_PATTERNS, EqualPatterns
 from .result import Status, Stretch, status_code, stretches_of
 from .shared_steps import SharedSteps, select
 from .step.collectives import (
@@ -28,6 +29,7 @@ from .step.collectives import (
 )
 from .step.judgement import StepDiff, diff_steps
 from .step.origin import Origin, OriginKind
+from .step.renaming import Renaming
 
 # Steps proven equal are decoded only for their notes, and only this far.
 STEPS_READ_FOR_NOTES = 50
@@ -35,7 +37,6 @@ RECORDS_READ_FOR_NOTES = 20_000
 STEPS_READ_AFTER_HEALING = 200
 STEPS_READ_FOR_COVERAGE = 32
 SLOTS_READ_FOR_COVERAGE = 200_000
-MOST_PATTERNS = 64
 _NO_STATE = StepHashes().values()[1]
 
 
@@ -69,9 +70,15 @@ class DifferingStep:
         )
 
 
-# Most ranks of a large run differ in the very same slots, so one is judged for all. An entry holds
-# its records, so that no other tuple can take the id in its key.
-VerdictCache = dict[Hashable, tuple[DifferingStep, tuple[Record, ...]]]
+@dataclass
+class VerdictCache:
+    """Most ranks of a large run differ in the very same slots, so one is judged for all."""
+
+    # An entry holds its records, so that no other tuple can take the id in its key.
+    differing: dict[Hashable, tuple[DifferingStep, tuple[Record, ...]]] = field(
+        default_factory=dict
+    )
+    equal: EqualPatterns = field(default_factory=EqualPatterns)
 
 
 def _slot_pattern(a: Step, b: Step) -> Hashable:
@@ -114,11 +121,13 @@ class RankDiff:
         self.first_difference: DifferingStep | None = None
         self.lasting_difference: DifferingStep | None = None
         self._ignore, self._notes, self._thorough = ignore, notes, thorough
-        self._cache, self._tally = verdict_cache, tally
+        self._cache, self._patterns = verdict_cache.differing, verdict_cache.equal
+        self._tally, self.renaming = tally, Renaming()
         self._codes = np.full(len(self.common), status_code(Status.EQUAL))
         self._kept: dict[int, StepDiff] = {}
         self._undone: set[int] = set()
-        self._unequal_steps_read = 0
+        self._fetched_ahead: set[int] = set()
+        self._unequal_steps_read = self._steps_judged = 0
         equal = self.shared.proven_equal()
         self.has_proof = self._start_is_proven(equal)
         self._walk(equal, progress)
@@ -272,7 +281,15 @@ class RankDiff:
         pattern = None if self._thorough or number == self.common[0] else _slot_pattern(*steps)
         if pattern in self._cache:
             return self._cache[pattern][0]
+        if self._may_pass_over(number) and self._patterns.proves_equal(*steps):
+            return None
         diff = self.step(number)
+        self._steps_judged += 1
+        if diff.first is None and self._feeds_next_step(diff):
+            self._fetched_ahead.add(number)
+            diff.count_batch_fetched_ahead()
+        elif diff.first is None and not diff.waived and self._may_pass_over(number):
+            self._patterns.learn(*steps, diff)
         if self.lasting_difference is None and diff.first and self._is_undone(diff):
             self._undone.add(number)
             diff.discount()
@@ -293,6 +310,19 @@ class RankDiff:
             self._cache[pattern] = found, steps[0].records
         return found
 
+    def _may_pass_over(self, number: int) -> bool:
+        """The first steps are needed for their notes, and the last for the coverage."""
+        enough = STEPS_READ_FOR_NOTES if self._thorough else 1
+        return self._steps_judged >= enough and number not in self.common[-2:]
+
+    def _feeds_next_step(self, diff: StepDiff) -> bool:
+        if self.shared.position(diff.number + 1) is None:
+            return False
+        if diff.fetched_ahead(is_first=diff.number == max(self._starts)):
+            with suppress(DamagedStep):
+                return self._decode(diff.number + 1).may_be_fed_from_outside
+        return False
+
     def _is_undone(self, diff: StepDiff) -> bool:
         following = self.shared.position(diff.number + 1)
         if not diff.only_ends_differently or following is None or not self.complete[following]:
@@ -307,6 +337,8 @@ class RankDiff:
         diff = self._decode(number)
         if number in self._undone:
             diff.discount()
+        if number in self._fetched_ahead:
+            diff.count_batch_fetched_ahead()
         diff.follow_collectives(partial(self._harmless_collectives, number - 1))
         return diff
 
@@ -322,7 +354,8 @@ class RankDiff:
 
     def _decode(self, number: int) -> StepDiff:
         (step_a, step_b), is_first = self._read(number), number in self.common[:1]
-        return diff_steps(self.a, step_a, self.b, step_b, self._ignore, is_first=is_first)
+        given = self.a, step_a, self.b, step_b, self._ignore
+        return diff_steps(*given, is_first=is_first, renaming=self.renaming)
 
     def stretches(self) -> tuple[Stretch, ...]:
         ours, theirs = self.shared.a, self.shared.b

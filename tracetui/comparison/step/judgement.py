@@ -1,6 +1,7 @@
 """Judge one step: which differences count, where they began, and whether they last."""
 
 from collections.abc import Callable, Container, Hashable, Sequence
+from functools import cache
 
 from tracetui.trace.records import STATE_KINDS, Kind, Level, Phase, Record, Role, Step
 from tracetui.trace.selections import name_matches
@@ -10,7 +11,9 @@ from ..result import Status
 from .align import TENSOR_KINDS, Pair, align, match_model_names
 from .collectives import differing_collectives, is_part_of_training, is_small, site
 from .events import Event, StepSource, Value, as_starting_state, broke_off, events_of, is_end_state
+from .idle import Idle, idle_key
 from .origin import Origin, OriginKind, Origins, earliest
+from .renaming import Renamed, Renaming
 
 _COMPARED_WHOLE = STATE_KINDS | {Kind.MARK}  # a part that one side lacks is a difference
 
@@ -44,16 +47,22 @@ class StepDiff:
         whole: bool,
         only: Sequence[Sequence[str]] = (),
         ignore: Sequence[str] = (),
+        renamed: Renamed | None = None,
+        idle_before: Callable[[], Container[Hashable]] = tuple,
     ) -> None:
         self.number, self.level = number, level
         self._only, self._ignore = only, ignore
         self.whole = whole  # both runs completed the step
         self.suspect_collective: Pair | None = None  # a collective that may have brought `first`
+        self.sides, self.renamed = (a, b), renamed or Renamed()
         match_model_names(a, b)
         self.pairs = align(a, b)
         self.counted: dict[Pair, Origin] = {}
         self.waived: dict[Pair, str] = {}  # and by which glob
         self.unused: list[Pair] = []  # state that differs and that nothing depended on
+        self.idle: dict[Value, tuple[Pair, Origin]] = {}  # differs, and was not seen to feed it
+        self._idle_before = cache(idle_before)
+        self._idle = Idle(self.pairs, self.renamed.wrapped)
         self._origins = Origins(self.pairs)
         self._judge()
         ends = any(pair.is_shared and is_end_state(pair.record) for pair in self.pairs)
@@ -61,6 +70,8 @@ class StepDiff:
             self.discount()  # it was all overwritten before anything read it
         self.first = earliest(self.counted.values())
         self._blame_buffer_if_read()
+        if self.first is not None and self.idle and self.may_be_fed_from_outside:
+            self._count_idle(self._newly_idle(before=self.first.pair.position))
 
         results = (p for p in self.counted if is_end_state(p.record) or p.record.kind is Kind.MARK)
         in_result = [self.counted[pair] for pair in results]
@@ -69,6 +80,36 @@ class StepDiff:
         fetched = any(pair.record.kind is Kind.BATCH for pair in self.counted)
         self.healed = self.first is not None and updated and whole and not (in_result or fetched)
         self.lasting = self._other_lasting(earliest(in_result))
+
+    @property
+    def may_be_fed_from_outside(self) -> bool:
+        return self.first is not None and self._idle.may_have_fed(self.first)
+
+    def _newly_idle(self, before: int) -> list[Value]:
+        """What differed a step earlier too, to no effect, is not the cause here."""
+        found = [value for value, (pair, _) in self.idle.items() if pair.position < before]
+        return [value for value in found if idle_key(value) not in self._idle_before()]
+
+    def _count_idle(self, values: list[Value]) -> None:
+        for value in values:
+            pair, origin = self.idle.pop(value)
+            self.counted.setdefault(pair, origin)
+            self.first = earliest([self.first, origin])
+
+    def fetched_ahead(self, *, is_first: bool) -> list[Value]:
+        """The idle fields of the step's last batch, if a later step may be the one to use it."""
+        batches = [pair for pair in self.pairs if pair.record.kind is Kind.BATCH]
+        if len(batches) <= is_first or not self.idle:
+            return []
+        later = (p for p in self.pairs[batches[-1].position :] if p.record.kind is Kind.INPUT)
+        given = {v.digest for pair in later for v in pair.event.values if v.is_tensor}
+        if any(value.digest in given for value in batches[-1].event.values):
+            return []
+        found = self._newly_idle(before=batches[-1].position + 1)
+        return [value for value in found if self.idle[value][0] is batches[-1]]
+
+    def count_batch_fetched_ahead(self) -> None:
+        self._count_idle(self.fetched_ahead(is_first=False))
 
     def follow_collectives(self, harmless: Callable[[], Container[Hashable]]) -> None:
         """Move `first` to an earlier collective: below kernel level, only order links the two."""
@@ -158,7 +199,7 @@ class StepDiff:
         unused_names = self._unused_buffer_names()
         for pair in self.pairs:
             record = pair.record
-            if not pair.differing and record.kind is Kind.OP:
+            if record.kind is Kind.OP and (not pair.differing or pair.a in self._idle.ops):
                 continue
             if not pair.is_shared:
                 # A gradient of zeros and a missing one are the same until they move a weight.
@@ -187,6 +228,8 @@ class StepDiff:
                     self.waived[pair] = glob
                 elif is_buffer and (record.model, full_name(record, value)) in unused_names:
                     self.unused.append(pair)
+                elif value in self._idle.values:
+                    self.idle[value] = pair, origin
                 else:
                     counted.append(origin)
             if (first := earliest(counted)) is not None:
@@ -278,6 +321,8 @@ def diff_steps(
     ignore: Sequence[str] = (),
     *,
     is_first: bool,
+    renaming: Renaming | None = None,
+    looks_back: bool = True,
 ) -> StepDiff:
     """Compare two steps in the records that both runs were told to keep.
 
@@ -300,7 +345,25 @@ def diff_steps(
         _state_before(b, step_b, theirs, ours, everything=is_first) + theirs,
     )
     whole = step_a.complete and step_b.complete
-    return StepDiff(step_a.number, level, ours, theirs, whole=whole, only=only, ignore=ignore)
+    renaming, number = renaming or Renaming(), step_a.number
+    renamed = None if step_a.records is step_b.records else renaming.apply(number, ours, theirs)
+
+    def idle_before() -> set[Hashable]:
+        before_a, before_b = a.get(number - 1), b.get(step_b.number - 1)
+        if not looks_back or before_a is None or before_b is None:
+            return set()
+        given = a, before_a, b, before_b, ignore
+        diff = diff_steps(*given, is_first=False, renaming=renaming, looks_back=False)
+        return set(map(idle_key, diff.idle))
+
+    return StepDiff(
+        *(number, level, ours, theirs),
+        whole=whole,
+        only=only,
+        ignore=ignore,
+        renamed=renamed,
+        idle_before=idle_before,
+    )
 
 
 def _state_before(

@@ -97,6 +97,14 @@ _NOTES = {
     Code.UNUSED_OP_DIFFERS: "{name}{at} differs, and training did not depend on it{seen}",
     Code.KERNELS_DIFFER: "{name}{at} launched different kernels, with equal results{seen}",
     Code.BATCH_VALUE_DIFFERS: "{name}{at} differs, but is not a tensor{seen}",
+    Code.UNUSED_FIELD_DIFFERS: "{name}{at} differs, and was not seen to feed the result{seen}",
+    Code.UNUSED_CALL_DIFFERS: (
+        "The call of {module}{at} differs in {detail}, which was not seen to feed the result{seen}"
+    ),
+    Code.RENAMED: "B's {detail} is A's {name}, by its weights{and_more_modules}",
+    Code.RENAMED_BY_PLACE: (
+        "B's {detail} is taken for A's {name}, a guess from its place and shapes{and_more_modules}"
+    ),
     Code.EXTRA_OP: "Only {side} ran {name}{at}{seen}",
     Code.EXTRA_CALL: "Only {side} called {module}{at}{seen}",
     Code.EXTRA_RECOMPUTATION: "Only {side} called {module} again in backward{at}{seen}",
@@ -178,6 +186,7 @@ def _fields(remark: Remark, result: ComparisonResult) -> dict[str, object]:
         "after_last": "after the last step that both finished",
         "like_others": f", like {count(others, 'other')}," if others else "",
         "like_other_tensors": f", like {count(more, 'other tensor')}," if more else "",
+        "and_more_modules": f"; so for {count(more, 'more module')}" if more else "",
         "at": f" at {remark.source}" if remark.source else "",
         "detail": detail,
         "damage": detail[:1].lower() + detail[1:].rstrip("."),

@@ -1,0 +1,58 @@
+"""Proves a step equal by an earlier one of the same layouts, where the index cannot.
+
+A renamed module or a timer in the batch changes every step's hash. One such step is judged in
+full. Another is equal if the slots that were equal there are equal here too.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tracetui.trace.records import Kind, Phase, Record, Step
+
+from .step.judgement import StepDiff
+
+MOST_PATTERNS = 64
+# What one run alone has of these is no difference, whatever its bits.
+_HARMLESS_ALONE = frozenset(Kind) - {Kind.GRADIENT}
+
+
+class _Pattern(NamedTuple):
+    in_a: NDArray[np.intp]
+    in_b: NDArray[np.intp]
+    records: tuple[tuple[Record, ...], ...]  # held, so that no other tuple can take their ids
+
+
+class EqualPatterns:
+    """Shared by all ranks of a comparison."""
+
+    def __init__(self) -> None:
+        self._known: dict[tuple[int, int], _Pattern] = {}
+
+    def proves_equal(self, a: Step, b: Step) -> bool:
+        known = self._known.get((id(a.records), id(b.records)))
+        if known is None or not (a.complete and b.complete):
+            return False
+        return np.array_equal(a.digests[known.in_a], b.digests[known.in_b])
+
+    def learn(self, a: Step, b: Step, diff: StepDiff) -> None:
+        """From a step in which nothing counted, by itself and with nothing waived."""
+        key = id(a.records), id(b.records)
+        if not diff.whole or (key not in self._known and len(self._known) >= MOST_PATTERNS):
+            return
+        ours, theirs = (
+            {value: at for at, value in enumerate(v for event in side for v in event.values)}
+            for side in diff.sides
+        )
+        if (len(ours), len(theirs)) != (len(a.digests), len(b.digests)):
+            return  # some records were left out, or came from the step before
+        places = []
+        for pair in diff.pairs:
+            record = pair.record
+            if record.phase is Phase.INIT or not (pair.is_shared or record.kind in _HARMLESS_ALONE):
+                return
+            both = ((x, y) for x, y in pair.values if x and y and (x.decides or y.decides))
+            places += [(ours[x], theirs[y]) for x, y in both if not x.differs_from(y)]
+        in_a, in_b = np.array(places, np.intp).reshape(-1, 2).T
+        self._known[key] = _Pattern(in_a, in_b, (a.records, b.records))
