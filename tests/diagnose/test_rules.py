@@ -272,11 +272,13 @@ def test_a_longer_run_costs_the_rules_no_more_reads(tmp_path, monkeypatch):
         ({"at_start": True}, "replica-start", "start from different copies"),
         ({"tensors": 1, "minority": (2,)}, "replica-write", "changed on rank 2"),
         ({"may_be_swapped": True}, "replica-eval", "ran an eval pass"),
+        ({"is_unreduced": True}, "replica-unreduced", "did not reduce"),
         ({}, "replica-update", "updated their copies differently"),
     ],
 )
 def test_replicas_that_disagree(found, id, words):
     usual = {"at_start": False, "tensors": 3, "minority": (), "may_be_swapped": False, "step": 4}
+    usual["is_unreduced"] = False
     cause = cause_of(Diagnosis((), (explain_replicas(SimpleNamespace(**usual | found)),)))
     assert cause.rule == id
     assert words in cause.evidence

@@ -108,8 +108,9 @@ def test_ddp_replicates_parameters_and_their_state_but_not_buffers(launched):
     assert summary_of(path).verdict is Verdict.IDENTICAL
 
 
-def test_weights_that_were_never_reduced_are_no_replicas(launched):
-    assert summary_of(launched("replicas") / "never-reduced.trace").verdict is not Verdict.DIVERGED
+def test_weights_that_were_never_reduced_disagree(launched):
+    summary = summary_of(launched("replicas") / "never-reduced.trace")
+    assert (summary.verdict, summary.cause.rule) == (Verdict.DIVERGED, "replica-unreduced")
 
 
 @pytest.mark.parametrize("layout", ["rows", "columns"])

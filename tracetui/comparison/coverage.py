@@ -269,6 +269,29 @@ def _is_waived(name: _Name, ignore: Sequence[str]) -> bool:
     return any(name_matches(_spelled(name, each), ignore) for each in (False, True))
 
 
+def coverage_of_copies(copies: list[dict[int, Value]], records: Sequence[Record]) -> TensorCoverage:
+    """Of one trace alone: the tensors that several ranks hold, and one rank's last records."""
+    weights: dict[_Name, _Weight] = defaultdict(_Weight)
+    for value in (next(iter(each.values())) for each in copies):
+        if is_weight(value.event.record):
+            _count_elements(weights[_name_of(value.event.record)], [value])
+    trained = {_name_of(record) for record in records if record.kind is Kind.GRADIENT}
+    omitted: dict[bool, list[str]] = defaultdict(list)
+    for record in filter(is_weight, records):
+        if _name_of(record) not in weights:
+            is_lost = _reading(record.outputs) is _Reading.UNREAD
+            omitted[is_lost].append(_spelled(_name_of(record), False))
+    reasons = {True: OmissionReason.UNREAD, False: OmissionReason.NO_COPY}
+    return TensorCoverage(
+        weights=len(weights),
+        elements=sum(weight.elements for weight in weights.values()),
+        trained_weights=len(trained & weights.keys()),
+        trains=bool(trained),
+        has_result=bool(copies),
+        not_compared=tuple(Omission(reasons[k], "A", k, tuple(v)) for k, v in omitted.items()),
+    )
+
+
 def coverage_problems(coverage: TensorCoverage) -> Iterator[Remark]:
     """What `identical` needs and the comparison lacks."""
     needed = [each for each in coverage.not_compared if each.is_needed]

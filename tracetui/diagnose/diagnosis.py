@@ -105,6 +105,9 @@ def explain_collective(found: Divergence, settings: Sequence[SettingDifference])
 def explain_replicas(found: ReplicaMismatch) -> Candidate:
     if found.at_start:
         return Candidate("replica-start", shown(CauseKind.INIT, Evidence("replicas-start-apart")))
+    if found.is_unreduced:
+        unreduced = Evidence("gradients-not-reduced", step=found.step)
+        return Candidate("replica-unreduced", shown(CauseKind.COLLECTIVE, unreduced))
     if found.tensors == 1 and found.minority:
         changed = Evidence("one-replica-changed", ranks=found.minority)
         return Candidate("replica-write", likely(CauseKind.CORRUPTION, changed))

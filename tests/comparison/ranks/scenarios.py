@@ -12,6 +12,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks.debugging_hooks import noop_hook
 from torch.nn.parallel import DistributedDataParallel
 
 import recorder
@@ -205,6 +206,41 @@ def swapped_for_eval(is_b):
     ddp(after=after)
 
 
+def unreduced(forward, after=lambda step, model: None, hook=None):
+    model = mlp()
+    wrapped = DistributedDataParallel(model)
+    if hook:
+        wrapped.register_comm_hook(None, hook)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    for step in range(STEPS):
+        optimizer.zero_grad()
+        forward(step, wrapped).square().mean().backward()
+        for parameter in model.parameters():
+            after(step, parameter)
+        optimizer.step()
+
+
+def past_the_wrapper(is_b):
+    """A never calls the wrapper. B leaves it out once."""
+    unreduced(lambda step, ddp: (ddp if is_b and step != FAULT else ddp.module)(batch(step)))
+
+
+def reduced_by_hand(is_b):
+    """A reduces every gradient itself. B averages the weights, in one step."""
+
+    def after(step, parameter):
+        if is_b and step == FAULT:
+            dist.all_reduce(parameter.data)
+        if not is_b or step == FAULT:
+            dist.all_reduce(parameter.grad)
+
+    unreduced(lambda step, ddp: ddp.module(batch(step)), after)
+
+
+def local_hook(is_b):
+    unreduced(lambda step, ddp: ddp(batch(step)), hook=noop_hook)
+
+
 def separate_models(is_b):
     model = nn.Linear(8, 2)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
@@ -230,6 +266,7 @@ AT_EVERY_LEVEL = [one_rank, timers_and_fault, hand_written, gathered_features, f
 AT_STEP_LEVEL = [
     *(two_ranks, every_rank, timers, timers_and_fault_at_once),
     *(faulty_link, joined, resumed_statistics, swapped_for_eval),
+    *(past_the_wrapper, reduced_by_hand, local_hook),
     *(replicas, undeclared_replicas, warming_up, separate_models, mismatch),
 ]
 

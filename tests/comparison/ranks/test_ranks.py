@@ -184,6 +184,20 @@ def test_weights_that_one_rank_swaps_in_for_an_eval_pass_count_only_if_they_stay
     assert "eval pass" in kept.cause.evidence
 
 
+def test_gradients_that_ddp_did_not_reduce_part_the_replicas_at_that_step(pair):
+    for summary, step in zip(map(summary_of, pair("past_the_wrapper")), (0, 2), strict=True):
+        assert (summary.verdict, summary.first.step) == (Verdict.DIVERGED, step)
+        assert (summary.cause.kind, summary.cause.rule) == ("collective", "replica-unreduced")
+        assert "`ddp.module`" in summary.cause.fix
+
+
+def test_weights_that_the_script_keeps_alike_or_lets_part_are_no_divergence(pair):
+    each_step, now_and_then = map(summary_of, pair("reduced_by_hand"))
+    assert (each_step.verdict, each_step.compared.tensors.elements) == (Verdict.IDENTICAL, 212)
+    assert now_and_then.verdict is Verdict.INCONCLUSIVE
+    assert summary_of(pair("local_hook")[0]).verdict is Verdict.INCONCLUSIVE
+
+
 def test_ranks_that_train_models_of_their_own_have_no_replicas_to_check(pair):
     assert summary_of(pair("separate_models")[0]).verdict is Verdict.INCONCLUSIVE
 

@@ -4,22 +4,22 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import NamedTuple
 
 import numpy as np
 
 from tracetui.job.traces import Trace
 from tracetui.store.reading.reader import RankTrace
 from tracetui.trace.metadata import EndKind
-from tracetui.trace.records import Kind, Phase, Record, Role
+from tracetui.trace.records import Kind, Phase, Record
 from tracetui.trace.selections import Window
 from tracetui.trace.vocabulary import POINT_TO_POINT, CollectiveName, SlotName
 
 from ..result import LaunchedCollective, Remark, RemarkCode
 from ..shared_steps import held_by
 from ..step.collectives import CollectiveId, collective_id, members, payload
-from ..step.events import Value, broke_off, events_of, is_end_state, is_starting_state
+from ..step.events import Value, broke_off, events_of
 from ..step.place import Place
+from .copies import TensorName, Unreduced, differing, state_of
 
 MOST_READS = 3_000  # of one rank's step each. A mismatch lasts, so sampling and bisecting find it
 LEAST_STEPS = 2
@@ -29,14 +29,6 @@ LAST_STEPS_READ = 3
 MOST_RANKS_READ_IF_FINISHED = 64
 # Other collectives, sends and receives apart, may take tensors of different sizes on each rank.
 _SAME_SIZE = {CollectiveName.ALL_REDUCE, CollectiveName.BROADCAST, CollectiveName.REDUCE}
-
-
-class _TensorName(NamedTuple):
-    kind: Kind
-    model: str | None
-    module: str | None
-    tensor: str
-    slot: str
 
 
 @dataclass(frozen=True)
@@ -49,6 +41,7 @@ class ReplicaMismatch:
     tensors: int  # how many do
     is_declared: bool  # by DDP or a DTensor, and not only inferred
     may_be_swapped: bool = False  # some of the ranks went on to an eval pass, and not all
+    is_unreduced: bool = False  # the update took gradients that DDP had not reduced
 
     @property
     def minority(self) -> tuple[int, ...]:
@@ -83,10 +76,11 @@ class ReplicaCheck:
 
     def __init__(self, trace: Trace, window: Window | None) -> None:
         self._ranks = trace.ranks
-        self._inferred: dict[tuple[int, _TensorName], int] = {}
+        self._inferred: dict[tuple[int, TensorName], int] = {}
         self._inferred_at = 0
         self.mismatch: ReplicaMismatch | None = None
         self.has_replicas = False
+        self.copies: list[dict[int, Value]] = []  # of each tensor, as they were last compared
         self.steps = self.checked = 0
         if len(self._ranks) > 1:
             self._check(window)
@@ -112,6 +106,15 @@ class ReplicaCheck:
         self.checked = self.steps - int(np.count_nonzero(unequal))
         if self.mismatch is None and unequal.any():
             self._search(steps[unequal].tolist())
+        if self.mismatch is None:
+            self._check_unreduced(steps.tolist())
+
+    def _check_unreduced(self, steps: list[int]) -> None:
+        unreduced = Unreduced(self._ranks, steps[-1])
+        if (step := unreduced.first_step_apart(steps)) is not None:
+            self.has_replicas, self.copies = True, unreduced.copies(step)
+            found = differing(self.copies)
+            self.mismatch = ReplicaMismatch(step, False, found[0], len(found), True, False, True)
 
     def _search(self, suspects: list[int]) -> None:
         reads = min(len(suspects), max(MOST_READS // len(self._ranks), LEAST_STEPS))
@@ -151,15 +154,17 @@ class ReplicaCheck:
         return replace(found, may_be_swapped=True)
 
     def _mismatch_at(self, step: int, *, at_start: bool) -> ReplicaMismatch | None:
-        sets: dict[tuple[_TensorName, object], dict[int, Value]] = defaultdict(dict)
+        sets: dict[tuple[TensorName, object], dict[int, Value]] = defaultdict(dict)
         for rank, trace in self._ranks.items():
-            for name, value in _state(trace, step, at_start=at_start):
+            for name, value in state_of(trace, step, at_start=at_start):
                 if value.slot.placement is not None:
                     sets[name, (value.slot.placement, value.slot.shape)][rank] = value
                 elif not at_start and step >= self._inferred_at and (rank, name) in self._inferred:
                     sets[name, self._inferred[rank, name]][rank] = value
-        self.has_replicas = self.has_replicas or any(len(each) > 1 for each in sets.values())
-        found = [each for each in sets.values() if len({v.digest for v in each.values()}) > 1]
+        copies = [each for each in sets.values() if len(each) > 1]
+        found = differing(copies)
+        if found or not at_start:  # an equal start says nothing of the training
+            self.has_replicas, self.copies = self.has_replicas or bool(copies), copies
         if not found:
             return None
         is_declared = next(iter(found[0].values())).slot.placement is not None
@@ -173,26 +178,15 @@ def _starts_with_eval(trace: RankTrace, number: int) -> bool:
     return flag is not None and not flag.digest
 
 
-def _updated_weights(trace: RankTrace, step: int) -> dict[_TensorName, int] | None:
+def _updated_weights(trace: RankTrace, step: int) -> dict[TensorName, int] | None:
     """The undeclared weights that this step changed. None if there is no such weight to watch."""
-    state = _state(trace, step, at_start=False)
+    state = state_of(trace, step, at_start=False)
     ends = [(n, v) for n, v in state if n.slot == SlotName.PARAMETER and v.slot.placement is None]
     if not ends:
         return None
-    before = dict(_state(trace, step, at_start=True))
-    before = before or dict(_state(trace, step - 1, at_start=False))
+    before = dict(state_of(trace, step, at_start=True))
+    before = before or dict(state_of(trace, step - 1, at_start=False))
     return {n: v.digest for n, v in ends if n in before and v.digest not in (0, before[n].digest)}
-
-
-def _state(trace: RankTrace, number: int, *, at_start: bool) -> Iterator[tuple[_TensorName, Value]]:
-    step = trace.get(number)
-    wanted = is_starting_state if at_start else is_end_state
-    for event in events_of(trace, step, wanted) if step else ():
-        record = event.record
-        for value in event.values:
-            if value.slot.role is Role.TENSOR:
-                place = record.kind, record.model, record.module, record.name
-                yield _TensorName(*place, value.slot.name), value
 
 
 def collective_mismatch(side: str, trace: Trace, also: Iterable[int] = ()) -> list[Remark]:

@@ -13,6 +13,7 @@ from tracetui.trace.metadata import CaveatKind, EndKind
 from tracetui.trace.records import STATISTICS, Step
 from tracetui.trace.selections import Window
 
+from ..coverage import coverage_of_copies, coverage_problems
 from ..ranks.origin_rank import groups_of_one_run
 from ..ranks.replicas import ReplicaCheck, collective_mismatch
 from ..replays import replay_mismatches, replayed_calls, skipped_ops
@@ -41,12 +42,17 @@ def check_run(trace: Trace, window: Window | None) -> ComparisonResult:
     problems += by_rank("A", trace.ranks, perturbations)
 
     mismatch, steps = replicas.mismatch, held_by(trace.first_rank, window).complete_steps
+    last = trace.first_rank.get(int(steps[-1])) if replicas.has_replicas and len(steps) else None
+    tensors = coverage_of_copies(replicas.copies, last.records if last else ())
+    if replicas.has_replicas and mismatch is None:
+        problems += blocking(coverage_problems(tensors))
     coverage = Coverage(
         len(steps),
         len(trace.ranks),
         max(each.header.level for each in trace.ranks.values()),
         *steps[:1].tolist(),
         *steps[-1:].tolist(),
+        tensors=tensors,
         replayed_calls=replayed_calls(trace),
         replica_steps=replicas.steps if replicas.has_replicas else 0,
         replica_steps_skipped=0 if mismatch else replicas.steps - replicas.checked,

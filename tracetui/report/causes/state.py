@@ -234,6 +234,12 @@ WORDING: WordingTable = {
         "an EMA's or the best checkpoint's",
         "If they did, evaluate a copy of the model, or leave this step out with --steps.",
     ),
+    "gradients-not-reduced": Wording(
+        "DDP did not reduce the gradients that step {step} updated from, so each rank trained its "
+        "copy on its own data",
+        "Call the DDP wrapper, not `ddp.module`, and run each step's last forward and backward "
+        "pass outside `no_sync()`.",
+    ),
     "replicas-updated-apart": Wording(
         "The ranks updated their copies differently: a failing device, a gradient that was not "
         "reduced, or a learning rate or clipping factor that depends on the rank",
