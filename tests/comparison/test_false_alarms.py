@@ -11,7 +11,10 @@ from torch.utils.data import DataLoader
 from tests.training import CLOSE_LEVELS, LEVELS, batches, evaluate, flip, mlp, place, train, update
 from tracetui.comparison import rank
 
-levels = pytest.mark.parametrize("level", LEVELS)
+SLOW = pytest.mark.slow
+levels = pytest.mark.parametrize(
+    "level", [pytest.param(each, marks=[] if each == "layer" else SLOW) for each in LEVELS]
+)
 
 
 def codes(summary):
