@@ -29,6 +29,7 @@ from tracetui.trace.records import Kind, Role
 MODELS = {"gpt": (workloads.gpt, 2), "cnn": (workloads.cnn, 2), "tiny": (workloads.tiny, 40)}
 PARTS = (*MODELS, "checksums", "memory")
 LEVELS = ("step", "layer", "kernel")
+SKETCH = "layer --sketch"
 OUTSIDE = "outside --steps"
 SLOW_ROUNDS = 3  # for numpy and DebugMode, which are far from any target and take long
 WARM_STEPS = 3  # a recording's first steps also read the starting state and write the layouts
@@ -78,6 +79,7 @@ def seconds(step: workloads.Step, count: int) -> float:
 def contenders(path: Path) -> dict[str, Contender]:
     return {
         **{level: recording(path, level=level) for level in LEVELS},
+        SKETCH: recording(path, level="layer", sketch=True),
         OUTSIDE: recording(path, level="kernel", steps="1000000:"),
         **{f"{level}, numpy": recording(path, level=level, numpy=True) for level in LEVELS},
         "DebugMode, outputs": debugging("norm", inputs=False),
@@ -93,7 +95,7 @@ def interleave(step: workloads.Step, count: int, rounds: int, rows: dict[str, Co
     before = seconds(step, count)
     for done in range(rounds):
         for label, contender in rows.items():
-            is_slow = label not in (*LEVELS, OUTSIDE)
+            is_slow = label not in (*LEVELS, SKETCH, OUTSIDE)
             if is_slow and done >= SLOW_ROUNDS:
                 continue
             with contender(step) as watched:
@@ -108,7 +110,7 @@ def compare_costs(name: str, folder: Path, rounds: int, only: list[str]) -> None
     make, count = MODELS[name]
     step, rows = make(), contenders(folder / "timed.trace")
     pairs = interleave(step, count, rounds, {label: rows[label] for label in only or rows})
-    sized = (level for level in LEVELS if level in pairs or level == "kernel")
+    sized = (level for level in (*LEVELS, SKETCH) if level in pairs or level == "kernel")
     sizes = {level: trace_size(step, folder, level, 2 * count) for level in sized}
     ops = sizes["kernel"][1]
     plain = statistics.median(plain for found in pairs.values() for _, plain in found)
@@ -129,7 +131,8 @@ def trace_size(step: workloads.Step, folder: Path, level: str, steps: int) -> tu
     """The bytes that further steps add for each tensor's digest in them, and a step's ops."""
     sizes = []
     for length in steps, 2 * steps:
-        with recorder.record(folder / "sized.trace", level=level, force=True):
+        options = {"level": "layer", "sketch": True} if level == SKETCH else {"level": level}
+        with recorder.record(folder / "sized.trace", force=True, **options):
             seconds(step, length)
         trace = open_trace(folder / "sized.trace").ranks[0]
         sizes.append(trace.file.stat().st_size)

@@ -92,7 +92,8 @@ class Jitter(Listener):
     @guarded
     def _leave(self, module: nn.Module, call: _Call, given: object, result: object) -> object:
         own = private.own_parameters(module)
-        if call.has_children and not any(each is not None for each in own.values()):
+        has_weights = any(each is not None for each in own.values())
+        if call.has_children and not has_weights:
             return None
         held = leaves("", (given, own, private.own_buffers(module)))
         shared = {_storage(leaf) for _, leaf in held if isinstance(leaf, Tensor)}
@@ -103,13 +104,13 @@ class Jitter(Listener):
             if not (call.is_in_model or tensor.requires_grad) or _storage(tensor) in shared:
                 return tensor
             if id(tensor) not in moved:
-                moved[id(tensor)] = self._move_output(tensor)
+                moved[id(tensor)] = self._move_output(tensor, has_weights)
             return moved[id(tensor)]
 
         return _with_tensors(result, move)
 
-    def _move_output(self, tensor: Tensor) -> Tensor:
-        moved = _moved(tensor, self._seed, spares_whole_numbers=True)
+    def _move_output(self, tensor: Tensor, has_weights: bool) -> Tensor:
+        moved = _moved(tensor, self._seed, by_column=has_weights, spares_whole_numbers=True)
         if moved is tensor:
             return tensor
         if not self._is_announced:
@@ -119,12 +120,12 @@ class Jitter(Listener):
                 "noise. Use its trace for --noise, and do not keep its weights."
             )
         if moved.requires_grad:
-            moved.register_hook(self._move_gradient)  # type: ignore[no-untyped-call]
+            moved.register_hook(functools.partial(self._move_gradient, has_weights))  # type: ignore[no-untyped-call]
         return moved
 
     @guarded
-    def _move_gradient(self, gradient: Tensor | None) -> Tensor | None:
-        return None if gradient is None else _moved(gradient, ~self._seed)
+    def _move_gradient(self, has_weights: bool, gradient: Tensor | None) -> Tensor | None:
+        return None if gradient is None else _moved(gradient, ~self._seed, by_column=has_weights)
 
 
 def _storage(tensor: Tensor) -> object:
@@ -149,7 +150,7 @@ def _with_tensors(value: Any, change: Function) -> Any:
     return value
 
 
-def _moved(tensor: Any, seed: int, *, spares_whole_numbers: bool = False) -> Any:
+def _moved(tensor: Any, seed: int, *, by_column: bool, spares_whole_numbers: bool = False) -> Any:
     """A sum, so that autograd passes through. The tensor itself if it cannot be moved."""
     if tensor.dtype not in _BITS or tensor.is_meta:
         return tensor
@@ -159,7 +160,7 @@ def _moved(tensor: Any, seed: int, *, spares_whole_numbers: bool = False) -> Any
     if not is_dense(local) or not local.numel():
         return tensor
     with private.unobserved():
-        moves = _moves(local, seed)
+        moves = _moves(local, seed, by_column)
         if spares_whole_numbers:  # a mask or positions: no rounding touches them
             moves *= (local != local.round()).any()
     if private.is_dtensor(tensor):
@@ -168,16 +169,17 @@ def _moved(tensor: Any, seed: int, *, spares_whole_numbers: bool = False) -> Any
     return tensor + moves
 
 
-def _moves(values: Tensor, seed: int) -> Tensor:
+def _moves(values: Tensor, seed: int, by_column: bool) -> Tensor:
     """What to add to reach a neighbouring number, or 0. Zeros and non-finite values stay."""
     bits = values.resolve_neg().view(_BITS[values.dtype])
     indices = torch.arange(values.numel(), device=values.device).view(values.shape)
-    own = _hash(_hash(indices + _hash_of(seed)) + bits)
-    # Half of the elements follow their column, as a rounded weight errs alike in every row.
-    width = values.shape[-1] if values.dim() else 1
-    column = _hash(indices.view(-1)[:width] + _hash_of(seed ^ width << 32))
-    draws = torch.where(own & 1 == 1, own, column.view(values.shape[-1:])) >> 1
-    neighbours = (bits + (draws % 3 - 1).to(bits.dtype)).view(values.dtype)
+    draws = _hash(_hash(indices + _hash_of(seed)) + bits)
+    if by_column and values.dim():
+        # Half of the elements follow their column, as a rounded weight errs alike in every row.
+        width = values.shape[-1]
+        column = _hash(indices.view(-1)[:width] + _hash_of(seed ^ width << 32))
+        draws = torch.where(draws & 1 == 1, draws, column)
+    neighbours = (bits + ((draws >> 1) % 3 - 1).to(bits.dtype)).view(values.dtype)
     moves = (neighbours - values).nan_to_num_(0.0, 0.0, 0.0)
     return moves.masked_fill_((values == 0) | (values.abs() == torch.finfo(values.dtype).max), 0)
 

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from recorder.buffer import records
-from recorder.buffer.records import OpenRecord, OpenSlot, value_slot
+from recorder.buffer.records import OpenRecord, OpenSlot, Payload, value_slot
 from recorder.buffer.step_buffer import StepBuffer
 from recorder.output.freezing import Freezer
 from recorder.tensors import slots as reading
@@ -122,7 +122,7 @@ def test_a_record_can_gain_kernels_and_lose_its_bits():
 def test_digests_and_payloads_follow_their_slots_when_records_are_left_out_or_moved():
     op, mark = record("op"), record("mark", kind=Kind.MARK)
     start = record("start", kind=Kind.STATE, phase=Phase.INIT)
-    start.outputs[0].digest, start.outputs[0].payload = 5, [1.0, 2.0, 0.0, 0.0]
+    start.outputs[0].digest, start.outputs[0].payload = 5, Payload([1.0, 2.0, 0.0, 0.0], None)
     step = frozen(buffer_of(op, mark, start), Level.STEP)
     assert [each.name for each in step.records] == ["start", "mark"]
     assert step.digests().tolist() == [5, 1]

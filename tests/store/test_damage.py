@@ -152,7 +152,7 @@ def test_a_file_replaced_after_opening_is_never_read_as_the_old_one(tmp_path):
         (lambda path: path.symlink_to(path), "cannot be read"),
         (lambda path: path.touch(), "empty"),
         (lambda path: path.write_text("loss 0.3\n"), "not a tracetui trace"),
-        (lambda path: path.write_bytes(preamble(version=2)), "newer release .format 2"),
+        (lambda path: path.write_bytes(preamble(version=3)), "newer release .format 3"),
         (lambda path: path.mkdir(), "holds no rank"),
         (os.mkfifo, "not a regular file"),
     ],

@@ -22,15 +22,16 @@ EVERY_OPTION = {
     **dict.fromkeys(["stats", "replay", "stop_on_divergence", "deterministic", "force"], True),
     "guarantee": "resume",
 }
+JITTER = {"sketch": True, "jitter": True, "jitter_seed": 0}  # which goes with no comparison of bits
 
 
 def checked(job_id=None, **given):
     return RecordingOptions.checked("a", given, job_id)
 
 
-@pytest.mark.parametrize("given", [{}, EVERY_OPTION])
+@pytest.mark.parametrize("given", [{}, EVERY_OPTION, JITTER, {"jitter": True}])
 def test_the_command_is_handed_the_very_same_options(given):
-    assert EVERY_OPTION.keys() == OPTIONS.keys()
+    assert EVERY_OPTION.keys() | JITTER.keys() == OPTIONS.keys()
     options = checked(**given)
     handed = json.loads(json.dumps(options.to_json()))
     assert RecordingOptions.checked(handed.pop("path"), handed, "another job") == options

@@ -20,7 +20,10 @@ from tracetui.trace.text import clean
 
 names = st.text("ab.[]/é字 ", max_size=4)
 shapes = st.lists(st.integers(0, 1 << 40), max_size=3).map(tuple)
-placements = st.none() | st.builds(Placement, shapes, shapes, st.sampled_from(["0", "0-7"]))
+groups = st.sampled_from(["0", "0-7"])
+placed = st.builds(Placement, shapes, shapes, groups, st.just(()), st.none())
+placed |= st.builds(Placement, shapes, shapes, groups, shapes, st.integers(0, 1 << 40))
+placements = st.none() | placed
 slots = st.lists(
     st.builds(
         Slot,
