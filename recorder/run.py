@@ -38,6 +38,7 @@ class Run:
 
         (model, optimizer), self._subjects = self._subjects, (None, None)
         self._session = lifecycle.start(self._options, model, optimizer)
+        self._session.note_run()
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
@@ -77,6 +78,7 @@ def record(
     only: str | Iterable[str] | None = None,
     first_step: int | None = None,
     max_steps: int | None = None,
+    step_on: str | None = None,
     stats: bool = False,
     keep: str | Iterable[str] | None = None,
     replay: bool = False,

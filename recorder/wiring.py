@@ -13,7 +13,9 @@ from tracetui.trace.records import Level
 
 from . import against, sources
 from .adapters import Adapter, find_adapters
+from .adapters.torch_optim import live_updaters
 from .core.listeners import Listener
+from .core.plain_loop import PlainLoop
 from .core.session import Session
 from .core.updates import UpdateRecorder
 from .fingerprint.machine import is_distributed
@@ -24,11 +26,15 @@ from .probes.compiled.probe import CompiledCapture
 from .probes.distributed.probe import DistributedCapture
 from .probes.exits import ExitWatcher
 from .probes.fingerprint import FingerprintCapture
+from .probes.frames import FrameWatcher
 from .probes.guarantee import GuaranteeWatcher
 from .probes.jitter import Jitter
+from .probes.methods import MethodCapture
 from .probes.modules import ModuleCapture
 from .probes.ops.probe import OpCapture
+from .probes.step_on import StepOn
 from .probes.step_times import StepTimer
+from .probes.transforms import TransformCapture
 from .probes.watchdog import Watchdog
 from .state.registry import MODULE_WRAPPERS
 from .torch_compat.features import BACKWARD, FEATURES, OPS, Feature
@@ -39,6 +45,8 @@ def install(session: Session) -> None:
     adapters = find_adapters()
     updates, disabled = UpdateRecorder(session), DisabledFeatures(session)
     optional = disabled.optional
+    plain, frames = PlainLoop(session, lambda: bool(live_updaters())), FrameWatcher(session)
+    methods, transforms = MethodCapture(session, plain, frames), TransformCapture(session, plain)
     # A dispatch mode changes how some ops run, so there is none below kernel level.
     ops = OpCapture(session) if session.options.level is Level.KERNEL and OPS.is_on() else None
 
@@ -50,17 +58,21 @@ def install(session: Session) -> None:
         ops.mode.wrap_backward()  # before the backward probe, so that this wrapper is innermost
     session.listen(disabled)
     session.listen(updates)
+    session.listen(plain)
     _install_adapters(adapters, updates)
     if session.options.jitter_seed is not None:
         Jitter(session, session.options.jitter_seed).install()
     with optional("modules are not recorded"):
-        ModuleCapture(session).install()
+        ModuleCapture(session, plain, methods).install()
+        methods.install()
+    with optional("torch.func is not recorded"):
+        transforms.install()
     with optional("batches are not recorded"):
         BatchCapture(session, adapters).install()
     with optional("what ranks exchange is not recorded"):
         DistributedCapture(session).install()
     with optional(BACKWARD.loss):
-        BackwardCapture(session, ops).install()
+        BackwardCapture(session, ops, plain, transforms).install()
     with optional("compiled graphs and custom kernels are not recorded"):
         CompiledCapture(session, updates, ops).install()
     if ops is not None:
@@ -69,6 +81,8 @@ def install(session: Session) -> None:
     with optional("parts of the fingerprint", CaveatKind.UNSEEN):
         FingerprintCapture(session).install()
         GuaranteeWatcher(session).install()
+    if session.options.step_on is not None:
+        StepOn(session, session.options.step_on, frames).install()
     StepTimer(session).install()
     against.install(session)
 

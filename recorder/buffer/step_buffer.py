@@ -180,6 +180,11 @@ class StepBuffer:
             self._rearrange(0, range(count, len(self)))
         return part
 
+    def extend(self, source: "StepBuffer", start: int = 0, stop: int | None = None) -> None:
+        """Append another buffer's records."""
+        with self._moving_rows():
+            self._extend(source, start, len(source) if stop is None else max(start, stop))
+
     def clear(self) -> None:
         self.rearrange(0, [])
 

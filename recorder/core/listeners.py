@@ -18,6 +18,12 @@ class Listener:
     def step_begins(self) -> None:
         """Before the step's settings and generators are read."""
 
+    def work_begins(self, *, new_batch: bool) -> None:
+        """Before a batch is fetched, or an outermost pass runs, outside of any update."""
+
+    def ends_are_given(self) -> None:
+        """The first optimizer is about to step, or the script to end its first step by hand."""
+
     def forward_begins(self) -> None:
         """Before an outermost module call."""
 
@@ -49,6 +55,9 @@ class Listener:
 
     def step_written(self, step: int, can_stop: bool) -> None:
         """A step is complete. If `can_stop`, raising StopRun still ends the run."""
+
+    def run_ends(self, *, has_failed: bool) -> None:
+        """The last moment at which to end a step."""
 
     def run_failed(self) -> None:
         """The script raised, and what is left of the trace is about to be written."""

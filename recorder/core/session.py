@@ -16,6 +16,7 @@ from ..buffer.step_buffer import StepBuffer
 from ..interruptions import is_interruption, pass_on_interruption
 from ..messages import warn
 from ..options import Options
+from ..output.process import is_pool_task
 from ..output.sink import Sink
 from ..sources import source_line
 from ..state.registry import Model, ModelRegistry
@@ -26,7 +27,8 @@ from ..torch_compat import eager as private
 from .listeners import Listener
 from .loop import LoopState
 from .patches import Patches
-from .steps import PathClaim, Steps, StopRun
+from .path_claim import PathClaim
+from .steps import Steps, StopRun
 
 
 class _InSession(Protocol):
@@ -53,6 +55,8 @@ def guarded(hook: Callable[Concatenate[S, P], R]) -> Callable[Concatenate[S, P],
             return hook(owner, *args, **kwargs)
         except StopRun as stop:
             session.close(stop.ending)
+            if is_pool_task():  # its pool would wait for ever for a worker that has exited
+                return None
             raise SystemExit(stop.exit_code) from None
         except Exception as error:
             session.fail(error)
@@ -75,6 +79,7 @@ class Session:
         self.options = options
         self.sink = sink
         self.closed = False
+        self.has_run = False  # the script holds a `Run`, and so may end steps by hand
         self.loop = LoopState(attributes_nodes=options.level > Level.STEP)
         self.patches = Patches(on_failure=self.fail)
         self.buffer = StepBuffer()
@@ -94,6 +99,9 @@ class Session:
         self._given_updaters: list[Callable[[], Updater | None]] = []
         self._wanted: dict[str | None, bool] = {}
         self.listen(self._claim)
+
+    def note_run(self) -> None:
+        self.has_run = True
 
     def listen(self, listener: Listener) -> None:
         self.listeners.append(listener)
@@ -122,6 +130,8 @@ class Session:
         self.patches.apply_awaited()
         self.reader.boundaries.clear()
         written = self.steps.written
+        for listener in self.listeners:
+            listener.work_begins(new_batch=new_batch)
         self.steps.work_begins(new_batch=new_batch)
         if self.steps.written != written:
             self.loop.timelines.forget_old_step()
@@ -196,7 +206,7 @@ class Session:
         if was_closed:
             return
         try:
-            self._write_the_rest(ending, is_sudden)
+            ending = self._write_the_rest(ending, is_sudden)
             self.sink.close(ending)
         except Exception as error:
             self._give_up(error)
@@ -205,26 +215,34 @@ class Session:
         expects_steps = not self.sink.lazy and self.options.guarantee is not Guarantee.RESHARD
         if expects_steps and ending.kind is EndKind.FINISHED and not self.steps.written:
             warn(
-                f"{self.options.path} holds no step: no optimizer stepped. "
-                "A loop without one ends its steps with run.step()."
+                f"{self.options.path} holds no step: no optimizer stepped, no weight changed after "
+                "a backward pass, and no model ran alone. End steps with run.step() or step_on."
             )
 
-    def _write_the_rest(self, ending: Ending, is_sudden: bool) -> None:
+    def _write_the_rest(self, ending: Ending, is_sudden: bool) -> Ending:
         has_failed = ending.kind is EndKind.EXCEPTION
         for listener in self.listeners if has_failed else ():
             listener.run_failed()
         self._warn_of_unmatched_globs()
-        if not self._claim.settle(ending) or ending.kind in (EndKind.MAX_STEPS, EndKind.DIVERGED):
-            return
+        was_stopped = ending.kind in (EndKind.MAX_STEPS, EndKind.DIVERGED)
+        for listener in () if was_stopped else self.listeners:
+            listener.run_ends(has_failed=has_failed)
+        if not self._claim.settle(ending) or was_stopped:
+            return ending
+        if self.steps.held_ends:
+            self.steps.release_ends(can_stop=False)
+            if self.steps.is_at_max_steps:
+                return Ending(EndKind.MAX_STEPS)
         if has_failed:
             self.steps.finish_failed(is_sudden=is_sudden)
-            return
+            return ending
         # A run that only loads a checkpoint has a starting state all the same.
         if not (self.steps.holds_a_step or self.loop.has_trained):
             self.start_registered_models()
             for updater in filter(None, (reference() for reference in self._given_updaters)):
                 self.add(*self.state.start_optimizer(updater))
         self.steps.finish()
+        return ending
 
     def _warn_of_unmatched_globs(self) -> None:
         names = self.models.module_names

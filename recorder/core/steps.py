@@ -1,27 +1,27 @@
 """The open step: its number, level and records, which are written as the detector says."""
 
+from collections.abc import Callable
+
 from tracetui.store.writing.writer import StepEnd
-from tracetui.trace.errors import TraceExists
 from tracetui.trace.metadata import Ending, EndKind
-from tracetui.trace.records import Kind, Level, Phase
+from tracetui.trace.records import STATE_KINDS, Kind, Level, Phase
 from tracetui.trace.selections import name_matches
 from tracetui.trace.vocabulary import RecordName
 
 from ..buffer.records import OpenRecord
 from ..buffer.step_buffer import StepBuffer
 from ..fingerprint import context
-from ..messages import warn
 from ..options import Options
 from ..output.freezing import Freezer
 from ..output.sink import Keeper, Sink
 from ..state.state import StateTracker
+from .held_steps import Cut, HeldSteps, split_tail
 from .listeners import Listener
 from .step_detector import Actions, StepAction, StepDetector, StepState
 
 # A longer step is written in parts, at the next outermost call or, failing that, at once.
 PART_RECORDS = 20_000
 MOST_RECORDS = 60_000
-REFUSED_EXIT_CODE = 2
 
 # Alone, these do not show that any training ran.
 _INCIDENTAL = (Kind.OP, Kind.CONTEXT)
@@ -46,14 +46,17 @@ class Steps:
         self.level = Level.STEP  # what to capture at this moment
         self.written = 0
         self.untouched = True  # no batch, forward or update yet
+        self.has_optimizer = False  # one has begun an update
+        self._extra_state: Callable[[], list[OpenRecord]] = list
         self._options = self._given_options = options
+        self._held = HeldSteps(buffer)
         self._sink = sink
         self._state = state
         self._detector = StepDetector(state.trainable)
         self._freezer = Freezer()
         self._keeper = Keeper(sink, "--keep")
         self._boundary: int | None = None  # the records from here on may be the next step's
-        self._has_parts = False
+        self._has_parts = self._expects_state = False
         self._needs_context = True
         self._set_boundary(None)
 
@@ -69,8 +72,17 @@ class Steps:
 
     @property
     def holds_a_step(self) -> bool:
-        """Whether any of a step is written, or an update has ended one."""
-        return self.written > 0 or self._has_parts or self._detector.has_updated
+        """Whether any of a step is written, or one has ended."""
+        return bool(self.written or self._has_parts or self._detector.has_updated or self.held_ends)
+
+    @property
+    def finds_ends(self) -> bool:
+        """Whether neither an optimizer nor the script has said where steps end."""
+        return not (self.has_optimizer or self.is_manual)
+
+    @property
+    def held_ends(self) -> int:
+        return self._held.count
 
     @property
     def is_manual(self) -> bool:
@@ -80,16 +92,19 @@ class Steps:
         """The step's number, and how many of the leading records surely belong to it."""
         return self.number, self._own_records
 
+    def add_to_state(self, records: Callable[[], list[OpenRecord]]) -> None:
+        """For tensors that neither a module nor an optimizer holds."""
+        self._extra_state = records
+
     def take_rank(self, rank: int) -> None:
         self._options = self._given_options.on_rank(rank)
         self._set_boundary(self._boundary)
 
     def _set_boundary(self, boundary: int | None) -> None:
         """Past the boundary, capture enough for this step and for the next."""
-        level = self._options.level_at(self.number)
-        if boundary is not None:
-            level = max(level, self._options.level_at(self.number + 1))
-        self._boundary, self.level = boundary, level
+        latest = self.number + self.held_ends
+        steps = self.number, latest, latest + (boundary is not None)
+        self._boundary, self.level = boundary, max(map(self._options.level_at, steps))
 
     def add(self, record: OpenRecord) -> None:
         record.before_start = self.untouched and record.kind is Kind.OP
@@ -101,14 +116,14 @@ class Steps:
         else:
             self._write_part()
 
-    def _append(self, record: OpenRecord) -> None:
+    def _append(self, record: OpenRecord, buffer: StepBuffer | None = None) -> None:
         if keep := self._options.keep:
             is_named = record.module is not None and name_matches(record.module, keep)
             if is_named and self.level > Level.STEP:
                 self._keeper.keep_all(record)
             for slot in record.slots():
                 slot.tensor = None
-        self.buffer.add(record)
+        (self.buffer if buffer is None else buffer).add(record)
 
     def work_begins(self, *, new_batch: bool) -> None:
         """A batch is about to be fetched, or an outermost forward or backward pass to run."""
@@ -120,6 +135,7 @@ class Steps:
         self._open()
 
     def update_begins(self, optimizer: object, parameters: set[int]) -> None:
+        self._optimizer_steps()
         for listener in self.listeners:
             listener.update_begins()
         self._perform(self._detector.update_begins(optimizer, parameters))
@@ -127,16 +143,111 @@ class Steps:
         self._open()
 
     def update_ended(self, optimizer: object, parameters: set[int]) -> None:
+        self._optimizer_steps()
         self._detector.update_ended(optimizer, parameters)
         if self._detector.state is StepState.UPDATED:
             self._set_boundary(len(self.buffer.sites))
 
-    def end_manually(self) -> None:
+    def _optimizer_steps(self) -> None:
+        if not self.has_optimizer:
+            self.has_optimizer = True
+            self._stop_finding_ends()
+
+    def end_only_manually(self) -> None:
+        if not self.is_manual:
+            self._detector.is_manual = True
+            self._stop_finding_ends()
+
+    def _stop_finding_ends(self) -> None:
+        self.withdraw_ends()
+        for listener in self.listeners:
+            listener.ends_are_given()
+
+    def end_manually(self, *, can_stop: bool = True) -> None:
+        self.end_only_manually()
         for listener in self.listeners:
             listener.update_begins()
         self._open()
         self._set_boundary(None)  # all so far belongs to the step
-        self._perform(self._detector.end_manually())
+        self._perform(self._detector.end_manually(), can_stop=can_stop)
+
+    def propose_end(
+        self, tail: int, end: int | None, closing: list[OpenRecord], next_phase: Phase | None
+    ) -> None:
+        """Hold an end after the record with the id `end`, or here. With no phase, no step follows.
+
+        The records after the one with the id `tail` may lead to the next step.
+        """
+        position = len(self.buffer) if end is None else self._after(end)
+        cut = Cut(self._after(tail), position, StepBuffer(), StepBuffer(), next_phase)
+        for record in closing:
+            self._append(record, cut.closing)
+        for record in _context_records() if next_phase else ():
+            cut.opening.add(record)
+        self._held.add(cut)
+        self._set_boundary(None)
+
+    def _after(self, record_id: int) -> int:
+        position = self.buffer.position(record_id)
+        return 0 if position is None else position + 1
+
+    def withdraw_ends(self) -> None:
+        """What was held is a part of the open step."""
+        for stretch in self._held.withdraw():
+            if not stretch.is_trial:
+                self._has_parts = True
+                self._write_held_part(stretch.records)
+        self._set_boundary(self._boundary)
+
+    def _write_held_part(self, part: StepBuffer) -> None:
+        later = StepBuffer()
+        later.extend(self.buffer)
+        self.buffer.clear()
+        self.buffer.extend(part)
+        self._write(len(part), StepEnd.MORE)
+        self.buffer.extend(later)
+
+    def release_ends(self, *, can_stop: bool = True) -> None:
+        """Write the steps that are held."""
+        if not self.held_ends:
+            return
+        for listener in self.listeners:
+            listener.update_begins()
+        buffer = self.buffer
+        for records, cuts, start, _ in self._held.release():
+            if len(buffer) >= PART_RECORDS:
+                self._write(len(buffer), StepEnd.MORE)
+            for cut in cuts:
+                tail = len(buffer) + max(cut.tail - start, 0)
+                buffer.extend(records, start, cut.end)
+                buffer.extend(cut.closing)
+                self._boundary = split_tail(buffer, tail, cut.next_phase)
+                self._commit_step(can_stop=can_stop)
+                if self.is_at_max_steps:
+                    return
+                buffer.extend(cut.opening)
+                leading = len(buffer) - len(cut.opening)
+                buffer.rearrange(0, [*range(leading, len(buffer)), *range(leading)])
+                start = cut.end
+            buffer.extend(records, start)
+
+    @property
+    def is_at_max_steps(self) -> bool:
+        return self.written == self._options.max_steps
+
+    def state_records(self) -> list[OpenRecord]:
+        """The state for a proposed end. What no later snapshot repeats is added at once."""
+        state = []
+        for record in self._state.snapshot():
+            if record.kind in STATE_KINDS and record.phase is not Phase.INIT:
+                state.append(record)
+            else:
+                self._append(record)
+        return state + self._extra_state()
+
+    def expect_last_state(self) -> None:
+        """Write the state after the last step, even if nothing has run since."""
+        self._expects_state = True
 
     def finish(self) -> None:
         """Write what is left of a run that ended normally."""
@@ -147,7 +258,7 @@ class Steps:
         self._perform(self._detector.commit(), can_stop=False)
         records = self.buffer.sites
         ran = any(each.kind not in _INCIDENTAL and each.phase is not Phase.INIT for each in records)
-        if ran or only_state or self._has_parts:
+        if ran or only_state or self._has_parts or self._expects_state:
             self._add_snapshot()
             self._write(len(self.buffer.sites), StepEnd.PARTIAL)
 
@@ -165,12 +276,13 @@ class Steps:
 
     def discard(self) -> None:
         self.buffer.clear()
+        self._held.withdraw()
         self._detector.reopen()
         self._boundary = None
 
     def restart(self) -> None:
         """The model was rebuilt or reloaded after a trial forward pass: the run starts here."""
-        self.buffer.restart()
+        self._held.restart()
         self.untouched = self._needs_context = True
         self._open()
 
@@ -184,9 +296,8 @@ class Steps:
             self._sink.note_place()
             self._sink.describe(context.fingerprint())
         self._needs_context = False
-        contexts = {RecordName.RNG: context.rng_states(), RecordName.SETTINGS: context.settings()}
-        for name, slots in contexts.items():
-            self.buffer.add(OpenRecord(Kind.CONTEXT, Phase.DATA, Level.STEP, name, inputs=slots))
+        for record in _context_records():
+            self.buffer.add(record)
 
     def _perform(self, actions: Actions, *, can_stop: bool = True) -> None:
         for action in actions:
@@ -196,7 +307,7 @@ class Steps:
                 self._commit_step(can_stop=can_stop)
 
     def _add_snapshot(self) -> None:
-        for record in self._state.snapshot():
+        for record in self._state.snapshot() + self._extra_state():
             self._append(record)
 
     def _end_step(self) -> None:
@@ -213,7 +324,7 @@ class Steps:
         self._set_boundary(None)
         for listener in self.listeners:
             listener.step_written(self.number - 1, can_stop)
-        if self.written == self._options.max_steps:
+        if self.is_at_max_steps:
             self.buffer.clear()
             if can_stop:
                 raise StopRun(Ending(EndKind.MAX_STEPS), 0)
@@ -221,6 +332,9 @@ class Steps:
     def _write_part(self) -> None:
         if self._detector.state is StepState.TENTATIVELY_ENDED:
             self._perform(self._detector.commit())
+            return
+        if self.held_ends:
+            self._held.spill()
             return
         self._write(len(self.buffer.sites), StepEnd.MORE)
         if self._boundary is not None:
@@ -235,59 +349,9 @@ class Steps:
         self._sink.write(self.number, level, self._freezer.freeze(part, level), end)
 
 
-class PathClaim(Listener):
-    """Takes the trace file once the process knows its rank, and before its first update.
-
-    A script may start its process group after the recording, even after a trial forward pass.
-    """
-
-    def __init__(self, options: Options, sink: Sink, steps: Steps) -> None:
-        self._options = options
-        self._sink = sink
-        self._steps = steps
-        self._decided = False
-        self._refused = False
-
-    def step_begins(self) -> None:
-        self._decide(may_wait=True)
-
-    def update_begins(self) -> None:
-        self._decide(may_wait=False)
-
-    def _decide(self, *, may_wait: bool) -> None:
-        if self._decided:
-            return
-        place = rank, world_size = self._sink.note_place()
-        self._steps.take_rank(rank)
-        if world_size == 1 and may_wait:
-            return
-        self._decided = True
-        # Alone under `tracetui record`, this may be a helper of the job that owns the trace.
-        if self._sink.has_file or (self._sink.lazy and world_size == 1):
-            return
-        try:
-            self._options.check_path(place)
-            if not self._sink.lazy and not self._options.would_replace(place):
-                self._sink.open()
-        except TraceExists as error:
-            self._refused = True
-            warn(str(error))
-            raise StopRun(Ending(EndKind.RECORDER_FAILED, str(error)), REFUSED_EXIT_CODE) from None
-
-    def settle(self, ending: Ending) -> bool:
-        """Whether there is a trace to finish. A run with no step leaves others' traces alone."""
-        self._decided = True
-        if self._refused:
-            return False
-        if self._sink.has_file or self._steps.holds_a_step:
-            return True
-        place = self._sink.note_place()
-        self._steps.take_rank(place[0])
-        is_taken = self._options.path.exists() and not self._options.force
-        if self._sink.lazy and place[1] == 1 and (is_taken or self._options.launch.files()):
-            return False
-        if ending.kind is not EndKind.FINISHED and self._options.would_replace(place):
-            return False
-        if not self._sink.lazy:
-            self._sink.open()
-        return True
+def _context_records() -> list[OpenRecord]:
+    contexts = {RecordName.RNG: context.rng_states(), RecordName.SETTINGS: context.settings()}
+    return [
+        OpenRecord(Kind.CONTEXT, Phase.DATA, Level.STEP, name, inputs=slots)
+        for name, slots in contexts.items()
+    ]

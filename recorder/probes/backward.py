@@ -16,16 +16,20 @@ from tracetui.trace.records import Kind, Level, Phase
 from tracetui.trace.vocabulary import RecordName, SlotName, loss_name, share_name
 
 from ..buffer.records import OpenRecord, OpenSlot
+from ..core.listeners import Listener
 from ..core.loop import ModuleCall, OuterPass
 from ..core.patches import Function
+from ..core.plain_loop import PlainLoop
 from ..core.session import Session, guarded
 from ..sources import source_line
 from ..state.flat_parameters import parameter_at
 from ..tensors.slots import read_value
 from ..torch_compat import eager as private
+from ..torch_compat.entries import plain_tensor
 from ..torch_compat.features import BACKWARD
 from .ops.mode_effects import MAY_BE_SENSITIVE
 from .ops.probe import OpCapture
+from .transforms import TransformCapture
 
 
 @dataclass
@@ -46,9 +50,18 @@ class _HookedPass:
     has_returned: bool = False
 
 
-class BackwardCapture:
-    def __init__(self, session: Session, ops: OpCapture | None) -> None:
+class BackwardCapture(Listener):
+    def __init__(
+        self,
+        session: Session,
+        ops: OpCapture | None,
+        plain: PlainLoop,
+        transforms: TransformCapture,
+    ) -> None:
         self.session = session
+        self._plain = plain
+        self._transforms = transforms
+        self._follows_module = False
         self._ops = ops
 
     def install(self) -> None:
@@ -68,14 +81,25 @@ class BackwardCapture:
 
         if BACKWARD.is_on():
             self.session.patches.wrap(torch.autograd, private.ENGINE_ENTRY, wrap)
+            self.session.listen(self)
+
+    def forward_begins(self) -> None:
+        self._follows_module = True
 
     @guarded
     def _begin(self, roots: Any) -> _HookedPass | None:
         session, loop = self.session, self.session.loop
         loop.adopt_thread()
-        if not loop.on_training_thread() or private.is_tracing() or loop.is_suspended:
+        if not loop.on_training_thread() or loop.is_suspended:
+            return None
+        if private.is_tracing():
+            if self._transforms.is_running:
+                self._transforms.note_leaves(_leaves(roots))
             return None
         if not loop.backward_depth:
+            if not session.steps.has_optimizer:
+                follows_module, self._follows_module = self._follows_module, False
+                self._plain.leaves_reached(_leaves(roots), follows_module=follows_module)
             self._record_loss(roots)
         started = _HookedPass(loop.enter_backward())
         if session.steps.level > Level.STEP:
@@ -117,6 +141,8 @@ class BackwardCapture:
         loop.leave_backward(started.outer, returned_gradients=bool(gradients))
         for listener in session.listeners if outermost and accumulated else ():
             listener.gradients_accumulated()
+        if outermost:
+            self._plain.backward_ended(accumulated=accumulated)
 
     def _hook_graph(self, roots: Any, started: _HookedPass) -> None:
         session, handles = self.session, started.handles
@@ -210,6 +236,13 @@ def _edges(roots: Any) -> Iterator[tuple[Any, int, Any, int]]:
                     seen.add(target)
                     pending += [target] if parameter_at(target) is None else []
                 yield node, index, target, position
+
+
+def _leaves(roots: Any) -> list[torch.Tensor]:
+    """The tensors at which the graph ends, in an order that is the same in every run."""
+    ends = (getattr(target, "variable", None) for _, _, target, _ in _edges(roots))
+    tensors = (plain_tensor(each) for each in ends if isinstance(each, torch.Tensor))
+    return list({id(each): each for each in tensors}.values())
 
 
 def _name_shares(module_gradients: list[_ModuleGradient]) -> None:

@@ -12,27 +12,31 @@ from torch.utils.data import get_worker_info
 
 from tracetui.trace.metadata import CaveatKind
 from tracetui.trace.records import Kind, Level, Phase, Role
-from tracetui.trace.vocabulary import SlotName, ValueType, numbered
+from tracetui.trace.vocabulary import SlotName, numbered
 
-from ..buffer.records import OpenSlot, value_slot
+from ..buffer.records import OpenSlot
 from ..core.loop import ModuleCall
 from ..core.patches import Function
+from ..core.plain_loop import PlainLoop
 from ..core.session import Session, guarded
-from ..fingerprint import context
 from ..sources import source_line
-from ..state.registry import Model, ModulePlace, class_name, has_state
+from ..state.registry import ModulePlace, class_name, has_state
 from ..tensors.leaves import leaves
 from ..tensors.pieces import Piece
 from ..torch_compat import eager as private
+from .methods import MethodCapture
 from .ops.mode_effects import RECOMPILED
+from .passes import flag, output_record, rng_state
 
 _RAISED = object()
 
 
 class ModuleCapture:
-    def __init__(self, session: Session) -> None:
+    def __init__(self, session: Session, plain: PlainLoop, methods: MethodCapture) -> None:
         self.session = session
-        self._trial_weights: dict[Model, list[tuple[int, int]]] = {}
+        self._plain = plain
+        self._methods = methods
+        self._trials = methods.trials
 
     def install(self) -> None:
         enter, leave = self._enter, self._leave
@@ -81,15 +85,17 @@ class ModuleCapture:
             session.work_begins()
             for listener in session.listeners:
                 listener.forward_begins()
-        before_training = outermost and not loop.has_trained and not session.steps.written
+        before_training = outermost and self._trials.are_possible
         place = session.models.get(module)
         if place is None and (parent is None or has_state(module)):
             place = session.models.find(module, merge=before_training)
         if (call := self._new_call(module, place, parent)) is None:
             return None
+        if outermost:
+            self._methods.module_begins(module, has_weights=place is not None)
         if place is not None:
             if before_training:
-                self._restart_if_reloaded(place.model)
+                self._trials.restart_if_reloaded(place.model)
             session.start_model(place.model)
 
         loop.enter_call(call)
@@ -134,9 +140,9 @@ class ModuleCapture:
         positional = [(numbered(SlotName.INPUT, at), arg) for at, arg in enumerate(args)]
         for name, value in (*positional, *kwargs.items()):
             record.inputs += session.reader.read(name, value, at_boundary=True)
-        record.inputs.append(_flag(SlotName.TRAINING, module.training))
+        record.inputs.append(flag(SlotName.TRAINING, module.training))
         if outermost:
-            record.inputs.append(_flag(SlotName.GRAD_ENABLED, torch.is_grad_enabled()))
+            record.inputs.append(flag(SlotName.GRAD_ENABLED, torch.is_grad_enabled()))
             given = (leaf for _, leaf in leaves("", (args, kwargs)))
             if all(leaf.grad_fn is None for leaf in given if isinstance(leaf, torch.Tensor)):
                 record.phase = Phase.DATA
@@ -145,7 +151,7 @@ class ModuleCapture:
             record.inputs += self._read_own(private.own_parameters(module))
             record.inputs += self._read_own(private.own_buffers(module))
         # At step level too: a trainer may draw, or restore the generator, after the step began.
-        record.inputs.append(_rng_state())
+        record.inputs.append(rng_state())
         session.add(record)
 
     @guarded
@@ -153,24 +159,25 @@ class ModuleCapture:
         session, loop = self.session, self.session.loop
         loop.leave_call(call)
         outermost = call.parent is None and not loop.backward_depth
-        if outermost and not loop.has_trained and (place := session.models.get(module)):
-            self._trial_weights[place.model] = _weight_versions(place.model)
+        if outermost:
+            self._trials.pass_ended(module)
         # No loss follows an eval or inference pass, so step level records its result.
         replaces_loss = outermost and not torch.is_grad_enabled()
         wanted = session.wants(call.module, Level.LAYER)
-        if result is _RAISED or not (wanted or replaces_loss):
-            return
-        level = Level.STEP if replaces_loss else Level.LAYER
-        phase = Phase.BACKWARD if loop.backward_depth else Phase.FORWARD
-        record = call.record(Kind.OUTPUT, phase, level)
-        results: Any = result if type(result) in (tuple, list) else (result,)
-        for at, value in enumerate(results):
-            name = numbered(SlotName.OUTPUT, at)
-            record.outputs += session.reader.read(name, value, at_boundary=True)
-        if wanted:
-            record.outputs += self._read_own(private.own_buffers(module))
-            record.outputs.append(_rng_state())
-        session.add(record)
+        may_replace_loss = outermost and self._plain.is_inference
+        if result is not _RAISED and (wanted or replaces_loss or may_replace_loss):
+            record = output_record(session, call, result, at_boundary=wanted or replaces_loss)
+            record.phase = Phase.BACKWARD if loop.backward_depth else Phase.FORWARD
+            if wanted:
+                record.outputs += self._read_own(private.own_buffers(module))
+                record.outputs.append(rng_state())
+            if may_replace_loss and not replaces_loss:
+                self._plain.add_result(record, stays_in_layer_level=wanted)
+            else:
+                record.level = Level.STEP if replaces_loss else Level.LAYER
+                session.add(record)
+        if outermost:
+            self._methods.module_ended()
 
     def _read_own(self, tensors: dict[str, Any]) -> list[OpenSlot]:
         reader, slots = self.session.reader, []
@@ -183,33 +190,3 @@ class ModuleCapture:
             else:
                 slots += reader.tensor(name, tensor, Role.HELD)
         return slots
-
-    def _restart_if_reloaded(self, model: Model) -> None:
-        """Scripts often try one forward pass and only then load their checkpoint."""
-        session = self.session
-        before = self._trial_weights.get(model)
-        reloaded = before is not None and before != _weight_versions(model)
-        if not (reloaded or session.models.merged):
-            return
-        session.models.merged.clear()
-        self._trial_weights.clear()
-        session.steps.restart()
-        session.state.forget_models()
-        for known in session.models.known:
-            if known.started:
-                known.started = False
-                session.start_model(known)
-
-
-def _flag(name: str, value: bool) -> OpenSlot:
-    return value_slot(name, ValueType.BOOL, digest=int(bool(value)))
-
-
-def _rng_state() -> OpenSlot:
-    return context.generator_state(SlotName.RNG, context.default_generators())
-
-
-def _weight_versions(model: Model) -> list[tuple[int, int]]:
-    root = model.root()
-    parameters = [] if root is None else root.parameters()
-    return [(id(p), private.version(p)) for p in parameters if not nn.parameter.is_lazy(p)]

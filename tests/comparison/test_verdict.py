@@ -176,7 +176,9 @@ def test_steps_looks_only_inside_its_range(recorded):
     assert "before step 4" in later.cause.evidence
 
 
-@pytest.mark.parametrize("script", [lambda _: None, lambda _: mlp()(torch.ones(8))])
+@pytest.mark.parametrize(
+    "script", [lambda _: None, lambda _: mlp()(torch.ones(8)).sum().backward()]
+)
 def test_traces_without_steps_are_never_identical(recorded, script, capsys):
     assert summary_of(recorded(script), recorded(script, name="b")).verdict == "inconclusive"
     assert "holds no step" in capsys.readouterr().err

@@ -38,6 +38,7 @@ _ARGUMENTS: dict[OptionType, dict[str, Any]] = {
     OptionType.SEED: {"metavar": "N", "type": at_least(0)},
     OptionType.TRACE: {"metavar": "TRACE", "type": path_name},
     OptionType.GUARANTEE: choice(GUARANTEES),
+    OptionType.FUNCTION: {"metavar": "NAME", "type": nonempty},
     OptionType.RUN_ID: {"metavar": "ID", "type": nonempty},
 }
 

@@ -36,6 +36,7 @@ class OptionType(Enum):
     TRACE = auto()
     GUARANTEE = auto()
     RUN_ID = auto()
+    FUNCTION = auto()
 
 
 class OptionSpec(NamedTuple):
@@ -89,6 +90,9 @@ class RecordingOptions:
     )
     first_step: int | None = _option(OptionType.STEP_NUMBER, "number the first step N, not 0")
     max_steps: int | None = _option(OptionType.STEP_COUNT, "end the run after N steps")
+    step_on: str | None = _option(
+        OptionType.FUNCTION, "end a step each time that this function or method returns"
+    )
     against: Path | None = _option(
         OptionType.TRACE,
         "compare with this trace while training, and warn at the first differing step",
@@ -165,7 +169,7 @@ class RecordingOptions:
     def to_json(self) -> dict[str, object]:
         values = {each.name: getattr(self, each.name) for each in fields(RecordingOptions)}
         # The command's Python may have a release without these options.
-        for name in "ignore", "sketch", "jitter", "jitter_seed":
+        for name in "ignore", "sketch", "jitter", "jitter_seed", "step_on":
             if values[name] is getattr(RecordingOptions, name) or values[name] == ():
                 del values[name]
         paths = {name: str(value) for name, value in values.items() if isinstance(value, Path)}
@@ -231,6 +235,15 @@ def _check_run_id(name: str, given: object) -> str:
     return str(given)
 
 
+def _check_function(name: str, given: object) -> str:
+    parts = given.replace(":", ".").split(".") if isinstance(given, str) else [""]
+    if not all(part.isidentifier() for part in parts):
+        raise ValueError(
+            f"{name} takes a name such as 'train_step' or 'Solver.step', not {given!r}"
+        )
+    return str(given)
+
+
 _CHECKS: dict[OptionType, Callable[[str, Any], object]] = {
     OptionType.SWITCH: lambda _, given: bool(given),
     OptionType.LEVEL: _check_level,
@@ -243,4 +256,5 @@ _CHECKS: dict[OptionType, Callable[[str, Any], object]] = {
     OptionType.TRACE: lambda _, given: _absolute(given),
     OptionType.GUARANTEE: lambda _, given: checked_guarantee(given),
     OptionType.RUN_ID: _check_run_id,
+    OptionType.FUNCTION: _check_function,
 }

@@ -24,6 +24,8 @@ class RecordName:
     SETTINGS: Final = "settings"  # CONTEXT: PyTorch's switches, under their fingerprint keys
     SETUP_DRAWS: Final = "draws"  # CONTEXT: the lines that drew random numbers before step one
     BUCKETS: Final = "buckets"  # CONTEXT: how DDP laid the gradients out for the reduce
+    GENERATION: Final = "generation"  # CONTEXT: a forward pass of `generate` begins
+    TOKENS: Final = "generated tokens"  # OUTPUT: what `generate` returned, without its prompt
     COMPILED_GRAPH: Final = "compiled graph"  # OP
     CUDA_GRAPH_REPLAY: Final = "CUDA graph replay"  # OP
 
@@ -76,6 +78,10 @@ class SlotName:
     GENERATOR_SEED: Final = "generator seed"  # only where an op was given a generator
     DETERMINISTIC_MODE: Final = "deterministic mode"
     REPLAY: Final = "replay"  # an extra output of an op call that disagreed with its replay
+    # Of `generate`, each counted from 0.
+    CALL: Final = "call"
+    PASS: Final = "pass"
+    TOKEN: Final = "token"
     # Of collectives.
     GROUP: Final = "group"  # its ranks, as selections.py spells them
     NUMBER: Final = "number"  # how many this rank had launched in the group, or to this peer
@@ -206,6 +212,9 @@ def state_type(record: Record, slot: Slot) -> StateType | None:
     """None outside STATE records, where an optimizer or a user may have chosen the same name."""
     return _STATE_TYPES.get(slot.name.partition(".")[0]) if record.kind is Kind.STATE else None
 
+
+# The `model` of trained tensors that neither a module nor an optimizer holds.
+PLAIN_TENSORS: Final = "tensors"
 
 # The STATE records of a gradient scaler, which belong to no module.
 SCALE: Final = "scale"

@@ -1,0 +1,97 @@
+"""The script's variables that hold a tensor.
+
+A functional update makes new tensors and calls nothing that could be hooked, so its result is
+found where the script keeps it.
+"""
+
+import sys
+from collections import defaultdict
+from collections.abc import Container, Iterator
+from itertools import islice
+from traceback import walk_stack
+from types import FrameType, FunctionType, ModuleType
+from typing import Any, NamedTuple
+
+import torch
+
+from ..sources import short_path
+
+MOST_FRAMES = 6  # of the script's own, from the innermost
+MOST_DEPTH = 6
+MOST_OBJECTS = 10_000  # inside one variable
+_NOT_HOLDERS = (type, ModuleType, FunctionType, torch.nn.Module, torch.Tensor)
+
+Path = tuple[Any, ...]
+
+
+class Variable(NamedTuple):
+    """A local or global variable, or a place inside one."""
+
+    scope: FrameType | dict[str, Any]  # a frame keeps its variables after it has returned
+    path: Path  # the variable's name, and then keys, positions and attributes
+
+    def tensor(self) -> torch.Tensor | None:
+        """What is there at this moment."""
+        value: Any = _variables_of(self.scope)
+        for key in self.path:
+            parts = _parts(value)
+            if isinstance(parts, dict):
+                value = dict.get(parts, key)
+            else:
+                value = parts[key] if type(key) is int and key < len(parts) else None
+        return value if issubclass(type(value), torch.Tensor) else None
+
+    @property
+    def name(self) -> str:
+        """Its keys and attributes. Empty if it has only positions, which say little."""
+        inside = self.path[1:]
+        return ".".join(map(str, inside)) if any(type(key) is str for key in inside) else ""
+
+
+def running_scopes() -> list[FrameType | dict[str, Any]]:
+    """The globals of the innermost frame of the script's, and then its frames from outside in."""
+    frames = (frame for frame, _ in walk_stack(sys._getframe(1)))
+    own = list(
+        islice((each for each in frames if short_path(each.f_code.co_filename)), MOST_FRAMES)
+    )
+    return [own[0].f_globals, *reversed(own)] if own else []
+
+
+def find_variables(tensors: Container[int]) -> dict[int, list[Variable]]:
+    """The variables that hold the tensors with these ids, outermost first."""
+    found = defaultdict(list)
+    for scope in running_scopes():
+        for name, value in list(_variables_of(scope).items()):
+            for path, each in islice(_walk((name,), value), MOST_OBJECTS):
+                if id(each) in tensors:
+                    found[id(each)].append(Variable(scope, path))
+    return found
+
+
+def _variables_of(scope: FrameType | dict[str, Any]) -> dict[str, Any]:
+    return dict(scope.f_locals) if isinstance(scope, FrameType) else scope
+
+
+def _walk(path: Path, value: object) -> Iterator[tuple[Path, object]]:
+    yield path, value
+    if len(path) <= MOST_DEPTH and len(parts := _parts(value)) <= MOST_OBJECTS:
+        for key, part in list(dict.items(parts) if isinstance(parts, dict) else enumerate(parts)):
+            if type(key) in (str, int):
+                yield from _walk((*path, key), part)
+
+
+def _parts(value: Any) -> dict[Any, Any] | list[Any] | tuple[Any, ...]:
+    """It runs no code of the script's: not even isinstance(), which lazy proxies answer."""
+    kind = type(value)
+    if kind in (dict, list, tuple):
+        return value  # type: ignore[no-any-return]
+    if issubclass(kind, dict):
+        return dict(dict.items(value))
+    if issubclass(kind, tuple):
+        return tuple(tuple.__iter__(value))
+    if issubclass(kind, _NOT_HOLDERS) or not kind.__dictoffset__:
+        return ()
+    try:
+        return dict(object.__getattribute__(value, "__dict__"))
+    except (AttributeError, TypeError):
+        return ()

@@ -1,0 +1,224 @@
+"""Sees updates that no optimizer reports, by the digests of what a backward pass reached.
+
+Version counters would miss writes through `.data` and numpy.
+"""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+
+import torch
+
+from tracetui.trace.records import Kind, Level, Phase, Role
+from tracetui.trace.vocabulary import PLAIN_TENSORS, SlotName, with_ordinal
+
+from ..buffer.records import OpenRecord, OpenSlot
+from ..state.state import StateTracker
+from ..state.state_reader import Parameter, gradient_of
+from ..tensors.digest.deferred import batched, collect
+from ..tensors.pieces import Piece
+from ..tensors.reader import SlotReader
+from ..tensors.slots import read_tensor
+from ..torch_compat import eager as private
+from .variables import Variable, find_variables, running_scopes
+
+PASSES_KEPT = 16  # a plain tensor that no backward pass has reached for this long is let go
+
+_Digests = Callable[[], list[list[int]]]  # by tensor; calling it waits for the device
+
+
+@dataclass(eq=False)
+class _Plain:
+    """A leaf that no module holds. It may be a weight, or an input that requires a gradient."""
+
+    tensor: torch.Tensor
+    start: list[OpenSlot]
+    last_pass: int = 0
+    key: str = ""  # in the script's dictionary of weights
+    name: str = ""  # given once it has changed, which makes it a weight
+    is_replaced: bool = False  # updates make a new tensor in its place
+    is_started: bool = False  # its starting state is recorded
+    variables: list[Variable] = field(default_factory=list)
+    gradient: list[OpenSlot] = field(default_factory=list)
+
+
+class WeightWatch:
+    def __init__(self, state: StateTracker, reader: SlotReader) -> None:
+        self._state = state
+        self._reader = reader
+        self._names: set[str] = set()
+        self._passes = 0
+        self._is_functional = False  # the last pass ran under torch.func
+        self.clear()
+
+    def clear(self) -> None:
+        self._held: list[Parameter] = []
+        self._plain: list[_Plain] = []
+        self._latest: list[_Plain] = []  # those of the last pass, if it reached no module
+        self._held_before: _Digests = list
+        self._plain_before: _Digests = list
+        self._gradients: list[OpenRecord] = []
+
+    @property
+    def replaces_weights(self) -> bool:
+        return any(each.is_replaced for each in self._latest)
+
+    def take_replacements(self, leaves: list[torch.Tensor]) -> bool:
+        """Whether a backward pass reaches new tensors in the places of the last one's."""
+        if [each.tensor.shape for each in self._latest] != [each.shape for each in leaves]:
+            return False
+        return self._replace(dict(zip(self._latest, leaves, strict=True)))
+
+    def watch(self, leaves: list[torch.Tensor], *, modules: bool, is_functional: bool) -> None:
+        """Remember the bits of a pass's leaves and, with `modules`, of every model's weights."""
+        held, originals = self._state.held_parameters(), self._state.reader.originals()
+        self._passes += 1
+        self._is_functional = is_functional
+        known = {id(each.tensor): each for each in self._plain}
+        reached = [
+            known.get(id(each)) or self._add(each) for each in leaves if id(each) not in held
+        ]
+        for each in reached:
+            each.last_pass = self._passes
+        self._plain = [each for each in self._plain if self._passes - each.last_pass < PASSES_KEPT]
+        self._latest = reached if len(reached) == len(leaves) else []
+        self._find_variables()
+        self._held = [
+            each
+            for key, each in held.items()
+            if modules and each.tensor.requires_grad and key not in originals
+        ]
+        self._held_before = self._digests(each.tensor for each in self._held)
+        self._plain_before = self._digests(each.tensor for each in self._plain)
+        self._gradients = []
+
+    def read_gradients(self) -> None:
+        """Before the script's update, which may well zero them."""
+        with batched():
+            self._gradients = [
+                _gradient_record(model, module, name, slots)
+                for model, module, name, tensor in self._held
+                if (slots := self._read_gradient(tensor))
+            ]
+            for each in self._plain:
+                each.gradient = self._read_gradient(each.tensor)
+
+    def has_changed(self) -> bool:
+        """Whether a weight has other bits than it had as the last backward pass began."""
+        if self.plain_has_changed():
+            return True
+        if not self._held:
+            return False
+        # A module may have been given a new parameter, or have been freed.
+        current = {each[:3]: each.tensor for each in self._state.held_parameters().values()}
+        tensors = (current.get(each[:3], each.tensor) for each in self._held)
+        return self._digests(tensors)() != self._held_before()
+
+    def plain_has_changed(self) -> bool:
+        changed = self._name_changed()
+        if (self.replaces_weights or not changed) and self._follow_variables():
+            return self._name_changed()
+        return changed
+
+    def gradient_records(self) -> list[OpenRecord]:
+        records, self._gradients = self._gradients, []
+        for each in self._plain:
+            if each.name and each.gradient:
+                records.append(_gradient_record(PLAIN_TENSORS, None, each.name, each.gradient))
+            each.gradient = []
+        return records
+
+    def state_records(self) -> list[OpenRecord]:
+        """The plain tensors that are weights, with the starting state of those that are new."""
+        records, weights = [], [each for each in self._plain if each.name]
+        for each in weights:
+            if not each.is_started:
+                each.is_started = True
+                start = OpenRecord(Kind.STATE, Phase.INIT, Level.STEP, each.name, PLAIN_TENSORS)
+                start.outputs = [slot.copy() for slot in each.start]
+                records.append(start)
+        values = {each.name: each.tensor for each in weights}
+        with batched():
+            return records + self._state.reader.values(PLAIN_TENSORS, values, Phase.OPTIMIZER)
+
+    def forget_records(self) -> None:
+        """The steps that held the starting states were withdrawn."""
+        for each in self._plain:
+            each.is_started = False
+
+    def _add(self, tensor: torch.Tensor) -> _Plain:
+        self._plain.append(_Plain(tensor, self._reader.unlinked(SlotName.VALUE, tensor)))
+        return self._plain[-1]
+
+    def _read_gradient(self, tensor: torch.Tensor) -> list[OpenSlot]:
+        gradient = gradient_of(tensor) if tensor.is_leaf else None
+        return self._reader.read(SlotName.GRADIENT, gradient)
+
+    def _name_changed(self) -> bool:
+        """Name the plain tensors that have changed. Returns whether there are any."""
+        now, before = self._digests(each.tensor for each in self._plain)(), self._plain_before()
+        for each, ours, earlier in zip(self._plain, now, before, strict=True):
+            if ours != earlier and not each.name:
+                each.name = self._new_name(each.key)
+                each.variables = each.variables if each.is_replaced else []
+        return now != before
+
+    def _new_name(self, key: str) -> str:
+        name = key or f"tensor {len(self._names)}"
+        if name in self._names:
+            name = with_ordinal(name, len(self._names) + 1)
+        self._names.add(name)
+        return name
+
+    def _find_variables(self) -> None:
+        replaceable = [each for each in self._latest if each.is_replaced or not each.name]
+        running = set(map(id, running_scopes())) if replaceable else set()
+        lost = {
+            id(each.tensor): each
+            for each in replaceable
+            if not any(id(v.scope) in running and v.tensor() is each.tensor for v in each.variables)
+        }
+        found = find_variables(lost) if lost else {}
+        for key, each in lost.items():
+            each.variables = found.get(key, [])
+            each.key = min(filter(None, (v.name for v in each.variables)), key=len, default="")
+
+    def _follow_variables(self) -> bool:
+        known = {id(each.tensor) for each in self._plain}
+        successors = {each: each.tensor for each in self._latest}
+        for each in self._latest:
+            for tensor in (variable.tensor() for variable in each.variables):
+                is_new = tensor is not None and id(tensor) not in known
+                if tensor is not None and is_new and tensor.shape == each.tensor.shape:
+                    successors[each] = tensor
+                    break
+        return self._replace(successors)
+
+    def _replace(self, successors: dict[_Plain, torch.Tensor]) -> bool:
+        """Beside weights that stay, a new leaf is the next input and not an update."""
+        new = {each: tensor for each, tensor in successors.items() if tensor is not each.tensor}
+        if not self._is_functional and len(new) < len(successors):
+            new = {each: tensor for each, tensor in new.items() if each.is_replaced}
+        for each, tensor in new.items():
+            each.tensor, each.is_replaced = tensor, True
+            each.variables = [v for v in each.variables if v.tensor() is tensor][:1]
+        return bool(new)
+
+    def _digests(self, tensors: Iterable[torch.Tensor]) -> _Digests:
+        groups = []
+        with batched():
+            for weight in map(self._state.reader.weight, tensors):
+                local = private.local_tensor(weight.tensor if isinstance(weight, Piece) else weight)
+                groups.append(read_tensor("", local, Role.TENSOR, on_unread=lambda _: None))
+        fetch = collect([slot.digest for group in groups for slot in group])
+
+        def wait() -> list[list[int]]:
+            digests = iter(fetch().tolist())
+            return [[next(digests) for _ in group] for group in groups]
+
+        return wait
+
+
+def _gradient_record(
+    model: str, module: str | None, name: str, slots: list[OpenSlot]
+) -> OpenRecord:
+    return OpenRecord(Kind.GRADIENT, Phase.BACKWARD, Level.STEP, name, model, module, outputs=slots)

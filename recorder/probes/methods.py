@@ -1,0 +1,235 @@
+"""Records a model that is entered by a method: `model.forward(x)`, `encode` or `generate`.
+
+The method is found on the stack when it first asks a module for a weight or a child, or calls one.
+The modules that it calls are recorded as outermost calls, and together they are one pass.
+"""
+
+import sys
+from dataclasses import dataclass, field
+from inspect import CO_COROUTINE, CO_GENERATOR, CO_VARARGS, CO_VARKEYWORDS
+from traceback import walk_stack
+from types import CodeType, FrameType
+
+import torch
+from torch import nn
+from torch.utils.data import get_worker_info
+
+from tracetui.trace.metadata import CaveatKind
+
+from ..buffer.records import OpenSlot
+from ..core.listeners import Listener
+from ..core.loop import ModuleCall
+from ..core.plain_loop import PlainLoop
+from ..core.session import Session, guarded
+from ..sources import source_line
+from ..state.registry import class_name
+from ..tensors.leaves import leaves
+from ..torch_compat import eager as private
+from ..torch_compat.entries import watch_attributes
+from .frames import RAISED, FrameWatcher
+from .generation import GENERATE, Generations
+from .passes import input_record, output_record, read_inputs
+from .trials import TrialPasses
+
+FORWARD = "forward"
+UNWATCHED = "what a model's methods return, as other tools hold Python's trace and profile hooks"
+# `apply`, `load_state_dict` and `__call__` are here: what runs under them is no entry.
+_MODULE_FILE = nn.Module.apply.__code__.co_filename
+
+
+@dataclass(eq=False)
+class _Method:
+    frame: FrameType
+    module: nn.Module
+    inputs: list[OpenSlot] = field(default_factory=list)
+    call: ModuleCall | None = None  # once it has proved to be a pass
+
+    @property
+    def name(self) -> str:
+        return self.frame.f_code.co_name
+
+
+class MethodCapture(Listener):
+    """Once the run trains, the loss stands for these results, and only `generate` is followed."""
+
+    def __init__(self, session: Session, plain: PlainLoop, frames: FrameWatcher) -> None:
+        self.session = session
+        self._plain = plain
+        self._frames = frames
+        self.trials = TrialPasses(session)
+        self._generations = Generations(session)
+        self._running: list[_Method] = []  # outermost first
+        self._called: list[int] = []  # the ids of the modules that this pass has called
+        self._watches_attributes = False
+
+    def install(self) -> None:
+        loop = self.session.loop
+
+        def notify() -> None:
+            if loop.call is None:
+                self._attribute_read(sys._getframe(2))
+
+        undo, self._watches_attributes = watch_attributes(notify), True
+
+        def stop_watching() -> None:
+            if self._watches_attributes:
+                self._watches_attributes = False
+                undo()
+
+        self._stop_watching = stop_watching
+        self.session.patches.add("torch.nn.Module.__getattr__", stop_watching)
+        self.session.listen(self)
+
+    def backward_begins(self, roots: object, *, outermost: bool) -> None:
+        self._training_begins()
+
+    def optimizer_called(self, updater: object) -> None:
+        if not self._plain.is_inference:
+            self._training_begins()
+
+    def _training_begins(self) -> None:
+        if self._watches_attributes:
+            self._stop_watching()
+            while self._running:
+                self._frames.forget(self._running.pop().frame, self._returned)
+
+    def module_begins(self, module: nn.Module, *, has_weights: bool) -> None:
+        """An outermost module call, before its records."""
+        self._find_methods(sys._getframe(1))
+        for method in self._running:
+            self._confirm(method)
+        self._part_begins(module, self._running, has_weights=has_weights)
+        self._frames.pause(True)
+
+    def module_ended(self) -> None:
+        self._frames.pause(False)
+        self._plain.pass_ended()
+
+    def _attribute_read(self, reader: FrameType) -> None:
+        # Cheap tests first: building a model reads thousands of attributes.
+        is_known = bool(self._running) and self._running[-1].frame is reader
+        if not is_known and _may_be_entry(reader.f_code):
+            self._look(reader)
+
+    @guarded
+    def _look(self, reader: FrameType) -> None:
+        loop = self.session.loop
+        if loop.on_training_thread() and not (loop.is_suspended or loop.is_nested):
+            is_real = not private.is_tracing() and get_worker_info() is None
+            if is_real and (reader.f_code.co_name == FORWARD or _has_tensors(_arguments(reader))):
+                self._find_methods(reader)
+                # Any other method may only be setting the model up.
+                if any(each.name == FORWARD for each in self._running):
+                    for method in self._running:
+                        self._confirm(method)
+
+    def _find_methods(self, innermost: FrameType) -> None:
+        known = self._running[-1].frame if self._running else None
+        is_inference, found = self._plain.is_inference, []
+        for frame, _ in walk_stack(innermost):
+            code = frame.f_code
+            if frame is known:
+                break
+            if not is_inference and code.co_name != GENERATE:
+                continue
+            if code.co_filename == _MODULE_FILE:
+                return
+            if code.co_name == "__init__" and _module_of(frame) is not None:
+                return
+            if _may_be_entry(code) and (module := _module_of(frame)) is not None:
+                found.append(_Method(frame, module))
+        for method in reversed(found):
+            if not self._frames.watch(method.frame, self._returned):
+                self.session.sink.caveat(CaveatKind.UNREAD, UNWATCHED)
+                return
+            if is_inference and self._is_recorded(method):
+                training = bool(vars(method.module).get("training"))
+                arguments = _arguments(method.frame)
+                method.inputs = read_inputs(self.session, arguments, training=training)
+            self._running.append(method)
+
+    def _is_recorded(self, method: _Method) -> bool:
+        """The outermost method is, and so is a `forward` that a loop inside it calls."""
+        is_inside = any(each.name == FORWARD for each in self._running)
+        return not self._running or (method.name == FORWARD and not is_inside)
+
+    def _confirm(self, method: _Method) -> None:
+        """The method computes, so a pass begins with it."""
+        if method.call is not None:
+            return
+        session, kind = self.session, class_name(method.module)
+        models, module = session.models, method.module
+        place = models.get(module) or models.find(module, merge=self.trials.are_possible)
+        model, name = (place.model.name, place.name) if place else (kind, "")
+        method.call = ModuleCall(model, name, f"{kind}.{method.name}", None, source_line())
+        outer = self._running[: self._running.index(method)]
+        if method.inputs:
+            session.work_begins()
+        if not outer or method.name == FORWARD:
+            self._part_begins(method.module, outer, has_weights=place is not None)
+        if not outer:
+            self._called.clear()
+        if method.name == GENERATE:
+            self._generations.begin(method, _arguments(method.frame))
+        if method.inputs and place is not None:
+            self.trials.restart_if_reloaded(place.model)
+            session.start_model(place.model)
+
+    def _part_begins(self, module: nn.Module, outer: list[_Method], *, has_weights: bool) -> None:
+        """Inside a method, a new pass begins where a loop comes round to the model again."""
+        names = [each.name for each in outer]
+        if FORWARD in names:
+            return
+        is_whole = any(each.module is module for each in outer)
+        is_first_again = GENERATE in names and self._called[:1] == [id(module)]
+        if not outer or is_first_again or (is_whole and id(module) in self._called):
+            self._called.clear()
+            self._plain.pass_begins(has_weights=has_weights)
+        if not self._called:
+            self._generations.pass_begins()
+        if is_whole or not self._called:
+            self._called.append(id(module))
+
+    @guarded
+    def _returned(self, frame: FrameType, result: object) -> None:
+        if not self._running or self._running[-1].frame is not frame:
+            return
+        method = self._running[-1]
+        has_result = result is not RAISED and _has_tensors(result)
+        if has_result and method.inputs:
+            for each in self._running:
+                self._confirm(each)
+        self._running.pop()
+        if method.call is None:
+            return
+        self._generations.end(method, method.call, result if has_result else None)
+        if has_result and method.inputs and self._plain.is_inference:
+            # Only here: a method that returns no tensor is represented by the modules it called.
+            self._plain.add_result(input_record(method.call, method.inputs))
+            self._plain.add_result(output_record(self.session, method.call, result))
+            self.session.loop.begin_forward()
+        self.trials.pass_ended(method.module)
+        self._plain.pass_ended()
+
+
+def _may_be_entry(code: CodeType) -> bool:
+    is_method = code.co_argcount > 0 and code.co_varnames[0] == "self"
+    is_plain = not code.co_flags & (CO_GENERATOR | CO_COROUTINE)
+    return is_method and is_plain and not code.co_name.startswith("_")
+
+
+def _module_of(frame: FrameType) -> nn.Module | None:
+    owner = frame.f_locals.get("self")
+    is_module = issubclass(type(owner), nn.Module) and private.is_built(owner)
+    return owner if is_module else None
+
+
+def _arguments(frame: FrameType) -> dict[str, object]:
+    code, variables = frame.f_code, frame.f_locals
+    count = code.co_argcount + code.co_kwonlyargcount
+    count += bool(code.co_flags & CO_VARARGS) + bool(code.co_flags & CO_VARKEYWORDS)
+    return {name: variables.get(name) for name in code.co_varnames[1:count]}
+
+
+def _has_tensors(value: object) -> bool:
+    return any(isinstance(leaf, torch.Tensor) for _, leaf in leaves("", value))

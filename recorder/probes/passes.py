@@ -1,0 +1,46 @@
+"""The records of a forward pass that is no module call: a method, a transform or a function."""
+
+from typing import Any
+
+import torch
+
+from tracetui.trace.records import Kind, Level, Phase
+from tracetui.trace.vocabulary import SlotName, ValueType, numbered
+
+from ..buffer.records import OpenRecord, OpenSlot, value_slot
+from ..core.loop import ModuleCall
+from ..core.session import Session
+from ..fingerprint import context
+
+
+def flag(name: str, value: bool) -> OpenSlot:
+    return value_slot(name, ValueType.BOOL, digest=int(bool(value)))
+
+
+def rng_state() -> OpenSlot:
+    return context.generator_state(SlotName.RNG, context.default_generators())
+
+
+def read_inputs(
+    session: Session, arguments: dict[str, object], *, training: bool
+) -> list[OpenSlot]:
+    slots = [slot for name, each in arguments.items() for slot in session.reader.read(name, each)]
+    flags = flag(SlotName.TRAINING, training), flag(SlotName.GRAD_ENABLED, torch.is_grad_enabled())
+    return [*slots, *flags, rng_state()]
+
+
+def input_record(call: ModuleCall, slots: list[OpenSlot]) -> OpenRecord:
+    record = call.record(Kind.INPUT, Phase.DATA, Level.STEP, nested=False)
+    record.inputs = slots
+    return record
+
+
+def output_record(
+    session: Session, call: ModuleCall, result: object, *, at_boundary: bool = False
+) -> OpenRecord:
+    record = call.record(Kind.OUTPUT, Phase.FORWARD, Level.STEP)
+    results: Any = result if type(result) in (tuple, list) else (result,)
+    for at, value in enumerate(results):
+        name = numbered(SlotName.OUTPUT, at)
+        record.outputs += session.reader.read(name, value, at_boundary=at_boundary)
+    return record
