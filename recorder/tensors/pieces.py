@@ -38,8 +38,10 @@ def flat_piece_of_shard(flat: torch.Tensor, at: int, shape: Shape, shard: Placem
     """The same for a tensor that is itself a box of the whole, as under tensor parallelism."""
     first = min(max(at, 0), flat.numel())
     count = max(min(at + math.prod(shape), flat.numel()) - first, 0)
-    with private.unobserved():
-        elements = flat.detach().reshape(-1)[first : first + count]
+    elements = flat
+    if flat.shape != (count,) or flat.requires_grad:  # most of ZeRO 3's need no cut, which is slow
+        with private.unobserved():
+            elements = flat.detach().reshape(-1)[first : first + count]
     return Piece(elements, shard._replace(box=tuple(shape), start=first - at if count else 0))
 
 

@@ -12,6 +12,7 @@ from collections import OrderedDict
 import torch
 import torch.distributed as dist
 import transformers
+from accelerate import DistributedType, PartialState
 from torch import nn
 from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainerCallback, TrainingArguments
 
@@ -21,7 +22,8 @@ from tests.stacks.job import FAULTY_STEP, SIDES, STEPS, Fault, Outcome, Variant
 from tests.trainers.data import rows
 from tracetui.trace.records import Role
 
-os.environ["DS_ACCELERATOR"] = "cpu"
+# Without LOCAL_SIZE, each of ZeRO 3's reduces would look for `numactl`.
+os.environ.update(DS_ACCELERATOR="cpu", LOCAL_SIZE=os.environ["WORLD_SIZE"])
 import deepspeed
 from deepspeed import utils as whole
 from deepspeed.checkpoint import ds_to_universal
@@ -29,6 +31,8 @@ from deepspeed.checkpoint import ds_to_universal
 deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # it would be compiled
 transformers.training_args.is_torch_bf16_gpu_available = lambda: True  # DeepSpeed does the casts
 deepspeed.get_accelerator().is_fp16_supported = lambda: True  # torch has it on any CPU
+# With DeepSpeed on and no GPU, Accelerate would take each rank for a run of one process.
+PartialState._prepare_backend = lambda *_: ("gloo", DistributedType.MULTI_CPU)
 BF16 = {"bf16": {"enabled": True}}
 MOMENTS = "exp_avg", "exp_avg_sq"
 FP32_SUMS = {**BF16, "data_types": {"grad_accum_dtype": "fp32"}}
@@ -145,6 +149,7 @@ def by_trainer(stage, fault, bf16=False):
         trainer = Trainer(model, arguments, **data, callbacks=[Faults()])
         trainer.train()
     assert trainer.deepspeed.zero_optimization_stage() == stage
+    assert trainer.accelerator.num_processes == dist.get_world_size()
     assert trainer.deepspeed.global_steps == trainer.state.global_step
     return outcome(trainer.deepspeed)
 
