@@ -43,7 +43,7 @@ class StepDetector:
         self.has_updated = False
         self._trainable = trainable
         self._is_first_step = True
-        self._optimizers: list[weakref.ref[object]] = []  # those that have stepped in this step
+        self._optimizers: dict[int, weakref.ref[object]] = {}  # that have stepped in it, by id
         self._updated: set[int] = set()  # their parameters
 
     def batch_begins(self) -> Actions:
@@ -60,11 +60,12 @@ class StepDetector:
         return self.commit()
 
     def update_begins(self, optimizer: object, parameters: Set[int]) -> Actions:
-        stepped = [reference() for reference in self._optimizers]
-        repeats = any(each is optimizer for each in stepped)
+        earlier = self._optimizers.get(id(optimizer))
+        repeats = earlier is not None and earlier() is optimizer
         # After a forward pass, another optimizer may have taken an earlier one's place.
         replaces = self.state is StepState.TENTATIVELY_ENDED and (
-            any(each is None for each in stepped) or not self._updated.isdisjoint(parameters)
+            any(each() is None for each in self._optimizers.values())
+            or not self._updated.isdisjoint(parameters)
         )
         if repeats or replaces:
             return self.commit()
@@ -73,7 +74,7 @@ class StepDetector:
 
     def update_ended(self, optimizer: object, parameters: Set[int]) -> None:
         if not self.is_manual:
-            self._optimizers.append(weakref.ref(optimizer))
+            self._optimizers[id(optimizer)] = weakref.ref(optimizer)
             self._updated |= parameters
             self.state, self.has_updated = StepState.UPDATED, True
 
@@ -99,7 +100,7 @@ class StepDetector:
         actions = _TO_COMMIT[self.state]
         if actions:
             self.state, self._is_first_step = StepState.OPEN, False
-            self._optimizers, self._updated = [], set()
+            self._optimizers, self._updated = {}, set()
         return actions
 
     def reopen(self) -> None:

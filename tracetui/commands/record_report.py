@@ -25,7 +25,8 @@ from .repro import unstable_sites
 
 MOST_TRAININGS_LISTED = 10
 NO_STEP_REASONS = (
-    "it never called optimizer.step(); an inference loop marks its steps with run.step()",
+    "it ran no model, or trained with no optimizer.step() and no change to a weight; "
+    "name a step's function with --step-on, or call run.step()",
     "its Python ignores PYTHONPATH (-I, -E or -S), or a script replaced that variable",
     "it trains in a container or on another host; run 'tracetui record' there",
 )
@@ -105,7 +106,7 @@ def _report_nothing(options: RecordingOptions, name: str, began: float, *, succe
         # An empty trace, so that the comparison which follows in a script says `inconclusive`.
         header = options.header(0, 1, started=time.time())
         claim(path, header, force=options.force).close(Ending(EndKind.FINISHED))
-        _explain_no_step(name)
+        _explain_no_step(name, _reasons(options))
     else:
         say(f"no step was recorded: {name} holds what another run wrote")
 
@@ -117,7 +118,7 @@ def _report(
     rows = rank.index[rank.index["complete"].astype(bool)]
     if not len(rows):
         if succeeded and rank.ending and rank.ending.kind is EndKind.FINISHED:
-            _explain_no_step(name, NO_STEP_REASONS[:1])
+            _explain_no_step(name, _reasons(options)[:1])
         else:
             say(f"no step was recorded in {name}: {_how_it_ended(trace) or 'the command failed'}")
         if unstable_sites(trace):
@@ -172,7 +173,14 @@ def _replay_findings(trace: Trace, name: str) -> str:
     return line
 
 
-def _explain_no_step(name: str, reasons: tuple[str, ...] = NO_STEP_REASONS) -> None:
+def _reasons(options: RecordingOptions) -> tuple[str, ...]:
+    if options.step_on is None:
+        return NO_STEP_REASONS
+    never = f"it never called {options.step_on}, or no Python function has that name (--step-on)"
+    return never, *NO_STEP_REASONS[1:]
+
+
+def _explain_no_step(name: str, reasons: tuple[str, ...]) -> None:
     say(f"no step was recorded in {name}, although the command succeeded. Most likely:")
     for reason in reasons:
         say(f"  - {reason}")
