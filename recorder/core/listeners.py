@@ -35,6 +35,9 @@ class Listener:
     ) -> None:
         """A gradient was read on its way to a parameter that has no `.grad` yet."""
 
+    def gradient_moves(self, parameter: torch.Tensor) -> None:
+        """A library's hook is about to move the `.grad` that was just accumulated."""
+
     def backward_returned(self, *, outermost: bool, accumulated: bool) -> None:
         """`accumulated` is false for autograd.grad, and for a pass that raised."""
 

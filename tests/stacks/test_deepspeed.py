@@ -24,6 +24,7 @@ EVERY = [
     *WITH_FAULTS,
     *((name, "step") for name in ("zero2", "zero3")),
     *((name, "layer") for name in ("zero0-bf16", "zero1-fp32-sums", "zero2-fp16", "zero3-init")),
+    *((name, "layer") for name in ("zero0-fused", "zero3-recomputed", "pipeline")),
 ]
 
 
@@ -101,6 +102,16 @@ def test_the_pieces_add_up_to_what_deepspeed_gathers(runs, trace, stage):
         if slot.name != "step"
     }
     assert found == json.loads((runs.directory / f"gather-{stage}.json").read_text())
+
+
+@pytest.mark.parametrize("variant", ["zero2", "zero3"])
+def test_a_local_gradient_is_read_before_it_is_moved_to_a_bucket(runs, variant):
+    """On a GPU that copy runs on another stream."""
+    records = [each.record for each in read(runs.trace(variant, "kernel"), 1, 1)]
+    for at, record in enumerate(records):
+        if record.kind is Kind.GRAD_PARAMETER:
+            later = (r for r in records[at:] if r.kind is Kind.LOCAL_GRADIENT or "copy" in r.name)
+            assert next(later).kind is Kind.LOCAL_GRADIENT
 
 
 def test_the_padding_of_zero_3_is_not_read(runs):

@@ -8,12 +8,14 @@ import json
 import os
 import tempfile
 from collections import OrderedDict
+from unittest import mock
 
 import torch
 import torch.distributed as dist
 import transformers
 from accelerate import DistributedType, PartialState
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainerCallback, TrainingArguments
 
 import recorder
@@ -105,6 +107,37 @@ def overflowing(fault):
         update(engine, step)
     assert 0 < engine.skipped_steps < engine.global_steps
     return outcome(engine)
+
+
+def recomputed(fault):
+    engine = start(settings(3))
+    fc1, norm, act, fc2, head = engine.module
+
+    def forward(inputs):
+        hidden = checkpoint(lambda each: act(norm(each)), fc1(inputs), use_reentrant=True)
+        return head(checkpoint(fc2, hidden, use_reentrant=False))
+
+    engine.module.forward = forward
+    for step in range(STEPS):
+        update(engine, step)
+    return outcome(engine)
+
+
+def as_if_fused(fault):
+    """Without ZeRO, DeepSpeed keeps flat master weights for its fused Adam, which needs a GPU."""
+    with mock.patch.object(deepspeed.runtime.engine, "FusedAdam", torch.optim.AdamW):
+        return by_engine(settings(0, **BF16), fault)
+
+
+def pipeline(fault):
+    layers = network()
+    elements = sum(each.numel() for each in layers.parameters())
+    model = deepspeed.PipelineModule(list(layers), num_stages=2, loss_fn=nn.functional.mse_loss)
+    engine = deepspeed.initialize(model=model, optimizer=adamw(model), config=settings(1))[0]
+    batches = ((torch.full((4, 7), at / 9), torch.ones(4, 1)) for at in range(2 * STEPS))
+    for _ in range(STEPS):
+        engine.train_batch(batches)
+    return outcome(engine)._replace(elements=elements)
 
 
 @contextlib.contextmanager
@@ -304,6 +337,9 @@ VARIANTS = {
     "trainer3": variant(by_trainer, 3, bf16=True),
     "zero0-bf16": variant(by_engine, settings(0, **BF16), sides=NO_FAULT),
     "zero1-fp32-sums": variant(by_engine, settings(1, **FP32_SUMS), sides=NO_FAULT),
+    "zero0-fused": variant(as_if_fused, sides=NO_FAULT),
+    "zero3-recomputed": variant(recomputed, sides=NO_FAULT),
+    "pipeline": variant(pipeline, sides=NO_FAULT),
     "zero2-fp16": variant(overflowing, sides=NO_FAULT),
     "zero3-init": variant(by_engine, settings(3, SUB_GROUPS), built_in_parts=True, sides=NO_FAULT),
     **{f"gather-{name}": functools.partial(gather, name, each) for name, each in GATHERED.items()},

@@ -9,6 +9,7 @@ from tracetui.trace.records import Kind, Level, Phase
 from tracetui.trace.vocabulary import SCALE, SlotName, ValueType
 
 from ...buffer.records import OpenRecord, value_slot
+from ...core.listeners import Listener
 from ...core.patches import Function
 from ...core.session import guarded
 from ...core.updates import UpdateRecorder
@@ -25,6 +26,8 @@ _REDUCES = (
     (*_ZERO, "reduce_ipg_grads"),
     (*_ZERO_3, "_DeepSpeedZeroOptimizer_Stage3__reduce_and_partition_ipg_grads"),
 )
+# Each takes a parameter's `.grad` away, or copies it into a bucket on another stream.
+_MOVES = (*_ZERO, "process_gradients"), (*_ZERO_3, "reduce_ready_partitions_and_remove_grads")
 _SCATTER = *_ZERO_3, "_DeepSpeedZeroOptimizer_Stage3__avg_scatter_grads"
 # For the fingerprint: what changes the order or the precision of sums, by the engine's method.
 _SETTINGS = {
@@ -38,17 +41,25 @@ _SETTINGS = {
 }
 
 
-class EngineHooks:
+class EngineHooks(Listener):
     """Installed by making one."""
 
     def __init__(self, updates: UpdateRecorder) -> None:
         self.session = updates.session
         self._is_described = False
+        self._owners: dict[int, tuple[str, str, str]] | None = None  # found once for each pass
+        self.session.listen(self)
         wrap = self.session.patches.wrap_on_import
         wrap(*_ENGINE, "backward", self._wrap_backward)
         wrap(*_SCATTER, self._wrap_scatter)
         for method in _REDUCES:
             wrap(*method, self._wrap_reduce)
+        for method in _MOVES:
+            wrap(*method, self._wrap_move)
+
+    def backward_begins(self, roots: Any, *, outermost: bool) -> None:
+        if outermost:
+            self._owners = None
 
     def _wrap_backward(self, original: Function) -> Function:
         def backward(engine: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -77,6 +88,18 @@ class EngineHooks:
         scaler = getattr(engine.optimizer, "loss_scaler", None)
         if getattr(scaler, "dynamic", False):
             session.add(*session.state.start_values(scaler, lambda each: {SCALE: each.cur_scale}))
+
+    def _wrap_move(self, original: Function) -> Function:
+        def move(zero: Any, parameter: torch.Tensor, /, *args: Any, **kwargs: Any) -> Any:
+            self._gradient_moves(parameter)
+            return original(zero, parameter, *args, **kwargs)
+
+        return move
+
+    @guarded
+    def _gradient_moves(self, parameter: torch.Tensor) -> None:
+        for listener in self.session.listeners:
+            listener.gradient_moves(parameter)
 
     def _wrap_reduce(self, original: Function) -> Function:
         def reduce(owner: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -114,9 +137,11 @@ class EngineHooks:
         session = self.session
         if not session.loop.on_training_thread():
             return None
-        owners, records = session.state.owners() if is_distributed() else {}, {}
+        if self._owners is None:
+            self._owners = session.state.owners() if is_distributed() else {}
+        records = {}
         for parameter in reversed(parameters):
-            if (owner := owners.get(id(parameter))) is None:
+            if (owner := self._owners.get(id(parameter))) is None:
                 continue
             model, module, name = owner
             record = OpenRecord(Kind.REDUCTION, Phase.REDUCE, Level.STEP, name, model, module)

@@ -130,12 +130,18 @@ class GradientRecorder:
             return True  # all of them, flattened into one
         return any(each.untyped_storage() in self._storages for each in tensors)
 
-    def _read_ahead(self, current: _WatchedPass, tensors: list[torch.Tensor]) -> None:
-        """A hook of the script's reduces while backward is still running."""
-        key = id(getattr(private.current_node(), "variable", None))
-        if key in current.watched and key not in current.reached and key not in current.read_early:
+    def read_early(self, key: int) -> None:
+        """Read this parameter's gradient from within a hook that runs before ours."""
+        current = self._pass
+        if current is None or key not in current.watched:
+            return
+        if key not in current.reached and key not in current.read_early:
             current.read_early.add(key)
             self._read_accumulated(current, current.watched[key])
+
+    def _read_ahead(self, current: _WatchedPass, tensors: list[torch.Tensor]) -> None:
+        """A hook of the script's reduces while backward is still running."""
+        self.read_early(id(getattr(private.current_node(), "variable", None)))
         for reduced in map(extent, tensors):
             waiting = current.unread_main_grads.get(reduced.storage, [])
             due = {id(each): each for each in waiting if reduced.overlaps(extent(_main_grad(each)))}

@@ -71,6 +71,9 @@ class DistributedCapture(Listener):
     ) -> None:
         self._gradients.note_incoming(parameter, gradient, slot)
 
+    def gradient_moves(self, parameter: torch.Tensor) -> None:
+        self._gradients.read_early(id(parameter))
+
     def backward_returned(self, *, outermost: bool, accumulated: bool) -> None:
         self._ddp.leave_reducer()
         if outermost:
