@@ -3,10 +3,10 @@
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from .api import Summary, assert_identical, compare
+    from .api import Summary, assert_equivalent, assert_identical, compare
     from .trace.errors import TraceError
 
-__all__ = ["Summary", "TraceError", "assert_identical", "compare"]
+__all__ = ["Summary", "TraceError", "assert_equivalent", "assert_identical", "compare"]
 
 # Loaded on first use: every recorded process imports this package, for its store alone.
 if not TYPE_CHECKING:  # or a type checker would accept any misspelled name

@@ -4,9 +4,10 @@ The typed dicts describe the JSON summary, as docs/reference/interface.md does f
 """
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any, Literal, TypedDict, cast
 
+from tracetui.comparison.equivalence.maps import checked_map
 from tracetui.comparison.result import Verdict
 from tracetui.job.traces import open_trace
 from tracetui.report import export
@@ -14,7 +15,7 @@ from tracetui.report.comparison import Comparison
 from tracetui.trace.metadata import checked_guarantee
 from tracetui.trace.selections import window_of
 
-GuaranteeName = Literal["rerun", "resume", "cluster", "reshard"]
+GuaranteeName = Literal["rerun", "resume", "cluster", "reshard", "equivalent"]
 Setting = str | int | float | bool | None
 
 
@@ -69,6 +70,9 @@ class FindingJson(TypedDict):
     inputs_match: bool | None
     healed: bool
     explanation: str
+    distance: float | str | None  # "inf" beside a NaN
+    floor: float | None
+    scale: float | None
     difference: DifferenceJson | None
     stats: list[TensorStatsJson]
 
@@ -152,9 +156,46 @@ class CoverageJson(TypedDict):
     not_compared: list[NotComparedJson]
 
 
+class MeasurementJson(TypedDict):
+    step: int
+    phase: str
+    quantity: str
+    model: str | None
+    module: str | None
+    tensor: str
+    distance: float | str
+    floor: float | None
+    scale: float | None
+    grade: Literal["within", "near", "beyond", "unjudged"]
+    decides: bool
+    dismissed: bool
+
+
+class SensitivityJson(TypedDict):
+    quantity: str
+    typical: float
+    worst: float
+    worst_name: str
+
+
+class NoiseJson(TypedDict):
+    side: Literal["A", "B"]
+    path: str
+
+
+class EquivalenceJson(TypedDict):
+    pattern: str | None
+    deciding: MeasurementJson | None
+    sensitivity: list[SensitivityJson]
+    precision: str | None
+    matched_parameters: int
+    noise: list[NoiseJson]
+    measurements: list[MeasurementJson]
+
+
 class Summary(TypedDict):
     schema: int
-    verdict: Literal["identical", "diverged", "inconclusive"]
+    verdict: Literal["identical", "equivalent", "diverged", "inconclusive"]
     headline: str
     guarantee: GuaranteeName
     checkpoints: list[CheckpointJson]
@@ -168,6 +209,7 @@ class Summary(TypedDict):
     compared: ComparedJson
     training: int | None
     trainings: list[TrainingJson]
+    equivalence: EquivalenceJson | None
     coverage: CoverageJson
     problems: list[str]
     notes: list[str]
@@ -179,6 +221,8 @@ class Summary(TypedDict):
 
 TracePath = str | os.PathLike[str]
 Steps = str | int | range | tuple[int, int | None]
+Noise = TracePath | Iterable[TracePath]
+Maps = str | Iterable[str] | Mapping[str, str]
 
 
 def compare(
@@ -189,13 +233,15 @@ def compare(
     ignore: str | Iterable[str] = (),
     guarantee: GuaranteeName | None = None,
     verify: bool = False,
+    noise: Noise = (),
+    map: Maps = (),
 ) -> Summary:
     """Compare two traces, and return what `tracetui A B --format json` prints, parsed.
 
     The keywords are that command's flags. Raises `tracetui.TraceError` if a trace cannot be
     opened. One that is damaged or cut short gives the verdict `inconclusive` instead.
     """
-    comparison = _compare(a, b, steps, ignore, guarantee, verify)
+    comparison = _compare(a, b, steps, ignore, guarantee, verify, noise, map)
     return cast(Summary, export.json_summary(comparison.summary))
 
 
@@ -215,6 +261,23 @@ def assert_identical(
         raise AssertionError(export.render(comparison.summary, "text", comparison=comparison))
 
 
+def assert_equivalent(
+    a: TracePath,
+    b: TracePath,
+    *,
+    noise: Noise = (),
+    map: Maps = (),
+    steps: Steps | None = None,
+    ignore: str | Iterable[str] = (),
+    verify: bool = False,
+) -> None:
+    """Raise AssertionError, with the text summary, unless the runs differ by rounding at most."""
+    __tracebackhide__ = True
+    comparison = _compare(a, b, steps, ignore, "equivalent", verify, noise, map)
+    if comparison.summary.verdict not in (Verdict.IDENTICAL, Verdict.EQUIVALENT):
+        raise AssertionError(export.render(comparison.summary, "text", comparison=comparison))
+
+
 def _compare(
     a: TracePath,
     b: TracePath,
@@ -222,11 +285,26 @@ def _compare(
     ignore: str | Iterable[str],
     guarantee: GuaranteeName | None,
     verify: bool,
+    noise: Noise = (),
+    maps: Maps = (),
 ) -> Comparison:
     window = window_of(steps)
     promised = None if guarantee is None else checked_guarantee(guarantee)
     globs = [ignore] if isinstance(ignore, str) else list(ignore)
     if not all(isinstance(glob, str) and glob for glob in globs):
         raise ValueError(f"ignore takes names or globs, such as 'blocks.*.norm', not {globs!r}")
-    ours, theirs = (open_trace(os.fsdecode(path)) for path in (a, b))
-    return Comparison(ours, theirs, steps=window, ignore=globs, guarantee=promised, verify=verify)
+    if isinstance(maps, Mapping):
+        maps = [f"{ours}={theirs}" for ours, theirs in maps.items()]
+    texts = [checked_map(text) for text in ([maps] if isinstance(maps, str) else maps)]
+    paths = [noise] if isinstance(noise, str | os.PathLike) else list(noise)
+    ours, theirs, *noisy = (open_trace(os.fsdecode(path)) for path in (a, b, *paths))
+    return Comparison(
+        ours,
+        theirs,
+        steps=window,
+        ignore=globs,
+        guarantee=promised,
+        verify=verify,
+        noise=noisy,
+        maps=texts,
+    )

@@ -16,10 +16,11 @@ from tracetui.trace.version import VERSION
 
 from .console import STANDARD_OUTPUT, CommandError, Exit, StatusLine, emit, is_interactive, say
 from .opening import Request
-from .parsing import Parser, add_guarantee, choice, nonempty, path_name, window
+from .parsing import Parser, add_guarantee, add_map, choice, nonempty, path_name, window
 
 EXIT_CODES = {
     Verdict.IDENTICAL: Exit.OK,
+    Verdict.EQUIVALENT: Exit.OK,
     Verdict.DIVERGED: Exit.DIVERGED,
     Verdict.INCONCLUSIVE: Exit.INCONCLUSIVE,
 }
@@ -57,8 +58,9 @@ examples:
   tracetui audit a.trace --guarantee cluster
   tracetui a.trace b.trace --follow
   tracetui whole.trace resumed.trace --guarantee resume
+  tracetui one.trace eight.trace --guarantee equivalent --noise noise.trace
 
-exit codes: 0 identical, 1 diverged, 2 error, 3 inconclusive"""
+exit codes: 0 identical or equivalent, 1 diverged, 2 error, 3 inconclusive"""
 
 
 def parse(arguments: Sequence[str]) -> Namespace:
@@ -74,6 +76,9 @@ def parse(arguments: Sequence[str]) -> Namespace:
     waive = "waive differences in what has a matching name; may be repeated"
     add("--ignore", metavar="GLOB", type=nonempty, action="append", default=[], help=waive)
     add_guarantee(parser, "which runs are meant to match; by default, as the traces say")
+    noise = "under equivalent: a --jitter recording of either run; may be repeated"
+    add("--noise", metavar="TRACE", type=nonempty, action="append", default=[], help=noise)
+    add_map(parser)
     follow = "wait for runs that are still training, and announce the first divergence"
     add("--follow", action="store_true", help=follow)
     add("--verify", action="store_true", help="read and check every step, equal ones too")
@@ -110,6 +115,7 @@ def _compare(options: Namespace) -> Update:
     paths = [path for path in (options.a, options.b) if path is not None]
     guarantee = options.guarantee and Guarantee(options.guarantee)
     request = Request(paths, options.steps, options.ignore, options.verify, guarantee)
+    request = replace(request, noise=options.noise, maps=options.map)
     if is_interactive() and not (options.export or options.format):
         return _browse(request.follow if options.follow else request.once)
     update = _await_verdict(request, follow=options.follow)

@@ -42,6 +42,8 @@ class Request:
     verify: bool = False
     guarantee: Guarantee | None = None
     on_wait: Callable[[str], None] | None = None  # told why a trace is absent or has stalled
+    noise: Sequence[str] = ()
+    maps: Sequence[str] = ()
 
     def once(self, report: OnProgress) -> Iterator[Update]:
         yield Update(self._compare([_open(path, report) for path in self.paths], report))
@@ -96,6 +98,7 @@ class Request:
 
     def _compare(self, traces: Sequence[Trace], report: OnProgress) -> Comparison:
         work = "Checking every step" if self.verify else "Comparing"
+        noise = [_open(path, report) for path in self.noise]
         report(work, 0, 0)
         return Comparison(
             *traces,
@@ -103,6 +106,8 @@ class Request:
             ignore=self.ignore,
             verify=self.verify,
             guarantee=self.guarantee,
+            noise=noise,
+            maps=self.maps,
             progress=partial(report, work),
         )
 

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from difflib import get_close_matches
 from typing import Any, NoReturn, TypeVar
 
+from tracetui.comparison.equivalence.maps import checked_map
 from tracetui.trace.metadata import Guarantee
 from tracetui.trace.selections import parse_ranks, parse_window
 
@@ -75,6 +76,18 @@ def _reporting_errors(parse: Callable[[str], Parsed]) -> Callable[[str], Parsed]
 window = _reporting_errors(parse_window)
 ranks = _reporting_errors(parse_ranks)
 GUARANTEES = [each.value for each in Guarantee]
+
+
+def add_map(parser: Parser) -> None:
+    def checked(text: str) -> str:
+        try:
+            return checked_map(text)
+        except ValueError as error:
+            raise argparse.ArgumentTypeError(str(error)) from None
+
+    help = "under equivalent: pair these parameters or modules of A and B; may be repeated"
+    add = parser.add_argument
+    add("--map", metavar="GLOB_A=GLOB_B", type=checked, action="append", default=[], help=help)
 
 
 def add_guarantee(parser: Parser, help: str) -> None:

@@ -8,10 +8,12 @@ import numpy as np
 from tracetui.job.traces import Trace
 from tracetui.store.progress import Progress, share, silent
 from tracetui.store.reading.reader import RankTrace
+from tracetui.trace.errors import TraceError
 from tracetui.trace.metadata import Guarantee
 from tracetui.trace.records import Level
 from tracetui.trace.selections import Window
 
+from .equivalence.request import Request
 from .replays import disagreed, steps_with_mismatches
 from .result import RankRole, Status, Stretch, Verdict, status_code, stretches_of
 from .shared_steps import held_by
@@ -19,6 +21,7 @@ from .step.align import Pair, align
 from .step.events import events_of
 from .verdict.one_run import check_run
 from .verdict.result import ComparisonResult
+from .verdict.rounding import judge_rounding
 from .verdict.two_runs import compare_runs, compare_starting_states
 
 _TENSOR = attrgetter("kind", "phase", "module", "name")
@@ -37,18 +40,33 @@ def compare_traces(
     ignore: Sequence[str] = (),
     verify: bool = False,
     guarantee: Guarantee | None = None,
+    noise: Sequence[Trace] = (),
+    maps: Sequence[str] = (),
     progress: Progress = silent,
 ) -> ComparisonResult:
     files = [*a.ranks.values(), *(b.ranks.values() if b else ())]
     for at, trace in enumerate(files if verify else ()):
         trace.verify(share(progress, at, len(files)))
-    if b is None:
-        return check_run(a, steps)
     recorded = (each.header.guarantee for each in reversed(files))
     guarantee = guarantee or next(filter(None, recorded), None)
+    is_bitwise = guarantee is not Guarantee.EQUIVALENT
+    if (noise or maps) and (is_bitwise or b is None):
+        option = "--noise" if noise else "--map"
+        raise TraceError(f"{option} is for two traces under --guarantee equivalent")
+    if b is None:
+        return check_run(a, steps)
+    for side in (a, b) if is_bitwise else ():
+        if any(each.header.jitter is not None for each in side.ranks.values()):
+            raise TraceError(
+                f"{side.path} cannot be compared bit for bit: --jitter changed the bits of its "
+                "run. It is for --noise, under --guarantee equivalent"
+            )
     if guarantee is Guarantee.RESHARD:
         return compare_starting_states(a, b, ignore)
-    return compare_runs(a, b, steps, ignore, guarantee, progress)
+    result = compare_runs(a, b, steps, ignore, guarantee, progress)
+    if is_bitwise or result.verdict is Verdict.IDENTICAL:
+        return result
+    return judge_rounding(result, Request(noise, maps, steps, ignore), progress)
 
 
 def stretches(result: ComparisonResult, rank: int) -> tuple[Stretch, ...]:

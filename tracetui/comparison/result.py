@@ -13,6 +13,7 @@ from tracetui.trace.records import Record
 
 class Verdict(str, Enum):
     IDENTICAL = "identical"
+    EQUIVALENT = "equivalent"  # within rounding, under that guarantee alone
     DIVERGED = "diverged"
     INCONCLUSIVE = "inconclusive"
 

@@ -13,7 +13,7 @@ from .result import Remark, RemarkCode, Verdict
 from .verdict.result import ComparisonResult
 
 Compare = Callable[[Trace, Trace | None], ComparisonResult]
-_WORST_FIRST = (Verdict.DIVERGED, Verdict.INCONCLUSIVE)
+_WORST_FIRST = (Verdict.DIVERGED, Verdict.INCONCLUSIVE, Verdict.EQUIVALENT)
 
 
 class TrainingPair(NamedTuple):

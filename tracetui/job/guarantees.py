@@ -97,6 +97,13 @@ PROMISES = {
         "A checkpoint loads to the same bits under another world size or sharding.",
         ("the same model, loaded whole and without a cast",),
     ),
+    Guarantee.EQUIVALENT: Promise(
+        "Another layout or implementation differs by rounding alone.",
+        (
+            "the same starting weights and the same samples in each step, with dropout off",
+            "traces recorded with --sketch, and one more with --jitter",
+        ),
+    ),
 }
 
 
@@ -221,7 +228,7 @@ REQUIREMENTS = (
         "The order of a set of strings changes with every process.",
         "export PYTHONHASHSEED=0",
         value="0",
-        guarantees=frozenset(Guarantee),
+        guarantees=frozenset(Guarantee) - {Guarantee.EQUIVALENT},
         essential=_NONE,
     ),
     Requirement(

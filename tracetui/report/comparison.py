@@ -17,6 +17,7 @@ from tracetui.trace.metadata import Guarantee
 from tracetui.trace.selections import Window, format_window
 
 from .causes import cause_of
+from .equivalence.summary import summarise_rounding
 from .step_tree import diff_tree, step_tree
 from .summary import Node, NodeKind
 from .verdict.summary import summarise
@@ -35,6 +36,8 @@ class Comparison:
         ignore: Sequence[str] = (),
         verify: bool = False,
         guarantee: Guarantee | None = None,
+        noise: Sequence[Trace] = (),
+        maps: Sequence[str] = (),
         progress: Progress = silent,
     ) -> None:
         compare = partial(
@@ -43,15 +46,20 @@ class Comparison:
             ignore=ignore,
             verify=verify,
             guarantee=guarantee,
+            noise=noise,
+            maps=maps,
             progress=progress,
         )
         whole = compare_trainings(a, b, compare)
         self.result = whole.result
-        diagnosis = diagnose(self.result, has_other_trainings=bool(whole.trainings))
         flags = ["--steps", format_window(steps)] if steps else []
         flags += [word for glob in ignore for word in ("--ignore", glob)]
-        cause = cause_of(diagnosis)
-        summary = summarise(self.result, cause, diagnosis.settings, shlex.join(flags))
+        if self.result.equivalence is None:
+            diagnosis = diagnose(self.result, has_other_trainings=bool(whole.trainings))
+            cause = cause_of(diagnosis)
+            summary = summarise(self.result, cause, diagnosis.settings, shlex.join(flags))
+        else:
+            summary = summarise_rounding(self.result, shlex.join(flags))
         self.summary = with_trainings(summary, whole)
         self.ranks = self.result.ranks
         self.stretches: Callable[[int], tuple[Stretch, ...]]  # of a rank

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from enum import Enum
 
+from tracetui.comparison.equivalence.result import Equivalence
 from tracetui.comparison.result import RankRole, Status, TensorDifference, Verdict
 from tracetui.comparison.step.place import Place
 from tracetui.comparison.verdict.result import Coverage
@@ -50,6 +51,10 @@ class Finding(Place):
     explanation: str  # a sentence or two: what was equal, what was not, and any gap
     rows: tuple[Row, ...]
     sides: tuple[str, str] | None = None  # what the rows' two columns are, if not the runs
+    # Under the `equivalent` guarantee, and relative to the tensor's norm.
+    distance: float | None = None
+    floor: float | None = None
+    scale: float | None = None  # where B is this multiple of A
 
     @property
     def difference(self) -> TensorDifference | None:
@@ -120,6 +125,13 @@ class RunSummary:
 
 
 @dataclass(frozen=True)
+class EquivalenceSummary:
+    found: Equivalence
+    furthest: str  # with no difference beyond rounding: the tensor that comes nearest to one
+    sensitivity: str  # of `equivalent`: how large a difference would have shown
+
+
+@dataclass(frozen=True)
 class ComparisonSummary:
     verdict: Verdict
     headline: str  # the verdict in one plain sentence
@@ -141,6 +153,7 @@ class ComparisonSummary:
     note_details: tuple[Message, ...] = ()
     waived_details: tuple[Message, ...] = ()
     problem_in_headline: str = ""  # the one of `problems` that the headline quotes whole
+    equivalence: EquivalenceSummary | None = None
     trainings: tuple[TrainingRow, ...] = ()  # if a command trained more than once
     training: int | None = None  # the one of them that `first` and `compared` are about
 

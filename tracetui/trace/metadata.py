@@ -17,6 +17,7 @@ class Guarantee(str, Enum):
     RESUME = "resume"  # a run restored from a checkpoint, and the uninterrupted one
     CLUSTER = "cluster"  # the same job on other nodes of the same kind
     RESHARD = "reshard"  # a checkpoint under another world size or sharding: its state alone
+    EQUIVALENT = "equivalent"  # another layout or implementation: equal but for rounding
 
 
 def checked_guarantee(name: str) -> Guarantee:

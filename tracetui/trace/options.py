@@ -128,6 +128,8 @@ class RecordingOptions:
         }
         if values.get("replay"):
             values.setdefault("level", Level.KERNEL)
+        if values.get("guarantee") is Guarantee.EQUIVALENT:
+            values["sketch"] = True
         if values.get("jitter"):
             # From the path, on which the ranks of a run agree and two runs do not.
             named = crc32(os.fsencode(Path(path).absolute()))

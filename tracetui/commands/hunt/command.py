@@ -1,4 +1,4 @@
-"""The command line of `hunt`: its flags, its folder, its report, and the script of `--plan`."""
+"""The command line of `hunt`: its flags, its folder, and its report."""
 
 import os
 import re
@@ -15,21 +15,20 @@ from tracetui.report.export import layout, text
 from tracetui.report.export.model import Field, Section, paragraph
 from tracetui.trace.errors import reason
 from tracetui.trace.metadata import Guarantee
-from tracetui.trace.options import OPTIONS, OptionType, flag_of
 from tracetui.trace.text import clean
 
 from ..console import STANDARD_OUTPUT, CommandError, Exit, emit, say
 from ..launch import check_launchable
-from ..parsing import Parser, add_guarantee, at_least, path_name
+from ..parsing import Parser, add_guarantee, add_map, at_least, path_name
+from .plan import bitwise_plan, rounding_plan
 from .process import Interrupted, interruptible, show_tail
+from .rounding import MOST_NOISE_RUNS, weigh
 from .runs import (
     COMMANDS_FILE,
     CheckpointReused,
     HuntRequest,
     PairRunner,
     RunFailed,
-    run_variables,
-    trace_name,
 )
 from .search import MARGINS, HuntResult, search
 
@@ -40,18 +39,23 @@ Find where and why two runs of a command differ, and try the fix. The command
 runs twice at layer level, again at kernel level around the step where the runs
 part, and then twice in deterministic mode. Each run gets TRACETUI_RUN (1, 2,
 ...), TRACETUI_SIDE (a or b) and TRACETUI_HUNT (the folder), so that it can
-keep its outputs apart. What it prints goes to a log in the folder."""
+keep its outputs apart. What it prints goes to a log in the folder.
+
+With --guarantee equivalent, it tells rounding from a bug instead: each side
+runs once, for three steps, and one of them again with --jitter."""
 
 EPILOG = """\
 examples:
   tracetui hunt -- python train.py
   tracetui hunt --max-steps 200 --export hunt.md -- torchrun train.py
   tracetui hunt --versus "python train.py --resume last.pt" -- python train.py
+  tracetui hunt --guarantee equivalent --versus "torchrun train.py" -- python train.py
   tracetui hunt --plan -- python train.py
 
-exit codes: 0 identical, 1 diverged, 2 error,
+exit codes: 0 identical or equivalent, 1 diverged, 2 error,
             3 inconclusive, or seen once and not reproduced"""
 
+_OF_TWO_COMMANDS = Guarantee.RESUME, Guarantee.RESHARD, Guarantee.EQUIVALENT
 _SHELL_SYNTAX = re.compile(r"[$`|&;<>*?(\n]|(^|\s)~|^\s*\w+=")
 
 
@@ -60,10 +64,16 @@ def parse(arguments: Sequence[str]) -> HuntRequest:
     add = parser.add_argument
     folder = "a new folder for the traces and logs (default: hunt-1, hunt-2, ...)"
     add("-o", "--output", metavar="DIR", type=path_name, help=folder)
-    add("--max-steps", metavar="N", type=at_least(1), help="end each run after N steps")
-    versus = "what side B runs: a resume, or another branch"
+    add(
+        "--max-steps",
+        metavar="N",
+        type=at_least(1),
+        help="end each run after N steps (under equivalent: 3)",
+    )
+    versus = "what side B runs: a resume, another branch, or another layout"
     add("--versus", metavar='"COMMAND"', type=_shell_command, help=versus)
     add_guarantee(parser, "which runs are meant to match (default: rerun, or resume if B resumes)")
+    add_map(parser)
     add("--plan", action="store_true", help="print the commands, and run nothing")
     write = "also write the summary to this new file; the suffix gives the format"
     add("--export", metavar="FILE", type=path_name, help=write)
@@ -74,7 +84,9 @@ def parse(arguments: Sequence[str]) -> HuntRequest:
     if options.plan and options.export:
         parser.error("--plan runs nothing, so there is no summary to --export")
     guarantee = Guarantee(options.guarantee) if options.guarantee else None
-    if guarantee in (Guarantee.RESUME, Guarantee.RESHARD) and options.versus is None:
+    if options.map and guarantee is not Guarantee.EQUIVALENT:
+        parser.error("--map needs --guarantee equivalent")
+    if guarantee in _OF_TWO_COMMANDS and options.versus is None:
         parser.error(f'--guarantee {options.guarantee} needs --versus "COMMAND" for the other run')
     return HuntRequest(**{**vars(options), "command": tuple(command), "guarantee": guarantee})
 
@@ -90,12 +102,14 @@ def _shell_command(text: str) -> tuple[str, ...]:
 
 
 SUMMARY_FILE = "summary.txt"
-_READ_JSON = "python3 -c 'import json, sys; s = json.load(sys.stdin); print({})'"
 
 
 def run(request: HuntRequest) -> int:
+    is_bitwise = request.guarantee is not Guarantee.EQUIVALENT
     if request.plan:
-        emit(_plan(request, _choose_folder(request.output)))
+        emit(
+            (bitwise_plan if is_bitwise else rounding_plan)(request, _choose_folder(request.output))
+        )
         return Exit.OK
     for side in "ab":
         check_launchable(request.command_of(side)[0])
@@ -105,7 +119,7 @@ def run(request: HuntRequest) -> int:
         with interruptible():
             try:
                 _announce(request, folder)
-                result = search(PairRunner(request, folder))
+                result = (search if is_bitwise else weigh)(PairRunner(request, folder))
             except Interrupted as stop:
                 say(f"stopped by {stop.signal.name}; the traces so far are in {folder}")
                 return 128 + stop.signal
@@ -137,18 +151,21 @@ def _export_format(request: HuntRequest) -> str:
 
 def _announce(request: HuntRequest, folder: Path) -> None:
     pairs = 2 + len(MARGINS) + bool(request.versus)
-    say(
-        f"the command will run several times: twice, and up to {2 * pairs} times if the runs "
-        f"differ. Traces and logs go to {folder}"
-    )
+    often = f"twice, and up to {2 * pairs} times if the runs differ"
+    if is_rounding := request.guarantee is Guarantee.EQUIVALENT:
+        often = f"each side once, and one with noise, up to {MOST_NOISE_RUNS} times for a near case"
+    say(f"the command will run several times: {often}. Traces and logs go to {folder}")
     say("each run gets TRACETUI_RUN and TRACETUI_SIDE, to keep its outputs apart")
-    if request.max_steps is None:
+    if request.max_steps is None and not is_rounding:
         say("the first run trains to its end; --max-steps N would cut it short")
 
 
 def _report(result: HuntResult, folder: Path, target: str | None, format: str) -> None:
     comparison, summary = result.comparison, result.comparison.summary
     opening = shlex.join(["tracetui", *(clean(run.path) for run in summary.runs)])
+    opening += f" --guarantee equivalent {clean(summary.compared_with)}".rstrip() * bool(
+        summary.equivalence
+    )
     notes = Field("Hunt", [paragraph(note.text) for note in result.notes])
     own = Section("", [notes, Field("Browse", [paragraph(f"`{opening}`")])])
     document = layout.build(summary, comparison=comparison)
@@ -194,71 +211,3 @@ def _taken(folder: Path) -> CommandError:
     if os.path.exists(folder / COMMANDS_FILE):
         return CommandError(f"{folder} holds an earlier hunt: name a new folder with -o")
     return CommandError(f"{folder} is in the way: name a new or an empty folder with -o")
-
-
-def _plan(request: HuntRequest, folder: Path) -> str:
-    """`--plan`: the same hunt as a shell script, for jobs that cannot simply be run here."""
-    sides = dict(enumerate("ababab", 1))
-    traces = {number: _operand(folder / trace_name(number, side)) for number, side in sides.items()}
-    summary = _operand(folder / "layer.json")
-    promised = request.guarantee and request.guarantee.value
-    guarantee, limit = _flags(guarantee=promised), _flags(max_steps=request.max_steps)
-
-    def record(number: int, flags: str, indent: str = "") -> str:
-        variables = run_variables(number, sides[number], str(folder.absolute()))
-        prefix = " ".join(f"{name}={shlex.quote(value)}" for name, value in variables.items())
-        recorder = f"tracetui record -o {traces[number]}{guarantee}{flags}"
-        command = f"-- {shlex.join(request.command_of(sides[number]))}"
-        return indent + f" \\\n{indent}  ".join([prefix, recorder, command])
-
-    def read(name: str, expression: str) -> str:
-        return f"{name}=$({_READ_JSON.format(expression)} \\\n  < {summary})"
-
-    def kernel_level(step: str) -> str:
-        return _flags(replay=True, steps=f'"$(({step})):"', max_steps=f'"$(({step} + 1))"')
-
-    layer, deterministic = _flags(level="layer") + limit, _flags(deterministic=True) + limit
-    step = read("STEP", 's["first"]["step"] if s["first"] else ""')
-    offset = ["# B counts from 0 where it resumes.", read("OFFSET", 's["compared"]["offset"]')]
-    lines = [
-        "# Under a scheduler, put each `tracetui record` inside the job, around the command",
-        "# that trains, and let each job end before the next begins.",
-        "",
-        "# 1. Pick the guarantee, and see whether the run is set up for it.",
-        record(1, layer),
-        f"tracetui audit {traces[1]}{guarantee}",
-        "",
-        "# 2 to 4. Compare the fingerprints, then find the step and the layer.",
-        record(2, layer + _flags(against=traces[1], stop_on_divergence=True)),
-        f"tracetui {traces[1]} {traces[2]}{guarantee} --export {summary}",
-        step,
-        *(offset if request.versus else []),
-        "",
-        'if [ -n "$STEP" ]; then',
-        "  # 5. Find the kernel. If the runs part elsewhere this time, widen --steps.",
-        "  # To reach a late step sooner, start both from the last checkpoint before it,",
-        "  # with --first-step naming that checkpoint's step and a smaller --max-steps.",
-        record(3, kernel_level("STEP"), "  "),
-        record(4, kernel_level("STEP - OFFSET" if request.versus else "STEP"), "  "),
-        f"  tracetui {traces[3]} {traces[4]}{guarantee} --format text",
-        "",
-        "  # Prove the fix: exit code 0 means identical.",
-        record(5, deterministic, "  "),
-        record(6, deterministic + _flags(against=traces[5], stop_on_divergence=True), "  "),
-        f"  tracetui {traces[5]} {traces[6]}{guarantee} --format text",
-        "fi",
-    ]
-    return "\n".join(lines) + "\n"
-
-
-def _flags(**options: str | int | None) -> str:
-    """Recording options as flags, each after a space. The values are already shell words."""
-    return "".join(
-        f" {flag_of(name)}" + ("" if OPTIONS[name].type is OptionType.SWITCH else f" {value}")
-        for name, value in options.items()
-        if value is not None
-    )
-
-
-def _operand(path: Path) -> str:
-    return shlex.quote(f"./{path}" if str(path).startswith("-") else str(path))

@@ -48,6 +48,7 @@ class HuntRequest:
     guarantee: Guarantee | None
     export: str | None
     plan: bool
+    map: Sequence[str] = ()
 
     def command_of(self, side: str) -> tuple[str, ...]:
         return self.versus if side == "b" and self.versus else self.command
@@ -219,11 +220,27 @@ class PairRunner:
             raise CheckpointReused(b, f"{starts}: it picked up a later checkpoint.")
         return pair
 
+    def sketch(self, side: str, steps: int, jitter_seed: int | None = None) -> HuntRun:
+        """One run for the `equivalent` guarantee. With a seed, it is a noise run."""
+        options = RecordingOptions(
+            (self._folder / trace_name(len(self._runs) + 1, side)).absolute(),
+            Level.LAYER,
+            max_steps=steps,
+            guarantee=self.guarantee,
+            sketch=True,
+            jitter=jitter_seed is not None,
+            jitter_seed=jitter_seed,
+        )
+        if (run := self._checked(self._record(side, options))).has_failed:
+            raise RunFailed(run)
+        return run
+
     def _record(self, side: str, options: RecordingOptions) -> HuntRun:
         number, path = len(self._runs) + 1, self._folder / options.path.name
         command = self.request.command_of(side)
         window = f" in steps {format_window(options.steps)}" if options.steps else ""
         how = f"{options.level.label} level{window}{', deterministic' * options.deterministic}"
+        how += ", with jitter" * options.jitter
         with (self._folder / COMMANDS_FILE).open("a", errors="backslashreplace") as file:
             file.write(f"{path.name}: {how}: {mask_command(command)}\n")
         environment = recording_environment(options, os.environ, command)

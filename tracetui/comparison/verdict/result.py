@@ -8,6 +8,7 @@ from tracetui.trace.metadata import Guarantee
 from tracetui.trace.records import Level
 from tracetui.trace.selections import Window
 
+from ..equivalence.result import Equivalence
 from ..rank import RankDiff
 from ..ranks.origin_rank import Divergence, RankGroup
 from ..ranks.replicas import ReplicaMismatch
@@ -64,6 +65,8 @@ class ComparisonResult:
     replica_mismatch: ReplicaMismatch | None = None
     # Under the `reshard` guarantee.
     resharding: Resharding | None = None
+    # Under the `equivalent` guarantee, unless the bits are identical.
+    equivalence: Equivalence | None = None
 
     @property
     def reason(self) -> Remark | None:

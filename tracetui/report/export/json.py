@@ -13,6 +13,7 @@ from tracetui.trace.records import Level
 
 from ..summary import Cause, Cell, ComparisonSummary, Finding, Message, Node, Row
 from ..views.checkpoints import checkpoints
+from . import rounding
 from .values import measured
 
 SCHEMA = 1
@@ -47,6 +48,7 @@ def json_summary(summary: ComparisonSummary) -> JsonObject:
         "trainings": [
             _fields(row, "number program a b verdict steps step") for row in summary.trainings
         ],
+        "equivalence": _strict(rounding.json_of(summary)),
         "coverage": _coverage(summary.compared.tensors),
         **_fields(summary, "problems notes waived problem_details note_details waived_details"),
     }
@@ -66,7 +68,7 @@ def _coverage(tensors: TensorCoverage) -> JsonObject:
 def _finding(finding: Finding) -> JsonObject:
     return {
         **_fields(finding, "step rank phase model module tensor op kernels source"),
-        **_fields(finding, "inputs_match healed explanation"),
+        **_fields(finding, "inputs_match healed explanation distance floor scale"),
         "difference": next(map(_difference, measured(finding)), None),
         "stats": [
             {"tensor": row.name, "output": row.is_output, "a": _stats(row.a), "b": _stats(row.b)}

@@ -8,7 +8,7 @@ from tracetui.comparison.result import Status, Verdict
 from ..comparison import Comparison
 from ..lines import Tone
 from ..summary import ComparisonSummary, Node
-from . import sections, tree, wording
+from . import rounding, sections, tree, wording
 from .figures import ShownRank, layer_map, rank_map, timelines
 from .model import Block, CodeBlock, Document, Phrase, Section, paragraph
 from .trainings import trainings
@@ -17,6 +17,7 @@ from .values import measured
 _PAGE_KERNELS = 12  # of one op: a page stays small, however large the traces
 _VERDICT_TONES = {
     Verdict.IDENTICAL: Tone.GOOD,
+    Verdict.EQUIVALENT: Tone.GOOD,
     Verdict.DIVERGED: Tone.BAD,
     Verdict.INCONCLUSIVE: Tone.WARNING,
 }
@@ -70,15 +71,17 @@ def _blocks(
         others = [] if is_brief else wording.leading_rows(finding.rows, limit)[0]
         yield sections.sizes(sized + [row for row in others if row not in sized], sides)
         step = rank.tree if rank and detail is Detail.BUG_REPORT else None
-        if step and step.status is Status.ORIGIN and finding is summary.first:
+        is_bitwise = finding is summary.first and not summary.equivalence
+        if step and step.status is Status.ORIGIN and is_bitwise:
             yield Section("Path to the origin", [tree.path_to_origin(step)])
     if summary.cause:
         yield sections.cause(summary.cause, wording.paths(summary))
+    yield rounding.distances(summary, is_brief=is_brief)
     yield sections.unstable(summary, most_kernels)
     yield trainings(summary)
     yield sections.ranks(summary, *(rank_map(drawn.comparison) if drawn else ()))
 
-    lag = rank.losses.lag() if rank and summary.first else None
+    lag = rank.losses.lag() if rank and summary.first and not summary.equivalence else None
     loss = paragraph(lag.sentence if lag and lag.examined else "")
     if drawn:
         timeline = Section(f"Timeline{drawn.in_title}", [loss, *timelines(drawn)])

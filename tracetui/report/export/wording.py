@@ -126,6 +126,12 @@ def finding_sides(finding: Finding, summary: ComparisonSummary) -> tuple[str, ..
 def reproduction(summary: ComparisonSummary) -> list[str]:
     """The commands that record the runs again, if the traces know them, and compare them."""
     runs = summary.runs
+    if summary.equivalence and all(run.command for run in runs):
+        a, b = runs
+        steps = f"--max-steps {max(a.steps, 1)}"
+        flags = [word for text in summary.equivalence.found.maps for word in ("--map", text)]
+        versus = shlex.join([*flags, "--versus", b.command])
+        return [f"tracetui hunt --guarantee equivalent {steps} {versus} -- {a.command}"]
     traces, commands = [shlex.quote(run.path) for run in runs], []
     if all(run.command for run in runs):
         traces = [f"{side.lower()}.trace" for side in RUNS[: len(runs)]]

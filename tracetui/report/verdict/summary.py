@@ -128,7 +128,7 @@ def _headline(result: ComparisonResult) -> str:
         is_distributed = result.a.world_size > 1 and place.rank is not None
         on_rank = f" on rank {place.rank}" if is_distributed else ""
         is_gap = result.first is not None and result.first.origin.kind is OriginKind.GAP
-        where = _place_words(place, is_gap=is_gap)
+        where = place_words(place, is_gap=is_gap)
         healed = ", but the difference healed" if place.healed else ""
         return f"The runs diverge at step {place.step}{on_rank}{where}{healed}."
     if result.reason is not None:
@@ -147,7 +147,7 @@ def _headline(result: ComparisonResult) -> str:
     return f"The runs are identical in {span}{_ranks_and_level(coverage)}{narrowed}{apart}."
 
 
-def _place_words(place: Place, *, is_gap: bool = False) -> str:
+def place_words(place: Place, *, is_gap: bool = False) -> str:
     """What follows "at step N" in a sentence."""
     module = module_words(place.model, place.module) if place.module is not None else None
     op = f" ({'just after ' if is_gap else ''}{place.op})" if place.op else ""
@@ -288,7 +288,7 @@ def _group_words(group: RankGroup, result: ComparisonResult) -> str:
         return _lag(group.lags[0]) if group.lags else "nothing sets it apart"
     if group.role is RankRole.ORIGIN:
         place = group.place
-        return f"born at step {place.step}{_place_words(place)}" if place else "born here too"
+        return f"born at step {place.step}{place_words(place)}" if place else "born here too"
     if group.role is RankRole.RECEIVED:
         if result.place and (group.step or 0) > result.place.step:
             return f"first differs at step {group.step}, after the origin"

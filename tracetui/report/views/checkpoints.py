@@ -46,7 +46,7 @@ def _guarantee(summary: ComparisonSummary) -> _Result:
         return _FAILED, f"{name} is broken"
     if len(summary.runs) == 1:
         return _NEEDS_TWO
-    if summary.verdict is Verdict.IDENTICAL:
+    if summary.verdict in (Verdict.IDENTICAL, Verdict.EQUIVALENT):
         return _PASSED, f"{name} holds"
     return _NOT_EXAMINED, f"{name} is unproven"
 
@@ -60,6 +60,8 @@ def _fingerprint(summary: ComparisonSummary) -> _Result:
         differ = f"{relevant[0].key} differs"
     if relevant and summary.verdict is Verdict.IDENTICAL:
         return _PASSED, f"{differ}, to no effect"
+    if relevant and summary.verdict is Verdict.EQUIVALENT:
+        return _PASSED, f"{differ}, within rounding"
     if relevant:
         return _FAILED, differ
     if summary.first and summary.first.phase is Phase.INIT:
@@ -80,6 +82,10 @@ def _step(summary: ComparisonSummary) -> _Result:
         return _FAILED, f"step {first.step}{rank}{', healed' if first.healed else ''}"
     if len(summary.runs) == 1:
         return _NEEDS_TWO
+    if summary.verdict is Verdict.EQUIVALENT:
+        return _PASSED, f"{count(steps, 'step')} within rounding"
+    if summary.equivalence and steps:
+        return _NOT_EXAMINED, f"{count(steps, 'step')} measured", True
     if summary.verdict is not Verdict.IDENTICAL:
         detail = f"only {count(steps, 'step')} seen equal" if steps else "no step compared"
         return _NOT_EXAMINED, detail, True
@@ -105,6 +111,8 @@ def _layer(summary: ComparisonSummary) -> _Result:
 
 def _kernel(summary: ComparisonSummary) -> _Result:
     first = summary.first
+    if summary.equivalence:
+        return _NOT_EXAMINED, "no part of equivalent"
     if first is None:
         return _without_origin(summary, Level.KERNEL, "ops")
     if first.op:
@@ -121,6 +129,8 @@ def _without_origin(summary: ComparisonSummary, level: Level, things: str) -> _R
         return _NOT_EXAMINED, "no part of reshard"
     if summary.compared.level < level:
         return _not_recorded(summary, level)
+    if summary.verdict is Verdict.EQUIVALENT:
+        return _PASSED, "no difference to locate"
     if summary.verdict is Verdict.IDENTICAL:
         return _PASSED, f"recorded {things} equal"
     return _NOT_EXAMINED, "unproven"

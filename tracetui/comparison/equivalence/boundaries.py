@@ -1,0 +1,268 @@
+"""Measures the tensors at modules' boundaries, added up over microbatches and ranks."""
+
+import math
+from collections import defaultdict
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import reduce
+from itertools import accumulate, product
+from typing import NamedTuple
+
+from tracetui.trace.records import Record
+from tracetui.trace.sketch import phases
+
+from .distances import Sums, relative, simplest
+from .floors import Floors
+from .modules import ModuleKeys
+from .reading import BACKWARD, Reading, Site
+from .result import NEAR, Measurement, Quantity
+from .runs import Run, epsilon, lowest
+
+Order = tuple[int, int]  # the pipeline's stage, and the position in its step
+CLOSE = 0.01  # tensors of other names that are this close are the same one
+FLIP_SIZE = 12.0  # in typical elements
+_LOSS_ALLOWANCE = 4.0
+
+
+class Source(NamedTuple):
+    rank: int
+    site: Site
+    calls: tuple[int, ...]
+
+    def read(self, run: Run) -> Reading | None:
+        boundary = run.ranks[self.rank].boundaries.get(self.site)
+        found = (
+            [boundary.calls[at] for at in self.calls if at in boundary.calls] if boundary else []
+        )
+        return reduce(Reading.plus, found) if found else None
+
+
+class Recipe(NamedTuple):
+    """How one side's pieces add up to a tensor. Its noise runs' are added in the same way."""
+
+    sources: tuple[Source, ...]
+    offsets: tuple[int, ...] | None  # along the last dimension; None if only totals can be compared
+    width: int
+    factor: float = 1.0  # to divide by
+    copies: float = 1.0  # how many times it holds each element; NaN if they are terms of a sum
+
+    def __call__(self, run: Run) -> Sums | None:
+        readings = [each.read(run) for each in self.sources]
+        placed = zip(readings, self.offsets or [0] * len(readings), strict=True)
+        if not (found := [(each.sketch, offset) for each, offset in placed if each]):
+            return None
+        columns = sum(s.columns * phases(offset) if offset else s.columns for s, offset in found)
+        margins = [] if self.offsets is None else [(columns / self.factor, self.width or 32)]
+        total, squares = sum(s.total for s, _ in found), sum(s.squares for s, _ in found)
+        is_exact = self.copies == self.copies and self.sources[0].site.is_float
+        squares /= self.copies if is_exact else self.factor**2
+        sums = Sums.of(margins, total / self.factor, squares, sum(s.nonfinite for s, _ in found))
+        norm = sums.norm if self.sources[0].site.is_float else 0.0
+        return Sums(sums.margins, sums.sizes, norm, is_exact and sums.is_norm_exact, sums.nonfinite)
+
+
+class Match(NamedTuple):
+    recipes: tuple[Recipe, Recipe]
+    sums: tuple[Sums, Sums]
+
+    @property
+    def gap(self) -> float:
+        return relative(self.sums[0].distance(self.sums[1]), None, *self.sums)[0]
+
+
+@dataclass
+class Placed:
+    measurement: Measurement
+    order: Order
+    site: Site
+
+
+Tensor = list[Source]  # the same tensor on each rank that has it
+
+
+class BoundaryGauge:
+    """Of the step that the runs have open."""
+
+    def __init__(self, floors: Floors, keys: ModuleKeys, step: int) -> None:
+        self._floors, self._keys, self._step = floors, keys, step
+        self._tensors = self._collect(0), self._collect(1)
+        self.factor = self._backward_factor()  # B's gradients over A's, summed over ranks
+
+    def measure(self) -> Iterator[Placed]:
+        for ours, theirs in self._counterparts():
+            quantity = ours[0].site.quantity
+            factors = [self.factor] if quantity in BACKWARD else [1.0]
+            factors = self._loss_factors() if quantity is Quantity.LOSS else factors
+            found = [(m, each) for each in theirs for m in self._matches(ours, each, factors)]
+            named = [m for m, each in found if each[0].site.tensor == ours[0].site.tensor]
+            best = min((m for m, _ in found), key=lambda each: each.gap, default=None)
+            if best and (named or best.gap < CLOSE or self._is_only(ours, theirs)):
+                yield self._placed(best)
+
+    def _collect(self, side: int) -> dict[Hashable, dict[str, Tensor]]:
+        found: dict[Hashable, dict[str, Tensor]] = defaultdict(lambda: defaultdict(list))
+        for rank, step in self._floors.sides[side].ranks.items():
+            for site, boundary in step.boundaries.items():
+                key: Hashable = None
+                name = site.tensor
+                if site.quantity is Quantity.DATA:
+                    name = f"{site.module[1]} {name}"
+                elif site.quantity is not Quantity.LOSS:
+                    key = self._keys.key(side, rank, site.module)
+                    name += f" {site.width}" * (site.quantity in BACKWARD)
+                has_gradients = site.has_gradients or not step.backward_passes
+                group = found[site.quantity, key, site.is_float, has_gradients]
+                group[name].append(Source(rank, site, tuple(boundary.calls)))
+        return found
+
+    def _counterparts(self) -> Iterator[tuple[Tensor, list[Tensor]]]:
+        """Each of A's tensors, with those at the same boundary in B. Call by call, if both can."""
+        for key, tensors in self._tensors[0].items():
+            theirs = list(self._tensors[1].get(key, {}).values())
+            for ours in tensors.values() if theirs else ():
+                calls = {each.calls for tensor in (ours, *theirs) for each in tensor}
+                if len(calls) > 1 or len(ours[0].calls) == 1:
+                    yield ours, theirs
+                    continue
+                for call in ours[0].calls:
+                    yield _one_call(ours, call), [_one_call(each, call) for each in theirs]
+
+    def _is_only(self, ours: Tensor, theirs: list[Tensor]) -> bool:
+        site = ours[0].site
+        others = self._floors.sides[0].ranks[ours[0].rank].boundaries
+        alike = (s for s in others if (s[:2], s.is_float) == (site[:2], site.is_float))
+        return len(theirs) == 1 and sum(1 for _ in alike) == 1
+
+    def _matches(self, ours: Tensor, theirs: Tensor, factors: Sequence[float]) -> Iterator[Match]:
+        a, b = self._floors.sides
+        for x, y in product(self._choices(0, ours), self._choices(1, theirs)):
+            sizes = [
+                sum(r.elements for s in t if (r := s.read(run))) for t, run in ((x, a), (y, b))
+            ]
+            for p, q in _arranged(x, y):
+                for u, v in _scaled(p, q, sizes, factors):
+                    if (first := u(a)) and (second := v(b)):
+                        yield Match((u, v), (first, second))
+
+    def _choices(self, side: int, tensor: Tensor) -> Iterator[Tensor]:
+        """Replicas count once. In a pipeline, a name may mean another tensor on each stage."""
+        run, distinct = self._floors.sides[side], {}
+        for source in tensor:
+            if reading := source.read(run):
+                distinct.setdefault(
+                    reading.digest if reading.sketch.share is None else source, source
+                )
+        stages = defaultdict(list)
+        for source in distinct.values():
+            stages[self._keys.stage(side, source.rank)].append(source)
+        yield from [list(distinct.values())] if distinct else []
+        yield from stages.values() if len(stages) > 1 else ()
+        if len(distinct) < len(tensor) and not tensor[0].site.is_float:  # equal shards of labels
+            yield tensor
+
+    def _backward_factor(self) -> float:
+        """From the first gradient that says it clearly: all the others must have the same."""
+        pairs = [each for each in self._counterparts() if each[0][0].site.quantity in BACKWARD]
+        for ours, theirs in sorted(pairs, key=lambda each: self._order(each[0][-1]))[:8]:
+            fits = []
+            for match in (m for each in theirs for m in self._matches(ours, each, [1.0])):
+                (a, b), is_whole = match.sums, match.recipes[0].offsets is not None
+                if is_whole and a.distance(a.over(math.inf)) > a.norm / 20 and (factor := a.fit(b)):
+                    fits.append((a.distance(b.over(factor)) / a.magnitude, factor))
+            if fits and (best := min(fits))[0] < 0.5 and math.isfinite(best[1]):
+                return simplest(best[1], max(3 * best[0], epsilon(self._floors.precision)))
+        return 1.0
+
+    def _loss_factors(self) -> list[float]:
+        a, b = (
+            max(step.backward_passes for step in run.ranks.values()) or 1
+            for run in self._floors.sides
+        )
+        ranks = self._floors.sides[1].trace.world_size / self._floors.sides[0].trace.world_size
+        return [1.0, self.factor, ranks, b / a, ranks * b / a]
+
+    def _order(self, source: Source) -> Order:
+        run = self._floors.sides[0]
+        last = source._replace(calls=source.calls[-1:]).read(run)
+        return self.order_of(
+            source.rank, last.position if last else 0, source.site.quantity in BACKWARD
+        )
+
+    def order_of(self, rank: int, position: int, is_backward: bool) -> Order:
+        mine = self._keys.stage(0, rank)
+        stage = next(r for r in self._floors.sides[0].ranks if self._keys.stage(0, r) == mine)
+        return -stage if is_backward else stage, position
+
+    def _placed(self, match: Match) -> Placed:
+        (a, b), source = match.sums, match.recipes[0].sources[0]
+        site, run = source.site, self._floors.sides[0]
+        record: Record = run.ranks[source.rank].boundaries[site].record
+        ours, theirs = (
+            r.sources[0].read(side)
+            for r, side in zip(match.recipes, self._floors.sides, strict=True)
+        )
+        assert ours is not None and theirs is not None
+        gap, floor = a.distance(b), self._floors.measured(match.sums, match.recipes)
+        scale, may_be_flip = None, False
+        if floor is not None:
+            least = self._floors.least(a, lowest([ours.dtype, theirs.dtype]))
+            allowance = _LOSS_ALLOWANCE if site.quantity is Quantity.LOSS else a.allowance
+            floor = max(floor * allowance, least * allowance, 1e-12 * a.magnitude)
+            if gap >= NEAR * floor > 0:
+                scale = a.multiple(b, floor) if sum(a.sizes) > 1 else None
+                typical = a.norm / math.sqrt(ours.elements * len(match.recipes[0].sources) or 1)
+                if site.quantity in BACKWARD and typical / 1000 < gap < 2 * FLIP_SIZE * typical:
+                    may_be_flip = a.without_flips(b, FLIP_SIZE * typical) < max(
+                        NEAR * floor, gap / 20
+                    )
+        distance, floor = relative(gap, floor, a, b)
+        if site.quantity is Quantity.OUTPUT and bool(a.nonfinite) != bool(b.nonfinite):
+            distance = math.inf
+        about = self._step, record.phase, site.quantity, record.model, record.module, site.tensor
+        measurement = Measurement(
+            *about,
+            distance,
+            floor,
+            scale=None if scale == 1 else scale,
+            caller=record.caller,
+            source=record.source,
+            may_be_flip=may_be_flip,
+        )
+        return Placed(measurement, self._order(source), site)
+
+
+def _one_call(tensor: Tensor, call: int) -> Tensor:
+    return [each._replace(calls=(call,)) for each in tensor]
+
+
+def _arranged(a: Tensor, b: Tensor) -> Iterator[tuple[Recipe, Recipe]]:
+    """The narrower side's ranks hold the columns in turn, and either may have its own order."""
+    width = max(each.site.width for each in (*a, *b))
+    offsets = [_offsets(each, width) for each in (a, b)]
+    if None not in offsets:
+        yield Recipe(tuple(a), offsets[0], width), Recipe(tuple(b), offsets[1], width)
+    else:
+        yield Recipe(tuple(a), None, width), Recipe(tuple(b), None, width)
+
+
+def _offsets(tensor: Tensor, width: int) -> tuple[int, ...] | None:
+    *starts, end = accumulate((each.site.width for each in tensor), initial=0)
+    if not width:
+        return (0,) * len(tensor)
+    return tuple(start % width for start in starts) if end % width == 0 else None
+
+
+def _scaled(
+    a: Recipe, b: Recipe, sizes: Sequence[float], factors: Sequence[float]
+) -> Iterator[tuple[Recipe, Recipe]]:
+    """A side with more elements repeats the tensor, or holds terms that add up to it."""
+    is_forward = a.sources[0].site.quantity not in (*BACKWARD, Quantity.LOSS)
+    times = sizes[1] / sizes[0] if all(sizes) else 1.0
+    is_multiple = abs(max(times, 1 / times) - round(max(times, 1 / times))) < 1e-9
+    if a.offsets is None and times != 1:
+        return
+    if is_forward and times != 1 and is_multiple:
+        yield a, b._replace(factor=times, copies=times)
+    copies = 1.0 if is_forward and times == 1 else math.nan
+    for factor in factors:
+        yield a._replace(copies=copies), b._replace(factor=factor, copies=copies)

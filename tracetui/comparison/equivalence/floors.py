@@ -1,0 +1,129 @@
+"""The noise runs: which side each one disturbs, and how far it is from that side."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from tracetui.job.traces import Trace
+from tracetui.trace.errors import DamagedStep, TraceError
+from tracetui.trace.sketch import margin_norm
+
+from .distances import Sums, largest_of
+from .result import Quantity
+from .runs import Run, epsilon, lowest
+
+SIDES = "A", "B"
+MOST_STEPS_TO_PLACE = 3
+# Reads a tensor from one side, or in the same way from a noise run of that side.
+Reader = Callable[[Run], Sums | None]
+
+
+@dataclass
+class Noise:
+    run: Run
+    side: int
+    gain: float = 1.0  # of its distances, to stand for a lower precision than it has
+    is_open: bool = False  # it holds the step that is being measured
+
+
+class Floors:
+    def __init__(self, sides: tuple[Run, Run], noise: Sequence[Trace]) -> None:
+        self.sides = sides
+        self.noise = [_placed(each, sides) for each in noise]
+        self.precision = "float32"
+        self.best_side = 0  # to disturb
+        self.is_too_fine = False
+        # How much further apart the weights are than noise took them, relative to their norm.
+        self.drift = 0.0
+
+    @property
+    def open_noise(self) -> list[Noise]:
+        return [each for each in self.noise if each.is_open]
+
+    def open(self, steps: tuple[Sequence[int], Sequence[int]], *, as_start: bool) -> None:
+        """After the sides have opened these steps."""
+        for each in self.noise:
+            each.is_open = set(steps[each.side]) <= set(each.run.steps)
+            try:
+                each.run.open(steps[each.side] if each.is_open else (), as_start=as_start)
+            except DamagedStep:
+                each.is_open = False
+        self.precision = lowest(side.precision for side in self.sides)
+        best = max(self.sides, key=lambda side: (not side.is_compiled, epsilon(side.dtype)))
+        self.best_side = self.sides.index(best)
+        reached = max((epsilon(each.run.dtype) for each in self.open_noise), default=math.inf)
+        self.is_too_fine = reached < epsilon(best.dtype)
+        for each in self.open_noise:
+            is_best = each.run.dtype == best.dtype
+            each.gain = epsilon(self.precision) / epsilon(best.dtype) if is_best else 1.0
+
+    def measured(self, sums: tuple[Sums, Sums], readers: tuple[Reader, Reader]) -> float | None:
+        """The furthest that any noise run moved the tensor. None if none holds it."""
+        moved = ((each, readers[each.side](each.run)) for each in self.open_noise)
+        return largest_of(n.gain * sums[n.side].distance(other) for n, other in moved if other)
+
+    def least(self, sums: Sums, dtype: str) -> float:
+        """What storing the tensor rounds off, and what the steps before have added."""
+        return math.hypot(epsilon(dtype) / 4 * sums.norm, self.drift * sums.magnitude)
+
+
+def _placed(noise: Trace, sides: tuple[Run, Run]) -> Noise:
+    """With the side that it is closer to: from the other, a bug would pass for noise."""
+    if noise.first_rank.header.jitter is None:
+        raise TraceError(f"{noise.path} is no noise trace: record it with --jitter")
+    options = [Noise(Run(each), side) for each in noise.each_training for side in (0, 1)]
+    distances = [_distance(Run(each.run.trace), Run(sides[each.side].trace)) for each in options]
+    if min(distances) == math.inf:
+        raise TraceError(
+            f"{noise.path} is the noise of neither run: it must have the ranks, the starting "
+            "weights and the batch shapes of one of them"
+        )
+    return options[distances.index(min(distances))]
+
+
+def _distance(noise: Run, side: Run) -> float:
+    steps = sorted(set(noise.steps) & set(side.steps))[:MOST_STEPS_TO_PLACE]
+    if noise.trace.world_size != side.trace.world_size or not steps:
+        return math.inf
+    total = 0.0
+    for step in steps:
+        try:
+            noise.open([step]), side.open([step])
+        except DamagedStep:
+            break
+        if _identity(noise) != _identity(side) and step == steps[0]:
+            return math.inf
+        for rank in side.ranks.keys() & noise.ranks.keys():
+            ours, theirs = side.ranks[rank], noise.ranks[rank]
+            pairs = [
+                (side.get(quantity, rank, name), noise.get(quantity, rank, name))
+                for quantity in (Quantity.GRADIENT, Quantity.UPDATE)
+                for name in side.starts[rank]
+            ]
+            for site, boundary in ours.boundaries.items():
+                other = theirs.boundaries[site].calls if site in theirs.boundaries else {}
+                pairs += [(each, other.get(call)) for call, each in boundary.calls.items()]
+            total += len(theirs.boundaries.keys() - ours.boundaries.keys())
+            for x, y in pairs:
+                if x and y and x.dtype == y.dtype:
+                    gap = margin_norm(x.sketch.columns - y.sketch.columns)
+                    total += min(1.0, gap / (x.sketch.norm or 1.0))
+                else:
+                    total += bool(x or y)
+    return total
+
+
+def _identity(run: Run) -> object:
+    """What jitter leaves alone."""
+    return {
+        rank: (
+            {name: each.digest for name, each in run.starts[rank].items()},
+            step.backward_passes,
+            {
+                site: [each.elements for each in boundary.calls.values()]
+                for site, boundary in step.boundaries.items()
+                if site.quantity is Quantity.DATA
+            },
+        )
+        for rank, step in run.ranks.items()
+    }

@@ -1,0 +1,210 @@
+"""Walks two runs and their noise step by step, and finds a difference, a doubt or neither."""
+
+from collections.abc import Iterator, Sequence
+from statistics import fmean, median
+from typing import Any
+
+from tracetui.job.traces import Trace
+from tracetui.store.progress import Progress
+from tracetui.trace.errors import DamagedStep
+
+from .floors import SIDES, Floors
+from .locating import locate, other_masks
+from .modules import ModuleKeys
+from .pairing import Matching, units
+from .parts import elements, parts_of
+from .reading import Name
+from .request import Request
+from .result import (
+    THRESHOLD,
+    Difference,
+    Doubt,
+    DoubtCode,
+    Equivalence,
+    Grade,
+    Measurement,
+    Quantity,
+    Sensitivity,
+    StepLoss,
+)
+from .runs import Run
+from .spans import Span, aligned
+from .steps import MeasuredStep, measure_step
+
+# The floors that call a difference a bug, with one noise run, with two, and with more.
+SURE = 2 * THRESHOLD, 1.5 * THRESHOLD, THRESHOLD
+SURE_IF_COMPILED = 8 * THRESHOLD  # noise reaches only a compiled model's output
+LARGEST_FLOOR = 0.1  # of a typical gradient or output; above it, even a missing one could pass
+STEPS_SHOWN_AFTER = 10
+
+
+def judge(a: Trace, b: Trace, request: Request, progress: Progress) -> Equivalence:
+    lacking = [s for s, t in zip(SIDES, (a, b), strict=True) if not t.first_rank.header.sketch]
+    if lacking:
+        side = lacking[0] if len(lacking) == 1 else None
+        return Equivalence(doubts=(Doubt(DoubtCode.NO_SKETCHES, side),), maps=tuple(request.maps))
+    return _Walk((Run(a), Run(b)), request).run(progress)
+
+
+class _Walk:
+    def __init__(self, sides: tuple[Run, Run], request: Request) -> None:
+        self.sides, self.request, self.window = sides, request, request.window or (0, None)
+        self.floors = Floors(sides, request.noise)
+        self.waived: dict[tuple[str, str], None] = {}
+        self.matching = Matching([], [])
+        self.started: set[object] = set()
+        self.steps: list[int] = []
+        self.measurements: list[Measurement] = []
+        self.losses: list[StepLoss] = []
+        self.doubts: dict[object, Doubt] = {}
+        self.difference: Difference | None = None
+        self.settled_at: int | None = None  # in `steps`: no later one can be judged
+
+    def run(self, progress: Progress) -> Equivalence:
+        try:
+            spans, doubts = aligned(self.sides, self.window[1])
+            self.doubts |= {each: each for each in doubts}
+            for at, span in enumerate(spans):
+                progress(at, len(spans))
+                self._take(span, is_first=not at)
+                if self.settled_at is not None and at >= self.settled_at + STEPS_SHOWN_AFTER:
+                    break
+        except DamagedStep:  # the trace now lists it as damage, which rules out `equivalent`
+            pass
+        if not any(m.decides and m.quantity is not Quantity.START for m in self.measurements):
+            self._doubt(DoubtCode.NOTHING_DECIDES)
+        floors, order = self.floors, list(DoubtCode)
+        wholes = [each[0].a for each in units(self.matching.pairings)]
+        return Equivalence(
+            tuple(self.measurements),
+            self.difference,
+            tuple(sorted(self.doubts.values(), key=lambda each: order.index(each.code))),
+            tuple(_sensitivity(self.measurements)),
+            tuple(self.steps),
+            tuple(self.losses),
+            sum(len({part.stored for part in group}) for group in wholes),
+            sum(map(elements, wholes)),
+            tuple((SIDES[each.side], each.run.trace.path) for each in floors.noise),
+            floors.precision,
+            SIDES[floors.best_side],
+            any(each.gain > 1 for each in floors.noise),
+            tuple(self.request.maps),
+            self.matching.unused_maps,
+            tuple(self.waived),
+        )
+
+    def _doubt(self, code: DoubtCode, side: str | None = None, **details: Any) -> None:
+        self.doubts.setdefault((code, side), Doubt(code, side, **details))
+
+    def _take(self, span: Span, *, is_first: bool) -> None:
+        for side, (run, numbers) in enumerate(zip(self.sides, span, strict=True)):
+            if is_first and (earlier := [each for each in run.steps if each < numbers[0]]):
+                noise = (each.run for each in self.floors.noise if each.side == side)
+                for each in (run, *noise):  # the other run resumes here
+                    each.open([n for n in earlier[-1:] if n in each.steps])
+            run.open(numbers, as_start=is_first)
+        self.floors.open(span, as_start=is_first)
+        if is_first or any(run.has(Quantity.START) for run in self.sides):
+            self.matching = Matching(*map(parts_of, self.sides), maps=self.request.maps)
+        weights, number = units(self.matching.pairings), span[0][0]
+        new = [u for u in weights if (u[0].a[0].stored, u[0].a[0].ranks) not in self.started]
+        self.started |= {(p.stored, p.ranks) for u in new for each in u for p in each.a}
+        keys = ModuleKeys(self.sides, self.matching.pairings)
+        step = measure_step(number, self.floors, keys, weights, new)
+        if number < self.window[0]:
+            return
+        step.waive(self._is_waived)
+        self.steps.append(number)
+        self.measurements += step.measurements
+        a, b = map(_loss, self.sides)
+        self.losses += [StepLoss(number, a, b)] if a is not None and b is not None else []
+        if self.settled_at is None:
+            self._note_gaps()
+            if self._judge(step):
+                self.settled_at = len(self.steps)
+
+    def _note_gaps(self) -> None:
+        for side, run, parts in zip(
+            SIDES, self.sides, (self.matching.a, self.matching.b), strict=True
+        ):
+            trained = [
+                part.name.full
+                for part in self.matching.unmatched(parts)
+                if any(_is_trained(run, rank, part.stored) for rank in part.ranks)
+            ]
+            unsketched = sorted({n.full for each in run.ranks.values() for n in each.unsketched})
+            for code, names in (DoubtCode.UNMATCHED, trained), (DoubtCode.UNSKETCHED, unsketched):
+                if left := [name for name in dict.fromkeys(names) if not self._is_waived(name)]:
+                    self._doubt(code, side, names=tuple(left))
+
+    def _is_waived(self, name: str) -> bool:
+        if glob := self.request.waiver(name):
+            self.waived[glob, name] = None
+        return glob is not None
+
+    def _judge(self, step: MeasuredStep) -> bool:
+        """Returns whether the later steps are past judging."""
+        floors, deciding = self.floors, [each for each in step.measurements if each.decides]
+        noise_side = SIDES[floors.best_side]
+        worst = max(deciding, key=lambda each: each.ratio or 0, default=None)
+        if worst is None:
+            return False
+        if any(m.quantity is Quantity.START and m.grade is Grade.BEYOND for m in deciding):
+            self.difference = locate(step)
+            return True
+        if any(each.floor is None for each in deciding):
+            code = DoubtCode.NOISE_TOO_SHORT if floors.noise else DoubtCode.NO_NOISE
+            self._doubt(code, noise_side, step=step.number)
+            return True
+        if worst.grade is Grade.WITHIN:
+            judged = [m.floor or 0 for m in deciding if m.quantity in _JUDGED]
+            if is_blurred := bool(judged) and median(judged) > LARGEST_FLOOR:
+                self._doubt(DoubtCode.FLOOR_TOO_LARGE, step=step.number)
+            return is_blurred
+        if floors.is_too_fine:
+            self._doubt(DoubtCode.NOISE_TOO_FINE, noise_side, step=step.number)
+            return True
+        noise = floors.open_noise
+        sure = SURE[min(len(noise), len(SURE)) - 1]
+        sure = SURE_IF_COMPILED if all(each.run.is_compiled for each in noise) else sure
+        found = locate(step) if worst.grade is Grade.BEYOND else None
+        if found and (modules := other_masks(step, found)):
+            self._doubt(DoubtCode.DROPOUT, step=step.number, names=tuple(modules))
+        elif found and found.first.may_be_flip:
+            self._doubt(DoubtCode.FLIP, noise_side, step=step.number, about=found.first)
+        elif found and (worst.ratio or 0) >= sure:
+            self.difference = found
+        else:
+            self._doubt(DoubtCode.NEAR, noise_side, step=step.number, about=worst)
+            return False
+        return True
+
+
+_JUDGED = Quantity.GRADIENT, Quantity.OUTPUT
+
+
+def _is_trained(run: Run, rank: int, name: Name) -> bool:
+    before, after = run.before[rank].get(name), run.ranks[rank].tables[Quantity.UPDATE].get(name)
+    has_changed = bool(before and after and before.digest != after.digest)
+    return has_changed or run.get(Quantity.GRADIENT, rank, name) is not None
+
+
+def _loss(run: Run) -> float | None:
+    sums = [
+        sum(each.sketch.total for each in boundary.calls.values())
+        for step in run.ranks.values()
+        for site, boundary in step.boundaries.items()
+        if site.quantity is Quantity.LOSS
+    ]
+    return fmean(sums) if sums else None
+
+
+def _sensitivity(measurements: Sequence[Measurement]) -> Iterator[Sensitivity]:
+    for quantity in (*_JUDGED, Quantity.UPDATE):
+        found = [m for m in measurements if m.decides and m.quantity is quantity and m.floor]
+        if first := [each for each in found if each.step == found[0].step]:
+            worst = max(first, key=lambda each: each.floor or 0)
+            typical = median(each.floor or 0 for each in first)
+            yield Sensitivity(
+                quantity, THRESHOLD * typical, THRESHOLD * (worst.floor or 0), worst.name
+            )

@@ -1,0 +1,185 @@
+"""Follows a difference that decides back to its first place, and says what it looks like."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from statistics import median
+
+from tracetui.trace.records import Phase
+
+from ..step.place import Place
+from .distances import simplest
+from .floors import SIDES
+from .modules import enclosing
+from .parameters import Gauged, copies
+from .reading import BACKWARD, Draw
+from .result import (
+    NEAR,
+    PARAMETER_QUANTITIES,
+    THRESHOLD,
+    Count,
+    Difference,
+    Grade,
+    Measurement,
+    Pattern,
+    Quantity,
+)
+from .runs import Run
+from .steps import MeasuredStep
+
+_LOCATING = {
+    Quantity.DATA: Pattern.OTHER_DATA,
+    Quantity.INPUT: Pattern.FORWARD,
+    Quantity.OUTPUT: Pattern.FORWARD,
+    Quantity.LOSS: Pattern.LOSS,
+    Quantity.OUTPUT_GRADIENT: Pattern.BACKWARD,
+    Quantity.INPUT_GRADIENT: Pattern.BACKWARD,
+    Quantity.LOCAL_GRADIENT: Pattern.BACKWARD,
+}
+
+
+def locate(step: MeasuredStep) -> Difference:
+    """Of a step in which something that decides is beyond rounding."""
+    beyond = [m for m in step.measurements if m.grade is Grade.BEYOND and not m.is_dismissed]
+    deciding = [each for each in beyond if each.decides]
+    kinds = [each for each in deciding if each.quantity is deciding[0].quantity]
+    worst = max(kinds, key=lambda each: each.ratio or 0)
+    if worst.quantity is Quantity.START:
+        return _at(deciding[0], worst, Pattern.OTHER_WEIGHTS)
+    gradients = [each for each, _ in step.gradients]
+    if worst.quantity is Quantity.UPDATE and all(m.grade is Grade.WITHIN for m in gradients):
+        return _at(deciding[0], worst, Pattern.UPDATE, _common_scale(kinds))
+    if first := next((each for each in beyond if each.quantity in _LOCATING), None):
+        pattern = Pattern.NOT_FINITE if math.isinf(first.distance) else _LOCATING[first.quantity]
+        found = _at(first, worst, pattern, first.scale)
+    elif worst.quantity is Quantity.UPDATE:
+        found = _at(deciding[0], worst, Pattern.UPDATE, _common_scale(kinds))
+    else:
+        found = _after_backward(step, worst)
+    return replace(found, counts=tuple(_counts(found.scale, step.gauge.floors.sides)))
+
+
+def _at(
+    first: Measurement,
+    deciding: Measurement,
+    pattern: Pattern,
+    scale: float | None = None,
+    phase: Phase | None = None,
+    side: int | None = None,
+) -> Difference:
+    module, tensor = first.module, first.tensor
+    if first.quantity in (Quantity.INPUT, Quantity.OUTPUT_GRADIENT):  # its caller computed it
+        module, tensor = first.caller, f"{tensor} of {first.name}"
+    elif first.quantity in PARAMETER_QUANTITIES and first.quantity is not Quantity.START:
+        tensor = f"{tensor} {first.quantity.value}"
+    place = Place(
+        first.step, None, phase or first.phase, first.model, module, tensor, source=first.source
+    )
+    return Difference(
+        place, first, deciding, pattern, scale, side=None if side is None else SIDES[side]
+    )
+
+
+def _after_backward(step: MeasuredStep, worst: Measurement) -> Difference:
+    """The backward passes agree up to one factor, and the optimizer got other gradients."""
+    apart = [each for each in step.gradients if each[0].grade is Grade.BEYOND]
+    (first, gauged), sides = apart[0], step.gauge.floors.sides
+    scale = _common_scale([each for each, _ in apart])
+    for side, run in enumerate(sides):
+        if _is_not_reduced(gauged, side, run):
+            return _at(first, worst, Pattern.NOT_REDUCED, None, Phase.REDUCE, side)
+        if _is_not_cleared(step, gauged, side):
+            return _at(first, worst, Pattern.NOT_CLEARED, None, Phase.BACKWARD, side)
+    reduced = [each for each in step.measurements if each.quantity is Quantity.REDUCED_GRADIENT]
+    wrong = next((each for each in reduced if each.grade is Grade.BEYOND), None)
+    is_scaled = any(each.has_scaler for run in sides for each in run.ranks.values())
+    is_by_ranks = any(each.of == "ranks" for each in _counts(scale, sides))
+    is_distributed = any(run.trace.world_size > 1 for run in sides)
+    changed = [side for side in (1, 0) if _is_changed(step, gauged, side)]
+    are_handed_alike = not wrong and (bool(reduced) or is_distributed or step.factor == 1)
+    if changed and (is_scaled or are_handed_alike) and (reduced or not is_by_ranks):
+        side = changed[0] if len(changed) == 1 else None
+        return _at(first, worst, Pattern.CHANGED_GRADIENT, scale, Phase.OPTIMIZER, side)
+    if not any(each.quantity is Quantity.LOCAL_GRADIENT for each in step.measurements):
+        found = _at(first, worst, Pattern.CONSTANT_FACTOR if scale else Pattern.GRADIENT, scale)
+        return replace(found, place=replace(found.place, phase=None, module=None))
+    if scale is not None:
+        in_reduce = is_distributed and (is_by_ranks or step.factor == 1)
+        phase = Phase.REDUCE if in_reduce else Phase.BACKWARD
+        return _at(first, worst, Pattern.CONSTANT_FACTOR, scale, phase)
+    if is_distributed:
+        return _at(wrong or first, worst, Pattern.REDUCE, None, Phase.REDUCE)
+    return _at(first, worst, Pattern.GRADIENT, None, Phase.BACKWARD)
+
+
+def _is_not_reduced(gauged: Gauged, side: int, run: Run) -> bool:
+    """Ranks began with gradients of their own, and their optimizers still get different ones."""
+    unit = [each for each in gauged.unit if len(each.layout) == len(gauged.unit[0].layout)]
+    final = [c.sums(Quantity.GRADIENT, run) for c in copies(unit, side, Quantity.GRADIENT, run)]
+    are_apart = any(final[0].distance(each) > THRESHOLD * (gauged.floor or 0) for each in final)
+    stages = Quantity.LOCAL_GRADIENT, Quantity.REDUCED_GRADIENT
+    return are_apart and all(len(copies(unit, side, each, run)) != 1 for each in stages)
+
+
+def _is_changed(step: MeasuredStep, gauged: Gauged, side: int) -> bool:
+    run, handed = step.gauge.floors.sides[side], step.gauge.handed_over(gauged.unit[:1], side)
+    if handed is None:
+        return False
+    before = replace(handed[0].sums(handed[1], run), is_norm_exact=False)
+    return before.distance((gauged.a, gauged.b)[side]) > NEAR * (gauged.floor or 0)
+
+
+def _is_not_cleared(step: MeasuredStep, gauged: Gauged, side: int) -> bool:
+    """The gradient is the other side's plus its own of the step before."""
+    run = step.gauge.floors.sides[side]
+    for copy in copies(gauged.unit[:1], side, Quantity.GRADIENT, run)[:1]:
+        held = zip(copy.group, copy.ranks, strict=True)
+        earlier = [run.earlier_gradients.get(rank, {}).get(part.stored) for part, rank in held]
+        sketches = [each.sketch if each else None for each in earlier]
+        if copy.views and any(sketches):
+            mine, other = (gauged.b, gauged.a) if side else (gauged.a, gauged.b)
+            fresh = mine.margins - [view.margin(sketches) for view in copy.views]
+            left = replace(mine, margins=fresh, is_norm_exact=False).distance(other)
+            return left < min(NEAR * (gauged.floor or 0), gauged.distance / NEAR)
+    return False
+
+
+def _common_scale(found: list[Measurement]) -> float | None:
+    """One that most of them have: a tensor that is zero on paper has none."""
+    scales = [each.scale for each in found if each.scale is not None]
+    if not scales:
+        return None
+    error = NEAR * median(each.floor or 0 for each in found)
+    typical = sorted(scales)[len(scales) // 2]
+    alike = sum(math.isclose(each, typical, rel_tol=max(error, 1e-5)) for each in scales)
+    return simplest(typical, error / NEAR) if alike >= 0.75 * len(found) else None
+
+
+def _counts(scale: float | None, sides: tuple[Run, Run]) -> Iterator[Count]:
+    for name, run in zip(SIDES, sides, strict=True) if scale else ():
+        passes = max(each.backward_passes for each in run.ranks.values())
+        for of, number in ("ranks", run.trace.world_size), ("microbatches", passes):
+            if number > 1 and scale in (number, 1 / number):
+                yield Count(of, name, number)
+
+
+def other_masks(step: MeasuredStep, found: Difference) -> list[str]:
+    """The modules that drew random numbers, if the difference may be no more than their masks."""
+    a, b = ([d for s in run.ranks.values() for d in s.draws] for run in step.gauge.floors.sides)
+    first = found.first
+    if not (a and b) or first.quantity in (*PARAMETER_QUANTITIES, *BACKWARD, Quantity.DATA):
+        return []
+    if [each.evidence for each in a] == [each.evidence for each in b]:
+        return []
+    outputs = [each for each in step.measurements if each.quantity is Quantity.OUTPUT]
+    agreed = {(m.model, m.module) for m in outputs if m.grade is Grade.WITHIN}
+    agreed -= {(m.model, m.module) for m in outputs if m.grade is not Grade.WITHIN}
+    position = step.positions[id(first)][1]
+
+    def leads_there(draw: Draw) -> bool:
+        is_inside = (first.model, found.place.module) in enclosing(draw.module)
+        is_earlier = draw.position <= position and agreed.isdisjoint(enclosing(draw.module))
+        return is_earlier and (is_inside or found.place.module is None)
+
+    drawers = dict.fromkeys(module or model for model, module in (each.module for each in a))
+    return list(drawers) if any(map(leads_there, a)) else []

@@ -1,0 +1,1 @@
+"""The words for a comparison under the `equivalent` guarantee."""

@@ -1,0 +1,71 @@
+"""The distances of a comparison within rounding, as blocks of a document and as JSON."""
+
+from functools import partial
+from typing import Any
+
+from tracetui.comparison.equivalence.result import Equivalence, Grade, Measurement
+
+from ..equivalence.words import amount, subject, times
+from ..lines import Tone
+from ..summary import ComparisonSummary
+from .model import Field, Phrase, Section, Table, literal, paragraph
+
+BRIEF_ROWS, FULL_ROWS = 5, 16
+MOST_MEASUREMENTS = 5000
+_TONES = {Grade.WITHIN: Tone.GOOD, Grade.NEAR: Tone.WARNING, Grade.BEYOND: Tone.BAD}
+
+
+def distances(summary: ComparisonSummary, *, is_brief: bool) -> Section:
+    if (words := summary.equivalence) is None:
+        return Section("", [])
+    rows, compact = [], []
+    for each in _leading(words.found, BRIEF_ROWS if is_brief else FULL_ROWS):
+        tone = Tone.MUTED if each.is_dismissed else _TONES.get(each.grade, Tone.PLAIN)
+        floor = "" if each.floor is None else amount(each.floor)
+        ratio = "" if each.ratio is None else f"{times(each.ratio)}x"
+        name = literal(subject(each).removeprefix("the "))
+        cells = str(each.step), name, amount(each.distance), floor, Phrase(ratio, tone)
+        rows.append([paragraph(cell) for cell in cells])
+        against = [", ", Phrase(f"{ratio} its floor", tone, wraps=False)] if ratio else []
+        compact.append(paragraph(name, f": {amount(each.distance)}", *against, hang=2))
+    table = Table(("Step", "Tensor", "Distance", "Floor", "Over the floor"), rows, compact)
+    sensitivity = [Field("Resolves", [paragraph(words.sensitivity)])] if words.sensitivity else []
+    return Section(
+        "", [*sensitivity, Section("Distances", [paragraph(words.furthest), table], "Distance")]
+    )
+
+
+def _leading(found: Equivalence, most: int) -> list[Measurement]:
+    """Those around the first place beyond rounding, or else the furthest of those that decide."""
+    if found.difference is None:
+        deciding = (each for each in found.measurements if each.decides)
+        return sorted(deciding, key=lambda each: (-(each.ratio or 0), -each.distance))[:most]
+    first = found.difference.first
+    step = [each for each in found.of_step(first.step) if not each.is_dismissed]
+    start = max(0, step.index(first) - most // 2)
+    return step[start : start + most]
+
+
+def json_of(summary: ComparisonSummary) -> dict[str, Any] | None:
+    """Its values are still Python's."""
+    if summary.equivalence is None:
+        return None
+    found = summary.equivalence.found
+    difference = found.difference
+    deciding = difference.deciding if difference else found.furthest
+    listed = found.of_step(deciding.step)[:MOST_MEASUREMENTS] if deciding else ()
+    return {
+        "pattern": difference.pattern if difference else None,
+        "deciding": _measurement(deciding) if deciding else None,
+        "sensitivity": [each._asdict() for each in found.sensitivity],
+        "precision": found.precision or None,
+        "matched_parameters": found.matched,
+        "noise": [{"side": side, "path": path} for side, path in found.noise],
+        "measurements": list(map(_measurement, listed)),
+    }
+
+
+def _measurement(each: Measurement) -> dict[str, Any]:
+    names = "step phase quantity model module tensor distance floor scale grade decides"
+    value = partial(getattr, each)
+    return {name: value(name) for name in names.split()} | {"dismissed": each.is_dismissed}
