@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections import defaultdict, deque
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from dataclasses import dataclass, field
-from difflib import SequenceMatcher
+from dataclasses import dataclass
 
 from tracetui.trace.records import STATE_KINDS, Kind, Record, Role
 from tracetui.trace.vocabulary import SlotName, is_added
 
 from .events import Event, Value
+from .matching import common_blocks
 
 # These name one tensor each, so they pair up in any order.
 TENSOR_KINDS = STATE_KINDS | {
@@ -33,8 +33,13 @@ class Pair:
     a: Event | None
     b: Event | None
     position: int = 0
-    values: list[Values] = field(default_factory=list)
-    differing: list[tuple[Value, Value]] = field(default_factory=list)
+    kept_values: list[Values] | None = None  # not for ops, of which a step may have a million
+    differing: Sequence[tuple[Value, Value]] = ()
+
+    @property
+    def values(self) -> list[Values]:
+        """A's values, each beside B's of the same name, and then those that only B has."""
+        return _paired_values(self.a, self.b) if self.kept_values is None else self.kept_values
 
     @property
     def event(self) -> Event:
@@ -108,7 +113,7 @@ def _pair_alike(a: Event, b: Event, position: int) -> Pair:
     """Events of one layout differ in their digests alone."""
     values = list(zip(a.values, b.values, strict=True))
     differing = [(x, y) for x, y in values if x.digest != y.digest and x.differs_from(y)]
-    return Pair(a, b, position, [*values], differing)
+    return Pair(a, b, position, None if a.record.kind is Kind.OP else [*values], tuple(differing))
 
 
 def _units(events: list[Event]) -> list[list[Event]]:
@@ -178,25 +183,14 @@ def _match_gap(
         yield from ((at, None) for at in in_a)
         yield from ((None, at) for at in in_b)
         return
-    numbers: dict[Hashable, int] = {}
-    keys_a = [numbers.setdefault(keys[0](a[at]), len(numbers)) for at in in_a]
-    keys_b = [numbers.setdefault(keys[0](b[at]), len(numbers)) for at in in_b]
+    sides = (a, in_a), (b, in_b)
+    # The keys themselves would take more memory than the events.
+    blocks = common_blocks(*([hash(keys[0](side[at])) for at in ats] for side, ats in sides))
     done_a = done_b = 0
-    for start_a, start_b, size in _common_blocks(keys_a, keys_b):
+    for start_a, start_b, size in blocks:
         yield from _match_gap(a, b, in_a[done_a:start_a], in_b[done_b:start_b], keys[1:])
         done_a, done_b = start_a + size, start_b + size
         yield from zip(in_a[start_a:done_a], in_b[start_b:done_b], strict=True)
-
-
-def _common_blocks(a: list[int], b: list[int]) -> list[tuple[int, int, int]]:
-    """As difflib gives them, with the equal ends cut off first, since it is quadratic."""
-    shortest = min(len(a), len(b))
-    head = next((at for at in range(shortest) if a[at] != b[at]), shortest)
-    tail = next((at for at in range(shortest - head) if a[~at] != b[~at]), shortest - head)
-    middle = SequenceMatcher(None, a[head : len(a) - tail], b[head : len(b) - tail], autojunk=False)
-    blocks = [(head + x, head + y, size) for x, y, size in middle.get_matching_blocks() if size]
-    first = [(0, 0, head)] if head else []
-    return [*first, *blocks, (len(a) - tail, len(b) - tail, tail)]
 
 
 def _join_moved(pairs: list[Pair], movable: Callable[[Record], bool]) -> list[Pair]:
@@ -221,14 +215,26 @@ def _keyed_values(event: Event | None) -> Iterator[tuple[Hashable, Value]]:
         yield (value.is_output, value.slot.name, is_added(value.event.record, at)), value
 
 
-def _pair_values(pair: Pair) -> None:
+def _paired_values(a: Event | None, b: Event | None) -> list[Values]:
+    if a is not None and b is not None and _slot_names(a.record) == _slot_names(b.record):
+        return list(zip(a.values, b.values, strict=True))
     theirs: dict[Hashable, deque[Value]] = defaultdict(deque)
-    for key, value in _keyed_values(pair.b):
+    for key, value in _keyed_values(b):
         theirs[key].append(value)
-    for key, value in _keyed_values(pair.a):
-        pair.values.append((value, theirs[key].popleft() if theirs[key] else None))
-    pair.values += [(None, value) for rest in theirs.values() for value in rest]
-    pair.differing = [(a, b) for a, b in pair.values if a and b and a.differs_from(b)]
+    values: list[Values] = [
+        (value, theirs[key].popleft() if theirs[key] else None) for key, value in _keyed_values(a)
+    ]
+    return values + [(None, value) for rest in theirs.values() for value in rest]
+
+
+def _slot_names(record: Record) -> tuple[int, list[tuple[str, str]]]:
+    return len(record.inputs), [(slot.name, slot.dtype) for slot in record.inputs + record.outputs]
+
+
+def _pair_values(pair: Pair) -> None:
+    values = pair.values
+    pair.kept_values = None if pair.record.kind is Kind.OP else values
+    pair.differing = tuple((a, b) for a, b in values if a and b and a.differs_from(b))
 
 
 def match_model_names(a: list[Event], b: list[Event]) -> None:

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Generic, Protocol, TypeVar
+
+import numpy as np
 
 from tracetui.store.cache import Cache
 from tracetui.store.reading.reader import RankTrace
@@ -72,7 +74,7 @@ class Event:
 
     record: Record
     source: StepSource
-    values: list[Value] = field(default_factory=list)
+    values: Sequence[Value] = ()
 
     @property
     def trace(self) -> RankTrace | None:
@@ -100,7 +102,9 @@ class Event:
 def events_of(
     source: StepSource, step: Step, wanted: Callable[[Record], bool] | None = None
 ) -> list[Event]:
-    digests = step.digests.tolist()
+    # Most tensors are seen several times, and one object for each digest saves much memory.
+    distinct, places = np.unique(step.digests, return_inverse=True)
+    digests = distinct.astype(object)[places].tolist()
     events: list[Event] = []
     values: list[Value | None] = []
     for record in step.records:
@@ -109,13 +113,13 @@ def events_of(
             continue
         event = Event(record, source)
         events.append(event)
+        start = len(values)
         for is_output, slots in (False, record.inputs), (True, record.outputs):
             for slot in slots:
                 writer = values[-slot.writer] if slot.writer else None
                 seen = values[-slot.seen] if slot.seen else None
-                value = Value(slot, digests[len(values)], is_output, event, writer, seen)
-                values.append(value)
-                event.values.append(value)
+                values.append(Value(slot, digests[len(values)], is_output, event, writer, seen))
+        event.values = tuple(filter(None, values[start:]))
     for found, row in zip(values, () if step.stats is None else step.stats.tolist(), strict=False):
         if found is not None and not math.isnan(row[-1]):
             found.stats = row

@@ -64,7 +64,6 @@ class Origins:
 
     def __init__(self, pairs: list[Pair]) -> None:
         self._pairs = {event: pair for pair in pairs for event in (pair.a, pair.b) if event}
-        self._differing = {value for pair in pairs for both in pair.differing for value in both}
         self.of_op: dict[Pair, Origin | None] = {}  # and of collectives
         self.of_value: dict[Value, Origin] = {}  # in any record but an op's
         self._of_input: dict[Value, Origin | None] = {}
@@ -146,7 +145,8 @@ class Origins:
 
     def _origin_of_write(self, writer: Value) -> Origin | None:
         pair = self._pairs[writer.event]
-        return self.of_op.get(pair) if writer in self._differing or not pair.is_shared else None
+        differs = any(writer in both for both in pair.differing)
+        return self.of_op.get(pair) if differs or not pair.is_shared else None
 
     def _passed_on(self, event: Event) -> Origin | None:
         """The earlier origin of a difference that an op of one side only passes on."""

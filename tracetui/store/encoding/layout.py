@@ -16,6 +16,7 @@ from tracetui.trace.text import fit
 from .payload import Payload, column, field, member, text
 
 Table = NDArray[np.object_]
+_LEAST_ROWS_TO_SHARE = 12_000
 Row = TypeVar("Row", Slot, Record)
 _U32 = "<u4"
 _NO_PLACEMENT = Placement((), (), "")
@@ -143,6 +144,14 @@ def _rows(kind: type[Row], *columns: Iterable[Any]) -> tuple[Row, ...]:
     return tuple(map(tuple.__new__, repeat(kind), zip(*columns, strict=False)))
 
 
+def _shared(rows: tuple[Row, ...]) -> tuple[Row, ...]:
+    """Equal rows as one object. A long step is mostly a loop, whose rows recur."""
+    if len(rows) < _LEAST_ROWS_TO_SHARE:
+        return rows
+    known: dict[Row, Row] = {}
+    return tuple(map(known.setdefault, rows, rows))
+
+
 class _Columns(NamedTuple):
     """The columns of the records, the slots or the kernels, checked as they are read."""
 
@@ -220,6 +229,7 @@ def decode_layout(payload: Payload) -> Layout:
         seen.tolist(),
         _decode_placements(of_slots) if "group" in slot_columns else repeat(None),
     )
+    slots = _shared(slots)
     of_records = _Columns(record_columns, len(inputs), texts, shapes)
     edges = [0, *np.cumsum(np.stack([inputs, outputs], axis=1), dtype=np.int64).tolist()]
     groups = [slots[start:end] for start, end in pairwise(edges)]
@@ -236,4 +246,4 @@ def decode_layout(payload: Payload) -> Layout:
         groups[1::2],
         _decode_kernels(payload, of_records),
     )
-    return Layout(records, slot_count, _reach(writers, seen))
+    return Layout(_shared(records), slot_count, _reach(writers, seen))
