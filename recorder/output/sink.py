@@ -25,6 +25,7 @@ from tracetui.trace.metadata import (
     TensorKey,
 )
 from tracetui.trace.records import Kind, Level
+from tracetui.trace.vocabulary import FOLDS_KEY
 
 from ..buffer.records import OpenRecord
 from ..fingerprint.process import mode
@@ -33,6 +34,7 @@ from ..options import Options
 from ..tensors.digest.host import digest_memory
 from ..tensors.slots import describe
 from ..torch_compat import eager as private
+from .folds import Folds
 from .freezing import Frozen
 from .process import Process, is_loader_worker
 
@@ -57,6 +59,7 @@ class Sink:
         self._opening = threading.RLock()  # the watchdog's thread opens the file too
         self._early: tuple[int, int] | None = None  # the place, while only the watchdog has written
         self._closed = False
+        self._folds = Folds()
         self._warned_of_delay = False
         self._kept: list[tuple[TensorKey, bytes]] = []
         self._held: list[tuple[int, Level, Frozen, StepEnd]] = []
@@ -188,6 +191,8 @@ class Sink:
         with self._opening:
             writer = self.open()
             self._write_fingerprint_once(writer)
+        if self._folds.begins(step, frozen.records):
+            self.describe({FOLDS_KEY: self._folds.describe()})
         for caveat, written in self._caveats.items():
             if not written:
                 self._caveats[caveat] = True

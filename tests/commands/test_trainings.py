@@ -58,7 +58,7 @@ def test_the_first_of_two_scripts_is_compared_too(record, call):
 @pytest.mark.parametrize(
     ("line", "total"),
     [
-        ("python $S fork 1 2", 2),
+        pytest.param("python $S fork 1 2", 2, marks=slow),
         pytest.param("python $S os.fork 1 2", 2, marks=slow),
         pytest.param("python $S spawn 1 2", 2, marks=slow),
         pytest.param("python $S forkserver 1 2", 2, marks=slow),
@@ -93,7 +93,8 @@ def test_folds_in_one_process_are_told_apart(one_thread, monkeypatch):
         with recorder.record(name):
             script.main("here", "1", "2", "3")
     summary = tracetui.compare("a", "b")
-    assert summary["first"]["step"] == 4
+    assert (summary["first"]["step"], summary["training"]) == (4, 2)
+    assert "training 2 of the 3 in this process, which begins at step 3" in summary["headline"]
 
 
 def test_workers_that_prepare_data_are_not_recorded(record):

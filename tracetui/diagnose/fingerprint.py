@@ -144,6 +144,7 @@ RULES = (
         _HARMLESS,
         "The settings that it led to are compared apart.",
     ),
+    SettingRule("folds", _HARMLESS, "The steps at which each training began are compared apart."),
     SettingRule("layout.*", _MAY, "It can change the order in which collectives add."),
     SettingRule("env.*", _MAY, "A library that training uses may read it."),
     SettingRule("*", _MAY, "Its effect is not known."),

@@ -13,6 +13,9 @@ from typing import Final, NamedTuple
 from .metadata import Setting
 from .records import Kind, Record, Role, Slot, number_in
 
+# In the fingerprint of a process that trains several models in turn: the step at which each began.
+FOLDS_KEY = "folds"
+
 
 class RecordName:
     """Names of the records that are not named after an op, a class, a tensor or a mark."""

@@ -1,11 +1,15 @@
 """Words a result that covers several trainings, or a trace that was compared with itself."""
 
+import re
+from bisect import bisect_right
 from dataclasses import replace
 
 from tracetui.comparison.result import RemarkCode, Verdict
 from tracetui.comparison.trainings import CommandResult, Training
+from tracetui.comparison.verdict.result import ComparisonResult
 from tracetui.job.traces import Trace
 from tracetui.job.trainings import launch_of
+from tracetui.trace.vocabulary import FOLDS_KEY
 
 from ..summary import ComparisonSummary, Message, TrainingRow
 from ..words import count
@@ -19,12 +23,29 @@ _SAME_TRACE = "A and B are one recording: a trace compared with itself, or a cop
 def with_trainings(summary: ComparisonSummary, whole: CommandResult) -> ComparisonSummary:
     """`summary` is of the one training that the result shows."""
     result = whole.result
+    summary = _with_fold(summary, result)
     if whole.trainings:
         summary = _with_the_others(summary, whole)
     is_same = any(note.code is RemarkCode.SAME_TRACE for note in result.notes)
     if is_same and result.verdict is Verdict.IDENTICAL:
         return replace(summary, headline=f"{summary.headline} {_SAME_TRACE}")
     return summary
+
+
+def _with_fold(summary: ComparisonSummary, result: ComparisonResult) -> ComparisonSummary:
+    """The folds of one process share its steps, so the step says in which one the runs part."""
+    if (place := result.place) is None:
+        return summary
+    rank = result.a.ranks.get(place.rank or 0, result.a.first_rank)
+    starts = [
+        int(each) for each in re.findall(r"[0-9]{1,18}", str(rank.fingerprint.get(FOLDS_KEY)))
+    ]
+    if not starts:
+        return summary
+    number = max(bisect_right(starts, place.step), 1)
+    fold = f"training {number} of the {len(starts)} in this process"
+    headline = f"{summary.headline} That is in {fold}, which begins at step {starts[number - 1]}."
+    return replace(summary, headline=headline, training=number)
 
 
 def name_training(trace: Trace, number: int, total: int) -> str:
