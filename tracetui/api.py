@@ -193,6 +193,14 @@ class EquivalenceJson(TypedDict):
     measurements: list[MeasurementJson]
 
 
+class GenerationJson(TypedDict):
+    call: int | None
+    token: int | None
+    equal_calls: int
+    origin_call: int | None
+    origin_pass: int | None
+
+
 class Summary(TypedDict):
     schema: int
     verdict: Literal["identical", "equivalent", "diverged", "inconclusive"]
@@ -207,6 +215,7 @@ class Summary(TypedDict):
     ranks: list[RanksJson]
     spread: str | None
     compared: ComparedJson
+    generation: GenerationJson | None
     training: int | None
     trainings: list[TrainingJson]
     equivalence: EquivalenceJson | None

@@ -13,6 +13,7 @@ from tracetui.trace.records import Level, Phase
 
 from ..buffer.records import OpenRecord
 from ..fingerprint.machine import is_capturing_graph
+from ..state.updater import Updater
 from .listeners import Listener
 from .session import Session
 from .weight_watch import WeightWatch
@@ -22,7 +23,8 @@ from .weight_watch import WeightWatch
 MOST_HELD_FORWARDS = 1000
 MOST_HELD_UPDATES = 100
 MOST_HELD_UPDATES_WITHOUT_RUN = 2
-LAST_UPDATE_UNREAD = "the weights that followed the last gradient, which no variable held"
+STEPS_TO_CHANGE_IN = 16  # beside an optimizer, a plain tensor that has not is no weight
+LAST_UPDATE_UNREAD = "the weights after the last gradient could not be read: no variable holds them"
 
 
 class PlainLoop(Listener):
@@ -32,7 +34,7 @@ class PlainLoop(Listener):
         self.session = session
         self._steps = session.steps
         self._has_optimizer = has_optimizer  # whether the process holds one, stepped or not
-        self._weights = WeightWatch(session.state, session.reader)
+        self._weights = WeightWatch(session.models, session.state, session.reader)
         self._has_backward = self._has_model = False
         self._awaits_change = self._forward_has_ended = False
         self._is_settled: bool | None = None  # False: an optimizer exists, so wait until the end
@@ -107,6 +109,8 @@ class PlainLoop(Listener):
         if not self._awaits_change:
             return
         self._pass_ended, self._work_began = self._last_id(), None
+        if accumulated:
+            self._weights.note_gradients()
         if self._steps.finds_ends:
             self.session.state.expect_snapshot()
             if accumulated:
@@ -116,11 +120,16 @@ class PlainLoop(Listener):
         self._weights.forget_records()
         if self._steps.has_optimizer:
             self._awaits_change = False
-            self._weights.clear()
+            self._weights.leave_to_optimizers()
             self._drop_results()
             self._drop(self._until_update)
 
+    def optimizer_called(self, updater: Updater) -> None:
+        self._weights.exclude(updater)
+
     def step_written(self, step: int, can_stop: bool) -> None:
+        if self._steps.has_optimizer:
+            self._weights.keep_only_changing(is_final=self._steps.written >= STEPS_TO_CHANGE_IN)
         self._until_backward.clear()
         self._for_layer_level.clear()
         self._until_update.clear()
@@ -130,8 +139,10 @@ class PlainLoop(Listener):
             if self._steps.held_ends and self._has_optimizer():
                 self._steps.withdraw_ends()
             return
+        has_late_weights = self._weights.name_last_changes()
         if not self._steps.finds_ends:
-            if self._awaits_change and self._has_changed():
+            has_changed = self._awaits_change and self._has_changed()
+            if self._steps.is_manual and (has_changed or has_late_weights):
                 self._steps.expect_last_state()
         elif self._awaits_change and self._has_changed():
             closing = self._weights.gradient_records() + self._steps.state_records()
@@ -140,9 +151,11 @@ class PlainLoop(Listener):
             self._steps.propose_end(self._last_id(), None, self._steps.state_records(), None)
         if self._awaits_change and self._weights.replaces_weights:
             self.session.sink.caveat(CaveatKind.UNREAD, LAST_UPDATE_UNREAD)
+            self._steps.expect_last_state()
 
     def _plain_state(self) -> list[OpenRecord]:
-        if not is_capturing_graph() and self._weights.plain_has_changed():
+        can_look = not (is_capturing_graph() or self._steps.has_optimizer)
+        if can_look and self._weights.plain_has_changed():
             self._awaits_change = False
         return self._weights.state_records()
 

@@ -12,8 +12,11 @@ from tracetui.trace.records import Kind, Level, Phase, Role
 from tracetui.trace.vocabulary import PLAIN_TENSORS, SlotName, with_ordinal
 
 from ..buffer.records import OpenRecord, OpenSlot
+from ..fingerprint.machine import is_capturing_graph, is_distributed
+from ..state.registry import ModelRegistry
 from ..state.state import StateTracker
 from ..state.state_reader import Parameter, gradient_of
+from ..state.updater import Updater
 from ..tensors.digest.deferred import batched, collect
 from ..tensors.pieces import Piece
 from ..tensors.reader import SlotReader
@@ -42,15 +45,16 @@ class _Plain:
 
 
 class WeightWatch:
-    def __init__(self, state: StateTracker, reader: SlotReader) -> None:
+    def __init__(self, models: ModelRegistry, state: StateTracker, reader: SlotReader) -> None:
+        self._models = models
         self._state = state
         self._reader = reader
         self._names: set[str] = set()
         self._passes = 0
         self._is_functional = False  # the last pass ran under torch.func
-        self.clear()
-
-    def clear(self) -> None:
+        self._roots: list[object] = []  # alive, for an update that gives them new parameters
+        self._optimized: set[int] = set()
+        self._is_final = False  # the plain tensors that change beside an optimizer are known
         self._held: list[Parameter] = []
         self._plain: list[_Plain] = []
         self._latest: list[_Plain] = []  # those of the last pass, if it reached no module
@@ -81,7 +85,8 @@ class WeightWatch:
             each.last_pass = self._passes
         self._plain = [each for each in self._plain if self._passes - each.last_pass < PASSES_KEPT]
         self._latest = reached if len(reached) == len(leaves) else []
-        self._find_variables()
+        self._find_variables(reached)
+        self._roots = [model.root() for model in self._models.known] if modules else []
         self._held = [
             each
             for key, each in held.items()
@@ -90,6 +95,12 @@ class WeightWatch:
         self._held_before = self._digests(each.tensor for each in self._held)
         self._plain_before = self._digests(each.tensor for each in self._plain)
         self._gradients = []
+
+    def note_gradients(self) -> None:
+        """Reentrant checkpointing hides a module's weights from the graph, and shows its input."""
+        held = self._state.held_parameters().values() if self._latest else ()
+        if any(each.tensor.is_leaf and gradient_of(each.tensor) is not None for each in held):
+            self._latest = []
 
     def read_gradients(self) -> None:
         """Before the script's update, which may well zero them."""
@@ -145,6 +156,45 @@ class WeightWatch:
         for each in self._plain:
             each.is_started = False
 
+    def leave_to_optimizers(self) -> None:
+        """From here on plain tensors are read as the run ends. Until then the loss shows them."""
+        self._held, self._roots, self._latest, self._gradients = [], [], [], []
+        # A library's flat parameters and a pipeline's buffers are leaves too.
+        self._plain = [] if is_distributed() else self._plain
+        for each in self._plain:
+            each.name, each.variables, each.gradient = "", [], []
+        self._names.clear()
+
+    def exclude(self, updater: Updater) -> None:
+        if self._plain:
+            self._optimized |= updater.parameter_ids()
+
+    def keep_only_changing(self, *, is_final: bool) -> None:
+        if not self._plain or is_capturing_graph():
+            return
+        known = self._optimized if self._is_final else {*self._optimized, *self._state.owners()}
+        self._plain = [each for each in self._plain if id(each.tensor) not in known]
+        if is_final and not self._is_final:
+            self._is_final, self._plain = True, self._differing_from_start(self._plain)
+
+    def name_last_changes(self) -> bool:
+        """As the run ends, take for a weight whatever has changed, as nothing else will show it."""
+        if self._optimized:
+            self.keep_only_changing(is_final=False)
+        unnamed = [each for each in self._plain if not (each.name or each in self._latest)]
+        for each in unnamed:
+            if each.last_pass == self._passes:
+                each.tensor = self._successor(each, set())
+        changed = self._differing_from_start(unnamed)
+        for each in changed:
+            each.name, each.is_started = self._new_name(each.key), True
+        return bool(changed)
+
+    def _differing_from_start(self, plain: list[_Plain]) -> list[_Plain]:
+        now = self._digests(each.tensor for each in plain)()
+        starts = (collect([slot.digest for slot in each.start])().tolist() for each in plain)
+        return [each for each, ours, start in zip(plain, now, starts, strict=True) if ours != start]
+
     def _add(self, tensor: torch.Tensor) -> _Plain:
         self._plain.append(_Plain(tensor, self._reader.unlinked(SlotName.VALUE, tensor)))
         return self._plain[-1]
@@ -169,8 +219,8 @@ class WeightWatch:
         self._names.add(name)
         return name
 
-    def _find_variables(self) -> None:
-        replaceable = [each for each in self._latest if each.is_replaced or not each.name]
+    def _find_variables(self, reached: list[_Plain]) -> None:
+        replaceable = [each for each in reached if each.is_replaced or not each.name]
         running = set(map(id, running_scopes())) if replaceable else set()
         lost = {
             id(each.tensor): each
@@ -184,14 +234,14 @@ class WeightWatch:
 
     def _follow_variables(self) -> bool:
         known = {id(each.tensor) for each in self._plain}
-        successors = {each: each.tensor for each in self._latest}
-        for each in self._latest:
-            for tensor in (variable.tensor() for variable in each.variables):
-                is_new = tensor is not None and id(tensor) not in known
-                if tensor is not None and is_new and tensor.shape == each.tensor.shape:
-                    successors[each] = tensor
-                    break
-        return self._replace(successors)
+        return self._replace({each: self._successor(each, known) for each in self._latest})
+
+    def _successor(self, plain: _Plain, known: set[int]) -> torch.Tensor:
+        for tensor in (variable.tensor() for variable in plain.variables):
+            is_new = tensor is not plain.tensor and id(tensor) not in known
+            if tensor is not None and is_new and tensor.shape == plain.tensor.shape:
+                return tensor
+        return plain.tensor
 
     def _replace(self, successors: dict[_Plain, torch.Tensor]) -> bool:
         """Beside weights that stay, a new leaf is the next input and not an update."""

@@ -5,7 +5,7 @@ hook would add nodes to the graph, and with them change the order of gradient su
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -25,7 +25,7 @@ from ..sources import source_line
 from ..state.flat_parameters import parameter_at
 from ..tensors.slots import read_value
 from ..torch_compat import eager as private
-from ..torch_compat.entries import plain_tensor
+from ..torch_compat.entries import engine_inputs, plain_tensor
 from ..torch_compat.features import BACKWARD
 from .ops.mode_effects import MAY_BE_SENSITIVE
 from .ops.probe import OpCapture
@@ -67,7 +67,7 @@ class BackwardCapture(Listener):
     def install(self) -> None:
         def wrap(original: Function) -> Function:
             def run_backward(roots: Any, *args: Any, **kwargs: Any) -> Any:
-                if (started := self._begin(roots)) is None:
+                if (started := self._begin(roots, args)) is None:
                     return original(roots, *args, **kwargs)
                 gradients = None
                 try:
@@ -87,7 +87,7 @@ class BackwardCapture(Listener):
         self._follows_module = True
 
     @guarded
-    def _begin(self, roots: Any) -> _HookedPass | None:
+    def _begin(self, roots: Any, args: tuple[Any, ...]) -> _HookedPass | None:
         session, loop = self.session, self.session.loop
         loop.adopt_thread()
         if not loop.on_training_thread() or loop.is_suspended:
@@ -99,7 +99,9 @@ class BackwardCapture(Listener):
         if not loop.backward_depth:
             if not session.steps.has_optimizer:
                 follows_module, self._follows_module = self._follows_module, False
-                self._plain.leaves_reached(_leaves(roots), follows_module=follows_module)
+                self._plain.leaves_reached(
+                    _leaves(roots, engine_inputs(args)), follows_module=follows_module
+                )
             self._record_loss(roots)
         started = _HookedPass(loop.enter_backward())
         if session.steps.level > Level.STEP:
@@ -238,10 +240,14 @@ def _edges(roots: Any) -> Iterator[tuple[Any, int, Any, int]]:
                 yield node, index, target, position
 
 
-def _leaves(roots: Any) -> list[torch.Tensor]:
+def _leaves(roots: Any, inputs: Sequence[object] = ()) -> list[torch.Tensor]:
     """The tensors at which the graph ends, in an order that is the same in every run."""
     ends = (getattr(target, "variable", None) for _, _, target, _ in _edges(roots))
-    tensors = (plain_tensor(each) for each in ends if isinstance(each, torch.Tensor))
+    tensors = [plain_tensor(each) for each in ends if isinstance(each, torch.Tensor)]
+    # After `w = w - lr * g` with no detach(), the weights are the inner tensors that are asked for.
+    inner = [each for each in inputs if isinstance(each, torch.Tensor) and not each.is_leaf]
+    if inner and not any(isinstance(each, torch.nn.Parameter) for each in tensors):
+        tensors = [plain_tensor(each) for each in inputs if isinstance(each, torch.Tensor)]
     return list({id(each): each for each in tensors}.values())
 
 

@@ -18,8 +18,9 @@ from ..core.patches import Function
 from ..core.plain_loop import PlainLoop
 from ..core.session import Session, guarded
 from ..sources import source_line
+from ..tensors.leaves import leaves
 from ..torch_compat import eager as private
-from ..torch_compat.entries import TRANSFORMS, transform_arguments
+from ..torch_compat.entries import TRANSFORMS, plain_tensor, transform_arguments
 from .frames import RAISED
 from .passes import input_record, output_record, read_inputs
 
@@ -41,10 +42,10 @@ class TransformCapture:
     def is_running(self) -> bool:
         return self._leaves is not None
 
-    def note_leaves(self, leaves: list[torch.Tensor]) -> None:
+    def note_leaves(self, tensors: list[torch.Tensor]) -> None:
         """A backward pass inside the transform has reached these."""
         if self._leaves is not None:
-            self._leaves.update((id(each), each) for each in leaves)
+            self._leaves.update((id(each), each) for each in tensors)
 
     def _wrap(self, name: str, original: Function) -> Function:
         def transform(*args: Any, **kwargs: Any) -> Any:
@@ -64,6 +65,11 @@ class TransformCapture:
     @guarded
     def _begin(self, name: str, args: Any, kwargs: Any) -> ModuleCall | None:
         session, loop = self.session, self.session.loop
+        positional, named = transform_arguments(name, args)
+        # Forward mode runs no backward pass, and finds gradients all the same.
+        given = leaves("", positional) if name == "jvp" else ()
+        primals = [plain_tensor(each) for _, each in given if isinstance(each, torch.Tensor)]
+        self.note_leaves(primals)
         is_inside = self.is_running or loop.is_nested or loop.is_suspended or private.is_tracing()
         if is_inside or session.steps.has_optimizer or not loop.on_training_thread():
             return None
@@ -72,7 +78,6 @@ class TransformCapture:
         session.work_begins()
         if name != "grad":
             self._plain.pass_begins(has_weights=False)
-        positional, named = transform_arguments(name, args)
         arguments = {numbered(SlotName.INPUT, at): each for at, each in enumerate(positional)}
         call = ModuleCall(name, "", name, None, source_line())
         inputs = read_inputs(
@@ -83,20 +88,21 @@ class TransformCapture:
         self._plain.add_transform(record)
         loop.begin_forward()
         self._leaves = {}
+        self.note_leaves(primals)
         return call
 
     @guarded
     def _end(self, call: ModuleCall, result: object) -> None:
-        leaves, self._leaves = list((self._leaves or {}).values()), None
+        reached, self._leaves = list((self._leaves or {}).values()), None
         if result is RAISED:
             return
         record = output_record(self.session, call, result)
-        if leaves:
+        if reached:
             record.kind, record.phase = Kind.GRADIENT, Phase.BACKWARD
             record.model = record.module = None
-            self._plain.leaves_reached(leaves, follows_module=False, is_functional=True)
+            self._plain.leaves_reached(reached, follows_module=False, is_functional=True)
         self._plain.add_transform(record)
-        if leaves:
+        if reached:
             self._plain.backward_ended(accumulated=False)
         else:
             self._plain.pass_ended()

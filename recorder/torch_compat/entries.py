@@ -27,6 +27,11 @@ def transform_arguments(name: str, args: tuple[Any, ...]) -> tuple[Any, Any]:
     return (args[1] if name == "jvp" else args[5 if name == "vmap" else 1 :]), {}
 
 
+def engine_inputs(args: tuple[Any, ...]) -> tuple[object, ...]:
+    """What a backward pass is asked for, among the engine's arguments after the roots."""
+    return args[3] if len(args) > 3 and isinstance(args[3], tuple) else ()
+
+
 def plain_tensor(tensor: torch.Tensor) -> torch.Tensor:
     """The script's own tensor, inside the wrappers of transforms."""
     while _unwrap is not None and is_wrapped(tensor):

@@ -5,20 +5,23 @@ import contextlib
 import pytest
 import torch
 from torch import nn
-from torch.func import functional_call, grad, grad_and_value, vmap
+from torch.func import functional_call, grad, grad_and_value, jacfwd, vmap
 from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
 import recorder
 from recorder.core import plain_loop
 from recorder.core import steps as open_steps
-from tests.training import LEVELS, mlp, records_in, steps_in, summary_of, train
+from tests.training import CLOSE_LEVELS, mlp, records_in, steps_in, summary_of, train
 from tracetui.job.traces import open_trace
 from tracetui.trace.metadata import EndKind
 from tracetui.trace.records import Kind
 
 STEPS = 3
-levels = pytest.mark.parametrize("level", LEVELS)
+levels = pytest.mark.parametrize(
+    "level", ["step", *(pytest.param(each, marks=pytest.mark.slow) for each in CLOSE_LEVELS)]
+)
 
 
 def loss_of(model):
@@ -131,6 +134,38 @@ def per_sample(rates):
     return weights
 
 
+def never_detached(rates):
+    weight = torch.randn(3, requires_grad=True)
+    for rate in rates:
+        weight = weight - rate * torch.autograd.grad(weight.sin().sum(), weight)[0]
+    return [weight]
+
+
+def forward_mode(rates):
+    weight = torch.randn(3)
+    for rate in rates:
+        weight = weight - rate * jacfwd(torch.linalg.norm)(weight)
+    return [weight]
+
+
+def new_parameters(rates):
+    model = nn.Linear(8, 2)
+    for rate in rates:
+        checkpoint(model, torch.randn(8, requires_grad=True), use_reentrant=True).sum().backward()
+        model.weight = nn.Parameter(model.weight.data - rate * model.weight.grad)
+    return [model.weight]
+
+
+def beside_an_optimizer(rates):
+    model, scale = mlp(), torch.ones((), requires_grad=True)
+    optimizer = torch.optim.SGD(model.parameters())
+    for rate in rates:
+        (loss_of(model) * scale).backward()
+        optimizer.step()
+        scale.data -= rate * scale.grad
+    return [scale]
+
+
 class Coder(nn.Module):
     def __init__(self):
         super().__init__()
@@ -184,6 +219,7 @@ LOOPS = {
     for each in (
         *(through_data, accumulated_with_evaluation, in_gradient_hooks, plain_class),
         *(plain_tensors, new_tensors, functional, per_sample, inside_a_method),
+        *(never_detached, forward_mode, new_parameters, beside_an_optimizer),
     )
 } | {
     "call": inference(lambda model, scale: model(torch.randn(8), scale), is_grad_enabled=False),

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from functools import cache, partial
 
 from tracetui.comparison.engine import compare_traces, one_sided_step, stretches
+from tracetui.comparison.generation import find_parting
 from tracetui.comparison.result import Status, Stretch
 from tracetui.comparison.step.judgement import StepDiff
 from tracetui.comparison.trainings import compare_trainings
@@ -20,6 +21,7 @@ from .causes import cause_of
 from .equivalence.summary import summarise_rounding
 from .step_tree import diff_tree, step_tree
 from .summary import Node, NodeKind
+from .verdict.generation import with_parting
 from .verdict.summary import summarise
 from .verdict.trainings import with_trainings
 
@@ -60,7 +62,7 @@ class Comparison:
             summary = summarise(self.result, cause, diagnosis.settings, shlex.join(flags))
         else:
             summary = summarise_rounding(self.result, shlex.join(flags))
-        self.summary = with_trainings(summary, whole)
+        self.summary = with_trainings(with_parting(summary, find_parting(self.result)), whole)
         self.ranks = self.result.ranks
         self.stretches: Callable[[int], tuple[Stretch, ...]]  # of a rank
         self.stretches = cache(partial(stretches, self.result))

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from enum import Enum
 
 from tracetui.comparison.equivalence.result import Equivalence
+from tracetui.comparison.generation import Parting
 from tracetui.comparison.result import RankRole, Status, TensorDifference, Verdict
 from tracetui.comparison.step.place import Place
 from tracetui.comparison.verdict.result import Coverage
@@ -152,6 +153,7 @@ class ComparisonSummary:
     problem_details: tuple[Message, ...] = ()
     note_details: tuple[Message, ...] = ()
     waived_details: tuple[Message, ...] = ()
+    generation: Parting | None = None  # where two runs of `generate` part
     problem_in_headline: str = ""  # the one of `problems` that the headline quotes whole
     equivalence: EquivalenceSummary | None = None
     trainings: tuple[TrainingRow, ...] = ()  # if a command trained more than once

@@ -3,6 +3,7 @@
 import json
 import math
 from collections.abc import Iterable, Mapping
+from dataclasses import asdict
 from enum import Enum
 from typing import Any
 
@@ -44,6 +45,7 @@ def json_summary(summary: ComparisonSummary) -> JsonObject:
         "ranks": [_fields(row, "ranks role hosts text") for row in summary.ranks],
         "spread": summary.spread or None,
         "compared": _fields(summary.compared, "steps ranks level first_step last_step offset"),
+        "generation": asdict(summary.generation) if summary.generation else None,
         "training": summary.training,
         "trainings": [
             _fields(row, "number program a b verdict steps step") for row in summary.trainings
