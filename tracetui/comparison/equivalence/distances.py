@@ -108,7 +108,3 @@ def simplest(factor: float, error: float) -> float:
 def relative(distance: float, floor: float | None, a: Sums, b: Sums) -> tuple[float, float | None]:
     size = a.magnitude or b.magnitude or 1.0
     return distance / size, None if floor is None else floor / size
-
-
-def largest_of(floors: Iterable[float]) -> float | None:
-    return max(filter(math.isfinite, floors), default=None)

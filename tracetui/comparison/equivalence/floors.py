@@ -8,7 +8,7 @@ from tracetui.job.traces import Trace
 from tracetui.trace.errors import DamagedStep, TraceError
 from tracetui.trace.sketch import margin_norm
 
-from .distances import Sums, largest_of
+from .distances import Sums
 from .result import Quantity
 from .runs import Run, epsilon, lowest
 
@@ -58,9 +58,10 @@ class Floors:
             each.gain = epsilon(self.precision) / epsilon(best.dtype) if is_best else 1.0
 
     def measured(self, sums: tuple[Sums, Sums], readers: tuple[Reader, Reader]) -> float | None:
-        """The furthest that any noise run moved the tensor. None if none holds it."""
+        """How far the noise runs moved the tensor, as a root mean square. None if none has it."""
         moved = ((each, readers[each.side](each.run)) for each in self.open_noise)
-        return largest_of(n.gain * sums[n.side].distance(other) for n, other in moved if other)
+        found = [each.gain * sums[each.side].distance(other) for each, other in moved if other]
+        return math.hypot(*found) / math.sqrt(len(found)) if found else None
 
     def least(self, sums: Sums, dtype: str) -> float:
         """What storing the tensor rounds off, and what the steps before have added."""

@@ -83,19 +83,23 @@ def _at(
 def _after_backward(step: MeasuredStep, worst: Measurement) -> Difference:
     """The backward passes agree up to one factor, and the optimizer got other gradients."""
     apart = [each for each in step.gradients if each[0].grade is Grade.BEYOND]
-    (first, gauged), sides = apart[0], step.gauge.floors.sides
+    first, sides = apart[0][0], step.gauge.floors.sides
+    clearest = max((each for _, each in apart), key=_floors_in_margins)
     scale = _common_scale([each for each, _ in apart])
     for side, run in enumerate(sides):
-        if _is_not_reduced(gauged, side, run):
-            return _at(first, worst, Pattern.NOT_REDUCED, None, Phase.REDUCE, side)
-        if _is_not_cleared(step, gauged, side):
+        for each, gauged in apart:
+            if holders := _holders_apart(gauged, side, run):
+                if len(holders) == 1:
+                    return _at(each, worst, Pattern.NOT_TIED, None, Phase.BACKWARD, side)
+                return _at(each, worst, Pattern.NOT_REDUCED, None, Phase.REDUCE, side)
+        if _is_not_cleared(step, clearest, side):
             return _at(first, worst, Pattern.NOT_CLEARED, None, Phase.BACKWARD, side)
     reduced = [each for each in step.measurements if each.quantity is Quantity.REDUCED_GRADIENT]
     wrong = next((each for each in reduced if each.grade is Grade.BEYOND), None)
     is_scaled = any(each.has_scaler for run in sides for each in run.ranks.values())
     is_by_ranks = any(each.of == "ranks" for each in _counts(scale, sides))
     is_distributed = any(run.trace.world_size > 1 for run in sides)
-    changed = [side for side in (1, 0) if _is_changed(step, gauged, side)]
+    changed = [side for side in (1, 0) if _is_changed(step, clearest, side)]
     are_handed_alike = not wrong and (bool(reduced) or is_distributed or step.factor == 1)
     if changed and (is_scaled or are_handed_alike) and (reduced or not is_by_ranks):
         side = changed[0] if len(changed) == 1 else None
@@ -112,13 +116,20 @@ def _after_backward(step: MeasuredStep, worst: Measurement) -> Difference:
     return _at(first, worst, Pattern.GRADIENT, None, Phase.BACKWARD)
 
 
-def _is_not_reduced(gauged: Gauged, side: int, run: Run) -> bool:
-    """Ranks began with gradients of their own, and their optimizers still get different ones."""
+def _floors_in_margins(each: Gauged) -> float:
+    """Before the reduce a gradient's norm is unknown, and its margins may be zero on paper."""
+    return replace(each.a, is_norm_exact=False).distance(each.b) / (each.floor or math.inf)
+
+
+def _holders_apart(gauged: Gauged, side: int, run: Run) -> set[tuple[int, ...]]:
+    """The ranks whose copies of a weight had gradients of their own, and still have them."""
     unit = [each for each in gauged.unit if len(each.layout) == len(gauged.unit[0].layout)]
-    final = [c.sums(Quantity.GRADIENT, run) for c in copies(unit, side, Quantity.GRADIENT, run)]
+    found = copies(unit, side, Quantity.GRADIENT, run)
+    final = [each.sums(Quantity.GRADIENT, run) for each in found]
     are_apart = any(final[0].distance(each) > THRESHOLD * (gauged.floor or 0) for each in final)
     stages = Quantity.LOCAL_GRADIENT, Quantity.REDUCED_GRADIENT
-    return are_apart and all(len(copies(unit, side, each, run)) != 1 for each in stages)
+    were_apart = are_apart and all(len(copies(unit, side, each, run)) != 1 for each in stages)
+    return {each.ranks for each in found} if were_apart else set()
 
 
 def _is_changed(step: MeasuredStep, gauged: Gauged, side: int) -> bool:

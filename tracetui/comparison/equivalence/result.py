@@ -99,6 +99,7 @@ class Pattern(str, Enum):
     BACKWARD = "backward-differs"  # and the forward pass does not
     CONSTANT_FACTOR = "constant-factor"
     NOT_REDUCED = "not-reduced"
+    NOT_TIED = "not-tied"
     NOT_CLEARED = "not-cleared"
     REDUCE = "reduce-differs"
     CHANGED_GRADIENT = "gradient-changed"  # after the backward pass: clipped or unscaled

@@ -67,6 +67,12 @@ PATTERNS = {
         "Reduce it over every rank that holds the weight, tied copies on other stages included. "
         "Look for `no_sync` around the last microbatch, and for a call that bypasses the wrapper.",
     ),
+    Pattern.NOT_TIED: Wording(
+        CauseKind.STATE,
+        Confidence.SHOWN,
+        "{side} trains copies of {name} apart, and the other run ties them.",
+        "Tie the weights again after whatever copies, casts, loads or shards the model.",
+    ),
     Pattern.NOT_CLEARED: Wording(
         CauseKind.STATE,
         Confidence.SHOWN,

@@ -4,7 +4,7 @@ import shlex
 from collections.abc import Iterator
 from dataclasses import replace
 
-from tracetui.comparison.equivalence.result import Equivalence, Quantity, Sensitivity
+from tracetui.comparison.equivalence.result import Equivalence, Grade, Quantity, Sensitivity
 from tracetui.comparison.result import Verdict
 from tracetui.comparison.verdict.result import ComparisonResult
 from tracetui.diagnose.diagnosis import diagnose
@@ -122,6 +122,14 @@ def _notes(found: Equivalence) -> Iterator[Message]:
     for text in found.unused_maps:
         said = f"--map {text} paired nothing: it matches no parameters of equal size."
         yield Message("map-unused", said, {"map": text})
+    apart = (e for e in found.measurements if e.grade is Grade.BEYOND and not e.is_dismissed)
+    if not (found.difference or found.doubts) and (each := next(apart, None)):
+        said = (
+            f"in step {each.step}, {subject(each)} {how_far(each)}, but nothing that decides does"
+        )
+        yield Message(
+            "boundary-differs", sentence(said), {"step": each.step, "module": each.module}
+        )
     if found.is_floor_scaled:
         said = (
             f"The floors are estimates: noise cannot reach where {found.precision} is computed, so "

@@ -24,7 +24,9 @@ def times(ratio: float) -> str:
 
 
 def factor(scale: float) -> str:
-    return f"{scale:,.2f}" if abs(scale) >= 0.1 and round(scale, 2) != 1 else f"{scale:.6g}"
+    if math.isclose(scale, round(scale, 2)) or abs(scale) >= 1.1:
+        return f"{scale:,.2f}"
+    return f"{scale:.4g}" if abs(scale - 1) > 0.01 else f"{scale:.7g}"
 
 
 def listed(names: Sequence[str]) -> str:
