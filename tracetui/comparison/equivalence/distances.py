@@ -1,7 +1,7 @@
 """Distances between sums of sketches, and the constant factors and single elements behind them."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 
