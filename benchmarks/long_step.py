@@ -58,7 +58,7 @@ def main() -> None:
         items = -(-wanted // OPS_AN_ITEM)
         paths = [options.dir / f"rnn-{count}.trace" for count in (items, items + 1)]
         # Elsewhere, because a child's peak memory starts from its parent's.
-        with ProcessPoolExecutor(1) as pool:
+        with ProcessPoolExecutor(2) as pool:
             ops, _ = pool.map(record, paths, (items, items + 1))
         cost = piped(*paths, "--format", "json")
         first = json.loads(cost.output)["first"] if cost.code == 1 else None

@@ -193,10 +193,7 @@ class Sink:
             self._write_fingerprint_once(writer)
         if self._folds.begins(step, frozen.records):
             self.describe({FOLDS_KEY: self._folds.describe()})
-        for caveat, written in self._caveats.items():
-            if not written:
-                self._caveats[caveat] = True
-                writer.caveat(caveat)
+        self._write_caveats(writer)
         while self._kept:
             writer.keep(*self._kept.pop())
         digests = frozen.digests if frozen.on_device else frozen.digests()
@@ -216,11 +213,18 @@ class Sink:
             self._unstable_written = len(self.replays.unstable)
             writer.replays(self.replays)
 
+    def _write_caveats(self, writer: TraceWriter) -> None:
+        for caveat, written in list(self._caveats.items()):
+            if not written:
+                self._caveats[caveat] = True
+                writer.caveat(caveat)
+
     def close(self, ending: Ending) -> None:
         with self._opening:
             self._withdraw_if_outdated()
             writer, self._writer, self._closed = self._writer, None, True
         if writer is not None:
+            self._write_caveats(writer)
             if self.replays is not None:
                 writer.replays(self.replays)
             writer.close(ending)

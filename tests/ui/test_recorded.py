@@ -7,6 +7,8 @@ import pytest
 import torch
 from torch import nn
 
+import recorder
+from tests.scripts import trainings
 from tests.training import flip, mlp, train
 
 
@@ -112,3 +114,15 @@ def test_a_kept_tensor_is_drawn_with_the_differing_element_in_its_place(use, kep
         cells = "".join(line[left : left + width] for line in user.lines[top : top + height])
         row, column = difference.first_index
         assert (cells.index("█"), cells.count(".")) == (row * width + column, height * width - 1)
+
+
+@pytest.mark.slow
+def test_the_banner_names_the_training_that_differs(use, tmp_path, one_thread, monkeypatch):
+    for name, fault in ("a", ""), ("b", "2"):
+        monkeypatch.setenv("FAULT", fault)
+        with recorder.record(tmp_path / name):
+            trainings.main("fork", "1", "2")
+
+    @use(tmp_path / "a", tmp_path / "b")
+    async def _(user):
+        assert user.reads("In training 2 of 2", "#banner")

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from tracetui.store.reading.reader import RankTrace
 from tracetui.trace.metadata import Header
-from tracetui.trace.records import Step
+from tracetui.trace.records import Kind, Step
 
 from .live import DamagedStart, LiveComparison, LiveDifference, UnknownStart
 
@@ -19,6 +19,7 @@ class LiveTrainings:
         alike = [each for each in goldens if (its := each.header.launch) and its.program == program]
         self._candidates = [LiveComparison(each, header, ignore) for each in alike or goldens]
         self._all = tuple(self._candidates)
+        self._old_goldens = [each for each in goldens if each.header.launch is None]
 
     @property
     def compared(self) -> int:
@@ -26,6 +27,10 @@ class LiveTrainings:
 
     def add(self, step: Step, *, broke_off: bool = False) -> LiveDifference | None:
         """As `LiveComparison.add`, with the difference from the training that matched longest."""
+        # The first release did not record the evaluation script that followed a training.
+        old, self._old_goldens = self._old_goldens, []
+        if old and step.complete and not _trains(step) and all(map(_starts_by_training, old)):
+            self._candidates = []
         found, kept, outlasted = None, [], []
         for each in self._candidates:
             before = each.compared
@@ -45,3 +50,12 @@ class LiveTrainings:
     def finish(self) -> LiveDifference | None:
         found = [each.finish() for each in self._candidates]
         return found[0] if found and all(found) else None
+
+
+def _trains(step: Step) -> bool:
+    return any(record.kind in (Kind.LOSS, Kind.GRADIENT) for record in step.records)
+
+
+def _starts_by_training(golden: RankTrace) -> bool:
+    step = golden.get(int(golden.index["step"][0]))
+    return step is not None and _trains(step)

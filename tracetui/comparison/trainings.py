@@ -5,6 +5,7 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+from tracetui.job.files import is_marker
 from tracetui.job.traces import Trace
 from tracetui.job.trainings import launch_of, ran_in_turn
 from tracetui.trace.records import Kind, Level
@@ -40,7 +41,9 @@ class CommandResult(NamedTuple):
 
 
 def compare_trainings(a: Trace, b: Trace | None, compare: Compare) -> CommandResult:
-    if not (a.trainings or (b and b.trainings)):
+    sides = [each for each in (a, b) if each]
+    is_replaced = any(is_marker(each.first_rank.header) for each in sides)
+    if is_replaced or not any(each.trainings for each in sides):
         return CommandResult(_note_same_trace(compare(a, b)))
     pairs = pair_trainings(a, b) if b else [TrainingPair(each, None) for each in a.trainings]
     trainings = []
