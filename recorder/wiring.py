@@ -29,6 +29,7 @@ from .probes.fingerprint import FingerprintCapture
 from .probes.frames import FrameWatcher
 from .probes.guarantee import GuaranteeWatcher
 from .probes.jitter import Jitter
+from .probes.lifetimes import LifetimeCapture
 from .probes.methods import MethodCapture
 from .probes.modules import ModuleCapture
 from .probes.ops.probe import OpCapture
@@ -62,6 +63,8 @@ def install(session: Session) -> None:
     _install_adapters(adapters, updates)
     if session.options.jitter_seed is not None:
         Jitter(session, session.options.jitter_seed).install()
+    with optional("final states and checkpoints are not recorded"):
+        LifetimeCapture(session).install()
     with optional("modules are not recorded"):
         ModuleCapture(session, plain, methods).install()
         methods.install()

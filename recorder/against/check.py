@@ -39,6 +39,8 @@ _SUBJECTS = {
     Kind.GRADIENT: "the gradient of {tensor}",
     Kind.UPDATE: "the update of {tensor}",
     Kind.MARK: "the mark {name!r}",
+    Kind.FINAL: "the final state of {tensor}",
+    Kind.SAVE: "the saved {name}",
     Kind.OP: "an input of {name} in {module}",
 }
 

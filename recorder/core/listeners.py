@@ -62,5 +62,8 @@ class Listener:
     def run_ends(self, *, has_failed: bool) -> None:
         """The last moment at which to end a step."""
 
+    def run_finished(self) -> None:
+        """The script ended normally, and its last step is written."""
+
     def run_failed(self) -> None:
         """The script raised, and what is left of the trace is about to be written."""

@@ -98,7 +98,10 @@ class Patches:
         self.add(f"{_path(owner)}.{name}", undo, keep_while=keep_while)
 
     def wrap_on_import(self, module: str, owner: str, method: str, wrap: Wrap) -> None:
-        """Wrap `module.owner.method` if the script imports it. Does nothing if there is none."""
+        """Wrap `module.owner.method` if the script imports it. Does nothing if there is none.
+
+        With an empty `owner`, `method` is a function of the module itself.
+        """
         awaited = _Awaited(module, owner, method, wrap)
 
         def cancel() -> None:
@@ -117,7 +120,10 @@ class Patches:
         # Not `guarded`, which does nothing while compiling: that is when Inductor is imported.
         try:
             for each in [each for each in self._awaited if module in (None, each.module)]:
-                owner = getattr(sys.modules.get(each.module), each.owner, None)
+                found = sys.modules.get(each.module)
+                owner = getattr(found, each.owner, None) if each.owner else found
+                if not each.owner and not hasattr(found, each.method):
+                    continue  # the module may still be running
                 if owner is not None:
                     self._awaited.remove(each)
                     if hasattr(owner, each.method):

@@ -157,7 +157,7 @@ class Session:
         """Record its starting state, once."""
         if not model.started:
             self.add(*self.state.start_model(model))
-            self.state.idle_copies.watch()
+            self.state.idle.start()
 
     def start_registered_models(self) -> None:
         while self._unstarted_models:
@@ -242,6 +242,8 @@ class Session:
             for updater in filter(None, (reference() for reference in self._given_updaters)):
                 self.add(*self.state.start_optimizer(updater))
         self.steps.finish()
+        for listener in self.listeners:
+            listener.run_finished()
         return ending
 
     def _warn_of_unmatched_globs(self) -> None:

@@ -71,6 +71,11 @@ class Steps:
         return self.number + (self._detector.state is StepState.TENTATIVELY_ENDED)
 
     @property
+    def has_updated(self) -> bool:
+        """Whether the open step has had its update."""
+        return self._detector.state is not StepState.OPEN
+
+    @property
     def holds_a_step(self) -> bool:
         """Whether any of a step is written, or one has ended."""
         return bool(self.written or self._has_parts or self._detector.has_updated or self.held_ends)

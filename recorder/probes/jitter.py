@@ -20,6 +20,7 @@ from ..core.listeners import Listener
 from ..core.patches import Function
 from ..core.session import Session, guarded
 from ..messages import warn
+from ..state.registry import parameters_of
 from ..tensors.leaves import leaves
 from ..tensors.slots import is_dense
 from ..torch_compat import eager as private
@@ -86,7 +87,7 @@ class Jitter(Listener):
         if stack:
             stack[-1].has_children = True
         is_inside = bool((stack and stack[-1].is_in_model) or self.session.loop.backward_depth)
-        stack.append(_Call(is_inside or next(module.parameters(), None) is not None))
+        stack.append(_Call(is_inside or bool(parameters_of(module))))
         return stack[-1]
 
     @guarded

@@ -20,7 +20,7 @@ from ..core.patches import Function
 from ..core.plain_loop import PlainLoop
 from ..core.session import Session, guarded
 from ..sources import source_line
-from ..state.registry import ModulePlace, class_name, has_state
+from ..state.registry import ModulePlace, class_name, has_state, parameters_of
 from ..tensors.leaves import leaves
 from ..tensors.pieces import Piece
 from ..torch_compat import eager as private
@@ -39,7 +39,15 @@ class ModuleCapture:
         self._trials = methods.trials
 
     def install(self) -> None:
-        enter, leave = self._enter, self._leave
+        # Not bound methods: Dynamo cannot trace a closure over one, for a module made on the spot.
+        def enter(module: nn.Module, args: Any, kwargs: Any) -> ModuleCall | None:
+            return self._enter(module, args, kwargs)
+
+        def leave(module: nn.Module, call: ModuleCall, result: object) -> None:
+            self._leave(module, call, result)
+
+        for hook in enter, leave:
+            private.hide_from_dynamo(hook.__code__, callees_too=True)
 
         def wrap(original: Function) -> Function:
             def call_module(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
@@ -57,16 +65,7 @@ class ModuleCapture:
 
             return call_module
 
-        def wrap_restore(original: Function) -> Function:
-            def restore(module: nn.Module, state: Any) -> None:
-                idle_copies.module_was_copied = True  # deepcopy, as an EMA is made
-                original(module, state)
-
-            return restore
-
-        idle_copies = self.session.state.idle_copies
         self.session.patches.wrap(nn.Module, "__call__", wrap)
-        self.session.patches.wrap(nn.Module, "__setstate__", wrap_restore)
 
     @guarded
     def _enter(self, module: nn.Module, args: Any, kwargs: Any) -> ModuleCall | None:
@@ -105,7 +104,7 @@ class ModuleCapture:
 
     def _adopts_thread(self, module: nn.Module) -> bool:
         """Training may run on another thread than the one that started the recording."""
-        trains = torch.is_grad_enabled() and any(p.requires_grad for p in module.parameters())
+        trains = torch.is_grad_enabled() and any(p.requires_grad for p in parameters_of(module))
         is_adopted = trains and self.session.loop.adopt_thread()
         if trains and not is_adopted:
             self.session.sink.caveat(CaveatKind.UNSEEN, "modules that ran on other threads")
@@ -140,7 +139,8 @@ class ModuleCapture:
         positional = [(numbered(SlotName.INPUT, at), arg) for at, arg in enumerate(args)]
         for name, value in (*positional, *kwargs.items()):
             record.inputs += session.reader.read(name, value, at_boundary=True)
-        record.inputs.append(flag(SlotName.TRAINING, module.training))
+        # A frozen TorchScript module has no such attribute.
+        record.inputs.append(flag(SlotName.TRAINING, getattr(module, "training", False)))
         if outermost:
             record.inputs.append(flag(SlotName.GRAD_ENABLED, torch.is_grad_enabled()))
             given = (leaf for _, leaf in leaves("", (args, kwargs)))

@@ -3,7 +3,7 @@
 from torch import nn
 
 from ..core.session import Session
-from ..state.registry import Model
+from ..state.registry import Model, parameters_of
 from ..torch_compat import eager as private
 
 
@@ -43,5 +43,5 @@ class TrialPasses:
 
 def _weight_versions(model: Model) -> list[tuple[int, int]]:
     root = model.root()
-    parameters = [] if root is None else nn.Module.parameters(root)
+    parameters = [] if root is None else parameters_of(root)
     return [(id(p), private.version(p)) for p in parameters if not nn.parameter.is_lazy(p)]

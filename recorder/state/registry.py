@@ -3,19 +3,18 @@
 A module has the name that it would have in one plain model, however that is wrapped or split.
 """
 
-import gc
 import itertools
-import sys
 import weakref
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
-from typing import Any, NamedTuple
 
-from torch import fx, nn
+from torch import Tensor, fx, nn
 
 from tracetui.trace.vocabulary import with_ordinal
 
 from ..torch_compat import eager as private
+from .census import Census
+from .census import Model as Model
+from .census import ModulePlace as ModulePlace
 
 _PIPELINING = "torch.distributed.pipelining"
 # By class name, the attribute that holds what a trainer's module wraps. Adapters supply them.
@@ -76,13 +75,22 @@ def named_modules(root: nn.Module) -> Iterator[tuple[str, nn.Module]]:
                 pending.append((f"{name}.{attribute}" if name else attribute, child))
 
 
+def parameters_of(root: nn.Module) -> list[Tensor]:
+    """Like `root.parameters()`, which an attribute of that name may hide."""
+    tables = (private.own_parameters(module) for _, module in named_modules(root))
+    found = {id(each): each for table in tables for each in table.values() if each is not None}
+    return list(found.values())
+
+
+def tensors_of(root: nn.Module) -> Iterator[Tensor]:
+    """Its parameters and buffers."""
+    for _, module in named_modules(root):
+        for table in private.own_parameters(module), private.own_buffers(module):
+            yield from (each for each in table.values() if each is not None)
+
+
 def has_state(root: nn.Module) -> bool:
-    return any(
-        tensor is not None
-        for _, module in named_modules(root)
-        for tensors in (private.own_parameters(module), private.own_buffers(module))
-        for tensor in tensors.values()
-    )
+    return next(tensors_of(root), None) is not None
 
 
 def unwrapped(module: nn.Module) -> nn.Module:
@@ -91,18 +99,9 @@ def unwrapped(module: nn.Module) -> nn.Module:
     return module
 
 
-def _stage_modules(objects: list[Any], kinds: Iterable[type]) -> list[nn.Module]:
-    """What each pipeline stage among the objects runs."""
-    base = getattr(sys.modules.get(_PIPELINING), "PipelineStage", None)
-    bases = base.__bases__ if isinstance(base, type) else ()
-    stages = {kind for kind in kinds if issubclass(kind, bases) and kind is not object}
-    found = [vars(each).get("submod") for each in objects if type(each) in stages] if stages else []
-    return [each for each in found if isinstance(each, nn.Module)]
-
-
 def _traced_class(stage: nn.Module) -> str | None:
     """The class of the model that `pipeline()` cut the stage from, as its graphs remember it."""
-    for module in stage.modules():
+    for _, module in named_modules(stage):
         graph = getattr(module, "graph", None)
         for node in graph.nodes if isinstance(graph, fx.Graph) else ():
             for path, kind in (node.meta.get("nn_module_stack") or {}).values():
@@ -113,28 +112,11 @@ def _traced_class(stage: nn.Module) -> str | None:
 
 def _whole_model(stage: nn.Module, roots: Iterable[nn.Module]) -> nn.Module | None:
     """The model that the stage was cut from, if that is still alive."""
-    own = set(map(id, stage.parameters()))
+    own = set(map(id, parameters_of(stage)))
     generated = (_PIPELINING, "torch.fx", "torch.export")
     others = [r for r in roots if r is not stage and not type(r).__module__.startswith(generated)]
-    holders = [root for root in others if own and own <= set(map(id, root.parameters()))]
-    return max(holders, key=lambda root: len(list(root.modules())), default=None)
-
-
-MOST_SCANS = 16  # of all the objects in the process
-
-
-class ModulePlace(NamedTuple):
-    model: "Model"
-    name: str
-    is_wrapper: bool  # it shares its name with the module that it wraps
-
-
-@dataclass(eq=False)
-class Model:
-    root: "weakref.ref[nn.Module]"
-    name: str
-    started: bool = False  # its starting state is recorded
-    is_stage: bool = False
+    holders = [root for root in others if own and own <= set(map(id, parameters_of(root)))]
+    return max(holders, key=lambda root: len(list(named_modules(root))), default=None)
 
 
 def _names_with_weights(root: nn.Module | None) -> set[str]:
@@ -148,10 +130,8 @@ class ModelRegistry:
     def __init__(self) -> None:
         self.known: list[Model] = []
         self._places: dict[int, tuple[weakref.ref[nn.Module], ModulePlace]] = {}
-        self._roots: list[weakref.ref[nn.Module]] = []  # of every module tree in the process
-        self._stages: list[weakref.ref[nn.Module]] = []
+        self.census = Census()
         self._wrappers = weakref.WeakValueDictionary[int, nn.Module]()  # by the inner module's id
-        self._scans = 0
         self.module_names: set[str] = set()
         self.merged: list[Model] = []  # ran alone, then proved parts of another
 
@@ -171,9 +151,6 @@ class ModelRegistry:
         if self.get(inner) is None:
             # A script may call only the parts of its model, so look for the whole.
             root = self._root_of(inner)
-            if root is None and self._scans < MOST_SCANS and (has_state(inner) or not self._scans):
-                self._scan()
-                root = self._root_of(inner)
             root = inner if root is None or self._is_stage(inner) else root
             if not has_state(root):
                 return None
@@ -191,8 +168,6 @@ class ModelRegistry:
         for model in self.known:
             if model.root() is root:
                 return model
-        if _PIPELINING in sys.modules and not self._scans:
-            self._scan()
         is_stage = self._is_stage(root)
         own_name = self._name_stage(root) if is_stage else class_name(root)
         stem = name or own_name
@@ -223,14 +198,14 @@ class ModelRegistry:
         return wrapper if wrapper is not None and unwrapped(wrapper) is root else None
 
     def _is_stage(self, module: nn.Module) -> bool:
-        return any(reference() is module for reference in self._stages)
+        return any(unwrapped(stage) is module for stage in list(self.census.stages.values()))
 
     def _name_stage(self, stage: nn.Module) -> str:
         if (traced := _traced_class(stage)) is not None:
             return traced
-        if (whole := _whole_model(stage, self._live_roots())) is None:
+        if (whole := _whole_model(stage, self._roots(recount=True))) is None:
             return class_name(stage)
-        inside = set(map(id, stage.modules()))
+        inside = {id(module) for _, module in named_modules(stage)}
         names = {id(module): name for name, module in named_modules(whole) if id(module) in inside}
         _stage_names[id(stage)] = names
         weakref.finalize(stage, _stage_names.pop, id(stage), None).atexit = False
@@ -246,14 +221,13 @@ class ModelRegistry:
             if place.model in parts:
                 del self._places[key]
 
-    def unregistered(self, *, rescan: bool = False) -> list[nn.Module]:
-        """The models that were alive at the last scan and have not run."""
-        if not self._scans or (rescan and self._scans < MOST_SCANS // 2):
-            self._scan()
-        return [root for root in self._live_roots() if self.get(root) is None]
+    def unregistered(self, *, recount: bool = False) -> list[nn.Module]:
+        """The outermost modules that have not run."""
+        return [root for root in self._roots(recount=recount) if self.get(root) is None]
 
-    def _live_roots(self) -> list[nn.Module]:
-        return [root for reference in self._roots if (root := reference()) is not None]
+    def _roots(self, *, recount: bool) -> list[nn.Module]:
+        inner = map(self._unwrap, self.census.roots(recount=recount))
+        return list({id(root): root for root in inner}.values())
 
     def _index(self, model: Model) -> None:
         if (root := model.root()) is not None:
@@ -264,25 +238,14 @@ class ModelRegistry:
 
     def _remember(self, module: nn.Module, place: ModulePlace) -> None:
         self.module_names.add(place.name)
+        self.census.place(module, place)
         key, forget = id(module), self._places.pop
         self._places[key] = weakref.ref(module, lambda _: forget(key, None)), place
 
     def _root_of(self, module: nn.Module) -> nn.Module | None:
         """The largest tree that holds the module."""
-        trees = ([each for _, each in named_modules(root)] for root in self._live_roots())
+        roots = self._roots(recount=has_state(module))
+        trees = ([each for _, each in named_modules(root)] for root in roots)
         holders = [tree for tree in trees if any(each is module for each in tree)]
         largest = max(holders, key=lambda tree: (len(tree), type(tree[0]).__name__), default=None)
         return None if largest is None else largest[0]
-
-    def _scan(self) -> None:
-        self._scans += 1
-        # type(), because isinstance() runs the `__class__` property of lazy proxies.
-        objects = gc.get_objects()
-        types = set(map(type, objects))
-        self._stages = [weakref.ref(unwrapped(m)) for m in _stage_modules(objects, types)]
-        kinds = {kind for kind in types if issubclass(kind, nn.Module)}
-        modules = [each for each in objects if type(each) in kinds and private.is_built(each)]
-        inside = {id(child) for module in modules for child in private.children(module).values()}
-        outermost = [self._unwrap(module) for module in modules if id(module) not in inside]
-        roots = {id(inner): inner for inner in outermost}
-        self._roots = [weakref.ref(root) for root in roots.values()]

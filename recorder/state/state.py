@@ -13,10 +13,10 @@ from tracetui.trace.records import Phase
 from tracetui.trace.vocabulary import unowned_parameter_name, with_ordinal, without_ordinal
 
 from ..buffer.records import OpenRecord
-from ..fingerprint.machine import is_capturing_graph
-from ..tensors.digest.deferred import batched, collect
+from ..tensors.digest.deferred import batched
 from ..tensors.reader import SlotReader
-from .registry import Model, ModelRegistry
+from .idle import IdleModels
+from .registry import Model, ModelRegistry, parameters_of
 from .state_reader import ModuleTensors, Parameter, PlaceOf, StandIns, StateReader, module_tensors
 from .updater import Updater
 
@@ -53,15 +53,20 @@ class StateTracker:
 
     def __init__(self, models: ModelRegistry, slots: SlotReader) -> None:
         self.reader = StateReader(slots)
-        self.idle_copies = IdleCopies(models, self._read_idle_copy)
+        self.idle = IdleModels(models, self._read_idle)
         self._models = models
         self._slots = slots
         self._tracked: list[_Tracked] = []
         self._labels: dict[int, tuple[weakref.ref[object], str]] = {}  # by id, as some have no hash
+        self._after_snapshot: Callable[[], list[OpenRecord]] = list
         self._walked: dict[int, list[ModuleTensors]] | None = None
 
     def use_sharding(self, stand_ins: StandIns, place: PlaceOf) -> None:
         self.reader.stand_ins, self.reader.place = stand_ins, place
+
+    def follow_snapshots_with(self, records: Callable[[], list[OpenRecord]]) -> None:
+        """For what belongs to a step and has no place among its other records."""
+        self._after_snapshot = records
 
     def label(self, subject: object, name: str | None = None) -> str:
         """The name of an optimizer or a scaler."""
@@ -84,8 +89,8 @@ class StateTracker:
         records: list[OpenRecord] = []
         # Its models may run without being called: through a method, or inside compiled code.
         unowned = {id(each.tensor) for each in self.parameters(updater) if each.module is None}
-        for root in self._models.unregistered() if unowned else ():
-            if any(id(parameter) in unowned for parameter in root.parameters()):
+        for root in self._models.unregistered(recount=True) if unowned else ():
+            if any(id(parameter) in unowned for parameter in parameters_of(root)):
                 records += self.start_model(self._models.add(root))
         view = type(updater)
 
@@ -116,7 +121,7 @@ class StateTracker:
     def snapshot(self) -> list[OpenRecord]:
         """The state at the end of a step."""
         records: list[OpenRecord] = []
-        for root, starting_state in self.idle_copies.changed():
+        for root, starting_state in self.idle.changed():
             model = self._models.add(root)
             self._track_model(model)
             for record in starting_state:
@@ -132,11 +137,11 @@ class StateTracker:
                     records += tracked.prepare(subject)(Phase.OPTIMIZER)
                 tracked.on_collected, tracked.last_state = None, []
         self._tracked = [each for each in self._tracked if each.subject() is not None]
-        return records
+        return records + self._after_snapshot()
 
     def forget_models(self) -> None:
         self._tracked = [t for t in self._tracked if not isinstance(t.subject(), nn.Module)]
-        self.idle_copies.watched.clear()
+        self.idle.restart()
 
     def trainable(self) -> set[int]:
         """The ids of the parameters that some optimizer may be about to update."""
@@ -145,12 +150,12 @@ class StateTracker:
             if (updater := tracked.updater()) is not None:
                 found |= updater.parameter_ids()
             elif isinstance(root := tracked.subject(), nn.Module):
-                found.update(id(each) for each in root.parameters() if each.requires_grad)
+                found.update(id(each) for each in parameters_of(root) if each.requires_grad)
         return found
 
     def has_weights_beside(self, updated: Set[int]) -> bool:
         """Whether there are weights other than the parameters with these ids."""
-        return bool(self.idle_copies.watched) or not self.held_parameters().keys() <= updated
+        return not self.held_parameters().keys() <= updated
 
     def owners(self) -> dict[int, tuple[str, str, str]]:
         """The model, module and name of every parameter, by its id."""
@@ -194,14 +199,20 @@ class StateTracker:
         if (root := model.root()) is None:
             return None
         return self._find(root) or self._track(
-            root, lambda each: partial(self.reader.model, model.name, self._tensors_of(each))
+            root, lambda each: partial(self._read_model, model, self._tensors_of(each))
         )
+
+    def _read_model(
+        self, model: Model, modules: list[ModuleTensors], phase: Phase
+    ) -> list[OpenRecord]:
+        model.last_state = self.reader.model(model.name, modules, phase)
+        return list(model.last_state)
 
     def _read_start(self, tracked: _Tracked) -> list[OpenRecord]:
         with self._slots.forgetting_writers(), batched():
             return tracked.prepare(tracked.subject())(Phase.INIT)
 
-    def _read_idle_copy(self, root: nn.Module) -> list[OpenRecord]:
+    def _read_idle(self, root: nn.Module) -> list[OpenRecord]:
         with batched():
             records = self.reader.model("", self._tensors_of(root), Phase.INIT)
         for slot in (each for record in records for each in record.outputs):
@@ -222,49 +233,3 @@ class StateTracker:
             yield
         finally:
             self._walked = None
-
-
-class IdleCopies:
-    """Copies of a model that never run. One that starts to change is an average, and so state."""
-
-    def __init__(
-        self, models: ModelRegistry, read: Callable[[nn.Module], list[OpenRecord]]
-    ) -> None:
-        self.module_was_copied = False
-        self._models = models
-        self._read = read
-        self.watched: dict[int, tuple[weakref.ref[nn.Module], list[OpenRecord]]] = {}
-
-    def watch(self) -> None:
-        """Read the state of each unregistered model that has a known model's shapes."""
-        roots = (model.root() for model in self._models.known)
-        wanted = [_shapes(root) for root in roots if root is not None]
-        unregistered = self._models.unregistered(rescan=self.module_was_copied)
-        self.module_was_copied = False
-        for copy in unregistered:
-            if id(copy) not in self.watched and (shapes := _shapes(copy)) and shapes in wanted:
-                self.watched[id(copy)] = weakref.ref(copy), self._read(copy)
-
-    def changed(self) -> list[tuple[nn.Module, list[OpenRecord]]]:
-        """Those that have changed, each with the state that it had before."""
-        found: list[tuple[nn.Module, list[OpenRecord]]] = []
-        if self.watched and is_capturing_graph():
-            return found  # comparing digests waits for the device
-        for key, (reference, before) in list(self.watched.items()):
-            copy = reference()
-            if copy is not None and self._models.get(copy) is None:
-                if _digests(self._read(copy)) == _digests(before):
-                    continue
-                found.append((copy, before))
-            del self.watched[key]
-        if self.module_was_copied:
-            self.watch()
-        return found
-
-
-def _digests(records: list[OpenRecord]) -> list[int]:
-    return list(collect([slot.digest for record in records for slot in record.outputs])())
-
-
-def _shapes(root: nn.Module) -> list[tuple[int, ...]]:
-    return [tuple(each.shape) for each in root.parameters() if not nn.parameter.is_lazy(each)]

@@ -1,5 +1,6 @@
 """The tensors that models and optimizers hold, and how they are read into records."""
 
+import copy
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -14,7 +15,6 @@ from ..tensors.pieces import Piece
 from ..tensors.provenance import extent
 from ..tensors.reader import SlotReader
 from ..torch_compat import eager as private
-from .flat_parameters import own_parameters
 from .registry import ModelRegistry, named_modules
 
 
@@ -38,12 +38,13 @@ class Parameter(NamedTuple):
 
 def module_tensors(root: nn.Module, wrapper: nn.Module | None = None) -> list[ModuleTensors]:
     modules = [*named_modules(root), *([] if wrapper is None else [("", wrapper)])]
-    return [
-        ModuleTensors(name, parameters, buffers, private.unsaved_buffers(module))
-        for name, module in modules
-        for parameters, buffers in [(own_parameters(module), private.own_buffers(module))]
-        if parameters or buffers
-    ]
+    found = (own_tensors(name, module) for name, module in modules)
+    return [own for own in found if own.parameters or own.buffers]
+
+
+def own_tensors(name: str, module: nn.Module) -> ModuleTensors:
+    parameters, buffers = private.own_parameters(module), private.own_buffers(module)
+    return ModuleTensors(name, parameters, buffers, private.unsaved_buffers(module))
 
 
 def state_storages(models: ModelRegistry) -> set[int]:
@@ -82,6 +83,11 @@ class StateReader:
         self.place: PlaceOf = lambda tensor, parameter: None
         self.cut_weights: list[WeightOf] = []  # one for each library that cuts weights by hand
         self._slots = slots
+
+    def reading_with(self, slots: SlotReader) -> "StateReader":
+        other = copy.copy(self)
+        other._slots = slots
+        return other
 
     def weight(self, parameter: torch.Tensor) -> torch.Tensor | Piece:
         """What holds a parameter's values on this rank."""

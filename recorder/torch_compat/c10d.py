@@ -23,6 +23,7 @@ REBUILD_BUCKETS = "_rebuild_buckets"
 JOINED_REDUCE, JOINED_UNUSED = "_match_all_reduce_for_bwd_pass", "_match_unused_params_allreduce"
 FSDP_GROUP = ("torch.distributed.fsdp._fully_shard._fsdp_param_group", "FSDPParamGroup")
 FSDP_PARAMETER = ("torch.distributed.fsdp._fully_shard._fsdp_param", "FSDPParam")
+ANY_PIPELINE_STAGE = ("torch.distributed.pipelining.stage", "_PipelineStageBase")
 PIPELINE_STAGE = ("torch.distributed.pipelining.stage", "PipelineStage")
 PARAMETER_GROUPS = ("torch.distributed.pipelining", "_backward", "get_param_groups")
 SHAPE_INFERENCE = "_forward_metadata_inference", "_backward_metadata_inference", "_shape_inference"

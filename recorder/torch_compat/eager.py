@@ -201,6 +201,18 @@ def unsaved_buffers(module: torch.nn.Module) -> set[str]:
     return getattr(module, "_non_persistent_buffers_set", set())
 
 
+def has_extra_state(module: torch.nn.Module) -> bool:
+    is_own = type(module).get_extra_state is not torch.nn.Module.get_extra_state
+    return is_own and not isinstance(module, torch.jit.ScriptModule)
+
+
+def local_shards(value: Any) -> list[torch.Tensor] | None:
+    """This rank's parts of a ShardedTensor, which refuses most of a tensor's methods."""
+    if type(value).__name__ != "ShardedTensor" or not isinstance(value, torch.Tensor):
+        return None
+    return [shard.tensor for shard in vars(value)["_local_shards"]]
+
+
 def loader_has_workers(iterator: Any) -> bool:
     return bool(getattr(iterator, "_num_workers", 0))
 

@@ -36,7 +36,7 @@ def test_the_proof_may_come_after_an_empty_first_step(compared):
     [
         (False, evaluate, "identical"),
         (False, lambda model: model(torch.ones(8)).sum().backward(), "inconclusive"),
-        (False, lambda model: (evaluate(model), flip(model.fc1.bias)), "inconclusive"),
+        (False, lambda model: (evaluate(model), flip(model.fc1.bias)), "diverged"),
         (True, lambda model: flip(model.fc1.bias), "diverged"),
     ],
 )

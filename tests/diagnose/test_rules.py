@@ -40,6 +40,7 @@ from tracetui.report.causes import (
     inputs,
     state,
     templates,
+    yields,
 )
 from tracetui.store.reading.reader import RankTrace
 from tracetui.trace.metadata import Guarantee
@@ -186,7 +187,7 @@ def evidence_in_source():
 
 
 def test_every_row_of_wording_uses_only_what_its_evidence_holds():
-    tables = state.WORDING, inputs.WORDING, computation.WORDING, audit.WORDING
+    tables = state.WORDING, inputs.WORDING, computation.WORDING, yields.WORDING, audit.WORDING
     rows = [row for table in tables for row in table.items()]
     assert len(dict(rows)) == len(rows)
     context = {"text", "fix", "snippet", "race", "original", "restored", "resumed", "has_ops"}

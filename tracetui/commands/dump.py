@@ -90,6 +90,10 @@ def _lines(trace: RankTrace, steps: Window | None) -> Iterator[JsonLine]:
     for number in map(int, held_by(trace, steps).steps):
         if step := trace.get(number):
             yield from _records(trace, step)
+    if steps is None and (closing := trace.closing()):
+        for line in _records(trace, closing):
+            del line["step"], line["complete"]
+            yield line | {"type": "closing"}
     if replays := trace.replays:
         found = {"calls": replays.calls, "unstable": [_unstable(op) for op in replays.unstable]}
         yield {"type": "replays", "rank": rank, **found, "skipped": replays.skipped}

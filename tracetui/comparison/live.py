@@ -8,13 +8,14 @@ from typing import Any, NamedTuple
 from tracetui.store.encoding.hashes import HashPlan, StepHashes
 from tracetui.store.reading.reader import RankTrace
 from tracetui.trace.metadata import Ending, EndKind, Header
-from tracetui.trace.records import Kind, Phase, Record, Role, Slot, Step
+from tracetui.trace.records import CLOSING_STEP, Kind, Level, Phase, Record, Role, Slot, Step
 from tracetui.trace.text import clean, fit
 from tracetui.trace.vocabulary import SlotName, split_name
 
 from . import resume
 from .rank import undoes
 from .step.align import Pair
+from .step.events import events_of
 from .step.judgement import StepDiff, diff_steps
 from .step.renaming import Renaming
 
@@ -62,6 +63,8 @@ class LiveComparison:
     def add(self, step: Step, *, broke_off: bool = False) -> LiveDifference | None:
         """Call with every step in turn, until one differs. Raises DamagedStart or UnknownStart."""
         self.ending = Ending(EndKind.EXCEPTION if broke_off else EndKind.FINISHED)
+        if step.number == CLOSING_STEP:
+            return self.finish() or self._judge_closing(step)
         hashes, state_hash = self._hashes(step)
         if self._offset is None and self._awaited is None:
             self._offset = self._find_offset(step, state_hash)
@@ -76,6 +79,19 @@ class LiveComparison:
     def finish(self) -> LiveDifference | None:
         """The last step, if it was waiting for one more."""
         return self._doubtful[1] if self._doubtful else None
+
+    def _judge_closing(self, closing: Step) -> LiveDifference | None:
+        """The final states and the last saves, if both runs end after the same step."""
+        last, golden = self._previous, self._golden.closing()
+        if last is None or golden is None or self._offset is None:
+            return None
+        number = last.number - (not last.complete)
+        if number + self._offset != self._golden.last_step:
+            return None
+        sides = events_of(self._golden, golden), events_of(self, _as_read_back(closing))
+        options: dict[str, Any] = {"ignore": self._ignore, "offset": self._offset}
+        first = StepDiff(number, Level.STEP, *sides, whole=False, **options).first
+        return first and LiveDifference(number, number + self._offset, first.pair.record)
 
     def _judge(self, step: Step, number: int, hashes: tuple[int, ...]) -> LiveDifference | None:
         doubtful, self._doubtful = self._doubtful, None

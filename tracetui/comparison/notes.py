@@ -6,7 +6,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from tracetui.trace.records import Kind, Phase, Role, Step
+from tracetui.trace.records import YIELD_KINDS, Kind, Phase, Role, Step
+from tracetui.trace.vocabulary import SlotName
 
 from .result import Remark, RemarkCode, span_of
 from .step.align import Pair
@@ -113,6 +114,9 @@ def _notes(diff: StepDiff, pairs: list[Pair]) -> Iterator[Remark]:
                 yield _at(pair, RemarkCode.UNUSED_OP_DIFFERS, record.name)
         elif pair.ran_other_kernels:
             yield _at(pair, RemarkCode.KERNELS_DIFFER, record.name)
+        elif record.kind is Kind.SAVE:
+            if any(value.slot.name == SlotName.VALUE for value, _ in pair.differing):
+                yield _at(pair, RemarkCode.SAVED_VALUE_DIFFERS, record.name)
         elif record.kind is Kind.BATCH:
             for value, _ in pair.differing:
                 if value.slot.role is Role.VALUE:
@@ -132,6 +136,9 @@ def _one_sided(pair: Pair) -> Iterator[Remark]:
         Kind.MARK: (RemarkCode.EXTRA_MARK, record.name),
         Kind.COLLECTIVE: (RemarkCode.EXTRA_COLLECTIVE, record.name),
     }
+    if record.kind in YIELD_KINDS and any(value.decides for value in pair.event.values):
+        by_kind[Kind.FINAL] = RemarkCode.EXTRA_FINAL_STATE, record.model
+        by_kind[Kind.SAVE] = RemarkCode.EXTRA_SAVE, None
     if record.kind in by_kind:
         yield _at(pair, *by_kind[record.kind])
 

@@ -129,6 +129,8 @@ class RankDiff:
         self._fetched_ahead: set[int] = set()
         self._unequal_steps_read = self._steps_judged = 0
         equal = self.shared.proven_equal()
+        if self.shared.closing_step is not None and not self.shared.closings_are_equal:
+            equal[-1] = False
         self.has_proof = self._start_is_proven(equal)
         self._walk(equal, progress)
         self._check_equal_steps(equal)
@@ -278,10 +280,11 @@ class RankDiff:
 
     def _judge(self, number: int) -> DifferingStep | None:
         steps = self._read(number)
-        pattern = None if self._thorough or number == self.common[0] else _slot_pattern(*steps)
+        is_special = number in (self.common[0], self.shared.closing_step)
+        pattern = None if self._thorough or is_special else _slot_pattern(*steps)
         if pattern in self._cache:
             return self._cache[pattern][0]
-        if self._may_pass_over(number) and self._patterns.proves_equal(*steps):
+        if not is_special and self._may_pass_over(number) and self._patterns.proves_equal(*steps):
             return None
         diff = self.step(number)
         self._steps_judged += 1
@@ -354,8 +357,9 @@ class RankDiff:
 
     def _decode(self, number: int) -> StepDiff:
         (step_a, step_b), is_first = self._read(number), number in self.common[:1]
+        closings = self.shared.closings() if number == self.shared.closing_step else None
         given = self.a, step_a, self.b, step_b, self._ignore
-        return diff_steps(*given, is_first=is_first, renaming=self.renaming)
+        return diff_steps(*given, is_first=is_first, renaming=self.renaming, closings=closings)
 
     def stretches(self) -> tuple[Stretch, ...]:
         ours, theirs = self.shared.a, self.shared.b

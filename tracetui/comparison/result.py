@@ -182,6 +182,10 @@ class RemarkCode(str, Enum):
     EXTRA_BATCH = "extra-batch"
     EXTRA_BACKWARD = "extra-backward"
     EXTRA_MARK = "extra-mark"
+    EXTRA_FINAL_STATE = "extra-final-state"
+    EXTRA_SAVE = "extra-save"
+    SAVED_VALUE_DIFFERS = "saved-value-differs"
+    YIELDS_NOT_RECORDED = "yields-not-recorded"
     EXTRA_COLLECTIVE = "extra-collective"
     MORE_NOTES = "more-notes"
     # What a glob of --ignore matched.

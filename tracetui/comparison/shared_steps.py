@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tracetui.store.reading.reader import RankTrace
+from tracetui.trace.records import Level, Step
 from tracetui.trace.selections import Window
 
 from .step.events import broke_off
@@ -68,6 +69,24 @@ class SharedSteps:
         self.numbers: NDArray[np.int64] = self.columns("step")[0]
         self.levels: NDArray[np.uint8] = np.minimum(*self.columns("level"))
         self.complete: NDArray[np.bool_] = np.logical_and(*self.columns("complete"))
+        self._traces = a, b
+        # With which the closing records are compared, if both runs have them and end there.
+        self.closing_step: int | None = None
+        last_a, last_b = a.last_step, b.last_step
+        if len(self.numbers) and last_a is not None and last_b == last_a - offset:
+            has_end = window is None or window[1] is None or window[1] > last_a + 1
+            if has_end and a.closing_row is not None and b.closing_row is not None:
+                self.closing_step = int(self.numbers[-1])
+
+    @property
+    def closings_are_equal(self) -> bool:
+        rows = [trace.closing_row for trace in self._traces]
+        return len({None if row is None else row["rollups"][Level.STEP] for row in rows}) == 1
+
+    def closings(self) -> tuple[Step, Step] | None:
+        """None if one is damaged, which its trace then says."""
+        a, b = (trace.closing() for trace in self._traces)
+        return None if a is None or b is None else (a, b)
 
     def columns(self, name: str) -> tuple[NDArray[Any], NDArray[Any]]:
         return self.a.rows[name][self._in_a], self.b.rows[name][self._in_b]

@@ -44,11 +44,14 @@ _SECTIONS = {
     Kind.UPDATE: "updates",
     Kind.STATE: "state at the step's end",
     Kind.OPTIMIZER_STATE: "optimizer state",
+    Kind.LOAD: "loaded",
+    Kind.FINAL: "final state",
+    Kind.SAVE: "saved",
 }
 
 
 def label_of(record: Record) -> str:
-    return _LABELS[record.kind].format(record.name) if record.kind in _LABELS else record.name
+    return _LABELS.get(record.kind, "{}").format(record.name or "tensor")
 
 
 @dataclass(frozen=True, eq=False)

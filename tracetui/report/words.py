@@ -29,6 +29,8 @@ _SUBJECTS = {
     Kind.GRAD_PARAMETER: "the backward pass of {parameter}",
     Kind.BATCH: "the loader",
     Kind.MARK: "mark {name}",
+    Kind.SAVE: "the saved {name}",
+    Kind.LOAD: "the loaded {name}",
     Kind.LOSS: "the loss",
 }
 
@@ -90,7 +92,8 @@ def subject(record: Record) -> str:
     """The record, as a sentence names it."""
     if template := _SUBJECTS.get(record.kind):
         module = module_words(record.model, record.module)
-        return template.format(name=record.name, parameter=full_name(record), module=module)
+        name = record.name or "tensor"  # one that is saved alone has no key
+        return template.format(name=name, parameter=full_name(record), module=module)
     is_unowned = record.module is None and record.model
     return f"{record.model}'s {record.name}" if is_unowned else full_name(record)
 

@@ -50,6 +50,9 @@ class Kind(str, Enum):
     MARK = "mark"
     CONTEXT = "context"  # RNG states, settings, hyperparameters: evidence, never the verdict
     OP = "op"
+    FINAL = "final"  # a module's tensor or extra state, as the module is freed or the run ends
+    SAVE = "save"  # a tensor or value that the run saves, named by its key
+    LOAD = "load"  # one that it loads, or gives to load_state_dict: evidence, never the verdict
 
 
 class Role(str, Enum):
@@ -130,6 +133,11 @@ class Record(NamedTuple):
 
 STATISTICS = ("norm", "largest", "nans", "infs")  # norm and largest are over the finite elements
 STATE_KINDS = frozenset({Kind.STATE, Kind.OPTIMIZER_STATE})
+YIELD_KINDS = frozenset({Kind.FINAL, Kind.SAVE, Kind.LOAD})
+# The number under which a trace holds its closing records: the final states and the last saves.
+CLOSING_STEP = 1 << 62
+# vocabulary.py gives these their place among the names.
+IDLE_SLOT, RNG_SLOT = "idle", "rng"
 ENTRY_KINDS = frozenset({Kind.INPUT, Kind.GRAD_OUTPUT})
 _KINDS_WITH_DECIDING_VALUES = STATE_KINDS | {Kind.MARK, Kind.UPDATE}
 
@@ -138,6 +146,12 @@ def decides(record: Record, slot: Slot, *, is_output: bool) -> bool:
     """Whether a difference in this slot can make two runs `diverged`."""
     if slot.role is Role.UNREAD or record.kind in (Kind.CONTEXT, Kind.COLLECTIVE):
         return False
+    if record.kind in YIELD_KINDS:
+        if not is_output or record.kind is Kind.LOAD or slot.name == RNG_SLOT:
+            return False
+        if record.kind is Kind.SAVE:
+            return slot.role is not Role.VALUE
+        return all(each.name != IDLE_SLOT for each in record.inputs)
     if record.kind is Kind.OP:
         return record.live and slot.role is Role.TENSOR
     if not is_output:

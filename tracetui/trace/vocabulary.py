@@ -11,7 +11,7 @@ from enum import Enum
 from typing import Final, NamedTuple
 
 from .metadata import Setting
-from .records import Kind, Record, Role, Slot, number_in
+from .records import IDLE_SLOT, RNG_SLOT, Kind, Record, Role, Slot, number_in
 
 # In the fingerprint of a process that trains several models in turn: the step at which each began.
 FOLDS_KEY = "folds"
@@ -77,7 +77,7 @@ class SlotName:
     # Added beside the user's arguments, which may have the same names: see `find_added`.
     TRAINING: Final = "training"
     GRAD_ENABLED: Final = "grad enabled"
-    RNG: Final = "rng"
+    RNG: Final = RNG_SLOT
     GENERATOR_SEED: Final = "generator seed"  # only where an op was given a generator
     DETERMINISTIC_MODE: Final = "deterministic mode"
     REPLAY: Final = "replay"  # an extra output of an op call that disagreed with its replay
@@ -90,6 +90,16 @@ class SlotName:
     NUMBER: Final = "number"  # how many this rank had launched in the group, or to this peer
     PEER: Final = "peer"  # the other end of a send or receive, or the root
     REDUCE_OP: Final = "op"
+    # Of FINAL records, beside NUMBER, which the records of one module share.
+    BUILT_AT: Final = "built at"  # the line
+    BUILT_IN: Final = "built in step"  # left out before the first step
+    FREED_IN: Final = "freed in step"  # left out from the last step on
+    LAST_READ: Final = "last read"  # a hash of the module's state as a step last held it
+    IDLE: Final = IDLE_SLOT  # it was never used or changed
+    # Of SAVE and LOAD records, beside NUMBER, which the records of one call share.
+    BY: Final = "by"  # the function or library
+    UPDATES: Final = "before step"  # the first whose update was still to come
+    HELD: Final = "held"  # what the module holds by this key after load_state_dict
     # Of the `rng` and `buckets` records.
     TORCH_RNG: Final = "torch"
     PYTHON_RNG: Final = "python"
@@ -98,6 +108,7 @@ class SlotName:
     BUCKET_ORDER: Final = "order"
 
 
+EXTRA_STATE: Final = "_extra_state"  # begins the names of its FINAL records, as in a state_dict
 REPLAY_DIFFERS: Final = "differs"  # the text of a `replay` slot
 
 

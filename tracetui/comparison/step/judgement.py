@@ -3,7 +3,7 @@
 from collections.abc import Callable, Container, Hashable, Sequence
 from functools import cache
 
-from tracetui.trace.records import STATE_KINDS, Kind, Level, Phase, Record, Role, Step
+from tracetui.trace.records import STATE_KINDS, YIELD_KINDS, Kind, Level, Phase, Record, Role, Step
 from tracetui.trace.selections import name_matches
 from tracetui.trace.vocabulary import RecordName, SlotName, StateType, split_name, state_type
 
@@ -14,13 +14,15 @@ from .events import Event, StepSource, Value, as_starting_state, broke_off, even
 from .idle import Idle, idle_key
 from .origin import Origin, OriginKind, Origins, earliest
 from .renaming import Renamed, Renaming
+from .yields import one_sided_results, pair_yields, split_yields, with_closing
 
 _COMPARED_WHOLE = STATE_KINDS | {Kind.MARK}  # a part that one side lacks is a difference
+_RESULTS = YIELD_KINDS | {Kind.MARK}
 
 
 def full_name(record: Record, value: Value | None = None) -> str:
     """The dotted name of a record's parameter or buffer, or else of its module."""
-    own = record.name if record.kind in TENSOR_KINDS else ""
+    own = record.name if record.kind in TENSOR_KINDS or record.kind in YIELD_KINDS else ""
     if value is not None and value.slot.role is Role.HELD:
         own = value.slot.name
     return ".".join(part for part in (record.module, own) if part)
@@ -49,14 +51,17 @@ class StepDiff:
         ignore: Sequence[str] = (),
         renamed: Renamed | None = None,
         idle_before: Callable[[], Container[Hashable]] = tuple,
+        offset: int = 0,  # B's step numbers plus this are A's
     ) -> None:
         self.number, self.level = number, level
         self._only, self._ignore = only, ignore
         self.whole = whole  # both runs completed the step
         self.suspect_collective: Pair | None = None  # a collective that may have brought `first`
+        (a, yields_a), (b, yields_b) = split_yields(a), split_yields(b)
         self.sides, self.renamed = (a, b), renamed or Renamed()
         match_model_names(a, b)
         self.pairs = align(a, b)
+        self.pairs += pair_yields(yields_a, yields_b, offset, len(self.pairs))
         self.counted: dict[Pair, Origin] = {}
         self.waived: dict[Pair, str] = {}  # and by which glob
         self.unused: list[Pair] = []  # state that differs and that nothing depended on
@@ -73,7 +78,7 @@ class StepDiff:
         if self.first is not None and self.idle and self.may_be_fed_from_outside:
             self._count_idle(self._newly_idle(before=self.first.pair.position))
 
-        results = (p for p in self.counted if is_end_state(p.record) or p.record.kind is Kind.MARK)
+        results = (p for p in self.counted if is_end_state(p.record) or p.record.kind in _RESULTS)
         in_result = [self.counted[pair] for pair in results]
         updated = any(pair.is_shared and pair.record.kind is Kind.GRADIENT for pair in self.pairs)
         # A batch may be fetched in one step and used in a later one.
@@ -197,11 +202,16 @@ class StepDiff:
         states = (p.record for p in self.pairs if p.is_shared and p.record.kind is Kind.STATE)
         shared_models = {(record.model, record.phase is Phase.INIT) for record in states}
         unused_names = self._unused_buffer_names()
+        lost_results = one_sided_results(self.pairs)
         for pair in self.pairs:
             record = pair.record
             if record.kind is Kind.OP and (not pair.differing or pair.a in self._idle.ops):
                 continue
-            if not pair.is_shared:
+            if pair in lost_results:
+                found = [
+                    (v, Origin(pair, OriginKind.ONE_SIDED, v)) for v in pair.unshared if v.decides
+                ]
+            elif not pair.is_shared:
                 # A gradient of zeros and a missing one are the same until they move a weight.
                 has_gradient = record.kind is Kind.GRADIENT and any(v.digest for v in pair.unshared)
                 is_lost = record.kind is Kind.STATE or (has_gradient and self.whole)
@@ -323,10 +333,12 @@ def diff_steps(
     is_first: bool,
     renaming: Renaming | None = None,
     looks_back: bool = True,
+    closings: tuple[Step, Step] | None = None,
 ) -> StepDiff:
     """Compare two steps in the records that both runs were told to keep.
 
     In the first step compared, all of the state that the runs start from is compared too.
+    In the last, so are their `closings`.
     """
     level = min(step_a.level, step_b.level)
     only = [source.header.only for source in (a, b) if source.header.only]
@@ -347,6 +359,8 @@ def diff_steps(
     whole = step_a.complete and step_b.complete
     renaming, number = renaming or Renaming(), step_a.number
     renamed = None if step_a.records is step_b.records else renaming.apply(number, ours, theirs)
+    if closings is not None:
+        ours, theirs = with_closing(a, ours, closings[0]), with_closing(b, theirs, closings[1])
 
     def idle_before() -> set[Hashable]:
         before_a, before_b = a.get(number - 1), b.get(step_b.number - 1)
@@ -363,6 +377,7 @@ def diff_steps(
         ignore=ignore,
         renamed=renamed,
         idle_before=idle_before,
+        offset=step_a.number - step_b.number,
     )
 
 

@@ -42,6 +42,8 @@ class Seen(Enum):
     STARTING_STATE = auto()
     BATCH = auto()
     MARK = auto()
+    FINAL_STATE = auto()
+    SAVED = auto()
     SENT = auto()
     LOCAL_GRADIENT = auto()
     MODEL_INPUT = auto()
@@ -65,6 +67,8 @@ class Seen(Enum):
 _BY_RECORD_KIND = {
     Kind.BATCH: Seen.BATCH,
     Kind.MARK: Seen.MARK,
+    Kind.FINAL: Seen.FINAL_STATE,
+    Kind.SAVE: Seen.SAVED,
     Kind.COLLECTIVE: Seen.SENT,
     Kind.REDUCTION: Seen.SENT,
     Kind.LOCAL_GRADIENT: Seen.LOCAL_GRADIENT,
@@ -185,8 +189,8 @@ def _module(diff: StepDiff, record: Record, seen: OriginKind | Seen) -> str | No
 def tensor_name(origin: Origin) -> str | None:
     record = origin.pair.record
     slot = origin.value.slot.name if origin.value else None
-    if record.kind is Kind.STATE:
-        return record.name
+    if record.kind in (Kind.STATE, Kind.FINAL, Kind.SAVE):
+        return record.name or slot
     if record.kind is Kind.MARK:
         return record.name + split_name(slot or "").path
     if record.kind in TENSOR_KINDS:

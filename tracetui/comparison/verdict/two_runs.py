@@ -78,7 +78,12 @@ def compare_runs(
         b,
         coverage,
         listed,
-        notes=(*run_notes("A", a), *run_notes("B", b, offset), *notes.remarks()),
+        notes=(
+            *run_notes("A", a),
+            *run_notes("B", b, offset),
+            *notes.remarks(),
+            *_no_closing(diffs),
+        ),
         waived=tuple(notes.waived(ignore)),
         place=place,
         guarantee=guarantee or (Guarantee.RESUME if is_resumed else Guarantee.RERUN),
@@ -89,6 +94,18 @@ def compare_runs(
         first=first,
         lasting=lasting,
     )
+
+
+def _no_closing(diffs: Mapping[int, RankDiff]) -> Iterator[Remark]:
+    """A run that finished has closing records, unless its trace is of format 1."""
+    for side in "AB":
+        for trace in (diff.a if side == "A" else diff.b for diff in diffs.values()):
+            has_finished = trace.ending is not None and trace.ending.kind is EndKind.FINISHED
+            others = (diff.b if side == "A" else diff.a for diff in diffs.values())
+            if has_finished and trace.closing_row is None:
+                if any(other.closing_row is not None for other in others):
+                    yield Remark(RemarkCode.YIELDS_NOT_RECORDED, side)
+                break
 
 
 def _divergences(diffs: Mapping[int, RankDiff]) -> tuple[Divergence | None, Divergence | None]:

@@ -18,14 +18,14 @@ from tracetui.trace.records import Level, Phase, Record
 
 from ..summary import Cause, Message
 from ..words import shown
-from . import computation, inputs, state
+from . import computation, inputs, state, yields
 from .templates import Wording, fill, spelled
 
 _VARIABLE = re.compile(r"env\.([A-Za-z_]\w*)", re.ASCII)
 _ONE_RANK = "# These are one rank's commands: start them with your launcher.\n"
 MOST_ITEMS = 20  # of a list in the evidence's data
 # Texts have no final full stop, so that a variant can continue them.
-WORDING = {**state.WORDING, **inputs.WORDING, **computation.WORDING}
+WORDING = {**state.WORDING, **inputs.WORDING, **computation.WORDING, **yields.WORDING}
 
 
 def cause_of(diagnosis: Diagnosis) -> Cause | None:

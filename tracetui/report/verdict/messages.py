@@ -112,6 +112,12 @@ _NOTES = {
     Code.EXTRA_BATCH: "Only {side} fetched a batch{at}{seen}",
     Code.EXTRA_BACKWARD: "Only {side} ran a backward pass{at}{seen}",
     Code.EXTRA_MARK: "Only {side} marked {name}{at}{seen}",
+    Code.EXTRA_FINAL_STATE: "Only {side} has the final state of {name}, which was not compared",
+    Code.EXTRA_SAVE: "Only {side} saved some tensors{at}, which were not compared{seen}",
+    Code.SAVED_VALUE_DIFFERS: "The saved {name}{at} differs, but is not a tensor{seen}",
+    Code.YIELDS_NOT_RECORDED: (
+        "{side} was recorded without final states and saves, so those were not compared"
+    ),
     Code.EXTRA_COLLECTIVE: "Only {side} launched {name}{at}{seen}",
     Code.MORE_NOTES: "{count:more note}: see the tree",
     Code.WAIVED: "{detail}: {three_names}, at {steps}",

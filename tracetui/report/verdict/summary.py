@@ -14,7 +14,7 @@ from tracetui.comparison.verdict.result import ComparisonResult, Coverage
 from tracetui.job.traces import Trace
 from tracetui.store.reading.reader import RankTrace
 from tracetui.trace.metadata import EndKind
-from tracetui.trace.records import Level, Phase
+from tracetui.trace.records import Kind, Level, Phase
 from tracetui.trace.selections import format_ranks, format_window
 
 from ..summary import (
@@ -129,6 +129,11 @@ def _headline(result: ComparisonResult) -> str:
         on_rank = f" on rank {place.rank}" if is_distributed else ""
         is_gap = result.first is not None and result.first.origin.kind is OriginKind.GAP
         where = place_words(place, is_gap=is_gap)
+        if result.first is not None and result.first.origin.pair.record.kind is Kind.FINAL:
+            name = ".".join(filter(None, (place.module, place.tensor)))
+            return f"The runs diverge{on_rank} in the final state of {place.model}, at {name}."
+        if result.first is not None and result.first.origin.pair.record.kind is Kind.SAVE:
+            where = f", in what they save ({place.tensor})"
         healed = ", but the difference healed" if place.healed else ""
         return f"The runs diverge at step {place.step}{on_rank}{where}{healed}."
     if result.reason is not None:

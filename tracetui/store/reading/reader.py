@@ -23,7 +23,7 @@ from tracetui.trace.metadata import (
     Replays,
     TensorKey,
 )
-from tracetui.trace.records import STATISTICS, Level, Phase, Record, Step
+from tracetui.trace.records import CLOSING_STEP, STATISTICS, Level, Phase, Record, Step
 from tracetui.trace.sketch import Sketches
 
 from ..cache import Cache
@@ -69,7 +69,11 @@ class RankTrace:
         self.caveats: tuple[Caveat, ...] = tuple(contents.caveats)
         self.ending: Ending | None = contents.ending
         self.damage: list[str] = contents.all_damage()
-        self.index: Rows = contents.steps()
+        rows = contents.steps()
+        has_closing = len(rows) > 0 and rows["step"][-1] == CLOSING_STEP
+        self.index: Rows = rows[:-1] if has_closing else rows
+        # Only a run that finished has one, and none of format 1.
+        self.closing_row: np.void | None = rows[-1] if has_closing else None
         self.last_position: LastPosition | None = _position_if_stalled(contents)
         self.replays: Replays | None = contents.replays
         self.keeps_tensors = bool(contents.kept)
@@ -134,6 +138,14 @@ class RankTrace:
         except (KeyError, DamagedStep):
             return None
 
+    def closing(self) -> Step | None:
+        """The final states and the last saves. None if there are none, or they are damaged."""
+        try:
+            return None if self.closing_row is None else self._loader.load(self.closing_row)
+        except Malformed:
+            self._add_damage(["The final state is damaged and cannot be read."])
+            return None
+
     def keeps(self, key: TensorKey) -> bool:
         """Whether the trace lists this tensor. Its bytes are not read."""
         return key in self._kept
@@ -160,6 +172,7 @@ class RankTrace:
                 self._loader.load(row)
             except Malformed:
                 self._damaged.add(int(row["step"]))
+        self.closing()
         decoding(1, 1)
 
     def _add_damage(self, found: list[str]) -> None:

@@ -1,0 +1,224 @@
+"""Sees each module being built, copied and freed, and writes the final states as the run ends.
+
+A module is read in a finalizer of its own. A weak reference's callback would have to hold its
+tensors, and a tensor whose hook refers to the module would then keep both alive for ever.
+"""
+
+import os
+import threading
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+
+from tracetui.store.writing.writer import StepEnd
+from tracetui.trace.metadata import CaveatKind
+from tracetui.trace.records import CLOSING_STEP, Level
+
+from ..buffer.step_buffer import StepBuffer
+from ..core.listeners import Listener
+from ..core.patches import Function
+from ..core.session import Session, guarded
+from ..interruptions import is_interruption
+from ..output.freezing import Freezer
+from ..sources import source_line
+from ..state.census import Entry
+from ..state.final import FinalStates
+from ..state.registry import class_name, named_modules
+from ..tensors.digest.deferred import batched
+from ..tensors.reader import SlotReader
+from ..torch_compat import c10d
+from ..torch_compat import eager as private
+from ..torch_compat.features import find
+from .checkpoints import CheckpointCapture
+from .constructors import on_return, outermost_constructor, watch_members
+
+_IMPORTING_PROCESS = os.getpid()
+
+
+class LifetimeCapture(Listener):
+    def __init__(self, session: Session) -> None:
+        self.session = session
+        self._census = session.models.census
+        slots = SlotReader(
+            StepBuffer(),
+            lambda text: session.sink.caveat(CaveatKind.UNSEEN, f"saved or final state: {text}"),
+            stats=False,
+            keeps=False,
+            sketches=False,
+        )
+        slots.in_flight = session.reader.in_flight
+        self._finals = FinalStates(self._census, session.state.reader, slots, session.sink.caveat)
+        self._checkpoints = CheckpointCapture(session, slots, self._finals)
+        self._constructing: dict[int, tuple[list[Entry], str | None]] = {}  # by thread, with line
+        self._unread: list[Entry] = []  # whose state as built waits for the next pass or step
+        self._classes: set[int] = set()
+        self._failure: BaseException | None = None
+
+    def install(self) -> None:
+        session, patches = self.session, self.session.patches
+        session.listen(self)
+        self._census.on_new = self._hook_class
+        watch_members(patches, self._is_being_built)
+        patches.wrap(nn.Module, "__setstate__", self._wrap_restore)
+        patches.wrap(nn.Module, "to_empty", self._wrap_to_empty)
+        earlier = vars(nn.Module).get("__del__")
+        if earlier is None:
+            nn.Module.__del__ = self._wrap_finalizer(id)  # type: ignore[attr-defined]
+            patches.add("nn.Module.__del__", lambda: delattr(nn.Module, "__del__"))
+        else:
+            patches.wrap(nn.Module, "__del__", self._wrap_finalizer)
+        patches.wrap_on_import(*c10d.ANY_PIPELINE_STAGE, "__init__", self._wrap_stage)
+        self._checkpoints.install()
+        # Under `tracetui record` the hooks are there from torch's import on, except after a fork.
+        if not session.sink.lazy or os.getpid() != _IMPORTING_PROCESS:
+            self._census.add_older(find(".".join(c10d.ANY_PIPELINE_STAGE)))
+            self._unread = [entry for entry, _ in self._census.living()]
+
+    def _hook_class(self, module: nn.Module) -> None:
+        """A class may free or copy its modules by methods that do not call Module's."""
+        if id(kind := type(module)) in self._classes:
+            return
+        self._classes.add(id(kind))
+        for name, wrap in ("__del__", self._wrap_finalizer), ("__deepcopy__", self._wrap_copy):
+            owner = next((each for each in kind.__mro__ if name in vars(each)), nn.Module)
+            is_own = owner is not nn.Module and issubclass(owner, nn.Module)
+            if is_own and (key := hash((id(owner), name))) not in self._classes:
+                self._classes.add(key)
+                self.session.patches.wrap(owner, name, wrap)
+
+    def _wrap_restore(self, original: Function) -> Function:
+        def restore(module: nn.Module, state: Any) -> None:
+            original(module, state)
+            if not torch.compiler.is_compiling():
+                self._copied(module)
+
+        return restore
+
+    def _wrap_copy(self, original: Function) -> Function:
+        def copy(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+            result = original(module, *args, **kwargs)
+            if not torch.compiler.is_compiling() and isinstance(result, nn.Module):
+                self._copied(result)
+            return result
+
+        return copy
+
+    def _wrap_to_empty(self, original: Function) -> Function:
+        def to_empty(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+            result = original(module, *args, **kwargs)
+            self._emptied(module)
+            return result
+
+        return to_empty
+
+    def _wrap_finalizer(self, original: Function) -> Function:
+        # Not `guarded`: the collector may run while Dynamo compiles, and nothing can be raised.
+        @private.beyond_dynamo
+        def finalize(module: nn.Module) -> None:
+            if not self.session.closed:
+                self._without_raising(self._finals.freed, module, self._step)
+            original(module)
+
+        return finalize
+
+    def _wrap_stage(self, original: Function) -> Function:
+        def init(stage: Any, /, *args: Any, **kwargs: Any) -> None:
+            original(stage, *args, **kwargs)
+            self._census.add_stage(vars(stage).get("submod"))
+
+        return init
+
+    def _without_raising(self, function: Callable[..., object], *args: object) -> None:
+        """Python drops what a finalizer raises, so it is kept for the next hook."""
+        try:
+            function(*args)
+        except BaseException as error:
+            # Its traceback would keep the module alive; an interruption is known by that.
+            self._failure = error if is_interruption(error) else error.with_traceback(None)
+
+    @property
+    def _step(self) -> int:
+        return self.session.steps.number + self.session.steps.held_ends
+
+    def _add(self, module: nn.Module, line: str | None) -> Entry:
+        entry = self._census.add(module)
+        entry.built_in = None if self.session.steps.untouched else self._step
+        entry.built_at = line
+        return entry
+
+    @guarded
+    def _is_being_built(self, module: nn.Module, member: object) -> None:
+        """The modules that one constructor builds are read together, once it has returned."""
+        given = (each for each in (module, member) if isinstance(each, nn.Module))
+        new = [each for each in given if self._census.get(each) is None]
+        if not new or private.is_faking():
+            return
+        thread = threading.get_ident()
+        if thread in self._constructing:
+            entries, line = self._constructing[thread]
+            entries += [self._add(each, line) for each in new]
+            return
+        outermost, depth = outermost_constructor()
+        line = source_line(depth)
+        entries = [self._add(each, line) for each in new]
+        returned = partial(self._without_raising, self._constructor_returned, thread, entries)
+        if outermost is not None and on_return(outermost, returned):
+            self._constructing[thread] = entries, line
+        else:
+            self._unread += entries
+
+    def _constructor_returned(self, thread: int, entries: list[Entry]) -> None:
+        if self._constructing.get(thread, [None])[0] is entries:
+            del self._constructing[thread]
+        if not self.session.closed:
+            self._read_as_built(entries)
+
+    @guarded
+    def _copied(self, module: nn.Module) -> None:
+        if private.is_faking() or self._census.get(module) is not None:
+            return
+        if (building := self._constructing.get(threading.get_ident())) is not None:
+            building[0].append(self._add(module, building[1]))
+        else:
+            self._read_as_built([self._add(module, source_line())])
+
+    @guarded
+    def _emptied(self, root: nn.Module) -> None:
+        """Giving a module its memory is a part of building it."""
+        entries = [self._census.add(module) for _, module in named_modules(root)]
+        for entry in entries:
+            entry.as_built = None
+        if threading.get_ident() not in self._constructing:
+            self._read_as_built(entries)
+
+    @batched()
+    def _read_as_built(self, entries: list[Entry]) -> None:
+        for entry in entries:
+            module = entry.module()
+            if module is not None and entry.as_built is None and private.is_built(module):
+                entry.class_name = class_name(module)
+                entry.as_built = self._finals.read(module) if entry.place is None else []
+
+    def step_begins(self) -> None:
+        """Training may run inside a constructor, so what that has built so far counts as built."""
+        if (failure := self._failure) is not None:
+            self._failure = None
+            raise failure
+        building = self._constructing.pop(threading.get_ident(), None)
+        if building or self._unread:
+            unread, self._unread = self._unread, []
+            self._read_as_built([*unread, *(building[0] if building else ())])
+
+    def run_finished(self) -> None:
+        session, sink = self.session, self.session.sink
+        if self._failure is not None:
+            raise self._failure
+        if not sink.has_file:
+            return
+        closing, steps = StepBuffer(), session.steps
+        for record in self._finals.close(steps.number - 1) + self._checkpoints.close(steps.number):
+            closing.add(record)
+        sink.write(CLOSING_STEP, Level.STEP, Freezer().freeze(closing, Level.STEP), StepEnd.PARTIAL)

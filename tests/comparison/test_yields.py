@@ -1,0 +1,300 @@
+"""The verdict on what runs end with and what they save."""
+
+import copy
+import gc
+import io
+import random
+import threading
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+from tests.training import LEVELS, evaluate, flip, mlp, summary_of, train
+from tracetui.comparison.result import Status
+from tracetui.job.traces import open_trace
+from tracetui.report.comparison import Comparison
+
+CASES = {"diverged": [], "identical": []}
+
+
+def diverges(script):
+    CASES["diverged"].append(script)
+    return script
+
+
+def agrees(script):
+    CASES["identical"].append(script)
+    return script
+
+
+def trained(model=None, **options):
+    """With an eval pass after it, so that no step reads what happens next."""
+    model = train(model, steps=2, **options)
+    evaluate(model)
+    return model
+
+
+def save(checkpoint):
+    torch.save(checkpoint, io.BytesIO())
+
+
+def reseeded(is_b):
+    with torch.random.fork_rng():
+        torch.manual_seed(is_b)
+        return mlp()
+
+
+class Counting(nn.Linear):
+    calls = 0
+
+    def get_extra_state(self):
+        return {"calls": self.calls, "generator": torch.Generator().manual_seed(id(self))}
+
+
+@diverges
+def reloads_another_snapshot(is_b, run):
+    model, snapshots = mlp(), []
+    trained(model, before_step=lambda _: snapshots.append(copy.deepcopy(model)))
+    model.load_state_dict(snapshots[is_b].state_dict())
+
+
+@diverges
+def reloads_in_the_first_of_two_folds(is_b, run):
+    reloads_another_snapshot(is_b, run)
+    trained()
+
+
+@diverges
+def fills_a_new_model_after_training(is_b, run):
+    trained()
+    soup = mlp()
+    soup.fc1.weight.data.fill_(is_b)
+
+
+@diverges
+def changes_a_copy_in_one_run_only(is_b, run):
+    soup = copy.deepcopy(trained())
+    if is_b:
+        flip(soup.fc2.bias)
+
+
+@diverges
+def changes_an_unpickled_model(is_b, run):
+    torch.save(trained(), file := io.BytesIO())
+    file.seek(0)
+    model = torch.load(file, weights_only=False)
+    model.fc1.bias.data.add_(is_b)
+
+
+@diverges
+def changes_a_model_that_the_collector_frees(is_b, run):
+    model = trained()
+    model.fc1.weight.owner = model
+    model.fc1.weight.data.mul_(1 + is_b)
+    del model
+    gc.collect(1)
+
+
+@diverges
+def changes_a_module_with_a_finalizer(is_b, run):
+    class Closing(nn.Linear):
+        def __del__(self):
+            pass
+
+    trained()
+    module = Closing(2, 2)
+    module.bias.data.add_(is_b)
+
+
+@diverges
+def casts_the_model_at_the_end(is_b, run):
+    trained().to(torch.bfloat16 if is_b else torch.float32)
+
+
+@diverges
+def replaces_a_layer_at_the_end(is_b, run):
+    model = trained()
+    if is_b:
+        model.fc2 = nn.Linear(16, 3)
+
+
+@diverges
+def swaps_two_models_at_the_end(is_b, run):
+    one, other = trained(), trained()
+    if is_b:
+        one.fc1.bias.data, other.fc1.bias.data = other.fc1.bias.data, one.fc1.bias.data
+
+
+@diverges
+def counts_in_extra_state(is_b, run):
+    trained(Counting(8, 4)).calls = int(is_b)
+
+
+@diverges
+def saves_a_plain_tensor_and_evaluates_in_one_run(is_b, run):
+    model = train(steps=2)
+    if is_b:
+        evaluate(model)
+    save({"scores": [torch.ones(2), np.full(3, is_b)]})
+
+
+@diverges
+def saves_a_plain_tensor_in_mid_run(is_b, run):
+    trained(before_step=lambda step: save(torch.tensor([step * is_b])))
+
+
+@diverges
+def saves_after_the_last_manual_step(is_b, run):
+    trained(before_step=lambda _: run.step())
+    run.step()
+    save({"average": torch.tensor([is_b])})
+
+
+@diverges
+def saves_on_another_thread(is_b, run):
+    trained()
+    saver = threading.Thread(target=save, args=({"average": torch.tensor([is_b])},))
+    saver.start()
+    saver.join()
+
+
+@agrees
+def builds_modules_that_it_never_uses(is_b, run):
+    before, _ = reseeded(is_b), reseeded(is_b)
+    model = trained(before_step=lambda _: reseeded(is_b))
+    return before, copy.deepcopy(before), model, reseeded(is_b)
+
+
+@agrees
+def builds_an_unused_model_whose_constructor_sets_its_weights(is_b, run):
+    class Initialised(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layers = nn.ModuleList([nn.Linear(2, 2) for _ in range(2)])
+            self.apply(lambda each: [nn.init.constant_(p, is_b) for p in each.parameters()])
+
+    trained()
+    Initialised()
+
+
+@agrees
+def leaves_the_memory_of_an_unused_model_unwritten(is_b, run):
+    torch.full((64, 64), float(is_b))
+    unused = nn.utils.skip_init(nn.Linear, 64, 64)
+    return trained(), unused
+
+
+@agrees
+def trains_a_traced_model_and_drops_the_original(is_b, run):
+    model = torch.fx.symbolic_trace(originals := mlp())
+    originals = [originals]
+    train(model, 4, lambda step: step > is_b and originals.clear())
+
+
+@agrees
+def keeps_more_snapshots_in_one_run(is_b, run):
+    model, kept = mlp(), []
+    trained(model, before_step=lambda step: step >= is_b and kept.append(copy.deepcopy(model)))
+
+
+@agrees
+def evaluates_a_copy_at_other_steps(is_b, run):
+    model = mlp()
+
+    def evaluate_copy(step):
+        if step == 1 + is_b:
+            (other := reseeded(False)).load_state_dict(model.state_dict())
+            evaluate(other)
+
+    train(model, steps=5, before_step=evaluate_copy)
+
+
+@agrees
+def collects_garbage_at_other_times(is_b, run):
+    def leave_garbage(step):
+        other = reseeded(False)
+        other.fc1.weight.data.fill_(step)
+        other.fc1.cycle = [other.fc1]
+        del other
+        gc.collect(1) if is_b else None
+
+    train(steps=4, before_step=leave_garbage)
+
+
+@agrees
+def totals_a_time_in_a_buffer(is_b, run):
+    total = nn.Module()
+    total.register_buffer("seconds", torch.zeros(()))
+    trained(before_step=lambda _: total.seconds.add_(1 + is_b))
+
+
+@agrees
+def has_a_generator_in_extra_state(is_b, run):
+    trained(Counting(8, 4))
+
+
+@agrees
+def saves_by_the_clock(is_b, run):
+    model = mlp()
+    train(model, 4, lambda step: step % 2 == is_b and save(model.state_dict()))
+    if is_b:
+        save(model.state_dict())
+
+
+@agrees
+def saves_generators_and_numbers(is_b, run):
+    states = [
+        torch.Generator().manual_seed(int(is_b)).get_state(),
+        np.random.RandomState(int(is_b)).get_state(),
+        np.random.default_rng(int(is_b)).bit_generator.state,
+        random.Random(is_b).getstate(),
+    ]
+    save({"model": trained(), "states": states, "seconds": 1.5 + is_b, "path": f"run{is_b}"})
+
+
+@pytest.mark.parametrize(
+    ("script", "verdict"),
+    [pytest.param(each, name, id=each.__name__) for name in CASES for each in CASES[name]],
+)
+def test_the_verdict_follows_what_the_runs_yield(recorded, script, verdict):
+    a, again, b = (
+        recorded(lambda run, is_b=name == "b": script(is_b, run), "step", name)
+        for name in ("a", "again", "b")
+    )
+    assert summary_of(a, again).verdict == "identical"
+    assert [summary_of(*pair).verdict for pair in ((a, b), (b, a))] == [verdict] * 2
+
+
+def origin_path(node):
+    following = [child for child in node.children if child.status is Status.ORIGIN]
+    return [node.label, *(origin_path(following[0]) if following else ())]
+
+
+@pytest.mark.parametrize("level", LEVELS)
+def test_a_final_state_is_named_and_is_in_the_tree(recorded, level):
+    paths = [
+        recorded(lambda run, is_b=is_b: reloads_another_snapshot(is_b, run), level, str(is_b))
+        for is_b in (False, True)
+    ]
+    comparison = Comparison(*map(open_trace, paths))
+    summary, first = comparison.summary, comparison.summary.first
+    assert summary.headline == "The runs diverge in the final state of Sequential, at fc1.weight."
+    assert (first.module, first.tensor) == ("fc1", "weight")
+    assert "test_yields.py" in first.source
+    assert "B's bits are those of fc1.weight after step 0" in summary.cause.evidence
+    path = origin_path(comparison.tree(first.step, 0))
+    assert (path[2], path[-1]) == ("final state", "weight")
+    assert summary_of(*paths, ignore=["fc*"]).verdict == "identical"
+    assert summary_of(*paths, steps=(0, 2)).verdict == "identical"
+
+
+def test_a_saved_tensor_is_named_by_its_step_key_and_line(compared):
+    def script(is_b, _):
+        train(before_step=lambda step: save({"ema": {"w": torch.tensor([step > 2 and is_b])}}))
+
+    summary = compared(script)
+    assert (summary.first.step, summary.first.tensor, summary.first.healed) == (2, "ema.w", False)
+    assert "test_yields.py" in summary.first.source
+    assert "in what they save (ema.w)" in summary.headline
