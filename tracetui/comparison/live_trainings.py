@@ -31,7 +31,9 @@ class LiveTrainings:
         old, self._old_goldens = self._old_goldens, []
         if old and step.complete and not _trains(step) and all(map(_starts_by_training, old)):
             self._candidates = []
-        found, kept, outlasted = None, [], []
+        found: LiveDifference | None = None
+        kept: list[LiveComparison] = []
+        outlasted: list[LiveComparison] = []
         for each in self._candidates:
             before = each.compared
             try:

@@ -5,14 +5,15 @@ from tracetui.comparison.result import Verdict
 from ..lines import Tone
 from ..summary import ComparisonSummary, TrainingRow
 from ..words import count
-from .model import Phrase, Section, Table, literal, paragraph
+from .model import Block, Phrase, Section, Table, literal, paragraph
 
 _COMPACT_ROWS = 8
 _TONES = {Verdict.DIVERGED: Tone.BAD, Verdict.INCONCLUSIVE: Tone.WARNING, None: Tone.WARNING}
 
 
 def trainings(summary: ComparisonSummary) -> Section:
-    rows, compact = [], []
+    rows = []
+    compact: list[Block] = []
     for row in summary.trainings:
         outcome = Phrase(_outcome(row), _TONES.get(row.verdict, Tone.GOOD))
         program, paths = literal(row.program), literal(" ".join(filter(None, (row.a, row.b))))
