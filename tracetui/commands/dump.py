@@ -143,9 +143,9 @@ def _slot(
     if slot.role is not Role.UNREAD and (value := _value(slot, digest)) is not None:
         line["value"] = _strict(value)
     if slot.placement:
-        line["placement"] = slot.placement._asdict()
+        line["placement"] = placement = slot.placement._asdict()
         if slot.placement.start is None:
-            del line["placement"]["box"], line["placement"]["start"]
+            del placement["box"], placement["start"]
     if stats and not all(map(math.isnan, stats)):
         line["stats"] = dict(zip(STATISTICS, map(_strict, stats), strict=True))
     if sketch:
