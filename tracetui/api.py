@@ -139,7 +139,7 @@ class ComparedJson(TypedDict):
 
 
 class NotComparedJson(TypedDict):
-    reason: Literal["unread", "unpaired", "not-recorded", "no-copy"]
+    reason: Literal["unread", "unpaired", "not-recorded", "no-output", "no-copy"]
     side: Literal["A", "B"] | None
     blocks_identical: bool
     count: int

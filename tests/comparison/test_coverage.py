@@ -1,6 +1,7 @@
 """`identical` is earned by what was read on both sides, and every summary says what that was."""
 
 import copy
+import io
 
 import numpy as np
 import pytest
@@ -140,7 +141,8 @@ def test_empty_stand_ins_of_sharded_weights_prove_nothing(recorded, level):
 @pytest.mark.parametrize(("learns", "verdict"), [(True, "inconclusive"), (False, "identical")])
 def test_a_model_of_one_run_alone_is_needed_if_it_is_trained(recorded, learns, verdict):
     def script(is_b):
-        model, probe = mlp(), nn.Linear(8, 4, bias=False).requires_grad_(learns)
+        model = mlp()
+        probe = nn.Linear(8, 4, bias=False).requires_grad_(learns) if is_b else None
         weights = [*model.parameters(), *(probe.parameters() if is_b else ())]
         optimizer = torch.optim.SGD(weights, lr=0.1)
         for batch in batches(2):
@@ -156,6 +158,29 @@ def test_a_model_of_one_run_alone_is_needed_if_it_is_trained(recorded, learns, v
     summary = tracetui.compare(a, b)
     assert summary["verdict"] == verdict
     assert omitted(summary) == [("unpaired", "B", learns, ["Linear.weight"])]
+
+
+def test_what_is_saved_is_a_result_too(recorded):
+    def script(run):
+        total = 0
+        for inputs, _ in DataLoader(batches(2), batch_size=None):
+            total = total + inputs.sum(0)
+            run.step()
+        torch.save({"total": total}, io.BytesIO())
+
+    summary = tracetui.compare(*(recorded(script, name=side) for side in "ab"))
+    assert (summary["verdict"], summary["coverage"]["output_elements"]) == ("identical", 8)
+
+
+def test_outputs_that_pair_with_nothing_on_either_side_are_a_gap(recorded):
+    def script(run, last):
+        model = mlp()
+        last(model(torch.ones(8)))
+        run.step()
+
+    a = recorded(lambda run: script(run, nn.Tanh()), name="a")
+    summary = tracetui.compare(a, recorded(lambda run: script(run, nn.ReLU()), name="b"))
+    assert omitted(summary) == [("no-output", None, True, ["ReLU", "Tanh"])]
 
 
 def test_equal_batches_alone_prove_nothing(recorded):

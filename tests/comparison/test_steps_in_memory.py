@@ -5,8 +5,8 @@ from types import SimpleNamespace
 import numpy as np
 
 from tests.ui.made_runs import BAD_BLOCK, BAD_STEP, step_of, tensor
-from tracetui.comparison.step.judgement import diff_steps
 from tracetui.comparison.step.place import locate
+from tracetui.comparison.step.preparation import diff_steps
 from tracetui.trace.metadata import Header
 from tracetui.trace.records import Kind, Level, Phase, Record, Role, Slot, Step
 

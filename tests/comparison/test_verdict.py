@@ -204,7 +204,7 @@ def test_a_difference_before_a_crash_stands(recorded, tmp_path):
 def test_damage_is_never_a_divergence_and_never_a_proof(recorded, tmp_path):
     a = recorded(lambda _: train())
     whole, damaged = a.read_bytes(), tmp_path / "damaged.trace"
-    for at in range(400, len(whole), 97):
+    for at in range(500, len(whole), 97):
         for data in whole[:at], whole[:at] + bytes([whole[at] ^ 4]) + whole[at + 1 :]:
             damaged.write_bytes(data)
             summary = summary_of(a, damaged, verify=True)

@@ -16,7 +16,8 @@ from . import resume
 from .rank import undoes
 from .step.align import Pair
 from .step.events import events_of
-from .step.judgement import StepDiff, diff_steps
+from .step.judgement import StepDiff
+from .step.preparation import diff_steps
 from .step.renaming import Renaming
 
 LAYOUTS_KEPT = 4

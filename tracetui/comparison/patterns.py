@@ -1,9 +1,11 @@
-"""Proves a step equal by an earlier one of the same layouts, where the index cannot.
+"""Judges a step by an earlier one of the same layouts, where the index cannot.
 
 A renamed module or a timer in the batch changes every step's hash. One such step is judged in
 full. Another is equal if the slots that were equal there are equal here too.
 """
 
+from collections.abc import Hashable
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
@@ -11,7 +13,9 @@ from numpy.typing import NDArray
 
 from tracetui.trace.records import Kind, Phase, Record, Step
 
+from .step.collectives import CollectiveId, collective_id, differing_inputs
 from .step.judgement import StepDiff
+from .step.origin import Origin, OriginKind
 
 MOST_PATTERNS = 64
 # What one run alone has of these is no difference, whatever its bits.
@@ -56,3 +60,51 @@ class EqualPatterns:
             places += [(ours[x], theirs[y]) for x, y in both if not x.differs_from(y)]
         in_a, in_b = np.array(places, np.intp).reshape(-1, 2).T
         self._known[key] = _Pattern(in_a, in_b, (a.records, b.records))
+
+
+@dataclass(frozen=True)
+class DifferingStep:
+    """What is kept of a step that differs: thousands of ranks cannot all hold their steps."""
+
+    step: int
+    position: int  # of the origin
+    key: Hashable  # equal on ranks that have the same origin
+    healed: bool
+    received: dict[CollectiveId, int]  # collectives that may have brought it, and their positions
+    surely_received: bool
+    is_past_reduce: bool  # first seen in a gradient as the optimizer gets it
+    sent: dict[CollectiveId, int]  # collectives to which this rank gave different bits
+
+    @classmethod
+    def of(cls, diff: StepDiff, origin: Origin) -> "DifferingStep":
+        record = origin.pair.record
+        is_received = origin.kind is OriginKind.RECEIVED
+        received = filter(None, (diff.suspect_collective, origin.pair if is_received else None))
+        return cls(
+            diff.number,
+            origin.pair.position,
+            (diff.number, origin.kind, record.kind, record.phase, record.module, record.name),
+            diff.healed,
+            {collective_id(pair.event): pair.position for pair in received},
+            is_received,
+            record.kind is Kind.GRADIENT,
+            differing_inputs(diff.pairs),
+        )
+
+
+@dataclass
+class VerdictCache:
+    """Most ranks of a large run differ in the very same slots, so one is judged for all."""
+
+    # An entry holds its records, so that no other tuple can take the id in its key.
+    differing: dict[Hashable, tuple[DifferingStep, tuple[Record, ...]]] = field(
+        default_factory=dict
+    )
+    equal: EqualPatterns = field(default_factory=EqualPatterns)
+
+
+def slot_pattern(a: Step, b: Step) -> Hashable:
+    """Which slots differ. None unless that is all that sets the steps apart."""
+    if a.records is not b.records or not (a.complete and b.complete):
+        return None
+    return a.number, id(a.records), np.packbits(a.digests != b.digests).tobytes()

@@ -2,7 +2,6 @@
 
 from collections.abc import Hashable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
 from functools import partial
 
 import numpy as np
@@ -12,80 +11,28 @@ from tracetui.store.encoding.hashes import StepHashes
 from tracetui.store.progress import Progress, silent
 from tracetui.store.reading.reader import RankTrace
 from tracetui.trace.errors import DamagedStep
-from tracetui.trace.records import Kind, Level, Record, Step
+from tracetui.trace.records import Kind, Step
 from tracetui.trace.selections import Window
 
-from .coverage import Tally
+from .coverage.sampling import count_equal_steps
+from .coverage.tally import Tally
 from .notes import Notes, differ_in_context_alone
-from .patterns import MOST_PATTERNS, EqualPatterns
+from .patterns import MOST_PATTERNS, DifferingStep, VerdictCache, slot_pattern
 from .result import Status, Stretch, status_code, stretches_of
 from .shared_steps import SharedSteps, select
 from .step.collectives import (
-    CollectiveId,
-    collective_id,
     differing_collectives,
-    differing_inputs,
     site,
 )
-from .step.judgement import StepDiff, diff_steps
-from .step.origin import Origin, OriginKind
+from .step.judgement import StepDiff
+from .step.preparation import diff_steps
 from .step.renaming import Renaming
 
 # Steps proven equal are decoded only for their notes, and only this far.
 STEPS_READ_FOR_NOTES = 50
 RECORDS_READ_FOR_NOTES = 20_000
 STEPS_READ_AFTER_HEALING = 200
-STEPS_READ_FOR_COVERAGE = 32
-SLOTS_READ_FOR_COVERAGE = 200_000
 _NO_STATE = StepHashes().values()[1]
-
-
-@dataclass(frozen=True)
-class DifferingStep:
-    """What is kept of a step that differs: thousands of ranks cannot all hold their steps."""
-
-    step: int
-    position: int  # of the origin
-    key: Hashable  # equal on ranks that have the same origin
-    healed: bool
-    received: dict[CollectiveId, int]  # collectives that may have brought it, and their positions
-    surely_received: bool
-    is_past_reduce: bool  # first seen in a gradient as the optimizer gets it
-    sent: dict[CollectiveId, int]  # collectives to which this rank gave different bits
-
-    @classmethod
-    def of(cls, diff: StepDiff, origin: Origin) -> "DifferingStep":
-        record = origin.pair.record
-        is_received = origin.kind is OriginKind.RECEIVED
-        received = filter(None, (diff.suspect_collective, origin.pair if is_received else None))
-        return cls(
-            diff.number,
-            origin.pair.position,
-            (diff.number, origin.kind, record.kind, record.phase, record.module, record.name),
-            diff.healed,
-            {collective_id(pair.event): pair.position for pair in received},
-            is_received,
-            record.kind is Kind.GRADIENT,
-            differing_inputs(diff.pairs),
-        )
-
-
-@dataclass
-class VerdictCache:
-    """Most ranks of a large run differ in the very same slots, so one is judged for all."""
-
-    # An entry holds its records, so that no other tuple can take the id in its key.
-    differing: dict[Hashable, tuple[DifferingStep, tuple[Record, ...]]] = field(
-        default_factory=dict
-    )
-    equal: EqualPatterns = field(default_factory=EqualPatterns)
-
-
-def _slot_pattern(a: Step, b: Step) -> Hashable:
-    """Which slots differ. None unless that is all that sets the steps apart."""
-    if a.records is not b.records or not (a.complete and b.complete):
-        return None
-    return a.number, id(a.records), np.packbits(a.digests != b.digests).tobytes()
 
 
 def undoes(diff: StepDiff, following: StepDiff) -> bool:
@@ -136,7 +83,8 @@ class RankDiff:
         self._check_equal_steps(equal)
         if thorough:
             self._read_for_notes(equal)
-        self._read_for_coverage(equal)
+        damaged = count_equal_steps(tally, a, self.shared, equal, thorough=thorough)
+        self._codes[damaged] = status_code(Status.UNREADABLE)
         tally.end_rank()
 
     @property
@@ -233,35 +181,6 @@ class RankDiff:
             if records > RECORDS_READ_FOR_NOTES:
                 break
 
-    def _read_for_coverage(self, equal: NDArray[np.bool_]) -> None:
-        """Equal hashes do not say what they cover. Steps that were judged are counted already."""
-        complete = np.count_nonzero(self.complete)
-        if not complete:
-            return
-        last = len(equal) - 1 if self.complete[-1] else len(equal) - 2
-        if not self._thorough:
-            if equal[last] and self._tally.is_new_state(int(self.shared.columns("state")[0][last])):
-                self._count_equal(last)
-            return
-        slots = sum(self._count_equal(at) for at in {0, last, len(equal) - 1} if equal[at])
-        # A model may be trained and freed in mid-run.
-        count = min(STEPS_READ_FOR_COVERAGE, last, SLOTS_READ_FOR_COVERAGE // (slots or 1))
-        for at in np.linspace(0, last, count, endpoint=False).astype(int)[1:].tolist():
-            if equal[at]:
-                self._count_equal(at)
-
-    def _count_equal(self, at: int) -> int:
-        """Returns the size of the step."""
-        try:
-            step = self.a.read(int(self.common[at]))
-        except DamagedStep:
-            self._codes[at] = status_code(Status.UNREADABLE)
-            return 0
-        if self._thorough or not self._tally.knows(step):
-            step = replace(step, level=Level(int(self.levels[at])))
-            self._tally.add_equal(self.a, step, whole=bool(self.complete[at]))
-        return len(step.digests)
-
     def _examine(self, number: int) -> Status:
         try:
             found = self._judge(number)
@@ -281,7 +200,7 @@ class RankDiff:
     def _judge(self, number: int) -> DifferingStep | None:
         steps = self._read(number)
         is_special = number in (self.common[0], self.shared.closing_step)
-        pattern = None if self._thorough or is_special else _slot_pattern(*steps)
+        pattern = None if self._thorough or is_special else slot_pattern(*steps)
         if pattern in self._cache:
             return self._cache[pattern][0]
         if not is_special and self._may_pass_over(number) and self._patterns.proves_equal(*steps):

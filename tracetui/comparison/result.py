@@ -54,7 +54,8 @@ class TensorDifference:
 class OmissionReason(str, Enum):
     UNREAD = "unread"  # its bits could not be read, or an empty tensor stands in for it
     UNPAIRED = "unpaired"  # only one run has it
-    NOT_RECORDED = "not-recorded"  # the outputs of a model that was called
+    NOT_RECORDED = "not-recorded"  # a trace of an earlier format cannot hold it
+    NO_OUTPUT = "no-output"  # a model was called, and its outputs were not read or not paired
     NO_COPY = "no-copy"  # one trace alone: no other rank holds the same part
 
 

@@ -15,7 +15,8 @@ from tracetui.trace.errors import DamagedStep
 from tracetui.trace.records import Kind
 from tracetui.trace.vocabulary import CollectiveName, RecordName
 
-from ..rank import DifferingStep, RankDiff
+from ..patterns import DifferingStep
+from ..rank import RankDiff
 from ..result import RankRole, Status
 from ..step.collectives import (
     COLLECTIVE_KINDS,

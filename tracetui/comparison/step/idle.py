@@ -43,6 +43,8 @@ def _has_equal_tensor(pair: Pair) -> bool:
 
 
 def _holds_state(record: Record) -> bool:
+    if record.kind is Kind.FINAL:  # of a model that came and went in mid-run
+        return any(slot.name != SlotName.UNSAVED_BUFFER for slot in record.outputs)
     types = (state_type(record, slot) for slot in record.outputs)
     return record.kind is Kind.STATE and any(t is not StateType.UNSAVED_BUFFER for t in types)
 
@@ -127,16 +129,17 @@ class Idle:
 
     @cached_property
     def _first_and_last(self) -> list[Record]:
-        """The records of A's first and last steps."""
+        """The records of A's first and last steps, and its closing ones."""
         trace = next((pair.a.trace for pair in self._outside if pair.a), None)
         steps = [trace.get(int(trace.index["step"][at])) for at in (0, -1)] if trace else []
+        steps += [trace.closing()] if trace else []
         return [record for step in steps if step for record in step.records]
 
     @cached_property
     def _stateful(self) -> set[ModuleName]:
         """The modules that hold a weight or a saved buffer, themselves or further in."""
         records = [pair.record for pair in self._outside]
-        if not any(map(is_end_state, records)):  # of inference, only these two steps hold state
+        if not any(map(is_end_state, records)):  # the steps of inference hold none
             records += self._first_and_last
         held = (record for record in records if _holds_state(record))
         return {(r.model, each) for r in held for each in enclosing(r.module or "")}

@@ -3,18 +3,18 @@
 from collections.abc import Callable, Container, Hashable, Sequence
 from functools import cache
 
-from tracetui.trace.records import STATE_KINDS, YIELD_KINDS, Kind, Level, Phase, Record, Role, Step
+from tracetui.trace.records import STATE_KINDS, YIELD_KINDS, Kind, Level, Phase, Record, Role
 from tracetui.trace.selections import name_matches
 from tracetui.trace.vocabulary import RecordName, SlotName, StateType, split_name, state_type
 
 from ..result import Status
 from .align import TENSOR_KINDS, Pair, align, match_model_names
 from .collectives import differing_collectives, is_part_of_training, is_small, site
-from .events import Event, StepSource, Value, as_starting_state, broke_off, events_of, is_end_state
+from .events import Event, Value, is_end_state
 from .idle import Idle, idle_key
 from .origin import Origin, OriginKind, Origins, earliest
-from .renaming import Renamed, Renaming
-from .yields import one_sided_results, pair_yields, split_yields, with_closing
+from .renaming import Renamed
+from .yields import one_sided_results, pair_yields, split_yields
 
 _COMPARED_WHOLE = STATE_KINDS | {Kind.MARK}  # a part that one side lacks is a difference
 _RESULTS = YIELD_KINDS | {Kind.MARK}
@@ -28,7 +28,7 @@ def full_name(record: Record, value: Value | None = None) -> str:
     return ".".join(part for part in (record.module, own) if part)
 
 
-def _is_selected(module: str | None, only: Sequence[Sequence[str]]) -> bool:
+def is_selected(module: str | None, only: Sequence[Sequence[str]]) -> bool:
     return all(module is not None and name_matches(module, globs) for globs in only)
 
 
@@ -161,7 +161,7 @@ class StepDiff:
 
     def covers(self, module: str | None) -> bool:
         """Whether this module's boundaries were recorded on both sides."""
-        return self.level > Level.STEP and _is_selected(module, self._only)
+        return self.level > Level.STEP and is_selected(module, self._only)
 
     def context(self, name: str) -> Pair | None:
         named = (p for p in self.pairs if p.record.kind is Kind.CONTEXT and p.record.name == name)
@@ -321,76 +321,3 @@ class StepDiff:
             names.append(record.name + split_name(value.slot.name).path)
         matches = (g for g in self._ignore if any(n and name_matches(n, [g]) for n in names))
         return next(matches, None)
-
-
-def diff_steps(
-    a: StepSource,
-    step_a: Step,
-    b: StepSource,
-    step_b: Step,
-    ignore: Sequence[str] = (),
-    *,
-    is_first: bool,
-    renaming: Renaming | None = None,
-    looks_back: bool = True,
-    closings: tuple[Step, Step] | None = None,
-) -> StepDiff:
-    """Compare two steps in the records that both runs were told to keep.
-
-    In the first step compared, all of the state that the runs start from is compared too.
-    In the last, so are their `closings`.
-    """
-    level = min(step_a.level, step_b.level)
-    only = [source.header.only for source in (a, b) if source.header.only]
-    # A step that broke off has the state of that moment, which the other run need not have.
-    is_cut = (broke_off(a) and not step_a.complete) or (broke_off(b) and not step_b.complete)
-
-    def shared(record: Record) -> bool:
-        if record.level is Level.STEP:
-            return not (is_cut and is_end_state(record))
-        return record.level <= level and _is_selected(record.module, only)
-
-    wanted = shared if only or is_cut or step_a.level != step_b.level else None
-    ours, theirs = events_of(a, step_a, wanted), events_of(b, step_b, wanted)
-    ours, theirs = (
-        _state_before(a, step_a, ours, theirs, everything=is_first) + ours,
-        _state_before(b, step_b, theirs, ours, everything=is_first) + theirs,
-    )
-    whole = step_a.complete and step_b.complete
-    renaming, number = renaming or Renaming(), step_a.number
-    renamed = None if step_a.records is step_b.records else renaming.apply(number, ours, theirs)
-    if closings is not None:
-        ours, theirs = with_closing(a, ours, closings[0]), with_closing(b, theirs, closings[1])
-
-    def idle_before() -> set[Hashable]:
-        before_a, before_b = a.get(number - 1), b.get(step_b.number - 1)
-        if not looks_back or before_a is None or before_b is None:
-            return set()
-        given = a, before_a, b, before_b, ignore
-        diff = diff_steps(*given, is_first=False, renaming=renaming, looks_back=False)
-        return set(map(idle_key, diff.idle))
-
-    return StepDiff(
-        *(number, level, ours, theirs),
-        whole=whole,
-        only=only,
-        ignore=ignore,
-        renamed=renamed,
-        idle_before=idle_before,
-        offset=step_a.number - step_b.number,
-    )
-
-
-def _state_before(
-    source: StepSource, step: Step, own: list[Event], other: list[Event], *, everything: bool
-) -> list[Event]:
-    """Where the other run starts, this one's starting state is how its previous step ended."""
-    has, other_has = (
-        {(e.record.kind, e.record.model) for e in events if e.record.phase is Phase.INIT}
-        for events in (own, other)
-    )
-    needed = other_has - has
-    if not (needed or everything) or (before := source.get(step.number - 1)) is None:
-        return []
-    state = ((e, (e.record.kind, e.record.model)) for e in as_starting_state(source, before))
-    return [event for event, key in state if key in needed or (everything and key not in has)]

@@ -13,7 +13,7 @@ from tracetui.trace.metadata import CaveatKind, EndKind
 from tracetui.trace.records import STATISTICS, Step
 from tracetui.trace.selections import Window
 
-from ..coverage import coverage_of_copies, coverage_problems
+from ..coverage.gaps import coverage_of_copies, coverage_problems
 from ..ranks.origin_rank import groups_of_one_run
 from ..ranks.replicas import ReplicaCheck, collective_mismatch
 from ..replays import replay_mismatches, replayed_calls, skipped_ops

@@ -14,9 +14,11 @@ from tracetui.trace.records import Kind, Level, Step
 from tracetui.trace.selections import Window
 from tracetui.trace.vocabulary import SlotName
 
-from ..coverage import Tally, coverage_problems
+from ..coverage.gaps import coverage_problems
+from ..coverage.tally import Tally
 from ..notes import Notes
-from ..rank import RankDiff, VerdictCache
+from ..patterns import VerdictCache
+from ..rank import RankDiff
 from ..ranks.origin_rank import Divergence, find_divergence, groups_of_two_runs, mark_receivers
 from ..ranks.replicas import collective_mismatch
 from ..replays import replay_mismatches
@@ -63,7 +65,9 @@ def compare_runs(
     first, lasting = _divergences(diffs)
     place = first.place if first else None
     problems = _problems(a, b, diffs, window, has_diverged=first is not None)
-    coverage = replace(_coverage(diffs, resume), tensors=tally.result(ignore))
+    older = tuple(_no_closing(diffs))
+    tensors = tally.result(ignore, older[0].side if older else None)
+    coverage = replace(_coverage(diffs, resume), tensors=tensors)
     if coverage.steps and first is None:
         problems += blocking(coverage_problems(coverage.tensors))
     steps = [place.step] if place else []
@@ -82,7 +86,7 @@ def compare_runs(
             *run_notes("A", a),
             *run_notes("B", b, offset),
             *notes.remarks(),
-            *_no_closing(diffs),
+            *older,
         ),
         waived=tuple(notes.waived(ignore)),
         place=place,

@@ -7,7 +7,8 @@ from ..words import count, first_names
 _OMISSIONS = {
     OmissionReason.UNREAD: "{weights} not read{in_side}",
     OmissionReason.UNPAIRED: "{weights} that only {side} has",
-    OmissionReason.NOT_RECORDED: "the outputs of {modules}",
+    OmissionReason.NOT_RECORDED: "{weights} that {side}'s older format cannot hold",
+    OmissionReason.NO_OUTPUT: "the outputs of {modules}",
     OmissionReason.NO_COPY: "{weights} with no copy on another rank",
 }
 

@@ -12,7 +12,6 @@ from numpy.typing import NDArray
 from tracetui.comparison.step.align import match_model_names
 from tracetui.comparison.step.events import Plans, Records, events_of
 from tracetui.store.cache import Cache
-from tracetui.store.reading.reader import RankTrace
 from tracetui.trace.records import STATISTICS, Kind, Phase, Record, Slot, Step, decides
 
 from ..comparison import Comparison
@@ -74,7 +73,7 @@ _ASPECTS = {
     Kind.STATE: Aspect.WEIGHTS,
 }
 _NON_LAYER_LABELS = {Kind.BATCH: "(batch)", Kind.LOSS: "(loss)"}
-_Names = dict[str | None, str | None]
+_Names = dict[tuple[str | None, str | None], tuple[str | None, str | None]]  # model, module
 _RowKey = tuple[str | None, str | None, Kind | None]  # model and module, or else batch or loss
 _TensorKey = tuple[_RowKey, Kind, tuple[object, ...]]
 
@@ -103,7 +102,7 @@ class LayerSpread:
         self.depth = max((module.count(".") + 1 for _, module, _ in keys if module), default=1)
         self.has_growth = bool(a and b and a.stats is not None and b.stats is not None)
         self._rows = {key: row for row, key in enumerate(keys)}
-        self._names = _names_in_a(comparison.traces(rank), a, b)
+        self._names = _names_in_a(comparison, rank, reference, a, b)
         self.origin = self._origin_row(comparison.summary.first)
         self._pairings = Plans(self._pair)
         self._cache: Cache[Spread] = Cache(_CACHED_CELLS)
@@ -191,7 +190,8 @@ def _is_mapped(record: Record) -> bool:
 def _row_key(record: Record, names: _Names) -> _RowKey:
     if record.kind in _NON_LAYER_LABELS:
         return None, None, record.kind
-    return names.get(record.model, record.model), record.module, None
+    place = record.model, record.module
+    return *names.get(place, place), None
 
 
 def _row_keys(records: Records) -> list[_RowKey]:
@@ -200,15 +200,17 @@ def _row_keys(records: Records) -> list[_RowKey]:
     return sorted(keys, key=lambda key: key[2] is Kind.LOSS)
 
 
-def _names_in_a(traces: Sequence[RankTrace | None], *steps: Step | None) -> _Names:
-    """What A calls each of B's models."""
+def _names_in_a(comparison: Comparison, rank: int, number: int, *steps: Step | None) -> _Names:
+    """What A calls each of B's modules."""
     in_a, in_b = (
         events_of(trace, step, _is_mapped) if trace and step else []
-        for trace, step in zip(traces, steps, strict=True)
+        for trace, step in zip(comparison.traces(rank), steps, strict=True)
     )
-    before = [event.record.model for event in in_b]
+    before = [(event.record.model, event.record.module) for event in in_b]
+    if diff := comparison.result.rank_diffs.get(rank):
+        diff.renaming.apply(number, in_a, in_b)
     match_model_names(in_a, in_b)
-    return {name: event.record.model for name, event in zip(before, in_b, strict=True)}
+    return dict(zip(before, ((e.record.model, e.record.module) for e in in_b), strict=True))
 
 
 def _tensors(records: Records, names: _Names) -> dict[_TensorKey, tuple[Slot, int]]:
