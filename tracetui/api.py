@@ -57,6 +57,14 @@ class TensorStatsJson(TypedDict):
     b: SideStatsJson | None
 
 
+class SizeJson(TypedDict):
+    tensor: str
+    relative_error: float | str  # "inf" beside a NaN
+    largest_error: float | str
+    least_largest_error: float | str
+    exact: bool
+
+
 class FindingJson(TypedDict):
     step: int
     rank: int | None
@@ -74,6 +82,7 @@ class FindingJson(TypedDict):
     floor: float | None
     scale: float | None
     difference: DifferenceJson | None
+    size: SizeJson | None
     stats: list[TensorStatsJson]
 
 
@@ -103,6 +112,7 @@ class CauseJson(TypedDict):
     rule: str
     evidence_details: list[MessageJson]
     other_rules: list[str]
+    intended_change: Literal["world-size", "compile", "precision", "backend", "batch-split"] | None
 
 
 class SettingDifferenceJson(TypedDict):

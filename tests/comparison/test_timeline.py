@@ -46,10 +46,10 @@ def test_the_loss_comes_back_from_its_digest(tmp_path):
     assert losses.at(99) == (None, None, None, None)
 
 
-def test_accumulated_losses_are_averaged_and_a_nan_is_no_gap_of_zero(tmp_path):
+def test_accumulated_losses_are_summed_and_a_nan_is_no_gap_of_zero(tmp_path):
     script = Script(losses=lambda step: [1.0, 2.0 if step < 6 else math.nan], loss_differs=[5])
     losses = Losses(script.compare(tmp_path), 0)
-    assert losses.at(0).a == 1.5
+    assert losses.at(0).a == 3
     assert 0 < losses.at(5).gap < 1e-5
     assert math.isnan(losses.at(7).a)
     assert losses.at(7).differs is False

@@ -37,6 +37,7 @@ def test_the_fields_that_scripts_rely_on(diverged):
             "healed": False,
             "explanation": diverged.first.explanation,
             "difference": None,
+            "size": None,
             "stats": [],
         },
         "lasting": None,
@@ -49,6 +50,7 @@ def test_the_fields_that_scripts_rely_on(diverged):
             "rule": "",
             "evidence_details": [],
             "other_rules": [],
+            "intended_change": None,
         },
         "unstable": [],
         "fingerprint": [

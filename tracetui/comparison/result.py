@@ -32,6 +32,11 @@ class Status(str, Enum):
     ONLY_B = "only-b"
     UNREADABLE = "unreadable"  # damaged
     RECORDED = "recorded"  # one trace alone: nothing to compare with
+    # Under the `equivalent` guarantee, where the origin is the first place beyond rounding.
+    BEYOND = "beyond"
+    NEAR = "near"
+    WITHIN = "within"
+    MEASURED = "measured"  # with no floor to judge it by
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from enum import Enum, auto
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -42,6 +43,9 @@ class _Integer:
         if self.is_bool:
             return str(bool(word))
         return str(word - 2 * (word & _top_bit(self.size)) if self.signed else word)
+
+    def numbers(self, words: Words) -> NDArray[np.float64]:
+        return words.view(f"<{'i' if self.signed else 'u'}{self.size}").astype(np.float64)
 
     def binary(self, word: int) -> str:
         return f"{word:0{8 * self.size}b}"
@@ -89,6 +93,19 @@ class _Float:
         value = self._value(magnitude) * (1 if word == magnitude else -1)
         # float32's shortest form tells apart the values of every narrower type too.
         return repr(value) if self.size == 8 else str(np.float32(value))
+
+    def numbers(self, words: Words) -> NDArray[np.float64]:
+        if self.size > 2:
+            with np.errstate(invalid="ignore"):  # a signalling NaN
+                return words.view(f"<f{self.size}").astype(np.float64)
+        return self._every_number[words]
+
+    @cached_property
+    def _every_number(self) -> NDArray[np.float64]:
+        words = np.arange(1 << 8 * self.size, dtype=f"<u{self.size}")
+        magnitudes = words & words.dtype.type(self._magnitude)
+        values = np.array([self._value(each) for each in range(self._magnitude + 1)])[magnitudes]
+        return np.where(self.is_nan(words), np.nan, np.where(words == magnitudes, values, -values))
 
     def _value(self, magnitude: int) -> float:
         exponent, fraction = divmod(magnitude, 1 << self.fraction)
@@ -193,6 +210,14 @@ def tensor_difference(
         bits=(encoding.binary(word_a), encoding.binary(word_b)),
         picture=_picture(pair, *as_matrix(elements, shape)) if elements > 1 else (),
     )
+
+
+def numbers_in(data: bytes, dtype: str) -> Iterator[NDArray[np.float64]] | None:
+    """The values, a chunk at a time. None if the dtype is unknown."""
+    if (encoding := _ENCODINGS.get(dtype)) is None:
+        return None
+    words = np.frombuffer(data, f"<u{encoding.size}", len(data) // encoding.size)
+    return (encoding.numbers(words[at : at + CHUNK]) for at in range(0, len(words), CHUNK))
 
 
 def as_matrix(elements: int, shape: tuple[int, ...]) -> tuple[int, int]:

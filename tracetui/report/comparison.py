@@ -10,6 +10,7 @@ from tracetui.comparison.result import Status, Stretch
 from tracetui.comparison.step.judgement import StepDiff
 from tracetui.comparison.trainings import compare_trainings
 from tracetui.diagnose.diagnosis import diagnose
+from tracetui.diagnose.intent import intended_change
 from tracetui.job.traces import Trace
 from tracetui.store.progress import Progress, silent
 from tracetui.store.reading.reader import RankTrace
@@ -18,7 +19,9 @@ from tracetui.trace.metadata import Guarantee
 from tracetui.trace.selections import Window, format_window
 
 from .causes import cause_of
+from .causes.intent import with_hunt
 from .equivalence.summary import summarise_rounding
+from .measured_tree import MeasuredSteps
 from .step_tree import diff_tree, step_tree
 from .summary import Node, NodeKind
 from .verdict.generation import with_parting
@@ -59,6 +62,8 @@ class Comparison:
         if self.result.equivalence is None:
             diagnosis = diagnose(self.result, has_other_trainings=bool(whole.trainings))
             cause = cause_of(diagnosis)
+            if cause and b and (change := intended_change(self.result, diagnosis)):
+                cause = with_hunt(cause, change, a, b)
             summary = summarise(self.result, cause, diagnosis.settings, shlex.join(flags))
         else:
             summary = summarise_rounding(self.result, shlex.join(flags))
@@ -66,6 +71,11 @@ class Comparison:
         self.ranks = self.result.ranks
         self.stretches: Callable[[int], tuple[Stretch, ...]]  # of a rank
         self.stretches = cache(partial(stretches, self.result))
+        found = self.result.equivalence
+        self.measured = MeasuredSteps(found) if found and found.measurements else None
+        if (measured := self.measured) is not None:
+            self.ranks = self.ranks[:1]  # which stands for all of them, added up
+            self.stretches = cache(lambda rank: measured.stretches())
 
     def traces(self, rank: int) -> tuple[RankTrace | None, RankTrace | None]:
         """A's and B's. B's step number plus `summary.compared.offset` is A's."""
@@ -81,6 +91,8 @@ class Comparison:
 
     def tree(self, step: int, rank: int) -> Node:
         """Decode one step. Damage gives an UNREADABLE node, never an exception."""
+        if self.measured is not None:
+            return self.measured.tree(step)
         status = next(s.status for s in self.stretches(rank) if s.start <= step < s.stop)
         try:
             if self.result.b is None or status in (Status.ONLY_A, Status.ONLY_B):

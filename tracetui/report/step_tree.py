@@ -1,10 +1,11 @@
 """One step as a tree: step > phase > layer > op > kernel."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence, Set
 from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import groupby
 
+from tracetui.comparison.equivalence.result import Measurement
 from tracetui.comparison.result import Status
 from tracetui.comparison.step.align import Pair
 from tracetui.comparison.step.judgement import StepDiff
@@ -32,6 +33,10 @@ _MOST_SEVERE_FIRST = (
     Status.ORIGIN,
     Status.RECEIVED,
     Status.DOWNSTREAM,
+    Status.BEYOND,
+    Status.NEAR,
+    Status.WITHIN,
+    Status.MEASURED,
     Status.WAIVED,
     Status.NOTE,
     Status.ONLY_A,
@@ -134,7 +139,8 @@ def _kernels(pair: Pair, status: Status) -> tuple[Node, ...]:
     )
 
 
-_Leaf = tuple[tuple[str, ...], RecordNode]  # the path of layers down to a record, and its row
+Leaf = tuple[str | None, str | None, Node]  # a row, after its model and its module
+_Placed = tuple[tuple[str, ...], Leaf]  # after the path of layers down to it
 
 
 def diff_tree(diff: StepDiff, *, is_downstream: bool, is_received: bool = False) -> Node:
@@ -160,13 +166,13 @@ def step_tree(
     for phase, members in groupby(pairs, key=lambda pair: pair.record.phase):
         children: list[Node] = []
         for section, group in groupby(members, key=lambda pair: section_of(pair.record)):
-            leaves: list[_Leaf] = [
-                (_layer_path(pair, several_models), RecordNode(pair, status(pair), rows_of))
+            leaves: list[Leaf] = [
+                (pair.record.model, pair.record.module, RecordNode(pair, status(pair), rows_of))
                 for pair in group
             ]
-            layers = _layers(leaves, 0, several_models)
-            children += [_layer(section, "", layers)] if section else layers
-        phases.append(Node(NodeKind.PHASE, phase.value, _status_of(children), tuple(children)))
+            layers = layers_of(leaves, several_models)
+            children += [layer_node(section, "", layers)] if section else layers
+        phases.append(group_node(NodeKind.PHASE, phase.value, children))
     facts = (("level", level.label),)
     return Node(NodeKind.STEP, f"step {number}", _status_of(phases), tuple(phases), facts)
 
@@ -176,41 +182,64 @@ def section_of(record: Record) -> str | None:
     return _SECTIONS.get(record.kind) if record.phase is Phase.OPTIMIZER else None
 
 
-def _layer_path(pair: Pair, several_models: bool) -> tuple[str, ...]:
-    record = pair.record
-    if record.module is None:
-        return (record.model,) if record.model else ()
-    parts = tuple(record.module.split(".")[:64]) if record.module else ()
-    return (f"{record.model}:", *parts) if several_models else parts
+def layers_of(leaves: Iterable[Leaf], several_models: bool) -> list[Node]:
+    """The rows under their layers, in the same order."""
+    placed = [(_layer_path(*leaf[:2], several_models), leaf) for leaf in leaves]
+    return _layers(placed, 0, several_models)
 
 
-def _layers(leaves: list[_Leaf], depth: int, several_models: bool) -> list[Node]:
+def _layer_path(model: str | None, module: str | None, several_models: bool) -> tuple[str, ...]:
+    if module is None:
+        return (model,) if model else ()
+    parts = tuple(module.split(".")[:64]) if module else ()
+    return (f"{model}:", *parts) if several_models else parts
+
+
+def _layers(leaves: list[_Placed], depth: int, several_models: bool) -> list[Node]:
     nodes: list[Node] = []
     for part, group in groupby(leaves, key=lambda leaf: leaf[0][depth : depth + 1]):
         members = list(group)
         if not part:
-            nodes += [node for _, node in members]
+            nodes += [node for _, (_, _, node) in members]
             continue
         # A container that only holds one module, such as `blocks`, joins it: `blocks.1`.
-        path, end = members[0][0], depth + 1
+        (path, (model, owner, _)), end = members[0], depth + 1
         while end < len(path) and all(each[: end + 1] == path[: end + 1] for each, _ in members):
             end += 1
-        record = members[0][1].pair.record
-        has_model = several_models or record.module is None
+        has_model = several_models or owner is None
         label = module = ".".join(path[has_model:end])
         if has_model:
-            label = f"{record.model}: {module}" if module else str(record.model)
-        nodes.append(_layer(label, module, _layers(members, end, several_models)))
+            label = f"{model}: {module}" if module else str(model)
+        nodes.append(layer_node(label, module, _layers(members, end, several_models)))
     return nodes
 
 
-def _layer(label: str, module: str, children: list[Node]) -> LayerNode:
-    return LayerNode(NodeKind.LAYER, label, _status_of(children), tuple(children), module=module)
+def layer_node(label: str, module: str, children: list[Node]) -> LayerNode:
+    measured = furthest(each.measured for each in children)
+    status = _status_of(children)
+    return LayerNode(
+        NodeKind.LAYER, label, status, tuple(children), measured=measured, module=module
+    )
 
 
-def _status_of(children: list[Node]) -> Status:
+def group_node(kind: NodeKind, label: str, children: Sequence[Node]) -> Node:
+    measured = furthest(each.measured for each in children)
+    return Node(kind, label, _status_of(children), tuple(children), measured=measured)
+
+
+def furthest(measurements: Iterable[Measurement | None]) -> Measurement | None:
+    """The one with the most floors, or else the largest distance, of those that count."""
+    counted = (each for each in measurements if each is not None and not each.is_dismissed)
+    return max(counted, key=lambda each: (each.ratio or 0, each.distance), default=None)
+
+
+def most_severe(statuses: Set[Status]) -> Status:
+    return min(statuses, key=_MOST_SEVERE_FIRST.index)
+
+
+def _status_of(children: Sequence[Node]) -> Status:
     """A parent's status: the most severe among its children."""
     statuses = {child.status for child in children} or {Status.EQUAL}
-    status = min(statuses, key=_MOST_SEVERE_FIRST.index)
+    status = most_severe(statuses)
     is_partly_one_sided = status in (Status.ONLY_A, Status.ONLY_B) and len(statuses) > 1
     return Status.NOTE if is_partly_one_sided else status

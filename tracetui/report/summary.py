@@ -4,11 +4,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from enum import Enum
 
-from tracetui.comparison.equivalence.result import Equivalence
+from tracetui.comparison.equivalence.result import Equivalence, Measurement
 from tracetui.comparison.generation import Parting
 from tracetui.comparison.result import RankRole, Status, TensorDifference, Verdict
+from tracetui.comparison.sizes import Size
 from tracetui.comparison.step.place import Place
 from tracetui.comparison.verdict.result import Coverage
+from tracetui.diagnose.intent import IntendedChange
 from tracetui.diagnose.result import CauseKind, Confidence
 from tracetui.diagnose.result import SettingDifference as SettingDifference
 from tracetui.trace.metadata import Guarantee
@@ -43,6 +45,7 @@ class Row:
     b: Cell | None
     differs: bool
     difference: TensorDifference | None = None  # when both sides were kept
+    size: Size | None = None  # when both were kept or sketched
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -83,6 +86,7 @@ class Cause:
     rule: str = ""  # the id of the rule that ranked first
     evidence_details: tuple[Message, ...] = ()
     other_rules: tuple[str, ...] = ()  # the ids of the others that apply, best first
+    intended_change: IntendedChange | None = None  # one that must change the bits
 
 
 @dataclass(frozen=True)
@@ -184,3 +188,5 @@ class Node:
     children: tuple["Node", ...] = ()
     facts: tuple[tuple[str, str], ...] = ()  # ("module", "blocks.1.attn"), ("source", ...)
     rows: tuple[Row, ...] = ()
+    # Under the `equivalent` guarantee: its own, or the one inside it that is furthest apart.
+    measured: Measurement | None = None

@@ -94,7 +94,9 @@ class TextPage(TitledScreen[str | None]):
         super().__init__(title, Scroller(layout, id="page"), _SCROLL_HINTS)
 
 
-def help_lines(groups: Mapping[str, Iterable[BindingType]], width: int) -> list[Line]:
+def help_lines(
+    groups: Mapping[str, Iterable[BindingType]], width: int, *, is_measured: bool = False
+) -> list[Line]:
     """The keys and the glyphs, built from the bindings themselves so that it cannot go stale."""
     has_two_columns = width >= 2 * _HELP_COLUMN
     width = min(width, _HELP_COLUMN)
@@ -113,8 +115,9 @@ def help_lines(groups: Mapping[str, Iterable[BindingType]], width: int) -> list[
                 lines += item(Span(" ".join(names), Tone.LABEL), binding.description)
         blocks.append(lines)
     legend = [[Span("Glyphs", Tone.STRONG)]]
-    for status, style in STATUS_STYLES.items():
-        legend += item(style.legend, captions.STATUS_MEANINGS[status])
+    meanings = captions.MEASURED_MEANINGS if is_measured else captions.STATUS_MEANINGS
+    for status in filter(meanings.__contains__, STATUS_STYLES):
+        legend += item(STATUS_STYLES[status].legend, meanings[status])
     left, right = paragraphs(*blocks[:2], legend), paragraphs(*blocks[2:])
     if not has_two_columns:
         return paragraphs(left, right)

@@ -101,7 +101,9 @@ class _Folder:
         indices = torch.full((), first, device=self._device)
         for size, stride in zip(shape, strides, strict=True):
             indices = indices[..., None] + stride * torch.arange(size, device=self._device)
-        pieces = zip(sums.split(TABLE_ROWS), indices.view(-1, 1).split(TABLE_ROWS), strict=True)
+        pieces = zip(
+            *(torch.split(each, TABLE_ROWS) for each in (sums, indices.view(-1, 1))), strict=True
+        )
         return torch.stack([some @ _as_real(self._phases(at)) for some, at in pieces]).sum(0)
 
     def _phases(self, indices: Tensor | int) -> Tensor:

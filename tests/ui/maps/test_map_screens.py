@@ -9,7 +9,7 @@ from tracetui.report.comparison import Comparison
 from tracetui.report.lines import plain
 from tracetui.report.summary import SettingDifference
 from tracetui.trace.records import Level
-from tracetui.ui.maps.layer_map import LayerMap
+from tracetui.ui.maps.layer_map import LayerGrid, LayerMap
 from tracetui.ui.maps.rank_map import RankMap
 from tracetui.ui.maps.timeline import TimelineChart
 from tracetui.ui.pages import FingerprintPage, help_lines
@@ -118,6 +118,6 @@ def test_settings_are_ranked_with_the_harmless_ones_folded(view, long_pair, size
 
 
 def test_the_help_shows_keys_as_they_are_printed_on_the_keyboard():
-    lines = [plain(line).split() for line in help_lines({"Layers": LayerMap.BINDINGS}, 80)]
+    lines = [plain(line).split() for line in help_lines({"Layers": LayerGrid.BINDINGS}, 80)]
     assert ["<", ",", "fold"] in [line[:3] for line in lines]
     assert [">", ".", "Space"] in [line[:3] for line in lines]

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Generic, Protocol, TypeVar
 
 import numpy as np
+from numpy.typing import NDArray
 
 from tracetui.store.cache import Cache
 from tracetui.store.reading.reader import RankTrace
@@ -47,6 +48,7 @@ class Value:
     writer: Value | None = None
     seen: Value | None = None
     stats: list[float] | None = None
+    sketch: NDArray[np.float64] | None = None  # as stored
 
     @property
     def is_tensor(self) -> bool:
@@ -123,6 +125,10 @@ def events_of(
     for found, row in zip(values, () if step.stats is None else step.stats.tolist(), strict=False):
         if found is not None and not math.isnan(row[-1]):
             found.stats = row
+    if (sketches := step.sketches) is not None:
+        for found, number in zip(values, sketches.numbers.tolist(), strict=True):
+            if found is not None and number:
+                found.sketch = sketches.table[number - 1]
     return events
 
 

@@ -11,7 +11,7 @@ from tracetui.comparison.result import Status
 from ..comparison import Comparison
 from ..lines import Tone
 from ..summary import Node
-from ..views.layer_spread import Aspect, LayerSpread, Match, growth_share, origin_aspect
+from ..views.layer_spread import Aspect, Layers, LayerSpread, Match, growth_share, origin_aspect
 from ..views.losses import Losses, StepLoss
 from ..views.timeline import Column, StepStatuses, hull, leading_rank, rank_groups
 from ..words import count, rank_ranges
@@ -23,12 +23,13 @@ _COLUMNS = 200  # the most steps that a figure tells apart
 _WIDTH = 1000
 _STRIP = 18
 _LEFT, _RIGHT = 84, 24
-_CHARACTER = 7.3  # wide, in the figures' font
+CHARACTER = 7.3  # wide, in the figures' font
 _THINNEST_MARK = 3
-_AXIS, _LAYER_HEIGHT = 24, 16
+_AXIS, LAYER_HEIGHT = 24, 16
 _LAYERS, _RANK_ROWS = 48, 24  # the most rows of each map
 _STEPS_BEFORE, _STEPS = 2, 14  # of the layer map
 _CLOSE_UP = 20, 60  # steps before and after the origin
+_PALE = Status.EQUAL, Status.RECORDED, Status.WITHIN, Status.MEASURED
 _CURVES = Marker("a", "--", "──", "A"), Marker("b", "- ", "╌╌", "B")
 _LOSS_HEIGHT, _GAP_HEIGHT, _BETWEEN = 150, 80, 30
 
@@ -73,7 +74,7 @@ class Frame:
         return self.left + share * (_WIDTH - _RIGHT - self.left)
 
     def label(self, text: str, y: float, class_: str = "muted") -> Markup:
-        room = int((self.left - 10) / _CHARACTER)
+        room = int((self.left - 10) / CHARACTER)
         shown = text if len(text) <= room else "…" + text[1 - room :]
         whole = tag("title", text) if shown != text else None
         return tag("text", shown, whole, x=self.left - 8, y=y + 4, text_anchor="end", class_=class_)
@@ -87,7 +88,7 @@ class Frame:
         return parts
 
     def axis(self, y: float) -> Markup:
-        needed = (len(str(self.steps.stop)) + 3) * _CHARACTER
+        needed = (len(str(self.steps.stop)) + 3) * CHARACTER
         rounds = (first * 10**power for power in itertools.count() for first in (1, 2, 5))
         every = next(n for n in rounds if self.x(self.steps.start + n) - self.left >= needed)
         numbers = (
@@ -109,18 +110,18 @@ class Frame:
             title = tag("title", f"{marker.word}, from step {run[0].step}")
             box = {"x": start, "y": y, "width": width, "height": _STRIP}
             parts.append(tag("rect", title, **box, class_=status.value))
-            if width > 2 * _CHARACTER:
-                tone = status.value if status in (Status.EQUAL, Status.RECORDED) else "inside"
+            if width > 2 * CHARACTER:
+                tone = status.value if status in _PALE else "inside"
                 at = {"x": start + width / 2, "y": y + 13}
                 parts.append(tag("text", marker.glyph, text_anchor="middle", class_=tone, **at))
         return joined(parts)
 
 
 def _frame_for(steps: range, labels: Sequence[str]) -> Frame:
-    return Frame(steps, min(max(map(len, ["step", *labels])), 40) * _CHARACTER + 12)
+    return Frame(steps, min(max(map(len, ["step", *labels])), 40) * CHARACTER + 12)
 
 
-def _svg(label: str, height: float, *parts: Child) -> Markup:
+def svg(label: str, height: float, *parts: Child) -> Markup:
     return tag("svg", *parts, viewBox=f"0 0 {_WIDTH} {height:.0f}", role="img", aria_label=label)
 
 
@@ -155,7 +156,7 @@ def _timeline(shown: ShownRank, steps: range) -> list[Block]:
     keys += _CURVES if any(loss.b is not None for _, loss in samples) else ()
     every = len(columns[0].steps)
     sampled = f"The plots show one step in {every:,}." if top and every > 1 else ""
-    figure = Figure(_svg(description, top + _STRIP + 36, *parts), keys)
+    figure = Figure(svg(description, top + _STRIP + 36, *parts), keys)
     return [figure, paragraph(Phrase(sampled, Tone.MUTED))]
 
 
@@ -213,29 +214,54 @@ def _tooltip(frame: Frame, column: Column, loss: StepLoss, height: float) -> Mar
     return tag("rect", title, x=start, width=stop - start, height=height, class_="hover")
 
 
+class LayerWindow:
+    """The layers and the steps around the origin that a layer map has room for."""
+
+    def __init__(self, layers: Layers, span: range, step: int) -> None:
+        groups = list(layers.folded(layers.depth_for(_LAYERS)).items())
+        origin = next((at for at, (_, rows) in enumerate(groups) if layers.origin in rows), None)
+        start = max(0, min((origin or 0) - _LAYERS // 2, len(groups) - _LAYERS))
+        self.shown, self._total = dict(groups[start : start + _LAYERS]), len(groups)
+        self.origin = None if origin is None else origin - start
+        earliest = max(span.start, step - _STEPS_BEFORE)
+        self.steps = range(earliest, min(earliest + _STEPS, span.stop))
+        self._frame = _frame_for(self.steps, [layer.label for layer in self.shown])
+
+    def labels(self) -> list[Child]:
+        parts: list[Child] = [self._frame.axis(8)]
+        for at, layer in enumerate(self.shown):
+            middle = _AXIS + (at + 0.5) * LAYER_HEIGHT - 1
+            parts.append(self._frame.label(layer.label, middle, "origin" * (at == self.origin)))
+        return parts
+
+    def box(self, step: int, row: int, aspect: int, share: float) -> dict[str, float]:
+        """A cell that is filled to this share of its height."""
+        frame, tall = self._frame, (LAYER_HEIGHT - 2) * share
+        width = (frame.x(self.steps.start + 1) - frame.left - 6) / len(Aspect)
+        x, y = frame.x(step) + 3 + aspect * width, _AXIS + (row + 1) * LAYER_HEIGHT - 2 - tall
+        return {"x": x, "y": y, "width": width - 1, "height": tall}
+
+    def figure(self, words: str, parts: list[Child], statuses: Iterable[Status]) -> list[Block]:
+        if not self.shown:
+            return []
+        if self._total > len(self.shown):
+            words += f" These are {len(self.shown)} of {self._total:,} layers."
+        picture = svg("Layers by steps", _AXIS + len(self.shown) * LAYER_HEIGHT, *parts)
+        return [paragraph(Phrase(words, Tone.MUTED)), Figure(picture, legend(statuses))]
+
+
 def layer_map(rank: ShownRank) -> list[Block]:
     first = rank.comparison.summary.first
     if first is None or len(rank.comparison.summary.runs) == 1:
         return []
     spread = LayerSpread(rank.comparison, rank.rank, rank.step)
-    groups = list(spread.folded(spread.depth_for(_LAYERS)).items())
-    origin = next((at for at, (_, rows) in enumerate(groups) if spread.origin in rows), None)
-    start = max(0, min((origin or 0) - _LAYERS // 2, len(groups) - _LAYERS))
-    shown = dict(groups[start : start + _LAYERS])
-    if not shown:
+    if not spread.layers:
         return []
-    earliest = max(rank.steps.span.start, rank.step - _STEPS_BEFORE)
-    steps = range(earliest, min(earliest + _STEPS, rank.steps.span.stop))
-    frame = _frame_for(steps, [layer.label for layer in shown])
-    width = (frame.x(earliest + 1) - frame.left - 6) / len(Aspect)
-    origin_cell = first.step, None if origin is None else origin - start, origin_aspect(first)
-    parts: list[Child] = [frame.axis(8)]
-    for at, layer in enumerate(shown):
-        middle = _AXIS + (at + 0.5) * _LAYER_HEIGHT - 1
-        parts.append(frame.label(layer.label, middle, "origin" if at == origin_cell[1] else ""))
-    statuses = set()
-    for step in steps:
-        matches, growth = spread.at(step).folded(shown.values())
+    window = LayerWindow(spread, rank.steps.span, rank.step)
+    origin_cell = first.step, window.origin, origin_aspect(first)
+    parts, statuses = window.labels(), set()
+    for step in window.steps:
+        matches, growth = spread.at(step).folded(window.shown.values())
         shares = growth_share(growth)
         differs = Status.HEALED if rank.steps.status(step) is Status.HEALED else Status.DOWNSTREAM
         for at, aspect in zip(*matches.nonzero(), strict=True):
@@ -243,16 +269,12 @@ def layer_map(rank: ShownRank) -> list[Block]:
             status = Status.ORIGIN if (step, at, aspect) == origin_cell else status
             statuses.add(status)
             is_sized = status is differs and not math.isnan(shares[at, aspect])
-            tall = (_LAYER_HEIGHT - 2) * (shares[at, aspect] if is_sized else 1)
-            x, y = frame.x(step) + 3 + aspect * width, _AXIS + (at + 1) * _LAYER_HEIGHT - 2 - tall
-            parts.append(tag("rect", class_=status.value, x=x, y=y, width=width - 1, height=tall))
+            box = window.box(step, at, aspect, shares[at, aspect] if is_sized else 1)
+            parts.append(tag("rect", class_=status.value, **box))
     words = "Each step has three cells: the layer's outputs, its gradients and its weights."
     if spread.has_growth:
         words += " Their height is the relative gap between A's and B's norms, from 1e-8 to 1."
-    if len(groups) > len(shown):
-        words += f" These are {len(shown)} of {len(groups):,} layers."
-    picture = _svg("Layers by steps", _AXIS + len(shown) * _LAYER_HEIGHT, *parts)
-    return [paragraph(Phrase(words, Tone.MUTED)), Figure(picture, legend(statuses))]
+    return window.figure(words, parts, statuses)
 
 
 def rank_map(comparison: Comparison) -> list[Block]:
@@ -268,6 +290,6 @@ def rank_map(comparison: Comparison) -> list[Block]:
         parts += [frame.label(label, y + _STRIP / 2, ""), frame.strip(columns, y)]
     rest = sum(len(group.ranks) for group in groups[_RANK_ROWS:])
     more = Phrase(f"and {count(rest, 'more rank')}" if rest else "", Tone.MUTED)
-    picture = _svg("Ranks by steps", _AXIS + len(shown) * (_STRIP + 4), *parts)
+    picture = svg("Ranks by steps", _AXIS + len(shown) * (_STRIP + 4), *parts)
     statuses = (each for group in shown for each in group.steps.statuses)
     return [Figure(picture, legend(statuses)), paragraph(more)]

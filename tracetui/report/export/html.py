@@ -169,10 +169,10 @@ footer { margin-top: 2.5rem; font-size: .85rem; }
 summary { cursor: pointer; }
 
 .strong, span.bad { font-weight: 700; }
-.muted, .recorded, footer, th, dt { color: var(--muted); }
-.good, .equal { color: var(--good); }
+.muted, .recorded, .measured, footer, th, dt { color: var(--muted); }
+.good, .equal, .within { color: var(--good); }
 .bad, .origin { color: var(--bad); }
-.warning, .downstream, .received, .unreadable, .b { color: var(--warning); }
+.warning, .downstream, .received, .unreadable, .beyond, .near, .b { color: var(--warning); }
 .healed, .note, .waived { color: var(--teal); }
 .only-a, .only-b, .a { color: var(--blue); }
 
@@ -205,16 +205,20 @@ td > code.muted { font-size: 11px; }
 .settings td { min-width: 7rem; }
 
 svg { display: block; width: 100%; min-width: 44rem; font-size: 12px; }
-svg text, svg rect { fill: currentColor; }
+svg text, svg rect, svg circle { fill: currentColor; }
 svg path { fill: none; stroke: currentColor; stroke-width: 1.8; stroke-linejoin: round;
            stroke-linecap: round; }
 svg path.a { stroke-width: 2.4; }
 svg path.b { color: var(--amber); stroke-dasharray: 5 5; }
 svg path.grid { color: var(--line); stroke-width: 1; }
 svg path.origin { stroke-width: 1; stroke-dasharray: 3 3; }
+svg path.floor { color: var(--blue); stroke-width: 1.2; }
+svg path.band { fill: var(--blue); stroke: none; opacity: .14; }
+svg path.distance { stroke-width: 1.5; }
 svg rect.equal, svg rect.recorded { opacity: .25; }
-svg rect.downstream, svg rect.received { fill: var(--amber); }
-svg rect.received { opacity: .55; }
+svg rect.within, svg rect.measured { opacity: .4; }
+svg rect.downstream, svg rect.received, svg .beyond, svg .near { fill: var(--amber); }
+svg rect.received, svg .near { opacity: .55; }
 svg rect.hover { opacity: 0; }
 svg rect.hover:hover { opacity: .1; }
 svg text.inside { color: var(--text); font-weight: 700; }

@@ -72,6 +72,7 @@ def _finding(finding: Finding) -> JsonObject:
         **_fields(finding, "step rank phase model module tensor op kernels source"),
         **_fields(finding, "inputs_match healed explanation distance floor scale"),
         "difference": next(map(_difference, measured(finding)), None),
+        "size": next(map(_size, measured(finding)), None),
         "stats": [
             {"tensor": row.name, "output": row.is_output, "a": _stats(row.a), "b": _stats(row.b)}
             for row in finding.rows
@@ -85,19 +86,32 @@ def _difference(row: Row) -> JsonObject | None:
     return {"tensor": row.name, **_fields(row.difference, names)} if row.difference else None
 
 
+def _size(row: Row) -> JsonObject | None:
+    if (size := row.size) is None:
+        return None
+    errors = {"relative_error": size.relative, "largest_error": size.largest}
+    errors["least_largest_error"] = size.least_largest
+    return {
+        "tensor": row.name,
+        **{k: _strict(v) for k, v in errors.items()},
+        "exact": size.is_exact,
+    }
+
+
 def _stats(cell: Cell | None) -> JsonObject | None:
     return {"digest": cell.value, "stats": cell.stats} if cell and cell.stats else None
 
 
 def _cause(cause: Cause) -> JsonObject:
     said = _fields(cause, "kind confidence evidence fix") | {"snippet": cause.snippet or None}
-    return said | _fields(cause, "rule evidence_details other_rules")
+    return said | _fields(cause, "rule evidence_details other_rules intended_change")
 
 
 def _node(node: Node) -> JsonObject:
     rows = [
         {"name": row.name, "output": row.is_output, "differs": row.differs}
         | {"a": _cell(row.a), "b": _cell(row.b), "difference": _difference(row)}
+        | {"size": _size(row)}
         for row in node.rows
     ]
     inside = {"facts": dict(node.facts), "rows": rows, "children": [*map(_node, node.children)]}

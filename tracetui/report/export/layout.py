@@ -10,6 +10,7 @@ from ..lines import Tone
 from ..summary import ComparisonSummary, Node
 from . import rounding, sections, tree, wording
 from .figures import ShownRank, layer_map, rank_map, timelines
+from .measured_figures import depth_plot, measured_layer_map
 from .model import Block, CodeBlock, Document, Phrase, Section, paragraph
 from .trainings import trainings
 from .values import measured
@@ -76,12 +77,15 @@ def _blocks(
             yield Section("Path to the origin", [tree.path_to_origin(step)])
     if summary.cause:
         yield sections.cause(summary.cause, wording.paths(summary))
+    measured_steps = drawn.comparison.measured if drawn else None
+    if measured_steps:
+        yield depth_plot(measured_steps)
     yield rounding.distances(summary, is_brief=is_brief)
     yield sections.unstable(summary, most_kernels)
     yield trainings(summary)
     yield sections.ranks(summary, *(rank_map(drawn.comparison) if drawn else ()))
 
-    lag = rank.losses.lag() if rank and summary.first and not summary.equivalence else None
+    lag = rank.losses.lag() if rank and summary.first else None
     loss = paragraph(lag.sentence if lag and lag.examined else "")
     if drawn:
         timeline = Section(f"Timeline{drawn.in_title}", [loss, *timelines(drawn)])
@@ -92,7 +96,8 @@ def _blocks(
     yield Section("", remarks)
 
     if drawn:
-        yield Section(f"How it spreads{drawn.in_title}", layer_map(drawn))
+        layers = measured_layer_map(measured_steps) if measured_steps else layer_map(drawn)
+        yield Section(f"How it spreads{drawn.in_title}", layers)
     if drawn and drawn.tree:
         yield Section(f"Step {drawn.step}{drawn.in_title}", [tree.foldable(drawn.tree, summary)])
     if not is_brief:

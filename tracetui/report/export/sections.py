@@ -14,7 +14,7 @@ from ..views.checkpoints import CheckpointOutcome, checkpoints
 from ..words import count, rank_ranges
 from . import model, wording
 from .model import Block, Field, Paragraph, Phrase, Section, Table, literal, paragraph
-from .values import bit_lines, extent, side_by_side
+from .values import bit_lines, error_words, extent, side_by_side
 
 _COMPACT_RANKS, _COMPACT_SETTINGS = 6, 8
 _OUTCOME_TONES = {
@@ -88,14 +88,16 @@ def _value(cell: Cell | None, differs: bool) -> Paragraph:
 
 
 def sizes(rows: Sequence[Row], sides: Sequence[str], *, bits: bool = True) -> Section:
-    """How far apart the two sides are, for the rows whose tensors were kept."""
+    """How far apart the two sides are, for the rows whose tensors were kept or sketched."""
     blocks: list[Block] = []
     for row in rows:
-        if row.difference:
-            sentence = paragraph(Phrase(row.name, code=True), f": {extent(row.difference)}")
+        said = [extent(row.difference)] if row.difference else []
+        said += [error_words(row.size)] if row.size else []
+        if said:
+            sentence = paragraph(Phrase(row.name, code=True), f": {' '.join(said)}")
             blocks.append(Field("Size", [sentence]))
-            if bits:
-                blocks.append(model.Preformatted(partial(bit_lines, row.difference, sides)))
+        if row.difference and bits:
+            blocks.append(model.Preformatted(partial(bit_lines, row.difference, sides)))
     return Section("", blocks)
 
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 
 from tracetui.comparison.result import Status
 
+from ..measured_tree import against_floor
 from ..summary import ComparisonSummary, Node, NodeKind
 from ..words import count
 from . import sections, wording
@@ -95,6 +96,7 @@ def _tree(root: _Branch, describe: Callable[[Node, TreeItem], TreeItem]) -> Tree
         node, children = branch.node, [item(child) for child in branch.children]
         hidden = 0 if children else len(node.children)
         remark = f" ({count(hidden, 'row')} inside)" if hidden else ""
+        remark += f" {against_floor(node.measured)}" if node.measured else ""
         return describe(node, TreeItem(MARKERS[node.status], node.label, remark, (), children))
 
     return Tree(item(root), wording.legend(node.status for node in root.nodes()))

@@ -1,9 +1,11 @@
-"""Values in fixed-width text: A beside B, and how far two kept tensors are apart."""
+"""Values in fixed-width text: A beside B, and how far two tensors are apart."""
 
+import math
 from collections.abc import Sequence
 from itertools import groupby
 
 from tracetui.comparison.result import TensorDifference
+from tracetui.comparison.sizes import Size
 
 from ..lines import LABEL_WIDTH, Line, Span, Tone, plain
 from ..summary import Cell, Finding, Row
@@ -137,7 +139,22 @@ _COMPLEX_PARTS = 2
 def measured(finding: Finding) -> list[Row]:
     """The row that the finding's difference belongs to, if it has one."""
     difference = finding.difference
-    return [row for row in finding.rows if difference and row.difference is difference][:1]
+    found = [row for row in finding.rows if difference and row.difference is difference]
+    sized = sorted((row for row in finding.rows if row.size), key=lambda row: not row.is_output)
+    return (found or sized)[:1]
+
+
+def error_words(size: Size) -> str:
+    """The relative error and the largest absolute one."""
+    if math.isinf(size.largest):
+        return "Only one side has some NaN or infinity."
+    relative = "infinite (A is all zeros)" if math.isinf(size.relative) else f"{size.relative:.2g}"
+    if size.is_exact:
+        return f"Relative error {relative}, largest absolute {size.largest:.2g}."
+    if not size.largest:
+        return "The sketches show no error: it cancels in their sums. --keep would measure it."
+    largest = " to ".join(dict.fromkeys(f"{x:.1g}" for x in (size.least_largest, size.largest)))
+    return f"Estimated from sketches: relative error {relative}, largest absolute {largest}."
 
 
 def extent(difference: TensorDifference) -> str:

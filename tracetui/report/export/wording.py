@@ -36,6 +36,8 @@ MARKERS = {
     for status, ascii, glyph, word in (
         (Status.ORIGIN, "*", "●", "origin"),
         (Status.DOWNSTREAM, "!", "≠", "downstream"),
+        (Status.BEYOND, "!", "≠", "beyond rounding"),
+        (Status.NEAR, "^", "△", "near the threshold"),
         (Status.RECEIVED, "<", "←", "received"),
         (Status.HEALED, "~", "≈", "healed"),
         (Status.UNREADABLE, "?", "?", "unreadable"),
@@ -44,6 +46,8 @@ MARKERS = {
         (Status.NOTE, "i", "i", "note"),
         (Status.WAIVED, "w", "w", "waived"),
         (Status.EQUAL, "=", "=", "equal"),
+        (Status.WITHIN, "~", "≈", "within rounding"),
+        (Status.MEASURED, "o", "○", "measured"),
         (Status.RECORDED, ".", ".", "recorded"),
     )
 }

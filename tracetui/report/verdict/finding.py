@@ -148,8 +148,8 @@ def unstable_op(found: ReplayMismatch) -> Unstable:
     rows: tuple[Row, ...] = ()
     if results is not None:
         a, b = (Cell(type_words(key.dtype, key.shape), f"{key.digest:016x}") for key in results)
-        difference = kept_difference(found.trace, results[0], found.trace, results[1])
-        rows = (Row(place.tensor or "", True, a, b, True, difference),)
+        measures = kept_difference(found.trace, results[0], found.trace, results[1])
+        rows = (Row(place.tensor or "", True, a, b, True, *measures),)
     text = f"{place.op} ran twice on the same inputs, and its results differ."
     finding = Finding(**vars(place), explanation=text, rows=rows)
     return Unstable(found.side, finding, found.calls, found.mismatches)

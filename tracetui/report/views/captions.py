@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from itertools import groupby, zip_longest
 
+from tracetui.comparison.equivalence.result import NEAR, THRESHOLD
 from tracetui.comparison.result import Status, TensorDifference
 from tracetui.comparison.tensors import as_matrix
 
@@ -26,6 +27,14 @@ STATUS_MEANINGS = {
     Status.WAIVED: "differs, and matches --ignore",
     Status.EQUAL: "the same bits in A and B",
     Status.RECORDED: "there is no other trace to compare with",
+}
+MEASURED_MEANINGS = {
+    Status.ORIGIN: "the first place beyond rounding, or a row that holds it",
+    Status.BEYOND: f"{THRESHOLD:.0f} floors apart or more",
+    Status.NEAR: f"{NEAR:.0f} to {THRESHOLD:.0f} floors apart, too near to call",
+    Status.WITHIN: f"less than {NEAR:.0f} floors apart",
+    Status.MEASURED: "with no floor to judge it by, for which --noise is needed",
+    Status.NOTE: "differs, and what it feeds does not: the runs lay it out or split it differently",
 }
 ORIGIN_HERE = "the bits part here"
 ORIGIN_INSIDE = "the bits part inside this row"

@@ -87,25 +87,12 @@ class _DigestPairs(NamedTuple):
     reshaped: NDArray[np.bool_]
 
 
-class LayerSpread:
-    """One rank's layer map, with step `reference`'s layers. Only `__init__` and `at` decode."""
+class Layers:
+    """The rows of a layer map, and how they fold. `origin` is the origin's row."""
 
-    def __init__(self, comparison: Comparison, rank: int, reference: int) -> None:
-        self._comparison, self._rank = comparison, rank
-        a, b = read_sides(comparison, rank, reference)
-        keys = _row_keys(step.records) if (step := a or b) else []
-        several = len({model for model, module, _ in keys if module is not None}) > 1
-        self.layers = tuple(
-            Layer(model, module, _NON_LAYER_LABELS[kind] if kind else f"{model}: " * several)
-            for model, module, kind in keys
-        )
-        self.depth = max((module.count(".") + 1 for _, module, _ in keys if module), default=1)
-        self.has_growth = bool(a and b and a.stats is not None and b.stats is not None)
-        self._rows = {key: row for row, key in enumerate(keys)}
-        self._names = _names_in_a(comparison, rank, reference, a, b)
-        self.origin = self._origin_row(comparison.summary.first)
-        self._pairings = Plans(self._pair)
-        self._cache: Cache[Spread] = Cache(_CACHED_CELLS)
+    def __init__(self, layers: Sequence[Layer], origin: int | None) -> None:
+        self.layers, self.origin = tuple(layers), origin
+        self.depth = max((each.module.count(".") + 1 for each in layers if each.module), default=1)
 
     def depth_for(self, rows: int) -> int:
         """The greatest depth that fits in `rows`, but never so shallow that `blocks` is one row."""
@@ -120,6 +107,26 @@ class LayerSpread:
                 layer = layer._replace(module=".".join(layer.module.split(".")[:depth]))
             groups.setdefault(layer, []).append(row)
         return groups
+
+
+class LayerSpread(Layers):
+    """One rank's layer map, with step `reference`'s layers. Only `__init__` and `at` decode."""
+
+    def __init__(self, comparison: Comparison, rank: int, reference: int) -> None:
+        self._comparison, self._rank = comparison, rank
+        a, b = read_sides(comparison, rank, reference)
+        keys = _row_keys(step.records) if (step := a or b) else []
+        several = len({model for model, module, _ in keys if module is not None}) > 1
+        layers = tuple(
+            Layer(model, module, _NON_LAYER_LABELS[kind] if kind else f"{model}: " * several)
+            for model, module, kind in keys
+        )
+        self.has_growth = bool(a and b and a.stats is not None and b.stats is not None)
+        self._rows = {key: row for row, key in enumerate(keys)}
+        self._names = _names_in_a(comparison, rank, reference, a, b)
+        super().__init__(layers, self._origin_row(comparison.summary.first))
+        self._pairings = Plans(self._pair)
+        self._cache: Cache[Spread] = Cache(_CACHED_CELLS)
 
     def known(self, step: int) -> Spread | None:
         return self._cache.get(step)

@@ -23,7 +23,7 @@ _CACHED_STEPS = 20_000
 
 
 class StepLoss(NamedTuple):
-    """One step's loss. With several backward passes: their mean, and the widest gap of any."""
+    """One step's loss. With several backward passes: their sum, which the update follows."""
 
     a: float | None
     b: float | None
@@ -79,7 +79,7 @@ class Losses:
         summary = self._comparison.summary
         every = self._comparison.stretches(self._rank)
         stretches = [each for each in every if each.status in DIFFERING]
-        if summary.first is None or len(summary.runs) < 2 or not stretches:
+        if summary.first is None or len(summary.runs) < 2 or summary.equivalence or not stretches:
             return None
         ends = list(accumulate(each.stop - each.start for each in stretches))
         seen: dict[int, bool | None] = {}
@@ -109,12 +109,17 @@ class Losses:
         return LossLag(origin_step, loss_step, examined, exact, rank)
 
     def _read(self, number: int) -> StepLoss:
+        if (found := self._comparison.result.equivalence) and self._comparison.measured:
+            # Over all ranks, as each may hold another part of the batch.
+            for _, ours, theirs in (each for each in found.losses if each.step == number):
+                return StepLoss(ours, theirs, abs(ours - theirs), ours != theirs)
+            return StepLoss(None, None, None, None)
         sides = read_sides(self._comparison, self._rank, number)
         self._digests_read = max(self._digests_read, *(len(s.digests) if s else 0 for s in sides))
         if not all(sides):
             self._unread.add(number)
         values_a, values_b = map(self._values, sides)
-        a, b = _mean(values_a), _mean(values_b)
+        a, b = _total(values_a), _total(values_b)
         if not values_a or not values_b:
             return StepLoss(a, b, None, None)
         differs = [digest for digest, _ in values_a] != [digest for digest, _ in values_b]
@@ -122,8 +127,9 @@ class Losses:
             return StepLoss(a, b, None, differs)
         pairs = [(a, b)]
         if len(values_a) == len(values_b):
+            # Two passes' gaps may cancel in the sum.
             both = zip(values_a, values_b, strict=True)
-            pairs = [(x or 0, y or 0) for (i, x), (j, y) in both if i != j]
+            pairs = [(x or 0, y or 0) for (i, x), (j, y) in both if i != j] + pairs * differs
         gaps = (abs(x - y) if math.isfinite(x - y) else math.inf for x, y in pairs)
         return StepLoss(a, b, max(gaps, default=0.0), differs)
 
@@ -139,9 +145,9 @@ def _loss_slots(records: Records) -> list[tuple[Slot, int]]:
     return [(slot, at) for _, slot, at in found if slot.role is Role.TENSOR]
 
 
-def _mean(values: list[tuple[int, float | None]]) -> float | None:
+def _total(values: list[tuple[int, float | None]]) -> float | None:
     numbers = [number for _, number in values if number is not None]
-    return sum(numbers) / len(numbers) if numbers and len(numbers) == len(values) else None
+    return sum(numbers) if numbers and len(numbers) == len(values) else None
 
 
 def _first_true(holds: Callable[[int], bool], total: int, scan: int) -> int | None:

@@ -95,11 +95,13 @@ class TreeSearch(NamedTuple):
 
     def _matches(self, step: int, rank: int) -> Iterator[RowPath]:
         for path, node in walk(self.tree(step, rank)):
-            is_hidden = self.only_differences and node.status is Status.EQUAL
+            is_hidden = self.only_differences and node.status in (Status.EQUAL, Status.WITHIN)
             if not is_hidden and self.query.matches(node):
                 yield path
 
     def _may_hold(self, step: int, rank: int, status: Status) -> bool:
+        if self.comparison.measured is not None:  # its trees need no decoding
+            return True
         a, b = self.comparison.traces(rank)
         sides = [(a, step), (b, step - self.comparison.summary.compared.offset)]
         for trace, number in sides[:1] if status is Status.EQUAL else sides:

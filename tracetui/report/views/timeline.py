@@ -14,7 +14,8 @@ from tracetui.trace.records import Record, Slot, Step
 from ..comparison import Comparison
 from ..summary import ComparisonSummary, RankRow
 
-DIFFERING = (Status.ORIGIN, Status.RECEIVED, Status.DOWNSTREAM, Status.HEALED)
+DIFFERING: tuple[Status, ...] = (Status.ORIGIN, Status.RECEIVED, Status.DOWNSTREAM, Status.HEALED)
+DIFFERING += (Status.BEYOND, Status.NEAR)
 _UNCOMPARED = (Status.UNREADABLE, Status.ONLY_A, Status.ONLY_B)
 _MOST_SEVERE_FIRST = tuple(dict.fromkeys([*DIFFERING, *_UNCOMPARED, *Status]))
 

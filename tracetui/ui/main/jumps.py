@@ -6,6 +6,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 
+from tracetui.comparison.equivalence.result import Measurement
 from tracetui.comparison.result import Status
 from tracetui.report.lines import Span, Tone
 from tracetui.report.views import search
@@ -49,6 +50,17 @@ class Jumps:
 
         several = len(self._outline.comparison.ranks) > 1
         self.to(goal, f"There is no step {step}{f' on rank {rank}' * several}.")
+
+    def to_measurement(self, wanted: Measurement | None) -> None:
+        def goal() -> TreeRow | None:
+            assert wanted is not None
+            root, rank = self._outline.root, self._outline.place.rank
+            rows = search.walk(root.trees.get(wanted.step, rank))
+            paths = (path for path, node in rows if node.measured == wanted and not node.children)
+            return goals.at(root, RowPlace(rank, wanted.step, next(paths, ())))
+
+        if wanted is not None:
+            self.to(goal, "That row is gone.")
 
     def to_origin(self) -> None:
         comparison = self._outline.comparison

@@ -103,6 +103,8 @@ class Panels(Container):
     def _tree_title(self, width: int) -> list[Line]:
         comparison = self._outline.comparison
         level = f"{comparison.summary.compared.level.label} level"
+        if found := comparison.result.equivalence if comparison.measured else None:
+            level = "distance / floor = floors" if found.noise else "distance"
         shown = "only differences" if self._outline.only_differences else level
         hint = f"{self.step_tree.rows_out_of_view}  {shown}".strip()
         title = _runs_title(comparison.summary, width - len(hint) - _RULE_MARGINS)

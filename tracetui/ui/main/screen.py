@@ -14,7 +14,9 @@ from tracetui.trace.errors import TraceError
 
 from ..background.tasks import BackgroundTasks, UiTask
 from ..maps.canvas import MapScreen, StepAndRank
-from ..maps.layer_map import LayerMap
+from ..maps.depth import DepthPage
+from ..maps.layer_map import LayerGrid, LayerMap
+from ..maps.measured_map import MeasuredMap
 from ..maps.rank_map import RankMap
 from ..maps.timeline import TIMELINE_HINTS, StepChosen, TimelineChart, TimelinePage
 from ..pages import CheckpointsPage, FingerprintPage, TextPage, help_lines
@@ -54,6 +56,7 @@ _VIEWS: list[BindingType] = [
     Binding("shift+tab", "turn_focus(-1)"),
     Binding("z", "zoom", "give the tree or the pane all the room, and back"),
 ]
+_DEPTH = Binding("p", "depth", "the plot of distance and floor along the model")
 _OTHERS: list[BindingType] = [
     Binding("e", "export(False)", "export the summary to a file"),
     Binding("E", "export(True)", "export the selected row and all under it"),
@@ -70,7 +73,7 @@ class MainScreen(Screen[None]):
     AUTO_FOCUS = "#tree"
     HORIZONTAL_BREAKPOINTS = [(0, "-narrow"), (140, "-wide")]  # noqa: RUF012
     VERTICAL_BREAKPOINTS = [(0, "-short"), (34, "-tall")]  # noqa: RUF012
-    BINDINGS: ClassVar[list[BindingType]] = [*_JUMPS, *_VIEWS, *_OTHERS]
+    BINDINGS: ClassVar[list[BindingType]] = [*_JUMPS, *_VIEWS, _DEPTH, *_OTHERS]
 
     def __init__(self, update: Update) -> None:
         super().__init__()
@@ -159,8 +162,23 @@ class MainScreen(Screen[None]):
         self.app.push_screen(page, self._go_to)
 
     def action_layer_map(self) -> None:
-        layers = LayerMap(self._comparison, self._rank_shown())
+        comparison, measured = self._comparison, self._comparison.measured
+        layers: LayerGrid
+        layers = (
+            MeasuredMap(comparison, measured)
+            if measured
+            else LayerMap(comparison, self._rank_shown())
+        )
         self.app.push_screen(MapScreen(layers), lambda chosen: self._go_to(chosen, layers.module))
+
+    def action_depth(self) -> None:
+        if (measured := self._comparison.measured) is None:
+            self.footer.say("Distances are plotted under --guarantee equivalent.")
+            return
+        cursor = self.outline.cursor
+        start = cursor.node.measured if cursor and cursor.node else None
+        page = DepthPage(measured, self.outline.place.step, start)
+        self.app.push_screen(page, self._jumps.to_measurement)
 
     def action_rank_map(self) -> None:
         self.app.push_screen(MapScreen(RankMap(self._comparison)), self._go_to)
@@ -172,12 +190,13 @@ class MainScreen(Screen[None]):
     def action_help(self) -> None:
         groups = {
             "Go to": _JUMPS,
-            "Look at": _VIEWS,
+            "Look at": [_DEPTH, *_VIEWS] if self._comparison.measured else _VIEWS,
             "In the tree": StepTree.BINDINGS,
             "In the timeline": TimelineChart.BINDINGS,
             "Anywhere": [*_OTHERS, *self.app.BINDINGS],
         }
-        self.app.push_screen(TextPage("Help", partial(help_lines, groups)))
+        lines = partial(help_lines, groups, is_measured=self._comparison.measured is not None)
+        self.app.push_screen(TextPage("Help", lines))
 
     def _rank_shown(self) -> int:
         return self._comparison.ranks[0] if self._rank is None else self._rank
@@ -185,6 +204,8 @@ class MainScreen(Screen[None]):
     def _start(self) -> None:
         if self._comparison.summary.first:
             self._jumps.to_origin()
+        elif (found := self._comparison.result.equivalence) and self._comparison.measured:
+            self._jumps.to_measurement(found.furthest)
         elif len(self.outline.visible) == 1 and self.outline.cursor:
             self._tree.action_change("toggle")
 
@@ -220,18 +241,20 @@ class MainScreen(Screen[None]):
         offered = (
             ("] [", "divergence", diverged),
             ("o", "origin", diverged),
+            ("p", "plot", self._comparison.measured is not None),
+            ("m", "layers", self._comparison.measured is not None),
             ("Enter", "open", not diverged),
             ("1-5", "checkpoints", True),
             ("/", "search", True),
             ("e", "export", True),
             ("R", "ranks", len(self._comparison.ranks) > 1),
             ("s", "summary", True),
-            ("i", "input", True),
+            ("i", "input", self._comparison.measured is None),
             ("} {", "step", diverged),
             (":", "go to", True),
             ("d", "differences", diverged),
             ("t", "timeline", True),
-            ("m", "layers", True),
+            ("m", "layers", self._comparison.measured is None),
             ("Tab", "pane", True),
             ("z", "zoom", True),
         )

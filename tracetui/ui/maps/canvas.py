@@ -319,6 +319,8 @@ class MapScreen(Screen[StepAndRank | None]):
         yield self.grid
 
     def action_help(self) -> None:
-        owners = StepCanvas, StepGrid, type(self.grid), MapScreen
-        groups = {self.grid.title: [each for owner in owners for each in owner.BINDINGS]}
-        self.app.push_screen(TextPage("Help", partial(help_lines, groups)))
+        kinds = [each for each in type(self.grid).__mro__ if issubclass(each, StepCanvas)]
+        bindings = (vars(owner).get("BINDINGS", ()) for owner in (*reversed(kinds), MapScreen))
+        groups = {self.grid.title: [each for own in bindings for each in own]}
+        lines = partial(help_lines, groups, is_measured=self.grid.comparison.measured is not None)
+        self.app.push_screen(TextPage("Help", lines))

@@ -11,7 +11,7 @@ from tracetui.comparison.result import Status
 from tracetui.report.comparison import Comparison
 from tracetui.report.lines import Line, Span, Tone
 from tracetui.report.views import captions, layer_spread
-from tracetui.report.views.layer_spread import Aspect, Layer, LayerSpread, Match, Spread
+from tracetui.report.views.layer_spread import Aspect, Layer, Layers, LayerSpread, Match, Spread
 from tracetui.report.views.timeline import Column, StepStatuses
 
 from ..background.tasks import UiTask
@@ -25,11 +25,12 @@ _STEPS_BEFORE = 2
 _UNCOMPARED = (Status.ONLY_A, Status.ONLY_B, Status.UNREADABLE, Status.RECORDED)
 
 
-class LayerMap(StepGrid):
+class LayerGrid(StepGrid):
+    """A map whose rows are layers that fold, with three cells a step."""
+
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("<,comma", "depth(-1)", "fold the innermost layers"),
         Binding(">,full_stop,space", "depth(1)", "unfold them"),
-        Binding("s", "sizes", "show how large the differences are (needs --stats)"),
     ]
     STRIDE = 1
     KEEPS_LABEL_ENDS = True
@@ -38,44 +39,34 @@ class LayerMap(StepGrid):
     def __init__(self, comparison: Comparison, rank: int) -> None:
         super().__init__(comparison, rank)
         self.title = "Layers by steps" + f" on rank {rank}" * (len(comparison.ranks) > 1)
-        self._spread: LayerSpread | None = None
-        self._groups: dict[Layer, list[int]] = {}
+        self.groups: dict[Layer, list[int]] = {}
+        self._layers: Layers | None = None
         self._listed: list[Layer] = []
         self._origin: int | None = None  # its row
-        self._folded: dict[int, Spread] = {}  # of the steps in view
         self._depth = 0  # until the height is known
-        self._has_sizes = self._shows_sizes = False
 
     @property
     def module(self) -> str | None:
         return self._listed[self.row].module if self._listed else None
 
-    def on_mount(self) -> None:
-        def load(check: Check) -> tuple[StepStatuses, LayerSpread]:
-            steps = StepStatuses(self.comparison.stretches(self.rank))
-            return steps, LayerSpread(self.comparison, self.rank, steps.first_notable_step)
-
-        self.decode(UiTask.LOAD, load, self._loaded)
-
-    def _loaded(self, loaded: tuple[StepStatuses, LayerSpread]) -> None:
-        self.steps, self._spread = loaded
+    def show_layers(self, steps: StepStatuses, layers: Layers) -> None:
+        self.steps, self._layers = steps, layers
         self.empty_text = "No step with layers was compared."
-        self._has_sizes = self._shows_sizes = self._spread.has_growth
         self.view.start_near(self.steps.first_notable_step, _STEPS_BEFORE)
 
     def redraw(self) -> None:
-        if self._spread and not self._depth and self.size.area:
+        if self._layers and not self._depth and self.size.area:
             self.span = self.steps.span
-            self._fold(self._spread, self._spread.depth_for(self.rows_in_view))
+            self._fold(self._layers, self._layers.depth_for(self.rows_in_view))
         super().redraw()
 
-    def _fold(self, spread: LayerSpread, depth: int) -> None:
+    def _fold(self, spread: Layers, depth: int) -> None:
         """List the layers down to `depth`. The cursor stays on its layer, or the origin in it."""
-        under = self._groups[self._listed[self.row]] if self._listed else [spread.origin or 0]
+        under = self.groups[self._listed[self.row]] if self._listed else [spread.origin or 0]
         selected = next((row for row in under if row == spread.origin), under[-1])
-        self._depth, self._groups, self._folded = depth, spread.folded(depth), {}
-        self._listed = list(self._groups)
-        row_of = {row: at for at, rows in enumerate(self._groups.values()) for row in rows}
+        self._depth, self.groups = depth, spread.folded(depth)
+        self._listed = list(self.groups)
+        row_of = {row: at for at, rows in enumerate(self.groups.values()) for row in rows}
         self.row = row_of.get(selected, 0)
         self._origin = None if spread.origin is None else row_of[spread.origin]
         self.labels = [
@@ -86,13 +77,49 @@ class LayerMap(StepGrid):
     def scale(self) -> str:
         return f"1 step in {self.view.stride:,}" if self.view.stride > 1 else ""
 
+    def keys(self) -> list[tuple[str, str]]:
+        return [("< >", "depth")]
+
+    def action_depth(self, change: int) -> None:
+        if self._layers and self._listed:
+            self._fold(self._layers, max(1, min(self._depth + change, self._layers.depth)))
+            self.redraw()
+
+
+class LayerMap(LayerGrid):
+    BINDINGS: ClassVar[list[BindingType]] = [
+        Binding("s", "sizes", "show how large the differences are (needs --stats)"),
+    ]
+
+    def __init__(self, comparison: Comparison, rank: int) -> None:
+        super().__init__(comparison, rank)
+        self._spread: LayerSpread | None = None
+        self._folded: dict[int, Spread] = {}  # of the steps in view
+        self._has_sizes = self._shows_sizes = False
+
+    def on_mount(self) -> None:
+        def load(check: Check) -> tuple[StepStatuses, LayerSpread]:
+            steps = StepStatuses(self.comparison.stretches(self.rank))
+            return steps, LayerSpread(self.comparison, self.rank, steps.first_notable_step)
+
+        self.decode(UiTask.LOAD, load, self._loaded)
+
+    def _loaded(self, loaded: tuple[StepStatuses, LayerSpread]) -> None:
+        self._spread = loaded[1]
+        self._has_sizes = self._shows_sizes = self._spread.has_growth
+        self.show_layers(*loaded)
+
+    def _fold(self, spread: Layers, depth: int) -> None:
+        self._folded = {}
+        super()._fold(spread, depth)
+
     def cells(self, rows: range, cells: list[range]) -> list[Line]:
         columns = [self.steps.column(each) for each in self.view.columns]
         steps = [each.step for each in columns if each.status not in (None, *_UNCOMPARED)]
         assert self._spread is not None
         self.read_steps(self._spread, steps)
         self._folded = {
-            step: self._folded.get(step) or known.folded(self._groups.values())
+            step: self._folded.get(step) or known.folded(self.groups.values())
             for step in steps
             if (known := self._spread.known(step))
         }
@@ -141,12 +168,7 @@ class LayerMap(StepGrid):
 
     def keys(self) -> list[tuple[str, str]]:
         sizes = [("s", "letters" if self._shows_sizes else "sizes")] if self._has_sizes else []
-        return [("< >", "depth"), *sizes]
-
-    def action_depth(self, change: int) -> None:
-        if self._spread and self._listed:
-            self._fold(self._spread, max(1, min(self._depth + change, self._spread.depth)))
-            self.redraw()
+        return [*super().keys(), *sizes]
 
     def action_sizes(self) -> None:
         self._shows_sizes = self._has_sizes and not self._shows_sizes

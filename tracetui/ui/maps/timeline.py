@@ -4,7 +4,6 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import pairwise
 from typing import ClassVar, TypeGuard
 
 from textual import events
@@ -19,18 +18,15 @@ from tracetui.report.views.timeline import StepStatuses
 
 from ..background.tasks import UiTask
 from ..pages import TitledScreen
+from ..widgets.plots import BRAILLE, Spot, line_dots
 from .canvas import CanvasLine, StepAndRank, StepCanvas
 from .columns import axis, legend, middle, status_strip, status_words
-
-_Spot = tuple[int, int]  # a row and a cell
 
 # The height from which each part is drawn.
 _AXIS, _CAPTION, _PLOTS, _TWO_CAPTIONS, _LEGEND = 2, 3, 4, 10, 16
 TIMELINE_HINTS = (("←→", "step"), ("+ -", "zoom"), ("0", "all"), ("Enter", "go there"))
 GUTTER = 13
 _BARS = " ▁▂▃▄▅▆▇█"
-_BRAILLE = 0x2800
-_DOTS = ((0x01, 0x02, 0x04, 0x40), (0x08, 0x10, 0x20, 0x80))  # by column, then from the top
 _SIDES = {"A": Tone.LABEL, "B": Tone.WARNING}
 _NOT_FINITE = Span("!", Tone.BAD)
 _TALLEST_BARS = 3  # a taller plot is a line, which costs far fewer bytes
@@ -185,7 +181,7 @@ def loss_plot(losses: Sequence[StepLoss | None], cells: Sequence[range], height:
     spans = {}
     for place in {*a, *b}:
         tone = Tone.PLAIN if not b or (place in a and place in b) else _SIDES["AB"[place in b]]
-        spans[place] = Span(chr(_BRAILLE | a.get(place, 0) | b.get(place, 0)), tone)
+        spans[place] = Span(chr(BRAILLE | a.get(place, 0) | b.get(place, 0)), tone)
     for name, own, other in (("A", a, b), ("B", b, a)):
         if other and (apart := own.keys() - other.keys()):
             spans[max(apart, key=lambda place: place[::-1])] = Span(name, _SIDES[name])
@@ -206,7 +202,7 @@ def gap_plot(losses: Sequence[StepLoss | None], cells: Sequence[range], height: 
     spans = {}
     if height > _TALLEST_BARS:
         dots = _line_dots(powers, cells, low, high, height)
-        spans = {place: Span(chr(_BRAILLE | bits), Tone.WARNING) for place, bits in dots.items()}
+        spans = {place: Span(chr(BRAILLE | bits), Tone.WARNING) for place, bits in dots.items()}
     for gap, power, room in zip(gaps, powers, cells, strict=True):
         if gap == 0:
             xs = [middle(room)] if room[2:] else room
@@ -233,7 +229,7 @@ def _number(value: float) -> str:
 
 def _line_dots(
     values: Sequence[float | None], cells: Sequence[range], low: float, high: float, height: int
-) -> dict[_Spot, int]:
+) -> dict[Spot, int]:
     def level(value: float) -> float:
         share = (high / 2 - value / 2) / (high / 2 - low / 2) if high / 2 > low / 2 else 0.5
         return share * (4 * height - 1)
@@ -242,20 +238,13 @@ def _line_dots(
         (2 * middle(room), level(value)) if _is_finite(value) else None
         for value, room in zip(values, cells, strict=True)
     ]
-    dots: dict[_Spot, int] = {}
-    for start, end in pairwise([*points, None]):
-        if start is not None:
-            (x0, y0), (x1, y1) = start, end or start
-            for x in range(x0, max(x1, x0 + 2)):
-                y = round(y0 + (y1 - y0) * (x - x0) / max(1, x1 - x0))
-                dots[y // 4, x // 2] = dots.get((y // 4, x // 2), 0) | _DOTS[x % 2][y % 4]
-    return dots
+    return line_dots(points)
 
 
 def _framed(
     title: str,
     ends: tuple[str, str],
-    spans: dict[_Spot, Span],
+    spans: dict[Spot, Span],
     cells: Sequence[range],
     height: int,
 ) -> list[Line]:

@@ -6,7 +6,9 @@ from itertools import chain, product
 
 from tracetui.comparison.result import Status
 from tracetui.report.comparison import Comparison
-from tracetui.report.export import sections, text, wording
+from tracetui.report.equivalence.words import factor, how_far, sentence
+from tracetui.report.equivalence.words import subject as subject_of
+from tracetui.report.export import rounding, sections, text, wording
 from tracetui.report.export.model import Block
 from tracetui.report.export.trainings import trainings
 from tracetui.report.export.values import measured, side_by_side
@@ -25,14 +27,17 @@ from tracetui.report.lines import (
 from tracetui.report.step_tree import RecordNode
 from tracetui.report.summary import ComparisonSummary, Finding, Node
 from tracetui.report.views import captions
+from tracetui.report.views.depth import depth_profile
 
 from ..tree import goals
 from ..tree.rows import RanksRow, TreeRow
 from ..widgets.lines import DIFFERS, STATUS_STYLES, break_lines, bytes_to_send, clip, elide
+from ..widgets.plots import DEPTH_GUTTER, depth_legend, depth_plot
 from .source import source_lines
 
 _MOST_SIZES = 4
 _TALL = 20
+_PLOT_ROWS = 4, 12  # the fewest and the most
 _UNFINISHED = (Status.NOTE, Status.UNREADABLE)  # of ranks that lag or are missing
 _MOST_ROWS = 500
 _WIDEST_TEXT = 100
@@ -49,7 +54,12 @@ def details(
     subject = row.parent if row and kernel else row
     if subject and (finding := _finding_at(subject, summary)):
         return OriginPane(finding, comparison, width, kernel).lines(height, budget)
-    status = _status(row, prose) if row else []
+    status = _status(row, comparison, prose) if row else []
+    if row and row.node and comparison.measured:
+        plot = _depth(comparison, row.place.step, prose, height)
+        sizes = text.lines(rounding.distances(summary, is_brief=True), prose)
+        said = text.lines(sections.remarks(summary), prose)
+        return paragraphs(status + _measurement(row.node, prose), plot, sizes, said)
     if row and (record := row.record):
         facts = _launch_lines(kernel, width) if kernel else fact_lines(record.place_facts, prose)
         is_origin = subject and subject.is_origin
@@ -74,7 +84,8 @@ def _record(node: RecordNode, summary: ComparisonSummary, width: int, height: in
     if node.has_tensors_to_read:
         return paragraphs([[Span("Measuring the kept tensors.", Tone.MUTED)]], source)
     sides = wording.sides(node.rows, summary)
-    sized = sorted((row for row in node.rows if row.difference), key=lambda r: not r.is_output)
+    sized = [row for row in node.rows if row.difference or row.size]
+    sized.sort(key=lambda row: not row.is_output)
     return paragraphs(
         side_by_side(node.rows, sides, width, limit=_MOST_ROWS, mark=DIFFERS),
         text.lines(sections.sizes(sized[:1], sides), prose),
@@ -82,6 +93,27 @@ def _record(node: RecordNode, summary: ComparisonSummary, width: int, height: in
         captions.producer_lines(node) + source,
         text.lines(sections.sizes(sized[1:_MOST_SIZES], sides), prose),
     )
+
+
+def _measurement(node: Node, width: int) -> list[Line]:
+    if (each := node.measured) is None:
+        return []
+    lead = (
+        f"furthest apart in it is {subject_of(each)}: it"
+        if node.children
+        else f"here {subject_of(each)}"
+    )
+    multiple = "" if each.scale is None else f" B's is {factor(each.scale)} times A's."
+    return wrap(sentence(f"{lead} {how_far(each)}") + multiple, width)
+
+
+def _depth(comparison: Comparison, step: int, width: int, height: int) -> list[Line]:
+    """The plot of distance and floor along the model, at about half of the pane's height."""
+    if comparison.measured is None:
+        return []
+    profile = depth_profile(comparison.measured, step, width - DEPTH_GUTTER)
+    rows = max(_PLOT_ROWS[0], min(height // 2, _PLOT_ROWS[1]))
+    return [*depth_plot(profile, width, rows), depth_legend(profile)] if profile.points else []
 
 
 def _finding_at(row: TreeRow, summary: ComparisonSummary) -> Finding | None:
@@ -114,10 +146,12 @@ def _is_call_of(op: TreeRow, finding: Finding) -> bool:
     return all(row.a.value in digests for row in finding.rows if row.a)
 
 
-def _status(row: TreeRow, width: int) -> list[Line]:
+def _status(row: TreeRow, comparison: Comparison, width: int) -> list[Line]:
     style = STATUS_STYLES[row.status]
-    word, meaning = style.word, captions.STATUS_MEANINGS[row.status]
-    if row.status is Status.ORIGIN and row.is_kernel:
+    word, meaning = style.word, captions.STATUS_MEANINGS.get(row.status)
+    if comparison.measured:
+        meaning = captions.MEASURED_MEANINGS[row.status]
+    elif row.status is Status.ORIGIN and row.is_kernel:
         meaning = captions.ORIGIN_IN_OP
     elif row.status is Status.ORIGIN:
         meaning = captions.ORIGIN_HERE if row.is_origin else captions.ORIGIN_INSIDE
@@ -175,9 +209,10 @@ class OriginPane:
             lines, shown = layout
             if fits(lines[: len(lines) - len(snippet)]):
                 break
-        others = [row for row in finding.rows if row.difference is not finding.difference]
+        others = [row for row in finding.rows if row not in measured(finding)]
         return paragraphs(
             lines,
+            _depth(self.comparison, finding.step, self._text_width, height),
             *(part for part in (size, picture, code, facts, whole) if part not in shown),
             self._lines(sections.unstable(summary)),
             self._lines(sections.settings(summary)),

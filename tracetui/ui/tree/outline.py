@@ -12,6 +12,7 @@ from . import goals
 from .rows import NotDecodedError, RanksRow, RootRow, StepRangeRow, StepRow, TreeRow
 
 _JUMPS_REMEMBERED = 100
+_ALIKE = (Status.EQUAL, Status.WITHIN)
 
 
 class Outline:
@@ -66,7 +67,7 @@ class Outline:
 
     def toggle_only_differences(self) -> bool:
         """Hide or show the equal rows. False, with no change, if no row would be left."""
-        if all(row.status is Status.EQUAL for row in self.root.children):
+        if all(row.status in _ALIKE for row in self.root.children):
             return False
         self.only_differences = not self.only_differences
         nearest = [*self.visible[self.index :], *reversed(self.visible[: self.index])]
@@ -128,7 +129,7 @@ class Outline:
         return None
 
     def _hides(self, row: TreeRow) -> bool:
-        return self.only_differences and row.status is Status.EQUAL
+        return self.only_differences and row.status in _ALIKE
 
     def _put_cursor_on(self, goal: TreeRow | None) -> None:
         """List the visible rows again. The goal shows even if it is one of the hidden ones."""

@@ -8,7 +8,7 @@ from itertools import groupby, pairwise
 
 from tracetui.comparison.result import RankRole, Status, Stretch
 from tracetui.report.comparison import Comparison
-from tracetui.report.step_tree import LayerNode, RecordNode
+from tracetui.report.step_tree import LayerNode, RecordNode, group_node
 from tracetui.report.summary import Node, NodeKind, RankRow
 from tracetui.report.views.search import RowPlace
 from tracetui.report.views.timeline import DIFFERING
@@ -21,7 +21,8 @@ _CACHED_STEPS = 2
 _NAMES_IN_A_FOLD = 3
 _FEWEST_ALIKE = 3
 _ONE_SIDED = (Status.ONLY_A, Status.ONLY_B)
-_NEEDS_NO_WORD = (Status.ORIGIN, Status.DOWNSTREAM, Status.EQUAL, Status.RECORDED)
+_NEEDS_NO_WORD = {Status.ORIGIN, Status.DOWNSTREAM, Status.EQUAL, Status.RECORDED}
+_NEEDS_NO_WORD |= {Status.BEYOND, Status.WITHIN, Status.MEASURED}
 _NOUNS = {NodeKind.LAYER: "layers", NodeKind.OP: "ops"}
 _FAN_OUT = 100
 _STATUS_OF_ROLE = {
@@ -162,7 +163,7 @@ class FoldedRow(TreeRow):
             label = f"{nodes[0].label} to {nodes[-1].label}"
             self.remark = f"{count:,} blocks, {STATUS_STYLES[status].word}"
         super().__init__(parent, label, status, place)
-        self.node = Node(NodeKind.LAYER, label, status, tuple(nodes))
+        self.node = group_node(NodeKind.LAYER, label, nodes)
 
     def holds(self, place: RowPlace) -> bool:
         depth, first, size = len(self.place.path), self.place.path[-1], len(self.node.children)

@@ -1,5 +1,6 @@
 """Paints the rows of an outline that are in view, and moves its cursor."""
 
+import math
 import re
 import sys
 from collections import deque
@@ -13,7 +14,9 @@ from textual.binding import Binding, BindingType
 from textual.strip import Strip
 from textual.widget import Widget
 
+from tracetui.comparison.equivalence.result import Grade
 from tracetui.report.lines import Line, Span, Tone, plain
+from tracetui.report.measured_tree import floors_share, in_floors
 from tracetui.report.views.following import OnProgress
 
 from ..background.tasks import BackgroundTasks, UiTask
@@ -28,6 +31,9 @@ _INDENT = "│ "
 _SHORTEST_REMARK = 12
 _ROOM_FOR_A_LABEL = 24
 _WHEEL_ROWS = 2
+_WITH_DISTANCES, _WITH_BARS = 48, 72  # the widths from which they are shown
+_BAR = 7  # cells, each a factor of ten
+_GRADE_TONES = {Grade.WITHIN: Tone.GOOD, Grade.NEAR: Tone.WARNING, Grade.BEYOND: Tone.BAD}
 
 
 class StepTree(Widget, can_focus=True):
@@ -175,6 +181,22 @@ def _depth_shown(row: TreeRow, width: int) -> int:
 
 
 def _row_line(row: TreeRow, width: int) -> Line:
+    measured = row.node.measured if row.node else None
+    if measured is None or width < _WITH_DISTANCES:
+        return _label_line(row, width)
+    tone = Tone.MUTED if measured.is_dismissed else _GRADE_TONES.get(measured.grade, Tone.PLAIN)
+    sizes = [Span(f"{measured.distance:9.1e}".replace("0.0e+00", "      0"))]
+    if measured.floor is not None and measured.ratio is not None:
+        sizes += [Span(f"{measured.floor:9.1e}", Tone.MUTED)]
+        bar = "█" * math.ceil(floors_share(measured.ratio) * _BAR) if width >= _WITH_BARS else None
+        sizes += [Span(f"{in_floors(measured.ratio):>8}", tone)]
+        sizes += [] if bar is None else [Span(f" {bar:{_BAR}}", tone)]
+    room = width - len(plain(sizes))
+    line = _label_line(row, room)
+    return [*line, Span(" " * (room - cell_len(plain(line)))), *sizes]
+
+
+def _label_line(row: TreeRow, width: int) -> Line:
     arrow = (OPEN if row.is_open else CLOSED) if row.can_open else " "
     indent = Span(f"{_INDENT * _depth_shown(row, width)}{arrow} ", Tone.MUTED)
     lead = [indent, STATUS_STYLES[row.status].mark, Span(" ")]

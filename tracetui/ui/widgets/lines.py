@@ -32,7 +32,9 @@ class StatusStyle(NamedTuple):
 _TONES = {
     Status.ORIGIN: Tone.BAD,
     Status.EQUAL: Tone.GOOD,
-    Status.RECORDED: Tone.MUTED,
+    Status.WITHIN: Tone.GOOD,
+    **dict.fromkeys([Status.RECORDED, Status.MEASURED], Tone.MUTED),
+    **dict.fromkeys([Status.BEYOND, Status.NEAR], Tone.WARNING),
     **dict.fromkeys([Status.DOWNSTREAM, Status.RECEIVED, Status.UNREADABLE], Tone.WARNING),
     **dict.fromkeys([Status.HEALED, Status.NOTE, Status.WAIVED], Tone.CODE),
     **dict.fromkeys([Status.ONLY_A, Status.ONLY_B], Tone.LABEL),
@@ -57,7 +59,7 @@ ELLIPSIS = "…"
 _BRAILLE = range(0x2801, 0x2900)
 ASCII: dict[int, int | str] = {
     **str.maketrans("●≠≈·▾▸›…─━│↑↓←→", "*!~.-+>*-=|^v<>"),  # noqa: RUF001
-    **str.maketrans("✓✗○░▒▓", "+xo:+%"),
+    **str.maketrans("✓✗○△░▒▓", "+xo^:+%"),
     **str.maketrans("▲▁▂▃▄▅▆▇█", "^_.,:;+%#"),
     **{code: "'" if code & 0x09 else "-" if code & 0x36 else "." for code in _BRAILLE},
 }
