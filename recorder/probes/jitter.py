@@ -111,7 +111,7 @@ class Jitter(Listener):
         return _with_tensors(result, move)
 
     def _move_output(self, tensor: Tensor, has_weights: bool) -> Tensor:
-        moved = _moved(tensor, self._seed, by_column=has_weights, spares_whole_numbers=True)
+        moved: Tensor = _moved(tensor, self._seed, by_column=has_weights, spares_whole_numbers=True)
         if moved is tensor:
             return tensor
         if not self._is_announced:
@@ -155,7 +155,7 @@ def _moved(tensor: Any, seed: int, *, by_column: bool, spares_whole_numbers: boo
     """A sum, so that autograd passes through. The tensor itself if it cannot be moved."""
     if tensor.dtype not in _BITS or tensor.is_meta:
         return tensor
-    local = private.local_tensor(tensor)
+    local: Any = private.local_tensor(tensor)
     if private.is_pending_collective(local):
         local = local.trigger_wait()
     if not is_dense(local) or not local.numel():
@@ -181,7 +181,7 @@ def _moves(values: Tensor, seed: int, by_column: bool) -> Tensor:
         column = _hash(indices.view(-1)[:width] + _hash_of(seed ^ width << 32))
         draws = torch.where(draws & 1 == 1, draws, column)
     neighbours = (bits + ((draws >> 1) % 3 - 1).to(bits.dtype)).view(values.dtype)
-    moves = (neighbours - values).nan_to_num_(0.0, 0.0, 0.0)
+    moves: Tensor = (neighbours - values).nan_to_num_(0.0, 0.0, 0.0)
     return moves.masked_fill_((values == 0) | (values.abs() == torch.finfo(values.dtype).max), 0)
 
 

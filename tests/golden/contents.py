@@ -1,8 +1,10 @@
-"""All that format version 1 holds, in few enough bytes to keep beside a golden trace."""
+"""All that a trace holds, in few enough bytes to keep beside a golden trace."""
 
 import hashlib
 import json
 from dataclasses import astuple
+
+import numpy as np
 
 from tracetui.job.traces import open_trace
 from tracetui.trace.metadata import TensorKey
@@ -35,6 +37,7 @@ def job_contents(path):
             "guarantee": rank.header.guarantee,
             "ending": rank.ending and astuple(rank.ending),
             "whereabouts": rank.last_position and astuple(rank.last_position),
+            **({} if rank.header.jitter is None else {"jitter": rank.header.jitter}),
             "complete": rank.index["complete"].tolist(),
             "steps": [_step(rank, step) | _sharing(step) for step in _steps(rank)],
         }
@@ -44,7 +47,8 @@ def job_contents(path):
 
 
 def _steps(trace):
-    return [trace.read(number) for number in trace.index["step"].tolist()]
+    steps = [trace.read(number) for number in trace.index["step"].tolist()]
+    return [*steps, closing] if (closing := trace.closing()) else steps
 
 
 def _sharing(step):
@@ -75,5 +79,15 @@ def _step(trace, step):
         "stats": json.dumps(None if step.stats is None else step.stats.tolist()).encode(),
         "kept": b"".join(trace.tensor(key) or b"" for key in keys),
     }
+    if step.sketches is not None:  # from version 2 on, as are flat pieces
+        found = filter(None, map(step.sketch, range(len(slots))))
+        rows = (
+            np.hstack([*astuple(each)[:-2], each.share or 0, each.is_partial]) for each in found
+        )
+        parts["sketches"] = step.sketches.numbers.astype(bool).tobytes() + b"".join(
+            map(bytes, rows)
+        )
+    if pieces := [s.placement for s in slots if s.placement and s.placement.start is not None]:
+        parts["pieces"] = json.dumps(pieces).encode()
     hashes = {name: hashlib.sha256(data).hexdigest()[:16] for name, data in parts.items()}
     return {"number": step.number, "records": len(step.records), **hashes}

@@ -26,7 +26,7 @@ from tests.faults.jobs import live_rank, wait_for
 from tests.golden.contents import job_contents
 from tests.training import mlp, train
 
-JOBS = ("ddp", "fsdp", "killed", "terminated")
+JOBS = ("ddp", "fsdp", "killed", "terminated", "jittered")
 
 
 def record_rank(folder, meeting, rank):
@@ -35,7 +35,7 @@ def record_rank(folder, meeting, rank):
     wrappers = torch.nn.parallel.DistributedDataParallel, lambda net: fully_shard(net, mesh=mesh)
     for job, wrap in zip(JOBS, wrappers, strict=False):
         torch.manual_seed(0)
-        with recorder.record(folder / f"{job}.trace", run_id=job, guarantee="rerun"):
+        with recorder.record(folder / f"{job}.trace", run_id=job, guarantee="rerun", sketch=True):
             train(wrap(mlp()), steps=2, before_step=lambda _: dist.all_reduce(torch.ones(1)))
     dist.destroy_process_group()
 
@@ -51,6 +51,12 @@ def record_hang(path, ending):
     model.act.register_forward_hook(hang)
     with recorder.record(path):
         train(model)
+
+
+def record_jitter(path):
+    torch.manual_seed(0)
+    with recorder.record(path, jitter=True, jitter_seed=7):
+        train(steps=1)
 
 
 def run(work, *calls):
@@ -79,5 +85,6 @@ if __name__ == "__main__":
         run(record_rank, *((folder, f"{scratch}/meeting", rank) for rank in range(2)))
         run(record_hang, (folder / "killed.trace", signal.SIGKILL))
         run(record_hang, (folder / "terminated.trace", signal.SIGTERM))
+        run(record_jitter, (folder / "jittered.trace",))
     expected = {job: job_contents(folder / f"{job}.trace") for job in JOBS}
     (folder / "jobs.json").write_text(json.dumps(expected, indent=1) + "\n")

@@ -35,6 +35,16 @@ def test_no_step_synchronises(recorded, no_synchronising, level):
     assert sum(step.complete for step in steps_in(path)) == 4
 
 
+@pytest.mark.parametrize("option", ["sketch", "jitter"])
+def test_sketches_do_not_synchronise_and_match_the_statistics(recorded, no_synchronising, option):
+    unwaited = steps_in(recorded(lambda _: train(no_synchronising), **{option: True}))[2]
+    measured = steps_in(recorded(lambda _: train(), stats=True, **{option: True}))[2]
+    sketches = {at: found for at in range(len(unwaited.digests)) if (found := unwaited.sketch(at))}
+    assert len(sketches) > 20
+    norms = [each.norm for each in sketches.values()]
+    assert norms == pytest.approx(measured.stats[list(sketches), 0])
+
+
 @pytest.mark.parametrize("level", ["layer", "kernel"])
 def test_a_fault_on_autograds_thread_is_placed(compared, level):
     def script(is_b, _):
