@@ -38,8 +38,9 @@ def redirect_cuda():
         found = original(tensor, *args, **kwargs)
         return found.replace("torch.", "torch.cuda.") if isinstance(found, str) else found
 
-    torch.tensor, torch.zeros = on_cpu(torch.tensor), on_cpu(torch.zeros)
-    torch.Tensor.type = type_name
+    for name in "tensor", "zeros", "empty":
+        setattr(torch, name, on_cpu(getattr(torch, name)))
+    torch.Tensor.type, torch.Tensor.cuda = type_name, lambda tensor: tensor
     torch.cuda.FloatTensor = torch.FloatTensor
     torch.cuda.current_device = lambda: "cpu"
     torch.cuda.synchronize = lambda: None
