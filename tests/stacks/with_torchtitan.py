@@ -16,7 +16,9 @@ from tests.stacks.job import STEPS, Outcome, Variant
 # It looks for an accelerator as it is imported, and asks that for the figures in its log.
 utils.device_type = "cpu"
 utils.device_module = SimpleNamespace(
-    **vars(torch.cpu),
+    current_device=lambda: 0,
+    set_device=torch.cpu.set_device,
+    synchronize=torch.cpu.synchronize,
     get_device_name=lambda device: "cpu",
     get_device_properties=lambda device: SimpleNamespace(total_memory=1 << 30),
     memory_stats=lambda device: {},
