@@ -1,15 +1,17 @@
 """Megatron-Core's GPT, with its schedules, its DDP and its optimizers, on the CPU."""
 
 import contextlib
+import gc
 import warnings
 from functools import partial
 
 import torch
 
+import recorder
 from tests.stacks.job import STEPS, Outcome, Variant
 
 with warnings.catch_warnings(action="ignore"):  # of Apex and Transformer Engine
-    from megatron.core import parallel_state, tensor_parallel
+    from megatron.core import dist_checkpointing, parallel_state, tensor_parallel
     from megatron.core.distributed import (
         DistributedDataParallel,
         DistributedDataParallelConfig,
@@ -22,7 +24,7 @@ with warnings.catch_warnings(action="ignore"):  # of Apex and Transformer Engine
     from megatron.core.transformer import TransformerConfig
     from megatron.core.transformer.module import Float16Module
 
-WORDS, LENGTH, BATCH = 32, 8, 2
+WORDS, LENGTH, BATCH, SAVED_STEPS = 32, 8, 2, 2
 
 
 def redirect_cuda():
@@ -97,45 +99,100 @@ def forward(source, _, model):
     return losses, lambda losses: (losses.mean(), {})
 
 
-def train(fault, tp=1, dtype=torch.float32, distributed=False, overlap=False, change=None, **more):
-    gpt = build(tp, dtype, **more)
-    if change:
+class Training:
+    def __init__(self, tp=1, dtype=torch.float32, distributed=False, overlap=False, **settings):
+        change = settings.pop("change", lambda gpt: None)
+        self.gpt = gpt = build(tp, dtype, **settings)
         change(gpt)
-    config, weight = gpt.config, gpt.decoder.layers[0].mlp.linear_fc1.weight
-    late = {"use_distributed_optimizer": distributed, "overlap_param_gather": overlap}
-    model = DistributedDataParallel(
-        config,
-        DistributedDataParallelConfig(overlap_grad_reduce=overlap, bucket_size=1000, **late),
-        gpt if dtype is torch.float32 else Float16Module(config, gpt),
-    )
-    scaling = {"initial_loss_scale": 2.0**20, "hysteresis": 1}  # the first steps overflow
-    optimizer = get_megatron_optimizer(
-        OptimizerConfig(lr=0.01, **precision(dtype), **late, **scaling), [model]
-    )
-    config.no_sync_func = model.no_sync if overlap else None
-    config.grad_scale_func = optimizer.scale_loss
-    weight.register_hook(fault.in_gradient)
-    source = torch.Generator().manual_seed(parallel_state.get_data_parallel_rank())
-    updates = []
-    for fault.step in range(STEPS):
-        model.zero_grad_buffer()
-        optimizer.zero_grad()
+        late = {"use_distributed_optimizer": distributed, "overlap_param_gather": overlap}
+        self.model = DistributedDataParallel(
+            gpt.config,
+            DistributedDataParallelConfig(overlap_grad_reduce=overlap, bucket_size=1000, **late),
+            gpt if dtype is torch.float32 else Float16Module(gpt.config, gpt),
+        )
+        scaling = {"initial_loss_scale": 2.0**20, "hysteresis": 1}  # the first steps overflow
+        self.optimizer = get_megatron_optimizer(
+            OptimizerConfig(lr=0.01, **precision(dtype), **late, **scaling), [self.model]
+        )
+        gpt.config.no_sync_func = self.model.no_sync if overlap else None
+        gpt.config.grad_scale_func = self.optimizer.scale_loss
+
+    def update(self, step):
+        """Returns whether the weights were changed."""
+        seed = 2 * step + parallel_state.get_data_parallel_rank()
+        self.model.zero_grad_buffer()
+        self.optimizer.zero_grad()
         get_forward_backward_func()(
-            forward_step_func=partial(forward, source),
+            forward_step_func=partial(forward, torch.Generator().manual_seed(seed)),
             data_iterator=None,
-            model=[model],
+            model=[self.model],
             num_microbatches=2,
             seq_length=LENGTH,
             micro_batch_size=BATCH,
         )
-        updates.append(optimizer.step()[0])
-        # The copy that the next update, or with overlap the next gather, starts from.
+        return self.optimizer.step()[0]
+
+    def checkpoint(self, is_loading=False):
+        metadata = {"distrib_optim_sharding_type": "fully_reshardable"}
+        model = self.gpt.sharded_state_dict()
+        optimizer = self.optimizer.sharded_state_dict(model, is_loading, metadata=metadata)
+        return {"model": model, "optimizer": optimizer}
+
+    def load(self, folder):
+        loaded = dist_checkpointing.load(self.checkpoint(is_loading=True), str(folder))
+        self.gpt.load_state_dict(loaded["model"])
+        # Its loader is written for Apex's Adam, which has no `step` in each parameter's state.
+        for part in self.optimizer.chained_optimizers:
+            put = part._set_main_param_and_optimizer_states
+            part._set_main_param_and_optimizer_states = lambda weight, state, put=put: put(
+                weight, {**state, "step": torch.tensor(float(SAVED_STEPS))}
+            )
+        self.optimizer.load_state_dict(loaded["optimizer"])
+
+
+def train(fault, **settings):
+    training = Training(**settings)
+    gpt, optimizer = training.gpt, training.optimizer
+    weight = gpt.decoder.layers[0].mlp.linear_fc1.weight
+    weight.register_hook(fault.in_gradient)
+    updates = []
+    for fault.step in range(STEPS):
+        updates.append(training.update(fault.step))
         master = getattr(weight, "main_param", None)
         fault.in_weight(weight if master is None else master)
-    assert any(updates) and all(updates) == (dtype is not torch.float16), updates
-    cut = [each for each in gpt.parameters() if getattr(each, "tensor_model_parallel", False)]
-    elements = sum(p.numel() for p in gpt.parameters()) + (tp - 1) * sum(p.numel() for p in cut)
-    return Outcome([*gpt.parameters(), *optimizer.get_parameters()], len(updates), elements)
+    assert any(updates) and all(updates) != gpt.config.fp16, updates
+    tp = gpt.config.tensor_model_parallel_size
+    sizes = (p.numel() * tp ** getattr(p, "tensor_model_parallel", 0) for p in gpt.parameters())
+    return Outcome([*gpt.parameters(), *optimizer.get_parameters()], len(updates), sum(sizes))
+
+
+def recording(directory, name):
+    gc.collect()
+    torch.distributed.barrier()
+    return recorder.record(directory / f"{name}.trace", level="step", run_id="test")
+
+
+def reshard(directory):
+    """Megatron's own checkpoint of step 2, loaded in other layouts before recording begins."""
+    folder, settings = directory / "checkpoint", {"dtype": BF16, "distributed": True}
+    folder.mkdir(parents=True, exist_ok=True)
+    with recording(directory, "saved"):
+        training = Training(**settings)
+        for step in range(STEPS):
+            training.update(step)
+            if step + 1 == SAVED_STEPS:
+                dist_checkpointing.save(training.checkpoint(), str(folder))
+    layouts = {"resumed": {}, "tp2": {"tp": 2}, "overlapped": {"overlap": True}}
+    for name, layout in (layouts | {"rounded": {"tp": 2}}).items():
+        training = Training(**settings, **layout)
+        training.update(9)  # with torch's AdamW, it can load only into a state that exists
+        training.load(folder)
+        if name == "rounded":
+            master = training.gpt.decoder.layers[1].mlp.linear_fc2.weight.main_param
+            master.copy_(master.bfloat16())
+        with recording(directory, name):
+            for step in range(SAVED_STEPS, STEPS):
+                training.update(step)
 
 
 def swap_gate_and_up(gpt):
@@ -156,13 +213,16 @@ LAYOUTS = make_layouts((1, 1), (2, 1), (1, 2))
 EVERY_LEVEL = "step", "layer", "kernel"
 BF16, ONCE = torch.bfloat16, {"levels": ["step"], "sides": ["a"]}
 VARIANTS = {
-    "data_parallel": Variant(train, ["step"]),
-    "distributed": Variant(partial(train, distributed=True), EVERY_LEVEL),
-    "overlapped": Variant(partial(train, dtype=BF16, distributed=True, overlap=True), EVERY_LEVEL),
+    "data_parallel": Variant(train),
+    "distributed": Variant(partial(train, distributed=True), ["step", "layer"]),
+    "overlapped": Variant(
+        partial(train, dtype=BF16, distributed=True, overlap=True), ["layer", "kernel"]
+    ),
     "overflowing": Variant(partial(train, dtype=torch.float16, distributed=True), sides="ab"),
     "tensor_parallel": Variant(partial(train, tp=2), EVERY_LEVEL),
     "master_weights": Variant(partial(train, tp=2, dtype=BF16)),
     "swapped": Variant(partial(train, tp=2, change=swap_gate_and_up), **ONCE),
     "unmarked": Variant(partial(train, tp=2, change=forget_partition_marks), **ONCE),
-    "pipeline": Variant(partial(train, pipeline_model_parallel_size=2), ["step"]),
+    "pipeline": Variant(partial(train, pipeline_model_parallel_size=2), sides=["a", "b"]),
+    "reshard": reshard,
 }

@@ -25,6 +25,8 @@ utils.device_module = SimpleNamespace(
     reset_peak_memory_stats=lambda: None,
     empty_cache=lambda: None,
 )
+if not hasattr(torch.distributed, "set_timeout"):  # it is written for a later torch
+    torch.distributed.set_timeout = lambda timeout, group: None
 
 
 def configure(folder, tp):
