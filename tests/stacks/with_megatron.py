@@ -148,6 +148,10 @@ class Training:
                 weight, {**state, "step": torch.tensor(float(SAVED_STEPS))}
             )
         self.optimizer.load_state_dict(loaded["optimizer"])
+        # It gives them all one tensor, which AdamW would then count up once for each.
+        for part in self.optimizer.chained_optimizers:
+            for state in part.optimizer.state.values():
+                state["step"] = state["step"].clone()
 
 
 def train(fault, **settings):
@@ -183,6 +187,7 @@ def reshard(directory):
             if step + 1 == SAVED_STEPS:
                 dist_checkpointing.save(training.checkpoint(), str(folder))
     layouts = {"resumed": {}, "tp2": {"tp": 2}, "overlapped": {"overlap": True}}
+    layouts["pp2"] = {"pipeline_model_parallel_size": 2}
     for name, layout in (layouts | {"rounded": {"tp": 2}}).items():
         training = Training(**settings, **layout)
         training.update(9)  # with torch's AdamW, it can load only into a state that exists

@@ -183,9 +183,12 @@ class Resharding:
             shapes = [{slot.shape for slot, _ in each} for each in (a, b)]
             by_hand = any(each.may_be_cut_by_hand for each in both)
             other_size = self.a.trace.world_size != self.b.trace.world_size
+            # Another number of pipeline stages or expert groups uses one name for other tensors.
+            regrouped = len(a) != len(b) and any(len(each.boxes) > 1 for each in both)
+            is_recut = other_size or regrouped or shapes[0] != shapes[1]
             if not all(each.is_readable for each in both):
                 self.unproven[RemarkCode.SHARD_MISSING, None].append(full_name(record))
-            elif a and b and a != b and by_hand and (other_size or shapes[0] != shapes[1]):
+            elif a and b and a != b and by_hand and is_recut:
                 self.unproven[RemarkCode.SHARDING_UNKNOWN, None].append(full_name(record))
             else:
                 self.compared += 1
