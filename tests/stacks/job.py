@@ -66,7 +66,8 @@ class Variant(NamedTuple):
 
 def collectives():
     """How many this rank has started, by the backend's own count."""
-    groups = dist.distributed_c10d._world.pg_map
+    backends = dist.distributed_c10d._world.pg_map
+    groups = [group for group, (backend, _) in backends.items() if backend != "fake"]
     return sum(each._get_sequence_number_for_group() for each in groups)
 
 
