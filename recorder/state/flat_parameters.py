@@ -11,11 +11,11 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.utils.weak import WeakIdKeyDictionary
 
 from ..tensors.pieces import Piece, flat_piece
 from ..torch_compat import eager as private
 from ..torch_compat import fsdp1
+from .by_identity import ByIdentity
 
 
 class _Shard:
@@ -57,10 +57,9 @@ class _Part:
             return own.at_same_place(value.detach().reshape(-1))
 
 
-_ByIdentity: Any = WeakIdKeyDictionary
-_parts = _ByIdentity()  # by parameter or stand-in
-_members = _ByIdentity()  # by flat parameter, its parameters or their stand-ins by number
-_held = _ByIdentity()  # by module, the same by name
+_parts = ByIdentity[_Part]()  # by parameter or stand-in
+_members = ByIdentity[dict[int, torch.Tensor]]()  # by flat parameter, those in it by their numbers
+_held = ByIdentity[dict[str, torch.Tensor]]()  # by module, its own by their names
 
 
 def register(flat: torch.Tensor, first: int, group: str) -> None:
@@ -76,7 +75,7 @@ def register(flat: torch.Tensor, first: int, group: str) -> None:
         for held in parameter, *each.parameters[1:]:
             _parts[held] = _Part(shard, each.shape, each.first, not each.parameters)
         for module, name in each.holders:
-            _held.setdefault(module, {})[name] = parameter
+            _held[module] = {**(_held.get(module) or {}), name: parameter}
 
 
 def own_parameters(module: nn.Module) -> dict[str, Any]:
@@ -84,11 +83,11 @@ def own_parameters(module: nn.Module) -> dict[str, Any]:
     own = private.own_parameters(module)
     if not _members:
         return own
-    held, flat = _held.get(module, {}), own.get(fsdp1.FLAT_PARAMETER)
+    held, flat = _held.get(module) or {}, own.get(fsdp1.FLAT_PARAMETER)
     if not held and flat is None:
         return own
     # FSDP1 takes the parameters out and puts them back, in another order.
-    others = {name: each for name, each in own.items() if each is None or each not in _members}
+    others = {name: each for name, each in own.items() if each not in _members}
     found = {**held, **others}
     for name, each in held.items():
         if _parts[each].is_stand_in or not isinstance(found[name], nn.Parameter):
@@ -97,8 +96,7 @@ def own_parameters(module: nn.Module) -> dict[str, Any]:
 
 
 def weight_of(parameter: torch.Tensor) -> Piece | None:
-    part: _Part | None = _parts.get(parameter) if _parts else None
-    if part is None:
+    if (part := _parts.get(parameter)) is None:
         return None
     # A script may assign to `.data`, which reaches the shard only at the next forward pass.
     own = None if part.is_stand_in else part.placed(parameter)
@@ -113,20 +111,20 @@ def unflattened(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
 
 
 def _within(flat: torch.Tensor) -> list[torch.Tensor]:
-    return list(_members.get(flat, {}).values())
+    return list((_members.get(flat) or {}).values())
 
 
 def parameter_at(node: Any) -> torch.Tensor | None:
     """The leaf, or the flattened parameter, whose gradient goes into this node of a graph."""
     parameter: torch.Tensor | None = getattr(node, "variable", None)
     if parameter is None and _members and (viewed := fsdp1.viewed_part(node)):
-        parameter = _members.get(viewed[0], {}).get(viewed[1])
+        parameter = (_members.get(viewed[0]) or {}).get(viewed[1])
     return parameter
 
 
 def gradient_of(parameter: torch.Tensor) -> torch.Tensor | Piece | None:
     """This rank's piece of the reduced gradient, if the parameter is flattened."""
-    if not _members or (part := _parts.get(parameter)) is None:
+    if (part := _parts.get(parameter)) is None:
         return None
     stepped = part.shard.flat() if part.is_stand_in else parameter
     gradient: torch.Tensor | Piece | None = None if stepped is None else part.placed(stepped.grad)

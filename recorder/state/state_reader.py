@@ -15,6 +15,7 @@ from ..tensors.pieces import Piece
 from ..tensors.provenance import extent
 from ..tensors.reader import SlotReader
 from ..torch_compat import eager as private
+from .flat_parameters import own_parameters
 from .registry import ModelRegistry, named_modules
 
 
@@ -43,7 +44,7 @@ def module_tensors(root: nn.Module, wrapper: nn.Module | None = None) -> list[Mo
 
 
 def own_tensors(name: str, module: nn.Module) -> ModuleTensors:
-    parameters, buffers = private.own_parameters(module), private.own_buffers(module)
+    parameters, buffers = own_parameters(module), private.own_buffers(module)
     return ModuleTensors(name, parameters, buffers, private.unsaved_buffers(module))
 
 

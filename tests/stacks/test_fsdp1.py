@@ -56,6 +56,13 @@ def test_a_script_with_no_edit_records_the_same(python, runs, tmp_path):
     runs.check_identical("flat", other=record_command(python, tmp_path / "c.trace", STACK, "flat"))
 
 
+def test_a_model_that_was_freed_ends_as_one_that_was_not(runs):
+    freed = runs.trace("collected", "step")
+    runs.check_identical("flat", "step", other=freed)
+    names = {(each.module, each.name) for each in open_trace(freed).ranks[1].closing().records}
+    assert (MODULE, "weight") in names and not any("flat" in name for _, name in names)
+
+
 @pytest.mark.parametrize("variant", PLAIN)
 def test_no_record_has_the_flat_parameters_name(runs, variant):
     records = [each.record for each in read(runs.trace(variant), 1, 1)]

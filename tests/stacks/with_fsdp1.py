@@ -1,6 +1,7 @@
 """FSDP1 around a small model with a tied weight, and layers that lie across the ranks' shards."""
 
 import contextlib
+import gc
 from functools import partial
 
 import torch
@@ -83,6 +84,14 @@ def train(fault, wrap=shard, accumulate=False, evaluate=False, **settings):
     return Outcome(list(model.parameters()), steps, elements)
 
 
+def collected(fault):
+    """The model is freed before the recording ends."""
+    outcome = train(fault)
+    outcome = outcome._replace(weights=[each.detach().clone() for each in outcome.weights])
+    gc.collect()
+    return outcome
+
+
 def variant(levels=("step", "layer", "kernel"), **settings):
     return Variant(partial(train, **settings), levels)
 
@@ -99,5 +108,6 @@ VARIANTS = {
     "flat_mixed": variant(["layer"], **MIXED),
     "original_mixed": variant(["layer"], use_orig_params=True, **MIXED),
     "unsharded": variant(["layer"], sharding_strategy=ShardingStrategy.NO_SHARD),
+    "collected": Variant(collected, ["step"], ["a"]),
     "ddp": Variant(partial(train, wrap=DistributedDataParallel), ["step"], ["a"]),
 }

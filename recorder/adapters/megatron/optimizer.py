@@ -15,7 +15,7 @@ from ...state.state_reader import state_items
 from ...state.updater import OptimizerGroup, Updater
 from ...tensors.pieces import Piece
 from ..torch_optim import TorchUpdater
-from .shards import shard_of
+from .shards import SHARDS
 
 T = TypeVar("T")
 
@@ -29,7 +29,7 @@ class _Stepped(NamedTuple):
 
     def placed(self, value: T) -> T | Piece:
         """A value of its state. One with an element for each of its own lies where it does."""
-        shard = shard_of(self.parameter)
+        shard = SHARDS.get(self.parameter)
         if shard is None or not isinstance(value, torch.Tensor) or value.shape != self.tensor.shape:
             return value
         return shard.box(value) if self.start is None else shard.run(value, self.start)

@@ -14,13 +14,13 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.utils.weak import WeakIdKeyDictionary
 
 from tracetui.trace.records import Placement
 
 from ...core.instances import on_each_instance
 from ...core.session import Session, guarded
 from ...fingerprint.machine import is_distributed
+from ...state.by_identity import ByIdentity
 from ...tensors.groups import members, spelled_grid
 from ...tensors.pieces import Piece, flat_piece_of_shard
 from ...torch_compat import eager as private
@@ -89,7 +89,7 @@ class Shard:
             return self.run(tensor.detach().reshape(-1)[span.start : span.stop], span.start)
 
 
-SHARDS = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]  # by parameter
+SHARDS = ByIdentity[Shard]()  # by parameter
 
 
 class ShardFinder:
@@ -112,7 +112,7 @@ class ShardFinder:
                 if root is not None and id(root) not in self._walked:
                     self._walked[id(root)] = root
                     _note_model(root, None)
-        if (shard := shard_of(parameter)) is None:
+        if (shard := SHARDS.get(parameter)) is None:
             return None
         if shard.current is None:
             return shard.box(parameter)
@@ -128,7 +128,7 @@ class ShardFinder:
         for buffer in [*wrapper.buffers, *wrapper.expert_parallel_buffers]:
             ranks = _Ranks.of(buffer.data_parallel_group)
             for parameter, (start, stop, number) in buffer.param_index_map.items():
-                if (shard := shard_of(parameter)) is None:
+                if (shard := SHARDS.get(parameter)) is None:
                     continue
                 shard.data_parallel = ranks.members
                 if gathers_late:
@@ -144,11 +144,6 @@ class ShardFinder:
                 "layout.megatron.bucket_size": wrapper.bucket_size,
             }
         )
-
-
-def shard_of(parameter: torch.Tensor) -> Shard | None:
-    shard: Shard | None = SHARDS.get(parameter)  # type: ignore[no-untyped-call]
-    return shard
 
 
 def _note_model(root: nn.Module, ranks: _Ranks | None) -> None:
