@@ -3,6 +3,7 @@
 import json
 import os
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -40,7 +41,7 @@ def torchrun(python, *arguments, ranks=2, before=()):
 
 def record_command(python, path, stack, variant, level="layer"):
     """One variant with no edit, through `tracetui record -- torchrun`."""
-    before = [python, "-m", "tracetui", "record", "-o", path, "--level", level, "--"]
+    before = [sys.executable, "-m", "tracetui", "record", "-o", path, "--level", level, "--"]
     torchrun(python, stack, "--once", variant, before=before)
     return path
 

@@ -8,6 +8,7 @@ from .events import Event, StepSource, as_starting_state, broke_off, events_of, 
 from .idle import idle_key
 from .judgement import StepDiff, is_selected
 from .renaming import Renaming
+from .unplaced import comparable_events
 from .yields import with_closing
 
 
@@ -28,6 +29,9 @@ def diff_steps(
     In the first step compared, all of the state that the runs start from is compared too.
     In the last, so are their `closings`.
     """
+    whole = step_a.complete and step_b.complete
+    if (few := comparable_events(a, step_a, b, step_b)) is not None:
+        return StepDiff(step_a.number, Level.STEP, *few, whole=whole, ignore=ignore)
     level = min(step_a.level, step_b.level)
     only = [source.header.only for source in (a, b) if source.header.only]
     # A step that broke off has the state of that moment, which the other run need not have.
@@ -44,7 +48,6 @@ def diff_steps(
         _state_before(a, step_a, ours, theirs, everything=is_first) + ours,
         _state_before(b, step_b, theirs, ours, everything=is_first) + theirs,
     )
-    whole = step_a.complete and step_b.complete
     renaming, number = renaming or Renaming(), step_a.number
     renamed = None if step_a.records is step_b.records else renaming.apply(number, ours, theirs)
     if closings is not None:

@@ -1,19 +1,21 @@
 """The first release's traces of libraries that cut weights by hand, against later ones.
 
 That release digested each piece by itself, under the name of its flat buffer, and counted some of
-their updates several times. Nothing in such a pair lines up, which is no evidence either way.
+their updates several times. Its weights and gradients line up with no later ones.
 """
 
-from tracetui.trace.records import Kind, Record, Role, Slot, Step
+from tracetui.trace.records import Kind, Phase, Record, Role, Slot, Step
 from tracetui.trace.vocabulary import SlotName
 
-from .events import Event, StepSource, Value
+from .events import Event, StepSource, Value, events_of
+
+_READ_ALIKE = (Kind.BATCH, Kind.LOSS, Kind.MARK)
 
 
-def unread_weights(
+def comparable_events(
     a: StepSource, step_a: Step, b: StepSource, step_b: Step
 ) -> tuple[list[Event], list[Event]] | None:
-    """For such a pair, what to compare instead: the later run's weights, unread in the earlier."""
+    """None unless they are such a pair. The later run's weights are unread in the earlier."""
     if (a.header.launch is None) == (b.header.launch is None):
         return None
     earlier, later = (step_a, step_b) if a.header.launch is None else (step_b, step_a)
@@ -22,9 +24,17 @@ def unread_weights(
     weights = [
         record
         for record in later.records
-        if record.kind is Kind.STATE and any(slot.placement for slot in record.outputs)
+        if record.kind is Kind.STATE and record.phase is not Phase.INIT
+        if any(slot.placement for slot in record.outputs)
     ]
-    return [_event(each, a) for each in weights], [_event(each, b) for each in weights]
+    # It took each step of an inner optimizer for a step of the run.
+    steps_agree = all(slot.name != SlotName.MASTER_WEIGHT for slot in _slots(later))
+    ours, theirs = (
+        events_of(source, step, lambda record: steps_agree and record.kind in _READ_ALIKE)
+        + [_event(each, source) for each in weights]
+        for source, step in ((a, step_a), (b, step_b))
+    )
+    return ours, theirs
 
 
 def _slots(step: Step) -> list[Slot]:

@@ -69,7 +69,10 @@ _ELABORATIONS = {
     Code.TRAININGS_DIFFER: "; TRACE@N names one of them alone",
     Code.LAST_STEPS_DIFFER: _WHAT_BOTH_HOLD,
     Code.FAILED_AFTER_LAST_STEP: _WHAT_BOTH_HOLD,
-    Code.WEIGHTS_UNREAD: ": their memory was freed, or an empty tensor stands in for each",
+    Code.WEIGHTS_UNREAD: (
+        ": their memory was freed, an empty tensor stands in for each, or an earlier release read"
+        " their pieces without places"
+    ),
     Code.NO_TRAINED_WEIGHTS: _MARK_IT,
     Code.NOTHING_COMPARED: _MARK_IT,
     Code.TENSOR_UNPAIRED: ": only {side} has a tensor of that name",
