@@ -121,6 +121,15 @@ def written_out(*, wrong_scale=False):
     return change
 
 
+def reordered(model, *, wrong_scale=False):
+    """As a port to another rotary layout does: each head's rows of q and k, alike."""
+    order = torch.arange(WIDTH).view(HEADS, HEAD).flip(1).flatten()
+    for layer in model.layers:
+        for projection in layer.attention.q, layer.attention.k:
+            projection.weight.data = projection.weight.data[order]
+    written_out(wrong_scale=wrong_scale)(model)
+
+
 class Packed(nn.Module):
     """One projection, as [v, q, k] or head by head."""
 
@@ -228,6 +237,25 @@ class OwnAdamW(torch.optim.Optimizer):
             state["v"] = 0.999 * state.get("v", 0) + 0.001 * p.grad**2
             direction = state["m"] / (1 - 0.9**t) / ((state["v"] / (1 - 0.999**t)).sqrt() + 1e-8)
             p -= group["lr"] * (direction + group["weight_decay"] * p)
+
+
+class MasterWeights:
+    """The optimizer holds copies, which no module does."""
+
+    def __init__(self, parameters, lr):
+        self.pairs = [(each, each.detach().clone().requires_grad_()) for each in parameters]
+        self.inner = torch.optim.AdamW([master for _, master in self.pairs], lr)
+
+    def zero_grad(self):
+        for parameter, _ in self.pairs:
+            parameter.grad = None
+
+    def step(self):
+        for parameter, master in self.pairs:
+            master.grad = parameter.grad.clone()
+        self.inner.step()
+        for parameter, master in self.pairs:
+            parameter.data.copy_(master.data)
 
 
 class Experts(nn.Module):

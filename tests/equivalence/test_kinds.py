@@ -10,6 +10,7 @@ from tests.equivalence.language_model import Training
 
 PLAIN, LOW = Training(), Training(dtype=torch.bfloat16)
 EXPERTS = Training(lm.experts())
+DECAYING = Training(optimizer=partial(lm.OwnAdamW, decay=0.1))
 slow = partial(pytest.param, marks=pytest.mark.slow)
 
 
@@ -19,6 +20,8 @@ def compiled(model, wrong_scale=False):
 
 
 HARMLESS = [
+    slow(PLAIN, Training(lm.reordered), id="rows of q and k reordered"),
+    slow(PLAIN, Training(parts=2, optimizer=lm.MasterWeights), id="master weights"),
     pytest.param(PLAIN, Training(parts=4), id="accumulation"),
     pytest.param(PLAIN, Training(lm.written_out()), id="attention kernel"),
     pytest.param(PLAIN, Training(lm.packed()), id="fused"),
@@ -49,6 +52,22 @@ def case(name, b, phase, module, pattern, a=PLAIN, step=0, param=pytest.param):
 
 
 FAULTY = [
+    case(
+        "frozen",
+        Training(lambda m: m.last.requires_grad_(False) and None),
+        "backward",
+        "last",
+        "gradient-missing",
+        param=slow,
+    ),
+    case(
+        "reordered, and a bug",
+        Training(partial(lm.reordered, wrong_scale=True)),
+        "forward",
+        "layers.1.attention",
+        "forward-differs",
+        param=slow,
+    ),
     case("mean of means", Training(parts=4, divisor="own"), "forward", None, "loss-differs"),
     case(
         "attention scale",
@@ -80,7 +99,7 @@ FAULTY = [
     ),
     case(
         "weight decay",
-        Training(optimizer=partial(lm.OwnAdamW, decay=0.1)),
+        DECAYING,
         "optimizer",
         "words",
         "update-differs",
@@ -147,6 +166,11 @@ def test_a_loss_that_was_not_divided_is_a_factor_of_the_microbatches(bench):
     assert (
         "B's gradients are 4.00 times A's, which is the 4 microbatches of B." in summary["headline"]
     )
+
+
+def test_an_update_that_differs_names_the_hyperparameter(bench):
+    summary = bench.compare(PLAIN, DECAYING)
+    assert "weight_decay is 0.01 in A and 0.1 in B" in summary["cause"]["evidence"]
 
 
 def test_bfloat16_takes_its_own_floor_and_says_what_it_hides(bench):

@@ -51,6 +51,14 @@ def test_other_data_diverges_in_the_data(bench):
     assert (summary["first"]["phase"], summary["cause"]["kind"]) == ("data", "data")
 
 
+@pytest.mark.slow
+def test_other_data_need_no_floor_and_are_not_taken_for_noise(bench):
+    a, b = bench.record(PLAIN), bench.record(small(data_seed=2))
+    for noise in (), bench.record(small(data_seed=3), 1):
+        summary = tracetui.compare(a, b, guarantee="equivalent", noise=noise)
+        assert summary["cause"]["kind"] == "data"
+
+
 def dropout(model, **options):
     model.layers[0].drop.p = 0.2
     lm.written_out(**options)(model)
@@ -65,6 +73,20 @@ def test_other_dropout_masks_are_inconclusive_and_equal_ones_hide_no_bug(bench):
     wrong = bench.compare(a, small(partial(dropout, wrong_scale=True)))
     assert wrong["first"]["module"] == "layers.0.attention"
     assert bench.compare(a, PLAIN)["first"]["module"] == "layers.0.drop"  # one side has none
+
+
+@pytest.mark.slow
+def test_at_step_level_masks_are_told_from_a_bug_by_the_generator(bench):
+    def compare(a, b):
+        sides = (bench.record(each, level="step") for each in (a, b))
+        return tracetui.compare(
+            *sides, guarantee="equivalent", noise=bench.record(a, 1, level="step")
+        )
+
+    reseeded = small(lambda model: (dropout(model), torch.manual_seed(5))[0])
+    assert reason(compare(small(dropout), reseeded))["code"] == "dropout-masks-differ"
+    assert compare(PLAIN, SPLIT)["verdict"] == "equivalent"
+    assert compare(PLAIN, WRONG)["first"]["module"] is None
 
 
 class Gained(nn.Module):

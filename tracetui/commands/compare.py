@@ -77,7 +77,7 @@ def parse(arguments: Sequence[str]) -> Namespace:
     add("--ignore", metavar="GLOB", type=nonempty, action="append", default=[], help=waive)
     add_guarantee(parser, "which runs are meant to match; by default, as the traces say")
     noise = "under equivalent: a --jitter recording of either run; may be repeated"
-    add("--noise", metavar="TRACE", type=nonempty, action="append", default=[], help=noise)
+    add("--noise", metavar="TRACE", type=path_name, action="append", default=[], help=noise)
     add_map(parser)
     follow = "wait for runs that are still training, and announce the first divergence"
     add("--follow", action="store_true", help=follow)

@@ -4,61 +4,24 @@ import math
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import reduce
-from itertools import accumulate, product
+from itertools import product
 from typing import NamedTuple
 
 from tracetui.trace.records import Record
-from tracetui.trace.sketch import phases
 
 from .distances import Sums, relative, simplest
 from .floors import Floors
 from .modules import ModuleKeys
-from .reading import BACKWARD, Reading, Site
+from .reading import BACKWARD, Site
+from .recipes import Recipe, Source, Tensor, offsets_of, scaled
 from .result import NEAR, Measurement, Quantity
-from .runs import Run, epsilon, lowest
+from .runs import epsilon, lowest
 
 Order = tuple[int, int]  # the pipeline's stage, and the position in its step
 CLOSE = 0.01  # tensors of other names that are this close are the same one
 FLIP_SIZE = 12.0  # in typical elements
 _LOSS_ALLOWANCE = 4.0
-
-
-class Source(NamedTuple):
-    rank: int
-    site: Site
-    calls: tuple[int, ...]
-
-    def read(self, run: Run) -> Reading | None:
-        boundary = run.ranks[self.rank].boundaries.get(self.site)
-        found = (
-            [boundary.calls[at] for at in self.calls if at in boundary.calls] if boundary else []
-        )
-        return reduce(Reading.plus, found) if found else None
-
-
-class Recipe(NamedTuple):
-    """How one side's pieces add up to a tensor. Its noise runs' are added in the same way."""
-
-    sources: tuple[Source, ...]
-    offsets: tuple[int, ...] | None  # along the last dimension; None if only totals can be compared
-    width: int
-    factor: float = 1.0  # to divide by
-    copies: float = 1.0  # how many times it holds each element; NaN if they are terms of a sum
-
-    def __call__(self, run: Run) -> Sums | None:
-        readings = [each.read(run) for each in self.sources]
-        placed = zip(readings, self.offsets or [0] * len(readings), strict=True)
-        if not (found := [(each.sketch, offset) for each, offset in placed if each]):
-            return None
-        columns = sum(s.columns * phases(offset) if offset else s.columns for s, offset in found)
-        margins = [] if self.offsets is None else [(columns / self.factor, self.width or 32)]
-        total, squares = sum(s.total for s, _ in found), sum(s.squares for s, _ in found)
-        is_exact = self.copies == self.copies and self.sources[0].site.is_float
-        squares /= self.copies if is_exact else self.factor**2
-        sums = Sums.of(margins, total / self.factor, squares, sum(s.nonfinite for s, _ in found))
-        norm = sums.norm if self.sources[0].site.is_float else 0.0
-        return Sums(sums.margins, sums.sizes, norm, is_exact and sums.is_norm_exact, sums.nonfinite)
+_AT_THE_OUTPUT = Quantity.OUTPUT, Quantity.OUTPUT_GRADIENT
 
 
 class Match(NamedTuple):
@@ -77,9 +40,6 @@ class Placed:
     site: Site
 
 
-Tensor = list[Source]  # the same tensor on each rank that has it
-
-
 class BoundaryGauge:
     """Of the step that the runs have open."""
 
@@ -95,7 +55,10 @@ class BoundaryGauge:
             factors = self._loss_factors() if quantity is Quantity.LOSS else factors
             found = [(m, each) for each in theirs for m in self._matches(ours, each, factors)]
             named = [m for m, each in found if each[0].site.tensor == ours[0].site.tensor]
-            best = min((m for m, _ in found), key=lambda each: each.gap, default=None)
+            site, step = ours[0].site, self._floors.sides[0].ranks[ours[0].rank]
+            is_result = quantity is Quantity.OUTPUT and site.module in step.outermost
+            options = named if is_result and named else [m for m, _ in found]
+            best = min(options, key=lambda each: each.gap, default=None)
             if best and (named or best.gap < CLOSE or self._is_only(ours, theirs)):
                 yield self._placed(best)
 
@@ -135,12 +98,19 @@ class BoundaryGauge:
 
     def _matches(self, ours: Tensor, theirs: Tensor, factors: Sequence[float]) -> Iterator[Match]:
         a, b = self._floors.sides
+        site = ours[0].site
+        is_reordered = site.module in self._keys.reordered and site.quantity in _AT_THE_OUTPUT
         for x, y in product(self._choices(0, ours), self._choices(1, theirs)):
             sizes = [
                 sum(r.elements for s in t if (r := s.read(run))) for t, run in ((x, a), (y, b))
             ]
-            for p, q in _arranged(x, y):
-                for u, v in _scaled(p, q, sizes, factors):
+            width = max(each.site.width for each in (*x, *y))
+            offsets = [offsets_of(each, width) for each in (x, y)]
+            options = [offsets] * (None not in offsets)
+            options += [[None, None]] * (is_reordered or not options)
+            for p, q in options:
+                recipes = Recipe(tuple(x), p, width), Recipe(tuple(y), q, width)
+                for u, v in scaled(*recipes, sizes, factors):
                     if (first := u(a)) and (second := v(b)):
                         yield Match((u, v), (first, second))
 
@@ -233,36 +203,3 @@ class BoundaryGauge:
 
 def _one_call(tensor: Tensor, call: int) -> Tensor:
     return [each._replace(calls=(call,)) for each in tensor]
-
-
-def _arranged(a: Tensor, b: Tensor) -> Iterator[tuple[Recipe, Recipe]]:
-    """The narrower side's ranks hold the columns in turn, and either may have its own order."""
-    width = max(each.site.width for each in (*a, *b))
-    offsets = [_offsets(each, width) for each in (a, b)]
-    if None not in offsets:
-        yield Recipe(tuple(a), offsets[0], width), Recipe(tuple(b), offsets[1], width)
-    else:
-        yield Recipe(tuple(a), None, width), Recipe(tuple(b), None, width)
-
-
-def _offsets(tensor: Tensor, width: int) -> tuple[int, ...] | None:
-    *starts, end = accumulate((each.site.width for each in tensor), initial=0)
-    if not width:
-        return (0,) * len(tensor)
-    return tuple(start % width for start in starts) if end % width == 0 else None
-
-
-def _scaled(
-    a: Recipe, b: Recipe, sizes: Sequence[float], factors: Sequence[float]
-) -> Iterator[tuple[Recipe, Recipe]]:
-    """A side with more elements repeats the tensor, or holds terms that add up to it."""
-    is_forward = a.sources[0].site.quantity not in (*BACKWARD, Quantity.LOSS)
-    times = sizes[1] / sizes[0] if all(sizes) else 1.0
-    is_multiple = abs(max(times, 1 / times) - round(max(times, 1 / times))) < 1e-9
-    if a.offsets is None and times != 1:
-        return
-    if is_forward and times != 1 and is_multiple:
-        yield a, b._replace(factor=times, copies=times)
-    copies = 1.0 if is_forward and times == 1 else math.nan
-    for factor in factors:
-        yield a._replace(copies=copies), b._replace(factor=factor, copies=copies)

@@ -8,8 +8,9 @@ from tracetui.job.traces import Trace
 from tracetui.store.progress import Progress
 from tracetui.trace.errors import DamagedStep
 
+from .dropout import other_masks
 from .floors import SIDES, Floors
-from .locating import locate, other_masks
+from .locating import JUDGED, locate, other_data
 from .modules import ModuleKeys
 from .pairing import Matching, units
 from .parts import elements, parts_of
@@ -58,6 +59,7 @@ class _Walk:
         self.losses: list[StepLoss] = []
         self.doubts: dict[object, Doubt] = {}
         self.difference: Difference | None = None
+        self.unconfirmed: list[Difference] = []  # of near cases, which a later step may bear out
         self.settled_at: int | None = None  # in `steps`: no later one can be judged
 
     def run(self, progress: Progress) -> Equivalence:
@@ -119,11 +121,11 @@ class _Walk:
         a, b = map(_loss, self.sides)
         self.losses += [StepLoss(number, a, b)] if a is not None and b is not None else []
         if self.settled_at is None:
-            self._note_gaps()
+            self._note_gaps(step)
             if self._judge(step):
                 self.settled_at = len(self.steps)
 
-    def _note_gaps(self) -> None:
+    def _note_gaps(self, step: MeasuredStep) -> None:
         for side, run, parts in zip(
             SIDES, self.sides, (self.matching.a, self.matching.b), strict=True
         ):
@@ -133,6 +135,7 @@ class _Walk:
                 if any(_is_trained(run, rank, part.stored) for rank in part.ranks)
             ]
             unsketched = sorted({n.full for each in run.ranks.values() for n in each.unsketched})
+            unsketched += [p.a[0].name.full for at, p in step.gauge.unseen if SIDES[at] == side]
             for code, names in (DoubtCode.UNMATCHED, trained), (DoubtCode.UNSKETCHED, unsketched):
                 if left := [name for name in dict.fromkeys(names) if not self._is_waived(name)]:
                     self._doubt(code, side, names=tuple(left))
@@ -152,35 +155,40 @@ class _Walk:
         if any(m.quantity is Quantity.START and m.grade is Grade.BEYOND for m in deciding):
             self.difference = locate(step)
             return True
-        if any(each.floor is None for each in deciding):
+        has_floors = all(each.floor is not None for each in deciding)
+        floor = median([each.floor or 0 for each in deciding if each.quantity in JUDGED] or [0])
+        # A script that does not seed its data gives its noise runs other data too.
+        if (floor > LARGEST_FLOOR or not has_floors) and (found := other_data(step)):
+            self.difference = found
+            return True
+        if not has_floors:
             code = DoubtCode.NOISE_TOO_SHORT if floors.noise else DoubtCode.NO_NOISE
             self._doubt(code, noise_side, step=step.number)
             return True
         if worst.grade is Grade.WITHIN:
-            judged = [m.floor or 0 for m in deciding if m.quantity in _JUDGED]
-            if is_blurred := bool(judged) and median(judged) > LARGEST_FLOOR:
+            if floor > LARGEST_FLOOR:
                 self._doubt(DoubtCode.FLOOR_TOO_LARGE, step=step.number)
-            return is_blurred
+            return floor > LARGEST_FLOOR
         if floors.is_too_fine:
             self._doubt(DoubtCode.NOISE_TOO_FINE, noise_side, step=step.number)
             return True
         noise = floors.open_noise
         sure = SURE[min(len(noise), len(SURE)) - 1]
         sure = SURE_IF_COMPILED if all(each.run.is_compiled for each in noise) else sure
-        found = locate(step) if worst.grade is Grade.BEYOND else None
-        if found and (modules := other_masks(step, found)):
+        found, is_beyond = locate(step), worst.grade is Grade.BEYOND
+        earlier = self.unconfirmed
+        is_repeated = any(each.deciding.grade is Grade.BEYOND for each in earlier)
+        if modules := other_masks(step, found):
             self._doubt(DoubtCode.DROPOUT, step=step.number, names=tuple(modules))
-        elif found and found.first.may_be_flip:
+        elif found.first.may_be_flip:
             self._doubt(DoubtCode.FLIP, noise_side, step=step.number, about=found.first)
-        elif found and (worst.ratio or 0) >= sure:
-            self.difference = found
+        elif (worst.ratio or 0) >= sure or (is_beyond and is_repeated and sure <= SURE[0]):
+            self.difference = (*earlier, found)[0]
         else:
+            earlier += [found] * (found.first.grade is Grade.BEYOND)
             self._doubt(DoubtCode.NEAR, noise_side, step=step.number, about=worst)
             return False
         return True
-
-
-_JUDGED = Quantity.GRADIENT, Quantity.OUTPUT
 
 
 def _is_trained(run: Run, rank: int, name: Name) -> bool:
@@ -200,7 +208,7 @@ def _loss(run: Run) -> float | None:
 
 
 def _sensitivity(measurements: Sequence[Measurement]) -> Iterator[Sensitivity]:
-    for quantity in (*_JUDGED, Quantity.UPDATE):
+    for quantity in (*JUDGED, Quantity.UPDATE):
         found = [m for m in measurements if m.decides and m.quantity is quantity and m.floor]
         if first := [each for each in found if each.step == found[0].step]:
             worst = max(first, key=lambda each: each.floor or 0)

@@ -10,9 +10,7 @@ from tracetui.trace.records import Phase
 from ..step.place import Place
 from .distances import simplest
 from .floors import SIDES
-from .modules import enclosing
 from .parameters import Gauged, copies
-from .reading import BACKWARD, Draw
 from .result import (
     NEAR,
     PARAMETER_QUANTITIES,
@@ -20,6 +18,7 @@ from .result import (
     Count,
     Difference,
     Grade,
+    Hyperparameter,
     Measurement,
     Pattern,
     Quantity,
@@ -27,6 +26,8 @@ from .result import (
 from .runs import Run
 from .steps import MeasuredStep
 
+JUDGED = Quantity.GRADIENT, Quantity.OUTPUT
+_FAR = 0.05
 _LOCATING = {
     Quantity.DATA: Pattern.OTHER_DATA,
     Quantity.INPUT: Pattern.FORWARD,
@@ -39,24 +40,39 @@ _LOCATING = {
 
 
 def locate(step: MeasuredStep) -> Difference:
-    """Of a step in which something that decides is beyond rounding."""
+    """Of a step in which something that decides is beyond rounding, or near to it."""
     beyond = [m for m in step.measurements if m.grade is Grade.BEYOND and not m.is_dismissed]
-    deciding = [each for each in beyond if each.decides]
+    near = [each for each in step.measurements if each.decides and each.grade is Grade.NEAR]
+    deciding = [each for each in beyond if each.decides] or near
     kinds = [each for each in deciding if each.quantity is deciding[0].quantity]
     worst = max(kinds, key=lambda each: each.ratio or 0)
     if worst.quantity is Quantity.START:
         return _at(deciding[0], worst, Pattern.OTHER_WEIGHTS)
-    gradients = [each for each, _ in step.gradients]
-    if worst.quantity is Quantity.UPDATE and all(m.grade is Grade.WITHIN for m in gradients):
-        return _at(deciding[0], worst, Pattern.UPDATE, _common_scale(kinds))
-    if first := next((each for each in beyond if each.quantity in _LOCATING), None):
+    first = next((each for each in beyond if each.quantity in _LOCATING), None)
+    are_equal = all((each.ratio or 0) < NEAR / 2 for each, _ in step.gradients)
+    if worst.quantity is Quantity.UPDATE and (are_equal or first is None):
+        found = _at(deciding[0], worst, Pattern.UPDATE, _common_scale(kinds))
+        found = replace(found, settings=tuple(_other_hyperparameters(step.gauge.floors.sides)))
+    elif first is not None:
         pattern = Pattern.NOT_FINITE if math.isinf(first.distance) else _LOCATING[first.quantity]
         found = _at(first, worst, pattern, first.scale)
-    elif worst.quantity is Quantity.UPDATE:
-        found = _at(deciding[0], worst, Pattern.UPDATE, _common_scale(kinds))
     else:
         found = _after_backward(step, worst)
     return replace(found, counts=tuple(_counts(found.scale, step.gauge.floors.sides)))
+
+
+def other_data(step: MeasuredStep) -> Difference | None:
+    """Without a floor: other data leave no doubt, as they move everything by much."""
+    deciding = [each for each in step.measurements if each.decides and each.quantity in JUDGED]
+    data = (each for each in step.measurements if each.quantity is Quantity.DATA)
+    first = next((each for each in data if each.distance > _FAR), None)
+    outputs = [each for each in step.measurements if each.quantity is Quantity.OUTPUT]
+    if not (first and deciding) or median(each.distance for each in deciding) < _FAR:
+        return None
+    if first.module is not None and outputs and outputs[0].distance < _FAR / 10:
+        return None
+    worst = max(deciding, key=lambda each: each.distance)
+    return _at(replace(first, floor=None), replace(worst, floor=None), Pattern.OTHER_DATA)
 
 
 def _at(
@@ -82,12 +98,17 @@ def _at(
 
 def _after_backward(step: MeasuredStep, worst: Measurement) -> Difference:
     """The backward passes agree up to one factor, and the optimizer got other gradients."""
-    apart = [each for each in step.gradients if each[0].grade is Grade.BEYOND]
+    least = THRESHOLD if worst.grade is Grade.BEYOND else NEAR
+    apart = [each for each in step.gradients if (each[0].ratio or 0) >= least]
     first, sides = apart[0][0], step.gauge.floors.sides
     clearest = max((each for _, each in apart), key=_floors_in_margins)
     scale = _common_scale([each for each, _ in apart])
     for side, run in enumerate(sides):
         for each, gauged in apart:
+            if not copies(gauged.unit, side, Quantity.GRADIENT, run):
+                is_left_out = bool(copies(gauged.unit, side, Quantity.LOCAL_GRADIENT, run))
+                phase = Phase.OPTIMIZER if is_left_out else Phase.BACKWARD
+                return _at(each, worst, Pattern.MISSING_GRADIENT, None, phase, side)
             if holders := _holders_apart(gauged, side, run):
                 if len(holders) == 1:
                     return _at(each, worst, Pattern.NOT_TIED, None, Phase.BACKWARD, side)
@@ -166,31 +187,22 @@ def _common_scale(found: list[Measurement]) -> float | None:
     return simplest(typical, error / NEAR) if alike >= 0.75 * len(found) else None
 
 
+def _other_hyperparameters(sides: tuple[Run, Run]) -> Iterator[Hyperparameter]:
+    """Switches such as `foreach` and `fused` change only the rounding."""
+    a, b = (next(iter(run.ranks.values())).hyperparameters for run in sides)
+    for name in (each for each in a if each in b and a[each] != b[each]):
+        if all(
+            isinstance(value, float | int) and not isinstance(value, bool)
+            for value in a[name] | b[name]
+        ):
+            yield Hyperparameter(
+                name, tuple(sorted(a[name], key=str)), tuple(sorted(b[name], key=str))
+            )
+
+
 def _counts(scale: float | None, sides: tuple[Run, Run]) -> Iterator[Count]:
     for name, run in zip(SIDES, sides, strict=True) if scale else ():
         passes = max(each.backward_passes for each in run.ranks.values())
         for of, number in ("ranks", run.trace.world_size), ("microbatches", passes):
             if number > 1 and scale in (number, 1 / number):
                 yield Count(of, name, number)
-
-
-def other_masks(step: MeasuredStep, found: Difference) -> list[str]:
-    """The modules that drew random numbers, if the difference may be no more than their masks."""
-    a, b = ([d for s in run.ranks.values() for d in s.draws] for run in step.gauge.floors.sides)
-    first = found.first
-    if not (a and b) or first.quantity in (*PARAMETER_QUANTITIES, *BACKWARD, Quantity.DATA):
-        return []
-    if [each.evidence for each in a] == [each.evidence for each in b]:
-        return []
-    outputs = [each for each in step.measurements if each.quantity is Quantity.OUTPUT]
-    agreed = {(m.model, m.module) for m in outputs if m.grade is Grade.WITHIN}
-    agreed -= {(m.model, m.module) for m in outputs if m.grade is not Grade.WITHIN}
-    position = step.positions[id(first)][1]
-
-    def leads_there(draw: Draw) -> bool:
-        is_inside = (first.model, found.place.module) in enclosing(draw.module)
-        is_earlier = draw.position <= position and agreed.isdisjoint(enclosing(draw.module))
-        return is_earlier and (is_inside or found.place.module is None)
-
-    drawers = dict.fromkeys(module or model for model, module in (each.module for each in a))
-    return list(drawers) if any(map(leads_there, a)) else []

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 
-from .layouts import Part
+from .layouts import Part, is_complete
 from .pairing import Pairing
 from .reading import Module
 from .runs import Run
@@ -40,6 +40,9 @@ class ModuleKeys:
                 inner[side] |= self._innermost[side, rank].keys()
                 roots[side] |= {weights for module, weights in held.items() if not module[1]}
         self._inner, self._roots = inner[0] & inner[1], roots[0] & roots[1]
+        # A's modules whose weights have rows or columns in another order in B, as their results do.
+        reordered = (each for each in pairings if not is_complete(each.a, each.layout))
+        self.reordered = {p.name[:2] for e in reordered for p in e.a if p.start.sketch.height > 1}
 
     def key(self, side: int, rank: int, module: Module) -> Hashable:
         held, innermost = self._held[side, rank], self._innermost[side, rank]

@@ -72,13 +72,14 @@ class Matching:
         return [part for part in parts if part not in self._partners]
 
     def _may_pair(self, group: Group, other: Group) -> bool:
-        """A part pairs again only with a replica of its partner, on other ranks."""
+        """A part pairs again only with its partner's replica on other ranks, or master copy."""
         return all(
             set(partner.ranks).isdisjoint(each.ranks)
             for mine, theirs in ((group, other), (other, group))
             for part in mine
             for partner in self._partners.get(part, ())
             for each in theirs
+            if partner.name.is_unowned == each.name.is_unowned
         )
 
     def _add_if_free(self, group: Group, other: Group, *, may_be_permuted: bool = False) -> bool:

@@ -2,9 +2,8 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
-from statistics import median
 from typing import NamedTuple
 
 from tracetui.trace.records import Phase
@@ -64,10 +63,13 @@ def copies(pairings: Sequence[Pairing], side: int, quantity: Quantity, run: Run)
     return list(found.values())
 
 
-def added(found: Sequence[Copy], quantity: Quantity, run: Run) -> Sums:
+def added(found: Sequence[Copy], quantity: Quantity, run: Run, factor: float = 1.0) -> Sums:
+    """Their sum over the factor. Norms do not add up, so its own is only an estimate."""
     first, *rest = (each.sums(quantity, run) for each in found)
     margins = sum((each.margins for each in rest), first.margins)
-    return Sums(margins, first.sizes, math.hypot(first.norm, *(r.norm for r in rest)), False)
+    return Sums(margins, first.sizes, math.hypot(first.norm, *(r.norm for r in rest)), False).over(
+        factor
+    )
 
 
 @dataclass(eq=False)
@@ -102,6 +104,7 @@ class ParameterGauge:
 
     def __init__(self, floors: Floors, units: Sequence[Sequence[Pairing]]) -> None:
         self.floors, self.units = floors, units
+        self.unseen: list[tuple[int, Pairing]] = []  # a side whose optimizer got no such gradient
 
     def starts(self, new: Sequence[Sequence[Pairing]]) -> list[Gauged]:
         found = list(self._furthest(new, Quantity.START))
@@ -110,7 +113,10 @@ class ParameterGauge:
         return found
 
     def gradients(self) -> list[Gauged]:
-        return self._widened(list(self._furthest(self.units, Quantity.GRADIENT)))
+        found = self._widened(list(self._furthest(self.units, Quantity.GRADIENT)))
+        seen = {pairing for each in found for pairing in each.unit}
+        self.unseen = [each for each in self.unseen if each[1] not in seen]
+        return found
 
     def local_gradients(self, factor: float) -> list[Gauged]:
         """What all backward passes on all ranks gave, with B's divided by the factor."""
@@ -119,8 +125,7 @@ class ParameterGauge:
             alike = [each for each in unit if _form(each) == _form(unit[0])]
             a, b = (copies(alike, at, quantity, run) for at, run in enumerate(self.floors.sides))
             if a and b:
-                theirs = partial(added, b, quantity)
-                readers = partial(added, a, quantity), lambda run, f=theirs: f(run).over(factor)
+                readers = partial(added, a, quantity), partial(added, b, quantity, factor=factor)
                 found.append(self._gauged(unit, quantity, readers))
         return self._widened(found)
 
@@ -130,11 +135,8 @@ class ParameterGauge:
         for unit in self.units:
             a, b = (self.handed_over(unit[:1], side) for side in (0, 1))
             if a and b and Quantity.REDUCED_GRADIENT in (a[1], b[1]):
-                readers = partial(a[0].sums, a[1]), partial(b[0].sums, b[1])
-                inexact = [lambda run, f=f: replace(f(run), is_norm_exact=False) for f in readers]
-                found.append(
-                    self._gauged(unit, Quantity.REDUCED_GRADIENT, (inexact[0], inexact[1]))
-                )
+                readers = partial(added, [a[0]], a[1]), partial(added, [b[0]], b[1])
+                found.append(self._gauged(unit, Quantity.REDUCED_GRADIENT, readers))
         return self._widened(found)
 
     def handed_over(self, unit: Sequence[Pairing], side: int) -> tuple[Copy, Quantity] | None:
@@ -147,6 +149,7 @@ class ParameterGauge:
     def updates(self, gradients: Sequence[Gauged]) -> list[Gauged]:
         """Also sets the drift with which the next step begins."""
         every = list(self._furthest(self.units, Quantity.UPDATE))
+        measured = {each: each.floor or 0 for each in every}
         found = self._widened([each for each in every if each.a.magnitude or each.b.magnitude])
         weights = [_weights(each.unit[0].a, self.floors.sides[0]) for each in found]
         sizes = [elements(each.unit[0].a) for each in found]
@@ -156,9 +159,10 @@ class ParameterGauge:
         for each, weight, size in zip(found, weights, sizes, strict=True):
             if each.floor is None:
                 continue
-            each.floor = max(each.floor, epsilon(_dtype(each.unit)) / 4 * weight)
+            stored = epsilon(_dtype(each.unit)) / 4 * weight
+            each.floor = max(each.floor, stored)
             distance, whole = each.distance, max(weight, typical * math.sqrt(size))
-            excess.append(max(0.0, distance - 2 * each.floor) / (whole or 1.0))
+            excess.append(max(0.0, distance - 2 * max(measured[each], stored)) / (whole or 1.0))
             may_flip = size >= FEWEST_ELEMENTS_TO_FLIP or each.unit[0] in noisy
             if may_flip and distance >= NEAR * each.floor > 0:
                 left = each.a.without_flips(each.b, FLIP_SIZE * each.a.norm / math.sqrt(size))
@@ -171,14 +175,10 @@ class ParameterGauge:
         for unit in units:
             found = []
             for pairing in unit:
-                a, b = (
-                    copies([pairing], *s)
-                    for s in (
-                        (0, quantity, self.floors.sides[0]),
-                        (1, quantity, self.floors.sides[1]),
-                    )
-                )
-                if not (a or b):
+                sides = list(enumerate(self.floors.sides))
+                a, b = (copies([pairing], at, quantity, run) for at, run in sides)
+                lacking = (at for at, found in enumerate((a, b)) if not found)
+                if not (a or b) or any(self._is_unseen(pairing, quantity, at) for at in lacking):
                     continue
                 a, b = a or [_absent(pairing, 0)], b or [_absent(pairing, 1)]
                 for x, y in [(a[0], each) for each in b] + [(each, b[0]) for each in a[1:]]:
@@ -190,6 +190,18 @@ class ParameterGauge:
                     found, key=lambda each: (each.a.nonfinite + each.b.nonfinite, each.distance)
                 )
 
+    def _is_unseen(self, pairing: Pairing, quantity: Quantity, side: int) -> bool:
+        """It has a gradient and moves, so the optimizer holds a copy or a flat piece of it."""
+        run = self.floors.sides[side]
+        moves = (
+            each.sums(Quantity.UPDATE, run)
+            for each in copies([pairing], side, Quantity.UPDATE, run)
+        )
+        has_local = bool(copies([pairing], side, Quantity.LOCAL_GRADIENT, run))
+        is_unseen = quantity is Quantity.GRADIENT and has_local and any(e.magnitude for e in moves)
+        self.unseen += [(side, pairing)] * is_unseen
+        return is_unseen
+
     def _gauged(
         self, unit: Sequence[Pairing], quantity: Quantity, readers: tuple[Reader, Reader]
     ) -> Gauged:
@@ -200,10 +212,13 @@ class ParameterGauge:
     def _widened(self, found: list[Gauged]) -> list[Gauged]:
         """One tensor's floor is a rough sample, so none is taken to be below the typical one."""
         shares = [e.floor / e.a.magnitude for e in found if e.floor is not None and e.a.magnitude]
-        typical = median(shares) if shares else 0.0
+        # Whether Adam's update of a small tensor moves at all hangs on a few signs.
+        is_update = any(each.quantity is Quantity.UPDATE for each in found)
+        typical = (
+            sorted(shares)[(len(shares) - 1) * (3 if is_update else 2) // 4] if shares else 0.0
+        )
         for each in found:
             if each.floor is not None:
-                is_update = each.quantity is Quantity.UPDATE
                 dtype = lowest([_dtype(each.unit), *[self.floors.precision] * (not is_update)])
                 least = max(typical * each.a.magnitude, self.floors.least(each.a, dtype))
                 each.floor = max(each.floor, least) * each.a.allowance

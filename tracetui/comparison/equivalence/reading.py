@@ -7,9 +7,18 @@ from functools import reduce
 from operator import add
 from typing import NamedTuple
 
+from tracetui.trace.metadata import Setting
 from tracetui.trace.records import Kind, Phase, Record, Role, Slot, Step
 from tracetui.trace.sketch import Sketch
-from tracetui.trace.vocabulary import SlotName, StateType, is_scaler_state, state_type, tied_to
+from tracetui.trace.vocabulary import (
+    SlotName,
+    StateType,
+    is_scaler_state,
+    parameter_group,
+    python_value,
+    state_type,
+    tied_to,
+)
 
 from .result import Quantity
 
@@ -26,6 +35,11 @@ class Name(NamedTuple):
     @property
     def full(self) -> str:
         return f"{self.module}.{self.tensor}".lstrip(".")
+
+    @property
+    def is_unowned(self) -> bool:
+        """Only an optimizer holds it."""
+        return not self.module and " " in self.tensor
 
 
 class Reading(NamedTuple):
@@ -103,6 +117,8 @@ class RankStep:
     draws: list[Draw] = field(default_factory=list)
     backward_passes: int = 0
     has_scaler: bool = False
+    first_rng: int | None = None  # as the first outermost call began
+    hyperparameters: dict[str, set[Setting]] = field(default_factory=lambda: defaultdict(set))
 
 
 class StepReader:
@@ -117,6 +133,7 @@ class StepReader:
         self._calls: Counter[Module] = Counter()
         self._open: list[tuple[Module, str]] = []
         self._rng: int | None = None
+        self._reduced: set[Name] = set()
 
     def add(self, step: Step) -> None:
         start = 0
@@ -131,6 +148,10 @@ class StepReader:
             elif record.kind in (Kind.INPUT, Kind.OUTPUT):
                 if record.phase is not Phase.BACKWARD:  # or it is recomputed
                     self._call(step, record, slots)
+            elif parameter_group(record):
+                for at, slot in (each for each in slots if each[1].role is Role.VALUE):
+                    value = python_value(slot, int(step.digests[at]))
+                    self.found.hyperparameters[slot.name].add(value)
             elif record.kind in _BOUNDARIES:
                 self.found.backward_passes += record.kind is Kind.LOSS and not record.nested
                 self._boundary(step, record, slots)
@@ -177,8 +198,11 @@ class StepReader:
                 self.found.unsketched.add(name)
         elif name in table and quantity is Kind.GRAD_PARAMETER:
             table[name] = table[name].plus(reading)
+        elif quantity is Kind.REDUCTION and reading.sketch.share and name in self._reduced:
+            table.pop(name, None)  # ZeRO reduces each microbatch's, and FSDP their running sum
         elif name not in table or quantity is Kind.REDUCTION:  # a closure's first, a reduce's last
             table[name] = reading
+        self._reduced |= {name} if quantity is Kind.REDUCTION else set()
 
     def _call(self, step: Step, record: Record, slots: list[tuple[int, Slot]]) -> None:
         module = record.model or "", record.module or ""
@@ -193,6 +217,7 @@ class StepReader:
         self._rng = rng
         if is_outermost:
             self._has_gradients = bool(values.get(SlotName.GRAD_ENABLED, 1))
+            self.found.first_rng = self.found.first_rng or rng
             self._calls.clear()
             self._open.clear()
             self.found.outermost.add(module)

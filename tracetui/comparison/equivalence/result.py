@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from enum import Enum
 from typing import NamedTuple
 
+from tracetui.trace.metadata import Setting
 from tracetui.trace.records import Phase
 
 from ..step.place import Place
@@ -99,6 +100,7 @@ class Pattern(str, Enum):
     BACKWARD = "backward-differs"  # and the forward pass does not
     CONSTANT_FACTOR = "constant-factor"
     NOT_REDUCED = "not-reduced"
+    MISSING_GRADIENT = "gradient-missing"
     NOT_TIED = "not-tied"
     NOT_CLEARED = "not-cleared"
     REDUCE = "reduce-differs"
@@ -116,6 +118,14 @@ class Count(NamedTuple):
     number: int
 
 
+class Hyperparameter(NamedTuple):
+    """With its values in all parameter groups."""
+
+    name: str
+    a: tuple[Setting, ...]
+    b: tuple[Setting, ...]
+
+
 @dataclass(frozen=True)
 class Difference:
     """The first place beyond rounding, and what it led to."""
@@ -126,7 +136,8 @@ class Difference:
     pattern: Pattern
     scale: float | None = None
     counts: tuple[Count, ...] = ()
-    side: str | None = None  # that did not reduce a gradient, or changed it, or holds the NaN
+    side: str | None = None  # that did not reduce a gradient, or changed it, or lacks it
+    settings: tuple[Hyperparameter, ...] = ()  # of the optimizers, where updates differ
 
 
 class DoubtCode(str, Enum):

@@ -45,7 +45,8 @@ DOUBTS = {
     ),
     DoubtCode.UNSKETCHED: (
         "{side} has no sketch of {parameters}, or of their gradients: {names}",
-        "Sparse and quantised tensors have none. `--ignore` waives them.",
+        "Sparse and quantised tensors have none, nor do the pieces of a flat buffer that the "
+        "script cuts itself. `--ignore` waives them.",
     ),
     DoubtCode.DROPOUT: (
         "the runs draw other dropout masks from step {step} on, in {names}",

@@ -67,6 +67,13 @@ PATTERNS = {
         "Reduce it over every rank that holds the weight, tied copies on other stages included. "
         "Look for `no_sync` around the last microbatch, and for a call that bypasses the wrapper.",
     ),
+    Pattern.MISSING_GRADIENT: Wording(
+        CauseKind.CONTROL_FLOW,
+        Confidence.SHOWN,
+        "The optimizer of {side} gets no gradient for {name}.",
+        "See whether {side} freezes it, detaches it, never uses it, or leaves it out of the "
+        "optimizer.",
+    ),
     Pattern.NOT_TIED: Wording(
         CauseKind.STATE,
         Confidence.SHOWN,
@@ -129,6 +136,10 @@ def cause_of(found: Difference) -> Cause:
     if found.scale is not None:
         data = {"scale": found.scale, "counts": [each._asdict() for each in found.counts]}
         details.append(Message("scale", scale_words(found), data))
+    for each in found.settings:
+        a, b = (" and ".join(map(str, values)) for values in (each.a, each.b))
+        said = f"The optimizer's {each.name} is {a} in A and {b} in B."
+        details.append(Message("hyperparameter-differs", said, each._asdict()))
     evidence, fix = " ".join(each.text for each in details), wording.fix.format(**fields)
     return Cause(*wording[:2], evidence, fix, "", found.pattern.value, tuple(details))
 
