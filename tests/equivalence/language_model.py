@@ -92,7 +92,8 @@ class Training:
     def model(self):
         torch.manual_seed(self.seed)
         model = LanguageModel(self.depth, self.tied)
-        return (self.change(model) if self.change else None) or model
+        other = self.change(model) if self.change else None
+        return model if other is None else other
 
     def __call__(self):
         model = self.model()

@@ -184,6 +184,7 @@ class _Walk:
             self._doubt(DoubtCode.FLIP, noise_side, step=step.number, about=found.first)
         elif (worst.ratio or 0) >= sure or (is_beyond and is_repeated and sure <= SURE[0]):
             self.difference = (*earlier, found)[0]
+            self.doubts.pop((DoubtCode.NEAR, noise_side), None)
         else:
             earlier += [found] * (found.first.grade is Grade.BEYOND)
             self._doubt(DoubtCode.NEAR, noise_side, step=step.number, about=worst)

@@ -104,7 +104,7 @@ def layout_of(a: Group, b: Group, *, may_be_permuted: bool = False) -> Layout:
     chosen: dict[bool, tuple[View, View]] = {}
     for view, found in _agreeing(a, b):
         if is_flat or len(found) > 1:
-            similar = [each for each in found if _gradients_agree(a, view, b, each)]
+            similar = [each for each in found if _gap(a, view, b, each) <= SIMILAR]
             usual = [each for each in found if (view, each) in plain and not may_be_permuted]
             found = [each for each in usual if each in similar] or similar or usual
         if found:
@@ -112,9 +112,10 @@ def layout_of(a: Group, b: Group, *, may_be_permuted: bool = False) -> Layout:
     return tuple(chosen.values())
 
 
-def gradients_agree(a: Part, b: Part) -> bool:
+def gradient_gap(a: Part, b: Part) -> float:
+    """Between the directions of their first gradients, in the margins that are closest."""
     pairs = ((ours, theirs) for ours in _views((a,)) for theirs in _views((b,)))
-    return any(_gradients_agree((a,), ours, (b,), theirs) for ours, theirs in pairs)
+    return min((_gap((a,), ours, (b,), theirs) for ours, theirs in pairs), default=math.inf)
 
 
 def is_complete(a: Group, layout: Layout) -> bool:
@@ -143,11 +144,11 @@ def _agreeing(a: Group, b: Group) -> Iterator[tuple[View, list[View]]]:
         yield view, [each for each in close if each.size == view.size] or (close if norm else [])
 
 
-def _gradients_agree(a: Group, ours: View, b: Group, theirs: View) -> bool:
+def _gap(a: Group, ours: View, b: Group, theirs: View) -> float:
     x, y = ours.margin([p.gradient for p in a]), theirs.margin([p.gradient for p in b])
     if ours.size != theirs.size or not (margin_norm(x) and margin_norm(y)):
-        return False
-    return margin_norm(x / margin_norm(x) - y / margin_norm(y)) <= SIMILAR
+        return math.inf
+    return margin_norm(x / margin_norm(x) - y / margin_norm(y))
 
 
 def _views(group: Group) -> Iterator[View]:

@@ -6,10 +6,11 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from .layouts import (
+    SIMILAR,
     Group,
     Layout,
     Part,
-    gradients_agree,
+    gradient_gap,
     is_complete,
     is_constant,
     layout_of,
@@ -46,18 +47,14 @@ class Matching:
             if len(found := alike[part]) == 1 == len(alike[found[0]]) and not _is_flat(part):
                 self._add_if_free((part,), (found[0],))
         for parts in a, b:
-            self._by_names_alike(parts, alike, lambda x, y: not _is_flat(x) and len(alike[x]) == 1)
+            self._first_that(parts, alike, lambda x, y: not _is_flat(x) and len(alike[x]) == 1)
         self._fused([p for p in a if not alike[p]], [p for p in b if not alike[p]])
         self._beside_weights()
-        tests: list[Callable[[Part, Part], bool]] = [
-            lambda x, y: self._is_named_alike(x, y) and gradients_agree(x, y),
-            gradients_agree,
-            self._is_named_alike,
-            lambda x, y: True,
-        ]
-        for test in tests:
+        self._by_gradients(alike, self._is_named_alike)
+        self._by_gradients(alike, lambda x, y: True)
+        for test in self._is_named_alike, lambda x, y: True:
             for parts in b, a:
-                self._by_names_alike(parts, alike, test)
+                self._first_that(parts, alike, test)
         self._by_name(b, a)
         self._by_name(a, b)
         self._beside_weights(of_any_value=True)
@@ -144,7 +141,7 @@ class Matching:
                     found[other].append(part)
         return found
 
-    def _by_names_alike(
+    def _first_that(
         self, parts: list[Part], alike: dict[Part, list[Part]], test: Callable[[Part, Part], bool]
     ) -> None:
         for part in sorted(self._free(parts), key=lambda each: each.order):
@@ -152,6 +149,22 @@ class Matching:
                 pair = (part,), (other,)
                 if self._may_pair(*pair) and test(part, other) and self._add_if_free(*pair):
                     break
+
+    def _by_gradients(
+        self, alike: dict[Part, list[Part]], test: Callable[[Part, Part], bool]
+    ) -> None:
+        """Of parts with equal values, those whose gradients are closest pair first."""
+        gaps = [
+            (gradient_gap(part, other), part, other)
+            for part in self._free((*self.b, *self.a))
+            for other in alike[part]
+            if test(part, other) and self._may_pair((part,), (other,))
+        ]
+        for gap, part, other in sorted(
+            gaps, key=lambda each: (each[0], each[2].is_alias != each[1].is_alias)
+        ):
+            if gap <= SIMILAR and part not in self._partners:
+                self._add_if_free((part,), (other,))
 
     def _preference(self, part: Part, other: Part) -> tuple[object, ...]:
         return (
