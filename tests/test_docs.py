@@ -7,7 +7,10 @@ import pytest
 
 from docs.tables import filled
 from tracetui.commands.hunt.runs import HuntNote
+from tracetui.comparison.equivalence.result import DoubtCode, Pattern
 from tracetui.comparison.result import RemarkCode
+from tracetui.report.equivalence.doubts import DOUBTS
+from tracetui.report.equivalence.patterns import PATTERNS
 
 ROOT = Path(__file__).parents[1]
 MANUAL = sorted((ROOT / "docs").rglob("*.md"))
@@ -61,6 +64,13 @@ def test_every_code_has_a_meaning_and_no_other_is_listed():
     page = (ROOT / "docs" / "reference" / "codes.md").read_text("utf-8")
     listed = re.findall(r"^\| `([a-z-]+)` \|", page.partition("## Cause rules")[0], re.MULTILINE)
     assert sorted(listed) == sorted(each.value for each in (*RemarkCode, *HuntNote))
+
+
+def test_every_pattern_and_doubt_of_the_equivalent_guarantee_has_its_words():
+    page = (ROOT / "docs" / "reference" / "equivalence.md").read_text("utf-8")
+    listed = set(re.findall(r"^\| `([a-z-]+)` \|", page, re.MULTILINE))
+    assert {each.value for each in (*Pattern, *DoubtCode)} <= listed
+    assert (set(PATTERNS), set(DOUBTS)) == (set(Pattern), set(DoubtCode))
 
 
 def test_the_types_on_a_tensors_way_are_where_the_architecture_page_says():

@@ -194,6 +194,31 @@ class Port(nn.Module):
         return self.out(x)
 
 
+class Functional(nn.Module):
+    """One module holds every weight, under no telling name and in another order."""
+
+    def __init__(self, old):
+        super().__init__()
+        self.names = [name for name, _ in old.named_parameters()][::-1]
+        self.held = nn.ParameterList(old.get_parameter(name).data.clone() for name in self.names)
+
+    def forward(self, tokens):
+        held = dict(zip(self.names, self.held, strict=True))
+
+        def apply(name, x):
+            weight, bias = held[f"{name}.weight"], held.get(f"{name}.bias")
+            if weight.dim() == 1:
+                return F.layer_norm(x, (WIDTH,), weight, bias)
+            return F.linear(x, weight, bias)
+
+        x = held["words.weight"][tokens]
+        for at in ("layers.0", "layers.1"):
+            q, k, v = (apply(f"{at}.attention.{n}", apply(f"{at}.before", x)) for n in "qkv")
+            x = x + apply(f"{at}.attention.o", attend(q, k, v))
+            x = x + apply(f"{at}.feed.2", F.gelu(apply(f"{at}.feed.0", apply(f"{at}.between", x))))
+        return apply("head", apply("last", x))
+
+
 class GeluFunction(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x, is_whole):

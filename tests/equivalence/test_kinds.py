@@ -20,6 +20,7 @@ def compiled(model, wrong_scale=False):
 
 
 HARMLESS = [
+    slow(PLAIN, Training(lm.Functional), id="functional"),
     slow(PLAIN, Training(lm.reordered), id="rows of q and k reordered"),
     slow(PLAIN, Training(parts=2, optimizer=lm.MasterWeights), id="master weights"),
     pytest.param(PLAIN, Training(parts=4), id="accumulation"),

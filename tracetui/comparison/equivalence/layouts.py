@@ -112,10 +112,10 @@ def layout_of(a: Group, b: Group, *, may_be_permuted: bool = False) -> Layout:
     return tuple(chosen.values())
 
 
-def gradient_gap(a: Part, b: Part) -> float:
+def gradient_gap(a: Group, b: Group) -> float:
     """Between the directions of their first gradients, in the margins that are closest."""
-    pairs = ((ours, theirs) for ours in _views((a,)) for theirs in _views((b,)))
-    return min((_gap((a,), ours, (b,), theirs) for ours, theirs in pairs), default=math.inf)
+    pairs = ((ours, theirs) for ours in _views(a) for theirs in _views(b))
+    return min((_gap(a, ours, b, theirs) for ours, theirs in pairs), default=math.inf)
 
 
 def is_complete(a: Group, layout: Layout) -> bool:

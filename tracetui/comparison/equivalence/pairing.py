@@ -155,7 +155,7 @@ class Matching:
     ) -> None:
         """Of parts with equal values, those whose gradients are closest pair first."""
         gaps = [
-            (gradient_gap(part, other), part, other)
+            (gradient_gap((part,), (other,)), part, other)
             for part in self._free((*self.b, *self.a))
             for other in alike[part]
             if test(part, other) and self._may_pair((part,), (other,))
@@ -197,20 +197,23 @@ class Matching:
             found = defaultdict(list)
             for weight in group:
                 for part in spare.get((is_a, weight.name[:2]), ()):
-                    if set(part.ranks) & set(weight.ranks) and not part.is_alias:
+                    if set(part.ranks) & set(weight.ranks) and not (
+                        part.is_alias or part.name.is_unowned
+                    ):
                         found[part.name.tensor].append(part)
             return [list(dict.fromkeys(each)) for each in found.values()]
 
         for pairing in [each for each in self.pairings if not _is_flat(each.a[0])]:
             permuted = not is_complete(pairing.a, pairing.layout)
             ours, theirs = beside(pairing.a, True), beside(pairing.b, False)
-            options = [(x, y) for x in ours for y in theirs]
-            if of_any_value and len(options) > 1:
-                continue
-            for x, y in sorted(options, key=lambda o: o[0][0].name.tensor != o[1][0].name.tensor):
-                for a, b in self._cuts(x, y):
-                    if of_any_value or start_alike(a, b):
-                        self._add_if_free(a, b, may_be_permuted=permuted)
+            options = [each for x in ours for y in theirs for each in self._cuts(x, y)]
+            options = [each for each in options if of_any_value or start_alike(*each)]
+            names = [{option[side][0].name.tensor for option in options} for side in (0, 1)]
+            is_clear = all(len(each) == 1 for each in names)
+            # Where a module has several, single parts are left for the evidence that follows.
+            for a, b in options if is_clear else sorted(options, key=_likelihood):
+                if is_clear or (len(a) + len(b) > 2 and not of_any_value):
+                    self._add_if_free(a, b, may_be_permuted=permuted)
 
     def _cuts(self, ours: list[Part], theirs: list[Part]) -> Iterator[tuple[Group, Group]]:
         """Parts that are known to go together, as shards or as replicas, by their sizes."""
@@ -249,6 +252,11 @@ class Matching:
     def _by_map(self, text: str) -> bool:
         groups = list(mapped(text, self.a, self.b))
         return bool([p for each in groups for p in self._cuts(*each) if self._add_if_free(*p)])
+
+
+def _likelihood(option: tuple[Group, Group]) -> tuple[float, bool]:
+    a, b = option
+    return min(gradient_gap(a, b), SIMILAR), a[0].name.tensor != b[0].name.tensor
 
 
 def _is_flat(part: Part) -> bool:
