@@ -35,6 +35,9 @@ def test_the_fields_that_scripts_rely_on(diverged):
             "source": "train.py:41",
             "inputs_match": True,
             "healed": False,
+            "distance": None,
+            "floor": None,
+            "scale": None,
             "explanation": diverged.first.explanation,
             "difference": None,
             "size": None,
@@ -68,6 +71,7 @@ def test_the_fields_that_scripts_rely_on(diverged):
         },
         "training": None,
         "trainings": [],
+        "equivalence": None,
         "coverage": {
             **dict.fromkeys(["weights", "elements", "trained_weights"], 0),
             "outputs": 0,
