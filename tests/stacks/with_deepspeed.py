@@ -339,9 +339,9 @@ VARIANTS = {
     "zero1-fp32-sums": variant(by_engine, settings(1, **FP32_SUMS), sides=NO_FAULT),
     "zero0-fused": variant(as_if_fused, sides=NO_FAULT),
     "zero3-recomputed": variant(recomputed, sides=NO_FAULT),
-    "pipeline": variant(pipeline, sides=NO_FAULT),
     "zero2-fp16": variant(overflowing, sides=NO_FAULT),
     "zero3-init": variant(by_engine, settings(3, SUB_GROUPS), built_in_parts=True, sides=NO_FAULT),
     **{f"gather-{name}": functools.partial(gather, name, each) for name, each in GATHERED.items()},
     **{task.__name__: task for task in (hidden_changes, save, resume, load_elsewhere, alone)},
+    "pipeline": variant(pipeline, sides=NO_FAULT),  # last: its groups outlive its engine
 }
