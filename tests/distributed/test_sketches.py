@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from tests.distributed.launching import launch
-from tests.training import train
+from tests.training import summary_of, train
 from tracetui.job.traces import open_trace
 from tracetui.trace.records import Kind
 from tracetui.trace.sketch import phases
@@ -48,6 +48,12 @@ def test_a_sharded_run_has_the_sketches_of_one_process(folder, recorded, layout,
     sharded, noisy = (margins(folder / f"{layout}-{each}", kind) for each in ("sketch", "jitter"))
     np.testing.assert_allclose(sharded, margins(alone, kind), atol=1e-5)
     assert 0 < np.abs(noisy - sharded).max() < 1e-4
+
+
+def test_the_fix_for_another_world_size_is_the_hunt(folder, recorded):
+    cause = summary_of(recorded(lambda run: train(steps=2)), folder / "fsdp-sketch").cause
+    assert cause.intended_change == "world-size"
+    assert cause.snippet.startswith("tracetui hunt --guarantee equivalent --versus 'COMMAND B' -- ")
 
 
 def test_jitter_keeps_the_replicas_of_a_weight_equal(folder):

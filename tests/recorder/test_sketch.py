@@ -14,9 +14,11 @@ from recorder.tensors.pieces import Piece, flat_piece
 from recorder.tensors.sketch import sums
 from tests.training import LEVELS, mlp, steps_in, summary_of, train
 from tracetui.cli import main
+from tracetui.store.encoding.rows import PART_ROW, decode_batch, encode_batch
 from tracetui.trace import limits
+from tracetui.trace.errors import Malformed
 from tracetui.trace.records import Kind, Placement, Role
-from tracetui.trace.sketch import VALUE_BINS, margin_norm, phases
+from tracetui.trace.sketch import SKETCH_LENGTH, VALUE_BINS, Sketches, margin_norm, phases
 
 
 def slots_in(step):
@@ -70,7 +72,9 @@ def test_a_sketch_holds_the_specified_sums(sketched, monkeypatch, path):
         *(torch.randn(6, 5).to(each) for each in (torch.bfloat16, torch.float8_e4m3fn)),
     ]
     if path == "small blocks":
-        monkeypatch.setattr(sums, "HOST_BLOCK", 100)
+        monkeypatch.setattr(sums, "BLOCK", 100)
+        monkeypatch.setattr(sums, "HOST_SLAB", 24)
+        monkeypatch.setattr(sums, "_spare", [])
     defer_on_host(path == "device")
     try:
         found = sketched(*tensors, numbers := torch.randn(3, 4, dtype=torch.complex64))
@@ -149,6 +153,19 @@ def test_a_step_with_more_sketches_than_a_part_holds_is_split(sketched, monkeypa
     tensors = [*torch.randn(10, 4)] * 2
     for sketch, tensor in zip(sketched(*tensors), tensors, strict=True):
         assert_describes(sketch, tensor)
+
+
+@pytest.mark.parametrize(
+    "damage", [{"numbers": bytes([2, 0, 0, 0])}, {"rows": bytes(8)}, {"counts": bytes(8)}]
+)
+def test_sketches_that_do_not_fit_their_slots_are_damage(damage):
+    parts = np.zeros(1, PART_ROW)
+    parts["slots"] = 1
+    one = Sketches(np.ones(1, np.uint32), np.full((1, SKETCH_LENGTH), np.nan))
+    payload = encode_batch(parts, bytes(8), b"", b"", {0: one})
+    assert decode_batch(payload).sketches[0].of(0).share is None
+    with pytest.raises(Malformed):
+        decode_batch(payload | {"sketches": payload["sketches"] | damage})
 
 
 def test_dump_shows_sketches_beside_statistics(recorded, capfd):

@@ -1,5 +1,6 @@
 """The sums of a sketch, in float64 torch ops. Nothing here waits for a device or copies to one."""
 
+import contextlib
 import functools
 import math
 from collections.abc import Iterable, Iterator
@@ -13,10 +14,11 @@ from tracetui.trace.sketch import FREQUENCIES, PERIOD, VALUE_BINS, turns
 from ..digest.pages import Stream
 
 SUMS = 4 * FREQUENCIES + 4  # both margins, then total, squares, largest and nonfinite
-HOST_BLOCK = 1 << 17  # elements; as float64 they stay in cache
-DEVICE_BLOCK = 1 << 22
+BLOCK = 1 << 22  # elements that are folded together, which bounds the temporaries
+HOST_SLAB = 1 << 18  # elements of a block that are summed together; as float64 they stay in cache
 TABLE_ROWS = 4096
 _LARGEST = SUMS - 2
+_spare: list[Tensor] = []  # one for each read that has run at the same time as another
 
 Boxes = Iterable[tuple[Tensor, Shape]]  # views, each with its offsets in the whole
 
@@ -24,11 +26,10 @@ Boxes = Iterable[tuple[Tensor, Shape]]  # views, each with its offsets in the wh
 def sums_of(boxes: Boxes, whole: Shape, device: torch.device, stream: Stream) -> Tensor:
     """Of the boxes together. They and `whole` have at least one dimension."""
     folder = _folder(device, stream)
-    most = HOST_BLOCK if device.type == "cpu" else DEVICE_BLOCK
     found = [
         _block_sums(block, offsets, whole, folder)
         for box in boxes
-        for block, offsets in _blocks(*box, most)
+        for block, offsets in _blocks(*box, BLOCK)
     ]
     if len(found) == 1:
         return found[0]
@@ -51,24 +52,56 @@ def _blocks(box: Tensor, offsets: Shape, most: int) -> Iterator[tuple[Tensor, Sh
 
 
 def _block_sums(block: Tensor, offsets: Shape, whole: Shape, folder: "_Folder") -> Tensor:
-    values = block.to(torch.float64, memory_format=torch.contiguous_format).reshape(-1)
+    width = block.shape[-1]
+    matrix = block.reshape(-1, width)
+    if block.is_cpu and block.numel() > HOST_SLAB:
+        slabs = [_slab_sums(each, folder) for each in torch.split(matrix, HOST_SLAB // width or 1)]
+        by_column, by_row, *each_slab = zip(*slabs, strict=True)
+        column_sums, row_sums = functools.reduce(torch.add, by_column), torch.cat(by_row)
+        added, lows, highs, odd = map(torch.stack, each_slab)
+        squares, least, greatest, nonfinite = added.sum(), lows.min(), highs.max(), odd.sum()
+    else:
+        column_sums, row_sums, squares, least, greatest, nonfinite = _slab_sums(matrix, folder)
+    if block.is_floating_point():
+        columns = folder.run(column_sums, offsets[-1])
+    else:
+        bins = matrix.to(torch.int64).remainder(VALUE_BINS).reshape(-1)
+        ones = row_sums.new_ones(1).expand(len(bins))
+        columns = folder.run(row_sums.new_zeros(VALUE_BINS).index_add_(0, bins, ones), 0)
+    rows = folder.box(row_sums, block.shape[:-1], offsets[:-1], whole[:-1])
+    scalars = row_sums.sum(), squares, torch.maximum(least.abs(), greatest), nonfinite
+    return torch.cat([columns, rows, torch.stack(scalars)])
+
+
+def _slab_sums(slab: Tensor, folder: "_Folder") -> tuple[Tensor, ...]:
+    """Its columns' sums, its rows', its squares', its two extremes, and how many are not finite."""
+    with _as_doubles(slab) as matrix:
+        return _sums_of_doubles(matrix, folder)
+
+
+@contextlib.contextmanager
+def _as_doubles(slab: Tensor) -> Iterator[Tensor]:
+    """On the host it lends memory that was used before: fresh pages cost more than the sums."""
+    if not slab.is_cpu or slab.numel() > HOST_SLAB:
+        yield slab.double().contiguous()
+        return
+    try:
+        memory = _spare.pop()
+    except IndexError:
+        with torch.inference_mode(False):  # or it could not be written outside that mode
+            memory = torch.empty(HOST_SLAB, dtype=torch.float64, device="cpu")
+    yield memory[: slab.numel()].view(slab.shape).copy_(slab)
+    _spare.append(memory)
+
+
+def _sums_of_doubles(matrix: Tensor, folder: "_Folder") -> tuple[Tensor, ...]:
+    values = matrix.view(-1)
     squares, nonfinite = values.dot(values), folder.zero
     if not (values.is_cpu and math.isfinite(squares)):  # asking a device would wait for it
         nonfinite = values.numel() - values.isfinite().sum(dtype=torch.float64)
         values = values.nan_to_num(0.0, 0.0, 0.0)
-        squares = values.dot(values)
-    matrix = values.view(-1, block.shape[-1])
-    row_sums = matrix.sum(1)
-    if block.is_floating_point():
-        columns = folder.run(matrix.sum(0), offsets[-1])
-    else:
-        bins = block.to(torch.int64).remainder(VALUE_BINS).reshape(-1)
-        ones = values.new_ones(1).expand(len(bins))
-        columns = folder.run(values.new_zeros(VALUE_BINS).index_add_(0, bins, ones), 0)
-    rows = folder.box(row_sums, block.shape[:-1], offsets[:-1], whole[:-1])
-    least, greatest = values.aminmax()
-    scalars = row_sums.sum(), squares, torch.maximum(least.abs(), greatest), nonfinite
-    return torch.cat([columns, rows, torch.stack(scalars)])
+        matrix, squares = values.view_as(matrix), values.dot(values)
+    return matrix.sum(0), matrix.sum(1), squares, *values.aminmax(), nonfinite
 
 
 class _Folder:
