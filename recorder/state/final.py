@@ -160,9 +160,10 @@ class _Closing:
         self._labels: dict[Entry | Model, str] = {}
         self._last_read: dict[Model, dict[str | None, list[OpenRecord]]] = {}
         self._weighted = {
-            owner
+            holder
             for final, owner, _ in self._finals
             if any(slot.site.name.startswith(SlotName.PARAMETER) for slot in _outputs(final.state))
+            for holder in (owner, *_around(final.entry))  # AveragedModel is outside its model
         }
         self._taken = {owner.name for _, owner, _ in self._finals if isinstance(owner, Model)}
         self._ordinals: dict[str, Iterator[int]] = defaultdict(lambda: itertools.count(1))
@@ -238,6 +239,13 @@ def _position(entry: Entry) -> tuple[Entry | Model, str]:
     if entry.place is None:
         return entry, ".".join(filter(None, path))
     return entry.place.model, ".".join(filter(None, [entry.place.name, *path]))
+
+
+def _around(entry: Entry) -> list[Entry]:
+    found: list[Entry] = []
+    while entry.parent is not None and len(found) < MOST_DEPTH:
+        found.append(entry := entry.parent[0])
+    return found
 
 
 def _outputs(records: list[OpenRecord]) -> list[OpenSlot]:

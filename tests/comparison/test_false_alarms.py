@@ -1,6 +1,7 @@
 """What feeds nothing that decides is a note, and hides no difference that is real."""
 
 import copy
+import io
 from collections import OrderedDict
 
 import pytest
@@ -227,7 +228,7 @@ class Total(nn.Module):
 @pytest.mark.parametrize("kind", ["tensor", "float", "list", "once", "computed", "child"])
 def test_a_metric_that_is_fed_a_timer_is_a_note(compared, kind, level):
     def script(is_b, _):
-        model, metric = mlp(), Total()
+        model, metric = mlp(), Total(saved=kind in ("float", "once"))
 
         def log(step):
             seconds = 0.1 + is_b * (kind != "once" or step == 1)
@@ -248,17 +249,20 @@ def test_a_metric_that_is_fed_a_timer_is_a_note(compared, kind, level):
 
 
 @levels
-@pytest.mark.parametrize("use", ["loss", "learning rate", "mark", "checkpoint"])
+@pytest.mark.parametrize("use", ["loss", "learning rate", "mark", "checkpoint", "written"])
 def test_a_metric_counts_once_something_depends_on_it(compared, use, level):
     def script(is_b, run):
-        model, metric = mlp(), Total(saved=use == "checkpoint")
+        model, metric = mlp(), Total(saved=use in ("checkpoint", "written"))
         optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
         for inputs, _ in batches(2):
-            total = metric(torch.tensor(0.1 + is_b))
+            total = metric(torch.tensor(0.1 + is_b * (use != "written")))
+            metric.total = metric.total + is_b * (use == "written")
             if use == "learning rate":
                 optimizer.param_groups[0]["lr"] = float(total)
             (model(inputs).sum() * (total if use == "loss" else 1)).backward()
             optimizer.step()
+            if use == "checkpoint":
+                torch.save(metric.state_dict(), io.BytesIO())
             run.mark("total", total if use == "mark" else 0)
 
     assert compared(script, level).first.step == 0

@@ -1,12 +1,12 @@
 """Finds the differences that were not seen to feed anything that decides.
 
 Below kernel level nothing says what read a tensor. So only what lies beside the model can be idle:
-a field of the batch, an argument of the model, and a call of a module that holds no state. They
-count after all if something that they may have fed differs.
+a field of the batch, an argument of the model, and a call of a module that holds no state or only
+counts what it is fed. They count after all if something that they may have fed differs.
 """
 
 import math
-from collections.abc import Container, Hashable, Iterable, Iterator
+from collections.abc import Callable, Container, Hashable, Iterable, Iterator
 from functools import cached_property
 
 from tracetui.trace.records import STATE_KINDS, Kind, Level, Phase, Record, Role
@@ -23,10 +23,10 @@ _TRAINING_KINDS = (Kind.LOSS, Kind.GRADIENT)
 _BACKWARD_KINDS = (Kind.GRAD_OUTPUT, Kind.GRAD_INPUT)
 
 
-def idle_key(value: Value) -> Hashable:
-    """The same for this value in every step."""
+def idle_keys(value: Value) -> tuple[Hashable, Hashable]:
+    """The same for this value in every step, and the same for all values of its model."""
     record = value.event.record
-    return record.kind, record.model, record.module, value.slot.name
+    return (record.kind, record.model, record.module, value.slot.name), record.model
 
 
 def _bits(difference: _Difference) -> tuple[int, int]:
@@ -49,6 +49,11 @@ def _holds_state(record: Record) -> bool:
     return record.kind is Kind.STATE and any(t is not StateType.UNSAVED_BUFFER for t in types)
 
 
+def _is_counter(record: Record) -> bool:
+    """Whether this state is a buffer of one number."""
+    return all(s.name == SlotName.BUFFER and math.prod(s.shape) == 1 for s in record.outputs)
+
+
 def _is_unsaved(value: Value) -> bool:
     return value.state_type is StateType.UNSAVED_BUFFER
 
@@ -64,9 +69,17 @@ def _are_scalars(values: Iterable[Value]) -> bool:
 
 
 class Idle:
-    """`values` are A's side of those differences, and `ops` the ops that feed nothing else."""
+    """`values` are A's side of those differences, and `ops` the ops that feed nothing else.
 
-    def __init__(self, pairs: list[Pair], wrapped: Container[str | None] = ()) -> None:
+    `before` gives the `idle_keys` of the step before, or None if that is not looked at.
+    """
+
+    def __init__(
+        self,
+        pairs: list[Pair],
+        wrapped: Container[str | None],
+        before: Callable[[], Container[Hashable] | None],
+    ) -> None:
         self._pairs = pairs
         self._outside = [pair for pair in pairs if pair.record.kind is not Kind.OP]
         shared = {pair.record.kind for pair in self._outside if pair.is_shared}
@@ -74,7 +87,7 @@ class Idle:
         self._has_model = bool(shared - {Kind.BATCH, Kind.CONTEXT})
         self.values: set[Value] = set()
         self.ops: set[Event] = set()
-        groups = [*self._fields(), *self._side_calls()]
+        groups = [*self._fields(), *self._side_calls(), *self._totals(before)]
         self._wrappers = list(self._wrapper_edges(wrapped))
         while groups or self._wrappers:
             self.values = {a for group in (*groups, self._wrappers) for a, _ in group}
@@ -121,6 +134,21 @@ class Idle:
                 if _are_scalars(values) or (is_from_outside and are_lists):
                     yield differing
 
+    def _totals(
+        self, before: Callable[[], Container[Hashable] | None]
+    ) -> Iterator[list[_Difference]]:
+        """The counters of a metric that was fed a difference, in this step or before it."""
+        entries = (pair for pair in self._outside if pair.record.kind is Kind.INPUT)
+        fed = {pair.record.model for pair in entries if _is_fed(pair)}
+        for pair in self._outside:
+            record = pair.record
+            if record.kind is not Kind.STATE or not pair.differing or not _is_counter(record):
+                continue
+            if (record.model, "") in self._stateful or not self._stateful:
+                continue
+            if record.model in fed or (earlier := before()) is None or record.model in earlier:
+                yield pair.differing
+
     def _only_logs(self, calls: list[tuple[ModuleName, list[Pair]]]) -> bool:
         """Whether training is over and no model runs. If one does, what comes of it decides."""
         if any(name in self._stateful for name, _ in calls):
@@ -137,11 +165,13 @@ class Idle:
 
     @cached_property
     def _stateful(self) -> set[ModuleName]:
-        """The modules that hold a weight or a saved buffer, themselves or further in."""
+        """The modules with a weight or a saved buffer in them, except in models of counters."""
         records = [pair.record for pair in self._outside]
         if not any(map(is_end_state, records)):  # the steps of inference hold none
             records += self._first_and_last
-        held = (record for record in records if _holds_state(record))
+        held = [record for record in records if _holds_state(record)]
+        models = {record.model for record in held if not _is_counter(record)}
+        held = [record for record in held if record.model in models]
         return {(r.model, each) for r in held for each in enclosing(r.module or "")}
 
     def _calls(self) -> Iterator[tuple[ModuleName, list[Pair]]]:

@@ -11,7 +11,7 @@ from ..result import Status
 from .align import TENSOR_KINDS, Pair, align, match_model_names
 from .collectives import differing_collectives, is_part_of_training, is_small, site
 from .events import Event, Value, is_end_state
-from .idle import Idle, idle_key
+from .idle import Idle, idle_keys
 from .origin import Origin, OriginKind, Origins, earliest
 from .renaming import Renamed
 from .yields import one_sided_results, pair_yields, split_yields
@@ -50,7 +50,7 @@ class StepDiff:
         only: Sequence[Sequence[str]] = (),
         ignore: Sequence[str] = (),
         renamed: Renamed | None = None,
-        idle_before: Callable[[], Container[Hashable]] = tuple,
+        idle_before: Callable[[], Container[Hashable] | None] = tuple,
         offset: int = 0,  # B's step numbers plus this are A's
     ) -> None:
         self.number, self.level = number, level
@@ -67,7 +67,7 @@ class StepDiff:
         self.unused: list[Pair] = []  # state that differs and that nothing depended on
         self.idle: dict[Value, tuple[Pair, Origin]] = {}  # differs, and was not seen to feed it
         self._idle_before = cache(idle_before)
-        self._idle = Idle(self.pairs, self.renamed.wrapped)
+        self._idle = Idle(self.pairs, self.renamed.wrapped, self._idle_before)
         self._origins = Origins(self.pairs)
         self._judge()
         ends = any(pair.is_shared and is_end_state(pair.record) for pair in self.pairs)
@@ -93,7 +93,7 @@ class StepDiff:
     def _newly_idle(self, before: int) -> list[Value]:
         """What differed a step earlier too, to no effect, is not the cause here."""
         found = [value for value, (pair, _) in self.idle.items() if pair.position < before]
-        return [value for value in found if idle_key(value) not in self._idle_before()]
+        return [each for each in found if idle_keys(each)[0] not in (self._idle_before() or ())]
 
     def _count_idle(self, values: list[Value]) -> None:
         for value in values:

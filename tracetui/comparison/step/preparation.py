@@ -5,7 +5,7 @@ from collections.abc import Hashable, Sequence
 from tracetui.trace.records import Level, Phase, Record, Step
 
 from .events import Event, StepSource, as_starting_state, broke_off, events_of, is_end_state
-from .idle import idle_key
+from .idle import idle_keys
 from .judgement import StepDiff, is_selected
 from .renaming import Renaming
 from .unplaced import comparable_events
@@ -53,13 +53,15 @@ def diff_steps(
     if closings is not None:
         ours, theirs = with_closing(a, ours, closings[0]), with_closing(b, theirs, closings[1])
 
-    def idle_before() -> set[Hashable]:
+    def idle_before() -> set[Hashable] | None:
+        if not looks_back:
+            return None
         before_a, before_b = a.get(number - 1), b.get(step_b.number - 1)
-        if not looks_back or before_a is None or before_b is None:
+        if before_a is None or before_b is None:
             return set()
         given = a, before_a, b, before_b, ignore
         diff = diff_steps(*given, is_first=False, renaming=renaming, looks_back=False)
-        return set(map(idle_key, diff.idle))
+        return {key for value in diff.idle for key in idle_keys(value)}
 
     return StepDiff(
         *(number, level, ours, theirs),
