@@ -27,6 +27,7 @@ from ..core.patches import Function
 from ..core.session import Session, guarded
 from ..fingerprint import code, context, machine, process
 from ..interruptions import ignoring_failure, pass_on_interruption
+from ..state.flat_parameters import own_parameters
 from ..state.registry import class_name, named_modules
 from ..state.updater import Updater
 from ..torch_compat import eager as private
@@ -158,7 +159,7 @@ def describe_model(
             constants = getattr(type(module), "__constants__", ())
             facts: list[object] = [path, class_name(module)]
             facts += [(key, _plain(key, vars(module).get(key))) for key in sorted(constants)]
-            for key, tensor in private.own_parameters(module).items():
+            for key, tensor in own_parameters(module).items():
                 if tensor is not None:
                     shape = shape_of(tensor)
                     facts.append((key, shape, tensor.dtype, tensor.requires_grad))

@@ -69,7 +69,8 @@ def register(flat: torch.Tensor, first: int, group: str) -> None:
     shard, _members[flat] = _Shard(flat, first, group), {}
     for each in fsdp1.flattened(flat):
         with private.unobserved():
-            stand_in = torch.empty(0, device="cpu")
+            stand_in = torch.empty(0, dtype=flat.dtype, device="cpu")
+            stand_in.requires_grad_(flat.requires_grad)
         parameter = each.parameters[0] if each.parameters else stand_in
         _members[flat][each.number] = parameter
         for held in parameter, *each.parameters[1:]:
