@@ -150,6 +150,8 @@ def split_state(state: Mapping[torch.Tensor, object]) -> Mapping[torch.Tensor, o
     for tensor, own in state.items():
         for parameter in _within(tensor) or ([tensor] if tensor in _parts else []):
             placed = _parts[parameter].placed
-            is_named = isinstance(own, dict)
-            found[parameter] = {k: placed(v) for k, v in own.items()} if is_named else placed(own)
+            if isinstance(own, dict):
+                found[parameter] = {key: placed(value) for key, value in own.items()}
+            else:
+                found[parameter] = placed(own)
     return {tensor: own for tensor, own in found.items() if tensor not in _members}
