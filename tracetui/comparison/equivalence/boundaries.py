@@ -15,7 +15,7 @@ from .modules import ModuleKeys
 from .reading import BACKWARD, Site
 from .recipes import Recipe, Source, Tensor, offsets_of, scaled
 from .result import NEAR, Measurement, Quantity
-from .runs import epsilon, lowest
+from .runs import Run, epsilon, lowest
 
 Order = tuple[int, int]  # the pipeline's stage, and the position in its step
 CLOSE = 0.01  # tensors of other names that are this close are the same one
@@ -38,6 +38,7 @@ class Placed:
     measurement: Measurement
     order: Order
     site: Site
+    is_resized: bool  # one side's has more rows, and not by having more ranks
 
 
 class BoundaryGauge:
@@ -50,12 +51,13 @@ class BoundaryGauge:
 
     def measure(self) -> Iterator[Placed]:
         for ours, theirs in self._counterparts():
-            quantity = ours[0].site.quantity
+            site, step = ours[0].site, self._floors.sides[0].ranks[ours[0].rank]
+            quantity = site.quantity
             factors = [self.factor] if quantity in BACKWARD else [1.0]
-            factors = self._loss_factors() if quantity is Quantity.LOSS else factors
+            is_loss = quantity in (Quantity.LOSS, Quantity.OUTPUT) and site.width == 1
+            factors = self._loss_factors() if is_loss and step.backward_passes else factors
             found = [(m, each) for each in theirs for m in self._matches(ours, each, factors)]
             named = [m for m, each in found if each[0].site.tensor == ours[0].site.tensor]
-            site, step = ours[0].site, self._floors.sides[0].ranks[ours[0].rank]
             is_result = quantity is Quantity.OUTPUT and site.module in step.outermost
             options = named if is_result and named else [m for m, _ in found]
             best = min(options, key=lambda each: each.gap, default=None)
@@ -100,10 +102,8 @@ class BoundaryGauge:
         a, b = self._floors.sides
         site = ours[0].site
         is_reordered = site.module in self._keys.reordered and site.quantity in _AT_THE_OUTPUT
-        for x, y in product(self._choices(0, ours), self._choices(1, theirs)):
-            sizes = [
-                sum(r.elements for s in t if (r := s.read(run))) for t, run in ((x, a), (y, b))
-            ]
+        for x, y in self._choices(ours, theirs):
+            sizes = _elements(x, a), _elements(y, b)
             width = max(each.site.width for each in (*x, *y))
             offsets = [offsets_of(each, width) for each in (x, y)]
             options = [offsets] * (None not in offsets)
@@ -114,32 +114,33 @@ class BoundaryGauge:
                     if (first := u(a)) and (second := v(b)):
                         yield Match((u, v), (first, second))
 
-    def _choices(self, side: int, tensor: Tensor) -> Iterator[Tensor]:
-        """Replicas count once. In a pipeline, a name may mean another tensor on each stage."""
-        run, distinct = self._floors.sides[side], {}
-        for source in tensor:
-            if reading := source.read(run):
-                distinct.setdefault(
-                    reading.digest if reading.sketch.share is None else source, source
-                )
+    def _choices(self, ours: Tensor, theirs: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+        """Ranks with equal bits are replicas, unless it takes them all to match the other side."""
+        a, b = self._floors.sides
+        x, y = _distinct(ours, a), _distinct(theirs, b)
+        if (x, y) != (ours, theirs) and _elements(ours, a) == _elements(theirs, b):
+            yield ours, theirs
+        yield from product(self._stages(0, x), self._stages(1, y))
+
+    def _stages(self, side: int, tensor: Tensor) -> list[Tensor]:
+        """In a pipeline, a name may mean another tensor on each stage."""
         stages = defaultdict(list)
-        for source in distinct.values():
-            stages[self._keys.stage(side, source.rank)].append(source)
-        yield from [list(distinct.values())] if distinct else []
-        yield from stages.values() if len(stages) > 1 else ()
-        if len(distinct) < len(tensor) and not tensor[0].site.is_float:  # equal shards of labels
-            yield tensor
+        for source in tensor:
+            stages[self._keys.stages[side, source.rank]].append(source)
+        return [tensor, *stages.values()] if len(stages) > 1 else list(stages.values())
 
     def _backward_factor(self) -> float:
         """From the first gradient that says it clearly: all the others must have the same."""
         pairs = [each for each in self._counterparts() if each[0][0].site.quantity in BACKWARD]
         for ours, theirs in sorted(pairs, key=lambda each: self._order(each[0][-1]))[:8]:
             fits = []
-            for match in (m for each in theirs for m in self._matches(ours, each, [1.0])):
+            matches = (self._matches(ours, each, [1.0]) for each in theirs)
+            for match in (each for found in matches for each in found):
                 (a, b), is_whole = match.sums, match.recipes[0].offsets is not None
                 if is_whole and a.distance(a.over(math.inf)) > a.norm / 20 and (factor := a.fit(b)):
                     fits.append((a.distance(b.over(factor)) / a.magnitude, factor))
-            if fits and (best := min(fits))[0] < 0.5 and math.isfinite(best[1]):
+            best = min(fits, key=lambda each: max(each[0], CLOSE), default=(1.0, 1.0))
+            if best[0] < 0.5 and math.isfinite(best[1]):
                 return simplest(best[1], max(3 * best[0], epsilon(self._floors.precision)))
         return 1.0
 
@@ -159,8 +160,7 @@ class BoundaryGauge:
         )
 
     def order_of(self, rank: int, position: int, is_backward: bool) -> Order:
-        mine = self._keys.stage(0, rank)
-        stage = next(r for r in self._floors.sides[0].ranks if self._keys.stage(0, r) == mine)
+        stage = self._keys.stages[0, rank]
         return -stage if is_backward else stage, position
 
     def _placed(self, match: Match) -> Placed:
@@ -185,6 +185,11 @@ class BoundaryGauge:
                     may_be_flip = a.without_flips(b, FLIP_SIZE * typical) < max(
                         NEAR * floor, gap / 20
                     )
+        sizes = {
+            _elements(list(r.sources), run)
+            for r, run in zip(match.recipes, self._floors.sides, strict=True)
+        }
+        is_resized = len(sizes) > 1 and all(len(each.sources) == 1 for each in match.recipes)
         distance, floor = relative(gap, floor, a, b)
         if site.quantity is Quantity.OUTPUT and bool(a.nonfinite) != bool(b.nonfinite):
             distance = math.inf
@@ -198,7 +203,19 @@ class BoundaryGauge:
             source=record.source,
             may_be_flip=may_be_flip,
         )
-        return Placed(measurement, self._order(source), site)
+        return Placed(measurement, self._order(source), site, is_resized)
+
+
+def _elements(tensor: Tensor, run: Run) -> float:
+    return sum(reading.elements for each in tensor if (reading := each.read(run)))
+
+
+def _distinct(tensor: Tensor, run: Run) -> Tensor:
+    found: dict[object, Source] = {}
+    for source in tensor:
+        if reading := source.read(run):
+            found.setdefault(reading.digest if reading.sketch.share is None else source, source)
+    return list(found.values())
 
 
 def _one_call(tensor: Tensor, call: int) -> Tensor:

@@ -126,6 +126,8 @@ class _Walk:
                 self.settled_at = len(self.steps)
 
     def _note_gaps(self, step: MeasuredStep) -> None:
+        if outputs := step.unmatched_outputs:
+            self._doubt(DoubtCode.OUTPUTS_UNMATCHED, step=step.number, names=tuple(outputs))
         for side, run, parts in zip(
             SIDES, self.sides, (self.matching.a, self.matching.b), strict=True
         ):

@@ -58,7 +58,13 @@ def locate(step: MeasuredStep) -> Difference:
         found = _at(first, worst, pattern, first.scale)
     else:
         found = _after_backward(step, worst)
-    return replace(found, counts=tuple(_counts(found.scale, step.gauge.floors.sides)))
+    alike = [each for each in step.measurements if each.quantity is found.first.quantity]
+    most = found.first.decides and 1 < len(kinds) >= 0.75 * len(alike)
+    return replace(
+        found,
+        is_everywhere=most and worst.quantity in PARAMETER_QUANTITIES,
+        counts=tuple(_counts(found.scale, step.gauge.floors.sides)),
+    )
 
 
 def other_data(step: MeasuredStep) -> Difference | None:

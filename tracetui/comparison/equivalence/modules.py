@@ -26,37 +26,41 @@ class ModuleKeys:
 
     def __init__(self, sides: tuple[Run, Run], pairings: Sequence[Pairing]) -> None:
         self._held: dict[tuple[int, int], dict[Module, Weights]] = {}
-        self._innermost: dict[tuple[int, int], dict[Weights, Module]] = {}
-        inner: list[set[Weights]] = [set(), set()]
-        roots: list[set[Weights]] = [set(), set()]
+        self.stages: dict[tuple[int, int], int] = {}  # the first rank with the same layers
         numbers = _numbered(pairings)
+        called: dict[tuple[int, int], list[tuple[Weights, Module]]] = {}
+        names: list[dict[Weights, set[str]]] = [defaultdict(set), defaultdict(set)]
+        roots: list[set[Weights]] = [set(), set()]
         for side, run in enumerate(sides):
+            firsts: dict[Weights, int] = {}
             for rank, step in run.ranks.items():
                 held = self._held[side, rank] = _held(pairings, numbers, side, rank)
-                called = sorted(
-                    (m for m in held if m[1] and m in step.called), key=lambda m: len(m[1])
-                )
-                self._innermost[side, rank] = {held[module]: module for module in called}
-                inner[side] |= self._innermost[side, rank].keys()
-                roots[side] |= {weights for module, weights in held.items() if not module[1]}
-        self._inner, self._roots = inner[0] & inner[1], roots[0] & roots[1]
+                called[side, rank] = [(held[m], m) for m in held if m[1] and m in step.called]
+                for weights, (_, name) in called[side, rank]:
+                    names[side][weights].add(name)
+                whole = {weights for module, weights in held.items() if not module[1]}
+                self.stages[side, rank] = firsts.setdefault(frozenset().union(*whole), rank)
+                roots[side] |= whole
+        self._inner, self._roots = names[0].keys() & names[1].keys(), roots[0] & roots[1]
+        # Of nested modules with the same weights: one that both sides name alike, or the innermost.
+        self._chosen = {
+            (side, rank): dict(
+                sorted(found, key=lambda e: (e[1][1] in names[1 - side][e[0]], len(e[1][1])))
+            )
+            for (side, rank), found in called.items()
+        }
         # A's modules whose weights have rows or columns in another order in B, as their results do.
         reordered = (each for each in pairings if not is_complete(each.a, each.layout))
         self.reordered = {p.name[:2] for e in reordered for p in e.a if p.start.sketch.height > 1}
 
     def key(self, side: int, rank: int, module: Module) -> Hashable:
-        held, innermost = self._held[side, rank], self._innermost[side, rank]
+        held, chosen = self._held[side, rank], self._chosen[side, rank]
         for outer in enclosing(module):
             weights, below = held.get(outer), module[1].removeprefix(outer[1]).lstrip(".")
-            if weights in self._inner and innermost.get(weights) == outer:
+            if weights in self._inner and chosen.get(weights) == outer:
                 return weights, below, module in held
         # A pipeline's stage has only a part of the weights, and the whole model's names.
         return _ROOT, weights if weights in self._roots else None, below, module in held
-
-    def stage(self, side: int, rank: int) -> Weights:
-        """Equal on ranks that hold the same layers."""
-        held = self._held[side, rank]
-        return frozenset().union(*(weights for module, weights in held.items() if not module[1]))
 
 
 def _numbered(pairings: Sequence[Pairing]) -> dict[Pairing, int]:

@@ -243,7 +243,8 @@ class StepReader:
                 continue  # a pipeline's stage starts its backward pass from an activation
             if quantity in BACKWARD:
                 tensor = quantity.value  # its shares add up
-                if (sketch.height, sketch.width) == self._tied_shapes.get(module):
+                # That of a loss is 1 however it is split.
+                if not slot.shape or (sketch.height, sketch.width) == self._tied_shapes.get(module):
                     continue
             width = sketch.width if floats else 0
             site = Site(quantity, module, tensor, width, floats, has_gradients)

@@ -73,6 +73,6 @@ def scaled(
         return
     if is_forward and times != 1 and is_multiple:
         yield a, b._replace(factor=times, copies=times)
-    copies = 1.0 if is_forward and times == 1 else math.nan
+    copies = 1.0 if is_forward and times == 1 and len(factors) == 1 else math.nan
     for factor in factors:
         yield a._replace(copies=copies), b._replace(factor=factor, copies=copies)

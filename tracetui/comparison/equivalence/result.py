@@ -137,6 +137,7 @@ class Difference:
     scale: float | None = None
     counts: tuple[Count, ...] = ()
     side: str | None = None  # that did not reduce a gradient, or changed it, or lacks it
+    is_everywhere: bool = False  # it begins in most parameters at once, so in no one module
     settings: tuple[Hyperparameter, ...] = ()  # of the optimizers, where updates differ
 
 
@@ -151,6 +152,7 @@ class DoubtCode(str, Enum):
     NOTHING_DECIDES = "nothing-decides"
     STEPS_DIFFER = "steps-differ"
     UNMATCHED = "parameters-unmatched"
+    OUTPUTS_UNMATCHED = "outputs-unmatched"
     UNSKETCHED = "parameters-unsketched"
     DROPOUT = "dropout-masks-differ"
     NEAR = "near-threshold"

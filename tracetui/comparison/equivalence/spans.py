@@ -25,7 +25,9 @@ def aligned(sides: tuple[Run, Run], stop: int | None) -> tuple[list[Span], list[
         joined = [(a.steps[x:end_a], b.steps[y:end_b]) for (x, y), (end_a, end_b) in cuts]
         less = int(totals[1][-1] < totals[0][-1])
         if not joined and _was_stopped(sides[less]):
-            needed = math.ceil(totals[1 - less][-1] / totals[less][0])
+            *_, before, own = 0.0, *totals[less]
+            more = math.ceil((totals[1 - less][-1] - own) / (own - before or own))
+            needed = len(totals[less]) + more
             return [], [Doubt(DoubtCode.TOO_FEW_BATCHES, SIDES[less], needed)]
         spans = joined or spans
     spans = [each for each in spans if stop is None or each[0][0] < stop]

@@ -3,13 +3,14 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from .boundaries import BoundaryGauge, Order, Placed
+from .boundaries import CLOSE, BoundaryGauge, Order, Placed
 from .floors import Floors
 from .modules import ModuleKeys, enclosing
 from .pairing import Pairing
 from .parameters import Gauged, ParameterGauge
 from .reading import BACKWARD, Module
 from .result import Grade, Measurement, Quantity
+from .runs import Run
 
 # A real difference fades on its way out, but not by this much within one module or into the loss.
 FADING, FADING_INTO_LOSS = 30.0, 1e4
@@ -23,6 +24,7 @@ class MeasuredStep:
     gradients: list[tuple[Measurement, Gauged]]  # in the order of the backward pass
     factor: float  # of B's backward passes, summed over ranks
     positions: dict[int, Order]  # of boundaries, by the measurement's id
+    unmatched_outputs: list[str]  # in inference, those that ought to decide and cannot
 
     def waive(self, is_waived: Callable[[str], bool]) -> None:
         def kept(each: Measurement) -> bool:
@@ -56,14 +58,14 @@ def measure_step(
 
     placed = sorted(edges.measure(), key=lambda each: each.order)
     forward = [each for each in placed if each.site.quantity not in BACKWARD]
-    if not any(run.trains for run in floors.sides):
-        _let_outputs_decide(forward, set().union(*(s.outermost for s in a.ranks.values())))
+    trains = any(run.trains for run in floors.sides)
+    unmatched = [] if trains else _let_outputs_decide(forward, a)
     backward = [(each.order, each.measurement) for each in placed if each.site.quantity in BACKWARD]
     backward += [(order(e), e.measurement(number)) for e in gauge.local_gradients(edges.factor)]
     backward.sort(key=lambda each: each[0])
     gradients = sorted(gauge.gradients(), key=order)
     of_gradients = measured(gradients)
-    of_forward = list(_dismissing_forward([each.measurement for each in forward]))
+    of_forward = list(_dismissing_forward(forward))
     measurements = [
         *measured(gauge.starts(new)),
         *of_forward,
@@ -74,16 +76,28 @@ def measure_step(
     ]
     positions = {id(m): each.order for m, each in zip(of_forward, forward, strict=True)}
     paired = list(zip(of_gradients, gradients, strict=True))
-    return MeasuredStep(number, measurements, gauge, paired, edges.factor, positions)
+    return MeasuredStep(number, measurements, gauge, paired, edges.factor, positions, unmatched)
 
 
-def _let_outputs_decide(forward: list[Placed], outermost: set[Module]) -> None:
-    """An index that was chosen from scores may flip, so it decides only where no score does."""
-    outputs = [
-        e for e in forward if e.site.quantity is Quantity.OUTPUT and e.site.module in outermost
+def _let_outputs_decide(forward: list[Placed], a: Run) -> list[str]:
+    """Returns those that cannot. The result of A's last call must be among the others."""
+    outermost = set().union(*(step.outermost for step in a.ranks.values()))
+    sites = [
+        s for step in a.ranks.values() for s in step.boundaries if s.quantity is Quantity.OUTPUT
     ]
-    for each in [each for each in outputs if each.site.is_float] or outputs:
-        each.measurement = replace(each.measurement, decides=True)
+    sites = [each for each in sites if each.module in outermost]
+    # An index that was chosen from scores may flip, so it decides only where no score does.
+    sites = [each for each in sites if each.is_float] or sites
+    lacking = [each for each in sites if each.module == sites[-1].module][:1]
+    resized = []
+    for each in forward:
+        if each.site in sites:
+            lacking = [site for site in lacking if site[:3] != each.site[:3]]
+            if each.is_resized and each.measurement.distance > CLOSE:
+                resized.append(each.site)
+            else:
+                each.measurement = replace(each.measurement, decides=True)
+    return [f"{site.tensor} of {site.module[1] or site.module[0]}" for site in lacking + resized]
 
 
 def _module(each: Measurement) -> Module:
@@ -98,11 +112,12 @@ def _fades(each: Measurement, later: Sequence[Measurement], fading: float = FADI
     )
 
 
-def _dismissing_forward(found: list[Measurement]) -> Iterator[Measurement]:
+def _dismissing_forward(placed: list[Placed]) -> Iterator[Measurement]:
+    found = [each.measurement for each in placed]
     results: dict[Module, list[Measurement]] = {}
-    for each in found:
-        if each.quantity is Quantity.OUTPUT:
-            results.setdefault(_module(each), []).append(each)
+    # One number, such as a loss that a model returns, says little of what went into it.
+    for output in (e for e in placed if e.site.quantity is Quantity.OUTPUT and e.site.width != 1):
+        results.setdefault(output.site.module, []).append(output.measurement)
     losses = [each for each in found if each.quantity is Quantity.LOSS]
     last = [each for each in found if each.quantity is Quantity.OUTPUT][-1:]
     for each in found:

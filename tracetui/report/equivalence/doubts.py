@@ -43,6 +43,10 @@ DOUBTS = {
         "{parameters} that {side} trains matched none in the other run: {names}",
         "Start both from the same weights, or name the pairs with `--map GLOB_A=GLOB_B`.",
     ),
+    DoubtCode.OUTPUTS_UNMATCHED: (
+        "B has no result with the size of A's {names} in step {step}",
+        "Have the outermost module return the same rows on both sides, with no padding.",
+    ),
     DoubtCode.UNSKETCHED: (
         "{side} has no sketch of {parameters}, or of their gradients: {names}",
         "Sparse and quantised tensors have none, nor do the pieces of a flat buffer that the "

@@ -158,4 +158,6 @@ def explanation(found: Difference) -> str:
     text = sentence(f"{subject(found.first)} {how_far(found.first)}")
     if not found.first.decides:
         text += f" It leads to {subject(found.deciding)}, which {how_far(found.deciding)}."
+    elif found.is_everywhere:
+        text += f" It is only the first: most parameters' {found.first.quantity.value}s differ."
     return text

@@ -64,6 +64,7 @@ def summarise_rounding(result: ComparisonResult, compared_with: str) -> Comparis
 def _headline(result: ComparisonResult, found: Equivalence, plain: ComparisonSummary) -> str:
     if difference := found.difference:
         place = difference.place
+        place = replace(place, module=None) if difference.is_everywhere else place
         scale = f" {patterns.scale_words(difference)}" if difference.scale is not None else ""
         return f"The runs differ beyond rounding at step {place.step}{place_words(place)}.{scale}"
     if result.reason is not None:
