@@ -111,7 +111,7 @@ class BoundaryGauge:
             for p, q in options:
                 recipes = Recipe(tuple(x), p, width), Recipe(tuple(y), q, width)
                 for u, v in scaled(*recipes, sizes, factors):
-                    if (first := u(a)) and (second := v(b)):
+                    if (first := u.sums(a)) and (second := v.sums(b)):
                         yield Match((u, v), (first, second))
 
     def _choices(self, ours: Tensor, theirs: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
@@ -172,7 +172,8 @@ class BoundaryGauge:
             for r, side in zip(match.recipes, self._floors.sides, strict=True)
         )
         assert ours is not None and theirs is not None
-        gap, floor = a.distance(b), self._floors.measured(match.sums, match.recipes)
+        readers = match.recipes[0].sums, match.recipes[1].sums
+        gap, floor = a.distance(b), self._floors.measured(match.sums, readers)
         scale, may_be_flip = None, False
         if floor is not None:
             least = self._floors.least(a, lowest([ours.dtype, theirs.dtype]))

@@ -31,7 +31,7 @@ def other_masks(step: MeasuredStep, found: Difference) -> list[str]:
     position = step.positions[id(first)][1]
 
     def leads_there(draw: Draw) -> bool:
-        is_inside = (first.model, found.place.module) in enclosing(draw.module)
+        is_inside = (first.model or "", found.place.module or "") in enclosing(draw.module)
         is_earlier = draw.position <= position and agreed.isdisjoint(enclosing(draw.module))
         return is_earlier and (is_inside or found.place.module is None)
 

@@ -89,7 +89,8 @@ def _distance(noise: Run, side: Run) -> float:
     total = 0.0
     for step in steps:
         try:
-            noise.open([step]), side.open([step])
+            noise.open([step])
+            side.open([step])
         except DamagedStep:
             break
         if _identity(noise) != _identity(side) and step == steps[0]:

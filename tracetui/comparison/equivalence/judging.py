@@ -107,7 +107,9 @@ class _Walk:
             run.open(numbers, as_start=is_first)
         self.floors.open(span, as_start=is_first)
         if is_first or any(run.has(Quantity.START) for run in self.sides):
-            self.matching = Matching(*map(parts_of, self.sides), maps=self.request.maps)
+            self.matching = Matching(
+                parts_of(self.sides[0]), parts_of(self.sides[1]), self.request.maps
+            )
         weights, number = units(self.matching.pairings), span[0][0]
         new = [u for u in weights if (u[0].a[0].stored, u[0].a[0].ranks) not in self.started]
         self.started |= {(p.stored, p.ranks) for u in new for each in u for p in each.a}

@@ -238,8 +238,8 @@ class Matching:
     def _by_name(self, parts: list[Part], others: list[Part]) -> None:
         """What is left pairs by its name, and then most likely starts from other values."""
         named: dict[str, list[Group]] = defaultdict(list)
-        for name, bundle in bundles(others).items():
-            named[name.full].append(bundle)
+        for bundle in bundles(others).values():
+            named[bundle[0].name.full].append(bundle)
         wanted: dict[tuple[str, str], list[Part]] = defaultdict(list)
         for part in self._free(parts):
             wanted[part.name.model, self._other_name(part)].append(part)

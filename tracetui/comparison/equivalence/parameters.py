@@ -92,7 +92,8 @@ class Gauged:
             distance = math.inf
         elif self.a.nonfinite and self.quantity is Quantity.GRADIENT and floor is not None:
             floor = max(floor, distance, 1.0)  # both overflowed, which leaves nothing to judge
-        scale = self.a.multiple(self.b, self.floor) if floor and distance >= NEAR * floor else None
+        is_apart = floor and distance >= NEAR * floor
+        scale = self.a.multiple(self.b, self.floor) if is_apart and self.floor else None
         model, module, tensor = self.unit[0].a[0].stored
         decides = self.quantity in (Quantity.START, Quantity.GRADIENT, Quantity.UPDATE)
         about = step, _PHASES[self.quantity], self.quantity, model, module, tensor

@@ -30,8 +30,8 @@ def parts_of(run: Run) -> list[Part]:
             holders[key].append(rank)
             named[key] = name, first
     parts = []
-    for at, (key, ranks) in enumerate(holders.items()):
-        (name, first), rank = named[key], ranks[0]
+    for at, (held, ranks) in enumerate(holders.items()):
+        (name, first), rank = named[held], ranks[0]
         gradients = (run.get(Quantity.GRADIENT, each, first) for each in ranks)
         gradient = next((each.sketch for each in gradients if each), None)
         order = rank, run.ranks[rank].called.get(name[:2], len(holders) * 2**32 + at)

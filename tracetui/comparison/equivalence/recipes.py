@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from functools import reduce
 from itertools import accumulate
+from operator import add
 from typing import NamedTuple
 
 from tracetui.trace.sketch import phases
@@ -39,12 +40,12 @@ class Recipe(NamedTuple):
     factor: float = 1.0  # to divide by
     copies: float = 1.0  # how many times it holds each element; NaN if they are terms of a sum
 
-    def __call__(self, run: Run) -> Sums | None:
+    def sums(self, run: Run) -> Sums | None:
         readings = [each.read(run) for each in self.sources]
         placed = zip(readings, self.offsets or [0] * len(readings), strict=True)
         if not (found := [(each.sketch, offset) for each, offset in placed if each]):
             return None
-        columns = sum(s.columns * phases(offset) if offset else s.columns for s, offset in found)
+        columns = reduce(add, (s.columns * phases(at) if at else s.columns for s, at in found))
         margins = [] if self.offsets is None else [(columns / self.factor, self.width or 32)]
         total, squares = sum(s.total for s, _ in found), sum(s.squares for s, _ in found)
         is_exact = not math.isnan(self.copies) and self.sources[0].site.is_float

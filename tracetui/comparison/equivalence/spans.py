@@ -50,7 +50,7 @@ def _amounts(run: Run) -> list[float]:
         run.open([number])
         if run.trains:
             return []
-        distinct = {}  # replicas count once
+        distinct: dict[int, float] = {}  # replicas count once
         for step in run.ranks.values():
             inputs = (b for site, b in step.boundaries.items() if site.quantity is Quantity.DATA)
             if first := next((each for each in inputs if each.record.module is not None), None):

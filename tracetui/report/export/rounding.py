@@ -26,7 +26,7 @@ def distances(summary: ComparisonSummary, *, is_brief: bool) -> Section:
         name = literal(subject(each).removeprefix("the "))
         cells = str(each.step), name, amount(each.distance), floor, Phrase(ratio, tone)
         rows.append([paragraph(cell) for cell in cells])
-        against = [", ", Phrase(f"{ratio} its floor", tone, wraps=False)] if ratio else []
+        against = [Phrase(", "), Phrase(f"{ratio} its floor", tone, wraps=False)] if ratio else []
         compact.append(paragraph(name, f": {amount(each.distance)}", *against, hang=2))
     table = Table(("Step", "Tensor", "Distance", "Floor", "Over the floor"), rows, compact)
     sensitivity = [Field("Resolves", [paragraph(words.sensitivity)])] if words.sensitivity else []
