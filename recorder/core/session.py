@@ -129,6 +129,7 @@ class Session:
             self.loop.note_computation()
         self.patches.apply_awaited()
         self.reader.boundaries.clear()
+        self.state.models_may_change()
         written = self.steps.written
         for listener in self.listeners:
             listener.work_begins(new_batch=new_batch)

@@ -44,6 +44,7 @@ class UpdateRecorder(Listener):
         self.count = 0
         self._update: _Update | None = None
         self._step_has_update = self._step_has_gradient = self._has_warned = False
+        self._has_updated_in_backward = False
         # By id, as an optimizer may not be hashable.
         self._called_early: weakref.WeakValueDictionary[int, object] = weakref.WeakValueDictionary()
 
@@ -106,6 +107,11 @@ class UpdateRecorder(Listener):
         """Count an update that has already run."""
         self._count_begin(updater)
         self._count_end(updater)
+
+    def gradients_accumulated(self) -> None:
+        if self._has_updated_in_backward:
+            self._has_updated_in_backward = False
+            self.session.state.expect_snapshot()
 
     def step_written(self, step: int, can_stop: bool) -> None:
         if self._step_has_update and not (self._step_has_gradient or self._has_warned):
@@ -181,9 +187,11 @@ class UpdateRecorder(Listener):
 
     def _count_end(self, updater: Updater) -> None:
         self.session.steps.update_ended(updater.optimizer, updater.parameter_ids())
-        if not self.session.loop.backward_depth:
+        if self.session.loop.backward_depth:
+            self._has_updated_in_backward = True
+        else:
             self.session.loop.begin_optimizer()
-            self.session.state.expect_snapshot()
+            self.session.state.expect_snapshot(updater.optimizer)
             self.session.follow_level()
 
     @guarded

@@ -2,6 +2,7 @@
 
 import contextlib
 import weakref
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Set
 from dataclasses import dataclass, field
 from functools import partial
@@ -57,6 +58,11 @@ class StateTracker:
         self._models = models
         self._slots = slots
         self._tracked: list[_Tracked] = []
+        self._by_id: dict[int, _Tracked] = {}
+        # There may be an optimizer for each parameter, so an update must not walk the models.
+        self._names: dict[int, tuple[str, str | None, str]] | None = None  # by parameter's id
+        self._expected = 0  # the leading tracked objects that will be read if they are freed
+        self._label_counts: Counter[str] = Counter()
         self._labels: dict[int, tuple[weakref.ref[object], str]] = {}  # by id, as some have no hash
         self._after_snapshot: Callable[[], list[OpenRecord]] = list
         self._walked: dict[int, list[ModuleTensors]] | None = None
@@ -73,9 +79,13 @@ class StateTracker:
         key, labels = id(subject), self._labels
         if key not in labels:
             stem = name or type(subject).__name__
-            taken = sum(without_ordinal(each) == stem for _, each in labels.copy().values())
-            reference = weakref.ref(subject, lambda _: labels.pop(key, None))
-            labels[key] = reference, with_ordinal(stem, taken + 1)
+            counts = self._label_counts
+
+            def forget(_: object) -> None:
+                counts[without_ordinal(labels.pop(key)[1])] -= 1
+
+            labels[key] = weakref.ref(subject, forget), with_ordinal(stem, counts[stem] + 1)
+            counts[without_ordinal(stem)] += 1
         return labels[key][1]
 
     def start_model(self, model: Model) -> list[OpenRecord]:
@@ -111,16 +121,27 @@ class StateTracker:
         read = partial(self.reader.values, self.label(subject))
         return self._read_start(self._track(subject, lambda each: partial(read, values_of(each))))
 
-    def expect_snapshot(self) -> None:
-        """After an update: read whatever is freed before the snapshot, as `main()` returns."""
+    def models_may_change(self) -> None:
+        """A pass begins or a step ends, so what was learnt of the models may be out of date."""
+        self._names, self._expected = None, 0
+
+    def expect_snapshot(self, optimizer: object = None) -> None:
+        """After an update: read whatever is freed before the snapshot, as `main()` returns.
+
+        Given the optimizer, it passes over what an earlier update since the last pass has covered.
+        """
+        due = self._tracked
+        if optimizer is not None and (own := self._find(optimizer)) is not None:
+            due, self._expected = [*dict.fromkeys([*due[self._expected :], own])], len(due)
         with self._walking_once():
-            for tracked in self._tracked:
+            for tracked in due:
                 if (subject := tracked.subject()) is not None:
                     tracked.read_when_collected(subject)
 
     def snapshot(self) -> list[OpenRecord]:
         """The state at the end of a step."""
         records: list[OpenRecord] = []
+        self.models_may_change()
         for root, starting_state in self.idle.changed():
             model = self._models.add(root)
             self._track_model(model)
@@ -136,11 +157,11 @@ class StateTracker:
                 else:
                     records += tracked.prepare(subject)(Phase.OPTIMIZER)
                 tracked.on_collected, tracked.last_state = None, []
-        self._tracked = [each for each in self._tracked if each.subject() is not None]
+        self._keep([each for each in self._tracked if each.subject() is not None])
         return records + self._after_snapshot()
 
     def forget_models(self) -> None:
-        self._tracked = [t for t in self._tracked if not isinstance(t.subject(), nn.Module)]
+        self._keep([t for t in self._tracked if not isinstance(t.subject(), nn.Module)])
         self.idle.restart()
 
     def trainable(self) -> set[int]:
@@ -180,22 +201,30 @@ class StateTracker:
 
     def parameters(self, updater: Updater) -> list[Parameter]:
         """The updater's parameters with their names."""
-        held, label = self.held_parameters(), self.label(updater.optimizer)
+        if self._names is None:
+            self._names = {key: each[:3] for key, each in self.held_parameters().items()}
+        names, label = self._names, self.label(updater.optimizer)
         return [
-            held.get(id(each)) or Parameter(label, None, unowned_parameter_name(number, at), each)
+            Parameter(*names.get(id(each), (label, None, unowned_parameter_name(number, at))), each)
             for number, group in enumerate(updater.groups())
             for at, each in enumerate(group.parameters)
         ]
 
     def _find(self, subject: object) -> _Tracked | None:
-        return next((each for each in self._tracked if each.subject() is subject), None)
+        found = self._by_id.get(id(subject))
+        return found if found is not None and found.subject() is subject else None
+
+    def _keep(self, tracked: list[_Tracked]) -> None:
+        self._tracked, self._by_id = tracked, {id(each.subject()): each for each in tracked}
+        self.models_may_change()
 
     def _track(self, subject: object, prepare: Callable[[Any], ReadState]) -> _Tracked:
         self._tracked.append(_Tracked(weakref.ref(subject), prepare))
+        self._by_id[id(subject)] = self._tracked[-1]
         return self._tracked[-1]
 
     def _track_model(self, model: Model) -> _Tracked | None:
-        model.started = True
+        model.started, self._names = True, None
         if (root := model.root()) is None:
             return None
         return self._find(root) or self._track(

@@ -312,3 +312,20 @@ def test_a_job_that_takes_the_path_meanwhile_stops_this_one_before_its_update(tm
     assert (stop.value.code, (tmp_path / "a").read_text()) == (2, "theirs")
     assert "already exists" in capsys.readouterr().err
     assert torch.equal(model.fc1.weight, before)
+
+
+@pytest.mark.parametrize("in_hooks", [False, True])
+def test_an_optimizer_for_each_parameter_makes_one_step(compared, in_hooks):
+    def script(is_b, _):
+        model = mlp()
+        optimizers = {each: torch.optim.Adam([each]) for each in model.parameters()}
+        for parameter in optimizers if in_hooks else ():
+            parameter.register_post_accumulate_grad_hook(lambda each: optimizers[each].step())
+        for inputs, _ in batches(3):
+            model(inputs).sum().backward()
+            for optimizer in () if in_hooks else optimizers.values():
+                optimizer.step()
+        if is_b:
+            flip(optimizers[model.fc2.bias].state[model.fc2.bias]["exp_avg"])
+
+    assert place(compared(script, "step").first) == (2, "optimizer", "fc2")
