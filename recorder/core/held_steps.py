@@ -144,7 +144,13 @@ class _Unpickler(pickle.Unpickler):
 
 def _rebuilt(*columns: list[Any]) -> StepBuffer:
     buffer = StepBuffer()
-    empty = buffer.sites, buffer.ids, buffer.input_counts, buffer.ends, *buffer.slots
+    empty: tuple[Any, ...] = (
+        buffer.sites,
+        buffer.ids,
+        buffer.input_counts,
+        buffer.ends,
+        *buffer.slots,
+    )
     for column, cells in zip(empty, columns, strict=True):
         column.extend(cells)
     return buffer

@@ -3,6 +3,7 @@
 import os
 from pathlib import Path
 from types import FrameType
+from typing import Any
 
 from tracetui.trace import records
 
@@ -100,8 +101,8 @@ def _places(frame: FrameType) -> list[list[str]]:
         [*each.split("."), *(part for part in path if part != "<locals>")] for each in modules
     ]
     if code.co_argcount and code.co_varnames[0] in ("self", "cls"):
-        owner = frame.f_locals.get(code.co_varnames[0])
-        kind = owner if issubclass(type(owner), type) else type(owner)
+        owner: Any = frame.f_locals.get(code.co_varnames[0])
+        kind: type = owner if issubclass(type(owner), type) else type(owner)
         places += [f"{each.__module__}.{each.__qualname__}".split(".") for each in kind.__mro__]
     return places
 

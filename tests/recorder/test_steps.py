@@ -316,8 +316,10 @@ def test_a_job_that_takes_the_path_meanwhile_stops_this_one_before_its_update(tm
 
 @pytest.mark.parametrize("in_hooks", [False, True])
 def test_an_optimizer_for_each_parameter_makes_one_step(compared, in_hooks):
+    models = []
+
     def script(is_b, _):
-        model = mlp()
+        models.append(model := mlp())
         optimizers = {each: torch.optim.Adam([each]) for each in model.parameters()}
         for parameter in optimizers if in_hooks else ():
             parameter.register_post_accumulate_grad_hook(lambda each: optimizers[each].step())
@@ -328,4 +330,5 @@ def test_an_optimizer_for_each_parameter_makes_one_step(compared, in_hooks):
         if is_b:
             flip(optimizers[model.fc2.bias].state[model.fc2.bias]["exp_avg"])
 
-    assert place(compared(script, "step").first) == (2, "optimizer", "fc2")
+    assert compared(lambda _, run: script(False, run)).verdict == "identical"
+    assert place(compared(script).first) == (2, "optimizer", "fc2")
