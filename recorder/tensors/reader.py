@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from torch import Tensor
 
 from tracetui.trace.records import Placement, Role
+from tracetui.trace.vocabulary import SlotName
 
 from ..buffer.records import OpenSlot, Payload
 from ..buffer.step_buffer import StepBuffer
@@ -13,7 +14,7 @@ from ..torch_compat import eager as private
 from .leaves import leaves
 from .pieces import Piece
 from .provenance import Boundaries, InFlight, Writers
-from .sketch.sketcher import Sketcher
+from .sketch.sketcher import Sketcher, sketch_filled_in
 from .slots import describe, is_dense, measure, read_dense, read_tensor, read_value
 
 _TENSOR = Role.TENSOR  # an enum's member is slow to look up
@@ -100,7 +101,14 @@ class SlotReader:
         if is_dense(tensor := private.local_tensor(tensor)):
             return [self.dense(name, tensor, role, placement, dtensor)]
         on_part = self._measure if self.sketcher and dtensor is None else None
-        return read_tensor(name, tensor, role, self._on_unread, on_part)
+        slots = read_tensor(name, tensor, role, self._on_unread, on_part)
+        # Another sparse tensor may be too large to fill in, but this is a parameter's size.
+        if on_part and name == SlotName.GRADIENT and tensor.is_sparse and len(slots) == 2:
+            indices, values = slots
+            if indices.payload and values.payload:
+                indices.payload = indices.payload._replace(sketch=None)
+                values.payload = values.payload._replace(sketch=sketch_filled_in(tensor))
+        return slots
 
     def dense(
         self,

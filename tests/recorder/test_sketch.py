@@ -13,6 +13,7 @@ from recorder.tensors.digest.deferred import defer_on_host
 from recorder.tensors.pieces import Piece, flat_piece
 from recorder.tensors.sketch import sums
 from tests.training import LEVELS, mlp, steps_in, summary_of, train
+from tracetui import compare
 from tracetui.cli import main
 from tracetui.store.encoding.rows import PART_ROW, decode_batch, encode_batch
 from tracetui.trace import limits
@@ -166,6 +167,22 @@ def test_sketches_that_do_not_fit_their_slots_are_damage(damage):
     assert decode_batch(payload).sketches[0].of(0).share is None
     with pytest.raises(Malformed):
         decode_batch(payload | {"sketches": payload["sketches"] | damage})
+
+
+def test_a_sparse_gradient_is_compared_as_the_dense_one(recorded):
+    def record(name, *, sparse, factor=1, **options):
+        def script(run):
+            model = nn.Sequential(nn.Embedding(50, 8, sparse=sparse), nn.Linear(8, 2))
+            model[0].weight.register_hook(lambda gradient: gradient * factor)
+            model(torch.tensor([7, 3, 7, 49])).square().sum().backward()
+            torch.optim.SGD(model.parameters(), lr=0.1).step()
+
+        return recorded(script, name=name, sketch=True, **options)
+
+    dense, noise = record("dense", sparse=False), record("noise", sparse=False, jitter=True)
+    for factor, verdict in (1, "equivalent"), (1.01, "diverged"):
+        other = record("sparse", sparse=True, factor=factor)
+        assert compare(dense, other, guarantee="equivalent", noise=[noise])["verdict"] == verdict
 
 
 def test_dump_shows_sketches_beside_statistics(recorded, capfd):

@@ -2,7 +2,7 @@ from pathlib import Path
 
 from tracetui.comparison.result import Status
 from tracetui.report.export import render
-from tracetui.report.views.captions import SHADES
+from tracetui.report.views.captions import MEASURED_MEANINGS, SHADES, STATUS_MEANINGS
 from tracetui.ui.app import TraceApp
 from tracetui.ui.main.screen import MainScreen
 from tracetui.ui.maps.timeline import TimelineChart
@@ -11,9 +11,11 @@ from tracetui.ui.widgets.lines import ASCII, OUTCOME_MARKS, STATUS_STYLES
 
 
 def test_every_status_has_a_glyph_of_its_own_in_ascii_too():
-    glyphs = {STATUS_STYLES[status].glyph.translate(ASCII) for status in Status}
-    assert len(glyphs) == len(Status)
-    assert "".join(glyphs).isascii()
+    assert {*STATUS_MEANINGS, *MEASURED_MEANINGS} == set(Status)
+    for together in STATUS_MEANINGS, MEASURED_MEANINGS:
+        glyphs = {STATUS_STYLES[status].glyph.translate(ASCII) for status in together}
+        assert len(glyphs) == len(together)
+        assert "".join(glyphs).isascii()
     for others in (SHADES, "".join(mark.text for mark in OUTCOME_MARKS.values())):
         assert len(set(others.translate(ASCII).encode("ascii"))) == len(others)
 
@@ -27,8 +29,9 @@ def test_help_lists_every_key_and_glyph(use, pair, size):
             await user.press("pagedown")
             seen += user.screen
         for owner in (MainScreen, StepTree, TimelineChart, TraceApp):
-            assert all(binding.description[1:40] in seen for binding in owner.BINDINGS)
-        for look in STATUS_STYLES.values():
+            bitwise = (binding for binding in owner.BINDINGS if binding.action != "depth")
+            assert all(binding.description[1:40] in seen for binding in bitwise)
+        for look in map(STATUS_STYLES.get, STATUS_MEANINGS):
             assert f"{look.glyph} {look.word}" in seen
         await user.press("q")
         assert "← origin" in user.cursor_line

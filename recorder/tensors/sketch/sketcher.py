@@ -62,6 +62,16 @@ class Sketcher:
         return found
 
 
+def sketch_filled_in(sparse: Tensor) -> OpenSketch | None:
+    """Of the dense tensor that a sparse one stands for."""
+    try:
+        with private.unobserved():
+            return _sketch(sparse.to_dense(), None)
+    except RuntimeError as error:
+        pass_on_interruption(error)
+        return None
+
+
 def _sketch(tensor: Tensor, where: Position | Placement | None) -> OpenSketch | None:
     """None for a dtype or a device that cannot give float64, and if memory is short."""
     device = tensor.device

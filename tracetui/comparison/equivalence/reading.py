@@ -97,6 +97,7 @@ _GRADIENTS = {
     Kind.GRADIENT: Quantity.GRADIENT,
 }
 BACKWARD = (Quantity.OUTPUT_GRADIENT, Quantity.INPUT_GRADIENT)
+_SPARSE_GRADIENT = ["gradient.indices", "gradient.values"]
 NO_MODULE = ("", "")
 
 
@@ -183,8 +184,12 @@ class StepReader:
                 self.found.unsketched.add(name)
 
     def _sum(self, step: Step, slots: list[tuple[int, Slot]]) -> Reading | None:
-        """None unless the slots are one tensor, or placed pieces of one: a sparse one's are not."""
+        """None unless the slots are one tensor, placed pieces of one, or a sparse gradient."""
         tensors = [each for each in slots if each[1].role is not Role.VALUE]
+        if [slot.name for _, slot in tensors] == _SPARSE_GRADIENT and not step.sketch(
+            tensors[0][0]
+        ):
+            del tensors[0]  # its values have the sketch of the dense gradient
         readings = [found for each in tensors if (found := self._read(step, *each))]
         is_one = len(readings) == 1 or all(each.sketch.share for each in readings)
         is_whole = readings and len(readings) == len(tensors) and is_one
