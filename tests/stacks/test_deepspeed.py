@@ -3,11 +3,14 @@
 import json
 
 import pytest
+import torch
 
+import recorder
 import tracetui.cli
 from tests.distributed.launching import read
 from tests.stacks.job import FAULTY_RANK, FAULTY_STEP, STEPS
 from tests.stacks.launching import Recordings, needs, record_command, torchrun
+from tests.stacks.odd_network import CLIPPING, adamw, loss_of, microbatch, network
 from tracetui.comparison.reshard import WholeState
 from tracetui.job.traces import open_trace
 from tracetui.trace.records import Kind, Phase, Role
@@ -176,3 +179,32 @@ def test_a_checkpoint_is_the_same_however_it_is_cut(trace, on_three_ranks, saved
 def test_a_master_weight_that_was_rounded_on_the_way_is_named(trace, on_three_ranks, ranks):
     first = resharded(trace("saved1"), trace(f"rounded-{ranks}"))["first"]
     assert (first["module"], first["tensor"]) == ("fc2", "weight master weight")
+
+
+@pytest.fixture(scope="module")
+def one_process(tmp_path_factory):
+    """All four microbatches of a step as one batch: a trace, and three with jitter."""
+    paths = [tmp_path_factory.mktemp("alone") / "a.trace" for _ in range(4)]
+    for seed, path in enumerate(paths):
+        torch.manual_seed(0)
+        options = {"jitter": True, "jitter_seed": seed} if seed else {"sketch": True}
+        with recorder.record(path, **options):
+            optimizer = adamw(model := network())
+            for step in range(3):
+                parts = [microbatch(step, part, rank) for part in range(2) for rank in range(2)]
+                optimizer.zero_grad()
+                loss_of(model, torch.cat(parts)).backward()
+                torch.nn.utils.clip_grad_norm_(model.parameters(), CLIPPING)
+                optimizer.step()
+    return paths
+
+
+@pytest.mark.parametrize(
+    "name, verdict, module",
+    [("zero2", "equivalent", None), ("zero3", "equivalent", None), ("bug", "diverged", "norm")],
+)
+def test_two_ranks_against_one_process(trace, one_process, name, verdict, module):
+    a, *noise = one_process
+    summary = tracetui.compare(a, trace(f"sketched-{name}"), guarantee="equivalent", noise=noise)
+    assert summary["verdict"] == verdict, summary
+    assert (summary["first"] and summary["first"]["module"]) == module

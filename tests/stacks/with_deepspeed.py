@@ -7,7 +7,6 @@ import gc
 import json
 import os
 import tempfile
-from collections import OrderedDict
 from unittest import mock
 
 import torch
@@ -21,6 +20,7 @@ from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainerCallback, 
 import recorder
 from recorder.tensors.slots import read_dense
 from tests.stacks.job import FAULTY_STEP, SIDES, STEPS, Fault, Outcome, Variant
+from tests.stacks.odd_network import CLIPPING, adamw, loss_of, microbatch, network
 from tests.trainers.data import rows
 from tracetui.trace.records import Role
 
@@ -40,19 +40,6 @@ MOMENTS = "exp_avg", "exp_avg_sq"
 FP32_SUMS = {**BF16, "data_types": {"grad_accum_dtype": "fp32"}}
 
 
-def network():
-    """Its sizes are odd, so that partitions end inside rows, and in padding."""
-    layers = OrderedDict(fc1=nn.Linear(7, 9), norm=nn.LayerNorm(9), act=nn.Tanh())
-    return nn.Sequential(OrderedDict(**layers, fc2=nn.Linear(9, 11), head=nn.Linear(11, 1)))
-
-
-def adamw(model):
-    groups = [[p for n, p in model.named_parameters() if k in n] for k in ("weight", "bias")]
-    return torch.optim.AdamW(
-        [{"params": groups[0]}, {"params": groups[1], "weight_decay": 0}], 0.01
-    )
-
-
 def settings(stage, zero=(), **more):
     """Small buckets, so that reduces overlap with backward. Only biases stay gathered."""
     sizes = {"reduce_bucket_size": 80, "stage3_param_persistence_threshold": 20}
@@ -60,7 +47,7 @@ def settings(stage, zero=(), **more):
         "zero_optimization": {"stage": stage, **sizes, **dict(zero)},
         "train_micro_batch_size_per_gpu": 4,
         "gradient_accumulation_steps": 2,
-        "gradient_clipping": 0.5,
+        "gradient_clipping": CLIPPING,
         **more,
     }
 
@@ -84,9 +71,7 @@ def outcome(engine):
 def update(engine, step):
     dtype = engine.module.fc1.weight.dtype
     for part in range(engine.gradient_accumulation_steps()):
-        source = torch.Generator().manual_seed(100 * step + 10 * part + dist.get_rank())
-        inputs = torch.randn(4, 7, generator=source).to(dtype)
-        engine.backward((engine(inputs) - inputs[:, :1]).square().mean())
+        engine.backward(loss_of(engine, microbatch(step, part, dist.get_rank()).to(dtype)))
         engine.step()
 
 
@@ -162,7 +147,7 @@ def by_trainer(stage, fault, bf16=False):
             folder,
             per_device_train_batch_size=4,
             gradient_accumulation_steps=2,
-            max_grad_norm=0.5,
+            max_grad_norm=CLIPPING,
             max_steps=STEPS,
             learning_rate=0.01,
             optim="adamw_torch",
@@ -187,11 +172,11 @@ def by_trainer(stage, fault, bf16=False):
     return outcome(trainer.deepspeed)
 
 
-def recording(directory, name):
+def recording(directory, name, level="step", **options):
     gc.collect()
     dist.barrier()
     torch.manual_seed(0)
-    return recorder.record(directory / f"{name}.trace", level="step", run_id="test")
+    return recorder.record(directory / f"{name}.trace", level=level, run_id="test", **options)
 
 
 def gather(name, config, directory):
@@ -308,6 +293,15 @@ def resume(directory):
         go_on(directory, f"resumed{stage}", loaded(directory, stage, stage, "own"))
 
 
+def sketched(directory):
+    for name, stage, eps in ("zero2", 2, 1e-5), ("zero3", 3, 1e-5), ("bug", 3, 1e-3):
+        with recording(directory, f"sketched-{name}", "layer", sketch=True):
+            engine = start(settings(stage))
+            engine.module.norm.eps = eps
+            for step in range(3):
+                update(engine, step)
+
+
 def alone(directory):
     """The same starting weights with no DeepSpeed."""
     for name, dtype in ("alone", torch.float32), ("alone-bf16", torch.bfloat16):
@@ -343,5 +337,6 @@ VARIANTS = {
     "zero3-init": variant(by_engine, settings(3, SUB_GROUPS), built_in_parts=True, sides=NO_FAULT),
     **{f"gather-{name}": functools.partial(gather, name, each) for name, each in GATHERED.items()},
     **{task.__name__: task for task in (hidden_changes, save, resume, load_elsewhere, alone)},
+    "sketched": sketched,
     "pipeline": variant(pipeline, sides=NO_FAULT),  # last: its groups outlive its engine
 }

@@ -1,5 +1,6 @@
 """DeepSpeed: ZeRO 1, 2 and 3, and its mixed-precision optimizers without ZeRO."""
 
+from ...state.updater import Updater
 from .. import Adapter, OptimizerClass
 from .engine import EngineHooks
 from .optimizers import (
@@ -11,7 +12,7 @@ from .optimizers import (
     weight_of,
 )
 
-_OPTIMIZERS = {
+_OPTIMIZERS: dict[tuple[str, str], type[Updater]] = {
     ("zero.stage_1_and_2", "DeepSpeedZeroOptimizer"): ZeroUpdater,
     ("zero.stage3", "DeepSpeedZeroOptimizer_Stage3"): Zero3Updater,
     ("bf16_optimizer", "BF16_Optimizer"): Bf16Updater,
