@@ -214,6 +214,23 @@ def test_an_unused_field_is_not_blamed_for_a_fault_in_the_model(compared, at, le
     assert (first.step, first.phase == "data") == (at, (at, level) == (0, "step"))
 
 
+@pytest.mark.parametrize("fault", [False, True])
+def test_against_warns_of_what_the_comparison_finds_and_of_nothing_else(recorded, capfd, fault):
+    def script(is_b):
+        model, metric = wrapped(is_b), Total()
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        data = [(*batch, torch.tensor(0.5 + is_b)) for batch in batches(4)]
+        for step, batch in enumerate(DataLoader(data, batch_size=None)):
+            optimizer.param_groups[0]["lr"] += fault and is_b and step == 2
+            update(model, optimizer, batch)
+            metric(batch[2])
+
+    golden = recorded(lambda _: script(False))
+    recorded(lambda _: script(True), name="b", against=golden)
+    warnings = capfd.readouterr().err.splitlines()
+    assert ["step 2 differs" in line for line in warnings] == [True] * fault
+
+
 class Total(nn.Module):
     def __init__(self, saved=False):
         super().__init__()

@@ -113,7 +113,7 @@ class Tally:
     def _add_call(self, pair: Pair) -> None:
         record = pair.record
         for slot in record.inputs:
-            if slot.role is Role.HELD and math.prod(slot.shape):
+            if slot.role is Role.HELD and 0 not in slot.shape:
                 self._with_elements.add((record.model, record.module, slot.name))
         if (flag := pair.event.added(SlotName.GRAD_ENABLED)) is None:
             return

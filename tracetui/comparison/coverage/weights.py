@@ -57,7 +57,7 @@ def reading_of(slots: Sequence[Slot]) -> Reading:
     return Reading.EMPTY if is_empty else Reading.READ
 
 
-def count_elements(weight: Weight, values: list[Value]) -> None:
+def count_elements(weight: Weight, values: Sequence[Value]) -> None:
     whole = 0
     for value in values:
         elements, placement = math.prod(value.slot.shape), value.slot.placement

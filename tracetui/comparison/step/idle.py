@@ -147,7 +147,7 @@ class Idle:
             if (record.model, "") in self._stateful or not self._stateful:
                 continue
             if record.model in fed or (earlier := before()) is None or record.model in earlier:
-                yield pair.differing
+                yield list(pair.differing)
 
     def _only_logs(self, calls: list[tuple[ModuleName, list[Pair]]]) -> bool:
         """Whether training is over and no model runs. If one does, what comes of it decides."""
