@@ -203,11 +203,14 @@ class Session:
     def close(self, ending: Ending, is_sudden: bool = False) -> None:
         """Undo every patch and finish the trace. `is_sudden`: a signal ended the run."""
         was_closed = self.closed
+        # With the hooks off, a module that the collector freed now would never be read.
+        modules = self.models.census.living()
         self._stop(closing=True)
         if was_closed:
             return
         try:
             ending = self._write_the_rest(ending, is_sudden)
+            del modules
             self.sink.close(ending)
         except Exception as error:
             self._give_up(error)

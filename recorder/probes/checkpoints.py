@@ -53,6 +53,9 @@ class CheckpointCapture:
 
     def install(self) -> None:
         patches = self.session.patches
+        if not all(hasattr(torch.serialization, name) for name in names.SAVE):
+            text = f"torch {torch.__version__} saves in another way, so saves are not recorded"
+            self.session.sink.caveat(CaveatKind.UNREAD, text)
         skip_paths(["safetensors/"])
         self.session.state.follow_snapshots_with(self._take_waiting)
         for by, module, function, wrap in (

@@ -6,6 +6,7 @@ tensors, and a tensor whose hook refers to the module would then keep both alive
 
 import os
 import threading
+import weakref
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -54,7 +55,8 @@ class LifetimeCapture(Listener):
         self._checkpoints = CheckpointCapture(session, slots, self._finals)
         self._constructing: dict[int, tuple[list[Entry], str | None]] = {}  # by thread, with line
         self._unread: list[Entry] = []  # whose state as built waits for the next pass or step
-        self._classes: set[int] = set()
+        self._classes = weakref.WeakSet[type]()
+        self._hooked: set[tuple[type, str]] = set()
         self._failure: BaseException | None = None
 
     def install(self) -> None:
@@ -79,14 +81,14 @@ class LifetimeCapture(Listener):
 
     def _hook_class(self, module: nn.Module) -> None:
         """A class may free or copy its modules by methods that do not call Module's."""
-        if id(kind := type(module)) in self._classes:
+        if (kind := type(module)) in self._classes:
             return
-        self._classes.add(id(kind))
+        self._classes.add(kind)
         for name, wrap in ("__del__", self._wrap_finalizer), ("__deepcopy__", self._wrap_copy):
             owner = next((each for each in kind.__mro__ if name in vars(each)), nn.Module)
             is_own = owner is not nn.Module and issubclass(owner, nn.Module)
-            if is_own and (key := hash((id(owner), name))) not in self._classes:
-                self._classes.add(key)
+            if is_own and (owner, name) not in self._hooked:
+                self._hooked.add((owner, name))
                 self.session.patches.wrap(owner, name, wrap)
 
     def _wrap_restore(self, original: Function) -> Function:

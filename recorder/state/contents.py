@@ -100,9 +100,9 @@ def _generator_state(key: str, value: object) -> object:
     if isinstance(value, torch.Tensor):
         if not is_dense(value) or value.dtype is not torch.uint8 or value.dim() != 1:
             return None
-        is_devices = len(value) == _DEVICE_STATE_BYTES and torch.cuda.is_initialized()  # type: ignore[no-untyped-call]
-        is_state = is_devices or len(value) == _host_state_bytes() or _GENERATOR_KEY.search(key)
-        return value if is_state else None
+        may_be_devices = torch.cuda.is_initialized() or _GENERATOR_KEY.search(key)  # type: ignore[no-untyped-call]
+        is_devices = len(value) == _DEVICE_STATE_BYTES and may_be_devices
+        return value if is_devices or len(value) == _host_state_bytes() else None
     if isinstance(value, np.ndarray):
         return value if (value.dtype, value.shape) == (np.uint32, (_TWISTER_WORDS,)) else None
     if isinstance(value, torch.Generator):

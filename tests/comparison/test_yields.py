@@ -153,6 +153,23 @@ def saves_after_the_last_manual_step(is_b, run):
 
 
 @diverges
+def saves_bytes_under_a_key_like_a_generators(is_b, run):
+    trained()
+    save({"random_mask": torch.full((8,), is_b, dtype=torch.uint8)})
+
+
+@diverges
+def saves_after_an_update_by_hand_and_evaluates_in_one_run(is_b, run):
+    model = mlp()
+    for _ in range(2):
+        model(torch.ones(8)).sum().backward()
+        model.fc1.bias.data -= model.fc1.bias.grad
+    if is_b:
+        evaluate(model)
+    save({"average": torch.tensor([is_b])})
+
+
+@diverges
 def saves_on_another_thread(is_b, run):
     trained()
     saver = threading.Thread(target=save, args=({"average": torch.tensor([is_b])},))

@@ -183,3 +183,16 @@ def test_a_module_may_be_built_inside_compiled_code(recorded):
 
     path = recorded(lambda _: train(torch.compile(Net(8, 4), backend="eager", fullgraph=True)))
     assert [each.name for each in finals_in(path) if each.model == "Net"] == ["weight", "bias"]
+
+
+def test_against_a_trace_another_final_state_fails_the_run(recorded, capsys):
+    def script(factor):
+        model = train(steps=2)
+        evaluate(model)
+        model.fc1.bias.data.mul_(factor)
+
+    golden = recorded(lambda _: script(1), "step")
+    recorded(lambda _: script(1), "step", "same", against=golden, stop_on_divergence=True)
+    with pytest.raises(SystemExit):
+        recorded(lambda _: script(2), "step", "b", against=golden, stop_on_divergence=True)
+    assert "the final state of fc1.bias" in capsys.readouterr().err

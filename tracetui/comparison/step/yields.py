@@ -155,7 +155,7 @@ _TENSOR_KEYS: list[Key[Event]] = [lambda event: (_name(event), _bits(event)), _n
 
 
 def _match(
-    a: list[T], b: list[T], keys: Iterable[Key[T] | tuple[Key[T], Key[T]]]
+    a: Sequence[T], b: Sequence[T], keys: Iterable[Key[T] | tuple[Key[T], Key[T]]]
 ) -> list[tuple[T | None, T | None]]:
     """Pair by each key in turn, in order among equals. A tuple has a key for each side."""
     partners: dict[int, int] = {}
