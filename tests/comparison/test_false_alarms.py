@@ -162,6 +162,17 @@ def test_a_wrapper_may_compute_the_loss_and_have_an_average(compared, level):
     assert compared(lambda is_b, run: script(is_b, run, 0.1 + is_b), level).verdict == "diverged"
 
 
+@pytest.mark.parametrize("build", [renamed, shifted])
+@pytest.mark.parametrize("factor", [1, 2])
+def test_saved_tensors_are_compared_under_their_other_keys(compared, build, factor):
+    def script(is_b, _):
+        state = train(build(is_b), steps=1).state_dict()
+        scale = factor if is_b else 1
+        torch.save({key: scale * each for key, each in state.items()}, io.BytesIO())
+
+    assert compared(script, "step").verdict == ("identical" if factor == 1 else "diverged")
+
+
 class TakesAll(nn.Module):
     def __init__(self):
         super().__init__()

@@ -4,7 +4,7 @@ These records do not align by their place in a step. A module is freed when the 
 it, and one run may save more often than the other.
 """
 
-from collections import defaultdict, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -37,6 +37,10 @@ def _bits(event: Event) -> Hashable:
     return tuple((v.slot.dtype, v.slot.shape, v.digest) for v in outputs)
 
 
+def _shapes(event: Event) -> Hashable:
+    return tuple(value.slot.shape for value in event.values if value.is_output)
+
+
 def split_yields(events: list[Event]) -> tuple[list[Event], list[Event]]:
     """The events that align by their place, and the others."""
     yields = [event for event in events if event.record.kind in YIELD_KINDS]
@@ -63,7 +67,7 @@ def pair_yields(a: list[Event], b: list[Event], offset: int, position: int) -> l
         matched = _match_modules(*groups) if kind is Kind.FINAL else _match_checkpoints(*groups)
         for one, other in matched:
             events = one.events if one else [], other.events if other else []
-            found += _match(*events, [_name] if kind is not Kind.FINAL else _TENSOR_KEYS)
+            found += _match(*events, _TENSOR_KEYS if kind is Kind.FINAL else _keys_for(one, other))
     return [_pair(one, other, at) for at, (one, other) in enumerate(found, position)]
 
 
@@ -114,6 +118,11 @@ class _Group:
         return frozenset(each.record.name for each in self.events if _is_result(each))
 
     @cached_property
+    def shapes(self) -> Hashable:
+        """Of what can decide in it, in any order."""
+        return frozenset(Counter(_shapes(e) for e in self.events if _is_result(e)).items())
+
+    @cached_property
     def layout(self) -> Hashable:
         held = (each for each in self.events if not each.record.name.startswith(EXTRA_STATE))
         return tuple(v.slot.shape for each in held for v in each.values if v.is_output)
@@ -152,6 +161,17 @@ def _name(event: Event) -> Hashable:
 
 
 _TENSOR_KEYS: list[Key[Event]] = [lambda event: (_name(event), _bits(event)), _name, _bits]
+
+
+def _keys_for(a: _Group | None, b: _Group | None) -> list[Key[Event]]:
+    """A checkpoint's tensors pair by their keys, unless a renamed module has changed those."""
+    if a is None or b is None or a.keys == b.keys or a.shapes != b.shapes:
+        return [_name]
+
+    def of_results(key: Key[Event]) -> Key[Event]:
+        return lambda event: key(event) if _is_result(event) else None
+
+    return [_TENSOR_KEYS[0], of_results(_bits), _name, of_results(_shapes)]
 
 
 def _match(
@@ -193,6 +213,7 @@ def _match_checkpoints(
         lambda each: (each.keys, each.bits),
         lambda each: each.keys,
         line,
+        lambda each: (each.shapes,),
     ]
     return _match(a, b, map(after_as_many, keys))
 
