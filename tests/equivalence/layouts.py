@@ -95,24 +95,24 @@ class Across(torch.autograd.Function):
 
 
 class Cut(nn.Module):
-    def __init__(self, old, dim, when="backward"):
+    def __init__(self, old, dim, is_summed=True):
         super().__init__()
-        self.dim, self.when = dim, when
+        self.dim, self.when = dim, ("forward" if dim else "backward") if is_summed else "never"
         self.weight = nn.Parameter(mine(old.weight.data, dim).clone())
         self.bias = nn.Parameter((old.bias.data if dim else mine(old.bias.data)).clone())
 
     def forward(self, x):
         if self.dim:
-            return Across.apply(F.linear(x, self.weight), "forward") + self.bias
+            return Across.apply(F.linear(x, self.weight), self.when) + self.bias
         return F.linear(Across.apply(x, self.when), self.weight, self.bias)
 
 
-def by_hand(*, packed=False, sums_gradient=True):
+def by_hand(*, packed=False, sums_gradient=True, sums_output=True):
     model = lm.Training().model()
     for layer in model.layers:
         attention, feed = layer.attention, layer.feed
-        attention.o, feed[2] = Cut(attention.o, 1), Cut(feed[2], 1)
-        feed[0] = Cut(feed[0], 0, "backward" if sums_gradient else "never")
+        attention.o, feed[2] = Cut(attention.o, 1, sums_output), Cut(feed[2], 1)
+        feed[0] = Cut(feed[0], 0, sums_gradient)
         if packed:
             layer.attention = lm.Packed(attention, by_head=True, swapped=False)
             layer.attention.packed = Cut(layer.attention.packed, 0)
@@ -174,6 +174,7 @@ LAYOUTS = {
     "by-hand": by_hand,
     "by-hand-packed": partial(by_hand, packed=True),
     "by-hand-unsummed": partial(by_hand, sums_gradient=False),
+    "by-hand-partial": partial(by_hand, sums_output=False),
     "context": context,
     "context-no-offset": partial(context, is_offset=False),
     "pipeline": pipeline,

@@ -10,11 +10,11 @@ from typing import NamedTuple
 from tracetui.trace.records import Record
 
 from .distances import Sums, relative, simplest
-from .floors import Floors
+from .floors import SIDES, Floors
 from .modules import ModuleKeys
 from .reading import BACKWARD, Site
 from .recipes import Recipe, Source, Tensor, offsets_of, scaled
-from .result import NEAR, Measurement, Quantity
+from .result import NEAR, Measurement, Quantity, Terms
 from .runs import Run, epsilon, lowest
 
 Order = tuple[int, int]  # the pipeline's stage, and the position in its step
@@ -163,6 +163,17 @@ class BoundaryGauge:
         stage = self._keys.stages[0, rank]
         return -stage if is_backward else stage, position
 
+    def _terms(self, match: Match) -> Terms | None:
+        for side, (recipe, run) in enumerate(zip(match.recipes, self._floors.sides, strict=True)):
+            whole = _elements(list(match.recipes[1 - side].sources), self._floors.sides[1 - side])
+            one = recipe._replace(sources=recipe.sources[:1], offsets=recipe.offsets and (0,))
+            first = one.sources[0].read(run)
+            is_term = first and first.sketch.share is None and first.elements == whole
+            if is_term and len(recipe.sources) > 1 and (term := one.sums(run)):
+                gap = term.distance(match.sums[1 - side])
+                return Terms(SIDES[side], relative(gap, None, *match.sums)[0])
+        return None
+
     def _placed(self, match: Match) -> Placed:
         (a, b), source = match.sums, match.recipes[0].sources[0]
         site, run = source.site, self._floors.sides[0]
@@ -203,6 +214,7 @@ class BoundaryGauge:
             caller=record.caller,
             source=record.source,
             may_be_flip=may_be_flip,
+            terms=self._terms(match),
         )
         return Placed(measurement, self._order(source), site, is_resized)
 

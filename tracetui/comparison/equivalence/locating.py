@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import takewhile
 from statistics import median
 
 from tracetui.trace.records import Phase
@@ -53,6 +54,9 @@ def locate(step: MeasuredStep) -> Difference:
     if worst.quantity is Quantity.UPDATE and (are_equal or first is None):
         found = _at(deciding[0], worst, Pattern.UPDATE, _common_scale(kinds))
         found = replace(found, settings=tuple(_other_hyperparameters(step.gauge.floors.sides)))
+    elif first is not None and (term := _unsummed(step, first)):
+        side = SIDES.index(term.terms.side) if term.terms else None
+        found = _at(term, worst, Pattern.NOT_SUMMED, side=side)
     elif first is not None:
         pattern = Pattern.NOT_FINITE if math.isinf(first.distance) else _LOCATING[first.quantity]
         found = _at(first, worst, pattern, first.scale)
@@ -65,6 +69,16 @@ def locate(step: MeasuredStep) -> Difference:
         is_everywhere=most and worst.quantity in PARAMETER_QUANTITIES,
         counts=tuple(_counts(found.scale, step.gauge.floors.sides)),
     )
+
+
+def _unsummed(step: MeasuredStep, first: Measurement) -> Measurement | None:
+    """Terms that add up pass for right, until they meet a whole tensor. Where did they begin?"""
+    before = step.measurements[: step.measurements.index(first)] if first.terms else []
+    boundaries = (m for m in reversed(before) if m.quantity not in PARAMETER_QUANTITIES)
+    terms = list(takewhile(lambda m: m.terms and m.phase is first.phase, boundaries))
+    if not terms or terms[-1].terms is None:
+        return None
+    return replace(terms[-1], distance=terms[-1].terms.distance)
 
 
 def other_data(step: MeasuredStep) -> Difference | None:

@@ -37,6 +37,13 @@ class Grade(str, Enum):
     UNJUDGED = "unjudged"  # there is no floor
 
 
+class Terms(NamedTuple):
+    """Each rank of a side has a tensor of its own, of the full size: at best a term of a sum."""
+
+    side: str
+    distance: float  # of one rank's from the other side's
+
+
 @dataclass(frozen=True)
 class Measurement:
     """One tensor of one step, added up over microbatches and ranks. Names are A's."""
@@ -57,6 +64,7 @@ class Measurement:
     is_dismissed: bool = False
     # A few elements make all of the distance, as when rounding tips a ReLU the other way.
     may_be_flip: bool = False
+    terms: Terms | None = None
 
     @property
     def ratio(self) -> float | None:
@@ -100,6 +108,7 @@ class Pattern(str, Enum):
     BACKWARD = "backward-differs"  # and the forward pass does not
     CONSTANT_FACTOR = "constant-factor"
     NOT_REDUCED = "not-reduced"
+    NOT_SUMMED = "not-summed"  # an activation or its gradient, over the ranks that hold its terms
     MISSING_GRADIENT = "gradient-missing"
     NOT_TIED = "not-tied"
     NOT_CLEARED = "not-cleared"

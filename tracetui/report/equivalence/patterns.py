@@ -67,6 +67,14 @@ PATTERNS = {
         "Reduce it over every rank that holds the weight, tied copies on other stages included. "
         "Look for `no_sync` around the last microbatch, and for a call that bypasses the wrapper.",
     ),
+    Pattern.NOT_SUMMED: Wording(
+        CauseKind.COLLECTIVE,
+        Confidence.LIKELY,
+        "From {module} on, the ranks of {side} hold terms that add up to the right tensor, and "
+        "each goes on with its own.",
+        "An all-reduce is missing there: after a row-parallel layer in the forward pass, or at a "
+        "column-parallel layer's input in the backward pass.",
+    ),
     Pattern.MISSING_GRADIENT: Wording(
         CauseKind.CONTROL_FLOW,
         Confidence.SHOWN,
