@@ -21,6 +21,8 @@ def other_masks(step: MeasuredStep, found: Difference) -> list[str]:
             and all(_draws_unseen(r, step.number) for r in sides)
         )
         return [model for model, _ in sorted(next(iter(sides[0].ranks.values())).outermost)] * draws
+    if found.pattern is Pattern.NOT_SUMMED:
+        return []
     if not (a and b) or first.quantity in (*PARAMETER_QUANTITIES, *BACKWARD, Quantity.DATA):
         return []
     if [each.evidence for each in a] == [each.evidence for each in b]:

@@ -119,13 +119,13 @@ class _Walk:
             return
         step.waive(self._is_waived)
         self.steps.append(number)
-        self.measurements += step.measurements
         a, b = map(_loss, self.sides)
         self.losses += [StepLoss(number, a, b)] if a is not None and b is not None else []
         if self.settled_at is None:
             self._note_gaps(step)
             if self._judge(step):
                 self.settled_at = len(self.steps)
+        self.measurements += step.measurements
 
     def _note_gaps(self, step: MeasuredStep) -> None:
         if outputs := step.unmatched_outputs:

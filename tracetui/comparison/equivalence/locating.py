@@ -78,7 +78,7 @@ def _unsummed(step: MeasuredStep, first: Measurement) -> Measurement | None:
     terms = list(takewhile(lambda m: m.terms and m.phase is first.phase, boundaries))
     if not terms or terms[-1].terms is None:
         return None
-    return replace(terms[-1], distance=terms[-1].terms.distance)
+    return step.revised(terms[-1], distance=terms[-1].terms.distance, is_dismissed=False)
 
 
 def other_data(step: MeasuredStep) -> Difference | None:
@@ -92,7 +92,8 @@ def other_data(step: MeasuredStep) -> Difference | None:
     if first.module is not None and outputs and outputs[0].distance < _FAR / 10:
         return None
     worst = max(deciding, key=lambda each: each.distance)
-    return _at(replace(first, floor=None), replace(worst, floor=None), Pattern.OTHER_DATA)
+    first, worst = (step.revised(m, floor=None, is_dismissed=False) for m in (first, worst))
+    return _at(first, worst, Pattern.OTHER_DATA)
 
 
 def _at(

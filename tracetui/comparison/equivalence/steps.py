@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 from .boundaries import CLOSE, BoundaryGauge, Order, Placed
 from .floors import Floors
@@ -25,6 +26,11 @@ class MeasuredStep:
     factor: float  # of B's backward passes, summed over ranks
     positions: dict[int, Order]  # of boundaries, by the measurement's id
     unmatched_outputs: list[str]  # in inference, those that ought to decide and cannot
+
+    def revised(self, old: Measurement, **changes: Any) -> Measurement:
+        new = replace(old, **changes)
+        self.measurements = [new if each is old else each for each in self.measurements]
+        return new
 
     def waive(self, is_waived: Callable[[str], bool]) -> None:
         def kept(each: Measurement) -> bool:

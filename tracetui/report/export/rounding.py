@@ -1,6 +1,5 @@
 """The distances of a comparison within rounding, as blocks of a document and as JSON."""
 
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -43,20 +42,8 @@ def _leading(found: Equivalence, most: int) -> list[Measurement]:
         return sorted(deciding, key=lambda each: (-(each.ratio or 0), -each.distance))[:most]
     first = found.difference.first
     step = [each for each in found.of_step(first.step) if not each.is_dismissed]
-    start = max(0, _position(first, step) - most // 2)
+    start = max(0, step.index(first) - most // 2)
     return step[start : start + most]
-
-
-def _position(first: Measurement, step: list[Measurement]) -> int:
-    """Its distance may be that of one rank, where the step lists that of their sum."""
-    return next(
-        (
-            at
-            for at, each in enumerate(step)
-            if replace(first, distance=each.distance, floor=each.floor) == each
-        ),
-        0,
-    )
 
 
 def json_of(summary: ComparisonSummary) -> dict[str, Any] | None:
