@@ -1,5 +1,7 @@
 """torchtitan's debug model on two ranks."""
 
+import sys
+
 import pytest
 
 from tests.stacks.launching import Recordings, needs
@@ -10,8 +12,9 @@ VARIANTS = "fsdp", "tensor_parallel"
 
 
 @pytest.fixture(scope="module")
-def runs(python, tmp_path_factory):
-    return Recordings(python, tmp_path_factory.mktemp("torchtitan"), "with_torchtitan")
+def runs(tmp_path_factory):
+    # It imports Triton, which the fork server shuts out.
+    return Recordings(sys.executable, tmp_path_factory.mktemp("torchtitan"), "with_torchtitan")
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
