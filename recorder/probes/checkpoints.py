@@ -210,7 +210,7 @@ class CheckpointCapture:
 
     @batched()
     def _read_loaded(self, root: nn.Module) -> dict[str, list[OpenSlot]]:
-        line, held = source_line(), {}
+        line, held = source_line(), dict[str, list[OpenSlot]]()
         for path, module in named_modules(root):
             if state := self._finals.read(module):
                 self.session.models.census.add(module).loaded = line, state

@@ -92,7 +92,9 @@ class LiveComparison:
         sides = events_of(self._golden, golden), events_of(self, _as_read_back(closing))
         options: dict[str, Any] = {"ignore": self._ignore, "offset": self._offset}
         first = StepDiff(number, Level.STEP, *sides, whole=False, **options).first
-        return first and LiveDifference(number, number + self._offset, first.pair.record)
+        if first is None:
+            return None
+        return LiveDifference(number, number + self._offset, first.pair.record)
 
     def _judge(self, step: Step, number: int, hashes: tuple[int, ...]) -> LiveDifference | None:
         doubtful, self._doubtful = self._doubtful, None
