@@ -80,6 +80,13 @@ def test_both_sides_and_the_noise_may_be_distributed(folder, name, other):
     tracetui.assert_equivalent(folder / name, folder / other, noise=folder / f"{name}-noise")
 
 
+def test_the_ranks_of_a_stage_are_walked_together(folder):
+    sides, noise = (folder / "by-hand", folder / "by-hand-partial"), folder / "by-hand-noise"
+    found = tracetui.compare(*sides, guarantee="equivalent", noise=noise)["equivalence"]
+    modules = [each["module"] for each in found["measurements"] if each["quantity"] == "output"]
+    assert modules[1:4] == ["layers.0.before", "layers.0.attention.q", "layers.0.attention.q"]
+
+
 def test_a_pipeline_as_a_is_walked_stage_by_stage(folder):
     sides, noise = (folder / "pipeline", folder / "pipeline-wrong-scale"), folder / "pipeline-noise"
     first = tracetui.compare(*sides, guarantee="equivalent", noise=noise)["first"]

@@ -214,6 +214,8 @@ def test_wrong_traces_and_options_are_refused(bench):
         tracetui.compare(a, noise)
     with pytest.raises(tracetui.TraceError, match="under --guarantee equivalent"):
         tracetui.compare(a, b, noise=noise)
+    with pytest.raises(ValueError, match="against compares bits"):
+        bench.record(SPLIT, against=a, guarantee="equivalent")
     with pytest.raises(ValueError, match="GLOB_A=GLOB_B"):
         tracetui.assert_equivalent(a, b, map="head")
 

@@ -161,6 +161,9 @@ class RecordingOptions:
                     f"jitter does not go with {name}, {reason}",
                     f"--jitter does not go with {flag_of(name)}, {reason}",
                 )
+        if self.against is not None and self.guarantee is Guarantee.EQUIVALENT:
+            reason = "compares bits, so it does not go with the guarantee 'equivalent'"
+            raise OptionConflict(f"against {reason}", f"--against {reason}")
         for name in "stop_on_divergence", "ignore":
             if getattr(self, name) and self.against is None:
                 raise OptionConflict(

@@ -39,7 +39,10 @@ class ModuleKeys:
                 for weights, (_, name) in called[side, rank]:
                     names[side][weights].add(name)
                 whole = {weights for module, weights in held.items() if not module[1]}
-                self.stages[side, rank] = firsts.setdefault(frozenset().union(*whole), rank)
+                mine: Weights = frozenset().union(*whole)
+                # Shards of one stage share its replicated weights, and two stages one tied weight.
+                shared = (first for other, first in firsts.items() if len(other & mine) > 1)
+                self.stages[side, rank] = firsts.setdefault(mine, next(shared, rank))
                 roots[side] |= whole
         self._inner, self._roots = names[0].keys() & names[1].keys(), roots[0] & roots[1]
         # Of nested modules with the same weights: one that both sides name alike, or the innermost.

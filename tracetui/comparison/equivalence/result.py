@@ -216,8 +216,12 @@ class Equivalence:
     def of_step(self, step: int) -> tuple[Measurement, ...]:
         return tuple(each for each in self.measurements if each.step == step)
 
+    def ranked(self) -> list[Measurement]:
+        """Those that decide, by their floors or else their distances. Equal starts say nothing."""
+        equal_start = Quantity.START, Grade.WITHIN
+        found = (m for m in self.measurements if m.decides and (m.quantity, m.grade) != equal_start)
+        return sorted(found, key=lambda each: (-(each.ratio or 0), each.step, -each.distance))
+
     @property
     def furthest(self) -> Measurement | None:
-        """Of those that decide, the one with the most floors, or else the largest distance."""
-        deciding = (each for each in self.measurements if each.decides)
-        return max(deciding, key=lambda each: (each.ratio or 0, each.distance), default=None)
+        return next(iter(self.ranked()), None)

@@ -38,8 +38,7 @@ def distances(summary: ComparisonSummary, *, is_brief: bool) -> Section:
 def _leading(found: Equivalence, most: int) -> list[Measurement]:
     """Those around the first place beyond rounding, or else the furthest of those that decide."""
     if found.difference is None:
-        deciding = (each for each in found.measurements if each.decides)
-        return sorted(deciding, key=lambda each: (-(each.ratio or 0), -each.distance))[:most]
+        return found.ranked()[:most]
     first = found.difference.first
     step = [each for each in found.of_step(first.step) if not each.is_dismissed]
     start = max(0, step.index(first) - most // 2)
