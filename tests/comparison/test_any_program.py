@@ -11,7 +11,7 @@ import pytest
 import tracetui
 from tests.comparison.programs import Program
 
-MANY = range(*map(int, os.environ.get("PROGRAM_SEEDS", "6:50").split(":")))
+MANY = range(*map(int, os.environ.get("PROGRAM_SEEDS", "4:50").split(":")))
 
 
 def verdicts(program, recorded):
@@ -31,7 +31,7 @@ def verdicts(program, recorded):
 
 @pytest.mark.parametrize(
     "seeds",
-    [pytest.param(range(6), id="few"), pytest.param(MANY, id="many", marks=pytest.mark.slow)],
+    [pytest.param(range(4), id="few"), pytest.param(MANY, id="many", marks=pytest.mark.slow)],
 )
 def test_the_verdict_follows_the_bits_that_a_program_yields(recorded, seeds):
     wrong, counts = [], Counter()

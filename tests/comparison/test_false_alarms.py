@@ -9,13 +9,18 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader
 
-from tests.training import CLOSE_LEVELS, LEVELS, batches, evaluate, flip, mlp, place, train, update
+from tests.training import CLOSE_LEVELS, batches, evaluate, flip, mlp, place, train, update
 from tracetui.comparison import rank
 
-SLOW = pytest.mark.slow
-levels = pytest.mark.parametrize(
-    "level", [pytest.param(each, marks=[] if each == "layer" else SLOW) for each in LEVELS]
-)
+
+def first_is_quick(name, values):
+    """The other values are left to the slow tests."""
+    slow = (pytest.param(each, marks=pytest.mark.slow) for each in values[1:])
+    return pytest.mark.parametrize(name, [values[0], *slow])
+
+
+levels = first_is_quick("level", ["layer", "step", "kernel"])
+close_levels = first_is_quick("level", CLOSE_LEVELS)
 
 
 def codes(summary):
@@ -108,7 +113,7 @@ def test_other_names_for_the_same_weights_are_no_difference(compared, build, lev
     assert tensors.elements == sum(each.numel() for each in build(False).parameters())
 
 
-@pytest.mark.parametrize("build", MODELS)
+@first_is_quick("build", MODELS)
 def test_a_bit_in_the_last_update_is_found_under_another_name(compared, build):
     def script(is_b, _):
         model = train(build(is_b), steps=2)
@@ -120,8 +125,8 @@ def test_a_bit_in_the_last_update_is_found_under_another_name(compared, build):
     assert (summary.first.step, summary.first.module) == (1, name.rpartition(".")[0])
 
 
-@pytest.mark.parametrize("level", CLOSE_LEVELS)
-@pytest.mark.parametrize("build", [renamed, wrapped, unwrapped])
+@close_levels
+@first_is_quick("build", [renamed, wrapped, unwrapped])
 def test_the_origin_in_a_renamed_module_has_the_name_of_a(compared, build, level):
     def script(is_b, _):
         model = build(is_b)
@@ -162,7 +167,7 @@ def test_a_wrapper_may_compute_the_loss_and_have_an_average(compared, level):
     assert compared(lambda is_b, run: script(is_b, run, 0.1 + is_b), level).verdict == "diverged"
 
 
-@pytest.mark.parametrize("build", [renamed, shifted])
+@first_is_quick("build", [renamed, shifted])
 @pytest.mark.parametrize("factor", [1, 2])
 def test_saved_tensors_are_compared_under_their_other_keys(compared, build, factor):
     def script(is_b, _):
@@ -253,7 +258,7 @@ class Total(nn.Module):
 
 
 @levels
-@pytest.mark.parametrize("kind", ["tensor", "float", "list", "once", "computed", "child"])
+@first_is_quick("kind", ["tensor", "float", "list", "once", "computed", "child"])
 def test_a_metric_that_is_fed_a_timer_is_a_note(compared, kind, level):
     def script(is_b, _):
         model, metric = mlp(), Total(saved=kind in ("float", "once"))
@@ -277,7 +282,7 @@ def test_a_metric_that_is_fed_a_timer_is_a_note(compared, kind, level):
 
 
 @levels
-@pytest.mark.parametrize("use", ["loss", "learning rate", "mark", "checkpoint", "written"])
+@first_is_quick("use", ["loss", "learning rate", "mark", "checkpoint", "written"])
 def test_a_metric_counts_once_something_depends_on_it(compared, use, level):
     def script(is_b, run):
         model, metric = mlp(), Total(saved=use in ("checkpoint", "written"))
@@ -312,7 +317,7 @@ def test_inference_outputs_decide_and_a_timer_beside_them_does_not(compared, kin
     assert compared(script, level).verdict == ("identical" if kind == "timer" else "diverged")
 
 
-@pytest.mark.parametrize("level", CLOSE_LEVELS)
+@close_levels
 def test_a_difference_that_heals_in_a_module_with_no_weights_still_counts(compared, level):
     def script(is_b, _):
         body, act, head = nn.Linear(8, 4), nn.ReLU(), nn.Linear(4, 1)
