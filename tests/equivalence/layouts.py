@@ -183,13 +183,18 @@ LAYOUTS = {
 }
 WITH_NOISE = "by-hand", "pipeline"
 
-if __name__ == "__main__":
+
+def record_each(layouts):
     torch.set_num_threads(1)
     dist.init_process_group("gloo")
-    for name, layout in LAYOUTS.items():
+    for name, layout in layouts.items():
         for suffix in ("", "-noise") if name in WITH_NOISE else ("",):
             with recorder.record(
                 Path(sys.argv[1], name + suffix), sketch=True, jitter=bool(suffix)
             ):
                 layout()
     dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    record_each(LAYOUTS)

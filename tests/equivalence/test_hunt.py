@@ -8,6 +8,7 @@ import pytest
 from tests.equivalence import language_model
 from tracetui.cli import main
 
+pytestmark = pytest.mark.slow
 SCRIPT = language_model.__file__
 HUNT = "hunt", "--guarantee", "equivalent", "-o", "hunt"
 
@@ -25,7 +26,6 @@ def hunt(tmp_path, variables):
     return done.returncode, json.loads((tmp_path / "s.json").read_text()), traces
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("variables", "code", "verdict", "traces"),
     [
@@ -42,14 +42,12 @@ def test_it_takes_three_steps_and_as_few_runs_as_will_do(
     assert summary["compared"]["steps"] == 3
 
 
-@pytest.mark.slow
 def test_a_near_case_gets_more_noise_runs(tmp_path):
     code, summary, traces = hunt(tmp_path, "GRADIENT_ERROR=5e-6")
     assert (code, summary["first"]["module"]) == (1, "last")
     assert len(summary["equivalence"]["noise"]) == len(traces) - 2 == 3
 
 
-@pytest.mark.slow
 def test_the_plan_runs_as_a_script(capsys):
     assert (
         main([*HUNT, "--plan", "--versus", f"PARTS=2 python {SCRIPT}", "--", "python", SCRIPT]) == 0

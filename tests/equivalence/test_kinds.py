@@ -24,10 +24,10 @@ HARMLESS = [
     slow(PLAIN, Training(lm.reordered), id="rows of q and k reordered"),
     slow(PLAIN, Training(parts=2, optimizer=lm.MasterWeights), id="master weights"),
     pytest.param(PLAIN, Training(parts=4), id="accumulation"),
-    pytest.param(PLAIN, Training(lm.written_out()), id="attention kernel"),
+    slow(PLAIN, Training(lm.written_out()), id="attention kernel"),
     pytest.param(PLAIN, Training(lm.packed()), id="fused"),
     pytest.param(PLAIN, Training(lm.Port), id="port"),
-    pytest.param(PLAIN, Training(optimizer=lm.OwnAdamW), id="optimizer"),
+    slow(PLAIN, Training(optimizer=lm.OwnAdamW), id="optimizer"),
     slow(PLAIN, Training(lm.packed(by_head=True)), id="fused head by head"),
     slow(Training(lm.packed()), PLAIN, id="unfused"),
     slow(Training(lm.packed()), Training(lm.Port), id="fused against a port"),
@@ -174,6 +174,7 @@ def test_an_update_that_differs_names_the_hyperparameter(bench):
     assert "weight_decay is 0.01 in A and 0.1 in B" in summary["cause"]["evidence"]
 
 
+@pytest.mark.slow
 def test_bfloat16_takes_its_own_floor_and_says_what_it_hides(bench):
     summary = bench.compare(PLAIN, LOW, noisy=LOW)
     assert summary["verdict"] == "equivalent"
@@ -195,7 +196,7 @@ def inference(change=None, rows=8):
     return run
 
 
-@pytest.mark.parametrize("rows", [slow(8), 2])
+@pytest.mark.parametrize("rows", [8, slow(2)])
 def test_in_inference_the_outputs_decide_whatever_the_batch_size(bench, rows):
     a = inference()
     same = bench.compare(a, inference(lm.written_out(), rows))

@@ -7,11 +7,15 @@ import pytest
 
 import tracetui
 from tests.distributed.launching import LOOPBACK, ROOT
-from tests.equivalence.language_model import Training
+from tests.equivalence.language_model import Training, experts
 
 pytestmark = pytest.mark.slow
 PLAIN = Training()
-ALONE = {"fsdp2": Training(clip=0.1), "pipeline": Training(tied=True)}
+ALONE = {
+    "fsdp2": Training(clip=0.1),
+    "pipeline": Training(tied=True),
+    "experts": Training(experts()),
+}
 
 
 @pytest.fixture(scope="module")
@@ -19,10 +23,11 @@ def folder(python, tmp_path_factory):
     folder = tmp_path_factory.mktemp("layouts")
     command = [python, "-m", "torch.distributed.run", "--nproc-per-node=2"]
     command += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    command += ["-m", "tests.equivalence.layouts", str(folder)]
     environment = {**os.environ, "GLOO_SOCKET_IFNAME": LOOPBACK, "OMP_NUM_THREADS": "1"}
-    done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
+    for module in "layouts", "more_layouts":
+        job = [*command, "-m", f"tests.equivalence.{module}", str(folder)]
+        done = subprocess.run(job, cwd=ROOT, env=environment, capture_output=True, text=True)
+        assert done.returncode == 0, done.stderr
     return folder
 
 
@@ -38,7 +43,22 @@ def against_one_process(bench, folder):
 
 @pytest.mark.parametrize("is_a", [False, True])
 @pytest.mark.parametrize(
-    "name", ["ddp", "fsdp2", "dtensor", "by-hand", "by-hand-packed", "context", "pipeline"]
+    "name",
+    [
+        "ddp",
+        "fsdp2",
+        "dtensor",
+        "by-hand",
+        "by-hand-packed",
+        "context",
+        "pipeline",
+        "sequence",
+        "vocabulary",
+        "experts",
+        "schedule",
+        "accumulating",
+        "fsdp1",
+    ],
 )
 def test_a_layout_is_equivalent_to_one_process(against_one_process, name, is_a):
     summary = against_one_process(name, is_a=is_a)
@@ -57,6 +77,12 @@ def test_a_layout_is_equivalent_to_one_process(against_one_process, name, is_a):
         ("by-hand-unsummed", "backward", "layers.1.feed.0", "not-summed"),
         ("by-hand-partial", "forward", "layers.0.attention.o", "not-summed"),
         ("context-no-offset", "forward", "layers.0.attention", "forward-differs"),
+        ("sequence-norms-apart", "reduce", "layers.1.between", "not-reduced"),
+        ("vocabulary-unmasked", "forward", "words", "forward-differs"),
+        ("vocabulary-wrong-scale", "forward", "layers.1.attention", "forward-differs"),
+        ("schedule-scaled", "optimizer", "head", "constant-factor"),
+        ("accumulating-early-sync", "reduce", "head", "not-reduced"),
+        ("experts-halved", "reduce", "layers.1.feed.each.2.2", "constant-factor"),
         ("pipeline-untied", "reduce", "words", "not-reduced"),
         ("pipeline-wrong-scale", "forward", "layers.1.attention", "forward-differs"),
     ],

@@ -34,6 +34,7 @@ def test_with_no_noise_the_distances_are_shown_with_the_command_for_the_floor(be
     assert furthest["distance"] > 0.1
 
 
+@pytest.mark.slow
 def test_traces_without_sketches_get_the_command_that_hunts(bench):
     sides = bench.record(PLAIN), bench.record(SPLIT, sketch=False)
     found = reason(tracetui.compare(*sides, guarantee="equivalent"))
@@ -98,6 +99,7 @@ class Gained(nn.Module):
         return self.inner(x) * (1 + 0 * self.gain)
 
 
+@pytest.mark.slow
 def test_a_trained_parameter_with_no_match_is_named(bench):
     b = small(Gained, parts=2)
     found = reason(bench.compare(PLAIN, b))
@@ -183,11 +185,13 @@ def test_a_nan_on_one_side_is_placed(bench):
     json.dumps(summary, allow_nan=False)
 
 
+@pytest.mark.slow
 def test_the_noise_of_a_faulty_side_does_not_pass_its_bug_for_rounding(bench):
     summary = bench.compare(PLAIN, WRONG, noisy=WRONG)
     assert (summary["verdict"], summary["equivalence"]["noise"][0]["side"]) == ("diverged", "B")
 
 
+@pytest.mark.slow
 def test_a_shorter_run_or_noise_is_inconclusive(bench):
     sides = bench.record(PLAIN), bench.record(SPLIT)
     short = small(steps=1)

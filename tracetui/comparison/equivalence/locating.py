@@ -145,7 +145,9 @@ def _after_backward(step: MeasuredStep, worst: Measurement) -> Difference:
     are_handed_alike = not wrong and (bool(reduced) or is_distributed or step.factor == 1)
     if changed and (is_scaled or are_handed_alike) and (reduced or not is_by_ranks):
         only = changed[0] if len(changed) == 1 else None
-        return _at(first, worst, Pattern.CHANGED_GRADIENT, scale, Phase.OPTIMIZER, only)
+        is_count = any(_counts(scale, sides))
+        pattern = Pattern.CONSTANT_FACTOR if is_count else Pattern.CHANGED_GRADIENT
+        return _at(first, worst, pattern, scale, Phase.OPTIMIZER, only)
     if not any(each.quantity is Quantity.LOCAL_GRADIENT for each in step.measurements):
         found = _at(first, worst, Pattern.CONSTANT_FACTOR if scale else Pattern.GRADIENT, scale)
         return replace(found, place=replace(found.place, phase=None, module=None))

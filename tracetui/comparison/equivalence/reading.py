@@ -203,6 +203,7 @@ class StepReader:
                 self.found.unsketched.add(name)
         elif name in table and quantity is Kind.GRAD_PARAMETER:
             table[name] = table[name].plus(reading)
+            self.found.tables[Quantity.REDUCED_GRADIENT].pop(name, None)  # it is out of date
         elif quantity is Kind.REDUCTION and reading.sketch.share and name in self._reduced:
             table.pop(name, None)  # ZeRO reduces each microbatch's, and FSDP their running sum
         elif name not in table or quantity is Kind.REDUCTION:  # a closure's first, a reduce's last
