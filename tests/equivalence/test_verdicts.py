@@ -162,6 +162,23 @@ def relu_network(nudge):
     return run
 
 
+def regression(weight):
+    def run():
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 2))
+        optimizer, y = torch.optim.SGD(model.parameters(), 0.1), model(torch.randn(16, 8))
+        y.register_hook(lambda gradient: gradient * torch.tensor([1, weight]))
+        (y + 0).square().mean().backward()
+        optimizer.step()
+
+    return run
+
+
+@pytest.mark.slow
+def test_a_wrong_gradient_of_a_narrow_result_is_no_flip(bench):
+    assert bench.compare(regression(1.0), regression(1.1))["verdict"] == "diverged"
+
+
 def test_a_relu_that_flips_on_rounding_is_not_called_a_bug(bench):
     assert reason(bench.compare(relu_network(1e-9), relu_network(-1e-9)))["code"] == "rounding-flip"
 

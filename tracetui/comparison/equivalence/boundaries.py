@@ -1,6 +1,7 @@
 """Measures the tensors at modules' boundaries, added up over microbatches and ranks."""
 
 import math
+import re
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
@@ -20,6 +21,8 @@ from .runs import Run, epsilon, lowest
 Order = tuple[int, int]  # the pipeline's stage, and the position in its step
 CLOSE = 0.01  # tensors of other names that are this close are the same one
 FLIP_SIZE = 12.0  # in typical elements
+FEWEST_COLUMNS_TO_FLIP = 8
+_KINKED = re.compile("ReLU|Max|Hard|Threshold")
 _LOSS_ALLOWANCE = 4.0
 _AT_THE_OUTPUT = Quantity.OUTPUT, Quantity.OUTPUT_GRADIENT
 
@@ -193,7 +196,13 @@ class BoundaryGauge:
             if gap >= NEAR * floor > 0:
                 scale = a.multiple(b, floor) if sum(a.sizes) > 1 else None
                 typical = a.norm / math.sqrt(ours.elements * len(match.recipes[0].sources) or 1)
-                if site.quantity in BACKWARD and typical / 1000 < gap < 2 * FLIP_SIZE * typical:
+                # A few elements explain any difference in a narrow tensor, such as a head's result.
+                can_flip = site.width >= FEWEST_COLUMNS_TO_FLIP or _KINKED.search(record.name)
+                if (
+                    site.quantity in BACKWARD
+                    and can_flip
+                    and typical / 1000 < gap < 2 * FLIP_SIZE * typical
+                ):
                     may_be_flip = a.without_flips(b, FLIP_SIZE * typical) < max(
                         NEAR * floor, gap / 20
                     )
