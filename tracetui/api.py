@@ -134,9 +134,10 @@ class TrainingJson(TypedDict):
     program: str
     a: str | None
     b: str | None
-    verdict: str | None  # as the summary's; None if only one run has this training
+    verdict: str | None  # as the summary's; None if this training was not compared
     steps: int
     step: int | None
+    coverage: "CoverageJson | None"
 
 
 class ComparedJson(TypedDict):

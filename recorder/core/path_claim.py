@@ -51,12 +51,12 @@ class PathClaim(Listener):
             warn(str(error))
             raise StopRun(Ending(EndKind.RECORDER_FAILED, str(error)), REFUSED_EXIT_CODE) from None
 
-    def settle(self, ending: Ending) -> bool:
+    def settle(self, ending: Ending, *, only_saves: bool) -> bool:
         """Whether there is a trace to finish. A run with no step leaves others' traces alone."""
         self._decided = True
         if self._refused:
             return False
-        if self._sink.has_file or self._steps.holds_a_step:
+        if self._sink.has_file or self._steps.holds_a_step or only_saves:
             return True
         place = self._sink.note_place()
         self._steps.take_rank(place[0])

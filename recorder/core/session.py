@@ -80,6 +80,7 @@ class Session:
         self.sink = sink
         self.closed = False
         self.has_run = False  # the script holds a `Run`, and so may end steps by hand
+        self._has_saved = False
         self.loop = LoopState(attributes_nodes=options.level > Level.STEP)
         self.patches = Patches(on_failure=self.fail)
         self.buffer = StepBuffer()
@@ -102,6 +103,9 @@ class Session:
 
     def note_run(self) -> None:
         self.has_run = True
+
+    def note_save(self) -> None:
+        self._has_saved = True
 
     def listen(self, listener: Listener) -> None:
         self.listeners.append(listener)
@@ -231,7 +235,10 @@ class Session:
         was_stopped = ending.kind in (EndKind.MAX_STEPS, EndKind.DIVERGED)
         for listener in () if was_stopped else self.listeners:
             listener.run_ends(has_failed=has_failed)
-        if not self._claim.settle(ending) or was_stopped:
+        # What such a script saves is its one step. A child or a rank may save for another process.
+        only_saves = self._has_saved and not (self.steps.holds_a_step or has_failed)
+        only_saves &= self.sink.note_place()[1] == 1 and not self.sink.process.is_child
+        if not self._claim.settle(ending, only_saves=only_saves) or was_stopped:
             return ending
         if self.steps.held_ends:
             self.steps.release_ends(can_stop=False)
@@ -245,6 +252,8 @@ class Session:
             self.start_registered_models()
             for updater in filter(None, (reference() for reference in self._given_updaters)):
                 self.add(*self.state.start_optimizer(updater))
+        if only_saves:
+            self.steps.end_manually(can_stop=False)
         self.steps.finish()
         for listener in self.listeners:
             listener.run_finished()

@@ -156,6 +156,9 @@ class CheckpointCapture:
             return  # a dataset fills its cache
         updates = self._updates()
         records = self._records(Kind.SAVE, by, checkpoint, partial(read_content, self._slots))
+        slots = (slot.site for record in records for slot in record.outputs)
+        if any(site.role is Role.TENSOR and site.name != SlotName.RNG for site in slots):
+            self.session.note_save()
         if on_training_thread:
             self._waiting += records
             self._last_saves.append((updates, records))

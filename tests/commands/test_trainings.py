@@ -40,6 +40,8 @@ def test_the_first_of_two_scripts_is_compared_too(record, call):
     assert (summary["training"], summary["first"]["module"]) == (1, "2")
     assert outcomes(summary) == [("diverged", 1), ("identical", None)]
     assert summary["headline"].startswith("In training 1 of 2 (")
+    each = [row["coverage"]["weights"] for row in summary["trainings"]]
+    assert (summary["compared"]["steps"], summary["coverage"]["weights"], each) == (5, 8, [4, 4])
     assert "--max-steps" not in summary["cause"]["snippet"]
     assert "2. identical in 3 steps" in call("a", "b").out
     assert call("a@2", "b@2").code == 0
@@ -49,6 +51,7 @@ def test_the_first_of_two_scripts_is_compared_too(record, call):
         "inconclusive",
         "trainings-differ",
     )
+    assert not fewer["coverage"]["complete"]
     assert outcomes(fewer) == [(None, None), ("identical", None)]
     lines = [json.loads(line) for line in call("dump", "a").out.splitlines()]
     assert [line["training"] for line in lines if line["type"] == "header"] == [1, 2]
@@ -77,6 +80,25 @@ def test_every_training_is_compared(record, line, total):
     record("c", line, FAULT="2")
     found = outcomes(tracetui.compare("a", "c"))
     assert sorted(found, key=str) == [("diverged", 1)] + [("identical", None)] * (total - 1)
+
+
+@slow
+def test_a_script_that_only_saves_is_compared(record):
+    line = "python $S save 7; python $S here 1; python $S save 8"
+    record("a", line)
+    assert record("cached", line, "--against", "a", "--stop-on-divergence", CACHED="7").code == 0
+    record("b", line, FAULT="8")
+    record("lost", line, CACHED="8")
+    cached = tracetui.compare("a", "cached")
+    assert (cached["verdict"], cached["training"]) == ("identical", 2)
+    summary = tracetui.compare("a", "b")
+    assert (summary["training"], summary["first"]["tensor"]) == (3, "average")
+    assert tracetui.compare("a", "lost")["verdict"] == "inconclusive"
+    for narrowed in {"steps": "1:2"}, {"guarantee": "reshard"}:
+        summary = tracetui.compare("a", "b", **narrowed)
+        assert outcomes(summary) == [(None, None), ("identical", None), (None, None)]
+        assert summary["verdict"] == "identical"
+        assert summary["note_details"][0]["code"] == "training-left-out"
 
 
 def test_a_child_that_is_forked_inside_a_block_is_recorded(one_thread, monkeypatch):

@@ -1,6 +1,7 @@
 """Trains folds in the way that the first argument names. FAULT names the fold that goes wrong."""
 
 import concurrent.futures
+import io
 import multiprocessing
 import os
 import sys
@@ -70,6 +71,10 @@ def main(how, *folds):
     elif how == "executor":
         with concurrent.futures.ProcessPoolExecutor(2, fork) as pool:
             list(pool.map(train, folds))
+    elif how == "save":
+        is_faulty = os.environ.get("FAULT") == folds[0]
+        if os.environ.get("CACHED") != folds[0]:
+            torch.save({"average": torch.ones(3) + is_faulty}, io.BytesIO())
     elif how == "ranks":
         torch.distributed.init_process_group("gloo")
         train(folds[0])

@@ -173,6 +173,7 @@ class RemarkCode(str, Enum):
     # Notes on differences that decide nothing.
     SAME_TRACE = "same-trace"
     TRAINING_NOT_RECORDED = "training-not-recorded"
+    TRAINING_LEFT_OUT = "training-left-out"
     UNUSED_STATE_DIFFERS = "unused-state-differs"
     UNUSED_OP_DIFFERS = "unused-op-differs"
     KERNELS_DIFFER = "kernels-differ"

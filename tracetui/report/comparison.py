@@ -55,7 +55,7 @@ class Comparison:
             maps=maps,
             progress=progress,
         )
-        whole = compare_trainings(a, b, compare)
+        whole = compare_trainings(a, b, compare, steps, guarantee)
         self.result = whole.result
         flags = ["--steps", format_window(steps)] if steps else []
         flags += [word for glob in ignore for word in ("--ignore", glob)]

@@ -6,7 +6,7 @@ from enum import Enum
 
 from tracetui.comparison.equivalence.result import Equivalence, Measurement
 from tracetui.comparison.generation import Parting
-from tracetui.comparison.result import RankRole, Status, TensorDifference, Verdict
+from tracetui.comparison.result import RankRole, Status, TensorCoverage, TensorDifference, Verdict
 from tracetui.comparison.sizes import Size
 from tracetui.comparison.step.place import Place
 from tracetui.comparison.verdict.result import Coverage
@@ -110,6 +110,7 @@ class TrainingRow:
     verdict: Verdict | None  # None if it was not compared
     steps: int
     step: int | None  # where it diverges
+    tensors: TensorCoverage | None  # None if it was not compared
 
 
 @dataclass(frozen=True)
@@ -161,7 +162,7 @@ class ComparisonSummary:
     problem_in_headline: str = ""  # the one of `problems` that the headline quotes whole
     equivalence: EquivalenceSummary | None = None
     trainings: tuple[TrainingRow, ...] = ()  # if a command trained more than once
-    training: int | None = None  # the one of them that `first` and `compared` are about
+    training: int | None = None  # the one of them that `first` and the step numbers are about
 
     def with_notes(self, messages: Sequence[Message]) -> "ComparisonSummary":
         """With these before its own notes."""

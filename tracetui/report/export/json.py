@@ -48,7 +48,9 @@ def json_summary(summary: ComparisonSummary) -> JsonObject:
         "generation": asdict(summary.generation) if summary.generation else None,
         "training": summary.training,
         "trainings": [
-            _fields(row, "number program a b verdict steps step") for row in summary.trainings
+            _fields(row, "number program a b verdict steps step")
+            | {"coverage": _coverage(row.tensors) if row.tensors else None}
+            for row in summary.trainings
         ],
         "equivalence": _strict(rounding.json_of(summary)),
         "coverage": _coverage(summary.compared.tensors),

@@ -30,7 +30,7 @@ def trainings(summary: ComparisonSummary) -> Section:
 
 def _outcome(row: TrainingRow) -> str:
     if row.verdict is None:
-        return f"only in {'A' if row.a else 'B'}"
+        return "not compared" if row.a and row.b else f"only in {'A' if row.a else 'B'}"
     if row.step is not None:
         return f"{row.verdict.value} at step {row.step}"
     return f"{row.verdict.value} in {count(row.steps, 'step')}"

@@ -89,6 +89,9 @@ _NOTES = {
     Code.TRAINING_NOT_RECORDED: (
         "Training {count} was not compared: the release that recorded {side} left such runs out"
     ),
+    Code.TRAINING_LEFT_OUT: (
+        "Training {count} was not compared: --steps or the guarantee leaves it out"
+    ),
     Code.ENDING: "{run} {about}",
     Code.LAST_POSITION: "{run} was last seen {about}",
     Code.FIRST_NAN: "The first NaN of {run} is {about}",

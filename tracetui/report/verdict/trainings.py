@@ -11,8 +11,9 @@ from tracetui.job.traces import Trace
 from tracetui.job.trainings import launch_of
 from tracetui.trace.vocabulary import FOLDS_KEY
 
-from ..summary import ComparisonSummary, Message, TrainingRow
+from ..summary import ComparisonSummary, CoverageSummary, Message, TrainingRow
 from ..words import count
+from .coverage import tensors_words
 from .messages import message
 
 LONGEST_PROGRAM = 60
@@ -60,19 +61,34 @@ def _with_the_others(summary: ComparisonSummary, whole: CommandResult) -> Compar
     problems = (*summary.problem_details, *_of_the_others(whole, "problems"))
     notes = (*summary.note_details, *_of_the_others(whole, "notes"))
     waived = (*summary.waived_details, *_of_the_others(whole, "waived"))
-    description = f"Training {whole.number}: {_lower(summary.compared.description)}"
     return replace(
         summary,
         headline=_headline(summary, whole, rows),
         training=whole.number,
         trainings=rows,
-        compared=replace(summary.compared, description=description),
+        compared=_compared_in_all(summary.compared, whole),
         problems=tuple(each.text for each in problems),
         problem_details=problems,
         notes=tuple(each.text for each in notes),
         note_details=notes,
         waived=tuple(each.text for each in waived),
         waived_details=waived,
+    )
+
+
+def _compared_in_all(shown: CoverageSummary, whole: CommandResult) -> CoverageSummary:
+    """The counts are of all trainings. The step numbers stay those of the one that is shown."""
+    own = f"Training {whole.number}: {_lower(shown.description)}"
+    coverages = [each.result.coverage for each in whole.trainings if each.result]
+    tensors, steps = whole.tensors, sum(each.steps for each in coverages)
+    in_all = f"{count(steps, 'step')} of {len(coverages):,} trainings. " if coverages[1:] else ""
+    return replace(
+        shown,
+        steps=steps,
+        ranks=max(each.ranks for each in coverages),
+        tensors=tensors,
+        description=in_all + own,
+        tensors_description=f"{'In all: ' if in_all else ''}{tensors_words(tensors)}",
     )
 
 
@@ -133,4 +149,5 @@ def _row(training: Training) -> TrainingRow:
         result.verdict if result else None,
         result.coverage.steps if result else 0,
         result.place.step if result and result.place else None,
+        result.coverage.tensors if result else None,
     )
