@@ -5,6 +5,7 @@ import socket
 import subprocess
 import sys
 import tempfile
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -93,6 +94,21 @@ def programs_on_path(python, monkeypatch):
     """Commands find this `tracetui`, and the fork server's `python`."""
     for program in sys.executable, python:
         monkeypatch.setenv("PATH", os.path.dirname(program), prepend=os.pathsep)
+
+
+@pytest.fixture(scope="session")
+def distilgpt2():
+    """The folder of the downloaded model."""
+    if find_spec("transformers") is None:
+        pytest.skip("transformers is not installed")
+    from huggingface_hub import snapshot_download
+    from huggingface_hub.errors import HfHubHTTPError
+
+    files = ["config.json", "model.safetensors", "*token*.json", "vocab.json", "merges.txt"]
+    try:
+        return snapshot_download("distilbert/distilgpt2", allow_patterns=files)
+    except (OSError, HfHubHTTPError) as error:
+        pytest.skip(f"distilbert/distilgpt2 cannot be downloaded: {error}")
 
 
 @pytest.fixture

@@ -5,7 +5,6 @@ import os
 import subprocess
 import sys
 from functools import cache
-from importlib.util import find_spec
 from pathlib import Path
 
 import pexpect
@@ -23,17 +22,7 @@ ALTERNATE_SCREEN_OFF = b"\x1b[?1049l"
 
 
 @pytest.fixture(scope="module")
-def record(tmp_path_factory):
-    if find_spec("transformers") is None:
-        pytest.skip("transformers is not installed")
-    from huggingface_hub import snapshot_download
-    from huggingface_hub.errors import HfHubHTTPError
-
-    files = ["config.json", "model.safetensors", "*token*.json", "vocab.json", "merges.txt"]
-    try:
-        snapshot_download("distilbert/distilgpt2", allow_patterns=files)
-    except (OSError, HfHubHTTPError) as error:
-        pytest.skip(f"distilbert/distilgpt2 cannot be downloaded: {error}")
+def record(distilgpt2, tmp_path_factory):
     folder = tmp_path_factory.mktemp("distilgpt2")
 
     @cache
