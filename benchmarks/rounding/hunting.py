@@ -1,21 +1,20 @@
-"""Judges pairs of runs with `hunt`'s own code, on recordings that are made once and shared."""
+"""Judges pairs with as many steps and noise runs as `hunt` takes, recording each run only once."""
 
-import contextlib
-import io
 import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from types import SimpleNamespace
 
 import torch
 import torch.distributed as dist
 from runs import WORLD, Run
 
 import recorder
-from tracetui.commands.hunt.rounding import DEFAULT_STEPS, weigh
-from tracetui.job.traces import open_trace
+from tracetui.commands.hunt.rounding import DEFAULT_STEPS, wants_noise
+from tracetui.job.traces import Trace, open_trace
+from tracetui.report.comparison import Comparison
 from tracetui.report.summary import ComparisonSummary
+from tracetui.trace.metadata import Guarantee
 
 
 class Recordings:
@@ -33,7 +32,9 @@ class Recordings:
     def record_on_two_ranks(self, runs: Sequence[Run]) -> None:
         """All in one pair of processes, which fork so as not to import torch again."""
         if missing := [each for each in runs if not self.path(each).exists()]:
-            torch.multiprocessing.start_processes(self._rank, (missing,), WORLD, start_method="fork")
+            torch.multiprocessing.start_processes(
+                self._rank, (missing,), WORLD, start_method="fork"
+            )
 
     def _rank(self, rank: int, runs: Sequence[Run]) -> None:
         os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
@@ -44,15 +45,18 @@ class Recordings:
         dist.barrier()
         dist.destroy_process_group()
 
+    def trace(self, run: Run, jitter_seed: int | None = None) -> Trace:
+        if not self.path(run, jitter_seed).exists():
+            self.record(run, jitter_seed)
+        return open_trace(self.path(run, jitter_seed))
+
     def hunt(self, a: Run, b: Run) -> ComparisonSummary:
-        """`hunt` chooses the number of noise runs, and their side."""
-
-        def sketch(side: str, steps: int, jitter_seed: int | None = None) -> SimpleNamespace:
-            run = {"a": a, "b": b}[side]
-            if not self.path(run, jitter_seed).exists():
-                self.record(run, jitter_seed)
-            return SimpleNamespace(trace=open_trace(self.path(run, jitter_seed)))
-
-        runner = SimpleNamespace(request=SimpleNamespace(max_steps=None, map=()), sketch=sketch)
-        with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
-            return weigh(runner).comparison.summary
+        """The first noise run is of A, which never has the higher precision."""
+        sides, noise = {"A": a, "B": b}, [self.trace(a, 1)]
+        while True:
+            traces = self.trace(a), self.trace(b)
+            comparison = Comparison(*traces, guarantee=Guarantee.EQUIVALENT, noise=noise)
+            found = comparison.result.equivalence
+            if not (found and wants_noise(found)):
+                return comparison.summary
+            noise.append(self.trace(sides[found.noise_side], len(noise) + 1))

@@ -39,7 +39,7 @@ def weigh(pairs: PairRunner) -> HuntResult:
             sides[side] = pairs.sketch(side, steps[side])
             comparison = compared()
     say("[2/3] Measure the rounding floor")
-    while (found := comparison.result.equivalence) and _wants_noise(found):
+    while (found := comparison.result.equivalence) and wants_noise(found):
         if noise and (nearest := found.furthest):
             remark(f"{subject(nearest)} {how_far(nearest)}: taking another noise run")
         side = found.noise_side.lower()
@@ -58,7 +58,7 @@ def weigh(pairs: PairRunner) -> HuntResult:
     return HuntResult(EXIT_CODES[comparison.summary.verdict], comparison)
 
 
-def _wants_noise(found: Equivalence) -> bool:
+def wants_noise(found: Equivalence) -> bool:
     codes = {each.code for each in found.doubts}
     if found.difference is None:
         return len(found.noise) < MOST_NOISE_RUNS and bool(codes & _HELPED_BY_NOISE)
