@@ -11,7 +11,7 @@ from tracetui.trace.records import Phase
 from ..step.place import Place
 from .distances import simplest
 from .floors import SIDES
-from .parameters import Gauged, copies
+from .parameters import Gauged, added, copies
 from .result import (
     NEAR,
     PARAMETER_QUANTITIES,
@@ -154,7 +154,11 @@ def _after_backward(step: MeasuredStep, worst: Measurement) -> Difference:
     if scale is not None:
         in_reduce = is_distributed and (is_by_ranks or step.factor == 1)
         phase = Phase.REDUCE if in_reduce else Phase.BACKWARD
-        return _at(first, worst, Pattern.CONSTANT_FACTOR, scale, phase)
+        found = _at(first, worst, Pattern.CONSTANT_FACTOR, scale, phase)
+        before = _scale_handed_over(step, clearest) if changed else None
+        if before is None or before == 1 or math.isclose(before, scale, rel_tol=0.01):
+            return found
+        return replace(found, scale=before, scale_left=scale)
     if is_distributed:
         return _at(wrong or first, worst, Pattern.REDUCE, None, Phase.REDUCE)
     return _at(first, worst, Pattern.GRADIENT, None, Phase.BACKWARD)
@@ -182,6 +186,17 @@ def _is_changed(step: MeasuredStep, gauged: Gauged, side: int) -> bool:
         return False
     before = replace(handed[0].sums(handed[1], run), is_norm_exact=False)
     return before.distance((gauged.a, gauged.b)[side]) > NEAR * (gauged.floor or 0)
+
+
+def _scale_handed_over(step: MeasuredStep, gauged: Gauged) -> float | None:
+    """The factor before clipping, which hides a part of it."""
+    found = []
+    for side, run in enumerate(step.gauge.floors.sides):
+        if (handed := step.gauge.handed_over(gauged.unit[:1], side)) is None:
+            return None
+        found.append(added([handed[0]], handed[1], run))
+    a, b = found
+    return a.multiple(b, (gauged.floor or 0) * a.magnitude / (gauged.a.magnitude or 1))
 
 
 def _is_not_cleared(step: MeasuredStep, gauged: Gauged, side: int) -> bool:

@@ -144,6 +144,7 @@ class Difference:
     deciding: Measurement  # the furthest beyond rounding of those that decide, in that step
     pattern: Pattern
     scale: float | None = None
+    scale_left: float | None = None  # of that factor, if the gradients were then clipped
     counts: tuple[Count, ...] = ()
     side: str | None = None  # that did not reduce a gradient, or changed it, or lacks it
     is_everywhere: bool = False  # it begins in most parameters at once, so in no one module

@@ -16,8 +16,8 @@ DOUBTS = {
         "`{hunt}` records what is needed.",
     ),
     DoubtCode.NO_NOISE: (
-        "with no noise trace, there is no floor to hold the distances against",
-        "`{record}` gets it: pass that trace with `--noise`.",
+        "with no noise trace, it is unknown how far rounding alone moves these runs",
+        "`{record}` measures that: pass its trace with `--noise`.",
     ),
     DoubtCode.NOISE_TOO_FINE: (
         "the noise is of the run with the higher precision, and {side} computes in {precision}",
@@ -57,7 +57,7 @@ DOUBTS = {
         "Masks depend on the layout. Set every dropout to 0 on both sides, and compare again.",
     ),
     DoubtCode.NEAR: (
-        "step {step} is a near case: {about}",
+        "step {step} is too close to call: {about}",
         "More noise runs may settle it (`{record}`){finer}.",
     ),
     DoubtCode.FLIP: (
@@ -66,7 +66,7 @@ DOUBTS = {
     ),
     DoubtCode.FLOOR_TOO_LARGE: (
         "by step {step}, rounding alone moves the run too far to judge",
-        "{earlier}{finer}.",
+        "{earlier}{lower}.",
     ),
 }
 
@@ -87,7 +87,7 @@ def _fields(doubt: Doubt, found: Equivalence, runs: Sequence[RunSummary]) -> dic
     if doubt.code is DoubtCode.NO_SKETCHES:
         side = f"{side} was" if side else "the runs were"
     is_fine = found.precision in ("float32", "float64")
-    earlier = f"`--steps :{step}` leaves out this step and those after it"
+    earlier = f"Compare with `--steps :{step}` to judge the steps before it"
     return {
         "side": side,
         "step": step,
@@ -99,6 +99,7 @@ def _fields(doubt: Doubt, found: Equivalence, runs: Sequence[RunSummary]) -> dic
         "hunt": f"tracetui hunt --guarantee equivalent --versus {shlex.quote(b)} -- {a}",
         "record": noise_command(found, runs, len(found.noise) + 1),
         "earlier": earlier if found.steps[:1] != (step,) else "A larger batch has a lower floor",
+        "lower": "" if is_fine else ". Running both sides in float32 lowers the floor",
         "finer": "" if is_fine else ", and so may running both sides in float32",
     }
 

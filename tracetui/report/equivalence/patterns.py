@@ -159,7 +159,8 @@ def scale_words(found: Difference) -> str:
     equals = [f"the {each.number} {each.of} of {each.side}" for each in found.counts]
     one_over = "one over " * (abs(found.scale) < 1)
     counts = f", which is {one_over}{' or '.join(equals)}" if equals else ""
-    return f"B's {what} {factor(found.scale)} times A's{counts}."
+    left = f" After clipping it is {factor(found.scale_left)}." if found.scale_left else ""
+    return f"B's {what} {factor(found.scale)} times A's{counts}.{left}"
 
 
 def explanation(found: Difference) -> str:

@@ -4,7 +4,13 @@ import shlex
 from collections.abc import Iterator
 from dataclasses import replace
 
-from tracetui.comparison.equivalence.result import Equivalence, Grade, Quantity, Sensitivity
+from tracetui.comparison.equivalence.result import (
+    Equivalence,
+    Grade,
+    Pattern,
+    Quantity,
+    Sensitivity,
+)
 from tracetui.comparison.result import Verdict
 from tracetui.comparison.verdict.result import ComparisonResult
 from tracetui.diagnose.diagnosis import diagnose
@@ -66,7 +72,8 @@ def _headline(result: ComparisonResult, found: Equivalence, plain: ComparisonSum
         place = difference.place
         place = replace(place, module=None) if difference.is_everywhere else place
         scale = f" {patterns.scale_words(difference)}" if difference.scale is not None else ""
-        return f"The runs differ beyond rounding at step {place.step}{place_words(place)}.{scale}"
+        where = ", in the loss" if difference.pattern is Pattern.LOSS else place_words(place)
+        return f"The runs differ beyond rounding at step {place.step}{where}.{scale}"
     if result.reason is not None:
         return f"The comparison is inconclusive: {short_form(result.reason, result)}."
     if found.doubts:

@@ -3,7 +3,7 @@
 from functools import partial
 from typing import Any
 
-from tracetui.comparison.equivalence.result import Equivalence, Grade, Measurement
+from tracetui.comparison.equivalence.result import THRESHOLD, Equivalence, Grade, Measurement
 
 from ..equivalence.words import amount, subject, times
 from ..lines import Tone
@@ -13,6 +13,10 @@ from .model import Field, Phrase, Section, Table, literal, paragraph
 BRIEF_ROWS, FULL_ROWS = 5, 16
 MOST_MEASUREMENTS = 5000
 _TONES = {Grade.WITHIN: Tone.GOOD, Grade.NEAR: Tone.WARNING, Grade.BEYOND: Tone.BAD}
+_LEGEND = (
+    "A distance is relative to the tensor's norm. Its floor is how far rounding-sized noise moves "
+    f"it, and {THRESHOLD:g} floors are beyond rounding."
+)
 
 
 def distances(summary: ComparisonSummary, *, is_brief: bool) -> Section:
@@ -29,10 +33,10 @@ def distances(summary: ComparisonSummary, *, is_brief: bool) -> Section:
         against = [Phrase(", "), Phrase(f"{ratio} its floor", tone, wraps=False)] if ratio else []
         compact.append(paragraph(name, f": {amount(each.distance)}", *against, hang=2))
     table = Table(("Step", "Tensor", "Distance", "Floor", "Over the floor"), rows, compact)
-    sensitivity = [Field("Resolves", [paragraph(words.sensitivity)])] if words.sensitivity else []
-    return Section(
-        "", [*sensitivity, Section("Distances", [paragraph(words.furthest), table], "Distance")]
-    )
+    sensitivity = [Field("Detects", [paragraph(words.sensitivity)])] if words.sensitivity else []
+    legend = paragraph(Phrase(_LEGEND if rows else "", Tone.MUTED))
+    listing = Section("Distances", [paragraph(words.furthest), table, legend], "Distance")
+    return Section("", [*sensitivity, listing])
 
 
 def _leading(found: Equivalence, most: int) -> list[Measurement]:
