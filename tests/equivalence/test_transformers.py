@@ -1,4 +1,4 @@
-"""Hugging Face's own code: another attention kernel in distilgpt2, and the Trainer's accumulation."""
+"""Hugging Face's code: another attention kernel in distilgpt2, and the Trainer's accumulation."""
 
 from functools import partial
 
@@ -102,13 +102,12 @@ def test_the_trainer_at_batch_8_is_equivalent_to_2_by_4(bench, training, whole):
 
 def test_a_mean_of_means_in_the_trainer_is_placed_in_the_loss(bench, training, whole):
     summary = bench.compare(whole, partial(training, 4, MeanOfMeans))
-    print(summary["headline"], summary["first"], summary["cause"])
-    assert place(summary) == (0, "forward", "", "loss-differs")
+    assert place(summary) == (0, "forward", None, "loss-differs")
+    assert summary["headline"].endswith("at step 0, in the loss.")
 
 
-def test_a_loss_that_the_trainer_does_not_divide_is_named(bench, training):
+def test_a_loss_that_the_trainer_does_not_divide_is_named_in_spite_of_clipping(bench, training):
     even = partial(training, is_ragged=False)
     summary = bench.compare(partial(even, 8), partial(even, 4, NotDivided))
-    print(summary["headline"], summary["first"], summary["cause"])
     assert summary["first"]["scale"] == 2
-    assert "the 2 microbatches of B" in summary["cause"]["evidence"]
+    assert "the 2 microbatches of B. After clipping it is 1." in summary["cause"]["evidence"]
