@@ -123,8 +123,8 @@ class Architecture(NamedTuple):
 
 
 ARCHITECTURES = {
-    "gpt": Architecture(partial(transformer, partial(Feed, F.gelu), nn.LayerNorm), (2, 6)),
-    "llama": Architecture(llama, (1, 4)),
+    "gpt": Architecture(partial(transformer, partial(Feed, F.gelu), nn.LayerNorm), (1, 5)),
+    "llama": Architecture(llama, (1, 3)),
     "experts": Architecture(partial(transformer, Mixture, nn.LayerNorm), (1, 2)),
     "relu": Architecture(perceptron, (1, 5), (256, WIDTH)),
     "cnn": Architecture(convolutional, (1, 5), (32, 3, 8, 8)),

@@ -9,6 +9,7 @@ from itertools import product
 from typing import NamedTuple
 
 from tracetui.trace.records import Record
+from tracetui.trace.sketch import margin_norm
 
 from .distances import Sums, relative, simplest
 from .floors import SIDES, Floors
@@ -42,6 +43,10 @@ class Placed:
     order: Order
     site: Site
     is_resized: bool  # one side's has more rows, and not by having more ranks
+    elements: float  # in A
+    extra_rows: float  # in B
+    row_size: float  # the norm of a typical row, on the scale of the distance
+    may_hide_flip: bool  # it is a maximum's gradient, and its rows are not seen to agree
 
 
 class BoundaryGauge:
@@ -206,11 +211,17 @@ class BoundaryGauge:
                     may_be_flip = a.without_flips(b, FLIP_SIZE * typical) < max(
                         NEAR * floor, gap / 20
                     )
-        sizes = {
+        size, other_size = (
             _elements(list(r.sources), run)
             for r, run in zip(match.recipes, self._floors.sides, strict=True)
-        }
-        is_resized = len(sizes) > 1 and all(len(each.sources) == 1 for each in match.recipes)
+        )
+        is_resized = size != other_size and all(len(each.sources) == 1 for each in match.recipes)
+        width = site.width or 1
+        row_size = a.norm / math.sqrt(size / width or 1) / (a.magnitude or 1)
+        may_hide_flip = False
+        if site.quantity is Quantity.INPUT_GRADIENT and "Max" in record.name and size:
+            in_rows = margin_norm(ours.sketch.rows - theirs.sketch.rows / match.recipes[1].factor)
+            may_hide_flip = in_rows > a.norm / math.sqrt(size) / 1000
         distance, floor = relative(gap, floor, a, b)
         if site.quantity is Quantity.OUTPUT and bool(a.nonfinite) != bool(b.nonfinite):
             distance = math.inf
@@ -225,7 +236,10 @@ class BoundaryGauge:
             may_be_flip=may_be_flip,
             terms=self._terms(match),
         )
-        return Placed(measurement, self._order(source), site, is_resized)
+        rows = (other_size - size) / width, row_size
+        return Placed(
+            measurement, self._order(source), site, is_resized, size, *rows, may_hide_flip
+        )
 
 
 def _elements(tensor: Tensor, run: Run) -> float:

@@ -17,6 +17,7 @@ from .parts import elements, parts_of
 from .reading import Name
 from .request import Request
 from .result import (
+    NEAR,
     THRESHOLD,
     Difference,
     Doubt,
@@ -60,6 +61,7 @@ class _Walk:
         self.doubts: dict[object, Doubt] = {}
         self.difference: Difference | None = None
         self.unconfirmed: list[Difference] = []  # of near cases, which a later step may bear out
+        self.had_large_floor = False  # after which the runs may part by chance, and show no bug
         self.settled_at: int | None = None  # in `steps`: no later one can be judged
 
     def run(self, progress: Progress) -> Equivalence:
@@ -169,10 +171,14 @@ class _Walk:
             code = DoubtCode.NOISE_TOO_SHORT if floors.noise else DoubtCode.NO_NOISE
             self._doubt(code, noise_side, step=step.number)
             return True
-        if worst.grade is Grade.WITHIN:
-            if floor > LARGEST_FLOOR:
-                self._doubt(DoubtCode.FLOOR_TOO_LARGE, step=step.number)
-            return floor > LARGEST_FLOOR
+        is_within = worst.grade is Grade.WITHIN
+        if is_within or self.had_large_floor:
+            self.had_large_floor |= floor > LARGEST_FLOOR
+            is_later = len(self.steps) > 1
+            if is_within and (floor <= LARGEST_FLOOR or (is_later and _passes(deciding, floor))):
+                return False
+            self._doubt(DoubtCode.FLOOR_TOO_LARGE, step=step.number)
+            return True
         if floors.is_too_fine:
             self._doubt(DoubtCode.NOISE_TOO_FINE, noise_side, step=step.number)
             return True
@@ -194,6 +200,12 @@ class _Walk:
             self._doubt(DoubtCode.NEAR, noise_side, step=step.number, about=worst)
             return False
         return True
+
+
+def _passes(deciding: Sequence[Measurement], typical: float) -> bool:
+    """Whether the runs would also pass if the floors had grown only to LARGEST_FLOOR."""
+    excess = typical / LARGEST_FLOOR
+    return all(max(e.ratio or 0, 1) * excess < NEAR for e in deciding if e.quantity in JUDGED)
 
 
 def _is_trained(run: Run, rank: int, name: Name) -> bool:

@@ -62,7 +62,7 @@ class Measurement:
     source: str | None = None
     # It differs, and what it feeds does not: the runs lay it out or split it differently.
     is_dismissed: bool = False
-    # A few elements make all of the distance, as when rounding tips a ReLU the other way.
+    # A few elements or rows make all of the distance, as when rounding tips a ReLU or a router.
     may_be_flip: bool = False
     terms: Terms | None = None
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from .boundaries import CLOSE, BoundaryGauge, Order, Placed
+from .flips import mark_rerouted_rows, with_moved_maxima
 from .floors import Floors
 from .modules import ModuleKeys, enclosing
 from .pairing import Pairing
@@ -64,6 +65,7 @@ def measure_step(
 
     placed = sorted(edges.measure(), key=lambda each: each.order)
     forward = [each for each in placed if each.site.quantity not in BACKWARD]
+    mark_rerouted_rows(forward)
     trains = any(run.trains for run in floors.sides)
     unmatched = [] if trains else _let_outputs_decide(forward, a)
     backward = [(each.order, each.measurement) for each in placed if each.site.quantity in BACKWARD]
@@ -75,7 +77,7 @@ def measure_step(
     measurements = [
         *measured(gauge.starts(new)),
         *of_forward,
-        *_dismissing_backward([each for _, each in backward]),
+        *_dismissing_backward(list(with_moved_maxima(backward, placed))),
         *measured(sorted(gauge.reduced_gradients(), key=order)),
         *of_gradients,
         *measured(gauge.updates(gradients)),

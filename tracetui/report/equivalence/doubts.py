@@ -61,7 +61,7 @@ DOUBTS = {
         "More noise runs may settle it (`{record}`){finer}.",
     ),
     DoubtCode.FLIP: (
-        "rounding may have flipped a ReLU or a maximum in step {step}: {about}, in a few elements",
+        "rounding may have flipped a ReLU, a maximum or a router in step {step}: {about}",
         "A bug would show with other data too: try another seed, or more noise runs (`{record}`).",
     ),
     DoubtCode.FLOOR_TOO_LARGE: (
