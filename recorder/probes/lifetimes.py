@@ -27,7 +27,8 @@ from ..output.freezing import Freezer
 from ..sources import source_line
 from ..state.census import Entry
 from ..state.final import FinalStates
-from ..state.registry import class_name, named_modules
+from ..state.plain_weights import PlainWeights
+from ..state.registry import class_name, has_state, named_modules
 from ..tensors.digest.deferred import batched
 from ..tensors.reader import SlotReader
 from ..torch_compat import c10d
@@ -52,6 +53,11 @@ class LifetimeCapture(Listener):
         )
         slots.in_flight = session.reader.in_flight
         self._finals = FinalStates(self._census, session.state.reader, slots, session.sink.caveat)
+        self._plain = PlainWeights(
+            partial(session.state.reader.reading_with, slots),
+            lambda: self._step,
+            private.beyond_dynamo(self._without_raising),
+        )
         self._checkpoints = CheckpointCapture(session, slots, self._finals)
         self._constructing: dict[int, tuple[list[Entry], str | None]] = {}  # by thread, with line
         self._unread: list[Entry] = []  # whose state as built waits for the next pass or step
@@ -63,6 +69,7 @@ class LifetimeCapture(Listener):
         session, patches = self.session, self.session.patches
         session.listen(self)
         self._census.on_new = self._hook_class
+        session.state.on_plain_weights = self._plain.add
         watch_members(patches, self._is_being_built)
         patches.wrap(nn.Module, "__setstate__", self._wrap_restore)
         patches.wrap(nn.Module, "to_empty", self._wrap_to_empty)
@@ -169,6 +176,8 @@ class LifetimeCapture(Listener):
         returned = partial(self._without_raising, self._constructor_returned, thread, entries)
         if outermost is not None and on_return(outermost, returned):
             self._constructing[thread] = entries, line
+        elif outermost is None and isinstance(member, torch.Tensor) and not has_state(module):
+            entries[0].as_built = []  # its constructor has returned, and left it empty
         else:
             self._unread += entries
 
@@ -183,9 +192,10 @@ class LifetimeCapture(Listener):
         if private.is_faking() or self._census.get(module) is not None:
             return
         if (building := self._constructing.get(threading.get_ident())) is not None:
-            building[0].append(self._add(module, building[1]))
+            building[0].append(entry := self._add(module, building[1]))
         else:
-            self._read_as_built([self._add(module, source_line())])
+            self._read_as_built([entry := self._add(module, source_line())])
+        entry.is_copy = True
 
     @guarded
     def _emptied(self, root: nn.Module) -> None:
@@ -221,6 +231,7 @@ class LifetimeCapture(Listener):
         if not sink.has_file:
             return
         closing, steps = StepBuffer(), session.steps
-        for record in self._finals.close(steps.number - 1) + self._checkpoints.close(steps.number):
+        finals = self._finals.close(steps.number - 1, self._plain.close(steps.number - 1))
+        for record in finals + self._checkpoints.close(steps.number):
             closing.add(record)
         sink.write(CLOSING_STEP, Level.STEP, Freezer().freeze(closing, Level.STEP), StepEnd.PARTIAL)

@@ -213,13 +213,16 @@ class MethodCapture(Listener):
 
 
 def _may_be_entry(code: CodeType) -> bool:
-    is_method = code.co_argcount > 0 and code.co_varnames[0] == "self"
+    owner = getattr(code, "co_qualname", "").rpartition(".")[0]  # from Python 3.11 on
+    is_in_class = bool(owner) and not owner.endswith(">")
+    is_method = code.co_argcount > 0 and (is_in_class or code.co_varnames[0] == "self")
     is_plain = not code.co_flags & (CO_GENERATOR | CO_COROUTINE)
-    return is_method and is_plain and not code.co_name.startswith("_")
+    return is_method and is_plain and not code.co_name.startswith(("_", "<"))
 
 
 def _module_of(frame: FrameType) -> nn.Module | None:
-    owner = frame.f_locals.get("self")
+    code = frame.f_code
+    owner = frame.f_locals.get(code.co_varnames[0]) if code.co_argcount else None
     is_module = issubclass(type(owner), nn.Module) and private.is_built(owner)
     return owner if is_module else None
 

@@ -34,13 +34,14 @@ class ModulePlace(NamedTuple):
 class Entry:
     """What is known of one module. It outlasts the module, and holds none of its tensors."""
 
-    module: "weakref.ref[nn.Module]"
+    module: Callable[[], nn.Module | None]  # a weak reference
     class_name: str
     number: int = field(default_factory=_next_number)
     place: ModulePlace | None = None  # in a model whose state the steps record
     parent: "tuple[Entry, str] | None" = None  # with its name there, which a wrapper leaves empty
     built_in: int | None = None  # the step; None before the first
     built_at: str | None = None  # the line
+    is_copy: bool = False  # or it was unpickled
     as_built: list[OpenRecord] | None = None  # its own state; None until that is read
     loaded: tuple[str | None, list[OpenRecord]] | None = None  # by which line, and its state then
 

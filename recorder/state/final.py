@@ -14,7 +14,7 @@ from torch import nn
 
 from tracetui.trace.metadata import CaveatKind
 from tracetui.trace.records import Kind, Level, Phase, Role
-from tracetui.trace.vocabulary import EXTRA_STATE, SlotName, ValueType, with_ordinal
+from tracetui.trace.vocabulary import EXTRA_STATE, PACKED_WEIGHTS, SlotName, ValueType, with_ordinal
 
 from ..buffer.records import OpenRecord, OpenSlot, value_slot
 from ..interruptions import pass_on_interruption
@@ -24,6 +24,7 @@ from ..tensors.slots import hashed, read_value
 from ..torch_compat import eager as private
 from .census import Census, Entry, Model
 from .contents import contents, read_content
+from .plain_weights import PlainFinal
 from .registry import class_name, wrapped_by
 from .state_reader import StateReader, own_tensors
 
@@ -74,10 +75,12 @@ class FinalStates:
         """What the module itself adds to a checkpoint."""
         has_extra_state = private.has_extra_state(module)
         own = own_tensors("", module)
-        if not (own.parameters or own.buffers or has_extra_state):
+        packed = private.packed_weights(module)
+        if not (own.parameters or own.buffers or has_extra_state or packed):
             return []
         records = self._state.reading_with(self._slots).model("", [own], Phase.OPTIMIZER)
         records = [each for each in records if each.name not in own.unsaved]
+        records += self._contents(PACKED_WEIGHTS, packed)
         return records + self._extra_state(module) if has_extra_state else records
 
     def _extra_state(self, module: nn.Module) -> list[OpenRecord]:
@@ -89,9 +92,12 @@ class FinalStates:
             pass_on_interruption(error)
             self._caveat(CaveatKind.UNSEEN, f"the extra state of {class_name(module)}: it raised")
             return []
+        return self._contents(EXTRA_STATE, extra)
+
+    def _contents(self, name: str, state: object) -> list[OpenRecord]:
         return [
             OpenRecord(Kind.FINAL, Phase.OPTIMIZER, Level.STEP, key, outputs=slots)
-            for key, value in contents(EXTRA_STATE, extra)
+            for key, value in contents(name, state)
             if (slots := read_content(self._slots, value))
         ]
 
@@ -131,7 +137,7 @@ class FinalStates:
             if (own := self._census.entries.get(id(child))) is not None:
                 own.parent = entry, "" if is_wrapper else name
 
-    def close(self, last_step: int) -> list[OpenRecord]:
+    def close(self, last_step: int, plain: Iterable[PlainFinal]) -> list[OpenRecord]:
         """The records of every module, in the order in which the modules were built."""
         living = [each for each in self._census.living() if private.is_built(each[1])]
         for entry, module in living:
@@ -145,6 +151,8 @@ class FinalStates:
                 finals.append(_Final(entry, state, step))
         self._freed = []
         finals = sorted((each for each in finals if each.state), key=lambda each: each.entry.number)
+        for label, state in plain:
+            finals.append(_Final(Entry(lambda: None, label, as_built=[]), state, None))
         return _Closing(finals).records()
 
 
@@ -165,6 +173,10 @@ class _Closing:
             if any(slot.site.name.startswith(SlotName.PARAMETER) for slot in _outputs(final.state))
             for holder in (owner, *_around(final.entry))  # AveragedModel is outside its model
         }
+        built = (
+            final.entry for final in finals if final.entry.built_at and not final.entry.is_copy
+        )
+        self._as_constructed = {tuple(bits_of(each.as_built)) for each in built if each.as_built}
         self._taken = {owner.name for _, owner, _ in self._finals if isinstance(owner, Model)}
         self._ordinals: dict[str, Iterator[int]] = defaultdict(lambda: itertools.count(1))
 
@@ -211,7 +223,15 @@ class _Closing:
         if before is None:
             return final.entry.loaded is not None
         # A weight that was not there to be read, as on the meta device, has changed if it is now.
-        return bits_of(before) != bits_of(final.state)
+        bits = bits_of(final.state)
+        return bits_of(before) != bits or self._is_snapshot(final, bits)
+
+    def _is_snapshot(self, final: _Final, bits: list[object]) -> bool:
+        """A copy of trained weights that the run ends with, as that of its best epoch is."""
+        is_kept = (
+            final.entry.is_copy and final.entry.built_in is not None and final.freed_in is None
+        )
+        return is_kept and tuple(bits) not in self._as_constructed
 
     def _read_by_steps(self, model: Model) -> dict[str | None, list[OpenRecord]]:
         if model not in self._last_read:

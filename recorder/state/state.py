@@ -55,6 +55,8 @@ class StateTracker:
     def __init__(self, models: ModelRegistry, slots: SlotReader) -> None:
         self.reader = StateReader(slots)
         self.idle = IdleModels(models, self._read_idle)
+        # Given an optimizer, and those of its parameters that no module holds.
+        self.on_plain_weights: Callable[[object, list[Parameter]], None] = lambda *_: None
         self._models = models
         self._slots = slots
         self._tracked: list[_Tracked] = []
@@ -102,6 +104,9 @@ class StateTracker:
         for root in self._models.unregistered(recount=True) if unowned else ():
             if any(id(parameter) in unowned for parameter in parameters_of(root)):
                 records += self.start_model(self._models.add(root))
+        own = self.parameters(updater) if unowned else []
+        if plain := [each for each in own if each.module is None]:
+            self.on_plain_weights(updater.optimizer, plain)
         view = type(updater)
 
         def prepare(optimizer: object) -> ReadState:

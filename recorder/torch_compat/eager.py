@@ -206,6 +206,15 @@ def has_extra_state(module: torch.nn.Module) -> bool:
     return is_own and not isinstance(module, torch.jit.ScriptModule)
 
 
+def packed_weights(module: torch.nn.Module) -> object:
+    """What a quantized module saves in place of parameters, or None."""
+    packed: Any = vars(module).get("_packed_params")
+    if not isinstance(packed, torch.ScriptObject) or not packed._has_method("__getstate__"):
+        return None
+    with unobserved():
+        return packed.__getstate__()
+
+
 def local_shards(value: Any) -> list[torch.Tensor] | None:
     """This rank's parts of a ShardedTensor, which refuses most of a tensor's methods."""
     if type(value).__name__ != "ShardedTensor" or not isinstance(value, torch.Tensor):

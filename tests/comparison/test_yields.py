@@ -5,6 +5,7 @@ import gc
 import io
 import random
 import threading
+import warnings
 
 import numpy as np
 import pytest
@@ -78,6 +79,45 @@ def changes_a_copy_in_one_run_only(is_b, run):
     soup = copy.deepcopy(trained())
     if is_b:
         flip(soup.fc2.bias)
+
+
+@diverges
+def keeps_a_copy_of_another_step(is_b, run):
+    model, kept = mlp(), []
+    train(model, 4, lambda step: step == 1 + is_b and kept.append(copy.deepcopy(model)))
+
+
+@diverges
+def quantizes_in_another_way(is_b, run):
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        kind = torch.float16 if is_b else torch.qint8
+        torch.ao.quantization.quantize_dynamic(trained(), {nn.Linear}, kind)
+
+
+@diverges
+def changes_a_plain_weight_after_the_last_step(is_b, run):
+    weight = torch.ones(3, requires_grad=True)
+    for optimizer in torch.optim.SGD([weight]), torch.optim.Adam([weight]):
+        weight.sum().backward()
+        optimizer.step()
+        run.step()
+    weight.data.mul_(1 + is_b)
+
+
+@diverges
+def is_entered_by_a_method_with_another_name_for_self(is_b, run):
+    class Encoder(nn.Sequential):
+        def encode(model, x):
+            return model[0](x) * (1 + is_b)
+
+    Encoder(mlp()).encode(torch.ones(8))
+
+
+@diverges
+def gives_an_empty_module_a_weight(is_b, run):
+    trained()
+    nn.Module().temperature = nn.Parameter(torch.tensor(1.5 + is_b))
 
 
 @diverges
@@ -181,7 +221,7 @@ def saves_on_another_thread(is_b, run):
 def builds_modules_that_it_never_uses(is_b, run):
     before, _ = reseeded(is_b), reseeded(is_b)
     model = trained(before_step=lambda _: reseeded(is_b))
-    return before, copy.deepcopy(before), model, reseeded(is_b)
+    return before, copy.deepcopy(before), model, copy.deepcopy(reseeded(is_b))
 
 
 @agrees
@@ -238,6 +278,22 @@ def collects_garbage_at_other_times(is_b, run):
         gc.collect(1) if is_b else None
 
     train(steps=4, before_step=leave_garbage)
+
+
+@agrees
+def collects_the_first_fold_at_another_time(is_b, run):
+    first = train(steps=2)
+    first = None if is_b else first
+    train(steps=2)
+
+
+@agrees
+def has_one_more_field_in_front(is_b, run):
+    model = mlp()
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    for *_, x in torch.utils.data.DataLoader([(*[at] * is_b, torch.ones(8)) for at in range(2)]):
+        model(x).sum().backward()
+        optimizer.step()
 
 
 @agrees

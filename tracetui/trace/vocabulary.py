@@ -109,6 +109,7 @@ class SlotName:
 
 
 EXTRA_STATE: Final = "_extra_state"  # begins the names of its FINAL records, as in a state_dict
+PACKED_WEIGHTS: Final = "_packed_params"  # and this those of a quantized module's weights
 REPLAY_DIFFERS: Final = "differs"  # the text of a `replay` slot
 
 

@@ -34,6 +34,9 @@ class Tally:
     def __init__(self) -> None:
         self._weights: dict[Name, Weight] = defaultdict(Weight)
         self._latest: dict[Name, tuple[tuple[int, bool], Pair]] = {}  # of the present rank
+        self._latest_shared: dict[Name, tuple[tuple[int, bool], Pair]] = {}
+        self._bits_alone: dict[Name, tuple[int, ...]] = {}  # as one run alone was seen to hold it
+        self._trained_alone: set[Name] = set()
         self._with_gradient: set[Name] = set()
         self._with_elements: set[Name] = set()  # seen whole while its module ran
         self._trainable_models: set[str | None] = set()  # called with gradients enabled
@@ -81,6 +84,8 @@ class Tally:
             elif record.kind in TENSOR_KINDS:
                 if record.outputs:  # an optimizer may hold a weight that it never steps
                     self._with_gradient.add(name_of(record))
+                    if record.kind is Kind.GRADIENT and not pair.is_shared:
+                        self._trained_alone.add(name_of(record))
             elif record.kind is Kind.INPUT:
                 self._add_call(pair)
             elif record.kind is Kind.LOSS:
@@ -101,6 +106,12 @@ class Tally:
         is_read = reading_of(pair.record.outputs) is Reading.READ
         if is_read:
             self._with_elements.add(name)
+        if not pair.is_shared:
+            bits = tuple(value.digest for value in pair.event.values)
+            if self._bits_alone.setdefault(name, bits) != bits:
+                self._trained_alone.add(name)
+        elif moment >= self._latest_shared.get(name, (moment,))[0]:
+            self._latest_shared[name] = moment, pair
         if earlier is not None:
             if is_read and reading_of(earlier[1].record.outputs) is Reading.READ:
                 ours, theirs = ([v.digest for v in p.event.values] for p in (pair, earlier[1]))
@@ -141,6 +152,9 @@ class Tally:
         """Each weight counts as it was last seen on this rank."""
         for name, (_, pair) in self._latest.items():
             weight = self._weights[name]
+            # A model that the script is done with stays until the collector gets to it.
+            if not pair.is_shared and name not in self._trained_alone:
+                pair = self._latest_shared.get(name, (None, pair))[1]
             if pair.a is None or pair.b is None:
                 weight.omitted[Reading.UNPAIRED] = "A" if pair.a else "B"
                 continue
@@ -152,7 +166,7 @@ class Tally:
                 weight.omitted[ours] = None
             else:
                 weight.omitted[Reading.UNREAD] = "B" if ours is Reading.READ else "A"
-        self._latest = {}
+        self._latest, self._latest_shared, self._bits_alone = {}, {}, {}
 
     def result(
         self, ignore: Sequence[str] = (), older: str | None = None, *, needs_steps: bool = True

@@ -38,8 +38,12 @@ def _tensors(pair: Pair) -> list[_Difference]:
 
 
 def _has_equal_tensor(pair: Pair) -> bool:
-    both = ((a, b) for a, b in pair.values if a and b and a.slot.role is Role.TENSOR)
-    return any(not a.differs_from(b) for a, b in both)
+    """Under any name: one more field in a tuple moves those after it."""
+    ours, theirs = (
+        {(v.digest, v.slot.dtype, v.slot.shape) for v in side if v and v.slot.role is Role.TENSOR}
+        for side in ([both[at] for both in pair.values] for at in (0, 1))
+    )
+    return not ours.isdisjoint(theirs)
 
 
 def _holds_state(record: Record) -> bool:

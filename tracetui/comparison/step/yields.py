@@ -12,7 +12,7 @@ from itertools import groupby
 from typing import TypeVar
 
 from tracetui.trace.records import YIELD_KINDS, Kind, Role, Step, number_in
-from tracetui.trace.vocabulary import EXTRA_STATE, SlotName
+from tracetui.trace.vocabulary import EXTRA_STATE, PACKED_WEIGHTS, SlotName
 
 from .align import Pair
 from .events import Event, StepSource, Value, events_of
@@ -124,7 +124,8 @@ class _Group:
 
     @cached_property
     def layout(self) -> Hashable:
-        held = (each for each in self.events if not each.record.name.startswith(EXTRA_STATE))
+        free_form = EXTRA_STATE, PACKED_WEIGHTS
+        held = (each for each in self.events if not each.record.name.startswith(free_form))
         return tuple(v.slot.shape for each in held for v in each.values if v.is_output)
 
     @property
@@ -255,6 +256,9 @@ def _match_modules(a: list[_Group], b: list[_Group]) -> list[tuple[_Group | None
         bits,
         *((counting(of_a), idle(of_b)) for of_a, of_b in _same_origin()),
         *((idle(of_a), counting(of_b)) for of_a, of_b in _same_origin()),
+        # Each run kept a copy of another step.
+        counting(lambda each: (each.layout, each.place) if each.lasts else None),
+        counting(lambda each: each.layout if each.lasts else None),
     ]
     return [each for each in _match(a, b, keys) if any(g and not g.is_idle for g in each)]
 
@@ -293,7 +297,9 @@ def _same_origin() -> Iterator[tuple[Key[_Group], Key[_Group]]]:
 
 def _pair(a: Event | None, b: Event | None, position: int) -> Pair:
     ours, theirs = (side.values if side else [] for side in (a, b))
-    values = _match(ours, theirs, [lambda value: (value.is_output, value.slot.name)])
+    keys: list[Key[Value]] = [lambda value: (value.is_output, value.slot.name)]
+    # A quantized or sparse tensor is read in parts, which have other names than a dense one.
+    values = _match(ours, theirs, [*keys, lambda value: value.decides or None])
     # The number only sets a side's groups apart.
     values = [both for both in values if not any(v and _is_bookkeeping(v) for v in both)]
     differing = [(x, y) for x, y in values if x and y and x.is_output and _differ(x, y)]

@@ -35,12 +35,13 @@ WORDING: WordingTable = {
         'run.mark("before", model)  # between those lines, to find the one',
     ),
     "unfollowed-module-differs": Wording(
-        "The script built {record.model}, changed it and never called it",
-        "Look at the code that writes to it, such as an average's. " + _MARK,
+        "The script changed or copied the tensors of {record.model} where no step reads them",
+        "Look at the code that writes to it, such as an average's, or that chooses when to copy. "
+        + _MARK,
         'run.mark("module", module)',
     ),
     ("unfollowed-module-differs", "line"): Wording(
-        "The script built {record.model} at {line}, changed it and never called it"
+        "The script built or copied {record.model} at {line}, and never called it"
     ),
     "saved-tensor-differs": Wording("{record} differs"),
     "tensor-outside-modules": Wording(
