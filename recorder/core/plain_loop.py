@@ -169,6 +169,7 @@ class PlainLoop(Listener):
             return
         closing = self._weights.gradient_records() + self._steps.state_records()
         self._steps.propose_end(self._pass_ended, end, closing, next_phase)
+        self._weights.release_models()
         most = MOST_HELD_UPDATES if self.session.has_run else MOST_HELD_UPDATES_WITHOUT_RUN
         self._release_after(min(most, self.session.options.max_steps or most))
 

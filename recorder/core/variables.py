@@ -7,6 +7,7 @@ found where the script keeps it.
 import sys
 from collections import defaultdict
 from collections.abc import Container, Iterator
+from inspect import CO_OPTIMIZED
 from itertools import islice
 from traceback import walk_stack
 from types import FrameType, FunctionType, ModuleType
@@ -19,6 +20,7 @@ from ..sources import short_path
 MOST_FRAMES = 6  # of the script's own, from the innermost
 MOST_DEPTH = 6
 MOST_OBJECTS = 10_000  # inside one variable
+_OWN_REFERENCES = 3  # the frame's, our variable, and the argument of getrefcount
 _NOT_HOLDERS = (type, ModuleType, FunctionType, torch.nn.Module, torch.Tensor)
 
 Path = tuple[Any, ...]
@@ -69,7 +71,18 @@ def find_variables(tensors: Container[int]) -> dict[int, list[Variable]]:
 
 
 def _variables_of(scope: FrameType | dict[str, Any]) -> dict[str, Any]:
-    return dict(scope.f_locals) if isinstance(scope, FrameType) else scope
+    if not isinstance(scope, FrameType):
+        return scope
+    snapshot = scope.f_locals
+    variables, code = dict(snapshot), scope.f_code
+    # Before Python 3.13 a function's frame keeps that dictionary, and all that the script deletes
+    # later would stay alive. It is left if the script holds it, or a tracer would write it back.
+    is_copy = type(snapshot) is dict and code.co_flags & CO_OPTIMIZED
+    is_traced = scope.f_trace or sys.gettrace() or sys.getprofile()
+    if is_copy and not is_traced and sys.getrefcount(snapshot) <= _OWN_REFERENCES:
+        for name in (*code.co_varnames, *code.co_cellvars, *code.co_freevars):
+            snapshot.pop(name, None)
+    return variables
 
 
 def _walk(path: Path, value: object) -> Iterator[tuple[Path, object]]:

@@ -151,6 +151,10 @@ class WeightWatch:
         with batched():
             return records + self._state.reader.values(PLAIN_TENSORS, values, Phase.OPTIMIZER)
 
+    def release_models(self) -> None:
+        """Their update has been read, and the script may be done with them."""
+        self._held, self._roots = [], []
+
     def forget_records(self) -> None:
         """The steps that held the starting states were withdrawn."""
         for each in self._plain:

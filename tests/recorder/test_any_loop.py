@@ -1,6 +1,7 @@
 """Loops that no known optimizer drives: their steps, and the verdict on them."""
 
 import contextlib
+import weakref
 
 import pytest
 import torch
@@ -338,3 +339,21 @@ def test_the_steps_before_an_exception_are_kept(tmp_path):
     with pytest.raises(TypeError), recorder.record(tmp_path / "a"):
         through_data([0.1, 0.1, None])
     assert [step.complete for step in steps_in(tmp_path / "a")] == [True, True, False]
+
+
+@pytest.mark.parametrize("by_hand", [False, True])
+def test_a_model_that_the_script_deletes_is_freed(tmp_path, by_hand):
+    def script():
+        model, scale = nn.Linear(2, 2), torch.ones(2, requires_grad=True)
+        optimizer = None if by_hand else torch.optim.SGD([*model.parameters(), scale], lr=0.1)
+        for _ in range(2):
+            model(scale).sum().backward()
+            model.bias.data.sub_(model.bias.grad) if by_hand else optimizer.step()
+        nn.Linear(2, 2)(torch.ones(2))
+        weight = weakref.ref(model.weight)
+        del model, optimizer
+        return weight() is None
+
+    torch.optim.SGD([torch.ones(1)])  # the first one imports much, which keeps its callers' frames
+    with recorder.record(tmp_path / "a"):
+        assert script()
