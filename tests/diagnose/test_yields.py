@@ -17,7 +17,7 @@ from tests.training import mlp
     [
         (scripts.reloads_another_snapshot, "ends as `load_state_dict` at "),
         (scripts.casts_the_model_at_the_end, "equal when a step last read it"),
-        (scripts.fills_a_new_model_after_training, "changed it and never called it"),
+        (scripts.fills_a_new_model_after_training, "and never called it"),
         (scripts.counts_in_extra_state, "`get_extra_state`"),
         (scripts.replaces_a_layer_at_the_end, "Only in B"),
     ],

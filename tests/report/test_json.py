@@ -69,6 +69,7 @@ def test_the_fields_that_scripts_rely_on(diverged):
             "last_step": 11,
             "offset": 0,
         },
+        "generation": None,
         "training": None,
         "trainings": [],
         "equivalence": None,

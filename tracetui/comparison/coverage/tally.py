@@ -82,7 +82,8 @@ class Tally:
                 if is_weight(record):
                     self._add_weight((number, record.phase is not Phase.INIT), pair, whole)
             elif record.kind in TENSOR_KINDS:
-                if record.outputs:  # an optimizer may hold a weight that it never steps
+                # An optimizer may hold a weight that it never steps, or that it is done with.
+                if record.outputs and (pair.is_shared or record.kind is not Kind.OPTIMIZER_STATE):
                     self._with_gradient.add(name_of(record))
                     if record.kind is Kind.GRADIENT and not pair.is_shared:
                         self._trained_alone.add(name_of(record))
