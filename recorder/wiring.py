@@ -20,6 +20,7 @@ from .core.session import Session
 from .core.updates import UpdateRecorder
 from .fingerprint.machine import is_distributed
 from .messages import warn
+from .probes.attributes import AttributeCapture
 from .probes.backward import BackwardCapture
 from .probes.batches import BatchCapture
 from .probes.compiled.probe import CompiledCapture
@@ -33,6 +34,7 @@ from .probes.lifetimes import LifetimeCapture
 from .probes.methods import MethodCapture
 from .probes.modules import ModuleCapture
 from .probes.ops.probe import OpCapture
+from .probes.setup_writes import SetupWrites
 from .probes.step_on import StepOn
 from .probes.step_times import StepTimer
 from .probes.transforms import TransformCapture
@@ -55,11 +57,13 @@ def install(session: Session) -> None:
         session.listen(ExitWatcher(session))
     session.listen(Watchdog(session))
     if ops is not None:
+        session.listen(SetupWrites())
         ops.launches.install()
         ops.mode.wrap_backward()  # before the backward probe, so that this wrapper is innermost
     session.listen(disabled)
     session.listen(updates)
     session.listen(plain)
+    session.listen(AttributeCapture(session))
     _install_adapters(adapters, updates)
     if session.options.jitter_seed is not None:
         Jitter(session, session.options.jitter_seed).install()

@@ -223,7 +223,7 @@ def test_a_plain_tensor_in_a_module(cause_of_resume, how):
             return out
 
     cause = cause_of_resume(lambda: job(mlp(mid=Centered())), plain_step, weights_and_optimizer)
-    assert is_state(cause, "other of aten.sub")
+    assert is_state(cause, "attribute `mid.center` differs", "aten.sub")
 
 
 def test_either_side_may_be_the_resumed_one(resumed_traces, explained):

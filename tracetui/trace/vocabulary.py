@@ -26,6 +26,8 @@ class RecordName:
     RNG: Final = "rng"  # CONTEXT: the global generators as the step begins
     SETTINGS: Final = "settings"  # CONTEXT: PyTorch's switches, under their fingerprint keys
     SETUP_DRAWS: Final = "draws"  # CONTEXT: the lines that drew random numbers before step one
+    SETUP_WRITES: Final = "writes"  # CONTEXT: what lines computed before a resumed run's start
+    ATTRIBUTES: Final = "attributes"  # CONTEXT: the plain numbers and tensors of a model's modules
     BUCKETS: Final = "buckets"  # CONTEXT: how DDP laid the gradients out for the reduce
     GENERATION: Final = "generation"  # CONTEXT: a forward pass of `generate` begins
     TOKENS: Final = "generated tokens"  # OUTPUT: what `generate` returned, without its prompt

@@ -2,11 +2,18 @@
 
 import re
 
-from tracetui.comparison.step.align import Pair, one_side
+from tracetui.comparison.step.align import Pair, Values, one_side
 from tracetui.trace.records import Kind, Phase
-from tracetui.trace.vocabulary import ParameterGroup, SlotName, parameter_group, split_name
+from tracetui.trace.vocabulary import (
+    ParameterGroup,
+    SlotName,
+    ValueType,
+    parameter_group,
+    split_name,
+)
 
 from ..arguments import earlier_value
+from ..checkpoint import schedule_fate
 from ..facts import Facts, fact, name_of, side_of
 from ..ranking import Directness, Specificity, rule
 from ..result import CauseKind, Evidence, Explanation, likely, shown, shown_if
@@ -26,15 +33,33 @@ def _groups(facts: Facts) -> dict[Pair, ParameterGroup]:
     return {pair: group for pair in pairs if (group := parameter_group(pair.record))}
 
 
+def _is_option(facts: Facts, group: ParameterGroup, name: str) -> bool:
+    """Whether the optimizer declares this key, as far as is known. A script may add any other."""
+    prefix, settings = f"optimizer.{group.optimizer}.", facts.sides[0].trace.fingerprint
+    declared = {key.removeprefix(prefix) for key in settings if key.startswith(prefix)}
+    return not declared - {"class", "groups"} or name.partition("[")[0] in declared
+
+
+def _changes(facts: Facts, pair: Pair) -> tuple[Values, ...]:
+    """The group's differing values that its optimizer may read."""
+    group, settings = _groups(facts)[pair], facts.sides[0].trace.fingerprint
+    options = tuple(both for both in pair.differing if _is_option(facts, group, name_of(both)))
+    is_torchs = str(settings.get(f"optimizer.{group.optimizer}.class")).startswith("torch.optim.")
+    if options or is_torchs or facts.place.inputs_match is False:
+        return options
+    # Another class may read any key, though a text is a label.
+    return tuple(both for both in pair.differing if both[0].slot.dtype != ValueType.TEXT)
+
+
 @rule("hyperparameter", Directness.INPUT, Specificity.FEW_FAULTS, _is_in_update)
 def hyperparameter(facts: Facts) -> Explanation | None:
-    pair = next((each for each in reversed(_groups(facts)) if each.differing), None)
+    pair = next((each for each in reversed(_groups(facts)) if _changes(facts, each)), None)
     if pair is None:
         return None
-    # `initial_lr` and the like only say where a schedule began.
-    changes = tuple(sorted(pair.differing, key=lambda both: name_of(both).endswith("_lr")))
+    changes = _changes(facts, pair)
     differ = Evidence("hyperparameters-differ", pair.record, changes=changes)
     is_exact = facts.record.kind in (Kind.OP, Kind.UPDATE) and facts.place.inputs_match is not False
+    is_exact = is_exact and _is_option(facts, _groups(facts)[pair], name_of(changes[0]))
     is_switch = name_of(changes[0]) in _IMPLEMENTATIONS
     if is_switch or not facts.is_resumed:
         apart = Evidence(
@@ -45,13 +70,19 @@ def hyperparameter(facts: Facts) -> Explanation | None:
             is_item=bool(split_name(name_of(changes[0])).path),
         )
         return shown_if(is_exact, CauseKind.CONFIG, differ, apart)
+    saved = filter(None, [schedule_fate(facts)] if _has_scheduler(pair) else [])
     if earlier := earlier_value(facts, pair.record, changes[0]):
         lost = Evidence("schedule-not-restored", may_be_rebuilt=earlier.data["slip"] is None)
-        return shown_if(is_exact and earlier.data["slip"], CauseKind.STATE, differ, earlier, lost)
-    if any(value.slot.name == "initial_lr" for value in pair.event.values):
+        evidence = differ, earlier, lost, *saved
+        return shown_if(is_exact and earlier.data["slip"], CauseKind.STATE, *evidence)
+    if _has_scheduler(pair):
         seen = Evidence("schedule-not-restored", may_be_rebuilt=True)
-        return likely(CauseKind.STATE, differ, seen)
+        return likely(CauseKind.STATE, differ, seen, *saved)
     return shown_if(is_exact, CauseKind.STATE, differ, Evidence("groups-not-restored"))
+
+
+def _has_scheduler(group: Pair) -> bool:
+    return any(value.slot.name == "initial_lr" for value in group.event.values)
 
 
 @rule("optimizer-class", Directness.INPUT, Specificity.ONE_FAULT, refines=hyperparameter)

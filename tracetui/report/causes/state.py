@@ -1,5 +1,6 @@
 """The wording of evidence about state: starting weights, memory, optimizers, counters, replicas."""
 
+from . import checkpoint
 from .templates import Wording, WordingTable
 
 
@@ -42,6 +43,28 @@ WORDING: WordingTable = {
         "{side}'s optimizer starts with no state for {records:names}",
         "Load the optimizer's state, after building it.",
         _save_and_load("optimizer"),
+    ),
+    "optimizer-state-in-one-run": Wording(
+        "Only {side}'s optimizer starts with state, for {records:names}",
+        "Start both runs with a new optimizer of the same class: one that has stepped, as in a "
+        "warm-up or a search for the learning rate, keeps its state.",
+        "optimizer.state.clear()  # in {side}, before training",
+    ),
+    ("optimizer-state-in-one-run", "line"): Wording(
+        "{text}. It loads that at {line}", "Leave that load out of a run that is to start afresh."
+    ),
+    ("optimizer-state-in-one-run", "may_resume"): Wording(
+        fix="{fix} If both runs are to resume, load the optimizer in both."
+    ),
+    "optimizers-start-apart": Wording(
+        "The optimizer's {slots:listed} differs for {records:names}, and neither run loaded it",
+        "Build the optimizers with the same arguments, and step neither before training.",
+        "print(optimizer)  # and compare the two",
+    ),
+    "weights-from-a-file": Wording("{side} reads {record:name} from a file at {line}"),
+    "load-alike": Wording(
+        fix="Start both runs from the same file.",
+        snippet="model.load_state_dict(torch.load(path))  # with one path in both runs",
     ),
     "optimizer-state-swapped": Wording(
         "The optimizer's state went to other parameters: {records:names}",
@@ -251,4 +274,5 @@ WORDING: WordingTable = {
         "Load the checkpoint whole, without casting, and let nothing change it before training. "
         "If all differ, check that both runs load the same checkpoint.",
     ),
+    **checkpoint.WORDING,  # last, since some of its rows are variants of these
 }
