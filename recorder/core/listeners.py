@@ -27,6 +27,9 @@ class Listener:
     def forward_begins(self) -> None:
         """Before an outermost module call."""
 
+    def stateless_module_runs(self, module: torch.nn.Module) -> None:
+        """That call is of a module with no weights that is in no model, such as a loss."""
+
     def backward_begins(self, roots: Any, *, outermost: bool) -> None:
         """Before autograd runs the graph behind these roots."""
 

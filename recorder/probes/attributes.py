@@ -86,6 +86,15 @@ class AttributeCapture(Listener):
             if any(read.values()):
                 self._readings[step] = read
 
+    def stateless_module_runs(self, module: nn.Module) -> None:
+        step, roots = self._read_for, self._roots
+        if step is None or type(module).__module__.startswith("torch.") or len(roots) >= MOST_ROOTS:
+            return
+        if not any(each.reference() is module for each in roots):
+            with ignoring_failure(), batched():
+                root = self._follow(module, step)
+                self._readings.setdefault(step, {})[root] = list(self._read(root, step))
+
     def before_write(self, step: int, part: StepBuffer) -> None:
         count = len(part)
         for root, slots in self._readings.pop(step, {}).items():
@@ -105,13 +114,15 @@ class AttributeCapture(Listener):
         followed = {id(each.reference()) for each in self._roots}
         for root in found:
             if root is not None and id(root) not in followed and len(self._roots) < MOST_ROOTS:
-                modules = [
-                    _Module(weakref.ref(module), f"{path}." if path else "")
-                    for path, module in named_modules(root)
-                ]
-                if (wrapper := models.wrapper_of(root)) is not None:
-                    modules.append(_Module(weakref.ref(wrapper), ""))
-                self._roots.append(_Root(weakref.ref(root), modules, step))
+                self._follow(root, step)
+
+    def _follow(self, root: nn.Module, step: int) -> _Root:
+        named = list(named_modules(root))
+        if (wrapper := self._session.models.wrapper_of(root)) is not None:
+            named.append(("", wrapper))
+        modules = [_Module(weakref.ref(each), f"{path}." if path else "") for path, each in named]
+        self._roots.append(_Root(weakref.ref(root), modules, step))
+        return self._roots[-1]
 
     def _name(self, root: _Root) -> str | None:
         if root.name is None and (module := root.reference()) is not None:

@@ -92,6 +92,8 @@ class ModuleCapture:
             return None
         if outermost:
             self._methods.module_begins(module, has_weights=place is not None)
+            for listener in session.listeners if place is None else ():
+                listener.stateless_module_runs(module)
         if place is not None:
             if before_training:
                 self._trials.restart_if_reloaded(place.model)

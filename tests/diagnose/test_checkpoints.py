@@ -26,7 +26,14 @@ both_saved = saving("model", "optimizer")
 def resume(recorded, explained):
     """A run that is not recorded writes the checkpoint. `.fixed()` runs the snippet too."""
 
-    def record(build, step=plain_step, save=both_saved, load=weights_and_optimizer, level="step"):
+    def record(
+        build,
+        step=plain_step,
+        save=both_saved,
+        load=weights_and_optimizer,
+        level="step",
+        kind="state",
+    ):
         def run(numbers, restore=lambda job: None):
             torch.manual_seed(0)
             made = build()
@@ -37,7 +44,8 @@ def resume(recorded, explained):
 
         def apply(snippet, without, made, checkpoint):
             lines = (each for each in snippet.splitlines() if not each.endswith(without))
-            exec("\n".join(lines), {**vars(made), "checkpoint": checkpoint, "torch": torch})
+            names = {"checkpoint": checkpoint, "torch": torch, "recorder": recorder}
+            exec("\n".join(lines), vars(made) | names)
 
         def resumed(save=save, load=load, snippet=""):
             old, file = run(range(RESUME_AT)), io.BytesIO()
@@ -57,7 +65,7 @@ def resume(recorded, explained):
 
         a = recorded(lambda _: run(range(STEPS)), level, "a")
         cause = explained(resumed())
-        assert cause.kind == "state"
+        assert cause.kind == kind
         return SimpleNamespace(
             cause=cause,
             says=lambda *words: all(each in cause.evidence for each in words),
@@ -270,6 +278,34 @@ def test_a_scheduler_that_was_never_saved(resume):
 
     found = resume(build, lambda job, number: (plain_step(job, number), job.scheduler.step()))
     assert found.says("holds no scheduler's state")
+    assert found.fixed()
+
+
+@pytest.mark.parametrize(("is_saved", "words"), [(False, "never saved"), (True, "as `state`")])
+def test_the_generator_of_a_dropout(resume, is_saved, words):
+    def save(job):
+        return both_saved(job) | ({"state": torch.get_rng_state()} if is_saved else {})
+
+    found = resume(lambda: job(mlp(drop=nn.Dropout())), save=save, level="layer", kind="rng")
+    assert found.says(words)
+    assert found.fixed()
+
+
+def test_tied_weights_that_a_load_replaced(resume):
+    def build():
+        model = mlp(one=nn.Linear(16, 16), two=nn.Linear(16, 16))
+        model.two.weight = model.one.weight
+        return SimpleNamespace(model=model)
+
+    def step(job, number):
+        job.optimizer = vars(job).get("optimizer") or torch.optim.SGD(job.model.parameters(), 0.1)
+        plain_step(job, number)
+
+    def load(job, checkpoint):
+        job.model.load_state_dict(checkpoint["model"], assign=True)
+
+    found = resume(build, step, saving("model"), load)
+    assert found.says("tied to one.weight in A only")
     assert found.fixed()
 
 

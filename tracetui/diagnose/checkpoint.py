@@ -11,6 +11,7 @@ from itertools import takewhile
 
 from tracetui.comparison.step.events import Value, is_starting_state
 from tracetui.trace.records import Kind, Role
+from tracetui.trace.vocabulary import SlotName
 
 from .facts import Facts, History, fact
 from .loads import (
@@ -223,3 +224,16 @@ def schedule_fate(facts: Facts) -> Evidence | None:
     read = loads(facts, facts.restored).read
     key = next((each.key for each in read if each.key.endswith("last_epoch")), None)
     return Evidence("schedule-in-checkpoint", line=line, key=key)
+
+
+def generator_fate(facts: Facts, name: str) -> list[Evidence]:
+    """Only the digest of torch's state on the CPU is that of the tensor in a file."""
+    if (line := checkpoint_line(facts)) is None:
+        return []
+    read = loads(facts, facts.restored).read
+    states = {e.value.digest: e for e in read if e.value and e.value.slot.name == SlotName.RNG}
+    if not states:
+        return [Evidence("generator-in-checkpoint", line=line)]
+    wanted = facts.original.generator(facts.restored.first, name)
+    found = (each for digest, each in states.items() if f"{digest:016x}" == wanted)
+    return [Evidence("generator-in-checkpoint", line=each.line, key=each.key) for each in found]

@@ -12,6 +12,7 @@ from tracetui.trace.errors import DamagedStep
 from tracetui.trace.records import Kind, Record, Role
 from tracetui.trace.vocabulary import RecordName, SlotName, drawing_op
 
+from .checkpoint import generator_fate
 from .facts import Facts, History, added_differs, added_value, fact, is_training, slots_of
 from .result import CauseKind, Evidence, Explanation, likely, shown, shown_if
 
@@ -261,9 +262,10 @@ def _not_restored(facts: Facts, name: str) -> Explanation:
     for step in [original.first, *original.around(start)]:
         if original.generator(step, name) == restored.generator(start, name):
             seen = Evidence("generator-not-restored", step=step, is_initial=step == original.first)
-            return shown(CauseKind.RNG, seen)
+            return shown(CauseKind.RNG, seen, *generator_fate(facts, name))
     may_have_drawn = name == TORCH and not restored.has_every_op(start)
-    return likely(CauseKind.RNG, Evidence("generator-not-restored", may_have_drawn=may_have_drawn))
+    seen = Evidence("generator-not-restored", may_have_drawn=may_have_drawn)
+    return likely(CauseKind.RNG, seen, *generator_fate(facts, name))
 
 
 def _states_near_checkpoint(facts: Facts) -> set[int]:

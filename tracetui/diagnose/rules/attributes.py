@@ -111,12 +111,14 @@ def _is_near(facts: Facts, lost: _Lost) -> bool:
         trained = (pair.record.model for pair in facts.before if pair.record.kind is Kind.GRADIENT)
         return lost.model not in set(trained)
     if place.model is None:
-        calls = (pair.record for pair in facts.diff.pairs if pair.record.kind is Kind.INPUT)
-        return lost.model not in {each.model for each in calls if each.model}
+        results = (pair.record for pair in facts.before if pair.record.kind is Kind.OUTPUT)
+        return lost.model not in {each.model for each in results if not each.nested}
     if lost.model != place.model or place.module is None:
         return lost.model == place.model
     is_inside = not lost.module or f"{place.module}.".startswith(f"{lost.module}.")
-    return is_inside or not facts.diff.covers(lost.module)
+    # A hook on a module's result runs before the gradient enters that module.
+    is_child = place.phase is Phase.BACKWARD and lost.module.rpartition(".")[0] == place.module
+    return is_inside or is_child or not facts.diff.covers(lost.module)
 
 
 def _evidence(facts: Facts, lost: list[_Lost], *use: Evidence) -> list[Evidence]:

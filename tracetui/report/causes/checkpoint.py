@@ -118,5 +118,11 @@ WORDING: WordingTable = {
     ("schedule-in-checkpoint", "key"): Wording(
         "It was saved: the checkpoint that {restored} reads at {line} holds `{key}`"
     ),
+    "generator-in-checkpoint": Wording(
+        "It was never saved: the checkpoint that {restored} reads at {line} holds no generator"
+    ),
+    ("generator-in-checkpoint", "key"): Wording(
+        "The checkpoint that {restored} reads at {line} holds the right state, as `{key}`"
+    ),
     **{(code, "is_fixed_below"): Wording(fix="", snippet="") for code in _WITH_GENERAL_FIX},
 }
