@@ -4,7 +4,6 @@ They are read as a step's first forward pass begins, so a value that the loop as
 pass is alike in a resumed run. A number is left out while it has the value that it first had.
 """
 
-import functools
 import inspect
 import weakref
 from collections.abc import Iterator
@@ -57,6 +56,8 @@ class AttributeCapture(Listener):
         self._readings: dict[int, dict[_Root, list[OpenSlot]]] = {}  # by step
         self._read_for: int | None = None
         self._has_read_with_grad = False
+        # Weakly, as the class of a parametrized module holds that module.
+        self._options = weakref.WeakKeyDictionary[type, frozenset[str]]()
         self._tensors_left = self._elements_left = 0
 
     def step_begins(self) -> None:
@@ -142,7 +143,8 @@ class AttributeCapture(Listener):
                 continue
             held = vars(module)
             if len(held) != each.size:
-                options = _options(type(module))
+                kind = type(module)
+                options = self._options.get(kind) or self._options.setdefault(kind, _options(kind))
                 each.size, each.keys = len(held), tuple(k for k in held if k not in options)
             for key in each.keys:
                 value = held.get(key)
@@ -169,7 +171,6 @@ class AttributeCapture(Listener):
         return read_dense(name, tensor, Role.TENSOR)
 
 
-@functools.lru_cache(1024)
 def _options(kind: type) -> frozenset[str]:
     """What PyTorch's own constructors set. The fingerprint's `structure` covers that."""
     names = {"training", "weight", "bias"} if kind.__module__.startswith("torch.") else {"training"}

@@ -90,6 +90,7 @@ def test_moments_that_were_saved_and_not_loaded(resume):
     assert found.fixed()
 
 
+@pytest.mark.slow
 def test_an_optimizer_that_was_built_again_after_its_load(resume):
     def load(job, checkpoint):
         weights_and_optimizer(job, checkpoint)
@@ -112,6 +113,7 @@ def test_weights_that_were_saved_in_half_precision(resume):
     assert found.is_fixed_by(save=both_saved)
 
 
+@pytest.mark.slow
 def test_weights_that_were_cast_after_they_were_read(resume):
     def load(job, checkpoint):
         job.optimizer.load_state_dict(checkpoint["optimizer"])
@@ -189,6 +191,7 @@ def test_an_average_that_was_loaded_and_overwritten(resume):
 
 
 @pytest.mark.parametrize(("saved", "words"), [((), "never saved"), (("ema",), "and not loaded")])
+@pytest.mark.slow
 def test_an_average_that_was_rebuilt_from_the_model(resume, saved, words):
     def load(job, checkpoint):
         weights_and_optimizer(job, checkpoint)
@@ -215,6 +218,7 @@ def test_a_head_that_was_initialised_after_the_load(resume, level):
         assert "--level kernel" in found.cause.snippet
 
 
+@pytest.mark.slow
 def test_each_piece_has_its_own_fate(resume):
     def load(job, checkpoint):
         job.model.load_state_dict(checkpoint["model"])
@@ -224,9 +228,27 @@ def test_each_piece_has_its_own_fate(resume):
     assert found.says("fc2.weight and fc2.bias. It was loaded at", "more. It was never saved")
 
 
+@pytest.mark.slow
 def test_a_checkpoint_that_was_not_seen_is_not_said_to_lack_anything(cause_of_resume):
     cause = cause_of_resume(job, plain_step, loading("model"), level="step")
     assert "saved" not in cause.evidence
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+@pytest.mark.slow
+def test_a_library_that_reads_by_key_does_not_show_what_was_saved(cause_of_resume, tmp_path):
+    from torch.distributed import checkpoint
+
+    def restore(job, saved):
+        state = {"model": job.model.state_dict()}
+        checkpoint.load(state, checkpoint_id=tmp_path / "saved", no_dist=True)
+
+    def step(job, number):
+        plain_step(job, number)
+        if number == 2 and not (tmp_path / "saved").exists():
+            checkpoint.save(both_saved(job), checkpoint_id=tmp_path / "saved", no_dist=True)
+
+    assert "It was not loaded" in cause_of_resume(job, step, restore, level="step").evidence
 
 
 def test_master_weights(resume):
@@ -255,6 +277,7 @@ def test_master_weights(resume):
     assert found.fixed()
 
 
+@pytest.mark.slow
 def test_a_scaler_that_was_saved_and_not_loaded(resume):
     def build():
         return job(scaler=torch.amp.GradScaler("cpu", init_scale=2.0, growth_interval=2))
@@ -270,6 +293,7 @@ def test_a_scaler_that_was_saved_and_not_loaded(resume):
     assert found.fixed()
 
 
+@pytest.mark.slow
 def test_a_scheduler_that_was_never_saved(resume):
     def build():
         made = job()
@@ -282,6 +306,7 @@ def test_a_scheduler_that_was_never_saved(resume):
 
 
 @pytest.mark.parametrize(("is_saved", "words"), [(False, "never saved"), (True, "as `state`")])
+@pytest.mark.slow
 def test_the_generator_of_a_dropout(resume, is_saved, words):
     def save(job):
         return both_saved(job) | ({"state": torch.get_rng_state()} if is_saved else {})
@@ -291,6 +316,7 @@ def test_the_generator_of_a_dropout(resume, is_saved, words):
     assert found.fixed()
 
 
+@pytest.mark.slow
 def test_tied_weights_that_a_load_replaced(resume):
     def build():
         model = mlp(one=nn.Linear(16, 16), two=nn.Linear(16, 16))
@@ -309,6 +335,7 @@ def test_tied_weights_that_a_load_replaced(resume):
     assert found.fixed()
 
 
+@pytest.mark.slow
 def test_a_generator_that_the_update_draws_from(recorded, explained):
     def script(steps, snippet="", checkpoint=None):
         torch.manual_seed(0)
@@ -361,12 +388,14 @@ def test_a_counter_in_a_module(resume, level):
     assert found.fixed()
 
 
+@pytest.mark.slow
 def test_a_counter_that_matters_only_later(resume):
     found = resume(ramped(lambda self, x: x * 2 if self.calls > 3 else x), level="layer")
     assert found.says("`ramp.calls` is 3 in A and 1 in B")
 
 
 @pytest.mark.parametrize("level", ["step", "layer"])
+@pytest.mark.slow
 def test_a_counter_that_only_the_backward_pass_reads(resume, level):
     def reverse(self, x):
         x = x.clone()
@@ -377,6 +406,7 @@ def test_a_counter_that_only_the_backward_pass_reads(resume, level):
 
 
 @pytest.mark.parametrize("level", LEVELS)
+@pytest.mark.slow
 def test_a_counter_in_a_loss_with_no_weights(resume, level):
     def step(job, number):
         job.optimizer.zero_grad()
@@ -407,6 +437,7 @@ def test_a_plain_tensor_at_the_default_level(resume):
 
 
 @pytest.mark.parametrize("level", ["step", "layer"])
+@pytest.mark.slow
 def test_a_counter_that_nothing_reads_is_not_blamed(cause_of_resume, resumed_traces, level):
     build = ramped(lambda self, x: x, drop=nn.Dropout())
     cause = cause_of_resume(build, plain_step, weights_and_optimizer, level=level)
@@ -445,6 +476,7 @@ def test_a_fresh_run_is_not_told_to_load_anything(compared, explained):
     assert compared(lambda is_b, _: script(is_b, cause.snippet), "step").verdict == "identical"
 
 
+@pytest.mark.slow
 def test_fresh_optimizers_that_are_built_apart(cause_of):
     def script(is_b):
         model = mlp()

@@ -93,6 +93,12 @@ def checkpoint_line(facts: Facts) -> str | None:
     return next((line for line, value in values if bits_of(value) in _known_bits(facts)), None)
 
 
+@fact
+def _reads_whole_files(facts: Facts) -> bool:
+    """The other libraries give only the keys that they are asked for."""
+    return all(each.by == "torch.load" for each in loads(facts, facts.restored).read)
+
+
 def fate(facts: Facts, piece: Piece) -> Evidence | None:
     """None where the loads do not tell."""
     placement = piece.wanted.slot.placement
@@ -214,7 +220,7 @@ def _not_in_file(facts: Facts, piece: Piece) -> Evidence | None:
     for saved in filter(piece.is_in, saves_at_resume(facts)):
         if not any(each.key == saved.key for each in read):
             return Evidence("state-file-not-read", key=saved.key, line=saved.line)
-    return Evidence("state-never-saved", line=line)
+    return Evidence("state-never-saved", line=line, is_by_key=not _reads_whole_files(facts))
 
 
 def schedule_fate(facts: Facts) -> Evidence | None:
@@ -223,7 +229,8 @@ def schedule_fate(facts: Facts) -> Evidence | None:
         return None
     read = loads(facts, facts.restored).read
     key = next((each.key for each in read if each.key.endswith("last_epoch")), None)
-    return Evidence("schedule-in-checkpoint", line=line, key=key)
+    is_known = key is not None or _reads_whole_files(facts)
+    return Evidence("schedule-in-checkpoint", line=line, key=key) if is_known else None
 
 
 def generator_fate(facts: Facts, name: str) -> list[Evidence]:
@@ -232,7 +239,7 @@ def generator_fate(facts: Facts, name: str) -> list[Evidence]:
         return []
     read = loads(facts, facts.restored).read
     states = {e.value.digest: e for e in read if e.value and e.value.slot.name == SlotName.RNG}
-    if not states:
+    if not states and _reads_whole_files(facts):
         return [Evidence("generator-in-checkpoint", line=line)]
     wanted = facts.original.generator(facts.restored.first, name)
     found = (each for digest, each in states.items() if f"{digest:016x}" == wanted)

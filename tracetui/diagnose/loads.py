@@ -21,6 +21,7 @@ class Entry(NamedTuple):
     value: Value | None  # None for a key that a module has and was not given
     held: Value | None  # by the module, after the call
     call: int
+    by: str  # the function or library
 
 
 class Loads(NamedTuple):
@@ -51,7 +52,8 @@ def _entry(event: Event) -> Entry:
     outputs = {value.slot.name: value for value in event.values if value.is_output}
     held, call = outputs.pop(SlotName.HELD, None), yields.fact(event, SlotName.NUMBER)
     value = next(iter(outputs.values()), None)
-    return Entry(event.record.name, event.record.source, value, held, call.digest if call else 0)
+    number, record = call.digest if call else 0, event.record
+    return Entry(record.name, record.source, value, held, number, _text(event, SlotName.BY))
 
 
 def _text(event: Event, name: str) -> str:
@@ -66,8 +68,8 @@ def loads(facts: Facts, side: History) -> Loads:
     for event in side.events(side.first, lambda record: record.kind is Kind.LOAD):
         updates = yields.fact(event, SlotName.UPDATES)
         if updates is None or updates.digest + side.offset <= side.first:
-            is_given = _text(event, SlotName.BY).endswith(_LOAD_STATE)
-            (found.given if is_given else found.read).append(_entry(event))
+            entry = _entry(event)
+            (found.given if entry.by.endswith(_LOAD_STATE) else found.read).append(entry)
     return found
 
 

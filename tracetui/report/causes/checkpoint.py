@@ -44,7 +44,10 @@ WORDING: WordingTable = {
         "{names[0]:assignable} = checkpoint[{names[0]!r}]  # on resume",
     ),
     "state-never-saved": Wording(
-        "It was never saved: the checkpoint that {restored} reads at {line} does not hold it"
+        "It was never saved to the checkpoint that {restored} reads at {line}"
+    ),
+    ("state-never-saved", "is_by_key"): Wording(
+        "It was not loaded: it is not among the keys that {restored} reads at {line}"
     ),
     "state-file-not-read": Wording(
         "It was saved and not loaded: {original} saves it as `{key}` at {line}, and no file that "
@@ -119,7 +122,7 @@ WORDING: WordingTable = {
         "It was saved: the checkpoint that {restored} reads at {line} holds `{key}`"
     ),
     "generator-in-checkpoint": Wording(
-        "It was never saved: the checkpoint that {restored} reads at {line} holds no generator"
+        "It was never saved to the checkpoint that {restored} reads at {line}"
     ),
     ("generator-in-checkpoint", "key"): Wording(
         "The checkpoint that {restored} reads at {line} holds the right state, as `{key}`"
