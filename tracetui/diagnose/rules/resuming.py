@@ -93,7 +93,7 @@ def _by_fate(
     groups: dict[object, tuple[Evidence | None, list[Pair]]] = {}
     for pair in pairs[:MOST_FOLLOWED]:
         piece = _piece(facts, part, pair)
-        end = piece and fate(facts, piece)
+        end = None if piece is None else fate(facts, piece)
         alike = end and (end.code, end.data.get("line"))
         groups.setdefault(alike, (end, []))[1].append(pair)
     return [(None, pairs)] if list(groups) == [None] else list(groups.values())
