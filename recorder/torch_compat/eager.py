@@ -209,7 +209,8 @@ def has_extra_state(module: torch.nn.Module) -> bool:
 def packed_weights(module: torch.nn.Module) -> object:
     """What a quantized module saves in place of parameters, or None."""
     packed: Any = vars(module).get("_packed_params")
-    if not isinstance(packed, torch.ScriptObject) or not packed._has_method("__getstate__"):
+    is_packed = isinstance(packed, torch.ScriptObject)
+    if not (is_packed and packed._has_method("__getstate__")):
         return None
     with unobserved():
         return packed.__getstate__()
