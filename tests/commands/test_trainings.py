@@ -83,7 +83,7 @@ def test_every_training_is_compared(record, line, total):
 
 
 @slow
-def test_a_script_that_only_saves_is_compared(record):
+def test_a_script_that_only_saves_is_compared(record, call):
     line = "python $S save 7; python $S here 1; python $S save 8"
     record("a", line)
     assert record("cached", line, "--against", "a", "--stop-on-divergence", CACHED="7").code == 0
@@ -93,6 +93,8 @@ def test_a_script_that_only_saves_is_compared(record):
     assert (cached["verdict"], cached["training"]) == ("identical", 2)
     summary = tracetui.compare("a", "b")
     assert (summary["training"], summary["first"]["tensor"]) == (3, "average")
+    assert "In all: 4 weights (25 elements) and 3 outputs" in " ".join(call("a", "b").out.split())
+    assert call("audit", "a").code == 0
     assert tracetui.compare("a", "lost")["verdict"] == "inconclusive"
     for narrowed in {"steps": "1:2"}, {"guarantee": "reshard"}:
         summary = tracetui.compare("a", "b", **narrowed)

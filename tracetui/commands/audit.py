@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from tracetui.job.guarantees import PROMISES
 from tracetui.job.traces import open_trace
+from tracetui.job.trainings import with_models
 from tracetui.report.audit import Checklist, ChecklistItem, audit_checklist
 from tracetui.report.export import model, text
 from tracetui.report.export.model import Field, Phrase, Section, paragraph
@@ -42,13 +43,15 @@ def run(options: Namespace) -> int:
     ranks = (rank for each in trace.each_training for rank in each.ranks.values())
     if not any(rank.fingerprint or len(rank.index) for rank in ranks):
         raise CommandError(f"{trace.path}: nothing to audit, as its run never began a step")
-    is_at_risk = False
+    is_at_risk, audited = False, with_models(trace.each_training)
     for number, training in enumerate(trace.each_training, 1):
+        if not any(training is each for each in audited):
+            continue
         result = audit_checklist(training, options.guarantee and Guarantee(options.guarantee))
         if trace.trainings:
             name = name_training(training, number, len(trace.trainings))
             result = replace(result, headline=f"In {name}: {result.headline}")
-        emit("\n" * (number > 1) + text.render(_document(result)))
+        emit("\n" * (training is not audited[0]) + text.render(_document(result)))
         is_at_risk |= result.at_risk
     return Exit.DIVERGED if is_at_risk else Exit.OK
 

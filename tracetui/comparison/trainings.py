@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from tracetui.job.files import is_marker
 from tracetui.job.traces import Trace
-from tracetui.job.trainings import broke_off, launch_of
+from tracetui.job.trainings import broke_off, first_kinds, launch_of, only_saves
 from tracetui.trace.metadata import Guarantee
 from tracetui.trace.records import Kind
 from tracetui.trace.selections import Window
@@ -100,8 +100,8 @@ def _is_left_out(pair: TrainingPair, window: Window | None, guarantee: Guarantee
     if any(map(broke_off, sides)):
         return False
     if guarantee is Guarantee.RESHARD:
-        return all(_only_saves(each) or _only_infers(each) for each in sides)
-    if guarantee is Guarantee.EQUIVALENT and all(map(_only_saves, sides)):
+        return all(only_saves(each) or _only_infers(each) for each in sides)
+    if guarantee is Guarantee.EQUIVALENT and all(map(only_saves, sides)):
         return True  # a save has no sketch
     # Two runs may number their steps differently, but not those that end alike.
     last_steps = {each.first_rank.last_step for each in sides}
@@ -140,7 +140,7 @@ def _may_be_unrecorded(training: Trace, a: Trace, b: Trace) -> bool:
     """The first release recorded no child of a process that trains, and no run without updates."""
     if (launch := launch_of(training)) is None or (launch_of(a) and launch_of(b)):
         return False
-    has_updates = Kind.GRADIENT in _kinds(training) or not _kinds(training)
+    has_updates = Kind.GRADIENT in first_kinds(training) or not first_kinds(training)
     return (launch.is_child and training.world_size == 1) or not has_updates
 
 
@@ -148,23 +148,11 @@ def _prepares(training: Trace, command: Trace) -> bool:
     """A script that fills a cache before the training saves nothing once that is full."""
     opened = {id(each): its.opened for each in command.trainings if (its := launch_of(each))}
     before = (each for each in command.trainings if opened[id(each)] <= opened[id(training)])
-    return id(training) in opened and all(map(_only_saves, before))
-
-
-def _kinds(training: Trace) -> set[Kind]:
-    """Of the records of its first step, which is all that tells an evaluation from a training."""
-    rank = training.first_rank
-    step = rank.get(int(rank.index["step"][0])) if len(rank.index) else None
-    return {record.kind for record in step.records} if step else set()
-
-
-def _only_saves(training: Trace) -> bool:
-    kinds = _kinds(training)
-    return Kind.SAVE in kinds and kinds.isdisjoint((Kind.INPUT, Kind.GRADIENT, Kind.MARK))
+    return id(training) in opened and all(map(only_saves, before))
 
 
 def _only_infers(training: Trace) -> bool:
-    kinds = _kinds(training)
+    kinds = first_kinds(training)
     is_whole = bool(training.first_rank.index["complete"].any())
     return is_whole and Kind.INPUT in kinds and kinds.isdisjoint((Kind.LOSS, Kind.GRADIENT))
 

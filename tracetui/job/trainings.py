@@ -7,6 +7,7 @@ from typing import Protocol, TypeVar
 
 from tracetui.store.reading.reader import RankTrace
 from tracetui.trace.metadata import Ending, EndKind, Launch
+from tracetui.trace.records import Kind
 
 # The recorder's own failure, or a limit that the user set, is no reason for a restart.
 _FAILURES = (EndKind.EXCEPTION, EndKind.SIGNAL)
@@ -36,6 +37,24 @@ def is_idle(recording: Recording) -> bool:
         rank.ending == Ending(EndKind.FINISHED) and rank.last_step is None and not rank.damage
         for rank in recording.ranks.values()
     )
+
+
+def first_kinds(recording: Recording) -> set[Kind]:
+    """Of the records of its first step, which is all that tells an evaluation from a training."""
+    rank = next(iter(recording.ranks.values()))
+    step = rank.get(int(rank.index["step"][0])) if len(rank.index) else None
+    return {record.kind for record in step.records} if step else set()
+
+
+def only_saves(recording: Recording) -> bool:
+    """Whether it is that of a script which runs no model, as one that averages checkpoints."""
+    kinds = first_kinds(recording)
+    return Kind.SAVE in kinds and kinds.isdisjoint((Kind.INPUT, Kind.GRADIENT, Kind.MARK))
+
+
+def with_models(recordings: Sequence[R]) -> list[R]:
+    """Less those that only save, unless all do."""
+    return [each for each in recordings if not only_saves(each)] or list(recordings)
 
 
 def trainings_among(recordings: Sequence[R]) -> list[R]:

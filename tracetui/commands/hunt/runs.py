@@ -11,6 +11,7 @@ from pathlib import Path
 from tracetui.comparison.resume import find_resume
 from tracetui.job.secrets import mask_command
 from tracetui.job.traces import Trace, open_trace
+from tracetui.job.trainings import with_models
 from tracetui.report.comparison import Comparison
 from tracetui.report.summary import ComparisonSummary, Finding, Message
 from tracetui.report.words import count
@@ -86,7 +87,7 @@ class HuntRun:
     @property
     def first_rank(self) -> RankTrace | None:
         """None if it holds no step."""
-        rank = self.trainings[0].first_rank if self.trace else None
+        rank = with_models(self.trainings)[0].first_rank if self.trace else None
         return rank if rank is not None and len(rank.index) else None
 
     @property

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from tracetui.job.traces import Trace
+from tracetui.job.trainings import with_models
 from tracetui.trace.errors import DamagedStep, TraceError
 from tracetui.trace.sketch import margin_norm
 
@@ -72,7 +73,9 @@ def _placed(noise: Trace, sides: tuple[Run, Run]) -> Noise:
     """With the side that it is closer to: from the other, a bug would pass for noise."""
     if noise.first_rank.header.jitter is None:
         raise TraceError(f"{noise.path} is no noise trace: record it with --jitter")
-    options = [Noise(Run(each), side) for each in noise.each_training for side in (0, 1)]
+    options = [
+        Noise(Run(each), side) for each in with_models(noise.each_training) for side in (0, 1)
+    ]
     distances = [_distance(Run(each.run.trace), Run(sides[each.side].trace)) for each in options]
     if min(distances) == math.inf:
         raise TraceError(

@@ -41,6 +41,8 @@ from .one_run import (
 from .result import ComparisonResult, Coverage, verdict_of
 
 THOROUGH_RANKS = 4
+# Beside a trace of format 1 these would be false: its run may have saved the same.
+_EXTRA_YIELDS = (RemarkCode.EXTRA_SAVE, RemarkCode.EXTRA_FINAL_STATE)
 
 
 def compare_runs(
@@ -85,7 +87,7 @@ def compare_runs(
         notes=(
             *run_notes("A", a),
             *run_notes("B", b, offset),
-            *notes.remarks(),
+            *(each for each in notes.remarks() if not (older and each.code in _EXTRA_YIELDS)),
             *older,
         ),
         waived=tuple(notes.waived(ignore)),

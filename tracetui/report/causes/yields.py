@@ -43,7 +43,7 @@ WORDING: WordingTable = {
     ("unfollowed-module-differs", "line"): Wording(
         "The script built or copied {record.model} at {line}, and never called it"
     ),
-    "saved-tensor-differs": Wording("{record} differs"),
+    "saved-tensor-differs": Wording("The runs part in {record}"),
     "tensor-outside-modules": Wording(
         "No module or optimizer differs, so the script computes it apart from them",
         "Look at the code that writes to it, such as an average's. " + _MARK,

@@ -13,12 +13,12 @@ _OMISSIONS = {
 }
 
 
-def tensors_words(coverage: TensorCoverage) -> str:
-    """Sentences. The outputs are named only where no training stands for them."""
+def tensors_words(coverage: TensorCoverage, *, with_outputs: bool = False) -> str:
+    """Sentences. By default the outputs are named only where no training stands for them."""
     parts = []
     if coverage.weights:
         parts.append(f"{count(coverage.weights, 'weight')} ({count(coverage.elements, 'element')})")
-    if coverage.outputs and not coverage.trained_weights:
+    if coverage.outputs and (with_outputs or not coverage.trained_weights):
         elements = count(coverage.output_elements, "element")
         parts.append(f"{count(coverage.outputs, 'output')} ({elements})")
     compared = " and ".join(parts) or "No weight and no output"

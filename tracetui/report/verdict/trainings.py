@@ -81,14 +81,17 @@ def _compared_in_all(shown: CoverageSummary, whole: CommandResult) -> CoverageSu
     own = f"Training {whole.number}: {_lower(shown.description)}"
     coverages = [each.result.coverage for each in whole.trainings if each.result]
     tensors, steps = whole.tensors, sum(each.steps for each in coverages)
-    in_all = f"{count(steps, 'step')} of {len(coverages):,} trainings. " if coverages[1:] else ""
+    if whole.result.b is None or len(coverages) == 1:
+        return replace(shown, description=own, tensors=tensors)
+    with_outputs = not all(each.tensors.trained_weights for each in coverages)
+    words = tensors_words(tensors, with_outputs=with_outputs)
     return replace(
         shown,
         steps=steps,
         ranks=max(each.ranks for each in coverages),
         tensors=tensors,
-        description=in_all + own,
-        tensors_description=f"{'In all: ' if in_all else ''}{tensors_words(tensors)}",
+        description=f"{count(steps, 'step')} of {len(coverages):,} trainings. {own}",
+        tensors_description=f"In all: {_lower(words)}",
     )
 
 
