@@ -24,6 +24,7 @@ from .probes.attributes import AttributeCapture
 from .probes.backward import BackwardCapture
 from .probes.batches import BatchCapture
 from .probes.compiled.probe import CompiledCapture
+from .probes.data_sources import SourceCapture
 from .probes.distributed.probe import DistributedCapture
 from .probes.exits import ExitWatcher
 from .probes.fingerprint import FingerprintCapture
@@ -88,6 +89,8 @@ def install(session: Session) -> None:
     with optional("parts of the fingerprint", CaveatKind.UNSEEN):
         FingerprintCapture(session).install()
         GuaranteeWatcher(session).install()
+    with optional("generator objects and directory listings", CaveatKind.UNSEEN):
+        SourceCapture(session).install()
     if session.options.step_on is not None:
         StepOn(session, session.options.step_on, frames).install()
     StepTimer(session).install()

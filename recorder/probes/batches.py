@@ -19,6 +19,7 @@ from ..core.patches import Function
 from ..core.session import Session, guarded
 from ..sources import source_line
 from ..torch_compat import eager as private
+from .loaders import LoaderCapture
 
 _NO_BATCH = object()
 _DATA_LOADER = Prefetcher("torch.utils.data", "DataLoader", False, private.loader_is_spent)
@@ -30,10 +31,12 @@ class BatchCapture:
     def __init__(self, session: Session, adapters: list[Adapter]) -> None:
         self.session = session
         self._prefetchers = [each for adapter in adapters for each in adapter.prefetchers]
+        self._loaders = LoaderCapture(session)
 
     def install(self) -> None:
         patches = self.session.patches
         if (iterator := private.LoaderIterator) is not None:
+            self._loaders.install()
             patches.wrap(iterator, "__next__", partial(self._wrap_fetch, _DATA_LOADER))
         for each in self._prefetchers:
             wrap_method = partial(patches.wrap_on_import, each.module, each.name)
@@ -84,6 +87,7 @@ class BatchCapture:
             if not loop.is_nested and not (may_be_spent and _is_spent(kind, iterator)):
                 self.session.work_begins(new_batch=True)
             loop.enter_loader()
+            self._loaders.batch_begins()
         # Workers' batches are unpacked in the order in which they happen to arrive.
         if loop.is_suspended and private.loader_has_workers(iterator):
             loop.mute_ops(True)
@@ -103,6 +107,7 @@ class BatchCapture:
         record.outputs = session.reader.read(SlotName.BATCH, batch, at_boundary=True)
         session.buffer.relabel_data(record)
         session.add(record)
+        self._loaders.add_record(record, runs_ahead=kind is not _DATA_LOADER)
 
 
 def _is_spent(kind: Prefetcher, loader: object) -> bool:

@@ -112,7 +112,8 @@ def test_a_resume_that_starts_the_epoch_again(cause_of_resume, level):
 
     cause = cause_of_resume(lambda: job(done=0), step, weights_and_optimizer, level=level)
     assert cause.kind == "data"
-    assert "is A's of step 0: the sampler's place was not restored" in cause.evidence
+    assert "is A's of step 0: its place was not restored" in cause.evidence
+    assert "sampler" not in cause.fix + cause.snippet
 
 
 def with_labels(labels):
@@ -159,7 +160,7 @@ def test_a_list_of_batches_in_another_order_is_not_corruption(cause_of):
 @wins("data")
 def test_a_generator_object_in_the_dataset_is_among_the_suspects(cause_of):
     def script(is_b):
-        fit(mlp(), DataLoader(Jittered(random.Random(is_b).random), batch_size=16))
+        fit(mlp(), DataLoader(Jittered(random.Random(str(is_b)).random), batch_size=16))
 
     assert "a generator object" in cause_of(script, "layer").evidence
 

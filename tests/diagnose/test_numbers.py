@@ -20,7 +20,8 @@ def scaling(numbers, steps=6, use=torch.mul):
 
 
 def draws(seed):
-    return iter(random.Random(seed).random, None)
+    """A seed that is no whole number is not recorded, so the values alone must tell."""
+    return iter(random.Random(float(seed)).random, None)
 
 
 def clock(seed):
@@ -52,7 +53,7 @@ def test_a_number_that_is_new_in_each_step_is_a_guess(cause_of, source, use):
 @wins("drawn-number")
 def test_a_drawn_loss_weight(cause_of):
     def script(is_b):
-        own, model = np.random.default_rng(int(is_b)), mlp()
+        own, model = np.random.default_rng([int(is_b)]), mlp()
         optimizer = torch.optim.SGD(model.parameters())
         for inputs, _ in batches(4):
             (model(inputs).sum() * float(own.uniform())).backward()

@@ -255,7 +255,7 @@ def test_a_branch_on_a_torch_draw(cause_of):
 @wins("python-tensor")
 def test_a_numpy_generator_object_is_only_a_guess(cause_of):
     def script(is_b):
-        own = np.random.default_rng(int(is_b))
+        own = np.random.default_rng([int(is_b)])
         train(mlp(mid=Layer(lambda x: x + torch.from_numpy(own.random(16)).float())))
 
     cause = cause_of(script)

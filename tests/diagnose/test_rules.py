@@ -26,10 +26,19 @@ from tracetui.diagnose.diagnosis import Diagnosis, diagnose, explain_collective,
 from tracetui.diagnose.generators import Draw
 from tracetui.diagnose.hazards import CATALOGUE, DeterminismLevel
 from tracetui.diagnose.ranking import Directness, Specificity, ranked, rule
-from tracetui.diagnose.result import CauseKind, Evidence, SettingDifference, likely, shown
+from tracetui.diagnose.result import (
+    GUESSES,
+    SETTLED,
+    CauseKind,
+    Evidence,
+    SettingDifference,
+    likely,
+    shown,
+)
 from tracetui.diagnose.rules import all_rules
 from tracetui.diagnose.rules.data import DataSuspect
 from tracetui.diagnose.rules.python_values import Variation
+from tracetui.diagnose.sources import Suspect
 from tracetui.job.guarantees import check
 from tracetui.report import audit
 from tracetui.report.causes import (
@@ -38,6 +47,7 @@ from tracetui.report.causes import (
     closer_look,
     computation,
     inputs,
+    sources,
     state,
     templates,
     yields,
@@ -187,11 +197,18 @@ def evidence_in_source():
 
 
 def test_every_row_of_wording_uses_only_what_its_evidence_holds():
-    tables = state.WORDING, inputs.WORDING, computation.WORDING, yields.WORDING, audit.WORDING
+    tables = (
+        state.WORDING,
+        inputs.WORDING,
+        sources.WORDING,
+        computation.WORDING,
+        yields.WORDING,
+        audit.WORDING,
+    )
     rows = [row for table in tables for row in table.items()]
     assert len(dict(rows)) == len(rows)
     context = {"text", "fix", "snippet", "race", "original", "restored", "resumed", "has_ops"}
-    context |= {"lacks_ops", "previous_step", "again", "replay"}
+    context |= {"lacks_ops", "lacks_objects", "previous_step", "again", "replay"}
     context |= {"guarantee", "record_ops", "names", "place"}
     given = evidence_in_source()
     for key, row in rows:
@@ -211,6 +228,7 @@ def test_every_row_of_wording_can_be_filled(tmp_path):
     setting = SettingDifference("env.OMP_NUM_THREADS", "1", None)
     draw = Draw("aten.rand", None, "train.py:3", (), 0)
     site = OpSite("aten.put", Phase.FORWARD, "Net", "fc", None)
+    suspect = Suspect("listing", "os.listdir", "train.py:2")
     by_names = {
         "record counterpart eval_pass training_module reader": op(),
         "made_by rebuilt_by other read_by": op(),
@@ -229,7 +247,9 @@ def test_every_row_of_wording_can_be_filled(tmp_path):
         "generator": "numpy",
         "slip": Slip.AHEAD,
         "variation": Variation.IRREGULAR,
-        "suspects": tuple(DataSuspect),
+        "suspects": (suspect, replace(suspect, caller="train.py:1", in_worker=True)),
+        "suspect": suspect,
+        "first epochs": (1, 0),
         "hazard": CATALOGUE[0],
         "mode": DeterminismLevel.WARN_ONLY,
         "requirement": check({}, Guarantee.RERUN)[0].requirement,
@@ -238,6 +258,7 @@ def test_every_row_of_wording_can_be_filled(tmp_path):
     }
     usual = {name: value for names, value in by_names.items() for name in names.split()}
     unusual = {
+        "data-source-unknown": {"suspects": tuple(DataSuspect)},
         "attention-backends-differ": {"a": op(), "b": None},
         "writers-differ": {"a": op(), "b": op()},
         "strides-differ": {"a": (1, 2), "b": ()},
@@ -245,12 +266,31 @@ def test_every_row_of_wording_can_be_filled(tmp_path):
         "resharded-state-differs": {"differing": 1, "records": 2},
         "settings-differ": {"op": op()},
     }
-    context = "original restored resumed has_ops lacks_ops previous_step again replay"
+    context = "original restored resumed has_ops lacks_ops lacks_objects previous_step again replay"
     context += " guarantee record_ops names place"
     for code, names in evidence_in_source().items():
         data = {name: usual.get(name, "x") for name in (*names, *context.split())}
         evidence = Evidence(code, **data | unusual.get(code, {}))
         assert any(templates.fill({**WORDING, **audit.WORDING}, evidence)), code
+
+
+HEDGE = re.compile(r"\b(likely|suspect|may|might|perhaps|not (show )?why)\b", re.IGNORECASE)
+
+
+def test_no_rule_can_call_a_guess_shown():
+    """Each row that hedges is listed as a guess, and `shown` alone can give that confidence."""
+    for key, row in WORDING.items():
+        code, *condition = (key,) if isinstance(key, str) else key
+        if HEDGE.search(row.text):
+            evidence = Evidence(code, **dict.fromkeys(condition, True))
+            assert shown(CauseKind.DATA, evidence).confidence == "likely", key
+    assert set(WORDING) >= GUESSES | SETTLED
+    assert not any(
+        HEDGE.search(WORDING[key].text) or "{text}" in WORDING[key].text for key in SETTLED
+    )
+    for file in Path(ranking.__file__).parent.rglob("*.py"):
+        ways_around = r"\bExplanation\(|confidence=|(?<!is )Confidence\.SHOWN"
+        assert file.name == "result.py" or not re.search(ways_around, file.read_text()), file
 
 
 def test_a_longer_run_costs_the_rules_no_more_reads(tmp_path, monkeypatch):

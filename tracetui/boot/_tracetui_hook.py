@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 OPTIONS_VARIABLE = "TRACETUI_RECORD"
 WARNED_VARIABLE = "TRACETUI_WARNED"
 ALIAS = "_tracetui_recorder"
+WATCHER = "_tracetui_watcher"
+WATCHED = ("random", "numpy.random")
 NEEDED = ("msgpack", "numpy", "zstandard")
 ROOT = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
 
@@ -32,10 +34,35 @@ def install() -> None:
 
         rank = os.environ.get("RANK") or os.environ.get("SLURM_PROCID") or ""
         random.seed(int(rank) if rank.isdecimal() else 0)
+    _start_watcher()
     hook = Hook(options)
     sys.meta_path.insert(0, hook)
     if "torch" in sys.modules:  # a .pth file came first
         hook.attach()
+
+
+def _start_watcher() -> None:
+    """Before torch is imported, a script may make a generator, or import `listdir` by name."""
+    try:
+        from importlib.machinery import SourceFileLoader
+
+        module: Any = type(sys)(WATCHER)
+        module.__file__ = os.path.join(ROOT, "recorder", "watcher.py")
+        SourceFileLoader(WATCHER, module.__file__).exec_module(module)
+        del module.__file__  # or the fingerprint would take it for a part of the script
+        module.WATCHER = module.Watcher()
+        sys.modules[WATCHER] = module
+        module.WATCHER.watch()
+    except Exception:  # an old Python, which `Hook.attach` reports
+        return
+
+
+def _execute_and_watch(loader: Any, module: ModuleType) -> None:
+    loader.exec_module(module)
+    try:
+        sys.modules[WATCHER].WATCHER.watch(module.__name__)
+    except Exception:  # what it sees is only evidence
+        return
 
 
 class Hook:
@@ -55,7 +82,9 @@ class Hook:
         self, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
         is_torch = name == "torch" and not self.attached
-        if not (is_torch or name.partition(".")[0] == "recorder") or name in self.finding:
+        is_watched = name in WATCHED and not self.attached
+        is_wanted = is_torch or is_watched or name.partition(".")[0] == "recorder"
+        if not is_wanted or name in self.finding:
             return None
         self.finding.add(name)  # another hook may start the search again from the top
         try:
@@ -66,7 +95,9 @@ class Hook:
         if spec is None or not hasattr(spec.loader, "exec_module"):
             return spec
         loader: Any = spec.loader
-        if self.aliased and _is_inside(spec.origin, self.aliased):
+        if is_watched:
+            loader = WrappedLoader(loader, _execute_and_watch)
+        elif self.aliased and _is_inside(spec.origin, self.aliased):
             loader = WrappedLoader(loader, _reuse_aliased)
         elif is_torch or (not self.attached and _is_our_recorder(name, spec)):
             loader = WrappedLoader(loader, self._execute)

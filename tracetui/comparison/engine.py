@@ -85,6 +85,8 @@ def stretches(result: ComparisonResult, rank: int) -> tuple[Stretch, ...]:
     origins = (group for group in result.rank_groups if group.role is RankRole.ORIGIN)
     if result.place and any(rank in group.ranks for group in origins):
         failed.append(result.place.step)
+    if result.recomputation and result.recomputation.place.rank == rank:
+        failed.append(result.recomputation.place.step)
     codes = status_code(Status.ORIGIN), status_code(Status.RECORDED)
     return stretches_of(steps, np.where(np.isin(steps, failed), *codes))
 
@@ -100,6 +102,8 @@ def one_sided_step(
     def status_of(pair: Pair) -> Status:
         if mismatch is not None and number == mismatch.step:
             failed = _TENSOR(pair.record) == _TENSOR(mismatch.record)
+        elif result.recomputation and number == result.recomputation.place.step:
+            failed = pair.record == result.recomputation.values[1].event.record
         else:
             failed = disagreed(pair.record)
         return Status.RECORDED if status is Status.ORIGIN and not failed else status

@@ -24,6 +24,7 @@ from .result import (
 )
 from .rules import all_rules
 from .rules.races import explain_replay, replayed_race
+from .rules.recomputation import explain_recomputation, recomputation
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,8 @@ def diagnose(result: ComparisonResult, *, has_other_trainings: bool = False) -> 
         only = Candidate("reshard", shown(CauseKind.STATE, seen))
     elif result.replica_mismatch:
         only = explain_replicas(result.replica_mismatch)
+    elif result.recomputation:
+        only = Candidate(recomputation.id, explain_recomputation(result.recomputation))
     elif first is None:
         only = Candidate(replayed_race.id, explain_replay(result.replay_mismatches[0]))
     elif not first.origin_ranks:

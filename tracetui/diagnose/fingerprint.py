@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple
 
 from tracetui.job.guarantees import is_chosen_seed, uses_gpu
 from tracetui.store.reading.reader import RankTrace
+from tracetui.trace import sources
 from tracetui.trace.metadata import Fingerprint, Guarantee, Setting
 from tracetui.trace.vocabulary import without_ordinal
 
@@ -144,6 +145,7 @@ RULES = (
         _HARMLESS,
         "The settings that it led to are compared apart.",
     ),
+    SettingRule("source.*", _HARMLESS, "The sources of the data are compared apart."),
     SettingRule("folds", _HARMLESS, "The steps at which each training began are compared apart."),
     SettingRule("layout.*", _MAY, "It can change the order in which collectives add."),
     SettingRule("env.*", _MAY, "A library that training uses may read it."),
@@ -165,7 +167,7 @@ def setting_differences(
     keys = dict.fromkeys([*ours, *theirs]) if ours and theirs else {}
     found = []
     for key in keys:
-        if _differs(key, ours, theirs):
+        if not key.startswith(sources.PREFIX) and _differs(key, ours, theirs):
             rule = next(rule for rule in RULES if _fits(rule, key))
             relevance, why = _relevance(key, rule, ours, theirs, guarantee)
             difference = SettingDifference(key, ours.get(key), theirs.get(key), relevance, why)

@@ -70,8 +70,38 @@ class Explanation:
     evidence: tuple[Evidence, ...]
 
 
+# Evidence that stops short of the root cause. It is a code, or a code and a value that is set.
+GUESSES: frozenset[str | tuple[str, str]] = frozenset(
+    {
+        *("data-source-unknown", "generator-in-use", "generator-drawn-in-setup"),
+        *("unseeded-generator", "generator-object-seeds-differ", "generator-object-not-restored"),
+        *("listing-order-differs", "workers-persist", "hash-seed-differs", "outputs-equal"),
+        *("argument-is-steady", "preprocessing-branch", "batch-of-another-step"),
+        "data-of-another-step",
+        *("generator-advanced", "generator-set", "generator-advanced-in-setup"),
+        *("may-follow-a-tensor", "new-in-each-step", "object-not-restored", "extra-eval-pass"),
+        *("collective-differs", "result-differs", "other-settings-differ", "eval-on-some-ranks"),
+        *("extra-state-differs", "recomputation-source-unknown", "initial-weights-differ"),
+        ("generator-not-restored", "may_have_drawn"),
+        ("argument-set-differently", "may_be_drawn"),
+        ("argument-set-differently", "may_be_a_clock"),
+        ("code-paths-differ", "may_be_lost_state"),
+        ("ops-not-recorded", "is_in_loss"),
+    }
+)
+# Variants that take the guess out of one of those.
+SETTLED = frozenset({("initial-weights-differ", "generator_differs")})
+
+
+def is_guess(evidence: Evidence) -> bool:
+    keys = {evidence.code, *((evidence.code, name) for name, x in evidence.data.items() if x)}
+    return bool(keys & GUESSES) and not keys & SETTLED
+
+
 def shown(kind: CauseKind, *evidence: Evidence) -> Explanation:
-    return Explanation(kind, Confidence.SHOWN, evidence)
+    """It is only `likely` if any of the evidence is a guess."""
+    confidence = Confidence.LIKELY if any(map(is_guess, evidence)) else Confidence.SHOWN
+    return Explanation(kind, confidence, evidence)
 
 
 def likely(kind: CauseKind, *evidence: Evidence) -> Explanation:
@@ -80,6 +110,10 @@ def likely(kind: CauseKind, *evidence: Evidence) -> Explanation:
 
 def shown_if(is_shown: object, kind: CauseKind, *evidence: Evidence) -> Explanation:
     return shown(kind, *evidence) if is_shown else likely(kind, *evidence)
+
+
+def led_to(symptom: Evidence, why: Explanation) -> Explanation:
+    return shown_if(why.confidence is Confidence.SHOWN, why.kind, symptom, *why.evidence)
 
 
 def unexplained(*evidence: Evidence) -> Explanation:

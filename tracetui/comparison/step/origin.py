@@ -119,6 +119,9 @@ class Origins:
             if writer_a.slot.name != writer_b.slot.name:
                 return by_view
             if writer_a.slot.role is Role.UNREAD:
+                # `torch.load` makes a tensor with no elements, and then gives it the file's.
+                if not math.prod(writer_a.slot.shape):
+                    return by_view
                 return by_view or Origin(pair, OriginKind.UNWRITTEN, writer_a, (a, b))
             if writer_a.differs_from(writer_b):
                 return self.of_op.get(pair)

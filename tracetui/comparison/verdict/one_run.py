@@ -16,6 +16,7 @@ from tracetui.trace.selections import Window
 from ..coverage.gaps import coverage_of_copies, coverage_problems
 from ..ranks.origin_rank import groups_of_one_run
 from ..ranks.replicas import ReplicaCheck, collective_mismatch
+from ..recomputation import first_mismatch
 from ..replays import replay_mismatches, replayed_calls, skipped_ops
 from ..result import Remark, RemarkCode
 from ..shared_steps import held_by
@@ -31,8 +32,9 @@ _NOTED_ENDINGS = (EndKind.EXCEPTION, EndKind.SIGNAL, EndKind.FINISHED)
 
 
 def check_run(trace: Trace, window: Window | None) -> ComparisonResult:
-    """One trace alone is judged by its self-checks: replayed ops, and replicas of a weight."""
+    """One trace alone is judged by its self-checks: replays, replicas and recomputations."""
     replays, replicas = replay_mismatches("A", trace), ReplicaCheck(trace, window)
+    recomputed = first_mismatch(trace, window)
     # After the checks, since damage is only found by reading.
     problems = blocking([*collective_mismatch("A", trace), *missing_ranks("A", trace)])
     problems += blocking(by_rank("A", trace.ranks, missing_data))
@@ -60,6 +62,10 @@ def check_run(trace: Trace, window: Window | None) -> ComparisonResult:
     if mismatch and replays and replays[0].place.step < mismatch.step:
         mismatch = None
     place = mismatch.place if mismatch else replays[0].place if replays else None
+    if recomputed and (place is None or recomputed.place.step < place.step):
+        place, mismatch = recomputed.place, None
+    else:
+        recomputed = None
     has_proof = bool(coverage.steps and (coverage.replayed_calls or coverage.replica_steps))
     return ComparisonResult(
         verdict_of(problems, place, has_proof=has_proof),
@@ -73,6 +79,7 @@ def check_run(trace: Trace, window: Window | None) -> ComparisonResult:
         rank_groups=groups_of_one_run(trace, replicas.mismatch),
         replay_mismatches=tuple(replays),
         replica_mismatch=mismatch,
+        recomputation=recomputed,
     )
 
 

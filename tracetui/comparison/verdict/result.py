@@ -12,6 +12,7 @@ from ..equivalence.result import Equivalence
 from ..rank import RankDiff
 from ..ranks.origin_rank import Divergence, RankGroup
 from ..ranks.replicas import ReplicaMismatch
+from ..recomputation import Recomputation
 from ..replays import ReplayMismatch
 from ..reshard import Resharding
 from ..result import Remark, StepSpan, TensorCoverage, Verdict
@@ -63,6 +64,8 @@ class ComparisonResult:
     lasting: Divergence | None = None  # if `first` healed: the first difference that did not
     # Of one trace alone, unless a replay disagreed earlier.
     replica_mismatch: ReplicaMismatch | None = None
+    # Of one trace alone, unless another check failed in that step or earlier.
+    recomputation: Recomputation | None = None
     # Under the `reshard` guarantee.
     resharding: Resharding | None = None
     # Under the `equivalent` guarantee, unless the bits are identical.

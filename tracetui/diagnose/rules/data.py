@@ -1,45 +1,53 @@
 """The model was given other data. The refinements rank by how they bear on that data."""
 
 from enum import Enum
+from itertools import product
 
 from tracetui.comparison.step.align import Pair
 from tracetui.comparison.step.events import Value
 from tracetui.trace.records import Kind, Level, Phase, Record, Role
-from tracetui.trace.vocabulary import SlotName
+from tracetui.trace.sources import LoaderSlot
+from tracetui.trace.vocabulary import SlotName, ValueType
 
-from .. import generators
+from .. import generators, sources
 from ..arguments import earlier_value, is_steady
-from ..facts import FROM_PYTHON, Facts, History, fact, slots_of
+from ..facts import FROM_PYTHON, Facts, History, fact, slots_of, was_written
 from ..generators import TORCH, drew_differently
 from ..ranking import Directness, Specificity, rule
-from ..result import CauseKind, Evidence, Explanation, likely, shown, shown_if
+from ..result import CauseKind, Confidence, Evidence, Explanation, likely, shown, shown_if
+from ..sources import Fetches, has_loader, has_workers
 from .rng import explain_draw
 
 
 class DataSuspect(str, Enum):
     POSITION = "position"
-    PYTHON_RANDOM = "python-random"
-    NUMPY_RANDOM = "numpy-random"
     GENERATOR_OBJECT = "generator-object"
     FILE_ORDER = "file-order"
     SET_ORDER = "set-order"
+    CONTENT = "content"
 
 
-def unknown_source(facts: Facts) -> Evidence:
-    """What is left to suspect when no generator that the traces hold explains the data."""
+def last_suspects(facts: Facts) -> Evidence:
+    """What is left when no global generator and no setting explains the data."""
+    found = fetches(facts)
+    listing = None if found.has_other_samples else sources.reordered(facts)
+    if named := listing or sources.unseeded(facts) or sources.seeded_otherwise(facts):
+        return named
     seeds = (side.trace.fingerprint.get("env.PYTHONHASHSEED") for side in facts.sides)
+    may_be_unseen = not sources.are_all_seen(facts)
     possible = {
         DataSuspect.POSITION: facts.is_resumed,
-        DataSuspect.PYTHON_RANDOM: generators.differs(facts, SlotName.PYTHON_RNG, facts.step),
-        DataSuspect.NUMPY_RANDOM: generators.differs(facts, SlotName.NUMPY_RNG, facts.step),
+        DataSuspect.GENERATOR_OBJECT: may_be_unseen or bool(sources.live_generators(facts)),
+        DataSuspect.FILE_ORDER: may_be_unseen,
         DataSuspect.SET_ORDER: not all(str(seed).isdecimal() for seed in seeds),
     }
     suspects = tuple(each for each in DataSuspect if possible.get(each, True))
     return Evidence("data-source-unknown", suspects=suspects, has_workers=has_workers(facts))
 
 
-def has_workers(facts: Facts) -> bool:
-    return any(side.trace.fingerprint.get("loader.num_workers") for side in facts.sides)
+@fact
+def fetches(facts: Facts) -> Fetches:
+    return sources.fetches_of(facts, differing_input(facts))
 
 
 @fact
@@ -99,8 +107,8 @@ def _bypasses_inputs(facts: Facts) -> bool:
 
 
 def _may_be_an_output(facts: Facts) -> bool:
-    """Step level holds no model's output, and one model may feed the next."""
-    if facts.diff.level is not Level.STEP or facts.record.kind is not Kind.INPUT:
+    """One model may feed the next, through code whose ops were not recorded."""
+    if facts.has_ops or facts.record.kind is not Kind.INPUT:
         return False
     calls = (pair.record for pair in facts.before if pair.record.kind is Kind.INPUT)
     return any(call.model != facts.record.model for call in calls)
@@ -108,11 +116,38 @@ def _may_be_an_output(facts: Facts) -> bool:
 
 @rule("data", Directness.INPUT, Specificity.MANY_FAULTS, is_in_data)
 def data(facts: Facts) -> Explanation:
-    return _because(facts, unknown_source(facts))
+    return because(facts, last_suspects(facts))
 
 
-def _because(facts: Facts, *source: Evidence) -> Explanation:
-    return shown(CauseKind.DATA, _what_differs(facts), *source)
+def because(facts: Facts, *source: Evidence, is_shown: bool = True) -> Explanation:
+    found = fetches(facts)
+    if found.has_other_samples:
+        first = (
+            found.both(LoaderSlot.FIRST_SAMPLE)
+            if found.differ_in(LoaderSlot.FIRST_SAMPLE)
+            else None
+        )
+        source = Evidence("other-samples", first=first), *source
+        if found.differ_in(LoaderSlot.EARLIER_EPOCHS):
+            source = *source, Evidence("workers-persist-too")
+    elif found.has_same_samples:
+        source = Evidence("same-samples"), *source
+    elif facts.is_resumed and not has_loader(facts):
+        source = *source, *_drawn_ahead(facts)
+    return shown_if(is_shown, CauseKind.DATA, _what_differs(facts), *source)
+
+
+def _drawn_ahead(facts: Facts) -> list[Evidence]:
+    """A checkpoint that holds the generator lacks a batch that was drawn before it was saved."""
+    entry, original = differing_input(facts), facts.original
+    if entry is None or facts.step != facts.restored.first:
+        return []
+    if not (original.has_every_op(facts.step) and original.has_every_op(facts.step - 1)):
+        is_drawn = generators.drawn_on(facts, TORCH) or generators.in_use(facts)
+        return [Evidence("batch-may-be-drawn-ahead")] if is_drawn else []
+    value = facts.value_in(original, next(both for both in entry.differing if is_passed(both[0])))
+    is_drawn = original.drew(facts.step - 1, TORCH) or generators.in_use(facts)
+    return [Evidence("batch-drawn-ahead")] if is_drawn and value and not was_written(value) else []
 
 
 def _what_differs(facts: Facts) -> Evidence:
@@ -149,14 +184,53 @@ def batch_size(facts: Facts) -> Explanation | None:
 @rule("batch-order", Directness.ORIGIN, Specificity.FEW_FAULTS, refines=data)
 def batch_order(facts: Facts) -> Explanation | None:
     """One run's batch is the other's of another step."""
-    if (entry := differing_input(facts)) is None:
+    if (entry := differing_input(facts)) is None or fetches(facts).has_same_samples:
         return None
     like, original = entry.record, facts.original
     wanted = inputs_in(facts.restored, facts.step, like) - inputs_in(original, facts.step, like)
     for step in [original.first, *original.around(facts.step)] if wanted else ():
         if step != facts.step and wanted & inputs_in(original, step, like):
-            return _because(facts, Evidence("batch-of-another-step", step=step))
+            return because(facts, *_why_another_order(facts, step))
     return None
+
+
+def _why_another_order(facts: Facts, step: int) -> list[Evidence]:
+    if has_loader(facts):
+        return [Evidence("batch-of-another-step", step=step, has_sampler=_has_epochs(facts))]
+    # With no loader, the script itself chooses: by a draw, or by a counter.
+    drawn = generators.in_use(facts)
+    if generators.differs(facts, TORCH, facts.step) and draws_data(facts):
+        drawn.append(TORCH)
+    seen = Evidence("data-of-another-step", step=step, is_drawn=bool(drawn))
+    return [seen, *generator_in_use(facts, drawn[0])] if drawn else [seen]
+
+
+def _has_epochs(facts: Facts) -> bool:
+    """Whether a sampler shuffles by a seed and an epoch, as `DistributedSampler` does."""
+    return any(key.endswith(".sampler.seed") for key in facts.restored.trace.fingerprint)
+
+
+def draws_data(facts: Facts) -> bool:
+    """Whether torch's generator was drawn on outside the modules, whose dropout draws too."""
+    for side, step in product(facts.sides, (facts.step - 1, facts.step)):
+        events = side.events(step, lambda r: r.kind in (Kind.OP, Kind.INPUT, Kind.OUTPUT))
+        if side.has_every_op(step):
+            if any(generators.op_draws([each for each in events if not each.record.nested])):
+                return True
+        elif side.drew(step, TORCH):
+            states = [s.digest for each in events if (s := each.added(SlotName.RNG))]
+            is_layer = any(each.record.kind is Kind.OUTPUT for each in events)
+            ends = side.generator(step, TORCH), side.generator(step + 1, TORCH)
+            if not (is_layer and states) or ends != (f"{states[0]:016x}", f"{states[-1]:016x}"):
+                return True
+    return False
+
+
+def generator_in_use(facts: Facts, name: str, *, is_loaded: bool = False) -> list[Evidence]:
+    seen = Evidence(
+        "generator-in-use", generator=name, seeds_the_loader=name == TORCH and is_loaded
+    )
+    return [seen, *generators.explain(facts, name).evidence]
 
 
 @rule("preprocessing-constant", Directness.ORIGIN, Specificity.MANY_FAULTS, refines=data)
@@ -164,15 +238,29 @@ def preprocessing_constant(facts: Facts) -> Explanation | None:
     if facts.record.kind is not Kind.OP or not facts.arguments or facts.is_resumed:
         return None
     steady = Evidence("argument-is-steady", facts.record, change=facts.arguments[0])
-    return _because(facts, steady) if is_steady(facts) else None
+    return because(facts, steady) if is_steady(facts) else None
 
 
 @rule("random-preprocessing", Directness.STATE, Specificity.FEW_FAULTS, refines=data)
 def random_preprocessing(facts: Facts) -> Explanation | None:
     for pair in facts.before:
-        if pair.record.phase is Phase.DATA and drew_differently(pair):
-            return _because(facts, *explain_draw(facts, pair).evidence)
+        if pair.record.phase is Phase.DATA and drew_differently(pair) and _may_matter(facts, pair):
+            why = explain_draw(facts, pair)
+            # Nothing links a draw to the data but their order, unless it chose the samples.
+            is_linked = fetches(facts).has_other_samples
+            is_shown = is_linked and why.confidence is Confidence.SHOWN
+            return because(facts, *why.evidence, is_shown=is_shown)
     return None
+
+
+def _may_matter(facts: Facts, draw: Pair) -> bool:
+    """An iterator draws a seed even if it neither shuffles nor has workers."""
+    is_seed = draw.record.name == generators.LOADER_OP
+    return not (is_seed and fetches(facts).has_same_samples) or _workers_draw_otherwise(facts)
+
+
+def _workers_draw_otherwise(facts: Facts) -> bool:
+    return fetches(facts).differ_in(LoaderSlot.WORKER_SEED)
 
 
 @rule("data-generator", Directness.STATE, Specificity.MANY_FAULTS, refines=data)
@@ -181,13 +269,16 @@ def data_generator(facts: Facts) -> Explanation | None:
     is_loaded = entry is not None and entry.record.kind is Kind.BATCH
     are_draws_recorded = facts.has_ops and not (is_loaded and has_workers(facts))
     is_suspect = not are_draws_recorded and generators.differs(facts, TORCH, facts.step)
-    if is_suspect and (is_loaded or generators.drawn_on(facts, TORCH)):
-        names.append(TORCH)
-    if not names:
-        return None
-    seeds_the_loader = names[0] == TORCH and is_loaded
-    in_use = Evidence("generator-in-use", generator=names[0], seeds_the_loader=seeds_the_loader)
-    return _because(facts, in_use, *generators.explain(facts, names[0]).evidence)
+    found = fetches(facts)
+    if found.has_same_samples and found.a.get(LoaderSlot.WORKERS):
+        # The workers made the difference, and they seed their generators from torch's.
+        names, is_suspect = [], is_suspect and _workers_draw_otherwise(facts)
+    elif found.has_same_samples or not is_loaded:
+        is_suspect, is_loaded = is_suspect and draws_data(facts), False
+    names += [TORCH] if is_suspect else []
+    return (
+        because(facts, *generator_in_use(facts, names[0], is_loaded=is_loaded)) if names else None
+    )
 
 
 @rule("preprocessing-counter", Directness.ARGUMENT, Specificity.FEW_FAULTS, refines=data)
@@ -195,7 +286,7 @@ def preprocessing_counter(facts: Facts) -> Explanation | None:
     earlier = earlier_value(facts, facts.record, facts.arguments[0]) if facts.arguments else None
     if earlier is None or earlier.data["slip"] is None:
         return None
-    return _because(facts, earlier, Evidence("counter-not-restored"))
+    return because(facts, earlier, Evidence("counter-not-restored"))
 
 
 @rule("loader-settings", Directness.SETTING, Specificity.FEW_FAULTS, refines=data)
@@ -203,19 +294,41 @@ def loader_settings(facts: Facts) -> Explanation | None:
     changed = tuple(each for each in facts.settings if each.key.startswith("loader."))
     workers = facts.setting("loader.num_workers")
     loaders = Evidence("loaders-differ", settings=changed, workers=workers)
-    return _because(facts, loaders) if changed else None
+    is_shown = any(each.key.endswith(("seed", "generator", "sampler")) for each in changed)
+    is_shown &= fetches(facts).has_other_samples
+    return because(facts, loaders, is_shown=is_shown) if changed else None
 
 
 @rule("data-hash-seed", Directness.SETTING, Specificity.MANY_FAULTS, refines=data)
 def data_hash_seed(facts: Facts) -> Explanation | None:
     seed = facts.hash_seed
-    return _because(facts, Evidence("hash-seed-differs", setting=seed)) if seed else None
+    return because(facts, Evidence("hash-seed-differs", setting=seed)) if seed else None
 
 
 @rule("preprocessing-code", Directness.SURROUNDINGS, Specificity.ANY_FAULT, refines=data)
 def preprocessing_code(facts: Facts) -> Explanation | None:
     is_branch = facts.is_one_sided and facts.record.kind is Kind.OP and not facts.is_resumed
-    return _because(facts, Evidence("preprocessing-branch", facts.record)) if is_branch else None
+    return because(facts, Evidence("preprocessing-branch", facts.record)) if is_branch else None
+
+
+def _is_given_other_tensors(facts: Facts) -> bool:
+    return facts.record.kind is not Kind.BATCH and facts.is_forward
+
+
+@rule("call-option", Directness.ORIGIN, Specificity.FEW_FAULTS, _is_given_other_tensors)
+def call_option(facts: Facts) -> Explanation | None:
+    """A switch of the model's call, such as `use_cache`, decides what the next call is given."""
+    entry = differing_input(facts)
+    if entry is None or entry.record.kind is not Kind.INPUT or not is_in_data(facts):
+        return None
+    added = [entry.event.added(name) for name in (SlotName.TRAINING, SlotName.GRAD_ENABLED)]
+    for a, b in entry.differing:
+        is_switch = {a.slot.dtype, b.slot.dtype} == {ValueType.BOOL} and a not in added
+        if is_switch and a.slot.name.isidentifier():
+            differ = Evidence("arguments-differ", entry.record, changes=((a, b),))
+            seen = Evidence("argument-set-differently", entry.record, change=(a, b))
+            return likely(CauseKind.CONFIG, _what_differs(facts), differ, seen)
+    return None
 
 
 @rule("labels", Directness.SURROUNDINGS, Specificity.FEW_FAULTS)
@@ -224,7 +337,7 @@ def labels(facts: Facts) -> Explanation | None:
     seed = Evidence("hash-seed-differs", setting=facts.hash_seed) if facts.hash_seed else None
     if facts.symptom and facts.is_in_labels and facts.place.inputs_match is not True:
         target = Evidence("labels-differ", facts.symptom.record)
-        return shown(CauseKind.DATA, target, seed or unknown_source(facts))
+        return shown(CauseKind.DATA, target, seed or last_suspects(facts))
     if seed is None or facts.record.kind is not Kind.LOSS or facts.has_ops:
         return None
     if facts.diff.level is Level.STEP or any(p.record.kind is Kind.BATCH for p in facts.before):

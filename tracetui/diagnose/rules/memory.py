@@ -7,8 +7,10 @@ from tracetui.trace.records import STATE_KINDS, Kind, Phase, Record, Role
 
 from .. import generators
 from ..facts import Facts, Symptom, was_written
+from ..generators import TORCH
 from ..ranking import Directness, Specificity, rule
 from ..result import CauseKind, Evidence, Explanation, likely, shown
+from .data import draws_data, generator_in_use, is_in_data
 
 
 @rule("unrecorded-write", Directness.ORIGIN, Specificity.MANY_FAULTS)
@@ -82,6 +84,10 @@ def carried_tensor(facts: Facts) -> Explanation | None:
     is_first_step = facts.step == facts.restored.first
     if is_first_step and (maker := _maker(facts, symptom)) is not None:
         seen = Evidence("carried-tensor-differs", record, tensor=tensor, made_by=maker)
+        # A batch that was drawn a step ahead is lost together with the generator's place.
+        is_given = record.kind is Kind.INPUT and is_in_data(facts)
+        if is_given and generators.differs(facts, TORCH, facts.step) and draws_data(facts):
+            return likely(CauseKind.STATE, seen, *generator_in_use(facts, TORCH))
         return shown(CauseKind.STATE, seen)
     if is_first_step and symptom.a.slot.role is Role.HELD:
         return likely(CauseKind.STATE, Evidence("module-tensor-differs", record, tensor=tensor))

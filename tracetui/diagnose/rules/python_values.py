@@ -17,7 +17,8 @@ from ..arguments import differing_numbers, earlier_value, is_an_option, named_sl
 from ..facts import FROM_PYTHON, Facts, call_site
 from ..ranking import Directness, Specificity, rule
 from ..result import CauseKind, Evidence, Explanation, likely, shown_if
-from .data import unknown_source
+from ..sources import are_all_seen, live_generators
+from .data import last_suspects
 
 LEAST_FOR_A_CURVE = 4
 # Far below a clock's jitter, and far above what a formula loses by cancellation.
@@ -66,7 +67,14 @@ def drawn_number(facts: Facts) -> Explanation | None:
     if steps == 1:
         if any(is_round(each[facts.step]) for each in series):
             return None
-        seen = Evidence("argument-set-differently", record, change=changes[0], may_be_drawn=True)
+        has_objects = bool(live_generators(facts)) or not are_all_seen(facts)
+        seen = Evidence(
+            "argument-set-differently",
+            record,
+            change=changes[0],
+            may_be_drawn=has_objects,
+            may_be_a_clock=not has_objects,
+        )
         return likely(CauseKind.CONFIG, differ, seen)
     if not _is_erratic(facts, series):
         return None
@@ -117,7 +125,7 @@ def python_tensor(facts: Facts) -> Explanation | None:
     if facts.is_forward and facts.hash_seed:
         return likely(CauseKind.DATA, made, Evidence("hash-seed-differs", setting=facts.hash_seed))
     if facts.is_forward and not record.nested:
-        return likely(CauseKind.DATA, made, unknown_source(facts))
+        return likely(CauseKind.DATA, made, last_suspects(facts))
     if facts.is_resumed and facts.step == facts.restored.first:
         return likely(CauseKind.STATE, made, Evidence("object-not-restored"))
     line, a = (record.name, record.source), facts.sides[0]

@@ -1,7 +1,5 @@
 """A random draw gave other numbers."""
 
-from dataclasses import replace
-
 from tracetui.comparison.step.align import Pair
 from tracetui.comparison.step.events import Value
 from tracetui.comparison.step.origin import OriginKind
@@ -13,7 +11,7 @@ from ..arguments import is_an_option, is_steady
 from ..facts import FROM_PYTHON, Facts, added_differs, added_value
 from ..generators import STEPS_WALKED_BACK, TORCH
 from ..ranking import Directness, Specificity, rule
-from ..result import CauseKind, Evidence, Explanation, likely, shown
+from ..result import CauseKind, Evidence, Explanation, led_to, likely, shown
 
 
 @rule("random-op", Directness.STATE, Specificity.MANY_FAULTS, lambda f: f.is_computed)
@@ -34,7 +32,7 @@ def explain_draw(facts: Facts, pair: Pair) -> Explanation:
         has_own_generator=bool(a or b),
         is_recomputed=bool(redrawn),
     )
-    return replace(why, evidence=(drew, *why.evidence))
+    return led_to(drew, why)
 
 
 def _lacks_ops(facts: Facts) -> bool:
@@ -54,7 +52,7 @@ def random_module(facts: Facts) -> Explanation | None:
         return None
     why = _recomputation(facts, pair) or generators.explain(facts, TORCH)
     seen = Evidence("module-drew-differently", module=(facts.place.model, facts.place.module))
-    return replace(why, evidence=(seen, *why.evidence))
+    return led_to(seen, why)
 
 
 def _state(pair: Pair) -> Value | None:

@@ -11,21 +11,28 @@ from tracetui.comparison.step.events import Value
 from tracetui.diagnose.diagnosis import Diagnosis
 from tracetui.diagnose.facts import Facts, History
 from tracetui.diagnose.hazards import Hazard
-from tracetui.diagnose.result import Confidence, Evidence, Relevance
+from tracetui.diagnose.result import CauseKind, Confidence, Evidence, Relevance
+from tracetui.diagnose.sources import are_all_seen, live_generators
 from tracetui.store.reading.reader import RankTrace
 from tracetui.trace.metadata import Guarantee
 from tracetui.trace.records import Level, Phase, Record
 
 from ..summary import Cause, Message
 from ..words import shown
-from . import computation, inputs, state, yields
+from . import computation, inputs, sources, state, yields
 from .templates import Wording, fill, spelled
 
 _VARIABLE = re.compile(r"env\.([A-Za-z_]\w*)", re.ASCII)
 _ONE_RANK = "# These are one rank's commands: start them with your launcher.\n"
 MOST_ITEMS = 20  # of a list in the evidence's data
 # Texts have no final full stop, so that a variant can continue them.
-WORDING = {**state.WORDING, **inputs.WORDING, **computation.WORDING, **yields.WORDING}
+WORDING = {
+    **state.WORDING,
+    **inputs.WORDING,
+    **sources.WORDING,
+    **computation.WORDING,
+    **yields.WORDING,
+}
 
 
 def cause_of(diagnosis: Diagnosis) -> Cause | None:
@@ -43,7 +50,9 @@ def cause_of(diagnosis: Diagnosis) -> Cause | None:
     # A guess that was made without the ops comes with the commands that record them.
     if facts and found.confidence is Confidence.LIKELY and facts.place.phase is not Phase.INIT:
         offered = (closer_look(facts, _since(each)).snippet for each in found.evidence)
-        if not facts.has_ops and not any(commands in lines for commands in offered):
+        codes = {each.code for each in found.evidence}
+        is_settled = found.kind is CauseKind.DATA and bool(codes & sources.BEFORE_ANY_OP)
+        if not (facts.has_ops or is_settled) and not any(commands in lines for commands in offered):
             lines.append(closer_look(facts).as_comment)
     return Cause(
         found.kind,
@@ -72,6 +81,7 @@ def _word(evidence: Evidence, facts: Facts | None) -> Wording:
         resumed=facts.is_resumed,
         has_ops=facts.has_ops,
         lacks_ops=not facts.has_ops,
+        lacks_objects=are_all_seen(facts) and not live_generators(facts),
         previous_step=facts.step - 1,
         again=closer_look(facts, _since(evidence)),
         replay=closer_look(facts, replay=True),

@@ -56,6 +56,39 @@ WORDING: WordingTable = {
         "part.",
         "checkpoint(block, x, use_reentrant=False)  # in both runs, or in neither",
     ),
+    "recomputation-differs": Wording(
+        "{record} gave another result when backward recomputed it, from equal arguments, so the "
+        "gradients are not those of the forward pass"
+    ),
+    ("recomputation-differs", "side"): Wording("In {side}, {text}"),
+    "recomputation-not-rewound": Wording(
+        "It drew from a generator that was not rewound",
+        "Let activation checkpointing rewind torch's generator.",
+        "checkpoint(block, x, use_reentrant=False, preserve_rng_state=True)",
+    ),
+    ("recomputation-not-rewound", "has_own_generator"): Wording(
+        "It drew from a `torch.Generator`, which activation checkpointing does not rewind",
+        "Draw from the default generator there, or draw outside the checkpointed part.",
+        "noise = torch.rand(shape, generator=generator)\n"
+        "checkpoint(block, x, noise, use_reentrant=False)",
+    ),
+    "recomputation-in-other-mode": Wording(
+        "It was in training mode in one pass, and in eval mode in the other",
+        "Switch the mode only after `backward()`.",
+        "loss.backward()\nmodel.eval()",
+    ),
+    "recomputation-read-other-state": Wording(
+        "Its {tensor} had changed by then",
+        "Change {tensor} only after `backward()`, or keep {record:name} out of the checkpointed "
+        "part.",
+        "# {record:line}: call {record:name} outside checkpoint(...)",
+    ),
+    "recomputation-source-unknown": Wording(
+        "The traces do not show why. Suspect a Python value that changes with each call, such as a "
+        "counter or a draw, or an op that is not deterministic",
+        "Compute that value outside the checkpointed part, and pass it in.",
+        "checkpoint(block, x, value, use_reentrant=False)  # for {record:line}",
+    ),
     "inputs-reordered": Wording(
         "{record} got the same tensors in another order, and sums follow the order",
         "Loop over a list, and not over a set: its order changes with the process.",

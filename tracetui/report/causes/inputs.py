@@ -2,7 +2,7 @@
 
 from .templates import Wording, WordingTable
 
-SORT_SETS = "names = sorted(set(names))  # and sorted(os.listdir(path)); or set PYTHONHASHSEED=0"
+SORT_SETS = "names = sorted(set(names))  # or set PYTHONHASHSEED=0"
 SAVE_GENERATORS = """\
 checkpoint["rng"] = recorder.rng_state()  # when saving
 recorder.set_rng_state(checkpoint["rng"])  # on resume"""
@@ -10,9 +10,7 @@ _RESTORE = SAVE_GENERATORS + ", last before the first step"
 _SAVE_OWN = """\
 checkpoint["rng"] = recorder.rng_state({{"own": generator}})  # when saving
 recorder.set_rng_state(checkpoint["rng"], {{"own": generator}})  # on resume"""
-_SKIP_AHEAD = """\
-sampler.set_epoch(epoch)  # the epoch and `done`, its finished batches, come from the checkpoint
-batches = itertools.islice(loader, done, None)"""
+_SKIP_AHEAD = "batches = itertools.islice(loader, done, None)  # `done` comes from the checkpoint"
 _OWN_LOADER = "loader = DataLoader(dataset, generator=torch.Generator().manual_seed(0))"
 _SEED_OWN = "generator = torch.Generator().manual_seed(0)"
 _SEED_OBJECT = "rng = np.random.default_rng(0)  # or random.Random(0)"
@@ -42,6 +40,23 @@ WORDING: WordingTable = {
         "not restored",
         "Save the epoch and the place in it, and restore both.",
         _SKIP_AHEAD,
+    ),
+    ("batch-of-another-step", "has_sampler"): Wording(
+        snippet="sampler.set_epoch(epoch)  # the same epoch in both runs\n" + _SKIP_AHEAD
+    ),
+    "data-of-another-step": Wording(
+        "{restored}'s data here is {original}'s of step {step}: the order differs",
+        "Go through the data in the same order in both runs.",
+        "print(index)  # or whatever chooses each batch, and compare the two",
+    ),
+    ("data-of-another-step", "resumed"): Wording(
+        "{restored}'s data here is {original}'s of step {step}: its place was not restored",
+        "Save whatever chooses each batch, such as a counter, and restore it.",
+        'checkpoint["position"] = position  # when saving\n'
+        'position = checkpoint["position"]  # on resume',
+    ),
+    ("data-of-another-step", "is_drawn"): Wording(
+        "{restored}'s data here is {original}'s of step {step}", "", ""
     ),
     "no-forward-pass": Wording(
         "{side} ran no forward pass in this step, as when its batches have run out",
@@ -74,25 +89,6 @@ WORDING: WordingTable = {
         "{setting}, which changes the order of a set of strings",
         "Sort every set before its order is used.",
         SORT_SETS,
-    ),
-    "data-source-unknown": Wording(
-        "The traces do not show why. Suspect {suspects:suspects}",
-        "Seed every generator, and sort sets and files.",
-        "recorder.deterministic(seed=0)\nrng = np.random.default_rng(0)\n" + SORT_SETS,
-    ),
-    ("data-source-unknown", "resumed"): Wording(
-        fix="Restore the epoch, the place in it and the sampler's generator.", snippet=_SKIP_AHEAD
-    ),
-    ("data-source-unknown", "lacks_ops"): Wording(
-        fix="{fix} To find the line: {again.sentence}", snippet="{again.snippet}"
-    ),
-    ("data-source-unknown", "has_workers"): Wording(
-        "{text}. Workers are not recorded",
-        "Seed each worker's generator objects, and sort sets and files.",
-        "def seed_worker(_):\n"
-        "    dataset = torch.utils.data.get_worker_info().dataset\n"
-        "    dataset.rng = np.random.default_rng(torch.initial_seed())\n"
-        "loader = DataLoader(dataset, num_workers=2, worker_init_fn=seed_worker)",
     ),
     "op-drew-differently": Wording("{record}" + _FROM_TORCH),
     ("op-drew-differently", "has_own_generator"): Wording(
@@ -232,20 +228,36 @@ WORDING: WordingTable = {
         "or a clock",
         _SAME_OR_SEEDED + " To tell which, record several steps at this level.",
     ),
+    ("argument-set-differently", "may_be_a_clock"): Wording(
+        "No other step holds this call, so it may be a constant, or come from a clock",
+        "Give both runs the same value. To tell which, record several steps at this level.",
+    ),
     "may-follow-a-tensor": Wording(
         "It changes from step to step. It may be computed, with a constant that differs, from the "
         "number that was read at {read_by.source}, or come from a generator object or a clock",
         _SAME_OR_SEEDED,
         "# {record.source}: compute {change:slot} alike in both runs\n" + _SEED_OBJECT,
     ),
+    ("may-follow-a-tensor", "lacks_objects"): Wording(
+        "It changes from step to step. It may be computed, with a constant that differs, from the "
+        "number that was read at {read_by.source}, or come from a clock",
+        "Give both runs the same constants.",
+        "# {record.source}: compute {change:slot} alike in both runs",
+    ),
     "new-in-each-step": Wording(
-        "{variation:phrase}, so suspect a generator object or a clock. Those are not recorded",
+        "{variation:phrase}, so suspect a generator object or a clock",
         "Give every generator object a seed, and compute nothing from the time.",
         _SEED_OBJECT,
     ),
     ("new-in-each-step", "equal_before"): Wording(
         "{variation:phrase}, and was equal before step {equal_before}. Suspect a generator object "
-        "that one run drew more from. Those are not recorded",
+        "that one run drew more from",
         "Give each use a generator of its own.",
+    ),
+    ("new-in-each-step", "lacks_objects"): Wording(
+        "{variation:phrase}, and the runs draw from no generator object, so suspect a clock or "
+        "`os.urandom`",
+        "Compute this value from the step and from seeded generators alone.",
+        'run.mark("suspect", value)  # for what goes into it',
     ),
 }

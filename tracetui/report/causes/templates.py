@@ -30,6 +30,7 @@ from ..words import (
     subject,
     type_words,
 )
+from . import suspects
 
 STRICT_MODE = "torch.use_deterministic_algorithms(True)"
 _NAMES = {"torch": "torch's generator", "python": "Python's `random`", "numpy": "`numpy.random`"}
@@ -39,7 +40,7 @@ _SEEDING = {
     "numpy": "np.random.seed(0)",
 }
 _OWN_GENERATOR = {"python": "random.Random(0)", "numpy": "np.random.default_rng(0)"}
-# By the values of Slip, Variation and DataSuspect.
+# By the values of Slip and Variation.
 _PHRASES = {
     "started-over": "started over",
     "one-step-ahead": "stepped once too often",
@@ -47,12 +48,6 @@ _PHRASES = {
     "irregular": "It changes irregularly from step to step",
     "too-few-steps": "It is new in each step (too few are recorded to rule out a schedule)",
     "new-tensor": "It does so from the first step on, and is new in each step",
-    "position": "an epoch or place that was not restored",
-    "python-random": "Python's `random` before the first step",
-    "numpy-random": "`numpy.random` before the first step",
-    "generator-object": "a generator object",
-    "file-order": "the order of files",
-    "set-order": "the order of a set",
 }
 
 
@@ -216,18 +211,20 @@ SPELLINGS: dict[str, Callable[[Any], str]] = {
     "code": lambda draw: f"the code at {draw.source}" if draw.source else "that code",
     "seeding": _SEEDING.__getitem__,
     "own": lambda name: _OWN_GENERATOR.get(name, ""),
+    **suspects.SPELLINGS,
+    "call_sites": lambda some: listed(map(suspects.call_site, some)),
     # Of names and numbers.
     "listed": listed,
     "few": lambda names: first_few(names, 3),
     "five": lambda names: first_few(names, 5),
     "either": " or ".join,
     "phrase": _PHRASES.__getitem__,
-    "suspects": lambda some: f"{', '.join(_PHRASES[x] for x in some[:-1])} or {_PHRASES[some[-1]]}",
     "class": without_ordinal,
     "ranks": ranks_words,
     "steps": steps_words,
     "next": lambda step: str(step + 1),
     "calls": lambda calls: count(calls, "call"),
+    "epochs": lambda epochs: count(epochs, "epoch"),
     "times": lambda calls: count(calls, "time"),
     "op_calls": lambda calls: count(calls, "op call"),
     "state_records": lambda records: count(records, "state record"),

@@ -5,6 +5,7 @@ from itertools import zip_longest
 
 from tracetui.comparison.ranks.origin_rank import Divergence
 from tracetui.comparison.ranks.replicas import ReplicaMismatch
+from tracetui.comparison.recomputation import Recomputation
 from tracetui.comparison.replays import ReplayMismatch
 from tracetui.comparison.step.align import Pair
 from tracetui.comparison.step.collectives import collective_id
@@ -153,6 +154,17 @@ def unstable_op(found: ReplayMismatch) -> Unstable:
     text = f"{place.op} ran twice on the same inputs, and its results differ."
     finding = Finding(**vars(place), explanation=text, rows=rows)
     return Unstable(found.side, finding, found.calls, found.mismatches)
+
+
+def recomputation_finding(found: Recomputation) -> Finding:
+    seen = found.values[1].event.record
+    what = f"the input of {subject(seen)}" if seen.kind is Kind.INPUT else "its result"
+    return Finding(
+        **vars(found.place),
+        explanation=f"{subject(found.record)} ran again in backward, and {what} differs.",
+        rows=(row(found.values, found.place.tensor),),
+        sides=("forward", "recomputed"),
+    )
 
 
 def replica_words(found: ReplicaMismatch) -> tuple[str, str]:

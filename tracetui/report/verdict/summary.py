@@ -28,7 +28,14 @@ from ..summary import (
 )
 from ..words import after_step, count, ending_words, module_words, ranks_words, span_words
 from .coverage import tensors_words
-from .finding import divergence_finding, origin_finding, replica_finding, replica_words, unstable_op
+from .finding import (
+    divergence_finding,
+    origin_finding,
+    recomputation_finding,
+    replica_finding,
+    replica_words,
+    unstable_op,
+)
 from .messages import message, short_form
 
 _PHASES = {Phase.REDUCE: "the gradients' reduce", Phase.OPTIMIZER: "the optimizer phase"}
@@ -83,6 +90,8 @@ def _first_finding(result: ComparisonResult) -> Finding | None:
         return origin_finding(result.resharding.diff, origin, result.place)
     if result.replica_mismatch is not None:
         return replica_finding(result.replica_mismatch)
+    if result.recomputation is not None:
+        return recomputation_finding(result.recomputation)
     return unstable_op(result.replay_mismatches[0]).finding
 
 
@@ -172,6 +181,9 @@ def _self_checks(result: ComparisonResult) -> str:
         what, when = replica_words(replicas)
         who = "Replicas" if replicas.is_declared else "Likely replicas"
         return f"{who} disagree {when}: {what}."
+    if place is not None and result.recomputation is not None:
+        name = place.op if place.module is None else module_words(place.model, place.module)
+        return f"The recomputation of {name} disagrees with its forward pass at step {place.step}."
     if place is not None:
         module = "" if place.module is None else f" in {module_words(place.model, place.module)}"
         more = len(result.replay_mismatches) - 1
@@ -200,6 +212,7 @@ def _coverage_words(result: ComparisonResult) -> str:
         checks = [f"{count(calls, 'op call')}, each with its replay"] if calls else []
         if coverage.replica_steps:
             checks.append(f"replicated weights across ranks, in {_replica_steps(coverage)}")
+        checks += ["recomputations, each with its forward pass"] if result.recomputation else []
         checked = ", and ".join(checks) or "nothing"
         return f"{checked.capitalize()}; the trace holds {_held(coverage)}."
     if coverage.first_step is None or coverage.last_step is None:
