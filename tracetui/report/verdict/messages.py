@@ -84,7 +84,9 @@ _ELABORATIONS = {
 }
 _NOTES = {
     Code.NOT_REPLAYED: "Not replayed in {side}: {five_names}",
-    Code.OTHER_ATTEMPTS: "{side} is attempt {attempt} of {count}; TRACE@N names another",
+    Code.OTHER_ATTEMPTS: (
+        "{side} is attempt or training {attempt} of {count}; TRACE@N names another"
+    ),
     Code.SAME_TRACE: "A and B are the same trace, or copies of it: it was compared with itself",
     Code.TRAINING_NOT_RECORDED: (
         "Training {count} was not compared: the release that recorded {side} left such runs out"
