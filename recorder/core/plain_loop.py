@@ -149,7 +149,7 @@ class PlainLoop(Listener):
             self._steps.propose_end(self._pass_ended, None, closing, None)
         elif self._forward_has_ended and self.is_inference:
             self._steps.propose_end(self._last_id(), None, self._steps.state_records(), None)
-        if self._awaits_change and self._weights.replaces_weights:
+        if self._awaits_change and self._weights.has_replaced_a_weight:
             self.session.sink.caveat(CaveatKind.UNREAD, LAST_UPDATE_UNREAD)
             self._steps.expect_last_state()
 

@@ -66,6 +66,11 @@ class WeightWatch:
     def replaces_weights(self) -> bool:
         return any(each.is_replaced for each in self._latest)
 
+    @property
+    def has_replaced_a_weight(self) -> bool:
+        """A constant that each pass makes anew has never changed, and so has no name."""
+        return any(each.is_replaced and each.name for each in self._latest)
+
     def take_replacements(self, leaves: list[torch.Tensor]) -> bool:
         """Whether a backward pass reaches new tensors in the places of the last one's."""
         if [each.tensor.shape for each in self._latest] != [each.shape for each in leaves]:
