@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 MOST_SITES, MOST_CALLS = 64, 64  # the calls are those of one site's generators
 MOST_HELD, MOST_LISTINGS, MOST_NAMES = 8, 16, 16  # of one site, and of one listing
+NAMES_READ = 200_000  # after this many, a line that lists again and again costs nothing more
 GENERATOR, LISTING = "generator", "listing"
 
 _THIS_FILE = __file__
@@ -35,7 +36,7 @@ class Site:
     def __init__(self, kind: str, function: str, lines: list[tuple[str, int]]) -> None:
         self.kind, self.function = kind, function
         self.lines = lines  # the call's, and then the script's own if that is in a library
-        self.calls = self.unseeded = 0
+        self.calls = self.unseeded = self.names_read = 0
         self.seed: int | None = None  # the first
         self.held: list[tuple[Any, int]] = []  # generators, each with an earlier state
         # By a hash of the names: a hash of their order, then some names' hashes in that order.
@@ -186,12 +187,15 @@ class Watcher:
             self._note_order(site, names)
 
     def _scanned(self, entries: object, *_: object, **named: object) -> _Entries | None:
-        if (site := self._site(LISTING, "os.scandir")) is None:
+        if (site := self._site(LISTING, "os.scandir")) is None or site.names_read > NAMES_READ:
             return None
         return _Entries(entries, lambda names: self._note_order(site, names))
 
     def _note_order(self, site: Site, names: list[Any]) -> None:
         """Those with the lowest hashes are kept, so that two runs keep the same ones."""
+        if site.names_read > NAMES_READ:
+            return
+        site.names_read += len(names)
         hashes = list(map(zlib.crc32, map(os.fsencode, names)))
         key = sum(each * each for each in hashes) % 2**32
         is_full = len(site.listings) >= MOST_LISTINGS
@@ -237,13 +241,18 @@ def _harmlessly(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> A
     try:
         return function(*args, **kwargs)
     except Exception as error:
-        last = error.__traceback__
-        while last is not None and last.tb_next is not None:
-            last = last.tb_next
-        file = last.tb_frame.f_code.co_filename if last else _OURS
-        if not file.startswith((_OURS, _STANDARD, "<frozen")):
-            raise  # a signal handler of the script's did
+        if _is_from_a_signal_handler(error):
+            raise
         return None
+
+
+def _is_from_a_signal_handler(error: Exception) -> bool:
+    signal = sys.modules.get("signal")
+    handlers = map(signal.getsignal, signal.valid_signals()) if signal else ()
+    codes, at = [getattr(each, "__code__", None) for each in handlers], error.__traceback__
+    while at is not None and at.tb_frame.f_code not in codes:
+        at = at.tb_next
+    return at is not None
 
 
 class _Function:

@@ -237,7 +237,9 @@ def test_other_samples_are_told_from_other_transforms(cause_of):
     def script(is_b):
         fit(mlp(), loader(sampler=[0, 1, 2, 3, 4 + is_b, 6, 7, 8], num_workers=1))
 
-    assert "other indices: the first is 4 in A and 5 in B" in cause_of(script, "step").evidence
+    cause = cause_of(script, "step")
+    assert "other indices: the first is 4 in A and 5 in B" in cause.evidence
+    assert "sampler" in cause.fix and "files" not in cause.evidence
 
 
 @wins("setup-generator")

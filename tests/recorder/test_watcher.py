@@ -43,6 +43,15 @@ def test_they_give_the_same_results_and_are_taken_off(recorded, tmp_path):
     assert sites and not any(getattr(site, "is_unseeded", False) for site in sites)
 
 
+def test_a_generator_whose_state_cannot_be_read_is_made_all_the_same(recorded):
+    class Opaque(np.random.PCG64):
+        state = property(lambda _: 1 / 0)
+
+    drawn = []
+    recorded(lambda _: (drawn.append(np.random.default_rng(Opaque(0)).random()), train(steps=1)))
+    assert drawn == [np.random.default_rng(0).random()]
+
+
 def test_other_sources_of_the_same_data_are_identical(compared):
     def script(is_b, _):
         np.random.default_rng().random()

@@ -5,22 +5,23 @@ from itertools import product
 
 from tracetui.comparison.step.align import Pair
 from tracetui.comparison.step.events import Value
-from tracetui.trace.records import Kind, Level, Phase, Record, Role
+from tracetui.trace.records import Kind, Phase, Record, Role
 from tracetui.trace.sources import LoaderSlot
-from tracetui.trace.vocabulary import SlotName, ValueType
+from tracetui.trace.vocabulary import SlotName
 
 from .. import generators, sources
 from ..arguments import earlier_value, is_steady
 from ..facts import FROM_PYTHON, Facts, History, fact, slots_of, was_written
 from ..generators import TORCH, drew_differently
 from ..ranking import Directness, Specificity, rule
-from ..result import CauseKind, Confidence, Evidence, Explanation, likely, shown, shown_if
+from ..result import CauseKind, Confidence, Evidence, Explanation, shown_if
 from ..sources import Fetches, has_loader, has_workers
 from .rng import explain_draw
 
 
 class DataSuspect(str, Enum):
     POSITION = "position"
+    SAMPLER = "sampler"
     GENERATOR_OBJECT = "generator-object"
     FILE_ORDER = "file-order"
     SET_ORDER = "set-order"
@@ -37,8 +38,10 @@ def last_suspects(facts: Facts) -> Evidence:
     may_be_unseen = not sources.are_all_seen(facts)
     possible = {
         DataSuspect.POSITION: facts.is_resumed,
+        DataSuspect.SAMPLER: found.has_other_samples,
+        DataSuspect.CONTENT: not found.has_other_samples,
         DataSuspect.GENERATOR_OBJECT: may_be_unseen or bool(sources.live_generators(facts)),
-        DataSuspect.FILE_ORDER: may_be_unseen,
+        DataSuspect.FILE_ORDER: may_be_unseen and not found.has_other_samples,
         DataSuspect.SET_ORDER: not all(str(seed).isdecimal() for seed in seeds),
     }
     suspects = tuple(each for each in DataSuspect if possible.get(each, True))
@@ -134,7 +137,7 @@ def because(facts: Facts, *source: Evidence, is_shown: bool = True) -> Explanati
         source = Evidence("same-samples"), *source
     elif facts.is_resumed and not has_loader(facts):
         source = *source, *_drawn_ahead(facts)
-    return shown_if(is_shown, CauseKind.DATA, _what_differs(facts), *source)
+    return shown_if(is_shown, CauseKind.DATA, what_differs(facts), *source)
 
 
 def _drawn_ahead(facts: Facts) -> list[Evidence]:
@@ -150,7 +153,7 @@ def _drawn_ahead(facts: Facts) -> list[Evidence]:
     return [Evidence("batch-drawn-ahead")] if is_drawn and value and not was_written(value) else []
 
 
-def _what_differs(facts: Facts) -> Evidence:
+def what_differs(facts: Facts) -> Evidence:
     record, entry = facts.record, differing_input(facts)
     if record.kind is Kind.OP and facts.arguments:
         return Evidence("arguments-differ", record, changes=(facts.arguments[0],))
@@ -309,37 +312,3 @@ def data_hash_seed(facts: Facts) -> Explanation | None:
 def preprocessing_code(facts: Facts) -> Explanation | None:
     is_branch = facts.is_one_sided and facts.record.kind is Kind.OP and not facts.is_resumed
     return because(facts, Evidence("preprocessing-branch", facts.record)) if is_branch else None
-
-
-def _is_given_other_tensors(facts: Facts) -> bool:
-    return facts.record.kind is not Kind.BATCH and facts.is_forward
-
-
-@rule("call-option", Directness.ORIGIN, Specificity.FEW_FAULTS, _is_given_other_tensors)
-def call_option(facts: Facts) -> Explanation | None:
-    """A switch of the model's call, such as `use_cache`, decides what the next call is given."""
-    entry = differing_input(facts)
-    if entry is None or entry.record.kind is not Kind.INPUT or not is_in_data(facts):
-        return None
-    added = [entry.event.added(name) for name in (SlotName.TRAINING, SlotName.GRAD_ENABLED)]
-    for a, b in entry.differing:
-        is_switch = {a.slot.dtype, b.slot.dtype} == {ValueType.BOOL} and a not in added
-        if is_switch and a.slot.name.isidentifier():
-            differ = Evidence("arguments-differ", entry.record, changes=((a, b),))
-            seen = Evidence("argument-set-differently", entry.record, change=(a, b))
-            return likely(CauseKind.CONFIG, _what_differs(facts), differ, seen)
-    return None
-
-
-@rule("labels", Directness.SURROUNDINGS, Specificity.FEW_FAULTS)
-def labels(facts: Facts) -> Explanation | None:
-    """Tensors that go to the loss and to no module."""
-    seed = Evidence("hash-seed-differs", setting=facts.hash_seed) if facts.hash_seed else None
-    if facts.symptom and facts.is_in_labels and facts.place.inputs_match is not True:
-        target = Evidence("labels-differ", facts.symptom.record)
-        return shown(CauseKind.DATA, target, seed or last_suspects(facts))
-    if seed is None or facts.record.kind is not Kind.LOSS or facts.has_ops:
-        return None
-    if facts.diff.level is Level.STEP or any(p.record.kind is Kind.BATCH for p in facts.before):
-        return None
-    return likely(CauseKind.DATA, Evidence("outputs-equal"), seed)

@@ -18,6 +18,11 @@ DATA_SUSPECTS = {
         "Restore whatever chooses the data, such as the epoch and the place in it.",
         'epoch, done = checkpoint["epoch"], checkpoint["done"]  # on resume',
     ),
+    "sampler": (
+        "the sampler's seed or what it chooses from",
+        "Build the sampler alike in both runs, over equally many samples.",
+        "print(len(loader.dataset), list(loader.sampler)[:8])  # and compare the two",
+    ),
     "generator-object": (
         "a generator object",
         "Give each generator object the same seed and the same draws in both runs.",
