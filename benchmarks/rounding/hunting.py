@@ -1,7 +1,10 @@
 """Judges pairs with as many steps and noise runs as `hunt` takes, recording each run only once."""
 
+import contextlib
+import io
 import os
 import sys
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -26,7 +29,8 @@ class Recordings:
 
     def record(self, run: Run, jitter_seed: int | None = None) -> None:
         noise = {"jitter": True, "jitter_seed": jitter_seed} if jitter_seed else {}
-        with recorder.record(self.path(run, jitter_seed), sketch=True, **noise):
+        notices = contextlib.redirect_stderr(io.StringIO() if noise else sys.stderr)
+        with notices, recorder.record(self.path(run, jitter_seed), sketch=True, **noise):
             run.train(DEFAULT_STEPS)
 
     def record_on_two_ranks(self, runs: Sequence[Run]) -> None:
@@ -37,6 +41,7 @@ class Recordings:
             )
 
     def _rank(self, rank: int, runs: Sequence[Run]) -> None:
+        warnings.filterwarnings("ignore", "FSDP2-wrapped module")  # its result is a view
         os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
         store = dist.FileStore(str(self.folder / f"store-{os.getppid()}"), WORLD)
         dist.init_process_group("gloo", store=store, rank=rank, world_size=WORLD)
