@@ -10,6 +10,7 @@ from tracetui.trace.errors import DamagedStep, TraceError
 from tracetui.trace.sketch import margin_norm
 
 from .distances import Sums
+from .reading import Reading
 from .result import Quantity
 from .runs import Run, epsilon, lowest
 
@@ -17,6 +18,9 @@ SIDES = "A", "B"
 MOST_STEPS_TO_PLACE = 3
 # Reads a tensor from one side, or in the same way from a noise run of that side.
 Reader = Callable[[Run], Sums | None]
+# How far each tensor of a noise run is from a side's, relative to its norm. None if one lacks it.
+Gaps = dict[object, float | None]
+_LACKING = 50.0  # counts as much as a gap of a thousand times the other side's
 
 
 @dataclass
@@ -76,20 +80,31 @@ def _placed(noise: Trace, sides: tuple[Run, Run]) -> Noise:
     options = [
         Noise(Run(each), side) for each in with_models(noise.each_training) for side in (0, 1)
     ]
-    distances = [_distance(Run(each.run.trace), Run(sides[each.side].trace)) for each in options]
-    if min(distances) == math.inf:
+    gaps = [_gaps(Run(each.run.trace), Run(sides[each.side].trace)) for each in options]
+    possible = [(option, gap) for option, gap in zip(options, gaps, strict=True) if gap is not None]
+    if not possible:
         raise TraceError(
             f"{noise.path} is the noise of neither run: it must have the ranks, the starting "
             "weights and the batch shapes of one of them"
         )
-    return options[distances.index(min(distances))]
+
+    def misfit(own: Gaps) -> float:
+        """By ratios, so that a small bug in one tensor outweighs chance in many noisy ones."""
+        total = 0.0
+        for key, gap in own.items():
+            least = min(other.get(key) or 1.0 for _, other in possible)
+            total += _LACKING if gap is None else math.log(gap / least) ** 2
+        return total
+
+    return min(possible, key=lambda each: misfit(each[1]))[0]
 
 
-def _distance(noise: Run, side: Run) -> float:
+def _gaps(noise: Run, side: Run) -> Gaps | None:
+    """None if it cannot be this side's noise."""
     steps = sorted(set(noise.steps) & set(side.steps))[:MOST_STEPS_TO_PLACE]
     if noise.trace.world_size != side.trace.world_size or not steps:
-        return math.inf
-    total = 0.0
+        return None
+    found: Gaps = {}
     for step in steps:
         try:
             noise.open([step])
@@ -97,25 +112,28 @@ def _distance(noise: Run, side: Run) -> float:
         except DamagedStep:
             break
         if _identity(noise) != _identity(side) and step == steps[0]:
-            return math.inf
+            return None
         for rank in side.ranks.keys() & noise.ranks.keys():
             ours, theirs = side.ranks[rank], noise.ranks[rank]
-            pairs = [
-                (side.get(quantity, rank, name), noise.get(quantity, rank, name))
+            pairs: dict[object, tuple[Reading | None, Reading | None]] = {
+                (quantity, name): (side.get(quantity, rank, name), noise.get(quantity, rank, name))
                 for quantity in (Quantity.GRADIENT, Quantity.UPDATE)
                 for name in side.starts[rank]
-            ]
+            }
             for site, boundary in ours.boundaries.items():
                 other = theirs.boundaries[site].calls if site in theirs.boundaries else {}
-                pairs += [(each, other.get(call)) for call, each in boundary.calls.items()]
-            total += len(theirs.boundaries.keys() - ours.boundaries.keys())
-            for x, y in pairs:
-                if x and y and x.dtype == y.dtype:
-                    gap = margin_norm(x.sketch.columns - y.sketch.columns)
-                    total += min(1.0, gap / (x.sketch.norm or 1.0))
-                else:
-                    total += bool(x or y)
-    return total
+                pairs |= {(site, at): (each, other.get(at)) for at, each in boundary.calls.items()}
+            found |= {(step, rank, s): None for s in theirs.boundaries.keys() - ours.boundaries}
+            found |= {(step, rank, key): _gap(x, y) for key, (x, y) in pairs.items() if x or y}
+    return found
+
+
+def _gap(x: Reading | None, y: Reading | None) -> float | None:
+    if not (x and y and x.dtype == y.dtype):
+        return None
+    a, b = x.sketch, y.sketch
+    gap = max(margin_norm(a.columns - b.columns), margin_norm(a.rows - b.rows))
+    return max(epsilon(x.dtype), min(1.0, gap / (a.norm or 1.0)))
 
 
 def _identity(run: Run) -> object:
