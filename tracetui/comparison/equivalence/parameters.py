@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
+from statistics import median
 from typing import NamedTuple
 
 from tracetui.trace.records import Phase
@@ -19,6 +20,10 @@ from .runs import Run, epsilon, lowest
 
 FLIP_SIZE = 6.0  # Adam turns a gradient's sign into twice a typical element's update
 FEWEST_ELEMENTS_TO_FLIP = 8
+# A gradient that is zero on paper, as a key's bias has, is all rounding, and Adam magnifies it. Its
+# size is up to the kernel, so the other side's may be this many times what the noise run shows.
+KERNEL_ALLOWANCE = 5.0
+LEAST_NOISE = 0.5, 0.002  # the relative floor that marks such a gradient, and such an update
 _PHASES = {
     Quantity.START: Phase.INIT,
     Quantity.LOCAL_GRADIENT: Phase.BACKWARD,
@@ -218,8 +223,10 @@ class ParameterGauge:
         typical = (
             sorted(shares)[(len(shares) - 1) * (3 if is_update else 2) // 4] if shares else 0.0
         )
+        unusual = max(10 * median(shares or [0.0]), LEAST_NOISE[is_update])
         for each in found:
             if each.floor is not None:
+                each.floor *= KERNEL_ALLOWANCE if each.floor > unusual * each.a.magnitude else 1
                 dtype = lowest([_dtype(each.unit), *[self.floors.precision] * (not is_update)])
                 least = max(typical * each.a.magnitude, self.floors.least(each.a, dtype))
                 each.floor = max(each.floor, least) * each.a.allowance
