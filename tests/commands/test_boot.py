@@ -161,7 +161,11 @@ def test_a_broken_recorder_does_not_stop_training(python):
 
 
 def test_the_folder_suits_old_interpreters_and_shadows_nothing():
-    grammars = {"sitecustomize.py": (3, 4), "_tracetui_hook.py": (3, 7)}
+    grammars = {
+        "sitecustomize.py": (3, 4),
+        "_tracetui_hook.py": (3, 7),
+        "_tracetui_checkout.py": (3, 7),
+    }
     assert {file.name for file in BOOT.glob("*.py")} == set(grammars)
     for name, version in grammars.items():
         ast.parse((BOOT / name).read_text(), feature_version=version)

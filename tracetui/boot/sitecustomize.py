@@ -8,6 +8,8 @@ import sys
 
 if sys.hexversion >= 0x03070000:
     try:
+        if os.environ.get("TRACETUI_CHECKOUT"):
+            __import__("_tracetui_checkout").install()
         __import__("_tracetui_hook").install()
     except Exception as error:
         if sys.stderr:

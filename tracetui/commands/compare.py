@@ -29,6 +29,7 @@ USAGE = """\
 tracetui A [B] [options]
        tracetui record -o TRACE [options] -- COMMAND...
        tracetui hunt [options] -- COMMAND...
+       tracetui bisect GOOD BAD [options] -- COMMAND...
        tracetui audit TRACE [--guarantee G]
        tracetui repro TRACE -o DIR
        tracetui dump TRACE [--steps FROM:TO]
@@ -42,6 +43,7 @@ ops; otherwise the summary is printed.
 commands (each has its own --help):
   record    run a training command, unmodified, and write its trace
   hunt      run a command until the step, layer and kernel that diverge are found
+  bisect    find the commit that changed the numbers
   audit     say whether one recorded run is set up to be reproduced
   repro     write a standalone script for an op that record --replay caught
   dump      print every record of a trace as JSON lines

@@ -8,12 +8,15 @@ import os
 import re
 import shutil
 import tempfile
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path, PurePath
 
 from ..comparison import Comparison
 from ..summary import ComparisonSummary, Node
 from . import html, json, layout, markdown, text
 from .json import json_summary as json_summary
+from .model import Block
 
 FORMATS = ("text", "md", "json", "html")
 _BACK_ENDS = {
@@ -38,20 +41,32 @@ class FileInTheWayError(ExportError):
     """The file exists, and `force` would replace it."""
 
 
+@dataclass(frozen=True)
+class Addition:
+    """What a command puts before a summary: blocks of a document, or fields of the JSON."""
+
+    blocks: Sequence[Block]
+    fields: Mapping[str, object]
+
+
 def render(
     summary: ComparisonSummary,
     format: str,
     *,
     comparison: Comparison | None = None,
     node: Node | None = None,
+    addition: Addition | None = None,
 ) -> str:
     """`comparison` adds what needs the traces: plots and the tree. `node` exports that alone."""
     if format not in FORMATS:
         raise ExportError(f"{format!r} is not a format: choose from {', '.join(FORMATS)}")
     if format == "json":
-        return json.render(summary, node)
+        return json.render(summary, node, addition.fields if addition else None)
     back_end, detail = _BACK_ENDS[format]
-    return back_end(layout.build(summary, detail, comparison, node))
+    document = layout.build(summary, detail, comparison, node)
+    if addition:
+        document = replace(document, blocks=[*addition.blocks, *document.blocks])
+    return back_end(document)
 
 
 def format_for(path: str, *, has_format_flag: bool = True) -> str:
@@ -72,8 +87,9 @@ def write(
     force: bool,
     comparison: Comparison | None = None,
     node: Node | None = None,
+    addition: Addition | None = None,
 ) -> None:
-    data = render(summary, format, comparison=comparison, node=node).encode()
+    data = render(summary, format, comparison=comparison, node=node, addition=addition).encode()
     try:
         if (descriptor := _descriptor(path)) is not None:
             with open(descriptor, "wb", closefd=False) as stream:

@@ -22,9 +22,12 @@ MOST_NAMES = 100
 JsonObject = dict[str, Any]
 
 
-def render(summary: ComparisonSummary, node: Node | None = None) -> str:
+def render(
+    summary: ComparisonSummary, node: Node | None = None, added: Mapping[str, object] | None = None
+) -> str:
     subtree = {"tree": _node(node)} if node else {}
-    return json.dumps(json_summary(summary) | subtree, indent=2, allow_nan=False) + "\n"
+    fields = {**json_summary(summary), **subtree, **(added or {})}
+    return json.dumps(fields, indent=2, allow_nan=False) + "\n"
 
 
 def json_summary(summary: ComparisonSummary) -> JsonObject:

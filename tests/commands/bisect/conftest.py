@@ -1,0 +1,47 @@
+import os
+import subprocess
+from pathlib import Path
+
+import pytest
+
+
+class Project:
+    """A git repository, which is the working directory."""
+
+    def __init__(self, root):
+        self.root = root
+        self.git("init", "-q", "-b", "main")
+
+    def git(self, *arguments):
+        return subprocess.check_output(["git", "-C", self.root, *arguments], text=True).strip()
+
+    def write(self, files):
+        for name, text in files.items():
+            (self.root / name).parent.mkdir(parents=True, exist_ok=True)
+            (self.root / name).write_text(text)
+
+    def commit(self, subject, files=None):
+        self.write(files or {})
+        if files:
+            self.git("add", *files)
+        self.git("commit", "-q", "--allow-empty", "-m", subject)
+        return self.git("rev-parse", "HEAD")
+
+    def state(self):
+        """All that a bisection must leave as it is."""
+        paths = (path for path in self.root.rglob("*") if path.is_file())
+        return {path: path.read_bytes() for path in paths}, os.listdir(os.environ["TMPDIR"])
+
+
+@pytest.fixture
+def project(tmp_path, monkeypatch):
+    for role in "AUTHOR", "COMMITTER":
+        monkeypatch.setenv(f"GIT_{role}_NAME", "Ada")
+        monkeypatch.setenv(f"GIT_{role}_EMAIL", "ada@example.com")
+    monkeypatch.setenv("GIT_CONFIG_GLOBAL", os.devnull)
+    for name in "project", "temporary":
+        (tmp_path / name).mkdir()
+    monkeypatch.setenv("TMPDIR", str(tmp_path / "temporary"))
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path / "temporary"))
+    monkeypatch.chdir(tmp_path / "project")
+    return Project(Path.cwd())
