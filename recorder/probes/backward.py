@@ -31,6 +31,9 @@ from .ops.mode_effects import MAY_BE_SENSITIVE
 from .ops.probe import OpCapture
 from .transforms import TransformCapture
 
+_MOST_NODES_FREED_RECURSIVELY = 10_000
+_NEXT_NODES = "tracetui next nodes"
+
 
 @dataclass
 class _ModuleGradient:
@@ -238,6 +241,18 @@ def _edges(roots: Any) -> Iterator[tuple[Any, int, Any, int]]:
                     seen.add(target)
                     pending += [target] if parameter_at(target) is None else []
                 yield node, index, target, position
+    if len(seen) > _MOST_NODES_FREED_RECURSIVELY:
+        _free_without_recursion(seen)
+
+
+def _free_without_recursion(nodes: set[Any]) -> None:
+    """Nodes that Python has seen free one another recursively, which overflows the C stack.
+
+    Python frees nested containers in a loop. So each node also holds the next ones in a tuple,
+    which keeps nothing alive that it did not already.
+    """
+    for node in nodes:
+        node.metadata[_NEXT_NODES] = node.next_functions
 
 
 def _leaves(roots: Any, inputs: Sequence[object] = ()) -> list[torch.Tensor]:

@@ -146,7 +146,7 @@ class ModuleCapture:
         if outermost:
             record.inputs.append(flag(SlotName.GRAD_ENABLED, torch.is_grad_enabled()))
             given = (leaf for _, leaf in leaves("", (args, kwargs)))
-            if all(leaf.grad_fn is None for leaf in given if isinstance(leaf, torch.Tensor)):
+            if all(leaf.is_leaf for leaf in given if isinstance(leaf, torch.Tensor)):
                 record.phase = Phase.DATA
             session.buffer.relabel_data(record)
         if session.wants(call.module, Level.LAYER):
