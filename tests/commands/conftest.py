@@ -85,7 +85,8 @@ def write_trace():
     def write(name, steps=3, records=(WEIGHT,), digests=(1,), **header):
         writer = claim(Path(name), Header("job", Level.STEP, **header), force=False)
         for step in range(steps):
-            writer.write(step, Level.STEP, records, np.array(digests, "<u8"), StepEnd.COMPLETE)
+            trained = np.array(digests, "<u8") + step  # a weight that never changes proves nothing
+            writer.write(step, Level.STEP, records, trained, StepEnd.COMPLETE)
         writer.close(FINISHED)
         return Path(name)
 
