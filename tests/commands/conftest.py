@@ -23,7 +23,7 @@ WEIGHT = Record(
     "weight",
     "Net",
     "head",
-    outputs=(Slot("weight", Role.TENSOR, "float32", (4, 2), "cpu"),),
+    outputs=(Slot("parameter", Role.TENSOR, "float32", (4, 2), "cpu"),),
 )
 
 

@@ -108,7 +108,9 @@ def test_what_a_signal_handler_raises_reaches_the_script(tmp_path, handle, level
         assert mode_stack() == [], moment
         rank = open_trace(broken).ranks[0]
         rank.verify()
-        assert (rank.ending, rank.damage) == (Ending(EndKind.EXCEPTION, "Preempted"), []), moment
+        assert rank.damage == [], moment
+        if len(rank.index):  # a signal in the hook that ends step 0 leaves no step to write
+            assert rank.ending == Ending(EndKind.EXCEPTION, "Preempted"), moment
         assert summary_of(whole, broken).verdict == "inconclusive", moment
 
 

@@ -19,6 +19,7 @@ EVERY_OPTION = {
     "against": "golden",
     "ignore": "ema",
     "run_id": 7,
+    "step_on": "update",
     **dict.fromkeys(["stats", "replay", "stop_on_divergence", "deterministic", "force"], True),
     "guarantee": "resume",
 }

@@ -201,15 +201,16 @@ def test_a_run_that_diverged_and_was_killed_is_announced_while_the_other_trains_
 
 
 def test_a_step_that_was_seen_half_written_is_compared_once_it_is_whole():
-    Run("a.trace").train(1).finish()
+    Run("a.trace").train(2).finish()
     b = TraceWriter(Path("b.trace"), Header("b", Level.KERNEL))
-    records, digests = step_of(0, False)
-    b.write(0, Level.KERNEL, records[:1], digests[:1], StepEnd.MORE)
-    while not len(open_trace("b.trace", live=True).first_rank.index):
+    b.write(0, Level.KERNEL, *step_of(0, False), StepEnd.COMPLETE)
+    records, digests = step_of(1, False)
+    b.write(1, Level.KERNEL, records[:1], digests[:1], StepEnd.MORE)
+    while len(open_trace("b.trace", live=True).first_rank.index) < 2:
         time.sleep(0.01)
-    feed = Request(["a.trace", "b.trace"], steps=(0, 1)).follow(giving_up())
+    feed = Request(["a.trace", "b.trace"], steps=(0, 2)).follow(giving_up())
     assert next(feed).is_open
-    b.write(0, Level.KERNEL, records[1:], digests[1:], StepEnd.COMPLETE)
+    b.write(1, Level.KERNEL, records[1:], digests[1:], StepEnd.COMPLETE)
     assert verdict(feed).verdict == "identical"
     b.close(Ending(EndKind.FINISHED))
 

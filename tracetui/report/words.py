@@ -171,7 +171,7 @@ def _next_sized(diff: StepDiff, origin: Pair) -> tuple[Row, ...]:
     differing = ((p, both) for p in later for both in p.differing if both[0].decides)
     for pair, both in islice(differing, _MOST_TRIED):
         if (found := row(both, f"{both[0].slot.name} of {subject(pair.record)}")).size:
-            return (replace(found, is_output=True),)
+            return (replace(found, is_output=True, difference=None),)  # that is the origin's own
     return ()
 
 
