@@ -57,14 +57,15 @@ class History:
         step = self.read(number)
         return [] if step is None else events_of(self.trace, step, wanted)
 
-    def records(self, number: int) -> Iterator[Recorded]:
+    def records(self, number: int, kind: Kind | None = None) -> Iterator[Recorded]:
         """A step's records with their digests, which is far cheaper than its events."""
         if (step := self.read(number)) is None:
             return
         at = 0
         for record in step.records:
             start, at = at, at + len(record.inputs) + len(record.outputs)
-            yield record, step.digests[start:at].tolist()
+            if kind is None or record.kind is kind:
+                yield record, step.digests[start:at].tolist()
 
     def calls(self, number: int, like: Record) -> list[Recorded]:
         """What the same line of the same module did in that step."""
@@ -75,7 +76,7 @@ class History:
 
     def context(self, number: int, name: str) -> dict[str, Setting]:
         if (number, name) not in self._contexts:
-            held = (each for each in self.records(number) if each[0].kind is Kind.CONTEXT)
+            held = self.records(number, Kind.CONTEXT)
             found = (values_of(record, digests) for record, digests in held if record.name == name)
             self._contexts[number, name] = next(found, {})
         return self._contexts[number, name]

@@ -50,8 +50,7 @@ def code_path(facts: Facts) -> Explanation | None:
     if record.kind not in (Kind.OP, Kind.OUTPUT, Kind.GRAD_INPUT):
         return None
     code = tuple(each.key for each in facts.settings if each.key.startswith(("git.", "code.")))
-    steps = (run.records(facts.step) for run in facts.sides)
-    passes = tuple(sum(each.kind is Kind.LOSS for each, _ in step) for step in steps)
+    passes = tuple(len(list(run.records(facts.step, Kind.LOSS))) for run in facts.sides)
     is_lost = facts.is_resumed and not code and _may_have_started_over(facts)
     other, commit = _counterpart(facts), facts.setting("git.commit")
     is_same = other and (record.name == other.name or record.kind is not Kind.OP)

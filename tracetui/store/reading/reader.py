@@ -223,6 +223,8 @@ class _DamagedSteps:
 _BATCHES: Cache[Batch] = Cache(16 << 20)  # bytes
 _LAYOUTS: Cache[Layout] = Cache(2 * limits.PART_ITEMS)  # records and slots
 _JOINED: Cache[tuple[Record, ...]] = Cache(limits.PART_ITEMS)  # records and slots
+# Each run's last step that is too long for those, and would be decoded again at every read.
+_LONG_STEPS: Cache[Step] = Cache(2)
 _LAYOUT_KEYS: Cache[bytes] = Cache(1 << 14)
 _ENTRY_WEIGHT = 256  # what even an empty entry costs
 _NO_STATS = np.broadcast_to(np.nan, (limits.PART_ITEMS, len(STATISTICS)))  # takes no memory
@@ -248,6 +250,12 @@ class StepLoader:
         self._cache_key = object()
 
     def load(self, row: np.void) -> Step:
+        key = self._cache_key, row.tobytes()
+        step = _LONG_STEPS.get(key) or self._decode(row)
+        is_long = len(step.records) + len(step.digests) > limits.PART_ITEMS // 2
+        return _LONG_STEPS.put(key, step) if is_long else step
+
+    def _decode(self, row: np.void) -> Step:
         keys, layouts, digests, stats = [], [], [], []
         sketches: list[Sketches | int] = []
         slots, has_stats = 0, False
