@@ -24,6 +24,7 @@ CLOSE = 0.01  # tensors of other names that are this close are the same one
 FLIP_SIZE = 12.0  # in typical elements
 FEWEST_COLUMNS_TO_FLIP = 8
 _KINKED = re.compile("ReLU|Max|Hard|Threshold")
+_LONG_SUMS = re.compile("(Batch|Group|Instance)Norm")
 _LOSS_ALLOWANCE = 4.0
 _AT_THE_OUTPUT = Quantity.OUTPUT, Quantity.OUTPUT_GRADIENT
 
@@ -70,7 +71,27 @@ class BoundaryGauge:
             options = named if is_result and named else [m for m, _ in found]
             best = min(options, key=lambda each: each.gap, default=None)
             if best and (named or best.gap < CLOSE or self._is_only(ours, theirs)):
-                yield self._placed(best)
+                # Rows have a higher floor, and must not hide what the columns show.
+                views = [best, *self._with_rows(best)] if is_result else [best]
+                yield max(map(self._placed, views), key=lambda each: each.measurement.ratio or 0)
+
+    def _with_rows(self, match: Match) -> list[Match]:
+        """In inference on the very same inputs, results of one shape have their rows in order."""
+        forms = set()
+        for recipe, run in zip(match.recipes, self._floors.sides, strict=True):
+            if run.trains or len(recipe.sources) > 1 or recipe.offsets is None:
+                return []
+            rank, site, _ = recipe.sources[0]
+            boundaries = run.ranks[rank].boundaries
+            given = (b for at, b in boundaries.items() if at.quantity is Quantity.DATA)
+            digests = frozenset(each.digest for b in given for each in b.calls.values())
+            shapes = [s.shape for s in boundaries[site].record.outputs if s.name == site.tensor]
+            if not (digests and site.is_float and shapes and math.prod(shapes[0][:-1]) > 1):
+                return []
+            forms.add((digests, shapes[0]))
+        u, v = (each._replace(with_rows=True) for each in match.recipes)
+        a, b = u.sums(self._floors.sides[0]), v.sums(self._floors.sides[1])
+        return [Match((u, v), (a, b))] if a and b and len(forms) == 1 else []
 
     def _collect(self, side: int) -> dict[Hashable, dict[str, Tensor]]:
         found: dict[Hashable, dict[str, Tensor]] = defaultdict(lambda: defaultdict(list))
@@ -225,6 +246,9 @@ class BoundaryGauge:
         distance, floor = relative(gap, floor, a, b)
         if site.quantity is Quantity.OUTPUT and bool(a.nonfinite) != bool(b.nonfinite):
             distance = math.inf
+        is_long_sum = site.quantity is Quantity.OUTPUT and _LONG_SUMS.search(record.name)
+        summing_error = epsilon("float32") * math.sqrt(size) / 4 if is_long_sum else 0.0
+        is_tokens = site.quantity is Quantity.DATA and not site.is_float
         about = self._step, record.phase, site.quantity, record.model, record.module, site.tensor
         measurement = Measurement(
             *about,
@@ -235,6 +259,8 @@ class BoundaryGauge:
             source=record.source,
             may_be_flip=may_be_flip,
             terms=self._terms(match),
+            may_be_long_sum=distance < summing_error,
+            is_padded=is_tokens and a.is_padded(b, abs(other_size - size)),
         )
         rows = (other_size - size) / width, row_size
         return Placed(

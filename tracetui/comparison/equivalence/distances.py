@@ -73,6 +73,10 @@ class Sums:
             return None
         return simplest(factor, 2 * floor / self.magnitude)
 
+    def is_padded(self, other: "Sums", count: float) -> bool:
+        """Of integers: whether all their difference is this many more of one value."""
+        return count > 0 and np.allclose(np.abs(self.margins - other.margins), count, rtol=1e-4)
+
     def without_flips(self, other: "Sums", largest: float) -> float:
         """The distance that is left without a few elements, each of at most this size."""
         left = self.margins - other.margins

@@ -10,8 +10,9 @@ from tracetui.trace.errors import DamagedStep
 
 from .dropout import other_masks
 from .floors import SIDES, Floors
-from .locating import JUDGED, locate, other_data
+from .locating import FAR, JUDGED, locate, other_data
 from .modules import ModuleKeys
+from .own_updates import leave_to_updates
 from .pairing import Matching, units
 from .parts import elements, parts_of
 from .reading import Name
@@ -36,6 +37,7 @@ from .steps import MeasuredStep, measure_step
 # The floors that call a difference a bug, with one noise run, with two, and with more.
 SURE = 2 * THRESHOLD, 1.5 * THRESHOLD, THRESHOLD
 SURE_IF_COMPILED = 8 * THRESHOLD  # noise reaches only a compiled model's output
+SURE_AFTER_LONG_SUM = 32 * THRESHOLD
 LARGEST_FLOOR = 0.1  # of a typical gradient or output; above it, even a missing one could pass
 STEPS_SHOWN_AFTER = 10
 
@@ -125,6 +127,9 @@ class _Walk:
         self.losses += [StepLoss(number, a, b)] if a is not None and b is not None else []
         if self.settled_at is None:
             self._note_gaps(step)
+            _leave_to_outputs(step)
+            if (by_hand := leave_to_updates(step)) is not None:
+                self._doubt(DoubtCode.UPDATED_BY_HAND, SIDES[by_hand], step=number)
             if self._judge(step):
                 self.settled_at = len(self.steps)
         self.measurements += step.measurements
@@ -192,14 +197,28 @@ class _Walk:
             self._doubt(DoubtCode.DROPOUT, step=step.number, names=tuple(modules))
         elif found.first.may_be_flip:
             self._doubt(DoubtCode.FLIP, noise_side, step=step.number, about=found.first)
+        elif found.first.may_be_long_sum and (worst.ratio or 0) < SURE_AFTER_LONG_SUM:
+            self._doubt(DoubtCode.LONG_SUM, step=step.number, about=found.first)
         elif (worst.ratio or 0) >= sure or (is_beyond and is_repeated and sure <= SURE[0]):
             self.difference = (*earlier, found)[0]
             self.doubts.pop((DoubtCode.NEAR, noise_side), None)
+            for side in SIDES:
+                self.doubts.pop((DoubtCode.UPDATED_BY_HAND, side), None)
         else:
             earlier += [found] * (found.first.grade is Grade.BEYOND)
             self._doubt(DoubtCode.NEAR, noise_side, step=step.number, about=worst)
             return False
         return True
+
+
+def _leave_to_outputs(step: MeasuredStep) -> None:
+    """In inference, other weights may give the same results: a folded norm, a merged adapter."""
+    outputs = [m for m in step.measurements if m.decides and m.quantity is Quantity.OUTPUT]
+    is_apart = (m.distance > FAR if m.floor is None else m.grade is Grade.BEYOND for m in outputs)
+    if outputs and not any(is_apart):
+        for each in step.measurements:
+            if each.quantity is Quantity.START and each.grade is not Grade.WITHIN:
+                step.revised(each, decides=False)
 
 
 def _passes(deciding: Sequence[Measurement], typical: float) -> bool:

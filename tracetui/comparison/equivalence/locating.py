@@ -28,7 +28,9 @@ from .runs import Run
 from .steps import MeasuredStep
 
 JUDGED = Quantity.GRADIENT, Quantity.OUTPUT
-_FAR = 0.05
+FAR = 0.05
+# A kernel may round more than noise does. What decides is not this many times further out for it.
+GROWTH, MOST_FLOORS_PASSED = 1e4, 1e3
 _LOCATING = {
     Quantity.DATA: Pattern.OTHER_DATA,
     Quantity.INPUT: Pattern.FORWARD,
@@ -49,8 +51,10 @@ def locate(step: MeasuredStep) -> Difference:
     worst = max(kinds, key=lambda each: each.ratio or 0)
     if worst.quantity is Quantity.START:
         return _at(deciding[0], worst, Pattern.OTHER_WEIGHTS)
-    first = next((each for each in beyond if each.quantity in _LOCATING), None)
-    are_equal = all((each.ratio or 0) < NEAR / 2 for each, _ in step.gradients)
+    furthest = max((each.ratio or 0 for each in kinds if each.floor), default=0.0)
+    least = min(furthest / GROWTH, MOST_FLOORS_PASSED) if math.isfinite(furthest) else 0.0
+    first = next((m for m in beyond if m.quantity in _LOCATING and (m.ratio or 0) >= least), None)
+    are_equal = step.gradients and all((each.ratio or 0) < NEAR / 2 for each, _ in step.gradients)
     if worst.quantity is Quantity.UPDATE and (are_equal or first is None):
         found = _at(deciding[0], worst, Pattern.UPDATE, _common_scale(kinds))
         found = replace(found, settings=tuple(_other_hyperparameters(step.gauge.floors.sides)))
@@ -85,11 +89,11 @@ def other_data(step: MeasuredStep) -> Difference | None:
     """Without a floor: other data leave no doubt, as they move everything by much."""
     deciding = [each for each in step.measurements if each.decides and each.quantity in JUDGED]
     data = (each for each in step.measurements if each.quantity is Quantity.DATA)
-    first = next((each for each in data if each.distance > _FAR), None)
+    first = next((each for each in data if each.distance > FAR), None)
     outputs = [each for each in step.measurements if each.quantity is Quantity.OUTPUT]
-    if not (first and deciding) or median(each.distance for each in deciding) < _FAR:
+    if not (first and deciding) or median(each.distance for each in deciding) < FAR:
         return None
-    if first.module is not None and outputs and outputs[0].distance < _FAR / 10:
+    if first.module is not None and outputs and outputs[0].distance < FAR / 10:
         return None
     worst = max(deciding, key=lambda each: each.distance)
     first, worst = (step.revised(m, floor=None, is_dismissed=False) for m in (first, worst))
@@ -105,7 +109,9 @@ def _at(
     side: int | None = None,
 ) -> Difference:
     module, tensor = first.module, first.tensor
-    if first.quantity in (Quantity.INPUT, Quantity.OUTPUT_GRADIENT):  # its caller computed it
+    if first.is_padded:  # its rows count at every boundary, so none of them locates
+        pattern, phase, module = Pattern.PADDED, Phase.FORWARD, None
+    elif first.quantity in (Quantity.INPUT, Quantity.OUTPUT_GRADIENT):  # its caller computed it
         module, tensor = first.caller, f"{tensor} of {first.name}"
     elif first.quantity in PARAMETER_QUANTITIES and first.quantity is not Quantity.START:
         tensor = f"{tensor} {first.quantity.value}"

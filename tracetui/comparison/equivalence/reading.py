@@ -118,6 +118,7 @@ class RankStep:
     draws: list[Draw] = field(default_factory=list)
     backward_passes: int = 0
     has_scaler: bool = False
+    has_optimizer: bool = False
     first_rng: int | None = None  # as the first outermost call began
     hyperparameters: dict[str, set[Setting]] = field(default_factory=lambda: defaultdict(set))
 
@@ -150,6 +151,7 @@ class StepReader:
                 if record.phase is not Phase.BACKWARD:  # or it is recomputed
                     self._call(step, record, slots)
             elif parameter_group(record):
+                self.found.has_optimizer = True
                 for at, slot in (each for each in slots if each[1].role is Role.VALUE):
                     value = python_value(slot, int(step.digests[at]))
                     self.found.hyperparameters[slot.name].add(value)

@@ -39,6 +39,7 @@ class Recipe(NamedTuple):
     width: int
     factor: float = 1.0  # to divide by
     copies: float = 1.0  # how many times it holds each element; NaN if they are terms of a sum
+    with_rows: bool = False  # both sides have them in one order
 
     def sums(self, run: Run) -> Sums | None:
         readings = [each.read(run) for each in self.sources]
@@ -47,6 +48,8 @@ class Recipe(NamedTuple):
             return None
         columns = reduce(add, (s.columns * phases(at) if at else s.columns for s, at in found))
         margins = [] if self.offsets is None else [(columns / self.factor, self.width or 32)]
+        if self.with_rows:
+            margins += [(s.rows / self.factor, s.height) for s, _ in found]
         total, squares = sum(s.total for s, _ in found), sum(s.squares for s, _ in found)
         is_exact = not math.isnan(self.copies) and self.sources[0].site.is_float
         squares /= self.copies if is_exact else self.factor**2

@@ -65,6 +65,9 @@ class Measurement:
     # A few elements or rows make all of the distance, as when rounding tips a ReLU or a router.
     may_be_flip: bool = False
     terms: Terms | None = None
+    # A norm over a whole batch or image, and no further off than summing it in order may be.
+    may_be_long_sum: bool = False
+    is_padded: bool = False  # of tokens: one side has more of one value, and they are else alike
 
     @property
     def ratio(self) -> float | None:
@@ -103,6 +106,7 @@ class Pattern(str, Enum):
 
     OTHER_WEIGHTS = "other-weights"
     OTHER_DATA = "other-data"
+    PADDED = "padding-differs"
     FORWARD = "forward-differs"
     LOSS = "loss-differs"
     BACKWARD = "backward-differs"  # and the forward pass does not
@@ -164,9 +168,11 @@ class DoubtCode(str, Enum):
     UNMATCHED = "parameters-unmatched"
     OUTPUTS_UNMATCHED = "outputs-unmatched"
     UNSKETCHED = "parameters-unsketched"
+    UPDATED_BY_HAND = "updated-by-hand"
     DROPOUT = "dropout-masks-differ"
     NEAR = "near-threshold"
     FLIP = "rounding-flip"
+    LONG_SUM = "long-sum"
     FLOOR_TOO_LARGE = "floor-too-large"
 
 

@@ -52,6 +52,11 @@ DOUBTS = {
         "Sparse and quantised tensors have none, nor do the pieces of a flat buffer that the "
         "script cuts itself. `--ignore` waives them.",
     ),
+    DoubtCode.UPDATED_BY_HAND: (
+        "{side} updates its weights by hand, and the gradients that it goes by are not recorded",
+        "The updates alone could hide a wrong scale in step {step}. Divide the loss and not the "
+        "gradients, or put the update in a `torch.optim.Optimizer`.",
+    ),
     DoubtCode.DROPOUT: (
         "the runs draw other dropout masks from step {step} on, in {names}",
         "Masks depend on the layout. Set every dropout to 0 on both sides, and compare again.",
@@ -63,6 +68,10 @@ DOUBTS = {
     DoubtCode.FLIP: (
         "rounding may have flipped a ReLU, a maximum or a router in step {step}: {about}",
         "A bug would show with other data too: try another seed, or more noise runs (`{record}`).",
+    ),
+    DoubtCode.LONG_SUM: (
+        "a norm's long sums may round more than the noise does in step {step}: {about}",
+        "Its kernel depends on the memory format. Compare on a smaller batch, or in float64.",
     ),
     DoubtCode.FLOOR_TOO_LARGE: (
         "by step {step}, rounding alone moves the run too far to judge",

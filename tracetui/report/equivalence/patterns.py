@@ -34,6 +34,13 @@ PATTERNS = {
         "Give each step the same samples on both sides, in any order and any split. Look at the "
         "sampler's seed, the global batch size, and random augmentation or noise.",
     ),
+    Pattern.PADDED: Wording(
+        *_UNKNOWN,
+        "One run pads the same tokens further. Padding counts at every boundary, so no module "
+        "can be named.",
+        "See that attention masks the padding, that positions skip it, and that the loss ignores "
+        "it. To locate another bug, pad both sides alike.",
+    ),
     Pattern.FORWARD: Wording(
         *_UNKNOWN,
         "The forward pass is within rounding up to {module}, and beyond it there.",

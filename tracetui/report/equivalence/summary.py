@@ -117,8 +117,10 @@ def _coverage_words(result: ComparisonResult, found: Equivalence) -> str:
     if not found.steps:
         return "No step was measured."
     steps = span_words(found.steps[0], found.steps[-1], len(found.steps)).capitalize()
-    trains = any(each.quantity is Quantity.GRADIENT for each in found.measurements)
-    what = "starting values, gradients and updates" if trains else "starting values"
+    measured = {each.quantity for each in found.measurements}
+    trains = not measured.isdisjoint((Quantity.GRADIENT, Quantity.UPDATE))
+    what = "starting values" + ", gradients" * (Quantity.GRADIENT in measured)
+    what += " and updates" * trains
     text = f"{steps}: the {what} of {count(found.matched, 'parameter')}"
     text += "." if trains else ", and the outputs."
     sides = [side for side, _ in found.noise]
