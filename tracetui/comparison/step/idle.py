@@ -58,6 +58,10 @@ def _is_counter(record: Record) -> bool:
     return all(s.name == SlotName.BUFFER and math.prod(s.shape) == 1 for s in record.outputs)
 
 
+def _is_list(record: Record) -> bool:
+    return all(s.name == SlotName.BUFFER and len(s.shape) <= 1 for s in record.outputs)
+
+
 def _is_unsaved(value: Value) -> bool:
     return value.state_type is StateType.UNSAVED_BUFFER
 
@@ -146,7 +150,10 @@ class Idle:
         fed = {pair.record.model for pair in entries if _is_fed(pair)}
         for pair in self._outside:
             record = pair.record
-            if record.kind is not Kind.STATE or not pair.differing or not _is_counter(record):
+            if record.kind not in (Kind.STATE, Kind.FINAL) or not pair.differing:
+                continue
+            is_counter = record.kind is Kind.STATE and _is_counter(record)
+            if not (is_counter or record.model in self._meters):
                 continue
             if (record.model, "") in self._stateful or not self._stateful:
                 continue
@@ -168,13 +175,31 @@ class Idle:
         return [record for step in steps if step for record in step.records]
 
     @cached_property
-    def _stateful(self) -> set[ModuleName]:
-        """The modules with a weight or a saved buffer in them, except in models of counters."""
+    def _held(self) -> list[Record]:
+        """The records of weights and saved buffers."""
         records = [pair.record for pair in self._outside]
         if not any(map(is_end_state, records)):  # the steps of inference hold none
             records += self._first_and_last
-        held = [record for record in records if _holds_state(record)]
-        models = {record.model for record in held if not _is_counter(record)}
+        return [record for record in records if _holds_state(record)]
+
+    @cached_property
+    def _meters(self) -> set[str | None]:
+        """The models that are fed single numbers, and hold only buffers that are lists of them."""
+        models = {record.model for record in self._held if not _is_counter(record)}
+        models -= {record.model for record in self._held if not _is_list(record)}
+        if not models:
+            return models
+        records = [*(pair.record for pair in self._outside), *self._first_and_last]
+        calls = [record for record in records if record.kind is Kind.INPUT]
+        given = ((r.model, s) for r in calls for s in r.inputs if s.role is Role.TENSOR)
+        models -= {model for model, slot in given if math.prod(slot.shape) != 1}
+        return models & {record.model for record in calls}
+
+    @cached_property
+    def _stateful(self) -> set[ModuleName]:
+        """The modules with a weight or a saved buffer in them, except in models of counters."""
+        held = self._held
+        models = {record.model for record in held if not _is_counter(record)} - self._meters
         held = [record for record in held if record.model in models]
         return {(r.model, each) for r in held for each in enclosing(r.module or "")}
 
