@@ -61,7 +61,8 @@ class StepDiff:
         self.sides, self.renamed = (a, b), renamed or Renamed()
         match_model_names(a, b)
         self.pairs = align(a, b)
-        self.pairs += pair_yields(yields_a, yields_b, offset, len(self.pairs))
+        is_renamed = bool(self.renamed.modules)
+        self.pairs += pair_yields(yields_a, yields_b, offset, len(self.pairs), is_renamed)
         self.counted: dict[Pair, Origin] = {}
         self.waived: dict[Pair, str] = {}  # and by which glob
         self.unused: list[Pair] = []  # state that differs and that nothing depended on

@@ -46,8 +46,12 @@ class Renaming:
     def _learn(self, number: int, a: State, b: State) -> None:
         models = {name[0] for name in b.shapes}
         new = {model for model in models if model in b.starting or model not in self._since}
-        # Names that only one run has: without one on each side, nothing can have been renamed.
-        if not (a.shapes.keys() - b.shapes.keys() and b.shapes.keys() - a.shapes.keys()):
+        # Names that only one run has: without one on each side, names can only have been swapped.
+        has_other_names = a.shapes.keys() - b.shapes.keys() and b.shapes.keys() - a.shapes.keys()
+        is_reordered = list(a.shapes) != list(b.shapes) and a.shapes.keys() == b.shapes.keys()
+        # Layers that are built in another order start alike too, but then train otherwise.
+        is_swapped = is_reordered and (not new or a.trains_like(b))
+        if not (has_other_names or is_swapped):
             for model in models & self._since.keys():  # it has the name of one that was freed
                 if list(self._since[model].values())[-1].tensors:
                     self._since[model][number] = Twins()

@@ -43,6 +43,11 @@ class State:
                 if record.phase is Phase.INIT:
                     self.starting.add(record.model)
 
+    def trains_like(self, other: "State") -> bool:
+        """Whether the step changes the state, and both have the same bits in the same order."""
+        ours, theirs = ([*each._start.values(), *each._end.values()] for each in (self, other))
+        return ours == theirs and self._start != self._end
+
     def keys(self) -> Iterator[Callable[[TensorName], Hashable]]:
         """From the strictest. Many tensors start as zeros or ones, so their modules come first."""
         start, end = self._start, self._end

@@ -58,7 +58,9 @@ def with_closing(source: StepSource, events: list[Event], closing: Step) -> list
     return [each for each in events if each not in saves] + added
 
 
-def pair_yields(a: list[Event], b: list[Event], offset: int, position: int) -> list[Pair]:
+def pair_yields(
+    a: list[Event], b: list[Event], offset: int, position: int, is_renamed: bool = False
+) -> list[Pair]:
     """B's step numbers plus `offset` are A's. The pairs are numbered from `position` on."""
     found: list[tuple[Event | None, Event | None]] = []
     for kind in (Kind.LOAD, Kind.FINAL, Kind.SAVE) if a or b else ():
@@ -67,7 +69,8 @@ def pair_yields(a: list[Event], b: list[Event], offset: int, position: int) -> l
         matched = _match_modules(*groups) if kind is Kind.FINAL else _match_checkpoints(*groups)
         for one, other in matched:
             events = one.events if one else [], other.events if other else []
-            found += _match(*events, _TENSOR_KEYS if kind is Kind.FINAL else _keys_for(one, other))
+            keys = _TENSOR_KEYS if kind is Kind.FINAL else _keys_for(one, other, is_renamed)
+            found += _match(*events, keys)
     return [_pair(one, other, at) for at, (one, other) in enumerate(found, position)]
 
 
@@ -164,9 +167,11 @@ def _name(event: Event) -> Hashable:
 _TENSOR_KEYS: list[Key[Event]] = [lambda event: (_name(event), _bits(event)), _name, _bits]
 
 
-def _keys_for(a: _Group | None, b: _Group | None) -> list[Key[Event]]:
+def _keys_for(a: _Group | None, b: _Group | None, is_renamed: bool) -> list[Key[Event]]:
     """A checkpoint's tensors pair by their keys, unless a renamed module has changed those."""
-    if a is None or b is None or a.keys == b.keys or a.shapes != b.shapes:
+    if a is None or b is None or a.shapes != b.shapes:
+        return [_name]
+    if a.keys == b.keys and not (is_renamed and a.bits == b.bits):
         return [_name]
 
     def of_results(key: Key[Event]) -> Key[Event]:
