@@ -34,7 +34,7 @@ class Variable(NamedTuple):
 
     def tensor(self) -> torch.Tensor | None:
         """What is there at this moment."""
-        value: Any = _variables_of(self.scope)
+        value: Any = variables_of(self.scope)
         for key in self.path:
             parts = _parts(value)
             if isinstance(parts, dict):
@@ -63,14 +63,15 @@ def find_variables(tensors: Container[int]) -> dict[int, list[Variable]]:
     """The variables that hold the tensors with these ids, outermost first."""
     found = defaultdict(list)
     for scope in running_scopes():
-        for name, value in list(_variables_of(scope).items()):
+        for name, value in list(variables_of(scope).items()):
             for path, each in islice(_walk((name,), value), MOST_OBJECTS):
                 if id(each) in tensors:
                     found[id(each)].append(Variable(scope, path))
     return found
 
 
-def _variables_of(scope: FrameType | dict[str, Any]) -> dict[str, Any]:
+def variables_of(scope: FrameType | dict[str, Any]) -> dict[str, Any]:
+    """Like `f_locals`, without keeping them alive."""
     if not isinstance(scope, FrameType):
         return scope
     snapshot = scope.f_locals

@@ -4,12 +4,16 @@ The method is found on the stack when it first asks a module for a weight or a c
 The modules that it calls are recorded as outermost calls, and together they are one pass.
 """
 
+import math
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from inspect import CO_COROUTINE, CO_GENERATOR, CO_VARARGS, CO_VARKEYWORDS
 from traceback import walk_stack
 from types import CodeType, FrameType
+from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 from torch.utils.data import get_worker_info
@@ -21,6 +25,7 @@ from ..core.listeners import Listener
 from ..core.loop import ModuleCall
 from ..core.plain_loop import PlainLoop
 from ..core.session import Session, guarded
+from ..core.variables import variables_of
 from ..sources import source_line
 from ..state.registry import class_name
 from ..tensors.leaves import leaves
@@ -42,6 +47,7 @@ class _Method:
     frame: FrameType
     module: nn.Module
     inputs: list[OpenSlot] = field(default_factory=list)
+    scores: bool = False  # it was given a tensor of several numbers, as no timer is
     call: ModuleCall | None = None  # once it has proved to be a pass
 
     @property
@@ -50,7 +56,7 @@ class _Method:
 
 
 class MethodCapture(Listener):
-    """Once the run trains, the loss stands for these results, and only `generate` is followed."""
+    """Once the run trains, the loss stands for these results, unless gradients are disabled."""
 
     def __init__(self, session: Session, plain: PlainLoop, frames: FrameWatcher) -> None:
         self.session = session
@@ -61,6 +67,7 @@ class MethodCapture(Listener):
         self._running: list[_Method] = []  # outermost first
         self._called: list[int] = []  # the ids of the modules that this pass has called
         self._watches_attributes = False
+        self._stop_watching: Callable[[], None] = lambda: None
 
     def install(self) -> None:
         loop = self.session.loop
@@ -88,7 +95,9 @@ class MethodCapture(Listener):
             self._training_begins()
 
     def _training_begins(self) -> None:
-        if self._watches_attributes:
+        # Later on, a `generate` may take gradients to guide its sampling.
+        generates = any(each.name == GENERATE for each in self._running)
+        if self._watches_attributes or not generates:
             self._stop_watching()
             while self._running:
                 self._frames.forget(self._running.pop().frame, self._returned)
@@ -125,12 +134,12 @@ class MethodCapture(Listener):
 
     def _find_methods(self, innermost: FrameType) -> None:
         known = self._running[-1].frame if self._running else None
-        is_inference, found = self._plain.is_inference, []
+        has_no_loss, found = self._plain.is_inference or not torch.is_grad_enabled(), []
         for frame, _ in walk_stack(innermost):
             code = frame.f_code
             if frame is known:
                 break
-            if not is_inference and code.co_name != GENERATE:
+            if not has_no_loss and code.co_name != GENERATE:
                 continue
             if code.co_filename == _MODULE_FILE:
                 return
@@ -142,10 +151,11 @@ class MethodCapture(Listener):
             if not self._frames.watch(method.frame, self._returned):
                 self.session.sink.caveat(CaveatKind.UNREAD, UNWATCHED)
                 return
-            if is_inference and self._is_recorded(method):
+            if has_no_loss and self._is_recorded(method):
                 training = bool(vars(method.module).get("training"))
                 arguments = _arguments(method.frame)
                 method.inputs = read_inputs(self.session, arguments, training=training)
+                method.scores = any(math.prod(each.site.shape) > 1 for each in method.inputs)
             self._running.append(method)
 
     def _is_recorded(self, method: _Method) -> bool:
@@ -159,11 +169,13 @@ class MethodCapture(Listener):
             return
         session, kind = self.session, class_name(method.module)
         models, module = session.models, method.module
-        place = models.get(module) or models.find(module, merge=self.trials.are_possible)
+        is_inference, place = self._plain.is_inference, models.get(module)
+        if place is None and (is_inference or method.name == GENERATE):
+            place = models.find(module, merge=self.trials.are_possible)
         model, name = (place.model.name, place.name) if place else (kind, "")
         method.call = ModuleCall(model, name, f"{kind}.{method.name}", None, source_line())
         outer = self._running[: self._running.index(method)]
-        if method.inputs:
+        if method.inputs and is_inference:
             session.work_begins()
         if not outer or method.name == FORWARD:
             self._part_begins(method.module, outer, has_weights=place is not None)
@@ -171,7 +183,7 @@ class MethodCapture(Listener):
             self._called.clear()
         if method.name == GENERATE:
             self._generations.begin(method, _arguments(method.frame))
-        if method.inputs and place is not None:
+        if method.inputs and is_inference and place is not None:
             self.trials.restart_if_reloaded(place.model)
             session.start_model(place.model)
 
@@ -195,7 +207,11 @@ class MethodCapture(Listener):
         if not self._running or self._running[-1].frame is not frame:
             return
         method = self._running[-1]
-        has_result = result is not RAISED and _has_tensors(result)
+        if method.call is not None and method.scores:
+            result = _as_array(result)
+        has_result = isinstance(result, np.ndarray) or (
+            result is not RAISED and _has_tensors(result)
+        )
         if has_result and method.inputs:
             for each in self._running:
                 self._confirm(each)
@@ -203,10 +219,11 @@ class MethodCapture(Listener):
         if method.call is None:
             return
         self._generations.end(method, method.call, result if has_result else None)
-        if has_result and method.inputs and self._plain.is_inference:
+        if has_result and method.inputs:
             # Only here: a method that returns no tensor is represented by the modules it called.
-            self._plain.add_result(input_record(method.call, method.inputs))
-            self._plain.add_result(output_record(self.session, method.call, result))
+            add = self._plain.add_result if self._plain.is_inference else self.session.add
+            add(input_record(method.call, method.inputs))
+            add(output_record(self.session, method.call, result))
             self.session.loop.begin_forward()
         self.trials.pass_ended(method.module)
         self._plain.pass_ended()
@@ -217,21 +234,28 @@ def _may_be_entry(code: CodeType) -> bool:
     is_in_class = bool(owner) and not owner.endswith(">")
     is_method = code.co_argcount > 0 and (is_in_class or code.co_varnames[0] == "self")
     is_plain = not code.co_flags & (CO_GENERATOR | CO_COROUTINE)
-    return is_method and is_plain and not code.co_name.startswith(("_", "<"))
+    return is_method and is_plain and not code.co_name.startswith(("__", "<"))
 
 
 def _module_of(frame: FrameType) -> nn.Module | None:
     code = frame.f_code
-    owner = frame.f_locals.get(code.co_varnames[0]) if code.co_argcount else None
+    owner = variables_of(frame).get(code.co_varnames[0]) if code.co_argcount else None
     is_module = issubclass(type(owner), nn.Module) and private.is_built(owner)
     return owner if is_module else None
 
 
 def _arguments(frame: FrameType) -> dict[str, object]:
-    code, variables = frame.f_code, frame.f_locals
+    code, variables = frame.f_code, variables_of(frame)
     count = code.co_argcount + code.co_kwonlyargcount
     count += bool(code.co_flags & CO_VARARGS) + bool(code.co_flags & CO_VARKEYWORDS)
     return {name: variables.get(name) for name in code.co_varnames[1:count]}
+
+
+def _as_array(result: object) -> object:
+    """A score or a list of labels, which as plain numbers would be evidence and not decide."""
+    numbers: Any = result if type(result) in (list, tuple) else [result]
+    are_numbers = all(isinstance(each, int | float | np.number) for each in numbers)
+    return np.array(numbers) if numbers and are_numbers else result
 
 
 def _has_tensors(value: object) -> bool:
