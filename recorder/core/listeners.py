@@ -53,6 +53,9 @@ class Listener:
     def update_begins(self) -> None:
         """Before an update, or before `run.step()` ends a step."""
 
+    def load_begins(self, module: torch.nn.Module) -> None:
+        """Before its `load_state_dict`."""
+
     def level_may_change(self) -> None:
         """A safe point at which to follow `steps.level`."""
 

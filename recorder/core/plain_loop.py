@@ -13,6 +13,7 @@ from tracetui.trace.records import Level, Phase
 
 from ..buffer.records import OpenRecord
 from ..fingerprint.machine import is_capturing_graph
+from ..state.registry import parameters_of
 from ..state.updater import Updater
 from .listeners import Listener
 from .session import Session
@@ -73,6 +74,12 @@ class PlainLoop(Listener):
             self._end_if_changed(Phase.DATA)
         elif new_batch:
             self._end_forward_step()
+
+    def load_begins(self, module: torch.nn.Module) -> None:
+        """Loading earlier weights may undo the last update, which would then go unseen."""
+        is_trained = self._awaits_change and self._steps.finds_ends
+        if is_trained and self._weights.watches_any(parameters_of(module)):
+            self._end_if_changed(Phase.DATA)
 
     def pass_begins(self, *, has_weights: bool) -> None:
         """An outermost forward pass. Beside a model, a loss or a metric makes no step."""

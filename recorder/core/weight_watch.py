@@ -71,6 +71,11 @@ class WeightWatch:
         """A constant that each pass makes anew has never changed, and so has no name."""
         return any(each.is_replaced and each.name for each in self._latest)
 
+    def watches_any(self, parameters: Iterable[torch.Tensor]) -> bool:
+        """Whether one of them is a model's weight that the next update may change."""
+        watched = {id(each.tensor) for each in self._held}
+        return any(id(each) in watched for each in parameters)
+
     def take_replacements(self, leaves: list[torch.Tensor]) -> bool:
         """Whether a backward pass reaches new tensors in the places of the last one's."""
         if [each.tensor.shape for each in self._latest] != [each.shape for each in leaves]:

@@ -8,7 +8,7 @@ import sys
 from collections import deque
 from collections.abc import Callable, Mapping
 from functools import partial
-from itertools import count
+from itertools import chain, count
 from typing import Any
 
 import torch
@@ -35,6 +35,7 @@ MOST_NUMBERS = 1_000  # of one checkpoint
 MOST_LOADED = 20_000  # records in one step: a script may read its whole dataset with torch.load
 MOST_LAST_SAVES = 64
 
+_BACKGROUND_UNSEEN = "some of what other threads saved during training"
 _LEFT_OUT = "left out"  # stands for a key that a module has and was not given
 
 
@@ -50,6 +51,7 @@ class CheckpointCapture:
         self._numbers = count()
         self._last_saves: deque[tuple[int, list[OpenRecord]]] = deque(maxlen=MOST_LAST_SAVES)
         self._background: dict[object, tuple[int, list[OpenRecord]]] = {}  # the latest, by keys
+        self._first_background: int | None = None  # after how many updates
 
     def install(self) -> None:
         patches = self.session.patches
@@ -75,12 +77,12 @@ class CheckpointCapture:
         patches.wrap(torch.optim.Optimizer, "load_state_dict", self._wrap_load_state)
 
     def close(self, steps: int) -> list[OpenRecord]:
-        """What was saved after the last of so many updates, and what no step has taken."""
-        saves = [*self._last_saves, *self._background.values()]
-        if any(updates < steps for updates, _ in self._background.values()):
-            self.session.sink.caveat(CaveatKind.UNSEEN, "what other threads saved during training")
-        last = [record for updates, records in saves if updates >= steps for record in records]
-        return list(dict.fromkeys(self._take_waiting() + last))
+        """The saves after the last of so many updates, other threads' last, and what waits."""
+        if self._first_background is not None and self._first_background < steps:
+            self.session.sink.caveat(CaveatKind.UNSEEN, _BACKGROUND_UNSEEN)
+        last = [records for updates, records in self._last_saves if updates >= steps]
+        last += [records for _, records in self._background.values()]
+        return list(dict.fromkeys(chain(self._take_waiting(), *last)))
 
     def _updates(self) -> int:
         """The number of the first step whose update is still to come."""
@@ -141,12 +143,22 @@ class CheckpointCapture:
 
     def _wrap_load_state(self, original: Function) -> Function:
         def load_state_dict(target: Any, state_dict: Any, *args: Any, **kwargs: Any) -> Any:
+            if not torch.compiler.is_compiling():
+                self._load_begins(target)
             result = original(target, state_dict, *args, **kwargs)
             if not torch.compiler.is_compiling():
                 self._was_given(target, state_dict)
             return result
 
         return load_state_dict
+
+    @guarded
+    def _load_begins(self, target: object) -> None:
+        loop = self.session.loop
+        is_between_passes = loop.on_training_thread() and not (loop.is_suspended or loop.is_nested)
+        if is_between_passes and isinstance(target, nn.Module):
+            for listener in self.session.listeners:
+                listener.load_begins(target)
 
     @guarded
     def _saved(self, by: str, checkpoint: object) -> None:
@@ -166,6 +178,8 @@ class CheckpointCapture:
                 self._last_saves.popleft()
         else:
             # It runs at no fixed point of a step, so only the last one can be compared.
+            if self._first_background is None:
+                self._first_background = updates
             keys = tuple(record.name for record in records)
             self._background.pop(keys, None)
             self._background[keys] = updates, records
