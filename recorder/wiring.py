@@ -14,6 +14,7 @@ from tracetui.trace.records import Level
 from . import against, sources
 from .adapters import Adapter, find_adapters
 from .adapters.torch_optim import live_updaters
+from .core.functional_weights import FunctionalWeights
 from .core.listeners import Listener
 from .core.plain_loop import PlainLoop
 from .core.session import Session
@@ -35,6 +36,7 @@ from .probes.lifetimes import LifetimeCapture
 from .probes.methods import MethodCapture
 from .probes.modules import ModuleCapture
 from .probes.ops.probe import OpCapture
+from .probes.script_methods import ScriptMethodCapture
 from .probes.setup_writes import SetupWrites
 from .probes.step_on import StepOn
 from .probes.step_times import StepTimer
@@ -50,7 +52,8 @@ def install(session: Session) -> None:
     updates, disabled = UpdateRecorder(session), DisabledFeatures(session)
     optional = disabled.optional
     plain, frames = PlainLoop(session, lambda: bool(live_updaters())), FrameWatcher(session)
-    methods, transforms = MethodCapture(session, plain, frames), TransformCapture(session, plain)
+    methods, functional = MethodCapture(session, plain, frames), FunctionalWeights()
+    transforms = TransformCapture(session, plain, functional)
     # A dispatch mode changes how some ops run, so there is none below kernel level.
     ops = OpCapture(session) if session.options.level is Level.KERNEL and OPS.is_on() else None
 
@@ -69,10 +72,11 @@ def install(session: Session) -> None:
     if session.options.jitter_seed is not None:
         Jitter(session, session.options.jitter_seed).install()
     with optional("final states and checkpoints are not recorded"):
-        LifetimeCapture(session).install()
+        LifetimeCapture(session, functional).install()
     with optional("modules are not recorded"):
         ModuleCapture(session, plain, methods).install()
         methods.install()
+        ScriptMethodCapture(session, plain).install()
     with optional("torch.func is not recorded"):
         transforms.install()
     with optional("batches are not recorded"):

@@ -9,6 +9,7 @@ import threading
 import weakref
 from collections.abc import Callable
 from functools import partial
+from types import FrameType
 from typing import Any
 
 import torch
@@ -19,9 +20,11 @@ from tracetui.trace.metadata import CaveatKind
 from tracetui.trace.records import CLOSING_STEP, Level
 
 from ..buffer.step_buffer import StepBuffer
+from ..core.functional_weights import FunctionalWeights
 from ..core.listeners import Listener
 from ..core.patches import Function
 from ..core.session import Session, guarded
+from ..core.variables import variables_of
 from ..interruptions import is_interruption
 from ..output.freezing import Freezer
 from ..sources import source_line
@@ -33,6 +36,7 @@ from ..tensors.digest.deferred import batched
 from ..tensors.reader import SlotReader
 from ..torch_compat import c10d
 from ..torch_compat import eager as private
+from ..torch_compat.entries import watch_scripting
 from ..torch_compat.features import find
 from .checkpoints import CheckpointCapture
 from .constructors import on_return, outermost_constructor, watch_members
@@ -41,8 +45,9 @@ _IMPORTING_PROCESS = os.getpid()
 
 
 class LifetimeCapture(Listener):
-    def __init__(self, session: Session) -> None:
+    def __init__(self, session: Session, functional: FunctionalWeights) -> None:
         self.session = session
+        self._functional = functional
         self._census = session.models.census
         slots = SlotReader(
             StepBuffer(),
@@ -52,6 +57,7 @@ class LifetimeCapture(Listener):
             sketches=False,
         )
         slots.in_flight = session.reader.in_flight
+        self._slots = slots
         self._finals = FinalStates(self._census, session.state.reader, slots, session.sink.caveat)
         self._plain = PlainWeights(
             partial(session.state.reader.reading_with, slots),
@@ -73,6 +79,7 @@ class LifetimeCapture(Listener):
         watch_members(patches, self._is_being_built)
         patches.wrap(nn.Module, "__setstate__", self._wrap_restore)
         patches.wrap(nn.Module, "to_empty", self._wrap_to_empty)
+        patches.add("TorchScript's modules", watch_scripting(self._copied))
         earlier = vars(nn.Module).get("__del__")
         if earlier is None:
             nn.Module.__del__ = self._wrap_finalizer(id)  # type: ignore[attr-defined]
@@ -173,6 +180,8 @@ class LifetimeCapture(Listener):
         outermost, depth = outermost_constructor()
         line = source_line(depth)
         entries = [self._add(each, line) for each in new]
+        if outermost is not None and self.session.loop.has_trained:
+            self._note_if_derived(outermost)
         returned = partial(self._without_raising, self._constructor_returned, thread, entries)
         if outermost is not None and on_return(outermost, returned):
             self._constructing[thread] = entries, line
@@ -180,6 +189,20 @@ class LifetimeCapture(Listener):
             entries[0].as_built = []  # its constructor has returned, and left it empty
         else:
             self._unread += entries
+
+    def _note_if_derived(self, constructor: FrameType) -> None:
+        """Only the module itself: a child that it builds may be a new head, drawn at random."""
+        code, variables, models = constructor.f_code, variables_of(constructor), self.session.models
+        names = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+        module, *arguments = (variables.get(name) for name in names)
+        given: list[Any] = [each for each in arguments if issubclass(type(each), nn.Module)]
+        is_derived = any(models.get(each) is not None for each in given)
+        given = [each for each in arguments if type(each) in (torch.Tensor, nn.Parameter)]
+        if shapes := {tuple(each.shape) for each in given if each.dim() > 1 and not each.is_nested}:
+            read = (record for model in models.known for record in model.last_state)
+            is_derived |= any(s.site.shape in shapes for record in read for s in record.outputs)
+        if is_derived and isinstance(module, nn.Module) and (entry := self._census.get(module)):
+            entry.is_derived = True
 
     def _constructor_returned(self, thread: int, entries: list[Entry]) -> None:
         if self._constructing.get(thread, [None])[0] is entries:
@@ -231,7 +254,9 @@ class LifetimeCapture(Listener):
         if not sink.has_file:
             return
         closing, steps = StepBuffer(), session.steps
-        finals = self._finals.close(steps.number - 1, self._plain.close(steps.number - 1))
+        plain = list(self._plain.close(steps.number - 1))
+        plain += self._functional.close(session.state.reader.reading_with(self._slots))
+        finals = self._finals.close(steps.number - 1, plain)
         for record in finals + self._checkpoints.close(steps.number):
             closing.add(record)
         sink.write(CLOSING_STEP, Level.STEP, Freezer().freeze(closing, Level.STEP), StepEnd.PARTIAL)

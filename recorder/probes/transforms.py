@@ -13,6 +13,7 @@ from torch.utils.data import get_worker_info
 from tracetui.trace.records import Kind, Phase
 from tracetui.trace.vocabulary import SlotName, numbered
 
+from ..core.functional_weights import FunctionalWeights
 from ..core.loop import ModuleCall
 from ..core.patches import Function
 from ..core.plain_loop import PlainLoop
@@ -28,12 +29,14 @@ from .passes import input_record, output_record, read_inputs
 class TransformCapture:
     """Once an optimizer has stepped, the gradients that it gets stand for these."""
 
-    def __init__(self, session: Session, plain: PlainLoop) -> None:
+    def __init__(self, session: Session, plain: PlainLoop, weights: FunctionalWeights) -> None:
         self.session = session
+        self._weights = weights
         self._plain = plain
         self._leaves: dict[int, torch.Tensor] | None = None  # of the transform that is running
 
     def install(self) -> None:
+        self.session.listen(self._weights)
         for name, (module, function) in TRANSFORMS.items():
             if hasattr(sys.modules.get(module), function):
                 self.session.patches.wrap(sys.modules[module], function, partial(self._wrap, name))
@@ -70,6 +73,8 @@ class TransformCapture:
         given = leaves("", positional) if name == "jvp" else ()
         primals = [plain_tensor(each) for _, each in given if isinstance(each, torch.Tensor)]
         self.note_leaves(primals)
+        if session.steps.has_optimizer and name != "vmap":
+            self._follow(positional[:1])
         is_inside = self.is_running or loop.is_nested or loop.is_suspended or private.is_tracing()
         if is_inside or session.steps.has_optimizer or not loop.on_training_thread():
             return None
@@ -90,6 +95,14 @@ class TransformCapture:
         self._leaves = {}
         self.note_leaves(primals)
         return call
+
+    def _follow(self, differentiated: object) -> None:
+        loop = self.session.loop
+        is_inside = loop.is_nested or loop.is_suspended or loop.in_update or private.is_faking()
+        if loop.on_training_thread() and not is_inside:
+            given = (each for _, each in leaves("", differentiated))
+            tensors = [plain_tensor(each) for each in given if isinstance(each, torch.Tensor)]
+            self._weights.follow(source_line(), tensors)
 
     @guarded
     def _end(self, call: ModuleCall, result: object) -> None:

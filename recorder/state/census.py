@@ -42,6 +42,8 @@ class Entry:
     built_in: int | None = None  # the step; None before the first
     built_at: str | None = None  # the line
     is_copy: bool = False  # or it was unpickled
+    is_derived: bool = False  # its constructor was given a trained model, or weights like its
+    is_found_late: bool = False  # as it was freed or the run ended, so it may not have changed
     as_built: list[OpenRecord] | None = None  # its own state; None until that is read
     loaded: tuple[str | None, list[OpenRecord]] | None = None  # by which line, and its state then
 
@@ -101,6 +103,19 @@ class Census:
             elif private.is_built(each):
                 self.add(each)
 
+    def add_holders_of_extra_state(self) -> None:
+        """Find the modules with no member, which no hook sees, if any class has extra state."""
+        kinds, pending = set[type[nn.Module]](), [nn.Module]
+        while pending:
+            new = set(type.__subclasses__(pending.pop())) - kinds
+            kinds |= new
+            pending += new
+        kinds = {kind for kind in kinds if kind.get_extra_state is not nn.Module.get_extra_state}
+        for each in gc.get_referrers(*kinds) if kinds else ():
+            if type(each) in kinds and has_only_extra_state(each) and self.get(each) is None:
+                entry = self.add(each)
+                entry.as_built, entry.is_found_late = [], True
+
     def add_stage(self, module: object) -> None:
         if isinstance(module, nn.Module):
             self.stages[id(module)] = module
@@ -118,6 +133,11 @@ class Census:
             }
             roots = self._roots = [entry for entry, each in living if id(each) not in inside]
         return [root for entry in roots if (root := entry.module()) is not None]
+
+
+def has_only_extra_state(module: nn.Module) -> bool:
+    is_holder = private.is_built(module) and private.has_extra_state(module)
+    return is_holder and not (_own(module) or private.children(module))
 
 
 def _own(module: nn.Module) -> list[object]:

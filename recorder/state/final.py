@@ -4,6 +4,7 @@ A module is read by itself, without its children: they may outlive it, as those 
 """
 
 import itertools
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from statistics import median_low
@@ -22,7 +23,7 @@ from ..tensors.digest.deferred import batched, collect
 from ..tensors.reader import SlotReader
 from ..tensors.slots import hashed, read_value
 from ..torch_compat import eager as private
-from .census import Census, Entry, Model
+from .census import Census, Entry, Model, has_only_extra_state
 from .contents import contents, read_content
 from .plain_weights import PlainFinal
 from .registry import class_name, wrapped_by
@@ -102,7 +103,12 @@ class FinalStates:
         ]
 
     def freed(self, module: nn.Module, step: int) -> None:
-        if (entry := self._census.remove(module)) is None or not private.is_built(module):
+        entry = self._census.remove(module)
+        if not private.is_built(module):
+            return
+        if entry is None and has_only_extra_state(module):
+            entry = Entry(lambda: None, class_name(module), as_built=[], is_found_late=True)
+        if entry is None:
             return
         self._name_children(entry, module)
         if entry.as_built is None and entry.place is None and entry.loaded is None:
@@ -139,6 +145,7 @@ class FinalStates:
 
     def close(self, last_step: int, plain: Iterable[PlainFinal]) -> list[OpenRecord]:
         """The records of every module, in the order in which the modules were built."""
+        self._census.add_holders_of_extra_state()
         living = [each for each in self._census.living() if private.is_built(each[1])]
         for entry, module in living:
             self._name_children(entry, module)
@@ -153,7 +160,11 @@ class FinalStates:
         finals = sorted((each for each in finals if each.state), key=lambda each: each.entry.number)
         for label, state in plain:
             finals.append(_Final(Entry(lambda: None, label, as_built=[]), state, None))
-        return _Closing(finals).records()
+        closing = _Closing(finals)
+        records = closing.records()
+        for label in closing.metrics:
+            self._caveat(CaveatKind.UNSEEN, f"the final numbers in {label}, taken for a metric")
+        return records
 
 
 def _step_built(entry: Entry) -> int:
@@ -165,6 +176,7 @@ class _Closing:
 
     def __init__(self, finals: list[_Final]) -> None:
         self._finals = [(final, *_position(final.entry)) for final in finals]
+        self.metrics: dict[str, None] = {}  # the names of those that changed, and decide nothing
         self._labels: dict[Entry | Model, str] = {}
         self._last_read: dict[Model, dict[str | None, list[OpenRecord]]] = {}
         self._weighted = {
@@ -217,7 +229,11 @@ class _Closing:
         """Whether it was used or changed. What has no weights may be a metric fed with a time."""
         slots = _outputs(final.state)
         if owner not in self._weighted and all(map(_is_counter_slot, slots)):
+            if isinstance(owner, Entry) and bits_of(before or []) != bits_of(final.state):
+                self.metrics[owner.class_name] = None
             return False
+        if final.entry.is_found_late:
+            return any(math.prod(slot.site.shape) > 1 for slot in slots)
         if isinstance(owner, Model) and owner in self._weighted:
             return True
         if before is None:
@@ -227,7 +243,9 @@ class _Closing:
         return bits_of(before) != bits or self._is_snapshot(final, bits)
 
     def _is_snapshot(self, final: _Final, bits: list[object]) -> bool:
-        """A copy of trained weights that the run ends with, as that of its best epoch is."""
+        """Trained weights that the run ends with, as in a copy of its best epoch or an export."""
+        if final.entry.is_derived:
+            return final.freed_in is None
         is_kept = (
             final.entry.is_copy and final.entry.built_in is not None and final.freed_in is None
         )

@@ -39,6 +39,25 @@ def plain_tensor(tensor: torch.Tensor) -> torch.Tensor:
     return tensor
 
 
+def script_method_class() -> Any:
+    """What `forward` and the other methods of a TorchScript module are. None if it is unknown."""
+    return find("torch._C.ScriptMethod")
+
+
+def watch_scripting(notify: Callable[[torch.nn.Module], object]) -> Callable[[], None]:
+    """Call `notify` with each new TorchScript module, whatever made it. Returns the undo."""
+    owner, name = torch.jit.RecursiveScriptModule, "_finalize_scriptmodule"
+    if not isinstance(original := vars(owner).get(name), staticmethod):
+        return lambda: None
+
+    def finalize(module: torch.nn.Module) -> None:
+        original(module)
+        notify(module)
+
+    setattr(owner, name, staticmethod(finalize))
+    return lambda: setattr(owner, name, original)
+
+
 def watch_attributes(notify: Callable[[], object]) -> Callable[[], None]:
     """Call `notify` whenever a module is asked for a weight or a child. Returns the undo.
 
