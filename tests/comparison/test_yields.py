@@ -6,6 +6,7 @@ import io
 import random
 import threading
 import warnings
+from collections import OrderedDict
 
 import numpy as np
 import pytest
@@ -18,6 +19,7 @@ from tracetui.job.traces import open_trace
 from tracetui.report.comparison import Comparison
 
 CASES = {"diverged": [], "identical": []}
+KEPT = []  # alive as the run ends
 
 
 def diverges(script):
@@ -217,6 +219,160 @@ def saves_on_another_thread(is_b, run):
     saver.join()
 
 
+class Scaling(nn.Sequential):
+    def __init__(self, scale):
+        super().__init__(mlp())
+        self.scale = scale
+
+    def encode(self, x):
+        return self[0](x) * self.scale
+
+    def score(self, x):
+        return float(self[0](x).sum()) * self.scale
+
+    def _project(self, x):
+        return x @ self[0].fc1.weight.T * self.scale
+
+
+class Histogram(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.counts = torch.zeros(3)
+
+    def get_extra_state(self):
+        return self.counts
+
+
+def scripted(model):
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        return torch.jit.script(model)
+
+
+@diverges
+def calls_a_method_after_training(is_b, run):
+    model = trained(Scaling(1 + is_b))
+    with torch.no_grad():
+        model.encode(torch.ones(8))
+
+
+@diverges
+def calls_a_method_that_returns_a_number(is_b, run):
+    with torch.no_grad():
+        Scaling(1 + is_b).score(torch.ones(8))
+
+
+@diverges
+def is_entered_by_a_private_method(is_b, run):
+    Scaling(1 + is_b)._project(torch.ones(8))
+
+
+@diverges
+def updates_functionally_after_an_optimizer(is_b, run):
+    weights = {"bias": trained().fc1.bias.detach()}
+    gradients = torch.func.grad(lambda each: each["bias"].sum())(weights)
+    weights = {key: weights[key] - (1 + is_b) * gradients[key] for key in weights}
+
+
+@diverges
+def changes_a_module_of_extra_state_alone(is_b, run):
+    trained()
+    histogram = Histogram()
+    histogram.counts.add_(1 + is_b)
+
+
+@diverges
+def keeps_a_module_of_extra_state_alone(is_b, run):
+    KEPT.clear()
+    trained()
+    KEPT.append(Histogram())
+    KEPT[0].counts.add_(1 + is_b)
+
+
+@diverges
+def changes_a_scripted_model_that_it_never_calls(is_b, run):
+    trained()
+    model = scripted(nn.Linear(2, 2))
+    model.bias.data.add_(is_b)
+
+
+@diverges
+def enters_a_scripted_model_by_forward(is_b, run):
+    evaluate(mlp())
+    scripted(nn.LeakyReLU(0.1 + is_b)).forward(-torch.ones(3))
+
+
+@diverges
+def builds_a_module_from_a_trained_weight(is_b, run):
+    model = trained()
+    nn.Embedding.from_pretrained(model.fc1.weight.detach() * (1 + is_b))
+
+
+@diverges
+def builds_a_module_from_a_trained_model(is_b, run):
+    class Merged(nn.Module):
+        def __init__(self, model):
+            super().__init__()
+            self.weight = nn.Parameter(model.fc1.weight.detach() * (1 + is_b))
+
+    Merged(trained())
+
+
+@diverges
+def builds_two_layers_in_another_order(is_b, run):
+    model = nn.ModuleDict({name: nn.Linear(8, 8) for name in ("ba" if is_b else "ab")})
+    model.forward = lambda x: model["b"](model["a"](x))[..., :4]
+    trained(model)
+
+
+@diverges
+def saves_on_another_thread_in_mid_run(is_b, run):
+    saver = threading.Thread(target=save, args=({"average": torch.tensor([is_b])},))
+    train(steps=3, before_step=lambda step: step == 1 and (saver.start(), saver.join()))
+
+
+def reloads_after_updates_by_hand(epoch):
+    model, states = mlp(), []
+    for _ in range(3):
+        model(torch.ones(8)).sum().backward()
+        model.fc1.bias.data -= model.fc1.bias.grad
+        states.append(copy.deepcopy(model.state_dict()))
+    model.load_state_dict(states[epoch])
+
+
+@diverges
+def undoes_its_last_update_by_hand(is_b, run):
+    reloads_after_updates_by_hand(1 - is_b)
+
+
+@agrees
+def totals_times_in_a_vector(is_b, run):
+    class Mean(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("totals", torch.zeros(2))
+
+        def forward(self, seconds):
+            self.totals += torch.stack([seconds, torch.ones(())])
+            return self.totals[0] / self.totals[1]
+
+    mean = Mean()
+    train(steps=3, before_step=lambda _: mean(torch.tensor(0.1 + is_b)))
+
+
+@agrees
+def swaps_the_names_of_two_layers(is_b, run):
+    layers = zip("ba" if is_b else "ab", (nn.Linear(8, 8), nn.Linear(8, 8)), strict=True)
+    model = nn.Sequential(nn.Sequential(OrderedDict(layers)), mlp())
+    save(trained(model).state_dict())
+
+
+@agrees
+def exports_to_torchscript_in_one_run(is_b, run):
+    model = trained(nn.Linear(8, 4))
+    return scripted(model) if is_b else None
+
+
 @agrees
 def builds_modules_that_it_never_uses(is_b, run):
     before, _ = reseeded(is_b), reseeded(is_b)
@@ -336,6 +492,7 @@ def test_the_verdict_follows_what_the_runs_yield(recorded, script, verdict):
         recorded(lambda run, is_b=name == "b": script(is_b, run), "step", name)
         for name in ("a", "again", "b")
     )
+    KEPT.clear()
     assert summary_of(a, again).verdict == "identical"
     assert [summary_of(*pair).verdict for pair in ((a, b), (b, a))] == [verdict] * 2
 
