@@ -115,7 +115,7 @@ class Watcher:
             self._replace(legacy, "operator", operator)
 
     def _site(self, kind: str, function: str) -> Site | None:
-        frame, through = _caller()
+        frame, through = calling_frame()
         if frame is None:
             return None
         key = kind, frame.f_code.co_filename, frame.f_lineno
@@ -313,7 +313,7 @@ def _is_standard(file: str) -> bool:
     return file.startswith((_STANDARD, "<frozen")) and not _is_installed(file)
 
 
-def _caller() -> tuple[FrameType | None, str]:
+def calling_frame() -> tuple[FrameType | None, str]:
     """The frame that asked, and the function of the standard library that it called for it."""
     frame: FrameType | None = sys._getframe(1)
     through = ""
@@ -333,7 +333,7 @@ def _caller() -> tuple[FrameType | None, str]:
 
 
 def _call() -> tuple[int, int]:
-    frame = _caller()[0]
+    frame = calling_frame()[0]
     return (0, 0) if frame is None else (id(frame.f_code), frame.f_lasti)
 
 

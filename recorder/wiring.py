@@ -21,6 +21,7 @@ from .core.session import Session
 from .core.updates import UpdateRecorder
 from .fingerprint.machine import is_distributed
 from .messages import warn
+from .probes import experiment
 from .probes.attributes import AttributeCapture
 from .probes.backward import BackwardCapture
 from .probes.batches import BatchCapture
@@ -57,6 +58,7 @@ def install(session: Session) -> None:
     # A dispatch mode changes how some ops run, so there is none below kernel level.
     ops = OpCapture(session) if session.options.level is Level.KERNEL and OPS.is_on() else None
 
+    experiment.install(session)  # first, so that the probes see the run as it was changed
     if session.sink.lazy:  # a `with` block sees a SystemExit itself
         session.listen(ExitWatcher(session))
     session.listen(Watchdog(session))

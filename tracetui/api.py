@@ -92,6 +92,15 @@ class UnstableJson(FindingJson):
     mismatches: int
 
 
+class ProofJson(TypedDict):
+    text: str
+    changes: list[MessageJson]
+    ruled_out: list[MessageJson]
+    pairs: int
+    steps: int
+    traces: list[str]
+
+
 class CauseJson(TypedDict):
     kind: Literal[
         "data",
@@ -113,6 +122,7 @@ class CauseJson(TypedDict):
     evidence_details: list[MessageJson]
     other_rules: list[str]
     intended_change: Literal["world-size", "compile", "precision", "backend", "batch-split"] | None
+    proof: ProofJson | None
 
 
 class SettingDifferenceJson(TypedDict):

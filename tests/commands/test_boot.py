@@ -165,6 +165,7 @@ def test_the_folder_suits_old_interpreters_and_shadows_nothing():
         "sitecustomize.py": (3, 4),
         "_tracetui_hook.py": (3, 7),
         "_tracetui_checkout.py": (3, 7),
+        "_tracetui_changes.py": (3, 7),
     }
     assert {file.name for file in BOOT.glob("*.py")} == set(grammars)
     for name, version in grammars.items():

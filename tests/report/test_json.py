@@ -54,6 +54,7 @@ def test_the_fields_that_scripts_rely_on(diverged):
             "evidence_details": [],
             "other_rules": [],
             "intended_change": None,
+            "proof": None,
         },
         "unstable": [],
         "fingerprint": [

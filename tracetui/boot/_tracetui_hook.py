@@ -17,6 +17,8 @@ if TYPE_CHECKING:
 
 OPTIONS_VARIABLE = "TRACETUI_RECORD"
 WARNED_VARIABLE = "TRACETUI_WARNED"
+EXPERIMENT_VARIABLE = "TRACETUI_EXPERIMENT"
+CHANGES = "_tracetui_changes"
 ALIAS = "_tracetui_recorder"
 WATCHER = "_tracetui_watcher"
 WATCHED = ("random", "numpy.random")
@@ -34,6 +36,8 @@ def install() -> None:
 
         rank = os.environ.get("RANK") or os.environ.get("SLURM_PROCID") or ""
         random.seed(int(rank) if rank.isdecimal() else 0)
+    if os.environ.get(EXPERIMENT_VARIABLE):
+        __import__(CHANGES).install(os.environ[EXPERIMENT_VARIABLE], options)
     _start_watcher()
     hook = Hook(options)
     sys.meta_path.insert(0, hook)
@@ -59,6 +63,8 @@ def _start_watcher() -> None:
 
 def _execute_and_watch(loader: Any, module: ModuleType) -> None:
     loader.exec_module(module)
+    if CHANGES in sys.modules:
+        sys.modules[CHANGES].change_numpy()
     try:
         sys.modules[WATCHER].WATCHER.watch(module.__name__)
     except Exception:  # what it sees is only evidence

@@ -170,6 +170,7 @@ class RemarkCode(str, Enum):
     FIRST_NAN = "first-nan"
     LASTING_NAN = "lasting-nan"
     NOT_SEEN = "not-seen"
+    CHANGED_BY_EXPERIMENT = "changed-by-experiment"
     # Notes on differences that decide nothing.
     SAME_TRACE = "same-trace"
     TRAINING_NOT_RECORDED = "training-not-recorded"

@@ -77,6 +77,18 @@ class Unstable:
 
 
 @dataclass(frozen=True)
+class Proof:
+    """The changes with which `hunt` made the runs agree."""
+
+    text: str
+    changes: tuple[Message, ...]  # the runs differ without any one of them
+    ruled_out: tuple[Message, ...]
+    pairs: int  # of runs with the changes; all agreed
+    steps: int  # of the longest
+    traces: tuple[str, str]  # of that pair
+
+
+@dataclass(frozen=True)
 class Cause:
     kind: CauseKind
     confidence: Confidence
@@ -87,6 +99,7 @@ class Cause:
     evidence_details: tuple[Message, ...] = ()
     other_rules: tuple[str, ...] = ()  # the ids of the others that apply, best first
     intended_change: IntendedChange | None = None  # one that must change the bits
+    proof: Proof | None = None
 
 
 @dataclass(frozen=True)

@@ -20,7 +20,8 @@ pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("programs_on_path")]
 
 @pytest.fixture
 def hunt(call):
-    def hunt(*arguments, command=TRAIN, options=()):
+    def hunt(*arguments, command=TRAIN, options=(), experiments=0):
+        options = [*options, "--experiments", experiments]
         outcome = call(
             "hunt", "-o", "h", "--export", "s.json", *options, "--", *command, *arguments
         )
@@ -53,7 +54,9 @@ def test_identical_runs_take_two_runs_whose_output_goes_to_logs(hunt):
 def test_it_stops_where_the_runs_part_and_looks_closer_only_there(hunt, monkeypatch):
     token = "hf_" + "aB3dE6gH9" * 4
     monkeypatch.setenv("HF_TOKEN", token[::-1])
-    outcome = hunt("--api-token", token, "--flip", "2:6", "4:6")
+    monkeypatch.setenv("PYTHONHASHSEED", "0")  # or an experiment would start Python anew
+    outcome = hunt("--api-token", token, "--flip", "2:6", "4:6", experiments=20)
+    assert outcome.summary["cause"]["proof"] is None and "may be luck" in outcome.words
     first = outcome.summary["first"]
     assert (outcome.code, first["step"], first["module"], first["op"]) == (
         1,

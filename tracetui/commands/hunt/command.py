@@ -25,6 +25,7 @@ from .process import Interrupted, interruptible, show_tail
 from .rounding import MOST_NOISE_RUNS, weigh
 from .runs import (
     COMMANDS_FILE,
+    DEFAULT_EXPERIMENTS,
     CheckpointReused,
     HuntRequest,
     PairRunner,
@@ -37,9 +38,10 @@ USAGE = "tracetui hunt [options] -- COMMAND..."
 DESCRIPTION = """\
 Find where and why two runs of a command differ, and try the fix. The command
 runs twice at layer level, again at kernel level around the step where the runs
-part, and then twice in deterministic mode. Each run gets TRACETUI_RUN (1, 2,
-...), TRACETUI_SIDE (a or b) and TRACETUI_HUNT (the folder), so that it can
-keep its outputs apart. What it prints goes to a log in the folder.
+part, and twice in deterministic mode. Then short runs test one suspect at a
+time, to prove the cause. Each run gets TRACETUI_RUN (1, 2, ...), TRACETUI_SIDE
+(a or b) and TRACETUI_HUNT (the folder), so that it can keep its outputs apart.
+What it prints goes to a log in the folder.
 
 With --guarantee equivalent, it tells rounding from a bug instead: each side
 runs once, for three steps, and one of them again with --jitter."""
@@ -69,6 +71,13 @@ def parse(arguments: Sequence[str]) -> HuntRequest:
         metavar="N",
         type=at_least(1),
         help="end each run after N steps (under equivalent: 3)",
+    )
+    add(
+        "--experiments",
+        metavar="N",
+        type=at_least(0),
+        default=DEFAULT_EXPERIMENTS,
+        help=f"test suspects in at most N pairs of runs (default: {DEFAULT_EXPERIMENTS})",
     )
     versus = "what side B runs: a resume, another branch, or another layout"
     add("--versus", metavar='"COMMAND"', type=_shell_command, help=versus)
@@ -150,8 +159,10 @@ def _export_format(request: HuntRequest) -> str:
 
 
 def _announce(request: HuntRequest, folder: Path) -> None:
-    pairs = 2 + len(MARGINS) + bool(request.versus)
+    pairs = 2 + len(MARGINS) + bool(request.versus) + request.experiments
     often = f"twice, and up to {2 * pairs} times if the runs differ"
+    if request.experiments:
+        often += f", {2 * request.experiments} of them to test suspects"
     if is_rounding := request.guarantee is Guarantee.EQUIVALENT:
         often = f"each side once, and one with noise, up to {MOST_NOISE_RUNS} times for a near case"
     say(f"the command will run several times: {often}. Traces and logs go to {folder}")
@@ -162,6 +173,8 @@ def _announce(request: HuntRequest, folder: Path) -> None:
 
 def _report(result: HuntResult, folder: Path, target: str | None, format: str) -> None:
     comparison, summary = result.comparison, result.comparison.summary
+    if result.proof and summary.cause:
+        summary = replace(summary, cause=replace(summary.cause, proof=result.proof))
     opening = shlex.join(["tracetui", *(clean(run.path) for run in summary.runs)])
     opening += f" --guarantee equivalent {clean(summary.compared_with)}".rstrip() * bool(
         summary.equivalence

@@ -3,7 +3,7 @@
 import json
 import os
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum
 from pathlib import Path
@@ -12,17 +12,19 @@ from tracetui.comparison.resume import find_resume
 from tracetui.job.secrets import mask_command
 from tracetui.job.traces import Trace, open_trace
 from tracetui.job.trainings import with_models
+from tracetui.report.changes import changes_words
 from tracetui.report.comparison import Comparison
 from tracetui.report.summary import ComparisonSummary, Finding, Message
 from tracetui.report.words import count
 from tracetui.store.reading.reader import RankTrace
+from tracetui.trace.changes import EXPERIMENT_VARIABLE, Change, ChangeKind
 from tracetui.trace.errors import TraceError
 from tracetui.trace.metadata import EndKind, Guarantee
 from tracetui.trace.options import RecordingOptions
 from tracetui.trace.records import Kind, Level, Phase
 from tracetui.trace.selections import format_window
 
-from ..launch import recording_environment
+from ..launch import OPTIONS_VARIABLE, recording_environment
 from ..record_report import compare_shared_steps
 from .process import remark, run_logged
 
@@ -32,6 +34,7 @@ STEP_TIMES_VARIABLE = "TRACETUI_PACE"  # read by recorder/probes/step_times.py
 # Enough for a race that was seen once to show again, and for timing the steps.
 LEAST_STEPS = 100
 STEPS_FACTOR = 4
+DEFAULT_EXPERIMENTS = 20
 _NO_STEP = (
     "recorded no step: it never stepped an optimizer, or its training ran elsewhere "
     "(for a scheduler or a container, --plan prints the commands)"
@@ -50,6 +53,7 @@ class HuntRequest:
     export: str | None
     plan: bool
     map: Sequence[str] = ()
+    experiments: int = DEFAULT_EXPERIMENTS  # the most pairs of runs that may test suspects
 
     def command_of(self, side: str) -> tuple[str, ...]:
         return self.versus if side == "b" and self.versus else self.command
@@ -126,6 +130,8 @@ class HuntNote(str, Enum):
     COST = "hunt-deterministic-cost"
     HOW_TO_KEEP = "hunt-deterministic-how-to-keep"
     REPLACE_OP = "hunt-replace-op"
+    NOT_PROVEN = "hunt-not-proven"
+    AGREED_BY_LUCK = "hunt-agreed-by-luck"
 
     def message(self, text: str, **data: object) -> Message:
         return Message(self.value, text, data)
@@ -190,10 +196,14 @@ class PairRunner:
         until: int | None = None,
         deterministic: bool = False,
         stop_early: bool = True,
+        changes: Sequence[Change] = (),
     ) -> RunPair:
         """At kernel level, with replay, inside `window`; at layer level if there is none."""
         if any(run.trainings[1:] for run in self._runs):
             until = None  # a later training may start from what an earlier one ends with
+        deterministic |= any(each.kind is ChangeKind.DETERMINISTIC_MODE for each in changes)
+        states = (self._folder / f"{len(self._runs) + 1}-a.states").absolute()
+        shared = {"changes": changes, "text": changes_words(changes), "states": str(states)}
 
         def record(side: str, offset: int, against: HuntRun | None) -> HuntRun:
             limits = [self.request.max_steps, None if until is None else max(until - offset, 1)]
@@ -209,7 +219,8 @@ class PairRunner:
                 guarantee=self.guarantee,
                 deterministic=deterministic,
             )
-            return self._checked(self._record(side, options))
+            experiment = shared | {"side": side, "offset": offset} if changes else None
+            return self._checked(self._record(side, options, experiment))
 
         a = record("a", 0, None)
         b = record("b", self.offset or 0, a if stop_early else None)
@@ -236,17 +247,23 @@ class PairRunner:
             raise RunFailed(run)
         return run
 
-    def _record(self, side: str, options: RecordingOptions) -> HuntRun:
+    def _record(
+        self, side: str, options: RecordingOptions, experiment: Mapping[str, object] | None = None
+    ) -> HuntRun:
         number, path = len(self._runs) + 1, self._folder / options.path.name
         command = self.request.command_of(side)
         window = f" in steps {format_window(options.steps)}" if options.steps else ""
         how = f"{options.level.label} level{window}{', deterministic' * options.deterministic}"
         how += ", with jitter" * options.jitter
         with (self._folder / COMMANDS_FILE).open("a", errors="backslashreplace") as file:
-            file.write(f"{path.name}: {how}: {mask_command(command)}\n")
+            changed = f", changed by {experiment['text']}" if experiment else ""
+            file.write(f"{path.name}: {how}{changed}: {mask_command(command)}\n")
         environment = recording_environment(options, os.environ, command)
         environment |= run_variables(number, side, str(self._folder.absolute()))
         environment[STEP_TIMES_VARIABLE] = str(options.path.with_suffix(_TIMES_SUFFIX))
+        if experiment:
+            recording = {"recording": environment[OPTIONS_VARIABLE]}
+            environment[EXPERIMENT_VARIABLE] = json.dumps({**experiment, **recording})
         title, started = f"run {number}, side {side.upper()}, {how}", time.monotonic()
         code = run_logged(title, command, environment, path)
         run = HuntRun(number, side, path, code, _open(path))

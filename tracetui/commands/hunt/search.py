@@ -8,13 +8,14 @@ from statistics import median, quantiles
 from tracetui.comparison.result import Verdict
 from tracetui.report.audit import audit_checklist
 from tracetui.report.comparison import Comparison
-from tracetui.report.summary import Message
+from tracetui.report.summary import ComparisonSummary, Message, Proof
 from tracetui.report.views.checkpoints import checkpoints
 from tracetui.report.words import count, module_words
 from tracetui.trace.metadata import EndKind, Guarantee
 from tracetui.trace.records import Phase
 
 from ..console import CommandError, Exit, say
+from .experiments import try_suspects
 from .process import is_error_line, last_lines, remark, show_tail
 from .runs import CheckpointReused, HuntNote, HuntRun, PairRunner, RunFailed, RunPair
 
@@ -28,6 +29,7 @@ class HuntResult:
     code: Exit
     comparison: Comparison  # at the closest level that caught the divergence
     notes: Sequence[Message] = ()  # what the hunt adds to the summary
+    proof: Proof | None = None
 
 
 def search(pairs: PairRunner) -> HuntResult:
@@ -78,7 +80,8 @@ def _start_again(pairs: PairRunner, pair: RunPair, step: int) -> HuntResult:
         note = HuntNote.NOT_REPRODUCED.message(text, step=step, pairs=1)
         return HuntResult(Exit.INCONCLUSIVE, pair.comparison, [note])
     remark("trying deterministic mode")
-    return HuntResult(Exit.DIVERGED, pair.comparison, try_deterministic(pairs, pair, step))
+    proof, notes = _try_fixes(pairs, pair, pair.summary, step)
+    return HuntResult(Exit.DIVERGED, pair.comparison, notes, proof)
 
 
 def _find_kernel(pairs: PairRunner, pair: RunPair, step: int) -> HuntResult:
@@ -100,8 +103,23 @@ def _find_kernel(pairs: PairRunner, pair: RunPair, step: int) -> HuntResult:
         notes.append(HuntNote.DIVERGENCE_MOVES.message(text, steps=steps, caught=bool(caught)))
     closest = caught or pair.comparison
     remark(f"found: {checkpoints(closest.summary)[-1].detail}; trying deterministic mode")
-    notes += try_deterministic(pairs, pair, max(steps), is_rare=is_rare)
-    return HuntResult(Exit.DIVERGED, closest, notes)
+    proof, tried = _try_fixes(pairs, pair, closest.summary, max(steps), is_rare=is_rare)
+    return HuntResult(Exit.DIVERGED, closest, notes + tried, proof)
+
+
+def _try_fixes(
+    pairs: PairRunner,
+    plain: RunPair,
+    closest: ComparisonSummary,
+    step: int,
+    *,
+    is_rare: bool = False,
+) -> tuple[Proof | None, list[Message]]:
+    """Deterministic mode as a whole, and then one suspect at a time."""
+    notes = try_deterministic(pairs, plain, step, is_rare=is_rare)
+    helps = notes[0].code == HuntNote.FIXED.value
+    proof, why_not = try_suspects(pairs, plain, closest, step, is_rare=is_rare, mode_helps=helps)
+    return proof, notes + why_not
 
 
 def _catch_again(pairs: PairRunner, step: int) -> tuple[Comparison | None, list[int], bool]:

@@ -9,6 +9,7 @@ import numpy as np
 
 from tracetui.job.traces import Trace
 from tracetui.store.reading.reader import RankTrace
+from tracetui.trace.changes import EXPERIMENT_KEY
 from tracetui.trace.metadata import CaveatKind, EndKind
 from tracetui.trace.records import STATISTICS, Step
 from tracetui.trace.selections import Window
@@ -144,6 +145,8 @@ def run_notes(side: str, trace: Trace, offset: int = 0) -> tuple[Remark, ...]:
         if each.header.stats and (note := _first_nan(each, offset)):
             notes.append(replace(note, ranks=(rank,)))
     for each in trace.ranks.values():
+        if changes := each.fingerprint.get(EXPERIMENT_KEY):
+            notes.insert(0, Remark(RemarkCode.CHANGED_BY_EXPERIMENT, detail=str(changes)))
         notes += _caveats(each, CaveatKind.UNSEEN, RemarkCode.NOT_SEEN)
     return tuple(replace(note, side=side) for note in list(dict.fromkeys(notes))[:MOST_REMARKS])
 

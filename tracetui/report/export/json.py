@@ -109,7 +109,9 @@ def _stats(cell: Cell | None) -> JsonObject | None:
 
 def _cause(cause: Cause) -> JsonObject:
     said = _fields(cause, "kind confidence evidence fix") | {"snippet": cause.snippet or None}
-    return said | _fields(cause, "rule evidence_details other_rules intended_change")
+    said |= _fields(cause, "rule evidence_details other_rules intended_change")
+    proof = cause.proof and _fields(cause.proof, "text changes ruled_out pairs steps traces")
+    return said | {"proof": proof}
 
 
 def _node(node: Node) -> JsonObject:

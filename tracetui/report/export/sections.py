@@ -108,7 +108,10 @@ def cause(cause: Cause, paths: Sequence[str] = ()) -> Section:
     why = paragraph(Phrase(cause.kind.value, Tone.STRONG), confidence, evidence)
     fix = paragraph(Phrase(cause.fix, code=CODE_SPAN, unbroken=paths))
     snippet = model.CodeBlock(cause.snippet.strip("\n").split("\n") if cause.snippet else [])
-    return Section("", [Section("Cause", [why], "Cause"), Section("Fix", [fix, snippet], "Fix")])
+    parts = [Section("Cause", [why], "Cause"), Section("Fix", [fix, snippet], "Fix")]
+    if cause.proof:
+        parts.insert(1, Section("Proof", [paragraph(Phrase(cause.proof.text))], "Proof"))
+    return Section("", parts)
 
 
 def unstable(summary: ComparisonSummary, most_kernels: int | None = None) -> Section:

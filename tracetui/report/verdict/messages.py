@@ -98,6 +98,7 @@ _NOTES = {
     Code.LAST_POSITION: "{run} was last seen {about}",
     Code.FIRST_NAN: "The first NaN of {run} is {about}",
     Code.LASTING_NAN: "A NaN appears in {run} {about}",
+    Code.CHANGED_BY_EXPERIMENT: "{side} is an experiment of `hunt`, changed by {detail}",
     Code.NOT_SEEN: "Not seen in {side}: {detail}",
     Code.UNUSED_STATE_DIFFERS: (
         "State in {name}{like_other_tensors} differs, and training never read it{at}{seen}"
