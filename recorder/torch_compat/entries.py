@@ -46,7 +46,7 @@ def script_method_class() -> Any:
 
 def watch_scripting(notify: Callable[[torch.nn.Module], object]) -> Callable[[], None]:
     """Call `notify` with each new TorchScript module, whatever made it. Returns the undo."""
-    owner, name = torch.jit.RecursiveScriptModule, "_finalize_scriptmodule"
+    owner, name = torch.jit._script.RecursiveScriptModule, "_finalize_scriptmodule"
     if not isinstance(original := vars(owner).get(name), staticmethod):
         return lambda: None
 

@@ -243,12 +243,11 @@ def test_a_compiled_optimizer_step_still_ends_the_step(recorded, level):
 
 
 @slow
-def test_a_step_that_another_backend_compiled_is_counted_or_owned_up_to(recorded):
+def test_a_step_that_another_backend_compiled_is_counted(recorded):
     torch.compiler.reset()
     path = recorded(lambda run: train_whole_step("eager"))
-    is_counted = [step.complete for step in steps_in(path)] == [True] * 3
-    assert is_counted == (torch.__version__ >= "2.14")
-    assert ("run.step()" in caveats(path)) != is_counted
+    assert [step.complete for step in steps_in(path)] == [True] * 3
+    assert "run.step()" not in caveats(path)
 
 
 @torch.library.custom_op("tracetui_tests::with_workspace", mutates_args=[])

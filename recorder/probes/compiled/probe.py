@@ -264,5 +264,8 @@ class CompiledUpdates:
     def report_if_none_found(self) -> None:
         session = self.session
         ran_compiled = self._saw_graph or (session.loop.has_trained and private.compiled_graphs())
-        if ran_compiled and not (self._updates.count or session.steps.is_manual):
+        steps = session.steps
+        # Steps that were found by their changed weights need no note either.
+        has_steps = self._updates.count or steps.is_manual or steps.written or steps.held_ends
+        if ran_compiled and not has_steps:
             session.sink.caveat(CaveatKind.UNSEEN, UNCOUNTED)

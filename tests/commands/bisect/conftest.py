@@ -36,8 +36,10 @@ class Project:
 @pytest.fixture
 def project(tmp_path, monkeypatch):
     for role in "AUTHOR", "COMMITTER":
-        monkeypatch.setenv(f"GIT_{role}_NAME", "Ada")
-        monkeypatch.setenv(f"GIT_{role}_EMAIL", "ada@example.com")
+        monkeypatch.setenv(f"GIT_{role}_NAME", "Test")
+        monkeypatch.setenv(f"GIT_{role}_EMAIL", "test@example.com")
+        # Fixed hashes, by which git orders the commits that halve a history equally well.
+        monkeypatch.setenv(f"GIT_{role}_DATE", "2020-01-01T00:00:00Z")
     monkeypatch.setenv("GIT_CONFIG_GLOBAL", os.devnull)
     for name in "project", "temporary":
         (tmp_path / name).mkdir()
