@@ -12,7 +12,10 @@ import pytest
 
 HERE = Path(__file__).parent
 # These start first, or one worker would still be running them when the other has finished.
-LONGEST = ("test_opinfo_sweep", "distributed", "test_trainers", "test_compiled", "test_install")
+LONGEST = (
+    *("test_deepspeed", "test_opinfo_sweep", "distributed", "test_megatron", "test_torchtitan"),
+    *("test_trainers", "test_compiled", "test_distilgpt2", "test_tutorial", "test_install"),
+)
 FORKING_PYTHON = """\
 #!{python} -IS
 import sys
