@@ -76,6 +76,7 @@ def test_a_script_whose_first_use_of_torch_is_the_recorder_is_recorded(spawn):
     assert len(levels("a")) == 4
 
 
+@pytest.mark.slow
 def test_the_demo_finds_its_flipped_bit_and_leaves_nothing_behind(spawn, tmp_path):
     Path("scratch").mkdir()
     outcome = spawn("demo", env={"TMPDIR": str(tmp_path / "scratch")})

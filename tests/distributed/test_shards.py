@@ -64,7 +64,8 @@ def test_any_boxes_add_up(dtype, as_on_a_device, monkeypatch):
             assert sum(deferred.collect(digests)().tolist()) % 2**64 == expected
 
 
-@pytest.mark.parametrize("ranks", [3, pytest.param(4, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("ranks", [3, 4])
 def test_dtensors_add_up_and_a_partial_one_is_not_placed(launched, ranks):
     path = launched("shards", ranks) / "shards.trace"
     values = 100 * torch.randn(7, 5, 2, generator=torch.Generator().manual_seed(0))

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from tests.training import LEVELS, records_in, steps_in, summary_of
+from tests.training import records_in, steps_in, summary_of
 from tracetui.job.traces import open_trace
 from tracetui.trace.records import Kind
 
@@ -114,7 +114,7 @@ RESUMES = [
 ]
 
 
-@pytest.mark.parametrize("level", LEVELS)
+@pytest.mark.parametrize("level", ["step", "layer", pytest.param("kernel", marks=pytest.mark.slow)])
 @pytest.mark.parametrize(("trainer", "settings", "resumed", "cause"), RESUMES, ids=str)
 def test_the_verdict_on_a_resume_agrees_with_the_weights(
     trained, level, trainer, settings, resumed, cause
