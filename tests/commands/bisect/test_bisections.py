@@ -69,18 +69,18 @@ def bisect(call, project, tmp_path):
 def test_of_30_commits_it_names_the_rounding_and_under_equivalent_the_bug(project, start, bisect):
     changes = {
         9: {"model.py": ROUNDED, "train.py": TRAIN.replace("done", "finished")},
-        14: {"model.py": BROKEN},
-        15: {"model.py": ROUNDED},
+        15: {"model.py": BROKEN},  # the middle one, which is tried first
+        16: {"model.py": ROUNDED},
         22: {"model.py": ROUNDED.replace("x + self", "x - self")},
     }
     hashes = [start]
     hashes += [
-        project.commit(f"Change {n}", changes.get(n, {"NEWS": f"{n}"})) for n in range(1, 30)
+        project.commit(f"Change {n}", changes.get(n, {"NEWS": f"{n}"})) for n in range(1, 31)
     ]
 
     bitwise = bisect(start)
     assert (bitwise.code, bitwise.summary["commit"]) == (1, hashes[9])
-    assert bitwise.found["skipped"] == [hashes[14]]
+    assert bitwise.found["skipped"] == [hashes[15]]
     assert bitwise.summary["first"]["source"] == "model.py:12"
     assert bitwise.added == [("model.py", 12, "origin")]
     assert hashes[9] in bitwise.out and "+ model.py:12 hidden = hidden * 0.1" in bitwise.words
