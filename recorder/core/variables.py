@@ -6,7 +6,7 @@ found where the script keeps it.
 
 import sys
 from collections import defaultdict
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterable, Iterator
 from inspect import CO_OPTIMIZED
 from itertools import islice
 from traceback import walk_stack
@@ -20,6 +20,8 @@ from ..sources import short_path
 MOST_FRAMES = 6  # of the script's own, from the innermost
 MOST_DEPTH = 6
 MOST_OBJECTS = 10_000  # inside one variable
+WHOLE_SEARCHES = 16  # from there on, only each power of two is whole
+FEW_OBJECTS = 100  # inside one variable, in the other searches
 _OWN_REFERENCES = 3  # the frame's, our variable, and the argument of getrefcount
 _NOT_HOLDERS = (type, ModuleType, FunctionType, torch.nn.Module, torch.Tensor)
 
@@ -59,15 +61,37 @@ def running_scopes() -> list[FrameType | dict[str, Any]]:
     return [own[0].f_globals, *reversed(own)] if own else []
 
 
-def find_variables(tensors: Container[int]) -> dict[int, list[Variable]]:
-    """The variables that hold the tensors with these ids, outermost first."""
+def find_variables(tensors: Container[int], most: int = MOST_OBJECTS) -> dict[int, list[Variable]]:
+    """The variables that hold the tensors with these ids, outermost first.
+
+    It looks at the first `most` objects inside each variable.
+    """
     found = defaultdict(list)
     for scope in running_scopes():
         for name, value in list(variables_of(scope).items()):
-            for path, each in islice(_walk((name,), value), MOST_OBJECTS):
+            for path, each in islice(_walk((name,), value, most), most):
                 if id(each) in tensors:
                     found[id(each)].append(Variable(scope, path))
     return found
+
+
+class RepeatedSearch:
+    """Finds variables at every pass, without walking the script's whole dataset each time.
+
+    A loop that differentiates by its inputs has new tensors to find at every pass.
+    """
+
+    def __init__(self) -> None:
+        self._count = 0
+
+    def find(self, tensors: Container[int], weights: Iterable[int]) -> dict[int, list[Variable]]:
+        """Those of the `tensors` that are known to be `weights` always get a whole search."""
+        self._count += 1
+        if self._count > WHOLE_SEARCHES and self._count.bit_count() > 1:
+            found = find_variables(tensors, FEW_OBJECTS)
+            if all(each in found for each in weights):
+                return found
+        return find_variables(tensors)
 
 
 def variables_of(scope: FrameType | dict[str, Any]) -> dict[str, Any]:
@@ -86,12 +110,12 @@ def variables_of(scope: FrameType | dict[str, Any]) -> dict[str, Any]:
     return variables
 
 
-def _walk(path: Path, value: object) -> Iterator[tuple[Path, object]]:
+def _walk(path: Path, value: object, most: int) -> Iterator[tuple[Path, object]]:
     yield path, value
-    if len(path) <= MOST_DEPTH and len(parts := _parts(value)) <= MOST_OBJECTS:
+    if len(path) <= MOST_DEPTH and len(parts := _parts(value)) <= most:
         for key, part in list(dict.items(parts) if isinstance(parts, dict) else enumerate(parts)):
             if type(key) in (str, int):
-                yield from _walk((*path, key), part)
+                yield from _walk((*path, key), part, most)
 
 
 def _parts(value: Any) -> dict[Any, Any] | list[Any] | tuple[Any, ...]:

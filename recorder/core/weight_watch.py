@@ -22,7 +22,7 @@ from ..tensors.pieces import Piece
 from ..tensors.reader import SlotReader
 from ..tensors.slots import read_tensor
 from ..torch_compat import eager as private
-from .variables import Variable, find_variables, running_scopes
+from .variables import RepeatedSearch, Variable, running_scopes
 
 PASSES_KEPT = 16  # a plain tensor that no backward pass has reached for this long is let go
 
@@ -50,6 +50,7 @@ class WeightWatch:
         self._state = state
         self._reader = reader
         self._names: set[str] = set()
+        self._search = RepeatedSearch()
         self._passes = 0
         self._is_functional = False  # the last pass ran under torch.func
         self._roots: list[object] = []  # alive, for an update that gives them new parameters
@@ -241,7 +242,8 @@ class WeightWatch:
             for each in replaceable
             if not any(id(v.scope) in running and v.tensor() is each.tensor for v in each.variables)
         }
-        found = find_variables(lost) if lost else {}
+        weights = (key for key, each in lost.items() if each.is_replaced)
+        found = self._search.find(lost, weights) if lost else {}
         for key, each in lost.items():
             each.variables = found.get(key, [])
             each.key = min(filter(None, (v.name for v in each.variables)), key=len, default="")

@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
 import recorder
-from recorder.core import plain_loop
+from recorder.core import plain_loop, variables
 from recorder.core import steps as open_steps
 from tests.training import CLOSE_LEVELS, mlp, records_in, steps_in, summary_of, train
 from tracetui.job.traces import open_trace
@@ -262,6 +262,33 @@ def test_a_last_functional_update_that_no_variable_holds_is_no_proof(compared):
         return weight - is_b * grad(torch.linalg.norm)(weight)
 
     assert compared(script).verdict == "inconclusive"
+
+
+def saliency_maps(count):
+    for size in range(1, count + 1):
+        torch.ones(size, requires_grad=True).sum().backward()
+
+
+def test_gradients_of_inputs_do_not_search_the_dataset_at_every_pass(recorded, monkeypatch):
+    visits, parts = [], variables._parts
+    monkeypatch.setattr(variables, "_parts", lambda value: visits.append(id(value)) or parts(value))
+
+    def script(_):
+        dataset = [[index] for index in range(500)]
+        saliency_maps(100)
+        assert 0 < visits.count(id(dataset[-1])) < 25
+
+    recorded(script, "step")
+
+
+def test_weights_behind_a_dataset_are_found_after_many_other_passes(compared):
+    def script(is_b, _):
+        saliency_maps(20)
+        held = {"dataset": list(range(500)), "weight": torch.ones(3)}
+        for rate in 0.1, 0.1, 0.1 + is_b:
+            held["weight"] = held["weight"] - rate * grad(torch.linalg.norm)(held["weight"])
+
+    assert compared(script).verdict == "diverged"
 
 
 @pytest.fixture(params=["in memory", "in a file"])
