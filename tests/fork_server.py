@@ -77,15 +77,15 @@ def start_as_python_does(request):
 
 
 def run(arguments):
+    """Returns the script's globals."""
     first, *rest = arguments[1:] if arguments[0] == "-u" else arguments
     if first == "-m":
         sys.argv = rest
         sys.path.insert(0, os.getcwd())
-        runpy.run_module(rest[0], run_name="__main__", alter_sys=True)
-    else:
-        sys.argv = [first, *rest]
-        sys.path.insert(0, os.path.dirname(os.path.abspath(first)))
-        runpy.run_path(os.path.abspath(first), run_name="__main__")
+        return runpy.run_module(rest[0], run_name="__main__", alter_sys=True)
+    sys.argv = [first, *rest]
+    sys.path.insert(0, os.path.dirname(os.path.abspath(first)))
+    return runpy.run_path(os.path.abspath(first), run_name="__main__")
 
 
 if __name__ == "__main__":
@@ -97,4 +97,5 @@ if __name__ == "__main__":
     del sys.path[0]
     request = serve(socket.socket(fileno=int(sys.argv[1])))
     start_as_python_does(request)
-    run(request["command"][1:])
+    # Kept until the exit, as Python does: freeing DDP earlier can hang in gloo.
+    script_globals = run(request["command"][1:])
