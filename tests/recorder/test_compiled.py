@@ -140,7 +140,12 @@ def test_layer_level_holds_each_graph_and_says_that_its_inside_is_unseen(recorde
 
 @slow
 def test_kernels_of_code_compiled_before_the_recording_have_their_places(recorded):
-    train_gpt_compiled()
+    # A cached graph has the paths and lines of whichever checkout compiled it first.
+    torch.compiler.reset()
+    with torch.compiler.config.patch(
+        cache_key_tag=f"{ROOT} {Path(train_gpt.__file__).stat().st_mtime}"
+    ):
+        train_gpt_compiled()
     path = recorded(lambda run: train_gpt_compiled(), "kernel", steps=(1, 2))
     before, step, after = steps_in(path)
     assert not records_in(before, Kind.OP) and not records_in(after, Kind.OP)
@@ -149,7 +154,7 @@ def test_kernels_of_code_compiled_before_the_recording_have_their_places(recorde
     inside = ["attn.qkv", "attn.proj", "mlp.up", "mlp.down"]
     assert [each.module for each in linears] == [*(f"blocks.0.{name}" for name in inside), "head"]
     qkv, proj, up, _, head = (int(each.source.rpartition(":")[2]) for each in linears)
-    assert qkv < proj < up < head  # not the numbers: a cached graph keeps those of its day
+    assert qkv < proj < up < head
     for kernel in ops(step, "cpp_fused") + ops(step, "aten.mm"):
         assert kernel.outputs and "train_gpt.py" in kernel.source
     # Its in_out pointers are fresh memory, while the ReLU works in place.
