@@ -75,6 +75,7 @@ def record(
     *,
     level: str | None = None,
     steps: GivenSteps | None = None,
+    every: int | None = None,
     only: str | Iterable[str] | None = None,
     first_step: int | None = None,
     max_steps: int | None = None,

@@ -152,7 +152,7 @@ class DisabledFeatures(Listener):
     def _is_wanted(self, feature: Feature, step: int) -> bool:
         return (
             feature.module in sys.modules
-            and self._session.options.level_at(step) >= feature.level
+            and self._session.steps.schedule.level_at(step) >= feature.level
             and (not feature.is_distributed or is_distributed())
         )
 

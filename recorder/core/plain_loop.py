@@ -120,7 +120,7 @@ class PlainLoop(Listener):
             self._weights.note_gradients()
         if self._steps.finds_ends:
             self.session.state.expect_snapshot()
-            if accumulated:
+            if accumulated and not self._steps.is_loss_only:
                 self._weights.read_gradients()
 
     def ends_are_given(self) -> None:

@@ -106,6 +106,7 @@ class Session:
 
     def note_save(self) -> None:
         self._has_saved = True
+        self.steps.read_state()  # a run that resumes from this checkpoint is compared with it
 
     def listen(self, listener: Listener) -> None:
         self.listeners.append(listener)
@@ -232,6 +233,7 @@ class Session:
         for listener in self.listeners if has_failed else ():
             listener.run_failed()
         self._warn_of_unmatched_globs()
+        self.steps.read_state()
         was_stopped = ending.kind in (EndKind.MAX_STEPS, EndKind.DIVERGED)
         for listener in () if was_stopped else self.listeners:
             listener.run_ends(has_failed=has_failed)

@@ -17,6 +17,7 @@ from ..output.sink import Keeper, Sink
 from ..state.state import StateTracker
 from .held_steps import Cut, HeldSteps, split_tail
 from .listeners import Listener
+from .schedule import Schedule
 from .step_detector import Actions, StepAction, StepDetector, StepState
 
 # A longer step is written in parts, at the next outermost call or, failing that, at once.
@@ -44,11 +45,13 @@ class Steps:
         self.listeners: list[Listener] = []
         self.number = options.first_step or 0
         self.level = Level.STEP  # what to capture at this moment
+        self.is_loss_only = False  # and whether that is no more than the batch and the loss
+        self.schedule = Schedule(options)
         self.written = 0
         self.untouched = True  # no batch, forward or update yet
         self.has_optimizer = False  # one has begun an update
         self._extra_state: Callable[[], list[OpenRecord]] = list
-        self._options = self._given_options = options
+        self._options = options
         self._held = HeldSteps(buffer)
         self._sink = sink
         self._state = state
@@ -58,6 +61,7 @@ class Steps:
         self._boundary: int | None = None  # the records from here on may be the next step's
         self._has_parts = self._expects_state = False
         self._needs_context = True
+        self._state_is_due = self._state_is_unread = False
         self._set_boundary(None)
 
     @property
@@ -102,14 +106,16 @@ class Steps:
         self._extra_state = records
 
     def take_rank(self, rank: int) -> None:
-        self._options = self._given_options.on_rank(rank)
+        self.schedule.take_rank(rank)
+        self._options = self.schedule.options
         self._set_boundary(self._boundary)
 
     def _set_boundary(self, boundary: int | None) -> None:
         """Past the boundary, capture enough for this step and for the next."""
         latest = self.number + self.held_ends
         steps = self.number, latest, latest + (boundary is not None)
-        self._boundary, self.level = boundary, max(map(self._options.level_at, steps))
+        self._boundary, self.level = boundary, max(map(self.schedule.level_at, steps))
+        self.is_loss_only = all(map(self.schedule.is_loss_only, steps))
 
     def add(self, record: OpenRecord) -> None:
         record.before_start = self.untouched and record.kind is Kind.OP
@@ -243,12 +249,27 @@ class Steps:
     def state_records(self) -> list[OpenRecord]:
         """The state for a proposed end. What no later snapshot repeats is added at once."""
         state = []
-        for record in self._state.snapshot():
+        for record in self._snapshot():
             if record.kind in STATE_KINDS and record.phase is not Phase.INIT:
                 state.append(record)
             else:
                 self._append(record)
-        return state + self._extra_state()
+        return state + self._plain_state()
+
+    def read_state(self) -> None:
+        """Read the state as this step ends, whatever `--every` says."""
+        self._state_is_due = True
+
+    def _snapshot(self) -> list[OpenRecord]:
+        is_due, self._state_is_due = self._state_is_due, False
+        is_due = is_due or self.schedule.reads_state(self.number + self.held_ends)
+        self._state_is_unread = not (is_due or self._state.has_freed)
+        return self._state.pass_over() if self._state_is_unread else self._state.snapshot()
+
+    def _plain_state(self) -> list[OpenRecord]:
+        """Call after `_snapshot`. Plain weights are read in any case, to see where steps end."""
+        records = self._extra_state()
+        return [each for each in records if each.phase is Phase.INIT or not self._state_is_unread]
 
     def expect_last_state(self) -> None:
         """Write the state after the last step, even if nothing has run since."""
@@ -263,7 +284,8 @@ class Steps:
         self._perform(self._detector.commit(), can_stop=False)
         records = self.buffer.sites
         ran = any(each.kind not in _INCIDENTAL and each.phase is not Phase.INIT for each in records)
-        if ran or only_state or self._has_parts or self._expects_state:
+        if ran or only_state or self._has_parts or self._expects_state or self._state_is_unread:
+            self.read_state()
             self._add_snapshot()
             self._write(len(self.buffer.sites), StepEnd.PARTIAL)
 
@@ -312,7 +334,7 @@ class Steps:
                 self._commit_step(can_stop=can_stop)
 
     def _add_snapshot(self) -> None:
-        for record in self._state.snapshot() + self._extra_state():
+        for record in self._snapshot() + self._plain_state():
             self._append(record)
 
     def _end_step(self) -> None:
@@ -350,7 +372,9 @@ class Steps:
         part = self.buffer.take(count)
         for listener in self.listeners:
             listener.before_write(self.number, part)
-        level = self._options.level_at(self.number)
+        if self.schedule.is_loss_only(self.number):
+            part.add(OpenRecord(Kind.CONTEXT, Phase.DATA, Level.STEP, RecordName.LOSS_ONLY))
+        level = self.schedule.level_at(self.number)
         self._sink.write(self.number, level, self._freezer.freeze(part, level), end)
 
 

@@ -235,6 +235,9 @@ class UpdateRecorder(Listener):
     def _record_gradients(
         self, updater: Updater, only: set[int] | None = None
     ) -> list[tuple[Parameter, OpenRecord]]:
+        if self.session.steps.is_loss_only:
+            self._step_has_gradient = True  # for all that is known
+            return []
         session, source = self.session, source_line()
         found = []
         for parameter in session.state.parameters(updater):

@@ -4,10 +4,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from tracetui.trace.records import STATE_KINDS, Phase, Step
+from tracetui.trace.records import STATE_KINDS, Kind, Level, Phase, Step
+from tracetui.trace.vocabulary import RecordName
 
+from ..buffer.records import OpenRecord
 from ..buffer.step_buffer import StepBuffer
-from ..options import Options
 from .freezing import Freezer
 from .sink import Sink
 
@@ -25,10 +26,11 @@ class StepProgress(NamedTuple):
 class Drafts:
     """Takes drafts of the step that this buffer holds."""
 
-    options: Options
     sink: Sink
     buffer: StepBuffer
     open_step: Callable[[], tuple[int, int]]  # its number, and how many records surely are its
+    level_at: Callable[[int], Level]
+    is_loss_only: Callable[[int], bool]
 
     def progress(self) -> StepProgress:
         buffer = self.buffer
@@ -46,11 +48,13 @@ class Drafts:
         draft.rearrange(
             0, [at for at, site in own if site.kind not in STATE_KINDS or site.phase is Phase.INIT]
         )
+        if len(draft) and self.is_loss_only(before.number):
+            draft.add(OpenRecord(Kind.CONTEXT, Phase.DATA, Level.STEP, RecordName.LOSS_ONLY))
         slots = draft.slots
         if not len(draft) or not all(isinstance(digest, int) for digest in slots.digests):
             return None
         slots.payloads[:] = [None] * len(slots.payloads)  # fetching them would wait for a device
-        level = self.options.on_rank(sink.note_place()[0]).level_at(before.number)
+        level = self.level_at(before.number)
         frozen = Freezer().freeze(draft, level)
         step = Step(before.number, level, False, frozen.records, frozen.digests())
         return step if self.progress() == before else None

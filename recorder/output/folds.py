@@ -1,6 +1,7 @@
 """Notices that a process has gone on to train another model, as in cross-validation."""
 
 from tracetui.trace.records import STATE_KINDS, Kind, Phase, Record
+from tracetui.trace.vocabulary import RecordName
 
 MOST_FOLDS = 200  # beyond that, the loop itself makes models or optimizers
 
@@ -18,9 +19,12 @@ class Folds:
         if records is self._records or len(self.first_steps) > MOST_FOLDS:
             return False
         self._records = records
-        starts = (each for each in records if each.phase is Phase.INIT and each.kind in STATE_KINDS)
+        starts = [each for each in records if each.phase is Phase.INIT and each.kind in STATE_KINDS]
         self._begun.update(each.model for each in starts)
-        if not (trained := {each.model for each in records if each.kind is Kind.GRADIENT}):
+        trained = {each.model for each in records if each.kind is Kind.GRADIENT}
+        if records and records[-1].name == RecordName.LOSS_ONLY:  # its gradients were not read
+            trained = {each.model for each in starts if each.kind is Kind.OPTIMIZER_STATE}
+        if not trained:
             return False
         is_new, self._begun = trained <= self._begun, set()
         if self.first_steps and (not is_new or self.first_steps[-1] == step):

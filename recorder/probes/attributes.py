@@ -73,6 +73,9 @@ class AttributeCapture(Listener):
 
     def forward_begins(self) -> None:
         steps, has_grad = self._session.steps, torch.is_grad_enabled()
+        if steps.is_loss_only:
+            self._read_for = None
+            return
         step = steps.number + steps.held_ends + steps.has_updated
         # An evaluation may come first, which a resumed run does not repeat.
         if step == self._read_for and (self._has_read_with_grad or not has_grad):

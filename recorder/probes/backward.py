@@ -138,7 +138,7 @@ class BackwardCapture(Listener):
         for parameter, slot in started.accumulated if session.sink.is_alone else ():
             if parameter.grad is not None:
                 session.reader.boundaries.link(parameter.grad, slot)
-        if gradients:  # torch.autograd.grad returns them
+        if gradients and not session.steps.is_loss_only:  # torch.autograd.grad returns them
             record = OpenRecord(Kind.GRADIENT, Phase.BACKWARD, Level.STEP, RecordName.AUTOGRAD_GRAD)
             record.source, record.nested = source_line(), True
             record.outputs = session.reader.read(SlotName.GRADIENT, gradients)

@@ -34,8 +34,10 @@ class Watchdog(Listener):
 
     def __init__(self, session: Session) -> None:
         self._session = session
-        steps = session.steps
-        self._drafts = Drafts(session.options, session.sink, session.buffer, steps.open_step)
+        steps, schedule = session.steps, session.steps.schedule
+        self._drafts = Drafts(
+            session.sink, session.buffer, steps.open_step, schedule.level_at, schedule.is_loss_only
+        )
         self._started = False
         self._latest: tuple[LastPosition, StepProgress] | None = None
         self._noted: LastPosition | None = None

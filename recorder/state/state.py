@@ -67,6 +67,7 @@ class StateTracker:
         self._label_counts: Counter[str] = Counter()
         self._labels: dict[int, tuple[weakref.ref[object], str]] = {}  # by id, as some have no hash
         self._after_snapshot: Callable[[], list[OpenRecord]] = list
+        self._has_passed_over = False
         self._walked: dict[int, list[ModuleTensors]] | None = None
 
     def use_sharding(self, stand_ins: StandIns, place: PlaceOf) -> None:
@@ -143,6 +144,17 @@ class StateTracker:
                 if (subject := tracked.subject()) is not None:
                     tracked.read_when_collected(subject)
 
+    @property
+    def has_freed(self) -> bool:
+        """Whether the last state of something that was freed is waiting for a snapshot."""
+        return any(each.last_state or each.failure for each in self._tracked)
+
+    def pass_over(self) -> list[OpenRecord]:
+        """In place of a snapshot. What is freed is still read, as this step may be the last."""
+        self._has_passed_over = True
+        self.models_may_change()
+        return self._after_snapshot()
+
     def snapshot(self) -> list[OpenRecord]:
         """The state at the end of a step."""
         records: list[OpenRecord] = []
@@ -152,7 +164,9 @@ class StateTracker:
             self._track_model(model)
             for record in starting_state:
                 record.model = model.name
-            records += starting_state
+            # After unread steps, it is no longer the state that this step began with.
+            records += [] if self._has_passed_over else starting_state
+        self._has_passed_over = False
         with batched(), self._walking_once():
             for tracked in self._tracked:
                 if tracked.failure is not None:

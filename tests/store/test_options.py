@@ -20,6 +20,7 @@ EVERY_OPTION = {
     "ignore": "ema",
     "run_id": 7,
     "step_on": "update",
+    "every": 20,
     **dict.fromkeys(["stats", "replay", "stop_on_divergence", "deterministic", "force"], True),
     "guarantee": "resume",
 }

@@ -61,6 +61,7 @@ class Header:
     sketch: bool = False
     jitter: int | None = None  # the seed, if --jitter changed the run's bits
     launch: Launch | None = None  # None in the first release's traces
+    every: int | None = None  # with --every N, most steps hold only their batch and loss
 
 
 class CaveatKind(str, Enum):

@@ -72,6 +72,10 @@ class RecordingOptions:
         OptionType.STEPS,
         "record these steps at --level, and the rest at step level; TO is left out",
     )
+    every: int | None = _option(
+        OptionType.STEP_COUNT,
+        "read only the batch and the loss, except at every Nth step, the first and the last",
+    )
     only: tuple[str, ...] = _globs(
         "record matching modules at --level, and the rest at step level; may be repeated"
     )
@@ -126,6 +130,8 @@ class RecordingOptions:
             for name, value in given.items()
             if value is not None
         }
+        if values.get("every") == 1:
+            del values["every"]
         if values.get("replay"):
             values.setdefault("level", Level.KERNEL)
         if values.get("guarantee") is Guarantee.EQUIVALENT:
@@ -152,6 +158,12 @@ class RecordingOptions:
                 "keep needs level 'layer' or 'kernel'",
                 "--keep needs --level layer or kernel, as step level records no module calls",
             )
+        if self.every and self.sketch:
+            reason = "as rounding is judged from one step to the next"
+            raise OptionConflict(
+                f"every does not go with sketch, jitter or the guarantee 'equivalent', {reason}",
+                f"--every does not go with --sketch, --jitter or --guarantee equivalent, {reason}",
+            )
         if self.jitter_seed is not None and not self.jitter:
             raise OptionConflict("jitter_seed needs jitter=True", "--jitter-seed needs --jitter")
         for name in "against", "replay":
@@ -174,7 +186,7 @@ class RecordingOptions:
     def to_json(self) -> dict[str, object]:
         values = {each.name: getattr(self, each.name) for each in fields(RecordingOptions)}
         # The command's Python may have a release without these options.
-        for name in "ignore", "sketch", "jitter", "jitter_seed", "step_on":
+        for name in "ignore", "sketch", "jitter", "jitter_seed", "step_on", "every":
             if values[name] is getattr(RecordingOptions, name) or values[name] == ():
                 del values[name]
         paths = {name: str(value) for name, value in values.items() if isinstance(value, Path)}

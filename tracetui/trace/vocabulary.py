@@ -25,6 +25,7 @@ class RecordName:
     AUTOGRAD_GRAD: Final = "autograd.grad"  # GRADIENT: what that function returned
     RNG: Final = "rng"  # CONTEXT: the global generators as the step begins
     SETTINGS: Final = "settings"  # CONTEXT: PyTorch's switches, under their fingerprint keys
+    LOSS_ONLY: Final = "loss only"  # CONTEXT: --every left the rest of this step unread
     SETUP_DRAWS: Final = "draws"  # CONTEXT: the lines that drew random numbers before step one
     SETUP_WRITES: Final = "writes"  # CONTEXT: what lines computed before a resumed run's start
     ATTRIBUTES: Final = "attributes"  # CONTEXT: the plain numbers and tensors of a model's modules

@@ -140,7 +140,7 @@ class EngineHooks(Listener):
         if self._owners is None:
             self._owners = session.state.owners() if is_distributed() else {}
         records = {}
-        for parameter in reversed(parameters):
+        for parameter in () if session.steps.is_loss_only else reversed(parameters):
             if (owner := self._owners.get(id(parameter))) is None:
                 continue
             model, module, name = owner

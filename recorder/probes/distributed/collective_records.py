@@ -174,7 +174,8 @@ class CollectiveRecorder:
             record.brings_data = phase is Phase.OPTIMIZER and not self._holds_state(tensors)
         if name == CollectiveName.BROADCAST and not is_root:
             _forget_starting_buffers(session, request.outputs)
-        is_readable = not (session.loop.sends_padding or _pads_its_input())
+        is_unwanted = session.steps.is_loss_only  # its record still shows where a job hangs
+        is_readable = not (is_unwanted or session.loop.sends_padding or _pads_its_input())
         pending = PendingCollective(record, ranks, is_readable, is_recv and peer is None)
         record.inputs = self._identify(name, ranks, peer)
         if request.op is not None:

@@ -101,6 +101,8 @@ class GradientRecorder:
                     self._record_local(held[id(parameter)], gradient)
 
     def _record_local(self, parameter: Parameter, gradient: torch.Tensor, seen: int = 0) -> None:
+        if self.session.steps.is_loss_only:
+            return
         model, module, name, _ = parameter
         record = OpenRecord(Kind.LOCAL_GRADIENT, Phase.BACKWARD, Level.STEP, name, model, module)
         record.nested = True
@@ -180,6 +182,8 @@ class GradientRecorder:
     def record_reduced(self, tensors: list[torch.Tensor], group: str, *, in_place: bool) -> None:
         """`in_place` says that no recorded op or collective wrote the results."""
         session, reader = self.session, self.session.reader
+        if session.steps.is_loss_only:
+            return
         owners = session.state.owners()
         written = []
         with batched():

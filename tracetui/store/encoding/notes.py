@@ -55,6 +55,7 @@ def encode_header(header: Header) -> Payload:
         "guarantee": header.guarantee and header.guarantee.value,
         "sketch": bool(header.sketch),
         "jitter": _int_or_none(header.jitter),
+        "every": _int_or_none(header.every),
         "launch": header.launch and {k: _storable(v) for k, v in vars(header.launch).items()},
     }
 
@@ -84,9 +85,12 @@ def decode_header(payload: Payload) -> Header:
         sketch=optional(payload, "sketch", bool) or False,
         jitter=optional(payload, "jitter", int),
         launch=_decode_launch(optional(payload, "launch", dict)),
+        every=optional(payload, "every", int),
     )
     if not 0 <= header.rank < header.world_size <= limits.WORLD_SIZE:
         raise Malformed(f"rank {header.rank} of {header.world_size} is out of range")
+    if header.every is not None and header.every < 1:
+        raise Malformed(f"every {header.every} steps is out of range")
     if not 0 <= header.started < _YEAR_9999:
         raise Malformed("the start time is out of range")
     return header
