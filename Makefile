@@ -3,7 +3,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --disable-pip-version-check --constraint constraints.txt
-INPUTS := pyproject.toml constraints.txt $(wildcard recorder/tensors/digest/*.c)
+INPUTS := pyproject.toml constraints.txt $(wildcard recorder/*.c recorder/tensors/digest/*.c)
 WORKERS ?= 2
 PYTEST := $(BIN)/pytest -n $(WORKERS) --dist loadgroup --no-loadscope-reorder
 

@@ -77,6 +77,31 @@ def tiny() -> Step:
     return _training(model, lambda: torch.randn(4, 16), lambda: torch.randint(16, (4,)))
 
 
+def llama() -> Step:
+    """Transformers' Llama with 32 layers and tiny tensors: all the host's work, and no other."""
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    config = LlamaConfig(
+        vocab_size=64,
+        hidden_size=16,
+        intermediate_size=32,
+        num_hidden_layers=32,
+        num_attention_heads=2,
+        num_key_value_heads=1,
+        use_cache=False,
+    )
+    model = LlamaForCausalLM(config)
+    optimizer = torch.optim.AdamW(model.parameters(), foreach=True)
+
+    def step() -> None:
+        optimizer.zero_grad()
+        tokens = torch.randint(config.vocab_size, (1, 8))
+        model(input_ids=tokens, labels=tokens).loss.backward()
+        optimizer.step()
+
+    return step
+
+
 def one_layer() -> Step:
     """The least that is still training, for runs of very many steps."""
     model = nn.Linear(16, 16, bias=False)

@@ -5,6 +5,7 @@ at every step, so each is built once and shared. A site is its own handle, and n
 table: the caches can then drop any of them at any time, as they must when shapes keep changing.
 """
 
+import contextlib
 import functools
 import itertools
 from dataclasses import dataclass, field
@@ -20,7 +21,7 @@ MOST_SLOT_SITES = 1 << 14  # in each cache of them
 MOST_RECORD_SITES = 1 << 16
 
 # Ids are never reused, so a link to a slot that has left the buffer leads nowhere. 0 is no link.
-_next_id = itertools.count(1).__next__
+next_id = itertools.count(1).__next__
 
 
 class Pending(NamedTuple):
@@ -54,7 +55,7 @@ class OpenSlot:
     def __init__(self, site: Slot, digest: Digest = 0) -> None:
         self.site = site  # with no links
         self.digest = digest
-        self.id = _next_id()
+        self.id = next_id()
         self.writer = self.seen = 0  # the ids of other slots
         self.payload: Payload | None = None
         self.tensor: torch.Tensor | None = None  # under --keep, until the record is added
@@ -104,7 +105,7 @@ class RecordSite(NamedTuple):
 
 
 record_site = functools.lru_cache(MOST_RECORD_SITES)(RecordSite)
-site_fields = attrgetter(*RecordSite._fields)
+_site_fields = attrgetter(*RecordSite._fields)
 
 
 @dataclass(slots=True, eq=False)
@@ -125,7 +126,31 @@ class OpenRecord:
     kernels: tuple[Launch, ...] = ()
     before_start: bool = False
     brings_data: bool = False
-    id: int = field(default_factory=_next_id)
+    id: int = field(default_factory=next_id)
 
     def slots(self) -> list[OpenSlot]:
         return self.inputs + self.outputs
+
+
+def append(record: OpenRecord, columns: tuple[list[Any], ...], /) -> None:
+    """Copy a record to the end of a step buffer's columns: the slots', and then the records'."""
+    site = record_site(*_site_fields(record))
+    sites, digests, payloads, ids, writers, seen, record_sites, record_ids, counts, ends = columns
+    for slot in record.inputs + record.outputs:
+        sites.append(slot.site)
+        digests.append(slot.digest)
+        payloads.append(slot.payload)
+        ids.append(slot.id)
+        writers.append(slot.writer)
+        seen.append(slot.seen)
+    record_sites.append(site)
+    record_ids.append(record.id)
+    counts.append(len(record.inputs))
+    ends.append(len(ids))  # last: for a snapshot, this adds the record
+
+
+with contextlib.suppress(ImportError):
+    from .._hot import append_function
+
+    _CELLS = "site", "digest", "payload", "id", "writer", "seen"
+    append = append_function(append, OpenRecord, RecordSite._fields, OpenSlot, _CELLS, record_site)

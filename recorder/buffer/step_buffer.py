@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from tracetui.trace.records import Kind, Launch, Phase, Role, Slot
 
-from .records import Digest, OpenRecord, Payload, RecordSite, record_site, site_fields
+from .records import Digest, OpenRecord, Payload, RecordSite, append, record_site
 
 
 class SlotColumns(NamedTuple):
@@ -61,7 +61,7 @@ class StepBuffer:
         self.input_counts: list[int] = []
         self.ends: list[int] = []  # the row after each record's last slot
         self.slots = SlotColumns([], [], [], [], [], [])
-        self._slot_lists = (*self.slots,)  # a plain tuple unpacks faster
+        self._columns = (*self.slots, self.sites, self.ids, self.input_counts, self.ends)
         self.revision = 0  # grows when rows move, and is odd while they do
         self.parts_taken = 0
         self.lock = threading.RLock()  # autograd runs a thread for each device
@@ -75,25 +75,15 @@ class StepBuffer:
         return len(self.ends)
 
     def add(self, record: OpenRecord) -> None:
-        site = record_site(*site_fields(record))
-        sites, digests, payloads, ids, writers, seen = self._slot_lists
         with self.lock:
             if self._is_changing:
                 self._postponed.append(record)
                 return
             self._is_changing = True
-            for slot in record.inputs + record.outputs:
-                sites.append(slot.site)
-                digests.append(slot.digest)
-                payloads.append(slot.payload)
-                ids.append(slot.id)
-                writers.append(slot.writer)
-                seen.append(slot.seen)
-            self.sites.append(site)
-            self.ids.append(record.id)
-            self.input_counts.append(len(record.inputs))
-            self.ends.append(len(ids))  # last: for `snapshot`, this adds the record
-            self._is_changing = False
+            try:
+                append(record, self._columns)
+            finally:
+                self._is_changing = False
             if self._postponed:
                 self.add(self._postponed.pop(0))
 

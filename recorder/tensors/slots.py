@@ -1,5 +1,6 @@
 """Turn a tensor or a Python value into slots, without changing it or keeping it alive."""
 
+import contextlib
 import enum
 import functools
 import hashlib
@@ -14,7 +15,7 @@ from numpy.typing import NDArray
 from tracetui.trace.records import STATISTICS, Placement, Role, Slot
 from tracetui.trace.vocabulary import ValueType
 
-from ..buffer.records import MOST_SLOT_SITES, OpenSlot, Statistics, value_slot
+from ..buffer.records import MOST_SLOT_SITES, OpenSlot, Statistics, next_id, value_slot
 from ..interruptions import pass_on_interruption
 from ..torch_compat import eager as private
 from .digest.deferred import defer, defers_on_host
@@ -49,7 +50,7 @@ def _site(
     return Slot(name, role, dtype, tuple(shape), str(device), strides, placement=placement)
 
 
-def is_dense(tensor: torch.Tensor) -> bool:
+def is_dense(tensor: torch.Tensor, /) -> bool:
     """Whether it is an ordinary strided tensor with a storage of its own."""
     return (
         type(tensor) in _PLAIN
@@ -59,7 +60,7 @@ def is_dense(tensor: torch.Tensor) -> bool:
     )
 
 
-def describe(name: str, tensor: torch.Tensor) -> OpenSlot:
+def describe(name: str, tensor: torch.Tensor, /) -> OpenSlot:
     """The tensor's type, with its bits left unread."""
     if type(tensor) in _PLAIN and not tensor.is_nested:
         shape: tuple[int, ...] = tensor.shape
@@ -130,7 +131,7 @@ def _parts(tensor: torch.Tensor) -> dict[str, torch.Tensor]:
 
 
 def read_dense(
-    name: str, tensor: torch.Tensor, role: Role, placement: Placement | None = None
+    name: str, tensor: torch.Tensor, role: Role, placement: Placement | None = None, /
 ) -> OpenSlot:
     """With a placement, the digest is taken where the shard lies in the whole tensor."""
     on_host = tensor.is_cpu
@@ -157,6 +158,31 @@ def read_dense(
 
 def _is_capturing_graph(tensor: torch.Tensor) -> bool:
     return tensor.is_cuda and torch.cuda.is_current_stream_capturing()
+
+
+def _read_later(site: Slot, tensor: torch.Tensor) -> OpenSlot:
+    """The end of `read_dense`, for a tensor on a device whose site is known."""
+    if _is_capturing_graph(tensor):
+        return describe(site.name, tensor)
+    return OpenSlot(site, defer(tensor))
+
+
+# The extension remembers the site that these gave for a name, dtype, device, shape and strides.
+with contextlib.suppress(ImportError):
+    from .._hot import tensor_functions
+
+    is_dense, describe, read_dense = tensor_functions(
+        getattr(torch.Tensor, "__dlpack_c_exchange_api__", None),
+        _PLAIN,
+        is_dense,
+        describe,
+        read_dense,
+        _read_later,
+        defers_on_host,
+        digest_memory,
+        OpenSlot(_site("", _UNREAD, "", (), "")),
+        next_id,
+    )
 
 
 def hashed(name: str, data: bytes) -> OpenSlot:
