@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from recorder.tensors.op_facts import facts_about
+from tests.training import records_in, steps_in
 from tracetui.diagnose.hazards import CATALOGUE, OpCall, hazard_of, hazards_for
 from tracetui.diagnose.hazards import DeterminismLevel as Mode
 from tracetui.report.causes.templates import race_advice
@@ -19,9 +20,9 @@ ATEN = {
 CATALOGUED = sorted(name for name in ATEN if hazards_for(f"aten.{name}"))
 
 
-def hazard(op, mode=Mode.OFF, dtype="float32", index="int64", kernels=(), **arguments):
+def hazard(op, mode=Mode.OFF, dtype="float32", index="int64", kernels=(), shape=(64,), **arguments):
     slots = [("self", dtype), ("index", index), ("src", dtype)]
-    inputs = tuple(Slot(name, Role.TENSOR, kind, (64,), "cuda:0") for name, kind in slots)
+    inputs = tuple(Slot(name, Role.TENSOR, kind, shape, "cuda:0") for name, kind in slots)
     launches = tuple(map(Launch, kernels))
     record = Record(Kind.OP, Phase.BACKWARD, Level.KERNEL, op, inputs=inputs, kernels=launches)
     return hazard_of(OpCall(record, {"deterministic mode": int(mode), **arguments}, {}))
@@ -36,7 +37,9 @@ def test_every_aten_name_in_the_catalogue_exists():
 
 
 def test_the_recorder_notes_deterministic_mode_for_every_catalogued_op():
-    for name in CATALOGUED:
+    # Traces of earlier releases hold no such slot for these, so the step's settings stand in.
+    by_settings = {"bmm", "topk", "cumprod", "cumprod_", "logcumsumexp", "_logcumsumexp"}
+    for name in set(CATALOGUED) - by_settings:
         packet = getattr(torch.ops.aten, name)
         assert facts_about(getattr(packet, packet.overloads()[0])).heeds_deterministic_mode, name
 
@@ -48,6 +51,11 @@ def test_the_recorder_notes_deterministic_mode_for_every_catalogued_op():
         ("aten._scaled_dot_product_flash_attention_backward", [Mode.OFF, Mode.WARN_ONLY]),
         ("aten.grid_sampler_2d_backward", [Mode.OFF, Mode.WARN_ONLY]),
         ("flash_attn._flash_attn_backward", list(Mode)),
+        ("aten.reflection_pad2d_backward", [Mode.OFF]),
+        ("aten.reflection_pad1d_backward", [Mode.OFF, Mode.WARN_ONLY]),
+        ("aten.cumsum", [Mode.OFF]),
+        ("aten.cumprod", list(Mode)),
+        ("aten.logcumsumexp", list(Mode)),
         ("aten.addmm", []),
     ],
 )
@@ -70,3 +78,40 @@ def test_an_op_that_raises_is_not_sent_to_deterministic_mode():
     fix, snippet = race_advice(op, hazard(op), Mode.OFF)
     assert "only raises" in fix
     assert "use_deterministic_algorithms" not in snippet
+
+
+@pytest.mark.parametrize("op", ["aten.cumsum", "aten.cumprod_", "aten.logcumsumexp"])
+def test_a_scan_races_only_where_it_is_in_effect_one_dimensional(op):
+    assert hazard(op, shape=(1, 64), dim=-1) and hazard(op, shape=(64, 1), dim=0)
+    assert not hazard(op, shape=(2, 64), dim=-1) and not hazard(op, shape=(1, 64), dim=0)
+    assert not hazard(op, dtype="int64", dim=0) and not hazard(op, shape=(), dim=0)
+    assert not hazard(op, dim=7)
+
+
+def test_flash_attention_3_is_known_by_its_kernel():
+    op = "flash_attn_3._flash_attn_backward"
+    kernel = "void cutlass::device_kernel<flash::enable_sm90_or_later<flash::FlashAttnBwdSm90<"
+    assert hazard(op, Mode.ON, kernels=[kernel])
+    assert not hazard(op, kernels=[kernel], deterministic=True)
+
+
+def test_topk_races_only_in_its_radix_kernel():
+    radix = {"k": 64, "kernels": ["kernel_cutlass_kernel_topk_RadixSelectTopK_object"]}
+    assert [mode for mode in Mode if hazard("aten.topk", mode, **radix)] == [Mode.OFF]
+    assert not hazard("aten.topk", k=64, kernels=["void at::native::sbtopk::gatherTopK<float>"])
+    assert not hazard("aten.topk", k=8) and not hazard("aten.topk", k=64, dtype="bfloat16")
+
+
+def test_bmm_races_only_with_a_sparse_operand(recorded):
+    def script(run):
+        dense, sparse = torch.ones(2, 3, 3), torch.ones(2, 3, 3).to_sparse()
+        run.step()
+        run.mark("products", [torch.bmm(dense, dense), torch.bmm(sparse, dense)])
+        run.step()
+
+    def races(record):
+        inputs = tuple(slot._replace(device="cuda:0") for slot in record.inputs)
+        return hazard_of(OpCall(record._replace(inputs=inputs), {}, {})) is not None
+
+    ops = records_in(steps_in(recorded(script, "kernel"))[1], Kind.OP)
+    assert [races(each) for each in ops if each.name == "aten.bmm"] == [False, True]

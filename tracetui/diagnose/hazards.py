@@ -137,6 +137,18 @@ def _rounds(call: OpCall) -> bool:
     return "float" in call.dtype or "complex" in call.dtype
 
 
+def _scans_one_row(call: OpCall) -> bool:
+    """Only then does ATen use CUB's scan, whose blocks add what the others have finished so far."""
+    shape, dim = call.tensors[0].shape if call.tensors else (), call.arguments.get("dim", 0)
+    if not isinstance(dim, int) or not -len(shape) <= dim < len(shape):
+        return False
+    return _rounds(call) and math.prod(shape) == shape[dim] > 1
+
+
+def _selects_by_radix(call: OpCall) -> bool:
+    return call.dtype == "float32" and call.arguments.get("k") in (64, 128, 256, 512, 1024)
+
+
 _INDEX_PUT = ("index_put", "_index_put_impl", "_unsafe_index_put")
 _ATOMICS = "adds with atomics, in no fixed order"
 _LAST_WINS = "lets any writer win where indices repeat"
@@ -144,7 +156,8 @@ _UNIQUE = "make the indices unique"
 _ON_CPU = "run this op on the CPU"
 _ONE_THREAD = "use one thread", "torch.set_num_threads(1)"
 _SCATTER_KERNEL = "_scatter_gather_elementwise_kernel"
-_ATTENTION_KERNELS = "flash_bwd|fmha_cutlassB"
+_ATTENTION_KERNELS = "flash_bwd|FlashAttnBwd|fmha_cutlassB"
+_ONE_ROW = "in floating point, over a tensor that is in effect 1-D"
 _FUSED = r"_fused_.*(index_put|index_add|scatter_add|embedding_dense_backward).*"
 
 # fmt: off
@@ -237,7 +250,7 @@ CATALOGUE = (
     Hazard(
         _aten(
             "replication_pad[123]d_backward", "max_pool3d_with_indices_backward",
-            "upsample_(bilinear2d|trilinear3d)_backward",
+            "upsample_(bilinear2d|trilinear3d)_backward", "reflection_pad2d_backward",
         ),
         "cuda", _ATOMICS, Remedy.FIXES,
     ),
@@ -253,7 +266,7 @@ CATALOGUE = (
         "cuda", _ATOMICS, Remedy.RAISES, instead="interpolate with mode='nearest'",
     ),
     Hazard(
-        _aten("reflection_pad[123]d_backward"), "cuda", _ATOMICS, Remedy.RAISES,
+        _aten("reflection_pad[13]d_backward"), "cuda", _ATOMICS, Remedy.RAISES,
         instead="pad with flip() and cat()",
     ),
     Hazard(
@@ -266,8 +279,24 @@ CATALOGUE = (
         "pass reduction='none', and take the mean yourself",
     ),
     Hazard(
-        _aten("cumsum", "histc"), "cuda", "adds in no fixed order", Remedy.RAISES,
+        _aten("histc"), "cuda", "adds in no fixed order", Remedy.RAISES,
         "in floating point", _rounds, _ON_CPU,
+    ),
+    Hazard(
+        _aten("cumsum"), "cuda", "adds in no fixed order", Remedy.FIXES, _ONE_ROW, _scans_one_row,
+    ),
+    Hazard(
+        _aten("cumprod", "logcumsumexp", "_logcumsumexp"), "cuda",
+        "combines its blocks in no fixed order", Remedy.NONE, _ONE_ROW, _scans_one_row, _ON_CPU,
+    ),
+    Hazard(
+        _aten("topk"), "cuda", "picks any of equal values", Remedy.FIXES,
+        "from torch 2.13 with CuTeDSL, in float32, for k a power of two from 64 to 1,024",
+        _selects_by_radix, kernels="cutlass|RadixSelectTopK", needs_kernel=True,
+    ),
+    Hazard(
+        _aten("bmm"), "cuda", "takes a cuSPARSE algorithm that adds in no fixed order",
+        Remedy.FIXES, "with a sparse operand", lambda call: call.has("self.indices"),
     ),
     Hazard(
         _aten("bincount"), "cuda", _ATOMICS, Remedy.RAISES, "with weights",
