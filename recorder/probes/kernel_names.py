@@ -30,6 +30,10 @@ from ..torch_compat.features import KERNEL_NAMES
 
 RANGE_PREFIX = "tracetui#"
 PROFILER_IN_USE = "device kernels were not named while the script's own profiler was in use"
+NONE_REPORTED = (
+    "device kernels were not named: the profiler reported none, as it does without CUPTI "
+    "or under another tool that uses it"
+)
 STEPS_MISSED = (
     "device kernels were not named in some steps: a step ended inside compiled code, "
     "a backward pass or a graph capture, or on another thread"
@@ -50,6 +54,7 @@ class LaunchRecorder(Listener):
         self._profiler = Profiler(before_script=self._hand_over)
         self._record_ids: dict[str, int] = {}
         self._wanted = False
+        self._used_device = False  # an op did, in this run of the profiler
         self._waits_for_next_step = False
         self._failed = not KERNEL_NAMES.is_on()
 
@@ -73,6 +78,8 @@ class LaunchRecorder(Listener):
         """The kernels launched inside are this record's."""
         if not self._profiler.running:
             return _NOTHING
+        if not self._used_device:
+            self._used_device = any(each.site.device.startswith("cuda") for each in record.inputs)
         name = f"{RANGE_PREFIX}{record.id}"
         self._record_ids[name] = record.id
         return private.named_range(name)
@@ -107,9 +114,13 @@ class LaunchRecorder(Listener):
             return
         # Dynamo holds a range open, and a range must not end in a later run of the profiler.
         self._waits_for_next_step = private.in_compiled_call()
+        used_device, self._used_device = self._used_device, False
         try:
-            found = kernels_by_range(self._profiler.stop(), lambda it: it.get("name") in records)
-            for event, kernels in found:
+            events = self._profiler.stop()
+            # Reading an op's tensors launches kernels, even if the op does not.
+            if used_device and not any(each.get("cat") == "kernel" for each in events):
+                self._unseen(NONE_REPORTED)
+            for event, kernels in kernels_by_range(events, lambda it: it.get("name") in records):
                 for buffer in self._session.buffer, *parts:
                     buffer.add_kernels(records[event["name"]], kernels)
         except Exception as error:

@@ -25,6 +25,9 @@ USER_TRITON = (
 TRIALS = (
     ("triton.runtime.autotuner", "Autotuner", "_bench"),
     ("torch._inductor.codegen.multi_kernel", "MultiKernelCall", "benchmark_sub_kernels"),
+    (*GENERATED_TRITON, "autotune_to_one_config"),
+    (*GENERATED_TRITON, "coordinate_descent_tuning"),
+    (*GENERATED_TRITON, "_combo_sequential_autotune"),
 )
 
 WORKSPACES = ("ws_ptr", "sem_ptr")  # how Inductor names a kernel's scratch arguments
@@ -103,10 +106,14 @@ def generated_name(tuner: Any) -> str:
 
 
 def generated_arguments(tuner: Any) -> list[str]:
-    """The kernel's parameters, less those that its config fills."""
-    configs = [launcher.config for launcher in tuner.launchers] or tuner.configs or ()
-    tuned = {name for config in configs for name in config.kwargs}
-    return [name for name in tuner.fn.arg_names if name not in tuned]
+    """The kernel's parameters that are passed to it. Which constants are varies by release."""
+    names: list[str] = tuner.fn.arg_names
+    if tuner.launchers:
+        code = tuner.launchers[0].__code__
+        return [name for name in code.co_varnames[: code.co_argcount] if name in names]
+    constant = {each.name for each in getattr(tuner.fn, "params", ()) if each.is_constexpr}
+    constant |= {name for config in tuner.configs or () for name in config.kwargs}
+    return [name for name in names if name not in constant]
 
 
 def chosen_config(tuner: Any) -> str:

@@ -43,6 +43,11 @@ def own_range() -> AbstractContextManager[None]:
     return named_range("tracetui_digest")
 
 
+def trial_range() -> AbstractContextManager[None]:
+    """These kernels only time a launch, so they belong to no op."""
+    return named_range("tracetui_autotuning")
+
+
 def any_profiler_runs() -> bool:
     flagged = torch.autograd.profiler._is_profiler_enabled  # set for every thread
     return bool(flagged or _autograd._profiler_enabled())

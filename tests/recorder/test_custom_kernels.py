@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -13,6 +14,7 @@ from torch import nn
 import recorder
 from recorder.probes.ops.mode_effects import RECOMPILED
 from recorder.torch_compat.eager import MODES_ALLOW_COMPILING
+from recorder.torch_compat.inductor import generated_arguments
 from tests.training import flip, mlp, place, records_in, steps_in, summary_of, train
 from tracetui.job.traces import open_trace
 from tracetui.trace.records import Kind, Role
@@ -257,3 +259,23 @@ def test_a_graph_replay_is_recorded_by_what_goes_in_and_comes_out(
     (replay,) = named(tmp_path / "a.trace", "CUDA graph replay")
     assert (len(replay.inputs), len(replay.outputs)) == (1, 2)
     assert "CUDA graph replays" in str(open_trace(tmp_path / "a.trace").ranks[0].caveats)
+
+
+@pytest.mark.slow
+def test_a_users_kernel_in_a_compiled_graph_has_the_names_that_its_launcher_takes():
+    triton = pytest.importorskip("triton", "3.3", reason="needs a Triton that Inductor can use")
+    from torch._inductor.runtime.triton_heuristics import CompileResult
+
+    def scale(x, FACTOR: "tl.constexpr", out, n, BLOCK: "tl.constexpr"):
+        pass
+
+    kernel, config = triton.JITFunction(scale), triton.Config({"BLOCK": 8})
+    compiled = {"constants": {"FACTOR": 2, "BLOCK": 8}, "signature": {}}
+    grid = {"grid_type": "FixedGrid", "fixed_grid": ["_x", 1, 1], "extra_launcher_args": ["_x"]}
+    result = CompileResult(None, config, compiled, grid)
+    passed, taken, _ = result._get_arg_lists(kernel.arg_names, kernel.constexprs)
+    launcher = result._gen_launcher_code({}, taken, passed)
+    launcher.config = config
+    for launchers in [launcher], []:
+        tuner = SimpleNamespace(fn=kernel, launchers=launchers, configs=[config])
+        assert generated_arguments(tuner) == ["x", "out", "n"]

@@ -1,5 +1,6 @@
 """Device kernels find their ops, and the profiler is shared politely."""
 
+import contextlib
 import gzip
 import json
 import os
@@ -10,15 +11,16 @@ import pytest
 import torch
 from torch.profiler import profile, schedule
 
-from recorder.buffer.records import OpenRecord
+from recorder.buffer.records import OpenRecord, OpenSlot
 from recorder.buffer.step_buffer import StepBuffer
 from recorder.core.patches import Patches
 from recorder.probes import kernel_names
+from recorder.probes.compiled.kernels import CustomKernels
 from recorder.probes.kernel_names import kernels_by_range
 from recorder.tensors.digest import launch
 from recorder.tensors.digest.deferred import defer
 from recorder.torch_compat import profiler as private
-from tracetui.trace.records import Kind, Launch, Level, Phase
+from tracetui.trace.records import Kind, Launch, Level, Phase, Role, Slot
 
 KINETO = Path(__file__).resolve().parents[3] / "shared" / "kineto"
 
@@ -133,8 +135,9 @@ def follower(monkeypatch, unseen):
     assert not private.any_profiler_runs()
 
 
-def run_op(follower, times=1):
+def run_op(follower, times=1, device="cpu"):
     record = OpenRecord(Kind.OP, Phase.FORWARD, Level.KERNEL, "aten.neg")
+    record.inputs.append(OpenSlot(Slot("self", Role.TENSOR, "float32", (2,), device)))
     with follower.around(record):
         for _ in range(times):
             torch.ones(2).neg()
@@ -178,6 +181,34 @@ def test_torch_ops_that_take_a_digest_are_left_out(follower, monkeypatch):
         defer(torch.tensor(1))
     settle(follower)
     assert kernel_counts(record) == [1]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("tuning", ["autotune_to_one_config", "coordinate_descent_tuning"])
+def test_inductors_autotuning_trials_are_left_out(follower, monkeypatch, tuning):
+    from torch._inductor.runtime.triton_heuristics import CachingAutotuner
+
+    monkeypatch.setattr(CachingAutotuner, tuning, lambda _: torch.ones(2).neg())
+    session = follower._session
+    CustomKernels(SimpleNamespace(session=session, muted=contextlib.nullcontext)).install()
+    follower.follow(True)
+    record = run_op(follower)
+    with follower.around(record[1]):
+        getattr(CachingAutotuner, tuning)(None)
+    settle(follower)
+    close(follower)  # before the stand-in goes
+    assert kernel_counts(record) == [1]
+
+
+@pytest.mark.parametrize(
+    ("device", "kernels", "is_noted"),
+    [("cuda:0", 0, True), ("cuda:0", 1, False), ("cpu", 0, False)],
+)
+def test_a_profiler_that_sees_no_kernel_is_noted(follower, unseen, device, kernels, is_noted):
+    follower.follow(True)
+    run_op(follower, kernels, device)
+    settle(follower)
+    assert ["CUPTI" in each for each in unseen] == [True] * is_noted
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="CUDA may be in use")

@@ -22,6 +22,7 @@ from ...tensors.provenance import Owner
 from ...tensors.slots import is_dense
 from ...torch_compat import inductor as private
 from ...torch_compat.eager import hide_from_dynamo
+from ...torch_compat.profiler import trial_range
 from . import extensions
 from .kernel_records import KernelArgument, KernelCall, KernelRecorder
 from .kernel_source import BufferContent, CallLine, GeneratedModule, PointerAccess, triton_access
@@ -201,7 +202,7 @@ class CustomKernels:
 
     def _wrap_trials(self, original: Function) -> Function:
         def run_trials(*args: Any, **kwargs: Any) -> Any:
-            with self._recorder.muted():
+            with self._recorder.muted(), trial_range():
                 return original(*args, **kwargs)
 
         return run_trials
