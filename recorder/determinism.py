@@ -3,6 +3,7 @@
 Some variables must be set before torch loads, so what needs torch is imported where it is used.
 """
 
+import gc
 import operator
 import os
 import random
@@ -10,13 +11,14 @@ import sys
 from collections.abc import Callable
 
 from tracetui.job.guarantees import (
+    FLASH_ARGUMENT,
     CheckStatus,
     check,
     is_chosen_seed,
     missing_environment,
     requirements,
 )
-from tracetui.trace.metadata import Guarantee, checked_guarantee
+from tracetui.trace.metadata import Fingerprint, Guarantee, checked_guarantee
 
 from .fingerprint.process import mode as mode
 from .fingerprint.process import numpy_is_seeded
@@ -88,8 +90,8 @@ def _switch_on(guarantee: Guarantee) -> list[str]:
     for each in requirements(guarantee):
         if each.variable is None and each.value is not None:
             set_flag(each.key)
-    problems = []
-    for found in check(fingerprint(), guarantee):
+    problems = _unreached()
+    for found in check(fingerprint() | _packages(), guarantee):
         name, need = found.requirement.variable, found.requirement
         if name is None or found.status is CheckStatus.MET:
             continue
@@ -101,6 +103,34 @@ def _switch_on(guarantee: Guarantee) -> list[str]:
     return problems
 
 
+def report_unreached() -> None:
+    """For a library that the script has imported since deterministic mode was set."""
+    _report(_unreached())
+
+
+def _unreached() -> list[str]:
+    need = FLASH_ARGUMENT
+    is_new = mode.guarantee in need.guarantees and need.key not in mode.unreached
+    if not is_new or not need.when.holds(_packages()):
+        return []
+    mode.unreached.add(need.key)
+    return [f"{need.why} Ask for it in every call: {need.fix}"]
+
+
+def _packages() -> Fingerprint:
+    loaded = (name for name, module in sys.modules.copy().items() if module is not None)
+    return {f"package.{name}": "imported" for name in loaded if "." not in name}
+
+
+def _has_racing_attention() -> bool:
+    """Whether Transformer Engine has built an attention module, which keeps what it read then."""
+    attention = getattr(sys.modules.get("transformer_engine.pytorch"), "DotProductAttention", None)
+    return isinstance(attention, type) and any(
+        issubclass(type(each), attention) and not getattr(each, "deterministic", False)
+        for each in gc.get_objects()
+    )
+
+
 def _already_read(variable: str) -> str | None:
     if variable == "PYTHONHASHSEED":
         return "Python has started" if sys.flags.hash_randomization else None
@@ -109,14 +139,15 @@ def _already_read(variable: str) -> str | None:
 
     from .fingerprint.machine import cuda_is_up, group_is_up
 
-    readers = {
-        "OMP": (True, "torch is imported"),
-        "CUBLAS": (cuda_is_up(), "CUDA has started"),
-        "NCCL": (group_is_up(), "the process group exists"),
-        "NVTE": ("transformer_engine" in sys.modules, "Transformer Engine is imported"),
+    readers: dict[str, tuple[Callable[[], bool], str]] = {
+        "OMP": (lambda: True, "torch is imported"),
+        "CUBLAS": (cuda_is_up, "CUDA has started"),
+        "NCCL": (group_is_up, "the process group exists"),
+        "NVTE": (_has_racing_attention, "Transformer Engine's attention is built"),
+        "FLASH": (lambda: False, ""),  # Transformers reads it at each call
     }
     has_read, reason = readers[variable.partition("_")[0]]
-    return reason if has_read else None
+    return reason if has_read() else None
 
 
 def _seed(seed: int, *, python: bool, numpy: bool) -> list[str]:

@@ -31,6 +31,7 @@ class DeterminismState:
     guarantee: Guarantee | None = None
     seeded_python: bool = False  # which its state does not show
     late: dict[str, str] = field(default_factory=dict)  # by variable, what had already happened
+    unreached: set[str] = field(default_factory=set)  # the keys that it has said it cannot set
 
 
 mode = DeterminismState()

@@ -29,6 +29,7 @@ class GuaranteeWatcher(Listener):
         self._was_satisfied: set[str] = set()
         self._reported: set[str] = set()
         self._uses_warn_only = False  # in place of the script's False, until the next step
+        self._begun = 0
 
     def install(self) -> None:
         self.session.listen(self)
@@ -68,6 +69,9 @@ class GuaranteeWatcher(Listener):
         return mode is False
 
     def step_begins(self) -> None:
+        self._begun += 1
+        if self._begun <= 2:  # a library may be imported at its first use
+            determinism.report_unreached()
         if self._uses_warn_only:
             self._uses_warn_only = False
             determinism.set_flag(_ALGORITHMS)

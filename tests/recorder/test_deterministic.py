@@ -4,6 +4,7 @@ import random
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -26,6 +27,7 @@ def fresh_process(monkeypatch):
     monkeypatch.setattr(os, "environ", {"PATH": os.environ["PATH"]})
     monkeypatch.setattr(determinism.mode, "guarantee", None)
     monkeypatch.setattr(determinism.mode, "late", {})
+    monkeypatch.setattr(determinism.mode, "unreached", set(), raising=False)
     monkeypatch.setattr(determinism.mode, "seeded_python", False)
     torch.manual_seed(0)
     yield
@@ -103,6 +105,41 @@ def test_nccl_reads_its_variables_when_the_group_is_made(monkeypatch):
     problems = recorder.deterministic()
     assert about(problems, "NCCL_ALGO came too late, as the process group exists")
     assert about(problems, "NCCL_NVLS_ENABLE is '1', and was left so")
+
+
+def test_flash_attention_is_made_deterministic_through_transformers(monkeypatch):
+    for name in "transformers", "flash_attn":
+        monkeypatch.setitem(sys.modules, name, SimpleNamespace())
+    assert not about(recorder.deterministic(), "Flash")
+    assert os.environ["FLASH_ATTENTION_DETERMINISTIC"] == "1"
+    os.environ["FLASH_ATTENTION_DETERMINISTIC"] = "0"
+    assert about(recorder.deterministic(), "FLASH_ATTENTION_DETERMINISTIC is '0'")
+
+
+@pytest.mark.parametrize("is_imported_first", [True, False])
+def test_flash_attention_beyond_its_reach_is_reported_once(
+    monkeypatch, recorded, capsys, is_imported_first
+):
+    monkeypatch.delitem(sys.modules, "transformers", raising=False)
+    if is_imported_first:
+        monkeypatch.setitem(sys.modules, "flash_attn_interface", SimpleNamespace())
+    assert bool(about(recorder.deterministic(), "FlashAttention")) == is_imported_first
+    monkeypatch.setitem(sys.modules, "flash_attn_interface", SimpleNamespace())
+    recorded(lambda run: train(steps=3), "step")
+    assert capsys.readouterr().err.count("deterministic=True") == 1
+
+
+@pytest.mark.parametrize("is_built", [False, True])
+def test_transformer_engine_is_in_time_until_its_attention_is_built(monkeypatch, is_built):
+    class DotProductAttention:
+        deterministic = False
+
+    engine = SimpleNamespace(DotProductAttention=DotProductAttention)
+    for name in "transformer_engine", "transformer_engine.pytorch":
+        monkeypatch.setitem(sys.modules, name, engine)
+    engine.built = is_built and type("Subclass", (DotProductAttention,), {})()
+    assert bool(about(recorder.deterministic(), "NVTE")) == is_built
+    assert ("NVTE_ALLOW_NONDETERMINISTIC_ALGO" in determinism.mode.late) == is_built
 
 
 def switch_off_at_2(step):

@@ -17,6 +17,9 @@ CPU = {
 }
 GPU = CPU | {"gpu.model": "H100", "torch.deterministic_algorithms": True}
 NCCL = GPU | {"layout.world_size": 8, "layout.backend": "nccl"}
+FLASH = GPU | {"package.flash_attn": "2.8"}
+ENGINE = FLASH | {"package.transformer_engine": "2"}
+NVTE = "env.NVTE_ALLOW_NONDETERMINISTIC_ALGO"
 
 
 def unmet(run, guarantee="rerun"):
@@ -43,7 +46,8 @@ def test_what_deterministic_mode_sets_is_accepted():
         (GPU | {"torch.deterministic_warn_only": True}, "torch.deterministic_warn_only"),
         (GPU | {"version.torch": "2.6.0+cu124"}, "env.CUBLAS_WORKSPACE_CONFIG"),
         (GPU | {"inductor.deterministic": False}, "inductor.deterministic"),
-        (GPU | {"package.transformer_engine": "2"}, "env.NVTE_ALLOW_NONDETERMINISTIC_ALGO"),
+        (ENGINE | {f"late.{NVTE}": "its attention is built"}, NVTE),
+        (FLASH | {"package.transformers": "5"}, "env.FLASH_ATTENTION_DETERMINISTIC"),
         (CPU | {"loader#2.num_workers": 2, "loader#2.in_order": False}, "loader.in_order"),
     ],
 )
@@ -83,3 +87,35 @@ def test_the_users_own_variables_are_left_alone():
 def test_the_manual_lists_every_requirement():
     manual = (Path(__file__).parents[2] / "docs" / "reference" / "guarantees.md").read_text()
     assert [each.key for each in REQUIREMENTS if f"| `{each.key}` |" not in manual] == []
+
+
+def test_transformer_engine_heeds_torchs_own_switch():
+    assert unmet(ENGINE) == {}
+    assert NVTE in unmet(ENGINE | {"torch.deterministic_algorithms": False})
+
+
+def test_no_setting_vouches_for_flash_attention_that_the_script_calls_itself():
+    assert unmet(FLASH) == {"flash_attention.deterministic": "unknown"}
+
+
+@pytest.mark.parametrize(
+    ("value", "with_ddp", "with_shards"),
+    [
+        ("Ring", True, True),
+        ("ring;allreduce:tree", True, True),
+        ("AllReduce:Tree;ReduceScatter:Ring;allgather:ring,pat", True, True),
+        ("^tree,collnetdirect,collnetchain,nvls,nvlstree,pat", True, True),
+        ("allreduce:ring", True, False),
+        ("ring;allreduce:ring,tree", False, False),
+        ("allgather:ring", False, False),
+        ("Ring,Tree", False, False),
+        ("^Tree", False, False),
+        ("NVLS", False, False),
+        ("ring;allreduce:NVLSTree", False, False),
+        ("fastest", False, False),
+    ],
+)
+def test_nccl_algo_is_read_as_nccl_reads_it(value, with_ddp, with_shards):
+    run = NCCL | {"env.NCCL_ALGO": value, "env.NCCL_NVLS_ENABLE": "0"}
+    assert (not unmet(run, "cluster")) == with_ddp
+    assert (not unmet(run | {"layout.mesh": "dp 8"}, "cluster")) == with_shards

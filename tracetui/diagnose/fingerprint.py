@@ -109,7 +109,7 @@ RULES = (
     SettingRule("changed.*", _MAY, "The script changed this setting in mid-run."),
     SettingRule(
         "version.driver version.nccl gpu.memory torch.deterministic_warn_only"
-        " env.CUBLAS* env.CUDNN_* env.NVTE_*",
+        " env.CUBLAS* env.CUDNN_* env.NVTE_* env.FLASH_ATTENTION_*",
         _MAY,
         "It can change which GPU kernels run.",
         "gpu",

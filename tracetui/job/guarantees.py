@@ -2,10 +2,12 @@
 
 import re
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum
 
 from tracetui.trace.metadata import Fingerprint, Guarantee, Setting
+
+from .nccl import pins_algorithm
 
 _TRAINING = frozenset({Guarantee.RERUN, Guarantee.RESUME, Guarantee.CLUSTER})
 _RESUME = frozenset({Guarantee.RESUME})
@@ -47,6 +49,28 @@ def _uses_nccl(run: Fingerprint) -> bool:
     return is_nccl and _count(run, "layout.world_size") > 1
 
 
+def _shards(run: Fingerprint) -> bool:
+    sharded = "layout.mesh", "layout.fsdp.", "layout.deepspeed.", "layout.megatron."
+    return any(key.startswith(sharded) for key in run)
+
+
+def _imports(run: Fingerprint, *packages: str) -> bool:
+    return any(f"package.{each}" in run for each in packages)
+
+
+def _needs_engine_variable(run: Fingerprint) -> bool:
+    """Its attention heeds torch's switch too, and reads both when it is built."""
+    is_late = "late.env.NVTE_ALLOW_NONDETERMINISTIC_ALGO" in run
+    is_covered = run.get("torch.deterministic_algorithms") and not is_late
+    return _imports(run, "transformer_engine") and not is_covered
+
+
+def _uses_flash_attention(run: Fingerprint) -> bool:
+    """Transformer Engine imports it too, and has a switch of its own for it."""
+    is_imported = _imports(run, "flash_attn", "flash_attn_interface", "flash_attn_3")
+    return is_imported and not _imports(run, "transformer_engine")
+
+
 ALWAYS = Condition("always", lambda run: True)
 GPU = Condition("on a GPU", uses_gpu)
 PARALLEL = Condition(
@@ -56,12 +80,26 @@ PARALLEL = Condition(
 CPU_ONLY = Condition("without a GPU", lambda run: not uses_gpu(run))
 OLD_CUBLAS = Condition("on a GPU with torch before 2.10", _needs_cublas_workspace)
 NCCL = Condition("with NCCL on several ranks", _uses_nccl)
+WHOLE_NCCL = Condition(
+    "with NCCL on several ranks, unsharded", lambda run: _uses_nccl(run) and not _shards(run)
+)
+SHARDED_NCCL = Condition(
+    "with NCCL and a sharded model", lambda run: _uses_nccl(run) and _shards(run)
+)
 COMPILED_GPU = Condition(
     "with torch.compile on a GPU",
     lambda run: uses_gpu(run) and run.get("inductor.deterministic") is not None,
 )
 TRANSFORMER_ENGINE = Condition(
-    "with Transformer Engine", lambda run: "package.transformer_engine" in run
+    "with Transformer Engine, unless torch's switch was on as it was built", _needs_engine_variable
+)
+TRANSFORMERS_FLASH = Condition(
+    "with FlashAttention and Transformers",
+    lambda run: _uses_flash_attention(run) and _imports(run, "transformers"),
+)
+OWN_FLASH = Condition(
+    "with FlashAttention alone",
+    lambda run: _uses_flash_attention(run) and not _imports(run, "transformers"),
 )
 WIDE_DDP = Condition(
     "with DDP on three or more ranks", lambda run: _count(run, "layout.ddp.group_size") > 2
@@ -131,6 +169,25 @@ def _is(*accepted: Setting) -> tuple[str, Callable[[Setting], bool]]:
 
 _A_NUMBER = "a number", lambda value: str(value).isdecimal()
 _STRICT = "torch.use_deterministic_algorithms(True)"
+_NCCL_ALGORITHM = Requirement(
+    "env.NCCL_ALGO",
+    "one algorithm for all-reduce, and not NVLS",
+    lambda value: pins_algorithm(value, "allreduce"),
+    "NCCL picks an algorithm by topology and message size, and each adds in its own order.",
+    "export NCCL_ALGO=Ring",
+    WHOLE_NCCL,
+    value="Ring",
+    essential=_CLUSTER,
+)
+# It is an argument of each call, so no fingerprint holds it and no mode can set it.
+FLASH_ARGUMENT = Requirement(
+    "flash_attention.deterministic",
+    "True in every call",
+    lambda value: value is True,
+    "FlashAttention's backward pass adds with atomics, and ignores torch's switch.",
+    "flash_attn_func(q, k, v, deterministic=True)",
+    OWN_FLASH,
+)
 
 REQUIREMENTS = (
     Requirement(
@@ -188,14 +245,20 @@ REQUIREMENTS = (
         value="0",
     ),
     Requirement(
-        "env.NCCL_ALGO",
-        "one algorithm",
-        lambda value: isinstance(value, str) and value.isalpha(),
-        "NCCL picks an algorithm by topology and message size, and each adds in its own order.",
-        "export NCCL_ALGO=Ring",
-        NCCL,
-        value="Ring",
-        essential=_CLUSTER,
+        "env.FLASH_ATTENTION_DETERMINISTIC",
+        *_is("1"),
+        FLASH_ARGUMENT.why,
+        "export FLASH_ATTENTION_DETERMINISTIC=1",
+        TRANSFORMERS_FLASH,
+        value="1",
+    ),
+    FLASH_ARGUMENT,
+    _NCCL_ALGORITHM,
+    replace(
+        _NCCL_ALGORITHM,
+        wanted="one algorithm each for all-reduce and reduce-scatter, and not NVLS",
+        accepts=lambda value: pins_algorithm(value, "allreduce", "reducescatter"),
+        when=SHARDED_NCCL,
     ),
     Requirement(
         "env.NCCL_NVLS_ENABLE",
