@@ -11,12 +11,11 @@ from tracetui.report import export
 from tracetui.report.export import layout, text
 from tracetui.report.export.model import Field, Section, paragraph
 from tracetui.report.words import count
-from tracetui.trace.errors import reason
 from tracetui.trace.metadata import Guarantee
 
 from ..console import STANDARD_OUTPUT, CommandError, Exit, emit, say
+from ..hunt.outputs import SUMMARY_FILE, claim, export_format
 from ..hunt.process import Interrupted, interruptible, show_tail
-from ..hunt.runs import COMMANDS_FILE
 from ..launch import check_launchable
 from ..parsing import Parser, add_map, at_least, choice, nonempty, path_name
 from .report import MOST_LISTED, addition
@@ -44,7 +43,6 @@ examples:
 exit codes: 0 BAD does not differ, 1 the commit was found, 2 error,
             3 GOOD does not repeat itself, or no one commit can be named"""
 
-SUMMARY_FILE = "summary.txt"
 _GUARANTEES = Guarantee.RERUN.value, Guarantee.EQUIVALENT.value
 _EXIT_CODES = {Outcome.FOUND: Exit.DIVERGED, Outcome.NO_CHANGE: Exit.OK}
 
@@ -82,8 +80,9 @@ def run(request: BisectRequest) -> int:
     if os.sep not in request.command[0]:  # a path may be to a file that only the commits have
         check_launchable(request.command[0])
     try:
-        format = _export_format(request)
-        folder = _claim_folder(request.output)
+        named = None if request.output is None else Path(request.output)
+        format = export_format(request.export, named)
+        folder = claim(named or Path(tempfile.mkdtemp(prefix="tracetui-bisect-")))
         with interruptible():
             try:
                 found = _search(request, repository, (good, bad), links, folder)
@@ -147,39 +146,6 @@ def _link(repository: Repository, name: str) -> Path:
     if repository.tracks(path):
         raise CommandError(f"--link {name}: git tracks it or files in it; name what is untracked")
     return path
-
-
-def _export_format(request: BisectRequest) -> str:
-    """Refuses now what would otherwise fail after all the runs."""
-    if request.export is None or request.export in STANDARD_OUTPUT:
-        return "text"
-    target = Path(request.export)
-    format = export.format_for(request.export, has_format_flag=False)
-    if target.is_file() or target.is_dir():
-        raise CommandError(f"{target} exists: export to a new file")
-    is_in_output = request.output and target.parent.resolve() == Path(request.output).resolve()
-    if not (is_in_output or target.exists() or os.access(target.parent, os.W_OK | os.X_OK)):
-        raise CommandError(f"cannot write {target}: its folder is missing or read-only")
-    return format
-
-
-def _claim_folder(named: str | None) -> Path:
-    if named is None:
-        return Path(tempfile.mkdtemp(prefix="tracetui-bisect-"))
-    folder = Path(named)
-    try:
-        is_new = not folder.exists()
-        folder.mkdir(parents=True, exist_ok=True)
-        if any(folder.iterdir()):
-            raise FileExistsError
-        (folder / COMMANDS_FILE).touch(exist_ok=False)
-        if is_new:  # or its files would show as uncommitted changes
-            (folder / ".gitignore").write_text("*\n")
-    except FileExistsError:
-        raise CommandError(f"{folder} is in the way: name a new or an empty folder") from None
-    except OSError as error:
-        raise CommandError(f"{folder}: cannot be written: {reason(error)}") from None
-    return folder
 
 
 def _announce(

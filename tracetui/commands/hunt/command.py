@@ -6,6 +6,7 @@ import shlex
 import sys
 from argparse import ArgumentTypeError
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from itertools import count
 from pathlib import Path
@@ -13,18 +14,17 @@ from pathlib import Path
 from tracetui.report import export
 from tracetui.report.export import layout, text
 from tracetui.report.export.model import Field, Section, paragraph
-from tracetui.trace.errors import reason
 from tracetui.trace.metadata import Guarantee
 from tracetui.trace.text import clean
 
 from ..console import STANDARD_OUTPUT, CommandError, Exit, emit, say
 from ..launch import check_launchable
 from ..parsing import Parser, add_guarantee, add_map, at_least, path_name
+from .outputs import SUMMARY_FILE, FolderTaken, check_free, claim, export_format
 from .plan import bitwise_plan, rounding_plan
 from .process import Interrupted, interruptible, show_tail
 from .rounding import MOST_NOISE_RUNS, weigh
 from .runs import (
-    COMMANDS_FILE,
     DEFAULT_EXPERIMENTS,
     CheckpointReused,
     HuntRequest,
@@ -110,9 +110,6 @@ def _shell_command(text: str) -> tuple[str, ...]:
     return ("sh", "-c", text) if _SHELL_SYNTAX.search(text) else tuple(words)
 
 
-SUMMARY_FILE = "summary.txt"
-
-
 def run(request: HuntRequest) -> int:
     is_bitwise = request.guarantee is not Guarantee.EQUIVALENT
     if request.plan:
@@ -123,7 +120,7 @@ def run(request: HuntRequest) -> int:
     for side in "ab":
         check_launchable(request.command_of(side)[0])
     try:
-        format = _export_format(request)
+        format = export_format(request.export, _choose_folder(request.output))
         folder = _claim_folder(request.output)
         with interruptible():
             try:
@@ -142,20 +139,6 @@ def run(request: HuntRequest) -> int:
     except export.ExportError as error:
         raise CommandError(str(error)) from None
     return result.code
-
-
-def _export_format(request: HuntRequest) -> str:
-    """The format of --export. Refuses now what would otherwise fail after all the runs."""
-    if request.export is None or request.export in STANDARD_OUTPUT:
-        return "text"
-    target = Path(request.export)
-    format = export.format_for(request.export, has_format_flag=False)
-    if target.is_file() or target.is_dir():
-        raise CommandError(f"{target} exists: export to a new file")
-    is_in_hunt = target.parent.resolve() == _choose_folder(request.output).resolve()
-    if not (is_in_hunt or target.exists() or os.access(target.parent, os.W_OK | os.X_OK)):
-        raise CommandError(f"cannot write {target}: its folder is missing or read-only")
-    return format
 
 
 def _announce(request: HuntRequest, folder: Path) -> None:
@@ -197,30 +180,11 @@ def _choose_folder(named: str | None) -> Path:
     if named is None:
         numbered = (Path(f"hunt-{number}") for number in count(1))
         return next(path for path in numbered if not os.path.lexists(path))
-    if os.path.lexists(named) and not (os.path.isdir(named) and not os.listdir(named)):
-        raise _taken(Path(named))
-    return Path(named)
+    return check_free(Path(named))
 
 
 def _claim_folder(named: str | None) -> Path:
-    while True:
-        folder = _choose_folder(named)
-        is_new = not folder.exists()
-        try:
-            folder.mkdir(parents=True, exist_ok=True)
-            (folder / COMMANDS_FILE).touch(exist_ok=False)
-            if is_new:  # or the hunt's own files would show as uncommitted changes
-                (folder / ".gitignore").write_text("*\n")
-        except FileExistsError:  # another hunt has just begun here
-            if named is not None:
-                raise _taken(folder) from None
-        except OSError as error:
-            raise CommandError(f"{folder}: cannot be written: {reason(error)}") from None
-        else:
-            return folder
-
-
-def _taken(folder: Path) -> CommandError:
-    if os.path.exists(folder / COMMANDS_FILE):
-        return CommandError(f"{folder} holds an earlier hunt: name a new folder with -o")
-    return CommandError(f"{folder} is in the way: name a new or an empty folder with -o")
+    while named is None:
+        with suppress(FolderTaken):  # another hunt has just begun there
+            return claim(_choose_folder(None))
+    return claim(Path(named))
