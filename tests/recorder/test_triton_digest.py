@@ -39,7 +39,8 @@ def interpret():
         check("cpu")
     assert launched == ["tracetui_digest_strided", "tracetui_digest_many"], "a batch"
     check_far_memory(kernels)
-    assert launch.uses_triton(torch.device("cpu")), "it fell back on torch ops"
+    assert launch.uses_triton(torch.device("cpu"))
+    assert not launch._failures, "it fell back on torch ops"
 
 
 def check_far_memory(kernels):
@@ -50,8 +51,9 @@ def check_far_memory(kernels):
     layouts.assert_right([sparse], [deferred.defer(sparse)])
 
     # The interpreter has time for the last tiles only; a negative first tile skips the others.
-    span, cells = tiling.contiguous(huge, 0), torch.zeros(1, dtype=torch.int64)
-    kernels.tracetui_digest_many[(3,)](cells, torch.tensor([[3 - span.tiles(), 0, *span]]), 1)
+    (tiles, memory), cells = tiling.contiguous(huge, 0), torch.zeros(1, dtype=torch.int64)
+    table = torch.tensor([3 - tiles, cells.data_ptr(), *memory])
+    kernels.tracetui_digest_many[(3,)](table.data_ptr(), 1)
     assert cells.item() % 2**64 == layouts.reference(tail, 2**32)
 
 
@@ -67,67 +69,87 @@ def test_the_interpreted_kernels_agree_with_the_cpu():
 
 
 @pytest.fixture
-def compile_for(tmp_path, monkeypatch):
-    """Make real launches, to a driver that only names its card, and stop once each is compiled."""
-    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
-    from triton import JITFunction
+def card(tmp_path_factory, monkeypatch):
+    """Triton's real builds and launches, on a driver that lists each launch and runs none."""
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path_factory.getbasetemp() / "triton"))
     from triton.backends.compiler import GPUTarget
     from triton.runtime import driver
 
-    from recorder.tensors.digest import kernels
+    card = SimpleNamespace(architecture=90, launched=[], errors=[])
 
-    built, run = [], JITFunction.run
-    monkeypatch.setattr(
-        JITFunction,
-        "run",
-        lambda *args, **more: built.append(run(*args, **more | {"warmup": True})),
+    def launcher(source, _):
+        def run(*arguments):
+            if card.errors:
+                raise card.errors.pop()
+            card.launched.append(source.name)
+
+        return run
+
+    stub = SimpleNamespace(
+        get_current_device=lambda: launcher,  # Triton keeps its builds by device
+        get_current_stream=lambda _: 0,
+        get_current_target=lambda: GPUTarget("cuda", card.architecture, 32),
+        launcher_cls=launcher,
+        utils=SimpleNamespace(
+            load_binary=lambda *_: (1, 1, 0, 0, 1024),
+            get_device_properties=lambda _: {"max_shared_mem": 1 << 16},
+        ),
     )
-
-    def build(architecture, *tensors):
-        card = SimpleNamespace(
-            get_current_device=lambda: f"sm_{architecture}",
-            get_current_stream=lambda _: 0,
-            get_current_target=lambda: GPUTarget("cuda", architecture, 32),
-        )
-        monkeypatch.setattr(driver, "_active" if "_active" in vars(driver) else "active", card)
-        jobs = [launch.DigestJob(tensor, 0, 0) for tensor in tensors]
-        launch._run_kernels(kernels, torch.zeros(1, dtype=torch.int64), jobs)
-        kernel = built.pop()
-        assert kernel.asm["cubin"]
-        assert kernel.name.startswith("tracetui_")
-        assert re.search(rf"\.target sm_{architecture}", kernel.asm["ptx"])
-        assert len(re.findall(r"\b(?:atom|red)\.global", kernel.asm["ptx"])) == 1
-        return kernel
-
-    return build
+    monkeypatch.setattr(driver, "_active" if "_active" in vars(driver) else "active", stub)
+    for name, empty in ("_built", {}), ("_failures", {}), ("_failed", set()):
+        monkeypatch.setattr(launch, name, empty)
+    monkeypatch.setattr(launch, "uses_triton", lambda device: device not in launch._failed)
+    return card
 
 
 @pytest.mark.parametrize("architecture", [pytest.param(80, marks=pytest.mark.slow), 90])
-@pytest.mark.parametrize("count", [1, 2])
-def test_one_build_with_wide_loads_serves_all_contiguous_memory(compile_for, architecture, count):
-    kernel = compile_for(architecture, *[torch.ones(16)] * count)
-    assert "ld.global.v4.b32" in kernel.asm["ptx"]
-    for other in torch.ones(2, dtype=torch.uint8)[1:], torch.ones(7, dtype=torch.int64):
-        assert compile_for(architecture, *[other] * count**4) is kernel
+def test_three_builds_serve_every_dtype_and_layout(card, architecture):
+    card.architecture = architecture
+    for dtype in layouts.ONE_OF_EACH_SIZE:
+        block = torch.ones((5,) * 4, dtype=dtype)
+        for tensor in block, block.view(-1)[1:], block[::2, ::2, ::2, ::2], block[0, 0].t():
+            deferred.defer(tensor)
+        with deferred.batched():
+            deferred.defer(block), deferred.defer(block[0, 0, 0, 0])
+    assert len(card.launched) == 5 * len(layouts.ONE_OF_EACH_SIZE)
+    assert len(launch._built) == 3
+    for kernel in launch._built.values():
+        code = kernel.asm["ptx"]
+        assert kernel.asm["cubin"] and kernel.name.startswith("tracetui_")
+        assert set(kernel.src.signature.values()) == {"i64"} and not kernel.src.constants
+        assert re.search(rf"\.target sm_{architecture}", code)
+        assert len(re.findall(r"\b(?:atom|red)\.global", code)) == 1
+        assert ("ld.global.v4.b32" in code) != kernel.name.endswith("strided")
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("architecture", [80, 90])
-@pytest.mark.parametrize(
-    ("dtype", "rank"), [(torch.uint8, 4), (torch.bfloat16, 2), (torch.float32, 3), (torch.int64, 1)]
-)
-def test_strided_memory_compiles(compile_for, architecture, dtype, rank):
-    tensor = torch.ones((5,) * rank, dtype=dtype)[(slice(0, 4, 2),) * rank]
-    assert f"ld.global.b{8 * dtype.itemsize}" in compile_for(architecture, tensor).asm["ptx"]
+def test_triton_is_used_again_after_a_launch_that_failed(card, capsys):
+    tensor = torch.arange(7.0)
+    for _ in range(2 * len(launch.PAUSES)):
+        card.errors, card.launched = [RuntimeError("Triton Error [CUDA]: out of memory")], []
+        layouts.assert_right([tensor], [deferred.defer(tensor)])
+        deferred.defer(tensor)
+        assert card.launched == ["tracetui_digest"]
+    assert capsys.readouterr().err.count("out of memory") == 1
 
 
-def test_torch_ops_take_over_when_triton_fails(monkeypatch, capsys):
-    def fail_half_way(_, cells, jobs):
-        cells[jobs[0].cell] = 1
+def test_a_batch_with_no_memory_for_its_table_is_launched_one_by_one(card, monkeypatch):
+    def no_memory(_):
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr(torch, "from_numpy", no_memory)
+    with deferred.batched():
+        deferred.defer(torch.ones(2)), deferred.defer(torch.ones(3))
+    assert card.launched == ["tracetui_digest"] * 2
+
+
+def test_torch_ops_take_over_when_triton_keeps_failing(card, monkeypatch, capsys):
+    def fail_half_way(page, _, jobs):
+        tries.append(page.cells[jobs[0].cell].fill_(1))
         raise RuntimeError("no C compiler")
 
-    monkeypatch.setattr(launch, "_failed", set())
-    monkeypatch.setattr(launch, "uses_triton", lambda device: device not in launch._failed)
+    tries = []
+    monkeypatch.setattr(launch, "PAUSES", (0, 20))
     monkeypatch.setattr(launch, "_run_kernels", fail_half_way)
     layouts.check_every_dtype("cpu")
+    assert len(tries) == 3 and launch._failed
     assert capsys.readouterr().err.count("no C compiler") == 1

@@ -41,7 +41,7 @@ def defer(tensor: torch.Tensor, offset: int = 0) -> Digest:
     if not tensor.numel():
         return 0
     device = tensor.device
-    stream = torch.cuda.current_stream(device) if tensor.is_cuda else None
+    stream = torch.cuda.current_stream(device.index) if tensor.is_cuda else None
     pending = reserve(device)
     job = DigestJob(tensor, offset, pending.cell)
     if _batch.depth:

@@ -2,7 +2,8 @@
 """The digest in Triton. Importing this needs Triton.
 
 The whole tensor's words form rows of 1024 that share a row key. A program takes a tile of rows,
-and ends with one atomic add. Memory comes as an address, so one build serves every dtype.
+and ends with one atomic add. Every argument is a 64-bit integer that Triton does not specialise
+on, and memory comes as an address, so each kernel is built once for every dtype and layout.
 """
 
 import triton
@@ -27,16 +28,17 @@ def _key(ordinal: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _pointer(address: tl.tensor, UNIT: tl.constexpr) -> tl.tensor:
-    if UNIT == 1:
-        pointer = address.to(tl.pointer_type(tl.uint8))
-    elif UNIT == 2:
-        pointer = address.to(tl.pointer_type(tl.uint16))
-    elif UNIT == 4:
-        pointer = address.to(tl.pointer_type(tl.uint32))
+def _load(address: tl.tensor, place: tl.tensor, inside: tl.tensor, unit: tl.tensor) -> tl.tensor:
+    at = address + place * unit
+    if unit == 4:
+        bits = tl.load(at.to(tl.pointer_type(tl.uint32)), mask=inside, other=0).to(tl.uint64)
+    elif unit == 2:
+        bits = tl.load(at.to(tl.pointer_type(tl.uint16)), mask=inside, other=0).to(tl.uint64)
+    elif unit == 1:
+        bits = tl.load(at.to(tl.pointer_type(tl.uint8)), mask=inside, other=0).to(tl.uint64)
     else:
-        pointer = address.to(tl.pointer_type(tl.uint64))
-    return pointer
+        bits = tl.load(at.to(tl.pointer_type(tl.uint64)), mask=inside, other=0)
+    return bits
 
 
 @triton.jit
@@ -60,8 +62,9 @@ def _any_tile(
     count: tl.tensor,
     first: tl.tensor,
     tile: tl.tensor,
-    UNIT: tl.constexpr,
-    RANK: tl.constexpr = 0,
+    unit: tl.tensor,
+    STRIDED: tl.constexpr = False,
+    rank: tl.tensor = 1,
     size0: tl.tensor = 1,
     size1: tl.tensor = 1,
     size2: tl.tensor = 1,
@@ -70,37 +73,36 @@ def _any_tile(
     stride2: tl.tensor = 0,
     stride3: tl.tensor = 0,
 ) -> tl.tensor:
-    """Build words out of `count` units of UNIT bytes, which start at `first` in the whole tensor.
+    """Build words out of `count` units of `unit` bytes, which start at `first` in the whole tensor.
 
-    Dimensions come innermost first, and one by one, as Triton 3.2 has no tuples. A RANK of 0 is
-    contiguous memory.
+    Dimensions come innermost first, and one by one, as Triton 3.2 has no tuples.
     """
-    units = _pointer(address, UNIT)
-    per_word = (3 + UNIT) // UNIT
+    per_word = (3 + unit) // unit
     per_row = per_word * COLUMNS
     row = first // per_row + tile * ROWS
     end = tl.minimum(row + ROWS, (first + count - 1) // per_row + 1)
     sums = tl.zeros((COLUMNS,), tl.uint64)
     while row < end:
         words = tl.zeros((COLUMNS,), tl.uint64)
-        for lane in tl.static_range((3 + UNIT) // UNIT):
-            index = row * per_row - first + (tl.arange(0, COLUMNS) * per_word + lane)
+        lane = unit * 0
+        while lane < per_word:
+            index = row * per_row - first + lane + tl.arange(0, COLUMNS) * per_word
             inside = (index >= 0) & (index < count)
             place = index
-            if RANK > 0:
+            if STRIDED:
                 place = index * stride0
-            # Each further dimension moves the rows that the one before it ran past.
-            if RANK > 1:
-                index = index // size0
-                place += index * (stride1 - size0 * stride0)
-            if RANK > 2:
-                index = index // size1
-                place += index * (stride2 - size1 * stride1)
-            if RANK > 3:
-                place += index // size2 * (stride3 - size2 * stride2)
-            unit = tl.load(units + place, mask=inside, other=0)
-            words |= unit.to(tl.uint64) << (8 * UNIT * lane)
-        if UNIT == 8:
+                # Each further dimension moves the rows that the one before it ran past.
+                if rank > 1:
+                    index = index // size0
+                    place += index * (stride1 - size0 * stride0)
+                if rank > 2:
+                    index = index // size1
+                    place += index * (stride2 - size1 * stride1)
+                if rank > 3:
+                    place += index // size2 * (stride3 - size2 * stride2)
+            words |= _load(address, place, inside, unit) << (8 * unit * lane).to(tl.uint64)
+            lane += 1
+        if unit == 8:
             words = _mix(words)
         sums += words * _key(row + COLUMNS)
         row += 1
@@ -115,44 +117,36 @@ def _contiguous_tile(
     row = first // (4 * COLUMNS) + tile * ROWS
     start = row * (4 * COLUMNS) - first
     is_whole = (start >= 0) & (start + 4 * COLUMNS * ROWS <= size)
-    low_bits = address | size | first
-    if wide != 0:
-        total = _any_tile(address, size // 8, first // 8, tile, 8)
-    elif is_whole & ((address + start) % 16 == 0):
+    if is_whole & (wide == 0) & ((address + start) % 16 == 0):
         total = _whole_tile(address + start, row)
-    elif low_bits % 4 == 0:
-        total = _any_tile(address, size // 4, first // 4, tile, 4)
-    elif low_bits % 2 == 0:
-        total = _any_tile(address, size // 2, first // 2, tile, 2)
     else:
-        total = _any_tile(address, size, first, tile, 1)
+        low_bits = address | size | first | 4
+        unit = tl.where(wide != 0, 8, low_bits & -low_bits)  # the lowest bit that is set
+        total = _any_tile(address, size // unit, first // unit, tile, unit)
     return total
 
 
 @triton.jit
 def _add(cell: tl.tensor, total: tl.tensor) -> None:
-    tl.atomic_add(cell, total.to(tl.int64, bitcast=True), sem="relaxed")
+    counter = cell.to(tl.int64).to(tl.pointer_type(tl.int64))
+    tl.atomic_add(counter, total.to(tl.int64, bitcast=True), sem="relaxed")
 
 
-@triton.jit(do_not_specialize=range(1, 6))
+@triton.jit(do_not_specialize=range(5))
 def tracetui_digest(
-    cells: tl.tensor,
-    cell: tl.int64,
-    address: tl.int64,
-    size: tl.int64,
-    first: tl.int64,
-    wide: tl.int64,
+    cell: tl.int64, address: tl.int64, size: tl.int64, first: tl.int64, wide: tl.int64
 ) -> None:
     tile = tl.program_id(0).to(tl.int64)
     total = _contiguous_tile(
         address.to(tl.int64), size.to(tl.int64), first.to(tl.int64), wide, tile
     )
-    _add(cells + cell, total)
+    _add(cell, total)
 
 
-@triton.jit(do_not_specialize=["count"])
-def tracetui_digest_many(cells: tl.tensor, table: tl.tensor, count: tl.int32) -> None:
-    """A row of `table` is a tensor's first tile, then the arguments of `tracetui_digest`."""
+@triton.jit(do_not_specialize=range(2))
+def tracetui_digest_many(address: tl.int64, count: tl.int64) -> None:
+    """A row of the table is a tensor's first tile, then the arguments of `tracetui_digest`."""
+    table = address.to(tl.int64).to(tl.pointer_type(tl.int64))
     tile = tl.program_id(0).to(tl.int64)
     low = count * 0
     high = count
@@ -165,16 +159,17 @@ def tracetui_digest_many(cells: tl.tensor, table: tl.tensor, count: tl.int32) ->
     total = _contiguous_tile(
         tl.load(row + 2), tl.load(row + 3), tl.load(row + 4), tl.load(row + 5), tile - tl.load(row)
     )
-    _add(cells + tl.load(row + 1), total)
+    _add(tl.load(row + 1), total)
 
 
-@triton.jit(do_not_specialize=range(1, 12))
+@triton.jit(do_not_specialize=range(13))
 def tracetui_digest_strided(
-    cells: tl.tensor,
     cell: tl.int64,
     address: tl.int64,
     count: tl.int64,
     first: tl.int64,
+    unit: tl.int64,
+    rank: tl.int64,
     size0: tl.int64,
     size1: tl.int64,
     size2: tl.int64,
@@ -182,16 +177,15 @@ def tracetui_digest_strided(
     stride1: tl.int64,
     stride2: tl.int64,
     stride3: tl.int64,
-    UNIT: tl.constexpr,
-    RANK: tl.constexpr,
 ) -> None:
     total = _any_tile(
         address.to(tl.int64),
         count.to(tl.int64),
         first.to(tl.int64),
         tl.program_id(0).to(tl.int64),
-        UNIT,
-        RANK,
+        unit.to(tl.int64),
+        True,
+        rank,
         size0.to(tl.int64),
         size1.to(tl.int64),
         size2.to(tl.int64),
@@ -200,7 +194,7 @@ def tracetui_digest_strided(
         stride2.to(tl.int64),
         stride3.to(tl.int64),
     )
-    _add(cells + cell, total)
+    _add(cell, total)
 
 
 INTERPRETED = not isinstance(tracetui_digest, triton.JITFunction)

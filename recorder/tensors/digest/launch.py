@@ -4,8 +4,10 @@ import functools
 import importlib.util
 import os
 import threading
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from ...interruptions import pass_on_interruption
@@ -16,6 +18,9 @@ from .pages import Page, Stream, working_on
 
 BLOCK = 1024
 CHUNK_WORDS = BLOCK * 4096
+# How many launches go to torch ops after each failure in a row. A lack of memory passes, and a
+# missing compiler does not.
+PAUSES = (0, 16, 256, 4096)
 
 
 class DigestJob(NamedTuple):
@@ -24,15 +29,25 @@ class DigestJob(NamedTuple):
     cell: int
 
 
-# Neither Triton's first compilation nor its interpreter is safe on two threads at once.
+@dataclass
+class _Failures:
+    """Triton's failures in a row on one device."""
+
+    count: int = 0
+    pause: int = 0  # launches until it is tried again
+
+
+# Neither Triton's compiler nor its interpreter is safe on two threads at once.
 _lock = threading.RLock()
-_failed: set[torch.device] = set()
+_built: dict[tuple[torch.device, str], Any] = {}
+_failures: dict[torch.device, _Failures] = {}
+_failed: set[torch.device] = set()  # for good
 
 
 def launch(page: Page, stream: Stream, jobs: list[DigestJob]) -> None:
     page.prepare(stream)
-    with working_on(stream), own_range():
-        if not _launch_triton(page, jobs):
+    if not _launch_triton(page, stream, jobs):
+        with working_on(stream), own_range():
             for job in jobs:
                 # This overwrites whatever a launch that failed half-way has added.
                 page.cells[job.cell].copy_(digest_on_device(job.tensor, job.offset))
@@ -42,8 +57,9 @@ def uses_triton(device: torch.device) -> bool:
     if device in _failed:
         return False
     # The interpreter reads addresses on the host, so it serves the CPU and nothing else.
-    interpreting = device.type == "cpu" and os.environ.get("TRITON_INTERPRET") == "1"
-    kernels = _kernels() if device.type == "cuda" or interpreting else None
+    kind = device.type
+    interpreting = kind == "cpu" and os.environ.get("TRITON_INTERPRET") == "1"
+    kernels = _kernels() if kind == "cuda" or interpreting else None
     return kernels is not None and interpreting == kernels.INTERPRETED
 
 
@@ -56,46 +72,92 @@ def _kernels() -> Any:
     return kernels
 
 
-def _launch_triton(page: Page, jobs: list[DigestJob]) -> bool:
-    with _lock:
-        try:
-            if not uses_triton(page.device):
-                return False
-            _run_kernels(_kernels(), page.cells, jobs)
-        except Exception as error:
-            pass_on_interruption(error)
-            _failed.add(page.device)
-            reason = f"{type(error).__name__}: {str(error).strip().rpartition(os.linesep)[2]}"
-            warn(f"Triton failed on {page.device} ({reason}); slower torch ops take the digests")
+def _launch_triton(page: Page, stream: Stream, jobs: list[DigestJob]) -> bool:
+    device = page.device
+    failures = _failures.get(device) if _failures else None
+    if failures is not None and failures.pause > 0:
+        failures.pause -= 1
+        return False
+    try:
+        if not uses_triton(device):
             return False
+        if stream is None or device.index == torch.cuda.current_device():
+            _run_kernels(page, stream, jobs)
+        else:
+            with torch.cuda.device(device):  # a kernel is loaded into one device's context
+                _run_kernels(page, stream, jobs)
+    except Exception as error:
+        pass_on_interruption(error)
+        _note_failure(device, error)
+        return False
+    if failures is not None:
+        failures.count = 0
     return True
 
 
-def _run_kernels(kernels: Any, cells: torch.Tensor, jobs: list[DigestJob]) -> None:
-    rows: list[tuple[int, ...]] = []
+def _note_failure(device: torch.device, error: Exception) -> None:
+    if device not in _failures:
+        reason = f"{type(error).__name__}: {str(error).strip().rpartition(os.linesep)[2]}"
+        warn(f"Triton failed on {device} ({reason}); slower torch ops take digests while it does")
+    failures = _failures.setdefault(device, _Failures())
+    if failures.count < len(PAUSES):
+        failures.count, failures.pause = failures.count + 1, PAUSES[failures.count]
+    else:
+        _failed.add(device)
+
+
+def _run_kernels(page: Page, stream: Stream, jobs: list[DigestJob]) -> None:
+    """A lone tensor takes no torch op, as hiding one from the script would double the cost."""
+    device, cells = page.device, page.cells.data_ptr()
+    rows: list[tuple[int, tuple[int, ...]]] = []
     copies: list[torch.Tensor] = []  # alive until they are launched
-    tiles = 0
     for tensor, offset, cell in jobs:
         if not tensor.is_contiguous():
-            memory = tiling.strided(tensor, offset)
-            if len(memory.sizes) <= tiling.MAX_RANK:
-                where = memory.address, memory.units, memory.first, *memory.dimensions()
-                kernels.tracetui_digest_strided[(memory.tiles(),)](
-                    cells, cell, *where, UNIT=memory.unit, RANK=len(memory.sizes)
-                )
+            if found := tiling.strided(tensor, offset):
+                arguments = cells + 8 * cell, *found[1]
+                _run("tracetui_digest_strided", device, stream, found[0], arguments)
                 continue
-            tensor = tensor.contiguous()
-            copies.append(tensor)
-        span = tiling.contiguous(tensor, offset)
-        rows.append((tiles, cell, *span))
-        tiles += span.tiles()
-    if len(rows) == 1:
-        kernels.tracetui_digest[(tiles,)](cells, *rows[0][1:])
-    elif rows:
-        # From pageable memory, the upload would wait for the stream.
-        table = torch.tensor(rows, dtype=torch.int64, device="cpu", pin_memory=cells.is_cuda)
-        table = table.to(cells.device, non_blocking=True)
-        kernels.tracetui_digest_many[(tiles,)](cells, table, len(rows))
+            with working_on(stream), own_range():
+                copies.append(tensor := tensor.contiguous())
+        tiles, memory = tiling.contiguous(tensor, offset)
+        rows.append((tiles, (cells + 8 * cell, *memory)))
+    if len(rows) > 1 and _run_together(page, stream, rows):
+        return
+    for tiles, arguments in rows:
+        _run("tracetui_digest", device, stream, tiles, arguments)
+
+
+def _run_together(page: Page, stream: Stream, rows: list[tuple[int, tuple[int, ...]]]) -> bool:
+    """False if there is no memory for the table. Launches one by one need none."""
+    flat: list[int] = []
+    total = 0
+    for tiles, arguments in rows:
+        flat += (total, *arguments)
+        total += tiles
+    try:
+        with working_on(stream), own_range():
+            table = torch.from_numpy(np.array(flat, dtype=np.int64))
+            if page.cells.is_cuda:  # from pageable memory, the upload would wait for the stream
+                table = table.pin_memory().to(page.device, non_blocking=True)
+    except torch.OutOfMemoryError:
+        return False
+    _run("tracetui_digest_many", page.device, stream, total, (table.data_ptr(), len(rows)))
+    return True
+
+
+def _run(
+    name: str, device: torch.device, stream: Stream, tiles: int, arguments: tuple[int, ...]
+) -> None:
+    """Launches the build itself. A call of the function would look for it among its builds."""
+    built = _built.get((device, name))
+    if built is None:
+        with _lock:
+            kernel = getattr(_kernels(), name)
+            if _kernels().INTERPRETED:
+                kernel[(tiles,)](*arguments)
+                return
+            built = _built[device, name] = kernel.warmup(*[2**40 + 1] * len(arguments), grid=(1,))
+    built[tiles, 1, 1](*arguments, stream=stream and stream.cuda_stream)
 
 
 def _signed(value: int) -> int:

@@ -1,55 +1,35 @@
 """Describe a tensor's memory in the terms of the Triton kernels."""
 
-from typing import NamedTuple
+import functools
 
 import torch
 
 TILE_ROWS = 16
 MAX_RANK = 4
 
-
-class ContiguousMemory(NamedTuple):
-    """Contiguous memory, in bytes. `first` is its place in the whole tensor."""
-
-    address: int
-    size: int
-    first: int
-    wide: int
-
-    def tiles(self) -> int:
-        return _tiles(self.first, self.size, self.wide)
+# How many tiles the memory has, and the kernel's arguments that follow the cell.
+Tiled = tuple[int, tuple[int, ...]]
 
 
-class StridedMemory(NamedTuple):
-    """Strided memory, in units of one load, with the innermost dimension first."""
-
-    address: int
-    units: int
-    first: int
-    unit: int
-    sizes: list[int]
-    strides: list[int]
-
-    def tiles(self) -> int:
-        return _tiles(self.first * self.unit, self.units * self.unit, self.unit == 8)
-
-    def dimensions(self) -> list[int]:
-        """Padded to the kernel's arguments. It has no need of the outermost size."""
-        padding = [1] * (MAX_RANK - len(self.sizes))
-        return (self.sizes + padding)[:-1] + self.strides + padding
+def contiguous(tensor: torch.Tensor, offset: int) -> Tiled:
+    """For `tracetui_digest`, which counts bytes."""
+    item, size = tensor.itemsize, tensor.nbytes
+    first, wide = offset * item, int(item == 8)
+    return _tiles(first, size, wide), (tensor.data_ptr(), size, first, wide)
 
 
-def contiguous(tensor: torch.Tensor, offset: int) -> ContiguousMemory:
-    item = tensor.element_size()
-    return ContiguousMemory(tensor.data_ptr(), tensor.numel() * item, offset * item, int(item == 8))
+def strided(tensor: torch.Tensor, offset: int) -> Tiled | None:
+    """For `tracetui_digest_strided`, which counts loads. None if it has too many dimensions."""
+    found = _strided(tensor.shape, tensor.stride(), tensor.itemsize, offset)
+    return found and (found[0], (tensor.data_ptr(), *found[1]))
 
 
-def strided(tensor: torch.Tensor, offset: int) -> StridedMemory:
-    item = tensor.element_size()
+@functools.lru_cache(4096)
+def _strided(shape: torch.Size, steps: tuple[int, ...], item: int, offset: int) -> Tiled | None:
     unit = item if item <= 8 else 4
     parts = item // unit
-    sizes, strides = ([parts], [1]) if parts > 1 else ([], [])
-    for size, stride in zip(reversed(tensor.shape), reversed(tensor.stride()), strict=True):
+    sizes, strides = ([parts], [1]) if parts > 1 else ([], [])  # innermost first
+    for size, stride in zip(reversed(shape), reversed(steps), strict=True):
         if size == 1:
             continue
         if sizes and stride * parts == sizes[-1] * strides[-1]:
@@ -57,9 +37,12 @@ def strided(tensor: torch.Tensor, offset: int) -> StridedMemory:
         else:
             sizes.append(size)
             strides.append(stride * parts)
-    return StridedMemory(
-        tensor.data_ptr(), tensor.numel() * parts, offset * parts, unit, sizes, strides
-    )
+    if len(sizes) > MAX_RANK:
+        return None
+    count, padding = shape.numel(), [1] * (MAX_RANK - len(sizes))
+    dimensions = (sizes + padding)[:-1] + strides + padding  # the outermost size is not needed
+    tiles = _tiles(offset * item, count * item, unit == 8)
+    return tiles, (count * parts, offset * parts, unit, len(sizes), *dimensions)
 
 
 def _tiles(first_byte: int, size: int, wide: int) -> int:
