@@ -40,11 +40,17 @@ def source_line(skip: int = 0) -> str | None:
     while frame is not None:
         shown, is_internal = _describe_file(frame.f_code.co_filename)
         if shown and not is_internal:
-            return f"{shown}:{frame.f_lineno}"
+            return _line(shown, frame.f_lineno)
         if shown and fallback is None:
-            fallback = f"{shown}:{frame.f_lineno}"
+            fallback = _line(shown, frame.f_lineno)
         frame = frame.f_back
     return fallback
+
+
+@functools.lru_cache(maxsize=8192)
+def _line(shown: str, number: int) -> str:
+    """The same object each time, which later lookups need not hash or compare."""
+    return f"{shown}:{number}"
 
 
 def site_of(filename: str) -> str | None:

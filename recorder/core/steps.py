@@ -8,6 +8,7 @@ from tracetui.trace.records import STATE_KINDS, Kind, Level, Phase
 from tracetui.trace.selections import name_matches
 from tracetui.trace.vocabulary import RecordName
 
+from ..buffer.collector import collector_paused
 from ..buffer.records import OpenRecord
 from ..buffer.step_buffer import StepBuffer
 from ..fingerprint import context
@@ -119,7 +120,9 @@ class Steps:
 
     def add(self, record: OpenRecord) -> None:
         record.before_start = self.untouched and record.kind is Kind.OP
-        self._append(record)
+        if self._options.keep:
+            self._keep(record)
+        self.buffer.add(record)
         if len(self.buffer.sites) < MOST_RECORDS:
             return
         if self.untouched:
@@ -128,13 +131,16 @@ class Steps:
             self._write_part()
 
     def _append(self, record: OpenRecord, buffer: StepBuffer | None = None) -> None:
-        if keep := self._options.keep:
-            is_named = record.module is not None and name_matches(record.module, keep)
-            if is_named and self.level > Level.STEP:
-                self._keeper.keep_all(record)
-            for slot in record.slots():
-                slot.tensor = None
+        if self._options.keep:
+            self._keep(record)
         (self.buffer if buffer is None else buffer).add(record)
+
+    def _keep(self, record: OpenRecord) -> None:
+        is_named = record.module is not None and name_matches(record.module, self._options.keep)
+        if is_named and self.level > Level.STEP:
+            self._keeper.keep_all(record)
+        for slot in record.slots():
+            slot.tensor = None
 
     def work_begins(self, *, new_batch: bool) -> None:
         """A batch is about to be fetched, or an outermost forward or backward pass to run."""
@@ -333,6 +339,7 @@ class Steps:
             else:
                 self._commit_step(can_stop=can_stop)
 
+    @collector_paused()
     def _add_snapshot(self) -> None:
         for record in self._snapshot() + self._plain_state():
             self._append(record)

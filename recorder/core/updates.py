@@ -17,6 +17,7 @@ from tracetui.trace.metadata import CaveatKind
 from tracetui.trace.records import Kind, Level, Phase
 from tracetui.trace.vocabulary import SlotName, group_name
 
+from ..buffer.collector import collector_paused
 from ..buffer.records import OpenRecord, OpenSlot
 from ..messages import warn
 from ..sources import source_line
@@ -80,6 +81,7 @@ class UpdateRecorder(Listener):
         self._begin(updater, frame, None)
 
     @guarded
+    @collector_paused()
     @batched()
     def end(self, frame: FrameType) -> None:
         """The update that began in this frame, if one did, is done."""
@@ -90,7 +92,7 @@ class UpdateRecorder(Listener):
         state = update.updater.state()
         for parameter, record in update.records:
             record.outputs = self._read_weight_and_state(parameter, state)
-            self.session.add(record)
+            self.session.steps.add(record)
         self._count_end(update.updater)
 
     @guarded
@@ -195,6 +197,7 @@ class UpdateRecorder(Listener):
             self.session.follow_level()
 
     @guarded
+    @collector_paused()
     @batched()
     def _gradients_ready(self, update: _Update) -> None:
         self.session.loop.gradients_ready()
@@ -207,10 +210,11 @@ class UpdateRecorder(Listener):
         self, update: _Update, gradients: list[tuple[Parameter, OpenRecord]]
     ) -> None:
         session, state = self.session, update.updater.state()
+        kind, phase, level = Kind.UPDATE, Phase.OPTIMIZER, Level.LAYER
         for (model, module, name, tensor), gradient in gradients:
-            if not session.wants(module, Level.LAYER):
+            if not session.wants(module, level):
                 continue
-            record = OpenRecord(Kind.UPDATE, Phase.OPTIMIZER, Level.LAYER, name, model, module)
+            record = OpenRecord(kind, phase, level, name, model, module)
             record.source = gradient.source
             record.inputs = self._read_weight_and_state(tensor, state)
             for slot in gradient.outputs:
@@ -239,17 +243,17 @@ class UpdateRecorder(Listener):
             self._step_has_gradient = True  # for all that is known
             return []
         session, source = self.session, source_line()
-        found = []
+        found, kind, phase, level = [], Kind.GRADIENT, Phase.OPTIMIZER, Level.STEP
         for parameter in session.state.parameters(updater):
             model, module, name, tensor = parameter
             if only is not None and id(tensor) not in only:
                 continue
             if (gradient := updater.gradient(tensor)) is not None:
                 self._step_has_gradient = True
-                record = OpenRecord(Kind.GRADIENT, Phase.OPTIMIZER, Level.STEP, name, model, module)
+                record = OpenRecord(kind, phase, level, name, model, module)
                 record.source = source
                 record.outputs = session.reader.read(SlotName.GRADIENT, gradient, at_boundary=True)
-                session.add(record)
+                session.steps.add(record)
                 found.append((parameter, record))
         return found
 
@@ -265,10 +269,10 @@ class UpdateRecorder(Listener):
     def _read_weight_and_state(
         self, parameter: torch.Tensor, state: Mapping[torch.Tensor, object]
     ) -> list[OpenSlot]:
-        weight = self.session.state.reader.weight(parameter)
-        slots = self.session.reader.read(SlotName.PARAMETER, weight)
+        read = self.session.reader.read
+        slots = read(SlotName.PARAMETER, self.session.state.reader.weight(parameter))
         for name, value in state_items(state, parameter):
-            slots += self.session.reader.read(name, value)
+            slots += read(name, value)
         return slots
 
 

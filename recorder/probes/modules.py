@@ -29,6 +29,9 @@ from .ops.mode_effects import RECOMPILED
 from .passes import flag, output_record, rng_state
 
 _RAISED = object()
+# An enum's member is slow to look up.
+_STEP, _LAYER, _INPUT, _HELD = Level.STEP, Level.LAYER, Kind.INPUT, Role.HELD
+_FORWARD, _BACKWARD = Phase.FORWARD, Phase.BACKWARD
 
 
 class ModuleCapture:
@@ -41,6 +44,8 @@ class ModuleCapture:
     def install(self) -> None:
         # Not bound methods: Dynamo cannot trace a closure over one, for a module made on the spot.
         def enter(module: nn.Module, args: Any, kwargs: Any) -> ModuleCall | None:
+            if private.CAN_HIDE_CALLEES and self._is_unwanted(module):
+                return None
             return self._enter(module, args, kwargs)
 
         def leave(module: nn.Module, call: ModuleCall, result: object) -> None:
@@ -67,6 +72,17 @@ class ModuleCapture:
 
         self.session.patches.wrap(nn.Module, "__call__", wrap)
 
+    def _is_unwanted(self, module: nn.Module) -> bool:
+        """Step level passes over most calls, so this is asked ahead of the guard too."""
+        session, loop = self.session, self.session.loop
+        return (
+            session.steps.level is _STEP
+            and loop.has_trained
+            and (loop.call is not None or loop.backward_depth > 0)
+            and loop.on_training_thread()
+            and session.models.get(module) is not None
+        )
+
     @guarded
     def _enter(self, module: nn.Module, args: Any, kwargs: Any) -> ModuleCall | None:
         session, loop = self.session, self.session.loop
@@ -74,8 +90,7 @@ class ModuleCapture:
             return None
         parent = loop.call
         outermost = parent is None and not loop.backward_depth
-        unwanted = not outermost and session.steps.level is Level.STEP and loop.has_trained
-        if unwanted and session.models.get(module) is not None:
+        if not private.CAN_HIDE_CALLEES and self._is_unwanted(module):
             return None
         if private.is_tracing() or (outermost and get_worker_info() is not None):
             return None
@@ -100,7 +115,7 @@ class ModuleCapture:
             session.start_model(place.model)
 
         loop.enter_call(call)
-        if outermost or session.wants(call.module, Level.LAYER):
+        if outermost or session.wants(call.module, _LAYER):
             self._record_inputs(module, call, args, kwargs)
         return call
 
@@ -133,14 +148,15 @@ class ModuleCapture:
     def _record_inputs(self, module: nn.Module, call: ModuleCall, args: Any, kwargs: Any) -> None:
         session = self.session
         outermost = call.parent is None and not session.loop.backward_depth
-        call.source = source_line()
-        level = Level.STEP if outermost else Level.LAYER
-        phase = Phase.BACKWARD if session.loop.backward_depth else Phase.FORWARD
-        record = call.record(Kind.INPUT, phase, level, nested=not outermost)
+        call.source = source_line(skip=4)  # _enter, its guard, enter, call_module
+        phase = _BACKWARD if session.loop.backward_depth else _FORWARD
+        record = call.record(_INPUT, phase, _STEP if outermost else _LAYER, nested=not outermost)
         record.caller = call.parent.module if call.parent else None
-        positional = [(numbered(SlotName.INPUT, at), arg) for at, arg in enumerate(args)]
-        for name, value in (*positional, *kwargs.items()):
-            record.inputs += session.reader.read(name, value, at_boundary=True)
+        read = session.reader.read
+        for at, value in enumerate(args):
+            record.inputs += read(numbered(SlotName.INPUT, at), value, at_boundary=True)
+        for name, value in kwargs.items():
+            record.inputs += read(name, value, at_boundary=True)
         # A frozen TorchScript module has no such attribute.
         record.inputs.append(flag(SlotName.TRAINING, getattr(module, "training", False)))
         if outermost:
@@ -149,12 +165,12 @@ class ModuleCapture:
             if all(leaf.is_leaf for leaf in given if isinstance(leaf, torch.Tensor)):
                 record.phase = Phase.DATA
             session.buffer.relabel_data(record)
-        if session.wants(call.module, Level.LAYER):
+        if not outermost or session.wants(call.module, _LAYER):
             record.inputs += self._read_own(private.own_parameters(module))
             record.inputs += self._read_own(private.own_buffers(module))
         # At step level too: a trainer may draw, or restore the generator, after the step began.
         record.inputs.append(rng_state())
-        session.add(record)
+        session.steps.add(record)
 
     @guarded
     def _leave(self, module: nn.Module, call: ModuleCall, result: object) -> None:
@@ -165,19 +181,19 @@ class ModuleCapture:
             self._trials.pass_ended(module)
         # No loss follows an eval or inference pass, so step level records its result.
         replaces_loss = outermost and not torch.is_grad_enabled()
-        wanted = session.wants(call.module, Level.LAYER)
+        wanted = session.wants(call.module, _LAYER)
         may_replace_loss = outermost and self._plain.is_inference
         if result is not _RAISED and (wanted or replaces_loss or may_replace_loss):
             record = output_record(session, call, result, at_boundary=wanted or replaces_loss)
-            record.phase = Phase.BACKWARD if loop.backward_depth else Phase.FORWARD
+            record.phase = _BACKWARD if loop.backward_depth else _FORWARD
             if wanted:
                 record.outputs += self._read_own(private.own_buffers(module))
                 record.outputs.append(rng_state())
             if may_replace_loss and not replaces_loss:
                 self._plain.add_result(record, stays_in_layer_level=wanted)
             else:
-                record.level = Level.STEP if replaces_loss else Level.LAYER
-                session.add(record)
+                record.level = _STEP if replaces_loss else _LAYER
+                session.steps.add(record)
         if outermost:
             self._methods.module_ended()
 
@@ -188,7 +204,7 @@ class ModuleCapture:
                 continue
             # Whether a sharded weight has been gathered by this time depends on prefetching.
             if isinstance(own := self.session.state.reader.weight(tensor), Piece):
-                slots += reader.tensor(name, own.tensor, Role.HELD, own.placement)
+                slots += reader.tensor(name, own.tensor, _HELD, own.placement)
             else:
-                slots += reader.tensor(name, tensor, Role.HELD)
+                slots += reader.tensor(name, tensor, _HELD)
         return slots

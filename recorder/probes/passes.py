@@ -12,9 +12,12 @@ from ..core.loop import ModuleCall
 from ..core.session import Session
 from ..fingerprint import context
 
+# An enum's member is slow to look up.
+_OUTPUT, _FORWARD, _STEP = Kind.OUTPUT, Phase.FORWARD, Level.STEP
+
 
 def flag(name: str, value: bool) -> OpenSlot:
-    return value_slot(name, ValueType.BOOL, digest=int(bool(value)))
+    return value_slot(name, ValueType.BOOL, 1 if value else 0)
 
 
 def rng_state() -> OpenSlot:
@@ -38,7 +41,7 @@ def input_record(call: ModuleCall, slots: list[OpenSlot]) -> OpenRecord:
 def output_record(
     session: Session, call: ModuleCall, result: object, *, at_boundary: bool = False
 ) -> OpenRecord:
-    record = call.record(Kind.OUTPUT, Phase.FORWARD, Level.STEP)
+    record = call.record(_OUTPUT, _FORWARD, _STEP)
     results: Any = result if type(result) in (tuple, list) else (result,)
     for at, value in enumerate(results):
         name = numbered(SlotName.OUTPUT, at)

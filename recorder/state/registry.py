@@ -6,8 +6,11 @@ A module has the name that it would have in one plain model, however that is wra
 import itertools
 import weakref
 from collections.abc import Iterable, Iterator
+from functools import partial
+from typing import Any
 
 from torch import Tensor, fx, nn
+from torch.nn.parallel import DistributedDataParallel
 
 from tracetui.trace.vocabulary import with_ordinal
 
@@ -22,11 +25,13 @@ MODULE_WRAPPERS: dict[str, str] = {}
 
 # The names in the whole model, by the ids of a pipeline stage and of a module in it.
 _stage_names: dict[int, dict[int, str]] = {}
+# By the root's id: the names of its modules, the modules, and their outline when they were walked.
+_walks: dict[int, tuple[list[str], list[weakref.ref[nn.Module]], object]] = {}
 
 
 def class_name(module: nn.Module) -> str:
     """The class that the user wrote: FSDP2 and `replicate` swap it for a subclass of their own."""
-    if isinstance(module, nn.parallel.DistributedDataParallel):
+    if isinstance(module, DistributedDataParallel):
         module = unwrapped(module)
     kind = type(module)
     while len(kind.__bases__) == 2:
@@ -47,7 +52,7 @@ def wrapped_by(module: nn.Module, *, is_root: bool) -> nn.Module | None:
         return None
     ((attribute, child),) = children.items()
     # Inside a model, `module` may be a name that the user chose.
-    is_wrapper = isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel) or (
+    is_wrapper = isinstance(module, nn.DataParallel | DistributedDataParallel) or (
         is_root and not private.own_parameters(module)
     )
     wraps = attribute in private.WRAPPED_ATTRIBUTES or (attribute == "module" and is_wrapper)
@@ -75,9 +80,28 @@ def named_modules(root: nn.Module) -> Iterator[tuple[str, nn.Module]]:
                 pending.append((f"{name}.{attribute}" if name else attribute, child))
 
 
+def listed_modules(root: nn.Module) -> Iterable[tuple[str, nn.Module]]:
+    """`named_modules` for what asks at every step. It walks again only if the tree has changed."""
+    if id(root) in _stage_names:
+        return named_modules(root)
+    if (walk := _walks.get(id(root))) is not None:
+        names, references, outline = walk
+        modules: list[Any] = [each() for each in references]
+        if modules[0] is root and private.outline(modules) == outline:
+            return zip(names, modules, strict=True)
+    found = list(named_modules(root))
+    modules = [module for _, module in found]
+    if (outline := private.outline(modules)) is not None:
+        # The dead reference that the callback is given serves as pop's default.
+        first = weakref.ref(root, partial(_walks.pop, id(root)))
+        references = [first, *map(weakref.ref, modules[1:])]
+        _walks[id(root)] = [name for name, _ in found], references, outline
+    return found
+
+
 def parameters_of(root: nn.Module) -> list[Tensor]:
     """Like `root.parameters()`, which an attribute of that name may hide."""
-    tables = (private.own_parameters(module) for _, module in named_modules(root))
+    tables = (private.own_parameters(module) for _, module in listed_modules(root))
     found = {id(each): each for table in tables for each in table.values() if each is not None}
     return list(found.values())
 

@@ -18,6 +18,7 @@ from .sketch.sketcher import Sketcher, sketch_filled_in
 from .slots import describe, is_dense, measure, read_dense, read_tensor, read_value
 
 _TENSOR = Role.TENSOR  # an enum's member is slow to look up
+_CONSTANTS = frozenset({type(None), bool, int, float})
 
 
 class SlotReader:
@@ -55,6 +56,10 @@ class SlotReader:
         place: Callable[[Tensor], Placement | None] | None = None,
     ) -> list[OpenSlot]:
         """Everything in a nested value. Strings are hashed: they may be the training text."""
+        if type(value) in _CONSTANTS:
+            return (
+                [read_value(name, value, show_text=False)] if thorough or value is not None else []
+            )
         if isinstance(value, Tensor):
             slots = self.tensor(name, value, _TENSOR, place(value) if place else None)
             if at_boundary and len(slots) == 1:

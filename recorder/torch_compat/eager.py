@@ -7,6 +7,7 @@ tests/recorder/test_private.py pins them.
 import contextlib
 from collections.abc import Callable, Iterator
 from functools import partial, wraps
+from itertools import chain
 from types import CodeType
 from typing import Any, ParamSpec, TypeVar
 
@@ -190,6 +191,24 @@ def own_buffers(module: torch.nn.Module) -> dict[str, Any]:
 def children(module: torch.nn.Module) -> dict[str, Any]:
     # A module whose __init__ is still running, or failed, has no such attribute yet.
     return getattr(module, "_modules", {})
+
+
+def outline(modules: list[Any]) -> object:
+    """What the names in a tree of these modules depend on. It keeps none of them alive.
+
+    None if one is no ordinary module, as a scripted one is not.
+    """
+    try:
+        tables = [module._modules for module in modules]
+        return (
+            [*map(id, chain.from_iterable(map(dict.values, tables)))],
+            [*chain.from_iterable(tables)],
+            [*map(len, tables)],
+            [*map(id, map(type, modules))],
+            [not module._parameters for module in modules],
+        )
+    except (AttributeError, TypeError):
+        return None
 
 
 def is_built(module: object) -> bool:
