@@ -23,6 +23,7 @@ from ..messages import warn
 from ..sources import source_line
 from ..state.state_reader import Parameter, state_items
 from ..state.updater import Updater
+from ..tensors.cuda import captures
 from ..tensors.digest.deferred import batched
 from ..tensors.pieces import Piece
 from ..tensors.slots import read_value
@@ -281,5 +282,7 @@ def _may_be_nonzero(gradient: torch.Tensor | Piece) -> bool:
         return True  # on another rank
     if gradient.is_sparse or private.has_python_dispatch(gradient):
         return True  # looking into a sharded tensor could start a collective
+    if gradient.is_cuda and captures.is_open():
+        return True  # looking would fail the capture
     with private.unobserved():
         return bool(gradient.any())

@@ -17,6 +17,7 @@ from ..state.registry import ModelRegistry
 from ..state.state import StateTracker
 from ..state.state_reader import Parameter, gradient_of
 from ..state.updater import Updater
+from ..tensors.cuda.streams import reading_state
 from ..tensors.digest.deferred import batched, collect
 from ..tensors.pieces import Piece
 from ..tensors.reader import SlotReader
@@ -159,7 +160,7 @@ class WeightWatch:
                 start.outputs = [slot.copy() for slot in each.start]
                 records.append(start)
         values = {each.name: each.tensor for each in weights}
-        with batched():
+        with reading_state(), batched():
             return records + self._state.reader.values(PLAIN_TENSORS, values, Phase.OPTIMIZER)
 
     def release_models(self) -> None:
@@ -271,7 +272,7 @@ class WeightWatch:
 
     def _digests(self, tensors: Iterable[torch.Tensor]) -> _Digests:
         groups = []
-        with batched():
+        with reading_state(), batched():
             for weight in map(self._state.reader.weight, tensors):
                 local = private.local_tensor(weight.tensor if isinstance(weight, Piece) else weight)
                 groups.append(read_tensor("", local, Role.TENSOR, on_unread=lambda _: None))

@@ -8,6 +8,7 @@ import os
 import threading
 import weakref
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 from types import FrameType
 from typing import Any
@@ -32,6 +33,8 @@ from ..state.census import Entry
 from ..state.final import FinalStates
 from ..state.plain_weights import PlainWeights
 from ..state.registry import class_name, has_state, named_modules
+from ..state.state_reader import own_tensors
+from ..tensors.cuda.streams import reading_state
 from ..tensors.digest.deferred import batched
 from ..tensors.reader import SlotReader
 from ..torch_compat import c10d
@@ -135,10 +138,15 @@ class LifetimeCapture(Listener):
         @private.beyond_dynamo
         def finalize(module: nn.Module) -> None:
             if not self.session.closed:
-                self._without_raising(self._finals.freed, module, self._step)
+                self._without_raising(self._freed, module)
             original(module)
 
         return finalize
+
+    def _freed(self, module: nn.Module) -> None:
+        holds_tensors = private.is_built(module) and any(own_tensors("", module)[1:3])
+        with reading_state(may_be_current=True) if holds_tensors else nullcontext():
+            self._finals.freed(module, self._step)
 
     def _wrap_stage(self, original: Function) -> Function:
         def init(stage: Any, /, *args: Any, **kwargs: Any) -> None:
@@ -245,8 +253,10 @@ class LifetimeCapture(Listener):
         building = self._constructing.pop(threading.get_ident(), None)
         if building or self._unread:
             unread, self._unread = self._unread, []
-            self._read_as_built([*unread, *(building[0] if building else ())])
+            with reading_state(may_be_current=True):
+                self._read_as_built([*unread, *(building[0] if building else ())])
 
+    @reading_state(may_be_current=True)
     def run_finished(self) -> None:
         session, sink = self.session, self.session.sink
         if self._failure is not None:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from tracetui.trace.records import Phase
 
 from ..buffer.records import OpenRecord
+from ..tensors.cuda.streams import reading_state
 from .state_reader import Parameter, StateReader
 
 
@@ -47,6 +48,7 @@ class PlainWeights:
         held.optimizer = weakref.ref(optimizer, lambda _: self._guard(self._read, held))
         self._held = [*(each for each in self._held if _lasts(each, step - 1)), held]
 
+    @reading_state()
     def _read(self, held: _Held) -> None:
         reader, parameters, held.parameters = self._reader(), held.parameters, []
         weights = {each.name: reader.weight(each.tensor) for each in parameters}

@@ -1,7 +1,5 @@
 """The way that digests take on a device, with CPU tensors and torch ops."""
 
-import contextlib
-import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -11,13 +9,10 @@ import torch
 from recorder.buffer.records import Pending
 from recorder.tensors.digest import deferred, pages
 from recorder.tensors.digest.deferred import batched, collect, defer
-from recorder.tensors.digest.launch import DigestJob, launch
 from recorder.tensors.slots import read_tensor
 from tests.gpu import layouts
 from tests.training import LEVELS, steps_in, train
 from tracetui.trace.records import Role
-
-CPU = torch.device("cpu")
 
 
 @pytest.fixture(autouse=True)
@@ -101,69 +96,3 @@ def test_a_page_from_inference_mode_serves_training():
         first = defer(torch.ones(2))
     weight = torch.ones(3, requires_grad=True)
     layouts.assert_right([torch.ones(2), weight.detach()], [first, defer(weight)])
-
-
-class FakeStream:
-    """Notes what it is made to wait for."""
-
-    device = CPU
-
-    def __init__(self):
-        self.awaited = []
-        self.capturing = False
-
-    def record_event(self):
-        return self
-
-    def wait_event(self, event):
-        self.awaited.append(event)
-
-    wait_stream = wait_event
-
-
-@pytest.fixture
-def streams(monkeypatch):
-    """Ours, the current one and a side stream, and a digest from each of the last two."""
-    ours, main, side = FakeStream(), FakeStream(), FakeStream()
-    local = threading.local()
-
-    def current(device=None):
-        return getattr(local, "stream", main)
-
-    @contextlib.contextmanager
-    def switch(stream):
-        before, local.stream = current(), stream
-        yield
-        local.stream = before
-
-    monkeypatch.setattr(torch.cuda, "current_stream", current)
-    monkeypatch.setattr(torch.cuda, "stream", switch)
-    monkeypatch.setattr(torch.cuda, "device", contextlib.nullcontext)
-    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: current().capturing)
-    monkeypatch.setattr(torch.Tensor, "record_stream", lambda *_: None)
-    pages._open_pages[CPU] = pages.Page(CPU, ours)
-    digests = [pages.reserve(CPU), pages.reserve(CPU)]
-    for digest, stream in zip(digests, (main, side), strict=True):
-        launch(digest.page, stream, [DigestJob(torch.ones(3), 0, digest.cell)])
-    return ours, main, side, digests
-
-
-def test_the_copy_follows_every_stream_and_they_follow_only_the_zeroing(streams):
-    ours, main, side, digests = streams
-    layouts.assert_right([torch.ones(3)] * 2, digests)
-    assert set(ours.awaited) == {main, side}
-    assert main.awaited == side.awaited == [ours]
-
-
-def test_a_step_that_ends_in_a_graph_capture_is_copied_after_it(streams):
-    ours, main, _, digests = streams
-    main.capturing = True
-    wait = collect(digests)
-    with pytest.raises(RuntimeError, match="during a CUDA graph capture"):
-        wait()
-    with ThreadPoolExecutor(1) as writer:
-        values = writer.submit(wait)
-        touched = list(ours.awaited)
-        main.capturing = False
-        assert values.result().tolist() == [layouts.reference(torch.ones(3))] * 2
-    assert not touched

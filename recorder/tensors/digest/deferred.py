@@ -42,7 +42,7 @@ def defer(tensor: torch.Tensor, offset: int = 0) -> Digest:
         return 0
     device = tensor.device
     stream = torch.cuda.current_stream(device.index) if tensor.is_cuda else None
-    pending = reserve(device)
+    pending = reserve(device, 1, stream)
     job = DigestJob(tensor, offset, pending.cell)
     if _batch.depth:
         _batch.jobs.setdefault((pending.page, stream), []).append(job)
@@ -55,7 +55,6 @@ def defer_sum(pieces: Iterable[tuple[torch.Tensor, int]], device: torch.device) 
     """The digests of tensors, each at its offset, added up. Never batched: that would hold them."""
     stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
     total = reserve(device)
-    total.page.prepare(stream)
     for tensor, offset in pieces:
         part = reserve(device)
         launch(part.page, stream, [DigestJob(tensor, offset, part.cell)])
@@ -89,15 +88,11 @@ def collect(digests: list[Digest]) -> Fetch:
         ready = np.array(digests, dtype=np.uint64)
         return lambda: ready
     values = np.array([each if isinstance(each, int) else 0 for each in digests], dtype=np.uint64)
-    by_device: dict[torch.device, dict[int, Pending]] = {}
-    for at, each in enumerate(digests):
-        if isinstance(each, Pending):
-            by_device.setdefault(each.page.device, {})[at] = each
-    transfers = [(list(some), start_transfer(list(some.values()))) for some in by_device.values()]
+    pending = {at: each for at, each in enumerate(digests) if isinstance(each, Pending)}
+    fetch = start_transfer(list(pending.values()))
 
     def wait() -> NDArray[np.uint64]:
-        for places, fetch in transfers:
-            values[places] = fetch()
+        values[list(pending)] = fetch()
         return values
 
     return wait

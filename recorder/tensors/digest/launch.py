@@ -45,7 +45,6 @@ _failed: set[torch.device] = set()  # for good
 
 
 def launch(page: Page, stream: Stream, jobs: list[DigestJob]) -> None:
-    page.prepare(stream)
     if not _launch_triton(page, stream, jobs):
         with working_on(stream), own_range():
             for job in jobs:

@@ -1,23 +1,28 @@
-"""Device memory that digests are added into, and its copy to the host once a step."""
+"""Device memory that digests are added into, and its copy to the host once a step.
+
+Each stream has pages of its own, which it zeroes, writes and copies. So digests need no order
+between streams, and no stream of ours, which PyTorch's pool would also hand to the script or NCCL.
+"""
 
 import contextlib
 import threading
-import time
+import weakref
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from tracetui.trace.errors import TraceError
+
 from ...buffer.records import Pending
 from ...torch_compat import eager as private
+from ..cuda import captures, streams
+from ..cuda.waits import Stream as Stream
+from ..cuda.waits import wait_for
 
 PAGE_CELLS = 1 << 16
-POLL_SECONDS = 0.001
-TIMEOUT_SECONDS = 60.0
 
-Stream = Any  # a torch.cuda.Stream, or None on a device whose work we take to run in order
 Fetch = Callable[[], NDArray[np.uint64]]  # waits for digests, on any thread
 
 
@@ -35,62 +40,119 @@ def working_on(stream: Stream) -> Iterator[None]:
 class Page:
     """Zeroed cells, each handed out once. The memory goes when the last handle on it does."""
 
-    def __init__(self, device: torch.device, own_stream: Stream) -> None:
+    def __init__(self, device: torch.device, stream: Stream) -> None:
         self.device = device
-        self.own_stream = own_stream
+        self.stream = stream
         self.size = PAGE_CELLS
         self.used = 0
-        self.streams: set[Stream] = set()
+        self._saved: tuple[int, Fetch] | None = None  # so many leading cells
         # An inference tensor could not be written once inference mode has ended.
-        with torch.inference_mode(False), working_on(own_stream):
+        with torch.inference_mode(False), working_on(stream):
             self.cells = torch.zeros(self.size, dtype=torch.int64, device=device)
-        self._zeroed = own_stream and own_stream.record_event()
+            self._one = self.cells.new_ones(1)
+        if stream is not None:
+            _on_streams.add(weakref.ref(self, _on_streams.discard))
+            streams.note_digest(stream)
 
-    def prepare(self, stream: Stream) -> None:
-        """Order the stream after the zeroing. Call this before it writes here."""
-        if stream is not None and stream not in self.streams:
-            stream.wait_event(self._zeroed)
-            with private.unobserved():
-                self.cells.record_stream(stream)
-            self.streams.add(stream)
+    def save(self) -> None:
+        if self.used > (self._saved[0] if self._saved else 0):
+            self._saved = self.used, self._copy(slice(0, self.used))
+
+    def start_copy(self, span: slice) -> Fetch:
+        if self.stream is None:
+            return lambda: _as_array(self.cells, span)
+        if not captures.is_open():
+            return self._copy(span)
+        if self._saved is not None and span.stop <= self._saved[0]:
+            saved = self._saved[1]
+            return lambda: saved()[span]
+        return self._copy_later(span)
+
+    def _copy(self, span: slice) -> Fetch:
+        with working_on(self.stream):
+            length = span.stop - span.start
+            on_host = torch.zeros(length + 1, dtype=torch.int64, device="cpu", pin_memory=True)
+            on_host[:-1].copy_(self.cells[span], non_blocking=True)
+            on_host[-1:].copy_(self._one, non_blocking=True)
+        values, stream = _as_array(on_host, slice(None)), self.stream
+
+        def fetch() -> NDArray[np.uint64]:
+            # Watch the last word: asking CUDA from here would fail a graph capture on any thread.
+            wait_for(lambda: values[-1], stream)
+            return values[:-1]
+
+        return fetch
+
+    def _copy_later(self, span: slice) -> Fetch:
+        """In a capture whose start was not seen. The writer's thread could fail the next one."""
+        started: list[Fetch] = []
+        capturer = threading.get_ident()
+        _postponed.append(lambda: started.append(self._copy(span)))
+
+        def fetch() -> NDArray[np.uint64]:
+            if threading.get_ident() == capturer and not (started or start_postponed()):
+                raise TraceError("digests cannot be fetched during a CUDA graph capture")
+            wait_for(lambda: started, self.stream)
+            return started[0]()
+
+        return fetch
 
 
 # Autograd runs a thread for each device. A signal handler or a finalizer may run ops inside.
 _lock = threading.RLock()
-_open_pages: dict[torch.device, Page] = {}
+_open_pages: dict[object, Page] = {}  # by stream, or by device if it has none
+_on_streams: set[weakref.ref[Page]] = set()  # a WeakSet cannot be copied while threads add
+_postponed: list[Callable[[], None]] = []
 
 
-def reserve(device: torch.device, cells: int = 1) -> Pending:
-    """The first of so many cells in a row."""
-    with _lock:
-        page = _open_pages.get(device)
-        if page is None or page.used + cells > page.size:
-            page = _open_page(device)
-        page.used += cells
-        return Pending(page, page.used - cells)
+def reserve(device: torch.device, cells: int = 1, stream: Stream = None) -> Pending:
+    """The first of so many cells in a row, for the current stream. Pass that if it is at hand."""
+    if stream is None and device.type == "cuda":
+        stream = torch.cuda.current_stream(device)
+    key = device if stream is None else stream
+    while True:
+        if (page := _open_pages.get(key)) is not None:
+            with _lock:  # nothing is allocated inside, so the collector takes no other lock here
+                first = page.used
+                if fits := first + cells <= page.size:
+                    page.used = first + cells
+            if fits:
+                return Pending(page, first)
+        _open_pages[key] = Page(device, stream)
 
 
-def _renew_if_half_full(device: torch.device) -> None:
-    """Allocate between steps, so that it rarely happens inside one."""
-    with _lock:
-        page = _open_pages[device]
-        if 2 * page.used > page.size:
-            _open_page(device)
+def put(values: torch.Tensor) -> Pending:
+    """Keep a row of 8-byte numbers in cells, until they are copied as digests are."""
+    first = reserve(values.device, len(values))
+    with private.unobserved():
+        first.page.cells[first.cell : first.cell + len(values)] = values.view(torch.int64)
+    return first
 
 
-def _open_page(device: torch.device) -> Page:
-    if device in _open_pages:
-        own_stream = _open_pages[device].own_stream
-    else:
-        # Zeroing and copying on a stream of ours adds no order between the user's streams.
-        cuda: Any = torch.cuda
-        own_stream = cuda.Stream(device) if device.type == "cuda" else None
-    _open_pages[device] = Page(device, own_stream)
-    return _open_pages[device]
+def forget() -> None:
+    """As a recording starts: the streams of an earlier one may be gone."""
+    _open_pages.clear()
+    _postponed.clear()
+    _on_streams.clear()
+    streams.forget()
+
+
+def save_for_capture() -> None:
+    """Copy all cells out before a graph capture: a step may end inside it, and even the run."""
+    for reference in list(_on_streams):
+        if (page := reference()) is not None:
+            page.save()
+
+
+def start_postponed() -> bool:
+    """Returns whether all have started."""
+    while _postponed and not captures.is_open():
+        _postponed.pop(0)()
+    return not _postponed
 
 
 def start_transfer(handles: list[Pending], cells: int = 1) -> Fetch:
-    """Start copying one device's cells to the host, so many a handle, without waiting for them."""
+    """Start copying cells to the host, so many a handle, without waiting for them."""
     indices: dict[Page, list[int]] = {}
     for handle in handles:
         indices.setdefault(handle.page, []).append(handle.cell)
@@ -101,75 +163,11 @@ def start_transfer(handles: list[Pending], cells: int = 1) -> Fetch:
         length += span.stop - span.start
     firsts = [shifts[handle.page] + handle.cell for handle in handles]
     places = np.add.outer(firsts, np.arange(cells)).ravel()
-
-    device = handles[0].page.device
-    streams = {stream for page in spans for stream in tuple(page.streams)}
-    if streams and _capturing(watched := {*streams, torch.cuda.current_stream(device)}):
-        fetch = _copy_after_capture(spans, streams, watched)
-    else:
-        fetch = _copy(spans, streams)
-        _renew_if_half_full(device)
-    return lambda: fetch()[places]
+    start_postponed()
+    fetches = [page.start_copy(span) for page, span in spans.items()]
+    return lambda: np.concatenate([fetch() for fetch in fetches])[places]
 
 
-def _copy(spans: dict[Page, slice], streams: set[Stream]) -> Fetch:
-    own_stream = next(iter(spans)).own_stream
-    for stream in streams:
-        own_stream.wait_stream(stream)
-    with working_on(own_stream):
-        gathered = torch.cat([page.cells[span] for page, span in spans.items()])
-        if own_stream is None:
-            return lambda: _as_array(gathered)
-        on_host = torch.zeros(
-            len(gathered) + 1, dtype=torch.int64, device="cpu", pin_memory=gathered.is_cuda
-        )
-        on_host[:-1].copy_(gathered, non_blocking=True)
-        on_host[-1:].copy_(gathered.new_ones(1), non_blocking=True)
-    values = _as_array(on_host)
-    done = own_stream.record_event()
-
-    def fetch() -> NDArray[np.uint64]:
-        # Watch the last word: asking CUDA from here would abort a graph capture on any thread.
-        if not _wait_until(lambda: bool(values[-1])):
-            done.synchronize()  # raises if the device has failed
-        return values[:-1]
-
-    return fetch
-
-
-def _copy_after_capture(
-    spans: dict[Page, slice], streams: set[Stream], watched: set[Stream]
-) -> Fetch:
-    """Copy later: a step that ends inside a graph capture may not allocate or wait on a stream."""
-    capturer = threading.get_ident()
-
-    def fetch() -> NDArray[np.uint64]:
-        if threading.get_ident() != capturer:
-            _wait_until(lambda: not _capturing(watched))
-        if _capturing(watched):
-            raise RuntimeError("digests cannot be fetched during a CUDA graph capture")
-        return _copy(spans, streams)()
-
-    return fetch
-
-
-def _capturing(streams: set[Stream]) -> bool:
-    for stream in streams:
-        with working_on(stream):
-            if torch.cuda.is_current_stream_capturing():
-                return True
-    return False
-
-
-def _wait_until(ready: Callable[[], bool]) -> bool:
-    deadline = time.monotonic() + TIMEOUT_SECONDS
-    while not ready():
-        if time.monotonic() > deadline:
-            return False
-        time.sleep(POLL_SECONDS)
-    return True
-
-
-def _as_array(tensor: torch.Tensor) -> NDArray[np.uint64]:
+def _as_array(tensor: torch.Tensor, span: slice) -> NDArray[np.uint64]:
     with private.unobserved():
-        return tensor.cpu().numpy().view(np.uint64)
+        return tensor[span].cpu().numpy().view(np.uint64)

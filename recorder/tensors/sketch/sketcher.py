@@ -17,7 +17,7 @@ from ...buffer.records import OpenSketch, OpenSlot, Pending
 from ...interruptions import pass_on_interruption
 from ...torch_compat import eager as private
 from ..digest.deferred import defers_on_host
-from ..digest.pages import reserve, start_transfer
+from ..digest.pages import put, start_transfer
 from ..pieces import as_boxes
 from .sums import SUMS, Boxes, sums_of
 
@@ -86,9 +86,7 @@ def _sketch(tensor: Tensor, where: Position | Placement | None) -> OpenSketch | 
             if tensor.is_cpu and not defers_on_host():
                 values: np.ndarray | Pending = np.array(sums.numpy())
             else:
-                values = first = reserve(device, SUMS)
-                first.page.prepare(stream)
-                first.page.cells[first.cell : first.cell + SUMS] = sums.view(torch.int64)
+                values = put(sums)
     except (RuntimeError, TypeError) as error:
         pass_on_interruption(error)
         return None
@@ -131,20 +129,18 @@ def collect_sketches(column: list[OpenSketch | None]) -> Callable[[], Sketches] 
     rows = {key: number for number, key in enumerate(distinct, 1)}
     numbers = np.array([rows.get(id(each), 0) for each in column], np.uint32)
     table = np.empty((len(distinct), SKETCH_LENGTH))
-    by_device: dict[torch.device, dict[int, Pending]] = {}
+    pending: dict[int, Pending] = {}
     for at, (sums, description) in enumerate(distinct.values()):
         table[at, SUMS:] = description
         if isinstance(sums, Pending):
-            by_device.setdefault(sums.page.device, {})[at] = sums
+            pending[at] = sums
         else:
             table[at, :SUMS] = sums
-    transfers = [
-        (list(own), start_transfer(list(own.values()), SUMS)) for own in by_device.values()
-    ]
+    fetch = start_transfer(list(pending.values()), SUMS) if pending else None
 
     def wait() -> Sketches:
-        for places, fetch in transfers:
-            table[places, :SUMS] = fetch().view(np.float64).reshape(-1, SUMS)
+        if fetch is not None:
+            table[list(pending), :SUMS] = fetch().view(np.float64).reshape(-1, SUMS)
         return Sketches(numbers, table)
 
     return wait

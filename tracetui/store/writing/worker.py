@@ -60,7 +60,8 @@ class Worker:
             self._submitted += 1
             self._changed.notify_all()
 
-    def finish(self, last: Callable[[], None]) -> None:
+    def finish(self, last: Callable[[], None]) -> bool:
+        """Returns whether this is the first call."""
         with self._changed:
             is_first = not self._closed
             if is_first:
@@ -71,6 +72,7 @@ class Worker:
             self._wait(lambda: False)
         if is_first:
             self._raise_failure()
+        return is_first
 
     def _wait(self, is_ready: Callable[[], bool]) -> None:
         """Wait until then, or until the thread has stopped or the disk has timed out."""

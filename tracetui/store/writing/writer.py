@@ -16,6 +16,7 @@ from tracetui.trace.errors import Malformed, TraceExists, TraceWriteError, reaso
 from tracetui.trace.metadata import (
     Caveat,
     Ending,
+    EndKind,
     Fingerprint,
     Header,
     LastPosition,
@@ -60,6 +61,9 @@ class TraceWriter:
         self._worker = Worker(file, sink, self._encoder)
         self._process: int | None = os.getpid()
         self._kept: set[TensorKey] = set()
+        self._lost: str | None = (
+            None  # why a step's results did not arrive; no later step is written
+        )
 
     @property
     def held_back(self) -> float:
@@ -81,17 +85,20 @@ class TraceWriter:
         A callable is called once on the writer's thread, `digests` before `stats`, and its
         result is copied at once. What `sketches` returns is not copied, and must not change.
         """
+        self._raise_if_lost()
         slots = _SLOTS_PER_RECORD * len(records) if callable(digests) else len(digests)
         is_deferred = callable(digests) or callable(stats) or sketches is not None
         get_digests, get_stats = _getter(digests, "<u8"), _getter(stats, "<f8")
 
         def add() -> None:
+            if self._lost:
+                return
             with self._worker.waiting() if is_deferred else nullcontext():
                 try:
                     arrays = get_digests(), get_stats(), sketches() if sketches else None
                 except Exception as error:
-                    message = f"the results of step {step} did not arrive: {reason(error)}"
-                    raise ValueError(message) from error
+                    self._lost = f"the results of step {step} did not arrive: {reason(error)}"
+                    return
             last, complete = end is not StepEnd.MORE, end is StepEnd.COMPLETE
             self._encoder.add_part(step, level, records, *arrays, last=last, complete=complete)
 
@@ -135,7 +142,7 @@ class TraceWriter:
         """Add what the open step holds beyond its parts. It is read only if no part follows."""
 
         def add() -> None:
-            if is_current():
+            if is_current() and not self._lost:
                 self._encoder.add_draft(step.number, step.level, step.records, step.digests)
 
         self._submit(add, weight=len(step.records) + len(step.digests))
@@ -144,7 +151,7 @@ class TraceWriter:
         """Close the trace of a dying process from any thread, with the rest of its open step."""
 
         def finish(is_drained: bool) -> None:
-            if step and is_drained:
+            if step and is_drained and not self._lost:
                 part = step.number, step.level, step.records, step.digests
                 self._encoder.add_part(*part, last=True, complete=False)
             self._encoder.finish(ending)
@@ -154,8 +161,19 @@ class TraceWriter:
 
     def close(self, ending: Ending) -> None:
         """Write all that is queued, then the index and the footer. Later calls do nothing."""
-        if self._process == os.getpid():
-            self._worker.finish(partial(self._encoder.finish, ending))
+
+        def finish() -> None:
+            if self._lost and ending.kind not in (EndKind.EXCEPTION, EndKind.RECORDER_FAILED):
+                self._encoder.finish(Ending(EndKind.RECORDER_FAILED, self._lost))
+            else:
+                self._encoder.finish(ending)
+
+        if self._process == os.getpid() and self._worker.finish(finish):
+            self._raise_if_lost()
+
+    def _raise_if_lost(self) -> None:
+        if self._lost:
+            raise TraceWriteError(f"{self.file}: {self._lost}")
 
     def abandon(self) -> None:
         """Make every later call do nothing. Safe in a forked child, whose locks may be held."""

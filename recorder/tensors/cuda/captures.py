@@ -1,0 +1,43 @@
+"""Whether a CUDA graph is being captured.
+
+An allocation or a wait then fails the capture, whichever thread or stream it comes from.
+"""
+
+import contextlib
+import threading
+import time
+from collections.abc import Iterator
+
+import torch
+
+MOST_SECONDS_HELD_OFF = 1.0
+
+capturing: set[int] = set()  # the threads that have begun one
+_holding: list[int] = []  # the threads inside `held_off`. No lock, as finalizers come here.
+
+
+def is_open() -> bool:
+    """CUDA itself tells only of the current stream, but also of captures that we did not see."""
+    return bool(capturing) or torch.cuda.is_current_stream_capturing()
+
+
+def begin() -> None:
+    """Call this before the capture begins."""
+    thread, deadline = threading.get_ident(), time.monotonic() + MOST_SECONDS_HELD_OFF
+    capturing.add(thread)
+    while set(_holding) - {thread} and time.monotonic() < deadline:
+        time.sleep(0.001)
+
+
+def end() -> None:
+    capturing.discard(threading.get_ident())
+
+
+@contextlib.contextmanager
+def held_off() -> Iterator[None]:
+    """If no capture is open as the block starts, no other thread's begins inside it."""
+    _holding.append(thread := threading.get_ident())
+    try:
+        yield
+    finally:
+        _holding.remove(thread)
