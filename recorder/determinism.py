@@ -18,6 +18,7 @@ from tracetui.job.guarantees import (
     missing_environment,
     requirements,
 )
+from tracetui.job.launchers import seeding_rank
 from tracetui.trace.metadata import Fingerprint, Guarantee, checked_guarantee
 
 from .fingerprint.process import mode as mode
@@ -60,8 +61,7 @@ def apply_options(options: Options, *, at_import: bool) -> None:
     may_be_restored = not at_import and (guarantee is Guarantee.RESUME or options.first_step)
     if not may_be_restored and not is_chosen_seed(torch.initial_seed()):
         # Unseeded ranks draw different numbers, and so should seeded ones.
-        rank = os.environ.get("RANK") or os.environ.get("SLURM_PROCID") or ""
-        seed = int(rank) if rank.isdecimal() else 0
+        seed = seeding_rank(os.environ)
         # Under `tracetui record`, Python's was seeded at start-up, before the script could.
         problems += _seed(seed, python=not at_import, numpy=not numpy_is_seeded())
     _report(problems)

@@ -17,7 +17,7 @@ from ..tensors.digest.host import digest_memory
 from ..tensors.slots import hashed, read_value
 from ..torch_compat import inductor as private
 from . import process
-from .machine import Getters, cuda_is_up, is_capturing_graph, machine, read_all
+from .machine import Getters, cuda_is_up, gpus_in_use, is_capturing_graph, machine, read_all
 
 _backends: Any = torch.backends
 _cuda: Any = torch.backends.cuda
@@ -101,16 +101,17 @@ def generator_state(name: str, generators: list[torch.Generator]) -> OpenSlot:
     return value_slot(name, ValueType.HASH, digest=total)
 
 
-def default_generators() -> list[torch.Generator]:
-    if cuda_is_up() and not is_capturing_graph():
-        return [torch.default_generator, torch.cuda.default_generators[torch.cuda.current_device()]]
+def default_generators(*, look: bool = False) -> list[torch.Generator]:
+    """The CPU's, and those of the GPUs in use. `look` finds new ones, which is slow."""
+    if (gpus := gpus_in_use(look=look)) and not is_capturing_graph():
+        return [torch.default_generator, *(torch.cuda.default_generators[at] for at in gpus)]
     return [torch.default_generator]
 
 
 def rng_states() -> list[OpenSlot]:
     python_state = array.array("I", random.getstate()[1])
     states = [
-        generator_state(SlotName.TORCH_RNG, default_generators()),
+        generator_state(SlotName.TORCH_RNG, default_generators(look=True)),
         hashed(SlotName.PYTHON_RNG, python_state.tobytes()),
     ]
     if "numpy.random" in sys.modules:

@@ -18,6 +18,8 @@ _torch: Any = torch
 
 Getters = Mapping[str, Callable[[], Any]]  # any of which may raise
 
+_gpus: set[int] = set()
+
 
 def read_one(getter: Callable[[], Any]) -> Setting:
     # Some getters raise once the API that replaces them was used, and some releases lack them.
@@ -35,6 +37,23 @@ def read_all(getters: Getters) -> Fingerprint:
 
 def cuda_is_up() -> bool:
     return bool(_torch.cuda.is_initialized())
+
+
+def gpus_in_use(*, look: bool = True) -> list[int]:
+    """Those on which the process has held memory. Without `look`, those known, if any are.
+
+    Not the current one: a script may name `cuda:3` and leave GPU 0 current, and most calls that
+    concern a GPU make a context on it.
+    """
+    if not cuda_is_up():
+        return []
+    if look or not _gpus:
+        count = torch.cuda.device_count()
+        try:
+            _gpus.update(at for at in range(count) if count == 1 or torch.cuda.memory_reserved(at))
+        except RuntimeError:  # an allocator of the script's own keeps no statistics
+            _gpus.add(torch.cuda.current_device())
+    return sorted(_gpus)
 
 
 def is_capturing_graph() -> bool:
@@ -61,7 +80,8 @@ def _cores() -> int | None:
 
 
 def _gpu() -> Any:
-    return torch.cuda.get_device_properties(torch.cuda.current_device())
+    gpus, current = gpus_in_use(look=False), torch.cuda.current_device()
+    return torch.cuda.get_device_properties(current if current in gpus else gpus[0])
 
 
 _HOST: Getters = {
@@ -98,5 +118,5 @@ _GROUP: Getters = {
 
 def machine() -> Fingerprint:
     # Asking about the GPU any earlier would start CUDA in a run that does not use it.
-    gpu: Getters = _GPU if cuda_is_up() else {"gpu.model": lambda: None}
+    gpu: Getters = _GPU if gpus_in_use() else {"gpu.model": lambda: None}
     return read_all({**_HOST, **gpu, **(_GROUP if group_is_up() else {})})

@@ -22,7 +22,7 @@ from ..buffer.step_buffer import StepBuffer
 from ..core.listeners import Listener
 from ..core.patches import Function, Patches
 from ..core.session import Session
-from ..fingerprint.machine import cuda_is_up, is_capturing_graph
+from ..fingerprint.machine import cuda_is_up, gpus_in_use, is_capturing_graph
 from ..interruptions import pass_on_interruption
 from ..torch_compat import profiler as private
 from ..torch_compat.eager import in_backward
@@ -201,7 +201,6 @@ class Profiler:
         self.running = self.is_closed = False
         self._before_script = before_script
         self._thread = 0
-        self._devices: set[int] = set()
         self._script_has_it = False
         self._has_run = False
         _profilers.add(self)
@@ -229,17 +228,14 @@ class Profiler:
 
     def start(self) -> None:
         private.start(on_device=cuda_is_up())
-        self._devices = {torch.cuda.current_device()} if cuda_is_up() else set()
         self._thread = threading.get_ident()
         self.running = self._has_run = True
 
     def stop(self) -> list[Event]:
         self.running = False
         try:
-            # A kernel is reported once it has run. Unused devices are left without a context.
-            for device in range(torch.cuda.device_count() if self._devices else 0):
-                if device in self._devices or torch.cuda.memory_reserved(device):
-                    torch.cuda.synchronize(device)
+            for device in gpus_in_use():  # a kernel is reported once it has run
+                torch.cuda.synchronize(device)
         finally:
             save = private.stop()
         with tempfile.TemporaryDirectory(prefix="tracetui-") as directory:

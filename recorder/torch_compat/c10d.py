@@ -7,7 +7,7 @@ import torch
 
 from tracetui.trace.vocabulary import CollectiveName as Name
 
-from .eager import hide_from_dynamo
+from .eager import DispatchMode, beyond_dynamo, hide_from_dynamo
 from .features import find
 
 _C: Any = torch._C
@@ -143,8 +143,22 @@ def accumulation_hooks(parameter: torch.Tensor) -> int:
     return len(getattr(parameter, "_post_accumulate_grad_hooks", None) or ())
 
 
+class _NoCopies(DispatchMode):  # type: ignore[misc]
+    """Answers `zeros_like` with its argument."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # that would import Dynamo
+
+    @beyond_dynamo
+    def __torch_dispatch__(self, op: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return args[0] if op is torch.ops.aten.zeros_like.default else op(*args, **kwargs or {})
+
+
 def bucket_parameters(reducer: Any) -> list[list[torch.Tensor]]:
-    return [bucket.parameters() for bucket in reducer._get_zeros_like_grad_buckets()]
+    """The only call that lists them also makes zeros of every bucket's size, if it is let."""
+    with _C.DisableTorchFunction(), _NoCopies():
+        return [bucket.parameters() for bucket in reducer._get_zeros_like_grad_buckets()]
 
 
 def comm_hook_names(ddp: Any) -> list[str]:

@@ -15,6 +15,7 @@ from recorder import determinism
 from recorder.fingerprint import machine
 from tests.training import train
 from tracetui.job.guarantees import check
+from tracetui.job.launchers import PLACE_VARIABLES
 from tracetui.job.traces import open_trace
 from tracetui.trace.metadata import Guarantee
 
@@ -245,3 +246,17 @@ def test_the_flag_seeds_what_the_script_does_not(tmp_path, argument, seed):
     assert found["seed.python"] == found["seed.numpy"] == "seeded"
     assert found[f"overruled.{ALGORITHMS}"] == "train.py:9" and "too late" not in done.stderr
     assert {each.status.value for each in check(found, Guarantee.RERUN)} == {"met"}
+
+
+@pytest.mark.parametrize("variable", sorted({rank for rank, _ in PLACE_VARIABLES}))
+def test_each_launchers_rank_is_the_seed(variable, tmp_path):
+    # mpirun in a SLURM job leaves all ranks of a node with one SLURM_PROCID.
+    os.environ.update({"SLURM_PROCID": "0", variable: "3"})
+    torch.manual_seed(UNSEEDED)
+    with recorder.record(tmp_path / "a", deterministic=True):
+        assert torch.initial_seed() == 3
+
+    boot = Path(recorder.__file__).parents[1] / "tracetui" / "boot"
+    os.environ["TRACETUI_RECORD"] = '{"deterministic": true}'
+    program = "import _tracetui_hook as hook, random; hook.install(); print(random.random())"
+    assert float(python("-S", "-c", program, cwd=boot).stdout) == random.Random(3).random()

@@ -97,6 +97,7 @@ print(sorted(sys.modules.keys() - before))
 def test_a_gpu_is_described_once_it_is_in_use(monkeypatch):
     gpu = SimpleNamespace(name="H100", major=9, minor=0, multi_processor_count=132)
     monkeypatch.setattr(machine, "cuda_is_up", lambda: True)
+    monkeypatch.setattr(machine, "_gpus", {0})
     monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: gpu)
     found = machine.machine()

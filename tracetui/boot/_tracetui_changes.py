@@ -44,8 +44,7 @@ def changes(kind: str) -> dict[str, Any]:
 
 
 def rank() -> int:
-    text = os.environ.get("RANK") or os.environ.get("SLURM_PROCID") or ""
-    return int(text) if text.isdecimal() else 0
+    return int(__import__("_tracetui_hook").rank())
 
 
 def _restart_with(variables: dict[str, str | None]) -> None:

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 OPTIONS_VARIABLE = "TRACETUI_RECORD"
 WARNED_VARIABLE = "TRACETUI_WARNED"
 EXPERIMENT_VARIABLE = "TRACETUI_EXPERIMENT"
+RANK_VARIABLES = ("RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "SLURM_PROCID")
 CHANGES = "_tracetui_changes"
 ALIAS = "_tracetui_recorder"
 WATCHER = "_tracetui_watcher"
@@ -34,8 +35,7 @@ def install() -> None:
         # Seeded here, as the script may seed it, or draw from it, before it imports torch.
         import random
 
-        rank = os.environ.get("RANK") or os.environ.get("SLURM_PROCID") or ""
-        random.seed(int(rank) if rank.isdecimal() else 0)
+        random.seed(rank())
     if os.environ.get(EXPERIMENT_VARIABLE):
         __import__(CHANGES).install(os.environ[EXPERIMENT_VARIABLE], options)
     _start_watcher()
@@ -43,6 +43,12 @@ def install() -> None:
     sys.meta_path.insert(0, hook)
     if "torch" in sys.modules:  # a .pth file came first
         hook.attach()
+
+
+def rank() -> int:
+    """As `tracetui.job.launchers.seeding_rank`, which cannot be imported this early."""
+    found = (os.environ.get(name, "") for name in RANK_VARIABLES)
+    return next((int(text) for text in found if text.isdecimal()), 0)
 
 
 def _start_watcher() -> None:

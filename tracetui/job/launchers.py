@@ -136,6 +136,12 @@ def place(environment: Environment) -> tuple[int, int]:
     return 0, 1
 
 
+def seeding_rank(environment: Environment) -> int:
+    """The rank that the innermost launcher gave. It needs no world size, as `place` does."""
+    ranks = (_number(environment, name) for name, _ in PLACE_VARIABLES)
+    return next((each for each in ranks if each is not None), 0)
+
+
 def _is_slurm_task(environment: Environment) -> bool:
     """A batch script and an interactive shell also call themselves task 0 of the allocation."""
     step = _number(environment, "SLURM_STEP_ID")

@@ -209,8 +209,9 @@ class CollectiveRecorder:
         if self.session.steps.level is Level.STEP:
             record.model = call.model if call else None
             return
-        if call is None and loop.backward_depth and (node := current_node()) is not None:
-            call = loop.timelines.here().calls.at(node)
+        graph = loop.backward_timelines  # not this thread's: a GPU's backward pass has its own
+        if call is None and graph is not None and (node := current_node()) is not None:
+            call = graph.calls.at(node)
             record.source = (call and call.source) or record.source
         if call is not None:
             record.model, record.module = call.model, call.module

@@ -25,7 +25,7 @@ from ...fingerprint.machine import is_distributed
 from ...tensors.groups import members, spelled
 from ...tensors.slots import hashed, read_value
 from ...torch_compat import c10d as private
-from ...torch_compat.eager import current_node, unobserved
+from ...torch_compat.eager import current_node
 from ...torch_compat.features import DDP
 from .collective_records import CollectiveRecorder
 from .collectives import followed_by
@@ -118,14 +118,12 @@ class DdpCapture:
 
     @guarded
     def _note_layout(self, reducer: Any, rebuilt: bool) -> None:
-        """Asking costs a copy of the buckets, so it is done before a forward pass, and seldom."""
         replica = self._replica_of(reducer)
         if replica is None or not (rebuilt or replica.buckets is None):
             return
         try:
-            with unobserved():
-                buckets = private.bucket_parameters(reducer)
-        except (AttributeError, RuntimeError):  # out of memory, or sparse gradients
+            buckets = private.bucket_parameters(reducer)
+        except (AttributeError, RuntimeError, TypeError):  # sparse gradients have no bucket
             self.session.sink.caveat(CaveatKind.UNSEEN, "the layout of DDP's buckets")
             buckets = []
         replica.buckets = [[replica.positions.get(id(p), -1) for p in each] for each in buckets]
