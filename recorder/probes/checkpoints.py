@@ -1,14 +1,18 @@
 """Records what the run saves and loads, tensor by tensor.
 
 The hooks are on functions that the public ones call, since a script may have imported those by
-name before the recording began. File names are left out: they differ between equal runs.
+name before the recording began. File names differ between equal runs, so no save holds one.
 """
 
+import io
+import os
 import sys
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from itertools import chain, count
+from pathlib import PurePath
+from types import FrameType
 from typing import Any
 
 import torch
@@ -16,11 +20,12 @@ from torch import nn
 
 from tracetui.trace.metadata import CaveatKind
 from tracetui.trace.records import Kind, Level, Phase, Role
-from tracetui.trace.vocabulary import SlotName, ValueType
+from tracetui.trace.vocabulary import RecordName, SlotName, ValueType
 
 from ..buffer.records import OpenRecord, OpenSlot, value_slot
 from ..core.patches import Function
 from ..core.session import Session, guarded
+from ..core.variables import variables_of
 from ..interruptions import pass_on_interruption
 from ..sources import skip_paths, source_line
 from ..state.contents import contents, read_content
@@ -34,6 +39,7 @@ from ..torch_compat import serialization as names
 MOST_NUMBERS = 1_000  # of one checkpoint
 MOST_LOADED = 20_000  # records in one step: a script may read its whole dataset with torch.load
 MOST_LAST_SAVES = 64
+MOST_FILES = 1_000
 
 _BACKGROUND_UNSEEN = "some of what other threads saved during training"
 _LEFT_OUT = "left out"  # stands for a key that a module has and was not given
@@ -52,6 +58,7 @@ class CheckpointCapture:
         self._last_saves: deque[tuple[int, list[OpenRecord]]] = deque(maxlen=MOST_LAST_SAVES)
         self._background: dict[object, tuple[int, list[OpenRecord]]] = {}  # the latest, by keys
         self._first_background: int | None = None  # after how many updates
+        self._files: dict[str, tuple[int, str | None]] = {}  # each one's last save, with its line
 
     def install(self) -> None:
         patches = self.session.patches
@@ -82,7 +89,13 @@ class CheckpointCapture:
             self.session.sink.caveat(CaveatKind.UNSEEN, _BACKGROUND_UNSEEN)
         last = [records for updates, records in self._last_saves if updates >= steps]
         last += [records for _, records in self._background.values()]
-        return list(dict.fromkeys(chain(self._take_waiting(), *last)))
+        return [*dict.fromkeys(chain(self._take_waiting(), *last)), *self._last_saves_of_files()]
+
+    def _last_saves_of_files(self) -> Iterator[OpenRecord]:
+        for file, (updates, source) in self._files.copy().items():
+            record = OpenRecord(Kind.CONTEXT, Phase.OPTIMIZER, Level.STEP, RecordName.LAST_SAVE)
+            record.source, record.inputs = source, [read_value(file, updates)]
+            yield record
 
     def _updates(self) -> int:
         """The number of the first step whose update is still to come."""
@@ -99,7 +112,7 @@ class CheckpointCapture:
         def save(*args: Any, **kwargs: Any) -> Any:
             result = original(*args, **kwargs)
             if not names.is_internal(sys._getframe(1)):
-                self._saved(by, args[0] if args else kwargs.get("state_dict"))
+                self._saved(by, args[0] if args else kwargs.get("state_dict"), sys._getframe(1))
             return result
 
         return save
@@ -161,7 +174,7 @@ class CheckpointCapture:
                 listener.load_begins(target)
 
     @guarded
-    def _saved(self, by: str, checkpoint: object) -> None:
+    def _saved(self, by: str, checkpoint: object, caller: FrameType | None = None) -> None:
         loop = self.session.loop
         on_training_thread = loop.on_training_thread()
         if loop.is_suspended and on_training_thread:
@@ -171,6 +184,12 @@ class CheckpointCapture:
         slots = (slot.site for record in records for slot in record.outputs)
         if any(site.role is Role.TENSOR and site.name != SlotName.RNG for site in slots):
             self.session.note_save()
+            # On another thread, the count of updates is a matter of timing.
+            if on_training_thread and caller is not None and (file := _file_of(caller)):
+                self._files.pop(file, None)
+                self._files[file] = updates, records[0].source
+                if len(self._files) > MOST_FILES:
+                    del self._files[next(iter(self._files))]
         if on_training_thread:
             self._waiting += records
             self._last_saves.append((updates, records))
@@ -258,3 +277,13 @@ class CheckpointCapture:
             text = f"a part of what {by} handled at {source}: {type(error).__name__}"
             self.session.sink.caveat(CaveatKind.UNSEEN, text)
         return records
+
+
+def _file_of(caller: FrameType) -> str | None:
+    """The folder and name that this call of a public function writes to, if it is given any."""
+    variables = variables_of(caller)
+    file = next((variables[name] for name in names.FILE_ARGUMENTS if name in variables), None)
+    file = file.name if isinstance(file, io.BufferedWriter | io.BufferedRandom) else file
+    if not isinstance(file, str | PurePath):
+        return None
+    return "/".join(PurePath(os.path.normpath(file)).parts[-2:])

@@ -160,11 +160,7 @@ class FinalStates:
         finals = sorted((each for each in finals if each.state), key=lambda each: each.entry.number)
         for label, state in plain:
             finals.append(_Final(Entry(lambda: None, label, as_built=[]), state, None))
-        closing = _Closing(finals)
-        records = closing.records()
-        for label in closing.metrics:
-            self._caveat(CaveatKind.UNSEEN, f"the final numbers in {label}, taken for a metric")
-        return records
+        return _Closing(finals).records()
 
 
 def _step_built(entry: Entry) -> int:
@@ -176,7 +172,6 @@ class _Closing:
 
     def __init__(self, finals: list[_Final]) -> None:
         self._finals = [(final, *_position(final.entry)) for final in finals]
-        self.metrics: dict[str, None] = {}  # the names of those that changed, and decide nothing
         self._labels: dict[Entry | Model, str] = {}
         self._last_read: dict[Model, dict[str | None, list[OpenRecord]]] = {}
         self._weighted = {
@@ -223,17 +218,21 @@ class _Closing:
             facts.append(hashed(SlotName.LAST_READ, repr(bits_of(before)).encode()))
         if not self._counts(final, owner, before):
             facts.append(value_slot(SlotName.IDLE, ValueType.BOOL, 1))
+            is_uncalled = isinstance(owner, Entry) and self._is_metric(final, owner)
+            if is_uncalled and before is not None and bits_of(before) != bits_of(final.state):
+                facts.append(value_slot(SlotName.CHANGED, ValueType.BOOL, 1))
         return facts
 
+    def _is_metric(self, final: _Final, owner: Entry | Model) -> bool:
+        """What has only single numbers, and no weights beside them, may be fed with a time."""
+        return owner not in self._weighted and all(map(_is_counter_slot, _outputs(final.state)))
+
     def _counts(self, final: _Final, owner: Entry | Model, before: list[OpenRecord] | None) -> bool:
-        """Whether it was used or changed. What has no weights may be a metric fed with a time."""
-        slots = _outputs(final.state)
-        if owner not in self._weighted and all(map(_is_counter_slot, slots)):
-            if isinstance(owner, Entry) and bits_of(before or []) != bits_of(final.state):
-                self.metrics[owner.class_name] = None
+        """Whether it was used or changed."""
+        if self._is_metric(final, owner):
             return False
         if final.entry.is_found_late:
-            return any(math.prod(slot.site.shape) > 1 for slot in slots)
+            return any(math.prod(slot.site.shape) > 1 for slot in _outputs(final.state))
         if isinstance(owner, Model) and owner in self._weighted:
             return True
         if before is None:

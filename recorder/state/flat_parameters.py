@@ -5,7 +5,7 @@ Without, an empty tensor stands for each, and the optimizer steps the flat param
 """
 
 import weakref
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,6 +16,8 @@ from ..tensors.pieces import Piece, flat_piece
 from ..torch_compat import eager as private
 from ..torch_compat import fsdp1
 from .by_identity import ByIdentity
+
+FLAT_NAME = fsdp1.FLAT_PARAMETER
 
 
 class _Shard:
@@ -94,6 +96,12 @@ def own_parameters(module: nn.Module) -> dict[str, Any]:
         if _parts[each].is_stand_in or not isinstance(found[name], nn.Parameter):
             found[name] = each
     return found
+
+
+def flat_shard(module: nn.Module) -> Callable[[], torch.Tensor] | None:
+    """Gives this rank's memory of the flat parameter that a module holds, if it holds one."""
+    flat = private.own_parameters(module).get(FLAT_NAME) if _members else None
+    return None if flat is None else next((_parts[p].shard.memory for p in _within(flat)), None)
 
 
 def weight_of(parameter: torch.Tensor) -> Piece | None:

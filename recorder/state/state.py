@@ -16,6 +16,7 @@ from tracetui.trace.vocabulary import unowned_parameter_name, with_ordinal, with
 from ..buffer.records import OpenRecord
 from ..tensors.digest.deferred import batched
 from ..tensors.reader import SlotReader
+from . import unplaced
 from .idle import IdleModels
 from .registry import Model, ModelRegistry, parameters_of
 from .state_reader import ModuleTensors, Parameter, PlaceOf, StandIns, StateReader, module_tensors
@@ -112,7 +113,9 @@ class StateTracker:
 
         def prepare(optimizer: object) -> ReadState:
             current = view(optimizer)
-            return partial(self.reader.optimizer, self.parameters(current), current.state())
+            read = partial(self.reader.optimizer, self.parameters(current), current.state())
+            masters = unplaced.master_weights(current)
+            return lambda phase: [*read(phase), *unplaced.records(self._slots, masters, phase)]
 
         tracked = self._track(updater.optimizer, prepare)
         tracked.updater = updater.weak()
@@ -254,7 +257,8 @@ class StateTracker:
         self, model: Model, modules: list[ModuleTensors], phase: Phase
     ) -> list[OpenRecord]:
         model.last_state = self.reader.model(model.name, modules, phase)
-        return list(model.last_state)
+        cut = unplaced.cut_weights(self.reader, model.name, modules, model.last_state)
+        return [*model.last_state, *unplaced.records(self._slots, cut, phase)]
 
     def _read_start(self, tracked: _Tracked) -> list[OpenRecord]:
         with self._slots.forgetting_writers(), batched():

@@ -15,7 +15,7 @@ from ..tensors.pieces import Piece
 from ..tensors.provenance import extent
 from ..tensors.reader import SlotReader
 from ..torch_compat import eager as private
-from .flat_parameters import own_parameters
+from .flat_parameters import flat_shard, own_parameters
 from .registry import ModelRegistry, named_modules
 
 
@@ -26,6 +26,7 @@ class ModuleTensors(NamedTuple):
     parameters: dict[str, Any]
     buffers: dict[str, Any]
     unsaved: set[str]
+    flat_shard: Callable[[], torch.Tensor] | None
 
 
 class Parameter(NamedTuple):
@@ -40,12 +41,14 @@ class Parameter(NamedTuple):
 def module_tensors(root: nn.Module, wrapper: nn.Module | None = None) -> list[ModuleTensors]:
     modules = [*named_modules(root), *([] if wrapper is None else [("", wrapper)])]
     found = (own_tensors(name, module) for name, module in modules)
-    return [own for own in found if own.parameters or own.buffers]
+    return [own for own in found if own.parameters or own.buffers or own.flat_shard]
 
 
 def own_tensors(name: str, module: nn.Module) -> ModuleTensors:
     parameters, buffers = own_parameters(module), private.own_buffers(module)
-    return ModuleTensors(name, parameters, buffers, private.unsaved_buffers(module))
+    return ModuleTensors(
+        name, parameters, buffers, private.unsaved_buffers(module), flat_shard(module)
+    )
 
 
 def state_storages(models: ModelRegistry) -> set[int]:

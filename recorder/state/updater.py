@@ -52,6 +52,10 @@ class Updater(ABC):
         """The ids of the parameters that this step of the inner optimizer is about to update."""
         return self.parameter_ids()
 
+    def inner_optimizers(self) -> Sequence[torch.optim.Optimizer]:
+        """Those that step master weights, if the first release read the weights beside them."""
+        return ()
+
     def defaults(self) -> Mapping[str, object]:
         """The hyperparameters that it was built with, for the fingerprint."""
         return {}

@@ -9,6 +9,7 @@ TORCH = "torch.serialization"
 SAVE = ("_save", "_legacy_save")
 LOAD = ("_load", "_legacy_load")
 MAPPED_FILE = "overall_storage"  # the argument of `_load` under `mmap=True`
+FILE_ARGUMENTS = ("f", "filename")  # of the public functions that call these, here and below
 
 SAFETENSORS = "safetensors.torch"
 FLATTEN = ("_flatten", "_flatten_as_ptr")  # by release; `save` and `save_file` both call it

@@ -33,7 +33,8 @@ def test_its_weights_are_no_difference_and_no_proof(tmp_path, order):
     pair = write(tmp_path / "old", is_later=False), write(tmp_path / "new", is_later=True)
     summary = tracetui.compare(*pair[::order])
     assert summary["verdict"] == "inconclusive"
-    assert [each["code"] for each in summary["problem_details"]] == ["weights-unread"]
+    assert summary["problem_details"][0]["code"] == "weights-not-recorded"
+    assert f"record {'AB'[::order][0]} again" in summary["problems"][0]
     assert summary["coverage"]["not_compared"][0]["names"] == ["fc.weight"]
 
 

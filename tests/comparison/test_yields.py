@@ -453,13 +453,6 @@ def has_one_more_field_in_front(is_b, run):
 
 
 @agrees
-def totals_a_time_in_a_buffer(is_b, run):
-    total = nn.Module()
-    total.register_buffer("seconds", torch.zeros(()))
-    trained(before_step=lambda _: total.seconds.add_(1 + is_b))
-
-
-@agrees
 def has_a_generator_in_extra_state(is_b, run):
     trained(Counting(8, 4))
 
@@ -528,3 +521,56 @@ def test_a_saved_tensor_is_named_by_its_step_key_and_line(compared):
     assert (summary.first.step, summary.first.tensor, summary.first.healed) == (2, "ema.w", False)
     assert "test_yields.py" in summary.first.source
     assert "in what they save (ema.w)" in summary.headline
+
+
+def test_single_numbers_that_differ_in_a_module_never_called_are_no_proof(recorded):
+    def script(increment):
+        average = nn.Module()
+        average.register_buffer("scale", torch.zeros(()))
+        trained(before_step=lambda _: increment and average.scale.add_(increment))
+
+    a, again, b, unchanged = (
+        recorded(lambda _, each=each: script(each), "step", str(at))
+        for at, each in enumerate((1, 1, 2, 0))
+    )
+    assert summary_of(a, again).verdict == "identical"
+    assert summary_of(a, unchanged).verdict == "inconclusive"
+    assert "other values in Module.scale" in summary_of(a, b).headline
+    assert summary_of(a, b, ignore=["scale"]).verdict == "identical"
+
+
+@pytest.mark.parametrize(
+    ("file", "steps_of_b", "verdict"),
+    [
+        ("best.pt", (0, 1, 2), "inconclusive"),
+        ("best.pt", (2,), "inconclusive"),
+        ("best.safetensors", (0, 2), "inconclusive"),
+        ("best.pt", (1,), "identical"),
+        ("best.pt", (), "identical"),
+        ("step-{}.pt", (0, 2), "identical"),
+        ("step-{}/model.pt", (0, 2), "identical"),
+    ],
+)
+def test_a_file_that_both_runs_write_must_be_of_one_step(
+    recorded, tmp_path, file, steps_of_b, verdict
+):
+    is_torch = file.endswith(".pt")
+    write = torch.save if is_torch else pytest.importorskip("safetensors.torch").save_file
+
+    def script(side, steps):
+        def keep(step):
+            if step in steps:
+                path = tmp_path / side / file.format(step)
+                path.parent.mkdir(parents=True, exist_ok=True)
+                write(model.state_dict(), path)
+
+        train(model := mlp(), 4, keep)
+
+    a = recorded(lambda _: script("a", (0, 1)), "step", "a")
+    b = recorded(lambda _: script("b", steps_of_b), "step", "b")
+    summary = summary_of(a, b)
+    assert summary.verdict == verdict
+    if verdict == "inconclusive":
+        assert "after 1 update in A, and after 2 in B" in summary.headline
+        waived = summary_of(a, b, ignore=[file])
+        assert waived.verdict == "identical" and "matched no" not in str(waived.waived)

@@ -164,8 +164,31 @@ def fsdp(run):
     return plain(run, lambda model: fully_shard(model, mesh=init_device_mesh("cpu", (2,))))
 
 
-ALONE = (plain, full_loop, scaled, two_optimizers, closure, by_hand)
-ON_TWO_RANKS = (ddp, fsdp)
+def fsdp1(run, **settings):
+    from torch.distributed.fsdp import FullyShardedDataParallel
+
+    def shard(model):
+        model[0] = FullyShardedDataParallel(model[0], device_id=torch.device("cpu"), **settings)
+        return FullyShardedDataParallel(model, device_id=torch.device("cpu"), **settings)
+
+    return plain(run, shard)
+
+
+def fsdp1_original(run):
+    return fsdp1(run, use_orig_params=True)
+
+
+def inference(run):
+    """With gradients enabled, as a script that forgot `no_grad` has them."""
+    model = mlp()
+    for _ in range(STEPS):
+        run.mark("scores", model(torch.randn(3, 4)))
+        run.step()
+    return (model,)
+
+
+ALONE = (plain, full_loop, scaled, two_optimizers, closure, by_hand, inference)
+ON_TWO_RANKS = (ddp, fsdp, fsdp1, fsdp1_original)
 
 
 def weights_of(models):

@@ -1,6 +1,7 @@
 """The entry point: traces in, one result out, and the status of every step in it."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from operator import attrgetter
 
 import numpy as np
@@ -19,6 +20,8 @@ from .result import RankRole, Status, Stretch, Verdict, status_code, stretches_o
 from .shared_steps import held_by
 from .step.align import Pair, align
 from .step.events import events_of
+from .step.joined import with_steps_joined
+from .step.unplaced import has_master_weights, older_side
 from .verdict.one_run import check_run
 from .verdict.result import ComparisonResult
 from .verdict.rounding import judge_rounding
@@ -63,10 +66,21 @@ def compare_traces(
             )
     if guarantee is Guarantee.RESHARD:
         return compare_starting_states(a, b, ignore)
+    a, b = _in_steps_of(a, b), _in_steps_of(b, a)
     result = compare_runs(a, b, steps, ignore, guarantee, progress)
     if is_bitwise or result.verdict is Verdict.IDENTICAL:
         return result
     return judge_rounding(result, Request(noise, maps, steps, ignore), progress)
+
+
+def _in_steps_of(trace: Trace, other: Trace) -> Trace:
+    """A trace of the first release, with the steps that a later one counts."""
+    later = other.first_rank
+    if older_side(trace.first_rank, later) != "A" or not len(later.index):
+        return trace
+    if (step := later.get(int(later.index["step"][0]))) is None or not has_master_weights(step):
+        return trace
+    return replace(trace, ranks={at: with_steps_joined(each) for at, each in trace.ranks.items()})
 
 
 def stretches(result: ComparisonResult, rank: int) -> tuple[Stretch, ...]:

@@ -16,9 +16,11 @@ from . import resume
 from .rank import undoes
 from .step.align import Pair
 from .step.events import events_of
+from .step.joined import with_steps_joined
 from .step.judgement import StepDiff
 from .step.preparation import diff_steps
 from .step.renaming import Renaming
+from .step.unplaced import has_master_weights, older_side
 
 LAYOUTS_KEPT = 4
 
@@ -66,6 +68,9 @@ class LiveComparison:
         self.ending = Ending(EndKind.EXCEPTION if broke_off else EndKind.FINISHED)
         if step.number == CLOSING_STEP:
             return self.finish() or self._judge_closing(step)
+        is_older = self._previous is None and older_side(self._golden, self) == "A"
+        if is_older and has_master_weights(step):
+            self._golden = with_steps_joined(self._golden)
         hashes, state_hash = self._hashes(step)
         if self._offset is None and self._awaited is None:
             self._offset = self._find_offset(step, state_hash)

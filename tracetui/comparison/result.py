@@ -150,6 +150,10 @@ class RemarkCode(str, Enum):
     WEIGHTS_UNPAIRED = "weights-unpaired"
     NO_TRAINED_WEIGHTS = "no-trained-weights"
     OUTPUTS_NOT_COMPARED = "outputs-not-compared"
+    WEIGHTS_NOT_RECORDED = "weights-not-recorded"
+    OUTPUTS_NOT_RECORDED = "outputs-not-recorded"
+    LAST_SAVES_DIFFER = "last-saves-differ"
+    FINAL_NUMBERS_DIFFER = "final-numbers-differ"
     NOTHING_COMPARED = "nothing-compared"
     FAILED_AFTER_LAST_STEP = "failed-after-last-step"
     TRAINED_AFTER_LAST_STEP = "trained-after-last-step"
@@ -194,6 +198,7 @@ class RemarkCode(str, Enum):
     EXTRA_SAVE = "extra-save"
     SAVED_VALUE_DIFFERS = "saved-value-differs"
     YIELDS_NOT_RECORDED = "yields-not-recorded"
+    GRADIENTS_NOT_COMPARED = "gradients-not-compared"
     EXTRA_COLLECTIVE = "extra-collective"
     MORE_NOTES = "more-notes"
     # What a glob of --ignore matched.

@@ -28,6 +28,13 @@ def boxes_of(placement: Placement, shape: Shape) -> list[Box]:
     return boxes
 
 
+def is_at_origin(placement: Placement, shape: Shape) -> bool:
+    """Whether a piece is the whole's first elements, so that its place leaves its digest alone."""
+    box = shape if placement.start is None else placement.box
+    is_first = not (placement.start or any(placement.offsets)) and box[1:] == placement.whole[1:]
+    return is_first or 0 in shape
+
+
 def _cut(box: Shape, start: int, stop: int) -> Iterator[tuple[Shape, Shape]]:
     """The shapes and offsets of the boxes that hold elements `start` to `stop` of a box."""
     if start >= stop or 0 in box:

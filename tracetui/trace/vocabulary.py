@@ -31,6 +31,8 @@ class RecordName:
     ATTRIBUTES: Final = "attributes"  # CONTEXT: the plain numbers and tensors of a model's modules
     BUCKETS: Final = "buckets"  # CONTEXT: how DDP laid the gradients out for the reduce
     GENERATION: Final = "generation"  # CONTEXT: a forward pass of `generate` begins
+    UNPLACED: Final = "unplaced"  # CONTEXT: cut weights, digested as the first release did
+    LAST_SAVE: Final = "last save"  # CONTEXT, among the closing records: that of one file
     TOKENS: Final = "generated tokens"  # OUTPUT: what `generate` returned, without its prompt
     COMPILED_GRAPH: Final = "compiled graph"  # OP
     CUDA_GRAPH_REPLAY: Final = "CUDA graph replay"  # OP
@@ -99,6 +101,7 @@ class SlotName:
     FREED_IN: Final = "freed in step"  # left out from the last step on
     LAST_READ: Final = "last read"  # a hash of the module's state as a step last held it
     IDLE: Final = IDLE_SLOT  # it was never used or changed
+    CHANGED: Final = "changed"  # beside IDLE: single numbers that changed, in a module never called
     # Of SAVE and LOAD records, beside NUMBER, which the records of one call share.
     BY: Final = "by"  # the function or library
     UPDATES: Final = "before step"  # the first whose update was still to come

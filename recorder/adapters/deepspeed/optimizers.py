@@ -140,6 +140,9 @@ class _MasterUpdater(Updater):
         stepped = inner.parameter_ids()
         return {key for key, (master, _) in self._places.items() if id(master.tensor) in stepped}
 
+    def inner_optimizers(self) -> list[torch.optim.Optimizer]:
+        return [self.optimizer.optimizer]
+
     def defaults(self) -> Mapping[str, object]:
         return TorchUpdater(self.optimizer.optimizer).defaults()
 
@@ -186,6 +189,9 @@ class Zero3Updater(_MasterUpdater):
             return partition_of(parameter, _unread(flat, size))
         with private.unobserved():
             return partition_of(parameter, flat.detach()[start : start + size])
+
+    def inner_optimizers(self) -> list[torch.optim.Optimizer]:
+        return []
 
     def _state_of(self, master: _Master) -> Mapping[str, object]:
         # With part of the state offloaded, a second optimizer steps the rest.

@@ -65,6 +65,9 @@ class MegatronUpdater(Updater):
     def stepped_by(self, inner: Updater) -> set[int]:
         return {id(e.parameter) for part, e in self._all() if part.optimizer is inner.optimizer}
 
+    def inner_optimizers(self) -> list[torch.optim.Optimizer]:
+        return [part.optimizer for part in self._parts()]
+
     def defaults(self) -> Mapping[str, object]:
         return next((TorchUpdater(part.optimizer).defaults() for part in self._parts()), {})
 

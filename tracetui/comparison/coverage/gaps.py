@@ -14,6 +14,10 @@ _BLOCKING_CODES = {
     OmissionReason.UNPAIRED: RemarkCode.WEIGHTS_UNPAIRED,
     OmissionReason.NO_OUTPUT: RemarkCode.OUTPUTS_NOT_COMPARED,
 }
+_CODES_OF_OLDER_SIDE = _BLOCKING_CODES | {
+    OmissionReason.UNREAD: RemarkCode.WEIGHTS_NOT_RECORDED,
+    OmissionReason.NO_OUTPUT: RemarkCode.OUTPUTS_NOT_RECORDED,
+}
 
 
 def coverage_of_copies(copies: list[dict[int, Value]], records: Sequence[Record]) -> TensorCoverage:
@@ -39,11 +43,12 @@ def coverage_of_copies(copies: list[dict[int, Value]], records: Sequence[Record]
     )
 
 
-def coverage_problems(coverage: TensorCoverage) -> Iterator[Remark]:
-    """What `identical` needs and the comparison lacks."""
+def coverage_problems(coverage: TensorCoverage, older: str | None = None) -> Iterator[Remark]:
+    """What `identical` needs and the comparison lacks. `older` is the first release's side."""
     needed = [each for each in coverage.not_compared if each.is_needed]
     for each in needed:
-        yield Remark(_BLOCKING_CODES[each.reason], each.side, names=each.names)
+        codes = _CODES_OF_OLDER_SIDE if older and each.side == older else _BLOCKING_CODES
+        yield Remark(codes[each.reason], each.side, names=each.names)
     if not (needed or coverage.has_result):
         trains = coverage.trains
         yield Remark(RemarkCode.NO_TRAINED_WEIGHTS if trains else RemarkCode.NOTHING_COMPARED)

@@ -44,9 +44,10 @@ class Tally:
         self._outputs: dict[Name, int] = {}  # the elements of each
         self._unread_outputs: set[tuple[str | None, str | None]] = set()
         self._lone_calls: dict[tuple[str | None, str | None], str] = {}  # with the side
+        self._lone_outputs: dict[tuple[str | None, str | None], str] = {}  # the side without
         self._saved: dict[str, tuple[int, int]] = {}  # by key: the digest and the elements
         self._state_digests: set[int] = set()
-        self._has_backward = self._has_loss = self._has_marks = False
+        self._has_backward = self._has_loss = self._has_marks = self._has_marked_tensor = False
         self._states: set[int] = set()
 
     def is_new_state(self, state_hash: int) -> bool:
@@ -139,6 +140,8 @@ class Tally:
     def _add_outputs(self, pair: Pair) -> None:
         record = pair.record
         is_mark = record.kind is Kind.MARK
+        if not (is_mark or pair.is_shared):
+            self._lone_outputs[record.model, record.module] = "B" if pair.a else "A"
         for a, b in pair.values:
             if a is None or b is None:
                 continue
@@ -146,6 +149,7 @@ class Tally:
                 self._unread_outputs.add((record.model, record.module))
             elif _is_compared(a, b) or is_mark:
                 self._has_marks |= is_mark
+                self._has_marked_tensor |= is_mark and _is_compared(a, b)
                 name = record.model, record.module, f"{record.name} {a.slot.name}"
                 self._outputs[name] = math.prod(a.slot.shape)
 
@@ -187,7 +191,7 @@ class Tally:
         has_result = bool(saved or (read & trained if needs_steps else read))
         has_result |= self._has_marks if trains else bool(self._outputs)
         has_result |= any(gap.reason is OmissionReason.NOT_RECORDED for gap in gaps)
-        gaps += [] if trains else self._output_gaps()
+        gaps += [] if trains else self._output_gaps(older)
 
         several = len({name[0] for name in weights}) > 1
         omitted: dict[tuple[OmissionReason, str | None, bool], list[str]] = defaultdict(list)
@@ -230,15 +234,19 @@ class Tally:
                 ):
                     # Whether it is trained cannot be seen either.
                     is_needed = is_needed or self._has_backward or bool(trained)
+                    is_needed |= side is not None and side == older
                     yield _Gap(name, OmissionReason.UNREAD, side, is_needed)
 
-    def _output_gaps(self) -> Iterator[_Gap]:
+    def _output_gaps(self, older: str | None) -> Iterator[_Gap]:
         """A model that one run alone calls is an extra pass, unless the other has one too."""
         answered = {name[:2] for name in self._outputs} - self._unread_outputs
         lone = {call: side for call, side in self._lone_calls.items() if call not in self._calls}
         unpaired = lone.keys() if len(set(lone.values())) > 1 else set()
         for model, module in sorted((self._calls - answered) | unpaired, key=str):
-            yield _Gap((model, module, ""), OmissionReason.NO_OUTPUT, None, True)
+            # With gradients enabled, the first release's step level had results only as marks.
+            side = older if self._lone_outputs.get((model, module)) == older else None
+            is_needed = not (side and self._has_marked_tensor)
+            yield _Gap((model, module, ""), OmissionReason.NO_OUTPUT, side, is_needed)
 
     def _is_trained(self, name: Name) -> bool:
         """An average that one run alone keeps changes too, but no gradient ever reaches it."""

@@ -8,7 +8,7 @@ from .events import Event, StepSource, as_starting_state, broke_off, events_of, 
 from .idle import idle_keys
 from .judgement import StepDiff, is_selected
 from .renaming import Renaming
-from .unplaced import comparable_events
+from .unplaced import comparable_events, is_unplaced, lacks_places
 from .yields import with_closing
 
 
@@ -30,8 +30,6 @@ def diff_steps(
     In the last, so are their `closings`.
     """
     whole = step_a.complete and step_b.complete
-    if (few := comparable_events(a, step_a, b, step_b)) is not None:
-        return StepDiff(step_a.number, Level.STEP, *few, whole=whole, ignore=ignore)
     level = min(step_a.level, step_b.level)
     only = [source.header.only for source in (a, b) if source.header.only]
     # A step that broke off has the state of that moment, which the other run need not have.
@@ -42,8 +40,12 @@ def diff_steps(
             return not (is_cut and is_end_state(record))
         return record.level <= level and is_selected(record.module, only)
 
+    if lacks_places(a, step_a, b, step_b):
+        few, level = comparable_events(a, step_a, b, step_b, shared), min(level, Level.LAYER)
+        return StepDiff(step_a.number, level, *few, whole=whole, only=only, ignore=ignore)
     wanted = shared if only or is_cut or step_a.level != step_b.level else None
     ours, theirs = events_of(a, step_a, wanted), events_of(b, step_b, wanted)
+    ours, theirs = ([e for e in side if not is_unplaced(e.record)] for side in (ours, theirs))
     ours, theirs = (
         _state_before(a, step_a, ours, theirs, everything=is_first) + ours,
         _state_before(b, step_b, theirs, ours, everything=is_first) + theirs,

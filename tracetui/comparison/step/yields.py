@@ -51,7 +51,7 @@ def split_yields(events: list[Event]) -> tuple[list[Event], list[Event]]:
 
 def with_closing(source: StepSource, events: list[Event], closing: Step) -> list[Event]:
     """A run's last step and its closing records, which repeat the saves after the last update."""
-    added = events_of(source, closing)
+    added = events_of(source, closing, lambda record: record.kind is not Kind.CONTEXT)
     repeated = {_number(e, SlotName.NUMBER) for e in added if e.record.kind is Kind.SAVE}
     saves = {each for each in events if each.record.kind is Kind.SAVE}
     saves = {each for each in saves if _number(each, SlotName.NUMBER) in repeated}

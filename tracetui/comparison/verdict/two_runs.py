@@ -28,6 +28,8 @@ from ..resume import Resume, find_resume
 from ..step.align import align
 from ..step.events import as_starting_state, broke_off
 from ..step.place import locate
+from ..step.unplaced import lacks_places, older_side
+from .endings import doubtful_endings
 from .one_run import (
     blocking,
     by_rank,
@@ -68,10 +70,19 @@ def compare_runs(
     place = first.place if first else None
     problems = _problems(a, b, diffs, window, has_diverged=first is not None)
     older = tuple(_no_closing(diffs))
-    tensors = tally.result(ignore, older[0].side if older else None)
+    released = older_side(a.first_rank, b.first_rank)
+    tensors = tally.result(ignore, older[0].side if older else released)
     coverage = replace(_coverage(diffs, resume), tensors=tensors)
+    waived: list[Remark] = []
     if coverage.steps and first is None:
-        problems += blocking(coverage_problems(coverage.tensors))
+        gaps = blocking(coverage_problems(coverage.tensors, released))
+        # Whatever else is amiss with such a trace, it has to be recorded again.
+        is_outdated = any(each.code is RemarkCode.WEIGHTS_NOT_RECORDED for each in gaps)
+        problems = gaps + problems if is_outdated else problems + gaps
+        ends = dict.fromkeys(e for diff in diffs.values() for e in doubtful_endings(diff, ignore))
+        problems += blocking(each for each in ends if each.code is not RemarkCode.WAIVED)
+        waived = [each for each in ends if each.code is RemarkCode.WAIVED]
+    used = {Remark(RemarkCode.WAIVED_NOTHING, detail=each.detail) for each in waived}
     steps = [place.step] if place else []
     mismatches = collective_mismatch("A", a, steps)
     mismatches += collective_mismatch("B", b, [step - offset for step in steps])
@@ -89,8 +100,9 @@ def compare_runs(
             *run_notes("B", b, offset),
             *(each for each in notes.remarks() if not (older and each.code in _EXTRA_YIELDS)),
             *older,
+            *(_without_places(diffs[shared[0]], released) if shared and released else ()),
         ),
-        waived=tuple(notes.waived(ignore)),
+        waived=(*(each for each in notes.waived(ignore) if each not in used), *waived),
         place=place,
         guarantee=guarantee or (Guarantee.RESUME if is_resumed else Guarantee.RERUN),
         window=window,
@@ -112,6 +124,13 @@ def _no_closing(diffs: Mapping[int, RankDiff]) -> Iterator[Remark]:
                 if any(other.closing_row is not None for other in others):
                     yield Remark(RemarkCode.YIELDS_NOT_RECORDED, side)
                 break
+
+
+def _without_places(diff: RankDiff, side: str) -> Iterator[Remark]:
+    for number in diff.compared[:1].tolist():
+        ours, theirs = diff.a.get(number), diff.b.get(number - diff.offset)
+        if ours and theirs and lacks_places(diff.a, ours, diff.b, theirs):
+            yield Remark(RemarkCode.GRADIENTS_NOT_COMPARED, side)
 
 
 def _divergences(diffs: Mapping[int, RankDiff]) -> tuple[Divergence | None, Divergence | None]:

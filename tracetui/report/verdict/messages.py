@@ -26,6 +26,7 @@ MOST_NAMES_IN_DATA = 20
 _NOT_COMPARED = "tensor {name}{like_others} could not be compared"
 _WHAT_BOTH_HOLD = "; `--steps {window}` compares what both hold"
 _MARK_IT = "; record what they yield with `run.mark()`"
+_RECORD_AGAIN = "; record {side} again with this one"
 _PROBLEMS = {
     Code.UNUSABLE_FILE: "{side}: {detail}",
     Code.RANK_MISSING: "{side} has no trace of {ranks}",
@@ -46,6 +47,16 @@ _PROBLEMS = {
     Code.WEIGHTS_UNPAIRED: "only {side} has the trained {weights} {three_names}",
     Code.NO_TRAINED_WEIGHTS: "the runs compute gradients, and no weight was seen to be trained",
     Code.OUTPUTS_NOT_COMPARED: "the outputs of {three_names} were not compared",
+    Code.WEIGHTS_NOT_RECORDED: (
+        "the release that recorded {side} did not read the {weights} {three_names} at each update"
+    ),
+    Code.OUTPUTS_NOT_RECORDED: (
+        "the release that recorded {side} did not read the outputs of {three_names}"
+    ),
+    Code.LAST_SAVES_DIFFER: (
+        "{detail} was last saved{at} after {a:update} in A, and after {b} in B"
+    ),
+    Code.FINAL_NUMBERS_DIFFER: "the runs end with other values in {three_names}",
     Code.NOTHING_COMPARED: "no trained weight and no output was compared",
     Code.FAILED_AFTER_LAST_STEP: "{run} {about} {after_last}",
     Code.TRAINED_AFTER_LAST_STEP: "{run} went on training {after_last}",
@@ -69,9 +80,14 @@ _ELABORATIONS = {
     Code.TRAININGS_DIFFER: "; TRACE@N names one of them alone",
     Code.LAST_STEPS_DIFFER: _WHAT_BOTH_HOLD,
     Code.FAILED_AFTER_LAST_STEP: _WHAT_BOTH_HOLD,
-    Code.WEIGHTS_UNREAD: (
-        ": their memory was freed, an empty tensor stands in for each, or an earlier release read"
-        " their pieces without places"
+    Code.WEIGHTS_UNREAD: ": their memory was freed, or an empty tensor stands in for each",
+    Code.WEIGHTS_NOT_RECORDED: _RECORD_AGAIN,
+    Code.OUTPUTS_NOT_RECORDED: _RECORD_AGAIN,
+    Code.LAST_SAVES_DIFFER: (
+        ", so the runs leave other files. If it is saved by the clock, pass its name to `--ignore`"
+    ),
+    Code.FINAL_NUMBERS_DIFFER: (
+        ", of a module that is never called. If that is a timer, pass its name to `--ignore`"
     ),
     Code.NO_TRAINED_WEIGHTS: _MARK_IT,
     Code.NOTHING_COMPARED: _MARK_IT,
@@ -126,6 +142,10 @@ _NOTES = {
     Code.SAVED_VALUE_DIFFERS: "The saved {name}{at} differs, but is not a tensor{seen}",
     Code.YIELDS_NOT_RECORDED: (
         "{side} was recorded without final states and saves, so those were not compared"
+    ),
+    Code.GRADIENTS_NOT_COMPARED: (
+        "The release that recorded {side} read shards without their places, so the weights' "
+        "gradients and the optimizer's state were not compared"
     ),
     Code.EXTRA_COLLECTIVE: "Only {side} launched {name}{at}{seen}",
     Code.MORE_NOTES: "{count:more note}: see the tree",
