@@ -22,7 +22,7 @@ class JoinedSteps(RankTrace):
         self.index["step"] = self._first + places[is_last] // size
 
     @property
-    def fingerprint(self) -> Fingerprint:  # type: ignore[override]
+    def fingerprint(self) -> Fingerprint:
         return self._trace.fingerprint
 
     def read(self, step: int) -> Step:
