@@ -2,8 +2,9 @@
 
 import functools
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
@@ -14,6 +15,9 @@ from ..torch_compat import eager as private
 Named = list[tuple[str, Any]]  # an op's arguments, each with its name
 Output = tuple[str, torch.Tensor, bool]  # and whether it is scratch memory
 
+T = TypeVar("T")
+
+MOST_OPS = 8192
 SEQUENCES = (list, tuple)
 _FIRST_OUTPUT = numbered(SlotName.OUTPUT, 0)
 
@@ -114,7 +118,21 @@ class OpFacts:
         return self.scatters or self.gathers or self.name == "aten.copy_"
 
 
-@functools.lru_cache(maxsize=8192)
+def cached_by_op(function: Callable[[Any], T]) -> Callable[[Any], T]:
+    """A cache by the op's identity, as its hash is slow."""
+    answers: dict[int, tuple[T, object]] = {}
+
+    def cached(op: Any) -> T:
+        if (found := answers.get(id(op))) is None:
+            if len(answers) >= MOST_OPS:
+                answers.clear()
+            found = answers[id(op)] = function(op), op
+        return found[0]
+
+    return functools.update_wrapper(cached, function)
+
+
+@cached_by_op
 def facts_about(op: Any) -> OpFacts | None:
     """What the op reads and writes. None for an op that is not recorded."""
     schema = private.schema(op)

@@ -193,7 +193,7 @@ def hashed(name: str, data: bytes) -> OpenSlot:
 
 def read_value(name: str, value: object, *, show_text: bool = True) -> OpenSlot:
     """A Python value's slot. A number is its digest, so a changing learning rate is no new site."""
-    if isinstance(value, np.generic):
+    if type(value) is not float and isinstance(value, np.generic):
         value = value.item()
     if isinstance(value, float):
         return value_slot(name, ValueType.FLOAT, int.from_bytes(_FLOAT.pack(value), "little"))
@@ -207,6 +207,15 @@ def read_value(name: str, value: object, *, show_text: bool = True) -> OpenSlot:
     if show_text and len(text) <= LONGEST_TEXT:
         return value_slot(name, ValueType.TEXT, text=text)
     return hashed(name, text.encode(errors="backslashreplace"))
+
+
+def read_constant(name: str, value: int | tuple[int, ...]) -> OpenSlot:
+    """`read_value` for what recurs at every step, such as a dimension or a shape."""
+    known = _constant(name, value)
+    return OpenSlot(known.site, known.digest)
+
+
+_constant = functools.lru_cache(MOST_SLOT_SITES, typed=True)(read_value)
 
 
 def _read_array(name: str, array: np.ndarray) -> OpenSlot:

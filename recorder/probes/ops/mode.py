@@ -10,10 +10,12 @@ from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
 import torch
+from torch import Tensor
 from torch.overrides import enable_reentrant_dispatch
 
 from ...core.patches import Function
 from ...core.session import Session
+from ...tensors.op_facts import cached_by_op
 from ...torch_compat import eager as private
 from .mode_effects import (
     AUTOCAST_INSIDE,
@@ -35,6 +37,7 @@ _NUMBER_TYPES = {
     float: torch.float64,
     complex: torch.complex128,
 }
+_NO_TENSORS = frozenset({*_NUMBER_TYPES, list, type(None)})  # isinstance() is slow to say no
 
 _torch: Any = torch  # its type stubs leave out what is used here
 _KEYS = _torch.DispatchKey.__members__
@@ -156,7 +159,7 @@ class OpMode(private.DispatchMode):  # type: ignore[misc]
         stay_off = _keys_off_inside(op)
         if stay_off is None:
             for each in args:
-                if isinstance(each, torch.Tensor) and each.is_complex():
+                if type(each) not in _NO_TENSORS and isinstance(each, Tensor) and each.is_complex():
                     break
             else:
                 return op(*args, **kwargs)
@@ -228,7 +231,7 @@ class OpMode(private.DispatchMode):  # type: ignore[misc]
         return [node.register_prehook(before), node.register_hook(after)]
 
 
-@functools.lru_cache(maxsize=8192)
+@cached_by_op
 def _keys_off_inside(op: Any) -> Any:
     """The keys that stay off inside a kernel. None if it needs none back, complex inputs aside.
 

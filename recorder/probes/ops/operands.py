@@ -11,10 +11,11 @@ from ...buffer.records import OpenRecord, OpenSlot
 from ...tensors.op_facts import SEQUENCES, Named, OpFacts, named_tensors, outputs_of
 from ...tensors.provenance import Owner, Writers
 from ...tensors.reader import SlotReader
-from ...tensors.slots import describe, is_dense, read_value
+from ...tensors.slots import describe, is_dense, read_constant, read_value
 from ...torch_compat import eager as private
 
 _NUMBERS = frozenset({bool, int, float})
+_INTEGER = frozenset({int})
 
 
 class Operands:
@@ -32,12 +33,17 @@ class Operands:
         inputs, generator = record.inputs, None
         with_holes = self._unfilled.with_holes(facts, arguments) if facts.may_skip_holes else None
         for argument, value in arguments:
-            if type(value) in _NUMBERS:
+            kind = type(value)
+            if kind is int or kind is bool:
+                inputs.append(read_constant(argument, value))
+            elif kind is list and _INTEGER.issuperset(map(type, value)):
+                inputs.append(read_constant(argument, tuple(value)))
+            elif kind is float:
                 inputs.append(read_value(argument, value))
             elif isinstance(value, torch.Tensor):
                 inputs += self._input(facts, argument, argument, value, with_holes)
             elif isinstance(value, SEQUENCES):
-                # isinstance(n, Tensor) is slow for each size of a shape.
+                # isinstance(n, Tensor) is slow for each of a foreach op's scalars.
                 is_numbers = _NUMBERS.issuperset(map(type, value))
                 if not is_numbers and (found := named_tensors(argument, value)):
                     for name, tensor in found:
@@ -99,8 +105,9 @@ class Operands:
             and not facts.gathers
             and self._unfilled.with_holes(facts, arguments) is not None
         )
+        may_fill = (facts.allocates or has_holes or facts.written) and not facts.is_view
         for name, tensor, scratch in outputs_of(facts, arguments, result):
-            if (facts.allocates or has_holes or facts.written) and not facts.is_view:
+            if may_fill:
                 self._unfilled.wrote(facts, tensor, has_holes=has_holes)
             if record is None:
                 if not facts.is_view:

@@ -90,7 +90,9 @@ class OpCapture(Listener):
             text = f"at kernel level, the forward-mode derivative of {facts.name} rounds otherwise"
             session.sink.caveat(CaveatKind.PERTURBED, text)
         names = facts.arguments or [numbered(SlotName.INPUT, at) for at in range(len(args))]
-        arguments = [*zip(names, args, strict=False), *kwargs.items()]
+        arguments = [*zip(names, args)]  # noqa: B905, as a keyword makes the call slow
+        if kwargs:
+            arguments += kwargs.items()
         if finishes_later(facts, arguments):
             facts = replace(facts, reads_nothing=True)
         record, first_run = self._begin(facts, arguments), None
