@@ -110,7 +110,8 @@ def wait_for_work() -> bool:
     A device-wide synchronisation would also wait for a receive that was posted early, for ever if
     the peer sends only after this rank has. What the training stream waits for cannot be such.
     """
-    if not (devices := _devices()):
+    # Not the current device, which the script may never use: a query would make a context there.
+    if not (devices := {stream.device for stream in (*_digesting, *_side)}):
         return True
     if captures.is_open():
         return False
