@@ -12,8 +12,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from tracetui.trace.metadata import CaveatKind
 from tracetui.trace.records import Launch
 
@@ -22,8 +20,9 @@ from ..buffer.step_buffer import StepBuffer
 from ..core.listeners import Listener
 from ..core.patches import Function, Patches
 from ..core.session import Session
-from ..fingerprint.machine import cuda_is_up, gpus_in_use, is_capturing_graph
+from ..fingerprint.machine import cuda_is_up, is_capturing_graph
 from ..interruptions import pass_on_interruption
+from ..tensors.cuda.streams import wait_for_work
 from ..torch_compat import profiler as private
 from ..torch_compat.eager import in_backward
 from ..torch_compat.features import KERNEL_NAMES
@@ -234,8 +233,7 @@ class Profiler:
     def stop(self) -> list[Event]:
         self.running = False
         try:
-            for device in gpus_in_use():  # a kernel is reported once it has run
-                torch.cuda.synchronize(device)
+            wait_for_work()  # a kernel is reported once it has run
         finally:
             save = private.stop()
         with tempfile.TemporaryDirectory(prefix="tracetui-") as directory:

@@ -15,6 +15,8 @@ _kept_libraries: list[Any] = []
 
 Future: Any = find("torch._C.Future")
 Reducer: Any = find("torch._C._distributed_c10d.Reducer")
+COLLECT_FUTURES = _C, "_collect_all"  # behind torch.futures.wait_all and collect_all
+REGISTER_WORK = find("torch._C._distributed_c10d"), "_register_work"  # for wait_tensor to find
 FUNCTIONAL = "_c10d_functional"
 WAIT = f"{FUNCTIONAL}::wait_tensor"
 START_COALESCING, END_COALESCING = "_start_coalescing", "_end_coalescing"

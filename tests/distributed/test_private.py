@@ -18,6 +18,7 @@ def test_the_names_exist():
         dist.ProcessGroup: [private.START_COALESCING, private.END_COALESCING],
         dist.Reducer: [private.REBUILD_BUCKETS, "_get_zeros_like_grad_buckets"],
         dist.Work: ["_source_rank"],
+        **{owner: [name] for owner, name in (private.COLLECT_FUTURES, private.REGISTER_WORK)},
         torch.nn.parallel.DistributedDataParallel: [private.JOINED_REDUCE, private.JOINED_UNUSED],
         _class_at(private.FSDP_GROUP): ["post_backward", "finalize_backward"],
         _class_at(private.FSDP_PARAMETER): ["to_unsharded"],

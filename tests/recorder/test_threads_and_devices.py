@@ -4,6 +4,7 @@ import gc
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -14,6 +15,7 @@ from torch.profiler import profile
 
 from recorder.fingerprint import context, machine
 from recorder.probes.kernel_names import Profiler
+from recorder.tensors.cuda import streams
 from recorder.tensors.digest import pages
 from recorder.tensors.digest.deferred import defer
 from recorder.torch_compat import eager as private
@@ -89,7 +91,6 @@ def gpus(monkeypatch):
         "memory_reserved": lambda at: int(at in found.used),
         "get_device_properties": lambda at: SimpleNamespace(uuid=f"GPU-{at}"),
         "default_generators": found.generators,
-        "synchronize": found.waited.append,
     }.items():
         monkeypatch.setattr(torch.cuda, name, value)
     return found
@@ -115,8 +116,17 @@ def test_naming_kernels_makes_no_context_on_an_unused_gpu(gpus, monkeypatch):
     monkeypatch.setattr(profiler, "start", lambda on_device: None)
     monkeypatch.setattr(profiler, "stop", lambda: lambda to: Path(to).write_text(empty))
     empty, names = '{"traceEvents": []}', Profiler(before_script=pytest.fail)
+    default = [
+        Mock(device=torch.device("cuda", at), query=lambda at=at: not gpus.waited.append(at))
+        for at in range(4)
+    ]
+    for name in "current_stream", "default_stream":
+        monkeypatch.setattr(torch.cuda, name, lambda device: default[device.index])
+    streams.forget()
+    streams.note_digest(default[2])
     names.start()
     names.stop()
+    streams.forget()
     assert gpus.waited == [2]
 
 

@@ -100,18 +100,23 @@ class PendingCollective:
     """A collective that was launched and has not been waited for."""
 
     record: OpenRecord
+    group: int  # its id
     ranks: tuple[int, ...]
     is_readable: bool
     lacks_peer: bool
     outputs: list[torch.Tensor] = field(default_factory=list)
     scratch: list[torch.Tensor] = field(default_factory=list)  # written, but not a result
-    future: "weakref.ref[Any] | None" = None
+    futures: "list[weakref.ref[Any]]" = field(default_factory=list)  # its own, and those chained
     steps_waited: int = 0
 
+    @property
+    def is_on_host(self) -> bool:
+        return all(each.is_cpu for each in self.outputs + self.scratch)
+
     def is_over(self) -> bool:
-        """There are many ways to wait for a future, and not all are seen."""
-        future = self.future() if self.future else None
-        return future is not None and bool(future.done())
+        """Not every way to wait for a future is seen. On a device, one is done once enqueued."""
+        futures = [future for each in self.futures if (future := each()) is not None]
+        return bool(futures) and self.is_on_host and all(each.done() for each in futures)
 
 
 class CollectiveRecorder:
@@ -130,7 +135,7 @@ class CollectiveRecorder:
         session = self.session
         session.patches.add("collectives that bring the next step's data", self._close)
         session.reader.in_flight.on_refusal = lambda: session.sink.caveat(
-            CaveatKind.UNSEEN, "tensors that a collective was still writing when they were due"
+            CaveatKind.UNSEEN, "tensors that a collective or copy was still writing when due"
         )
 
     @contextlib.contextmanager
@@ -171,12 +176,14 @@ class CollectiveRecorder:
         is_recv = name == CollectiveName.RECV
         if is_recv or name in FROM_ROOT:
             tensors = request.inputs + request.outputs
-            record.brings_data = phase is Phase.OPTIMIZER and not self._holds_state(tensors)
+            record.brings_data = phase is Phase.OPTIMIZER and not self.holds_state(tensors)
         if name == CollectiveName.BROADCAST and not is_root:
             _forget_starting_buffers(session, request.outputs)
         is_unwanted = session.steps.is_loss_only  # its record still shows where a job hangs
         is_readable = not (is_unwanted or session.loop.sends_padding or _pads_its_input())
-        pending = PendingCollective(record, ranks, is_readable, is_recv and peer is None)
+        pending = PendingCollective(
+            record, id(request.group), ranks, is_readable, is_recv and peer is None
+        )
         record.inputs = self._identify(name, ranks, peer)
         if request.op is not None:
             record.inputs.append(text_value(SlotName.REDUCE_OP, request.op))
@@ -192,7 +199,7 @@ class CollectiveRecorder:
         self.expect(pending, [] if pending.scratch else request.outputs)
         return pending
 
-    def _holds_state(self, tensors: list[torch.Tensor]) -> bool:
+    def holds_state(self, tensors: list[torch.Tensor]) -> bool:
         if self._state_storages is None:
             self._state_storages = state_storages(self.session.models)
         return not self._state_storages.isdisjoint(extent(each).storage for each in tensors)

@@ -16,6 +16,7 @@ from tracetui.trace.vocabulary import POINT_TO_POINT, CollectiveName
 
 from ...core.patches import Function
 from ...core.session import guarded
+from ...tensors.cuda import captures, streams
 from ...tensors.leaves import tensors_in
 from ...tensors.provenance import extent
 from ...torch_compat import c10d as private
@@ -39,6 +40,7 @@ class CollectiveCapture:
         self.session = collectives.session
         self._collectives = collectives
         self._awaited: dict[int, tuple[weakref.ref[Any], Launched]] = {}  # by Work or Future
+        self._derived: set[int] = set()  # of those, the futures whose callbacks may write too
         self._coalescing: dict[int, Launched] = {}  # by group
 
     def install(self) -> None:
@@ -52,6 +54,11 @@ class CollectiveCapture:
             (dist.Work, "is_completed", self._polled),
         ):
             session.patches.wrap(owner, method, partial(followed_by, then), native=True)
+        chained = partial(followed_by, lambda future, derived: self._chained([future], derived))
+        session.patches.wrap(private.Future, "then", chained, native=True)
+        for owner, function, then in ((*private.COLLECT_FUTURES, self._chained),):
+            if hasattr(owner, function):
+                session.patches.wrap(owner, function, partial(_reporting_to, then))
         session.patches.wrap(dist.Work, "wait", self._wrap_wait, native=True)
         session.patches.wrap(private.Future, "wait", self._wrap_wait, native=True)
         session.patches.wrap(dist, private.BROADCAST_COALESCED, self._wrap_broadcast)
@@ -135,8 +142,9 @@ class CollectiveCapture:
 
         def forget(_: object) -> None:
             # With its last handle gone, the script can no longer wait for it.
+            self._derived.discard(key)
             for pending in self._awaited.pop(key, (None, []))[1]:
-                if pending.future is None or pending.future() is None:
+                if all(future() is None for future in pending.futures):
                     self._collectives.drop(pending)
 
         earlier = self._awaited.get(key, (None, []))[1]
@@ -156,8 +164,16 @@ class CollectiveCapture:
         if id(work) in self._awaited:
             launched = self._awaited[id(work)][1]
             for pending in launched:
-                pending.future = weakref.ref(future)
+                pending.futures.append(weakref.ref(future))
             self._await(future, launched)
+
+    @guarded
+    def _chained(self, futures: Any, derived: Any) -> None:
+        """The script may keep only the derived future, and wait for that."""
+        for future in futures if self._awaited else ():
+            if id(future) in self._awaited:
+                self._derived.add(id(derived))
+                self._future_made(future, derived)
 
     @guarded
     def _polled(self, work: Any, is_completed: bool) -> None:
@@ -168,28 +184,47 @@ class CollectiveCapture:
     def _wrap_wait(self, original: Function) -> Function:
         def wait(handle: Any, /, *args: Any, **kwargs: Any) -> Any:
             call = partial(original, handle, *args, **kwargs)
-            return self._run_to_end(self._take_pending(handle), call, handle)
+            launched = self._take_pending(handle)
+            is_own = id(handle) not in self._derived and self.session.loop.on_training_thread()
+            if is_own or not launched:
+                return self._run_to_end(launched, call, handle)
+            try:
+                return call()
+            finally:
+                self._waited_unread(launched)
 
         return wait
 
     @guarded
     def _take_pending(self, handle: Any) -> Launched:
-        launched = self._awaited.pop(id(handle), (None, []))[1]
-        if self.session.loop.on_training_thread():
-            return launched
+        return self._awaited.pop(id(handle), (None, []))[1]
+
+    @guarded
+    def _waited_unread(self, launched: Launched) -> None:
         for pending in launched:
+            self._note_stream(pending)
             self._collectives.drop(pending)
-        return []
+
+    def _note_stream(self, pending: PendingCollective) -> None:
+        """On a device, a wait holds back the current stream alone. State is read on another."""
+        on_device = next((each for each in pending.outputs if each.is_cuda), None)
+        if on_device is not None and not captures.is_open():
+            stream = torch.cuda.current_stream(on_device.device)
+            if not streams.writes_state(stream) and self._collectives.holds_state(pending.outputs):
+                streams.note_writer(stream)
 
     @guarded
     def _complete(self, launched: Launched, work: Any = None) -> None:
         collectives = self._collectives
         for pending in launched:
+            self._note_stream(pending)
             collectives.complete(pending, work)
             if pending.record.name != CollectiveName.BARRIER:
                 continue
-            for earlier in list(collectives.pending):  # a barrier waits for its group's collectives
-                if earlier.ranks == pending.ranks and earlier.record.name not in POINT_TO_POINT:
+            # Gloo's barrier waits for its own group's collectives, and not for a device.
+            for earlier in list(collectives.pending):
+                is_awaited = earlier.group == pending.group and earlier.is_on_host
+                if is_awaited and earlier.record.name not in POINT_TO_POINT:
                     self.session.reader.in_flight.end(earlier)
 
     def _functional(
@@ -228,6 +263,18 @@ class CollectiveCapture:
             if pending not in by_handle
             if any(extent(output).storage == storage for output in pending.outputs)
         ]
+
+
+def _reporting_to(then: Callable[[Any, Any], None], original: Function) -> Function:
+    """The function, and then a hook that is given its first argument, if positional, and result."""
+
+    def function(*args: Any, **kwargs: Any) -> Any:
+        result = original(*args, **kwargs)
+        if args:
+            then(args[0], result)
+        return result
+
+    return function
 
 
 def followed_by(then: Callable[[Any, Any], None], original: Function) -> Function:
