@@ -14,6 +14,7 @@ from tracetui.trace.records import Phase
 from tracetui.trace.vocabulary import unowned_parameter_name, with_ordinal, without_ordinal
 
 from ..buffer.records import OpenRecord
+from ..tensors.cuda.streams import reading_state
 from ..tensors.digest.deferred import batched
 from ..tensors.reader import SlotReader
 from . import unplaced
@@ -43,7 +44,8 @@ class _Tracked:
         def callback(_: object) -> None:
             self.on_collected = None
             try:
-                self.last_state = read(Phase.OPTIMIZER)
+                with reading_state():
+                    self.last_state = read(Phase.OPTIMIZER)
             except Exception as error:  # raised by the next snapshot, where it stops the recording
                 self.failure = error
 
@@ -158,6 +160,7 @@ class StateTracker:
         self.models_may_change()
         return self._after_snapshot()
 
+    @reading_state()
     def snapshot(self) -> list[OpenRecord]:
         """The state at the end of a step."""
         records: list[OpenRecord] = []
@@ -260,10 +263,12 @@ class StateTracker:
         cut = unplaced.cut_weights(self.reader, model.name, modules, model.last_state)
         return [*model.last_state, *unplaced.records(self._slots, cut, phase)]
 
+    @reading_state()
     def _read_start(self, tracked: _Tracked) -> list[OpenRecord]:
         with self._slots.forgetting_writers(), batched():
             return tracked.prepare(tracked.subject())(Phase.INIT)
 
+    @reading_state()
     def _read_idle(self, root: nn.Module) -> list[OpenRecord]:
         with batched():
             records = self.reader.model("", self._tensors_of(root), Phase.INIT)
