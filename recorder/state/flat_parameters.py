@@ -81,6 +81,10 @@ def register(flat: torch.Tensor, first: int, group: str) -> None:
             _held[module] = {**(_held.get(module) or {}), name: parameter}
 
 
+def are_in_use() -> bool:
+    return bool(_members)
+
+
 def own_parameters(module: nn.Module) -> dict[str, Any]:
     """A module's own parameters, whatever FSDP1 has put in their place at this moment."""
     own = private.own_parameters(module)

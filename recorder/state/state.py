@@ -26,6 +26,8 @@ from .updater import Updater
 # It holds an object's tensors but not the object, so it still works while that is collected.
 ReadState = Callable[[Phase], list[OpenRecord]]
 
+_parameter = partial(tuple.__new__, Parameter)  # twice as fast as its own constructor
+
 
 @dataclass(eq=False)
 class _Tracked:
@@ -218,7 +220,7 @@ class StateTracker:
                 for name, tensor in own.parameters.items():
                     tensor = originals.get(id(tensor), tensor)
                     if tensor is not None and id(tensor) not in found:
-                        found[id(tensor)] = Parameter(model.name, own.module, name, tensor)
+                        found[id(tensor)] = _parameter((model.name, own.module, name, tensor))
         for stand_in, original in self.reader.stand_ins():
             if id(original) in found:
                 found[id(stand_in)] = found[id(original)]._replace(tensor=stand_in)
@@ -230,7 +232,9 @@ class StateTracker:
             self._names = {key: each[:3] for key, each in self.held_parameters().items()}
         names, label = self._names, self.label(updater.optimizer)
         return [
-            Parameter(*names.get(id(each), (label, None, unowned_parameter_name(number, at))), each)
+            _parameter(known + (each,))  # noqa: RUF005, as unpacking is slower
+            if (known := names.get(id(each)))
+            else Parameter(label, None, unowned_parameter_name(number, at), each)
             for number, group in enumerate(updater.groups())
             for at, each in enumerate(group.parameters)
         ]

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from tracetui.trace.records import Kind, Level, Phase, Placement
+from tracetui.trace.records import Kind, Level, Phase, Placement, Role
 from tracetui.trace.vocabulary import SlotName, ValueType, tie_text
 
 from ..buffer.records import OpenRecord, OpenSlot, value_slot
@@ -15,8 +15,11 @@ from ..tensors.pieces import Piece
 from ..tensors.provenance import extent
 from ..tensors.reader import SlotReader
 from ..torch_compat import eager as private
-from .flat_parameters import flat_shard, own_parameters
-from .registry import ModelRegistry, named_modules
+from .flat_parameters import are_in_use, flat_shard, own_parameters
+from .registry import ModelRegistry, listed_modules
+
+_new = tuple.__new__  # twice as fast as a named tuple's own constructor
+_TENSOR = Role.TENSOR  # an enum's member is slow to look up
 
 
 class ModuleTensors(NamedTuple):
@@ -39,7 +42,14 @@ class Parameter(NamedTuple):
 
 
 def module_tensors(root: nn.Module, wrapper: nn.Module | None = None) -> list[ModuleTensors]:
-    modules = [*named_modules(root), *([] if wrapper is None else [("", wrapper)])]
+    modules = [*listed_modules(root), *([] if wrapper is None else [("", wrapper)])]
+    if not are_in_use():  # the same in a third of the time
+        parameters, buffers = private.own_parameters, private.own_buffers
+        return [
+            _new(ModuleTensors, (name, own, buffers(module), private.unsaved_buffers(module), None))
+            for name, module in modules
+            if (own := parameters(module)) or buffers(module)
+        ]
     found = (own_tensors(name, module) for name, module in modules)
     return [own for own in found if own.parameters or own.buffers or own.flat_shard]
 
@@ -111,19 +121,20 @@ class StateReader:
 
     def model(self, model: str, modules: list[ModuleTensors], phase: Phase) -> list[OpenRecord]:
         records, originals = [], self.originals()
-        first_names: dict[int, str] = {}
+        first_names: dict[int, tuple[str, str]] = {}
+        kind, level = Kind.STATE, Level.STEP
         for own in modules:
             for name, tensor in [*own.parameters.items(), *own.buffers.items()]:
                 if tensor is None:
                     continue
                 tensor = originals.get(id(tensor), tensor)
-                record = OpenRecord(Kind.STATE, phase, Level.STEP, name, model, own.module)
+                record = OpenRecord(kind, phase, level, name, model, own.module)
                 records.append(record)
                 if name in own.parameters and id(tensor) in first_names:
-                    tie = tie_text(first_names[id(tensor)])
+                    tie = tie_text(".".join(first_names[id(tensor)]).lstrip("."))
                     record.outputs = [value_slot(SlotName.PARAMETER, ValueType.TEXT, text=tie)]
                     continue
-                first_names[id(tensor)] = f"{own.module}.{name}".lstrip(".")
+                first_names[id(tensor)] = own.module, name
                 if name in own.parameters:
                     record.outputs = self._read(SlotName.PARAMETER, self.weight(tensor), tensor)
                 else:
@@ -135,12 +146,12 @@ class StateReader:
         self, parameters: list[Parameter], state: Mapping[torch.Tensor, object], phase: Phase
     ) -> list[OpenRecord]:
         """The parameters that no model holds, and then the optimizer's state for each of all."""
-        records = []
+        records, kind, level = [], Kind.OPTIMIZER_STATE, Level.STEP
         for label, module, name, tensor in parameters:
             if module is None:
                 records += self.values(label, {name: self.weight(tensor)}, phase)
         for model, module, name, tensor in parameters:
-            record = OpenRecord(Kind.OPTIMIZER_STATE, phase, Level.STEP, name, model, module)
+            record = OpenRecord(kind, phase, level, name, model, module)
             for key, value in state_items(state, tensor):
                 record.outputs += self._read(key, value, tensor)
             records.append(record)
@@ -155,6 +166,8 @@ class StateReader:
         return records
 
     def _read(self, name: str, value: object, parameter: torch.Tensor | None) -> list[OpenSlot]:
+        if isinstance(value, torch.Tensor):
+            return self._slots.tensor(name, value, _TENSOR, self.place(value, parameter))
         return self._slots.read(name, value, place=lambda tensor: self.place(tensor, parameter))
 
 
