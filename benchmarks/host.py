@@ -8,6 +8,7 @@ Run: .venv/bin/python benchmarks/host.py [llama gpt] [--without-c]
 
 import argparse
 import contextlib
+import ctypes
 import importlib.util
 import multiprocessing
 import statistics
@@ -24,6 +25,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 EVERY = 20
 WARM_STEPS = 3  # a recording's first steps also read the starting state and write the layouts
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
 EXTENSIONS = "recorder._hot", "recorder.tensors.digest._native"
 
 PLAIN, CONTROL, EMPTY_MODE, SPARSE = "unrecorded", "again", "empty mode", f"--every {EVERY}"
@@ -50,6 +52,13 @@ def watching(row: str, path: Path) -> contextlib.AbstractContextManager[object]:
     if row == SPARSE:
         return recorder.record(path, level="step", every=EVERY)
     return recorder.record(path, level=row)
+
+
+def keep_freed_memory() -> None:
+    """glibc returns memory in some processes and not in others, and refaulting it costs 20%."""
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(M_TRIM_THRESHOLD, 1 << 30)
+        mallopt(M_MMAP_THRESHOLD, 32 << 20)
 
 
 def take_turns(row: str, step: workloads.Step, turns: Connection) -> None:
@@ -109,6 +118,7 @@ def main() -> None:
         sys.modules.update(dict.fromkeys(EXTENSIONS))
     built = [name for name in EXTENSIONS if importlib.util.find_spec(name)]
     torch.set_num_threads(1)
+    keep_freed_memory()
     print(f"torch {torch.__version__}, one thread, C extensions: {', '.join(built) or 'none'}")
     for name in options.models or MODELS:
         make, count, targets = MODELS[name]

@@ -8,12 +8,10 @@ import contextlib
 import functools
 import multiprocessing
 import statistics
-import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from unittest import mock
 
 import checksums
 import torch
@@ -31,23 +29,17 @@ PARTS = (*MODELS, "checksums", "memory")
 LEVELS = ("step", "layer", "kernel")
 SKETCH = "layer --sketch"
 OUTSIDE = "outside --steps"
-SLOW_ROUNDS = 3  # for numpy and DebugMode, which are far from any target and take long
+SLOW_ROUNDS = 3  # for DebugMode, which is far from any target and takes long
 WARM_STEPS = 3  # a recording's first steps also read the starting state and write the layouts
 
 Pairs = dict[str, list[tuple[float, float]]]
 Contender = Callable[[workloads.Step], contextlib.AbstractContextManager[workloads.Step]]
 
 
-def recording(path: Path, *, numpy: bool = False, **options: object) -> Contender:
+def recording(path: Path, **options: object) -> Contender:
     @contextlib.contextmanager
     def record(step: workloads.Step) -> Iterator[workloads.Step]:
-        with contextlib.ExitStack() as stack:
-            stack.enter_context(recorder.record(path, force=True, **options))
-            for name, module in list(sys.modules.items()) if numpy else ():
-                if name.startswith("recorder.") and "digest_memory" in vars(module):
-                    stack.enter_context(
-                        mock.patch.object(module, "digest_memory", host.numpy_digest)
-                    )
+        with recorder.record(path, force=True, **options):
             for _ in range(WARM_STEPS):
                 step()
             yield step
@@ -81,7 +73,6 @@ def contenders(path: Path) -> dict[str, Contender]:
         **{level: recording(path, level=level) for level in LEVELS},
         SKETCH: recording(path, level="layer", sketch=True),
         OUTSIDE: recording(path, level="kernel", steps="1000000:"),
-        **{f"{level}, numpy": recording(path, level=level, numpy=True) for level in LEVELS},
         "DebugMode, outputs": debugging("norm", inputs=False),
         "DebugMode": debugging("norm", inputs=True),
         "DebugMode, hash_tensor": debugging("hash_tensor", inputs=True),

@@ -10,6 +10,7 @@
 #define CACHE_LINE 64
 #define MOST_TILE_BYTES (4 << 20)
 #define LONG_RUN_BYTES (64 << 10)
+#define RUNS 4
 #define WORTH_RELEASING_THE_GIL (1 << 20)
 
 #if defined(__x86_64__) && defined(__GLIBC__) && defined(__GNUC__) && !defined(__clang__)
@@ -71,6 +72,34 @@ VECTORISED static uint64_t narrow_words(const char *data, size_t first, size_t w
 
 NARROW_LOOP(256, "avx2")
 NARROW_LOOP(512, "avx512f")
+
+/* Several runs of `blocks` blocks each, side by side: one run alone leaves the memory bus idle. */
+__attribute__((target("avx2")))
+static uint64_t narrow_runs(const char *data, size_t blocks) {
+    uint64_t sum = 0;
+    for (size_t block = 0; block < blocks; block++, data += 4 * BLOCK) {
+        __m256i low[RUNS] = {0}, high[RUNS] = {0};
+        for (size_t i = 0; i < BLOCK; i += 8) {
+            __m256i keys = _mm256_loadu_si256((const __m256i *)(key_low + i));
+            __m256i odd_keys = _mm256_srli_epi64(keys, 32);
+            __m256i upper_keys = _mm256_loadu_si256((const __m256i *)(key_high + i));
+            for (int run = 0; run < RUNS; run++) {
+                const char *at = data + 4 * (run * blocks * BLOCK + i);
+                __builtin_prefetch((const char *)((uintptr_t)at + 1024));
+                __m256i word = _mm256_loadu_si256((const __m256i *)at);
+                __m256i odd = _mm256_mul_epu32(_mm256_srli_epi64(word, 32), odd_keys);
+                low[run] = _mm256_add_epi64(low[run], _mm256_add_epi64(_mm256_mul_epu32(word, keys), odd));
+                high[run] = _mm256_add_epi32(high[run], _mm256_mullo_epi32(word, upper_keys));
+            }
+        }
+        for (int run = 0; run < RUNS; run++)
+            for (int lane = 0; lane < 4; lane++) {
+                uint64_t pair = high[run][lane];
+                sum += (low[run][lane] + ((pair + (pair >> 32)) << 32)) * key(BLOCK + run * blocks + block);
+            }
+    }
+    return sum;
+}
 #endif
 
 /* AVX-512 lowers some CPUs' clock for a while, which pays only over a long, unbroken run. */
@@ -108,9 +137,16 @@ static uint64_t block_digest(const char *data, size_t bytes, int wide, uint64_t 
 }
 
 static uint64_t dense_digest(const char *data, size_t bytes, int wide) {
-    size_t span = BLOCK * (wide ? 8 : 4);
+    size_t span = BLOCK * (wide ? 8 : 4), at = 0;
     uint64_t sum = 0;
-    for (size_t at = 0; at < bytes; at += span)
+#ifdef HAS_X86_LOOPS
+    if (!wide && bytes >= LONG_RUN_BYTES && __builtin_cpu_supports("avx2") &&
+        !__builtin_cpu_supports("avx512f")) {
+        sum = narrow_runs(data, bytes / span / RUNS);
+        at = bytes / span / RUNS * RUNS * span;
+    }
+#endif
+    for (; at < bytes; at += span)
         sum += block_digest(data + at, bytes - at < span ? bytes - at : span, wide, at / span,
                             bytes >= LONG_RUN_BYTES);
     return sum;
