@@ -3,7 +3,7 @@
 import contextlib
 import sys
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 
 import torch
@@ -33,6 +33,7 @@ from .probes.fingerprint import FingerprintCapture
 from .probes.frames import FrameWatcher
 from .probes.guarantee import GuaranteeWatcher
 from .probes.jitter import Jitter
+from .probes.level_requests import LevelRequests
 from .probes.lifetimes import LifetimeCapture
 from .probes.methods import MethodCapture
 from .probes.modules import ModuleCapture
@@ -46,6 +47,8 @@ from .probes.watchdog import Watchdog
 from .state.registry import MODULE_WRAPPERS
 from .torch_compat.features import BACKWARD, FEATURES, OPS, Feature
 
+COMPILED_LOSS = "compiled graphs and custom kernels are not recorded"
+
 
 def install(session: Session) -> None:
     """Recording cannot go on if a part outside an `optional` block fails to install."""
@@ -55,16 +58,19 @@ def install(session: Session) -> None:
     plain, frames = PlainLoop(session, lambda: bool(live_updaters())), FrameWatcher(session)
     methods, functional = MethodCapture(session, plain, frames), FunctionalWeights()
     transforms = TransformCapture(session, plain, functional)
-    # A dispatch mode changes how some ops run, so there is none below kernel level.
-    ops = OpCapture(session) if session.options.level is Level.KERNEL and OPS.is_on() else None
+    ops = OpCapture(session) if OPS.is_on() else None
+    compiled, levels = CompiledCapture(session, updates, ops), LevelProbes(session, disabled)
 
     experiment.install(session)  # first, so that the probes see the run as it was changed
     if session.sink.lazy:  # a `with` block sees a SystemExit itself
         session.listen(ExitWatcher(session))
     session.listen(Watchdog(session))
+    session.listen(LevelRequests(session))
+    session.listen(levels)
+    levels.add(Level.LAYER, BACKWARD.loss, session.loop.attribute_nodes)
     if ops is not None:
-        session.listen(SetupWrites())
-        ops.launches.install()
+        levels.add(Level.KERNEL, OPS.loss, partial(session.listen, SetupWrites()))
+        levels.add(Level.KERNEL, OPS.loss, ops.launches.install)
         ops.mode.wrap_backward()  # before the backward probe, so that this wrapper is innermost
     session.listen(disabled)
     session.listen(updates)
@@ -87,11 +93,12 @@ def install(session: Session) -> None:
         DistributedCapture(session).install()
     with optional(BACKWARD.loss):
         BackwardCapture(session, ops, plain, transforms).install()
-    with optional("compiled graphs and custom kernels are not recorded"):
-        CompiledCapture(session, updates, ops).install()
+    levels.add(Level.STEP, COMPILED_LOSS, compiled.install)
+    levels.add(Level.LAYER, COMPILED_LOSS, compiled.install_cuda_graphs)
     if ops is not None:
-        with optional(OPS.loss):
-            ops.install()
+        levels.add(Level.KERNEL, COMPILED_LOSS, compiled.install_kernels)
+        # A dispatch mode changes how some ops run, so there is none below kernel level.
+        levels.add(Level.KERNEL, OPS.loss, ops.install)
     with optional("parts of the fingerprint", CaveatKind.UNSEEN):
         FingerprintCapture(session).install()
         GuaranteeWatcher(session).install()
@@ -115,6 +122,29 @@ def _install_adapters(adapters: list[Adapter], updates: UpdateRecorder) -> None:
                 updates.session.patches.wrap_on_import(module, name, method, wrap)
         if adapter.install is not None:
             adapter.install(updates)
+
+
+class LevelProbes(Listener):
+    """Installs what a level needs: at once, or when `tracetui level` first raises the run to it."""
+
+    def __init__(self, session: Session, disabled: "DisabledFeatures") -> None:
+        self._session = session
+        self._optional = disabled.optional
+        self._level = session.options.level
+        self._waiting: list[tuple[Level, str, Callable[[], None]]] = []
+
+    def add(self, level: Level, loss: str, install: Callable[[], None]) -> None:
+        if level > self._level:
+            self._waiting.append((level, loss, install))
+            return
+        with self._optional(loss):
+            install()
+
+    def level_may_change(self) -> None:
+        if self._session.steps.level > self._level:
+            self._level, waiting, self._waiting = self._session.steps.level, self._waiting, []
+            for each in waiting:
+                self.add(*each)
 
 
 class DisabledFeatures(Listener):

@@ -11,7 +11,7 @@ from tracetui.commands.console import CommandError, Exit, prepare_streams, say
 from tracetui.commands.parsing import closest
 from tracetui.trace.errors import TraceError
 
-COMMANDS = ("record", "hunt", "bisect", "audit", "repro", "dump", "demo")
+COMMANDS = ("record", "level", "hunt", "bisect", "audit", "repro", "dump", "demo")
 DEBUG_VARIABLE = "TRACETUI_DEBUG"
 
 

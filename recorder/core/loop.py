@@ -111,7 +111,7 @@ class OuterPass(NamedTuple):
 class LoopState:
     """Only its methods change it. The attributes are plain ones, as every hook reads them."""
 
-    def __init__(self, *, attributes_nodes: bool) -> None:
+    def __init__(self) -> None:
         self.phase = Phase.DATA
         self.call: ModuleCall | None = None  # the innermost module that is running
         self.backward_depth = 0
@@ -124,7 +124,7 @@ class LoopState:
         self.timelines = Timelines()
         self.backward_timelines: ThreadTimelines | None = None  # of the graph that is running
         self.parameter_owners: dict[int, tuple[str, str, str]] = {}  # as of the last backward pass
-        self._attributes_nodes = attributes_nodes
+        self._attributes_nodes = False
         self._thread = threading.get_ident()
         self._update_frame: FrameType | None = None
         self._phase_before_loader = Phase.DATA
@@ -180,6 +180,10 @@ class LoopState:
 
     def note_computation(self) -> None:
         self.has_computed = True
+
+    def attribute_nodes(self) -> None:
+        """From here on, note which module call makes each autograd node."""
+        self._attributes_nodes = True
 
     def begin_data(self) -> None:
         self.phase = Phase.DATA

@@ -81,7 +81,7 @@ class Session:
         self.closed = False
         self.has_run = False  # the script holds a `Run`, and so may end steps by hand
         self._has_saved = False
-        self.loop = LoopState(attributes_nodes=options.level > Level.STEP)
+        self.loop = LoopState()
         self.patches = Patches(on_failure=self.fail)
         self.buffer = StepBuffer()
         self.reader = SlotReader(
@@ -115,7 +115,7 @@ class Session:
         """Whether this module's records of this level are captured at this moment."""
         if self.steps.level < level:
             return False
-        if not self.options.only:
+        if not self.steps.schedule.options.only:
             return True
         if module not in self._wanted:
             self._wanted[module] = module is not None and name_matches(module, self.options.only)

@@ -151,7 +151,7 @@ class BackwardCapture(Listener):
 
     def _hook_graph(self, roots: Any, started: _HookedPass) -> None:
         session, handles = self.session, started.handles
-        owners = session.state.owners()
+        owners, ops = session.state.owners(), self._ops if session.reader.follows_ops else None
         timelines = session.loop.follow_graph(owners)
         entering: dict[Any, list[_ModuleGradient]] = defaultdict(list)
         leaving: dict[Any, list[_ModuleGradient]] = defaultdict(list)
@@ -164,8 +164,8 @@ class BackwardCapture(Listener):
                 if owner is not None and session.wants(owner[1], Level.LAYER):
                     hook = partial(self._at_parameter, started, owner, parameter)
                     handles.append(target.register_prehook(hook))
-                if self._ops is not None and type(target).__name__ in MAY_BE_SENSITIVE:
-                    handles += self._ops.mode.divert_node(target)
+                if ops is not None and type(target).__name__ in MAY_BE_SENSITIVE:
+                    handles += ops.mode.divert_node(target)
             outer, inner = chains[node], chains[target]
             if owner is not None:
                 # A tied weight's gradient has a share from each module that uses it.

@@ -28,6 +28,7 @@ EXIT_CODES = {
 USAGE = """\
 tracetui A [B] [options]
        tracetui record -o TRACE [options] -- COMMAND...
+       tracetui level TRACE LEVEL [--steps FROM:TO]
        tracetui hunt [options] -- COMMAND...
        tracetui bisect GOOD BAD [options] -- COMMAND...
        tracetui audit TRACE [--guarantee G]
@@ -42,6 +43,7 @@ ops; otherwise the summary is printed.
 
 commands (each has its own --help):
   record    run a training command, unmodified, and write its trace
+  level     raise or lower the level of a job that is being recorded
   hunt      run a command until the step, layer and kernel that diverge are found
   bisect    find the commit that changed the numbers
   audit     say whether one recorded run is set up to be reproduced

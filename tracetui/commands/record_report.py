@@ -135,10 +135,13 @@ def _report(
         ranks = f"{_name_ranks(trace.ranks)} (of {trace.world_size:,})"
     size = _size(sum(each.file.stat().st_size for each in trace.ranks.values()))
     line = f"recorded {count(len(rows), 'step')} of {ranks} at {level} level in {name} ({size})"
+    if (reached := Level(int(rows["level"].max()))) > max(levels.values()):
+        line += f", raised to {reached.label} level while it ran"
     coarse = [number for number, each in levels.items() if each.label != level and not missed]
     is_restart = is_one and trace.attempts > 1
     remarks = [
         f"{_name_ranks(coarse)} at step level" if coarse else "",
+        f"one step in {options.every} is read whole" if options.every else "",
         _how_it_ended(trace),
         f"that is attempt {trace.attempt}, and {name}@N names an earlier one" * is_restart,
     ]

@@ -53,22 +53,24 @@ class CompiledCapture(Listener):
 
     def __init__(self, session: Session, updates: UpdateRecorder, ops: OpCapture | None) -> None:
         self.session = session
-        self._has_ops = ops is not None
         self._recorder = KernelRecorder(session, ops)
         self._kernels = GeneratedKernels(self._recorder)
         self._updates = CompiledUpdates(updates)
         self._modules_by_key: dict[str, GeneratedModule] = {}
-        self._graph_count = private.compiled_graphs()
+        self._graph_count = 0
 
     def install(self) -> None:
-        session, patches = self.session, self.session.patches
+        patches = self.session.patches
         # At every level, since a graph may be where a step begins or ends.
         patches.add("check for compiled updates", self._updates.report_if_none_found)
         patches.wrap_on_import(*private.GRAPH, "__call__", self._wrap)
-        if session.options.level > Level.STEP:
-            CudaGraphCapture(self._recorder).install()
-        if not self._has_ops:
-            return
+
+    def install_cuda_graphs(self) -> None:
+        CudaGraphCapture(self._recorder).install()
+
+    def install_kernels(self) -> None:
+        session, patches = self.session, self.session.patches
+        self._graph_count = private.compiled_graphs()
         patches.wrap_on_import(*private.GENERATED_TRITON, "run", self._kernels.wrap_triton)
         CustomKernels(self._recorder).install()
         if not MODES_ALLOW_COMPILING:
@@ -77,7 +79,10 @@ class CompiledCapture(Listener):
     def before_write(self, step: int, part: StepBuffer) -> None:
         """In torch 2.6 a dispatch mode fails Dynamo's guards, and stays on as it recompiles."""
         before, self._graph_count = self._graph_count, private.compiled_graphs()
-        if self._graph_count > before and self.session.options.level_at(step) is Level.KERNEL:
+        if (
+            self._graph_count > before
+            and self.session.steps.schedule.level_at(step) is Level.KERNEL
+        ):
             self.session.sink.caveat(CaveatKind.PERTURBED, RECOMPILED)
 
     def _wrap(self, original: Function) -> Function:
