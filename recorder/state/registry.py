@@ -114,6 +114,8 @@ def tensors_of(root: nn.Module) -> Iterator[Tensor]:
 
 
 def has_state(root: nn.Module) -> bool:
+    if not (private.children(root) or private.own_parameters(root) or private.own_buffers(root)):
+        return False  # asked at each call of a module that is made on the spot
     return next(tensors_of(root), None) is not None
 
 

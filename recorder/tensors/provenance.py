@@ -116,7 +116,10 @@ class Boundaries:
     """The last module boundary that each tensor crossed, while no op has changed it since."""
 
     def __init__(self) -> None:
-        self._seen: dict[int, tuple[weakref.ref[torch.Tensor], int, int]] = {}
+        # By a tensor's id. With no tuple for each, the cycle collector has half as much to see.
+        self._tensors: dict[int, weakref.ref[torch.Tensor]] = {}
+        self._versions: dict[int, int] = {}
+        self._slots: dict[int, int] = {}
         self._unmarked_writes: weakref.WeakKeyDictionary[object, int] = weakref.WeakKeyDictionary()
         self._has_unmarked_writes = False  # a weak dictionary is slow to tell its length
 
@@ -132,10 +135,13 @@ class Boundaries:
             return
         if self._has_unmarked_writes and is_dense(local):
             version += self._unmarked_writes.get(local.untyped_storage(), 0)
-        earlier = self._seen.get(id(tensor))
-        if earlier is not None and earlier[0]() is tensor and earlier[1] == version:
-            slot.seen = earlier[2]
-        self._seen[id(tensor)] = weakref.ref(tensor), version, slot.id
+        key = id(tensor)
+        earlier = self._tensors.get(key)
+        if earlier is None or earlier() is not tensor:
+            self._tensors[key] = weakref.ref(tensor)
+        elif self._versions.get(key) == version:
+            slot.seen = self._slots.get(key, 0)
+        self._versions[key], self._slots[key] = version, slot.id
 
     def overwritten(self, tensor: torch.Tensor) -> None:
         """Count a collective's write, which leaves the tensor's version as it was."""
@@ -145,7 +151,7 @@ class Boundaries:
             self._has_unmarked_writes = True
 
     def clear(self) -> None:
-        self._seen.clear()
+        self._tensors, self._versions, self._slots = {}, {}, {}
         self._unmarked_writes.clear()
         self._has_unmarked_writes = False
 
