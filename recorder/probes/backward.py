@@ -4,7 +4,6 @@ Hooks go on the graph's nodes for one backward pass and return nothing. A module
 hook would add nodes to the graph, and with them change the order of gradient sums.
 """
 
-from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -13,8 +12,9 @@ from typing import Any
 import torch
 
 from tracetui.trace.records import Kind, Level, Phase
-from tracetui.trace.vocabulary import RecordName, SlotName, loss_name, share_name
+from tracetui.trace.vocabulary import RecordName, SlotName, loss_name
 
+from ..buffer.collector import collector_paused
 from ..buffer.records import OpenRecord, OpenSlot
 from ..core.listeners import Listener
 from ..core.loop import ModuleCall, OuterPass
@@ -23,26 +23,19 @@ from ..core.plain_loop import PlainLoop
 from ..core.session import Session, guarded
 from ..sources import source_line
 from ..state.flat_parameters import parameter_at
-from ..tensors.slots import read_value
 from ..torch_compat import eager as private
 from ..torch_compat.entries import engine_inputs, plain_tensor
 from ..torch_compat.features import BACKWARD
+from .crossings import Crossings, ModuleGradient
 from .ops.mode_effects import MAY_BE_SENSITIVE
 from .ops.probe import OpCapture
+from .passes import flag
 from .transforms import TransformCapture
 
 _MOST_NODES_FREED_RECURSIVELY = 10_000
 _NEXT_NODES = "tracetui next nodes"
-
-
-@dataclass
-class _ModuleGradient:
-    """A gradient entering or leaving one module call."""
-
-    kind: Kind
-    call: ModuleCall
-    index: int  # among the node's gradients
-    name: str = ""
+# An enum's member is slow to look up.
+_GRAD_OUTPUT, _BACKWARD, _LAYER = Kind.GRAD_OUTPUT, Phase.BACKWARD, Level.LAYER
 
 
 @dataclass
@@ -149,81 +142,75 @@ class BackwardCapture(Listener):
         if outermost:
             self._plain.backward_ended(accumulated=accumulated)
 
+    @collector_paused()
     def _hook_graph(self, roots: Any, started: _HookedPass) -> None:
         session, handles = self.session, started.handles
         owners, ops = session.state.owners(), self._ops if session.reader.follows_ops else None
-        timelines = session.loop.follow_graph(owners)
-        entering: dict[Any, list[_ModuleGradient]] = defaultdict(list)
-        leaving: dict[Any, list[_ModuleGradient]] = defaultdict(list)
-        chains: dict[Any, list[ModuleCall]] = {None: []}
+        call_at = session.loop.follow_graph(owners).calls.at
+        at_parameter, crossings = self._at_parameter, Crossings()
+        calls: dict[Any, ModuleCall | None] = {None: None}  # by node
+        owned: dict[Any, tuple[str, str, str]] = {}  # the nodes that lead into a parameter
         for node, index, target, position in _edges(roots):
-            owner = owners.get(id(parameter := parameter_at(target)))
-            if target not in chains:
-                call = timelines.calls.at(target)
-                chains[target] = call.chain() if call else []
-                if owner is not None and session.wants(owner[1], Level.LAYER):
-                    hook = partial(self._at_parameter, started, owner, parameter)
-                    handles.append(target.register_prehook(hook))
+            if target not in calls:
+                calls[target] = call_at(target)
+                if (owner := owners.get(id(parameter := parameter_at(target)))) is not None:
+                    owned[target] = owner
+                    if session.wants(owner[1], _LAYER):
+                        hook = partial(at_parameter, started, owner, parameter)
+                        handles.append(target.register_prehook(hook))
                 if ops is not None and type(target).__name__ in MAY_BE_SENSITIVE:
                     handles += ops.mode.divert_node(target)
-            outer, inner = chains[node], chains[target]
-            if owner is not None:
+            outer, inner = calls[node], calls[target]
+            if target in owned:
                 # A tied weight's gradient has a share from each module that uses it.
-                if outer and (outer[0].model, outer[0].module) != owner[:2]:
-                    leaving[node].append(_ModuleGradient(Kind.GRAD_INPUT, outer[0], index))
-                continue
-            if outer[:1] == inner[:1]:
-                continue
-            for call in outer:
-                if call not in inner:
-                    leaving[node].append(_ModuleGradient(Kind.GRAD_INPUT, call, index))
-            known = {(each.call, each.index) for each in entering[target]}
-            for call in reversed(inner):
-                if call not in outer and (call, position) not in known:
-                    entering[target].append(_ModuleGradient(Kind.GRAD_OUTPUT, call, position))
+                if outer is not None and (outer.model, outer.module) != owned[target][:2]:
+                    crossings.leaving[node].append((outer, index))
+            elif outer is not inner:
+                crossings.add(outer, node, index, inner, target, position)
 
-        for by_node, register in (entering, "register_prehook"), (leaving, "register_hook"):
-            _name_shares([each for found in by_node.values() for each in found])
-            for node, found in by_node.items():
-                wanted = [each for each in found if session.wants(each.call.module, Level.LAYER)]
-                if wanted:
-                    handles.append(getattr(node, register)(partial(self._at_module, wanted)))
+        at_module = self._at_module
+        for node, kind, gradients in crossings.named():
+            if wanted := [each for each in gradients if session.wants(each[0].module, _LAYER)]:
+                register = node.register_prehook if kind is _GRAD_OUTPUT else node.register_hook
+                handles.append(register(partial(at_module, kind, wanted)))
 
     @guarded
-    def _at_module(self, wanted: list[_ModuleGradient], gradients: Any, *_: object) -> None:
-        session = self.session
+    def _at_module(
+        self, kind: Kind, wanted: list[ModuleGradient], gradients: Any, *_: object
+    ) -> None:
+        reader, steps = self.session.reader, self.session.steps
         previous: dict[int, list[OpenSlot]] = {}
-        for each in wanted:
-            if each.index >= len(gradients) or (gradient := gradients[each.index]) is None:
+        for call, index, name in wanted:
+            if index >= len(gradients) or (gradient := gradients[index]) is None:
                 continue
-            same = previous.get(each.index, [])
+            same = previous.get(index, ())
             if len(same) == 1:  # one edge may cross several nested modules
-                slots = [session.reader.repeat(same[0], each.name, gradient)]
+                slots = [reader.repeat(same[0], name, gradient)]
             else:
-                slots = session.reader.read(each.name, gradient, at_boundary=True)
-            previous[each.index] = slots
-            record = each.call.record(each.kind, Phase.BACKWARD, Level.LAYER)
-            if each.kind is Kind.GRAD_OUTPUT:
-                record.caller = each.call.parent.module if each.call.parent else None
+                slots = reader.read(name, gradient, at_boundary=True)
+            previous[index] = slots
+            record = call.record(kind, _BACKWARD, _LAYER)
+            if kind is _GRAD_OUTPUT:
+                record.caller = call.parent.module if call.parent else None
                 record.inputs = slots
             else:
                 record.outputs = slots
-            session.add(record)
+            steps.add(record)
 
     @guarded
     def _at_parameter(
         self, started: _HookedPass, owner: tuple[str, str, str], parameter: Any, gradients: Any
     ) -> None:
         model, module, name = owner
-        record = OpenRecord(Kind.GRAD_PARAMETER, Phase.BACKWARD, Level.LAYER, name, model, module)
-        record.nested = True
+        record = OpenRecord(Kind.GRAD_PARAMETER, _BACKWARD, _LAYER, name, model, module)
+        record.nested, is_first = True, parameter.grad is None
         record.outputs = self.session.reader.read(SlotName.GRADIENT, gradients[0])
-        record.inputs = [read_value(SlotName.ADDS_TO_EARLIER, parameter.grad is not None)]
-        if parameter.grad is None and record.outputs:
+        record.inputs = [flag(SlotName.ADDS_TO_EARLIER, not is_first)]
+        if is_first and record.outputs:
             started.accumulated.append((parameter, record.outputs[0]))
             for listener in self.session.listeners:
                 listener.gradient_computed(parameter, gradients[0], record.outputs[0])
-        self.session.add(record)
+        self.session.steps.add(record)
 
 
 def _edges(roots: Any) -> Iterator[tuple[Any, int, Any, int]]:
@@ -239,7 +226,8 @@ def _edges(roots: Any) -> Iterator[tuple[Any, int, Any, int]]:
             if target is not None:
                 if target not in seen:
                     seen.add(target)
-                    pending += [target] if parameter_at(target) is None else []
+                    if parameter_at(target) is None:
+                        pending.append(target)
                 yield node, index, target, position
     if len(seen) > _MOST_NODES_FREED_RECURSIVELY:
         _free_without_recursion(seen)
@@ -264,14 +252,3 @@ def _leaves(roots: Any, inputs: Sequence[object] = ()) -> list[torch.Tensor]:
     if inner and not any(isinstance(each, torch.nn.Parameter) for each in tensors):
         tensors = [plain_tensor(each) for each in inputs if isinstance(each, torch.Tensor)]
     return list({id(each): each for each in tensors}.values())
-
-
-def _name_shares(module_gradients: list[_ModuleGradient]) -> None:
-    """Shares of a gradient can be compared only where both graphs split it the same way."""
-    totals = Counter(each.call for each in module_gradients)
-    counts: Counter[ModuleCall] = Counter()
-    for each in module_gradients:
-        counts[each.call] += 1
-        is_output = each.kind is Kind.GRAD_OUTPUT
-        stem = SlotName.OUTPUT_GRADIENT if is_output else SlotName.INPUT_GRADIENT
-        each.name = share_name(stem, counts[each.call], totals[each.call])
