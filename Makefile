@@ -1,4 +1,4 @@
-# Every target sets up what it needs in .venv, at the versions in constraints.txt.
+# Every target but test-gpu sets up what it needs in .venv, at the versions in constraints.txt.
 
 PYTHON ?= python3
 BIN := .venv/bin
@@ -16,7 +16,7 @@ help:
 	@echo "make demo       record two runs that diverge, and open them"
 	@echo "make test       lint, types, import rules and the fast tests"
 	@echo "make test-full  the slow tests too; downloads distilgpt2 and the training stacks"
-	@echo "make test-gpu   the GPU tests and benchmark; they skip without a GPU"
+	@echo "make test-gpu   the GPU tests and benchmark, with this Python's torch, to gpu-report.md"
 	@echo "make lint       lint, types and import rules alone"
 
 demo: .venv/installed
@@ -28,9 +28,9 @@ test: lint
 test-full: lint .venv/installed-stacks
 	$(PYTEST)
 
-test-gpu: .venv/installed-test
-	$(BIN)/pytest tests/gpu
-	$(BIN)/python benchmarks/gpu.py
+# With $(PYTHON)'s own torch and no .venv: a GPU node often has no network.
+test-gpu:
+	$(PYTHON) tests/gpu/report.py $(ARGS)
 
 lint: .venv/installed-test
 	$(BIN)/ruff check .

@@ -12,10 +12,10 @@ ROOT = Path(__file__).parents[2]
 LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 
 
-def launch(python, ranks, directory, *tasks, fails=False, module="job"):
+def launch(python, ranks, directory, *tasks, fails=False, module="job", package="distributed"):
     command = [python, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}"]
     command += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    command += ["-m", f"tests.distributed.{module}", str(directory), *tasks]
+    command += ["-m", f"tests.{package}.{module}", str(directory), *tasks]
     environment = {**os.environ, "GLOO_SOCKET_IFNAME": LOOPBACK, "OMP_NUM_THREADS": "1"}
     with subprocess.Popen(command, cwd=ROOT, env=environment, stderr=subprocess.PIPE) as torchrun:
         try:

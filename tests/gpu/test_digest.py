@@ -13,7 +13,7 @@ BUSY_CYCLES = 200_000_000  # long enough for the host to run far ahead
 
 
 @pytest.fixture(params=["triton", "torch"], autouse=True)
-def backend(request, needs_cuda, monkeypatch):
+def backend(request, has_device, cuda_only, monkeypatch):
     device = torch.device("cuda", torch.cuda.current_device())
     if request.param == "triton":
         pytest.importorskip("triton")

@@ -5,14 +5,15 @@ import contextlib
 import pytest
 import torch
 
+from tests.gpu.device import DEVICE
 from tests.training import LEVELS, batches, mlp, place, records_in, steps_in, summary_of, update
 from tracetui.trace.records import Kind, Phase
 
 
 def train(around_steps=contextlib.nullcontext, before_step=lambda model, step: None):
-    model = mlp().cuda()
+    model = mlp().to(DEVICE)
     optimizer = torch.optim.AdamW(model.parameters(), lr=0.01, fused=True)
-    data = [(inputs.cuda(), targets.cuda()) for inputs, targets in batches(4)]
+    data = [(inputs.to(DEVICE), targets.to(DEVICE)) for inputs, targets in batches(4)]
     with around_steps():
         for step, batch in enumerate(data):
             before_step(model, step)
@@ -57,7 +58,7 @@ def test_a_fault_on_autograds_thread_is_placed(compared, level):
     assert place(compared(script, level).first)[:2] == (2, "backward")
 
 
-def test_a_side_stream_gives_the_same_digests(recorded):
+def test_a_side_stream_gives_the_same_digests(cuda_only, recorded):
     def on_a_side_stream(_):
         with torch.cuda.stream(torch.cuda.Stream()):
             train(before_step=lambda *_: torch.cuda._sleep(100_000_000))
@@ -66,7 +67,7 @@ def test_a_side_stream_gives_the_same_digests(recorded):
     assert summary_of(a, b).verdict.value == "identical"
 
 
-def test_ops_carry_their_kernels(recorded):
+def test_ops_carry_their_kernels(cuda_only, recorded):
     step = steps_in(recorded(lambda _: train(), "kernel"))[2]
     ops = records_in(step, Kind.OP)
     products = [op for op in ops if op.name in ("aten.mm", "aten.addmm")]
@@ -79,8 +80,9 @@ def test_ops_carry_their_kernels(recorded):
     assert not any("tracetui" in kernel.name for op in ops for kernel in op.kernels)
 
 
+@pytest.mark.parametrize("option", [None, "stats", "sketch"])
 @pytest.mark.parametrize("level", LEVELS)
-def test_a_captured_model_replays_as_it_would_unrecorded(recorded, level):
+def test_a_captured_model_replays_as_it_would_unrecorded(cuda_only, recorded, level, option):
     def infer(run=None):
         model, batch = mlp().cuda(), torch.ones(5, 8, device="cuda")
         graph = torch.cuda.CUDAGraph()
@@ -97,5 +99,5 @@ def test_a_captured_model_replays_as_it_would_unrecorded(recorded, level):
     results = []
     torch.manual_seed(0)
     infer()
-    recorded(infer, level)
+    recorded(infer, level, **({option: True} if option else {}))
     assert results[0] == results[1]
