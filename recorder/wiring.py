@@ -42,6 +42,7 @@ from .probes.script_methods import ScriptMethodCapture
 from .probes.setup_writes import SetupWrites
 from .probes.step_on import StepOn
 from .probes.step_times import StepTimer
+from .probes.streams import StreamCapture
 from .probes.transforms import TransformCapture
 from .probes.watchdog import Watchdog
 from .state.registry import MODULE_WRAPPERS
@@ -65,6 +66,7 @@ def install(session: Session) -> None:
     if session.sink.lazy:  # a `with` block sees a SystemExit itself
         session.listen(ExitWatcher(session))
     session.listen(Watchdog(session))
+    StreamCapture(session).install()  # before all that read
     session.listen(LevelRequests(session))
     session.listen(levels)
     levels.add(Level.LAYER, BACKWARD.loss, session.loop.attribute_nodes)

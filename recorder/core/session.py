@@ -22,6 +22,7 @@ from ..sources import source_line
 from ..state.registry import Model, ModelRegistry
 from ..state.state import StateTracker
 from ..state.updater import Updater
+from ..tensors.cuda import streams, waits
 from ..tensors.reader import SlotReader
 from ..torch_compat import eager as private
 from .listeners import Listener
@@ -29,6 +30,10 @@ from .loop import LoopState
 from .patches import Patches
 from .path_claim import PathClaim
 from .steps import Steps, StopRun
+
+# How long the close waits for a device. A script's traceback is printed only after it.
+SECONDS_AT_THE_END = 60.0
+SECONDS_AFTER_AN_ERROR = 5.0
 
 
 class _InSession(Protocol):
@@ -207,7 +212,8 @@ class Session:
 
     def close(self, ending: Ending, is_sudden: bool = False) -> None:
         """Undo every patch and finish the trace. `is_sudden`: a signal ended the run."""
-        was_closed = self.closed
+        was_closed, has_failed = self.closed, ending.kind is EndKind.EXCEPTION
+        waits.limit(SECONDS_AFTER_AN_ERROR if has_failed else SECONDS_AT_THE_END)
         # With the hooks off, a module that the collector freed now would never be read.
         modules = self.models.census.living()
         self._stop(closing=True)
@@ -218,7 +224,7 @@ class Session:
             del modules
             self.sink.close(ending)
         except Exception as error:
-            self._give_up(error)
+            self._give_up(error, ending if has_failed else None)
             pass_on_interruption(error)
             return
         expects_steps = not self.sink.lazy and self.options.guarantee is not Guarantee.RESHARD
@@ -232,6 +238,7 @@ class Session:
         has_failed = ending.kind is EndKind.EXCEPTION
         for listener in self.listeners if has_failed else ():
             listener.run_failed()
+        streams.wait_for_digests()
         self._warn_of_unmatched_globs()
         self.steps.read_state()
         was_stopped = ending.kind in (EndKind.MAX_STEPS, EndKind.DIVERGED)
@@ -283,15 +290,25 @@ class Session:
             self.interrupt(error)
             raise error
         if not self.closed:
+            waits.limit(SECONDS_AT_THE_END)
             self._stop(closing=False)
             self._give_up(error)
 
-    def _give_up(self, error: Exception) -> None:
+    def _give_up(self, error: Exception, failure: Ending | None = None) -> None:
+        """`failure` is the script's own, which says more than that its device was lost."""
+        if (lost := waits.device_failure(error)) is not None:
+            waits.limit(0)
+            error = lost
+        elif isinstance(error, torch.OutOfMemoryError):
+            error = TraceError("the device is out of memory")
         reason = str(error) if isinstance(error, TraceError) else f"a bug in tracetui: {error!r}"
-        warn(f"recording stopped at step {self.steps.number}, and training goes on: {reason}")
+        goes_on = "" if lost else ", and training goes on"
+        warn(f"recording stopped at step {self.steps.number}{goes_on}: {reason}")
         self.steps.discard()
         try:
-            self.sink.close(Ending(EndKind.RECORDER_FAILED, reason))
+            self.sink.close(
+                failure if lost and failure else Ending(EndKind.RECORDER_FAILED, reason)
+            )
         except Exception:
             self.sink.abandon()
 

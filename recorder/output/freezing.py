@@ -14,7 +14,7 @@ from ..buffer.records import Pending
 from ..buffer.step_buffer import StepBuffer
 from ..tensors.digest.deferred import collect
 from ..tensors.sketch.sketcher import collect_sketches
-from ..tensors.slots import stats_table
+from ..tensors.slots import Table, stats_table
 
 _WORK = (Kind.OP, Kind.COLLECTIVE)
 _SHARED_FIELDS = Record._fields.index("live")  # those before it are a RecordSite's too
@@ -28,7 +28,7 @@ class Frozen(NamedTuple):
 
     records: tuple[Record, ...]
     digests: Callable[[], NDArray[np.uint64]]  # waits for the device, so the writer calls it
-    stats: NDArray[np.float64] | None
+    stats: Table | Callable[[], Table] | None
     on_device: bool  # whether there is anything to wait for
     sketches: Callable[[], Sketches] | None = None  # it waits too
 

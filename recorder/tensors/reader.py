@@ -13,9 +13,10 @@ from ..buffer.step_buffer import StepBuffer
 from ..torch_compat import eager as private
 from .leaves import leaves
 from .pieces import Piece
-from .provenance import Boundaries, InFlight, Writers
+from .provenance import Boundaries, Writers
 from .sketch.sketcher import Sketcher, sketch_filled_in
 from .slots import describe, is_dense, measure, read_dense, read_tensor, read_value
+from .unfinished import Unfinished
 
 _TENSOR = Role.TENSOR  # an enum's member is slow to look up
 _CONSTANTS = frozenset({type(None), bool, int, float})
@@ -35,7 +36,7 @@ class SlotReader:
     ) -> None:
         self.writers = Writers(buffer)
         self.boundaries = Boundaries()
-        self.in_flight = InFlight()
+        self.in_flight = Unfinished()
         self.follows_ops = False
         # Gives the id of the slot that wrote a dense tensor, or 0, while ops are not followed.
         self.find_writer: Callable[[Tensor], int] | None = None
@@ -80,7 +81,8 @@ class SlotReader:
     ) -> list[OpenSlot]:
         """A tensor of any kind, linked to its writer."""
         if is_dense(tensor):
-            slot = self.dense(name, tensor, role, placement)
+            read = self.dense if self.in_flight.await_copies is None else self._arrived
+            slot = read(name, tensor, role, placement)
             if not self.follows_ops:
                 if self.find_writer is not None:
                     slot.writer = self.find_writer(tensor)
@@ -104,7 +106,7 @@ class SlotReader:
             return [self.dense(name, tensor, role, placement)]
         dtensor = tensor if private.is_dtensor(tensor) else None
         if is_dense(tensor := private.local_tensor(tensor)):
-            return [self.dense(name, tensor, role, placement, dtensor)]
+            return [self._arrived(name, tensor, role, placement, dtensor)]
         on_part = self._measure if self.sketcher and dtensor is None else None
         slots = read_tensor(name, tensor, role, self._on_unread, on_part)
         # Another sparse tensor may be too large to fill in, but this is a parameter's size.
@@ -133,6 +135,20 @@ class SlotReader:
             self._measure(slot, tensor, dtensor)
             slot.tensor = tensor if self._keeps else None
         return slot
+
+    def _arrived(
+        self,
+        name: str,
+        tensor: Tensor,
+        role: Role,
+        placement: Placement | None,
+        dtensor: Tensor | None = None,
+    ) -> OpenSlot:
+        """`dense`, once no copy from a device can be writing the tensor."""
+        await_copies = self.in_flight.await_copies
+        if await_copies is not None and tensor.is_cpu and not await_copies(name, tensor):
+            return describe(name, tensor)
+        return self.dense(name, tensor, role, placement, dtensor)
 
     def _measure(self, slot: OpenSlot, tensor: Tensor, dtensor: Tensor | None = None) -> None:
         if self._stats or self.sketcher:

@@ -15,12 +15,16 @@ from numpy.typing import NDArray
 from tracetui.trace.records import STATISTICS, Placement, Role, Slot
 from tracetui.trace.vocabulary import ValueType
 
-from ..buffer.records import MOST_SLOT_SITES, OpenSlot, Statistics, next_id, value_slot
+from ..buffer.records import MOST_SLOT_SITES, OpenSlot, Pending, Statistics, next_id, value_slot
 from ..interruptions import pass_on_interruption
 from ..torch_compat import eager as private
+from .cuda import captures
 from .digest.deferred import defer, defers_on_host
 from .digest.host import digest_memory
+from .digest.pages import put, start_transfer
 from .digest.placed import digest_placed
+
+Table = NDArray[np.float64]
 
 LONGEST_TEXT = 80
 STATS_CHUNK = 1 << 22  # elements
@@ -157,7 +161,7 @@ def read_dense(
 
 
 def _is_capturing_graph(tensor: torch.Tensor) -> bool:
-    return tensor.is_cuda and torch.cuda.is_current_stream_capturing()
+    return tensor.is_cuda and captures.is_open()
 
 
 def _read_later(site: Slot, tensor: torch.Tensor) -> OpenSlot:
@@ -263,23 +267,29 @@ def measure(tensor: torch.Tensor) -> Statistics | None:
             largest = torch.maximum(largest, sizes.max())
             squares = squares + sizes.square_().sum()
         stats = torch.stack([squares.sqrt(), largest, nans, infs])
-        return stats.tolist() if stats.is_cpu else stats
+        return stats.tolist() if stats.is_cpu else put(stats)
 
 
-def stats_table(rows: list[Statistics | None]) -> NDArray[np.float64] | None:
-    """The slots' statistics as an array, with NaN where a slot has none. None if no slot has."""
+def stats_table(rows: list[Statistics | None]) -> Table | Callable[[], Table] | None:
+    """The slots' statistics as an array, with NaN where a slot has none. None if no slot has.
+
+    If some are on a device, it is a function that waits for them, on any thread.
+    """
     if set(map(type, rows)) <= {type(None)}:
         return None
     found = np.full((len(rows), len(STATISTICS)), np.nan)
-    on_devices: dict[torch.device, dict[int, torch.Tensor]] = {}
+    pending: dict[int, Pending] = {}
     for at, row in enumerate(rows):
-        if isinstance(row, torch.Tensor):
-            on_devices.setdefault(row.device, {})[at] = row
+        if isinstance(row, Pending):
+            pending[at] = row
         elif row is not None:
             found[at] = row
-    for device, pending in on_devices.items():
-        if device.type == "cuda":
-            torch.cuda.synchronize(device)  # they may come from several streams
-        with private.unobserved():
-            found[list(pending)] = torch.stack(list(pending.values())).tolist()
-    return found
+    if not pending:
+        return found
+    fetch = start_transfer(list(pending.values()), len(STATISTICS))
+
+    def wait() -> Table:
+        found[list(pending)] = fetch().view(np.float64).reshape(-1, len(STATISTICS))
+        return found
+
+    return wait

@@ -56,7 +56,10 @@ class CollectiveCapture:
             session.patches.wrap(owner, method, partial(followed_by, then), native=True)
         chained = partial(followed_by, lambda future, derived: self._chained([future], derived))
         session.patches.wrap(private.Future, "then", chained, native=True)
-        for owner, function, then in ((*private.COLLECT_FUTURES, self._chained),):
+        for owner, function, then in (
+            (*private.COLLECT_FUTURES, self._chained),
+            (*private.REGISTER_WORK, self._work_registered),
+        ):
             if hasattr(owner, function):
                 session.patches.wrap(owner, function, partial(_reporting_to, then))
         session.patches.wrap(dist.Work, "wait", self._wrap_wait, native=True)
@@ -176,6 +179,11 @@ class CollectiveCapture:
                 self._future_made(future, derived)
 
     @guarded
+    def _work_registered(self, tensor: torch.Tensor, _: object) -> None:
+        """An op of a library, such as symmetric memory's, writes this until `wait_tensor`."""
+        self.session.reader.in_flight.begin_unheld(tensor, lambda: False)
+
+    @guarded
     def _polled(self, work: Any, is_completed: bool) -> None:
         # Gloo may copy the result out only in wait(), so that still fills the record in.
         for pending in self._awaited.get(id(work), (None, []))[1] if is_completed else ():
@@ -248,7 +256,14 @@ class CollectiveCapture:
         return self._run(launched, call) if launched else call()
 
     def _wait_tensor(self, call: Callable[[], Any], given: dict[str, Any]) -> Any:
-        return self._run_to_end(self._writing_to(given["tensor"]), call)
+        result = self._run_to_end(self._writing_to(given["tensor"]), call)
+        self._tensor_awaited(given["tensor"])
+        return result
+
+    @guarded
+    def _tensor_awaited(self, tensor: torch.Tensor) -> None:
+        if (in_flight := self.session.reader.in_flight).writes:
+            in_flight.end_unheld(tensor)
 
     @guarded
     def _writing_to(self, tensor: torch.Tensor) -> Launched:

@@ -19,10 +19,11 @@ from ...core.session import Session, guarded
 from ...fingerprint import context
 from ...replay.replayer import FirstRun, Replayer
 from ...sources import source_line
-from ...tensors.op_facts import Named, OpFacts, facts_about, finishes_later
+from ...tensors.op_facts import Named, OpFacts, facts_about
 from ...tensors.slots import read_value
 from ...torch_compat import eager as private
 from ..kernel_names import LaunchRecorder
+from .copies import guard_copy, may_not_block
 from .mode import OpMode
 from .mode_effects import SENSITIVE_TANGENTS
 from .operands import Operands
@@ -93,9 +94,9 @@ class OpCapture(Listener):
         arguments = [*zip(names, args)]  # noqa: B905, as a keyword makes the call slow
         if kwargs:
             arguments += kwargs.items()
-        if finishes_later(facts, arguments):
-            facts = replace(facts, reads_nothing=True)
         record, first_run = self._begin(facts, arguments), None
+        # A replay would read the result of a copy that does not block.
+        replays = replays and self.replayer is not None and not may_not_block(facts, arguments)
         if self.replayer and replays and record is not None and not session.steps.untouched:
             run = partial(self.mode.call_as_without_mode, op)
             first_run = self.replayer.run_on_copies(op, run, facts, arguments, len(args))
@@ -157,6 +158,9 @@ class OpCapture(Listener):
         owner = None
         if record is not None and record.module is not None and session.loop.in_update:
             owner = record.model, record.module
+        is_copy = may_not_block(facts, arguments)
+        if is_copy and guard_copy(session.reader.in_flight, facts, arguments, result):
+            facts = replace(facts, reads_nothing=True)
         self._operands.read_outputs(record, facts, arguments, result, owner)
         if record is None:
             return
