@@ -159,6 +159,22 @@ class ComparedJson(TypedDict):
     offset: int
 
 
+class RunJson(TypedDict):
+    path: str
+    torch: str | None
+    python: str | None
+    processor: str | None
+    commit: str | None
+    has_changes: bool | None
+
+
+class LossJson(TypedDict):
+    step: int
+    rank: int | None
+    a: float | str | None  # "nan", "inf" or "-inf"
+    b: float | str | None
+
+
 class NotComparedJson(TypedDict):
     reason: Literal["unread", "unpaired", "not-recorded", "no-output", "no-copy"]
     side: Literal["A", "B"] | None
@@ -236,6 +252,8 @@ class Summary(TypedDict):
     ranks: list[RanksJson]
     spread: str | None
     compared: ComparedJson
+    runs: list[RunJson]
+    losses: list[LossJson]
     generation: GenerationJson | None
     training: int | None
     trainings: list[TrainingJson]
@@ -272,7 +290,7 @@ def compare(
     opened. One that is damaged or cut short gives the verdict `inconclusive` instead.
     """
     comparison = _compare(a, b, steps, ignore, guarantee, verify, noise, map)
-    return cast(Summary, export.json_summary(comparison.summary))
+    return cast(Summary, export.json_summary(comparison.summary, comparison))
 
 
 def assert_identical(

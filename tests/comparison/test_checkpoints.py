@@ -33,7 +33,7 @@ def marks(summary):
     [
         ("identical", "++++.", ["recorded layers equal", "needs --level kernel"]),
         ("bit-flip", "xxxxx", ["blocks.1.attn.proj, forward", "aten.addmm"]),
-        ("batch", "xxx..", ["born in the data", "born in the data"]),
+        ("batch", "xxx..", ["the origin is in the data", "the origin is in the data"]),
     ],
 )
 def test_each_checkpoint_goes_as_far_as_the_level_allows(name, expected, last_details):

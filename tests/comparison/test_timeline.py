@@ -58,9 +58,9 @@ def test_accumulated_losses_are_summed_and_a_nan_is_no_gap_of_zero(tmp_path):
 @pytest.mark.parametrize(
     ("loss_differs", "sentence"),
     [
-        ([4], "The loss parts with the bits, at step 4."),
-        ([9], "The bits parted 5 steps before the loss (step 9)."),
-        ([], "The loss never shows it: equal in 8 differing steps."),
+        ([4], "The loss differs at once, at step 4."),
+        ([9], "The loss first differs 5 steps after the origin, at step 9."),
+        ([], "The loss is equal in the 8 steps in which other tensors differ."),
     ],
 )
 def test_how_long_the_loss_hid_the_difference(tmp_path, loss_differs, sentence):
@@ -70,8 +70,11 @@ def test_how_long_the_loss_hid_the_difference(tmp_path, loss_differs, sentence):
 @pytest.mark.parametrize(
     ("loss_differs", "sentence"),
     [
-        (range(150, 300), "The bits parted up to 146 steps before the loss (step 150, sampled)."),
-        ([150], "The loss is equal in a sample of 15 differing steps."),
+        (
+            range(150, 300),
+            "The loss first differs 146 steps after the origin at most: by step 150.",
+        ),
+        ([150], "The loss is equal in a sample of 15 steps in which other tensors differ."),
     ],
 )
 def test_far_from_the_origin_it_samples_and_says_so(tmp_path, monkeypatch, loss_differs, sentence):

@@ -70,6 +70,12 @@ def test_the_fields_that_scripts_rely_on(diverged):
             "last_step": 11,
             "offset": 0,
         },
+        "runs": [
+            {"path": path}
+            | dict.fromkeys(["torch", "python", "processor", "commit", "has_changes"])
+            for path in ("a.trace", "b.trace")
+        ],
+        "losses": [],
         "generation": None,
         "training": None,
         "trainings": [],

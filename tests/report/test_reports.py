@@ -25,8 +25,8 @@ def test_markdown_leads_down_to_the_origin_and_says_what_the_loss_showed(bit_fli
     marked = [line[2:] for line in path[:-1] if line.startswith("*")]
     assert marked[:2] + marked[-2:] == ["step 3", "forward", "blocks.1.attn.proj", "aten.addmm"]
     assert len(path) < 40
-    assert "The bits parted 4 steps before the loss (step 7)." in report
-    assert "| 3. Find the step | **failed** | step 3 |" in report
+    assert "The loss first differs 4 steps after the origin, at step 7." in report
+    assert "| 3. First step to differ | **found** | step 3 |" in report
 
 
 def test_the_snippet_and_the_commands_can_be_pasted(full):

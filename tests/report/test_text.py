@@ -26,7 +26,7 @@ Fix       Before the first step, in both runs, call
           `torch.use_deterministic_algorithms(True)`.
 
 Settings  torch.num_threads: A 1, B 2
-Checks    Failed: rerun guarantee, fingerprint, step, layer, kernel.
+Guarantee rerun (the same job gives the same bits twice) is broken.
 Compared  Steps 0 to 11 at kernel level.
 Run A     a.trace (12 steps, kernel level, finished)
 Run B     b.trace (12 steps, kernel level, finished)

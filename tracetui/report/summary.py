@@ -16,6 +16,8 @@ from tracetui.diagnose.result import SettingDifference as SettingDifference
 from tracetui.trace.metadata import Guarantee
 from tracetui.trace.records import Level
 
+from .prefixes import shared_prefix, without
+
 
 @dataclass(frozen=True)
 class Message:
@@ -33,6 +35,7 @@ class Cell:
     type: str  # "float32[16, 32] cpu", or "float"
     value: str  # the digest in hex, the value itself where it is known, or "not read"
     stats: str = ""  # with --stats: "norm 3.1, max 0.52, 2 NaN"
+    is_digest: bool = False  # of a tensor whose values it does not give away
 
 
 @dataclass(frozen=True)
@@ -101,6 +104,9 @@ class Cause:
     intended_change: IntendedChange | None = None  # one that must change the bits
     proof: Proof | None = None
 
+    def without(self, prefix: str) -> "Cause":
+        return replace(self, evidence=without(prefix, self.evidence), fix=without(prefix, self.fix))
+
 
 @dataclass(frozen=True)
 class RankRow:
@@ -133,6 +139,17 @@ class CoverageSummary(Coverage):
 
 
 @dataclass(frozen=True)
+class Setup:
+    """What a run's first rank was made with. What its trace does not say is None."""
+
+    torch: str | None = None
+    python: str | None = None
+    processor: str | None = None  # the GPU's model, or else the CPU's
+    commit: str | None = None
+    has_changes: bool | None = None  # in tracked files, and not committed
+
+
+@dataclass(frozen=True)
 class RunSummary:
     path: str
     steps: int
@@ -141,6 +158,7 @@ class RunSummary:
     ending: str  # "finished", "cut short", "raised ValueError", ...
     command: str = ""  # as a shell would take it, with secrets masked
     recorded_with: str = ""  # the flags of `tracetui record` that give this trace
+    setup: Setup = Setup()
 
 
 @dataclass(frozen=True)
@@ -176,6 +194,11 @@ class ComparisonSummary:
     equivalence: EquivalenceSummary | None = None
     trainings: tuple[TrainingRow, ...] = ()  # if a command trained more than once
     training: int | None = None  # the one of them that `first` and the step numbers are about
+
+    @property
+    def prefix(self) -> str:
+        """What a narrow report leaves out of names, once it has given the origin's in full."""
+        return shared_prefix([self.first.module or ""] if self.first else [])
 
     def with_notes(self, messages: Sequence[Message]) -> "ComparisonSummary":
         """With these before its own notes."""

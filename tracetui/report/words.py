@@ -103,6 +103,11 @@ def subject(record: Record) -> str:
     return f"{record.model}'s {record.name}" if is_unowned else full_name(record)
 
 
+def slot_words(name: str) -> str:
+    """ATen calls an op's first argument `self`, which in a sentence would be no name."""
+    return f"input '{name}'" if name.partition("[")[0] == "self" else name
+
+
 def tensor_words(origin: Origin) -> str | None:
     """An inner module's input is placed in its caller, so its name says whose input it is."""
     name, record = tensor_name(origin), origin.pair.record
@@ -170,7 +175,7 @@ def _next_sized(diff: StepDiff, origin: Pair) -> tuple[Row, ...]:
     later = (pair for pair in diff.pairs[origin.position :] if pair.is_shared)
     differing = ((p, both) for p in later for both in p.differing if both[0].decides)
     for pair, both in islice(differing, _MOST_TRIED):
-        if (found := row(both, f"{both[0].slot.name} of {subject(pair.record)}")).size:
+        if (found := row(both, f"{slot_words(both[0].slot.name)} of {subject(pair.record)}")).size:
             return (replace(found, is_output=True, difference=None),)  # that is the origin's own
     return ()
 
@@ -212,9 +217,10 @@ def _cell(value: Value | None) -> Cell | None:
     slot = value.slot
     if slot.role is Role.VALUE:
         return Cell(slot.dtype, shown(value))
-    described = f"{type_words(slot.dtype, slot.shape)} {slot.device}".rstrip()
+    described, text = f"{type_words(slot.dtype, slot.shape)} {slot.device}".rstrip(), shown(value)
+    cell = Cell(described, text, is_digest=text == f"{value.digest:016x}")
     if value.stats is None:
-        return Cell(described, shown(value))
+        return cell
     norm, largest, nans, infs = value.stats
     odd = [f"{number:,.0f} {name}" for number, name in ((nans, "NaN"), (infs, "Inf")) if number]
-    return Cell(described, shown(value), ", ".join([f"norm {norm:.6g}, max {largest:.6g}", *odd]))
+    return replace(cell, stats=", ".join([f"norm {norm:.6g}, max {largest:.6g}", *odd]))

@@ -142,7 +142,7 @@ def _checkpoint_lines(summary: ComparisonSummary, width: int) -> list[Line]:
     for each, question in zip(checkpoints(summary), _QUESTIONS, strict=True):
         mark = OUTCOME_MARKS[each.outcome]
         title = [Span(f"{each.number} ", Tone.LABEL), mark, Span(f" {each.title}", Tone.STRONG)]
-        result = wrap(f"{each.outcome.value}: {each.detail}", width - 4, mark.tone)
+        result = wrap(f"{each.answer}: {each.detail}", width - 4, mark.tone)
         result += wrap(question, width - 4, Tone.MUTED)
         blocks.append([title, *hanging(Span("    "), result)])
     cause = text.lines(sections.cause(summary.cause), min(width, 100)) if summary.cause else []

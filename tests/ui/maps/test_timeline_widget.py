@@ -73,7 +73,7 @@ def test_the_wheel_zooms_a_drag_pans_and_a_click_chooses(view, long_pair):
 def test_another_rank_is_shown_in_place(view, many_ranks):
     @view(lambda: TimelineChart(many_ranks, 2))
     async def _(user):
-        assert "The bits parted 1 step before rank 2's loss (step 5)." in user.screen
+        assert "Rank 2's loss first differs 1 step after the origin, at step 5." in user.screen
         user.picture.show(many_ranks, 1)
         await user.settle()
         assert "●" not in user.screen

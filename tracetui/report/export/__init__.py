@@ -61,7 +61,7 @@ def render(
     if format not in FORMATS:
         raise ExportError(f"{format!r} is not a format: choose from {', '.join(FORMATS)}")
     if format == "json":
-        return json.render(summary, node, addition.fields if addition else None)
+        return json.render(summary, comparison, node, addition.fields if addition else None)
     back_end, detail = _BACK_ENDS[format]
     document = layout.build(summary, detail, comparison, node)
     if addition:

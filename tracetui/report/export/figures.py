@@ -12,7 +12,7 @@ from ..comparison import Comparison
 from ..lines import Tone
 from ..summary import Node
 from ..views.layer_spread import Aspect, Layers, LayerSpread, Match, growth_share, origin_aspect
-from ..views.losses import Losses, StepLoss
+from ..views.losses import Losses, LossLag, StepLoss
 from ..views.timeline import Column, StepStatuses, hull, leading_rank, rank_groups
 from ..words import count, rank_ranges
 from .html import Child, joined, tag
@@ -51,6 +51,10 @@ class ShownRank:
     @cached_property
     def losses(self) -> Losses:
         return Losses(self.comparison, self.rank)
+
+    @cached_property
+    def lag(self) -> LossLag | None:
+        return self.losses.lag() if self.comparison.summary.first else None
 
     @cached_property
     def step(self) -> int:

@@ -12,9 +12,11 @@ import numpy as np
 from tracetui.comparison.result import TensorCoverage, Verdict
 from tracetui.trace.records import Level
 
+from ..comparison import Comparison
 from ..summary import Cause, Cell, ComparisonSummary, Finding, Message, Node, Row
 from ..views.checkpoints import checkpoints
-from . import rounding
+from . import losses, rounding
+from .figures import ShownRank
 from .values import measured
 
 SCHEMA = 1
@@ -23,15 +25,18 @@ JsonObject = dict[str, Any]
 
 
 def render(
-    summary: ComparisonSummary, node: Node | None = None, added: Mapping[str, object] | None = None
+    summary: ComparisonSummary,
+    comparison: Comparison | None = None,
+    node: Node | None = None,
+    added: Mapping[str, object] | None = None,
 ) -> str:
     subtree = {"tree": _node(node)} if node else {}
-    fields = {**json_summary(summary), **subtree, **(added or {})}
+    fields = {**json_summary(summary, comparison), **subtree, **(added or {})}
     return json.dumps(fields, indent=2, allow_nan=False) + "\n"
 
 
-def json_summary(summary: ComparisonSummary) -> JsonObject:
-    """Equal to what `json.loads` makes of the export."""
+def json_summary(summary: ComparisonSummary, comparison: Comparison | None = None) -> JsonObject:
+    """Equal to what `json.loads` makes of the export. The losses need `comparison`."""
     diverged = summary.verdict is Verdict.DIVERGED
     return {
         "schema": SCHEMA,
@@ -48,6 +53,8 @@ def json_summary(summary: ComparisonSummary) -> JsonObject:
         "ranks": [_fields(row, "ranks role hosts text") for row in summary.ranks],
         "spread": summary.spread or None,
         "compared": _fields(summary.compared, "steps ranks level first_step last_step offset"),
+        "runs": [_fields(run, "path") | asdict(run.setup) for run in summary.runs],
+        "losses": _strict(losses.json_of(ShownRank(comparison))) if comparison else [],
         "generation": asdict(summary.generation) if summary.generation else None,
         "training": summary.training,
         "trainings": [

@@ -10,8 +10,9 @@ from ..lines import Tone
 from ..summary import ComparisonSummary, Node
 from . import rounding, sections, tree, wording
 from .figures import ShownRank, layer_map, rank_map, timelines
+from .losses import loss_blocks
 from .measured_figures import depth_plot, measured_layer_map
-from .model import Block, CodeBlock, Document, Phrase, Section, paragraph
+from .model import Block, CodeBlock, Document, Phrase, Section
 from .trainings import trainings
 from .values import measured
 
@@ -58,6 +59,7 @@ def _blocks(
     is_brief = detail is Detail.SCREEN
     drawn = rank if detail is Detail.PAGE else None
     most_kernels = _PAGE_KERNELS if detail is Detail.PAGE else None
+    prefix = summary.prefix if is_brief else ""
     checks = sections.checks(summary)
     remarks = list(sections.remarks(summary).blocks)
     if not is_brief:
@@ -67,16 +69,18 @@ def _blocks(
     for title, finding in wording.findings(summary):
         sides, limit = wording.finding_sides(finding, summary), 6 if is_brief else 12
         values = sections.values(finding.rows, sides, limit, mark)
-        yield Section("", [sections.place(title, finding, summary, most_kernels), values])
+        yield Section("", [sections.place(title, finding, summary, most_kernels, prefix), values])
         sized = measured(finding)
         others = [] if is_brief else wording.leading_rows(finding.rows, limit)[0]
         yield sections.sizes(sized + [row for row in others if row not in sized], sides)
+        if finding is summary.first and len(summary.runs) > 1 and not sized:
+            yield sections.missing_size(finding)
         step = rank.tree if rank and detail is Detail.BUG_REPORT else None
         is_bitwise = finding is summary.first and not summary.equivalence
         if step and step.status is Status.ORIGIN and is_bitwise:
             yield Section("Path to the origin", [tree.path_to_origin(step)])
     if summary.cause:
-        yield sections.cause(summary.cause, wording.paths(summary))
+        yield sections.cause(summary.cause.without(prefix), wording.paths(summary))
     measured_steps = drawn.comparison.measured if drawn else None
     if measured_steps:
         yield depth_plot(measured_steps)
@@ -85,12 +89,11 @@ def _blocks(
     yield trainings(summary)
     yield sections.ranks(summary, *(rank_map(drawn.comparison) if drawn else ()))
 
-    lag = rank.losses.lag() if rank and summary.first else None
-    loss = paragraph(lag.sentence if lag and lag.examined else "")
+    loss = loss_blocks(rank) if rank else []
     if drawn:
-        timeline = Section(f"Timeline{drawn.in_title}", [loss, *timelines(drawn)])
+        timeline = Section(f"Timeline{drawn.in_title}", [*loss, *timelines(drawn)])
     else:
-        timeline = Section("Loss", [loss], "Loss")
+        timeline = Section("Loss", loss, "Loss")
     settings, coverage = sections.settings(summary), sections.coverage(summary)
     yield Section("", [timeline, settings, *[checks] * is_brief, coverage])
     yield Section("", remarks)

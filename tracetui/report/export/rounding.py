@@ -7,6 +7,7 @@ from tracetui.comparison.equivalence.result import THRESHOLD, Equivalence, Grade
 
 from ..equivalence.words import amount, subject, times
 from ..lines import Tone
+from ..prefixes import without
 from ..summary import ComparisonSummary
 from .model import Field, Phrase, Section, Table, literal, paragraph
 
@@ -23,11 +24,12 @@ def distances(summary: ComparisonSummary, *, is_brief: bool) -> Section:
     if (words := summary.equivalence) is None:
         return Section("", [])
     rows, compact = [], []
+    prefix = summary.prefix if is_brief else ""
     for each in _leading(words.found, BRIEF_ROWS if is_brief else FULL_ROWS):
         tone = Tone.MUTED if each.is_dismissed else _TONES.get(each.grade, Tone.PLAIN)
         floor = "" if each.floor is None else amount(each.floor)
         ratio = "" if each.ratio is None else f"{times(each.ratio)}x"
-        name = literal(subject(each).removeprefix("the "))
+        name = literal(without(prefix, subject(each).removeprefix("the ")))
         cells = str(each.step), name, amount(each.distance), floor, Phrase(ratio, tone)
         rows.append([paragraph(cell) for cell in cells])
         against = [Phrase(", "), Phrase(f"{ratio} its floor", tone, wraps=False)] if ratio else []

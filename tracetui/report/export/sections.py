@@ -9,6 +9,7 @@ from tracetui.comparison.result import RankRole
 from tracetui.diagnose.result import Confidence, Relevance
 
 from ..lines import CODE_SPAN, Tone
+from ..prefixes import without
 from ..summary import Cause, Cell, ComparisonSummary, Finding, Row, SettingDifference, Unstable
 from ..views.checkpoints import CheckpointOutcome, checkpoints
 from ..words import count, rank_ranges
@@ -33,22 +34,25 @@ _unwrapped = partial(Phrase, wraps=False)
 
 def checks(summary: ComparisonSummary) -> Section:
     rows = []
-    names: dict[CheckpointOutcome, list[str]] = {outcome: [] for outcome in _OUTCOME_TONES}
-    for each in checkpoints(summary):
-        outcome = Phrase(each.outcome.value, _OUTCOME_TONES[each.outcome])
-        rows.append(_cells(f"{each.number}. {each.title}", outcome, each.detail))
-        guarantee = f"{summary.guarantee.value} " if each.number == 1 else ""
-        names[each.outcome].append(guarantee + each.name)
-    groups = [f"{key.value.capitalize()}: {', '.join(v)}. " for key, v in names.items() if v]
-    compact = [paragraph(*groups)] if len(summary.runs) > 1 else []
-    table = Table(("Checkpoint", "Result", "Detail"), rows, compact, kind="checkpoints")
-    return Section("", [table], "Checks")
+    guarantee, *others = checkpoints(summary)
+    meaning = f"({wording.GUARANTEES[summary.guarantee]})"
+    compact: list[Block] = []
+    if len(summary.runs) > 1:
+        name, outcome = guarantee.detail.split(" ", 1)
+        compact = [paragraph(f"{name} {meaning} {outcome}.")]
+        guarantee = guarantee._replace(detail=f"{name} {meaning}")
+    for each in guarantee, *others:
+        answer = Phrase(each.answer, _OUTCOME_TONES[each.outcome])
+        rows.append(_cells(f"{each.number}. {each.subject}", answer, each.detail))
+    table = Table(("Check", "Result", "Detail"), rows, compact, kind="checkpoints")
+    return Section("", [table], "Guarantee")
 
 
 def place(
-    title: str, finding: Finding, summary: ComparisonSummary, most_kernels: int | None
+    title: str, finding: Finding, summary: ComparisonSummary, most_kernels: int | None, prefix: str
 ) -> Section:
-    explanation = paragraph(Phrase(finding.explanation, unbroken=wording.paths(summary)))
+    text = without(prefix, finding.explanation)
+    explanation = paragraph(Phrase(text, unbroken=wording.paths(summary)))
     where = Section(title, [model.FactList(wording.place(finding, summary)), explanation], title)
     healed = [Field("Healed", [paragraph(wording.HEALED)])] if finding.healed else []
     return Section("", [where, kernels(finding, most_kernels), *healed])
@@ -101,6 +105,18 @@ def sizes(rows: Sequence[Row], sides: Sequence[str], *, bits: bool = True) -> Se
     return Section("", blocks)
 
 
+def missing_size(finding: Finding) -> Section:
+    """What the digests are, and how to measure the difference that they stand for."""
+    cells = (cell for row in finding.rows if row.differs for cell in (row.a, row.b))
+    if not any(cell and cell.is_digest for cell in cells):
+        return Section("", [])
+    text = (
+        "Not measured: the hex numbers are hashes of the tensors. To see how far apart these are, "
+        "record both runs with `--sketch`."
+    )
+    return Section("", [Field("Size", [paragraph(Phrase(text, code=CODE_SPAN))])])
+
+
 def cause(cause: Cause, paths: Sequence[str] = ()) -> Section:
     doubt = Tone.MUTED if cause.confidence is Confidence.SHOWN else Tone.WARNING
     confidence = Phrase(f" ({wording.CONFIDENCE[cause.confidence]}). ", doubt)
@@ -108,7 +124,8 @@ def cause(cause: Cause, paths: Sequence[str] = ()) -> Section:
     why = paragraph(Phrase(cause.kind.value, Tone.STRONG), confidence, evidence)
     fix = paragraph(Phrase(cause.fix, code=CODE_SPAN, unbroken=paths))
     snippet = model.CodeBlock(cause.snippet.strip("\n").split("\n") if cause.snippet else [])
-    parts = [Section("Cause", [why], "Cause"), Section("Fix", [fix, snippet], "Fix")]
+    advice = "Next step" if cause.confidence is Confidence.NONE else "Fix"
+    parts = [Section("Cause", [why], "Cause"), Section(advice, [fix, snippet], advice)]
     if cause.proof:
         parts.insert(1, Section("Proof", [paragraph(Phrase(cause.proof.text))], "Proof"))
     return Section("", parts)
@@ -189,6 +206,8 @@ def _settings_table(settings: Sequence[SettingDifference], compact: Sequence[Blo
 
 def _setting_line(setting: SettingDifference) -> Paragraph:
     key, a, b = wording.setting_texts(setting)
+    if key.startswith("command"):
+        a, b = wording.differing_words(a, b)
     parts: list[Phrase | str] = [_unwrapped("A ", Tone.LABEL), literal(a, Tone.WARNING), ", "]
     parts += [_unwrapped("B ", Tone.LABEL), literal(b, Tone.WARNING)]
     if setting.relevance is Relevance.CHANGES_BITS:
@@ -201,10 +220,16 @@ def coverage(summary: ComparisonSummary) -> Section:
     label, *names = ("Covered", "Trace") if is_alone else ("Compared", "Run A", "Run B")
     words = f"{summary.compared.description} {summary.compared.tensors_description}".rstrip()
     blocks: list[Block] = [Section("", [paragraph(words)], label)]
-    for name, run in zip(names, summary.runs, strict=True):
+    setups = [paragraph(wording.setup_words(run.setup)) for run in summary.runs]
+    is_shared = setups[0] == setups[-1]
+    for name, run, setup in zip(names, summary.runs, setups, strict=True):
         size = count(run.steps, "step") + (f" on {run.ranks:,} ranks" if run.ranks > 1 else "")
         about = Phrase(f" ({size}, {run.level.label} level, {run.ending})", Tone.MUTED)
-        blocks.append(Field(name, [paragraph(literal(run.path), about)]))
+        blocks.append(
+            Field(name, [paragraph(literal(run.path), about), *[setup] * (not is_shared)])
+        )
+    if is_shared and setups[0].phrases:
+        blocks.append(Field("Made with", setups[:1]))
     return Section("What was covered", blocks)
 
 

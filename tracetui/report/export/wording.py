@@ -4,13 +4,15 @@ import re
 import shlex
 from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
+from itertools import takewhile
+from operator import eq
 from typing import Literal
 
 from tracetui.comparison.result import Status
 from tracetui.diagnose.result import Confidence, Relevance
 from tracetui.trace.metadata import Guarantee
 
-from ..summary import ComparisonSummary, Finding, Row, SettingDifference
+from ..summary import ComparisonSummary, Finding, Row, SettingDifference, Setup
 from .model import Marker
 
 PlaceField = Literal["step", "rank", "phase", "model", "module", "op", "tensor", "source"]
@@ -30,6 +32,13 @@ CONFIDENCE = {
     Confidence.SHOWN: "shown by the traces",
     Confidence.LIKELY: "a guess that fits the evidence",
     Confidence.NONE: "the traces do not show why",
+}
+GUARANTEES = {
+    Guarantee.RERUN: "the same job gives the same bits twice",
+    Guarantee.RESUME: "a resumed run gives the bits of an uninterrupted one",
+    Guarantee.CLUSTER: "the same job gives the same bits on other nodes",
+    Guarantee.RESHARD: "a checkpoint loads with the same bits in another layout",
+    Guarantee.EQUIVALENT: "the runs differ by rounding at most",
 }
 MARKERS = {
     status: Marker(status.value, ascii, glyph, word)
@@ -62,6 +71,38 @@ def legend(statuses: Iterable[Status | None]) -> list[Marker]:
 def setting_texts(each: SettingDifference) -> tuple[str, str, str]:
     a, b = ("(not set)" if value is None else str(value) or '""' for value in (each.a, each.b))
     return each.key, a, b
+
+
+def differing_words(a: str, b: str) -> tuple[str, str]:
+    """Two commands, with "..." for the words that both begin or end with."""
+    ours, theirs = a.split(" "), b.split(" ")
+    most = min(len(ours), len(theirs)) - 1
+    start = min(most, _shared(ours, theirs))
+    end = min(most - start, _shared(ours[::-1], theirs[::-1]))
+    if start and ours[start - 1].startswith("-"):  # a value means little without its flag
+        start -= 1
+    first, second = (
+        " ".join(["..."] * bool(start) + words[start : len(words) - end] + ["..."] * bool(end))
+        for words in (ours, theirs)
+    )
+    return first, second
+
+
+def _shared(a: Sequence[str], b: Sequence[str]) -> int:
+    return sum(1 for _ in takewhile(bool, map(eq, a, b)))
+
+
+def setup_words(setup: Setup) -> str:
+    """Empty for a trace that says nothing of it."""
+    parts = [f"torch {setup.torch}"] if setup.torch else []
+    parts += [f"Python {setup.python}"] if setup.python else []
+    parts += [setup.processor] if setup.processor else []
+    if setup.commit:
+        changes = " with uncommitted changes" if setup.has_changes else ""
+        parts.append(f"commit {setup.commit[:12]}{changes}")
+    elif parts:
+        parts.append("no git commit recorded")
+    return ", ".join(parts)
 
 
 def ranked_settings(summary: ComparisonSummary) -> dict[Relevance, list[SettingDifference]]:
@@ -152,5 +193,5 @@ def leading_rows(rows: Sequence[Row], limit: int) -> tuple[list[Row], str]:
     ordered = sorted(rows, key=lambda row: not row.differs)
     rest = ordered[limit:]
     differing = sum(row.differs for row in rest)
-    different = f" ({differing:,} different)" if differing else ""
+    different = f" ({differing:,} different)" if differing else " (none different)"
     return ordered[:limit], f"and {len(rest):,} more{different}" if rest else ""

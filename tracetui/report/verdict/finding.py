@@ -7,30 +7,33 @@ from tracetui.comparison.ranks.origin_rank import Divergence
 from tracetui.comparison.ranks.replicas import ReplicaMismatch
 from tracetui.comparison.recomputation import Recomputation
 from tracetui.comparison.replays import ReplayMismatch
-from tracetui.comparison.step.align import Pair
+from tracetui.comparison.step.align import Pair, Values
 from tracetui.comparison.step.collectives import collective_id
 from tracetui.comparison.step.judgement import StepDiff, full_name
 from tracetui.comparison.step.origin import Origin, OriginKind
 from tracetui.comparison.step.place import Place, Seen, observe, unequal_inputs
-from tracetui.trace.records import STATE_KINDS, Kind, Phase
+from tracetui.trace.records import STATE_KINDS, Kind, Phase, Role
+from tracetui.trace.vocabulary import SlotName
 
 from ..summary import Cell, Finding, Row, Unstable
 from ..words import (
     change,
     count,
+    first_names,
     kept_difference,
     launch_words,
     module_words,
     origin_rows,
     ranks_words,
     row,
+    slot_words,
     subject,
     tensor_words,
     type_words,
 )
 
 _EXPLANATIONS: dict[OriginKind | Seen, str] = {
-    OriginKind.COMPUTED: "{name} got equal tensors{arguments}. Its results differ.",
+    OriginKind.COMPUTED: "{name} gave different results{from_inputs}",
     OriginKind.RECEIVED: "The result of {name}, over ranks {group}, is the first to differ.",
     OriginKind.GAP: (
         "The bits of {slot} were equal at {name}, and differed when next read, {next_read}. "
@@ -40,7 +43,7 @@ _EXPLANATIONS: dict[OriginKind | Seen, str] = {
         "Memory from {name} differed when it was read, and no recorded op had filled it."
     ),
     OriginKind.INHERITED: (
-        "Input {slot} of {name} already differed, and no op in this step made it so."
+        "{name} was given a different {slot}, and no op in this step had written it."
     ),
     Seen.EXTRA_GRAPH_EDGE: (
         "The runs' backward graphs differ in {name}: only {side} has its {slot}."
@@ -59,11 +62,13 @@ _EXPLANATIONS: dict[OriginKind | Seen, str] = {
     Seen.SENT: "This rank's {tensor} differs as it goes into {name}.",
     Seen.LOCAL_GRADIENT: "This rank's own gradient of {parameter} differs before the reduce.",
     Seen.MODEL_INPUT: "{name} was called with a different {tensor}.",
-    Seen.INPUT_FROM_CALLER: "The first to differ is {tensor}, which the code of {caller} computed.",
+    Seen.INPUT_FROM_CALLER: (
+        "The first tensor to differ is {tensor}. {caller} computes it in its own code."
+    ),
     Seen.OUTSIDE_INPUT: "{tensor} differs, from code outside the modules recorded.",
     Seen.LOSS: "The loss differs, though {before_loss} is equal.",
     Seen.RESULT: "{name} gave a different result.",
-    Seen.EQUAL_INPUTS: "{call} got equal tensors and gave a different result.",
+    Seen.EQUAL_INPUTS: "{call} gave a different result{from_inputs}",
     Seen.UNEQUAL_INPUTS: (
         "{call} gave a different result, and its {unequal_input} already differed."
     ),
@@ -109,8 +114,8 @@ def divergence_finding(found: Divergence) -> Finding:
 def _explanation(diff: StepDiff, origin: Origin) -> str:
     pair, record = origin.pair, origin.pair.record
     name, unequal = subject(record), unequal_inputs(diff, pair)
-    arguments = " and ".join(map(change, pair.differing_arguments()[:2]))
     others = sum(each.record.phase is Phase.INIT for each in diff.counted) - 1
+    does = "does" if others == 1 else "do"
     reader = origin.reader[0].event.record if origin.reader else record
     next_read = _NEXT_READ.get(reader.kind, "by {name}")
     return _EXPLANATIONS[observe(diff, origin)].format(
@@ -122,15 +127,47 @@ def _explanation(diff: StepDiff, origin: Origin) -> str:
         module=module_words(record.model, record.module),
         caller=module_words(record.model, record.caller),
         side=origin.side,
-        slot=origin.value.slot.name if origin.value else "its result",
+        slot=slot_words(origin.value.slot.name) if origin.value else "its result",
         tensor=tensor_words(origin),
-        arguments=f", but {arguments}" if arguments else " and arguments",
-        unequal_input=unequal[0].slot.name if unequal else "",
+        from_inputs=_inputs_words(diff, pair),
+        unequal_input=slot_words(unequal[0].slot.name) if unequal else "",
         group=collective_id(pair.event).group,
         next_read=next_read.format(name=subject(reader), parameter=full_name(reader)),
-        others=f", and {count(others, 'other tensor')} too" if others else "",
+        others=f", as {does} {count(others, 'other tensor')}" if others else "",
         before_loss="every module's output" if diff.covers("") else "the batch",
     )
+
+
+def _inputs_words(diff: StepDiff, result: Pair) -> str:
+    """What follows "gave a different result", where no input tensor was seen to differ."""
+    entry = diff.entry_of(result) if result.record.kind is Kind.OUTPUT else None
+    values = (each for both in (entry or result).values for each in both if each)
+    inputs = [each for each in values if not each.is_output]
+    unread = tuple(dict.fromkeys(v.slot.name for v in inputs if v.slot.role is Role.UNREAD))
+    has_read = any(each.is_tensor and each.slot.name not in unread for each in inputs)
+    changes = " and ".join(map(_argument_change, _telling_arguments(entry, result)[:2]))
+    if has_read and not unread:
+        equal = " and arguments" * (result.record.kind is Kind.OP)
+        return " from equal input tensors" + (f", but {changes}." if changes else f"{equal}.")
+    text = f", and {changes}." if changes else "."
+    if unread:
+        text += f" Not read, and so not compared: {first_names(tuple(map(slot_words, unread)), 3)}."
+    return text + " Its other input tensors are equal." * has_read
+
+
+def _telling_arguments(entry: Pair | None, result: Pair) -> list[Values]:
+    """A module's values may differ and play no part, as may a generator that it left alone."""
+    if entry is None:
+        return result.differing_arguments() if result.record.kind is Kind.OP else []
+    before, after = (each.event.added(SlotName.RNG) for each in (entry, result))
+    has_drawn = before and after and before.digest != after.digest
+    return [both for both in entry.differing_arguments() if has_drawn and before in both]
+
+
+def _argument_change(values: Values) -> str:
+    either = values[0] or values[1]
+    is_generator = either and either is either.event.added(SlotName.RNG)
+    return "the random generator's state differs" if is_generator else change(values)
 
 
 def _kernel_change(pair: Pair) -> str:

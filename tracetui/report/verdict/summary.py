@@ -13,7 +13,7 @@ from tracetui.comparison.step.place import Place
 from tracetui.comparison.verdict.result import ComparisonResult, Coverage
 from tracetui.job.traces import Trace
 from tracetui.store.reading.reader import RankTrace
-from tracetui.trace.metadata import EndKind
+from tracetui.trace.metadata import EndKind, Fingerprint
 from tracetui.trace.records import Kind, Level, Phase
 from tracetui.trace.selections import format_ranks, format_window
 
@@ -25,6 +25,7 @@ from ..summary import (
     RankRow,
     RunSummary,
     SettingDifference,
+    Setup,
 )
 from ..words import after_step, count, ending_words, module_words, ranks_words, span_words
 from .coverage import tensors_words
@@ -107,6 +108,19 @@ def _run(trace: Trace) -> RunSummary:
         ending_words(worst.ending),
         command=str(ranks[0].fingerprint.get("command") or ""),
         recorded_with=shlex.join(_flags(trace, closest)),
+        setup=_setup(ranks[0].fingerprint),
+    )
+
+
+def _setup(fingerprint: Fingerprint) -> Setup:
+    text = {key: str(value) for key, value in fingerprint.items() if value}.get
+    changes = text("git.changes", "unknown")
+    return Setup(
+        torch=text("version.torch"),
+        python=text("version.python"),
+        processor=text("gpu.model") or text("cpu.model"),
+        commit=text("git.commit"),
+        has_changes=None if changes == "unknown" else changes != "none",
     )
 
 
@@ -166,7 +180,8 @@ def place_words(place: Place, *, is_gap: bool = False) -> str:
     module = module_words(place.model, place.module) if place.module is not None else None
     op = f" ({'just after ' if is_gap else ''}{place.op})" if place.op else ""
     if place.phase is Phase.INIT:
-        tensor = ".".join(part for part in (place.module or place.model, place.tensor) if part)
+        joint = "'s " if place.module is None else "."
+        tensor = joint.join(part for part in (place.module or place.model, place.tensor) if part)
         return f", starting from different state in {tensor}{op}"
     if place.phase is None or place.phase is Phase.DATA:
         return f", in the data{op}" if place.phase else op
@@ -226,7 +241,7 @@ def _coverage_words(result: ComparisonResult) -> str:
     is_narrowed = close or coverage.close_ranks or coverage.close_modules
     text += ", and at step level elsewhere." if is_narrowed else "."
     if (start := coverage.resumed_at) is not None:
-        by = "a guess from its batches" if coverage.offset_is_guess else "found by its state"
+        by = "a guess from its batches" if coverage.offset_is_guess else "matched by their weights"
         text += f" B's step {start - coverage.offset} is A's step {start} ({by})."
     return text
 
@@ -303,15 +318,16 @@ def _group_words(group: RankGroup, result: ComparisonResult) -> str:
     if result.b is None:
         if group.role is RankRole.ORIGIN:
             return f"copies disagree from step {group.step}"
-        return _lag(group.lags[0]) if group.lags else "nothing sets it apart"
+        return _lag(group.lags[0]) if group.lags else "no difference from the other ranks was found"
     if group.role is RankRole.ORIGIN:
         place = group.place
-        return f"born at step {place.step}{place_words(place)}" if place else "born here too"
+        where = f"at step {place.step}{place_words(place)}" if place else "here too"
+        return f"the difference starts {where}"
     if group.role is RankRole.RECEIVED:
         if result.place and (group.step or 0) > result.place.step:
             return f"first differs at step {group.step}, after the origin"
         guess = "most likely " if group.is_guess else ""
-        return f"received at step {group.step}, {guess}through a collective"
+        return f"it arrives at step {group.step}, {guess}through a collective"
     lags = "; ".join(f"in {lag.side} {_lag(lag)}" for lag in group.lags)
     return lags or "no difference in the steps compared"
 

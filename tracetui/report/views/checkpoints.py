@@ -26,10 +26,28 @@ class CheckpointResult(NamedTuple):
     detail: str  # a few words
     detail_has_name: bool = False  # so a narrow line can show the detail in place of the name
 
+    @property
+    def subject(self) -> str:
+        """What a report calls it. `title` is a task, and would read as one that failed."""
+        return _REPORTED[self.name][0]
+
+    @property
+    def answer(self) -> str:
+        """The outcome in a word that suits the subject."""
+        _, passed, failed = _REPORTED[self.name]
+        return {_PASSED: passed, _FAILED: failed}.get(self.outcome, self.outcome.value)
+
 
 _Result = tuple[CheckpointOutcome, str] | tuple[CheckpointOutcome, str, bool]
 _PASSED, _FAILED, _NOT_EXAMINED = CheckpointOutcome
 _NEEDS_TWO = _NOT_EXAMINED, "needs two runs"
+_REPORTED = {
+    "guarantee": ("Guarantee", "holds", "broken"),
+    "fingerprint": ("Settings and start", "passed", "differ"),
+    "step": ("First step to differ", "none", "found"),
+    "layer": ("First layer to differ", "none", "found"),
+    "kernel": ("First op to differ", "none", "found"),
+}
 _BEFORE_THE_MODEL = {Phase.INIT: "the starting state", Phase.DATA: "the data"}
 
 
@@ -103,7 +121,7 @@ def _layer(summary: ComparisonSummary) -> _Result:
         phase = f", {first.phase.value}" if first.phase else ""
         return _FAILED, module_words(first.model, first.module) + phase
     if first.phase in _BEFORE_THE_MODEL:
-        return _NOT_EXAMINED, f"born in {_BEFORE_THE_MODEL[first.phase]}"
+        return _NOT_EXAMINED, f"the origin is in {_BEFORE_THE_MODEL[first.phase]}"
     if is_recorded and first.phase is not None:
         return _FAILED, f"{first.phase.value}, in no known layer"
     return _not_recorded(summary, Level.LAYER)
@@ -112,13 +130,13 @@ def _layer(summary: ComparisonSummary) -> _Result:
 def _kernel(summary: ComparisonSummary) -> _Result:
     first = summary.first
     if summary.equivalence:
-        return _NOT_EXAMINED, "no part of equivalent"
+        return _NOT_EXAMINED, "not used under equivalent"
     if first is None:
         return _without_origin(summary, Level.KERNEL, "ops")
     if first.op:
         return _FAILED, first.op
     if first.phase in _BEFORE_THE_MODEL:
-        return _NOT_EXAMINED, f"born in {_BEFORE_THE_MODEL[first.phase]}"
+        return _NOT_EXAMINED, f"the origin is in {_BEFORE_THE_MODEL[first.phase]}"
     return _not_recorded(summary, Level.KERNEL)
 
 
@@ -126,7 +144,7 @@ def _without_origin(summary: ComparisonSummary, level: Level, things: str) -> _R
     if len(summary.runs) == 1:
         return _NEEDS_TWO
     if summary.guarantee is Guarantee.RESHARD:
-        return _NOT_EXAMINED, "no part of reshard"
+        return _NOT_EXAMINED, "not used under reshard"
     if summary.compared.level < level:
         return _not_recorded(summary, level)
     if summary.verdict is Verdict.EQUIVALENT:

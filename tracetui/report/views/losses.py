@@ -42,20 +42,19 @@ class LossLag(NamedTuple):
 
     @property
     def sentence(self) -> str:
-        loss = "the loss" if self.rank is None else f"rank {self.rank}'s loss"
+        loss = "The loss" if self.rank is None else f"Rank {self.rank}'s loss"
         if not self.examined:
-            return "No loss was recorded on both sides after the bits parted."
+            return "No loss was recorded in both runs after they diverge."
         if self.loss_step is None:
-            steps = count(self.examined, "differing step")
-            if self.exact:
-                return f"{loss.capitalize()} never shows it: equal in {steps}."
-            return f"{loss.capitalize()} is equal in a sample of {steps}."
+            steps = count(self.examined, "step")
+            sample = "the" if self.exact else "a sample of"
+            return f"{loss} is equal in {sample} {steps} in which other tensors differ."
         lag, step = count(self.loss_step - self.origin_step, "step"), self.loss_step
         if step <= self.origin_step:
-            return f"{loss.capitalize()} parts with the bits, at step {step}."
+            return f"{loss} differs at once, at step {step}."
         if self.exact:
-            return f"The bits parted {lag} before {loss} (step {step})."
-        return f"The bits parted up to {lag} before {loss} (step {step}, sampled)."
+            return f"{loss} first differs {lag} after the origin, at step {step}."
+        return f"{loss} first differs {lag} after the origin at most: by step {step}."
 
 
 class Losses:

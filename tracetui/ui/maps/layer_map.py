@@ -10,12 +10,13 @@ from textual.binding import Binding, BindingType
 from tracetui.comparison.result import Status
 from tracetui.report.comparison import Comparison
 from tracetui.report.lines import Line, Span, Tone
+from tracetui.report.prefixes import shared_prefix, without
 from tracetui.report.views import captions, layer_spread
 from tracetui.report.views.layer_spread import Aspect, Layer, Layers, LayerSpread, Match, Spread
 from tracetui.report.views.timeline import Column, StepStatuses
 
 from ..background.tasks import UiTask
-from ..widgets.lines import STATUS_STYLES, shorten
+from ..widgets.lines import ELLIPSIS, STATUS_STYLES, shorten
 from .canvas import Check, StepGrid
 from .columns import status_words
 
@@ -69,8 +70,12 @@ class LayerGrid(StepGrid):
         row_of = {row: at for at, rows in enumerate(self.groups.values()) for row in rows}
         self.row = row_of.get(selected, 0)
         self._origin = None if spread.origin is None else row_of[spread.origin]
+        prefix = shared_prefix(layer.module for layer in self._listed if layer.module)
         self.labels = [
-            Span(layer.label, Tone.BAD if row == self._origin else Tone.PLAIN)
+            Span(
+                without(prefix, layer.label, ELLIPSIS),
+                Tone.BAD if row == self._origin else Tone.PLAIN,
+            )
             for row, layer in enumerate(self._listed)
         ]
 

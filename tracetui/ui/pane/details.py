@@ -24,6 +24,7 @@ from tracetui.report.lines import (
     words,
     wrap,
 )
+from tracetui.report.prefixes import NARROW, without
 from tracetui.report.step_tree import RecordNode
 from tracetui.report.summary import ComparisonSummary, Finding, Node
 from tracetui.report.views import captions
@@ -183,7 +184,9 @@ class OriginPane:
         self.finding, self.comparison, self.width, self.kernel = finding, comparison, width, kernel
         self.summary, self._text_width = comparison.summary, min(width, _WIDEST_TEXT)
         self._sides = wording.finding_sides(finding, comparison.summary)
-        self._explanation = break_lines(wrap(finding.explanation, self._text_width), width)
+        self._prefix = self.summary.prefix if width <= NARROW else ""
+        explanation = without(self._prefix, finding.explanation)
+        self._explanation = break_lines(wrap(explanation, self._text_width), width)
         self._cause_height = len(self._cause_and_fix(with_snippet=False))
 
     def lines(self, height: int, budget: int | None = None) -> list[Line]:
@@ -259,7 +262,7 @@ class OriginPane:
                 lines += labelled("Lasting", fact_lines(lasting, room))
         if self.finding is summary.first:
             lines += labelled("Ranks", wrap(summary.spread, room))
-            lines += self._lines(sections.cause(cause)) if cause else []
+            lines += self._lines(sections.cause(cause.without(self._prefix))) if cause else []
         return break_lines(lines, self.width)
 
     def _facts(self) -> list[Line]:

@@ -17,10 +17,12 @@ from textual.widget import Widget
 from tracetui.comparison.equivalence.result import Grade
 from tracetui.report.lines import Line, Span, Tone, plain
 from tracetui.report.measured_tree import floors_share, in_floors
+from tracetui.report.prefixes import NARROW, shared_prefix, without
+from tracetui.report.step_tree import LayerNode
 from tracetui.report.views.following import OnProgress
 
 from ..background.tasks import BackgroundTasks, UiTask
-from ..widgets.lines import CLOSED, OPEN, STATUS_STYLES, clip, elide, shorten
+from ..widgets.lines import CLOSED, ELLIPSIS, OPEN, STATUS_STYLES, clip, elide, shorten
 from ..widgets.text import highlight, paint
 from .outline import Outline
 from .rows import NotDecodedError, TreeRow
@@ -196,6 +198,14 @@ def _row_line(row: TreeRow, width: int) -> Line:
     return [*line, Span(" " * (room - cell_len(plain(line)))), *sizes]
 
 
+def _outer_prefix(row: TreeRow) -> str:
+    """The start of the row's names that a row above it already shows."""
+    nodes = (each.node for each in reversed(row.lineage()[:-1]))
+    outer = next((node.module for node in nodes if isinstance(node, LayerNode)), "")
+    own = row.node.children[0] if row.node and row.is_group else row.node
+    return shared_prefix([f"{outer}.name", own.module]) if isinstance(own, LayerNode) else ""
+
+
 def _label_line(row: TreeRow, width: int) -> Line:
     arrow = (OPEN if row.is_open else CLOSED) if row.can_open else " "
     indent = Span(f"{_INDENT * _depth_shown(row, width)}{arrow} ", Tone.MUTED)
@@ -203,8 +213,12 @@ def _label_line(row: TreeRow, width: int) -> Line:
     tone = Tone.STRONG if row.holds_origin else Tone.PLAIN
     room = width - len(plain(lead))
     fit = elide if row.is_kernel else shorten
-    label = Span(fit(row.label, room), Tone.BAD if row.is_origin else tone)
+    prefix = _outer_prefix(row) if width <= NARROW else ""
+    label = Span(
+        fit(without(prefix, row.label, ELLIPSIS), room), Tone.BAD if row.is_origin else tone
+    )
     remark, tone = ("← origin", Tone.BAD) if row.is_origin else (row.remark, Tone.MUTED)
+    remark = without(prefix, remark, ELLIPSIS)
     room -= cell_len(label.text) + 2
     if remark and room >= min(cell_len(remark), _SHORTEST_REMARK):
         return [*lead, label, Span("  "), Span(clip(remark, room), tone)]

@@ -46,7 +46,7 @@ STATUS_STYLES = {
 }
 OUTCOME_MARKS = {
     CheckpointOutcome.PASSED: Span("✓", Tone.GOOD),
-    CheckpointOutcome.FAILED: Span("✗", Tone.BAD),
+    CheckpointOutcome.FAILED: Span("≠", Tone.BAD),
     CheckpointOutcome.NOT_EXAMINED: Span("○", Tone.MUTED),
 }
 
@@ -59,7 +59,7 @@ ELLIPSIS = "…"
 _BRAILLE = range(0x2801, 0x2900)
 ASCII: dict[int, int | str] = {
     **str.maketrans("●≠≈·▾▸›…─━│↑↓←→", "*!~.-+>*-=|^v<>"),  # noqa: RUF001
-    **str.maketrans("✓✗○△░▒▓", "+xo^:+%"),
+    **str.maketrans("✓○△░▒▓", "+o^:+%"),
     **str.maketrans("▲▁▂▃▄▅▆▇█", "^_.,:;+%#"),
     **{code: "'" if code & 0x09 else "-" if code & 0x36 else "." for code in _BRAILLE},
 }
