@@ -2,10 +2,12 @@
 
 import json
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from tracetui.diagnose.result import Confidence
 from tracetui.job.traces import open_trace
@@ -54,9 +56,12 @@ def test_every_format_has_the_version_and_the_losses_that_the_script_saw(recorde
         assert "failed" not in exported
 
 
-def test_a_measured_difference_is_not_called_unmeasured(bit_flip):
-    text = flowing(bit_flip.summary)
-    assert "Relative error" in text
+def test_a_measured_difference_is_not_called_unmeasured(compared):
+    def script(is_b, run):
+        nn.Linear(4, 2)(torch.ones(3, 4) + is_b).sum().backward()
+
+    text = flowing(compared(script, record={"sketch": True}))
+    assert "relative error 1," in text
     assert "Not measured" not in text
 
 
@@ -137,3 +142,25 @@ def test_only_inputs_that_were_read_are_called_equal(compared, level, drops, sai
     explanation = compared(script, level).first.explanation
     assert explanation.endswith(said)
     assert ("equal" in explanation) == (level == "layer")
+
+
+def test_notes_of_one_kind_are_one_note(compared):
+    def script(is_b, run):
+        layers = nn.Sequential(*(nn.Linear(2, 2) for _ in range(12)))
+        model = nn.ModuleDict({"a_long_shared_name": nn.ModuleDict({"layers": layers})})
+        model.forward = partial(
+            checkpoint if is_b else lambda f, x, **_: f(x), layers, use_reentrant=False
+        )
+        optimizer = torch.optim.SGD(model.parameters())
+        for _ in range(2):
+            model(torch.ones(2)).sum().backward()
+            optimizer.step()
+        if is_b:
+            run.mark("extra", 1)
+
+    summary = compared(script)
+    assert summary.verdict == "identical"
+    folded, other = summary.note_details
+    assert (folded.code, other.code) == ("extra-recomputation", "extra-mark")
+    assert folded.data["alike"] + 1 == len(folded.data["names"]) == 13
+    assert folded.text.endswith("; likewise ...layers.0, ...layers.1 and 10 more.")

@@ -13,8 +13,7 @@ from .result import Remark, RemarkCode, span_of
 from .step.align import Pair
 from .step.judgement import StepDiff, full_name
 
-MOST_NOTES = 8
-MOST_NOTES_COUNTED = 100 * MOST_NOTES
+MOST_UNFOLDED = 2  # notes of one kind
 
 
 class Notes:
@@ -29,15 +28,18 @@ class Notes:
             self._waived[glob][full_name(pair.record) or pair.record.name].add(diff.number)
         end = len(diff.pairs) if diff.first is None else diff.first.pair.position
         for note in (*_renamings(diff), *_idle(diff, end), *_notes(diff, diff.pairs[:end])):
-            if note in self._steps or len(self._steps) < MOST_NOTES_COUNTED:
-                self._steps[note].add(diff.number)
+            self._steps[note].add(diff.number)
 
     def remarks(self) -> Iterator[Remark]:
-        ordered = sorted(self._steps.items(), key=lambda item: min(item[1]))
-        for note, steps in ordered[:MOST_NOTES]:
-            yield replace(note, steps=span_of(sorted(steps)))
-        if len(ordered) > MOST_NOTES:
-            yield Remark(RemarkCode.MORE_NOTES, count=len(ordered) - MOST_NOTES)
+        """Many notes of one kind fold into the first, which then has all their names and steps."""
+        kinds: dict[tuple[RemarkCode, str | None], list[Remark]] = defaultdict(list)
+        for note in sorted(self._steps, key=lambda note: min(self._steps[note])):
+            kinds[note.code, note.side].append(note)
+        for notes in kinds.values():
+            for group in [notes] if notes[MOST_UNFOLDED:] else ([note] for note in notes):
+                steps = span_of(sorted(set().union(*(self._steps[note] for note in group))))
+                names = tuple(dict.fromkeys(name for note in group for name in note.names))
+                yield replace(group[0], steps=steps, names=names, alike=len(group) - 1 or None)
 
     def waived(self, globs: Sequence[str]) -> Iterator[Remark]:
         for glob in dict.fromkeys(globs):

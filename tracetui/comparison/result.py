@@ -200,7 +200,6 @@ class RemarkCode(str, Enum):
     YIELDS_NOT_RECORDED = "yields-not-recorded"
     GRADIENTS_NOT_COMPARED = "gradients-not-compared"
     EXTRA_COLLECTIVE = "extra-collective"
-    MORE_NOTES = "more-notes"
     # What a glob of --ignore matched.
     WAIVED = "waived"
     WAIVED_NOTHING = "waived-nothing"
@@ -246,3 +245,4 @@ class Remark:
     about: Record | Ending | LastPosition | None = None
     calls: tuple[LaunchedCollective, ...] = ()
     blocks_identical: bool = False
+    alike: int | None = None  # further notes of this kind, whose names follow its own

@@ -211,7 +211,9 @@ WORDING: WordingTable = {
     ),
     ("collective-differs", "settings"): Wording(_EQUAL_INPUTS + ". {settings:whole_keys}"),
     "ops-not-recorded": Wording(
-        "The ops here were not recorded in both runs", "{again.sentence}", "{again.snippet}"
+        "Finding the op takes a kernel-level recording of this step from both runs",
+        "{again.sentence}",
+        "{again.snippet}",
     ),
     ("ops-not-recorded", "is_in_loss"): Wording(
         "{text}. Suspect the labels, or the code that computes the loss"

@@ -107,8 +107,8 @@ def sizes(rows: Sequence[Row], sides: Sequence[str], *, bits: bool = True) -> Se
 
 def missing_size(finding: Finding) -> Section:
     """What the digests are, and how to measure the difference that they stand for."""
-    cells = (cell for row in finding.rows if row.differs for cell in (row.a, row.b))
-    if not any(cell and cell.is_digest for cell in cells):
+    pairs = ((row.a, row.b) for row in finding.rows if row.differs)
+    if not any(a and b and a.is_digest and a.type == b.type for a, b in pairs):
         return Section("", [])
     text = (
         "Not measured: the hex numbers are hashes of the tensors. To see how far apart these are, "

@@ -8,6 +8,7 @@ from tracetui.comparison.verdict.result import ComparisonResult
 from tracetui.trace.metadata import Ending, LastPosition
 from tracetui.trace.records import Kind, Record
 
+from ..prefixes import shared_prefix, without
 from ..summary import Message
 from ..words import (
     after_step,
@@ -148,7 +149,6 @@ _NOTES = {
         "gradients and the optimizer's state were not compared"
     ),
     Code.EXTRA_COLLECTIVE: "Only {side} launched {name}{at}{seen}",
-    Code.MORE_NOTES: "{count:more note}: see the tree",
     Code.WAIVED: "{detail}: {three_names}, at {steps}",
     Code.WAIVED_NOTHING: "{detail}: matched no difference",
 }
@@ -160,7 +160,16 @@ def message(remark: Remark, result: ComparisonResult) -> Message:
     text = (template or _NOTES[remark.code]).format_map(_fields(remark, result))
     # These are the reader's own sentences.
     stop = "" if remark.code is Code.UNUSABLE_FILE else "."
-    return Message(remark.code.value, text + stop, _data(remark))
+    return Message(remark.code.value, text + _alike(remark) + stop, _data(remark))
+
+
+def _alike(note: Remark) -> str:
+    """The notes that were folded into this one."""
+    if not note.alike:
+        return ""
+    if others := note.names[1:]:
+        return f"; likewise {without(shared_prefix(note.names), first_names(others, 2))}"
+    return f"; likewise in {count(note.alike, 'more place')}"
 
 
 def short_form(problem: Remark, result: ComparisonResult) -> str:
