@@ -23,6 +23,7 @@ from ..sources import source_line
 from ..state.registry import ModulePlace, class_name, has_state, parameters_of
 from ..tensors.leaves import leaves
 from ..tensors.pieces import Piece
+from ..tensors.slots import describe
 from ..torch_compat import eager as private
 from .methods import MethodCapture
 from .ops.mode_effects import RECOMPILED
@@ -166,8 +167,9 @@ class ModuleCapture:
                 record.phase = Phase.DATA
             session.buffer.relabel_data(record)
         if not outermost or session.wants(call.module, _LAYER):
-            record.inputs += self._read_own(private.own_parameters(module))
-            record.inputs += self._read_own(private.own_buffers(module))
+            for own in private.own_parameters(module), private.own_buffers(module):
+                if own:
+                    record.inputs += self._read_own(own, may_be_arriving=private.is_hooked(module))
         # At step level too: a trainer may draw, or restore the generator, after the step began.
         record.inputs.append(rng_state())
         session.steps.add(record)
@@ -197,7 +199,8 @@ class ModuleCapture:
         if outermost:
             self._methods.module_ended()
 
-    def _read_own(self, tensors: dict[str, Any]) -> list[OpenSlot]:
+    def _read_own(self, tensors: dict[str, Any], may_be_arriving: bool = False) -> list[OpenSlot]:
+        """An offloading library copies weights in on its own stream, and waits in a hook."""
         reader, slots = self.session.reader, []
         for name, tensor in tensors.items():
             if tensor is None:
@@ -205,6 +208,8 @@ class ModuleCapture:
             # Whether a sharded weight has been gathered by this time depends on prefetching.
             if isinstance(own := self.session.state.reader.weight(tensor), Piece):
                 slots += reader.tensor(name, own.tensor, _HELD, own.placement)
+            elif may_be_arriving and tensor.is_cuda and not private.is_dtensor(tensor):
+                slots.append(describe(name, tensor))
             else:
                 slots += reader.tensor(name, tensor, _HELD)
         return slots

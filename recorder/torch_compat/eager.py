@@ -184,6 +184,12 @@ def own_parameters(module: torch.nn.Module) -> dict[str, Any]:
     return module._parameters
 
 
+def is_hooked(module: torch.nn.Module) -> bool:
+    """Whether a hook, or a function set in the place of `forward`, runs before its own code."""
+    held = vars(module)
+    return bool(held.get("_forward_pre_hooks")) or "forward" in held
+
+
 def own_buffers(module: torch.nn.Module) -> dict[str, Any]:
     return module._buffers
 
