@@ -79,6 +79,6 @@ def unknown(facts: Facts) -> Explanation:
             is_on = all(call.mode for call in op_calls(facts) if call)
             found.append(Evidence("not-a-race", is_deterministic=is_on))
     matter = (each.key for each in facts.settings if each.relevance is not Relevance.HARMLESS)
-    if keys := tuple(key for key in matter if key != "command"):
+    if keys := tuple(key for key in matter if not key.startswith("command")):
         found.append(Evidence("other-settings-differ", keys=keys))
     return unexplained(*found)

@@ -188,7 +188,7 @@ summary { cursor: pointer; }
 .checkpoints td { display: block; border: 0; padding: 0; }
 .checkpoints td:first-child { color: var(--muted); font-size: .88em; }
 .checkpoints .good::before { content: "✓ "; }
-.checkpoints .bad::before { content: "≠ "; }
+.checkpoints .bad::before { content: "● "; }
 .checkpoints .muted::before { content: "○ "; }
 dl { display: flex; flex-wrap: wrap; gap: .4rem 1.8rem; margin: .5rem 0; }
 dt { font-size: .8rem; }

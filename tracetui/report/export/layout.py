@@ -91,7 +91,7 @@ def _blocks(
 
     loss = loss_blocks(rank) if rank else []
     if drawn:
-        timeline = Section(f"Timeline{drawn.in_title}", [*loss, *timelines(drawn)])
+        timeline = Section(f"Loss and timeline{drawn.in_title}", [*loss, *timelines(drawn)])
     else:
         timeline = Section("Loss", loss, "Loss")
     settings, coverage = sections.settings(summary), sections.coverage(summary)
