@@ -53,8 +53,11 @@ def launch(page: Page, stream: Stream, jobs: list[DigestJob]) -> None:
 
 
 def uses_triton(device: torch.device) -> bool:
-    if device in _failed:
-        return False
+    return device not in _failed and _has_kernels(device)
+
+
+@functools.cache
+def _has_kernels(device: torch.device) -> bool:
     # The interpreter reads addresses on the host, so it serves the CPU and nothing else.
     kind = device.type
     interpreting = kind == "cpu" and os.environ.get("TRITON_INTERPRET") == "1"
