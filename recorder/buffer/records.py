@@ -37,7 +37,7 @@ Statistics = torch.Tensor | list[float]  # a tensor while it is still on the dev
 
 class OpenSketch(NamedTuple):
     sums: np.ndarray | Pending  # on a device, the first of their cells
-    description: tuple[int, int, float, bool]  # the rest of the stored row, known on the host
+    description: tuple[int, int, float, int]  # the rest of the stored row, known on the host
 
 
 class Payload(NamedTuple):

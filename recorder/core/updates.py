@@ -15,7 +15,7 @@ import torch
 from tracetui.job.secrets import mask_value
 from tracetui.trace.metadata import CaveatKind
 from tracetui.trace.records import Kind, Level, Phase
-from tracetui.trace.vocabulary import SlotName, group_name
+from tracetui.trace.vocabulary import RecordName, SlotName, group_name
 
 from ..buffer.collector import collector_paused
 from ..buffer.records import OpenRecord, OpenSlot
@@ -37,6 +37,8 @@ from .session import Session, guarded
 class _Update:
     updater: Updater
     records: list[tuple[torch.Tensor, OpenRecord]] = field(default_factory=list)  # with inputs only
+    # Under --sketch, each gradient's record with its count of writes so far.
+    gradients: list[tuple[Parameter, OpenRecord, int]] = field(default_factory=list)
     stepped: set[int] = field(default_factory=set)  # the parameters of inner optimizers so far
 
 
@@ -94,7 +96,18 @@ class UpdateRecorder(Listener):
         for parameter, record in update.records:
             record.outputs = self._read_weight_and_state(parameter, state)
             self.session.steps.add(record)
+        self._record_changed_gradients(update)
         self._count_end(update.updater)
+
+    def _record_changed_gradients(self, update: _Update) -> None:
+        """An optimizer may clip inside its step. A device's digests are not known yet."""
+        for (model, module, name, tensor), given, writes in update.gradients:
+            if not tensor.is_cpu and _writes(tensor) == writes:
+                continue
+            slots = self.session.reader.read(name, update.updater.gradient(tensor))
+            if slots and [each.digest for each in slots] != [each.digest for each in given.outputs]:
+                about = Phase.OPTIMIZER, Level.STEP, RecordName.CHANGED_GRADIENT, model, module
+                self.session.steps.add(OpenRecord(Kind.CONTEXT, *about, inputs=slots))
 
     @guarded
     @batched()
@@ -204,6 +217,8 @@ class UpdateRecorder(Listener):
         self.session.loop.gradients_ready()
         self._record_hyperparameters(update.updater)
         gradients = self._record_gradients(update.updater)
+        if self.session.reader.sketcher is not None:
+            update.gradients = [(each, given, _writes(each.tensor)) for each, given in gradients]
         if not update.records:  # a closure may run several times
             self._begin_records(update, gradients)
 
@@ -275,6 +290,10 @@ class UpdateRecorder(Listener):
         for name, value in state_items(state, parameter):
             slots += read(name, value)
         return slots
+
+
+def _writes(parameter: torch.Tensor) -> int:
+    return 0 if parameter.grad is None else private.version(parameter.grad)
 
 
 def _may_be_nonzero(gradient: torch.Tensor | Piece) -> bool:

@@ -43,7 +43,11 @@ def output_record(
 ) -> OpenRecord:
     record = call.record(_OUTPUT, _FORWARD, _STEP)
     results: Any = result if type(result) in (tuple, list) else (result,)
+    if sketcher := session.reader.sketcher:
+        sketcher.reads_results = call.parent is None and not session.loop.has_trained
     for at, value in enumerate(results):
         name = numbered(SlotName.OUTPUT, at)
         record.outputs += session.reader.read(name, value, at_boundary=at_boundary)
+    if sketcher:
+        sketcher.reads_results = False
     return record

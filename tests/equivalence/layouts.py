@@ -40,8 +40,10 @@ def on_all_rows(model):
     return lambda x, y, count: (lm.summed_loss(model(x), y) / count).backward()
 
 
-def ddp(times=WORLD, *, is_bypassed=False):
+def ddp(times=WORLD, *, is_bypassed=False, faulty_rank=None):
     wrapped = nn.parallel.DistributedDataParallel(lm.Training().model())
+    if dist.get_rank() == faulty_rank:
+        wrapped.module.last.eps = 0.1
     train(wrapped, on_own_rows(wrapped.module if is_bypassed else wrapped, times))
 
 
@@ -167,6 +169,7 @@ LAYOUTS = {
     "ddp": ddp,
     "ddp-halved": partial(ddp, 1),
     "ddp-bypassed": partial(ddp, is_bypassed=True),
+    "ddp-one-rank": partial(ddp, faulty_rank=1),
     "fsdp2": fsdp2,
     "fsdp2-clips-shards": partial(fsdp2, clips_shards=True),
     "dtensor": dtensor,
@@ -181,7 +184,7 @@ LAYOUTS = {
     "pipeline-untied": partial(pipeline, sums_tied=False),
     "pipeline-wrong-scale": partial(pipeline, wrong_scale=True),
 }
-WITH_NOISE = "by-hand", "pipeline"
+WITH_NOISE = "ddp", "by-hand", "pipeline"
 
 
 def record_each(layouts):

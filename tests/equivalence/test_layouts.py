@@ -117,3 +117,13 @@ def test_a_pipeline_as_a_is_walked_stage_by_stage(folder):
     sides, noise = (folder / "pipeline", folder / "pipeline-wrong-scale"), folder / "pipeline-noise"
     first = tracetui.compare(*sides, guarantee="equivalent", noise=noise)["first"]
     assert (first["phase"], first["module"]) == ("forward", "0.attention")
+
+
+def test_a_rank_is_named_if_both_runs_have_it_and_it_alone_differs(folder, against_one_process):
+    def first(name):
+        sides, noise = (folder / "ddp", folder / name), folder / "ddp-noise"
+        return tracetui.compare(*sides, guarantee="equivalent", noise=noise)["first"]
+
+    assert (first("ddp-one-rank")["rank"], first("ddp-one-rank")["module"]) == (1, "last")
+    assert first("ddp-halved")["rank"] is None
+    assert against_one_process("ddp-one-rank")["first"]["rank"] is None

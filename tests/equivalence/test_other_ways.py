@@ -74,6 +74,57 @@ def test_an_update_by_hand_is_not_judged_by_gradients_that_it_never_used(bench, 
     assert found(bench.compare(with_sgd(clips), b)) == expected
 
 
+class Clipping(torch.optim.AdamW):
+    most = None
+
+    def step(self):
+        if self.most:
+            nn.utils.clip_grad_norm_(self.param_groups[0]["params"], self.most)
+        super().step()
+
+
+@way
+def clipped(before=None, inside=None):
+    model, inputs, labels = network()
+    optimizer = Clipping(model.parameters(), 0.01)
+    optimizer.most = inside
+    for x, y in zip(inputs, labels, strict=True):
+        optimizer.zero_grad()
+        F.cross_entropy(model(x), y).backward()
+        if before:
+            nn.utils.clip_grad_norm_(model.parameters(), before)
+        optimizer.step()
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_an_optimizer_that_clips_in_its_step_is_judged_by_the_clipped_gradients(bench, order):
+    def compare(inside):
+        return bench.compare(*(clipped(0.1), clipped(None, inside))[::order])
+
+    assert found(compare(0.1)) == "equivalent"
+    for wrong in compare(0.2), compare(None):
+        assert (found(wrong)[::2], wrong["first"]["rank"]) == (("optimizer", "gradient-changed"), 0)
+
+
+@way
+def classifying(shift, gain=1.0):
+    model, inputs, _ = network()
+    model.append(nn.Softmax(-1)).eval()
+    model.register_forward_hook(lambda _, given, result: (result * gain / gain).roll(shift, 0))
+    with torch.no_grad():
+        for x in inputs:
+            model(x)
+
+
+def test_probabilities_that_go_to_other_rows_are_found_though_each_row_adds_up_to_one(bench):
+    assert found(bench.compare(classifying(0), classifying(0, 1.7))) == "equivalent"
+    assert found(bench.compare(classifying(0), classifying(1))) == (
+        "forward",
+        "",
+        "forward-differs",
+    )
+
+
 @way
 def inference(how):
     model, inputs, _ = network()

@@ -73,7 +73,7 @@ def _estimate(a: Sketch, b: Sketch, is_float: bool) -> float:
         return rows[0]
     errors = columns[0], rows[0]
     is_cancelled = min(columns[1], rows[1]) < _CANCELLED * a.norm
-    if a.height == 1:
+    if a.height == 1 or a.is_weighted or b.is_weighted:
         return columns[0]
     if is_cancelled or _CANCELLED * max(errors) > max(a.height, a.width) * min(errors):
         return max(errors)

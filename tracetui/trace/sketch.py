@@ -17,7 +17,8 @@ Margin = NDArray[np.complex128]
 FREQUENCIES = 16
 PERIOD = 2**31 - 1  # a prime, so no two indices below it share a phase
 VALUE_BINS = 8191  # integers are counted by their remainder
-SCALARS = ("total", "squares", "largest", "nonfinite", "height", "width", "share", "is_partial")
+SCALARS = ("total", "squares", "largest", "nonfinite", "height", "width", "share", "flags")
+PARTIAL, WEIGHTED = 1, 2  # the flags
 SKETCH_LENGTH = 4 * FREQUENCIES + len(SCALARS)  # float64 values, as stored
 
 
@@ -61,14 +62,16 @@ class Sketch:
     # A piece that a library cut by hand has 1, and its slot's placement tells its replicas.
     share: float | None = None
     is_partial: bool = False  # a term of a sum over ranks, so `squares` do not add up
+    is_weighted: bool = False  # `rows` are of weighted sums, as all of a softmax's plain ones are 1
 
     @classmethod
     def from_row(cls, row: NDArray[np.float64]) -> "Sketch":
         margins = np.ascontiguousarray(row[: 4 * FREQUENCIES]).view(np.complex128).reshape(2, -1)
-        total, squares, largest, *counts, share, is_partial = row[4 * FREQUENCIES :].tolist()
+        total, squares, largest, *counts, share, flags = row[4 * FREQUENCIES :].tolist()
         nonfinite, height, width = (int(each) if 0 <= each < 2**63 else 0 for each in counts)
         sizes = total, abs(squares), abs(largest), nonfinite, height, width
-        return cls(margins[0], margins[1], *sizes, share if share > 0 else None, bool(is_partial))
+        kinds = flags in (PARTIAL, PARTIAL | WEIGHTED), flags >= WEIGHTED
+        return cls(margins[0], margins[1], *sizes, share if share > 0 else None, *kinds)
 
     @property
     def norm(self) -> float:
@@ -115,6 +118,7 @@ class Sketch:
             max(self.height, other.height),
             max(self.width, other.width),
             is_partial=is_partial,
+            is_weighted=self.is_weighted,
         )
 
     def __sub__(self, other: "Sketch") -> "Sketch":

@@ -32,6 +32,7 @@ class RecordName:
     BUCKETS: Final = "buckets"  # CONTEXT: how DDP laid the gradients out for the reduce
     GENERATION: Final = "generation"  # CONTEXT: a forward pass of `generate` begins
     UNPLACED: Final = "unplaced"  # CONTEXT: cut weights, digested as the first release did
+    CHANGED_GRADIENT: Final = "changed gradient"  # CONTEXT: as the optimizer's step left it
     LAST_SAVE: Final = "last save"  # CONTEXT, among the closing records: that of one file
     TOKENS: Final = "generated tokens"  # OUTPUT: what `generate` returned, without its prompt
     COMPILED_GRAPH: Final = "compiled graph"  # OP

@@ -11,7 +11,8 @@ from torch import Tensor
 
 from tracetui.trace.boxes import Shape
 from tracetui.trace.records import Placement
-from tracetui.trace.sketch import SKETCH_LENGTH, Sketches
+from tracetui.trace.sketch import FREQUENCIES, PARTIAL, SKETCH_LENGTH, WEIGHTED, Sketches
+from tracetui.trace.vocabulary import SlotName
 
 from ...buffer.records import OpenSketch, OpenSlot, Pending
 from ...interruptions import pass_on_interruption
@@ -22,6 +23,7 @@ from ..pieces import as_boxes
 from .sums import SUMS, Boxes, sums_of
 
 MOST_REMEMBERED = 1 << 13
+_ROWS = slice(2 * FREQUENCIES, 4 * FREQUENCIES)
 
 
 class Position(NamedTuple):
@@ -36,6 +38,7 @@ class Position(NamedTuple):
 class Sketcher:
     def __init__(self) -> None:
         self.locate: Callable[[Tensor], Position | None] = lambda dtensor: None
+        self.reads_results = False  # of an outermost call, which decide in inference
         # A step reads most tensors several times: as an output, an input, a weight, and state.
         # Two generations and no lock, as a finalizer may read state in the middle of a read.
         self._recent: dict[object, OpenSketch | None] = {}
@@ -52,10 +55,12 @@ class Sketcher:
                 return None
         elif site.placement and site.placement.start is None and site.placement.whole == site.shape:
             where = None  # a replica
+        weighs = self.reads_results and site.name.startswith(SlotName.OUTPUT)
+        weighs = weighs and tensor.dim() > 1 and tensor.is_floating_point() and tensor.itemsize > 1
         if isinstance(slot.digest, Pending):
-            return _sketch(tensor, where)
-        key = slot.digest, site.dtype, site.shape, site.placement, where
-        found = self._recent.get(key) or self._older.get(key) or _sketch(tensor, where)
+            return _sketch(tensor, where, weighs)
+        key = slot.digest, site.dtype, site.shape, site.placement, where, weighs
+        found = self._recent.get(key) or self._older.get(key) or _sketch(tensor, where, weighs)
         if len(self._recent) >= MOST_REMEMBERED:
             self._older, self._recent = self._recent, {}
         self._recent[key] = found
@@ -72,7 +77,9 @@ def sketch_filled_in(sparse: Tensor) -> OpenSketch | None:
         return None
 
 
-def _sketch(tensor: Tensor, where: Position | Placement | None) -> OpenSketch | None:
+def _sketch(
+    tensor: Tensor, where: Position | Placement | None, weighs: bool = False
+) -> OpenSketch | None:
     """None for a dtype or a device that cannot give float64, and if memory is short."""
     device = tensor.device
     stream = torch.cuda.current_stream(device) if tensor.is_cuda else None
@@ -83,6 +90,8 @@ def _sketch(tensor: Tensor, where: Position | Placement | None) -> OpenSketch | 
             if tensor.is_complex():
                 boxes, whole = map(_as_pairs, boxes), (*whole[:-1], 2 * whole[-1])
             sums = sums_of(boxes, whole, device, stream)
+            if weighs:
+                sums[_ROWS] = sums_of(map(_weighted, boxes), whole, device, stream)[_ROWS]
             if tensor.is_cpu and not defers_on_host():
                 values: np.ndarray | Pending = np.array(sums.numpy())
             else:
@@ -91,7 +100,16 @@ def _sketch(tensor: Tensor, where: Position | Placement | None) -> OpenSketch | 
         pass_on_interruption(error)
         return None
     share, is_partial = where[2:] if isinstance(where, Position) else (where is not None, False)
-    return OpenSketch(values, (math.prod(whole[:-1]), whole[-1], share, is_partial))
+    flags = PARTIAL * is_partial | WEIGHTED * weighs
+    return OpenSketch(values, (math.prod(whole[:-1]), whole[-1], share, flags))
+
+
+def _weighted(box: tuple[Tensor, Shape]) -> tuple[Tensor, Shape]:
+    """Each column times 1 or -0.5, which rounds nothing."""
+    tensor, offsets = box
+    columns = torch.arange(offsets[-1], offsets[-1] + tensor.shape[-1], device=tensor.device)
+    is_halved = columns * 2654435761 % 2**32 >= 2**31
+    return tensor * (1 - 1.5 * is_halved.to(tensor.dtype)), offsets
 
 
 def _boxes(tensor: Tensor, where: Position | Placement | None) -> Boxes:

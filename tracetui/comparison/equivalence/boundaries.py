@@ -88,7 +88,8 @@ class BoundaryGauge:
             shapes = [s.shape for s in boundaries[site].record.outputs if s.name == site.tensor]
             if not (digests and site.is_float and shapes and math.prod(shapes[0][:-1]) > 1):
                 return []
-            forms.add((digests, shapes[0]))
+            reading = recipe.sources[0].read(run)
+            forms.add((digests, shapes[0], reading and reading.sketch.is_weighted))
         u, v = (each._replace(with_rows=True) for each in match.recipes)
         a, b = u.sums(self._floors.sides[0]), v.sums(self._floors.sides[1])
         return [Match((u, v), (a, b))] if a and b and len(forms) == 1 else []

@@ -1,6 +1,7 @@
 """Walks two runs and their noise step by step, and finds a difference, a doubt or neither."""
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 from statistics import fmean, median
 from typing import Any
 
@@ -12,7 +13,7 @@ from .dropout import other_masks
 from .floors import SIDES, Floors
 from .locating import FAR, JUDGED, locate, other_data
 from .modules import ModuleKeys
-from .own_updates import leave_to_updates
+from .own_updates import leave_to_updates, with_gradients_as_used
 from .pairing import Matching, units
 from .parts import elements, parts_of
 from .reading import Name
@@ -118,7 +119,8 @@ class _Walk:
         new = [u for u in weights if (u[0].a[0].stored, u[0].a[0].ranks) not in self.started]
         self.started |= {(p.stored, p.ranks) for u in new for each in u for p in each.a}
         keys = ModuleKeys(self.sides, self.matching.pairings)
-        step = measure_step(number, self.floors, keys, weights, new)
+        measure = partial(measure_step, number, self.floors, keys, weights, new)
+        step = with_gradients_as_used(measure, self.floors)
         if number < self.window[0]:
             return
         step.waive(self._is_waived)

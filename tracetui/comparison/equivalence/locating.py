@@ -3,15 +3,19 @@
 import math
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import reduce
 from itertools import takewhile
+from operator import add
 from statistics import median
 
 from tracetui.trace.records import Phase
+from tracetui.trace.sketch import Sketch, margin_norm
 
 from ..step.place import Place
 from .distances import simplest
 from .floors import SIDES
 from .parameters import Gauged, added, copies
+from .reading import Name
 from .result import (
     NEAR,
     PARAMETER_QUANTITIES,
@@ -44,6 +48,38 @@ _LOCATING = {
 
 def locate(step: MeasuredStep) -> Difference:
     """Of a step in which something that decides is beyond rounding, or near to it."""
+    return _with_rank(_located(step), step.gauge.floors.sides)
+
+
+def _with_rank(found: Difference, sides: tuple[Run, Run]) -> Difference:
+    """Where both runs have the same ranks, the one whose own tensor makes the difference."""
+    (a, b), gaps = sides, {}
+    if a.trace.world_size != b.trace.world_size:
+        return found
+    for rank in a.ranks.keys() & b.ranks.keys():
+        ours, theirs = (_own_sketch(run, rank, found.first) for run in sides)
+        if ours and theirs:
+            size = max(ours.norm, margin_norm(ours.columns)) or 1.0
+            gaps[rank] = margin_norm(ours.columns - theirs.columns) / size
+        elif ours or theirs:
+            gaps[rank] = math.inf
+    least = min(max(gaps.values(), default=0) / 10, NEAR * (found.first.floor or 0))
+    ranks = list(a.ranks) if a.trace.world_size == 1 else [r for r in gaps if gaps[r] > least]
+    return replace(found, place=replace(found.place, rank=ranks[0])) if len(ranks) == 1 else found
+
+
+def _own_sketch(run: Run, rank: int, of: Measurement) -> Sketch | None:
+    module = of.model or "", of.module or ""
+    if of.quantity in PARAMETER_QUANTITIES:
+        reading = run.get(of.quantity, rank, Name(*module, of.tensor))
+        return reading.sketch if reading else None
+    boundaries = run.ranks[rank].boundaries
+    alike = (boundaries[at] for at in boundaries if at[:3] == (of.quantity, module, of.tensor))
+    sketches = [each.sketch for boundary in alike for each in boundary.calls.values()]
+    return reduce(add, sketches) if sketches else None
+
+
+def _located(step: MeasuredStep) -> Difference:
     beyond = [m for m in step.measurements if m.grade is Grade.BEYOND and not m.is_dismissed]
     near = [each for each in step.measurements if each.decides and each.grade is Grade.NEAR]
     deciding = [each for each in beyond if each.decides] or near
@@ -97,7 +133,7 @@ def other_data(step: MeasuredStep) -> Difference | None:
         return None
     worst = max(deciding, key=lambda each: each.distance)
     first, worst = (step.revised(m, floor=None, is_dismissed=False) for m in (first, worst))
-    return _at(first, worst, Pattern.OTHER_DATA)
+    return _with_rank(_at(first, worst, Pattern.OTHER_DATA), step.gauge.floors.sides)
 
 
 def _at(

@@ -1,10 +1,13 @@
 """A side that updates its weights by hand: the gradients that it goes by are not recorded.
 
-Its trace has at most what the backward passes left. The script may clip or divide that first.
+Its trace has at most what the backward passes left. The script may clip or divide that first,
+and so may an optimizer inside its step.
 """
 
+from collections.abc import Callable
 from statistics import median
 
+from .floors import Floors
 from .reading import BACKWARD
 from .result import Grade, Measurement, Quantity
 from .runs import Run
@@ -35,6 +38,31 @@ def leave_to_updates(step: MeasuredStep) -> int | None:
         is_sensitive = median(each.floor or 0 for each in updates) < LARGEST_UPDATE_FLOOR
         return None if is_alike and is_sensitive else by_hand[0]
     return None
+
+
+def with_gradients_as_used(measure: Callable[[], MeasuredStep], floors: Floors) -> MeasuredStep:
+    """Where a side's optimizer changes its gradients into the other side's, those are measured."""
+    drift, first = floors.drift, measure()
+    if _are_close(first):
+        return first
+    drift_of_first = floors.drift
+    for side in (each for each in (1, 0) if floors.sides[each].has(Quantity.CHANGED_GRADIENT)):
+        runs = floors.sides[side], *(each.run for each in floors.open_noise if each.side == side)
+        tables = [step.tables for run in runs for step in run.ranks.values()]
+        given = [each[Quantity.GRADIENT] for each in tables]
+        for each in tables:
+            each[Quantity.GRADIENT] = each[Quantity.GRADIENT] | each[Quantity.CHANGED_GRADIENT]
+        floors.drift = drift
+        if _are_close(other := measure()):
+            return other
+        for each, table in zip(tables, given, strict=True):
+            each[Quantity.GRADIENT] = table
+    floors.drift = drift_of_first
+    return first
+
+
+def _are_close(step: MeasuredStep) -> bool:
+    return all(each.grade in (Grade.WITHIN, Grade.UNJUDGED) for each, _ in step.gradients)
 
 
 def _agree(found: list[Measurement]) -> bool:

@@ -11,6 +11,7 @@ from tracetui.trace.metadata import Setting
 from tracetui.trace.records import Kind, Phase, Record, Role, Slot, Step
 from tracetui.trace.sketch import Sketch
 from tracetui.trace.vocabulary import (
+    RecordName,
     SlotName,
     StateType,
     is_scaler_state,
@@ -150,6 +151,10 @@ class StepReader:
             elif record.kind in (Kind.INPUT, Kind.OUTPUT):
                 if record.phase is not Phase.BACKWARD:  # or it is recomputed
                     self._call(step, record, slots)
+            elif (record.kind, record.name) == (Kind.CONTEXT, RecordName.CHANGED_GRADIENT):
+                if reading := self._sum(step, slots):
+                    name = Name(record.model or "", record.module or "", slots[0][1].name)
+                    self.found.tables[Quantity.CHANGED_GRADIENT][name] = reading
             elif parameter_group(record):
                 self.found.has_optimizer = True
                 for at, slot in (each for each in slots if each[1].role is Role.VALUE):
@@ -268,7 +273,12 @@ _WEIGHTS = (StateType.PARAMETER, StateType.UNOWNED)
 
 def join_shards(ranks: dict[int, RankStep]) -> None:
     """Give every rank the whole of each weight and gradient of which it holds a placed shard."""
-    for quantity in (Quantity.START, Quantity.UPDATE, *_GRADIENTS.values()):
+    for quantity in (
+        Quantity.START,
+        Quantity.UPDATE,
+        Quantity.CHANGED_GRADIENT,
+        *_GRADIENTS.values(),
+    ):
         shards: dict[tuple[Name, str], list[Table]] = defaultdict(list)
         for rank in ranks.values():
             table, weights = rank.tables[quantity], rank.tables[Quantity.UPDATE]

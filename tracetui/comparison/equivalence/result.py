@@ -27,6 +27,7 @@ class Quantity(str, Enum):
     LOCAL_GRADIENT = "local gradient"  # a parameter's, summed over backward passes and ranks
     REDUCED_GRADIENT = "reduced gradient"  # before the script clips or unscales it
     GRADIENT = "gradient"  # as the optimizer gets it
+    CHANGED_GRADIENT = "changed gradient"  # as its step left it; measured only as GRADIENT
     UPDATE = "update"
 
 

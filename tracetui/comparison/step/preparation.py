@@ -2,14 +2,17 @@
 
 from collections.abc import Hashable, Sequence
 
-from tracetui.trace.records import Level, Phase, Record, Step
+from tracetui.trace.records import Kind, Level, Phase, Record, Step
+from tracetui.trace.vocabulary import RecordName
 
 from .events import Event, StepSource, as_starting_state, broke_off, events_of, is_end_state
 from .idle import idle_keys
 from .judgement import StepDiff, is_selected
 from .renaming import Renaming
-from .unplaced import comparable_events, is_unplaced, lacks_places
+from .unplaced import comparable_events, lacks_places
 from .yields import with_closing
+
+_FOR_OTHERS = RecordName.UNPLACED, RecordName.CHANGED_GRADIENT
 
 
 def diff_steps(
@@ -45,7 +48,7 @@ def diff_steps(
         return StepDiff(step_a.number, level, *few, whole=whole, only=only, ignore=ignore)
     wanted = shared if only or is_cut or step_a.level != step_b.level else None
     ours, theirs = events_of(a, step_a, wanted), events_of(b, step_b, wanted)
-    ours, theirs = ([e for e in side if not is_unplaced(e.record)] for side in (ours, theirs))
+    ours, theirs = ([e for e in side if not _is_for_others(e.record)] for side in (ours, theirs))
     ours, theirs = (
         _state_before(a, step_a, ours, theirs, everything=is_first) + ours,
         _state_before(b, step_b, theirs, ours, everything=is_first) + theirs,
@@ -74,6 +77,11 @@ def diff_steps(
         idle_before=idle_before,
         offset=step_a.number - step_b.number,
     )
+
+
+def _is_for_others(record: Record) -> bool:
+    """Whether it is there for a trace of the first release, or for a comparison within rounding."""
+    return record.kind is Kind.CONTEXT and record.name in _FOR_OTHERS
 
 
 def _state_before(
