@@ -77,6 +77,7 @@ class FindingJson(TypedDict):
     source: str | None
     inputs_match: bool | None
     healed: bool
+    earliest_step: int | None
     explanation: str
     distance: float | str | None  # "inf" beside a NaN
     floor: float | None
@@ -157,6 +158,7 @@ class ComparedJson(TypedDict):
     first_step: int | None
     last_step: int | None
     offset: int
+    loss_only_steps: int
 
 
 class RunJson(TypedDict):

@@ -165,6 +165,8 @@ class GoldenCheck(Listener):
         )
         theirs = "" if found.golden_step == found.step else f"step {found.golden_step} of "
         when = " as the run starts" if record.phase is Phase.INIT else ""
+        if found.unread_steps:
+            when += f"; it may have begun from step {found.step - found.unread_steps} on"
         self._end(
             f"step {found.step} differs from {theirs}{self._options.against}, "
             f"first in {subject}{when}" + ("; stopping" if self._must_stop else "")

@@ -202,6 +202,7 @@ class Steps:
         for record in _context_records() if next_phase else ():
             cut.opening.add(record)
         self._held.add(cut)
+        self._state_is_due = False
         self._set_boundary(None)
 
     def _after(self, record_id: int) -> int:
@@ -267,9 +268,10 @@ class Steps:
         self._state_is_due = True
 
     def _snapshot(self) -> list[OpenRecord]:
-        is_due, self._state_is_due = self._state_is_due, False
-        is_due = is_due or self.schedule.reads_state(self.number + self.held_ends)
-        self._state_is_unread = not (is_due or self._state.has_freed)
+        # It stays due until the step is over, as an end may be withdrawn and come again.
+        self._state_is_due |= self._state.has_freed
+        is_planned = self.schedule.reads_state(self.number + self.held_ends)
+        self._state_is_unread = not (self._state_is_due or is_planned)
         return self._state.pass_over() if self._state_is_unread else self._state.snapshot()
 
     def _plain_state(self) -> list[OpenRecord]:
@@ -355,6 +357,7 @@ class Steps:
         self._write(count, StepEnd.COMPLETE)
         self.number += 1
         self.written += 1
+        self._state_is_due = False
         self._set_boundary(None)
         for listener in self.listeners:
             listener.step_written(self.number - 1, can_stop)

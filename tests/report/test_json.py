@@ -35,6 +35,7 @@ def test_the_fields_that_scripts_rely_on(diverged):
             "source": "train.py:41",
             "inputs_match": True,
             "healed": False,
+            "earliest_step": None,
             "distance": None,
             "floor": None,
             "scale": None,
@@ -69,6 +70,7 @@ def test_the_fields_that_scripts_rely_on(diverged):
             "first_step": 0,
             "last_step": 11,
             "offset": 0,
+            "loss_only_steps": 0,
         },
         "runs": [
             {"path": path}

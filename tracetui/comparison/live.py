@@ -5,6 +5,8 @@ from dataclasses import replace
 from functools import cache
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from tracetui.store.encoding.hashes import HashPlan, StepHashes
 from tracetui.store.reading.reader import RankTrace
 from tracetui.trace.metadata import Ending, EndKind, Header
@@ -13,9 +15,10 @@ from tracetui.trace.text import clean, fit
 from tracetui.trace.vocabulary import SlotName, split_name
 
 from . import resume
-from .rank import undoes
+from .rank import only_starts_differently, undoes
+from .shared_steps import NO_STATE
 from .step.align import Pair
-from .step.events import events_of
+from .step.events import events_of, lacks_state
 from .step.joined import with_steps_joined
 from .step.judgement import StepDiff
 from .step.preparation import diff_steps
@@ -37,6 +40,7 @@ class LiveDifference(NamedTuple):
     step: int
     golden_step: int
     record: Record  # the first that differs; an op only if the difference went no further
+    unread_steps: int = 0  # just before it, whose state --every left unread
 
 
 class LiveComparison:
@@ -55,6 +59,7 @@ class LiveComparison:
         self._offset: int | None = None  # the run's step number plus this is the golden run's
         self._awaited: resume.Moment | None = None  # the golden run is a resume, and starts so
         self._previous: Step | None = None
+        self._unread_steps = 0
         # Only its last state differs. The next step shows whether training went on from that.
         self._doubtful: tuple[StepDiff, LiveDifference] | None = None
         self._plans: deque[tuple[tuple[Record, ...], HashPlan]] = deque(maxlen=LAYOUTS_KEPT)
@@ -77,6 +82,11 @@ class LiveComparison:
         found = None
         if self._offset is not None:
             found = self._judge(step, step.number + self._offset, hashes)
+            row = self._golden.row(step.number + self._offset)
+            is_read = row is not None and NO_STATE not in (row["state"], np.uint64(state_hash))
+            has_every = self.header.every or self._golden.header.every
+            is_unread = has_every and not is_read and any(r.kind is Kind.LOSS for r in step.records)
+            self._unread_steps = self._unread_steps + 1 if is_unread else 0
         elif self._awaited and _saved(self._awaited) <= _saved(resume.end_of(step)):
             self._offset = self._awaited.step - step.number - 1
         self._previous = step
@@ -120,9 +130,11 @@ class LiveComparison:
         self.compared += 1
         if doubtful is not None and not (step.complete and undoes(doubtful[0], diff)):
             return doubtful[1]
-        if diff.first is None:
+        # Only a later state shows whether a starting state was overwritten before it was used.
+        if diff.first is None or (lacks_state(golden, ours) and only_starts_differently(diff)):
             return None
-        found = LiveDifference(step.number, number, min(diff.counted, key=_naming_order).record)
+        record = min(diff.counted, key=_naming_order).record
+        found = LiveDifference(step.number, number, record, self._unread_steps)
         if diff.only_ends_differently:
             self._doubtful = diff, found
             return None

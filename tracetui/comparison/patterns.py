@@ -11,9 +11,10 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from tracetui.trace.records import Kind, Phase, Record, Step
+from tracetui.trace.records import Kind, Phase, Record, Role, Step, decides
 
 from .step.collectives import CollectiveId, collective_id, differing_inputs
+from .step.events import Plans, Records, is_always_read, lacks_state
 from .step.judgement import StepDiff
 from .step.origin import Origin, OriginKind
 
@@ -108,3 +109,30 @@ def slot_pattern(a: Step, b: Step) -> Hashable:
     if a.records is not b.records or not (a.complete and b.complete):
         return None
     return a.number, id(a.records), np.packbits(a.digests != b.digests).tobytes()
+
+
+def _deciding(records: Records) -> tuple[list[Hashable], NDArray[np.intp]]:
+    """Of the slots that every step holds: what each is, and its place among the digests."""
+    identities: list[Hashable] = []
+    places, at = [], 0
+    for record in records:
+        slots = record.inputs + record.outputs
+        for own, slot in enumerate(slots) if is_always_read(record) else ():
+            is_output = own >= len(record.inputs)
+            if slot.role is not Role.HELD and decides(record, slot, is_output=is_output):
+                where = record.kind, record.name, record.model, record.module
+                identities.append((*where, slot.name, slot.dtype, slot.shape, slot.text))
+                places.append(at + own)
+        at += len(slots)
+    return identities, np.array(places, np.intp)
+
+
+_DECIDING = Plans(_deciding)
+
+
+def are_plainly_equal(a: Step, b: Step) -> bool:
+    """Whether a step with unread state equals the other, by a test that needs no alignment."""
+    if not lacks_state(a, b):
+        return False
+    (ours, in_a), (theirs, in_b) = _DECIDING.of(a), _DECIDING.of(b)
+    return ours == theirs and np.array_equal(a.digests[in_a], b.digests[in_b])

@@ -7,23 +7,23 @@ from functools import partial
 import numpy as np
 from numpy.typing import NDArray
 
-from tracetui.store.encoding.hashes import StepHashes
 from tracetui.store.progress import Progress, silent
 from tracetui.store.reading.reader import RankTrace
 from tracetui.trace.errors import DamagedStep
-from tracetui.trace.records import Kind, Step
+from tracetui.trace.records import Kind, Phase, Step
 from tracetui.trace.selections import Window
 
 from .coverage.sampling import count_equal_steps
 from .coverage.tally import Tally
 from .notes import Notes, differ_in_context_alone
-from .patterns import MOST_PATTERNS, DifferingStep, VerdictCache, slot_pattern
+from .patterns import MOST_PATTERNS, DifferingStep, VerdictCache, are_plainly_equal, slot_pattern
 from .result import Status, Stretch, status_code, stretches_of
-from .shared_steps import SharedSteps, select
+from .shared_steps import NO_STATE, SharedSteps, select
 from .step.collectives import (
     differing_collectives,
     site,
 )
+from .step.events import is_end_state, is_loss_only
 from .step.judgement import StepDiff
 from .step.preparation import diff_steps
 from .step.renaming import Renaming
@@ -32,13 +32,17 @@ from .step.renaming import Renaming
 STEPS_READ_FOR_NOTES = 50
 RECORDS_READ_FOR_NOTES = 20_000
 STEPS_READ_AFTER_HEALING = 200
-_NO_STATE = StepHashes().values()[1]
+_BEYOND_THE_STATE = frozenset({Kind.BATCH, Kind.MARK, Kind.FINAL, Kind.SAVE})
 
 
 def undoes(diff: StepDiff, following: StepDiff) -> bool:
     """Whether other weights were loaded for an eval pass, and put back before training went on."""
     has_eval = any(p.record.kind is Kind.INPUT and not p.is_shared for p in following.pairs)
     return diff.only_ends_differently and has_eval and following.first is None
+
+
+def only_starts_differently(diff: StepDiff) -> bool:
+    return all(pair.record.phase is Phase.INIT for pair in diff.counted)
 
 
 class RankDiff:
@@ -73,6 +77,7 @@ class RankDiff:
         self._codes = np.full(len(self.common), status_code(Status.EQUAL))
         self._kept: dict[int, StepDiff] = {}
         self._undone: set[int] = set()
+        self._healed: set[int] = set()
         self._fetched_ahead: set[int] = set()
         self._unequal_steps_read = self._steps_judged = 0
         equal = self.shared.proven_equal()
@@ -99,19 +104,22 @@ class RankDiff:
     @property
     def is_resumed(self) -> bool:
         """Whether the two share steps, and one starts later than the other."""
-        return bool(len(self.common)) and len(set(self._starts)) > 1
+        return bool(len(self.common)) and len(set(self.starts)) > 1
 
     @property
     def both_ran_before(self) -> bool:
         """Whether both hold steps before the first one compared, as under --steps."""
-        return bool(len(self.common)) and max(self._starts) < int(self.common[0])
+        return bool(len(self.common)) and max(self.starts) < int(self.common[0])
 
     @property
-    def _starts(self) -> tuple[int, int]:
+    def starts(self) -> tuple[int, int]:
         return int(self.a.index["step"][0]), int(self.b.index["step"][0]) + self.offset
 
     def has_hole_before(self, step: int) -> bool:
         return int(np.count_nonzero(self.compared < step)) < step - int(self.common[0])
+
+    def is_loss_only(self, step: int) -> bool:
+        return is_loss_only(*self._read(step))
 
     def relabel(self, step: int, status: Status) -> None:
         """What a step is on this rank can depend on the other ranks."""
@@ -122,7 +130,7 @@ class RankDiff:
         suspect = ~equal
         if len(suspect) and not self.has_proof:
             suspect[0] = True  # it shows that the two have something in common, and how they began
-        same_state = self.shared.same("state")
+        same_state = self.shared.same("state") & self.shared.with_state
         # Up to the first difference that lasts. After many that healed, equal state means healed.
         rest = self._examine_in_turn(np.flatnonzero(suspect), progress)
         if self.lasting_difference is None:
@@ -153,7 +161,7 @@ class RankDiff:
             return False
         states = self.shared.columns("state")[0]
         # State that changes was read, so the equal hashes cover something.
-        return len({int(states[0]), int(states[(len(states) - 1) // 2 or -1]), _NO_STATE}) == 3
+        return len({int(states[0]), int(states[(len(states) - 1) // 2 or -1]), int(NO_STATE)}) == 3
 
     def _check_equal_steps(self, equal: NDArray[np.bool_]) -> None:
         for at in range(1, min(len(equal), STEPS_READ_FOR_NOTES)):
@@ -203,7 +211,7 @@ class RankDiff:
         pattern = None if self._thorough or is_special else slot_pattern(*steps)
         if pattern in self._cache:
             return self._cache[pattern][0]
-        if not is_special and self._may_pass_over(number) and self._patterns.proves_equal(*steps):
+        if not is_special and self._may_pass_over(number) and self._is_plainly_equal(*steps):
             return None
         diff = self.step(number)
         self._steps_judged += 1
@@ -215,6 +223,13 @@ class RankDiff:
         if self.lasting_difference is None and diff.first and self._is_undone(diff):
             self._undone.add(number)
             diff.discount()
+        elif diff.first and is_loss_only(*steps) and self._heals(diff):
+            if only_starts_differently(diff):
+                self._undone.add(number)
+                diff.discount()
+            else:
+                self._healed.add(number)
+                diff.healed = True
         self.has_proof = self.has_proof or diff.has_proof
         self._tally.add(number, diff.pairs, whole=diff.whole)
         if self.lasting_difference is None and (self._thorough or diff.waived):
@@ -232,6 +247,22 @@ class RankDiff:
             self._cache[pattern] = found, steps[0].records
         return found
 
+    def _is_plainly_equal(self, a: Step, b: Step) -> bool:
+        has_every = self.a.header.every or self.b.header.every
+        return self._patterns.proves_equal(a, b) or bool(has_every and are_plainly_equal(a, b))
+
+    def _heals(self, diff: StepDiff) -> bool:
+        """Of a loss-only step: whether the next state that both runs read is equal."""
+        at = self.shared.position(diff.number) or 0
+        following = at + int(self.shared.with_state[at:].argmax())
+        is_result = any(pair.record.kind in _BEYOND_THE_STATE for pair in diff.counted)
+        if is_result or not (diff.whole and self.shared.with_state[following]):
+            return False
+        with suppress(DamagedStep):
+            counted = self._decode(int(self.common[following])).counted
+            return not any(is_end_state(pair.record) for pair in counted)
+        return False
+
     def _may_pass_over(self, number: int) -> bool:
         """The first steps are needed for their notes, and the last for the coverage."""
         enough = STEPS_READ_FOR_NOTES if self._thorough else 1
@@ -240,7 +271,7 @@ class RankDiff:
     def _feeds_next_step(self, diff: StepDiff) -> bool:
         if self.shared.position(diff.number + 1) is None:
             return False
-        if diff.fetched_ahead(is_first=diff.number == max(self._starts)):
+        if diff.fetched_ahead(is_first=diff.number == max(self.starts)):
             with suppress(DamagedStep):
                 return self._decode(diff.number + 1).may_be_fed_from_outside
         return False
@@ -259,6 +290,7 @@ class RankDiff:
         diff = self._decode(number)
         if number in self._undone:
             diff.discount()
+        diff.healed |= number in self._healed
         if number in self._fetched_ahead:
             diff.count_batch_fetched_ahead()
         diff.follow_collectives(partial(self._harmless_collectives, number - 1))
@@ -279,6 +311,15 @@ class RankDiff:
         closings = self.shared.closings() if number == self.shared.closing_step else None
         given = self.a, step_a, self.b, step_b, self._ignore
         return diff_steps(*given, is_first=is_first, renaming=self.renaming, closings=closings)
+
+    def mark_unchecked(self) -> None:
+        """Tell apart the equal loss-only steps that no equal state follows."""
+        if (with_state := self.shared.with_state).all():
+            return
+        is_equal = self._codes == status_code(Status.EQUAL)
+        ends_equal = (is_equal | (self._codes == status_code(Status.HEALED)))[with_state]
+        is_proven = np.append(ends_equal, False)[np.cumsum(with_state) - with_state]
+        self._codes[is_equal & ~is_proven] = status_code(Status.UNCHECKED)
 
     def stretches(self) -> tuple[Stretch, ...]:
         ours, theirs = self.shared.a, self.shared.b

@@ -12,7 +12,7 @@ from tracetui.trace.vocabulary import SlotName, StateType
 
 from .result import RemarkCode
 from .resume import steps_worth_reading
-from .step.events import Event, Value, as_starting_state, events_of, is_starting_state
+from .step.events import Event, Value, as_starting_state, events_of, is_starting_state, lacks_state
 from .step.judgement import StepDiff, full_name
 
 MOST_READS = 4_000  # of one rank's step each, in search of the step that a checkpoint holds
@@ -76,8 +76,10 @@ class WholeState:
             try:
                 if len(each.index) and step == each.index["step"][0]:
                     events = events_of(each, each.read(step), is_starting_state)
+                elif lacks_state(before := each.read(step - 1)):
+                    raise KeyError(step - 1)
                 else:
-                    events = as_starting_state(each, each.read(step - 1))
+                    events = as_starting_state(each, before)
             except (KeyError, DamagedStep):
                 self.unread.append(rank)
                 continue

@@ -31,6 +31,7 @@ class Status(str, Enum):
     ONLY_A = "only-a"
     ONLY_B = "only-b"
     UNREADABLE = "unreadable"  # damaged
+    UNCHECKED = "unchecked"  # a loss-only step that is equal, and that no equal state follows
     RECORDED = "recorded"  # one trace alone: nothing to compare with
     # Under the `equivalent` guarantee, where the origin is the first place beyond rounding.
     BEYOND = "beyond"
@@ -145,6 +146,7 @@ class RemarkCode(str, Enum):
     NO_SHARED_STEPS = "no-shared-steps"
     LAST_STEPS_DIFFER = "last-steps-differ"
     STEPS_NOT_COMPARED = "steps-not-compared"
+    STATE_NOT_COMPARED = "state-not-compared"
     NO_SHARED_TENSORS = "no-shared-tensors"
     WEIGHTS_UNREAD = "weights-unread"
     WEIGHTS_UNPAIRED = "weights-unpaired"

@@ -1,7 +1,7 @@
 """Find the step of the original run that a resumed run starts from."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import count
 
 import numpy as np
@@ -12,7 +12,7 @@ from tracetui.trace.metadata import Header
 from tracetui.trace.records import STATE_KINDS, Kind, Level, Phase, Record, Role, Step
 from tracetui.trace.vocabulary import SlotName
 
-from .step.events import Plans
+from .step.events import Plans, lacks_state
 
 # A longer trace is not read whole: only the steps at which a checkpoint was likely saved.
 MOST_DIGESTS_READ = 2_000_000
@@ -37,10 +37,16 @@ class Moment:
     learned: frozenset[_NamedDigest]  # weights and optimizer state
     other: frozenset[_NamedDigest]  # buffers and the loss scale
     inputs: tuple[int, ...]
+    losses: tuple[int, ...] = ()
+    saved: frozenset[int] | None = None  # where --every left the state unread: its checkpoint
 
     def score(self, other: "Moment") -> tuple[int, bool, int]:
         """How much of this the other has too. Tuples compare so that the weights count most."""
         same_inputs = bool(self.inputs) and other.inputs == self.inputs
+        if other.saved is not None:
+            if same_inputs and self.losses and other.losses == self.losses:
+                return self.perfect_score
+            return sum(digest in other.saved for _, digest in self.learned), same_inputs, 0
         return len(other.learned & self.learned), same_inputs, len(other.other & self.other)
 
     @property
@@ -122,7 +128,11 @@ def best_match(
     """Of a run's moments, the one most like `start`, and the first with its two first inputs."""
     best, best_score = first, start.score(first)
     previous, by_batches, inputs = first, None, (start.inputs, second_inputs)
+    trained = {digest for _, digest in start.learned} - {digest for _, digest in first.learned}
     for moment in later:
+        # A checkpoint is matched without names, so frozen weights alone must not decide.
+        if moment.saved and trained.isdisjoint(moment.saved):
+            moment = replace(moment, saved=frozenset())
         if (score := start.score(moment))[0] and score > best_score:
             best, best_score = moment, score
             if best_score == start.perfect_score:
@@ -170,8 +180,15 @@ class _StatePositions:
         self.starting: list[tuple[_Name, int, bool]] = []  # and whether it is learned
         self.ending: list[tuple[_Name, int, bool]] = []
         self.inputs: list[int] | None = None
+        self.losses: list[int] = []
+        self.saves: list[tuple[int, int]] = []  # each tensor's, after that of the step it precedes
         at = 0
         for record in records:
+            outputs = range(at + len(record.inputs), at + len(record.inputs) + len(record.outputs))
+            if record.kind is Kind.LOSS:
+                self.losses += outputs
+            for place, slot in enumerate(record.inputs, at) if record.kind is Kind.SAVE else ():
+                self.saves += [(place, each) for each in outputs if slot.name == SlotName.UPDATES]
             if record.kind is Kind.INPUT and self.inputs is None:
                 slots = enumerate(record.inputs, at)
                 self.inputs = [place for place, slot in slots if slot.role is Role.TENSOR]
@@ -218,5 +235,11 @@ def _moment(
     found = [((name, d), learns and d) for (name, _, learns), d in zip(state, digests, strict=True)]
     learned = frozenset(each for each, is_learned in found if is_learned)
     other = frozenset(each for each, is_learned in found if not is_learned)
-    inputs = tuple(step.digests[_POSITIONS.of(step).inputs or []].tolist()) if step else ()
-    return Moment(number, learned, other, inputs)
+    if step is None:
+        return Moment(number, learned, other, ())
+    places, bits = _POSITIONS.of(step), step.digests
+    inputs, losses = (tuple(bits[each].tolist()) for each in (places.inputs or [], places.losses))
+    saved = None
+    if not state and lacks_state(holder):
+        saved = frozenset(int(bits[at]) for before, at in places.saves if bits[before] == number)
+    return Moment(number, learned, other, inputs, losses, saved)

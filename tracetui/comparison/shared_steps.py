@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, cast
 import numpy as np
 from numpy.typing import NDArray
 
+from tracetui.store.encoding.hashes import StepHashes
 from tracetui.store.reading.reader import RankTrace
 from tracetui.trace.records import Level, Step
 from tracetui.trace.selections import Window
@@ -14,6 +15,7 @@ from tracetui.trace.selections import Window
 from .step.events import broke_off
 
 Selection = slice | NDArray[np.intp]
+NO_STATE = np.uint64(StepHashes().values()[1])
 
 
 def select(steps: NDArray[np.int64], wanted: NDArray[np.bool_]) -> NDArray[np.int64]:
@@ -47,6 +49,12 @@ class IndexRows(NamedTuple):
         return range(first, last + 1) if last - first + 1 == len(self.rows) else None
 
 
+def leaves_state_unread(trace: RankTrace) -> bool:
+    """Not so in inference, which holds its state only at the end in any case."""
+    states = trace.index["state"]
+    return bool(trace.header.every and (states[: max(len(states) - 2, 1)] != NO_STATE).any())
+
+
 def held_by(trace: RankTrace, window: Window | None, offset: int = 0) -> IndexRows:
     if window is None:
         return IndexRows(trace.index, offset)
@@ -69,6 +77,10 @@ class SharedSteps:
         self.numbers: NDArray[np.int64] = self.columns("step")[0]
         self.levels: NDArray[np.uint8] = np.minimum(*self.columns("level"))
         self.complete: NDArray[np.bool_] = np.logical_and(*self.columns("complete"))
+        # Where neither side's state was left unread by --every.
+        self.with_state: NDArray[np.bool_] = np.broadcast_to(True, len(self.numbers))
+        if leaves_state_unread(a) or leaves_state_unread(b):
+            self.with_state = np.logical_and(*(each != NO_STATE for each in self.columns("state")))
         self._traces = a, b
         # With which the closing records are compared, if both runs have them and end there.
         self.closing_step: int | None = None

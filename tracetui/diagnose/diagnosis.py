@@ -49,7 +49,7 @@ def diagnose(result: ComparisonResult, *, has_other_trainings: bool = False) -> 
         only = Candidate(recomputation.id, explain_recomputation(result.recomputation))
     elif first is None:
         only = Candidate(replayed_race.id, explain_replay(result.replay_mismatches[0]))
-    elif not first.origin_ranks:
+    elif not (first.origin_ranks or first.is_unplaced):
         only = explain_collective(first, settings)
     else:
         rank, replays = result.rank_diffs[first.rank], result.replay_mismatches
@@ -63,6 +63,9 @@ def diagnose(result: ComparisonResult, *, has_other_trainings: bool = False) -> 
             result.guarantee,
             has_other_trainings,
         )
+        if first.is_unplaced:  # the rules would take what differs for where it was born
+            unread = Evidence("began-in-unread-steps", earliest=first.earliest_step)
+            return Diagnosis(settings, (Candidate("unread-steps", unexplained(unread)),), facts)
         return Diagnosis(settings, ranked(facts, all_rules()), facts)
     return Diagnosis(settings, (only,))
 

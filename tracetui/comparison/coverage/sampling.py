@@ -33,6 +33,8 @@ def count_equal_steps(
     if not shared.complete.any():
         return damaged
     last = len(equal) - 1 if shared.complete[-1] else len(equal) - 2
+    while last > 0 and not shared.with_state[last]:
+        last -= 1
     if not thorough:
         if equal[last] and tally.is_new_state(int(shared.columns("state")[0][last])):
             count(last)

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from tracetui.job.traces import Trace
 from tracetui.trace.errors import DamagedStep
-from tracetui.trace.records import Kind
+from tracetui.trace.records import Kind, Phase
 from tracetui.trace.vocabulary import CollectiveName, RecordName
 
 from ..patterns import DifferingStep
@@ -46,6 +46,12 @@ class Divergence:
     unread_ranks: tuple[int, ...] = ()  # that collective's, whose inputs are not in both traces
     unaffected_ranks: tuple[int, ...] = ()  # their result is equal, though all should get the same
     healed: bool = False
+    earliest_step: int | None = None  # of the unread steps before it
+
+    @property
+    def is_unplaced(self) -> bool:
+        """Whether `origin` only shows a difference that was born in what --every left unread."""
+        return self.earliest_step is not None and self.origin.pair.record.phase is not Phase.DATA
 
     @property
     def is_collective(self) -> bool:
@@ -55,7 +61,10 @@ class Divergence:
     @cached_property
     def place(self) -> Place:
         place = locate(self.diff, self.origin, self.rank, healed=self.healed)
-        if self.origin_ranks:
+        if self.is_unplaced:
+            place = Place(place.step, None, None, None, None, None)
+        place = replace(place, earliest_step=self.earliest_step)
+        if self.origin_ranks or self.is_unplaced:
             return place
         return replace(place, rank=None, inputs_match=self.is_collective or None)
 
@@ -228,6 +237,8 @@ def groups_of_two_runs(
             differing[rank] = RankGroup(RankRole.RECEIVED, own.step, is_guess=is_guess)
 
     groups = list(_grouped({"A": a, "B": b}, differing, first.rank))
+    if first.is_unplaced:  # any rank that differs may have passed it to the others
+        return tuple(g for g in groups if g.role not in (RankRole.ORIGIN, RankRole.RECEIVED))
     for at, group in enumerate(groups[:MOST_ORIGINS_LOCATED]):
         if group.role is RankRole.ORIGIN:
             step = diffs[group.ranks[0]].first if at else None

@@ -15,7 +15,7 @@ from tracetui.trace.selections import Window
 from tracetui.trace.vocabulary import POINT_TO_POINT, CollectiveName, SlotName
 
 from ..result import LaunchedCollective, Remark, RemarkCode
-from ..shared_steps import held_by
+from ..shared_steps import NO_STATE, held_by, leaves_state_unread
 from ..step.collectives import CollectiveId, collective_id, members, payload
 from ..step.events import Value, broke_off, events_of
 from ..step.place import Place
@@ -91,6 +91,9 @@ class ReplicaCheck:
         for each in held[1:]:
             if not np.array_equal(steps, each.complete_steps):
                 steps = np.intersect1d(steps, each.complete_steps, assume_unique=True)
+        for trace, each in zip(self._ranks.values(), held, strict=True):
+            if leaves_state_unread(trace):
+                steps = np.intersect1d(steps, each.steps[each.rows["state"] != NO_STATE])
         self.steps = len(steps)
         if not self.steps:
             return

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Generic, Protocol, TypeVar
+from typing import Generic, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,8 +13,18 @@ from numpy.typing import NDArray
 from tracetui.store.cache import Cache
 from tracetui.store.reading.reader import RankTrace
 from tracetui.trace.metadata import Ending, EndKind, Header
-from tracetui.trace.records import STATE_KINDS, Kind, Phase, Record, Role, Slot, Step, decides
-from tracetui.trace.vocabulary import StateType, find_added, state_type
+from tracetui.trace.records import (
+    STATE_KINDS,
+    Kind,
+    Level,
+    Phase,
+    Record,
+    Role,
+    Slot,
+    Step,
+    decides,
+)
+from tracetui.trace.vocabulary import RecordName, StateType, find_added, state_type
 
 Plan = TypeVar("Plan")
 Records = tuple[Record, ...]
@@ -142,11 +152,17 @@ def is_end_state(record: Record) -> bool:
 
 def as_starting_state(source: StepSource, step: Step) -> list[Event]:
     """The state that a step ended with, which the next one starts from."""
-    latest = {}
-    for event in events_of(source, step, is_end_state):
-        record = event.record = event.record._replace(phase=Phase.INIT)
-        latest[record.kind, record.model, record.module, record.name] = event
-    return list(latest.values())
+    events = with_last_state(events_of(source, step, is_end_state))
+    for event in events:
+        event.record = event.record._replace(phase=Phase.INIT)
+    return events
+
+
+def with_last_state(events: list[Event]) -> list[Event]:
+    """Without what a step read of its state between the updates of two optimizers."""
+    states = ((event.record, event) for event in events if is_end_state(event.record))
+    latest = set({(r.kind, r.model, r.module, r.name): event for r, event in states}.values())
+    return [event for event in events if event in latest or not is_end_state(event.record)]
 
 
 class Plans(Generic[Plan]):
@@ -160,3 +176,46 @@ class Plans(Generic[Plan]):
         records = tuple(step.records for step in steps)
         key = tuple(map(id, records))  # the entry holds the records, so no id is reused
         return (self._made.get(key) or self._made.put(key, (records, self._make(*records))))[1]
+
+
+_GRADIENT_KINDS = frozenset({Kind.GRADIENT, Kind.LOCAL_GRADIENT, Kind.REDUCTION})
+_UNREAD_CONTEXTS = frozenset({RecordName.LOSS_ONLY, RecordName.ATTRIBUTES, RecordName.BUCKETS})
+
+
+class _Extent(NamedTuple):
+    """How much of a step `--every` has read."""
+
+    is_loss_only: bool
+    has_state: bool  # such a step has it if it saved a checkpoint, or was the last
+
+
+def _extent(records: Records) -> _Extent:
+    is_marked = any(r.kind is Kind.CONTEXT and r.name == RecordName.LOSS_ONLY for r in records)
+    return _Extent(is_marked, any(map(is_end_state, records)))
+
+
+_EXTENTS = Plans(_extent)
+
+
+def is_loss_only(*steps: Step) -> bool:
+    return any(_EXTENTS.of(step).is_loss_only for step in steps)
+
+
+def lacks_state(*steps: Step) -> bool:
+    """Whether the state that one of them ended with was left unread."""
+    return is_loss_only(*steps) and not all(_EXTENTS.of(step).has_state for step in steps)
+
+
+def is_always_read(record: Record) -> bool:
+    if record.kind is Kind.CONTEXT and record.name in _UNREAD_CONTEXTS:
+        return False
+    return record.level is Level.STEP and not (
+        record.kind in _GRADIENT_KINDS or is_end_state(record)
+    )
+
+
+def read_by_both(a: Step, b: Step) -> Callable[[Record], bool]:
+    """Which records to compare, where one of the steps is loss-only."""
+    if lacks_state(a, b):
+        return is_always_read
+    return lambda record: is_always_read(record) or is_end_state(record)

@@ -27,6 +27,12 @@ class Place:
     source: str | None = None
     inputs_match: bool | None = None
     healed: bool = False  # the difference did not reach the state
+    earliest_step: int | None = None  # --every left steps unread, so it may have begun from here on
+
+    @property
+    def is_window(self) -> bool:
+        """Whether no more is known of it than the steps from `earliest_step` to `step`."""
+        return self.earliest_step is not None and self.phase is None
 
 
 class Seen(Enum):

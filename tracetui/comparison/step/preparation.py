@@ -1,11 +1,23 @@
 """Prepares two steps for their judgement: the records that both hold, under the same names."""
 
 from collections.abc import Hashable, Sequence
+from itertools import count
 
 from tracetui.trace.records import Kind, Level, Phase, Record, Step
 from tracetui.trace.vocabulary import RecordName
 
-from .events import Event, StepSource, as_starting_state, broke_off, events_of, is_end_state
+from .events import (
+    Event,
+    StepSource,
+    as_starting_state,
+    broke_off,
+    events_of,
+    is_end_state,
+    is_loss_only,
+    lacks_state,
+    read_by_both,
+    with_last_state,
+)
 from .idle import idle_keys
 from .judgement import StepDiff, is_selected
 from .renaming import Renaming
@@ -38,7 +50,12 @@ def diff_steps(
     # A step that broke off has the state of that moment, which the other run need not have.
     is_cut = (broke_off(a) and not step_a.complete) or (broke_off(b) and not step_b.complete)
 
+    has_every = bool(a.header.every or b.header.every)
+    is_read = read_by_both(step_a, step_b) if has_every and is_loss_only(step_a, step_b) else None
+
     def shared(record: Record) -> bool:
+        if is_read is not None and not is_read(record):
+            return False
         if record.level is Level.STEP:
             return not (is_cut and is_end_state(record))
         return record.level <= level and is_selected(record.module, only)
@@ -46,13 +63,20 @@ def diff_steps(
     if lacks_places(a, step_a, b, step_b):
         few, level = comparable_events(a, step_a, b, step_b, shared), min(level, Level.LAYER)
         return StepDiff(step_a.number, level, *few, whole=whole, only=only, ignore=ignore)
-    wanted = shared if only or is_cut or step_a.level != step_b.level else None
+    wanted = shared if only or is_cut or is_read or step_a.level != step_b.level else None
     ours, theirs = events_of(a, step_a, wanted), events_of(b, step_b, wanted)
     ours, theirs = ([e for e in side if not _is_for_others(e.record)] for side in (ours, theirs))
     ours, theirs = (
         _state_before(a, step_a, ours, theirs, everything=is_first) + ours,
         _state_before(b, step_b, theirs, ours, everything=is_first) + theirs,
     )
+    if is_read is not None:
+        ours, theirs = with_last_state(ours), with_last_state(theirs)
+    if has_every:
+        ours, theirs = (
+            _paired_start(ours, b, step_b, theirs),
+            _paired_start(theirs, a, step_a, ours),
+        )
     renaming, number = renaming or Renaming(), step_a.number
     renamed = None if step_a.records is step_b.records else renaming.apply(number, ours, theirs)
     if closings is not None:
@@ -61,12 +85,17 @@ def diff_steps(
     def idle_before() -> set[Hashable] | None:
         if not looks_back:
             return None
-        before_a, before_b = a.get(number - 1), b.get(step_b.number - 1)
-        if before_a is None or before_b is None:
-            return set()
-        given = a, before_a, b, before_b, ignore
-        diff = diff_steps(*given, is_first=False, renaming=renaming, looks_back=False)
-        return {key for value in diff.idle for key in idle_keys(value)}
+        keys: set[Hashable] = set()
+        for back in count(1):  # as far as the last step whose state was read
+            before_a, before_b = a.get(number - back), b.get(step_b.number - back)
+            if before_a is None or before_b is None:
+                return keys if back == 1 else None
+            given = a, before_a, b, before_b, ignore
+            diff = diff_steps(*given, is_first=False, renaming=renaming, looks_back=False)
+            keys.update(key for value in diff.idle for key in idle_keys(value))
+            if not (has_every and lacks_state(before_a, before_b)):
+                break
+        return keys
 
     return StepDiff(
         *(number, level, ours, theirs),
@@ -77,6 +106,15 @@ def diff_steps(
         idle_before=idle_before,
         offset=step_a.number - step_b.number,
     )
+
+
+def _paired_start(own: list[Event], other: StepSource, step: Step, its: list[Event]) -> list[Event]:
+    """Without a starting state that the other run may have had too, in a step left unread."""
+    starts = {e.record.kind for e in own if e.record.phase is Phase.INIT}
+    starts -= {e.record.kind for e in its if e.record.phase is Phase.INIT}
+    if not starts or not lacks_state(*filter(None, (step, other.get(step.number - 1)))):
+        return own
+    return [e for e in own if e.record.phase is not Phase.INIT or e.record.kind not in starts]
 
 
 def _is_for_others(record: Record) -> bool:

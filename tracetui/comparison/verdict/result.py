@@ -35,6 +35,7 @@ class Coverage:
     close_steps: StepSpan | None = None
     close_ranks: tuple[int, ...] = ()
     close_modules: tuple[str, ...] = ()
+    loss_only_steps: int = 0  # of `steps`, those whose state --every left unread in a run
     # Of a resumed run.
     resumed_at: int | None = None
     offset_is_guess: bool = False

@@ -23,7 +23,16 @@ from ..ranks.origin_rank import Divergence, find_divergence, groups_of_two_runs,
 from ..ranks.replicas import collective_mismatch
 from ..replays import replay_mismatches
 from ..reshard import Resharding
-from ..result import Omission, OmissionReason, Remark, RemarkCode, StepSpan, TensorCoverage, span_of
+from ..result import (
+    Omission,
+    OmissionReason,
+    Remark,
+    RemarkCode,
+    StepSpan,
+    TensorCoverage,
+    Verdict,
+    span_of,
+)
 from ..resume import Resume, find_resume
 from ..step.align import align
 from ..step.events import as_starting_state, broke_off
@@ -41,6 +50,7 @@ from .one_run import (
     unread_tensors,
 )
 from .result import ComparisonResult, Coverage, verdict_of
+from .unread_steps import earliest_step, unread_ending
 
 THOROUGH_RANKS = 4
 # Beside a trace of format 1 these would be false: its run may have saved the same.
@@ -66,9 +76,12 @@ def compare_runs(
         diffs[rank] = RankDiff(*given, thorough=at < THOROUGH_RANKS, progress=part)
     is_resumed = bool(shared) and diffs[shared[0]].is_resumed
 
-    first, lasting = _divergences(diffs)
+    first, lasting = (
+        each and replace(each, earliest_step=earliest_step(diffs, each))
+        for each in _divergences(diffs)
+    )
     place = first.place if first else None
-    problems = _problems(a, b, diffs, window, has_diverged=first is not None)
+    problems = _problems(a, b, diffs, window, ignore, has_diverged=first is not None)
     older = tuple(_no_closing(diffs))
     released = older_side(a.first_rank, b.first_rank)
     tensors = tally.result(ignore, older[0].side if older else released)
@@ -83,6 +96,8 @@ def compare_runs(
         problems += blocking(each for each in ends if each.code is not RemarkCode.WAIVED)
         waived = [each for each in ends if each.code is RemarkCode.WAIVED]
     used = {Remark(RemarkCode.WAIVED_NOTHING, detail=each.detail) for each in waived}
+    for diff in diffs.values() if verdict_of(problems, place) is not Verdict.IDENTICAL else ():
+        diff.mark_unchecked()
     steps = [place.step] if place else []
     mismatches = collective_mismatch("A", a, steps)
     mismatches += collective_mismatch("B", b, [step - offset for step in steps])
@@ -169,6 +184,10 @@ def _coverage(diffs: Mapping[int, RankDiff], resume: Resume) -> Coverage:
         close_steps=span_of(steps) if len(steps) < np.count_nonzero(closest.complete) else None,
         close_ranks=ranks if len(ranks) < len(diffs) else (),
         close_modules=tuple(dict.fromkeys(only)),
+        loss_only_steps=max(
+            int(np.count_nonzero(each.complete & ~each.shared.with_state))
+            for each in diffs.values()
+        ),
         offset=resume.offset,
         resumed_at=int(least.common[0]) if resume.offset else None,
         offset_is_guess=resume.by_batches,
@@ -224,7 +243,13 @@ def _resharding_problems(found: Resharding) -> Iterator[Remark]:
 
 
 def _problems(
-    a: Trace, b: Trace, diffs: Mapping[int, RankDiff], window: Window | None, *, has_diverged: bool
+    a: Trace,
+    b: Trace,
+    diffs: Mapping[int, RankDiff],
+    window: Window | None,
+    ignore: Sequence[str],
+    *,
+    has_diverged: bool,
 ) -> list[Remark]:
     """Those that rule out `identical`, and then those that are only worth knowing."""
     decisive, other = [*missing_ranks("A", a), *missing_ranks("B", b)], []
@@ -243,8 +268,8 @@ def _problems(
         return blocking(decisive) + other  # one run is shorter because it was stopped there
     alike: dict[tuple[Remark, ...], list[int]] = defaultdict(list)
     for rank, diff in diffs.items():
-        if rank not in whole:
-            alike[tuple(_missing_steps(diff, window))].append(rank)
+        missing = () if rank in whole else tuple(_missing_steps(diff, window))
+        alike[missing or (() if has_diverged else tuple(unread_ending(diff, ignore)))].append(rank)
     for found, ranks in sorted(alike.items(), key=lambda item: len(item[1])):
         decisive += [replace(each, ranks=tuple(ranks)) for each in found]
     return blocking(decisive) + other

@@ -32,6 +32,11 @@ WORDING = {
     **sources.WORDING,
     **computation.WORDING,
     **yields.WORDING,
+    "began-in-unread-steps": Wording(
+        "It began in what --every left unread",
+        "{again.sentence}",
+        "{again.snippet}",
+    ),
 }
 
 
@@ -141,7 +146,10 @@ def closer_look(facts: Facts, since: int | None = None, *, replay: bool = False)
     shift = max(0, -facts.original.first)
     start = facts.step if since is None else since
     stop = min(start + 1, facts.step) + 1
-    window = f"--level {Level.KERNEL.label} --steps {start + shift}:{stop + shift}"
+    level = Level.KERNEL
+    if facts.place.is_window:
+        level, start, stop = Level.LAYER, facts.place.earliest_step or 0, facts.step + 1
+    window = f"--level {level.label} --steps {start + shift}:{stop + shift}"
     window += " --replay" if replay else ""
     purpose = "replay" if replay else "step"
     names = {side: f"{side.name.lower()}-{purpose}{start + shift}.trace" for side in facts.sides}

@@ -29,7 +29,7 @@ _AXIS, LAYER_HEIGHT = 24, 16
 _LAYERS, _RANK_ROWS = 48, 24  # the most rows of each map
 _STEPS_BEFORE, _STEPS = 2, 14  # of the layer map
 _CLOSE_UP = 20, 60  # steps before and after the origin
-_PALE = Status.EQUAL, Status.RECORDED, Status.WITHIN, Status.MEASURED
+_PALE = Status.EQUAL, Status.RECORDED, Status.WITHIN, Status.MEASURED, Status.UNCHECKED
 _CURVES = Marker("a", "--", "──", "A"), Marker("b", "- ", "╌╌", "B")
 _LOSS_HEIGHT, _GAP_HEIGHT, _BETWEEN = 150, 80, 30
 

@@ -169,7 +169,7 @@ footer { margin-top: 2.5rem; font-size: .85rem; }
 summary { cursor: pointer; }
 
 .strong, span.bad { font-weight: 700; }
-.muted, .recorded, .measured, footer, th, dt { color: var(--muted); }
+.muted, .recorded, .unchecked, .measured, footer, th, dt { color: var(--muted); }
 .good, .equal, .within { color: var(--good); }
 .bad, .origin { color: var(--bad); }
 .warning, .downstream, .received, .unreadable, .beyond, .near, .b { color: var(--warning); }
@@ -215,7 +215,7 @@ svg path.origin { stroke-width: 1; stroke-dasharray: 3 3; }
 svg path.floor { color: var(--blue); stroke-width: 1.2; }
 svg path.band { fill: var(--blue); stroke: none; opacity: .14; }
 svg path.distance { stroke-width: 1.5; }
-svg rect.equal, svg rect.recorded { opacity: .25; }
+svg rect.equal, svg rect.recorded, svg rect.unchecked { opacity: .25; }
 svg rect.within, svg rect.measured { opacity: .4; }
 svg rect.downstream, svg rect.received, svg .beyond, svg .near { fill: var(--amber); }
 svg rect.received, svg .near { opacity: .55; }

@@ -52,7 +52,8 @@ def json_summary(summary: ComparisonSummary, comparison: Comparison | None = Non
         "fingerprint": [_fields(each, "key a b relevance") for each in summary.fingerprint],
         "ranks": [_fields(row, "ranks role hosts text") for row in summary.ranks],
         "spread": summary.spread or None,
-        "compared": _fields(summary.compared, "steps ranks level first_step last_step offset"),
+        "compared": _fields(summary.compared, "steps ranks level first_step last_step offset")
+        | _fields(summary.compared, "loss_only_steps"),
         "runs": [_fields(run, "path") | asdict(run.setup) for run in summary.runs],
         "losses": _strict(losses.json_of(ShownRank(comparison))) if comparison else [],
         "generation": asdict(summary.generation) if summary.generation else None,
@@ -83,6 +84,7 @@ def _finding(finding: Finding) -> JsonObject:
     return {
         **_fields(finding, "step rank phase model module tensor op kernels source"),
         **_fields(finding, "inputs_match healed explanation distance floor scale"),
+        "earliest_step": finding.earliest_step,
         "difference": next(map(_difference, measured(finding)), None),
         "size": next(map(_size, measured(finding)), None),
         "stats": [

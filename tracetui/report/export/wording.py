@@ -50,6 +50,7 @@ MARKERS = {
         (Status.RECEIVED, "<", "←", "received"),
         (Status.HEALED, "~", "≈", "healed"),
         (Status.UNREADABLE, "?", "?", "unreadable"),
+        (Status.UNCHECKED, "-", "-", "state not read"),
         (Status.ONLY_A, "A", "A", "only in A"),
         (Status.ONLY_B, "B", "B", "only in B"),
         (Status.NOTE, "i", "i", "note"),
@@ -123,7 +124,8 @@ def hosts_words(hosts: Sequence[str]) -> str:
 
 def findings(summary: ComparisonSummary) -> list[tuple[str, Finding]]:
     """The origin and, when it healed, the first difference that did not, each with its title."""
-    titled = (("Origin", summary.first), ("Lasting", summary.lasting))
+    origin = "Seen at" if summary.first and summary.first.is_window else "Origin"
+    titled = ((origin, summary.first), ("Lasting", summary.lasting))
     return [(title, finding) for title, finding in titled if finding]
 
 

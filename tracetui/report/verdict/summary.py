@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from tracetui.comparison.ranks.origin_rank import Lag, RankGroup, hosts_of
+from tracetui.comparison.ranks.origin_rank import Divergence, Lag, RankGroup, hosts_of
 from tracetui.comparison.reshard import Resharding, first_step
 from tracetui.comparison.result import RankRole, RemarkCode, Verdict
 from tracetui.comparison.step.origin import OriginKind
@@ -38,6 +38,7 @@ from .finding import (
     unstable_op,
 )
 from .messages import message, short_form
+from .unread_steps import closer_words, extent_words, window_headline, with_window
 
 _PHASES = {Phase.REDUCE: "the gradients' reduce", Phase.OPTIMIZER: "the optimizer phase"}
 
@@ -58,7 +59,7 @@ def summarise(
         verdict=result.verdict,
         headline=_headline(result),
         first=_first_finding(result),
-        lasting=divergence_finding(result.lasting) if result.lasting else None,
+        lasting=_finding(result.lasting, result) if result.lasting else None,
         cause=cause,
         fingerprint=settings,
         compared=CoverageSummary(
@@ -82,11 +83,15 @@ def summarise(
     )
 
 
+def _finding(found: Divergence, result: ComparisonResult) -> Finding:
+    return with_window(divergence_finding(found), found, result.a.world_size)
+
+
 def _first_finding(result: ComparisonResult) -> Finding | None:
     if result.place is None:
         return None
     if result.first is not None:
-        return divergence_finding(result.first)
+        return _finding(result.first, result)
     if result.resharding is not None and (origin := result.resharding.diff.first):
         return origin_finding(result.resharding.diff, origin, result.place)
     if result.replica_mismatch is not None:
@@ -131,6 +136,7 @@ def _flags(trace: Trace, closest: RankTrace) -> Iterator[str]:
     valued = [
         ("--level", header.level.label),
         ("--steps", header.steps and format_window(header.steps)),
+        ("--every", header.every),
         ("--first-step", header.first_step),
         ("--max-steps", np.count_nonzero(closest.index["complete"]) if stopped else None),
         ("--ranks", format_ranks(close_ranks) if len(close_ranks) < len(trace.ranks) else None),
@@ -148,6 +154,8 @@ def _headline(result: ComparisonResult) -> str:
         return _self_checks(result)
     coverage = result.coverage
     if (place := result.place) is not None:
+        if place.is_window:
+            return window_headline(place)
         is_distributed = result.a.world_size > 1 and place.rank is not None
         on_rank = f" on rank {place.rank}" if is_distributed else ""
         is_gap = result.first is not None and result.first.origin.kind is OriginKind.GAP
@@ -172,6 +180,8 @@ def _headline(result: ComparisonResult) -> str:
     only = dict.fromkeys(glob for each in traces for glob in each.header.only)
     narrowed = f" for {', '.join(only)}" if only and coverage.level > Level.STEP else ""
     span = span_words(coverage.first_step or 0, coverage.last_step or 0)
+    if coverage.loss_only_steps:
+        return f"The runs are identical in {span}{extent_words(coverage)}{apart}."
     return f"The runs are identical in {span}{_ranks_and_level(coverage)}{narrowed}{apart}."
 
 
@@ -240,6 +250,8 @@ def _coverage_words(result: ComparisonResult) -> str:
     text += f" for {', '.join(coverage.close_modules)}" if coverage.close_modules else ""
     is_narrowed = close or coverage.close_ranks or coverage.close_modules
     text += ", and at step level elsewhere." if is_narrowed else "."
+    if coverage.loss_only_steps:
+        text = f"{steps.capitalize()}{extent_words(coverage)}.{closer_words(coverage)}"
     if (start := coverage.resumed_at) is not None:
         by = "a guess from its batches" if coverage.offset_is_guess else "matched by their weights"
         text += f" B's step {start - coverage.offset} is A's step {start} ({by})."
@@ -274,6 +286,8 @@ def _spread_words(result: ComparisonResult) -> str:
     """Which ranks show the origin, and what that suggests."""
     a, b, first = result.a, result.b, result.first
     if first is None or b is None or first.unread_ranks or a.world_size == b.world_size == 1:
+        return ""
+    if first.is_unplaced:
         return ""
     ranks, world_size = first.origin_ranks, max(a.world_size, b.world_size)
     if not ranks:

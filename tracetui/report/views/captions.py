@@ -25,6 +25,7 @@ STATUS_MEANINGS = {
     Status.ONLY_B: "A has no counterpart",
     Status.NOTE: "differs, and training does not depend on it",
     Status.WAIVED: "differs, and matches --ignore",
+    Status.UNCHECKED: "the batch and the loss are equal, and the rest may differ",
     Status.EQUAL: "the same bits in A and B",
     Status.RECORDED: "there is no other trace to compare with",
 }

@@ -9,7 +9,7 @@ from tracetui.trace.metadata import Guarantee
 from tracetui.trace.records import Level, Phase
 
 from ..summary import ComparisonSummary
-from ..words import count, module_words
+from ..words import count, module_words, span_words
 
 
 class CheckpointOutcome(str, Enum):
@@ -94,6 +94,8 @@ def _fingerprint(summary: ComparisonSummary) -> _Result:
 
 def _step(summary: ComparisonSummary) -> _Result:
     first, steps = summary.first, summary.compared.steps
+    if first and first.is_window:
+        return _FAILED, span_words(first.earliest_step or 0, first.step)
     if first:
         has_rank = first.rank is not None and any(run.ranks > 1 for run in summary.runs)
         rank = f" on rank {first.rank}" if has_rank else ""

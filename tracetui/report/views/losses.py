@@ -39,6 +39,7 @@ class LossLag(NamedTuple):
     examined: int  # differing steps whose loss was read
     exact: bool  # false if some step that could change the answer was not read
     rank: int | None = None  # whose loss, if there are several
+    is_window: bool = False  # the origin may lie in unread steps before `origin_step`
 
     @property
     def sentence(self) -> str:
@@ -50,6 +51,8 @@ class LossLag(NamedTuple):
             sample = "the" if self.exact else "a sample of"
             return f"{loss} is equal in {sample} {steps} in which other tensors differ."
         lag, step = count(self.loss_step - self.origin_step, "step"), self.loss_step
+        if self.is_window:
+            return f"{loss} first differs {'at' if self.exact else 'by'} step {step}."
         if step <= self.origin_step:
             return f"{loss} differs at once, at step {step}."
         if self.exact:
@@ -105,7 +108,7 @@ class Losses:
         )
         examined = sum(each is not None for each in seen.values())
         rank = self._rank if len(self._comparison.ranks) > 1 else None
-        return LossLag(origin_step, loss_step, examined, exact, rank)
+        return LossLag(origin_step, loss_step, examined, exact, rank, summary.first.is_window)
 
     def _read(self, number: int) -> StepLoss:
         if (found := self._comparison.result.equivalence) and self._comparison.measured:

@@ -16,7 +16,7 @@ from ..summary import ComparisonSummary, RankRow
 
 DIFFERING: tuple[Status, ...] = (Status.ORIGIN, Status.RECEIVED, Status.DOWNSTREAM, Status.HEALED)
 DIFFERING += (Status.BEYOND, Status.NEAR)
-_UNCOMPARED = (Status.UNREADABLE, Status.ONLY_A, Status.ONLY_B)
+_UNCOMPARED = (Status.UNREADABLE, Status.ONLY_A, Status.ONLY_B, Status.UNCHECKED)
 _MOST_SEVERE_FIRST = tuple(dict.fromkeys([*DIFFERING, *_UNCOMPARED, *Status]))
 
 

@@ -33,7 +33,7 @@ _TONES = {
     Status.ORIGIN: Tone.BAD,
     Status.EQUAL: Tone.GOOD,
     Status.WITHIN: Tone.GOOD,
-    **dict.fromkeys([Status.RECORDED, Status.MEASURED], Tone.MUTED),
+    **dict.fromkeys([Status.RECORDED, Status.MEASURED, Status.UNCHECKED], Tone.MUTED),
     **dict.fromkeys([Status.BEYOND, Status.NEAR], Tone.WARNING),
     **dict.fromkeys([Status.DOWNSTREAM, Status.RECEIVED, Status.UNREADABLE], Tone.WARNING),
     **dict.fromkeys([Status.HEALED, Status.NOTE, Status.WAIVED], Tone.CODE),
