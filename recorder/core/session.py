@@ -213,7 +213,8 @@ class Session:
     def close(self, ending: Ending, is_sudden: bool = False) -> None:
         """Undo every patch and finish the trace. `is_sudden`: a signal ended the run."""
         was_closed, has_failed = self.closed, ending.kind is EndKind.EXCEPTION
-        waits.limit(SECONDS_AFTER_AN_ERROR if has_failed else SECONDS_AT_THE_END)
+        if not was_closed:
+            waits.limit(SECONDS_AFTER_AN_ERROR if has_failed else SECONDS_AT_THE_END)
         # With the hooks off, a module that the collector freed now would never be read.
         modules = self.models.census.living()
         self._stop(closing=True)

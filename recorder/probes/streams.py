@@ -17,6 +17,8 @@ from ..tensors.cuda import captures, streams, waits
 from ..tensors.digest import pages
 from ..torch_compat import eager as private
 
+SMALL_BYTES = 8
+MOST_ADDRESSES = 1 << 16
 STILL_COPYING = "pinned tensors that a device may still have been writing when they were due"
 
 
@@ -24,6 +26,7 @@ class StreamCapture(Listener):
     def __init__(self, session: Session) -> None:
         self.session = session
         self._batches = weakref.WeakSet[torch.UntypedStorage]()
+        self._in_heap: set[int] = set()  # addresses, which no pinned allocation will get
 
     def install(self) -> None:
         pages.forget()
@@ -47,15 +50,25 @@ class StreamCapture(Listener):
 
     def _await_copies(self, name: str, tensor: torch.Tensor) -> bool:
         """A non-blocking copy may be writing any pinned tensor, unless a loader made it."""
-        with private.unobserved():
-            if not tensor.is_pinned():
-                return True
+        if not self._is_pinned(tensor):
+            return True
         if name.startswith(SlotName.BATCH):
             self._batches.add(tensor.untyped_storage())
         if tensor.untyped_storage() in self._batches or streams.wait_for_work():
             return True
         self.session.sink.caveat(CaveatKind.UNSEEN, STILL_COPYING)
         return False
+
+    def _is_pinned(self, tensor: torch.Tensor) -> bool:
+        """Asking is slow, and Adam keeps a count on the host for each weight."""
+        if (address := tensor.data_ptr()) in self._in_heap:
+            return False
+        with private.unobserved():
+            is_pinned = tensor.is_pinned()
+        is_small = tensor.untyped_storage().nbytes() <= SMALL_BYTES
+        if is_small and not is_pinned and len(self._in_heap) < MOST_ADDRESSES:
+            self._in_heap.add(address)
+        return is_pinned
 
     def _wrap_begin(self, original: Function) -> Function:
         def capture_begin(*args: Any, **kwargs: Any) -> Any:
@@ -72,9 +85,9 @@ class StreamCapture(Listener):
     def _capture_begins(self) -> None:
         """Not `guarded`, which does nothing while a compiler runs, and a compiler may capture."""
         if not self.session.closed:
-            is_first = not captures.is_open()
-            captures.begin()
             try:
+                is_first = not captures.is_open()
+                captures.begin()
                 if is_first:
                     pages.save_for_capture()
             except Exception as error:

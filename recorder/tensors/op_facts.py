@@ -173,17 +173,6 @@ def facts_about(op: Any) -> OpFacts | None:
     )
 
 
-def finishes_later(facts: OpFacts, arguments: Named) -> bool:
-    """Whether it is a non-blocking copy to the host, which returns before its result is there."""
-    if facts.name not in ("aten._to_copy", "aten.copy_"):
-        return False
-    given = dict(arguments)
-    source = given.get("src", given["self"])
-    target = given.get("device") or given["self"].device
-    from_device = isinstance(source, torch.Tensor) and not source.is_cpu
-    return bool(given.get("non_blocking")) and from_device and torch.device(target).type == "cpu"
-
-
 def outputs_of(facts: OpFacts, arguments: Named, result: Any) -> list[Output]:
     """What the op returned or wrote."""
     results = result if isinstance(result, tuple) else (result,)

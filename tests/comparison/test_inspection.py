@@ -8,7 +8,6 @@ from torch import nn
 
 from recorder.output import sink as keeping
 from recorder.tensors.digest import deferred
-from recorder.tensors.op_facts import facts_about, finishes_later
 from tests.training import CLOSE_LEVELS, LEVELS, flip, mlp, steps_in, summary_of, train
 from tracetui.comparison.result import Status
 from tracetui.job.traces import open_trace
@@ -158,19 +157,3 @@ def test_a_custom_op_that_fills_a_fresh_buffer_is_the_origin(compared):
 
     first = compared(script, "kernel").first
     assert (first.op, first.inputs_match) == ("tracetui_tests.fill", True)
-
-
-@pytest.mark.parametrize(
-    ("source", "non_blocking", "later"),
-    [("meta", True, True), ("meta", False, False), ("cpu", True, False)],
-)
-def test_a_copy_that_is_still_on_its_way_to_the_host_is_not_read(source, non_blocking, later):
-    tensor, aten, flag = (
-        torch.ones(1, device=source),
-        torch.ops.aten,
-        ("non_blocking", non_blocking),
-    )
-    moved = [("self", tensor), ("device", torch.device("cpu")), flag]
-    assert finishes_later(facts_about(aten._to_copy.default), moved) == later
-    copied = [("self", torch.ones(1)), ("src", tensor), flag]
-    assert finishes_later(facts_about(aten.copy_.default), copied) == later

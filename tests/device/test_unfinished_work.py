@@ -60,6 +60,12 @@ def prefetched(*, waits=True):
             return
 
 
+def with_prefetcher(run):
+    model, optimizer = build()
+    for batch in prefetched():
+        update(model, optimizer, batch)
+
+
 def unread(recording, *kinds):
     slots = recording.slots()
     return {step for step, record, _, digest in slots if record.kind in kinds and digest is None}
@@ -85,12 +91,7 @@ def test_the_stand_in_lags_poisons_and_notices_a_read_out_of_order(device):
 
 @pytest.mark.parametrize("level", FAST)
 def test_state_is_read_after_the_update_under_a_prefetcher(device, level):
-    def script(run):
-        model, optimizer = build()
-        for batch in prefetched():
-            update(model, optimizer, batch)
-
-    recording = device.check(script, level)
+    recording = device.check(with_prefetcher, level)
     assert not unread(recording, *STATE_KINDS, Kind.FINAL)
     assert recording.host_waits <= (STEPS if level == "kernel" else 0)  # for the kernels' names
     assert summary_of(recording.path, device.folder / "eager").verdict.value == "identical"
@@ -340,6 +341,37 @@ def test_the_last_wanted_step_ends_inside_a_capture(device):
     assert (gpu.faults, rank.ending.kind, len(rank.index)) == ([], EndKind.MAX_STEPS, 2)
 
 
+@pytest.mark.slow
+def test_a_step_ends_inside_a_capture_that_another_library_began(device):
+    def script(run):
+        (model, optimizer), static = build(), moved(batches(1)[0])
+        update(model, optimizer, static)
+        cuda.synchronize()
+        with cuda.stream(cuda.Stream()):
+            begin(graph := cuda.CUDAGraph())
+            update(model, optimizer, static)
+            end(graph)
+
+    begin, end = cuda.CUDAGraph.capture_begin, cuda.CUDAGraph.capture_end
+    assert 0 not in unread(device.check(script, "step"), Kind.GRADIENT)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("level", "options"),
+    [("layer", {"every": 2}), ("layer", {"keep": "fc1"}), ("kernel", {"replay": True})],
+)
+def test_other_options_under_a_prefetcher(device, level, options):
+    assert not unread(device.check(with_prefetcher, level, **options), *STATE_KINDS)
+
+
+@pytest.mark.slow
+def test_a_run_is_checked_against_a_golden_trace_under_a_prefetcher(device):
+    golden = device.record(with_prefetcher, "step", "golden", is_eager=True)
+    device.record(with_prefetcher, "step", against=golden.path, stop_on_divergence=True)
+    assert (gpu.faults, device.warnings) == ([], "")
+
+
 def test_the_recorder_takes_no_stream_from_the_pool(device):
     device.check(lambda run: plain(run, steps=1) and None, "step")
     assert gpu.streams == [gpu.default]
@@ -409,3 +441,21 @@ def test_a_device_side_assert_is_no_bug_of_ours(device, met_by):
     assert rank.ending.kind is (
         EndKind.EXCEPTION if met_by == "script" else EndKind.RECORDER_FAILED
     )
+
+
+@pytest.mark.slow
+def test_a_failed_kernel_frees_a_script_that_waits_for_the_writer(device):
+    def script(run):
+        def fail(model, step):
+            if step == 0:
+                threading.Timer(0.2, setattr, (gpu, "error", "an illegal memory access")).start()
+
+        plain(run, fail, steps=1000)
+
+    with (
+        mock.patch("tracetui.store.writing.worker._QUEUE_WEIGHT", 1),
+        mock.patch("recorder.tensors.cuda.waits.SECONDS_BETWEEN_CHECKS", 0.01),
+        pytest.raises(torch.AcceleratorError),
+    ):
+        device.record(script, "step")
+    assert "the device has failed" in device.warnings

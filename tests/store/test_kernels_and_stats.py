@@ -10,6 +10,7 @@ from tests.store.test_writer import wait_for
 from tracetui.store.writing.writer import StepEnd, TraceWriter
 from tracetui.trace import limits
 from tracetui.trace.errors import DamagedStep, TraceWriteError
+from tracetui.trace.metadata import Ending, EndKind
 from tracetui.trace.records import Launch, Level
 
 GEMM = Launch("gemm", (4, 2, 1), (128, 1, 1), 7)
@@ -94,6 +95,19 @@ def test_a_hung_device_does_not_hold_back_earlier_steps(tmp_path):
         resumed.set()
         writer.close(FINISHED)
     assert facts(rank_of(writer.file).read(1)) == facts(step(1))
+
+
+@pytest.mark.parametrize("kind", [EndKind.FINISHED, EndKind.EXCEPTION])
+def test_a_trace_whose_digests_never_arrive_says_how_it_ended(tmp_path, kind):
+    writer, given = TraceWriter(tmp_path / "a", HEADER), threading.Event()
+    writer.write(0, Level.KERNEL, (op(),), lambda: given.wait() and lost_device(), StepEnd.COMPLETE)
+    put(writer, step(1))
+    given.set()
+    with pytest.raises(TraceWriteError, match="step 0 did not arrive"):
+        writer.close(Ending(kind))
+    rank = rank_of(writer.file)
+    assert len(rank.index) == 0
+    assert rank.ending.kind is (EndKind.RECORDER_FAILED if kind is EndKind.FINISHED else kind)
 
 
 def lost_device():

@@ -7,6 +7,7 @@ import contextlib
 import threading
 import time
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 
@@ -18,7 +19,8 @@ _holding: list[int] = []  # the threads inside `held_off`. No lock, as finalizer
 
 def is_open() -> bool:
     """CUDA itself tells only of the current stream, but also of captures that we did not see."""
-    return bool(capturing) or torch.cuda.is_current_stream_capturing()
+    cuda: Any = torch.cuda
+    return bool(capturing or (cuda.is_initialized() and cuda.is_current_stream_capturing()))
 
 
 def begin() -> None:
