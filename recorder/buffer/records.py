@@ -32,7 +32,7 @@ class Pending(NamedTuple):
 
 
 Digest = int | Pending
-Statistics = torch.Tensor | list[float]  # a tensor while it is still on the device
+Statistics = list[float] | Pending  # on a device, the first of their cells
 
 
 class OpenSketch(NamedTuple):
