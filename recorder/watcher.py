@@ -161,6 +161,18 @@ class Watcher:
         is_default = generator is sys.modules["torch"].default_generator
         self.made("torch.seed" if is_default else "torch.Generator.seed")
 
+    def torch_given_seed(
+        self, view: Callable[[Any], object], generator: Any, _: Any, seed: int
+    ) -> None:
+        """To follow `torch.Generator.manual_seed`. A generator belongs to its latest such line."""
+        frame, through = calling_frame()
+        if frame is not None and not through:  # or it is torch that seeds one
+            held = view(generator)
+            for site in self.sites.values():
+                site.held = [each for each in site.held if each[0] != held]
+            if generator is not sys.modules["torch"].default_generator:
+                self.made("torch.Generator", seed, held)
+
     def _entropy(self, *_: object) -> None:
         site = self.made("numpy.random")
         self._drawn = None if site is None else (site, *_call())

@@ -10,9 +10,11 @@ import random
 import re
 import sys
 import tempfile
+import zlib
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -47,6 +49,16 @@ _UNDRAWN = (623, 624)  # where seeding leaves a Mersenne Twister
 Described = GeneratorSite | ListingSite
 
 
+class TorchGenerator(NamedTuple):
+    """A `torch.Generator`, with the method by which the watcher reads a `random.Random`."""
+
+    generator: torch.Generator
+
+    def getstate(self) -> tuple[None, int]:
+        with private.unobserved():
+            return None, zlib.crc32(self.generator.get_state().numpy().data)
+
+
 class SourceCapture(Listener):
     def __init__(self, session: Session) -> None:
         self.session = session
@@ -63,16 +75,22 @@ class SourceCapture(Listener):
         self._has_begun = False
 
     def install(self) -> None:
-        patches, seed = self.session.patches, vars(torch.Generator)["seed"]
+        patches = self.session.patches
         self._watcher.on_change = self._note
         self._watcher.watch()
-        seeded = watcher.followed(seed, self._watcher.torch_seeded)
-        for code in seeded.__code__, *self._watcher.entry_points():
+        followers = {
+            "seed": self._watcher.torch_seeded,
+            "manual_seed": partial(self._watcher.torch_given_seed, TorchGenerator),
+        }
+        originals = {name: vars(torch.Generator)[name] for name in followers}
+        for code in watcher.followed(id, id).__code__, *self._watcher.entry_points():
             private.hide_from_dynamo(code, callees_too=True)
-        loaders.set_method(torch.Generator, "seed", seeded)
+        for name, then in followers.items():
+            loaders.set_method(torch.Generator, name, watcher.followed(originals[name], then))
 
         def undo() -> None:
-            loaders.set_method(torch.Generator, "seed", seed)
+            for name, original in originals.items():
+                loaders.set_method(torch.Generator, name, original)
             self._watcher.stop()
 
         patches.add("the watcher of generators and listings", undo, keep_while=self._is_in_worker)

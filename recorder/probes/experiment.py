@@ -25,7 +25,7 @@ from ..fingerprint.machine import read_one
 from ..sources import short_path
 from ..torch_compat import eager as private
 from ..torch_compat import loaders
-from .data_sources import EARLY_WATCHER
+from .data_sources import EARLY_WATCHER, TorchGenerator
 
 EARLY_CHANGES = "_tracetui_changes"
 _THREADS, _ALGORITHMS = "torch.num_threads", "torch.deterministic_algorithms"
@@ -123,12 +123,13 @@ class Experiment(Listener):
 
 
 def _generator_objects(lines: set[str]) -> dict[str, object]:
-    """Python's and NumPy's that were made at these lines, as far as the watcher holds them."""
+    """Those that were made or seeded at these lines, as far as the watcher holds them."""
     found: dict[str, object] = {}
     for site in sys.modules[EARLY_WATCHER].WATCHER.sites.values():
         file, number = site.lines[0]
         if (line := f"{short_path(file) or file}:{number}") in lines:
-            found |= {f"{line} {at}": each for at, (each, _) in enumerate(site.held)}
+            for at, (each, _) in enumerate(site.held):
+                found[f"{line} {at}"] = each.generator if isinstance(each, TorchGenerator) else each
     return found
 
 

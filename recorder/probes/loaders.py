@@ -31,6 +31,7 @@ class _Iteration:
 
     samples: dict[int, list[OpenSlot]] = field(default_factory=dict)  # by task
     fetched: deque[list[OpenSlot]] = field(default_factory=lambda: deque(maxlen=MOST_AHEAD + 1))
+    earlier_batches: int = 0
     earlier_epochs: int = 0
     attributes: dict[str, object] | None = None  # of the dataset, as the workers got it
     stale: str | None = None
@@ -93,6 +94,7 @@ class LoaderCapture:
             iteration = self._iteration(iterator)
             iteration.samples.clear()
             iteration.fetched.clear()
+            iteration.earlier_batches = 0
             if not loaders.workers_of(iterator).persist:
                 return
             now = dict(_attributes("dataset", loaders.dataset_of(iterator), DEEPEST))
@@ -115,6 +117,8 @@ class LoaderCapture:
         with ignoring_failure():
             task, workers = loaders.task_received(iterator), loaders.workers_of(iterator)
             values: dict[str, object] = {LoaderSlot.WORKERS: workers.number}
+            values[LoaderSlot.EARLIER_BATCHES] = iteration.earlier_batches
+            iteration.earlier_batches += 1
             if workers.number:
                 values[LoaderSlot.WORKER_SEED] = workers.seed
             if workers.persist:

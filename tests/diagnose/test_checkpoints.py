@@ -293,16 +293,61 @@ def test_a_scaler_that_was_saved_and_not_loaded(resume):
     assert found.fixed()
 
 
+def scheduled(made=None):
+    made = made or job()
+    made.scheduler = torch.optim.lr_scheduler.LambdaLR(made.optimizer, lambda n: (n + 1) / 8)
+    return made
+
+
+def scheduled_step(job, number):
+    plain_step(job, number)
+    job.earlier = copy.deepcopy(all_saved(job))
+    job.scheduler.step()
+
+
+all_saved = saving("model", "optimizer", "scheduler")
+all_loaded = loading("model", "optimizer", "scheduler")
+
+
 @pytest.mark.slow
 def test_a_scheduler_that_was_never_saved(resume):
-    def build():
-        made = job()
-        made.scheduler = torch.optim.lr_scheduler.LambdaLR(made.optimizer, lambda n: (n + 1) / 8)
-        return made
-
-    found = resume(build, lambda job, number: (plain_step(job, number), job.scheduler.step()))
+    found = resume(scheduled, scheduled_step)
     assert found.says("holds no scheduler's state")
     assert found.fixed()
+
+
+def test_a_checkpoint_from_before_the_schedulers_step(resume):
+    found = resume(scheduled, scheduled_step, lambda job: job.earlier, all_loaded)
+    assert found.says("as `optimizer.param_groups.0.lr`", "saved before the scheduler stepped")
+    assert "load" not in found.cause.fix + found.cause.snippet
+    assert found.is_fixed_by(save=all_saved)
+
+
+@pytest.mark.parametrize("overwrite", [scheduled, lambda job: job.scheduler.step()])
+@pytest.mark.slow
+def test_a_rate_that_a_scheduler_overwrites_after_the_load(resume, overwrite):
+    def load(job, checkpoint):
+        all_loaded(job, checkpoint)
+        overwrite(job)
+
+    found = resume(scheduled, scheduled_step, all_saved, load)
+    assert found.says("overwritten afterwards") and not found.says("not restored")
+    assert found.fixed()
+
+
+@pytest.mark.slow
+def test_a_late_scheduler_whose_rate_changes_only_later(resume, monkeypatch):
+    monkeypatch.setitem(globals(), "STEPS", 5)
+
+    def build():
+        made = job()
+        made.scheduler = torch.optim.lr_scheduler.MultiStepLR(made.optimizer, [3])
+        return made
+
+    found = resume(build, scheduled_step, lambda job: job.earlier, all_loaded)
+    assert found.says("missed a step", "before the scheduler stepped")
+    assert found.cause.confidence == "likely"
+    assert found.is_fixed_by(save=all_saved)
 
 
 @pytest.mark.parametrize(("is_saved", "words"), [(False, "never saved"), (True, "as `state`")])
@@ -313,6 +358,7 @@ def test_the_generator_of_a_dropout(resume, is_saved, words):
 
     found = resume(lambda: job(mlp(drop=nn.Dropout())), save=save, level="layer", kind="rng")
     assert found.says(words)
+    assert ("when saving" in found.cause.snippet) != is_saved  # the checkpoint at hand will do
     assert found.fixed()
 
 

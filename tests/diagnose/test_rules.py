@@ -28,7 +28,6 @@ from tracetui.diagnose.hazards import CATALOGUE, DeterminismLevel
 from tracetui.diagnose.ranking import Directness, Specificity, ranked, rule
 from tracetui.diagnose.result import (
     GUESSES,
-    SETTLED,
     CauseKind,
     Evidence,
     SettingDifference,
@@ -233,7 +232,7 @@ def test_every_row_of_wording_can_be_filled(tmp_path):
         "record counterpart eval_pass training_module reader": op(),
         "made_by rebuilt_by other read_by": op(),
         "step equal_at equal_before since calls mismatches group cpu_threads": 3,
-        "held world_size previous_step": 3,
+        "done held world_size previous_step": 3,
         "records": (WEIGHT, GRADIENT),
         "a b": tensor,
         "change config argument step_counts": both,
@@ -259,6 +258,7 @@ def test_every_row_of_wording_can_be_filled(tmp_path):
     usual = {name: value for names, value in by_names.items() for name in names.split()}
     unusual = {
         "data-source-unknown": {"suspects": tuple(DataSuspect)},
+        "initial-weights-differ": {"suspects": ("unfilled",)},
         "attention-backends-differ": {"a": op(), "b": None},
         "writers-differ": {"a": op(), "b": op()},
         "strides-differ": {"a": (1, 2), "b": ()},
@@ -284,10 +284,7 @@ def test_no_rule_can_call_a_guess_shown():
         if HEDGE.search(row.text):
             evidence = Evidence(code, **dict.fromkeys(condition, True))
             assert shown(CauseKind.DATA, evidence).confidence == "likely", key
-    assert set(WORDING) >= GUESSES | SETTLED
-    assert not any(
-        HEDGE.search(WORDING[key].text) or "{text}" in WORDING[key].text for key in SETTLED
-    )
+    assert set(WORDING) >= GUESSES
     for file in Path(ranking.__file__).parent.rglob("*.py"):
         ways_around = r"\bExplanation\(|confidence=|(?<!is )Confidence\.SHOWN"
         assert file.name == "result.py" or not re.search(ways_around, file.read_text()), file

@@ -17,7 +17,7 @@ from tracetui.trace.sources import site_in, sites_in
 
 def wrapped():
     seeding = random.seed, random.Random.seed, np.random.default_rng, torch.Generator.seed
-    return os.listdir, os.scandir, set(os.supports_fd), *seeding
+    return os.listdir, os.scandir, set(os.supports_fd), torch.Generator.manual_seed, *seeding
 
 
 def uses(folder):

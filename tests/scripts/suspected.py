@@ -20,6 +20,7 @@ if "unseeded" not in faults:
 scale = 1 + random.random() + np.random.rand() + float(os.environ.get("TORCH_SCALE", 0))
 idle = random.Random() if "idle" in faults else None
 augment = np.random.default_rng(None if "generator" in faults else 0)
+noise = torch.Generator().manual_seed(0)
 if "generators" in faults:
     own = torch.Generator()
     scale += random.Random().random() + random.SystemRandom().random() + own.seed() % 997 / 997
@@ -43,6 +44,7 @@ for step in range(start, 8):
     if "draw" in faults and is_b and step >= 2:
         torch.rand(1)
     batch = inputs[step] * scale * (augment.uniform(1, 2) if step >= 2 else 1)
+    batch += torch.rand(4, generator=noise)
     optimizer.zero_grad()
     loss = model[2](model[1](model[0](batch))).square().mean()
     if "race" in faults:

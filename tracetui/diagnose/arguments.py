@@ -77,11 +77,19 @@ def earlier_value(facts: Facts, record: Record, both: Values) -> Evidence | None
         Slip.AHEAD: facts.step + 1,
         Slip.BEHIND: facts.step - 1,
     }
-    for slip, step in steps.items():
-        then = _digests(original, step, record, ours.slot.name)
+
+    def at(side: History, step: int) -> set[int]:
+        return _digests(side, step, record, ours.slot.name)
+
+    def goes_on(slip: Slip) -> bool:
+        return bool(at(original, steps[slip] + 1) & at(restored, facts.step + 1))
+
+    # A value that holds for many steps fits several, and the next step tells them apart.
+    for slip in sorted(steps, key=goes_on, reverse=True):
+        then = at(original, steps[slip])
         if theirs.digest in then and ours.digest not in then:
-            return Evidence("value-over-time", step=step, slip=slip)
-    first = _digests(original, original.first, record, ours.slot.name)
+            return Evidence("value-over-time", step=steps[slip], slip=slip)
+    first = at(original, original.first)
     has_changed = first and ours.digest not in first
     return Evidence("value-over-time", step=original.first, slip=None) if has_changed else None
 

@@ -7,8 +7,9 @@ A piece is followed by its bits, and by its name only where the bits are gone or
 import math
 from collections import Counter
 from dataclasses import dataclass
-from itertools import takewhile
+from itertools import islice, takewhile
 
+from tracetui.comparison.step.align import Values
 from tracetui.comparison.step.events import Value, is_starting_state
 from tracetui.trace.records import Kind, Role
 from tracetui.trace.vocabulary import SlotName
@@ -233,6 +234,22 @@ def schedule_fate(facts: Facts) -> Evidence | None:
     return Evidence("schedule-in-checkpoint", line=line, key=key) if is_known else None
 
 
+def option_fate(facts: Facts, group: int, both: Values) -> Evidence | None:
+    """What became of a value that a scheduler sets, and that differs in the first update."""
+    wanted, found = (facts.value_in(side, both) for side in (facts.original, facts.restored))
+    if facts.step != facts.restored.first or wanted is None:
+        return None
+    read, given = loads(facts, facts.restored)
+    ending = f"param_groups.{group}.{wanted.slot.name}"
+    taken = [each for each in given if each.key.endswith(ending)]
+    if load := next((each for each in taken if are_equal(each.value, wanted)), None):
+        return Evidence("schedule-overwritten", line=load.line)
+    held = (each for each in read if each.key.endswith(ending) and are_equal(each.value, found))
+    if not taken or (entry := next(held, None)) is None:
+        return None
+    return Evidence("schedule-saved-early", key=entry.key, line=entry.line)
+
+
 def generator_fate(facts: Facts, name: str) -> list[Evidence]:
     """Only the digest of torch's state on the CPU is that of the tensor in a file."""
     if (line := checkpoint_line(facts)) is None:
@@ -243,4 +260,13 @@ def generator_fate(facts: Facts, name: str) -> list[Evidence]:
         return [Evidence("generator-in-checkpoint", line=line)]
     wanted = facts.original.generator(facts.restored.first, name)
     found = (each for digest, each in states.items() if f"{digest:016x}" == wanted)
-    return [Evidence("generator-in-checkpoint", line=each.line, key=each.key) for each in found]
+    return [
+        Evidence("generator-in-checkpoint", line=each.line, key=each.key, path=_path(each))
+        for each in islice(found, 1)
+    ]
+
+
+def _path(entry: Entry) -> tuple[str, ...]:
+    """The keys that lead to it in what `torch.load` returns, where its name leaves no doubt."""
+    keys = tuple(entry.key.split("."))
+    return keys if entry.by == "torch.load" and all(map(str.isidentifier, keys)) else ()

@@ -154,6 +154,18 @@ def differs(facts: Facts, name: str, step: int) -> bool:
     return None not in (a, b) and a != b
 
 
+def differs_at_origin(facts: Facts) -> bool:
+    """Torch's generator: as the step began, or by a draw that one run alone has made since."""
+    if differs(facts, TORCH, facts.step):
+        return True
+    calls = (pair for pair in facts.onward if pair.is_shared and pair.record.kind is Kind.INPUT)
+    call = next(calls, None)
+    has_moved = call is not None and added_differs(call, SlotName.RNG)
+    if not (has_moved or differs(facts, TORCH, facts.step + 1)):
+        return False
+    return _what_advanced_it(facts, TORCH, facts.step)[0].code == "extra-draw"
+
+
 @fact
 def explain(facts: Facts, name: str) -> Explanation:
     if (equal := _last_equal(facts, name)) is None:
@@ -259,13 +271,18 @@ def _not_restored(facts: Facts, name: str) -> Explanation:
         if draw.state in passed:
             seen = Evidence("draw-after-restore", draw=draw, is_loader=draw.op == LOADER_OP)
             return shown(CauseKind.RNG, seen)
+    saved = generator_fate(facts, name)
+    has_fix = any(each.data.get("path") for each in saved)
     for step in [original.first, *original.around(start)]:
         if original.generator(step, name) == restored.generator(start, name):
-            seen = Evidence("generator-not-restored", step=step, is_initial=step == original.first)
-            return shown(CauseKind.RNG, seen, *generator_fate(facts, name))
+            is_initial = step == original.first
+            seen = Evidence(
+                "generator-not-restored", step=step, is_initial=is_initial, is_fixed_below=has_fix
+            )
+            return shown(CauseKind.RNG, seen, *saved)
     may_have_drawn = name == TORCH and not restored.has_every_op(start)
-    seen = Evidence("generator-not-restored", may_have_drawn=may_have_drawn)
-    return likely(CauseKind.RNG, seen, *generator_fate(facts, name))
+    seen = Evidence("generator-not-restored", may_have_drawn=may_have_drawn, is_fixed_below=has_fix)
+    return likely(CauseKind.RNG, seen, *saved)
 
 
 def _states_near_checkpoint(facts: Facts) -> set[int]:

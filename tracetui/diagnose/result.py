@@ -77,11 +77,12 @@ GUESSES: frozenset[str | tuple[str, str]] = frozenset(
         *("unseeded-generator", "generator-object-seeds-differ", "generator-object-not-restored"),
         *("listing-order-differs", "workers-persist", "hash-seed-differs", "outputs-equal"),
         *("argument-is-steady", "preprocessing-branch", "batch-of-another-step"),
-        "data-of-another-step",
+        *("data-of-another-step", "epoch-order-lost", "schedule-one-step-off"),
         *("generator-advanced", "generator-set", "generator-advanced-in-setup"),
         *("may-follow-a-tensor", "new-in-each-step", "object-not-restored", "extra-eval-pass"),
         *("collective-differs", "result-differs", "other-settings-differ", "eval-on-some-ranks"),
-        *("extra-state-differs", "recomputation-source-unknown", "initial-weights-differ"),
+        *("extra-state-differs", "recomputation-source-unknown"),
+        ("initial-weights-differ", "suspects"),
         ("generator-not-restored", "may_have_drawn"),
         ("argument-set-differently", "may_be_drawn"),
         ("argument-set-differently", "may_be_a_clock"),
@@ -89,13 +90,11 @@ GUESSES: frozenset[str | tuple[str, str]] = frozenset(
         ("ops-not-recorded", "is_in_loss"),
     }
 )
-# Variants that take the guess out of one of those.
-SETTLED = frozenset({("initial-weights-differ", "generator_differs")})
 
 
 def is_guess(evidence: Evidence) -> bool:
     keys = {evidence.code, *((evidence.code, name) for name, x in evidence.data.items() if x)}
-    return bool(keys & GUESSES) and not keys & SETTLED
+    return bool(keys & GUESSES)
 
 
 def shown(kind: CauseKind, *evidence: Evidence) -> Explanation:

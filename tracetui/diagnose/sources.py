@@ -12,6 +12,7 @@ from tracetui.trace.sources import (
     DRAWN_IN_SETUP,
     FROM_THE_START,
     LOADER_RECORD,
+    TORCH_GENERATOR,
     GeneratorSite,
     ListingSite,
     LoaderSlot,
@@ -52,8 +53,21 @@ def suspects(a: RankTrace, b: RankTrace) -> tuple[Suspect, ...]:
     return tuple(dict.fromkeys([*listings, *(_suspect(UNSEEDED, site) for site in sites)]))
 
 
-def _generators(trace: RankTrace) -> list[GeneratorSite]:
-    return [site for site in sites_in(trace.fingerprint) if isinstance(site, GeneratorSite)]
+def _generators(trace: RankTrace, *, with_torch: bool = False) -> list[GeneratorSite]:
+    """The draws from a `torch.Generator` are ops, so it explains no value that Python made."""
+    sites = (site for site in sites_in(trace.fingerprint) if isinstance(site, GeneratorSite))
+    return [site for site in sites if with_torch or site.function != TORCH_GENERATOR]
+
+
+def advanced_before(trace: RankTrace, step: int) -> list[GeneratorSite]:
+    """The generators that training drew on before this step, and that a checkpoint must hold."""
+    return [
+        site
+        for site in _generators(trace, with_torch=True)
+        if site.drawn_in is not None and site.drawn_in < step
+        # A line with no one seed has seeded again, as for each epoch.
+        if site.function != TORCH_GENERATOR or site.seed is not None
+    ]
 
 
 def _reordered(a: RankTrace, b: RankTrace) -> Iterator[ListingSite]:
@@ -89,6 +103,11 @@ def are_all_seen(facts: Facts) -> bool:
     return all(side.trace.fingerprint.get(FROM_THE_START) for side in facts.sides)
 
 
+def has_hash_seed(facts: Facts) -> bool:
+    seeds = (side.trace.fingerprint.get("env.PYTHONHASHSEED") for side in facts.sides)
+    return all(str(seed).isdecimal() for seed in seeds)
+
+
 def was_drawn_in_setup(side: History, name: str) -> bool:
     return name in str(side.trace.fingerprint.get(DRAWN_IN_SETUP)).split()
 
@@ -107,7 +126,9 @@ def has_loader(facts: Facts) -> bool:
 
 
 @fact
-def live_generators(facts: Facts) -> list[tuple[History, GeneratorSite]]:
+def live_generators(
+    facts: Facts, *, with_torch: bool = False
+) -> list[tuple[History, GeneratorSite]]:
     """Those that were made, and may have been drawn on, by the time of the origin."""
     # Workers draw on copies, which the training process does not see.
     are_copied = has_workers(facts)
@@ -117,7 +138,11 @@ def live_generators(facts: Facts) -> list[tuple[History, GeneratorSite]]:
         is_unused = site.is_idle or (is_later and not site.drawn_in_setup)
         return site.step + side.offset <= facts.step and (are_copied or not is_unused)
 
-    found = [(side, site) for side in facts.sides for site in _generators(side.trace)]
+    found = [
+        (side, site)
+        for side in facts.sides
+        for site in _generators(side.trace, with_torch=with_torch)
+    ]
     return sorted((each for each in found if is_live(*each)), key=lambda e: e[1].caller is not None)
 
 
@@ -148,15 +173,18 @@ def seeded_otherwise(facts: Facts) -> Evidence | None:
 
 def not_restored(facts: Facts) -> Evidence | None:
     """The original drew on it before the checkpoint, and both runs begin with the same state."""
-    original, advanced = facts.original, set()
-    for site in _generators(original.trace) if facts.is_resumed else ():
-        if site.drawn_in is not None and site.drawn_in + original.offset < facts.restored.first:
-            advanced.add(site.state)
-    for side, site in live_generators(facts):
+    if not facts.is_resumed:
+        return None
+    before = advanced_before(facts.original.trace, facts.restored.first - facts.original.offset)
+    advanced = {site.state for site in before}
+    for side, site in live_generators(facts, with_torch=True):
         if side is facts.restored and site.state is not None and site.state in advanced:
-            suspect = _suspect("seeded-generator", site)
-            is_python = site.function.startswith("random.")
-            return Evidence("generator-object-not-restored", suspect=suspect, is_python=is_python)
+            return Evidence(
+                "generator-object-not-restored",
+                suspect=_suspect("seeded-generator", site),
+                is_python=site.function.startswith("random."),
+                is_torch=site.function == TORCH_GENERATOR,
+            )
     return None
 
 

@@ -15,6 +15,7 @@ FROM_THE_START: Final = "source.from_the_start"
 # The global generators that were drawn on before the first step.
 DRAWN_IN_SETUP: Final = "source.drawn_in_setup"
 LOADER_RECORD: Final = "loader"  # CONTEXT
+TORCH_GENERATOR: Final = "torch.Generator"  # the function of a site that calls its `manual_seed`
 _GENERATOR, _LISTING = "source.generator.", "source.listing."
 
 
@@ -23,6 +24,7 @@ class LoaderSlot:
 
     SAMPLES: Final = "samples"  # a hash of the sampler's indices
     FIRST_SAMPLE: Final = "first sample"
+    EARLIER_BATCHES: Final = "earlier batches"  # that this epoch's iterator has given
     WORKERS: Final = "workers"
     WORKER_SEED: Final = "worker seed"
     # Of persistent workers alone.

@@ -63,7 +63,13 @@ def shards(monkeypatch):
             (),
             ["TORCH_SCALE=1"],
         ),
-        ("resume", "restore-generator", [line_of("default_rng"), "torch"], (), ()),
+        (
+            "resume",
+            "restore-generator",
+            [line_of("default_rng"), line_of("noise ="), "torch"],
+            (),
+            (),
+        ),
         ("draw", "follow-generator", ["torch"], (), ()),
     ],
 )

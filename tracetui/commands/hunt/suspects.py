@@ -12,7 +12,6 @@ from tracetui.report.summary import ComparisonSummary
 from tracetui.store.reading.reader import RankTrace
 from tracetui.trace.changes import SETTERS, Change
 from tracetui.trace.changes import ChangeKind as Kind
-from tracetui.trace.sources import GeneratorSite, sites_in
 from tracetui.trace.vocabulary import SlotName
 
 HASH_SEED = "PYTHONHASHSEED"
@@ -96,9 +95,8 @@ def _global_generators(a: RankTrace, b: RankTrace, step: int, offset: int) -> It
 
 def _generator_objects(a: RankTrace, offset: int) -> Iterator[Change]:
     """Those that A drew on before the step at which B resumes."""
-    for site in sites_in(a.fingerprint) if offset > 0 else ():
-        drawn_in = site.drawn_in if isinstance(site, GeneratorSite) else None
-        if drawn_in is not None and drawn_in < offset and not site.in_worker:
+    for site in sources.advanced_before(a, offset) if offset > 0 else ():
+        if not site.in_worker:
             yield Change(Kind.RESTORE_GENERATOR, site.source, offset)
 
 

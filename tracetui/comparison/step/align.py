@@ -7,6 +7,7 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 
 from tracetui.trace.records import STATE_KINDS, Kind, Record, Role
+from tracetui.trace.sources import LOADER_RECORD
 from tracetui.trace.vocabulary import SlotName, is_added
 
 from .events import Event, Value
@@ -119,7 +120,10 @@ def _pair_alike(a: Event, b: Event, position: int) -> Pair:
 def _units(events: list[Event]) -> list[list[Event]]:
     units: list[list[Event]] = []
     for event in events:
-        if event.record.nested and units:
+        record = event.record
+        # Any two of these look alike, and would pull a batch towards one that was not trained on.
+        follows_batch = record.kind is Kind.CONTEXT and record.name == LOADER_RECORD
+        if (record.nested or follows_batch) and units:
             units[-1].append(event)
         else:
             units.append([event])

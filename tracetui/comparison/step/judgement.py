@@ -72,7 +72,8 @@ class StepDiff:
         self._origins = Origins(self.pairs)
         self._judge()
         ends = any(pair.is_shared and is_end_state(pair.record) for pair in self.pairs)
-        if whole and ends and all(pair.record.phase is Phase.INIT for pair in self.counted):
+        is_in_start = all(pair.record.phase is Phase.INIT for pair in self.counted)
+        if whole and ends and is_in_start and not self._updates_from_other_bits():
             self.discount()  # it was all overwritten before anything read it
         self.first = earliest(self.counted.values())
         self._blame_buffer_if_read()
@@ -86,6 +87,16 @@ class StepDiff:
         fetched = any(pair.record.kind is Kind.BATCH for pair in self.counted)
         self.healed = self.first is not None and updated and whole and not (in_result or fetched)
         self.lasting = self._other_lasting(earliest(in_result))
+
+    def _updates_from_other_bits(self) -> bool:
+        """Whether the optimizer was given starting state that differs, and rounded that away."""
+        starting = {(pair.record.model, full_name(pair.record)) for pair in self.counted}
+        updates = (pair for pair in self.pairs if starting and pair.record.kind is Kind.UPDATE)
+        return any(
+            (pair.record.model, full_name(pair.record)) in starting
+            for pair in updates
+            if pair.differing_tensors(outputs=False)
+        )
 
     @property
     def may_be_fed_from_outside(self) -> bool:

@@ -50,13 +50,17 @@ def earliest(origins: Iterable[Origin | None]) -> Origin | None:
 
 
 def _are_other_parts(a: Value, b: Value) -> bool:
-    """Whether they are different results of one view op, as Python picks them from a split."""
+    """Whether Python picked them from other places: of one split, or among the rows it selected."""
     ours, theirs = a.writer, b.writer
     while ours and theirs and ours.event.is_view and theirs.event.is_view:
-        if ours.slot.name != theirs.slot.name:
+        if ours.slot.name != theirs.slot.name or _numbers(ours.event) != _numbers(theirs.event):
             return True
         ours, theirs = ours.event.values[0].writer, theirs.event.values[0].writer
     return False
+
+
+def _numbers(event: Event) -> list[int]:
+    return [value.digest for value in event.values if value.slot.role is Role.VALUE]
 
 
 class Origins:

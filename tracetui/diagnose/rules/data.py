@@ -5,6 +5,7 @@ from itertools import product
 
 from tracetui.comparison.step.align import Pair
 from tracetui.comparison.step.events import Value
+from tracetui.trace.metadata import Setting
 from tracetui.trace.records import Kind, Phase, Record, Role
 from tracetui.trace.sources import LoaderSlot
 from tracetui.trace.vocabulary import SlotName
@@ -34,7 +35,6 @@ def last_suspects(facts: Facts) -> Evidence:
     listing = None if found.has_other_samples else sources.reordered(facts)
     if named := listing or sources.unseeded(facts) or sources.seeded_otherwise(facts):
         return named
-    seeds = (side.trace.fingerprint.get("env.PYTHONHASHSEED") for side in facts.sides)
     may_be_unseen = not sources.are_all_seen(facts)
     possible = {
         DataSuspect.POSITION: facts.is_resumed,
@@ -42,7 +42,7 @@ def last_suspects(facts: Facts) -> Evidence:
         DataSuspect.CONTENT: not found.has_other_samples,
         DataSuspect.GENERATOR_OBJECT: may_be_unseen or bool(sources.live_generators(facts)),
         DataSuspect.FILE_ORDER: may_be_unseen and not found.has_other_samples,
-        DataSuspect.SET_ORDER: not all(str(seed).isdecimal() for seed in seeds),
+        DataSuspect.SET_ORDER: not sources.has_hash_seed(facts),
     }
     suspects = tuple(each for each in DataSuspect if possible.get(each, True))
     return Evidence("data-source-unknown", suspects=suspects, has_workers=has_workers(facts))
@@ -187,19 +187,27 @@ def batch_size(facts: Facts) -> Explanation | None:
 @rule("batch-order", Directness.ORIGIN, Specificity.FEW_FAULTS, refines=data)
 def batch_order(facts: Facts) -> Explanation | None:
     """One run's batch is the other's of another step."""
+    if facts.is_resumed and is_shuffled(facts) and batches_done(facts) == 0:
+        return None  # there is no place to restore: it is the shuffle that repeats
+    step = step_with_that_data(facts)
+    return None if step is None else because(facts, *_why_another_order(facts, step))
+
+
+@fact
+def step_with_that_data(facts: Facts) -> int | None:
     if (entry := differing_input(facts)) is None or fetches(facts).has_same_samples:
         return None
     like, original = entry.record, facts.original
     wanted = inputs_in(facts.restored, facts.step, like) - inputs_in(original, facts.step, like)
     for step in [original.first, *original.around(facts.step)] if wanted else ():
         if step != facts.step and wanted & inputs_in(original, step, like):
-            return because(facts, *_why_another_order(facts, step))
+            return step
     return None
 
 
 def _why_another_order(facts: Facts, step: int) -> list[Evidence]:
     if has_loader(facts):
-        return [Evidence("batch-of-another-step", step=step, has_sampler=_has_epochs(facts))]
+        return [Evidence("batch-of-another-step", step=step, has_sampler=has_epochs(facts))]
     # With no loader, the script itself chooses: by a draw, or by a counter.
     drawn = generators.in_use(facts)
     if generators.differs(facts, TORCH, facts.step) and draws_data(facts):
@@ -208,7 +216,18 @@ def _why_another_order(facts: Facts, step: int) -> list[Evidence]:
     return [seen, *generator_in_use(facts, drawn[0])] if drawn else [seen]
 
 
-def _has_epochs(facts: Facts) -> bool:
+def is_shuffled(facts: Facts) -> bool:
+    """Whether a sampler draws each epoch's order from a generator."""
+    settings = facts.restored.trace.fingerprint.items()
+    return any(key.endswith(".sampler") and "Random" in str(name) for key, name in settings)
+
+
+def batches_done(facts: Facts) -> Setting:
+    """How far into its epoch the original run is."""
+    return fetches(facts)[facts.original is facts.sides[1]].get(LoaderSlot.EARLIER_BATCHES)
+
+
+def has_epochs(facts: Facts) -> bool:
     """Whether a sampler shuffles by a seed and an epoch, as `DistributedSampler` does."""
     return any(key.endswith(".sampler.seed") for key in facts.restored.trace.fingerprint)
 
@@ -271,7 +290,7 @@ def data_generator(facts: Facts) -> Explanation | None:
     names, entry = generators.in_use(facts), differing_input(facts)
     is_loaded = entry is not None and entry.record.kind is Kind.BATCH
     are_draws_recorded = facts.has_ops and not (is_loaded and has_workers(facts))
-    is_suspect = not are_draws_recorded and generators.differs(facts, TORCH, facts.step)
+    is_suspect = not are_draws_recorded and generators.differs_at_origin(facts)
     found = fetches(facts)
     if found.has_same_samples and found.a.get(LoaderSlot.WORKERS):
         # The workers made the difference, and they seed their generators from torch's.

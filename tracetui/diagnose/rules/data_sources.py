@@ -2,16 +2,27 @@
 
 from tracetui.comparison.step.origin import OriginKind
 from tracetui.trace.records import Kind, Phase
-from tracetui.trace.sources import LoaderSlot
+from tracetui.trace.sources import LOADER_RECORD, LoaderSlot
 from tracetui.trace.vocabulary import SlotName
 
 from .. import generators, sources
 from ..arguments import is_steady
 from ..facts import Facts
+from ..hazards import values_of
 from ..loads import loads
 from ..ranking import Directness, Specificity, rule
 from ..result import CauseKind, Evidence, Explanation, likely
-from .data import because, data, fetches, is_in_data
+from .data import (
+    batches_done,
+    because,
+    data,
+    fetches,
+    has_epochs,
+    is_in_data,
+    is_shuffled,
+    step_with_that_data,
+    what_differs,
+)
 from .python_values import drawn_number, python_tensor
 from .rng import unrecorded_draw
 
@@ -21,6 +32,26 @@ def listing_order(facts: Facts) -> Explanation | None:
     """The order of files changes what an index stands for, and not the indices."""
     listing = sources.reordered(facts)
     return because(facts, listing) if listing and not fetches(facts).has_other_samples else None
+
+
+@rule("epoch-order", Directness.ORIGIN, Specificity.ONE_FAULT, refines=data)
+def epoch_order(facts: Facts) -> Explanation | None:
+    """A run that resumes in the middle of a shuffled epoch gets other samples."""
+    found, done = fetches(facts), batches_done(facts)
+    if not (facts.is_resumed and facts.step == facts.restored.first and found.has_other_samples):
+        return None
+    if not done or not (is_shuffled(facts) or has_epochs(facts)):
+        return None
+    # The batches that it skips are recorded too, and the origin may be paired with any of them.
+    contexts = facts.restored.records(facts.step, Kind.CONTEXT)
+    loaders = (values_of(*each) for each in contexts if each[0].name == LOADER_RECORD)
+    is_in_place = done in (each.get(LoaderSlot.EARLIER_BATCHES) for each in loaders)
+    if not is_in_place and step_with_that_data(facts) is not None:
+        return None  # the order may be right
+    seen = Evidence(
+        "epoch-order-lost", done=done, has_sampler=has_epochs(facts), may_start_over=not is_in_place
+    )
+    return likely(CauseKind.DATA, what_differs(facts), seen)
 
 
 @rule("persistent-workers", Directness.STATE, Specificity.ONE_FAULT, refines=data)
@@ -75,18 +106,21 @@ def _may_hide_a_draw(facts: Facts) -> bool:
     """A branch, or a result of code whose ops were not recorded."""
     is_hidden = facts.origin_is(OriginKind.OBSERVED) and not facts.has_ops
     is_branch = facts.is_one_sided and not is_steady(facts)
+    if facts.is_resumed and facts.record.phase in (Phase.BACKWARD, Phase.OPTIMIZER):
+        return is_hidden
     return facts.record.phase is Phase.FORWARD and (is_hidden or is_branch)
 
 
 @rule("object-in-step", Directness.SURROUNDINGS, Specificity.MANY_FAULTS, _may_hide_a_draw)
 def object_in_step(facts: Facts) -> Explanation | None:
     """Only for a generator that is seen to be drawn on during training."""
-    live = sources.live_generators(facts)
-    if all(site.drawn_in is None for _, site in live):
+    is_drawn = any(site.drawn_in is not None for _, site in sources.live_generators(facts))
+    found = (
+        _generator_object(facts) if is_drawn and facts.is_forward else sources.not_restored(facts)
+    )
+    if found is None:
         return None
     if unrecorded_draw.applies_to(facts) and unrecorded_draw.explain(facts):
-        return None
-    if (found := _generator_object(facts)) is None:
         return None
     side = facts.origin.side if facts.is_one_sided else None
     return likely(CauseKind.RNG, Evidence("record-differs", facts.record, side=side), found)

@@ -12,8 +12,8 @@ from tracetui.trace.vocabulary import (
     split_name,
 )
 
-from ..arguments import earlier_value
-from ..checkpoint import schedule_fate
+from ..arguments import Slip, earlier_value
+from ..checkpoint import option_fate, schedule_fate
 from ..facts import Facts, fact, name_of, side_of
 from ..ranking import Directness, Specificity, rule
 from ..result import CauseKind, Evidence, Explanation, likely, shown, shown_if
@@ -70,15 +70,28 @@ def hyperparameter(facts: Facts) -> Explanation | None:
             is_item=bool(split_name(name_of(changes[0])).path),
         )
         return shown_if(is_exact, CauseKind.CONFIG, differ, apart)
-    saved = filter(None, [schedule_fate(facts)] if _has_scheduler(pair) else [])
-    if earlier := earlier_value(facts, pair.record, changes[0]):
-        lost = Evidence("schedule-not-restored", may_be_rebuilt=earlier.data["slip"] is None)
-        evidence = differ, earlier, lost, *saved
-        return shown_if(is_exact and earlier.data["slip"], CauseKind.STATE, *evidence)
-    if _has_scheduler(pair):
-        seen = Evidence("schedule-not-restored", may_be_rebuilt=True)
-        return likely(CauseKind.STATE, differ, seen, *saved)
-    return shown_if(is_exact, CauseKind.STATE, differ, Evidence("groups-not-restored"))
+    earlier = earlier_value(facts, pair.record, changes[0])
+    if earlier is None and not _has_scheduler(pair):
+        return shown_if(is_exact, CauseKind.STATE, differ, Evidence("groups-not-restored"))
+    slip = earlier.data["slip"] if earlier else None
+    why = _lost_schedule(facts, pair, changes[0], slip)
+    return shown_if(is_exact and slip, CauseKind.STATE, *filter(None, [differ, earlier, *why]))
+
+
+def _lost_schedule(facts: Facts, group: Pair, both: Values, slip: object) -> list[Evidence | None]:
+    lost = Evidence("schedule-not-restored", may_be_rebuilt=slip is None)
+    if not _has_scheduler(group):
+        return [lost]
+    saved = schedule_fate(facts)
+    if saved is not None and not saved.data["key"]:
+        return [lost, saved]
+    end = option_fate(facts, _groups(facts)[group].number, both)
+    # A file from another run, with another schedule, also holds another value.
+    if end is not None and (slip or end.code == "schedule-overwritten"):
+        return [end]
+    if saved is not None and slip in (Slip.AHEAD, Slip.BEHIND):
+        return [saved, Evidence("schedule-one-step-off", is_ahead=slip is Slip.AHEAD)]
+    return [lost, saved]
 
 
 def _has_scheduler(group: Pair) -> bool:

@@ -1,6 +1,6 @@
 """A random draw gave other numbers."""
 
-from tracetui.comparison.step.align import Pair
+from tracetui.comparison.step.align import Pair, one_side
 from tracetui.comparison.step.events import Value
 from tracetui.comparison.step.origin import OriginKind
 from tracetui.trace.records import Kind, Level, Phase
@@ -10,6 +10,7 @@ from .. import generators
 from ..arguments import is_an_option, is_steady
 from ..facts import FROM_PYTHON, Facts, added_differs, added_value
 from ..generators import STEPS_WALKED_BACK, TORCH
+from ..loads import number_of
 from ..ranking import Directness, Specificity, rule
 from ..result import CauseKind, Evidence, Explanation, led_to, likely, shown
 
@@ -24,15 +25,33 @@ def explain_draw(facts: Facts, pair: Pair) -> Explanation:
     """What a random op did, and how its generator came to differ."""
     a, b = (added_value(event, SlotName.GENERATOR_SEED) for event in (pair.a, pair.b))
     redrawn = _recomputation(facts, pair)
-    why = redrawn or (_own_generator(facts, a, b) if a or b else generators.explain(facts, TORCH))
+    is_seed_drawn = _are_drawn(facts, a, b)
+    is_own = bool(a or b) and not is_seed_drawn
+    why = redrawn or (_own_generator(facts, a, b) if is_own else generators.explain(facts, TORCH))
     drew = Evidence(
         "op-drew-differently",
         pair.record,
         is_before_origin=pair is not facts.origin.pair,
-        has_own_generator=bool(a or b),
+        has_own_generator=is_own,
+        is_seed_drawn=is_seed_drawn,
         is_recomputed=bool(redrawn),
     )
     return led_to(drew, why)
+
+
+def _are_drawn(facts: Facts, a: Value | None, b: Value | None) -> bool:
+    """Whether both seeds differ and came from the default generator, as a sampler's does."""
+    if a is None or b is None or not a.differs_from(b):
+        return False
+    for side, seed in enumerate((a, b)):
+        events = (each for each in one_side(facts.before, side) if each.record.kind is Kind.OP)
+        draws = (
+            e for e in events if e.added(SlotName.RNG) and not e.added(SlotName.GENERATOR_SEED)
+        )
+        drawn = (number_of(value) for each in draws for value in each.values if value.is_output)
+        if number_of(seed) not in drawn:
+            return False
+    return True
 
 
 def _lacks_ops(facts: Facts) -> bool:

@@ -2,8 +2,9 @@
 
 from tracetui.comparison.step.align import Pair
 from tracetui.trace.records import Phase
+from tracetui.trace.vocabulary import SlotName
 
-from .. import generators
+from .. import generators, sources
 from ..facts import Facts, History
 from ..loads import are_equal, loads
 from ..ranking import Directness, Specificity, rule
@@ -62,11 +63,35 @@ def initial_state(facts: Facts) -> Explanation:
     if loaded := [each for side in facts.sides if (each := _loaded(facts, side, pairs[0]))]:
         return shown(CauseKind.INIT, *loaded, Evidence("load-alike"))
     is_drawn = generators.differs(facts, generators.TORCH, facts.step)
-    seen = Evidence("initial-weights-differ", records=records_of(pairs), generator_differs=is_drawn)
+    seen = Evidence(
+        "initial-weights-differ",
+        records=records_of(pairs),
+        generator_differs=is_drawn,
+        suspects=() if is_drawn else _suspects(facts),
+    )
     if not is_drawn:
         return likely(CauseKind.INIT, seen)
     why = generators.before_training(facts, generators.TORCH)
     return shown_if(why.confidence is Confidence.SHOWN, CauseKind.INIT, seen, *why.evidence)
+
+
+def _suspects(facts: Facts) -> tuple[str, ...]:
+    """What these runs have that can fill a weight, other than torch's generator."""
+    may_be_unseen = not sources.are_all_seen(facts)
+    is_drawn = any(
+        sources.was_drawn_in_setup(side, name) and generators.differs(facts, name, side.first)
+        for side in facts.sides
+        for name in (SlotName.NUMPY_RNG, SlotName.PYTHON_RNG)
+    )
+    possible = {
+        "global-generator": is_drawn,
+        "unfilled": True,
+        "generator-object": may_be_unseen or sources.live_generators(facts),
+        "file-order": sources.reordered(facts),
+        "set-order": facts.hash_seed or not sources.has_hash_seed(facts),
+        "weight-source": True,
+    }
+    return tuple(name for name, is_possible in possible.items() if is_possible)
 
 
 def _loaded(facts: Facts, side: History, pair: Pair) -> Evidence | None:

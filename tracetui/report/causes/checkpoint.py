@@ -13,6 +13,8 @@ _WITH_GENERAL_FIX = (
     "weights-not-updated",
 )
 
+_SAVE_LAST = "scheduler.step()\ntorch.save(checkpoint, path)  # with the state as it is now"
+
 WORDING: WordingTable = {
     "unowned-weights-differ": Wording(
         "{records:names} {records:differ}. No module holds these, so no `state_dict()` does",
@@ -121,11 +123,38 @@ WORDING: WordingTable = {
     ("schedule-in-checkpoint", "key"): Wording(
         "It was saved: the checkpoint that {restored} reads at {line} holds `{key}`"
     ),
+    "schedule-saved-early": Wording(
+        "The checkpoint that {restored} reads at {line} already has that value, as `{key}`: it was "
+        "saved before the scheduler stepped",
+        "Save the checkpoint after the scheduler's step.",
+        _SAVE_LAST,
+    ),
+    "schedule-overwritten": Wording(
+        "The right value was loaded at {line}, and overwritten afterwards, as building or stepping "
+        "a scheduler does",
+        "Build the scheduler, then load it and the optimizer, and do not step it to catch up.",
+        'scheduler.load_state_dict(checkpoint["scheduler"])  # on resume\n'
+        'optimizer.load_state_dict(checkpoint["optimizer"])  # on resume',
+    ),
+    "schedule-one-step-off": Wording(
+        "Suspect that it was saved before the scheduler stepped",
+        "Save the checkpoint after the scheduler's step, and load the scheduler from it.",
+        _SAVE_LAST,
+    ),
+    ("schedule-one-step-off", "is_ahead"): Wording(
+        "Suspect that the scheduler stepped again on resume",
+        "Load the scheduler, and neither step it nor pass it `last_epoch` to catch up.",
+        'scheduler.load_state_dict(checkpoint["scheduler"])  # on resume',
+    ),
     "generator-in-checkpoint": Wording(
         "It was never saved to the checkpoint that {restored} reads at {line}"
     ),
     ("generator-in-checkpoint", "key"): Wording(
         "The checkpoint that {restored} reads at {line} holds the right state, as `{key}`"
+    ),
+    ("generator-in-checkpoint", "path"): Wording(
+        fix="Restore it from there, last before the first step.",
+        snippet="torch.set_rng_state(checkpoint{path:subscripts})  # on resume",
     ),
     **{(code, "is_fixed_below"): Wording(fix="", snippet="") for code in _WITH_GENERAL_FIX},
 }

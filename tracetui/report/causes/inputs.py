@@ -44,6 +44,24 @@ WORDING: WordingTable = {
     ("batch-of-another-step", "has_sampler"): Wording(
         snippet="sampler.set_epoch(epoch)  # the same epoch in both runs\n" + _SKIP_AHEAD
     ),
+    "epoch-order-lost": Wording(
+        "{restored} resumes {done:batches} into an epoch, and the likely cause is that it shuffles "
+        "that epoch anew. The order is drawn as an epoch begins, so a generator's state from the "
+        "middle of it does not bring it back",
+        "Seed the shuffle from the epoch, in both runs.",
+        "generator = torch.Generator()  # pass it to the DataLoader, or to its sampler\n"
+        "generator.manual_seed(epoch)  # before each epoch",
+    ),
+    ("epoch-order-lost", "has_sampler"): Wording(
+        "{restored} resumes {done:batches} into an epoch, and its order differs. Suspect the "
+        "sampler's epoch or seed",
+        "Give the sampler the same epoch and seed in both runs.",
+        "sampler.set_epoch(epoch)  # before each epoch",
+    ),
+    ("epoch-order-lost", "may_start_over"): Wording(
+        fix="{fix} Then skip the batches that are done, if the script does not.",
+        snippet="{snippet}\n" + _SKIP_AHEAD,
+    ),
     "data-of-another-step": Wording(
         "{restored}'s data here is {original}'s of step {step}: the order differs",
         "Go through the data in the same order in both runs.",
@@ -93,6 +111,9 @@ WORDING: WordingTable = {
     "op-drew-differently": Wording("{record}" + _FROM_TORCH),
     ("op-drew-differently", "has_own_generator"): Wording(
         "{record} drew from a `torch.Generator` whose state differs"
+    ),
+    ("op-drew-differently", "is_seed_drawn"): Wording(
+        "{record} took its seed from torch's generator, whose state differs"
     ),
     ("op-drew-differently", "is_recomputed"): Wording("{record} drew other numbers"),
     ("op-drew-differently", "is_before_origin"): Wording("Before that, {text}"),
@@ -215,6 +236,7 @@ WORDING: WordingTable = {
     ("generator-not-restored", "is_initial"): Wording(
         "It was not restored: {restored} starts from the state that {original} had at step {step}"
     ),
+    ("generator-not-restored", "is_fixed_below"): Wording(fix="", snippet=""),
     "arguments-differ": Wording("In {record}, {changes:changes}"),
     "tensor-from-python": Wording(
         "A tensor made from Python or NumPy values at {record.source} differs"

@@ -5,7 +5,7 @@ from .templates import Wording, WordingTable
 # Recording the ops would tell no more about these.
 BEFORE_ANY_OP = frozenset(
     {"unseeded-generator", "generator-object-seeds-differ", "generator-object-not-restored"}
-    | {"listing-order-differs", "workers-persist", "generator-drawn-in-setup"}
+    | {"listing-order-differs", "workers-persist", "generator-drawn-in-setup", "epoch-order-lost"}
 )
 
 WORDING: WordingTable = {
@@ -35,6 +35,10 @@ WORDING: WordingTable = {
     ("generator-object-not-restored", "is_python"): Wording(
         snippet='checkpoint["own"] = rng.getstate()  # when saving\n'
         'rng.setstate(checkpoint["own"])  # on resume'
+    ),
+    ("generator-object-not-restored", "is_torch"): Wording(
+        snippet='checkpoint["own"] = generator.get_state()  # when saving\n'
+        'generator.set_state(checkpoint["own"])  # on resume'
     ),
     "generator-drawn-in-setup": Wording(
         "The likely source is {generator:generator}, which was drawn from before the first step"

@@ -123,11 +123,11 @@ WORDING: WordingTable = {
         "Build the modules in the same order: loop over a list, and not over a set.",
         "names = sorted(names)",
     ),
-    "initial-weights-differ": Wording(
-        _AT_START + ", though torch's generator is equal. The values may come from Python's or "
-        "NumPy's generator, the order of a set, `torch.empty` or a file",
-        "Seed every generator, build the modules in a fixed order, and fill every parameter.",
-        "recorder.deterministic(seed=0)  # before building the model",
+    "initial-weights-differ": Wording(_AT_START),
+    ("initial-weights-differ", "suspects"): Wording(
+        _AT_START + ", though torch's generator is equal. Suspect {suspects:suspects}",
+        "{suspects:remedies}",
+        "{suspects:remedy_lines}",
     ),
     ("initial-weights-differ", "generator_differs"): Wording(
         _AT_START + ", and so does torch's generator", "", ""

@@ -11,7 +11,7 @@ _SEEDED = {
     "torch.Generator.seed": "generator.manual_seed(0)",
     "numpy.random.Generator": "numpy.random.default_rng(0)",
 }
-# By the values of DataSuspect: what it is, what to do about it, and the code for that.
+# What may have changed the data or the first weights, what to do about it, and the code for that.
 DATA_SUSPECTS = {
     "position": (
         "an epoch or place that was not restored",
@@ -39,6 +39,17 @@ DATA_SUSPECTS = {
         "Check that both runs read the same files, and prepare them alike.",
         'run.mark("sample", dataset[0])  # or what goes into it, to compare that too',
     ),
+    "global-generator": (
+        "Python's or NumPy's generator",
+        "Seed them before the model is built.",
+        "recorder.deterministic(seed=0)",
+    ),
+    "unfilled": (
+        "memory that nothing filled",
+        "Fill every parameter: `torch.empty(n)` and `torch.Tensor(n)` leave what was there.",
+        "nn.Parameter(torch.zeros(shape))  # in place of torch.empty or torch.Tensor",
+    ),
+    "weight-source": ("another file or constant", "Fill the weights from the same values.", ""),
 }
 
 
