@@ -282,7 +282,8 @@ def test_a_loaders_own_generator_at_the_default_level(resumed, explained):
             data = loader(shuffle=True, batch_size=8, generator=generator)
             return job(generator=generator, data=data, snippet=snippet)
 
-        return resumed(build, lambda work, *_: work.data, at=3)
+        # A sampler draws once more as it ends, so the checkpoint must follow that.
+        return resumed(build, lambda work, *_: [*work.data], at=3)
 
     cause = explained(resume())
     assert f"{line('manual_seed(0)')}. A had drawn from it" in cause.evidence

@@ -37,6 +37,7 @@ WORDING: WordingTable = {
         'rng.setstate(checkpoint["own"])  # on resume'
     ),
     ("generator-object-not-restored", "is_torch"): Wording(
+        fix="{fix} If it shuffles, save it after the epoch's loop has ended.",
         snippet='checkpoint["own"] = generator.get_state()  # when saving\n'
         'generator.set_state(checkpoint["own"])  # on resume'
     ),
