@@ -39,7 +39,7 @@ WORDING: WordingTable = {
     ("generator-object-not-restored", "is_torch"): Wording(
         fix="{fix} If it shuffles, save it after the epoch's loop has ended.",
         snippet='checkpoint["own"] = generator.get_state()  # when saving\n'
-        'generator.set_state(checkpoint["own"])  # on resume'
+        'generator.set_state(checkpoint["own"])  # on resume',
     ),
     "generator-drawn-in-setup": Wording(
         "The likely source is {generator:generator}, which was drawn from before the first step"
