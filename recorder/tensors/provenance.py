@@ -57,6 +57,7 @@ class Writers:
     def __init__(self, buffer: StepBuffer) -> None:
         self._buffer = buffer
         self._memories: dict[int, Memory] = {}
+        self._forget = self._memories.pop
 
     def memory_of(self, dense: torch.Tensor) -> Memory:
         storage = dense.untyped_storage()
@@ -64,7 +65,7 @@ class Writers:
         memory = self._memories.get(key)
         if memory is None:
             # The dead reference that the callback is given serves as pop's default.
-            forget = partial(self._memories.pop, key)
+            forget = partial(self._forget, key)
             memory = self._memories[key] = Memory(weakref.ref(storage, forget))
         return memory
 

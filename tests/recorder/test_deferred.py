@@ -38,6 +38,22 @@ def test_a_trace_is_the_same_either_way(recorded, level):
     assert [step.digests.tolist() for step in put_off] == [step.digests.tolist() for step in direct]
 
 
+def test_a_foreach_op_has_one_launch_before_it_and_one_after(recorded, monkeypatch):
+    def script(run):
+        tensors = [torch.full((3,), float(at)) for at in range(9)]
+        torch.nn.Identity()(tensors[0])  # ops before the first forward pass are not kept
+        torch._foreach_add_(tensors, 1.0)
+        run.step()
+
+    monkeypatch.setattr(pages, "PAGE_CELLS", 1024)
+    (direct,), sizes, launch = steps_in(recorded(script, "kernel", "a")), [], deferred.launch
+    monkeypatch.setattr(deferred, "launch", lambda *to: (sizes.append(len(to[2])), launch(*to)))
+    deferred.defer_on_host(True)
+    (put_off,) = steps_in(recorded(script, "kernel", "b"))
+    assert put_off.digests.tolist() == direct.digests.tolist()
+    assert [size for size in sizes if size > 1] == [9, 9]
+
+
 def test_a_reading_holds_the_bits_of_its_moment_and_not_the_tensor():
     deferred.defer_on_host(True)
     tensor = torch.ones(5)

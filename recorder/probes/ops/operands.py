@@ -1,5 +1,6 @@
 """An op's arguments and results as slots, each linked to the op that last wrote its memory."""
 
+from contextlib import nullcontext
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -8,11 +9,15 @@ import torch
 from tracetui.trace.records import Role
 
 from ...buffer.records import OpenRecord, OpenSlot
-from ...tensors.op_facts import SEQUENCES, Named, OpFacts, named_tensors, outputs_of
+from ...tensors.digest.deferred import batched
+from ...tensors.op_facts import SEQUENCES, Named, OpFacts, Output, named_tensors, outputs_of
 from ...tensors.provenance import Owner, Writers
 from ...tensors.reader import SlotReader
 from ...tensors.slots import describe, is_dense, read_constant, read_value
 from ...torch_compat import eager as private
+
+# A shared launch first uploads a table, which fewer tensors would not pay for.
+FEWEST_BATCHED = 8
 
 _NUMBERS = frozenset({bool, int, float})
 _INTEGER = frozenset({int})
@@ -46,8 +51,9 @@ class Operands:
                 # isinstance(n, Tensor) is slow for each of a foreach op's scalars.
                 is_numbers = _NUMBERS.issuperset(map(type, value))
                 if not is_numbers and (found := named_tensors(argument, value)):
-                    for name, tensor in found:
-                        inputs += self._input(facts, argument, name, tensor, with_holes)
+                    with batched() if len(found) >= FEWEST_BATCHED else nullcontext():
+                        for name, tensor in found:
+                            inputs += self._input(facts, argument, name, tensor, with_holes)
                 elif value and isinstance(value[0], float):
                     inputs += [read_value(f"{argument}[{at}]", v) for at, v in enumerate(value)]
                 else:
@@ -100,13 +106,28 @@ class Operands:
         owner: Owner | None,
     ) -> None:
         """Read the results. With no record, what the op wrote only loses its earlier writer."""
+        outputs = outputs_of(facts, arguments, result)
+        if len(outputs) < FEWEST_BATCHED:
+            self._read_outputs(record, facts, arguments, outputs, owner)
+            return
+        with batched():
+            self._read_outputs(record, facts, arguments, outputs, owner)
+
+    def _read_outputs(
+        self,
+        record: OpenRecord | None,
+        facts: OpFacts,
+        arguments: Named,
+        outputs: list[Output],
+        owner: Owner | None,
+    ) -> None:
         has_holes = (
             facts.may_skip_holes
             and not facts.gathers
             and self._unfilled.with_holes(facts, arguments) is not None
         )
         may_fill = (facts.allocates or has_holes or facts.written) and not facts.is_view
-        for name, tensor, scratch in outputs_of(facts, arguments, result):
+        for name, tensor, scratch in outputs:
             if may_fill:
                 self._unfilled.wrote(facts, tensor, has_holes=has_holes)
             if record is None:
