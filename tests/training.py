@@ -1,5 +1,8 @@
 """Small real training runs, recorded in this process."""
 
+import contextlib
+import ctypes
+import platform
 from collections import OrderedDict
 
 import torch
@@ -11,6 +14,7 @@ from tracetui.trace.records import Kind
 
 LEVELS = ["step", "layer", "kernel"]
 CLOSE_LEVELS = ["layer", "kernel"]
+M_PERTURB = -6
 
 
 def mlp(**extra):
@@ -68,3 +72,17 @@ def records_in(step, kind: Kind):
 def evaluate(model):
     with torch.no_grad():
         model(torch.ones(8))
+
+
+@contextlib.contextmanager
+def poisoned(byte):
+    if platform.libc_ver()[0] != "glibc":
+        import pytest  # not above: training scripts import this file too
+
+        pytest.skip("only glibc poisons the memory that it hands out")
+    mallopt = ctypes.CDLL(None).mallopt
+    mallopt(M_PERTURB, byte)
+    try:
+        yield
+    finally:
+        mallopt(M_PERTURB, 0)

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from tracetui.comparison.step.unwritten import LEAVE_ROWS
 from tracetui.trace.metadata import Replays, UnstableOp
 from tracetui.trace.records import Phase
 from tracetui.trace.vocabulary import REPLAY_DIFFERS, SlotName, ValueType
@@ -60,6 +61,8 @@ class Replayer:
         """Run it on copies. None if it is not run twice. `op` is None for a generated kernel."""
         generators = _generators(facts, arguments)
         if facts.reads_nothing or generators is None or is_capturing_graph():
+            return None
+        if facts.name in LEAVE_ROWS:  # two results would differ in those
             return None
         if not ((op is None or _is_pure(facts)) and all(map(can_copy, tensors_in(arguments)))):
             return None

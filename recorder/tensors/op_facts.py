@@ -82,6 +82,9 @@ _SCRATCH_OUTPUTS = {
     "_cudnn_attention_forward": {6, 7, 8},
     "_flash_attention_forward": {2, 3, 4},
     "_efficient_attention_forward": {1, 2, 3},
+    # With no dropout, `rng_state`. A race in the backward pass would be traced back to it.
+    "flash_attn._flash_attn_forward": {3},
+    "flash_attn._flash_attn_varlen_forward": {3},
 }
 
 # Such memory as an argument, whose writer may not be recorded.
@@ -161,7 +164,7 @@ def facts_about(op: Any) -> OpFacts | None:
         arguments,
         unread=frozenset(unread),
         written=(frozenset(argument.name for argument in written) - scratch) | undeclared,
-        scratch_outputs=frozenset(_SCRATCH_OUTPUTS.get(name, ())),
+        scratch_outputs=frozenset(_SCRATCH_OUTPUTS.get(name or full_name, ())),
         is_view=is_view,
         reads_nothing=is_view or name in _ALLOCATORS or namespace in _ASYNCHRONOUS_NAMESPACES,
         is_random=torch.Tag.nondeterministic_seeded in op.tags,

@@ -1,10 +1,7 @@
 """PyTorch's own samples of every op: recorded against unrecorded, and under poisoned memory."""
 
-import contextlib
-import ctypes
 import functools
 import itertools
-import platform
 import warnings
 from dataclasses import dataclass
 
@@ -13,6 +10,7 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map
 
 import recorder
+from tests.training import poisoned
 from tracetui.job.traces import open_trace
 from tracetui.report.comparison import Comparison
 from tracetui.trace.metadata import EndKind
@@ -25,7 +23,6 @@ pytestmark = [
 ]
 
 SAMPLES_PER_OP = 3
-M_PERTURB = -6
 
 
 @dataclass(frozen=True)
@@ -178,18 +175,6 @@ def test_recording_changes_no_result(level, name, tmp_path):
     }
     assert not changed
     assert sum(bool(tensors) for tensors, _ in expected) > 0.7 * len(cases)
-
-
-@contextlib.contextmanager
-def poisoned(byte):
-    if platform.libc_ver()[0] != "glibc":
-        pytest.skip("only glibc poisons the memory that it hands out")
-    mallopt = ctypes.CDLL(None).mallopt
-    mallopt(M_PERTURB, byte)
-    try:
-        yield
-    finally:
-        mallopt(M_PERTURB, 0)
 
 
 @pytest.mark.parametrize("size", [4, 100, 1000, 100_000])

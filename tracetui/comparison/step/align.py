@@ -5,11 +5,13 @@ from __future__ import annotations
 from collections import defaultdict, deque
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from tracetui.trace.records import STATE_KINDS, Kind, Record, Role
 from tracetui.trace.sources import LOADER_RECORD
 from tracetui.trace.vocabulary import SlotName, is_added
 
+from .device_order import has_several_threads, match_in_any_order
 from .events import Event, Value
 from .matching import common_blocks
 
@@ -98,9 +100,11 @@ def align(a: list[Event], b: list[Event]) -> list[Pair]:
         inside_a = [] if at_a is None else units_a[at_a]
         inside_b = [] if at_b is None else units_b[at_b]
         pairs.append(Pair(inside_a[0] if inside_a else None, inside_b[0] if inside_b else None))
+        is_unordered = has_several_threads(inside_a) and has_several_threads(inside_b)
+        match = partial(match_in_any_order, keys=_KEYS) if is_unordered else _match
         inside = [
             Pair(None if x is None else inside_a[x + 1], None if y is None else inside_b[y + 1])
-            for x, y in _match(inside_a[1:], inside_b[1:])
+            for x, y in match(inside_a[1:], inside_b[1:])
         ]
         pairs += _join_moved(inside, lambda record: record.kind is not Kind.OP)
     pairs = _join_moved(pairs, lambda record: record.kind in _NAMED_KINDS and not record.nested)

@@ -14,6 +14,7 @@ from .events import Event, Value, is_end_state
 from .idle import Idle, idle_keys
 from .origin import Origin, OriginKind, Origins, earliest
 from .renaming import Renamed
+from .unwritten import never_used
 from .yields import one_sided_results, pair_yields, split_yields
 
 _COMPARED_WHOLE = STATE_KINDS | {Kind.MARK}  # a part that one side lacks is a difference
@@ -215,6 +216,7 @@ class StepDiff:
         shared_models = {(record.model, record.phase is Phase.INIT) for record in states}
         unused_names = self._unused_buffer_names()
         lost_results = one_sided_results(self.pairs)
+        unwritten = never_used(self.pairs, self._origins)
         for pair in self.pairs:
             record = pair.record
             if record.kind is Kind.OP and (not pair.differing or pair.a in self._idle.ops):
@@ -242,6 +244,8 @@ class StepDiff:
 
             counted = []
             for value, origin in found:
+                if origin.pair in unwritten:
+                    continue
                 glob = self._waiver(record, value)
                 if glob is None and record.kind is Kind.OP:
                     glob = self._waiver(origin.pair.record, origin.value)
