@@ -4,10 +4,10 @@ import contextlib
 import sys
 import threading
 from bisect import bisect_right
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from types import FrameType
-from typing import Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar, cast
 
 from tracetui.trace.records import Kind, Level, Phase
 
@@ -54,6 +54,13 @@ class NodeTimeline(Generic[T]):
         self._starts: list[int] = []
         self._values: list[T | None] = []
         self._old = 0
+        self._key: str | None = None  # in the metadata of nodes that `claim` was given
+
+    def claim(self, nodes: Iterable[Any], value: T | None) -> None:
+        """For nodes that another thread has made, whose numbers mean nothing here."""
+        self._key = f"tracetui {id(self)}"
+        for node in nodes:
+            node.metadata.setdefault(self._key, value)
 
     def note(self, start: int, value: T | None) -> None:
         """Nodes from this number on belong to `value`."""
@@ -69,7 +76,9 @@ class NodeTimeline(Generic[T]):
         if not self._starts or self._starts[-1] != start:
             self.note(start, value)
 
-    def at(self, node: object) -> T | None:
+    def at(self, node: Any) -> T | None:
+        if self._key is not None and self._key in node.metadata:
+            return cast("T | None", node.metadata[self._key])
         number = private.sequence_number(node)
         # Accumulators carry the largest number, and belong to no call.
         index = bisect_right(self._starts, number) - 1 if number < 2**63 else -1

@@ -24,7 +24,7 @@ from ..core.session import Session, guarded
 from ..sources import source_line
 from ..state.flat_parameters import parameter_at
 from ..torch_compat import eager as private
-from ..torch_compat.entries import engine_inputs, plain_tensor
+from ..torch_compat.entries import engine_inputs, engine_makes_graph, plain_tensor
 from ..torch_compat.features import BACKWARD
 from .crossings import Crossings, ModuleGradient
 from .ops.mode_effects import MAY_BE_SENSITIVE
@@ -72,6 +72,8 @@ class BackwardCapture(Listener):
                     return gradients
                 finally:
                     self._end(started, gradients)
+                    if engine_makes_graph(args):
+                        self._claim_new_nodes(roots, args[0], gradients)
 
             return run_backward
 
@@ -141,6 +143,20 @@ class BackwardCapture(Listener):
             listener.gradients_accumulated()
         if outermost:
             self._plain.backward_ended(accumulated=accumulated)
+
+    @guarded
+    def _claim_new_nodes(self, roots: Any, given: Any, gradients: Any) -> None:
+        """With `create_graph`, a device's thread makes nodes. They belong to the calling module."""
+        loop = self.session.loop
+        if self.session.steps.level is Level.STEP or not loop.on_training_thread():
+            return
+        made = _with_graph(gradients or [each.grad for each in _leaves(roots) if each.is_leaf])
+        if not all(each.is_cpu for each in made):
+            earlier = {target for _, _, target, _ in _edges([*roots, *_with_graph(given)])}
+            found = {target for _, _, target, _ in _edges(made)} - earlier
+            nodes = [each for each in found if parameter_at(each) is None]
+            loop.timelines.here().calls.claim(nodes, loop.call)
+            loop.timelines.here().sources.claim(nodes, source_line())
 
     @collector_paused()
     def _hook_graph(self, roots: Any, started: _HookedPass) -> None:
@@ -231,6 +247,10 @@ def _edges(roots: Any) -> Iterator[tuple[Any, int, Any, int]]:
                 yield node, index, target, position
     if len(seen) > _MOST_NODES_FREED_RECURSIVELY:
         _free_without_recursion(seen)
+
+
+def _with_graph(values: Any) -> list[torch.Tensor]:
+    return [each for each in values if isinstance(each, torch.Tensor) and each.grad_fn is not None]
 
 
 def _free_without_recursion(nodes: set[Any]) -> None:

@@ -32,6 +32,11 @@ def engine_inputs(args: tuple[Any, ...]) -> tuple[object, ...]:
     return args[3] if len(args) > 3 and isinstance(args[3], tuple) else ()
 
 
+def engine_makes_graph(args: tuple[Any, ...]) -> bool:
+    """`create_graph`, among the same arguments. The first of them is the roots' gradients."""
+    return len(args) > 2 and args[2] is True
+
+
 def plain_tensor(tensor: torch.Tensor) -> torch.Tensor:
     """The script's own tensor, inside the wrappers of transforms."""
     while _unwrap is not None and is_wrapped(tensor):

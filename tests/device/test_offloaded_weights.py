@@ -6,6 +6,8 @@ import torch
 from tests.device.stand_in import DEVICE
 from tests.training import batches, mlp, update
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("way", ["pre-hook", "forward"])
 def test_a_weight_is_not_read_before_the_library_has_waited_for_it(device, way):
