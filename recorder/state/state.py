@@ -159,6 +159,8 @@ class StateTracker:
     def pass_over(self) -> list[OpenRecord]:
         """In place of a snapshot. What is freed is still read, as this step may be the last."""
         self._has_passed_over = True
+        if any(each.on_collected is None and each.subject() is not None for each in self._tracked):
+            self.expect_snapshot()  # no update that the recorder knows has done it
         self.models_may_change()
         return self._after_snapshot()
 

@@ -69,6 +69,17 @@ def test_a_step_that_saves_and_a_last_step_ended_by_hand_have_their_state(record
     assert with_state(recorded(script, every=10)) == [0, 2, 7]
 
 
+def test_the_last_state_of_a_loop_with_no_optimizer_outlasts_its_model(recorded):
+    def script(run):
+        model = mlp()
+        for inputs, _ in batches(3):
+            model(inputs).sum().backward()
+            model.fc2.bias.data -= model.fc2.bias.grad
+            run.step()
+
+    assert with_state(recorded(script, every=10)) == [0, 3]
+
+
 @pytest.mark.parametrize("options", [{"every": 0}, {"every": "2"}, {"every": 2, "sketch": True}])
 def test_bad_options_are_refused(tmp_path, options):
     with pytest.raises(ValueError, match="every"):

@@ -23,6 +23,7 @@ from .console import CommandError, Exit, StatusLine, emit
 from .parsing import Parser, at_least, choice, path_name, window
 
 WAIT_SECONDS = 90  # NFS may remember for 60 that a folder was not there
+READING_SECONDS = 5
 POLL_SECONDS = 0.05
 POLLS_BETWEEN_OPENINGS = 40
 
@@ -95,7 +96,8 @@ def _agree(
         if not answers or not request.accept(start := max(each.earliest for each in answers)):
             return None
         # The decision must stay until every rank has read it.
-        while request.answers() and time.monotonic() < deadline + 1:
+        deadline = time.monotonic() + READING_SECONDS
+        while request.answers() and time.monotonic() < deadline:
             time.sleep(POLL_SECONDS)
         return start
     finally:
