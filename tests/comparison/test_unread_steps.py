@@ -18,12 +18,12 @@ slow = pytest.mark.slow
 EVERIES = [pytest.param((5, 3), marks=slow), pytest.param((5, 5), marks=slow), (None, 5)]
 
 
-def training(after=lambda step, model, optimizer: None, *, by_hand=False):
+def training(after=lambda step, model, optimizer: None, *, by_hand=False, steps=STEPS):
     def script(run):
         model = mlp()
         model.register_buffer("count", torch.ones(3))  # no loss shows it
         optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
-        for step, batch in enumerate(batches(STEPS)):
+        for step, batch in enumerate(batches(STEPS)[:steps]):
             update(model, optimizer, batch)
             after(step, model, optimizer)
             if by_hand:
@@ -90,7 +90,8 @@ def test_the_command_that_it_gives_finds_the_step(both, recorded):
 @pytest.mark.parametrize("by_hand", [False, True])
 def test_the_optimizers_state_after_the_last_step_counts(both, every, by_hand):
     equal = training(by_hand=by_hand)
-    assert both(equal, equal, every).verdict == "identical"
+    ending = "in 5 and at the end." if by_hand else "in 6."
+    assert both(equal, equal, every).headline.endswith(f"and the state {ending}")
     # One run then holds that state in its last step, and the other after it.
     verdict = "inconclusive" if by_hand and None in every else "diverged"
     assert both(equal, flipping(STEPS - 1, moment, by_hand=by_hand), every).verdict == verdict
@@ -112,6 +113,11 @@ def test_equal_losses_alone_prove_nothing(both):
     assert summary.verdict == "inconclusive"
     assert both(training(), flipping(12), steps=(0, 11)).verdict == "identical"
     assert both(training(), flipping(12), steps=(14, 20)).first.earliest_step == 0
+
+
+def test_the_steps_that_are_suggested_for_a_shorter_run_end_with_a_state(both):
+    summary = both(training(), training(steps=14))
+    assert "`--steps 0:11`" in summary.problems[0]
 
 
 def with_loss(change, data=lambda step, batch: batch):

@@ -135,7 +135,7 @@ def _report(
         ranks = f"{_name_ranks(trace.ranks)} (of {trace.world_size:,})"
     size = _size(sum(each.file.stat().st_size for each in trace.ranks.values()))
     line = f"recorded {count(len(rows), 'step')} of {ranks} at {level} level in {name} ({size})"
-    if (reached := Level(int(rows["level"].max()))) > max(levels.values()):
+    if (reached := rank.level) > max(levels.values()):
         line += f", raised to {reached.label} level while it ran"
     coarse = [number for number, each in levels.items() if each.label != level and not missed]
     is_restart = is_one and trace.attempts > 1

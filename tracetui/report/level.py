@@ -19,9 +19,9 @@ def changed(trace: Trace, level: Level, steps: Window, *, is_named: bool) -> str
 
 
 def has_ended(trace: Trace, rank: RankTrace) -> str:
-    who = f"rank {rank.header.rank}" if trace.world_size > 1 else "it"
+    where = f" on rank {rank.header.rank}" if trace.world_size > 1 else ""
     how = f"{ending_words(rank.ending)} {after_step(rank.last_step)}"
-    return f"{trace.path}: its recording is over ({who}: {how}), so there is no level to change"
+    return f"{trace.path}: its recording is over{where} ({how}), so there is no level to change"
 
 
 def is_past(trace: Trace, start: int, rank: int, step: int) -> str:

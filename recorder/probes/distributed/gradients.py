@@ -94,6 +94,8 @@ class GradientRecorder:
 
     def record_local(self, gradients: list[tuple[torch.Tensor, torch.Tensor]]) -> None:
         """Parameters with their gradients, which a library has accumulated in its own memory."""
+        if self.session.steps.is_loss_only:
+            return
         held = self.session.state.held_parameters() if self._pass is None else self._pass.held
         with batched():
             for parameter, gradient in gradients:

@@ -178,7 +178,7 @@ class Plans(Generic[Plan]):
         return (self._made.get(key) or self._made.put(key, (records, self._make(*records))))[1]
 
 
-_GRADIENT_KINDS = frozenset({Kind.GRADIENT, Kind.LOCAL_GRADIENT, Kind.REDUCTION})
+_UNREAD_KINDS = frozenset({Kind.GRADIENT, Kind.LOCAL_GRADIENT, Kind.REDUCTION, Kind.COLLECTIVE})
 _UNREAD_CONTEXTS = frozenset({RecordName.LOSS_ONLY, RecordName.ATTRIBUTES, RecordName.BUCKETS})
 
 
@@ -209,9 +209,7 @@ def lacks_state(*steps: Step) -> bool:
 def is_always_read(record: Record) -> bool:
     if record.kind is Kind.CONTEXT and record.name in _UNREAD_CONTEXTS:
         return False
-    return record.level is Level.STEP and not (
-        record.kind in _GRADIENT_KINDS or is_end_state(record)
-    )
+    return record.level is Level.STEP and not (record.kind in _UNREAD_KINDS or is_end_state(record))
 
 
 def read_by_both(a: Step, b: Step) -> Callable[[Record], bool]:

@@ -52,7 +52,7 @@ def check_run(trace: Trace, window: Window | None) -> ComparisonResult:
     coverage = Coverage(
         len(steps),
         len(trace.ranks),
-        max(each.header.level for each in trace.ranks.values()),
+        max(each.level for each in trace.ranks.values()),
         *steps[:1].tolist(),
         *steps[-1:].tolist(),
         tensors=tensors,

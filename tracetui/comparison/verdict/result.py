@@ -36,6 +36,7 @@ class Coverage:
     close_ranks: tuple[int, ...] = ()
     close_modules: tuple[str, ...] = ()
     loss_only_steps: int = 0  # of `steps`, those whose state --every left unread in a run
+    ends_loss_only: bool = False  # the last is one, so `identical` rests on the state after it
     # Of a resumed run.
     resumed_at: int | None = None
     offset_is_guess: bool = False

@@ -50,7 +50,7 @@ from .one_run import (
     unread_tensors,
 )
 from .result import ComparisonResult, Coverage, verdict_of
-from .unread_steps import earliest_step, unread_ending
+from .unread_steps import earliest_step, steps_with_proof, unread_ending
 
 THOROUGH_RANKS = 4
 # Beside a trace of format 1 these would be false: its run may have saved the same.
@@ -188,6 +188,7 @@ def _coverage(diffs: Mapping[int, RankDiff], resume: Resume) -> Coverage:
             int(np.count_nonzero(each.complete & ~each.shared.with_state))
             for each in diffs.values()
         ),
+        ends_loss_only=not least.shared.with_state[least.shared.position(int(compared[-1]))],
         offset=resume.offset,
         resumed_at=int(least.common[0]) if resume.offset else None,
         offset_is_guess=resume.by_batches,
@@ -292,11 +293,12 @@ def _missing_steps(diff: RankDiff, window: Window | None) -> Iterator[Remark]:
         yield Remark(RemarkCode.NO_SHARED_STEPS, a=a, b=b)
         return
     both = StepSpan(first, last, last - first + 1)
+    provable = steps_with_proof(diff, both)
     if a.last != b.last:
-        yield Remark(RemarkCode.LAST_STEPS_DIFFER, steps=both, a=a.last, b=b.last)
+        yield Remark(RemarkCode.LAST_STEPS_DIFFER, steps=provable, a=a.last, b=b.last)
     elif window is None or window[1] is None or window[1] > diff.compared.max(initial=0) + 1:
-        yield from _after_last_step("A", diff.a, diff.b, both)
-        yield from _after_last_step("B", diff.b, diff.a, both)
+        yield from _after_last_step("A", diff.a, diff.b, provable)
+        yield from _after_last_step("B", diff.b, diff.a, provable)
     if lost := both.count - int(np.count_nonzero(diff.compared <= last)):
         yield Remark(RemarkCode.STEPS_NOT_COMPARED, count=lost)
     elif not diff.has_proof:

@@ -49,9 +49,16 @@ def unread_ending(diff: RankDiff, ignore: Sequence[str]) -> Iterator[Remark]:
     read = diff.common[diff.shared.with_state]
     if (len(read) and read[-1] >= last) or _end_alike(diff, last, ignore):
         return
-    stop = int(read[-1]) + 1 if len(read) else first
-    proven = StepSpan(first, stop - 1, stop - first) if stop > first else None
-    yield Remark(RemarkCode.STATE_NOT_COMPARED, step=stop, steps=proven)
+    yield Remark(RemarkCode.STATE_NOT_COMPARED, step=int(read[-1]) + 1 if len(read) else first)
+
+
+def steps_with_proof(diff: RankDiff, held: StepSpan) -> StepSpan:
+    """The part of them to suggest for --steps, which must end with a state that both read."""
+    if (with_state := diff.shared.with_state).all():
+        return held
+    read = diff.common[with_state & (diff.common <= held.last)]
+    last = int(read[-1]) if len(read) else held.last
+    return StepSpan(held.first, last, last - held.first + 1)
 
 
 def _end_alike(diff: RankDiff, last: int, ignore: Sequence[str]) -> bool:

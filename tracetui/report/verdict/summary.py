@@ -109,7 +109,7 @@ def _run(trace: Trace) -> RunSummary:
         trace.path,
         min(int(np.count_nonzero(each.index["complete"])) for each in ranks),
         len(ranks),
-        closest.header.level,
+        max(each.level for each in ranks),
         ending_words(worst.ending),
         command=str(ranks[0].fingerprint.get("command") or ""),
         recorded_with=shlex.join(_flags(trace, closest)),
@@ -181,7 +181,8 @@ def _headline(result: ComparisonResult) -> str:
     narrowed = f" for {', '.join(only)}" if only and coverage.level > Level.STEP else ""
     span = span_words(coverage.first_step or 0, coverage.last_step or 0)
     if coverage.loss_only_steps:
-        return f"The runs are identical in {span}{extent_words(coverage)}{apart}."
+        end = " and at the end" if coverage.ends_loss_only else ""
+        return f"The runs are identical in {span}{extent_words(coverage)}{end}{apart}."
     return f"The runs are identical in {span}{_ranks_and_level(coverage)}{narrowed}{apart}."
 
 

@@ -104,6 +104,11 @@ class RankTrace:
         steps = rows["step"][rows["complete"]]
         return int(steps[-1]) if len(steps) else None
 
+    @property
+    def level(self) -> Level:
+        """The header's, unless `tracetui level` raised it."""
+        return Level(int(self.index["level"].max(initial=self.header.level)))
+
     def is_same_recording(self, other: "RankTrace") -> bool:
         """Whether both are one file, or copies of one: each file has a random salt."""
         return self._salt == other._salt and self.header == other.header
