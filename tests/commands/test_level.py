@@ -23,7 +23,7 @@ from tracetui.trace.records import Kind, Level
 JOB = """\
 import hashlib, os, sys, time, torch, torch.distributed as dist, recorder
 
-def train(is_over):
+def train(is_over, faulty_step=None):
     torch.manual_seed(0)
     model = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.Dropout(), torch.nn.Linear(8, 5))
     model = torch.nn.parallel.DistributedDataParallel(model)
@@ -31,7 +31,8 @@ def train(is_over):
     torch.manual_seed(dist.get_rank())
     while not is_over(steps):
         optimizer.zero_grad()
-        model(torch.randn(4, 8)).prod(1).sum().backward()  # a bare dispatch mode changes its bits
+        loss = model(torch.randn(4, 8)).prod(1).sum()  # a bare dispatch mode changes its gradient
+        loss.backward(torch.tensor(2.0 if (steps, dist.get_rank()) == (faulty_step, 1) else 1.0))
         optimizer.step()
         steps += 1
     bits = b"".join(each.detach().numpy().tobytes() for each in model.parameters())
@@ -48,6 +49,9 @@ if sys.argv[1:]:
     result = train(lambda steps: steps == int(sys.argv[1]))
     with recorder.record("b.trace", level="kernel"):
         train(lambda steps: steps == int(sys.argv[1]))
+    for name, faulty_step in ("c.trace", None), ("d.trace", 7):
+        with recorder.record(name, every=5):
+            train(lambda steps: steps == 12, faulty_step)
 else:
     result = train(is_told_to_stop)
 if dist.get_rank() == 0:
@@ -106,6 +110,9 @@ def test_two_ranks_change_at_one_step_and_keep_their_bits(call, program, python)
     assert subprocess.check_output([*torchrun, result.split()[0]], text=True, **options) == result
     summary = summary_of("a.trace", "b.trace")
     assert (summary.verdict, summary.compared.level) == ("identical", Level.KERNEL)
+    assert summary_of("c.trace", "b.trace", steps=(0, 11)).verdict == "identical"
+    summary = summary_of("c.trace", "d.trace")
+    assert (summary.first.earliest_step, summary.first.step, summary.first.rank) == (6, 8, None)
     assert not folder_of(Path("a.trace")).exists()
     assert "finished after step" in call("level", "a.trace", "layer").err
 

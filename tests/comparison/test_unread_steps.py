@@ -144,6 +144,29 @@ def test_another_batch_is_placed_at_its_step(both):
     assert "not read in steps 6 to 7" in summary.first.explanation
 
 
+def test_an_input_that_weights_have_made_is_not_taken_for_data(both):
+    def stages(flips):
+        def script(run):
+            first, second = nn.Linear(8, 8), mlp()
+            optimizer = torch.optim.SGD([*first.parameters(), *second.parameters()], lr=0.1)
+            for step, (inputs, labels) in enumerate(batches(10)):
+                update(second, optimizer, (first(inputs).detach(), labels))
+                if flips and step == 6:
+                    flip(first.weight, 20)
+
+        return script
+
+    assert both(stages(False), stages(True)).headline == "The runs diverge between steps 6 and 7."
+
+
+def test_a_mark_that_differs_beside_equal_state_is_placed_at_its_step(compared):
+    def script(is_b, run):
+        training(lambda step, *_: run.mark("score", is_b and step == 7))(run)
+
+    first = compared(script, "step", record={"every": 5}).first
+    assert (first.step, first.tensor, first.earliest_step) == (7, "score", None)
+
+
 class Meter(nn.Module):
     def __init__(self):
         super().__init__()

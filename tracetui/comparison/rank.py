@@ -252,15 +252,18 @@ class RankDiff:
         return self._patterns.proves_equal(a, b) or bool(has_every and are_plainly_equal(a, b))
 
     def _heals(self, diff: StepDiff) -> bool:
-        """Of a loss-only step: whether the next state that both runs read is equal."""
-        at = self.shared.position(diff.number) or 0
-        following = at + int(self.shared.with_state[at:].argmax())
+        """Of a loss-only step, which cannot show that by itself."""
         is_result = any(pair.record.kind in _BEYOND_THE_STATE for pair in diff.counted)
-        if is_result or not (diff.whole and self.shared.with_state[following]):
-            return False
+        return diff.whole and not is_result and self.next_state_is_equal(diff.number)
+
+    def next_state_is_equal(self, step: int) -> bool:
+        """The first that both runs read, from the end of this step on."""
+        at = self.shared.position(step) or 0
+        following = at + int(self.shared.with_state[at:].argmax())
         with suppress(DamagedStep):
-            counted = self._decode(int(self.common[following])).counted
-            return not any(is_end_state(pair.record) for pair in counted)
+            diff = self._decode(int(self.common[following]))
+            ends = [pair for pair in diff.pairs if pair.is_shared and is_end_state(pair.record)]
+            return bool(ends) and not any(pair in diff.counted for pair in ends)
         return False
 
     def _may_pass_over(self, number: int) -> bool:

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from tracetui.job.traces import Trace
 from tracetui.trace.errors import DamagedStep
-from tracetui.trace.records import Kind, Phase
+from tracetui.trace.records import Kind
 from tracetui.trace.vocabulary import CollectiveName, RecordName
 
 from ..patterns import DifferingStep
@@ -47,11 +47,7 @@ class Divergence:
     unaffected_ranks: tuple[int, ...] = ()  # their result is equal, though all should get the same
     healed: bool = False
     earliest_step: int | None = None  # of the unread steps before it
-
-    @property
-    def is_unplaced(self) -> bool:
-        """Whether `origin` only shows a difference that was born in what --every left unread."""
-        return self.earliest_step is not None and self.origin.pair.record.phase is not Phase.DATA
+    is_unplaced: bool = False  # `origin` may only show a difference that was born in those
 
     @property
     def is_collective(self) -> bool:

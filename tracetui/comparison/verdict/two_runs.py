@@ -50,7 +50,7 @@ from .one_run import (
     unread_tensors,
 )
 from .result import ComparisonResult, Coverage, verdict_of
-from .unread_steps import earliest_step, steps_with_proof, unread_ending
+from .unread_steps import steps_with_proof, unread_ending, with_window
 
 THOROUGH_RANKS = 4
 # Beside a trace of format 1 these would be false: its run may have saved the same.
@@ -76,10 +76,7 @@ def compare_runs(
         diffs[rank] = RankDiff(*given, thorough=at < THOROUGH_RANKS, progress=part)
     is_resumed = bool(shared) and diffs[shared[0]].is_resumed
 
-    first, lasting = (
-        each and replace(each, earliest_step=earliest_step(diffs, each))
-        for each in _divergences(diffs)
-    )
+    first, lasting = (each and with_window(diffs, each) for each in _divergences(diffs))
     place = first.place if first else None
     problems = _problems(a, b, diffs, window, ignore, has_diverged=first is not None)
     older = tuple(_no_closing(diffs))

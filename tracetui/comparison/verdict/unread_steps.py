@@ -1,9 +1,10 @@
 """What follows for a verdict from the steps whose state `--every` left unread."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 
 from tracetui.store.reading.reader import RankTrace
-from tracetui.trace.records import YIELD_KINDS, Level, Phase
+from tracetui.trace.records import YIELD_KINDS, Kind, Level, Phase
 
 from ..coverage.weights import is_weight
 from ..rank import RankDiff
@@ -14,19 +15,43 @@ from ..step.events import Event, events_of, is_end_state, is_starting_state, wit
 from ..step.judgement import StepDiff
 
 
-def earliest_step(diffs: Mapping[int, RankDiff], found: Divergence) -> int | None:
+def with_window(diffs: Mapping[int, RankDiff], found: Divergence) -> Divergence:
+    if (earliest := _earliest_step(diffs, found)) is None:
+        return found
+    is_unplaced = not _is_in_given_data(diffs[found.rank].a, found)
+    return replace(found, earliest_step=earliest, is_unplaced=is_unplaced)
+
+
+def _is_in_given_data(trace: RankTrace, found: Divergence) -> bool:
+    """Whether what differs is data that weights which differ unseen cannot have made."""
+    pair, value = found.origin.pair, found.origin.value
+    if pair.record.kind is Kind.BATCH:
+        return True
+    earlier = (each.record.kind for each in found.diff.pairs[: pair.position])
+    # An earlier pass or another rank may have computed it, as for a pipeline's stage.
+    if pair.record.phase is not Phase.DATA or trace.header.world_size > 1 or Kind.INPUT in earlier:
+        return False
+    # Under torch.func, weights are arguments.
+    start = trace.get(int(trace.index["step"][0]))
+    weights = filter(is_weight, start.records if start else ())
+    shapes = {slot.shape for record in weights for slot in record.outputs}
+    return value is not None and value.slot.shape not in shapes
+
+
+def _earliest_step(diffs: Mapping[int, RankDiff], found: Divergence) -> int | None:
     """From which step on a difference may have gone unseen. None if it began where it shows."""
-    rank, diff, origin = found.rank, found.diff, found.origin
-    ends = [pair for pair in diff.pairs if pair.is_shared and is_end_state(pair.record)]
-    ends_alike = bool(ends) and not any(pair in diff.counted for pair in ends)
-    record = origin.pair.record
-    if ends_alike or found.healed or record.phase is Phase.INIT:
+    step, record, own = found.diff.number, found.origin.pair.record, diffs[found.rank]
+    if found.healed or not (own.a.header.every or own.b.header.every):
         return None
     unread = [each for each in diffs.values() if not each.shared.with_state.all()]
-    earliest = min((_after_equal_state(each, diff.number) for each in unread), default=diff.number)
+    earliest = min((_after_equal_state(each, step) for each in unread), default=step)
     follows_update = is_end_state(record) or record.kind in YIELD_KINDS
-    is_unread = follows_update and diffs[rank].is_loss_only(diff.number)
-    return earliest if earliest < diff.number or is_unread else None
+    is_unread = earliest < step or (follows_update and own.is_loss_only(step))
+    # Under a pipeline, this rank's state may stay equal while another's does not.
+    differing = [each for each in diffs.values() if each.first_difference is not None]
+    if not is_unread or all(each.next_state_is_equal(step) for each in (own, *differing)):
+        return None
+    return earliest
 
 
 def _after_equal_state(diff: RankDiff, step: int) -> int:

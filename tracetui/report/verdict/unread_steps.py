@@ -13,6 +13,8 @@ from ..words import count, module_words, ranks_words, span_words
 
 _SEEN_IN = {
     Kind.LOSS: "the loss",
+    Kind.INPUT: "an input of {module}",
+    Kind.OUTPUT: "an output of {module}",
     Kind.STATE: "{tensor}",
     Kind.OPTIMIZER_STATE: "the optimizer's state for {tensor}",
     Kind.FINAL: "the final state of {tensor}",
