@@ -58,6 +58,7 @@ class Census:
         self.entries: dict[int, Entry] = {}  # by the module's id
         self.stages = weakref.WeakValueDictionary[int, nn.Module]()  # what pipeline stages run
         self.on_new: Callable[[nn.Module], None] = lambda module: None
+        self._waiting: list[tuple[type, Callable[[Any], None]]] | None = []  # for `add_older`
         self._roots: list[Entry] | None = None
         self._holders: dict[int, Entry] | None = None  # of the models' tensors, by their ids
 
@@ -102,6 +103,18 @@ class Census:
                 self.add_stage(vars(each).get("submod"))
             elif private.is_built(each):
                 self.add(each)
+        waiting, self._waiting = self._waiting or [], None
+        for kind, hook in waiting:
+            self.on_older(kind, hook)
+
+    def on_older(self, kind: type, hook: Callable[[Any], None]) -> None:
+        """Give the hook each module of this class that `add_older` has found, or will find."""
+        if self._waiting is not None:
+            self._waiting.append((kind, hook))
+            return
+        for _, module in self.living():
+            if issubclass(type(module), kind):
+                hook(module)
 
     def add_holders_of_extra_state(self) -> None:
         """Find the modules with no member, which no hook sees, if any class has extra state."""

@@ -13,6 +13,7 @@ from tests.distributed.launching import LOOPBACK, ROOT
 from tests.stacks.job import FAULTY_RANK, FAULTY_STEP
 
 STACKS = ROOT / ".venv" / "stacks"
+RELEASE = ROOT / "tests" / "golden" / "releases" / "f91bdb3" / "stacks"
 
 
 def needs(*packages):
@@ -50,7 +51,7 @@ class Recordings:
     """What one launch recorded of a stack's variants: all of them, unless some are named."""
 
     def __init__(self, python, directory, stack, *variants, ranks=2):
-        self.directory = Path(directory)
+        self.directory, self.stack = Path(directory), stack
         self.output = torchrun(python, stack, directory, *variants, ranks=ranks)
 
     def trace(self, variant, level="layer", side="a"):
@@ -76,6 +77,16 @@ class Recordings:
         assert summary["compared"]["steps"] == expected["steps"]
         assert summary["coverage"]["complete"], summary["coverage"]
         assert summary["coverage"]["elements"] == expected["elements"]
+
+    def against_release(self, variant, side="a"):
+        """The summary of the first release's trace, which golden.py left, against this one."""
+        golden = RELEASE / f"{self.stack}-{variant}.trace"
+        if (
+            golden.with_suffix(".txt").read_text().strip()
+            != self.results(variant)[0]["unrecorded"]["bits"]
+        ):
+            pytest.skip("unrecorded, the run has other bits here than where its trace was made")
+        return tracetui.compare(golden, self.trace(variant, side=side))
 
     def check_fault_named(self, variant, side, module, level="layer"):
         summary = tracetui.compare(self.trace(variant, level), self.trace(variant, level, side))

@@ -208,3 +208,16 @@ def test_two_ranks_against_one_process(trace, one_process, name, verdict, module
     summary = tracetui.compare(a, trace(f"sketched-{name}"), guarantee="equivalent", noise=noise)
     assert summary["verdict"] == verdict, summary
     assert (summary["first"] and summary["first"]["module"]) == module
+
+
+@pytest.mark.parametrize("variant", ["zero1", "zero2-bf16"])
+def test_the_first_releases_trace_still_compares(runs, variant):
+    summary = runs.against_release(variant)
+    assert (summary["verdict"], summary["compared"]["steps"]) == ("identical", STEPS)
+    first = runs.against_release(variant, "weight")["first"]
+    assert (first["step"], first["rank"]) == (FAULTY_STEP, FAULTY_RANK)
+
+
+def test_the_first_releases_trace_of_zero_3_has_to_be_recorded_again(runs):
+    summary = runs.against_release("zero3")
+    assert summary["verdict"] == "inconclusive" and "record A again" in summary["problems"][0]

@@ -4,7 +4,7 @@ import pytest
 
 import tracetui.cli
 from tests.distributed.launching import read
-from tests.stacks.job import FAULTY_STEP
+from tests.stacks.job import FAULTY_RANK, FAULTY_STEP, STEPS
 from tests.stacks.launching import Recordings, needs, record_command
 from tracetui.trace.records import Kind
 
@@ -116,3 +116,11 @@ def test_a_pipeline_is_compared_with_itself_but_not_with_one_stage(runs):
     assert (summary["verdict"], summary["coverage"]["complete"]) == ("identical", True)
     summary = resharded(runs.directory / "saved.trace", runs.directory / "pp2.trace")
     assert summary["verdict"] == "inconclusive", summary
+
+
+@pytest.mark.parametrize("variant", ["data_parallel", "master_weights"])
+def test_the_first_releases_trace_still_compares(runs, variant):
+    summary = runs.against_release(variant)
+    assert (summary["verdict"], summary["compared"]["steps"]) == ("identical", STEPS)
+    first = runs.against_release(variant, "weight")["first"]
+    assert (first["step"], first["rank"]) == (FAULTY_STEP, FAULTY_RANK)

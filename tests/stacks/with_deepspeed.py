@@ -18,11 +18,9 @@ from torch.utils.checkpoint import checkpoint
 from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainerCallback, TrainingArguments
 
 import recorder
-from recorder.tensors.slots import read_dense
 from tests.stacks.job import FAULTY_STEP, SIDES, STEPS, Fault, Outcome, Variant
 from tests.stacks.odd_network import CLIPPING, adamw, loss_of, microbatch, network
 from tests.trainers.data import rows
-from tracetui.trace.records import Role
 
 # Without LOCAL_SIZE, each of ZeRO 3's reduces would look for `numactl`.
 os.environ.update(DS_ACCELERATOR="cpu", LOCAL_SIZE=os.environ["WORLD_SIZE"])
@@ -181,6 +179,10 @@ def recording(directory, name, level="step", **options):
 
 def gather(name, config, directory):
     """Two steps, and the digests of the whole tensors that DeepSpeed itself then puts together."""
+    # Here, because golden.py imports this file with an earlier release.
+    from recorder.tensors.slots import read_dense
+    from tracetui.trace.records import Role
+
     with recording(directory, f"gather-{name}"):
         # One group: DeepSpeed's accessors miss the moments of the others under ZeRO 1 and 2.
         engine = start(config, optimizer=lambda model: torch.optim.AdamW(model.parameters()))

@@ -102,7 +102,7 @@ class ShardFinder:
     def install(self) -> None:
         session = self.session
         session.state.reader.cut_weights.append(self._weight)
-        on_each_instance(session.patches, *_WRAPPER, self._note_wrapper)
+        on_each_instance(session, *_WRAPPER, self._note_wrapper)
 
     def _weight(self, parameter: torch.Tensor) -> Piece | None:
         if _PACKAGE not in sys.modules:

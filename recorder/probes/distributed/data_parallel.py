@@ -5,7 +5,6 @@ Nothing that it does there is recorded: its buckets are laid out differently aft
 hold stale bytes. Its work shows as each parameter's gradient before and after.
 """
 
-import gc
 import weakref
 from dataclasses import dataclass, field
 from functools import partial
@@ -75,10 +74,7 @@ class DdpCapture:
         patches.wrap(private.Reducer, private.REBUILD_BUCKETS, self._wrap_rebuild, native=True)
         patches.add("DDP's node hooks", self.unhook)
         if is_distributed():
-            # type(), because isinstance() runs the `__class__` property of lazy proxies.
-            for each in gc.get_objects():
-                if issubclass(type(each), DistributedDataParallel):
-                    self._register(each)
+            self.session.models.census.on_older(DistributedDataParallel, self._register)
 
     @guarded
     def _register(self, ddp: Any, _: object = None) -> None:

@@ -28,7 +28,7 @@ class FlatShardingCapture:
     def install(self) -> None:
         patches = self.session.patches
         self.session.state.reader.cut_weights.append(flat_parameters.weight_of)
-        on_each_instance(patches, *private.WRAPPER, self._register)
+        on_each_instance(self.session, *private.WRAPPER, self._register)
         for name in private.REDUCES:
             patches.wrap_on_import(*private.RUNTIME, name, self._wrap_reduce)
 
