@@ -9,8 +9,9 @@ import recorder
 import tracetui.cli
 from tests.distributed.launching import read
 from tests.stacks.job import FAULTY_RANK, FAULTY_STEP, STEPS
-from tests.stacks.launching import Recordings, needs, record_command, torchrun
+from tests.stacks.launching import RELEASE, Recordings, needs, record_command, torchrun
 from tests.stacks.odd_network import CLIPPING, adamw, loss_of, microbatch, network
+from tracetui.comparison.live import LiveComparison
 from tracetui.comparison.reshard import WholeState
 from tracetui.job.traces import open_trace
 from tracetui.trace.records import Kind, Phase, Role
@@ -221,3 +222,12 @@ def test_the_first_releases_trace_still_compares(runs, variant):
 def test_the_first_releases_trace_of_zero_3_has_to_be_recorded_again(runs):
     summary = runs.against_release("zero3")
     assert summary["verdict"] == "inconclusive" and "record A again" in summary["problems"][0]
+
+
+def test_a_running_job_is_compared_with_the_first_releases_steps_joined(runs):
+    runs.against_release("zero2-bf16")  # which may skip
+    golden = open_trace(RELEASE / f"{STACK}-zero2-bf16.trace").ranks[FAULTY_RANK]
+    running = open_trace(runs.trace("zero2-bf16", side="weight")).ranks[FAULTY_RANK]
+    live = LiveComparison(golden, running.header)
+    found = (live.add(running.read(step)) for step in range(STEPS))
+    assert next(filter(None, found)).step == FAULTY_STEP

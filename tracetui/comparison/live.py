@@ -196,9 +196,12 @@ def _saved(moment: resume.Moment) -> set[object]:
 
 
 def _starts_trained(first: Step) -> bool:
+    """An optimizer has its copies of the weights before any update."""
     return any(
-        record.kind is Kind.OPTIMIZER_STATE and record.phase is Phase.INIT and record.outputs
+        slot.name not in (SlotName.MASTER_WEIGHT, SlotName.GATHERED_WEIGHT)
         for record in first.records
+        if record.kind is Kind.OPTIMIZER_STATE and record.phase is Phase.INIT
+        for slot in record.outputs
     )
 
 
