@@ -9,8 +9,9 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from tracetui.diagnose.result import Confidence
+from tracetui.diagnose.result import Confidence, Evidence
 from tracetui.job.traces import open_trace
+from tracetui.report.causes.templates import Wording, fill
 from tracetui.report.comparison import Comparison
 from tracetui.report.export import FORMATS, json_summary, render
 from tracetui.report.export.wording import differing_words
@@ -164,3 +165,9 @@ def test_notes_of_one_kind_are_one_note(compared):
     assert (folded.code, other.code) == ("extra-recomputation", "extra-mark")
     assert folded.data["alike"] + 1 == len(folded.data["names"]) == 13
     assert folded.text.endswith("; likewise ...layers.0, ...layers.1 and 10 more.")
+
+
+def test_a_sentence_says_that_self_is_an_input_of_its_op():
+    evidence = Evidence("some-code", tensor="self")
+    worded = fill({"some-code": Wording("{tensor} of aten.mm")}, evidence)
+    assert (worded.text, evidence.data["tensor"]) == ("input 'self' of aten.mm", "self")

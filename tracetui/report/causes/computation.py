@@ -136,7 +136,7 @@ WORDING: WordingTable = {
         "{tensor} of {record} comes from another result of {a}"
     ),
     "dtypes-differ": Wording(
-        "{a.slot.name} of {record} is {a.slot.dtype} in A and {b.slot.dtype} in B",
+        "{a:input} of {record} is {a.slot.dtype} in A and {b.slot.dtype} in B",
         _SAME_DTYPES,
         "with torch.autocast({a:autocast}):\n    ...  # in both runs",
     ),

@@ -26,6 +26,7 @@ from ..words import (
     module_words,
     ranks_words,
     shown,
+    slot_words,
     steps_words,
     subject,
     type_words,
@@ -64,6 +65,8 @@ WordingTable = Mapping[str | tuple[str, str], Wording]
 
 def fill(table: WordingTable, evidence: Evidence, **context: object) -> Wording:
     values: dict[str, Any] = {**context, **evidence.data}
+    if isinstance(values.get("tensor"), str):
+        values["tensor"] = slot_words(values["tensor"])
     if "hazard" in values:
         values["race"] = race_advice(values.get("op", ""), values["hazard"], values["mode"])
     # Step 0 is set, and False is not.
@@ -190,6 +193,7 @@ SPELLINGS: dict[str, Callable[[Any], str]] = {
     "autocast": _autocast_arguments,
     "strides": lambda strides: f"has strides {list(strides)}" if strides else "is contiguous",
     "slot": name_of,
+    "input": lambda value: slot_words(value.slot.name),
     "both": _both,
     "change": change,
     "changes": lambda changes: "; ".join(list(dict.fromkeys(map(change, changes)))[:3]),

@@ -239,7 +239,7 @@ def _coverage_words(result: ComparisonResult) -> str:
         if coverage.replica_steps:
             checks.append(f"replicated weights across ranks, in {_replica_steps(coverage)}")
         checks += ["recomputations, each with its forward pass"] if result.recomputation else []
-        checked = ", and ".join(checks) or "nothing"
+        checked = ", and ".join(checks) or "nothing was checked"
         return f"{checked.capitalize()}; the trace holds {_held(coverage)}."
     if coverage.first_step is None or coverage.last_step is None:
         return "No complete step."
