@@ -83,6 +83,10 @@ class DdpCapture:
             positions = {id(each): at for at, each in enumerate(_parameters(ddp))}
             self._replicas.append(_Replica(weakref.ref(ddp), spelled(ranks), positions))
 
+    @property
+    def is_in_use(self) -> bool:
+        return bool(self._replicas)
+
     def forget_freed(self) -> None:
         # Not sooner: the last step's state is read after the wrapper has gone.
         self._replicas = [each for each in self._replicas if each.ddp() is not None]

@@ -62,7 +62,8 @@ class DistributedCapture(Listener):
     def backward_begins(self, roots: Any, *, outermost: bool) -> None:
         if not is_distributed():
             return
-        if outermost:
+        # DDP's reducer is followed through the same hooks as the gradients are.
+        if outermost and (self._ddp.is_in_use or not self._session.steps.is_loss_only):
             self._gradients.begin()
         self._ddp.begin(roots)
 
