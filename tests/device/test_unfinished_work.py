@@ -109,6 +109,7 @@ def test_a_prefetcher_that_forgets_to_wait_still_races(device):
 
 
 @pytest.mark.parametrize("has_optimizer", [True, False])
+@pytest.mark.slow
 def test_training_moves_from_one_stream_to_another(device, has_optimizer):
     def script(run):
         (model, optimizer), source = build(), iter(loader())
@@ -134,6 +135,7 @@ def test_a_model_is_freed_on_another_thread(device):
     assert not unread(device.check(script, "step"), *STATE_KINDS, Kind.FINAL)
 
 
+@pytest.mark.slow
 def test_what_is_saved_and_loaded_on_a_side_stream_is_read_there(device):
     def script(run):
         def reload(model, step):
@@ -198,6 +200,7 @@ def test_state_and_marks_that_are_copied_to_the_host_are_waited_for(device, leve
     assert not unread(device.check(script, level), Kind.MARK, *STATE_KINDS)
 
 
+@pytest.mark.slow
 def test_pinned_batches_are_not_waited_for(device):
     def script(run):
         model, optimizer = build()
@@ -321,6 +324,7 @@ def test_the_writer_leaves_a_second_capture_alone(device):
     assert "tracetui-writer" not in {thread.name for thread in threads}
 
 
+@pytest.mark.slow
 def test_a_model_is_freed_on_another_thread_during_a_capture(device):
     def script(run):
         held = [plain(run, steps=1)]
@@ -330,6 +334,7 @@ def test_a_model_is_freed_on_another_thread_during_a_capture(device):
     device.check(script, "step")
 
 
+@pytest.mark.slow
 def test_the_last_wanted_step_ends_inside_a_capture(device):
     def script(run):
         gpu.runs_freely = True  # the close comes inside the script

@@ -56,12 +56,12 @@ class CollectiveCapture:
             session.patches.wrap(owner, method, partial(followed_by, then), native=True)
         chained = partial(followed_by, lambda future, derived: self._chained([future], derived))
         session.patches.wrap(private.Future, "then", chained, native=True)
-        for owner, function, then in (
+        for module, function, hook in (
             (*private.COLLECT_FUTURES, self._chained),
             (*private.REGISTER_WORK, self._work_registered),
         ):
-            if hasattr(owner, function):
-                session.patches.wrap(owner, function, partial(_reporting_to, then))
+            if hasattr(module, function):
+                session.patches.wrap(module, function, partial(_reporting_to, hook))
         session.patches.wrap(dist.Work, "wait", self._wrap_wait, native=True)
         session.patches.wrap(private.Future, "wait", self._wrap_wait, native=True)
         session.patches.wrap(dist, private.BROADCAST_COALESCED, self._wrap_broadcast)

@@ -77,5 +77,5 @@ def sign_of_work_done(device: torch.device) -> Callable[[], bool]:
     """What tells, with no wait, whether the current stream's work so far is done."""
     if device.type != "cuda" or captures.is_open():  # a graph does it again at each replay
         return lambda: False
-    event = torch.cuda.current_stream(device).record_event()  # type: ignore[no-untyped-call]
+    event = torch.cuda.current_stream(device).record_event()
     return lambda: not captures.is_open() and bool(event.query())
