@@ -126,3 +126,19 @@ def test_the_banner_names_the_training_that_differs(use, tmp_path, one_thread, m
     @use(tmp_path / "a", tmp_path / "b")
     async def _(user):
         assert user.reads("In training 2 of 2", "#banner")
+
+
+def test_at_80_columns_names_leave_out_the_prefix_that_they_share(use, recorded):
+    def script(is_b):
+        layers = nn.ModuleDict({"language_model": mlp()})
+        model = nn.ModuleDict({"base_model": layers})
+        model.forward = lambda x: layers.language_model(x)
+        train(model, 2, lambda step: is_b and step == 1 and flip(layers.language_model.fc2.weight))
+
+    @use(*(recorded(lambda _, n=n: script(n == "b"), "layer", n) for n in "ab"))
+    async def _(user):
+        assert user.reads("base_model.language_model.fc2", "#banner")
+        assert "● …fc2" in user.screen, user.screen
+        await user.press("m")
+        await user.until(lambda: "…fc1" in user.screen and "Layers by steps" in user.screen)
+        assert "language_model.fc" not in user.screen

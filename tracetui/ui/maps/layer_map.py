@@ -70,7 +70,10 @@ class LayerGrid(StepGrid):
         row_of = {row: at for at, rows in enumerate(self.groups.values()) for row in rows}
         self.row = row_of.get(selected, 0)
         self._origin = None if spread.origin is None else row_of[spread.origin]
-        prefix = shared_prefix(layer.module for layer in self._listed if layer.module)
+        names = {layer.module for layer in self._listed if layer.module}
+        # A module that holds others has a part of the prefix for its whole name.
+        outer = {name[:at] for name in names for at, each in enumerate(name) if each == "."}
+        prefix = shared_prefix(names - outer)
         self.labels = [
             Span(
                 without(prefix, layer.label, ELLIPSIS),
