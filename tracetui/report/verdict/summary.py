@@ -181,8 +181,8 @@ def _headline(result: ComparisonResult) -> str:
     narrowed = f" for {', '.join(only)}" if only and coverage.level > Level.STEP else ""
     span = span_words(coverage.first_step or 0, coverage.last_step or 0)
     if coverage.loss_only_steps:
-        end = " and at the end" if coverage.ends_loss_only else ""
-        return f"The runs are identical in {span}{extent_words(coverage)}{end}{apart}."
+        extent = extent_words(coverage, is_identical=True)
+        return f"The runs are identical in {span}{extent}{apart}."
     return f"The runs are identical in {span}{_ranks_and_level(coverage)}{narrowed}{apart}."
 
 
@@ -252,7 +252,8 @@ def _coverage_words(result: ComparisonResult) -> str:
     is_narrowed = close or coverage.close_ranks or coverage.close_modules
     text += ", and at step level elsewhere." if is_narrowed else "."
     if coverage.loss_only_steps:
-        text = f"{steps.capitalize()}{extent_words(coverage)}.{closer_words(coverage)}"
+        extent = extent_words(coverage, is_identical=result.verdict is Verdict.IDENTICAL)
+        text = f"{steps.capitalize()}{extent}.{closer_words(coverage)}"
     if (start := coverage.resumed_at) is not None:
         by = "a guess from its batches" if coverage.offset_is_guess else "matched by their weights"
         text += f" B's step {start - coverage.offset} is A's step {start} ({by})."

@@ -31,11 +31,14 @@ def window_headline(place: Place) -> str:
     return f"The runs diverge between steps {place.earliest_step} and {place.step}."
 
 
-def extent_words(coverage: Coverage) -> str:
+def extent_words(coverage: Coverage, *, is_identical: bool) -> str:
     """What follows the span of steps in a sentence."""
     ranks = f" on {coverage.ranks:,} ranks" if coverage.ranks > 1 else ""
     read = coverage.steps - coverage.loss_only_steps
-    return f"{ranks}: the batch and the loss in each, and the state in {read:,}"
+    moments = [f"in {read:,}"] if read else []
+    moments += ["at the end"] if is_identical and coverage.ends_loss_only else []
+    state = " and ".join(moments) or "in none"
+    return f"{ranks}: the batch and the loss in each, and the state {state}"
 
 
 def closer_words(coverage: Coverage) -> str:
