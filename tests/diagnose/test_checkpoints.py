@@ -2,13 +2,13 @@
 
 import copy
 import io
+import re
 from types import SimpleNamespace
 
 import pytest
 import torch
 from torch import nn
 
-import recorder
 from tests.diagnose.jobs import fit, job, line, loading, plain_step, weights_and_optimizer, wins
 from tests.training import LEVELS, batches, mlp, summary_of, update
 
@@ -43,8 +43,8 @@ def resume(recorded, explained):
             return made
 
         def apply(snippet, without, made, checkpoint):
-            lines = (each for each in snippet.splitlines() if not each.endswith(without))
-            names = {"checkpoint": checkpoint, "torch": torch, "recorder": recorder}
+            lines = (each for each in snippet.splitlines() if without not in each)
+            names = {"checkpoint": checkpoint, "torch": torch}
             exec("\n".join(lines), vars(made) | names)
 
         def resumed(save=save, load=load, snippet=""):
@@ -386,10 +386,10 @@ def test_a_generator_that_the_update_draws_from(recorded, explained):
     def script(steps, snippet="", checkpoint=None):
         torch.manual_seed(0)
         model, generator = mlp(), torch.Generator().manual_seed(0)
-        names = {"recorder": recorder, "generator": generator, "checkpoint": checkpoint}
+        names = {"generator": generator, "checkpoint": checkpoint}
         if steps.start:
             model.load_state_dict(checkpoint["model"])
-            exec(snippet.partition("\n")[2], names)
+            exec(re.sub(".*# when saving", "", snippet), names)
         for number in steps:
             model.zero_grad()
             model(batches()[number][0]).square().mean().backward()
@@ -398,7 +398,7 @@ def test_a_generator_that_the_update_draws_from(recorded, explained):
                     each -= each.grad * torch.rand(each.shape, generator=generator)
         if checkpoint is not None and not steps.start:
             checkpoint["model"] = model.state_dict()
-            exec(snippet.partition("\n")[0], names)
+            exec(re.sub(".*# on resume", "", snippet), names)
 
     def resumed(snippet=""):
         script(range(RESUME_AT), snippet, checkpoint := {})

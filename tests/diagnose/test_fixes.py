@@ -3,6 +3,7 @@
 `test_checkpoints.py` and `test_sources.py` do this for lost state and for the data's sources.
 """
 
+import copy
 import itertools
 import re
 
@@ -13,7 +14,16 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.data import DataLoader, DistributedSampler
 
 import recorder
-from tests.diagnose.jobs import Layer, fit, job, line, loader, looking_up, wins
+from tests.diagnose.jobs import (
+    Layer,
+    fit,
+    job,
+    line,
+    loader,
+    looking_up,
+    weights_and_optimizer,
+    wins,
+)
 from tests.training import CLOSE_LEVELS, LEVELS, batches, mlp, summary_of, train, update
 
 NAMES = {"torch": torch, "nn": nn, "itertools": itertools, "DataLoader": DataLoader}
@@ -138,13 +148,14 @@ def test_a_write_through_numpy(fixed):
     def script(is_b, snippet):
         def inspect(tensor):
             array = tensor.detach().numpy()
-            array = run(snippet.partition("\n")[0], tensor=tensor, array=array)["array"]
+            array = run(snippet, tensor=tensor, array=array)["array"]
             array[0] += is_b
             return tensor
 
         train(nn.Sequential(nn.Linear(8, 4), Layer(inspect), nn.Tanh()), steps=1)
 
-    assert fixed(script).kind == "corruption"
+    cause = fixed(script)
+    assert cause.kind == "corruption" and "stream" not in cause.fix + cause.snippet
 
 
 @pytest.mark.slow
@@ -273,6 +284,32 @@ def test_a_shuffle_that_repeats_after_a_resume_between_epochs(resumed, explained
     cause = explained(resume())
     assert "torch's generator" in cause.evidence and "place" not in cause.fix
     assert resume(cause.snippet).verdict == "identical"
+
+
+@pytest.mark.slow
+def test_a_shuffles_seed_from_a_counter_that_a_resume_starts_again(recorded, explained):
+    def resumed(snippet=""):
+        checkpoint = {}
+
+        def script(start):
+            work, names = job(snippet=snippet), {"epoch": 0, "checkpoint": checkpoint}
+            if start:
+                weights_and_optimizer(work, checkpoint)
+                names = run(lines_for("resume", work), **names)
+            for _ in range(start, 2):
+                generator = torch.Generator().manual_seed(names["epoch"])
+                inputs = batches()[0][0][torch.randperm(5, generator=generator)]
+                update(work.model, work.optimizer, (inputs, torch.eye(5, 4)))
+                names["epoch"] += 1
+                if not checkpoint:
+                    for part in "model", "optimizer":
+                        checkpoint[part] = copy.deepcopy(vars(work)[part].state_dict())
+                    run(lines_for("saving", work), **names)
+
+        a = recorded(lambda _: script(0), "kernel", "a")
+        return summary_of(a, recorded(lambda _: script(1), "kernel", "b"))
+
+    assert resumed(explained(resumed()).snippet).verdict == "identical"
 
 
 def test_a_loaders_own_generator_at_the_default_level(resumed, explained):

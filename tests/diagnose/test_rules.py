@@ -207,7 +207,7 @@ def test_every_row_of_wording_uses_only_what_its_evidence_holds():
     rows = [row for table in tables for row in table.items()]
     assert len(dict(rows)) == len(rows)
     context = {"text", "fix", "snippet", "race", "original", "restored", "resumed", "has_ops"}
-    context |= {"lacks_ops", "lacks_objects", "previous_step", "again", "replay"}
+    context |= {"has_streams", "lacks_ops", "lacks_objects", "previous_step", "again", "replay"}
     context |= {"guarantee", "record_ops", "names", "place"}
     given = evidence_in_source()
     for key, row in rows:
@@ -267,7 +267,7 @@ def test_every_row_of_wording_can_be_filled(tmp_path):
         "settings-differ": {"op": op()},
     }
     context = "original restored resumed has_ops lacks_ops lacks_objects previous_step again replay"
-    context += " guarantee record_ops names place"
+    context += " has_streams guarantee record_ops names place"
     for code, names in evidence_in_source().items():
         data = {name: usual.get(name, "x") for name in (*names, *context.split())}
         evidence = Evidence(code, **data | unusual.get(code, {}))

@@ -18,6 +18,8 @@ from tracetui.trace.options import RecordingOptions
 
 SCRIPT = Path(__file__).parents[2] / "scripts" / "suspected.py"
 TRAIN = ("python", str(SCRIPT))
+TORCHRUN = ("python", "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1")
+TORCHRUN += ("--nproc-per-node=2",)
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("programs_on_path")]
 
@@ -84,6 +86,19 @@ def test_a_suspect_is_found_and_its_change_makes_the_runs_agree(fault, kind, tar
     assert changed.verdict == "identical"
     assert "changed-by-experiment" in [note.code for note in changed.note_details]
     assert "changed-by-experiment" not in [note.code for note in plain.summary.note_details]
+
+
+def test_each_rank_and_each_worker_gets_its_change():
+    Path("h").mkdir()
+    command = (*TORCHRUN, str(SCRIPT.with_name("suspected_ranks.py")))
+    pairs = PairRunner(HuntRequest(command, command, None, None, None, None, False), Path("h"))
+    plain = pairs.run()
+    pairs.offset = plain.summary.compared.offset
+    kinds = ChangeKind.SEED_GENERATOR, ChangeKind.RESTORE_GENERATOR
+    changes = [each for each in suspects(plain.comparison, plain.summary) if each.kind in kinds]
+    assert sorted(each.kind for each in changes) == [kinds[1], kinds[1], kinds[0]]
+    changed = pairs.run(changes=changes).summary
+    assert (changed.verdict, changed.compared.ranks) == ("identical", 2)
 
 
 def test_the_hash_seed_is_set_although_the_command_sets_its_own():

@@ -52,6 +52,8 @@ def cause_of(diagnosis: Diagnosis) -> Cause | None:
     )
     fix = " ".join(each.fix for each in worded if each.fix)
     lines = list(dict.fromkeys(each.snippet for each in worded if each.snippet))
+    if any(re.search(r"(?m)^[^#]*\brecorder\.\w+\(", each) for each in lines):
+        lines.insert(0, "import recorder")
     # A guess that was made without the ops comes with the commands that record them.
     if facts and found.confidence is Confidence.LIKELY and facts.place.phase is not Phase.INIT:
         offered = (closer_look(facts, _since(each)).snippet for each in found.evidence)
@@ -87,6 +89,7 @@ def _word(evidence: Evidence, facts: Facts | None) -> Wording:
         has_ops=facts.has_ops,
         lacks_ops=not facts.has_ops,
         lacks_objects=are_all_seen(facts) and not live_generators(facts),
+        has_streams=any(slot.device not in ("", "cpu") for slot in facts.record.outputs),
         previous_step=facts.step - 1,
         again=closer_look(facts, _since(evidence)),
         replay=closer_look(facts, replay=True),

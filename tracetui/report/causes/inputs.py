@@ -145,8 +145,10 @@ WORDING: WordingTable = {
         _SEED_OWN,
     ),
     ("own-generator-seeds-differ", "resumed"): Wording(
-        fix="Restore the generator, or whatever its seed is made from, such as the epoch.",
-        snippet=_SAVE_OWN,
+        fix="Restore whatever its seed is made from, such as the epoch. If it is seeded only once, "
+        "restore the generator itself.",
+        snippet='checkpoint["epoch"] = epoch  # when saving\n'
+        'epoch = checkpoint["epoch"]  # on resume',
     ),
     "own-generator-advanced": Wording(
         "The seeds are equal, so one run drew more from it earlier",

@@ -11,6 +11,10 @@ def _save_and_load(part: str) -> str:
     )
 
 
+_OR_HARDWARE = (
+    "If there is none, rerun on the same device and then on another: a fault that moves is the "
+    "hardware's."
+)
 _AT_START = "{records:names} {records:differ} before any training"
 
 WORDING: WordingTable = {
@@ -134,11 +138,13 @@ WORDING: WordingTable = {
     ),
     "unrecorded-write": Wording(
         "{tensor} of {record} was equal when last seen, and has changed",
-        "Look for a write through NumPy or an extension, or a missing stream sync. If there is "
-        "none, rerun on the same device and then on another: a fault that moves is the hardware's.",
-        "array = tensor.detach().numpy().copy()  # without copy(), NumPy writes into the tensor\n"
-        "torch.cuda.current_stream().wait_stream(side_stream)  # before using a side stream's "
-        "result",
+        "Look for a write through NumPy or an extension. " + _OR_HARDWARE,
+        "array = tensor.detach().numpy().copy()  # without copy(), NumPy writes into the tensor",
+    ),
+    ("unrecorded-write", "has_streams"): Wording(
+        fix="Look for a missing stream sync, or a write by an extension. " + _OR_HARDWARE,
+        snippet="torch.cuda.current_stream().wait_stream(side_stream)  # before using a side "
+        "stream's result",
     ),
     ("unrecorded-write", "is_state"): Wording("{record} was equal when last seen, and has changed"),
     ("unrecorded-write", "reader"): Wording(
