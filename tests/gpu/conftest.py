@@ -75,7 +75,7 @@ def assert_faithful(recorded, deterministic):
         weights = {}
         a = run("a")  # first, so that it is the one to compile and autotune
         plain = gpt.train(**setup)
-        if not torch.equal(plain, gpt.train(**setup)):
+        if not all(torch.equal(plain, gpt.train(**setup)) for _ in range(1 if IS_REHEARSAL else 5)):
             pytest.skip("two unrecorded runs differ already")
         assert torch.equal(plain, weights["a"]), "recording changed the weights"
         rerun = summary_of(a, run("b"))

@@ -174,6 +174,8 @@ def main():
     if os.path.lexists(args.path) or not os.access(args.path.parent, os.W_OK):
         parser.error(f"{args.path} exists, or cannot be written: name another file with -o")
 
+    for ending in signal.SIGINT, signal.SIGTERM:  # unwind, which ends the part and its copy
+        signal.signal(ending, lambda number, _: sys.exit(128 + number))
     with tempfile.TemporaryDirectory(prefix="tracetui-gpu-") as temporary:
         folder = Path(temporary).resolve()
         environment = prepare(folder, args.rehearse)

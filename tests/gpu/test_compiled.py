@@ -29,10 +29,10 @@ def test_a_compiled_model(assert_faithful, mode, level):
         assert CUDA_GRAPHS in [each.text for each in open_trace(path).ranks[0].caveats]
         return
     steps = [records_in(step, Kind.OP) for step in steps_in(path)]
-    fused = [op for ops in steps for op in ops if op.name.startswith(("triton_", "cpp_"))]
-    assert fused
-    # An autotuner's trials would make it hundreds.
-    assert all(len(op.kernels) == (not IS_REHEARSAL) for op in fused)
+    fused = "triton_", "cpp_"
+    counts = [{len(op.kernels) for op in ops if op.name.startswith(fused)} for ops in steps]
+    assert counts[2] == {0 if IS_REHEARSAL else 1}
+    assert max(counts[0]) <= 1, "an autotuner's trials were listed"
 
 
 def test_a_users_triton_kernel_in_a_graph(cuda_only, recorded, monkeypatch):

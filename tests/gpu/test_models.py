@@ -24,14 +24,19 @@ ATTENTION = {
 @pytest.mark.parametrize("backend", ATTENTION)
 def test_attention(assert_faithful, level, backend):
     only = partial(sdpa_kernel, ATTENTION[backend])
-    # torch will not take cuDNN's in deterministic mode. The unrecorded runs show if it races.
+    # torch will not take cuDNN's in deterministic mode, so it gets too few keys to split.
     torch.use_deterministic_algorithms(backend != "cudnn")
+    length = 64 if backend == "cudnn" else gpt.LENGTH
+
+    def feed(batches):
+        return (tokens[:, : length + 1] for tokens in gpt.copied(batches))
+
     try:
         with only(), torch.autocast(DEVICE, torch.bfloat16):
-            gpt.Block().to(DEVICE)(torch.ones(1, gpt.LENGTH, gpt.WIDTH, device=DEVICE))
+            gpt.Block().to(DEVICE)(torch.ones(1, length, gpt.WIDTH, device=DEVICE))
     except RuntimeError:
         pytest.skip(f"this device has no {backend} attention")
-    path = assert_faithful(level, autocast=torch.bfloat16, around_forward=only)
+    path = assert_faithful(level, autocast=torch.bfloat16, around_forward=only, feed=feed)
     if level == "kernel" and backend != "math":
         ops = [op for op in records_in(steps_in(path)[2], Kind.OP) if backend in op.name]
         assert len(ops) == 4  # two blocks, forward and backward

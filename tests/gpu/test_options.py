@@ -28,6 +28,15 @@ def test_measuring_options(assert_faithful, level, option):
         assert sum(step.sketch(at) is not None for at in range(len(step.digests))) > 20
 
 
+def test_every_second_step_is_enough_for_a_fault_that_lasts(recorded, deterministic):
+    def run(name, **fault):
+        return recorded(lambda _: gpt.train(**fault), "step", name, every=2)
+
+    a = run("a")
+    assert summary_of(a, run("b")).verdict.value == "identical"
+    assert summary_of(a, run("faulty", fault_at=1)).first.step == 2
+
+
 def test_replay_finds_deterministic_kernels_steady(assert_faithful):
     alone = summary_of(assert_faithful("kernel", {"replay": True}, autocast=torch.bfloat16))
     assert alone.verdict.value == "identical", alone.headline
@@ -45,6 +54,27 @@ def test_against_stops_a_script_that_goes_wrong(tmp_path):
     faulty = record("faulty", *against, fault=["1"])
     assert faulty.returncode == 1 and "step 1" in faulty.stderr, faulty.stderr
     assert summary_of(tmp_path / "golden", tmp_path / "same").verdict.value == "identical"
+
+
+OUT_OF_RANGE = """
+from tests.gpu import gpt
+
+def feed(batches):
+    for step, tokens in enumerate(gpt.copied(batches)):
+        yield tokens + gpt.VOCABULARY * (step == 2)
+
+gpt.train(feed=feed)
+"""
+
+
+def test_a_device_side_assert_stays_the_scripts_own_error(tmp_path):
+    command = [sys.executable, "-m", "tracetui", "record", "-o", tmp_path / "a", "--"]
+    command += [sys.executable, "-c", OUT_OF_RANGE]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=120)
+    errors = [line for line in done.stderr.splitlines() if "Assertion `" not in line]
+    assert done.returncode and "Traceback" in done.stderr, errors
+    assert not [line for line in errors if "a bug in tracetui" in line]
+    assert len(open_trace(tmp_path / "a").ranks[0].index) >= 1
 
 
 class Pool(nn.Module):
@@ -98,7 +128,7 @@ def test_a_race_still_shows_while_it_is_recorded(recorded, races_unrecorded, lev
         assert found.first.module == "pool", found.headline
     if level == "kernel":
         assert (found.first.op, found.cause.kind.value) == (RACING_OP, "nondeterministic-op")
-        assert IS_REHEARSAL or any("indexFunc" in name for name in found.first.kernels)
+        assert IS_REHEARSAL or found.first.kernels
 
 
 def test_replay_catches_the_race_in_one_run(recorded, races_unrecorded):

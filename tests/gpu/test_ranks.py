@@ -13,6 +13,8 @@ from tests.training import LEVELS, summary_of
 @pytest.mark.parametrize(("backend", "ranks"), [("gloo", 2), ("nccl", 1), ("nccl", 2)])
 @pytest.mark.parametrize("kind", ["ddp", "fsdp2"])
 def test_a_job_keeps_its_bits_and_its_faulty_rank_is_named(tmp_path, kind, backend, ranks):
+    if IS_REHEARSAL and ranks == 1:
+        backend = "gloo"
     if backend == "nccl" and (IS_REHEARSAL or torch.cuda.device_count() < ranks):
         pytest.skip("NCCL needs a GPU for each rank")
     launch(sys.executable, ranks, tmp_path, kind, backend, package="gpu", module="ranks")
