@@ -26,7 +26,8 @@ SECONDS = 540  # for one part, which leaves a minute of ten for the set-up
 GRACE = 15  # for an interrupted part to say what it has found
 MOST_OUTPUT = 200_000
 
-_PYTEST = "-m", "pytest", "-v", "--tb=short", "--durations=3", "-o", "faulthandler_timeout=240"
+_PYTEST = ("-m", "pytest", "-v", "--tb=short", "--show-capture=stderr", "--durations=3")
+_PYTEST += ("-o", "faulthandler_timeout=240")  # a hang shows its stacks
 _BENCHMARK = "benchmarks/gpu.py", "--only"
 PARTS = {
     **{

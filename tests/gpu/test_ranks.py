@@ -9,13 +9,13 @@ from tests.distributed.launching import launch
 from tests.gpu.device import IS_REHEARSAL
 from tests.training import LEVELS, summary_of
 
+JOBS = [("gloo", 2), ("gloo", 1)] if IS_REHEARSAL else [("gloo", 2), ("nccl", 1), ("nccl", 2)]
 
-@pytest.mark.parametrize(("backend", "ranks"), [("gloo", 2), ("nccl", 1), ("nccl", 2)])
+
+@pytest.mark.parametrize(("backend", "ranks"), JOBS)
 @pytest.mark.parametrize("kind", ["ddp", "fsdp2"])
 def test_a_job_keeps_its_bits_and_its_faulty_rank_is_named(tmp_path, kind, backend, ranks):
-    if IS_REHEARSAL and ranks == 1:
-        backend = "gloo"
-    if backend == "nccl" and (IS_REHEARSAL or torch.cuda.device_count() < ranks):
+    if backend == "nccl" and torch.cuda.device_count() < ranks:
         pytest.skip("NCCL needs a GPU for each rank")
     launch(sys.executable, ranks, tmp_path, kind, backend, package="gpu", module="ranks")
     saved = [torch.load(tmp_path / f"{rank}.pt") for rank in range(ranks)]
