@@ -82,7 +82,7 @@ def assert_faithful(recorded, deterministic):
         assert rerun.verdict.value == "identical", rerun.headline
         faulty = summary_of(a, run("faulty", fault_at=2))
         assert faulty.first, faulty.headline
-        phase = None if level == "step" else "backward"  # `step` level reads no gradient
+        phase = None if level == "step" else "backward"  # `step` level cannot tell it from clipping
         assert place(faulty.first)[:2] == (2, phase), faulty.headline
         return a
 
