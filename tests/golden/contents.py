@@ -82,7 +82,10 @@ def _step(trace, step):
     if step.sketches is not None:  # from version 2 on, as are flat pieces
         found = filter(None, map(step.sketch, range(len(slots))))
         rows = (
-            np.hstack([*astuple(each)[:-2], each.share or 0, each.is_partial]) for each in found
+            np.hstack(
+                [*astuple(each)[:-3], each.share or 0, each.is_partial + 2 * each.is_weighted]
+            )
+            for each in found
         )
         parts["sketches"] = step.sketches.numbers.astype(bool).tobytes() + b"".join(
             map(bytes, rows)
