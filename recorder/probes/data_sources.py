@@ -78,7 +78,7 @@ class SourceCapture(Listener):
         patches = self.session.patches
         self._watcher.on_change = self._note
         self._watcher.watch()
-        followers = {
+        followers: dict[str, Function] = {
             "seed": self._watcher.torch_seeded,
             "manual_seed": partial(self._watcher.torch_given_seed, TorchGenerator),
         }

@@ -155,6 +155,25 @@ def resumed_statistics(is_b):
         optimizer.step()
 
 
+def resumed_buckets(is_b, **options):
+    """B's first step has the layout of buckets that A had only in its own first step."""
+    model = mlp()
+    wrapped = DistributedDataParallel(model, **options)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    if is_b:
+        model.load_state_dict(CHECKPOINT[0])
+    for step in range(FAULT * is_b, FAULT + 1):
+        if step == FAULT:
+            CHECKPOINT[0] = copy.deepcopy(model.state_dict())
+        optimizer.zero_grad()
+        wrapped(batch(step)).square().mean().backward()
+        optimizer.step()
+
+
+def resumed_with_fixed_buckets(is_b):
+    resumed_buckets(is_b, find_unused_parameters=True)
+
+
 def gathered_features(is_b):
     """As a contrastive loss does: the collective stands between the model and the loss."""
     model = mlp()
@@ -266,7 +285,7 @@ AT_EVERY_LEVEL = [one_rank, timers_and_fault, hand_written, gathered_features, f
 AT_STEP_LEVEL = [
     *(two_ranks, every_rank, timers, timers_and_fault_at_once),
     *(faulty_link, joined, resumed_statistics, swapped_for_eval),
-    *(past_the_wrapper, reduced_by_hand, local_hook),
+    *(past_the_wrapper, reduced_by_hand, local_hook, resumed_buckets, resumed_with_fixed_buckets),
     *(replicas, undeclared_replicas, warming_up, separate_models, mismatch),
 ]
 

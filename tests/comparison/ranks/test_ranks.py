@@ -122,6 +122,12 @@ def test_starting_buffers_that_ddp_overwrites_are_not_blamed(pair):
     assert roles(summary) == [("origin", (2,)), ("received", (0, 1))]
 
 
+def test_the_printed_fix_keeps_the_buckets_across_a_resume(pair):
+    cause = summary_of(*pair("resumed_buckets")).cause
+    assert cause.snippet.endswith("(model, find_unused_parameters=True)")
+    assert summary_of(*pair("resumed_with_fixed_buckets")).verdict is Verdict.IDENTICAL
+
+
 def test_a_collective_is_not_blamed_while_one_of_its_ranks_is_missing(pair, tmp_path):
     a, b = pair("one_rank")
     summary = summary_of(a, copy_without(b, 2, tmp_path))
