@@ -36,6 +36,11 @@ for step in range(6):
     optimizer.step()
 print("done")
 """
+RANKS = """\
+torch.distributed.init_process_group("gloo")
+model = torch.nn.parallel.DistributedDataParallel(model)
+loader = torch.utils.data.DataLoader(torch.randn(24, 16), 8, num_workers=1)
+"""
 ROUNDED = MODEL.replace("hidden / 3", "hidden * 0.1 / 0.3")
 BROKEN = "import a_module_that_is_missing\n"
 
@@ -48,10 +53,11 @@ def start(project):
 
 @pytest.fixture
 def bisect(call, project, tmp_path):
-    def bisect(good, *options):
+    def bisect(good, *options, launcher=()):
         folder, before = tmp_path / f"out-{len(list(tmp_path.iterdir()))}", project.state()
         where = "-o", folder, "--export", folder / "s.json"
-        outcome = call("bisect", good, "HEAD", *where, *options, "--", "python", "train.py")
+        command = "python", *launcher, "train.py"
+        outcome = call("bisect", good, "HEAD", *where, *options, "--", *command)
         assert outcome.code != 2, outcome.err
         assert project.state() == before
         outcome.summary = json.loads((folder / "s.json").read_text())
@@ -90,6 +96,18 @@ def test_of_30_commits_it_names_the_rounding_and_under_equivalent_the_bug(projec
     assert (beyond.code, beyond.summary["commit"]) == (1, hashes[22])
     assert "equivalent" in [trial["verdict"] for trial in beyond.found["trials"]]
     assert (beyond.summary["first"]["module"], beyond.added) == ("0", [("model.py", 13, "ran")])
+
+
+def test_under_torchrun_with_a_loaders_workers(project, start, bisect, tmp_path):
+    train = TRAIN.replace("optimizer =", RANKS + "optimizer =")
+    train = train.replace("step in range(6)", "x in loader").replace("torch.randn(8, 16)", "x")
+    good = project.commit("Use two ranks", {"train.py": train})
+    rounded = project.commit("Round", {"model.py": ROUNDED})
+    torchrun = "-m torch.distributed.run --standalone --local-addr=127.0.0.1 --nproc-per-node=2"
+    outcome = bisect(good, launcher=[*torchrun.split(), f"--log-dir={tmp_path}/logs"])
+    assert (outcome.code, outcome.summary["commit"]) == (1, rounded)
+    assert outcome.summary["compared"]["ranks"] == 2
+    assert outcome.added == [("model.py", 12, "origin")]
 
 
 def test_a_skipped_commit_beside_the_change_leaves_several_candidates(project, start, bisect):
