@@ -85,8 +85,13 @@ def test_what_differs_and_is_never_computed_with_is_a_note(compare, function):
 
 @pytest.mark.parametrize(
     ("function", "heals"),
-    [(lambda rows: (rows * 1e-20 + 1).mean(0), True), (lambda rows: rows.mean(0), False)],
-    ids=["rounded away", "summed"],
+    [
+        (lambda rows: (rows * 1e-20 + 1).mean(0), True),
+        (lambda rows: rows.mean(0), False),
+        (lambda rows: torch.ones(()).where(rows > 0.87, 1).mean(0), True),
+        (lambda rows: torch.ones(2)[(rows > 0.87).long()].mean(0), True),
+    ],
+    ids=["rounded away", "summed", "a condition", "an index"],
 )
 def test_what_is_computed_with_is_a_divergence(compare, function, heals):
     summary = compare(with_padding(function))

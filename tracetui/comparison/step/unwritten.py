@@ -28,6 +28,7 @@ _SELECTING = {
     )
     for in_place in ("", "_")
 }
+_SELECTORS = ("condition", "mask", "index", "indices")  # their arguments that say which
 _MODULE_EDGES = (Kind.INPUT, Kind.OUTPUT, Kind.GRAD_OUTPUT, Kind.GRAD_INPUT)
 
 
@@ -62,6 +63,9 @@ def _leaves_out(pair: Pair, writer: str) -> bool:
     reader = pair.record.name
     if any(v.slot.name == "accumulate" and v.digest for v in pair.event.values):
         reader = ""  # as `index_put(accumulate=True)`, which adds
+    read = (a.slot.name for a, _ in pair.differing_tensors(outputs=False))
+    if reader in _SELECTING and any(name.startswith(_SELECTORS) for name in read):
+        reader = ""  # it chose by what differs, among elements that happened to be equal
     library, is_op, _ = writer.partition(".")  # a generated kernel's name has no library
     is_its_own = reader.startswith(f"{writer}_backward" if library == "aten" else f"{library}.")
     return reader in _SELECTING or writer in LEAVE_ROWS or (bool(is_op) and is_its_own)
