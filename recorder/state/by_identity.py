@@ -14,19 +14,33 @@ V = TypeVar("V")
 
 
 class _Collection:
-    def __init__(self) -> None:
-        self._due: list[Callable[[], None]] | None = None  # None while the collector is idle
+    """Follows the collector with built-in callbacks alone.
 
-    def __call__(self, phase: str, _: object) -> None:
-        due, self._due = self._due, [] if phase == "start" else None
-        for action in due or ():
-            action()
+    A signal that arrives during a collection is handled in the next Python code to run. If that is
+    a callback of the collector, what the handler raises is lost, Ctrl+C included.
+    """
+
+    def __init__(self) -> None:
+        self._phases: dict[str, dict[str, int]] = {}  # the current one is the last
+        self._due: list[Callable[[], None]] = []
+
+    def follow(self) -> None:
+        if self._phases.pop not in gc.callbacks:
+            gc.callbacks.extend([self._phases.pop, self._phases.__setitem__])
 
     def after(self, action: Callable[[], None]) -> None:
-        if (due := self._due) is None:
+        if list(self._phases)[-1:] != ["start"]:
             action()
-        else:
-            due.append(action)
+            return
+        self._due.append(action)
+        if self._end not in gc.callbacks:
+            gc.callbacks.append(self._end)
+
+    def _end(self, *_: object) -> None:
+        gc.callbacks.remove(self._end)
+        due, self._due = self._due, []
+        for action in due:
+            action()
 
 
 _collection = _Collection()
@@ -52,8 +66,7 @@ class ByIdentity(Generic[V]):
         return None if entry is None else entry[1]
 
     def __setitem__(self, key: object, value: V) -> None:
-        if _collection not in gc.callbacks:
-            gc.callbacks.append(_collection)
+        _collection.follow()
         forget, after = partial(self._forget, id(key)), _collection.after
         self._entries[id(key)] = weakref.ref(key, lambda dead: after(partial(forget, dead))), value
 

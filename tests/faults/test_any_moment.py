@@ -1,6 +1,7 @@
 """A signal or a bug may strike at any line of the recorder. Each is tried all along a short run."""
 
 import copy
+import gc
 import inspect
 import itertools
 import os
@@ -69,11 +70,13 @@ class Striker:
     @contextmanager
     def armed(self):
         has_struck = self.moment is not None and self.calls >= self.moment
+        gc.disable()  # or earlier tests' garbage would add calls, from which no exception gets out
         sys.setprofile(None if has_struck else self.look)
         try:
             yield
         finally:
             sys.setprofile(None)
+            gc.enable()
 
 
 def train_with_average(path, level, striker, before_average=lambda step: None):

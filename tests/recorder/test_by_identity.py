@@ -1,6 +1,7 @@
 """The weak table that says where flattened and hand-cut parameters lie."""
 
 import gc
+import sys
 
 import torch
 
@@ -27,3 +28,15 @@ def test_a_finalizer_in_a_cycle_still_finds_its_entry():
     del layer
     gc.collect()
     assert found == ["place"] and not table
+
+
+def test_a_collection_runs_no_python_that_could_swallow_a_signal():
+    table, tensor, calls = ByIdentity(), torch.ones(2), []
+    table[tensor] = 1
+    gc.collect()
+    sys.setprofile(lambda frame, event, _: calls.append(frame.f_code.co_filename))
+    try:
+        gc.collect()
+    finally:
+        sys.setprofile(None)
+    assert not [each for each in calls if each.endswith("/by_identity.py")]
