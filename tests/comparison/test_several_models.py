@@ -72,4 +72,4 @@ def test_weights_swapped_in_for_an_eval_pass_are_a_note(compared, level):
 
     summary = compared(script, level)
     assert summary.verdict == "identical"
-    assert any("training never read it" in note for note in summary.notes)
+    assert any("nothing compared depends on it" in note for note in summary.notes)

@@ -120,7 +120,7 @@ _NOTES = {
     Code.CHANGED_BY_EXPERIMENT: "{side} is an experiment of `hunt`, changed by {detail}",
     Code.NOT_SEEN: "Not seen in {side}: {detail}",
     Code.UNUSED_STATE_DIFFERS: (
-        "State in {name}{like_other_tensors} differs, and training never read it{at}{seen}"
+        "State in {name}{like_other_tensors} differs, and nothing compared depends on it{at}{seen}"
     ),
     Code.UNUSED_OP_DIFFERS: "{name}{at} differs, and training did not depend on it{seen}",
     Code.KERNELS_DIFFER: "{name}{at} launched different kernels, with equal results{seen}",
