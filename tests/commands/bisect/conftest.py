@@ -1,5 +1,6 @@
 import os
 import subprocess
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -41,9 +42,10 @@ def project(tmp_path, monkeypatch):
         # Fixed hashes, by which git orders the commits that halve a history equally well.
         monkeypatch.setenv(f"GIT_{role}_DATE", "2020-01-01T00:00:00Z")
     monkeypatch.setenv("GIT_CONFIG_GLOBAL", os.devnull)
-    for name in "project", "temporary":
-        (tmp_path / name).mkdir()
-    monkeypatch.setenv("TMPDIR", str(tmp_path / "temporary"))
-    monkeypatch.setattr("tempfile.tempdir", str(tmp_path / "temporary"))
+    (tmp_path / "project").mkdir()
     monkeypatch.chdir(tmp_path / "project")
-    return Project(Path.cwd())
+    # Not under tmp_path, which may be too long for the socket of a loader's worker.
+    with tempfile.TemporaryDirectory(dir="/tmp") as temporary:
+        monkeypatch.setenv("TMPDIR", temporary)
+        monkeypatch.setattr("tempfile.tempdir", temporary)
+        yield Project(Path.cwd())
