@@ -196,6 +196,7 @@ def test_the_option_keeps_the_scripts_seeds_and_checkpoint(tmp_path, seed, optio
         assert torch.initial_seed() == (0 if is_seeded_anew else seed)
 
 
+@pytest.mark.slow
 def test_importing_changes_nothing_and_an_early_call_is_in_time():
     code = """
 import json, os, sys
@@ -228,9 +229,8 @@ torch.optim.SGD(model.parameters()).step()
 """
 
 
-@pytest.mark.parametrize(
-    ("argument", "seed"), [("none", 0), pytest.param("own", 5, marks=pytest.mark.slow)]
-)
+@pytest.mark.parametrize(("argument", "seed"), [("none", 0), ("own", 5)])
+@pytest.mark.slow
 def test_the_flag_seeds_what_the_script_does_not(tmp_path, argument, seed):
     (tmp_path / "train.py").write_text(CARELESS)
     record = ["-m", "tracetui", "record", "-o", "a.trace", "--deterministic", "--"]

@@ -57,6 +57,7 @@ def check_far_memory(kernels):
     assert cells.item() % 2**64 == layouts.reference(tail, 2**32)
 
 
+@pytest.mark.slow
 def test_the_interpreted_kernels_agree_with_the_cpu():
     done = subprocess.run(
         [sys.executable, "-c", "import tests.recorder.test_triton_digest as t; t.interpret()"],
