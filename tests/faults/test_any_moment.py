@@ -96,6 +96,7 @@ def train_with_average(path, level, striker, before_average=lambda step: None):
 
 def moments_of(path, level, count):
     for _ in range(2):  # the first run fills caches
+        gc.collect()  # earlier tests' models would add calls that later runs never reach
         train_with_average(path, level, counter := Striker())
     return range(1, counter.calls - 20, max(counter.calls // count, 1))
 
