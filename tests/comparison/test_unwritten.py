@@ -5,6 +5,7 @@ import pytest
 import torch
 from torch import nn
 
+from tests.diagnose.jobs import Layer
 from tests.training import mlp, poisoned, train
 
 LEFTOVER = {"value": 0.0, "noise": 0.0}
@@ -41,15 +42,6 @@ def padded(x: torch.Tensor) -> torch.Tensor:
     return torch.cat([x, leftover(3, x.shape[1])])
 
 
-class Apply(nn.Module):
-    def __init__(self, function):
-        super().__init__()
-        self.function = function
-
-    def forward(self, x):
-        return self.function(x)
-
-
 def with_padding(function):
     return lambda x: x + function(padded(x.detach()).sin())
 
@@ -60,7 +52,7 @@ def compare(compared, monkeypatch):
         def script(is_b, _):
             monkeypatch.setitem(LEFTOVER, "value", 1.0 + is_b)
             monkeypatch.setitem(LEFTOVER, "noise", noise * is_b)
-            train(mlp(inner=Apply(function)), steps=2)
+            train(mlp(inner=Layer(function)), steps=2)
 
         return compared(script, "kernel", **options)
 
@@ -140,7 +132,7 @@ def test_those_rows_count_in_what_a_model_returns(compared):
     def script(is_b, _):
         weight, offsets = torch.randn(1, 16, 16), torch.tensor([2], dtype=torch.int32)
         model = nn.Sequential(
-            nn.Linear(8, 16), Apply(lambda x: torch._grouped_mm(x, weight, offsets))
+            nn.Linear(8, 16), Layer(lambda x: torch._grouped_mm(x, weight, offsets))
         )
         with poisoned(0x3C + is_b), torch.no_grad():
             model(torch.ones(5, 8))
