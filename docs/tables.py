@@ -13,6 +13,8 @@ from recorder.fingerprint.process import _ALLOWED_VARIABLES
 from tracetui.diagnose.hazards import CATALOGUE, Remedy
 from tracetui.diagnose.rules import all_rules
 from tracetui.job.guarantees import REQUIREMENTS
+from tracetui.report.guarantees import CONDITIONS, wanted
+from tracetui.report.hazards import HAZARDS
 
 DOCS = Path(__file__).parent
 REMEDIES = {
@@ -47,7 +49,12 @@ def globs(pattern: str) -> list[str]:
 
 def hazards() -> str:
     rows = [
-        (each.device.upper(), ", ".join(globs(each.ops)), each.when, REMEDIES[each.remedy])
+        (
+            each.device.upper(),
+            ", ".join(globs(each.ops)),
+            HAZARDS[each.id].when,
+            REMEDIES[each.remedy],
+        )
         for each in CATALOGUE
     ]
     return table("Device | Ops | When | Deterministic mode", rows)
@@ -60,8 +67,8 @@ def requirements() -> str:
     rows = [
         (
             f"`{each.key}`",
-            each.wanted,
-            each.when.text,
+            wanted(each),
+            CONDITIONS[each.when.id],
             listed(each.guarantees & each.essential),
             listed(each.guarantees - each.essential),
             "" if each.value is None else f"`{each.value}`",

@@ -19,6 +19,7 @@ from tracetui.job.guarantees import (
     requirements,
 )
 from tracetui.job.launchers import seeding_rank
+from tracetui.report.guarantees import REQUIREMENT_WORDS
 from tracetui.trace.metadata import Fingerprint, Guarantee, checked_guarantee
 
 from .fingerprint.process import mode as mode
@@ -92,14 +93,14 @@ def _switch_on(guarantee: Guarantee) -> list[str]:
             set_flag(each.key)
     problems = _unreached()
     for found in check(fingerprint() | _packages(), guarantee):
-        name, need = found.requirement.variable, found.requirement
+        name, words = found.requirement.variable, REQUIREMENT_WORDS[found.requirement.id]
         if name is None or found.status is CheckStatus.MET:
             continue
         if name in mode.late or found.value is None:
             state = f"came too late, as {mode.late.get(name, 'Python has started')}"
         else:
             state = f"is {found.value!r}, and was left so"
-        problems.append(f"{name} {state}. {need.why} Before the command, run: {need.fix}")
+        problems.append(f"{name} {state}. {words.why} Before the command, run: {words.fix}")
     return problems
 
 
@@ -109,12 +110,12 @@ def report_unreached() -> None:
 
 
 def _unreached() -> list[str]:
-    need = FLASH_ARGUMENT
+    need, words = FLASH_ARGUMENT, REQUIREMENT_WORDS[FLASH_ARGUMENT.id]
     is_new = mode.guarantee in need.guarantees and need.key not in mode.unreached
     if not is_new or not need.when.holds(_packages()):
         return []
     mode.unreached.add(need.key)
-    return [f"{need.why} Ask for it in every call: {need.fix}"]
+    return [f"{words.why} Ask for it in every call: {words.fix}"]
 
 
 def _packages() -> Fingerprint:

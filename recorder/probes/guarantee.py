@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from tracetui.job.guarantees import Requirement, requirements
+from tracetui.report.guarantees import REQUIREMENT_WORDS
 from tracetui.trace.metadata import Guarantee
 
 from .. import determinism
@@ -97,7 +98,8 @@ class GuaranteeWatcher(Listener):
         if flag.key in self._was_satisfied:
             self.session.sink.describe({f"changed.{flag.key}": f"{value} from step {step}"})
         if self._guarantee is not None:
+            words = REQUIREMENT_WORDS[flag.id]
             warn(
                 f"deterministic mode: the script has set {flag.key} to {value} by step {step}. "
-                f"{flag.why} To undo that: {flag.fix}"
+                f"{words.why} To undo that: {words.fix}"
             )

@@ -7,7 +7,7 @@ from tracetui.comparison.result import Verdict
 from tracetui.diagnose.result import Relevance
 from tracetui.job.traces import open_trace
 from tracetui.report.comparison import Comparison
-from tracetui.report.summary import SettingDifference
+from tracetui.report.summary import SettingRow
 from tracetui.report.views.checkpoints import CheckpointOutcome, checkpoints
 from tracetui.trace.metadata import Guarantee
 from tracetui.trace.records import Level, Phase
@@ -71,7 +71,7 @@ def test_reshard_says_nothing_of_layers():
     ],
 )
 def test_the_fingerprint_fails_on_settings_that_may_matter(name, relevance, mark, detail):
-    setting = SettingDifference("threads", 1, 2, relevance)
+    setting = SettingRow("threads", 1, 2, relevance)
     found = checkpoints(replace(summary_of(name), fingerprint=(setting,)))[1]
     assert (MARKS[found.outcome], found.detail) == (mark, detail)
 

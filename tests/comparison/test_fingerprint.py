@@ -3,6 +3,7 @@ from types import SimpleNamespace
 import pytest
 
 from tracetui.diagnose.fingerprint import setting_differences
+from tracetui.report.settings import setting_row
 from tracetui.trace.metadata import Guarantee
 
 CHANGES, MAY, HARMLESS = "changes-bits", "may-change-bits", "harmless"
@@ -15,7 +16,7 @@ def differences(a, b, guarantee="rerun", gpu=None):
 
 def relevance(key, a=1, b=2, **options):
     (found,) = differences({key: a}, {key: b}, **options)
-    assert found.why
+    assert setting_row(found).why
     return found.relevance
 
 

@@ -9,7 +9,7 @@ from recorder.tensors.op_facts import facts_about
 from tests.training import records_in, steps_in
 from tracetui.diagnose.hazards import CATALOGUE, OpCall, hazard_of, hazards_for
 from tracetui.diagnose.hazards import DeterminismLevel as Mode
-from tracetui.report.causes.templates import race_advice
+from tracetui.report.hazards import race_advice
 from tracetui.trace.records import Kind, Launch, Level, Phase, Record, Role, Slot
 
 ATEN = {

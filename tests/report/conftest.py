@@ -16,7 +16,7 @@ from tracetui.report.summary import (
     RankRow,
     Row,
     RunSummary,
-    SettingDifference,
+    SettingRow,
 )
 from tracetui.trace.records import Level, Phase
 
@@ -56,7 +56,7 @@ def diverged() -> ComparisonSummary:
             "On CPU, threads race in index_put.",
             "Before the first step, in both runs, call `torch.use_deterministic_algorithms(True)`.",
         ),
-        fingerprint=(SettingDifference("torch.num_threads", 1, 2),),
+        fingerprint=(SettingRow("torch.num_threads", 1, 2),),
         compared=CoverageSummary(12, 1, Level.KERNEL, 0, 11, 0, "Steps 0 to 11 at kernel level."),
         runs=(
             RunSummary("a.trace", 12, 1, Level.KERNEL, "finished"),
@@ -79,9 +79,9 @@ def full(diverged) -> ComparisonSummary:
         cause=replace(diverged.cause, snippet='if x:\n    print("```")'),
         runs=tuple(replace(run, **known) for run in diverged.runs),
         fingerprint=(
-            SettingDifference("host", "n0", "n1", Relevance.HARMLESS),
-            SettingDifference("driver", 550, 560),
-            SettingDifference("threads", 1, 2, Relevance.CHANGES_BITS, "Sums are split."),
+            SettingRow("host", "n0", "n1", Relevance.HARMLESS),
+            SettingRow("driver", 550, 560),
+            SettingRow("threads", 1, 2, Relevance.CHANGES_BITS, "Sums are split."),
         ),
         ranks=(
             RankRow((5,), RankRole.ORIGIN, ("n0",), "Born."),

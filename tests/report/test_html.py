@@ -13,7 +13,7 @@ from tracetui.comparison.result import RankRole
 from tracetui.job.traces import open_trace
 from tracetui.report.comparison import Comparison
 from tracetui.report.export import FORMATS, render, write
-from tracetui.report.summary import RankRow, SettingDifference
+from tracetui.report.summary import RankRow, SettingRow
 from tracetui.trace.text import clean
 
 BROWSER = next(filter(None, map(shutil.which, ["chromium", "chromium-browser", "chrome"])), None)
@@ -55,7 +55,7 @@ def named_everywhere(directory, name):
         summary,
         cause=replace(summary.cause, evidence=name, fix="Fix it.", snippet=name.replace("\n", " ")),
         runs=tuple(replace(run, path=name, command=name) for run in summary.runs),
-        fingerprint=(SettingDifference(name, name, 1, why=name),),
+        fingerprint=(SettingRow(name, name, 1, why=name),),
         ranks=(RankRow((0, 1), RankRole.ORIGIN, (name,), name),),
         spread=name,
     )

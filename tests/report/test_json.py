@@ -6,7 +6,7 @@ import pytest
 
 from tracetui.comparison.result import Verdict
 from tracetui.report.export import render
-from tracetui.report.summary import Message, SettingDifference
+from tracetui.report.summary import Message, SettingRow
 from tracetui.trace.records import Level, Phase
 
 
@@ -112,7 +112,7 @@ def test_the_root_module_is_empty_and_what_is_not_known_is_null(diverged):
 
 
 def test_settings_that_json_has_no_number_for_become_strings(diverged):
-    clip = SettingDifference("clip", float("nan"), float("-inf"))
+    clip = SettingRow("clip", float("nan"), float("-inf"))
     document = json.loads(render(replace(diverged, fingerprint=(clip,)), "json"))
     assert [(each["a"], each["b"]) for each in document["fingerprint"]] == [("nan", "-inf")]
 

@@ -8,7 +8,7 @@ from markdown_it import MarkdownIt
 
 from tracetui.comparison.tensors import tensor_difference
 from tracetui.report.export import render
-from tracetui.report.summary import Cell, Row, SettingDifference, Unstable
+from tracetui.report.summary import Cell, Row, SettingRow, Unstable
 
 PARSER = MarkdownIt("commonmark").enable(["table", "strikethrough"])
 
@@ -36,7 +36,7 @@ def with_text_everywhere(summary, text):
         first=finding,
         unstable=(Unstable("A", finding, 2, 1),),
         cause=replace(summary.cause, evidence=text),
-        fingerprint=(SettingDifference(text, text, text),),
+        fingerprint=(SettingRow(text, text, text),),
         compared=replace(summary.compared, description=text),
         runs=tuple(replace(run, path=text, ending=text) for run in summary.runs),
         problems=(text,),

@@ -2,7 +2,8 @@ from pathlib import Path
 
 import pytest
 
-from tracetui.job.guarantees import PROMISES, REQUIREMENTS, check, missing_environment
+from tracetui.job.guarantees import REQUIREMENTS, check, missing_environment
+from tracetui.report.guarantees import PROMISES
 from tracetui.trace.metadata import Guarantee
 
 CPU = {

@@ -11,10 +11,10 @@ from pathlib import Path
 
 from tracetui.commands.opening import Request
 from tracetui.diagnose.result import CauseKind, Confidence, Relevance
-from tracetui.report.summary import Cause, SettingDifference
+from tracetui.report.summary import Cause, SettingRow
 
 SNAPSHOTS = Path(__file__).with_name("snapshots")
-SETTING = SettingDifference("torch.num_threads", 1, 2, Relevance.CHANGES_BITS, "Why it matters.")
+SETTING = SettingRow("torch.num_threads", 1, 2, Relevance.CHANGES_BITS, "Why it matters.")
 CAUSE = Cause(CauseKind.CONFIG, Confidence.LIKELY, "The evidence.", "The fix.", "the_snippet()")
 SCREENS = {
     "origin": [],

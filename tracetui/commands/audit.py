@@ -4,12 +4,12 @@ from argparse import Namespace
 from collections.abc import Sequence
 from dataclasses import replace
 
-from tracetui.job.guarantees import PROMISES
 from tracetui.job.traces import open_trace
 from tracetui.job.trainings import with_models
 from tracetui.report.audit import Checklist, ChecklistItem, audit_checklist
 from tracetui.report.export import model, text
 from tracetui.report.export.model import Field, Phrase, Section, paragraph
+from tracetui.report.guarantees import PROMISES
 from tracetui.report.lines import Tone
 from tracetui.report.verdict.trainings import name_training
 from tracetui.trace.metadata import Guarantee

@@ -11,7 +11,7 @@ from tracetui.trace import sources
 from tracetui.trace.metadata import Fingerprint, Guarantee, Setting
 from tracetui.trace.vocabulary import without_ordinal
 
-from .result import Relevance, SettingDifference
+from .result import Circumstance, Relevance, SettingDifference
 
 _CHANGES, _MAY, _HARMLESS = Relevance.CHANGES_BITS, Relevance.MAY_CHANGE_BITS, Relevance.HARMLESS
 
@@ -19,7 +19,7 @@ _CHANGES, _MAY, _HARMLESS = Relevance.CHANGES_BITS, Relevance.MAY_CHANGE_BITS, R
 class SettingRule(NamedTuple):
     keys: str  # globs, between spaces
     relevance: Relevance
-    why: str
+    effect: str  # a code, with its sentence in tracetui/report/settings.py
     # A "gpu" setting cannot affect a run on the CPU. A "cpu" one affects a run on a GPU in part.
     device: Literal["cpu", "gpu"] | None = None
     affects_loading: bool = False  # it can change what a checkpoint loads to
@@ -35,121 +35,77 @@ KERNEL_PACKAGES = frozenset(
     )
 )
 
-_RELEASES = "Kernels change between releases."
 RULES = (
     SettingRule(
         "env.*_DIR env.*_HOME env.*_FILE env.*DEBUG* env.*_LOG env.*_LOGS* env.*TIMEOUT*"
         " env.*_IFNAME env.NCCL_IB_* env.*_TRACE* env.*_SHOW_* env.*VERBOSE* env.*_ASYNC_ERROR_*",
         _HARMLESS,
-        "It sets paths, logging or networking, and no arithmetic.",
+        "no-arithmetic",
     ),
-    SettingRule(
-        "torch.num_threads", _CHANGES, "CPU sums are split by the number of threads.", "cpu"
-    ),
+    SettingRule("torch.num_threads", _CHANGES, "threads", "cpu"),
     SettingRule(
         "cpu.instruction_set cpu.architecture env.MKL_CBWR env.MKL_ENABLE_INSTRUCTIONS"
         " env.*_MAX_CPU_ISA",
         _CHANGES,
-        "CPU kernels add in an order that follows the width of their vectors.",
+        "vector-width",
         "cpu",
     ),
-    SettingRule("version.torch", _CHANGES, _RELEASES, affects_loading=True),
-    SettingRule("torch.default_dtype", _CHANGES, "It sets the precision.", affects_loading=True),
-    SettingRule("autocast.* torch.float32_matmul_precision", _CHANGES, "It sets the precision."),
+    SettingRule("version.torch", _CHANGES, "release", affects_loading=True),
+    SettingRule("torch.default_dtype", _CHANGES, "precision", affects_loading=True),
+    SettingRule("autocast.* torch.float32_matmul_precision", _CHANGES, "precision"),
     SettingRule(
         "mkldnn.*precision torch.flush_denormal env.*_DEFAULT_FPMATH_MODE",
         _CHANGES,
-        "It sets the precision on the CPU.",
+        "cpu-precision",
         "cpu",
     ),
     SettingRule(
         "cuda.matmul.* cudnn.*precision cudnn.allow_tf32 env.*TF32*",
         _CHANGES,
-        "It sets the precision on the GPU.",
+        "gpu-precision",
         "gpu",
     ),
+    SettingRule("torch.deterministic_algorithms", _CHANGES, "deterministic-kernels"),
+    SettingRule("mkldnn.enabled", _CHANGES, "cpu-kernels", "cpu"),
+    SettingRule("attention.flash attention.math", _CHANGES, "attention-kernel"),
     SettingRule(
-        "torch.deterministic_algorithms", _CHANGES, "Deterministic kernels add in another order."
+        "attention.efficient attention.cudnn cudnn.* cuda.*_library", _CHANGES, "gpu-kernels", "gpu"
     ),
-    SettingRule("mkldnn.enabled", _CHANGES, "It picks the CPU's kernels.", "cpu"),
-    SettingRule("attention.flash attention.math", _CHANGES, "It picks the kernel for attention."),
+    SettingRule("gpu.model gpu.capability gpu.sm_count", _CHANGES, "gpu-model"),
+    SettingRule("version.cuda version.hip version.cudnn", _CHANGES, "release", "gpu"),
+    SettingRule("layout.world_size", _CHANGES, "world-size"),
+    SettingRule("layout.backend env.NCCL_ALGO env.NCCL_NVLS_ENABLE", _MAY, "collective-order"),
+    SettingRule("optimizer.*", _MAY, "optimizer"),
+    SettingRule("model.*", _MAY, "model", affects_loading=True),
     SettingRule(
-        "attention.efficient attention.cudnn cudnn.* cuda.*_library",
-        _CHANGES,
-        "It picks the GPU's kernels.",
-        "gpu",
+        "loader.generator loader#*.generator seed.*", _MAY, "generator", allowed_by=Guarantee.RESUME
     ),
-    SettingRule(
-        "gpu.model gpu.capability gpu.sm_count",
-        _CHANGES,
-        "Kernels, and how they split their sums, follow the GPU.",
-    ),
-    SettingRule("version.cuda version.hip version.cudnn", _CHANGES, _RELEASES, "gpu"),
-    SettingRule("layout.world_size", _CHANGES, "Gradients are summed over other ranks."),
-    SettingRule(
-        "layout.backend env.NCCL_ALGO env.NCCL_NVLS_ENABLE",
-        _MAY,
-        "It sets the order in which collectives add.",
-    ),
-    SettingRule("optimizer.*", _MAY, "The optimizer was built with other settings."),
-    SettingRule("model.*", _MAY, "The models are built differently.", affects_loading=True),
-    SettingRule(
-        "loader.generator loader#*.generator seed.*",
-        _MAY,
-        "It matters if training draws from this generator.",
-        allowed_by=Guarantee.RESUME,
-    ),
-    SettingRule("loader.* loader#*", _MAY, "It can change which samples make up a batch."),
-    SettingRule(
-        "code.* git.*", _MAY, "The runs may not have run the same code.", affects_loading=True
-    ),
-    SettingRule(
-        "inductor.* env.TORCHINDUCTOR_*", _MAY, "It changes the code that Inductor writes."
-    ),
-    SettingRule("changed.*", _MAY, "The script changed this setting in mid-run."),
+    SettingRule("loader.* loader#*", _MAY, "batches"),
+    SettingRule("code.* git.*", _MAY, "code", affects_loading=True),
+    SettingRule("inductor.* env.TORCHINDUCTOR_*", _MAY, "inductor"),
+    SettingRule("changed.*", _MAY, "mid-run"),
     SettingRule(
         "version.driver version.nccl gpu.memory torch.deterministic_warn_only"
         " env.CUBLAS* env.CUDNN_* env.NVTE_* env.FLASH_ATTENTION_*",
         _MAY,
-        "It can change which GPU kernels run.",
+        "maybe-gpu-kernels",
         "gpu",
     ),
-    SettingRule("attention.* mkldnn.*", _MAY, "It can change which kernels run."),
-    SettingRule(
-        "version.* package.*", _MAY, "It matters if training uses it.", affects_loading=True
-    ),
-    SettingRule("cpu.model", _MAY, "Math libraries pick their kernels by the CPU."),
-    SettingRule(
-        "env.PYTHONHASHSEED",
-        _MAY,
-        "It matters if the script walks a set of strings.",
-        affects_loading=True,
-    ),
-    SettingRule("env.*_NUM_THREADS", _MAY, "Libraries split their sums by the number of threads."),
-    SettingRule("torch.fill_uninitialized_memory", _MAY, "It matters if unwritten memory is read."),
-    SettingRule(
-        "command command.*", _MAY, "The arguments may set something else.", affects_loading=True
-    ),
-    SettingRule(
-        "layout.host gpu.uuid env.CUDA_VISIBLE_DEVICES",
-        _HARMLESS,
-        "Sound machines of one kind compute the same bits.",
-    ),
-    SettingRule(
-        "cpu.cores torch.num_interop_threads",
-        _HARMLESS,
-        "Sums follow torch.num_threads, which is compared apart.",
-    ),
-    SettingRule(
-        "deterministic_mode overruled.* late.*",
-        _HARMLESS,
-        "The settings that it led to are compared apart.",
-    ),
-    SettingRule("source.*", _HARMLESS, "The sources of the data are compared apart."),
-    SettingRule("folds", _HARMLESS, "The steps at which each training began are compared apart."),
-    SettingRule("layout.*", _MAY, "It can change the order in which collectives add."),
-    SettingRule("env.*", _MAY, "A library that training uses may read it."),
-    SettingRule("*", _MAY, "Its effect is not known."),
+    SettingRule("attention.* mkldnn.*", _MAY, "maybe-kernels"),
+    SettingRule("version.* package.*", _MAY, "package", affects_loading=True),
+    SettingRule("cpu.model", _MAY, "cpu-model"),
+    SettingRule("env.PYTHONHASHSEED", _MAY, "hash-seed", affects_loading=True),
+    SettingRule("env.*_NUM_THREADS", _MAY, "library-threads"),
+    SettingRule("torch.fill_uninitialized_memory", _MAY, "unwritten-memory"),
+    SettingRule("command command.*", _MAY, "arguments", affects_loading=True),
+    SettingRule("layout.host gpu.uuid env.CUDA_VISIBLE_DEVICES", _HARMLESS, "machine"),
+    SettingRule("cpu.cores torch.num_interop_threads", _HARMLESS, "cores"),
+    SettingRule("deterministic_mode overruled.* late.*", _HARMLESS, "mode"),
+    SettingRule("source.*", _HARMLESS, "sources"),
+    SettingRule("folds", _HARMLESS, "folds"),
+    SettingRule("layout.*", _MAY, "layout"),
+    SettingRule("env.*", _MAY, "variable"),
+    SettingRule("*", _MAY, "unknown"),
 )
 
 
@@ -169,8 +125,9 @@ def setting_differences(
     for key in keys:
         if not key.startswith(sources.PREFIX) and _differs(key, ours, theirs):
             rule = next(rule for rule in RULES if _fits(rule, key))
-            relevance, why = _relevance(key, rule, ours, theirs, guarantee)
-            difference = SettingDifference(key, ours.get(key), theirs.get(key), relevance, why)
+            relevance, circumstance = _relevance(key, rule, ours, theirs, guarantee)
+            values = ours.get(key), theirs.get(key)
+            difference = SettingDifference(key, *values, relevance, rule.effect, circumstance)
             found.append((list(Relevance).index(relevance), RULES.index(rule), difference))
     return tuple(each for *_, each in sorted(found, key=lambda row: row[:2]))
 
@@ -217,29 +174,29 @@ def _differs(key: str, ours: Fingerprint, theirs: Fingerprint) -> bool:
 
 def _relevance(
     key: str, rule: SettingRule, ours: Fingerprint, theirs: Fingerprint, guarantee: Guarantee
-) -> tuple[Relevance, str]:
+) -> tuple[Relevance, Circumstance | None]:
     a, b = ours.get(key), theirs.get(key)
     on_gpu = uses_gpu(ours), uses_gpu(theirs)
     if rule.relevance is Relevance.HARMLESS:
-        return rule.relevance, rule.why
+        return rule.relevance, None
     if guarantee is Guarantee.RESHARD and not rule.affects_loading:
-        return Relevance.HARMLESS, "Only the starting state is promised."
+        return Relevance.HARMLESS, Circumstance.ONLY_START_PROMISED
     if guarantee is rule.allowed_by:
-        return Relevance.HARMLESS, "The checkpoint is meant to replace it."
+        return Relevance.HARMLESS, Circumstance.REPLACED_BY_CHECKPOINT
     if rule.device == "gpu" and not any(on_gpu):
-        return Relevance.HARMLESS, "Neither run used a GPU."
+        return Relevance.HARMLESS, Circumstance.NO_GPU
     if key.startswith("command") and _inputs(a, guarantee) == _inputs(b, guarantee):
-        return Relevance.HARMLESS, "The arguments that differ seem to name only files or the job."
+        return Relevance.HARMLESS, Circumstance.ONLY_NAMES_DIFFER
     if key == "seed.torch" and not (is_chosen_seed(a) or is_chosen_seed(b)):
-        return rule.relevance, f"Neither run seems to seed torch. {rule.why}"
+        return rule.relevance, Circumstance.UNSEEDED
     if rule.relevance is Relevance.CHANGES_BITS:
         if rule.device == "cpu" and all(on_gpu):
-            return Relevance.MAY_CHANGE_BITS, f"{rule.why} These runs train on a GPU."
+            return Relevance.MAY_CHANGE_BITS, Circumstance.ON_GPU
         if not key.startswith("env.") and (key not in ours or key not in theirs):
-            return Relevance.MAY_CHANGE_BITS, f"Only one trace holds it. {rule.why}"
+            return Relevance.MAY_CHANGE_BITS, Circumstance.IN_ONE_TRACE
         if guarantee is Guarantee.RESHARD:
-            return Relevance.MAY_CHANGE_BITS, "It can change how a checkpoint is loaded."
-    return rule.relevance, rule.why
+            return Relevance.MAY_CHANGE_BITS, Circumstance.AFFECTS_LOADING
+    return rule.relevance, None
 
 
 def _inputs(command: Setting, guarantee: Guarantee) -> list[str]:

@@ -97,16 +97,13 @@ class Remedy(str, Enum):
 
 @dataclass(frozen=True)
 class Hazard:
-    """Calls that can race. The texts are for people, and no code reads them."""
+    """Calls that can race."""
 
+    id: str  # of its words in tracetui/report/hazards.py
     ops: str  # a pattern for the whole name
     device: str
-    why: str  # follows the op's name in a sentence
     remedy: Remedy
-    when: str = ""  # `applies`, in words
     applies: Callable[[OpCall], bool] = lambda _: True
-    instead: str = ""  # another way out, as a clause
-    snippet: str = ""  # for that way out
     kernels: str = ""  # a pattern in the name of the device kernel that races
     needs_kernel: bool = False  # the op has other kernels, which do not race
 
@@ -150,162 +147,116 @@ def _selects_by_radix(call: OpCall) -> bool:
 
 
 _INDEX_PUT = ("index_put", "_index_put_impl", "_unsafe_index_put")
-_ATOMICS = "adds with atomics, in no fixed order"
-_LAST_WINS = "lets any writer win where indices repeat"
-_UNIQUE = "make the indices unique"
-_ON_CPU = "run this op on the CPU"
-_ONE_THREAD = "use one thread", "torch.set_num_threads(1)"
 _SCATTER_KERNEL = "_scatter_gather_elementwise_kernel"
 _ATTENTION_KERNELS = "flash_bwd|FlashAttnBwd|fmha_cutlassB"
-_ONE_ROW = "in floating point, over a tensor that is in effect 1-D"
 _FUSED = r"_fused_.*(index_put|index_add|scatter_add|embedding_dense_backward).*"
 
 # fmt: off
 CATALOGUE = (
+    Hazard("cpu-indexed-add", _aten(*_INDEX_PUT, "put"), "cpu", Remedy.FIXES, _adds_in_parallel),
     Hazard(
-        _aten(*_INDEX_PUT, "put"), "cpu", "adds from several threads in no fixed order",
-        Remedy.FIXES, "accumulating float32, from 32,768 elements, on 2 or more threads",
-        _adds_in_parallel, *_ONE_THREAD,
+        "cpu-index-put", _aten(*_INDEX_PUT), "cpu", Remedy.FIXES,
+        _writes_in_parallel(_PARALLEL_WRITES),
+    ),
+    Hazard("cpu-put", _aten("put"), "cpu", Remedy.RAISES, _writes_in_parallel(_PARALLEL_WRITES)),
+    Hazard(
+        "cpu-index-copy", _aten("index_copy"), "cpu", Remedy.FIXES,
+        _writes_in_parallel(_PARALLEL_ADDS),
     ),
     Hazard(
-        _aten(*_INDEX_PUT), "cpu", _LAST_WINS, Remedy.FIXES,
-        "over 3,000 elements, on 2 or more threads", _writes_in_parallel(_PARALLEL_WRITES), _UNIQUE,
+        "cpu-unpool", _aten("max_unpool[23]d"), "cpu", Remedy.RAISES, lambda call: call.threads > 1
     ),
     Hazard(
-        _aten("put"), "cpu", _LAST_WINS, Remedy.RAISES,
-        "over 3,000 elements, on 2 or more threads", _writes_in_parallel(_PARALLEL_WRITES), _UNIQUE,
-    ),
-    Hazard(
-        _aten("index_copy"), "cpu", _LAST_WINS, Remedy.FIXES,
-        "over 32,768 elements, on 2 or more threads", _writes_in_parallel(_PARALLEL_ADDS), _UNIQUE,
-    ),
-    Hazard(
-        _aten("max_unpool[23]d"), "cpu", _LAST_WINS, Remedy.RAISES, "on 2 or more threads",
-        lambda call: call.threads > 1, "pool with windows that do not overlap",
-    ),
-    Hazard(
-        _aten("linalg_lstsq"), "cpu", "varies from call to call, even on one thread", Remedy.FIXES,
-        "with the default driver, gelsy",
+        "cpu-lstsq", _aten("linalg_lstsq"), "cpu", Remedy.FIXES,
         lambda call: call.arguments.get("driver") in (None, "gelsy"),
-        "choose another driver", 'torch.linalg.lstsq(A, B, driver="gelsd")',
     ),
+    Hazard("cpu-compiled", f"cpp{_FUSED}", "cpu", Remedy.FIXES, lambda call: call.threads > 1),
+    Hazard("compiled", rf"triton_\w+{_FUSED}", "cuda", Remedy.FIXES),
     Hazard(
-        f"cpp{_FUSED}", "cpu", "may add with atomics, in no fixed order", Remedy.FIXES,
-        "compiled by Inductor, on 2 or more threads", lambda call: call.threads > 1, *_ONE_THREAD,
-    ),
-    Hazard(
-        rf"triton_\w+{_FUSED}", "cuda", "may add with atomics, in no fixed order", Remedy.FIXES,
-        "compiled by Inductor",
-    ),
-    Hazard(
-        _aten("index_add"), "cuda", _ATOMICS, Remedy.FIXES, "in floating point", _rounds,
+        "index-add", _aten("index_add"), "cuda", Remedy.FIXES, _rounds,
         kernels="indexFunc(Small|Large)Index",
     ),
     Hazard(
-        _aten("scatter_add"), "cuda", _ATOMICS, Remedy.FIXES, "in floating point", _rounds,
-        kernels=_SCATTER_KERNEL,
+        "scatter-add", _aten("scatter_add"), "cuda", Remedy.FIXES, _rounds, kernels=_SCATTER_KERNEL
     ),
     Hazard(
-        _aten("scatter_reduce", "scatter"), "cuda", _ATOMICS, Remedy.FIXES,
-        "for a floating-point sum or mean", _reduces("sum", "mean", "add"), kernels=_SCATTER_KERNEL,
+        "scatter-sum", _aten("scatter_reduce", "scatter"), "cuda", Remedy.FIXES,
+        _reduces("sum", "mean", "add"), kernels=_SCATTER_KERNEL,
     ),
     Hazard(
-        _aten("scatter_reduce", "index_reduce"), "cuda", "reduces with atomics, in no fixed order",
-        Remedy.RAISES, "for a floating-point product or mean", _reduces("prod", "mean"), _ON_CPU,
+        "scatter-product", _aten("scatter_reduce", "index_reduce"), "cuda", Remedy.RAISES,
+        _reduces("prod", "mean"),
     ),
     Hazard(
-        _aten(*_INDEX_PUT, "index_copy", "scatter"), "cuda", _LAST_WINS, Remedy.FIXES,
-        "writing a tensor by index", lambda call: not _adds(call) and call.scattered > 1, _UNIQUE,
+        "indexed-write", _aten(*_INDEX_PUT, "index_copy", "scatter"), "cuda", Remedy.FIXES,
+        lambda call: not _adds(call) and call.scattered > 1,
+    ),
+    Hazard("put", _aten("put", "max_unpool[23]d"), "cuda", Remedy.RAISES),
+    Hazard(
+        "embedding", _aten("embedding_dense_backward"), "cuda", Remedy.FIXES,
+        kernels="compute_grad_weight_atomic", needs_kernel=True,
     ),
     Hazard(
-        _aten("put", "max_unpool[23]d"), "cuda", "writes in no fixed order", Remedy.RAISES,
-        instead="use index_put",
+        "embedding-bag", _aten("_embedding_bag(_dense)?_backward"), "cuda", Remedy.RAISES,
+        lambda call: call.arguments.get("mode") == 2,
     ),
     Hazard(
-        _aten("embedding_dense_backward"), "cuda", _ATOMICS, Remedy.FIXES,
-        "when it takes its atomic kernel", kernels="compute_grad_weight_atomic", needs_kernel=True,
+        "attention", _aten("(_scaled_dot_product)?_(flash|efficient|cudnn)_attention_backward"),
+        "cuda", Remedy.FIXES_IF_STRICT, kernels=_ATTENTION_KERNELS,
     ),
     Hazard(
-        _aten("_embedding_bag(_dense)?_backward"), "cuda", _ATOMICS, Remedy.RAISES,
-        "with mode='max'", lambda call: call.arguments.get("mode") == 2, "use another mode",
+        "library-attention", r"(?!aten\.|compiled graph).*(attn|attention).*(backward|bwd).*",
+        "cuda", Remedy.NONE, lambda call: not call.arguments.get("deterministic"),
+        kernels=_ATTENTION_KERNELS, needs_kernel=True,
     ),
     Hazard(
-        _aten("(_scaled_dot_product)?_(flash|efficient|cudnn)_attention_backward"), "cuda",
-        "splits the keys and adds their gradients in no fixed order", Remedy.FIXES_IF_STRICT,
-        instead="use the math backend, with `sdpa_kernel(SDPBackend.MATH)`",
-        kernels=_ATTENTION_KERNELS,
+        "convolution", _aten("convolution_backward"), "cuda", Remedy.FIXES,
+        lambda call: not call.settings.get("cudnn.deterministic"), kernels="wgrad|dgrad",
     ),
     Hazard(
-        r"(?!aten\.|compiled graph).*(attn|attention).*(backward|bwd).*", "cuda", _ATOMICS,
-        Remedy.NONE, "outside ATen, unless it is asked to be deterministic",
-        lambda call: not call.arguments.get("deterministic"),
-        "pass that library's `deterministic=True`", kernels=_ATTENTION_KERNELS, needs_kernel=True,
-    ),
-    Hazard(
-        _aten("convolution_backward"), "cuda", "may take a cuDNN algorithm that adds with atomics",
-        Remedy.FIXES, "unless cudnn.deterministic is set",
-        lambda call: not call.settings.get("cudnn.deterministic"),
-        "restrict cuDNN alone", "torch.backends.cudnn.deterministic = True", "wgrad|dgrad",
-    ),
-    Hazard(
+        "pad-or-resize",
         _aten(
             "replication_pad[123]d_backward", "max_pool3d_with_indices_backward",
             "upsample_(bilinear2d|trilinear3d)_backward", "reflection_pad2d_backward",
         ),
-        "cuda", _ATOMICS, Remedy.FIXES,
+        "cuda", Remedy.FIXES,
     ),
     Hazard(
+        "pooling",
         _aten(
             "_adaptive_avg_pool[23]d_backward", "adaptive_max_pool2d_backward",
             "avg_pool3d_backward", "fractional_max_pool[23]d_backward",
         ),
-        "cuda", _ATOMICS, Remedy.RAISES, instead="use AvgPool2d, MaxPool2d or mean()",
+        "cuda", Remedy.RAISES,
     ),
     Hazard(
+        "interpolation",
         _aten("upsample_(linear1d|bicubic2d)_backward", "_upsample_bi(linear|cubic)2d_aa_backward"),
-        "cuda", _ATOMICS, Remedy.RAISES, instead="interpolate with mode='nearest'",
+        "cuda", Remedy.RAISES,
     ),
+    Hazard("reflection-pad", _aten("reflection_pad[13]d_backward"), "cuda", Remedy.RAISES),
     Hazard(
-        _aten("reflection_pad[13]d_backward"), "cuda", _ATOMICS, Remedy.RAISES,
-        instead="pad with flip() and cat()",
-    ),
-    Hazard(
+        "grid-or-ctc",
         _aten("grid_sampler_[23]d_backward", "cudnn_grid_sampler_backward", "_ctc_loss_backward"),
-        "cuda", _ATOMICS, Remedy.RAISES, instead=_ON_CPU,
+        "cuda", Remedy.RAISES,
     ),
     Hazard(
-        _aten("nll_loss2d_forward"), "cuda", _ATOMICS, Remedy.RAISES, "for a sum or mean",
+        "nll-loss", _aten("nll_loss2d_forward"), "cuda", Remedy.RAISES,
         lambda call: call.arguments.get("reduction") != 0,
-        "pass reduction='none', and take the mean yourself",
+    ),
+    Hazard("histc", _aten("histc"), "cuda", Remedy.RAISES, _rounds),
+    Hazard("cumsum", _aten("cumsum"), "cuda", Remedy.FIXES, _scans_one_row),
+    Hazard(
+        "cumprod", _aten("cumprod", "logcumsumexp", "_logcumsumexp"), "cuda", Remedy.NONE,
+        _scans_one_row,
     ),
     Hazard(
-        _aten("histc"), "cuda", "adds in no fixed order", Remedy.RAISES,
-        "in floating point", _rounds, _ON_CPU,
+        "topk", _aten("topk"), "cuda", Remedy.FIXES, _selects_by_radix,
+        kernels="cutlass|RadixSelectTopK", needs_kernel=True,
     ),
-    Hazard(
-        _aten("cumsum"), "cuda", "adds in no fixed order", Remedy.FIXES, _ONE_ROW, _scans_one_row,
-    ),
-    Hazard(
-        _aten("cumprod", "logcumsumexp", "_logcumsumexp"), "cuda",
-        "combines its blocks in no fixed order", Remedy.NONE, _ONE_ROW, _scans_one_row, _ON_CPU,
-    ),
-    Hazard(
-        _aten("topk"), "cuda", "picks any of equal values", Remedy.FIXES,
-        "from torch 2.13 with CuTeDSL, in float32, for k a power of two from 64 to 1,024",
-        _selects_by_radix, kernels="cutlass|RadixSelectTopK", needs_kernel=True,
-    ),
-    Hazard(
-        _aten("bmm"), "cuda", "takes a cuSPARSE algorithm that adds in no fixed order",
-        Remedy.FIXES, "with a sparse operand", lambda call: call.has("self.indices"),
-    ),
-    Hazard(
-        _aten("bincount"), "cuda", _ATOMICS, Remedy.RAISES, "with weights",
-        lambda call: call.has("weights"), "use index_add under deterministic mode",
-    ),
-    Hazard(
-        _aten("(nan)?median"), "cuda", "returns the index of any one of equal values",
-        Remedy.RAISES, "along a dimension", lambda call: call.has("dim"), "use a stable sort",
-    ),
+    Hazard("sparse-bmm", _aten("bmm"), "cuda", Remedy.FIXES, lambda call: call.has("self.indices")),
+    Hazard("bincount", _aten("bincount"), "cuda", Remedy.RAISES, lambda call: call.has("weights")),
+    Hazard("median", _aten("(nan)?median"), "cuda", Remedy.RAISES, lambda call: call.has("dim")),
 )
 # fmt: on
 

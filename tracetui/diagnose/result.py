@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from enum import Enum
+from enum import Enum, auto
 from typing import NamedTuple
 
 from tracetui.trace.metadata import Setting
@@ -36,13 +36,27 @@ class Relevance(str, Enum):
     HARMLESS = "harmless"  # or allowed by the guarantee; shown folded
 
 
+class Circumstance(Enum):
+    """What about these two runs changes or qualifies a setting's usual relevance."""
+
+    ONLY_START_PROMISED = auto()
+    REPLACED_BY_CHECKPOINT = auto()
+    NO_GPU = auto()
+    ONLY_NAMES_DIFFER = auto()
+    UNSEEDED = auto()
+    ON_GPU = auto()
+    IN_ONE_TRACE = auto()
+    AFFECTS_LOADING = auto()
+
+
 @dataclass(frozen=True)
 class SettingDifference:
     key: str
     a: Setting
     b: Setting
     relevance: Relevance = Relevance.MAY_CHANGE_BITS
-    why: str = ""
+    effect: str = ""  # of its rule in fingerprint.py, if it was judged by one
+    circumstance: Circumstance | None = None
 
 
 @dataclass(frozen=True, init=False)

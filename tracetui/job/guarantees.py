@@ -1,8 +1,11 @@
-"""What each guarantee promises and needs, as rows that a fingerprint can be checked against."""
+"""What each guarantee needs, as rows that a fingerprint can be checked against.
+
+tracetui/report/guarantees.py has the words for each id.
+"""
 
 import re
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from enum import Enum
 
 from tracetui.trace.metadata import Fingerprint, Guarantee, Setting
@@ -25,7 +28,7 @@ def is_chosen_seed(seed: Setting) -> bool:
 class Condition:
     """A question about a run that its fingerprint answers."""
 
-    text: str  # completes "applies ..."
+    id: str
     holds: Callable[[Fingerprint], bool]
 
 
@@ -72,86 +75,32 @@ def _uses_flash_attention(run: Fingerprint) -> bool:
 
 
 ALWAYS = Condition("always", lambda run: True)
-GPU = Condition("on a GPU", uses_gpu)
-PARALLEL = Condition(
-    "on a GPU or on several threads",
-    lambda run: uses_gpu(run) or _count(run, "torch.num_threads") > 1,
-)
-CPU_ONLY = Condition("without a GPU", lambda run: not uses_gpu(run))
-OLD_CUBLAS = Condition("on a GPU with torch before 2.10", _needs_cublas_workspace)
-NCCL = Condition("with NCCL on several ranks", _uses_nccl)
-WHOLE_NCCL = Condition(
-    "with NCCL on several ranks, unsharded", lambda run: _uses_nccl(run) and not _shards(run)
-)
-SHARDED_NCCL = Condition(
-    "with NCCL and a sharded model", lambda run: _uses_nccl(run) and _shards(run)
-)
+GPU = Condition("gpu", uses_gpu)
+PARALLEL = Condition("parallel", lambda run: uses_gpu(run) or _count(run, "torch.num_threads") > 1)
+CPU_ONLY = Condition("cpu-only", lambda run: not uses_gpu(run))
+OLD_CUBLAS = Condition("old-cublas", _needs_cublas_workspace)
+NCCL = Condition("nccl", _uses_nccl)
+WHOLE_NCCL = Condition("whole-nccl", lambda run: _uses_nccl(run) and not _shards(run))
+SHARDED_NCCL = Condition("sharded-nccl", lambda run: _uses_nccl(run) and _shards(run))
 COMPILED_GPU = Condition(
-    "with torch.compile on a GPU",
-    lambda run: uses_gpu(run) and run.get("inductor.deterministic") is not None,
+    "compiled-gpu", lambda run: uses_gpu(run) and run.get("inductor.deterministic") is not None
 )
-TRANSFORMER_ENGINE = Condition(
-    "with Transformer Engine, unless torch's switch was on as it was built", _needs_engine_variable
-)
+TRANSFORMER_ENGINE = Condition("transformer-engine", _needs_engine_variable)
 TRANSFORMERS_FLASH = Condition(
-    "with FlashAttention and Transformers",
-    lambda run: _uses_flash_attention(run) and _imports(run, "transformers"),
+    "transformers-flash", lambda run: _uses_flash_attention(run) and _imports(run, "transformers")
 )
 OWN_FLASH = Condition(
-    "with FlashAttention alone",
-    lambda run: _uses_flash_attention(run) and not _imports(run, "transformers"),
+    "own-flash", lambda run: _uses_flash_attention(run) and not _imports(run, "transformers")
 )
-WIDE_DDP = Condition(
-    "with DDP on three or more ranks", lambda run: _count(run, "layout.ddp.group_size") > 2
-)
-WORKERS = Condition("with DataLoader workers", lambda run: _count(run, "loader.num_workers") > 0)
-
-
-@dataclass(frozen=True)
-class Promise:
-    claim: str
-    needs: tuple[str, ...]  # what is up to the script: no setting shows it
-
-
-_SAME_JOB = "the same code, data, settings and library versions"
-PROMISES = {
-    Guarantee.RERUN: Promise(
-        "The same job gives the same bits twice on the same machines.",
-        (_SAME_JOB, "a seed for every generator that training draws from"),
-    ),
-    Guarantee.RESUME: Promise(
-        "A run restored from a checkpoint equals the uninterrupted one.",
-        (
-            _SAME_JOB,
-            "a checkpoint of the model, optimizer, scheduler, scaler and any EMA",
-            "every generator, from recorder.rng_state(), and the sampler's place",
-        ),
-    ),
-    Guarantee.CLUSTER: Promise(
-        "The same job gives the same bits on other nodes of the same kind.",
-        (_SAME_JOB, "the same GPU model, instruction set, world size and ranks per node"),
-    ),
-    Guarantee.RESHARD: Promise(
-        "A checkpoint loads to the same bits under another world size or sharding.",
-        ("the same model, loaded whole and without a cast",),
-    ),
-    Guarantee.EQUIVALENT: Promise(
-        "Another layout or implementation differs by rounding alone.",
-        (
-            "the same starting weights and the same samples in each step, with dropout off",
-            "traces recorded with --sketch, and one more with --jitter",
-        ),
-    ),
-}
+WIDE_DDP = Condition("wide-ddp", lambda run: _count(run, "layout.ddp.group_size") > 2)
+WORKERS = Condition("workers", lambda run: _count(run, "loader.num_workers") > 0)
 
 
 @dataclass(frozen=True)
 class Requirement:
+    id: str
     key: str  # in the fingerprint; "env.NAME" is a variable, and None means that it is unset
-    wanted: str  # the accepted values, in words
-    accepts: Callable[[Setting], bool]
-    why: str
-    fix: str  # one line to paste: shell for a variable, and otherwise Python
+    accepted: tuple[Setting, ...] | Callable[[Setting], bool]
     when: Condition = ALWAYS
     value: Setting = None  # what deterministic mode sets; None if it leaves this alone
     guarantees: frozenset[Guarantee] = _TRAINING
@@ -161,164 +110,68 @@ class Requirement:
     def variable(self) -> str | None:
         return self.key.removeprefix("env.") if self.key.startswith("env.") else None
 
-
-def _is(*accepted: Setting) -> tuple[str, Callable[[Setting], bool]]:
-    words = " or ".join("unset" if each is None else str(each) for each in accepted)
-    return words, lambda value: value in accepted
+    def accepts(self, value: Setting) -> bool:
+        return self.accepted(value) if callable(self.accepted) else value in self.accepted
 
 
-_A_NUMBER = "a number", lambda value: str(value).isdecimal()
-_STRICT = "torch.use_deterministic_algorithms(True)"
-_NCCL_ALGORITHM = Requirement(
-    "env.NCCL_ALGO",
-    "one algorithm for all-reduce, and not NVLS",
-    lambda value: pins_algorithm(value, "allreduce"),
-    "NCCL picks an algorithm by topology and message size, and each adds in its own order.",
-    "export NCCL_ALGO=Ring",
-    WHOLE_NCCL,
-    value="Ring",
-    essential=_CLUSTER,
-)
+def _is_number(value: Setting) -> bool:
+    return str(value).isdecimal()
+
+
 # It is an argument of each call, so no fingerprint holds it and no mode can set it.
 FLASH_ARGUMENT = Requirement(
-    "flash_attention.deterministic",
-    "True in every call",
-    lambda value: value is True,
-    "FlashAttention's backward pass adds with atomics, and ignores torch's switch.",
-    "flash_attn_func(q, k, v, deterministic=True)",
-    OWN_FLASH,
+    "flash-argument", "flash_attention.deterministic", lambda value: value is True, OWN_FLASH
 )
 
+# fmt: off
 REQUIREMENTS = (
+    Requirement("seed", "seed.torch", is_chosen_seed, essential=_TRAINING - _RESUME),
+    Requirement("algorithms", "torch.deterministic_algorithms", (True,), PARALLEL, value=True),
+    Requirement("warn-only", "torch.deterministic_warn_only", (False,), GPU),
+    Requirement("cudnn-benchmark", "cudnn.benchmark", (False,), GPU, value=False),
+    Requirement("inductor", "inductor.deterministic", (True,), COMPILED_GPU),
     Requirement(
-        "seed.torch",
-        "a seed of your own",
-        is_chosen_seed,
-        "Unless it is seeded, torch draws a new 64-bit seed in every process.",
-        "torch.manual_seed(0)",
-        essential=_TRAINING - _RESUME,
-    ),
-    Requirement(
-        "torch.deterministic_algorithms",
-        *_is(True),
-        "Some ops add from several threads in no fixed order.",
-        _STRICT,
-        PARALLEL,
-        value=True,
-    ),
-    Requirement(
-        "torch.deterministic_warn_only",
-        *_is(False),
-        "With warn_only, fused attention and ops with no deterministic kernel still race.",
-        _STRICT,
-        GPU,
-    ),
-    Requirement(
-        "cudnn.benchmark",
-        *_is(False),
-        "cuDNN picks each convolution's algorithm by timing it.",
-        "torch.backends.cudnn.benchmark = False",
-        GPU,
-        value=False,
-    ),
-    Requirement(
-        "inductor.deterministic",
-        *_is(True),
-        "Inductor picks paddings, templates and reduction sizes by timing them.",
-        "torch._inductor.config.deterministic = True",
-        COMPILED_GPU,
-    ),
-    Requirement(
-        "env.CUBLAS_WORKSPACE_CONFIG",
-        *_is(":4096:8", ":16:8"),
-        "Streams that share a cuBLAS workspace may get different algorithms.",
-        "export CUBLAS_WORKSPACE_CONFIG=:4096:8",
-        OLD_CUBLAS,
+        "cublas-workspace", "env.CUBLAS_WORKSPACE_CONFIG", (":4096:8", ":16:8"), OLD_CUBLAS,
         value=":4096:8",
     ),
     Requirement(
-        "env.NVTE_ALLOW_NONDETERMINISTIC_ALGO",
-        *_is("0"),
-        "Transformer Engine's attention uses atomics in its backward pass.",
-        "export NVTE_ALLOW_NONDETERMINISTIC_ALGO=0",
-        TRANSFORMER_ENGINE,
+        "engine-attention", "env.NVTE_ALLOW_NONDETERMINISTIC_ALGO", ("0",), TRANSFORMER_ENGINE,
         value="0",
     ),
     Requirement(
-        "env.FLASH_ATTENTION_DETERMINISTIC",
-        *_is("1"),
-        FLASH_ARGUMENT.why,
-        "export FLASH_ATTENTION_DETERMINISTIC=1",
-        TRANSFORMERS_FLASH,
-        value="1",
+        "flash-variable", "env.FLASH_ATTENTION_DETERMINISTIC", ("1",), TRANSFORMERS_FLASH, value="1"
     ),
     FLASH_ARGUMENT,
-    _NCCL_ALGORITHM,
-    replace(
-        _NCCL_ALGORITHM,
-        wanted="one algorithm each for all-reduce and reduce-scatter, and not NVLS",
-        accepts=lambda value: pins_algorithm(value, "allreduce", "reducescatter"),
-        when=SHARDED_NCCL,
+    Requirement(
+        "nccl-algorithm", "env.NCCL_ALGO", lambda value: pins_algorithm(value, "allreduce"),
+        WHOLE_NCCL, value="Ring", essential=_CLUSTER,
     ),
     Requirement(
-        "env.NCCL_NVLS_ENABLE",
-        *_is("0"),
-        "With NVLS the switch does the adding, in an order of its own.",
-        "export NCCL_NVLS_ENABLE=0",
-        NCCL,
-        value="0",
-        essential=_CLUSTER,
+        "sharded-nccl-algorithm", "env.NCCL_ALGO",
+        lambda value: pins_algorithm(value, "allreduce", "reducescatter"),
+        SHARDED_NCCL, value="Ring", essential=_CLUSTER,
+    ),
+    Requirement("nvls", "env.NCCL_NVLS_ENABLE", ("0",), NCCL, value="0", essential=_CLUSTER),
+    Requirement(
+        "threads", "env.OMP_NUM_THREADS", _is_number, CPU_ONLY, value="1", guarantees=_CLUSTER
     ),
     Requirement(
-        "env.OMP_NUM_THREADS",
-        *_A_NUMBER,
-        "CPU sums follow the thread count, which by default follows the node's cores.",
-        "export OMP_NUM_THREADS=1",
-        CPU_ONLY,
-        value="1",
-        guarantees=_CLUSTER,
+        "dynamic-threads", "env.OMP_DYNAMIC", lambda value: str(value).strip().lower() != "true"
     ),
     Requirement(
-        "env.OMP_DYNAMIC",
-        "unset or false",
-        lambda value: str(value).strip().lower() != "true",
-        "OpenMP then picks the thread count by the machine's load, and CPU sums follow it.",
-        "unset OMP_DYNAMIC",
+        "hash-seed", "env.PYTHONHASHSEED", _is_number, value="0",
+        guarantees=frozenset(Guarantee) - {Guarantee.EQUIVALENT}, essential=_NONE,
     ),
     Requirement(
-        "env.PYTHONHASHSEED",
-        *_A_NUMBER,
-        "The order of a set of strings changes with every process.",
-        "export PYTHONHASHSEED=0",
-        value="0",
-        guarantees=frozenset(Guarantee) - {Guarantee.EQUIVALENT},
-        essential=_NONE,
+        "ddp-buckets", "layout.ddp.find_unused_parameters", (True,), WIDE_DDP, guarantees=_RESUME
     ),
+    Requirement("batch-order", "loader.in_order", (True, None), WORKERS),
     Requirement(
-        "layout.ddp.find_unused_parameters",
-        *_is(True),
-        "DDP re-sorts its buckets after one step, so a resumed run's first sums differ.",
-        "model = DistributedDataParallel(model, find_unused_parameters=True)",
-        WIDE_DDP,
-        guarantees=_RESUME,
-    ),
-    Requirement(
-        "loader.in_order",
-        *_is(True, None),
-        "Batches then come in the order in which the workers finish them.",
-        "loader = DataLoader(dataset, in_order=True)",
-        WORKERS,
-    ),
-    Requirement(
-        "loader.persistent_workers",
-        *_is(False),
-        "Workers that outlive an epoch keep generators that no checkpoint holds.",
-        "loader = DataLoader(dataset, persistent_workers=False)",
-        WORKERS,
-        guarantees=_RESUME,
-        essential=_NONE,
+        "persistent-workers", "loader.persistent_workers", (False,), WORKERS,
+        guarantees=_RESUME, essential=_NONE,
     ),
 )
+# fmt: on
 
 
 class CheckStatus(str, Enum):
@@ -333,6 +186,7 @@ class Check:
     requirement: Requirement
     value: Setting
     status: CheckStatus
+    is_late: bool = False  # it was set after it was read, and `value` says after what
 
 
 def requirements(guarantee: Guarantee) -> tuple[Requirement, ...]:
@@ -364,7 +218,7 @@ def _check(requirement: Requirement, run: Fingerprint, guarantee: Guarantee) -> 
     if f"changed.{key}" in run:
         return Check(requirement, run[f"changed.{key}"], if_unmet)
     if f"late.{key}" in run:
-        return Check(requirement, f"set too late, as {run[f'late.{key}']}", if_unmet)
+        return Check(requirement, run[f"late.{key}"], if_unmet, is_late=True)
     if not run or (requirement.variable is None and key not in run):
         return Check(requirement, None, CheckStatus.UNKNOWN)
     value = run.get(key)

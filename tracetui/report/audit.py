@@ -28,11 +28,12 @@ _SUBJECTS = {
     "trace-damaged": "The trace",
 }
 WORDING: WordingTable = {
-    "setting-checked": Wording("is {value:setting}", snippet="{requirement.fix}"),
+    "setting-checked": Wording("is {value:setting}", snippet="{requirement:fix}"),
+    ("setting-checked", "is_late"): Wording("is set too late, as {value}"),
     ("setting-checked", "since"): Wording("{text} from step {since}"),
     ("setting-checked", "is_met"): Wording("{text}.", snippet=""),
     ("setting-checked", "is_unmet"): Wording(
-        "{text}, and should be {requirement.wanted}. {requirement.why}"
+        "{text}, and should be {requirement:wanted}. {requirement:why}"
     ),
     ("setting-checked", "is_no_op_racing"): Wording(
         "{text}, but no op that is known to race was recorded."
@@ -40,7 +41,7 @@ WORDING: WordingTable = {
     ("setting-checked", "is_on_cpu"): Wording(
         "{text}. On the CPU that matters to a few indexing ops."
     ),
-    "setting-unknown": Wording("is not in the trace, and should be {requirement.wanted}."),
+    "setting-unknown": Wording("is not in the trace, and should be {requirement:wanted}."),
     "setting-changed": Wording(
         "changed from {before:setting} to {after:setting} at step {step}.",
         "Every run must change it at that step, and a resumed run must set it again.",
@@ -60,7 +61,9 @@ WORDING: WordingTable = {
         "{race[0]}",
         "{race[1]}",
     ),
-    "op-can-race": Wording("ran {calls:times} {place}. It {hazard.why}.", "{race[0]}", "{race[1]}"),
+    "op-can-race": Wording(
+        "ran {calls:times} {place}. It {hazard:races}.", "{race[0]}", "{race[1]}"
+    ),
     "no-op-can-race": Wording("that is known to race was recorded."),
     "op-made-deterministic": Wording("ran under deterministic mode."),
     "replays-agreed": Wording("ran {calls:op_calls} twice, with equal results."),

@@ -11,9 +11,8 @@ from tracetui.comparison.sizes import Size
 from tracetui.comparison.step.place import Place
 from tracetui.comparison.verdict.result import Coverage
 from tracetui.diagnose.intent import IntendedChange
-from tracetui.diagnose.result import CauseKind, Confidence
-from tracetui.diagnose.result import SettingDifference as SettingDifference
-from tracetui.trace.metadata import Guarantee
+from tracetui.diagnose.result import CauseKind, Confidence, Relevance
+from tracetui.trace.metadata import Guarantee, Setting
 from tracetui.trace.records import Level
 
 from .prefixes import shared_prefix, without
@@ -109,6 +108,17 @@ class Cause:
 
 
 @dataclass(frozen=True)
+class SettingRow:
+    """A setting in which the runs differ."""
+
+    key: str
+    a: Setting
+    b: Setting
+    relevance: Relevance = Relevance.MAY_CHANGE_BITS
+    why: str = ""  # it matters, or does not
+
+
+@dataclass(frozen=True)
 class RankRow:
     """Ranks with the same finding."""
 
@@ -175,7 +185,7 @@ class ComparisonSummary:
     first: Finding | None
     lasting: Finding | None  # when `first` healed: the first difference that did not
     cause: Cause | None
-    fingerprint: tuple[SettingDifference, ...]
+    fingerprint: tuple[SettingRow, ...]
     compared: CoverageSummary
     runs: tuple[RunSummary, ...]  # A and B, or A alone
     problems: tuple[str, ...]  # damage, missing ranks, a perturbed run: what limits the proof

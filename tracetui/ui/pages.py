@@ -14,7 +14,7 @@ from textual.widget import Widget
 from tracetui.diagnose.result import Relevance
 from tracetui.report.export import sections, text, wording
 from tracetui.report.lines import Line, Span, Tone, hanging, paragraphs, plain, wrap
-from tracetui.report.summary import ComparisonSummary, SettingDifference
+from tracetui.report.summary import ComparisonSummary, SettingRow
 from tracetui.report.views import captions
 from tracetui.report.views.checkpoints import checkpoints
 
@@ -194,7 +194,7 @@ class FingerprintPage(TitledScreen[None]):
         return paragraphs(*blocks, wrap(captions.SETTINGS_CAUTION, width, Tone.MUTED))
 
 
-def _setting_columns(settings: Sequence[SettingDifference], width: int) -> tuple[int, ...]:
+def _setting_columns(settings: Sequence[SettingRow], width: int) -> tuple[int, ...]:
     """The widths of the key, A, B and, if there is room beside them, the reason."""
     sizes = [tuple(map(cell_len, wording.setting_texts(each))) for each in settings]
     key = min(_WIDEST_SETTING, width // 2, max(size[0] for size in sizes))
@@ -205,7 +205,7 @@ def _setting_columns(settings: Sequence[SettingDifference], width: int) -> tuple
     return key, a, b, why if why >= _NARROWEST_REASON else 0
 
 
-def _setting_lines(setting: SettingDifference, columns: tuple[int, ...], width: int) -> list[Line]:
+def _setting_lines(setting: SettingRow, columns: tuple[int, ...], width: int) -> list[Line]:
     """A setting on one line if it fits, or else a side to a line, so that long values line up."""
     texts = key, a, b = wording.setting_texts(setting)
     tone = Tone.PLAIN if setting.relevance is Relevance.HARMLESS else Tone.WARNING

@@ -7,7 +7,7 @@ from tracetui.diagnose.result import Relevance
 from tracetui.job.traces import open_trace
 from tracetui.report.comparison import Comparison
 from tracetui.report.lines import plain
-from tracetui.report.summary import SettingDifference
+from tracetui.report.summary import SettingRow
 from tracetui.trace.records import Level
 from tracetui.ui.maps.layer_map import LayerGrid, LayerMap
 from tracetui.ui.maps.rank_map import RankMap
@@ -15,12 +15,10 @@ from tracetui.ui.maps.timeline import TimelineChart
 from tracetui.ui.pages import FingerprintPage, help_lines
 
 SETTINGS = (
-    SettingDifference("host", "node0", "node1", Relevance.HARMLESS, "Names decide nothing."),
-    SettingDifference("argv", "train.py " * 12 + "--lr 1", "train.py " * 12 + "--lr 2"),
-    SettingDifference("env.[bold]x[/]", None, "", Relevance.MAY_CHANGE_BITS),
-    SettingDifference(
-        "torch.num_threads", 1, 2, Relevance.CHANGES_BITS, "Sums are split by thread."
-    ),
+    SettingRow("host", "node0", "node1", Relevance.HARMLESS, "Names decide nothing."),
+    SettingRow("argv", "train.py " * 12 + "--lr 1", "train.py " * 12 + "--lr 2"),
+    SettingRow("env.[bold]x[/]", None, "", Relevance.MAY_CHANGE_BITS),
+    SettingRow("torch.num_threads", 1, 2, Relevance.CHANGES_BITS, "Sums are split by thread."),
 )
 
 

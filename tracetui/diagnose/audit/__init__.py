@@ -195,6 +195,7 @@ def _requirements(trace: RankTrace, found: Survey, guarantee: Guarantee) -> Iter
             "setting-checked",
             requirement=each.requirement,
             value=each.value,
+            is_late=each.is_late,
             since=since,
             is_met=severity is Severity.OK,
             is_unmet=severity is not Severity.OK and not is_excused,

@@ -11,12 +11,13 @@ from tracetui.comparison.step.events import Value
 from tracetui.diagnose.diagnosis import Diagnosis
 from tracetui.diagnose.facts import Facts, History
 from tracetui.diagnose.hazards import Hazard
-from tracetui.diagnose.result import CauseKind, Confidence, Evidence, Relevance
+from tracetui.diagnose.result import CauseKind, Confidence, Evidence, Relevance, SettingDifference
 from tracetui.diagnose.sources import are_all_seen, live_generators
 from tracetui.store.reading.reader import RankTrace
 from tracetui.trace.metadata import Guarantee
 from tracetui.trace.records import Level, Phase, Record
 
+from ..settings import setting_row
 from ..summary import Cause, Message
 from ..words import shown
 from . import computation, inputs, sources, state, yields
@@ -118,6 +119,8 @@ def _plain(value: object) -> object:
     if isinstance(value, Value):
         name, _, dtype, shape, *_ = value.slot
         return {"name": name, "dtype": dtype, "shape": list(shape), "value": shown(value)}
+    if isinstance(value, SettingDifference):
+        return _plain(setting_row(value))
     if isinstance(value, Hazard):
         return {"device": value.device, "remedy": value.remedy.value}
     if isinstance(value, tuple | list):

@@ -1,7 +1,8 @@
 """The wording of evidence about what ran, and how: modes, branches, kernels and collectives."""
 
+from ..guarantees import STRICT_MODE
 from .inputs import SORT_SETS
-from .templates import STRICT_MODE, Wording, WordingTable
+from .templates import Wording, WordingTable
 
 
 def _left_training(text: str, module: str, eval_pass: str) -> Wording:
@@ -177,7 +178,7 @@ WORDING: WordingTable = {
         "model.to(memory_format=torch.contiguous_format)\ninputs = inputs.contiguous()",
     ),
     "known-to-race": Wording(
-        "{record} got equal tensors and arguments, and {hazard.why}. It ran on "
+        "{record} got equal tensors and arguments, and {hazard:races}. It ran on "
         "{cpu_threads:threads}, with deterministic mode {mode:mode}",
         "{race[0]}",
         "{race[1]}",

@@ -14,12 +14,13 @@ from tracetui.comparison.step.events import Value
 from tracetui.comparison.step.judgement import full_name
 from tracetui.diagnose.facts import name_of
 from tracetui.diagnose.generators import LOADER_OP, Draw
-from tracetui.diagnose.hazards import DeterminismLevel, Hazard, Remedy, hazards_for
 from tracetui.diagnose.result import Evidence, SettingDifference
 from tracetui.diagnose.rules.kernels import scopes_of
 from tracetui.trace.records import Kind, Record, Role
 from tracetui.trace.vocabulary import without_ordinal
 
+from ..guarantees import REQUIREMENT_WORDS, wanted
+from ..hazards import HAZARDS, race_advice
 from ..words import (
     change,
     count,
@@ -33,7 +34,6 @@ from ..words import (
 )
 from . import suspects
 
-STRICT_MODE = "torch.use_deterministic_algorithms(True)"
 _NAMES = {"torch": "torch's generator", "python": "Python's `random`", "numpy": "`numpy.random`"}
 _SEEDING = {
     "torch": "torch.manual_seed(0)",
@@ -156,24 +156,6 @@ def _set_as_in_a(setting: SettingDifference) -> str:
     return f"# {key} = {value}, in both runs"
 
 
-def race_advice(op: str, row: Hazard | None, mode: DeterminismLevel) -> tuple[str, str]:
-    """The fix for an op that races, in words and as code."""
-    repro = "tracetui repro TRACE -o repro"
-    if row is None:
-        if mode is DeterminismLevel.ON:
-            return "It ran under deterministic mode: replace the op, or suspect the device.", repro
-        if not op.startswith("aten.") and not hazards_for(op):
-            return "Deterministic mode may not reach this kernel: look for atomics in it.", repro
-        return "Turn on deterministic mode before training.", STRICT_MODE
-    if row.remedy in (Remedy.RAISES, Remedy.NONE):
-        reach = "only raises here" if row.remedy is Remedy.RAISES else "does not reach this op"
-        return f"Deterministic mode {reach}: {row.instead}.", row.snippet or f"# {row.instead}"
-    other = f" Or {row.instead}." if row.instead else ""
-    how = "without `warn_only`" if mode is DeterminismLevel.WARN_ONLY else "before training"
-    snippet = f"{STRICT_MODE}\n# or: {row.snippet}" if row.snippet else STRICT_MODE
-    return f"Turn on deterministic mode {how}.{other}", snippet
-
-
 SPELLINGS: dict[str, Callable[[Any], str]] = {
     # Of records.
     "name": subject,
@@ -210,6 +192,11 @@ SPELLINGS: dict[str, Callable[[Any], str]] = {
     "setting": lambda value: "unset" if value is None else str(value),
     "mode": lambda mode: ("off", "on with warn_only", "on")[mode],
     "threads": lambda threads: "a GPU" if threads is None else count(threads, "thread"),
+    # Of hazards and requirements.
+    "races": lambda hazard: HAZARDS[hazard.id].how,
+    "wanted": wanted,
+    "why": lambda requirement: REQUIREMENT_WORDS[requirement.id].why,
+    "fix": lambda requirement: REQUIREMENT_WORDS[requirement.id].fix,
     # Of generators.
     "generator": _NAMES.__getitem__,
     "code": lambda draw: f"the code at {draw.source}" if draw.source else "that code",

@@ -10,7 +10,7 @@ from tracetui.diagnose.result import Confidence, Relevance
 
 from ..lines import CODE_SPAN, Tone
 from ..prefixes import without
-from ..summary import Cause, Cell, ComparisonSummary, Finding, Row, SettingDifference, Unstable
+from ..summary import Cause, Cell, ComparisonSummary, Finding, Row, SettingRow, Unstable
 from ..views.checkpoints import CheckpointOutcome, checkpoints
 from ..words import count, rank_ranges
 from . import model, wording
@@ -195,7 +195,7 @@ def settings(summary: ComparisonSummary) -> Section:
     return Section("Settings that differ", blocks, "Settings")
 
 
-def _settings_table(settings: Sequence[SettingDifference], compact: Sequence[Block] = ()) -> Table:
+def _settings_table(settings: Sequence[SettingRow], compact: Sequence[Block] = ()) -> Table:
     rows = []
     for each in settings:
         relevance = Phrase(wording.RELEVANCE[each.relevance], _RELEVANCE_TONES[each.relevance])
@@ -204,7 +204,7 @@ def _settings_table(settings: Sequence[SettingDifference], compact: Sequence[Blo
     return Table(("Setting", "A", "B", "Relevance"), rows, compact, kind="settings")
 
 
-def _setting_line(setting: SettingDifference) -> Paragraph:
+def _setting_line(setting: SettingRow) -> Paragraph:
     key, a, b = wording.setting_texts(setting)
     if key.startswith("command"):
         a, b = wording.differing_words(a, b)

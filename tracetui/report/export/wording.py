@@ -12,7 +12,7 @@ from tracetui.comparison.result import Status
 from tracetui.diagnose.result import Confidence, Relevance
 from tracetui.trace.metadata import Guarantee
 
-from ..summary import ComparisonSummary, Finding, Row, SettingDifference, Setup
+from ..summary import ComparisonSummary, Finding, Row, SettingRow, Setup
 from .model import Marker
 
 PlaceField = Literal["step", "rank", "phase", "model", "module", "op", "tensor", "source"]
@@ -69,7 +69,7 @@ def legend(statuses: Iterable[Status | None]) -> list[Marker]:
     return [marker for status, marker in MARKERS.items() if status in shown]
 
 
-def setting_texts(each: SettingDifference) -> tuple[str, str, str]:
+def setting_texts(each: SettingRow) -> tuple[str, str, str]:
     a, b = ("(not set)" if value is None else str(value) or '""' for value in (each.a, each.b))
     return each.key, a, b
 
@@ -106,13 +106,13 @@ def setup_words(setup: Setup) -> str:
     return ", ".join(parts)
 
 
-def ranked_settings(summary: ComparisonSummary) -> dict[Relevance, list[SettingDifference]]:
+def ranked_settings(summary: ComparisonSummary) -> dict[Relevance, list[SettingRow]]:
     """The settings that differ, the most relevant first."""
     groups = ((r, [each for each in summary.fingerprint if each.relevance is r]) for r in Relevance)
     return {relevance: group for relevance, group in groups if group}
 
 
-def relevant_settings(summary: ComparisonSummary) -> list[SettingDifference]:
+def relevant_settings(summary: ComparisonSummary) -> list[SettingRow]:
     ranked = (each for group in ranked_settings(summary).values() for each in group)
     return [each for each in ranked if each.relevance is not Relevance.HARMLESS]
 

@@ -11,12 +11,14 @@ from tracetui.comparison.result import RankRole, RemarkCode, Verdict
 from tracetui.comparison.step.origin import OriginKind
 from tracetui.comparison.step.place import Place
 from tracetui.comparison.verdict.result import ComparisonResult, Coverage
+from tracetui.diagnose.result import SettingDifference
 from tracetui.job.traces import Trace
 from tracetui.store.reading.reader import RankTrace
 from tracetui.trace.metadata import EndKind, Fingerprint
 from tracetui.trace.records import Kind, Level, Phase
 from tracetui.trace.selections import format_ranks, format_window
 
+from ..settings import setting_row
 from ..summary import (
     Cause,
     ComparisonSummary,
@@ -24,7 +26,6 @@ from ..summary import (
     Finding,
     RankRow,
     RunSummary,
-    SettingDifference,
     Setup,
 )
 from ..words import after_step, count, ending_words, module_words, ranks_words, span_words
@@ -61,7 +62,7 @@ def summarise(
         first=_first_finding(result),
         lasting=_finding(result.lasting, result) if result.lasting else None,
         cause=cause,
-        fingerprint=settings,
+        fingerprint=tuple(map(setting_row, settings)),
         compared=CoverageSummary(
             **vars(result.coverage),
             description=_coverage_words(result),
