@@ -6,11 +6,11 @@ from pathlib import Path
 import pytest
 
 from docs.tables import filled
-from tracetui.commands.hunt.runs import HuntNote
 from tracetui.comparison.equivalence.result import DoubtCode, Pattern
 from tracetui.comparison.result import RemarkCode
 from tracetui.report.equivalence.doubts import DOUBTS
 from tracetui.report.equivalence.patterns import PATTERNS
+from tracetui.report.hunt import HuntNote
 
 ROOT = Path(__file__).parents[1]
 MANUAL = sorted((ROOT / "docs").rglob("*.md"))

@@ -7,13 +7,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tracetui.comparison.live import DamagedStart, LiveDifference, UnknownStart
+from tracetui.comparison.live import LiveDifference, NotComparable, Obstacle
 from tracetui.comparison.live_trainings import LiveTrainings
 from tracetui.job.golden import golden_ranks
+from tracetui.report.against import difference_words, obstacle_words
 from tracetui.store.writing.writer import StepEnd
 from tracetui.trace.errors import TraceError
 from tracetui.trace.metadata import Ending, EndKind, Guarantee
-from tracetui.trace.records import Kind, Level, Phase, Step
+from tracetui.trace.records import Level, Step
 
 from ..core.listeners import Listener
 from ..core.session import Session
@@ -24,25 +25,6 @@ from ..messages import warn
 from ..output.freezing import Frozen
 
 DIVERGED_EXIT_CODE = 1
-_SUBJECTS = {
-    Kind.STATE: "{tensor}",
-    Kind.OPTIMIZER_STATE: "the optimizer's state of {tensor}",
-    Kind.BATCH: "the batch",
-    Kind.INPUT: "an input of {module}",
-    Kind.OUTPUT: "an output of {module}",
-    Kind.LOSS: "the loss",
-    Kind.GRAD_OUTPUT: "the gradient that enters {module}",
-    Kind.GRAD_INPUT: "the gradient that leaves {module}",
-    Kind.GRAD_PARAMETER: "the gradient of {tensor}",
-    Kind.LOCAL_GRADIENT: "this rank's gradient of {tensor}",
-    Kind.REDUCTION: "the reduced gradient of {tensor}",
-    Kind.GRADIENT: "the gradient of {tensor}",
-    Kind.UPDATE: "the update of {tensor}",
-    Kind.MARK: "the mark {name!r}",
-    Kind.FINAL: "the final state of {tensor}",
-    Kind.SAVE: "the saved {name}",
-    Kind.OP: "an input of {name} in {module}",
-}
 
 
 class _WrittenStep(NamedTuple):
@@ -115,7 +97,7 @@ class GoldenCheck(Listener):
         if found := self._comparison.finish():
             self._report(found)
         elif not self._comparison.compared:
-            self._give_up("no step is in both")
+            self._give_up(obstacle_words(Obstacle.NO_SHARED_STEPS))
         self._is_over = True
 
     def _judge(self, *, leave: int) -> None:
@@ -126,10 +108,8 @@ class GoldenCheck(Listener):
                 step = self._waiting.popleft().joined()
                 if found := self._comparison.add(step, broke_off=self._has_failed):
                     self._report(found)
-        except DamagedStart:
-            self._give_up("it is damaged where this run may start")
-        except UnknownStart:
-            self._give_up("this run resumes from a state that is not in it; give --first-step")
+        except NotComparable as error:
+            self._give_up(obstacle_words(error.obstacle, **error.data))
         except TraceError as error:
             self._give_up(str(error))
         except Exception as error:
@@ -145,32 +125,20 @@ class GoldenCheck(Listener):
         golden = max(goldens, key=lambda each: len(each.index), default=None)
         # As in the full comparison, the golden run's guarantee holds unless this run has one.
         if (options.guarantee or (golden and golden.header.guarantee)) is Guarantee.RESHARD:
-            raise TraceError("under `reshard`, only the finished traces can be compared")
+            raise NotComparable(Obstacle.RESHARD)
         if golden is None or not len(golden.index):
-            raise TraceError(f"it holds no step of rank {rank}")
+            raise NotComparable(Obstacle.RANK_MISSING, rank=rank)
         if (theirs := golden.header.world_size) != world_size:
-            raise TraceError(f"its world size is {theirs}, and this run's {world_size}")
+            raise NotComparable(Obstacle.WORLD_SIZES_DIFFER, theirs=theirs, ours=world_size)
         launch = self._sink.process.launch(options.launch, world_size)
         if golden.header.launch is None and launch.is_child and world_size == 1:
-            raise TraceError("its release may not have recorded this child process")
+            raise NotComparable(Obstacle.CHILD_NOT_RECORDED)
         header = replace(options.header(rank, world_size, started=0), launch=launch)
         return LiveTrainings([each for each in goldens if len(each.index)], header, options.ignore)
 
     def _report(self, found: LiveDifference) -> None:
-        self._found, record = found, found.record
-        subject = _SUBJECTS[record.kind].format(
-            name=record.name,
-            module=record.module or record.model or "the model",
-            tensor=".".join(filter(None, (record.module, record.name))),
-        )
-        theirs = "" if found.golden_step == found.step else f"step {found.golden_step} of "
-        when = " as the run starts" if record.phase is Phase.INIT else ""
-        if found.unread_steps:
-            when += f"; it may have begun from step {found.step - found.unread_steps} on"
-        self._end(
-            f"step {found.step} differs from {theirs}{self._options.against}, "
-            f"first in {subject}{when}" + ("; stopping" if self._must_stop else "")
-        )
+        self._found = found
+        self._end(difference_words(found, str(self._options.against), stops=self._must_stop))
 
     def _give_up(self, reason: str) -> None:
         self._end(f"not comparing with {self._options.against}: {reason}")

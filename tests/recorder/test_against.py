@@ -210,7 +210,7 @@ def marking(value_of, fault=None):
 
 def test_what_is_ignored_is_waived_and_nothing_else(against, tmp_path):
     (line,) = against(marking(float), marking(lambda step: -1.0))
-    assert "step 0 differs" in line and "the mark 'stats'" in line
+    assert "step 0 differs" in line and "first in mark stats" in line
     assert against(None, marking(lambda step: -1.0), ignore="stat*") == []
     faulty = marking(lambda step: -1.0, at(3, raise_rate))
     assert differing_step(against(None, faulty, ignore=["stat*"])) == 3

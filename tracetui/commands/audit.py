@@ -6,11 +6,8 @@ from dataclasses import replace
 
 from tracetui.job.traces import open_trace
 from tracetui.job.trainings import with_models
-from tracetui.report.audit import Checklist, ChecklistItem, audit_checklist
-from tracetui.report.export import model, text
-from tracetui.report.export.model import Field, Phrase, Section, paragraph
-from tracetui.report.guarantees import PROMISES
-from tracetui.report.lines import Tone
+from tracetui.report.audit import audit_checklist, audit_document
+from tracetui.report.export import text
 from tracetui.report.verdict.trainings import name_training
 from tracetui.trace.metadata import Guarantee
 
@@ -51,25 +48,6 @@ def run(options: Namespace) -> int:
         if trace.trainings:
             name = name_training(training, number, len(trace.trainings))
             result = replace(result, headline=f"In {name}: {result.headline}")
-        emit("\n" * (training is not audited[0]) + text.render(_document(result)))
+        emit("\n" * (training is not audited[0]) + text.render(audit_document(result)))
         is_at_risk |= result.at_risk
     return Exit.DIVERGED if is_at_risk else Exit.OK
-
-
-def _document(result: Checklist) -> model.Document:
-    promise = PROMISES[result.guarantee]
-    with_fix = [_item(item) for item in result.items if item.fix or item.snippet]
-    others = [_item(item) for item in result.items if not (item.fix or item.snippet)]
-    scope = [
-        Field("Promise", [paragraph(promise.claim)]),
-        Field("Up to you", [paragraph(f"It also needs {'; '.join(promise.needs)}.")]),
-        Field("Read", [paragraph(result.covered)]),
-    ]
-    verdict, tone = ("at risk", Tone.BAD) if result.at_risk else ("clear", Tone.GOOD)
-    blocks: list[model.Block] = [*with_fix, Section("", others), Section("", scope)]
-    return model.Document(verdict, tone, Phrase(result.headline), blocks)
-
-
-def _item(item: ChecklistItem) -> Field:
-    sentence = paragraph(f"{item.subject} {item.text} {item.fix}")
-    return Field(item.mark.value, [sentence, model.CodeBlock(item.snippet.splitlines())])

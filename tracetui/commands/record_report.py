@@ -1,7 +1,6 @@
 """What `tracetui record` says once its command has ended, with the verdict of --against."""
 
 import os
-import shlex
 import time
 from collections.abc import Collection, Sequence
 from dataclasses import replace
@@ -13,6 +12,7 @@ from tracetui.job.launchers import current_job_context, place
 from tracetui.job.paths import claim
 from tracetui.job.traces import Trace, open_trace
 from tracetui.report.comparison import Comparison
+from tracetui.report.recording import against_lines, replay_words
 from tracetui.report.words import count
 from tracetui.trace.errors import TraceError
 from tracetui.trace.metadata import Ending, EndKind, Guarantee
@@ -160,20 +160,10 @@ def _report(
 
 
 def _replay_findings(trace: Trace, name: str) -> str:
-    if not (sites := unstable_sites(trace)):
-        replayed = sum(rank.replays.calls for rank in trace.ranks.values() if rank.replays)
-        if not replayed:
-            return "no op was replayed"
-        return (
-            f"0 ops disagreed with themselves in {count(replayed, 'replayed call')}; "
-            "a rare race may need more steps, or a second run to compare with"
-        )
-    typed = shlex.quote(name)
-    who, them = ("itself", "it") if len(sites) == 1 else ("themselves", "them")
-    line = f"{count(len(sites), 'op')} disagreed with {who}: run `tracetui {typed}` to see {them}"
-    if any(op.call for calls in sites for _, op in calls):
-        line += f", and `tracetui repro {typed} -o repro` for a script"
-    return line
+    sites = unstable_sites(trace)
+    replayed = sum(rank.replays.calls for rank in trace.ranks.values() if rank.replays)
+    can_repeat = any(op.call for calls in sites for _, op in calls)
+    return replay_words(name, len(sites), replayed, can_repeat=can_repeat)
 
 
 def _reasons(options: RecordingOptions) -> tuple[str, ...]:
@@ -244,14 +234,10 @@ def conclude(options: RecordingOptions, golden: str, name: str, code: int) -> in
     except Exception as error:
         say(f"not compared with {golden}: {type(error).__name__}: {error}")
         return code
-    waivers = [f"--ignore={glob}" for glob in options.ignore]
-    whole = f"`tracetui {shlex.join([golden, name, *waivers])}`"
+    for line in against_lines(summary, golden, name, options.ignore, is_part=is_part):
+        say(line)
     if summary.verdict is not Verdict.DIVERGED:
-        found = f"no difference was found on this task's ranks; {whole} judges them all"
-        say(f"against {golden}: {found if is_part else summary.headline}")
         return code
-    say(f"against {golden}: {summary.headline}")
-    say(f"{whole} shows where and why")
     # A launcher may hide the stopped rank's exit code, or report the signal that ended the rest.
     endings = (rank.ending for each in ours.each_training for rank in each.ranks.values())
     was_stopped = any(ending and ending.kind is EndKind.DIVERGED for ending in endings)

@@ -2,6 +2,7 @@
 
 from collections import deque
 from dataclasses import replace
+from enum import Enum, auto
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -28,12 +29,24 @@ from .step.unplaced import has_master_weights, older_side
 LAYOUTS_KEPT = 4
 
 
-class DamagedStart(Exception):
-    """The golden trace is damaged where the run may start."""
+class Obstacle(Enum):
+    """Why a running rank cannot be compared with a golden trace."""
+
+    DAMAGED_START = auto()
+    UNKNOWN_START = auto()  # the run resumes from a state that the golden run never had
+    NO_SHARED_STEPS = auto()
+    RESHARD = auto()
+    RANK_MISSING = auto()
+    WORLD_SIZES_DIFFER = auto()
+    CHILD_NOT_RECORDED = auto()
 
 
-class UnknownStart(Exception):
-    """The run resumes from a state that the golden run never had."""
+class NotComparable(Exception):
+    """An obstacle, with the numbers that show it."""
+
+    def __init__(self, obstacle: Obstacle, **data: int) -> None:
+        super().__init__(obstacle)
+        self.obstacle, self.data = obstacle, data
 
 
 class LiveDifference(NamedTuple):
@@ -69,7 +82,7 @@ class LiveComparison:
         return _as_read_back(previous) if previous and previous.number == step else None
 
     def add(self, step: Step, *, broke_off: bool = False) -> LiveDifference | None:
-        """Call with every step in turn, until one differs. Raises DamagedStart or UnknownStart."""
+        """Call with every step in turn, until one differs. Raises NotComparable."""
         self.ending = Ending(EndKind.EXCEPTION if broke_off else EndKind.FINISHED)
         if step.number == CLOSING_STEP:
             return self.finish() or self._judge_closing(step)
@@ -156,12 +169,12 @@ class LiveComparison:
         if start.score(best) == start.perfect_score:
             return best.step - step.number
         if opening is None or golden.damage:
-            raise DamagedStart
+            raise NotComparable(Obstacle.DAMAGED_START)
         if golden.header.first_step and start.score(best)[0] == start.score(first)[0]:
             best = first  # frozen weights and a repeated batch do not outweigh its numbering
         if best is first:
             if _starts_trained(step) and not _starts_trained(opening):
-                raise UnknownStart
+                raise NotComparable(Obstacle.UNKNOWN_START)
             if golden.header.first_step:
                 return 0
             if _starts_trained(opening) and not _starts_trained(step):

@@ -6,7 +6,7 @@ from tracetui.store.reading.reader import RankTrace
 from tracetui.trace.metadata import Header
 from tracetui.trace.records import Kind, Step
 
-from .live import DamagedStart, LiveComparison, LiveDifference, UnknownStart
+from .live import LiveComparison, LiveDifference, NotComparable
 
 
 class LiveTrainings:
@@ -38,7 +38,7 @@ class LiveTrainings:
             before = each.compared
             try:
                 difference = each.add(step, broke_off=broke_off)
-            except (DamagedStart, UnknownStart):
+            except NotComparable:
                 if each is self._candidates[-1] and not (found or kept or outlasted):
                     raise
                 continue

@@ -12,6 +12,10 @@ from tracetui.trace.metadata import Guarantee
 from .causes import record_again
 from .causes.inputs import SAVE_GENERATORS
 from .causes.templates import Wording, WordingTable, fill, first_few
+from .export import model
+from .export.model import Field, Phrase, Section, paragraph
+from .guarantees import PROMISES
+from .lines import Tone
 from .words import count, module_words
 
 STEPS_TO_RECORD = 3
@@ -149,3 +153,22 @@ def _place(sites: Sequence[OpSite]) -> str:
     more = f" and {count(len(names) - 2, 'more module')}" if len(names) > 2 else ""
     modules = f" of {', '.join(names[:2])}{more}" if names else ""
     return f"in the {site.phase.value} phase{modules}{f', at {site.source}' if site.source else ''}"
+
+
+def audit_document(result: Checklist) -> model.Document:
+    promise = PROMISES[result.guarantee]
+    with_fix = [_item(item) for item in result.items if item.fix or item.snippet]
+    others = [_item(item) for item in result.items if not (item.fix or item.snippet)]
+    scope = [
+        Field("Promise", [paragraph(promise.claim)]),
+        Field("Up to you", [paragraph(f"It also needs {'; '.join(promise.needs)}.")]),
+        Field("Read", [paragraph(result.covered)]),
+    ]
+    verdict, tone = ("at risk", Tone.BAD) if result.at_risk else ("clear", Tone.GOOD)
+    blocks: list[model.Block] = [*with_fix, Section("", others), Section("", scope)]
+    return model.Document(verdict, tone, Phrase(result.headline), blocks)
+
+
+def _item(item: ChecklistItem) -> Field:
+    sentence = paragraph(f"{item.subject} {item.text} {item.fix}")
+    return Field(item.mark.value, [sentence, model.CodeBlock(item.snippet.splitlines())])

@@ -11,8 +11,9 @@ from tracetui.comparison.step.align import Pair
 from tracetui.comparison.step.judgement import StepDiff
 from tracetui.trace.records import Kind, Level, Phase, Record
 
+from .rows import origin_rows, rows
 from .summary import Node, NodeKind, Row
-from .words import launch_words, origin_rows, rows
+from .words import launch_words
 
 _LABELS = {
     Kind.OPTIMIZER_STATE: "{} optimizer state",

@@ -2,8 +2,9 @@
 
 from pathlib import Path
 
-from tracetui.commands.bisect.lines import Relation, changed_lines
+from tracetui.commands.bisect.lines import changed_lines
 from tracetui.commands.bisect.repository import Repository
+from tracetui.report.bisection import Relation
 
 MODEL = """\
 class Block:

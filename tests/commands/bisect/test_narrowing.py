@@ -3,8 +3,9 @@
 import pytest
 
 from tracetui.commands.bisect.repository import Repository
-from tracetui.commands.bisect.search import Trial, narrow
+from tracetui.commands.bisect.search import narrow
 from tracetui.comparison.result import Verdict
+from tracetui.report.bisection import Trial
 
 VERDICTS = {".": Verdict.IDENTICAL, "X": Verdict.DIVERGED, "?": Verdict.INCONCLUSIVE, "!": None}
 # A history, the commits that are left, and the most trials that it may take.

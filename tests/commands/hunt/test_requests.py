@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from tracetui.commands.hunt.search import step_cost
+from tracetui.report.hunt import step_cost
 
 
 @pytest.mark.parametrize(

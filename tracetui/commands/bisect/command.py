@@ -8,6 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from tracetui.report import export
+from tracetui.report.bisection import MOST_LISTED, Bisection, Commit, Outcome, addition
 from tracetui.report.export import layout, text
 from tracetui.report.export.model import Field, Section, paragraph
 from tracetui.report.words import count
@@ -18,10 +19,9 @@ from ..hunt.outputs import SUMMARY_FILE, claim, export_format
 from ..hunt.process import Interrupted, interruptible, show_tail
 from ..launch import check_launchable
 from ..parsing import Parser, add_map, at_least, choice, nonempty, path_name
-from .report import MOST_LISTED, addition
-from .repository import Commit, Repository
+from .repository import Repository
 from .runs import BisectRequest, CommitFailed, CommitRunner
-from .search import Bisection, Outcome, Search
+from .search import Search
 from .worktree import Worktree
 
 USAGE = "tracetui bisect GOOD BAD [options] -- COMMAND..."

@@ -2,12 +2,11 @@
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from enum import IntEnum
 from functools import cache
 from pathlib import Path
 
 from tracetui.comparison.step.place import Place
+from tracetui.report.bisection import PathLine, Relation
 from tracetui.report.comparison import Comparison
 from tracetui.trace.records import Kind, Phase, Record
 
@@ -18,23 +17,6 @@ MOST_FILES = 200
 MOST_LINKS = 3  # in a chain of names, from a line that ran to a changed one
 _READ = ".py", ".yaml", ".yml", ".json", ".toml", ".cfg", ".ini", ".gin", ".sh"
 _HUNK = re.compile(r"^@@ -(\d+)\S* \+(\d+)\S* @@.*\n", re.MULTILINE)
-
-
-class Relation(IntEnum):
-    """How a line bears on the origin, the closest first."""
-
-    ORIGIN = 0  # it ran the origin's op
-    RAN = 1  # it ran in the origin's module or phase, or called that module
-    NAME = 2  # a guess: it sets a name that such a line reads
-
-
-@dataclass(frozen=True)
-class PathLine:
-    file: str
-    line: int  # in the commit; of a removed line, in its parent
-    is_added: bool
-    text: str
-    relation: Relation
 
 
 def lines_on_path(

@@ -3,8 +3,9 @@
 import os
 import subprocess
 from collections.abc import Iterable
-from dataclasses import dataclass
 from pathlib import Path
+
+from tracetui.report.bisection import Commit
 
 from ..console import CommandError
 
@@ -34,19 +35,6 @@ def git(folder: Path, *arguments: str | Path) -> str:
         said = done.stderr.decode(errors="replace").strip() or f"exit code {done.returncode}"
         raise GitError(f"git {arguments[0]} failed: {said}")
     return os.fsdecode(done.stdout)
-
-
-@dataclass(frozen=True)
-class Commit:
-    hash: str
-    short: str
-    author: str
-    date: str
-    subject: str
-    parents: tuple[str, ...]
-
-    def __str__(self) -> str:
-        return f"{self.short} ({self.subject})"
 
 
 class Repository:

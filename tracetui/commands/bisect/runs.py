@@ -10,6 +10,7 @@ from typing import Any
 
 from tracetui.job.secrets import mask_command
 from tracetui.job.traces import Trace, open_trace
+from tracetui.report.bisection import Commit
 from tracetui.report.comparison import Comparison
 from tracetui.report.words import count
 from tracetui.trace.errors import TraceError
@@ -22,7 +23,7 @@ from ..hunt.rounding import DEFAULT_STEPS, MOST_NOISE_RUNS, wants_noise
 from ..hunt.runs import COMMANDS_FILE, LEAST_STEPS, STEPS_FACTOR, HuntRun, run_variables
 from ..launch import recording_environment
 from ..record_report import compare_shared_steps
-from .repository import Commit, GitError
+from .repository import GitError
 from .worktree import Worktree
 
 COMMIT_VARIABLE = "TRACETUI_COMMIT"

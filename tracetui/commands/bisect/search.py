@@ -1,61 +1,20 @@
 """The bisection: check both ends, halve the commits between them, and look closer at the last."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from enum import Enum
+from collections.abc import Callable
+from dataclasses import replace
 
 from tracetui.comparison.result import Verdict
+from tracetui.report.bisection import Bisection, Commit, Outcome, Trial
 from tracetui.report.comparison import Comparison
 from tracetui.report.words import count
 
 from ..console import say
 from ..hunt.process import remark
-from .lines import PathLine, lines_on_path
-from .repository import Commit, Repository
+from .lines import lines_on_path
+from .repository import Repository, readable
 from .runs import CommitFailed, CommitRunner
 
 _MATCHING = Verdict.IDENTICAL, Verdict.EQUIVALENT
-
-
-class Outcome(str, Enum):
-    FOUND = "found"
-    SEVERAL = "several-candidates"
-    NO_CHANGE = "no-change"
-    NOT_REPEATED = "good-does-not-repeat"
-    NOT_JUDGED = "bad-not-judged"
-    NOT_REPRODUCED = "not-reproduced"
-
-
-@dataclass(frozen=True)
-class Trial:
-    """One commit, compared with GOOD."""
-
-    commit: Commit
-    verdict: Verdict | None  # None if it failed to run
-    reason: str = ""  # why it is skipped, in words that name the commit at fault
-    step: int | None = None  # where it differs
-
-    @property
-    def is_skipped(self) -> bool:
-        return self.verdict in (None, Verdict.INCONCLUSIVE)
-
-
-@dataclass(frozen=True)
-class Bisection:
-    outcome: Outcome
-    good: Commit
-    bad: Commit
-    comparison: Comparison
-    sides: tuple[Commit, Commit]  # A and B of the comparison
-    trials: Sequence[Trial] = ()
-    candidates: Sequence[Commit] = ()  # oldest first
-    lines: Sequence[PathLine] = ()
-    changed_files: Sequence[str] = ()
-    closer_look_failure: str = ""
-
-    @property
-    def commit(self) -> Commit | None:
-        return self.candidates[0] if self.outcome is Outcome.FOUND else None
 
 
 def narrow(
@@ -126,9 +85,8 @@ class Search:
         """Against its parent, so that every difference in the code is the commit's own."""
         first, parent = found.comparison.summary.first, self._parent(commit)
         assert first is not None
-        found = replace(
-            found, changed_files=self._repository.changed_files(parent.hash, commit.hash)
-        )
+        files = self._repository.changed_files(parent.hash, commit.hash)
+        found = replace(found, changed_files=[*map(readable, files)])
         try:
             closer = self._runner.look_closer(parent, commit, first.step)
         except CommitFailed as failure:

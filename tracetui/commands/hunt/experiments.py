@@ -1,7 +1,8 @@
 """Runs the experiments that test a hunt's suspects, and says what they showed."""
 
 from tracetui.comparison.result import Verdict
-from tracetui.report.changes import change_message, changes_words, proof_of
+from tracetui.report.changes import changes_words, proof_of
+from tracetui.report.hunt import agreed_by_luck, not_proven
 from tracetui.report.summary import ComparisonSummary, Message, Proof
 from tracetui.report.words import count
 from tracetui.trace.changes import EXPERIMENT_KEY, Change, ChangeKind
@@ -9,11 +10,10 @@ from tracetui.trace.records import Phase
 
 from .elimination import Changes, Elimination, Position, Result, Trial
 from .process import remark
-from .runs import CheckpointReused, HuntNote, PairRunner, RunFailed, RunPair
+from .runs import CheckpointReused, PairRunner, RunFailed, RunPair
 from .suspects import MAY_BE_A_RACE, suspects
 
 FEW_STEPS = 5  # past the difference, in a change's first pair of runs
-_BY_LUCK = "Nothing is proven by experiment: {}, so agreeing after a change may be luck."
 
 
 def try_suspects(
@@ -29,8 +29,7 @@ def try_suspects(
     if not (budget := pairs.request.experiments):
         return None, []
     if is_rare:
-        text = _BY_LUCK.format("some pairs agreed with nothing changed")
-        return None, [HuntNote.AGREED_BY_LUCK.message(text)]
+        return None, [agreed_by_luck(is_later=False)]
     runner = _Experiments(pairs, step)
     found = Elimination(runner.run, budget, runner.look_closer)
     first = tuple(suspects(plain.comparison, closest))
@@ -123,8 +122,7 @@ def _took_effect(changes: Changes, pair: RunPair) -> bool:
 
 def _why_no_proof(found: Elimination) -> Message:
     if found.is_by_luck:
-        text = _BY_LUCK.format("a later pair agreed with nothing changed")
-        return HuntNote.AGREED_BY_LUCK.message(text)
+        return agreed_by_luck(is_later=True)
     groups: dict[str, list[Change]] = {"moved": [], "failed": [], "not_judged": [], "untried": []}
     groups["moved"] += found.kept
     for change in found.suspects:
@@ -135,18 +133,4 @@ def _why_no_proof(found: Elimination) -> Message:
             groups["failed"].append(change)
         else:
             groups["not_judged" if results else "untried"].append(change)
-    text = "Nothing is proven by experiment"
-    if found.is_out_of_budget:
-        text += f" in {count(2 * found.spent, 'run')}; `--experiments` allows more."
-    else:
-        text += "." if found.trials else ": the traces name nothing to change from outside."
-    openings = (
-        "The difference came later after",
-        "The runs still differed after",
-        "Not judged",
-        "Not tried",
-    )
-    for opening, changes in zip(openings, groups.values(), strict=True):
-        text += f" {opening}: {changes_words(changes, '; ')}." if changes else ""
-    data = {name: [*map(change_message, changes)] for name, changes in groups.items()}
-    return HuntNote.NOT_PROVEN.message(text, out_of_budget=found.is_out_of_budget, **data)
+    return not_proven(groups, found.spent, is_out_of_budget=found.is_out_of_budget)

@@ -3,12 +3,13 @@
 from tracetui.comparison.equivalence.result import THRESHOLD, DoubtCode, Equivalence, Quantity
 from tracetui.report.comparison import Comparison
 from tracetui.report.equivalence.words import how_far, subject
+from tracetui.report.hunt import run_failed
 from tracetui.trace.metadata import Guarantee
 
 from ..compare import EXIT_CODES
 from ..console import Exit, say
 from .process import remark, show_tail
-from .runs import CheckpointReused, HuntNote, HuntRun, PairRunner, RunFailed
+from .runs import CheckpointReused, HuntRun, PairRunner, RunFailed
 from .search import HuntResult
 
 DEFAULT_STEPS = 3
@@ -49,7 +50,7 @@ def weigh(pairs: PairRunner) -> HuntResult:
             return HuntResult(Exit.INCONCLUSIVE, comparison, [error.note()])
         except RunFailed as error:
             show_tail(error.run.log)
-            note = HuntNote.RUN_FAILED.message(f"A noise run failed: {error}.", **error.data)
+            note = run_failed("noise", str(error), error.data)
             return HuntResult(Exit.ERROR, comparison, [note])
         comparison = compared()
     if not noise:

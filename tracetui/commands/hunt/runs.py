@@ -5,7 +5,6 @@ import os
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from enum import Enum
 from pathlib import Path
 
 from tracetui.comparison.resume import find_resume
@@ -14,6 +13,7 @@ from tracetui.job.traces import Trace, open_trace
 from tracetui.job.trainings import with_models
 from tracetui.report.changes import changes_words
 from tracetui.report.comparison import Comparison
+from tracetui.report.hunt import checkpoint_reused
 from tracetui.report.summary import ComparisonSummary, Finding, Message
 from tracetui.report.words import count
 from tracetui.store.reading.reader import RankTrace
@@ -114,29 +114,6 @@ class HuntRun:
             return []
 
 
-class HuntNote(str, Enum):
-    """The codes of the notes that a hunt adds to its summary."""
-
-    RUN_FAILED = "hunt-run-failed"
-    CHECKPOINT_REUSED = "hunt-checkpoint-reused"  # a run resumed from an earlier run
-    NOT_REPRODUCED = "hunt-not-reproduced"
-    DIVERGENCE_MOVES = "hunt-divergence-moves"
-    PAIR_INCONCLUSIVE = "hunt-pair-inconclusive"
-    FIXED = "hunt-deterministic-fixes"
-    MAYBE_FIXED = "hunt-deterministic-may-fix"
-    NOT_FIXED = "hunt-deterministic-does-not-fix"
-    NOT_JUDGED = "hunt-deterministic-not-judged"
-    RAISES = "hunt-deterministic-raises"
-    COST = "hunt-deterministic-cost"
-    HOW_TO_KEEP = "hunt-deterministic-how-to-keep"
-    REPLACE_OP = "hunt-replace-op"
-    NOT_PROVEN = "hunt-not-proven"
-    AGREED_BY_LUCK = "hunt-agreed-by-luck"
-
-    def message(self, text: str, **data: object) -> Message:
-        return Message(self.value, text, data)
-
-
 class RunFailed(Exception):
     """A run exited with an error, or recorded no step."""
 
@@ -157,8 +134,8 @@ class CheckpointReused(Exception):
         )
         self.run = run
 
-    def note(self, prefix: str = "") -> Message:
-        return HuntNote.CHECKPOINT_REUSED.message(f"{prefix}{self}", run=self.run.number)
+    def note(self, *, was_seen: bool = False) -> Message:
+        return checkpoint_reused(str(self), self.run.number, was_seen=was_seen)
 
 
 @dataclass(frozen=True)

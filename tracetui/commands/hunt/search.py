@@ -3,21 +3,20 @@
 import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass
-from statistics import median, quantiles
 
 from tracetui.comparison.result import Verdict
+from tracetui.report import hunt as words
 from tracetui.report.audit import audit_checklist
 from tracetui.report.comparison import Comparison
 from tracetui.report.summary import ComparisonSummary, Message, Proof
 from tracetui.report.views.checkpoints import checkpoints
-from tracetui.report.words import count, module_words
 from tracetui.trace.metadata import EndKind, Guarantee
 from tracetui.trace.records import Phase
 
 from ..console import CommandError, Exit, say
 from .experiments import try_suspects
 from .process import is_error_line, last_lines, remark, show_tail
-from .runs import CheckpointReused, HuntNote, HuntRun, PairRunner, RunFailed, RunPair
+from .runs import CheckpointReused, HuntRun, PairRunner, RunFailed, RunPair
 
 # How many steps each attempt records at kernel level, around those where the runs have diverged.
 MARGINS = (1, 10, 50)
@@ -61,11 +60,10 @@ def search(pairs: PairRunner) -> HuntResult:
     try:
         return (_start_again if at_start else _find_kernel)(pairs, pair, at)
     except CheckpointReused as error:
-        return HuntResult(Exit.INCONCLUSIVE, pair.comparison, [error.note("Not reproduced. ")])
+        return HuntResult(Exit.INCONCLUSIVE, pair.comparison, [error.note(was_seen=True)])
     except RunFailed as error:
         show_tail(error.run.log)
-        text = f"{'Starting again' if at_start else 'The closer look'} failed: {error}."
-        note = HuntNote.RUN_FAILED.message(text, **error.data)
+        note = words.run_failed("restart" if at_start else "closer-look", str(error), error.data)
         return HuntResult(Exit.ERROR, pair.comparison, [note])
 
 
@@ -73,12 +71,7 @@ def _start_again(pairs: PairRunner, pair: RunPair, step: int) -> HuntResult:
     """Two more starts come first, or deterministic mode gets the credit for a cache now filled."""
     again = pair if pairs.request.versus else pairs.run(until=step + 1)
     if again.first is None:
-        text = (
-            "Seen once, and not reproduced: two more runs started alike. That fits something that "
-            "only a first run does, such as drawing random numbers while it fills a cache."
-        )
-        note = HuntNote.NOT_REPRODUCED.message(text, step=step, pairs=1)
-        return HuntResult(Exit.INCONCLUSIVE, pair.comparison, [note])
+        return HuntResult(Exit.INCONCLUSIVE, pair.comparison, [words.start_not_reproduced(step)])
     remark("trying deterministic mode")
     proof, notes = _try_fixes(pairs, pair, pair.summary, step)
     return HuntResult(Exit.DIVERGED, pair.comparison, notes, proof)
@@ -87,20 +80,11 @@ def _start_again(pairs: PairRunner, pair: RunPair, step: int) -> HuntResult:
 def _find_kernel(pairs: PairRunner, pair: RunPair, step: int) -> HuntResult:
     caught, steps, is_rare = _catch_again(pairs, step)
     if caught is None and len(steps) == 1:
-        text = (
-            f"Seen once, at step {step}, and not reproduced in {len(MARGINS)} more "
-            "pairs of runs. That fits a rare race, a hardware fault, or something that only a "
-            "first run does, such as filling a cache. Hunt again, or keep "
-            "`tracetui record --against` on to catch the next one."
-        )
-        note = HuntNote.NOT_REPRODUCED.message(text, step=step, pairs=len(MARGINS))
+        note = words.not_reproduced(step, len(MARGINS))
         return HuntResult(Exit.INCONCLUSIVE, pair.comparison, [note])
     notes = []
     if caught is None or len(set(steps)) > 1:
-        listed = ", ".join(map(str, steps))
-        text = f"The divergence moves between runs: the pairs parted at steps {listed}."
-        text += "" if caught else " None did so inside the steps recorded at kernel level."
-        notes.append(HuntNote.DIVERGENCE_MOVES.message(text, steps=steps, caught=bool(caught)))
+        notes.append(words.divergence_moves(steps, caught=bool(caught)))
     closest = caught or pair.comparison
     remark(f"found: {checkpoints(closest.summary)[-1].detail}; trying deterministic mode")
     proof, tried = _try_fixes(pairs, pair, closest.summary, max(steps), is_rare=is_rare)
@@ -117,7 +101,7 @@ def _try_fixes(
 ) -> tuple[Proof | None, list[Message]]:
     """Deterministic mode as a whole, and then one suspect at a time."""
     notes = try_deterministic(pairs, plain, step, is_rare=is_rare)
-    helps = notes[0].code == HuntNote.FIXED.value
+    helps = notes[0].code == words.HuntNote.FIXED.value
     proof, why_not = try_suspects(pairs, plain, closest, step, is_rare=is_rare, mode_helps=helps)
     return proof, notes + why_not
 
@@ -186,90 +170,42 @@ def _may_be_a_failed_resume(pair: RunPair) -> bool:
 NO_DETERMINISTIC_KERNEL = "does not have a deterministic implementation"
 OVERRULED_KEY = "overruled.torch.deterministic_algorithms"
 READ_AT_START = ("PYTHONHASHSEED", "OMP_NUM_THREADS")
-LEAST_TIMED_STEPS = 4
-_NOT_JUDGED = "Deterministic mode could not be judged"
 
 
 def try_deterministic(
     pairs: PairRunner, plain: RunPair, step: int, *, is_rare: bool = False
 ) -> list[Message]:
     """The result as notes, of which the first is the answer."""
-    not_judged = HuntNote.NOT_JUDGED.message
     try:
         pair = pairs.run(until=pairs.well_past(step), deterministic=True)
     except CheckpointReused as error:
-        return [not_judged(f"{_NOT_JUDGED}."), error.note()]
+        return [words.mode_not_judged(), error.note()]
     except RunFailed as error:
         return _failure(error)
     summary, compared = pair.summary, pair.summary.compared
-    if first := pair.first:
-        where = "" if first.module is None else f", in {module_words(first.model, first.module)}"
-        text = f"Deterministic mode does not fix it: the runs part at step {first.step}{where}."
-        return [HuntNote.NOT_FIXED.message(text, step=first.step, module=first.module)]
+    if pair.first is not None:
+        return [words.mode_does_not_fix(pair.first)]
     if summary.verdict is not Verdict.IDENTICAL:
-        codes = [problem.code for problem in summary.problem_details]
-        why = HuntNote.PAIR_INCONCLUSIVE.message(summary.headline, problems=codes)
-        return [not_judged(f"{_NOT_JUDGED}."), why]
+        return [words.mode_not_judged(), words.pair_inconclusive(summary)]
     if compared.last_step is None or compared.last_step < step:
-        return [not_judged(f"{_NOT_JUDGED}: its runs ended before step {step}.", step=step)]
-    proof = f"two runs are identical in {count(compared.steps, 'step')}"
-    code, text = HuntNote.FIXED, f"fixes it: {proof}"
-    if is_rare:
-        code = HuntNote.MAYBE_FIXED
-        text = f"may fix it: {proof}, but some pairs matched without it too"
-    times = plain.a.step_seconds(), pair.a.step_seconds()
-    before, after = _medians(*times) or (None, None)
+        return [words.mode_ended_early(step)]
     return [
-        code.message(f"Deterministic mode {text}.", steps=compared.steps),
-        HuntNote.COST.message(step_cost(*times), seconds_with=after, seconds_without=before),
+        words.mode_fixes(compared.steps, is_rare=is_rare),
+        words.mode_cost(plain.a.step_seconds(), pair.a.step_seconds()),
         _how_to_keep_it(plain.a, pair.a, summary.guarantee),
     ]
-
-
-def _medians(*times: list[float]) -> list[float]:
-    """Of the steps that all runs timed. Empty if those are too few."""
-    steps = min(map(len, times))
-    return [median(each[:steps]) for each in times] if steps >= LEAST_TIMED_STEPS else []
-
-
-def step_cost(plain: list[float], deterministic: list[float]) -> str:
-    """The cost in a sentence, from the step times of two runs that were recorded alike."""
-    if not (medians := _medians(plain, deterministic)):
-        return "Its cost in step time is unknown: the runs have too few steps to time."
-    (before, after), steps = medians, min(len(plain), len(deterministic))
-    middles = [quantiles(each[:steps], method="inclusive") for each in (plain, deterministic)]
-    overlap = max(low for low, _, _ in middles) <= min(high for _, _, high in middles)
-    if after <= before:  # a busy machine can slow either run, so no speed-up is claimed
-        cost = "Its cost in step time is too small to see"
-    else:
-        doubt = ", which is within the noise" if overlap else ""
-        cost = f"Its cost in step time is {after / before - 1:+.0%}{doubt}"
-    return (
-        f"{cost}: {_duration(after)} with it and {_duration(before)} without "
-        f"(medians of {steps:,} steps, one run each, at layer level)."
-    )
-
-
-def _duration(seconds: float) -> str:
-    return f"{seconds * 1000:.3g} ms" if seconds < 0.9995 else f"{seconds:.2f} s"
 
 
 def _how_to_keep_it(plain: HuntRun, deterministic: HuntRun, guarantee: Guarantee) -> Message:
     ranks = plain.first_rank, deterministic.first_rank
     before, after = (rank.fingerprint if rank else {} for rank in ranks)
-    line = after.get(OVERRULED_KEY)
-    remove = f", and remove the call at {line} that turns it off" if line else ""
-    named = "" if guarantee is Guarantee.RERUN else f'guarantee="{guarantee.value}"'
-    advice = f"To keep it, call `recorder.deterministic({named})` first in the script{remove}."
     # `--deterministic` set these, and a call inside the script is too late for them.
     added = {
         name: value
         for name in READ_AT_START
         if (value := after.get(f"env.{name}")) is not None and before.get(f"env.{name}") is None
     }
-    if variables := " ".join(f"{name}={value}" for name, value in added.items()):
-        advice += f" These runs also had `{variables}`, which must be set before Python starts."
-    return HuntNote.HOW_TO_KEEP.message(advice, overruled_at=line, environment=added)
+    return words.how_to_keep_mode(guarantee, after.get(OVERRULED_KEY), added)
 
 
 def _failure(error: RunFailed) -> list[Message]:
@@ -278,9 +214,6 @@ def _failure(error: RunFailed) -> list[Message]:
     refusals = (x for x in last_lines(log) if NO_DETERMINISTIC_KERNEL in x and is_error_line(x))
     if (refusal := next(refusals, None)) is None:
         show_tail(log)
-        return [HuntNote.NOT_JUDGED.message(f"{_NOT_JUDGED}: {error}.", **error.data)]
+        return [words.mode_not_judged(str(error), **error.data)]
     op = refusal.partition(NO_DETERMINISTIC_KERNEL)[0].rpartition(": ")[2].strip()
-    raises = f"Deterministic mode raises: {op} {NO_DETERMINISTIC_KERNEL}."
-    advice = f"Replace that op; {log} has the traceback."
-    replace = HuntNote.REPLACE_OP.message(advice, op=op, log=str(log))
-    return [HuntNote.RAISES.message(raises, op=op), replace]
+    return words.mode_raises(op, str(log))

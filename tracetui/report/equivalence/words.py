@@ -34,14 +34,14 @@ def listed(names: Sequence[str]) -> str:
     return ", ".join(names[:MOST_NAMES]) + (f" and {rest:,} more" if rest > 0 else "")
 
 
-def subject(each: Measurement) -> str:
-    """Such as "the gradient of head.weight"."""
+def subject(each: Measurement, article: str = "the ") -> str:
+    """Such as "the gradient of head.weight". A label has no article."""
     if each.quantity is Quantity.LOSS:
-        return "the loss"
+        return f"{article}loss"
     if each.quantity is Quantity.DATA and each.module is None:
-        return f"the loader's {each.tensor}"
+        return f"{article}loader's {each.tensor}"
     is_numbered = each.quantity in (Quantity.DATA, Quantity.INPUT, Quantity.OUTPUT)
-    return f"{each.tensor if is_numbered else f'the {each.quantity.value}'} of {each.name}"
+    return f"{each.tensor if is_numbered else article + each.quantity.value} of {each.name}"
 
 
 def how_far(each: Measurement) -> str:

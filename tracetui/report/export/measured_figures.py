@@ -86,7 +86,7 @@ def _curves(frame: Frame, profile: DepthProfile, own: range) -> list[Child]:
 
 
 def _first_place(x: float, y: float, first: Measurement) -> list[Child]:
-    bottom, name = _TOP + _HEIGHT, subject(first).removeprefix("the ")[-60:]
+    bottom, name = _TOP + _HEIGHT, subject(first, article="")[-60:]
     side = "start" if x < 500 else "end"
     return [
         tag("path", d=f"M{x:.1f} {y:.1f}V{bottom + 8}", class_="origin"),

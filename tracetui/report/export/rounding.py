@@ -29,7 +29,7 @@ def distances(summary: ComparisonSummary, *, is_brief: bool) -> Section:
         tone = Tone.MUTED if each.is_dismissed else _TONES.get(each.grade, Tone.PLAIN)
         floor = "" if each.floor is None else amount(each.floor)
         ratio = "" if each.ratio is None else f"{times(each.ratio)}x"
-        name = literal(without(prefix, subject(each).removeprefix("the ")))
+        name = literal(without(prefix, subject(each, article="")))
         cells = str(each.step), name, amount(each.distance), floor, Phrase(ratio, tone)
         rows.append([paragraph(cell) for cell in cells])
         against = [Phrase(", "), Phrase(f"{ratio} its floor", tone, wraps=False)] if ratio else []

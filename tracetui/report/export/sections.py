@@ -11,7 +11,7 @@ from tracetui.diagnose.result import Confidence, Relevance
 from ..lines import CODE_SPAN, Tone
 from ..prefixes import without
 from ..summary import Cause, Cell, ComparisonSummary, Finding, Row, SettingRow, Unstable
-from ..views.checkpoints import CheckpointOutcome, checkpoints
+from ..views.checkpoints import GUARANTEE_OUTCOMES, CheckpointOutcome, checkpoints
 from ..words import count, rank_ranges
 from . import model, wording
 from .model import Block, Field, Paragraph, Phrase, Section, Table, literal, paragraph
@@ -38,7 +38,7 @@ def checks(summary: ComparisonSummary) -> Section:
     meaning = f"({wording.GUARANTEES[summary.guarantee]})"
     compact: list[Block] = []
     if len(summary.runs) > 1:
-        name, outcome = guarantee.detail.split(" ", 1)
+        name, outcome = summary.guarantee.value, GUARANTEE_OUTCOMES[guarantee.outcome]
         compact = [paragraph(f"{name} {meaning} {outcome}.")]
         guarantee = guarantee._replace(detail=f"{name} {meaning}")
     for each in guarantee, *others:

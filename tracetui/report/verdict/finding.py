@@ -15,17 +15,15 @@ from tracetui.comparison.step.place import Place, Seen, observe, unequal_inputs
 from tracetui.trace.records import STATE_KINDS, Kind, Phase, Role
 from tracetui.trace.vocabulary import SlotName
 
+from ..rows import kept_difference, origin_rows, row
 from ..summary import Cell, Finding, Row, Unstable
 from ..words import (
     change,
     count,
     first_names,
-    kept_difference,
     launch_words,
     module_words,
-    origin_rows,
     ranks_words,
-    row,
     slot_words,
     subject,
     tensor_words,

@@ -4,13 +4,14 @@ import math
 from collections.abc import Sequence
 from itertools import groupby, zip_longest
 
-from tracetui.comparison.equivalence.result import NEAR, THRESHOLD
+from tracetui.comparison.equivalence.result import NEAR, THRESHOLD, Measurement
 from tracetui.comparison.result import Status, TensorDifference
 from tracetui.comparison.tensors import as_matrix
 
+from ..equivalence.words import factor, how_far, subject
 from ..lines import LABEL_WIDTH, Line, Span, Tone, labelled, wrap
 from ..step_tree import RecordNode, label_of
-from ..summary import RankRow, Row
+from ..summary import Node, RankRow, Row
 from .layer_spread import Aspect, Match, Spread
 from .losses import StepLoss
 from .search import inputs_of
@@ -132,3 +133,15 @@ def _legend(name: str, difference: TensorDifference) -> str:
         f"{name} as {height:,} x {width:,}, up to {down:,} x {across:,} elements a cell: "
         f"{SHADES[1]} a few differ, {SHADES[-1]} all do."
     )
+
+
+def measurement_lines(node: Node, width: int) -> list[Line]:
+    if (each := node.measured) is None:
+        return []
+    multiple = "" if each.scale is None else f" B's is {factor(each.scale)} times A's."
+    return wrap(distance_words(each, is_inside=bool(node.children)) + multiple, width)
+
+
+def distance_words(each: Measurement, *, is_inside: bool = False) -> str:
+    lead = f"Furthest apart in it is {subject(each)}: it" if is_inside else f"Here {subject(each)}"
+    return f"{lead} {how_far(each)}."

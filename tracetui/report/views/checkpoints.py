@@ -48,6 +48,7 @@ _REPORTED = {
     "layer": ("First layer to differ", "none", "found"),
     "kernel": ("First op to differ", "none", "found"),
 }
+GUARANTEE_OUTCOMES = {_PASSED: "holds", _FAILED: "is broken", _NOT_EXAMINED: "is unproven"}
 _BEFORE_THE_MODEL = {Phase.INIT: "the starting state", Phase.DATA: "the data"}
 
 
@@ -59,14 +60,13 @@ def checkpoints(summary: ComparisonSummary) -> tuple[CheckpointResult, ...]:
 
 
 def _guarantee(summary: ComparisonSummary) -> _Result:
-    name = summary.guarantee.value
     if summary.verdict is Verdict.DIVERGED:
-        return _FAILED, f"{name} is broken"
-    if len(summary.runs) == 1:
+        outcome = _FAILED
+    elif len(summary.runs) == 1:
         return _NEEDS_TWO
-    if summary.verdict in (Verdict.IDENTICAL, Verdict.EQUIVALENT):
-        return _PASSED, f"{name} holds"
-    return _NOT_EXAMINED, f"{name} is unproven"
+    else:
+        outcome = _NOT_EXAMINED if summary.verdict is Verdict.INCONCLUSIVE else _PASSED
+    return outcome, f"{summary.guarantee.value} {GUARANTEE_OUTCOMES[outcome]}"
 
 
 def _fingerprint(summary: ComparisonSummary) -> _Result:

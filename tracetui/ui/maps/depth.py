@@ -7,9 +7,9 @@ from textual import events
 from textual.binding import Binding, BindingType
 
 from tracetui.comparison.equivalence.result import Measurement
-from tracetui.report.equivalence.words import how_far, sentence, subject
 from tracetui.report.lines import Line, Span, Tone, wrap
 from tracetui.report.measured_tree import MeasuredSteps
+from tracetui.report.views.captions import distance_words
 from tracetui.report.views.depth import depth_profile, leading_step
 
 from ..pages import TitledScreen
@@ -80,7 +80,7 @@ class DepthPage(TitledScreen[Measurement | None]):
         each, status, part = profile.points[self._at]
         self._under = each
         height = max(3, min(self.app.size.height - _OTHER_ROWS, _TALLEST))
-        said = wrap(sentence(f"here {subject(each)} {how_far(each)}"), width)
+        said = wrap(distance_words(each), width)
         return [
             *depth_plot(profile, width, height),
             [Span(" " * self._cells[self._at] + "▲", Tone.STRONG)],

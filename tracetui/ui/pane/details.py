@@ -6,8 +6,6 @@ from itertools import chain, product
 
 from tracetui.comparison.result import Status
 from tracetui.report.comparison import Comparison
-from tracetui.report.equivalence.words import factor, how_far, sentence
-from tracetui.report.equivalence.words import subject as subject_of
 from tracetui.report.export import rounding, sections, text, wording
 from tracetui.report.export.model import Block
 from tracetui.report.export.trainings import trainings
@@ -60,7 +58,7 @@ def details(
         plot = _depth(comparison, row.place.step, prose, height)
         sizes = text.lines(rounding.distances(summary, is_brief=True), prose)
         said = text.lines(sections.remarks(summary), prose)
-        return paragraphs(status + _measurement(row.node, prose), plot, sizes, said)
+        return paragraphs(status + captions.measurement_lines(row.node, prose), plot, sizes, said)
     if row and (record := row.record):
         facts = _launch_lines(kernel, width) if kernel else fact_lines(record.place_facts, prose)
         is_origin = subject and subject.is_origin
@@ -94,18 +92,6 @@ def _record(node: RecordNode, summary: ComparisonSummary, width: int, height: in
         captions.producer_lines(node) + source,
         text.lines(sections.sizes(sized[1:_MOST_SIZES], sides), prose),
     )
-
-
-def _measurement(node: Node, width: int) -> list[Line]:
-    if (each := node.measured) is None:
-        return []
-    lead = (
-        f"furthest apart in it is {subject_of(each)}: it"
-        if node.children
-        else f"here {subject_of(each)}"
-    )
-    multiple = "" if each.scale is None else f" B's is {factor(each.scale)} times A's."
-    return wrap(sentence(f"{lead} {how_far(each)}") + multiple, width)
 
 
 def _depth(comparison: Comparison, step: int, width: int, height: int) -> list[Line]:

@@ -1,16 +1,89 @@
-"""What a bisection adds to the summary of its last comparison."""
+"""The result of a bisection, and what it adds to the summary of its last comparison."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from enum import Enum, IntEnum
 from itertools import groupby
 
+from tracetui.comparison.result import Verdict
 from tracetui.job.secrets import mask_text
-from tracetui.report.export import Addition
-from tracetui.report.export.model import Block, CodeBlock, Field, Section, literal, paragraph
-from tracetui.report.words import count
 
-from .lines import Relation
-from .repository import Commit, readable
-from .search import Bisection, Outcome
+from .comparison import Comparison
+from .export import Addition
+from .export.model import Block, CodeBlock, Field, Section, literal, paragraph
+from .words import count
+
+
+@dataclass(frozen=True)
+class Commit:
+    hash: str
+    short: str
+    author: str
+    date: str
+    subject: str
+    parents: tuple[str, ...]
+
+    def __str__(self) -> str:
+        return f"{self.short} ({self.subject})"
+
+
+class Relation(IntEnum):
+    """How a line bears on the origin, the closest first."""
+
+    ORIGIN = 0  # it ran the origin's op
+    RAN = 1  # it ran in the origin's module or phase, or called that module
+    NAME = 2  # a guess: it sets a name that such a line reads
+
+
+@dataclass(frozen=True)
+class PathLine:
+    file: str
+    line: int  # in the commit; of a removed line, in its parent
+    is_added: bool
+    text: str
+    relation: Relation
+
+
+class Outcome(str, Enum):
+    FOUND = "found"
+    SEVERAL = "several-candidates"
+    NO_CHANGE = "no-change"
+    NOT_REPEATED = "good-does-not-repeat"
+    NOT_JUDGED = "bad-not-judged"
+    NOT_REPRODUCED = "not-reproduced"
+
+
+@dataclass(frozen=True)
+class Trial:
+    """One commit, compared with GOOD."""
+
+    commit: Commit
+    verdict: Verdict | None  # None if it failed to run
+    reason: str = ""  # why it is skipped, in words that name the commit at fault
+    step: int | None = None  # where it differs
+
+    @property
+    def is_skipped(self) -> bool:
+        return self.verdict in (None, Verdict.INCONCLUSIVE)
+
+
+@dataclass(frozen=True)
+class Bisection:
+    outcome: Outcome
+    good: Commit
+    bad: Commit
+    comparison: Comparison
+    sides: tuple[Commit, Commit]  # A and B of the comparison
+    trials: Sequence[Trial] = ()
+    candidates: Sequence[Commit] = ()  # oldest first
+    lines: Sequence[PathLine] = ()
+    changed_files: Sequence[str] = ()
+    closer_look_failure: str = ""
+
+    @property
+    def commit(self) -> Commit | None:
+        return self.candidates[0] if self.outcome is Outcome.FOUND else None
+
 
 MOST_LINES = 20
 MOST_LISTED = 10
@@ -90,7 +163,7 @@ def _lines(found: Bisection, commit: Commit) -> Iterator[Block]:
         yield paragraph("No changed line was found on the origin's path.")
     if not found.lines and (files := found.changed_files):
         more = f" and {len(files) - MOST_LISTED:,} more" * (len(files) > MOST_LISTED)
-        yield paragraph(f"{commit.short} changes {readable(', '.join(files[:MOST_LISTED]))}{more}.")
+        yield paragraph(f"{commit.short} changes {', '.join(files[:MOST_LISTED])}{more}.")
 
 
 def _json(found: Bisection) -> dict[str, object]:
