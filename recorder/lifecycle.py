@@ -20,12 +20,12 @@ from .core.patches import Function, Patches
 from .core.session import Session
 from .messages import warn
 from .options import Options
-from .output.process import POOL_MODULES, Process, is_called_from, is_pool_task
+from .output.process import LOADER_MODULES, POOL_MODULES, Process, is_called_from, is_pool_task
 from .output.sink import Sink
 from .probes.exits import ExitWatcher, end_by
 
 OLDEST_TORCH = (2, 6)
-_NEVER_TRAIN = ("torch.utils.data.", "torchdata.", "subprocess")  # what these modules fork
+_NEVER_TRAIN = (*LOADER_MODULES, "subprocess")  # what these modules fork
 
 _current: Session | None = None
 _in_block = False  # this process was forked inside a `with` block

@@ -35,6 +35,7 @@ from .probes.guarantee import GuaranteeWatcher
 from .probes.jitter import Jitter
 from .probes.level_requests import LevelRequests
 from .probes.lifetimes import LifetimeCapture
+from .probes.loaders import LoaderCapture
 from .probes.methods import MethodCapture
 from .probes.modules import ModuleCapture
 from .probes.ops.probe import OpCapture
@@ -64,7 +65,7 @@ def install(session: Session) -> None:
 
     experiment.install(session)  # first, so that the probes see the run as it was changed
     if session.sink.lazy:  # a `with` block sees a SystemExit itself
-        session.listen(ExitWatcher(session))
+        ExitWatcher(session).install()
     session.listen(Watchdog(session))
     StreamCapture(session).install()  # before all that read
     session.listen(LevelRequests(session))
@@ -82,7 +83,9 @@ def install(session: Session) -> None:
     if session.options.jitter_seed is not None:
         Jitter(session, session.options.jitter_seed).install()
     with optional("final states and checkpoints are not recorded"):
-        LifetimeCapture(session, functional).install()
+        lifetimes = LifetimeCapture(session, functional)
+        lifetimes.checkpoints.install()
+        lifetimes.install()
     with optional("modules are not recorded"):
         ModuleCapture(session, plain, methods).install()
         methods.install()
@@ -90,7 +93,9 @@ def install(session: Session) -> None:
     with optional("torch.func is not recorded"):
         transforms.install()
     with optional("batches are not recorded"):
-        BatchCapture(session, adapters).install()
+        loaders = LoaderCapture(session)
+        loaders.install()
+        BatchCapture(session, adapters, loaders).install()
     with optional("what ranks exchange is not recorded"):
         DistributedCapture(session).install()
     with optional(BACKWARD.loss):

@@ -6,7 +6,7 @@ import torch
 
 from tracetui.trace.vocabulary import GROWTH_TRACKER, SCALE
 
-from ..core.patches import Function
+from ..core.patches import Function, preceded_by
 from ..core.session import guarded
 from ..core.updates import UpdateRecorder
 from ..torch_compat import eager as private
@@ -15,20 +15,15 @@ from .torch_optim import TorchUpdater
 
 
 class _ScalerHooks:
-    """Installed by making one."""
+    """Tracks each scaler's state, and counts the updates that it skips."""
 
     def __init__(self, updates: UpdateRecorder) -> None:
         self.session = updates.session
         self._updates = updates
-        self.session.patches.wrap(torch.amp.GradScaler, "scale", self._wrap_scale)
+
+    def install(self) -> None:
+        self.session.patches.wrap(torch.amp.GradScaler, "scale", preceded_by(self._track))
         self.session.patches.wrap(torch.amp.GradScaler, "step", self._wrap_step)
-
-    def _wrap_scale(self, original: Function) -> Function:
-        def scale(scaler: Any, *args: Any, **kwargs: Any) -> Any:
-            self._track(scaler)
-            return original(scaler, *args, **kwargs)
-
-        return scale
 
     def _wrap_step(self, original: Function) -> Function:
         def step(scaler: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
@@ -57,4 +52,4 @@ def _state_of(scaler: Any) -> dict[str, object]:
     return dict(zip((SCALE, GROWTH_TRACKER), private.scaler_state(scaler), strict=True))
 
 
-ADAPTER = Adapter(install=_ScalerHooks)
+ADAPTER = Adapter(install=lambda updates: _ScalerHooks(updates).install())

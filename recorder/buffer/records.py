@@ -16,6 +16,7 @@ import numpy as np
 import torch
 
 from tracetui.trace.records import Kind, Launch, Level, Phase, Role, Slot
+from tracetui.trace.vocabulary import ValueType
 
 MOST_SLOT_SITES = 1 << 14  # in each cache of them
 MOST_RECORD_SITES = 1 << 16
@@ -75,6 +76,14 @@ class OpenSlot:
 def value_slot(name: str, dtype: str, digest: Digest = 0, text: str = "") -> OpenSlot:
     """The slot of a Python value. `Slot` lists the dtypes."""
     return OpenSlot(_value_site(name, dtype, text), digest)
+
+
+def text_slot(name: str, text: str) -> OpenSlot:
+    return value_slot(name, ValueType.TEXT, text=text)
+
+
+def flag_slot(name: str, value: bool) -> OpenSlot:
+    return value_slot(name, ValueType.BOOL, 1 if value else 0)
 
 
 @functools.lru_cache(MOST_SLOT_SITES)

@@ -160,6 +160,10 @@ class StepBuffer:
         with self._moving_rows():
             self._rearrange(start, positions)
 
+    def move_to_front(self, start: int) -> None:
+        """Put the records from this position on before the others."""
+        self.rearrange(0, [*range(start, len(self)), *range(start)])
+
     def take(self, count: int) -> "StepBuffer":
         """Remove the first records, to write them."""
         part = StepBuffer()

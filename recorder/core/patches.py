@@ -1,4 +1,8 @@
-"""The registry of all that a recording changes in the process, and of how to undo it."""
+"""The registry of all that a recording changes in the process, and of how to undo it.
+
+The hooks given to `preceded_by` and `followed_by` should be `guarded` methods themselves. Dynamo
+may compile a plain function in between, and a guarded hook does nothing while it compiles.
+"""
 
 import contextlib
 import functools
@@ -7,13 +11,65 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from importlib.machinery import ModuleSpec
 from types import MethodType, ModuleType
-from typing import Any, cast
+from typing import Any, TypeVar, cast
 
 from ..interruptions import ignoring_failure
 from ..torch_compat import eager as private
 
+T = TypeVar("T")
 Function = Callable[..., Any]
 Wrap = Callable[[Function], Function]
+
+
+def preceded_by(hook: Callable[[Any], object]) -> Wrap:
+    """Wraps a method, so that the hook is given its object before it runs."""
+
+    def wrap(original: Function) -> Function:
+        def method(owner: Any, /, *args: Any, **kwargs: Any) -> Any:
+            hook(owner)
+            return original(owner, *args, **kwargs)
+
+        return _with_own_code(method)
+
+    return wrap
+
+
+def followed_by(hook: Callable[[Any, Any], object]) -> Wrap:
+    """Wraps a function, so that the hook is given its first positional argument and its result."""
+
+    def wrap(original: Function) -> Function:
+        def function(*args: Any, **kwargs: Any) -> Any:
+            result = original(*args, **kwargs)
+            if args:
+                hook(args[0], result)
+            return result
+
+        return _with_own_code(function)
+
+    return wrap
+
+
+def enclosed_by(begin: Callable[[Any], T | None], end: Callable[[T], object]) -> Wrap:
+    """Wraps a method in two hooks. `end` gets what `begin` returned, unless that is None."""
+
+    def wrap(original: Function) -> Function:
+        def method(owner: Any, /, *args: Any, **kwargs: Any) -> Any:
+            begun = begin(owner)
+            try:
+                return original(owner, *args, **kwargs)
+            finally:
+                if begun is not None:
+                    end(begun)
+
+        return _with_own_code(method)
+
+    return wrap
+
+
+def _with_own_code(wrapper: Function) -> Function:
+    # Dynamo is told by code object whether to skip callees, and patches differ in that.
+    wrapper.__code__ = wrapper.__code__.replace()
+    return wrapper
 
 
 @dataclass(eq=False)

@@ -95,6 +95,11 @@ class Steps:
         return self._held.count
 
     @property
+    def after_held(self) -> int:
+        """The open step's number, if every held end stands."""
+        return self.number + self._held.count
+
+    @property
     def is_manual(self) -> bool:
         return self._detector.is_manual
 
@@ -113,7 +118,7 @@ class Steps:
 
     def _set_boundary(self, boundary: int | None) -> None:
         """Past the boundary, capture enough for this step and for the next."""
-        latest = self.number + self.held_ends
+        latest = self.after_held
         steps = self.number, latest, latest + (boundary is not None)
         self._boundary, self.level = boundary, max(map(self.schedule.level_at, steps))
         self.is_loss_only = all(map(self.schedule.is_loss_only, steps))
@@ -244,8 +249,7 @@ class Steps:
                 if self.is_at_max_steps:
                     return
                 buffer.extend(cut.opening)
-                leading = len(buffer) - len(cut.opening)
-                buffer.rearrange(0, [*range(leading, len(buffer)), *range(leading)])
+                buffer.move_to_front(len(buffer) - len(cut.opening))
                 start = cut.end
             buffer.extend(records, start)
 
@@ -270,7 +274,7 @@ class Steps:
     def _snapshot(self) -> list[OpenRecord]:
         # It stays due until the step is over, as an end may be withdrawn and come again.
         self._state_is_due |= self._state.has_freed
-        is_planned = self.schedule.reads_state(self.number + self.held_ends)
+        is_planned = self.schedule.reads_state(self.after_held)
         self._state_is_unread = not (self._state_is_due or is_planned)
         return self._state.pass_over() if self._state_is_unread else self._state.snapshot()
 

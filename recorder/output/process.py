@@ -14,6 +14,9 @@ from tracetui.job import launchers
 from tracetui.job.secrets import mask_command
 from tracetui.trace.metadata import Launch
 
+from ..fingerprint.machine import group_is_up
+
+LOADER_MODULES = ("torch.utils.data.", "torchdata.")
 POOL_MODULES = ("multiprocessing.pool", "concurrent.futures.process")
 
 
@@ -32,9 +35,7 @@ def is_loader_worker() -> bool:
 
 
 def _process_group() -> object:
-    distributed = torch.distributed
-    is_started = distributed.is_available() and distributed.is_initialized()
-    return distributed.group.WORLD if is_started else None
+    return torch.distributed.group.WORLD if group_is_up() else None
 
 
 @dataclass(frozen=True)

@@ -76,7 +76,7 @@ class AttributeCapture(Listener):
         if steps.is_loss_only:
             self._read_for = None
             return
-        step = steps.number + steps.held_ends + steps.has_updated
+        step = steps.after_held + steps.has_updated
         # An evaluation may come first, which a resumed run does not repeat.
         if step == self._read_for and (self._has_read_with_grad or not has_grad):
             return
@@ -107,7 +107,7 @@ class AttributeCapture(Listener):
                 record.model, record.inputs = name, slots
                 part.add(record)
         if len(part) > count:
-            part.rearrange(0, [*range(count, len(part)), *range(count)])
+            part.move_to_front(count)
 
     def _find_roots(self, step: int) -> None:
         models = self._session.models

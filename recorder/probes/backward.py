@@ -15,7 +15,7 @@ from tracetui.trace.records import Kind, Level, Phase
 from tracetui.trace.vocabulary import RecordName, SlotName, loss_name
 
 from ..buffer.collector import collector_paused
-from ..buffer.records import OpenRecord, OpenSlot
+from ..buffer.records import OpenRecord, OpenSlot, flag_slot
 from ..core.listeners import Listener
 from ..core.loop import ModuleCall, OuterPass
 from ..core.patches import Function
@@ -29,7 +29,6 @@ from ..torch_compat.features import BACKWARD
 from .crossings import Crossings, ModuleGradient
 from .ops.mode_effects import MAY_BE_SENSITIVE
 from .ops.probe import OpCapture
-from .passes import flag
 from .transforms import TransformCapture
 
 _MOST_NODES_FREED_RECURSIVELY = 10_000
@@ -221,7 +220,7 @@ class BackwardCapture(Listener):
         record = OpenRecord(Kind.GRAD_PARAMETER, _BACKWARD, _LAYER, name, model, module)
         record.nested, is_first = True, parameter.grad is None
         record.outputs = self.session.reader.read(SlotName.GRADIENT, gradients[0])
-        record.inputs = [flag(SlotName.ADDS_TO_EARLIER, not is_first)]
+        record.inputs = [flag_slot(SlotName.ADDS_TO_EARLIER, not is_first)]
         if is_first and record.outputs:
             started.accumulated.append((parameter, record.outputs[0]))
             for listener in self.session.listeners:

@@ -28,15 +28,14 @@ _FIRST_PREFETCH = Prefetcher("", "", False, lambda _: True, batch_in=lambda _: _
 
 
 class BatchCapture:
-    def __init__(self, session: Session, adapters: list[Adapter]) -> None:
+    def __init__(self, session: Session, adapters: list[Adapter], loaders: LoaderCapture) -> None:
         self.session = session
         self._prefetchers = [each for adapter in adapters for each in adapter.prefetchers]
-        self._loaders = LoaderCapture(session)
+        self._loaders = loaders
 
     def install(self) -> None:
         patches = self.session.patches
         if (iterator := private.LoaderIterator) is not None:
-            self._loaders.install()
             patches.wrap(iterator, "__next__", partial(self._wrap_fetch, _DATA_LOADER))
         for each in self._prefetchers:
             wrap_method = partial(patches.wrap_on_import, each.module, each.name)

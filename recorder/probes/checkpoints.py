@@ -20,9 +20,9 @@ from torch import nn
 
 from tracetui.trace.metadata import CaveatKind
 from tracetui.trace.records import Kind, Level, Phase, Role
-from tracetui.trace.vocabulary import RecordName, SlotName, ValueType
+from tracetui.trace.vocabulary import RecordName, SlotName
 
-from ..buffer.records import OpenRecord, OpenSlot, value_slot
+from ..buffer.records import OpenRecord, OpenSlot, text_slot
 from ..core.patches import Function
 from ..core.session import Session, guarded
 from ..core.variables import variables_of
@@ -102,7 +102,7 @@ class CheckpointCapture:
         steps = self.session.steps
         # An update by hand is found only later, and follows the backward pass.
         by_hand = steps.finds_ends and self.session.loop.phase is Phase.OPTIMIZER
-        return steps.number + steps.held_ends + (steps.has_updated or by_hand)
+        return steps.after_held + (steps.has_updated or by_hand)
 
     def _take_waiting(self) -> list[OpenRecord]:
         waiting, self._waiting, self._loaded = self._waiting, [], 0
@@ -259,7 +259,7 @@ class CheckpointCapture:
     ) -> list[OpenRecord]:
         source, records, numbers = source_line(), [], 0
         facts = [
-            value_slot(SlotName.BY, ValueType.TEXT, text=by),
+            text_slot(SlotName.BY, by),
             read_value(SlotName.NUMBER, next(self._numbers)),
             read_value(SlotName.UPDATES, self._updates()),
         ]

@@ -27,10 +27,10 @@ from tracetui.trace.vocabulary import SlotName
 from .. import watcher
 from ..buffer.step_buffer import StepBuffer
 from ..core.listeners import Listener
-from ..core.patches import Function
+from ..core.patches import Function, preceded_by
 from ..core.session import Session, guarded
 from ..interruptions import ignoring_failure
-from ..output.process import is_called_from
+from ..output.process import LOADER_MODULES, is_called_from
 from ..sources import short_path
 from ..torch_compat import eager as private
 from ..torch_compat import loaders
@@ -83,7 +83,7 @@ class SourceCapture(Listener):
             "manual_seed": partial(self._watcher.torch_given_seed, TorchGenerator),
         }
         originals = {name: vars(torch.Generator)[name] for name in followers}
-        for code in watcher.followed(id, id).__code__, *self._watcher.entry_points():
+        for code in self._watcher.entry_points():
             private.hide_from_dynamo(code, callees_too=True)
         for name, then in followers.items():
             loaders.set_method(torch.Generator, name, watcher.followed(originals[name], then))
@@ -94,7 +94,7 @@ class SourceCapture(Listener):
             self._watcher.stop()
 
         patches.add("the watcher of generators and listings", undo, keep_while=self._is_in_worker)
-        patches.wrap_on_import(*loaders.WITH_WORKERS, "__init__", self._wrap_start)
+        patches.wrap_on_import(*loaders.WITH_WORKERS, "__init__", preceded_by(self._open_report))
         patches.wrap_on_import("numpy.random", "", "default_rng", self._numpy_imported)
         self.session.listen(self)
 
@@ -103,17 +103,10 @@ class SourceCapture(Listener):
         return original
 
     def _is_in_worker(self) -> bool:
-        return os.getpid() != self._process and is_called_from(("torch.utils.data.", "torchdata."))
-
-    def _wrap_start(self, original: Function) -> Function:
-        def start(*args: Any, **kwargs: Any) -> Any:
-            self._open_report()
-            return original(*args, **kwargs)
-
-        return start
+        return os.getpid() != self._process and is_called_from(LOADER_MODULES)
 
     @guarded
-    def _open_report(self) -> None:
+    def _open_report(self, iterator: object) -> None:
         if self._report is None:
             with suppress(OSError):
                 self._report = tempfile.mkstemp(prefix="tracetui-workers-")

@@ -38,7 +38,11 @@ class ExitWatcher(Listener):
 
     def __init__(self, session: Session) -> None:
         self.latest: RunEnd | None = None
-        session.patches.wrap(sys, "exit", self._wrap)
+        self._session = session
+
+    def install(self) -> None:
+        self._session.patches.wrap(sys, "exit", self._wrap)
+        self._session.listen(self)
 
     def update_begins(self) -> None:
         self.latest = None  # the script caught it, and trains on

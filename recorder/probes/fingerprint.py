@@ -10,7 +10,6 @@ import sys
 import weakref
 from collections.abc import Callable
 from types import FunctionType
-from typing import Any
 
 import torch
 from torch import nn
@@ -23,7 +22,7 @@ from tracetui.trace.vocabulary import with_ordinal
 
 from ..buffer.step_buffer import StepBuffer
 from ..core.listeners import Listener
-from ..core.patches import Function
+from ..core.patches import preceded_by
 from ..core.session import Session, guarded
 from ..fingerprint import code, context, machine, process
 from ..interruptions import ignoring_failure, pass_on_interruption
@@ -56,15 +55,8 @@ class FingerprintCapture(Listener):
         self._loaders: list[Fingerprint] = []
 
     def install(self) -> None:
-        self.session.patches.wrap(DataLoader, "__iter__", self._wrap_iter)
+        self.session.patches.wrap(DataLoader, "__iter__", preceded_by(self._describe_loader))
         self.session.listen(self)
-
-    def _wrap_iter(self, original: Function) -> Function:
-        def iterate(loader: Any) -> Any:
-            self._describe_loader(loader)
-            return original(loader)
-
-        return iterate
 
     def _add(self, read: Callable[..., Fingerprint], *arguments: object) -> None:
         """The fingerprint is only evidence, so a part that cannot be read is left out."""

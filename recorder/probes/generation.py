@@ -9,7 +9,7 @@ from ..buffer.records import OpenRecord
 from ..core.loop import ModuleCall
 from ..core.session import Session
 from ..tensors.digest.deferred import batched
-from ..tensors.leaves import leaves
+from ..tensors.leaves import leaf_tensors
 from ..tensors.slots import is_dense, read_value
 from ..torch_compat import eager as private
 
@@ -75,9 +75,8 @@ class Generations:
 
 
 def _first_tokens(value: object) -> torch.Tensor | None:
-    for _, leaf in leaves("", value):
-        is_plain = isinstance(leaf, torch.Tensor) and is_dense(leaf) and not leaf.is_meta
-        if is_plain and isinstance(leaf, torch.Tensor) and leaf.dim() and leaf.numel():  # noqa: SIM102
-            if leaf.dtype in (torch.int64, torch.int32):
-                return leaf
+    for each in leaf_tensors(value):
+        is_plain = is_dense(each) and not each.is_meta
+        if is_plain and each.dim() and each.numel() and each.dtype in (torch.int64, torch.int32):
+            return each
     return None

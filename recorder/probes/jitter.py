@@ -21,7 +21,7 @@ from ..core.patches import Function
 from ..core.session import Session, guarded
 from ..messages import warn
 from ..state.registry import parameters_of
-from ..tensors.leaves import leaves
+from ..tensors.leaves import leaf_tensors
 from ..tensors.slots import is_dense
 from ..torch_compat import eager as private
 
@@ -96,8 +96,7 @@ class Jitter(Listener):
         has_weights = any(each is not None for each in own.values())
         if call.has_children and not has_weights:
             return None
-        held = leaves("", (given, own, private.own_buffers(module)))
-        shared = {_storage(leaf) for _, leaf in held if isinstance(leaf, Tensor)}
+        shared = set(map(_storage, leaf_tensors((given, own, private.own_buffers(module)))))
         moved: dict[int, Tensor] = {}
 
         def move(tensor: Tensor) -> Tensor:
@@ -157,7 +156,7 @@ def _moved(tensor: Any, seed: int, *, by_column: bool, spares_whole_numbers: boo
         return tensor
     local: Any = private.local_tensor(tensor)
     if private.is_pending_collective(local):
-        local = local.trigger_wait()
+        local = private.awaited(local)
     if not is_dense(local) or not local.numel():
         return tensor
     with private.unobserved():

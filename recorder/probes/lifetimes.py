@@ -23,7 +23,7 @@ from tracetui.trace.records import CLOSING_STEP, Level
 from ..buffer.step_buffer import StepBuffer
 from ..core.functional_weights import FunctionalWeights
 from ..core.listeners import Listener
-from ..core.patches import Function
+from ..core.patches import Function, followed_by
 from ..core.session import Session, guarded
 from ..core.variables import variables_of
 from ..interruptions import is_interruption
@@ -67,7 +67,7 @@ class LifetimeCapture(Listener):
             lambda: self._step,
             private.beyond_dynamo(self._without_raising),
         )
-        self._checkpoints = CheckpointCapture(session, slots, self._finals)
+        self.checkpoints = CheckpointCapture(session, slots, self._finals)
         self._constructing: dict[int, tuple[list[Entry], str | None]] = {}  # by thread, with line
         self._unread: list[Entry] = []  # whose state as built waits for the next pass or step
         self._classes = weakref.WeakSet[type]()
@@ -89,8 +89,7 @@ class LifetimeCapture(Listener):
             patches.add("nn.Module.__del__", lambda: delattr(nn.Module, "__del__"))
         else:
             patches.wrap(nn.Module, "__del__", self._wrap_finalizer)
-        patches.wrap_on_import(*c10d.ANY_PIPELINE_STAGE, "__init__", self._wrap_stage)
-        self._checkpoints.install()
+        patches.wrap_on_import(*c10d.ANY_PIPELINE_STAGE, "__init__", followed_by(self._stage_built))
         # Under `tracetui record` the hooks are there from torch's import on, except after a fork.
         if not session.sink.lazy or os.getpid() != _IMPORTING_PROCESS:
             self._census.add_older(find(".".join(c10d.ANY_PIPELINE_STAGE)))
@@ -148,12 +147,9 @@ class LifetimeCapture(Listener):
         with reading_state(may_be_current=True) if holds_tensors else nullcontext():
             self._finals.freed(module, self._step)
 
-    def _wrap_stage(self, original: Function) -> Function:
-        def init(stage: Any, /, *args: Any, **kwargs: Any) -> None:
-            original(stage, *args, **kwargs)
-            self._census.add_stage(vars(stage).get("submod"))
-
-        return init
+    @guarded
+    def _stage_built(self, stage: object, _: object) -> None:
+        self._census.add_stage(stage)
 
     def _without_raising(self, function: Callable[..., object], *args: object) -> None:
         """Python drops what a finalizer raises, so it is kept for the next hook."""
@@ -165,7 +161,7 @@ class LifetimeCapture(Listener):
 
     @property
     def _step(self) -> int:
-        return self.session.steps.number + self.session.steps.held_ends
+        return self.session.steps.after_held
 
     def _add(self, module: nn.Module, line: str | None) -> Entry:
         entry = self._census.add(module)
@@ -267,6 +263,6 @@ class LifetimeCapture(Listener):
         plain = list(self._plain.close(steps.number - 1))
         plain += self._functional.close(session.state.reader.reading_with(self._slots))
         finals = self._finals.close(steps.number - 1, plain)
-        for record in finals + self._checkpoints.close(steps.number):
+        for record in finals + self.checkpoints.close(steps.number):
             closing.add(record)
         sink.write(CLOSING_STEP, Level.STEP, Freezer().freeze(closing, Level.STEP), StepEnd.PARTIAL)

@@ -14,7 +14,7 @@ from tracetui.trace.records import Kind, Level, Phase
 from tracetui.trace.sources import LOADER_RECORD, LoaderSlot
 
 from ..buffer.records import OpenRecord, OpenSlot
-from ..core.patches import Function
+from ..core.patches import Function, followed_by, preceded_by
 from ..core.session import Session, guarded
 from ..interruptions import ignoring_failure
 from ..tensors.slots import hashed, read_value
@@ -48,24 +48,9 @@ class LoaderCapture:
     def install(self) -> None:
         iterator, wrap = private.LoaderIterator, self.session.patches.wrap
         if all(hasattr(iterator, name) for name in (loaders.NEXT_INDEX, loaders.RESET)):
-            wrap(iterator, loaders.NEXT_INDEX, self._wrap_index)
-            wrap(iterator, loaders.RESET, self._wrap_reset)
+            wrap(iterator, loaders.NEXT_INDEX, followed_by(self._sampled))
+            wrap(iterator, loaders.RESET, preceded_by(self._epoch_begins))
             wrap(iterator, "__next__", self._wrap_fetch)
-
-    def _wrap_index(self, original: Function) -> Function:
-        def next_index(iterator: Any) -> Any:
-            indices = original(iterator)
-            self._sampled(iterator, indices)
-            return indices
-
-        return next_index
-
-    def _wrap_reset(self, original: Function) -> Function:
-        def reset(iterator: Any, *args: Any, **kwargs: Any) -> Any:
-            self._epoch_begins(iterator)
-            return original(iterator, *args, **kwargs)
-
-        return reset
 
     def _wrap_fetch(self, original: Function) -> Function:
         def fetch(iterator: Any) -> Any:

@@ -28,7 +28,7 @@ from ..core.session import Session, guarded
 from ..core.variables import variables_of
 from ..sources import source_line
 from ..state.registry import class_name
-from ..tensors.leaves import leaves
+from ..tensors.leaves import holds_tensors
 from ..torch_compat import eager as private
 from ..torch_compat.entries import watch_attributes
 from .frames import RAISED, FrameWatcher
@@ -125,7 +125,7 @@ class MethodCapture(Listener):
         loop = self.session.loop
         if loop.on_training_thread() and not (loop.is_suspended or loop.is_nested):
             is_real = not private.is_tracing() and get_worker_info() is None
-            if is_real and (reader.f_code.co_name == FORWARD or _has_tensors(_arguments(reader))):
+            if is_real and (reader.f_code.co_name == FORWARD or holds_tensors(_arguments(reader))):
                 self._find_methods(reader)
                 # Any other method may only be setting the model up.
                 if any(each.name == FORWARD for each in self._running):
@@ -210,7 +210,7 @@ class MethodCapture(Listener):
         if method.call is not None and method.scores:
             result = _as_array(result)
         has_result = isinstance(result, np.ndarray) or (
-            result is not RAISED and _has_tensors(result)
+            result is not RAISED and holds_tensors(result)
         )
         if has_result and method.inputs:
             for each in self._running:
@@ -256,7 +256,3 @@ def _as_array(result: object) -> object:
     numbers: Any = result if type(result) in (list, tuple) else [result]
     are_numbers = all(isinstance(each, int | float | np.number) for each in numbers)
     return np.array(numbers) if numbers and are_numbers else result
-
-
-def _has_tensors(value: object) -> bool:
-    return any(isinstance(leaf, torch.Tensor) for _, leaf in leaves("", value))

@@ -14,22 +14,22 @@ from tracetui.trace.metadata import CaveatKind
 from tracetui.trace.records import Kind, Level, Phase, Role
 from tracetui.trace.vocabulary import SlotName, numbered
 
-from ..buffer.records import OpenSlot
+from ..buffer.records import OpenSlot, flag_slot
 from ..core.loop import ModuleCall
 from ..core.patches import Function
 from ..core.plain_loop import PlainLoop
 from ..core.session import Session, guarded
 from ..sources import source_line
 from ..state.registry import ModulePlace, class_name, has_state, parameters_of
-from ..tensors.leaves import leaves
+from ..tensors.leaves import leaf_tensors
 from ..tensors.pieces import Piece
 from ..tensors.slots import describe
 from ..torch_compat import eager as private
+from .frames import RAISED
 from .methods import MethodCapture
 from .ops.mode_effects import RECOMPILED
-from .passes import flag, output_record, rng_state
+from .passes import output_record, rng_state
 
-_RAISED = object()
 # An enum's member is slow to look up.
 _STEP, _LAYER, _INPUT, _HELD = Level.STEP, Level.LAYER, Kind.INPUT, Role.HELD
 _FORWARD, _BACKWARD = Phase.FORWARD, Phase.BACKWARD
@@ -62,7 +62,7 @@ class ModuleCapture:
                 call = enter(module, args, kwargs)
                 if call is None:
                     return original(module, *args, **kwargs)
-                result = _RAISED
+                result = RAISED
                 try:
                     result = original(module, *args, **kwargs)
                     return result
@@ -140,7 +140,7 @@ class ModuleCapture:
         model = place.model.name
         if parent and parent.is_wrapper and (parent.model, parent.module) == (model, place.name):
             return None
-        if type(module).__name__ == "OptimizedModule":
+        if type(module).__name__ == private.COMPILED_MODULE:
             self.session.sink.caveat(CaveatKind.UNSEEN, f"modules inside compiled code in {model}")
             if self.session.reader.follows_ops and not private.MODES_ALLOW_COMPILING:
                 self.session.sink.caveat(CaveatKind.PERTURBED, RECOMPILED)
@@ -159,11 +159,10 @@ class ModuleCapture:
         for name, value in kwargs.items():
             record.inputs += read(name, value, at_boundary=True)
         # A frozen TorchScript module has no such attribute.
-        record.inputs.append(flag(SlotName.TRAINING, getattr(module, "training", False)))
+        record.inputs.append(flag_slot(SlotName.TRAINING, getattr(module, "training", False)))
         if outermost:
-            record.inputs.append(flag(SlotName.GRAD_ENABLED, torch.is_grad_enabled()))
-            given = (leaf for _, leaf in leaves("", (args, kwargs)))
-            if all(leaf.is_leaf for leaf in given if isinstance(leaf, torch.Tensor)):
+            record.inputs.append(flag_slot(SlotName.GRAD_ENABLED, torch.is_grad_enabled()))
+            if all(each.is_leaf for each in leaf_tensors((args, kwargs))):
                 record.phase = Phase.DATA
             session.buffer.relabel_data(record)
         if not outermost or session.wants(call.module, _LAYER):
@@ -185,7 +184,7 @@ class ModuleCapture:
         replaces_loss = outermost and not torch.is_grad_enabled()
         wanted = session.wants(call.module, _LAYER)
         may_replace_loss = outermost and self._plain.is_inference
-        if result is not _RAISED and (wanted or replaces_loss or may_replace_loss):
+        if result is not RAISED and (wanted or replaces_loss or may_replace_loss):
             record = output_record(session, call, result, at_boundary=wanted or replaces_loss)
             record.phase = _BACKWARD if loop.backward_depth else _FORWARD
             if wanted:

@@ -5,19 +5,15 @@ from typing import Any
 import torch
 
 from tracetui.trace.records import Kind, Level, Phase
-from tracetui.trace.vocabulary import SlotName, ValueType, numbered
+from tracetui.trace.vocabulary import SlotName, numbered
 
-from ..buffer.records import OpenRecord, OpenSlot, value_slot
+from ..buffer.records import OpenRecord, OpenSlot, flag_slot
 from ..core.loop import ModuleCall
 from ..core.session import Session
 from ..fingerprint import context
 
 # An enum's member is slow to look up.
 _OUTPUT, _FORWARD, _STEP = Kind.OUTPUT, Phase.FORWARD, Level.STEP
-
-
-def flag(name: str, value: bool) -> OpenSlot:
-    return value_slot(name, ValueType.BOOL, 1 if value else 0)
 
 
 def rng_state() -> OpenSlot:
@@ -28,7 +24,10 @@ def read_inputs(
     session: Session, arguments: dict[str, object], *, training: bool
 ) -> list[OpenSlot]:
     slots = [slot for name, each in arguments.items() for slot in session.reader.read(name, each)]
-    flags = flag(SlotName.TRAINING, training), flag(SlotName.GRAD_ENABLED, torch.is_grad_enabled())
+    flags = (
+        flag_slot(SlotName.TRAINING, training),
+        flag_slot(SlotName.GRAD_ENABLED, torch.is_grad_enabled()),
+    )
     return [*slots, *flags, rng_state()]
 
 

@@ -14,7 +14,7 @@ from ..core.patches import Function
 from ..core.plain_loop import PlainLoop
 from ..core.session import Session, guarded
 from ..sources import source_line
-from ..tensors.leaves import leaves
+from ..tensors.leaves import holds_tensors
 from ..torch_compat import eager as private
 from ..torch_compat.entries import script_method_class
 from .frames import RAISED
@@ -57,7 +57,7 @@ class ScriptMethodCapture:
         has_loss = torch.is_grad_enabled() and not self._plain.is_inference
         if has_loss or private.is_tracing() or get_worker_info() is not None:
             return None
-        if not any(isinstance(leaf, torch.Tensor) for _, leaf in leaves("", (args, kwargs))):
+        if not holds_tensors((args, kwargs)):
             return None
         session.work_begins()
         self._plain.pass_begins(has_weights=True)

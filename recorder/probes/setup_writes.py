@@ -35,8 +35,7 @@ class SetupWrites(Listener):
                 if site.source and slot.role is Role.TENSOR and slot.shape in shapes:
                     writes.append(OpenSlot(slot._replace(name=site.source), slots.digests[row]))
         if writes:
-            count = len(part)
             record = OpenRecord(Kind.CONTEXT, Phase.DATA, Level.KERNEL, RecordName.SETUP_WRITES)
             record.inputs = list(writes)
             part.add(record)
-            part.rearrange(0, [count, *range(count)])
+            part.move_to_front(len(part) - 1)

@@ -10,7 +10,7 @@ from tracetui.trace.metadata import CaveatKind
 from tracetui.trace.vocabulary import SlotName
 
 from ..core.listeners import Listener
-from ..core.patches import Function
+from ..core.patches import Function, preceded_by
 from ..core.session import Session, guarded
 from ..fingerprint.machine import cuda_is_up
 from ..tensors.cuda import captures, streams, waits
@@ -35,7 +35,7 @@ class StreamCapture(Listener):
         patches.add("open graph captures", captures.capturing.clear)
         patches.wrap(graph, "capture_begin", self._wrap_begin)
         patches.wrap(graph, "capture_end", _wrap_end)
-        patches.wrap(graph, "replay", self._wrap_replay)
+        patches.wrap(graph, "replay", preceded_by(self._replay_begins))
         patches.wrap(torch.cuda.Stream, "wait_event", _wrap_wait)
         self.session.listen(self)
 
@@ -93,15 +93,8 @@ class StreamCapture(Listener):
             except Exception as error:
                 self.session.fail(error)
 
-    def _wrap_replay(self, original: Function) -> Function:
-        def replay(*args: Any, **kwargs: Any) -> Any:
-            self._replay_begins()
-            return original(*args, **kwargs)
-
-        return replay
-
     @guarded
-    def _replay_begins(self) -> None:
+    def _replay_begins(self, graph: object) -> None:
         if self.session.loop.on_training_thread():
             streams.note_training()
 

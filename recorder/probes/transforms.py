@@ -19,7 +19,7 @@ from ..core.patches import Function
 from ..core.plain_loop import PlainLoop
 from ..core.session import Session, guarded
 from ..sources import source_line
-from ..tensors.leaves import leaves
+from ..tensors.leaves import leaf_tensors
 from ..torch_compat import eager as private
 from ..torch_compat.entries import TRANSFORMS, plain_tensor, transform_arguments
 from .frames import RAISED
@@ -70,8 +70,7 @@ class TransformCapture:
         session, loop = self.session, self.session.loop
         positional, named = transform_arguments(name, args)
         # Forward mode runs no backward pass, and finds gradients all the same.
-        given = leaves("", positional) if name == "jvp" else ()
-        primals = [plain_tensor(each) for _, each in given if isinstance(each, torch.Tensor)]
+        primals = list(map(plain_tensor, leaf_tensors(positional))) if name == "jvp" else []
         self.note_leaves(primals)
         if session.steps.has_optimizer and name != "vmap":
             self._follow(positional[:1])
@@ -100,8 +99,7 @@ class TransformCapture:
         loop = self.session.loop
         is_inside = loop.is_nested or loop.is_suspended or loop.in_update or private.is_faking()
         if loop.on_training_thread() and not is_inside:
-            given = (each for _, each in leaves("", differentiated))
-            tensors = [plain_tensor(each) for each in given if isinstance(each, torch.Tensor)]
+            tensors = list(map(plain_tensor, leaf_tensors(differentiated)))
             self._weights.follow(source_line(), tensors)
 
     @guarded

@@ -10,9 +10,9 @@ import torch
 from tracetui.comparison.step.unwritten import LEAVE_ROWS
 from tracetui.trace.metadata import Replays, UnstableOp
 from tracetui.trace.records import Phase
-from tracetui.trace.vocabulary import REPLAY_DIFFERS, SlotName, ValueType
+from tracetui.trace.vocabulary import REPLAY_DIFFERS, SlotName
 
-from ..buffer.records import OpenRecord, value_slot
+from ..buffer.records import OpenRecord, text_slot
 from ..buffer.step_buffer import StepBuffer
 from ..fingerprint import context
 from ..fingerprint.machine import is_capturing_graph
@@ -105,7 +105,7 @@ class Replayer:
         if unequal is None:
             return
         name, real, again = unequal
-        record.outputs.append(value_slot(SlotName.REPLAY, ValueType.TEXT, text=REPLAY_DIFFERS))
+        record.outputs.append(text_slot(SlotName.REPLAY, REPLAY_DIFFERS))
         if (known := self._unstable.get(site)) is not None:
             self._unstable[site] = replace(known, mismatches=known.mismatches + 1)
         elif len(self._unstable) < MOST_UNSTABLE:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from ..buffer.records import OpenRecord
+from ..torch_compat import c10d
 from ..torch_compat import eager as private
 
 _next_number = itertools.count().__next__
@@ -100,7 +101,7 @@ class Census:
         kinds = {kind for kind in set(map(type, objects)) if issubclass(kind, wanted)}
         for each in [each for each in objects if type(each) in kinds]:
             if not issubclass(type(each), nn.Module):
-                self.add_stage(vars(each).get("submod"))
+                self.add_stage(each)
             elif private.is_built(each):
                 self.add(each)
         waiting, self._waiting = self._waiting or [], None
@@ -129,8 +130,8 @@ class Census:
                 entry = self.add(each)
                 entry.as_built, entry.is_found_late = [], True
 
-    def add_stage(self, module: object) -> None:
-        if isinstance(module, nn.Module):
+    def add_stage(self, stage: object) -> None:
+        if isinstance(module := c10d.stage_module(stage), nn.Module):
             self.stages[id(module)] = module
 
     def living(self) -> list[tuple[Entry, nn.Module]]:

@@ -15,9 +15,9 @@ from torch import nn
 
 from tracetui.trace.metadata import CaveatKind
 from tracetui.trace.records import Kind, Level, Phase, Role
-from tracetui.trace.vocabulary import EXTRA_STATE, PACKED_WEIGHTS, SlotName, ValueType, with_ordinal
+from tracetui.trace.vocabulary import EXTRA_STATE, PACKED_WEIGHTS, SlotName, with_ordinal
 
-from ..buffer.records import OpenRecord, OpenSlot, value_slot
+from ..buffer.records import OpenRecord, OpenSlot, flag_slot, text_slot
 from ..interruptions import pass_on_interruption
 from ..tensors.digest.deferred import batched, collect
 from ..tensors.reader import SlotReader
@@ -209,7 +209,7 @@ class _Closing:
         }
         for key, value in given.items():
             if isinstance(value, str):
-                facts.append(value_slot(key, ValueType.TEXT, text=value))
+                facts.append(text_slot(key, value))
             elif value is not None:
                 facts.append(read_value(key, value))
         before = entry.as_built
@@ -217,10 +217,10 @@ class _Closing:
             before = self._read_by_steps(owner).get(name, []) if entry.place else []
             facts.append(hashed(SlotName.LAST_READ, repr(bits_of(before)).encode()))
         if not self._counts(final, owner, before):
-            facts.append(value_slot(SlotName.IDLE, ValueType.BOOL, 1))
+            facts.append(flag_slot(SlotName.IDLE, True))
             is_uncalled = isinstance(owner, Entry) and self._is_metric(final, owner)
             if is_uncalled and before is not None and bits_of(before) != bits_of(final.state):
-                facts.append(value_slot(SlotName.CHANGED, ValueType.BOOL, 1))
+                facts.append(flag_slot(SlotName.CHANGED, True))
         return facts
 
     def _is_metric(self, final: _Final, owner: Entry | Model) -> bool:

@@ -8,9 +8,9 @@ import torch
 from torch import nn
 
 from tracetui.trace.records import Kind, Level, Phase, Placement, Role
-from tracetui.trace.vocabulary import SlotName, ValueType, tie_text
+from tracetui.trace.vocabulary import SlotName, tie_text
 
-from ..buffer.records import OpenRecord, OpenSlot, value_slot
+from ..buffer.records import OpenRecord, OpenSlot, text_slot
 from ..tensors.pieces import Piece
 from ..tensors.provenance import extent
 from ..tensors.reader import SlotReader
@@ -96,6 +96,7 @@ class StateReader:
         self.stand_ins: StandIns = list
         self.place: PlaceOf = lambda tensor, parameter: None
         self.cut_weights: list[WeightOf] = []  # one for each library that cuts weights by hand
+        self.has_seen_piece = False  # one of them has cut a weight
         self._slots = slots
 
     def reading_with(self, slots: SlotReader) -> "StateReader":
@@ -107,6 +108,7 @@ class StateReader:
         """What holds a parameter's values on this rank."""
         for weight_of in self.cut_weights:
             if (piece := weight_of(parameter)) is not None:
+                self.has_seen_piece = True
                 return piece
         return parameter
 
@@ -132,7 +134,7 @@ class StateReader:
                 records.append(record)
                 if name in own.parameters and id(tensor) in first_names:
                     tie = tie_text(".".join(first_names[id(tensor)]).lstrip("."))
-                    record.outputs = [value_slot(SlotName.PARAMETER, ValueType.TEXT, text=tie)]
+                    record.outputs = [text_slot(SlotName.PARAMETER, tie)]
                     continue
                 first_names[id(tensor)] = own.module, name
                 if name in own.parameters:

@@ -27,6 +27,8 @@ def cut_weights(
     reader: StateReader, model: str, modules: list[ModuleTensors], state: list[OpenRecord]
 ) -> Tensors:
     """Those whose digests in `state` depend on their places."""
+    if not (reader.has_seen_piece or flat_parameters.are_in_use()):
+        return []
     sites = (slot.site for record in state for slot in record.outputs)
     is_cut = any(site.placement and site.placement.whole != site.shape for site in sites)
     if not (is_cut or any(own.flat_shard for own in modules)):

@@ -25,6 +25,15 @@ def leaves(name: str, value: object, *, thorough: bool = False) -> Iterable[Leaf
     return _walk(name, value, thorough, depth=0, in_object=False, visiting=set())
 
 
+def leaf_tensors(value: object) -> Iterator[torch.Tensor]:
+    """The tensors among its `leaves`."""
+    return (leaf for _, leaf in leaves("", value) if isinstance(leaf, torch.Tensor))
+
+
+def holds_tensors(value: object) -> bool:
+    return next(leaf_tensors(value), None) is not None
+
+
 def tensors_in(value: object) -> Iterator[torch.Tensor]:
     """The tensors in an op's or a collective's arguments, which nest in lists and tuples."""
     if isinstance(value, torch.Tensor):

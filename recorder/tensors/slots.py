@@ -15,7 +15,15 @@ from numpy.typing import NDArray
 from tracetui.trace.records import STATISTICS, Placement, Role, Slot
 from tracetui.trace.vocabulary import ValueType
 
-from ..buffer.records import MOST_SLOT_SITES, OpenSlot, Pending, Statistics, next_id, value_slot
+from ..buffer.records import (
+    MOST_SLOT_SITES,
+    OpenSlot,
+    Pending,
+    Statistics,
+    next_id,
+    text_slot,
+    value_slot,
+)
 from ..interruptions import pass_on_interruption
 from ..torch_compat import eager as private
 from .cuda import captures
@@ -189,6 +197,11 @@ with contextlib.suppress(ImportError):
     )
 
 
+def dense_storage(value: object) -> torch.UntypedStorage | None:
+    """The storage of a dense tensor. None for any other value."""
+    return value.untyped_storage() if isinstance(value, torch.Tensor) and is_dense(value) else None
+
+
 def hashed(name: str, data: bytes) -> OpenSlot:
     """A slot that holds only the hash of these bytes."""
     digest = int.from_bytes(hashlib.blake2b(data, digest_size=8).digest(), "little")
@@ -209,7 +222,7 @@ def read_value(name: str, value: object, *, show_text: bool = True) -> OpenSlot:
         return _read_array(name, value)
     text = _stable_repr(value)
     if show_text and len(text) <= LONGEST_TEXT:
-        return value_slot(name, ValueType.TEXT, text=text)
+        return text_slot(name, text)
     return hashed(name, text.encode(errors="backslashreplace"))
 
 

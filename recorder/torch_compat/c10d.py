@@ -132,6 +132,11 @@ def resolve_group(group: Any) -> Any:
     return group
 
 
+def stage_module(stage: object) -> object:
+    """What a pipeline stage runs. None if its constructor raised before that was set."""
+    return vars(stage).get("submod")
+
+
 def source_rank(work: Any) -> int:
     return int(work._source_rank())
 

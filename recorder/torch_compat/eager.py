@@ -30,6 +30,9 @@ def _nothing(*_: object) -> None:
 DispatchMode: Any = find("torch.utils._python_dispatch.TorchDispatchMode", object)
 LoaderIterator: Any = find("torch.utils.data.dataloader._BaseDataLoaderIter")
 ENGINE_ENTRY = "_engine_run_backward"  # in torch.autograd; both backward() and grad() call it
+COMPILED_MODULE = "OptimizedModule"  # the name of the class that torch.compile(module) returns
+# Tensor classes that turn an op into ops on plain tensors, if a dispatch mode declines it.
+SELF_UNWRAPPING = frozenset({"DTensor", "AsyncCollectiveTensor"})
 WRAPPED_ATTRIBUTES = frozenset({"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"})
 # The module and function in which a distributed checkpoint steps an optimizer that has no state.
 CHECKPOINT_SETUP = "torch.distributed.checkpoint.state_dict", "_init_optim_state"
@@ -267,6 +270,11 @@ def coo_parts(tensor: torch.Tensor) -> dict[str, torch.Tensor]:
 
 def is_pending_collective(tensor: torch.Tensor) -> bool:
     return type(tensor).__name__ == "AsyncCollectiveTensor" and not getattr(tensor, "completed", 0)
+
+
+def awaited(pending: Any) -> Any:
+    """The result of a pending collective, which this waits for."""
+    return pending.trigger_wait()
 
 
 def is_dtensor(tensor: torch.Tensor) -> bool:

@@ -6,7 +6,8 @@ import sys
 
 import pytest
 
-from recorder.core.patches import Patches
+from recorder.core.patches import Patches, enclosed_by, followed_by, preceded_by
+from recorder.torch_compat import eager
 from tests.training import LEVELS, train
 
 
@@ -72,6 +73,36 @@ def test_subclasses_do_not_inherit_a_native_wrapper(patches):
     assert (Native().count(), type("Derived", (Native,), {})().count()) == (2, 1)
     patches.undo(closing=True)
     assert Native().count() == 1
+
+
+def test_hooks_run_before_after_and_around_a_method_that_may_raise(patches):
+    class Divider:
+        def divide(self, owner):
+            return 6 // owner
+
+    seen, divider = [], Divider()
+    patches.wrap(Divider, "divide", followed_by(lambda *given: seen.append(given)))
+    patches.wrap(Divider, "divide", enclosed_by(lambda _: 0, seen.append))
+    patches.wrap(Divider, "divide", enclosed_by(lambda _: None, seen.append))
+    patches.wrap(Divider, "divide", preceded_by(seen.append))
+    assert divider.divide(owner=2) == 3
+    with pytest.raises(ZeroDivisionError):
+        divider.divide(0)
+    assert seen == [divider, (divider, 3), 0, divider, 0]
+
+
+@pytest.mark.parametrize("wrap", [preceded_by(id), followed_by(max), enclosed_by(id, id)])
+def test_a_patch_does_not_change_what_dynamo_skips_under_another(patches, monkeypatch, wrap):
+    skips = {}  # by identity, as Dynamo keeps it
+
+    def hide(code, callees_too):
+        skips[id(code)] = callees_too
+
+    monkeypatch.setattr(eager, "hide_from_dynamo", hide)
+    owner = type("Owner", (), {"native": lambda self: 1, "plain": lambda self: 1})
+    patches.wrap(owner, "native", wrap, native=True)
+    patches.wrap(owner, "plain", wrap)
+    assert list(skips.values()) == [True, False]
 
 
 def test_a_method_is_wrapped_when_its_module_is_imported(patches, tmp_path, monkeypatch):

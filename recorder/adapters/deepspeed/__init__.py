@@ -28,5 +28,5 @@ ADAPTER = Adapter(
     module_wrappers={"DeepSpeedEngine": "module"},
     weight_of=weight_of,
     internal_paths=("deepspeed/",),
-    install=EngineHooks,
+    install=lambda updates: EngineHooks(updates).install(),
 )

@@ -6,11 +6,11 @@ from typing import Any
 import torch
 
 from tracetui.trace.records import Kind, Level, Phase
-from tracetui.trace.vocabulary import SCALE, SlotName, ValueType
+from tracetui.trace.vocabulary import SCALE, SlotName
 
-from ...buffer.records import OpenRecord, value_slot
+from ...buffer.records import OpenRecord, text_slot
 from ...core.listeners import Listener
-from ...core.patches import Function
+from ...core.patches import Function, enclosed_by, preceded_by
 from ...core.session import guarded
 from ...core.updates import UpdateRecorder
 from ...fingerprint.machine import is_distributed
@@ -42,31 +42,26 @@ _SETTINGS = {
 
 
 class EngineHooks(Listener):
-    """Installed by making one."""
+    """Describes the engine, tracks its loss scale, and records its reduces."""
 
     def __init__(self, updates: UpdateRecorder) -> None:
         self.session = updates.session
         self._is_described = False
         self._owners: dict[int, tuple[str, str, str]] | None = None  # found once for each pass
+
+    def install(self) -> None:
         self.session.listen(self)
         wrap = self.session.patches.wrap_on_import
-        wrap(*_ENGINE, "backward", self._wrap_backward)
+        wrap(*_ENGINE, "backward", preceded_by(self._track))
         wrap(*_SCATTER, self._wrap_scatter)
         for method in _REDUCES:
-            wrap(*method, self._wrap_reduce)
+            wrap(*method, enclosed_by(self._reduce_begins, self.session.loop.end_reduce))
         for method in _MOVES:
             wrap(*method, self._wrap_move)
 
     def backward_begins(self, roots: Any, *, outermost: bool) -> None:
         if outermost:
             self._owners = None
-
-    def _wrap_backward(self, original: Function) -> Function:
-        def backward(engine: Any, /, *args: Any, **kwargs: Any) -> Any:
-            self._track(engine)
-            return original(engine, *args, **kwargs)
-
-        return backward
 
     @guarded
     def _track(self, engine: Any) -> None:
@@ -101,19 +96,8 @@ class EngineHooks(Listener):
         for listener in self.session.listeners:
             listener.gradient_moves(parameter)
 
-    def _wrap_reduce(self, original: Function) -> Function:
-        def reduce(owner: Any, /, *args: Any, **kwargs: Any) -> Any:
-            phase = self._reduce_begins()
-            try:
-                return original(owner, *args, **kwargs)
-            finally:
-                if phase is not None:
-                    self.session.loop.end_reduce(phase)
-
-        return reduce
-
     @guarded
-    def _reduce_begins(self) -> Phase | None:
+    def _reduce_begins(self, owner: object) -> Phase | None:
         loop = self.session.loop
         return loop.begin_reduce() if loop.on_training_thread() and is_distributed() else None
 
@@ -147,7 +131,7 @@ class EngineHooks(Listener):
             record = OpenRecord(Kind.REDUCTION, Phase.REDUCE, Level.STEP, name, model, module)
             group = spelled(members(parameter.ds_process_group))
             record.inputs = [
-                value_slot(SlotName.GROUP, ValueType.TEXT, text=group),
+                text_slot(SlotName.GROUP, group),
                 *session.reader.read(SlotName.LOCAL_GRADIENT, parameter.grad, at_boundary=True),
             ]
             records[id(parameter)] = record

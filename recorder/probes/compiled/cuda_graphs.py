@@ -15,7 +15,7 @@ from tracetui.trace.records import Level
 from tracetui.trace.vocabulary import RecordName, SlotName, numbered
 
 from ...buffer.records import OpenRecord
-from ...core.patches import Function
+from ...core.patches import Function, followed_by
 from ...core.session import guarded
 from ...torch_compat import eager as private
 from .kernel_records import KernelRecorder
@@ -71,12 +71,6 @@ class CudaGraphCapture:
         self._open: _CapturedGraph | None = None
 
     def install(self) -> None:
-        def wrap_begin(original: Function) -> Function:
-            def capture_begin(graph: Any, *args: Any, **kwargs: Any) -> None:
-                original(graph, *args, **kwargs)
-                self._capture_began()
-
-            return capture_begin
 
         def wrap_end(original: Function) -> Function:
             def capture_end(graph: Any, *args: Any, **kwargs: Any) -> None:
@@ -96,12 +90,13 @@ class CudaGraphCapture:
 
             return replay
 
-        self.session.patches.wrap(torch.cuda.CUDAGraph, "capture_begin", wrap_begin)
-        self.session.patches.wrap(torch.cuda.CUDAGraph, "capture_end", wrap_end)
-        self.session.patches.wrap(torch.cuda.CUDAGraph, "replay", wrap_replay)
+        patches, graph = self.session.patches, torch.cuda.CUDAGraph
+        patches.wrap(graph, "capture_begin", followed_by(self._capture_began))
+        patches.wrap(graph, "capture_end", wrap_end)
+        patches.wrap(graph, "replay", wrap_replay)
 
     @guarded
-    def _capture_began(self) -> None:
+    def _capture_began(self, graph: object, _: object) -> None:
         if self._recorder.graph_depth:
             return
         self._open = _CapturedGraph()

@@ -19,7 +19,7 @@ from ...core.patches import Function
 from ...sources import short_path, source_line
 from ...tensors import digest
 from ...tensors.provenance import Owner
-from ...tensors.slots import is_dense
+from ...tensors.slots import dense_storage
 from ...torch_compat import inductor as private
 from ...torch_compat.eager import hide_from_dynamo
 from ...torch_compat.profiler import trial_range
@@ -166,13 +166,12 @@ def _argument(
 
 def _without_own_results(arguments: list[KernelArgument]) -> list[KernelArgument]:
     """A fused kernel may fill the parts of a concatenation and then read the whole."""
-    filled = {_memory(each) for each in arguments if each.is_written and not each.is_read} - {None}
-    return [replace(each, is_read=False) if _memory(each) in filled else each for each in arguments]
-
-
-def _memory(argument: KernelArgument) -> torch.UntypedStorage | None:
-    value = argument.value
-    return value.untyped_storage() if isinstance(value, torch.Tensor) and is_dense(value) else None
+    results = (each.value for each in arguments if each.is_written and not each.is_read)
+    filled = set(map(dense_storage, results)) - {None}
+    return [
+        replace(each, is_read=False) if dense_storage(each.value) in filled else each
+        for each in arguments
+    ]
 
 
 class CustomKernels:

@@ -15,9 +15,9 @@ import torch.distributed as dist
 
 from tracetui.trace.metadata import CaveatKind
 from tracetui.trace.records import Kind, Level, Phase
-from tracetui.trace.vocabulary import POINT_TO_POINT, CollectiveName, SlotName, ValueType, numbered
+from tracetui.trace.vocabulary import POINT_TO_POINT, CollectiveName, SlotName, numbered
 
-from ...buffer.records import OpenRecord, OpenSlot, value_slot
+from ...buffer.records import OpenRecord, OpenSlot, text_slot
 from ...core.session import Session
 from ...fingerprint.machine import is_distributed
 from ...sources import source_line
@@ -186,7 +186,7 @@ class CollectiveRecorder:
         )
         record.inputs = self._identify(name, ranks, peer)
         if request.op is not None:
-            record.inputs.append(text_value(SlotName.REDUCE_OP, request.op))
+            record.inputs.append(text_slot(SlotName.REDUCE_OP, request.op))
         for at, tensor in enumerate(request.inputs if is_root or name not in FROM_ROOT else ()):
             if pending.is_readable:
                 record.inputs += session.reader.tensor(numbered(SlotName.INPUT, at), tensor)
@@ -229,12 +229,12 @@ class CollectiveRecorder:
         if name in POINT_TO_POINT:
             if peer is None:
                 self.session.loop.note_collective((name, group, 0))
-                return [text_value(SlotName.GROUP, group)]
+                return [text_slot(SlotName.GROUP, group)]
             group, key = spelled((dist.get_rank(), peer)), (name, peer)
         number = self._counts[key]
         self._counts[key] += 1
         self.session.loop.note_collective((name, group, number))
-        slots = [text_value(SlotName.GROUP, group), read_value(SlotName.NUMBER, number)]
+        slots = [text_slot(SlotName.GROUP, group), read_value(SlotName.NUMBER, number)]
         return slots if peer is None else [*slots, read_value(SlotName.PEER, peer)]
 
     def expect(self, pending: PendingCollective, outputs: list[torch.Tensor]) -> None:
@@ -288,10 +288,6 @@ class CollectiveRecorder:
         for at, site in enumerate(self.session.buffer.sites):
             if site.brings_data:
                 self.session.buffer.amend(at, brings_data=False)  # no step follows
-
-
-def text_value(name: str, text: str) -> OpenSlot:
-    return value_slot(name, ValueType.TEXT, text=text)
 
 
 def _pads_its_input() -> bool:

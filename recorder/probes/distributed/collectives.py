@@ -14,7 +14,7 @@ import torch.distributed as dist
 
 from tracetui.trace.vocabulary import POINT_TO_POINT, CollectiveName
 
-from ...core.patches import Function
+from ...core.patches import Function, followed_by
 from ...core.session import guarded
 from ...tensors.cuda import captures, streams
 from ...tensors.leaves import tensors_in
@@ -47,21 +47,20 @@ class CollectiveCapture:
         session, group = self.session, dist.ProcessGroup
         for method in private.METHODS:
             session.patches.wrap(group, method, partial(self._wrap_method, method), native=True)
-        for owner, method, then in (
+        for owner, method, hook in (
             (group, private.START_COALESCING, self._coalescing_started),
             (group, private.END_COALESCING, self._coalescing_ended),
             (dist.Work, "get_future", self._future_made),
             (dist.Work, "is_completed", self._polled),
+            (private.Future, "then", lambda future, derived: self._chained([future], derived)),
         ):
-            session.patches.wrap(owner, method, partial(followed_by, then), native=True)
-        chained = partial(followed_by, lambda future, derived: self._chained([future], derived))
-        session.patches.wrap(private.Future, "then", chained, native=True)
+            session.patches.wrap(owner, method, followed_by(hook), native=True)
         for module, function, hook in (
             (*private.COLLECT_FUTURES, self._chained),
             (*private.REGISTER_WORK, self._work_registered),
         ):
             if hasattr(module, function):
-                session.patches.wrap(module, function, partial(_reporting_to, hook))
+                session.patches.wrap(module, function, followed_by(hook))
         session.patches.wrap(dist.Work, "wait", self._wrap_wait, native=True)
         session.patches.wrap(private.Future, "wait", self._wrap_wait, native=True)
         session.patches.wrap(dist, private.BROADCAST_COALESCED, self._wrap_broadcast)
@@ -278,26 +277,3 @@ class CollectiveCapture:
             if pending not in by_handle
             if any(extent(output).storage == storage for output in pending.outputs)
         ]
-
-
-def _reporting_to(then: Callable[[Any, Any], None], original: Function) -> Function:
-    """The function, and then a hook that is given its first argument, if positional, and result."""
-
-    def function(*args: Any, **kwargs: Any) -> Any:
-        result = original(*args, **kwargs)
-        if args:
-            then(args[0], result)
-        return result
-
-    return function
-
-
-def followed_by(then: Callable[[Any, Any], None], original: Function) -> Function:
-    """The method, and then a hook that is given its object and its result."""
-
-    def method(owner: Any, /, *args: Any, **kwargs: Any) -> Any:
-        result = original(owner, *args, **kwargs)
-        then(owner, result)
-        return result
-
-    return method

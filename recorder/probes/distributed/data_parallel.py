@@ -18,7 +18,7 @@ from tracetui.trace.records import Kind, Level, Phase
 from tracetui.trace.vocabulary import RecordName, SlotName
 
 from ...buffer.records import OpenRecord
-from ...core.patches import Function
+from ...core.patches import Function, enclosed_by, followed_by
 from ...core.session import Session, guarded
 from ...fingerprint.machine import is_distributed
 from ...tensors.groups import members, spelled
@@ -27,7 +27,6 @@ from ...torch_compat import c10d as private
 from ...torch_compat.eager import current_node
 from ...torch_compat.features import DDP
 from .collective_records import CollectiveRecorder
-from .collectives import followed_by
 from .gradients import GradientRecorder
 from .layout import mesh_group
 
@@ -68,8 +67,8 @@ class DdpCapture:
         if not DDP.is_on():
             return
         for method in ("__init__", "__setstate__"):
-            patches.wrap(DistributedDataParallel, method, partial(followed_by, self._register))
-        expect_reduce = partial(followed_by, self._expect_reduce)
+            patches.wrap(DistributedDataParallel, method, followed_by(self._register))
+        expect_reduce = followed_by(self._expect_reduce)
         patches.wrap(private.Reducer, "prepare_for_backward", expect_reduce, native=True)
         patches.wrap(private.Reducer, private.REBUILD_BUCKETS, self._wrap_rebuild, native=True)
         patches.add("DDP's node hooks", self.unhook)
@@ -246,9 +245,10 @@ class FsdpCapture:
 
     def install(self) -> None:
         wrap = self.session.patches.wrap_on_import
-        wrap(*private.FSDP_PARAMETER, "to_unsharded", partial(followed_by, self._register))
-        wrap(*private.FSDP_GROUP, "post_backward", self._wrap_reduce)
-        wrap(*private.FSDP_GROUP, "finalize_backward", partial(followed_by, self._finalized))
+        wrap(*private.FSDP_PARAMETER, "to_unsharded", followed_by(self._register))
+        reducing = enclosed_by(self._reduce_begins, self._reduce_ends)
+        wrap(*private.FSDP_GROUP, "post_backward", reducing)
+        wrap(*private.FSDP_GROUP, "finalize_backward", followed_by(self._finalized))
 
     @guarded
     def _register(self, parameter: Any, _: object) -> None:
@@ -257,18 +257,6 @@ class FsdpCapture:
     def unsharded_copies(self) -> list[tuple[torch.Tensor, torch.Tensor]]:
         """Each with its sharded parameter."""
         return [pair for each in self._parameters for pair in private.unsharded_copies(each)]
-
-    def _wrap_reduce(self, original: Function) -> Function:
-        def post_backward(group: Any, /, *args: Any, **kwargs: Any) -> Any:
-            phase = self._reduce_begins(group)
-            try:
-                return original(group, *args, **kwargs)
-            finally:
-                if phase is not None:
-                    self.is_reducing = False
-                    self.session.loop.end_reduce(phase)
-
-        return post_backward
 
     @guarded
     def _reduce_begins(self, group: Any) -> Phase | None:
@@ -285,6 +273,10 @@ class FsdpCapture:
             return None
         self.is_reducing = True
         return session.loop.begin_reduce()
+
+    def _reduce_ends(self, phase: Phase) -> None:
+        self.is_reducing = False
+        self.session.loop.end_reduce(phase)
 
     @guarded
     def _finalized(self, group: Any, _: object) -> None:

@@ -8,7 +8,7 @@ import torch.distributed as dist
 from tracetui.trace.records import Phase
 
 from ...core.instances import on_each_instance
-from ...core.patches import Function
+from ...core.patches import enclosed_by
 from ...core.session import Session, guarded
 from ...fingerprint.machine import is_distributed
 from ...state import flat_parameters
@@ -29,8 +29,9 @@ class FlatShardingCapture:
         patches = self.session.patches
         self.session.state.reader.cut_weights.append(flat_parameters.weight_of)
         on_each_instance(self.session, *private.WRAPPER, self._register)
+        reducing = enclosed_by(self._reduce_begins, self._reduce_ends)
         for name in private.REDUCES:
-            patches.wrap_on_import(*private.RUNTIME, name, self._wrap_reduce)
+            patches.wrap_on_import(*private.RUNTIME, name, reducing)
 
     @guarded
     def _register(self, wrapper: Any) -> None:
@@ -44,18 +45,6 @@ class FlatShardingCapture:
         }
         self.session.sink.describe({f"layout.fsdp.{key}": each for key, each in settings.items()})
 
-    def _wrap_reduce(self, original: Function) -> Function:
-        def reduce(wrapper: Any, /, *args: Any, **kwargs: Any) -> Any:
-            phase = self._reduce_begins(wrapper)
-            try:
-                return original(wrapper, *args, **kwargs)
-            finally:
-                if phase is not None:
-                    self.is_reducing = False
-                    self.session.loop.end_reduce(phase)
-
-        return reduce
-
     @guarded
     def _reduce_begins(self, wrapper: Any) -> Phase | None:
         flat = private.flat_parameter(wrapper)
@@ -67,6 +56,10 @@ class FlatShardingCapture:
         due.update((id(parameter), parameter) for parameter, _ in gradients)
         self.is_reducing = True
         return self.session.loop.begin_reduce()
+
+    def _reduce_ends(self, phase: Phase) -> None:
+        self.is_reducing = False
+        self.session.loop.end_reduce(phase)
 
     def record_reduces(self) -> None:
         """Once the outermost backward pass has returned."""

@@ -11,7 +11,7 @@ import torch
 from tracetui.trace.records import Kind, Level, Phase
 from tracetui.trace.vocabulary import SlotName
 
-from ...buffer.records import OpenRecord, OpenSlot
+from ...buffer.records import OpenRecord, OpenSlot, text_slot
 from ...core.session import Session, guarded
 from ...state import flat_parameters
 from ...state.state_reader import Parameter, gradient_of, main_gradient
@@ -20,7 +20,7 @@ from ...tensors.provenance import extent
 from ...tensors.slots import is_dense
 from ...torch_compat import eager as private
 from ...torch_compat.c10d import accumulation_hooks
-from .collective_records import REDUCING, CollectiveCall, text_value
+from .collective_records import REDUCING, CollectiveCall
 
 
 @dataclass
@@ -196,7 +196,7 @@ class GradientRecorder:
                     continue
                 model, module, name = owner
                 record = OpenRecord(Kind.REDUCTION, Phase.REDUCE, Level.STEP, name, model, module)
-                record.inputs = [text_value(SlotName.GROUP, group)]
+                record.inputs = [text_slot(SlotName.GROUP, group)]
                 local = self._latest.pop(owner, None)
                 if local is not None and session.buffer.holds_slot(local.id):
                     record.inputs.append(local.copy(SlotName.LOCAL_GRADIENT))

@@ -27,8 +27,6 @@ from .mode_effects import (
 
 MOST_WRITES = 4096
 
-# If the mode declines, these turn into ops on plain tensors, which the mode then sees.
-_SELF_UNWRAPPING = frozenset({"DTensor", "AsyncCollectiveTensor"})
 _WRITES_BY_ID = {id(op): node for op, node in SENSITIVE_WRITES.items()}  # an op's hash is slow
 _EXPAND = torch.ops.aten.expand.default
 _NUMBER_TYPES = {
@@ -133,7 +131,7 @@ class OpMode(private.DispatchMode):  # type: ignore[misc]
     def __torch_dispatch__(
         self, op: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        if types and any(kind.__name__ in _SELF_UNWRAPPING for kind in types):
+        if types and any(kind.__name__ in private.SELF_UNWRAPPING for kind in types):
             return NotImplemented
         if id(op) in _WRITES_BY_ID:
             self._note_write(_WRITES_BY_ID[id(op)], args)

@@ -13,7 +13,7 @@ from ...tensors.digest.deferred import batched
 from ...tensors.op_facts import SEQUENCES, Named, OpFacts, Output, named_tensors, outputs_of
 from ...tensors.provenance import Owner, Writers
 from ...tensors.reader import SlotReader
-from ...tensors.slots import describe, is_dense, read_constant, read_value
+from ...tensors.slots import dense_storage, describe, is_dense, read_constant, read_value
 from ...torch_compat import eager as private
 
 # A shared launch first uploads a table, which fewer tensors would not pay for.
@@ -170,11 +170,11 @@ class _Unfilled:
         """For an op that `may_skip_holes`: the argument whose holes it skips or only moves."""
         if facts.name == "aten.copy_":  # circular padding copies the corners before it fills them
             target, source = arguments[0][1], arguments[1][1]
-            storage = _storage(source)
-            has_holes = storage is _storage(target) and storage in self._storages
+            storage = dense_storage(source)
+            has_holes = storage is dense_storage(target) and storage in self._storages
         else:
             source = arguments[0][1]
-            storage = _storage(source)
+            storage = dense_storage(source)
             has_holes = storage in self._storages and (facts.scatters or self._storages[storage])
         return source if has_holes and isinstance(source, torch.Tensor) else None
 
@@ -205,7 +205,3 @@ def _inputs_as_outputs(
             copy.writer, earlier = earlier, copy.id
             slots.append(copy)
     return slots
-
-
-def _storage(value: object) -> torch.UntypedStorage | None:
-    return value.untyped_storage() if isinstance(value, torch.Tensor) and is_dense(value) else None

@@ -199,6 +199,6 @@ class _SetupDraws:
             record = OpenRecord(Kind.CONTEXT, Phase.DATA, Level.KERNEL, RecordName.SETUP_DRAWS)
             record.inputs = [*self._first, *self._last]
             part.add(record)
-            part.rearrange(0, [len(part) - 1, *range(len(part) - 1)])
+            part.move_to_front(len(part) - 1)
             self._first.clear()
             self._last.clear()

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 import numpy as np
 import torch
 
+from tracetui.trace.boxes import Shape
 from tracetui.trace.digest import digest_bytes
 from tracetui.trace.records import Placement
 
@@ -23,8 +24,6 @@ HOST_SLAB_BYTES = 1 << 20  # stays in cache
 DEVICE_SLAB_BYTES = 1 << 26
 
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-
-Shape = tuple[int, ...]
 
 
 def digest_placed(shard: torch.Tensor, placement: Placement) -> Digest:
