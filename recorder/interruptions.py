@@ -17,7 +17,7 @@ def is_interruption(error: BaseException) -> bool:
 
 
 def pass_on_interruption(error: BaseException) -> None:
-    """For an `except` clause that is meant for failures alone."""
+    """Raise the error again if it is an interruption, from an `except` meant for failures alone."""
     if is_interruption(error):
         raise error
 
@@ -46,7 +46,7 @@ def _is_installed(code: CodeType) -> bool:
 
 
 def _has_handler_arguments(frame: FrameType) -> bool:
-    """Python passes it a signal's number and the frame that it interrupts."""
+    # Python passes it a signal's number and the frame that it interrupts.
     names, rest, _, values = inspect.getargvalues(frame)
     others = values.get(rest) if rest else ()
     arguments = [*map(values.get, names), *(others if type(others) is tuple else ())]

@@ -127,7 +127,7 @@ def _before_fork() -> None:
 
 
 def _after_fork() -> None:
-    """The child may be a rank, or train on its own. It gets a file only if it does."""
+    # The child may be a rank, or train on its own. It gets a file only if it does.
     global _current, _in_block
     session, _current = _current, None
     if session is None or session.closed:
@@ -142,14 +142,17 @@ def _after_fork() -> None:
 
 
 def _watch_child() -> None:
-    """For the rest of the process: a pool's worker binds `put` once, and records many tasks."""
+    """Hook a child's exit and its pool's results.
+
+    For the rest of the process: a pool's worker binds `put` once, and records many tasks.
+    """
     if not _child_patches.names():
         _child_patches.wrap(os, "_exit", _wrap_exit)
         _child_patches.wrap_on_import("multiprocessing.queues", "SimpleQueue", "put", _wrap_put)
 
 
 def _wrap_exit(original: Function) -> Function:
-    """A forked child leaves through `os._exit`, past atexit."""
+    # A forked child leaves through `os._exit`, past atexit.
 
     def _exit(status: int) -> Any:
         try:
@@ -163,7 +166,7 @@ def _wrap_exit(original: Function) -> Function:
 
 
 def _wrap_put(original: Function) -> Function:
-    """Each task of a pool is a training of its own, since any worker may be given it."""
+    # Each task of a pool is a training of its own, since any worker may be given it.
 
     def put(*args: Any, **kwargs: Any) -> Any:
         session, caller = _current, sys._getframe(1).f_globals.get("__name__")

@@ -12,6 +12,8 @@ from tracetui.trace.options import RecordingOptions
 
 @dataclass(frozen=True)
 class Options(RecordingOptions):
+    """A recording's options, with the job that this process belongs to."""
+
     launch: JobContext = paths.NAMED_JOB
 
     def check_path(self, place: tuple[int, int]) -> None:

@@ -86,7 +86,7 @@ def _device_generators() -> dict[str, _StateAccess]:
 
 
 def _start_devices(kinds: set[str]) -> None:
-    """A state set before the device starts is queued, and an earlier seed would run after it."""
+    # A state set before the device starts is queued, and an earlier seed would run after it.
     import torch
 
     for kind in kinds.intersection(_ACCELERATORS):

@@ -34,7 +34,10 @@ def skip_paths(prefixes: Iterable[str]) -> None:
 
 
 def source_line(skip: int = 0) -> str | None:
-    """`skip` frames beyond the caller's are known to be the recorder's own."""
+    """The user's file and line.
+
+    `skip` frames beyond the caller's are known to be the recorder's own.
+    """
     frame: FrameType | None = sys._getframe(1 + skip)
     fallback: str | None = None
     while frame is not None:
@@ -49,7 +52,7 @@ def source_line(skip: int = 0) -> str | None:
 
 @functools.lru_cache(maxsize=8192)
 def _line(shown: str, number: int) -> str:
-    """The same object each time, which later lookups need not hash or compare."""
+    # The same object each time, which later lookups need not hash or compare.
     return f"{shown}:{number}"
 
 

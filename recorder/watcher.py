@@ -30,7 +30,7 @@ _FORWARDING = ("os", "glob", "pathlib", "random", "torch.random")
 _INTERNAL = ("torch", "numpy", "tracetui")
 
 
-class Site:
+class WatchedLine:
     """What one line has done in this process."""
 
     def __init__(self, kind: str, function: str, lines: list[tuple[str, int]]) -> None:
@@ -44,14 +44,19 @@ class Site:
 
 
 class Watcher:
-    """The wrappers pass every call on as it is, and never fail by themselves."""
+    """Wraps the functions that make generators and list directories.
+
+    The wrappers pass every call on as it is, and never fail by themselves.
+    """
 
     def __init__(self) -> None:
-        self.sites: dict[tuple[str, str, int], Site] = {}
-        self.on_change: Callable[[Site], object] = lambda site: None
+        self.sites: dict[tuple[str, str, int], WatchedLine] = {}
+        self.on_change: Callable[[WatchedLine], object] = lambda site: None
         self._undo: list[Callable[[], object]] = []
         self._watched: set[str] = set()
-        self._drawn: tuple[Site, int, int] | None = None  # NumPy's last entropy, and by which call
+        self._drawn: tuple[WatchedLine, int, int] | None = (
+            None  # NumPy's last entropy, and by which call
+        )
 
     def watch(self, *names: str) -> None:
         """Wrap these modules, or all three, as far as they have been imported."""
@@ -114,17 +119,19 @@ class Watcher:
             vars(operator)["index"] = followed(operator.index, self._legacy_seeded, first=True)
             self._replace(legacy, "operator", operator)
 
-    def _site(self, kind: str, function: str) -> Site | None:
+    def _site(self, kind: str, function: str) -> WatchedLine | None:
         frame, through = calling_frame()
         if frame is None:
             return None
         key = kind, frame.f_code.co_filename, frame.f_lineno
         if key not in self.sites and len(self.sites) < MOST_SITES and (lines := _lines(frame)):
             name = through if kind == LISTING and through else function
-            self.sites[key] = Site(kind, name, lines)
+            self.sites[key] = WatchedLine(kind, name, lines)
         return self.sites.get(key)
 
-    def made(self, function: str, seed: object = None, generator: object = None) -> Site | None:
+    def made(
+        self, function: str, seed: object = None, generator: object = None
+    ) -> WatchedLine | None:
         site = self._site(GENERATOR, function)
         if site is None or site.calls >= MOST_CALLS:
             return None
@@ -157,14 +164,14 @@ class Watcher:
             self.made("random.seed")
 
     def torch_seeded(self, _: object, generator: object) -> None:
-        """To follow `torch.Generator.seed`. One that is never seeded starts from a constant."""
+        """Note a call of `torch.Generator.seed`. One never seeded starts from a constant."""
         is_default = generator is sys.modules["torch"].default_generator
         self.made("torch.seed" if is_default else "torch.Generator.seed")
 
     def torch_given_seed(
         self, view: Callable[[Any], object], generator: Any, _: Any, seed: int
     ) -> None:
-        """To follow `torch.Generator.manual_seed`. A generator belongs to its latest such line."""
+        """Note a call of `torch.Generator.manual_seed`. A generator belongs to the latest one."""
         frame, through = calling_frame()
         if frame is not None and not through:  # or it is torch that seeds one
             held = view(generator)
@@ -177,7 +184,7 @@ class Watcher:
         site = self.made("numpy.random")
         self._drawn = None if site is None else (site, *_call())
 
-    def _drawn_in_this_call(self) -> Site | None:
+    def _drawn_in_this_call(self) -> WatchedLine | None:
         drawn, self._drawn = self._drawn, None
         return drawn[0] if drawn is not None and drawn[1:] == _call() else None
 
@@ -203,8 +210,8 @@ class Watcher:
             return None
         return _Entries(entries, lambda names: self._note_order(site, names))
 
-    def _note_order(self, site: Site, names: list[Any]) -> None:
-        """Those with the lowest hashes are kept, so that two runs keep the same ones."""
+    def _note_order(self, site: WatchedLine, names: list[Any]) -> None:
+        # Those with the lowest hashes are kept, so that two runs keep the same ones.
         if site.names_read > NAMES_READ:
             return
         site.names_read += len(names)
@@ -227,7 +234,7 @@ def state_of(generator: Any) -> int:
     return hash(generator.getstate()[1])
 
 
-def _hold(site: Site, generator: object) -> None:
+def _hold(site: WatchedLine, generator: object) -> None:
     if generator is not None and len(site.held) < MOST_HELD:
         site.held.append((generator, state_of(generator)))
 
@@ -235,7 +242,10 @@ def _hold(site: Site, generator: object) -> None:
 def followed(
     original: Callable[..., Any], then: Callable[..., Any], *, first: bool = False
 ) -> Callable[..., Any]:
-    """`then` gets the result and the arguments. If it returns something, that is the result."""
+    """A wrapper that calls `then` after the original, or before it if `first`.
+
+    `then` gets the result and the arguments. If it returns something, that is the result.
+    """
 
     def call(*args: Any, **kwargs: Any) -> Any:
         result = None if first else original(*args, **kwargs)
@@ -268,7 +278,10 @@ def _is_from_a_signal_handler(error: Exception) -> bool:
 
 
 class _Function:
-    """Like a built-in function and unlike a Python one, it does not bind as a class attribute."""
+    """A wrapper of a module's function.
+
+    Like a built-in function and unlike a Python one, it does not bind as a class attribute.
+    """
 
     def __init__(self, module: Any, name: str, then: Callable[..., Any]) -> None:
         self._path = f"{module.__name__}:{name}"
@@ -350,7 +363,7 @@ def _call() -> tuple[int, int]:
 
 
 def _lines(frame: FrameType) -> list[tuple[str, int]]:
-    """None of what a library does as it is imported."""
+    """The call's line, then the script's if that is in a library. Empty during an import."""
     lines = [(frame.f_code.co_filename, frame.f_lineno)]
     outer: FrameType | None = frame
     while outer is not None:

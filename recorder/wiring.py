@@ -49,11 +49,14 @@ from .probes.watchdog import Watchdog
 from .state.registry import MODULE_WRAPPERS
 from .torch_compat.features import BACKWARD, FEATURES, OPS, Feature
 
-COMPILED_LOSS = "compiled graphs and custom kernels are not recorded"
+WITHOUT_COMPILED = "compiled graphs and custom kernels are not recorded"
 
 
 def install(session: Session) -> None:
-    """Recording cannot go on if a part outside an `optional` block fails to install."""
+    """Install every probe and adapter.
+
+    Recording cannot go on if a part outside an `optional` block fails to install.
+    """
     adapters = find_adapters()
     updates, disabled = UpdateRecorder(session), DisabledFeatures(session)
     optional = disabled.optional
@@ -70,10 +73,10 @@ def install(session: Session) -> None:
     StreamCapture(session).install()  # before all that read
     session.listen(LevelRequests(session))
     session.listen(levels)
-    levels.add(Level.LAYER, BACKWARD.loss, session.loop.attribute_nodes)
+    levels.add(Level.LAYER, BACKWARD.consequence, session.loop.attribute_nodes)
     if ops is not None:
-        levels.add(Level.KERNEL, OPS.loss, partial(session.listen, SetupWrites()))
-        levels.add(Level.KERNEL, OPS.loss, ops.launches.install)
+        levels.add(Level.KERNEL, OPS.consequence, partial(session.listen, SetupWrites()))
+        levels.add(Level.KERNEL, OPS.consequence, ops.launches.install)
         ops.mode.wrap_backward()  # before the backward probe, so that this wrapper is innermost
     session.listen(disabled)
     session.listen(updates)
@@ -98,14 +101,14 @@ def install(session: Session) -> None:
         BatchCapture(session, adapters, loaders).install()
     with optional("what ranks exchange is not recorded"):
         DistributedCapture(session).install()
-    with optional(BACKWARD.loss):
+    with optional(BACKWARD.consequence):
         BackwardCapture(session, ops, plain, transforms).install()
-    levels.add(Level.STEP, COMPILED_LOSS, compiled.install)
-    levels.add(Level.LAYER, COMPILED_LOSS, compiled.install_cuda_graphs)
+    levels.add(Level.STEP, WITHOUT_COMPILED, compiled.install)
+    levels.add(Level.LAYER, WITHOUT_COMPILED, compiled.install_cuda_graphs)
     if ops is not None:
-        levels.add(Level.KERNEL, COMPILED_LOSS, compiled.install_kernels)
+        levels.add(Level.KERNEL, WITHOUT_COMPILED, compiled.install_kernels)
         # A dispatch mode changes how some ops run, so there is none below kernel level.
-        levels.add(Level.KERNEL, OPS.loss, ops.install)
+        levels.add(Level.KERNEL, OPS.consequence, ops.install)
     with optional("parts of the fingerprint", CaveatKind.UNSEEN):
         FingerprintCapture(session).install()
         GuaranteeWatcher(session).install()
@@ -140,11 +143,11 @@ class LevelProbes(Listener):
         self._level = session.options.level
         self._waiting: list[tuple[Level, str, Callable[[], None]]] = []
 
-    def add(self, level: Level, loss: str, install: Callable[[], None]) -> None:
+    def add(self, level: Level, consequence: str, install: Callable[[], None]) -> None:
         if level > self._level:
-            self._waiting.append((level, loss, install))
+            self._waiting.append((level, consequence, install))
             return
-        with self._optional(loss):
+        with self._optional(consequence):
             install()
 
     def level_may_change(self) -> None:
@@ -163,11 +166,11 @@ class DisabledFeatures(Listener):
     def __init__(self, session: Session) -> None:
         self._session = session
         self._unchecked = list(FEATURES)
-        self._losses: dict[str, list[tuple[CaveatKind, str]]] = defaultdict(list)  # by cause
+        self._consequences: dict[str, list[tuple[CaveatKind, str]]] = defaultdict(list)  # by cause
 
     @contextlib.contextmanager
-    def optional(self, loss: str, kind: CaveatKind = CaveatKind.UNREAD) -> Iterator[None]:
-        """If the block raises, its patches and listeners are taken off, and the loss is noted."""
+    def optional(self, consequence: str, kind: CaveatKind = CaveatKind.UNREAD) -> Iterator[None]:
+        """Run a block that may fail. Its patches and listeners then come off, with a warning."""
         patches, listeners = self._session.patches, self._session.listeners
         patch_count, listener_count = len(patches.names()), len(listeners)
         try:
@@ -175,16 +178,16 @@ class DisabledFeatures(Listener):
         except Exception as error:
             patches.undo(closing=True, start=patch_count)
             del listeners[listener_count:]
-            self._losses[f"could not be hooked ({error!r})"].append((kind, loss))
+            self._consequences[f"could not be hooked ({error!r})"].append((kind, consequence))
 
     def before_write(self, step: int, part: object) -> None:
         for feature in [each for each in self._unchecked if self._is_wanted(each, step)]:
             self._unchecked.remove(feature)
             if missing := feature.missing():
                 cause = f"has no {missing[0].replace('|', ' or ')}"
-                self._losses[cause].append((feature.kind, feature.loss))
-        for cause in list(self._losses):
-            self._warn(f"torch {torch.__version__} {cause}", self._losses.pop(cause))
+                self._consequences[cause].append((feature.kind, feature.consequence))
+        for cause in list(self._consequences):
+            self._warn(f"torch {torch.__version__} {cause}", self._consequences.pop(cause))
 
     def _is_wanted(self, feature: Feature, step: int) -> bool:
         return (
@@ -193,13 +196,13 @@ class DisabledFeatures(Listener):
             and (not feature.is_distributed or is_distributed())
         )
 
-    def _warn(self, cause: str, losses: list[tuple[CaveatKind, str]]) -> None:
-        for kind, loss in losses:
-            self._session.sink.caveat(kind, f"{loss}: {cause}", quietly=True)
+    def _warn(self, cause: str, consequences: list[tuple[CaveatKind, str]]) -> None:
+        for kind, consequence in consequences:
+            self._session.sink.caveat(kind, f"{consequence}: {cause}", quietly=True)
         text = "; ".join(
-            f"{loss} are not recorded" if kind is CaveatKind.UNSEEN else loss
-            for kind, loss in losses
+            f"{consequence} are not recorded" if kind is CaveatKind.UNSEEN else consequence
+            for kind, consequence in consequences
         )
-        is_unread = any(kind is CaveatKind.UNREAD for kind, _ in losses)
+        is_unread = any(kind is CaveatKind.UNREAD for kind, _ in consequences)
         verdict = ", but this trace cannot prove two runs identical" if is_unread else ""
         warn(f"{cause}, so {text}. The rest is recorded{verdict}.")

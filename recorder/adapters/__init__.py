@@ -32,6 +32,8 @@ from ..state.updater import Updater
 
 
 class OptimizerClass(NamedTuple):
+    """A library's optimizer class, the method that updates, and the view that reads it."""
+
     module: str  # as the script imports it, or "__main__"
     name: str
     method: str | None  # each call of it is one update; None if `Adapter.install` reports them
@@ -51,6 +53,8 @@ class Prefetcher(NamedTuple):
 
 @dataclass(frozen=True)
 class Adapter:
+    """What the recorder needs to know of one training library."""
+
     optimizers: Sequence[OptimizerClass] = ()
     # Packages whose optimizer classes hold the one that steps in `.optimizer`.
     optimizer_wrappers: tuple[str, ...] = ()

@@ -26,6 +26,8 @@ MOST_FRAMES = 8  # a scheduler and a trainer may each wrap step()
 
 
 class TorchUpdater(Updater):
+    """A view of a `torch.optim.Optimizer`."""
+
     def groups(self) -> list[OptimizerGroup]:
         return [
             OptimizerGroup(
@@ -43,7 +45,7 @@ class TorchUpdater(Updater):
         return super().gradient(parameter) if piece is None else piece
 
     def parameter_ids(self) -> set[int]:
-        """With those of FSDP1's flat parameters, which is what its models list."""
+        """The ids of its parameters, with FSDP1's flat ones, which is what FSDP1's models list."""
         stepped = [each for group in self.optimizer.param_groups for each in group["params"]]
         return set(map(id, stepped + flat_parameters.unflattened(stepped)))
 
@@ -51,7 +53,7 @@ class TorchUpdater(Updater):
         return getattr(self.optimizer, "defaults", {})
 
     def is_setup_call(self, frame: FrameType) -> bool:
-        """torch.distributed.checkpoint steps an optimizer with no state, to save or load it."""
+        # torch.distributed.checkpoint steps an optimizer with no state, to save or load it.
         module, function = private.CHECKPOINT_SETUP
         for caller, _ in islice(walk_stack(frame), MOST_FRAMES):
             if caller.f_code.co_name == function:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 @contextlib.contextmanager
 def collector_paused() -> Iterator[None]:
-    """For a block that makes thousands of objects and runs none of the script's code.
+    """Pause the collector, for a block that makes many objects and runs none of the script's code.
 
     Each collection inside would age them, and the old ones soon cause a pass over the whole heap.
     """

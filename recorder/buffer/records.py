@@ -37,6 +37,8 @@ Statistics = list[float] | Pending  # on a device, the first of their cells
 
 
 class OpenSketch(NamedTuple):
+    """A tensor's sketch, whose sums may still be on its device."""
+
     sums: np.ndarray | Pending  # on a device, the first of their cells
     description: tuple[int, int, float, int]  # the rest of the stored row, known on the host
 
@@ -69,7 +71,7 @@ class OpenSlot:
         return other
 
     def fill_from(self, other: "OpenSlot") -> None:
-        """Take its bits. The id and the links stay."""
+        """Take the other slot's bits. The id and the links stay."""
         self.site, self.digest, self.payload = other.site, other.digest, other.payload
 
 

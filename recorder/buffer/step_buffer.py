@@ -17,6 +17,8 @@ from .records import Digest, OpenRecord, Payload, RecordSite, append, record_sit
 
 
 class SlotColumns(NamedTuple):
+    """The buffer's slots, as one list for each field of `OpenSlot`."""
+
     sites: list[Slot]
     digests: list[Digest]
     payloads: list[Payload | None]
@@ -43,7 +45,7 @@ class _IdIndex:
         return self._places
 
     def forget_from(self, start: int) -> None:
-        """Call before the column changes from here on."""
+        """Drop the entries from this place on. Call it before the column changes there."""
         if start == 0:
             self._places = {}
         else:
@@ -88,7 +90,7 @@ class StepBuffer:
                 self.add(self._postponed.pop(0))
 
     def position(self, record_id: int) -> int | None:
-        """None for a record that is not here: not added yet, written, or dropped."""
+        """A record's position. None if it is not added yet, or was written or dropped."""
         return self._positions.places().get(record_id)
 
     def slot_rows(self) -> dict[int, int]:
@@ -216,7 +218,7 @@ class StepBuffer:
         return start + len(old)
 
     def relabel_data(self, arrival: OpenRecord) -> None:
-        """Ops outside any module are `data` if they lead up to this batch or outermost call."""
+        """Move to the `data` phase the ops outside modules that lead up to this batch or call."""
         outside: list[int] = []
         for at in reversed(range(len(self))):
             site = self.sites[at]
@@ -234,7 +236,7 @@ class StepBuffer:
                 self.amend(at, phase=Phase.DATA)
 
     def relabel_forward(self) -> None:
-        """With no module call before a backward pass, the latest ops were the forward pass."""
+        """Move the latest ops to the forward phase, for a backward pass with no module call."""
         for at in reversed(range(len(self))):
             site = self.sites[at]
             if site.kind is Kind.OP and not site.nested:
@@ -263,7 +265,7 @@ class StepBuffer:
 
     @contextlib.contextmanager
     def _moving_rows(self) -> Iterator[bool]:
-        """Yields whether this has interrupted another change."""
+        """Lock the buffer while rows move. Yields whether this has interrupted another change."""
         with self.lock:
             was_changing, self._is_changing = self._is_changing, True
             self.revision += 1

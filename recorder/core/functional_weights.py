@@ -14,7 +14,10 @@ from .variables import Variable, find_variables
 
 
 class FunctionalWeights(Listener):
-    """A gradient that no optimizer's update follows may be for an update by hand."""
+    """Follows the variables that hold what `torch.func` differentiates.
+
+    A gradient that no optimizer's update follows may be for an update by hand.
+    """
 
     def __init__(self) -> None:
         self._by_line: dict[str | None, list[tuple[Variable, torch.Size]]] = {}
@@ -33,7 +36,7 @@ class FunctionalWeights(Listener):
         self._by_line.clear()
 
     def close(self, reader: StateReader) -> Iterator[PlainFinal]:
-        """What the variables that held those tensors hold at this moment."""
+        """Read what those variables hold as the run ends."""
         for variables in self._by_line.values():
             held = ((variable.tensor(), shape) for variable, shape in variables)
             tensors = {id(t): t for t, shape in held if t is not None and t.shape == shape}

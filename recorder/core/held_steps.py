@@ -18,8 +18,8 @@ from ..buffer.step_buffer import StepBuffer
 from ..tensors.digest.deferred import collect
 
 
-class Cut(NamedTuple):
-    """A proposed end, with the records that exist only if it stands."""
+class ProposedEnd(NamedTuple):
+    """A step's end that may yet be withdrawn, with the records that exist only if it stands."""
 
     tail: int  # the position at which the step's last pass ended
     end: int
@@ -28,29 +28,32 @@ class Cut(NamedTuple):
     next_phase: Phase | None  # of the ops in the tail that lead to the next step, if one follows
 
 
-class Stretch(NamedTuple):
-    """Consecutive records, and the cuts among them."""
+class HeldPart(NamedTuple):
+    """Consecutive held records, and the proposed ends among them."""
 
     records: StepBuffer
-    cuts: list[Cut]
-    repeated: int  # leading records that a trial stretch before this one holds too
+    ends: list[ProposedEnd]
+    repeated: int  # leading records that a trial part before this one holds too
     is_trial: bool  # weights were loaded after it, so training would start later
 
 
 class HeldSteps:
-    """The records stay in the step buffer until that is full, and then go to a temporary file."""
+    """The proposed ends, with the records between them.
+
+    The records stay in the step buffer until that is full, and then go to a temporary file.
+    """
 
     def __init__(self, buffer: StepBuffer) -> None:
         self.count = 0
         self._buffer = buffer
-        self._cuts: list[Cut] = []
+        self._ends: list[ProposedEnd] = []
         self._repeated = 0
         self._file: IO[bytes] | None = None
         self._stored = 0
         self._on_device: list[object] = []  # sketches and statistics, which stay in memory
 
-    def add(self, cut: Cut) -> None:
-        self._cuts.append(cut)
+    def add(self, proposed: ProposedEnd) -> None:
+        self._ends.append(proposed)
         self.count += 1
 
     def spill(self) -> None:
@@ -58,23 +61,23 @@ class HeldSteps:
 
     def restart(self) -> None:
         """Like `StepBuffer.restart`, but inference keeps the passes that came before."""
-        end = self._cuts[-1].end if self._cuts else 0
+        end = self._ends[-1].end if self._ends else 0
         earlier = set(self._buffer.ids[:end])
-        if self._cuts:
-            self._store(Stretch(self._copy(end), self._cuts, self._repeated, is_trial=True))
+        if self._ends:
+            self._store(HeldPart(self._copy(end), self._ends, self._repeated, is_trial=True))
         self._buffer.restart()
-        self._cuts, self._repeated = [], sum(each in earlier for each in self._buffer.ids)
+        self._ends, self._repeated = [], sum(each in earlier for each in self._buffer.ids)
 
-    def release(self) -> Iterator[Stretch]:
-        """All that is held. The buffer is left empty."""
+    def release(self) -> Iterator[HeldPart]:
+        """Yield all that is held. The buffer is left empty."""
         last = self._empty_buffer()
         yield from self.withdraw()
         yield last
 
-    def withdraw(self) -> Iterator[Stretch]:
-        """Forget the cuts. Returns the stretches that have left the buffer."""
+    def withdraw(self) -> Iterator[HeldPart]:
+        """Forget the ends. Returns the parts that have left the buffer."""
         file, stored, on_device = self._file, self._stored, self._on_device
-        self._file, self._cuts, self._on_device = None, [], []
+        self._file, self._ends, self._on_device = None, [], []
         self.count = self._stored = self._repeated = 0
         return iter(()) if file is None else _load(file, stored, on_device)
 
@@ -83,16 +86,16 @@ class HeldSteps:
         copy.extend(self._buffer, 0, count)
         return copy
 
-    def _empty_buffer(self) -> Stretch:
-        stretch = Stretch(self._copy(len(self._buffer)), self._cuts, self._repeated, is_trial=False)
+    def _empty_buffer(self) -> HeldPart:
+        part = HeldPart(self._copy(len(self._buffer)), self._ends, self._repeated, is_trial=False)
         self._buffer.clear()
-        self._cuts, self._repeated = [], 0
-        return stretch
+        self._ends, self._repeated = [], 0
+        return part
 
-    def _store(self, stretch: Stretch) -> None:
+    def _store(self, part: HeldPart) -> None:
         # The file has no name, and only this object reads it.
         self._file = self._file or tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
-        _Pickler(self._file, self._on_device).dump(stretch)
+        _Pickler(self._file, self._on_device).dump(part)
         self._stored += 1
 
 
@@ -131,7 +134,10 @@ class _Pickler(pickle.Pickler):
 
 
 class _Unpickler(pickle.Unpickler):
-    """Its own name stands in the file for a look-up among what has stayed in memory."""
+    """Loads a held part.
+
+    Its own name stands in the file for a look-up among what has stayed in memory.
+    """
 
     def __init__(self, file: IO[bytes], on_device: list[object]) -> None:
         super().__init__(file)
@@ -156,7 +162,7 @@ def _rebuilt(*columns: list[Any]) -> StepBuffer:
     return buffer
 
 
-def _load(file: IO[bytes], count: int, on_device: list[object]) -> Iterator[Stretch]:
+def _load(file: IO[bytes], count: int, on_device: list[object]) -> Iterator[HeldPart]:
     with file, open(file.fileno(), "rb", closefd=False) as buffered:
         buffered.seek(0)
         for _ in range(count):

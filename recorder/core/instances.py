@@ -9,7 +9,10 @@ from .session import Session
 
 
 def on_each_instance(session: Session, module: str, name: str, hook: Callable[[Any], None]) -> None:
-    """The hook may be given an instance whose constructor raised."""
+    """Call the hook with each instance of `module.name`.
+
+    The hook may be given an instance whose constructor raised.
+    """
 
     def wrap(original: Function) -> Function:
         def construct(instance: Any, /, *args: Any, **kwargs: Any) -> None:
@@ -20,4 +23,4 @@ def on_each_instance(session: Session, module: str, name: str, hook: Callable[[A
 
     session.patches.wrap_on_import(module, name, "__init__", wrap)
     if isinstance(kind := getattr(sys.modules.get(module), name, None), type):
-        session.models.census.on_older(kind, hook)
+        session.models.module_index.on_older(kind, hook)

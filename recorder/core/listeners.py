@@ -10,8 +10,9 @@ from ..state.updater import Updater
 
 
 class Listener:
-    """Override what you need, and call `session.listen(self)`.
+    """The base of all that acts on a recording's events.
 
+    Override what you need, and call `session.listen(self)`.
     Listeners are called in the order in which they were added. A failure stops the recording.
     """
 
@@ -28,7 +29,7 @@ class Listener:
         """Before an outermost module call."""
 
     def stateless_module_runs(self, module: torch.nn.Module) -> None:
-        """That call is of a module with no weights that is in no model, such as a loss."""
+        """The outermost call is of a module with no weights that is in no model, such as a loss."""
 
     def backward_begins(self, roots: Any, *, outermost: bool) -> None:
         """Before autograd runs the graph behind these roots."""
@@ -42,19 +43,19 @@ class Listener:
         """A library's hook is about to move the `.grad` that was just accumulated."""
 
     def backward_returned(self, *, outermost: bool, accumulated: bool) -> None:
-        """`accumulated` is false for autograd.grad, and for a pass that raised."""
+        """A backward pass is over. `accumulated` is false for autograd.grad, and if it raised."""
 
     def gradients_accumulated(self) -> None:
         """The outermost backward pass is over, and has filled `.grad`."""
 
     def optimizer_called(self, updater: Updater) -> None:
-        """Its step method was called, even if that is no update of its own."""
+        """An optimizer's step method was called, even if that is no update of its own."""
 
     def update_begins(self) -> None:
         """Before an update, or before `run.step()` ends a step."""
 
     def load_begins(self, module: torch.nn.Module) -> None:
-        """Before its `load_state_dict`."""
+        """Before the module's `load_state_dict`."""
 
     def level_may_change(self) -> None:
         """A safe point at which to follow `steps.level`."""

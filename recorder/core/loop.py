@@ -57,7 +57,7 @@ class NodeTimeline(Generic[T]):
         self._key: str | None = None  # in the metadata of nodes that `claim` was given
 
     def claim(self, nodes: Iterable[Any], value: T | None) -> None:
-        """For nodes that another thread has made, whose numbers mean nothing here."""
+        """Assign nodes that another thread has made, whose numbers mean nothing here."""
         self._key = f"tracetui {id(self)}"
         for node in nodes:
             node.metadata.setdefault(self._key, value)
@@ -91,6 +91,8 @@ class NodeTimeline(Generic[T]):
 
 
 class ThreadTimelines(NamedTuple):
+    """One thread's timelines: of module calls, and of source lines."""
+
     calls: NodeTimeline[ModuleCall]
     sources: NodeTimeline[str]
 
@@ -118,7 +120,10 @@ class OuterPass(NamedTuple):
 
 
 class LoopState:
-    """Only its methods change it. The attributes are plain ones, as every hook reads them."""
+    """The training loop's phase, module call, backward pass and update.
+
+    Only its methods change it. The attributes are plain ones, as every hook reads them.
+    """
 
     def __init__(self) -> None:
         self.phase = Phase.DATA
@@ -148,7 +153,10 @@ class LoopState:
         return self._update_frame is not None
 
     def on_training_thread(self) -> bool:
-        """True on autograd's threads too. Others run in no fixed order, so they are left out."""
+        """Whether this thread's work is recorded.
+
+        True on autograd's threads too. Others run in no fixed order, so they are left out.
+        """
         return threading.get_ident() == self._thread or (
             self.backward_depth > 0 and private.in_backward()
         )
@@ -162,7 +170,7 @@ class LoopState:
 
     @contextlib.contextmanager
     def suspended(self) -> Iterator[None]:
-        """For work that is no part of training, such as a pipeline's shape inference."""
+        """Record no modules, batches or backward passes inside: they are no part of training."""
         before, self.is_suspended = self.is_suspended, True
         try:
             yield
@@ -171,7 +179,7 @@ class LoopState:
 
     @contextlib.contextmanager
     def sending_padding(self) -> Iterator[None]:
-        """For a library's reduce that an adapter records by parameter. Its ops are left out."""
+        """Leave collectives unread and ops out, in a reduce that an adapter records itself."""
         before = self.sends_padding, self.mute_ops(True)
         self.sends_padding = True
         try:
@@ -250,7 +258,7 @@ class LoopState:
         self.phase = before
 
     def enter_update(self, frame: FrameType) -> None:
-        """The update lasts until `leave_update`, or until this frame has left the stack."""
+        """Begin an update. It lasts until `leave_update` or until this frame leaves the stack."""
         self._update_frame = frame
 
     def gradients_ready(self) -> None:
@@ -262,14 +270,14 @@ class LoopState:
             self.phase = Phase.OPTIMIZER
 
     def leave_update(self, frame: FrameType) -> bool:
-        """False for the frame of an inner call, such as `super().step()`."""
+        """End the update. False for the frame of an inner call, such as `super().step()`."""
         if frame is not self._update_frame:
             return False
         self._update_frame = None
         return True
 
     def forget_failed_update(self) -> None:
-        """A step() that raised reports no end, but its frame has left the stack."""
+        """End an update whose frame has left the stack: a step() that raised reports no end."""
         if self._update_frame is None:
             return
         # Not this frame: held in its own local, it would keep the whole stack's tensors alive.

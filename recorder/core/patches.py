@@ -92,7 +92,7 @@ class _Awaited:
 
 
 class Patches:
-    """Patches are undone when recording stops, the latest first."""
+    """A recording's changes to the process. They are undone when it stops, the latest first."""
 
     def __init__(self, on_failure: Callable[[Exception], None]) -> None:
         self._on_failure = on_failure
@@ -172,7 +172,10 @@ class Patches:
         self.apply_awaited(module)
 
     def apply_awaited(self, module: str | None = None) -> None:
-        """Call this as the loop runs too: a module may import torch before it defines its class."""
+        """Wrap the awaited methods whose classes now exist.
+
+        Call this as the loop runs too: a module may import torch before it defines its class.
+        """
         # Not `guarded`, which does nothing while compiling: that is when Inductor is imported.
         try:
             for each in [each for each in self._awaited if module in (None, each.module)]:

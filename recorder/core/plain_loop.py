@@ -29,7 +29,7 @@ LAST_UPDATE_UNREAD = "the weights after the last gradient could not be read: no 
 
 
 class PlainLoop(Listener):
-    """The probes tell it of passes, and it proposes ends to `Steps`."""
+    """Proposes step ends to `Steps`, from the passes that the probes report."""
 
     def __init__(self, session: Session, has_optimizer: Callable[[], bool]) -> None:
         self.session = session
@@ -76,13 +76,13 @@ class PlainLoop(Listener):
             self._end_forward_step()
 
     def load_begins(self, module: torch.nn.Module) -> None:
-        """Loading earlier weights may undo the last update, which would then go unseen."""
+        # Loading earlier weights may undo the last update, which would then go unseen.
         is_trained = self._awaits_change and self._steps.finds_ends
         if is_trained and self._weights.watches_any(parameters_of(module)):
             self._end_if_changed(Phase.DATA)
 
     def pass_begins(self, *, has_weights: bool) -> None:
-        """An outermost forward pass. Beside a model, a loss or a metric makes no step."""
+        """An outermost forward pass begins. Beside a model, a loss or a metric makes no step."""
         if not (self.is_inference and self._steps.finds_ends):
             return
         if has_weights and not self._has_model:

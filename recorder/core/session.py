@@ -77,7 +77,10 @@ def guarded(hook: Callable[Concatenate[S, P], R]) -> Callable[Concatenate[S, P],
 
 
 class Session:
-    """Other files read its attributes and call its methods, and assign to none."""
+    """One recording, and the parts of it that every hook uses.
+
+    Other files read its attributes and call its methods, and assign to none.
+    """
 
     def __init__(self, options: Options, sink: Sink) -> None:
         self.session = self  # for `guarded`
@@ -216,7 +219,7 @@ class Session:
         if not was_closed:
             waits.limit(SECONDS_AFTER_AN_ERROR if has_failed else SECONDS_AT_THE_END)
         # With the hooks off, a module that the collector freed now would never be read.
-        modules = self.models.census.living()
+        modules = self.models.module_index.living()
         self._stop(closing=True)
         if was_closed:
             return
@@ -225,7 +228,7 @@ class Session:
             del modules
             self.sink.close(ending)
         except Exception as error:
-            self._give_up(error, ending if has_failed else None)
+            self._close_after_failure(error, ending if has_failed else None)
             pass_on_interruption(error)
             return
         expects_steps = not self.sink.lazy and self.options.guarantee is not Guarantee.RESHARD
@@ -293,10 +296,13 @@ class Session:
         if not self.closed:
             waits.limit(SECONDS_AT_THE_END)
             self._stop(closing=False)
-            self._give_up(error)
+            self._close_after_failure(error)
 
-    def _give_up(self, error: Exception, failure: Ending | None = None) -> None:
-        """`failure` is the script's own, which says more than that its device was lost."""
+    def _close_after_failure(self, error: Exception, failure: Ending | None = None) -> None:
+        """Warn, and close the trace with the reason.
+
+        `failure` is the script's own, which says more than that its device was lost.
+        """
         if (lost := waits.device_failure(error)) is not None:
             waits.limit(0)
             error = lost
@@ -314,7 +320,7 @@ class Session:
             self.sink.abandon()
 
     def abandon(self) -> None:
-        """In a forked child: the trace belongs to the parent."""
+        """Stop without writing. For a forked child: the trace belongs to the parent."""
         self._stop(closing=True)
         self.sink.abandon()
 

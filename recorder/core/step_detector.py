@@ -6,6 +6,8 @@ from enum import Enum, auto
 
 
 class StepState(Enum):
+    """How far the open step has come."""
+
     OPEN = auto()  # what runs belongs to the step
     UPDATED = auto()  # an update has ended, and what follows may belong to the next step
     TENTATIVELY_ENDED = auto()  # the next step seems to have begun
@@ -28,8 +30,9 @@ _TO_COMMIT: dict[StepState, Actions] = {
 
 
 class StepDetector:
-    """A step ends at the first batch or forward pass after its update.
+    """Decides where steps end, from the order of batches, passes and updates.
 
+    A step ends at the first batch or forward pass after its update.
     With several optimizers that may be too early: a GAN runs a forward pass between its two
     updates. The end is then tentative. It is withdrawn when another optimizer steps, and committed
     at the next batch or when the same optimizer steps again.
@@ -50,7 +53,7 @@ class StepDetector:
         return self.commit()
 
     def pass_begins(self) -> Actions:
-        """An outermost forward or backward pass."""
+        """An outermost forward or backward pass begins."""
         if self.state is not StepState.UPDATED:
             return ()
         # The first step always waits: optimizers and run.step() are known only once they are used.
@@ -79,14 +82,15 @@ class StepDetector:
             self.state, self.has_updated = StepState.UPDATED, True
 
     def end_manually(self) -> Actions:
-        """From the first call on, updates end no step."""
+        """End the step here. From the first call on, updates end no step."""
         self.is_manual = True
         self.state = StepState.UPDATED
         return self.commit()
 
     def run_failed(self, more_may_change: Callable[[Set[int]], bool]) -> Actions:
-        """The step stays incomplete if more was to come after its update, such as an average's.
+        """The run has raised.
 
+        The step stays incomplete if more was to come after its update, such as an average's.
         `more_may_change` is given the parameters that were updated.
         """
         if self.state is StepState.OPEN:

@@ -14,9 +14,10 @@ from ..buffer.step_buffer import StepBuffer
 from ..fingerprint import context
 from ..options import Options
 from ..output.freezing import Freezer
-from ..output.sink import Keeper, Sink
+from ..output.keeper import Keeper
+from ..output.sink import Sink
 from ..state.state import StateTracker
-from .held_steps import Cut, HeldSteps, split_tail
+from .held_steps import HeldSteps, ProposedEnd, split_tail
 from .listeners import Listener
 from .schedule import Schedule
 from .step_detector import Actions, StepAction, StepDetector, StepState
@@ -49,7 +50,7 @@ class Steps:
         self.is_loss_only = False  # and whether that is no more than the batch and the loss
         self.schedule = Schedule(options)
         self.written = 0
-        self.untouched = True  # no batch, forward or update yet
+        self.in_setup = True  # no batch, forward or update yet
         self.has_optimizer = False  # one has begun an update
         self._extra_state: Callable[[], list[OpenRecord]] = list
         self._options = options
@@ -108,7 +109,7 @@ class Steps:
         return self.number, self._own_records
 
     def add_to_state(self, records: Callable[[], list[OpenRecord]]) -> None:
-        """For tensors that neither a module nor an optimizer holds."""
+        """Add these records to each snapshot, for tensors that no module or optimizer holds."""
         self._extra_state = records
 
     def take_rank(self, rank: int) -> None:
@@ -117,20 +118,20 @@ class Steps:
         self._set_boundary(self._boundary)
 
     def _set_boundary(self, boundary: int | None) -> None:
-        """Past the boundary, capture enough for this step and for the next."""
+        """Set the boundary and the level. Past it, capture enough for this step and the next."""
         latest = self.after_held
         steps = self.number, latest, latest + (boundary is not None)
         self._boundary, self.level = boundary, max(map(self.schedule.level_at, steps))
         self.is_loss_only = all(map(self.schedule.is_loss_only, steps))
 
     def add(self, record: OpenRecord) -> None:
-        record.before_start = self.untouched and record.kind is Kind.OP
+        record.before_start = self.in_setup and record.kind is Kind.OP
         if self._options.keep:
             self._keep(record)
         self.buffer.add(record)
         if len(self.buffer.sites) < MOST_RECORDS:
             return
-        if self.untouched:
+        if self.in_setup:
             self.buffer.forget_setup_ops(MOST_RECORDS // 2)
         else:
             self._write_part()
@@ -152,7 +153,7 @@ class Steps:
         actions = self._detector.batch_begins() if new_batch else self._detector.pass_begins()
         if actions:
             self._perform(actions)
-        elif len(self.buffer.sites) >= PART_RECORDS and not self.untouched:
+        elif len(self.buffer.sites) >= PART_RECORDS and not self.in_setup:
             self._write_part()
         self._open()
 
@@ -201,12 +202,12 @@ class Steps:
         The records after the one with the id `tail` may lead to the next step.
         """
         position = len(self.buffer) if end is None else self._after(end)
-        cut = Cut(self._after(tail), position, StepBuffer(), StepBuffer(), next_phase)
+        proposed = ProposedEnd(self._after(tail), position, StepBuffer(), StepBuffer(), next_phase)
         for record in closing:
-            self._append(record, cut.closing)
+            self._append(record, proposed.closing)
         for record in _context_records() if next_phase else ():
-            cut.opening.add(record)
-        self._held.add(cut)
+            proposed.opening.add(record)
+        self._held.add(proposed)
         self._state_is_due = False
         self._set_boundary(None)
 
@@ -215,11 +216,11 @@ class Steps:
         return 0 if position is None else position + 1
 
     def withdraw_ends(self) -> None:
-        """What was held is a part of the open step."""
-        for stretch in self._held.withdraw():
-            if not stretch.is_trial:
+        """Drop the proposed ends, so that what was held is a part of the open step."""
+        for part in self._held.withdraw():
+            if not part.is_trial:
                 self._has_parts = True
-                self._write_held_part(stretch.records)
+                self._write_held_part(part.records)
         self._set_boundary(self._boundary)
 
     def _write_held_part(self, part: StepBuffer) -> None:
@@ -237,20 +238,20 @@ class Steps:
         for listener in self.listeners:
             listener.update_begins()
         buffer = self.buffer
-        for records, cuts, start, _ in self._held.release():
+        for records, ends, start, _ in self._held.release():
             if len(buffer) >= PART_RECORDS:
                 self._write(len(buffer), StepEnd.MORE)
-            for cut in cuts:
-                tail = len(buffer) + max(cut.tail - start, 0)
-                buffer.extend(records, start, cut.end)
-                buffer.extend(cut.closing)
-                self._boundary = split_tail(buffer, tail, cut.next_phase)
+            for proposed in ends:
+                tail = len(buffer) + max(proposed.tail - start, 0)
+                buffer.extend(records, start, proposed.end)
+                buffer.extend(proposed.closing)
+                self._boundary = split_tail(buffer, tail, proposed.next_phase)
                 self._commit_step(can_stop=can_stop)
                 if self.is_at_max_steps:
                     return
-                buffer.extend(cut.opening)
-                buffer.move_to_front(len(buffer) - len(cut.opening))
-                start = cut.end
+                buffer.extend(proposed.opening)
+                buffer.move_to_front(len(buffer) - len(proposed.opening))
+                start = proposed.end
             buffer.extend(records, start)
 
     @property
@@ -276,10 +277,13 @@ class Steps:
         self._state_is_due |= self._state.has_freed
         is_planned = self.schedule.reads_state(self.after_held)
         self._state_is_unread = not (self._state_is_due or is_planned)
-        return self._state.pass_over() if self._state_is_unread else self._state.snapshot()
+        return self._state.skip_snapshot() if self._state_is_unread else self._state.snapshot()
 
     def _plain_state(self) -> list[OpenRecord]:
-        """Call after `_snapshot`. Plain weights are read in any case, to see where steps end."""
+        """The state of the weights that no module holds.
+
+        Call after `_snapshot`. Plain weights are read in any case, to see where steps end.
+        """
         records = self._extra_state()
         return [each for each in records if each.phase is Phase.INIT or not self._state_is_unread]
 
@@ -289,7 +293,7 @@ class Steps:
 
     def finish(self) -> None:
         """Write what is left of a run that ended normally."""
-        only_state = not self.holds_a_step and self.untouched
+        only_state = not self.holds_a_step and self.in_setup
         only_state &= any(each.phase is Phase.INIT for each in self.buffer.sites)
         if only_state:
             self._open()
@@ -320,9 +324,9 @@ class Steps:
         self._boundary = None
 
     def restart(self) -> None:
-        """The model was rebuilt or reloaded after a trial forward pass: the run starts here."""
+        """Start the run again: the model was rebuilt or reloaded after a trial forward pass."""
         self._held.restart()
-        self.untouched = self._needs_context = True
+        self.in_setup = self._needs_context = True
         self._open()
 
     def _open(self) -> None:
@@ -330,8 +334,8 @@ class Steps:
             return
         for listener in self.listeners:
             listener.step_begins()
-        if self.untouched:
-            self.untouched = False
+        if self.in_setup:
+            self.in_setup = False
             self._sink.note_place()
             self._sink.describe(context.fingerprint())
         self._needs_context = False

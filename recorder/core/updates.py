@@ -34,7 +34,7 @@ from .session import Session, guarded
 
 
 @dataclass
-class _Update:
+class _RunningUpdate:
     updater: Updater
     records: list[tuple[torch.Tensor, OpenRecord]] = field(default_factory=list)  # with inputs only
     # Under --sketch, each gradient's record with its count of writes so far.
@@ -43,10 +43,12 @@ class _Update:
 
 
 class UpdateRecorder(Listener):
+    """Records each update that an adapter reports, and tells `Steps` of it."""
+
     def __init__(self, session: Session) -> None:
         self.session = session
         self.count = 0
-        self._update: _Update | None = None
+        self._update: _RunningUpdate | None = None
         self._step_has_update = self._step_has_gradient = self._has_warned = False
         self._has_updated_in_backward = False
         # By id, as an optimizer may not be hashable.
@@ -99,8 +101,8 @@ class UpdateRecorder(Listener):
         self._record_changed_gradients(update)
         self._count_end(update.updater)
 
-    def _record_changed_gradients(self, update: _Update) -> None:
-        """An optimizer may clip inside its step. A device's digests are not known yet."""
+    def _record_changed_gradients(self, update: _RunningUpdate) -> None:
+        # An optimizer may clip inside its step. A device's digests are not known yet.
         for (model, module, name, tensor), given, writes in update.gradients:
             if not tensor.is_cpu and _writes(tensor) == writes:
                 continue
@@ -155,7 +157,7 @@ class UpdateRecorder(Listener):
         if updater.is_setup_call(frame) or (closure is None and self._is_empty_call(updater)):
             return None
         self._count_begin(updater)
-        self._update = update = _Update(updater)
+        self._update = update = _RunningUpdate(updater)
         loop.enter_update(frame)
         if updater.has_inner_optimizer:
             loop.gradients_ready()
@@ -185,7 +187,7 @@ class UpdateRecorder(Listener):
                 self._begin_records(update, self._record_gradients(update.updater, wanted))
 
     def _is_empty_call(self, updater: Updater) -> bool:
-        """Scripts step an optimizer once before training, only to create its state."""
+        # Scripts step an optimizer once before training, only to create its state.
         loop, key = self.session.loop, id(updater.optimizer)
         if loop.has_computed or loop.has_trained or key in self._called_early:
             return False
@@ -213,7 +215,7 @@ class UpdateRecorder(Listener):
     @guarded
     @collector_paused()
     @batched()
-    def _gradients_ready(self, update: _Update) -> None:
+    def _gradients_ready(self, update: _RunningUpdate) -> None:
         self.session.loop.gradients_ready()
         self._record_hyperparameters(update.updater)
         gradients = self._record_gradients(update.updater)
@@ -223,7 +225,7 @@ class UpdateRecorder(Listener):
             self._begin_records(update, gradients)
 
     def _begin_records(
-        self, update: _Update, gradients: list[tuple[Parameter, OpenRecord]]
+        self, update: _RunningUpdate, gradients: list[tuple[Parameter, OpenRecord]]
     ) -> None:
         session, state = self.session, update.updater.state()
         kind, phase, level = Kind.UPDATE, Phase.OPTIMIZER, Level.LAYER

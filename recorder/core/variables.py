@@ -47,7 +47,7 @@ class Variable(NamedTuple):
 
     @property
     def name(self) -> str:
-        """Its keys and attributes. Empty if it has only positions, which say little."""
+        """The keys and attributes in its path. Empty if it has only positions, which say little."""
         inside = self.path[1:]
         return ".".join(map(str, inside)) if any(type(key) is str for key in inside) else ""
 
@@ -85,7 +85,7 @@ class RepeatedSearch:
         self._count = 0
 
     def find(self, tensors: Container[int], weights: Iterable[int]) -> dict[int, list[Variable]]:
-        """Those of the `tensors` that are known to be `weights` always get a whole search."""
+        """The variables that hold `tensors`. Those known to be `weights` get a whole search."""
         self._count += 1
         if self._count > WHOLE_SEARCHES and self._count.bit_count() > 1:
             found = find_variables(tensors, FEW_OBJECTS)
@@ -119,7 +119,7 @@ def _walk(path: Path, value: object, most: int) -> Iterator[tuple[Path, object]]
 
 
 def _parts(value: Any) -> dict[Any, Any] | list[Any] | tuple[Any, ...]:
-    """It runs no code of the script's: not even isinstance(), which lazy proxies answer."""
+    # It runs no code of the script's: not even isinstance(), which lazy proxies answer.
     kind = type(value)
     if kind in (dict, list, tuple):
         return value  # type: ignore[no-any-return]

@@ -46,6 +46,8 @@ class _Plain:
 
 
 class WeightWatch:
+    """Digests the leaves of each backward pass, and tells when one has changed."""
+
     def __init__(self, models: ModelRegistry, state: StateTracker, reader: SlotReader) -> None:
         self._models = models
         self._state = state
@@ -70,7 +72,7 @@ class WeightWatch:
 
     @property
     def has_replaced_a_weight(self) -> bool:
-        """A constant that each pass makes anew has never changed, and so has no name."""
+        # A constant that each pass makes anew has never changed, and so has no name.
         return any(each.is_replaced and each.name for each in self._latest)
 
     def watches_any(self, parameters: Iterable[torch.Tensor]) -> bool:
@@ -109,13 +111,13 @@ class WeightWatch:
         self._gradients = []
 
     def note_gradients(self) -> None:
-        """Reentrant checkpointing hides a module's weights from the graph, and shows its input."""
+        # Reentrant checkpointing hides a module's weights from the graph, and shows its input.
         held = self._state.held_parameters().values() if self._latest else ()
         if any(each.tensor.is_leaf and gradient_of(each.tensor) is not None for each in held):
             self._latest = []
 
     def read_gradients(self) -> None:
-        """Before the script's update, which may well zero them."""
+        """Read the gradients before the script's update, which may well zero them."""
         with batched():
             self._gradients = [
                 _gradient_record(model, module, name, slots)
@@ -164,16 +166,19 @@ class WeightWatch:
             return records + self._state.reader.values(PLAIN_TENSORS, values, Phase.OPTIMIZER)
 
     def release_models(self) -> None:
-        """Their update has been read, and the script may be done with them."""
+        """Let go of the models: their update is read, and the script may be done with them."""
         self._held, self._roots = [], []
 
     def forget_records(self) -> None:
-        """The steps that held the starting states were withdrawn."""
+        """Record the starting states again: the steps that held them were withdrawn."""
         for each in self._plain:
             each.is_started = False
 
     def leave_to_optimizers(self) -> None:
-        """From here on plain tensors are read as the run ends. Until then the loss shows them."""
+        """Stop watching for updates.
+
+        From here on plain tensors are read as the run ends. Until then the loss shows them.
+        """
         self._held, self._roots, self._latest, self._gradients = [], [], [], []
         # A library's flat parameters and a pipeline's buffers are leaves too.
         self._plain = [] if is_distributed() else self._plain
@@ -261,7 +266,7 @@ class WeightWatch:
         return plain.tensor
 
     def _replace(self, successors: dict[_Plain, torch.Tensor]) -> bool:
-        """Beside weights that stay, a new leaf is the next input and not an update."""
+        # Beside weights that stay, a new leaf is the next input and not an update.
         new = {each: tensor for each, tensor in successors.items() if tensor is not each.tensor}
         if not self._is_functional and len(new) < len(successors):
             new = {each: tensor for each, tensor in new.items() if each.is_replaced}

@@ -56,7 +56,7 @@ def _file_hash(path: str) -> str | None:
 
 @functools.cache
 def _distributions(site: str) -> dict[str, tuple[str, str]]:
-    """One listing, where importlib.metadata would open every package's files on every rank."""
+    # One listing, where importlib.metadata would open every package's files on every rank.
     found = {}
     with contextlib.suppress(OSError):
         for entry in sorted(os.listdir(site)):

@@ -102,7 +102,7 @@ def generator_state(name: str, generators: list[torch.Generator]) -> OpenSlot:
 
 
 def default_generators(*, look: bool = False) -> list[torch.Generator]:
-    """The CPU's, and those of the GPUs in use. `look` finds new ones, which is slow."""
+    """The default generators of the CPU and the GPUs in use. `look` finds new GPUs, slowly."""
     if (gpus := gpus_in_use(look=look)) and not is_capturing_graph():
         return [torch.default_generator, *(torch.cuda.default_generators[at] for at in gpus)]
     return [torch.default_generator]

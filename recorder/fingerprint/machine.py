@@ -40,7 +40,7 @@ def cuda_is_up() -> bool:
 
 
 def gpus_in_use(*, look: bool = True) -> list[int]:
-    """Those on which the process has held memory. Without `look`, those known, if any are.
+    """The GPUs on which the process has held memory. Without `look`, those known, if any are.
 
     Not the current one: a script may name `cuda:3` and leave GPU 0 current, and most calls that
     concern a GPU make a context on it.

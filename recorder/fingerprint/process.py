@@ -70,7 +70,7 @@ def environment() -> Fingerprint:
 
 
 def _hash_seed() -> str | None:
-    """The value that Python started with. Many scripts assign to it later, to no effect."""
+    """The PYTHONHASHSEED that Python started with. Many scripts set it later, to no effect."""
     if not sys.flags.hash_randomization:
         return "0"
     seed = None if sys.flags.ignore_environment else os.environ.get("PYTHONHASHSEED")
@@ -84,7 +84,7 @@ def _hash_seed() -> str | None:
 
 
 def numpy_is_seeded() -> bool | None:
-    """`np.random.seed` drops the sequence that was drawn from the system."""
+    # `np.random.seed` drops the sequence that was drawn from the system.
     random: Any = sys.modules.get("numpy.random")
     try:
         return random is not None and random.get_bit_generator().seed_seq is None

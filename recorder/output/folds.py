@@ -7,7 +7,10 @@ MOST_FOLDS = 200  # beyond that, the loop itself makes models or optimizers
 
 
 class Folds:
-    """A fold begins at a step that trains nothing but what began since the last update."""
+    """The first step of each fold.
+
+    A fold begins at a step that trains nothing but what began since the last update.
+    """
 
     def __init__(self) -> None:
         self.first_steps: list[int] = []
@@ -15,7 +18,7 @@ class Folds:
         self._records: tuple[Record, ...] = ()
 
     def begins(self, step: int, records: tuple[Record, ...]) -> bool:
-        """Call with each part of each step. True for a fold after the first."""
+        """Whether a fold after the first begins here. Call it with each part of each step."""
         if records is self._records or len(self.first_steps) > MOST_FOLDS:
             return False
         self._records = records

@@ -34,7 +34,10 @@ class Frozen(NamedTuple):
 
 
 class Freezer:
-    """A cache of the last step's structure. Its columns compare as integers and as pointers."""
+    """Turns a step's columns into the trace's records.
+
+    A cache of the last step's structure. Its columns compare as integers and as pointers.
+    """
 
     def __init__(self) -> None:
         self._graph: object = None

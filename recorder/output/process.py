@@ -21,7 +21,7 @@ POOL_MODULES = ("multiprocessing.pool", "concurrent.futures.process")
 
 
 def is_called_from(modules: tuple[str, ...]) -> bool:
-    """A forked child still has the frames of the call that forked."""
+    # A forked child still has the frames of the call that forked.
     frames = (frame for frame, _ in traceback.walk_stack(None))
     return any(str(each.f_globals.get("__name__")).startswith(modules) for each in frames)
 
@@ -40,7 +40,9 @@ def _process_group() -> object:
 
 @dataclass(frozen=True)
 class Process:
-    born: float = field(default_factory=lambda: launchers.process_began() or time.time())
+    """This process's start, and its relation to its parent."""
+
+    started: float = field(default_factory=lambda: launchers.process_began() or time.time())
     is_forked: bool = False
     first_place: tuple[int, int] = field(default_factory=lambda: launchers.place(os.environ))
     parent_group: int | None = None  # the id of the process group that a fork left here
@@ -61,7 +63,7 @@ class Process:
         return torch.distributed.get_rank(), torch.distributed.get_world_size()
 
     def place_by_launcher(self) -> tuple[int, int]:
-        """The variables that a child inherits give its parent's rank, and not its own."""
+        # The variables that a child inherits give its parent's rank, and not its own.
         place = launchers.place(os.environ)
         return (0, 1) if self.is_child and place == self.first_place else place
 
@@ -72,7 +74,7 @@ class Process:
         return Launch(
             job.id,
             mask_command([str(each) for each in arguments]),
-            self.born,
+            self.started,
             time.time(),
             self.is_child,
             os.environ.get("MASTER_PORT", "") if world_size > 1 else "",

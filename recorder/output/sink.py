@@ -1,6 +1,5 @@
-"""Where a recording goes: the trace file, and the tensors that --keep and --replay add to it."""
+"""Where a recording goes: the trace file, and when this process creates it."""
 
-import ctypes
 import os
 import socket
 import threading
@@ -8,8 +7,6 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
-
-import torch
 
 from tracetui.job import launchers
 from tracetui.job.files import peek_header
@@ -27,13 +24,9 @@ from tracetui.trace.metadata import (
 from tracetui.trace.records import Kind, Level
 from tracetui.trace.vocabulary import FOLDS_KEY
 
-from ..buffer.records import OpenRecord
 from ..fingerprint.process import mode
 from ..messages import warn
 from ..options import Options
-from ..tensors.digest.host import digest_memory
-from ..tensors.slots import describe
-from ..torch_compat import eager as private
 from .folds import Folds
 from .freezing import Frozen
 from .process import Process, is_loader_worker
@@ -166,7 +159,10 @@ class Sink:
         self._kept.append((key, data))
 
     def write(self, step: int, level: Level, frozen: Frozen, end: StepEnd) -> None:
-        """The parts of a long first step are held until it is clear that this process trains."""
+        """Write a step, or a part of one.
+
+        The parts of a long first step are held until it is clear that this process trains.
+        """
         if self.has_file or not self._may_be_a_helper() or self._shows_training(frozen, end):
             while self._held:
                 self._write_part(*self._held.pop(0))
@@ -179,7 +175,7 @@ class Sink:
             self.parts_given += 1
 
     def _shows_training(self, frozen: Frozen, end: StepEnd) -> bool:
-        """A child that only runs modules prepares data, in an order that no two runs share."""
+        # A child that only runs modules prepares data, in an order that no two runs share.
         if is_loader_worker() or end is StepEnd.MORE:
             return False
         if not self.process.is_child or self.note_place()[1] > 1:
@@ -234,40 +230,3 @@ class Sink:
         writer, self._writer, self._closed = self._writer, None, True
         if writer is not None:
             writer.abandon()
-
-
-MOST_BYTES = 256 << 20
-MOST_TENSORS = 50_000
-
-
-class Keeper:
-    """Stores each distinct tensor once, up to a cap. `flag` is the option that asked."""
-
-    def __init__(self, sink: Sink, flag: str) -> None:
-        self._sink = sink
-        self._flag = flag
-        self._kept: set[TensorKey] = set()
-        self._room = MOST_BYTES
-
-    def keep_all(self, record: OpenRecord) -> None:
-        for slot in record.slots():
-            is_new = (slot.digest, slot.site.dtype, slot.site.shape) not in self._kept
-            if slot.tensor is not None and is_new:
-                self.keep(slot.tensor)
-
-    def keep(self, tensor: torch.Tensor) -> TensorKey | None:
-        """Returns the key that the trace holds it under, or None once the cap is reached."""
-        if tensor.nbytes > self._room or len(self._kept) >= MOST_TENSORS:
-            cap = f"{MOST_BYTES >> 20} MiB or {MOST_TENSORS:,} tensors"
-            self._sink.caveat(CaveatKind.UNSEEN, f"tensors for {self._flag} past the cap of {cap}")
-            return None
-        with private.unobserved():
-            dense = tensor.resolve_conj().resolve_neg().cpu().contiguous()
-        site = describe("", dense).site
-        digest = digest_memory(dense.data_ptr(), dense.element_size(), site.shape, ())
-        key = TensorKey(digest, site.dtype, site.shape)
-        if key not in self._kept:
-            self._kept.add(key)
-            self._room -= dense.nbytes
-            self._sink.keep(key, ctypes.string_at(dense.data_ptr(), dense.nbytes))
-        return key

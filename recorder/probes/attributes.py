@@ -50,6 +50,8 @@ class _Root:
 
 
 class AttributeCapture(Listener):
+    """Reads modules' plain attributes once a step."""
+
     def __init__(self, session: Session) -> None:
         self._session = session
         self._roots: list[_Root] = []
@@ -61,7 +63,7 @@ class AttributeCapture(Listener):
         self._tensors_left = self._elements_left = 0
 
     def step_begins(self) -> None:
-        if self._session.steps.untouched:  # also where a trial pass is dropped
+        if self._session.steps.in_setup:  # also where a trial pass is dropped
             self._roots, self._readings, self._read_for = [], {}, None
 
     def ends_are_given(self) -> None:

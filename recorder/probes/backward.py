@@ -46,6 +46,8 @@ class _HookedPass:
 
 
 class BackwardCapture(Listener):
+    """Wraps the autograd engine's entry, and hooks the graph of each pass."""
+
     def __init__(
         self,
         session: Session,
@@ -145,7 +147,7 @@ class BackwardCapture(Listener):
 
     @guarded
     def _claim_new_nodes(self, roots: Any, given: Any, gradients: Any) -> None:
-        """With `create_graph`, a device's thread makes nodes. They belong to the calling module."""
+        # With `create_graph`, a device's thread makes nodes. They belong to the calling module.
         loop = self.session.loop
         if self.session.steps.level is Level.STEP or not loop.on_training_thread():
             return
@@ -174,7 +176,7 @@ class BackwardCapture(Listener):
                         hook = partial(at_parameter, started, owner, parameter)
                         handles.append(target.register_prehook(hook))
                 if ops is not None and type(target).__name__ in MAY_BE_SENSITIVE:
-                    handles += ops.mode.divert_node(target)
+                    handles += ops.mode.bypass_in_node(target)
             outer, inner = calls[node], calls[target]
             if target in owned:
                 # A tied weight's gradient has a share from each module that uses it.
@@ -253,8 +255,9 @@ def _with_graph(values: Any) -> list[torch.Tensor]:
 
 
 def _free_without_recursion(nodes: set[Any]) -> None:
-    """Nodes that Python has seen free one another recursively, which overflows the C stack.
+    """Let a deep graph be freed in a loop.
 
+    Nodes that Python has seen free one another recursively, which overflows the C stack.
     Python frees nested containers in a loop. So each node also holds the next ones in a tuple,
     which keeps nothing alive that it did not already.
     """

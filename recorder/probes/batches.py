@@ -18,24 +18,26 @@ from ..buffer.records import OpenRecord
 from ..core.patches import Function
 from ..core.session import Session, guarded
 from ..sources import source_line
-from ..torch_compat import eager as private
+from ..torch_compat import loaders
 from .loaders import LoaderCapture
 
 _NO_BATCH = object()
-_DATA_LOADER = Prefetcher("torch.utils.data", "DataLoader", False, private.loader_is_spent)
+_DATA_LOADER = Prefetcher("torch.utils.data", "DataLoader", False, loaders.is_spent)
 # A prefetcher's __iter__ draws the first batch, but hands none over and ends no step.
 _FIRST_PREFETCH = Prefetcher("", "", False, lambda _: True, batch_in=lambda _: _NO_BATCH)
 
 
 class BatchCapture:
-    def __init__(self, session: Session, adapters: list[Adapter], loaders: LoaderCapture) -> None:
+    """Wraps the fetches of DataLoaders and of trainers' loaders."""
+
+    def __init__(self, session: Session, adapters: list[Adapter], details: LoaderCapture) -> None:
         self.session = session
         self._prefetchers = [each for adapter in adapters for each in adapter.prefetchers]
-        self._loaders = loaders
+        self._details = details
 
     def install(self) -> None:
         patches = self.session.patches
-        if (iterator := private.LoaderIterator) is not None:
+        if (iterator := loaders.LoaderIterator) is not None:
             patches.wrap(iterator, "__next__", partial(self._wrap_fetch, _DATA_LOADER))
         for each in self._prefetchers:
             wrap_method = partial(patches.wrap_on_import, each.module, each.name)
@@ -86,9 +88,9 @@ class BatchCapture:
             if not loop.is_nested and not (may_be_spent and _is_spent(kind, iterator)):
                 self.session.work_begins(new_batch=True)
             loop.enter_loader()
-            self._loaders.batch_begins()
+            self._details.batch_begins()
         # Workers' batches are unpacked in the order in which they happen to arrive.
-        if loop.is_suspended and private.loader_has_workers(iterator):
+        if loop.is_suspended and loaders.has_workers(iterator):
             loop.mute_ops(True)
         return is_recorded
 
@@ -106,7 +108,7 @@ class BatchCapture:
         record.outputs = session.reader.read(SlotName.BATCH, batch, at_boundary=True)
         session.buffer.relabel_data(record)
         session.add(record)
-        self._loaders.add_record(record, runs_ahead=kind is not _DATA_LOADER)
+        self._details.add_record(record, runs_ahead=kind is not _DATA_LOADER)
 
 
 def _is_spent(kind: Prefetcher, loader: object) -> bool:

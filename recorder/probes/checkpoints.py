@@ -46,7 +46,10 @@ _LEFT_OUT = "left out"  # stands for a key that a module has and was not given
 
 
 class CheckpointCapture:
-    """Records wait for their step's state, and go into the trace after that."""
+    """Wraps the functions that save and load.
+
+    Records wait for their step's state, and go into the trace after that.
+    """
 
     def __init__(self, session: Session, slots: SlotReader, finals: FinalStates) -> None:
         self.session = session
@@ -118,7 +121,7 @@ class CheckpointCapture:
         return save
 
     def _wrap_gather(self, by: str, original: Function) -> Function:
-        """An asynchronous save passes here on the caller's thread, before it copies the state."""
+        # An asynchronous save passes here on the caller's thread, before it copies the state.
 
         def gather(*args: Any, **kwargs: Any) -> Any:
             state = original(*args, **kwargs)
@@ -249,7 +252,7 @@ class CheckpointCapture:
         line, held = source_line(), dict[str, list[OpenSlot]]()
         for path, module in named_modules(root):
             if state := self._finals.read(module):
-                self.session.models.census.add(module).loaded = line, state
+                self.session.models.module_index.add(module).loaded = line, state
                 held |= {f"{path}.{each.name}".lstrip("."): each.outputs for each in state}
         return held
 

@@ -32,7 +32,7 @@ def _registered(module: nn.Module, name: str, member: object) -> None:
 
 
 def watch_members(patches: Patches, listener: OnMember) -> None:
-    """Call it before any module takes a parameter, a buffer or a child."""
+    """Have the listener called before any module takes a parameter, a buffer or a child."""
     _listeners.append(listener)
     patches.add("the listener to modules' members", lambda: _listeners.remove(listener))
     for register in (
@@ -45,7 +45,7 @@ def watch_members(patches: Patches, listener: OnMember) -> None:
 
 
 def outermost_constructor() -> tuple[FrameType | None, int]:
-    """Of a module, and how many frames there are from the caller's to that one, both counted."""
+    """The outermost frame that constructs a module, and its depth, with the caller's as 1."""
     found, depth = None, 0
     for count, (frame, _) in enumerate(walk_stack(sys._getframe(1)), 1):
         code = frame.f_code
@@ -62,7 +62,7 @@ class _OnReturn:
         self._then = then
 
     def __call__(self, *_: object) -> None:
-        """Only if a debugger starts meanwhile."""
+        """Do nothing. It is called only if a debugger starts meanwhile."""
 
     def __del__(self) -> None:
         self._then()

@@ -32,7 +32,7 @@ class Crossings:
         target: Any,
         position: int,
     ) -> None:
-        """An edge from an output of `node`, made in `outer`, to an input of `target`."""
+        """Add an edge from an output of `node`, made in `outer`, to an input of `target`."""
         entered = inner.chain() if inner else []
         while outer is not None and outer not in entered:
             self.leaving[node].append((outer, index))
@@ -43,7 +43,7 @@ class Crossings:
                 known.append((call, position))
 
     def named(self) -> Iterator[tuple[Any, Kind, list[ModuleGradient]]]:
-        """Shares of a gradient can be compared only where both graphs split it the same way."""
+        # Shares of a gradient can be compared only where both graphs split it the same way.
         for by_node, kind, stem in (
             (self.entering, Kind.GRAD_OUTPUT, SlotName.OUTPUT_GRADIENT),
             (self.leaving, Kind.GRAD_INPUT, SlotName.INPUT_GRADIENT),

@@ -34,7 +34,7 @@ from ..output.process import LOADER_MODULES, is_called_from
 from ..sources import short_path
 from ..torch_compat import eager as private
 from ..torch_compat import loaders
-from ..watcher import Site
+from ..watcher import WatchedLine
 
 EARLY_WATCHER = "_tracetui_watcher"  # the module in which `tracetui record` has started one
 _REPORT = "tracetui_sources"  # the file's path, among what workers inherit
@@ -60,14 +60,16 @@ class TorchGenerator(NamedTuple):
 
 
 class SourceCapture(Listener):
+    """Describes the lines that make generators and list directories, as the watcher finds them."""
+
     def __init__(self, session: Session) -> None:
         self.session = session
         early = getattr(sys.modules.get(EARLY_WATCHER), "WATCHER", None)
         self._watcher: watcher.Watcher = early or watcher.Watcher()
         self._is_early = early is not None
         self._process = os.getpid()
-        self._changed: set[Site] = set(self._watcher.sites.values())
-        self._undrawn: set[Site] = set()
+        self._changed: set[WatchedLine] = set(self._watcher.sites.values())
+        self._undrawn: set[WatchedLine] = set()
         self._known: dict[str, Described] = {}
         self._report: tuple[int, str] | None = None
         self._read_to = 0
@@ -123,7 +125,7 @@ class SourceCapture(Listener):
                 os.close(file)
                 os.unlink(path)
 
-    def _note(self, site: Site) -> None:
+    def _note(self, site: WatchedLine) -> None:
         if get_worker_info() is None:
             self._changed.add(site)
         elif path := loaders.inherited_settings().get(_REPORT):
@@ -195,11 +197,11 @@ def _merged(before: Described | None, now: Described, step: int) -> Described:
     return replace(now, step=step)
 
 
-def _was_drawn_on(site: Site) -> bool:
+def _was_drawn_on(site: WatchedLine) -> bool:
     return any(watcher.state_of(generator) != state for generator, state in site.held)
 
 
-def _describe(site: Site) -> Described:
+def _describe(site: WatchedLine) -> Described:
     source, *outer = (f"{short_path(file) or file}:{line}" for file, line in site.lines)
     (file, line), caller = site.lines[0], next(iter(outer), None)
     if site.kind == watcher.LISTING:

@@ -14,12 +14,17 @@ from ..interruptions import any_is_a_handler, is_interruption
 
 
 class RunEnd(NamedTuple):
+    """A trace's ending, and whether it came suddenly."""
+
     ending: Ending
     is_sudden: bool = False  # a signal caused it, so it may have come at any line
 
 
 def end_by(error: BaseException | None, *, in_handler: bool = False) -> RunEnd:
-    """A script that calls `sys.exit` has finished, unless a signal or an error made it."""
+    """How a run that raised this has ended.
+
+    A script that calls `sys.exit` has finished, unless a signal or an error made it.
+    """
     if error is None:
         return RunEnd(Ending(EndKind.FINISHED))
     earlier = error.__context__

@@ -38,7 +38,10 @@ def install(session: Session) -> None:
 
 
 class Experiment(Listener):
-    """Its changes last as long as the process, which exists for nothing else."""
+    """Applies an experiment's settings, seeds and generator states.
+
+    Its changes last as long as the process, which exists for nothing else.
+    """
 
     def __init__(self, session: Session, early: Any) -> None:
         self._session, self._early, self._given = session, early, early.EXPERIMENT
@@ -72,25 +75,25 @@ class Experiment(Listener):
                 self._session.patches.wrap(owner, "load_state_dict", self._restore_after)
 
     def _restore_after(self, original: Function) -> Function:
-        """A script may draw its batch between the load and what is seen to begin the step."""
+        # A script may draw its batch between the load and what is seen to begin the step.
 
         def load_state_dict(*args: Any, **kwargs: Any) -> Any:
             result = original(*args, **kwargs)
-            if self._session.steps.untouched:
-                self._hand_over(set(self._restored), "saved")
+            if self._session.steps.in_setup:
+                self._share_generators(set(self._restored), "saved")
             return result
 
         return load_state_dict
 
     @property
     def _step(self) -> int:
-        """In A's numbering."""
+        """The open step's number, in A's numbering."""
         steps = self._session.steps
         return steps.running + steps.held_ends + int(self._given["offset"])
 
     def update_begins(self) -> None:
         if not self._is_b and self._step + 1 in self._restored.values():
-            self._hand_over(set(self._restored), "saved")
+            self._share_generators(set(self._restored), "saved")
 
     def _keep_threads(self, original: Function) -> Function:
         return lambda count: original(self._settings[_THREADS])
@@ -103,9 +106,9 @@ class Experiment(Listener):
         names = {name for name, at in self._restored.items() if step == at}
         names |= {name for name, at in self._followed.items() if step >= at}
         if names:
-            self._hand_over(names, f"step-{step}")
+            self._share_generators(names, f"step-{step}")
 
-    def _hand_over(self, names: set[str], moment: str) -> None:
+    def _share_generators(self, names: set[str], moment: str) -> None:
         """A writes its generators' states, and B takes those with these names."""
         file = Path(self._given["states"], f"{self._session.sink.note_place()[0]}-{moment}.json")
         objects = _generator_objects(names)
@@ -123,7 +126,7 @@ class Experiment(Listener):
 
 
 def _generator_objects(lines: set[str]) -> dict[str, object]:
-    """Those that were made or seeded at these lines, as far as the watcher holds them."""
+    """The generators made or seeded at these lines, as far as the watcher holds them."""
     found: dict[str, object] = {}
     for site in sys.modules[EARLY_WATCHER].WATCHER.sites.values():
         file, number = site.lines[0]

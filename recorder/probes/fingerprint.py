@@ -59,7 +59,7 @@ class FingerprintCapture(Listener):
         self.session.listen(self)
 
     def _add(self, read: Callable[..., Fingerprint], *arguments: object) -> None:
-        """The fingerprint is only evidence, so a part that cannot be read is left out."""
+        # The fingerprint is only evidence, so a part that cannot be read is left out.
         try:
             found = read(*arguments)
         except Exception as error:
@@ -126,7 +126,7 @@ def _checkout() -> Fingerprint:
 
 
 def _plain(name: str, value: object) -> Setting:
-    """Never a `repr`, which may hold an address or read a device."""
+    # Never a `repr`, which may hold an address or read a device.
     value = mask_value(name, value, depth=0)
     if value is None or type(value) is bool:
         return value

@@ -21,7 +21,10 @@ OnReturn = Callable[[FrameType, object], object]
 
 
 class FrameWatcher:
-    """It uses `sys.settrace`, or `sys.setprofile` beside a debugger or a coverage tool."""
+    """Reports calls and returns of Python frames.
+
+    It uses `sys.settrace`, or `sys.setprofile` beside a debugger or a coverage tool.
+    """
 
     def __init__(self, session: Session) -> None:
         self.can_pause = True
@@ -53,7 +56,7 @@ class FrameWatcher:
         self._update()
 
     def pause(self, is_paused: bool) -> None:
-        """For a stretch in which no frame of interest starts or returns."""
+        """Switch the hook off or on, around code in which no watched frame starts or ends."""
         self._is_paused = is_paused and self.can_pause
         if self._watched or self._on_call:
             self._update()

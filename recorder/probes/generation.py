@@ -17,7 +17,10 @@ GENERATE = "generate"
 
 
 class Generations:
-    """A wrapper's `generate` that calls its model's is one call."""
+    """Numbers the calls of `generate`, and the passes in each.
+
+    A wrapper's `generate` that calls its model's is one call.
+    """
 
     def __init__(self, session: Session) -> None:
         self._session = session
@@ -63,7 +66,7 @@ class Generations:
         return reader.writers.last(tokens) if reader.follows_ops else 0
 
     def _prompt_length(self, tokens: torch.Tensor) -> int:
-        """A decoder's result starts with its prompt, or else with a token that no pass made."""
+        # A decoder's result starts with its prompt, or else with a token that no pass made.
         prompt, length = self._prompt, tokens.shape[-1]
         if prompt is not None and prompt.dim() == tokens.dim() and prompt.shape[-1] < length:
             head = tokens[..., : prompt.shape[-1]]

@@ -36,25 +36,27 @@ _PERTURBED = "--jitter moved the results of its modules by rounding-sized noise"
 
 
 @dataclass
-class _Call:
+class _JitteredCall:
     is_in_model: bool  # and not, say, a transform of the data
     has_children: bool = False
 
 
-class _Calls(threading.local):
+class _CallStack(threading.local):
     def __init__(self) -> None:
-        self.stack: list[_Call] = []
+        self.stack: list[_JitteredCall] = []
 
 
 class Jitter(Listener):
+    """Wraps `Module.__call__`, and moves what each module returns."""
+
     def __init__(self, session: Session, seed: int) -> None:
         self.session = session
         self._seed = seed
-        self._calls = _Calls()
+        self._calls = _CallStack()
         self._is_announced = self._has_warned = False
 
     def install(self) -> None:
-        """Before the probe of modules, which then records the moved outputs."""
+        # Before the probe of modules, which then records the moved outputs.
         enter, leave, calls = self._enter, self._leave, self._calls
 
         def wrap(original: Function) -> Function:
@@ -80,18 +82,20 @@ class Jitter(Listener):
             warn(f"--jitter found no module's output to move in step {step}, so it adds no noise")
 
     @guarded
-    def _enter(self, module: nn.Module) -> _Call | None:
+    def _enter(self, module: nn.Module) -> _JitteredCall | None:
         if private.is_tracing() or torch.utils.data.get_worker_info() is not None:
             return None
         stack = self._calls.stack
         if stack:
             stack[-1].has_children = True
         is_inside = bool((stack and stack[-1].is_in_model) or self.session.loop.backward_depth)
-        stack.append(_Call(is_inside or bool(parameters_of(module))))
+        stack.append(_JitteredCall(is_inside or bool(parameters_of(module))))
         return stack[-1]
 
     @guarded
-    def _leave(self, module: nn.Module, call: _Call, given: object, result: object) -> object:
+    def _leave(
+        self, module: nn.Module, call: _JitteredCall, given: object, result: object
+    ) -> object:
         own = private.own_parameters(module)
         has_weights = any(each is not None for each in own.values())
         if call.has_children and not has_weights:
@@ -151,7 +155,7 @@ def _with_tensors(value: Any, change: Function) -> Any:
 
 
 def _moved(tensor: Any, seed: int, *, by_column: bool, spares_whole_numbers: bool = False) -> Any:
-    """A sum, so that autograd passes through. The tensor itself if it cannot be moved."""
+    # A sum, so that autograd passes through. The tensor itself if it cannot be moved.
     if tensor.dtype not in _BITS or tensor.is_meta:
         return tensor
     local: Any = private.local_tensor(tensor)

@@ -50,7 +50,7 @@ class LaunchRecorder(Listener):
     def __init__(self, session: Session) -> None:
         self._session = session
         self._unseen = partial(session.sink.caveat, CaveatKind.UNSEEN)
-        self._profiler = Profiler(before_script=self._hand_over)
+        self._profiler = Profiler(before_script=self._yield_to_script)
         self._record_ids: dict[str, int] = {}
         self._wanted = False
         self._used_device = False  # an op did, in this run of the profiler
@@ -74,7 +74,7 @@ class LaunchRecorder(Listener):
             self._start()
 
     def around(self, record: OpenRecord) -> AbstractContextManager[None]:
-        """The kernels launched inside are this record's."""
+        """A block whose kernels belong to this record."""
         if not self._profiler.running:
             return _NOTHING
         if not self._used_device:
@@ -125,7 +125,7 @@ class LaunchRecorder(Listener):
         except Exception as error:
             self._fail(error)
 
-    def _hand_over(self) -> None:
+    def _yield_to_script(self) -> None:
         self._finish()
         self._unseen(PROFILER_IN_USE)
 
@@ -274,7 +274,7 @@ _profilers: weakref.WeakSet[Profiler] = weakref.WeakSet()
 
 
 def _after_fork() -> None:
-    """A DataLoader worker inherits the profiler, and would pile up events that nobody reads."""
+    # A DataLoader worker inherits the profiler, and would pile up events that nobody reads.
     for profiler in _profilers:
         if profiler.running:
             profiler.running = False

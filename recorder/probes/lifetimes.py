@@ -29,8 +29,8 @@ from ..core.variables import variables_of
 from ..interruptions import is_interruption
 from ..output.freezing import Freezer
 from ..sources import source_line
-from ..state.census import Entry
 from ..state.final import FinalStates
+from ..state.module_index import ModuleEntry
 from ..state.plain_weights import PlainWeights
 from ..state.registry import class_name, has_state, named_modules
 from ..state.state_reader import own_tensors
@@ -48,10 +48,12 @@ _IMPORTING_PROCESS = os.getpid()
 
 
 class LifetimeCapture(Listener):
+    """Hooks the building, copying and freeing of modules."""
+
     def __init__(self, session: Session, functional: FunctionalWeights) -> None:
         self.session = session
         self._functional = functional
-        self._census = session.models.census
+        self._module_index = session.models.module_index
         slots = SlotReader(
             StepBuffer(),
             lambda text: session.sink.caveat(CaveatKind.UNSEEN, f"saved or final state: {text}"),
@@ -61,15 +63,19 @@ class LifetimeCapture(Listener):
         )
         slots.in_flight = session.reader.in_flight
         self._slots = slots
-        self._finals = FinalStates(self._census, session.state.reader, slots, session.sink.caveat)
+        self._finals = FinalStates(
+            self._module_index, session.state.reader, slots, session.sink.caveat
+        )
         self._plain = PlainWeights(
             partial(session.state.reader.reading_with, slots),
             lambda: self._step,
-            private.beyond_dynamo(self._without_raising),
+            private.hidden_from_dynamo(self._without_raising),
         )
         self.checkpoints = CheckpointCapture(session, slots, self._finals)
-        self._constructing: dict[int, tuple[list[Entry], str | None]] = {}  # by thread, with line
-        self._unread: list[Entry] = []  # whose state as built waits for the next pass or step
+        self._constructing: dict[
+            int, tuple[list[ModuleEntry], str | None]
+        ] = {}  # by thread, with line
+        self._unread: list[ModuleEntry] = []  # whose state as built waits for the next pass or step
         self._classes = weakref.WeakSet[type]()
         self._hooked: set[tuple[type, str]] = set()
         self._failure: BaseException | None = None
@@ -77,7 +83,7 @@ class LifetimeCapture(Listener):
     def install(self) -> None:
         session, patches = self.session, self.session.patches
         session.listen(self)
-        self._census.on_new = self._hook_class
+        self._module_index.on_new = self._hook_class
         session.state.on_plain_weights = self._plain.add
         watch_members(patches, self._is_being_built)
         patches.wrap(nn.Module, "__setstate__", self._wrap_restore)
@@ -92,11 +98,11 @@ class LifetimeCapture(Listener):
         patches.wrap_on_import(*c10d.ANY_PIPELINE_STAGE, "__init__", followed_by(self._stage_built))
         # Under `tracetui record` the hooks are there from torch's import on, except after a fork.
         if not session.sink.lazy or os.getpid() != _IMPORTING_PROCESS:
-            self._census.add_older(find(".".join(c10d.ANY_PIPELINE_STAGE)))
-            self._unread = [entry for entry, _ in self._census.living()]
+            self._module_index.add_older(find(".".join(c10d.ANY_PIPELINE_STAGE)))
+            self._unread = [entry for entry, _ in self._module_index.living()]
 
     def _hook_class(self, module: nn.Module) -> None:
-        """A class may free or copy its modules by methods that do not call Module's."""
+        # A class may free or copy its modules by methods that do not call Module's.
         if (kind := type(module)) in self._classes:
             return
         self._classes.add(kind)
@@ -134,7 +140,7 @@ class LifetimeCapture(Listener):
 
     def _wrap_finalizer(self, original: Function) -> Function:
         # Not `guarded`: the collector may run while Dynamo compiles, and nothing can be raised.
-        @private.beyond_dynamo
+        @private.hidden_from_dynamo
         def finalize(module: nn.Module) -> None:
             if not self.session.closed:
                 self._without_raising(self._freed, module)
@@ -149,10 +155,10 @@ class LifetimeCapture(Listener):
 
     @guarded
     def _stage_built(self, stage: object, _: object) -> None:
-        self._census.add_stage(stage)
+        self._module_index.add_stage(stage)
 
     def _without_raising(self, function: Callable[..., object], *args: object) -> None:
-        """Python drops what a finalizer raises, so it is kept for the next hook."""
+        # Python drops what a finalizer raises, so it is kept for the next hook.
         try:
             function(*args)
         except BaseException as error:
@@ -163,17 +169,17 @@ class LifetimeCapture(Listener):
     def _step(self) -> int:
         return self.session.steps.after_held
 
-    def _add(self, module: nn.Module, line: str | None) -> Entry:
-        entry = self._census.add(module)
-        entry.built_in = None if self.session.steps.untouched else self._step
+    def _add(self, module: nn.Module, line: str | None) -> ModuleEntry:
+        entry = self._module_index.add(module)
+        entry.built_in = None if self.session.steps.in_setup else self._step
         entry.built_at = line
         return entry
 
     @guarded
     def _is_being_built(self, module: nn.Module, member: object) -> None:
-        """The modules that one constructor builds are read together, once it has returned."""
+        # The modules that one constructor builds are read together, once it has returned.
         given = (each for each in (module, member) if isinstance(each, nn.Module))
-        new = [each for each in given if self._census.get(each) is None]
+        new = [each for each in given if self._module_index.get(each) is None]
         if not new or private.is_faking():
             return
         thread = threading.get_ident()
@@ -195,7 +201,7 @@ class LifetimeCapture(Listener):
             self._unread += entries
 
     def _note_if_derived(self, constructor: FrameType) -> None:
-        """Only the module itself: a child that it builds may be a new head, drawn at random."""
+        # Only the module itself: a child that it builds may be a new head, drawn at random.
         code, variables, models = constructor.f_code, variables_of(constructor), self.session.models
         names = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
         module, *arguments = (variables.get(name) for name in names)
@@ -205,10 +211,14 @@ class LifetimeCapture(Listener):
         if shapes := {tuple(each.shape) for each in given if each.dim() > 1 and not each.is_nested}:
             read = (record for model in models.known for record in model.last_state)
             is_derived |= any(s.site.shape in shapes for record in read for s in record.outputs)
-        if is_derived and isinstance(module, nn.Module) and (entry := self._census.get(module)):
+        if (
+            is_derived
+            and isinstance(module, nn.Module)
+            and (entry := self._module_index.get(module))
+        ):
             entry.is_derived = True
 
-    def _constructor_returned(self, thread: int, entries: list[Entry]) -> None:
+    def _constructor_returned(self, thread: int, entries: list[ModuleEntry]) -> None:
         if self._constructing.get(thread, [None])[0] is entries:
             del self._constructing[thread]
         if not self.session.closed:
@@ -216,7 +226,7 @@ class LifetimeCapture(Listener):
 
     @guarded
     def _copied(self, module: nn.Module) -> None:
-        if private.is_faking() or self._census.get(module) is not None:
+        if private.is_faking() or self._module_index.get(module) is not None:
             return
         if (building := self._constructing.get(threading.get_ident())) is not None:
             building[0].append(entry := self._add(module, building[1]))
@@ -226,15 +236,15 @@ class LifetimeCapture(Listener):
 
     @guarded
     def _emptied(self, root: nn.Module) -> None:
-        """Giving a module its memory is a part of building it."""
-        entries = [self._census.add(module) for _, module in named_modules(root)]
+        # Giving a module its memory is a part of building it.
+        entries = [self._module_index.add(module) for _, module in named_modules(root)]
         for entry in entries:
             entry.as_built = None
         if threading.get_ident() not in self._constructing:
             self._read_as_built(entries)
 
     @batched()
-    def _read_as_built(self, entries: list[Entry]) -> None:
+    def _read_as_built(self, entries: list[ModuleEntry]) -> None:
         for entry in entries:
             module = entry.module()
             if module is not None and entry.as_built is None and private.is_built(module):
@@ -242,7 +252,7 @@ class LifetimeCapture(Listener):
                 entry.as_built = self._finals.read(module) if entry.place is None else []
 
     def step_begins(self) -> None:
-        """Training may run inside a constructor, so what that has built so far counts as built."""
+        # Training may run inside a constructor, so what that has built so far counts as built.
         if (failure := self._failure) is not None:
             self._failure = None
             raise failure

@@ -38,7 +38,10 @@ class _Iteration:
 
 
 class LoaderCapture:
-    """It is only evidence, so what cannot be read is left out."""
+    """Wraps a DataLoader's iterator, to note the samples and workers behind each batch.
+
+    It is only evidence, so what cannot be read is left out.
+    """
 
     def __init__(self, session: Session) -> None:
         self.session = session
@@ -46,7 +49,7 @@ class LoaderCapture:
         self._asked: set[_Iteration] = set()  # for the batch that is being fetched
 
     def install(self) -> None:
-        iterator, wrap = private.LoaderIterator, self.session.patches.wrap
+        iterator, wrap = loaders.LoaderIterator, self.session.patches.wrap
         if all(hasattr(iterator, name) for name in (loaders.NEXT_INDEX, loaders.RESET)):
             wrap(iterator, loaders.NEXT_INDEX, followed_by(self._sampled))
             wrap(iterator, loaders.RESET, preceded_by(self._epoch_begins))
@@ -116,7 +119,10 @@ class LoaderCapture:
         self._asked.clear()
 
     def add_record(self, batch: OpenRecord, *, runs_ahead: bool) -> None:
-        """After the batch's own. Not if it has several loaders' data, or some were dropped."""
+        """Add the loader's record after the batch's own.
+
+        After the batch's own. Not if it has several loaders' data, or some were dropped.
+        """
         asked, self._asked = self._asked, set()
         fetched = asked.pop().fetched if len(asked) == 1 else deque()
         while len(fetched) > 1 and not runs_ahead:
@@ -128,7 +134,10 @@ class LoaderCapture:
 
 
 def _describe_samples(indices: Any) -> list[OpenSlot]:
-    """Nothing for an iterable dataset, or for indices whose reading could run the script's code."""
+    """Slots for a batch's indices.
+
+    Nothing for an iterable dataset, or for indices whose reading could run the script's code.
+    """
     if type(indices) is np.ndarray or (type(indices) is torch.Tensor and indices.is_cpu):
         with private.unobserved():
             indices = indices.tolist()

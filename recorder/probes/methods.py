@@ -56,7 +56,10 @@ class _Method:
 
 
 class MethodCapture(Listener):
-    """Once the run trains, the loss stands for these results, unless gradients are disabled."""
+    """Finds the running methods of models, and records their arguments and results.
+
+    Once the run trains, the loss stands for these results, unless gradients are disabled.
+    """
 
     def __init__(self, session: Session, plain: PlainLoop, frames: FrameWatcher) -> None:
         self.session = session
@@ -159,12 +162,12 @@ class MethodCapture(Listener):
             self._running.append(method)
 
     def _is_recorded(self, method: _Method) -> bool:
-        """The outermost method is, and so is a `forward` that a loop inside it calls."""
+        # The outermost method is, and so is a `forward` that a loop inside it calls.
         is_inside = any(each.name == FORWARD for each in self._running)
         return not self._running or (method.name == FORWARD and not is_inside)
 
     def _confirm(self, method: _Method) -> None:
-        """The method computes, so a pass begins with it."""
+        """Begin a pass with the method, which has proved to compute."""
         if method.call is not None:
             return
         session, kind = self.session, class_name(method.module)
@@ -188,7 +191,7 @@ class MethodCapture(Listener):
             session.start_model(place.model)
 
     def _part_begins(self, module: nn.Module, outer: list[_Method], *, has_weights: bool) -> None:
-        """Inside a method, a new pass begins where a loop comes round to the model again."""
+        # Inside a method, a new pass begins where a loop comes round to the model again.
         names = [each.name for each in outer]
         if FORWARD in names:
             return
@@ -252,7 +255,7 @@ def _arguments(frame: FrameType) -> dict[str, object]:
 
 
 def _as_array(result: object) -> object:
-    """A score or a list of labels, which as plain numbers would be evidence and not decide."""
+    """A score or a list of labels as an array: plain numbers would not decide the verdict."""
     numbers: Any = result if type(result) in (list, tuple) else [result]
     are_numbers = all(isinstance(each, int | float | np.number) for each in numbers)
     return np.array(numbers) if numbers and are_numbers else result

@@ -36,6 +36,8 @@ _FORWARD, _BACKWARD = Phase.FORWARD, Phase.BACKWARD
 
 
 class ModuleCapture:
+    """Wraps `Module.__call__`, and records the calls that the level wants."""
+
     def __init__(self, session: Session, plain: PlainLoop, methods: MethodCapture) -> None:
         self.session = session
         self._plain = plain
@@ -74,7 +76,7 @@ class ModuleCapture:
         self.session.patches.wrap(nn.Module, "__call__", wrap)
 
     def _is_unwanted(self, module: nn.Module) -> bool:
-        """Step level passes over most calls, so this is asked ahead of the guard too."""
+        # Step level passes over most calls, so this is asked ahead of the guard too.
         session, loop = self.session, self.session.loop
         return (
             session.steps.level is _STEP
@@ -121,7 +123,7 @@ class ModuleCapture:
         return call
 
     def _adopts_thread(self, module: nn.Module) -> bool:
-        """Training may run on another thread than the one that started the recording."""
+        # Training may run on another thread than the one that started the recording.
         trains = torch.is_grad_enabled() and any(p.requires_grad for p in parameters_of(module))
         is_adopted = trains and self.session.loop.adopt_thread()
         if trains and not is_adopted:
@@ -199,7 +201,7 @@ class ModuleCapture:
             self._methods.module_ended()
 
     def _read_own(self, tensors: dict[str, Any], may_be_arriving: bool = False) -> list[OpenSlot]:
-        """An offloading library copies weights in on its own stream, and waits in a hook."""
+        # An offloading library copies weights in on its own stream, and waits in a hook.
         reader, slots = self.session.reader, []
         for name, tensor in tensors.items():
             if tensor is None:

@@ -24,7 +24,10 @@ _MODEL = "TorchScript"  # a method does not know its Python module
 
 
 class ScriptMethodCapture:
-    """Once the run trains, the loss stands for these results, unless gradients are disabled."""
+    """Wraps the call of a TorchScript method, and records its arguments and results.
+
+    Once the run trains, the loss stands for these results, unless gradients are disabled.
+    """
 
     def __init__(self, session: Session, plain: PlainLoop) -> None:
         self.session = session

@@ -16,6 +16,8 @@ MOST_WRITES = 4_000  # the latest
 
 
 class SetupWrites(Listener):
+    """Adds a record of the lines whose ops, before the first step, wrote state-shaped tensors."""
+
     def before_write(self, step: int, part: StepBuffer) -> None:
         sites, slots = part.sites, part.slots
         if not (sites and any(site.before_start for site in sites)):

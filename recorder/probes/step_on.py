@@ -19,7 +19,10 @@ _OURS = tuple(f"{Path(each).parents[1]}{os.sep}" for each in (__file__, records.
 
 
 class StepOn(Listener):
-    """NAME may leave out any of the modules and classes that lead to the function."""
+    """Ends a step as the named function returns.
+
+    NAME may leave out any of the modules and classes that lead to the function.
+    """
 
     def __init__(self, session: Session, name: str, frames: FrameWatcher) -> None:
         self.session = session
@@ -81,7 +84,7 @@ class StepOn(Listener):
         if self._is_due and not has_failed:
             self.session.steps.end_manually(can_stop=False)
         # A launcher imports torch and runs nothing.
-        is_idle = self.session.sink.lazy and self.session.steps.untouched and not self._others
+        is_idle = self.session.sink.lazy and self.session.steps.in_setup and not self._others
         if not (self._was_called or is_idle or has_failed):
             seen = f"; it called {', '.join(sorted(self._others)[:4])}" if self._others else ""
             warn(

@@ -13,6 +13,8 @@ MOST_STEPS = 1000
 
 
 class StepTimer(Listener):
+    """Notes when each step is written, and saves the intervals as the recording stops."""
+
     def __init__(self, session: Session) -> None:
         self._session = session
         self._process = os.getpid()

@@ -23,6 +23,8 @@ STILL_COPYING = "pinned tensors that a device may still have been writing when t
 
 
 class StreamCapture(Listener):
+    """Hooks CUDA graphs and streams' waits, and waits for copies into pinned tensors."""
+
     def __init__(self, session: Session) -> None:
         self.session = session
         self._batches = weakref.WeakSet[torch.UntypedStorage]()
@@ -49,7 +51,7 @@ class StreamCapture(Listener):
         self.work_begins(new_batch=False)
 
     def _await_copies(self, name: str, tensor: torch.Tensor) -> bool:
-        """A non-blocking copy may be writing any pinned tensor, unless a loader made it."""
+        # A non-blocking copy may be writing any pinned tensor, unless a loader made it.
         if not self._is_pinned(tensor):
             return True
         if name.startswith(SlotName.BATCH):
@@ -60,7 +62,7 @@ class StreamCapture(Listener):
         return False
 
     def _is_pinned(self, tensor: torch.Tensor) -> bool:
-        """Asking is slow, and Adam keeps a count on the host for each weight."""
+        # Asking is slow, and Adam keeps a count on the host for each weight.
         if (address := tensor.data_ptr()) in self._in_heap:
             return False
         with private.unobserved():
@@ -81,9 +83,9 @@ class StreamCapture(Listener):
 
         return capture_begin
 
-    @private.beyond_dynamo
+    @private.hidden_from_dynamo
     def _capture_begins(self) -> None:
-        """Not `guarded`, which does nothing while a compiler runs, and a compiler may capture."""
+        # Not `guarded`, which does nothing while a compiler runs, and a compiler may capture.
         if not self.session.closed:
             try:
                 is_first = not captures.is_open()

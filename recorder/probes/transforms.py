@@ -27,7 +27,10 @@ from .passes import input_record, output_record, read_inputs
 
 
 class TransformCapture:
-    """Once an optimizer has stepped, the gradients that it gets stand for these."""
+    """Wraps the transforms of `torch.func`, and records their arguments and results.
+
+    Once an optimizer has stepped, the gradients that it gets stand for these.
+    """
 
     def __init__(self, session: Session, plain: PlainLoop, weights: FunctionalWeights) -> None:
         self.session = session

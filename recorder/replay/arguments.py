@@ -4,10 +4,10 @@ from typing import Any
 
 import torch
 
-from ..output.sink import Keeper
+from ..output.keeper import Keeper
+from ..tensors.in_flight import byte_range
 from ..tensors.leaves import tensors_in
 from ..tensors.op_facts import Named, OpFacts
-from ..tensors.provenance import byte_range
 from ..tensors.slots import describe, is_dense
 from ..torch_compat import eager as private
 

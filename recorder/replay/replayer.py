@@ -17,7 +17,8 @@ from ..buffer.step_buffer import StepBuffer
 from ..fingerprint import context
 from ..fingerprint.machine import is_capturing_graph
 from ..interruptions import pass_on_interruption
-from ..output.sink import Keeper, Sink
+from ..output.keeper import Keeper
+from ..output.sink import Sink
 from ..tensors.leaves import tensors_in
 from ..tensors.op_facts import Named, OpFacts, outputs_of
 from .arguments import can_copy, copy_of, recipe, same_bits

@@ -96,7 +96,7 @@ def _parts(value: object) -> Iterable[tuple[str, object]]:
 
 
 def _generator_state(key: str, value: object) -> object:
-    """None unless the value is a generator, or what one gives as its state."""
+    """A generator's state, if the value is a generator or such a state. Otherwise None."""
     if isinstance(value, torch.Tensor):
         if not is_dense(value) or value.dtype is not torch.uint8 or value.dim() != 1:
             return None

@@ -23,8 +23,8 @@ from ..tensors.digest.deferred import batched, collect
 from ..tensors.reader import SlotReader
 from ..tensors.slots import hashed, read_value
 from ..torch_compat import eager as private
-from .census import Census, Entry, Model, has_only_extra_state
 from .contents import contents, read_content
+from .module_index import Model, ModuleEntry, ModuleIndex, has_only_extra_state
 from .plain_weights import PlainFinal
 from .registry import class_name, wrapped_by
 from .state_reader import StateReader, own_tensors
@@ -34,13 +34,13 @@ MOST_DEPTH = 64
 
 
 class _Final(NamedTuple):
-    entry: Entry
+    entry: ModuleEntry
     state: list[OpenRecord]
     freed_in: int | None  # the step
 
 
 def bits_of(records: Iterable[OpenRecord]) -> list[object]:
-    """What two readings of the same state have in common. It waits for the device."""
+    """The names, types and digests in records, to compare two readings. It waits for the device."""
     named = [(record.name, slot) for record in records for slot in record.outputs]
     digests = collect([slot.digest for _, slot in named])().tolist()
     return [
@@ -50,21 +50,24 @@ def bits_of(records: Iterable[OpenRecord]) -> list[object]:
 
 
 def is_counter(tensor: torch.Tensor) -> bool:
-    """A buffer of one number, such as a metric's total."""
+    """Whether it is a buffer of one number, such as a metric's total."""
     return not isinstance(tensor, nn.Parameter) and tensor.numel() <= 1
 
 
 class FinalStates:
-    """`slots` must make no links, as a finalizer may run in the middle of any other hook."""
+    """Reads modules as they are freed, and keeps their state until the run ends.
+
+    `slots` must make no links, as a finalizer may run in the middle of any other hook.
+    """
 
     def __init__(
         self,
-        census: Census,
+        module_index: ModuleIndex,
         state: StateReader,
         slots: SlotReader,
         caveat: Callable[[CaveatKind, str], None],
     ) -> None:
-        self._census = census
+        self._module_index = module_index
         self._state = state
         self._slots = slots
         self._caveat = caveat
@@ -103,11 +106,11 @@ class FinalStates:
         ]
 
     def freed(self, module: nn.Module, step: int) -> None:
-        entry = self._census.remove(module)
+        entry = self._module_index.remove(module)
         if not private.is_built(module):
             return
         if entry is None and has_only_extra_state(module):
-            entry = Entry(lambda: None, class_name(module), as_built=[], is_found_late=True)
+            entry = ModuleEntry(lambda: None, class_name(module), as_built=[], is_found_late=True)
         if entry is None:
             return
         self._name_children(entry, module)
@@ -115,7 +118,7 @@ class FinalStates:
             return  # a constructor's own temporary, or one that raised
         own = own_tensors("", module)
         tensors = [each for _, each in (*own.parameters.items(), *own.buffers.items())]
-        if entry.place is None and any(map(self._census.is_in_a_model, tensors)):
+        if entry.place is None and any(map(self._module_index.is_in_a_model, tensors)):
             return  # its bits are those of a moment of training that the collector picks
         if state := self.read(module):
             self._freed.append(_Final(entry, state, step))
@@ -123,7 +126,7 @@ class FinalStates:
             self._drop_oldest(step)
 
     def _drop_oldest(self, step: int) -> None:
-        """By the step that built them, which unlike the collector's timing is alike in two runs."""
+        # By the step that built them, which unlike the collector's timing is alike in two runs.
         old = {at for at, each in enumerate(self._freed) if (each.freed_in or 0) < step - 1}
         if len(old) > MOST_FREED // 2:
             built = [_step_built(each.entry) for each in self._freed]
@@ -133,20 +136,20 @@ class FinalStates:
             self._caveat(CaveatKind.UNSEEN, "the final state of the earliest of many freed modules")
         self._most_freed = len(self._freed) + MOST_FREED // 2
 
-    def _name_children(self, entry: Entry, module: nn.Module) -> None:
+    def _name_children(self, entry: ModuleEntry, module: nn.Module) -> None:
         if not (children := private.children(module)):
             return
         entry.class_name = class_name(module)
         is_wrapper = wrapped_by(module, is_root=entry.parent is None) is not None
         for name, child in children.items():
-            # Not `Census.get`: the collector clears weak references before any finalizer runs.
-            if (own := self._census.entries.get(id(child))) is not None:
+            # Not `ModuleIndex.get`: the collector clears weak references before any finalizer runs.
+            if (own := self._module_index.entries.get(id(child))) is not None:
                 own.parent = entry, "" if is_wrapper else name
 
     def close(self, last_step: int, plain: Iterable[PlainFinal]) -> list[OpenRecord]:
         """The records of every module, in the order in which the modules were built."""
-        self._census.add_holders_of_extra_state()
-        living = [each for each in self._census.living() if private.is_built(each[1])]
+        self._module_index.add_holders_of_extra_state()
+        living = [each for each in self._module_index.living() if private.is_built(each[1])]
         for entry, module in living:
             self._name_children(entry, module)
         with batched():
@@ -159,20 +162,20 @@ class FinalStates:
         self._freed = []
         finals = sorted((each for each in finals if each.state), key=lambda each: each.entry.number)
         for label, state in plain:
-            finals.append(_Final(Entry(lambda: None, label, as_built=[]), state, None))
-        return _Closing(finals).records()
+            finals.append(_Final(ModuleEntry(lambda: None, label, as_built=[]), state, None))
+        return _FinalRecords(finals).records()
 
 
-def _step_built(entry: Entry) -> int:
+def _step_built(entry: ModuleEntry) -> int:
     return -1 if entry.built_in is None else entry.built_in
 
 
-class _Closing:
+class _FinalRecords:
     """Names the final states, and says of each what the comparison needs to pair and judge it."""
 
     def __init__(self, finals: list[_Final]) -> None:
         self._finals = [(final, *_position(final.entry)) for final in finals]
-        self._labels: dict[Entry | Model, str] = {}
+        self._labels: dict[ModuleEntry | Model, str] = {}
         self._last_read: dict[Model, dict[str | None, list[OpenRecord]]] = {}
         self._weighted = {
             holder
@@ -200,7 +203,7 @@ class _Closing:
                 found.append(record)
         return found
 
-    def _facts(self, final: _Final, owner: Entry | Model, name: str) -> list[OpenSlot]:
+    def _facts(self, final: _Final, owner: ModuleEntry | Model, name: str) -> list[OpenSlot]:
         entry, facts = final.entry, []
         given = {
             SlotName.BUILT_AT: entry.built_at,
@@ -218,16 +221,18 @@ class _Closing:
             facts.append(hashed(SlotName.LAST_READ, repr(bits_of(before)).encode()))
         if not self._counts(final, owner, before):
             facts.append(flag_slot(SlotName.IDLE, True))
-            is_uncalled = isinstance(owner, Entry) and self._is_metric(final, owner)
+            is_uncalled = isinstance(owner, ModuleEntry) and self._is_metric(final, owner)
             if is_uncalled and before is not None and bits_of(before) != bits_of(final.state):
                 facts.append(flag_slot(SlotName.CHANGED, True))
         return facts
 
-    def _is_metric(self, final: _Final, owner: Entry | Model) -> bool:
-        """What has only single numbers, and no weights beside them, may be fed with a time."""
+    def _is_metric(self, final: _Final, owner: ModuleEntry | Model) -> bool:
+        # What has only single numbers, and no weights beside them, may be fed with a time.
         return owner not in self._weighted and all(map(_is_counter_slot, _outputs(final.state)))
 
-    def _counts(self, final: _Final, owner: Entry | Model, before: list[OpenRecord] | None) -> bool:
+    def _counts(
+        self, final: _Final, owner: ModuleEntry | Model, before: list[OpenRecord] | None
+    ) -> bool:
         """Whether it was used or changed."""
         if self._is_metric(final, owner):
             return False
@@ -242,7 +247,7 @@ class _Closing:
         return bits_of(before) != bits or self._is_snapshot(final, bits)
 
     def _is_snapshot(self, final: _Final, bits: list[object]) -> bool:
-        """Trained weights that the run ends with, as in a copy of its best epoch or an export."""
+        """Whether these are trained weights kept to the end, as a copy of the best epoch is."""
         if final.entry.is_derived:
             return final.freed_in is None
         is_kept = (
@@ -258,7 +263,7 @@ class _Closing:
                     by_module[record.module].append(record)
         return self._last_read[model]
 
-    def _label(self, owner: Entry | Model) -> str:
+    def _label(self, owner: ModuleEntry | Model) -> str:
         if isinstance(owner, Model):
             return owner.name
         if owner not in self._labels:
@@ -267,7 +272,7 @@ class _Closing:
         return self._labels[owner]
 
 
-def _position(entry: Entry) -> tuple[Entry | Model, str]:
+def _position(entry: ModuleEntry) -> tuple[ModuleEntry | Model, str]:
     """The model that holds a module, or else the outermost module that does, and its name there."""
     path: list[str] = []
     while entry.place is None and entry.parent is not None and len(path) < MOST_DEPTH:
@@ -278,8 +283,8 @@ def _position(entry: Entry) -> tuple[Entry | Model, str]:
     return entry.place.model, ".".join(filter(None, [entry.place.name, *path]))
 
 
-def _around(entry: Entry) -> list[Entry]:
-    found: list[Entry] = []
+def _around(entry: ModuleEntry) -> list[ModuleEntry]:
+    found: list[ModuleEntry] = []
     while entry.parent is not None and len(found) < MOST_DEPTH:
         found.append(entry := entry.parent[0])
     return found

@@ -20,7 +20,7 @@ from .by_identity import ByIdentity
 FLAT_NAME = fsdp1.FLAT_PARAMETER
 
 
-class _Shard:
+class _FlatShard:
     """This rank's memory of a flat parameter. That refers to its modules, so it is held weakly."""
 
     def __init__(self, flat: torch.Tensor, first: int, group: str) -> None:
@@ -35,18 +35,18 @@ class _Shard:
 
 
 @dataclass(frozen=True)
-class _Part:
-    shard: _Shard
+class _FlatPart:
+    shard: _FlatShard
     shape: tuple[int, ...]
     first: int  # in the unsharded flat parameter
     is_stand_in: bool
 
     def piece_in(self, tensor: torch.Tensor) -> Piece:
-        """Of a tensor that has an element for each of the shard's."""
+        """This parameter's piece of a tensor that has an element for each of the shard's."""
         return flat_piece(tensor, self.first - self.shard.first, self.shape, self.shard.group)
 
     def placed(self, value: Any) -> Any:
-        """A value that belongs to the tensor that is stepped: the parameter, or the flat one."""
+        """This parameter's piece of a value of the stepped tensor, itself or the flat one."""
         if not isinstance(value, torch.Tensor) or not (value.dim() or not self.shape):
             return value
         memory = self.shard.memory()
@@ -59,16 +59,19 @@ class _Part:
             return own.at_same_place(value.detach().reshape(-1))
 
 
-_parts = ByIdentity[_Part]()  # by parameter or stand-in
+_parts = ByIdentity[_FlatPart]()  # by parameter or stand-in
 _members = ByIdentity[dict[int, torch.Tensor]]()  # by flat parameter, those in it by their numbers
 _held = ByIdentity[dict[str, torch.Tensor]]()  # by module, its own by their names
 
 
 def register(flat: torch.Tensor, first: int, group: str) -> None:
-    """`first` is the index of this rank's first element, and `group` holds the others."""
+    """Note a flat parameter, and the parameters in it.
+
+    `first` is the index of this rank's first element, and `group` holds the others.
+    """
     if flat in _members:
         return
-    shard, _members[flat] = _Shard(flat, first, group), {}
+    shard, _members[flat] = _FlatShard(flat, first, group), {}
     for each in fsdp1.flattened(flat):
         with private.unobserved():
             stand_in = torch.empty(0, dtype=flat.dtype, device="cpu")
@@ -76,7 +79,7 @@ def register(flat: torch.Tensor, first: int, group: str) -> None:
         parameter = each.parameters[0] if each.parameters else stand_in
         _members[flat][each.number] = parameter
         for held in parameter, *each.parameters[1:]:
-            _parts[held] = _Part(shard, each.shape, each.first, not each.parameters)
+            _parts[held] = _FlatPart(shard, each.shape, each.first, not each.parameters)
         for module, name in each.holders:
             _held[module] = {**(_held.get(module) or {}), name: parameter}
 

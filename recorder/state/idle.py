@@ -20,7 +20,7 @@ ELEMENTS_PER_TENSOR = 1 << 14  # what reading even the smallest costs
 
 
 @dataclass(eq=False)
-class _Idle:
+class _IdleModel:
     root: "weakref.ref[nn.Module]"
     size: int
     state: list[OpenRecord] | None = None
@@ -28,14 +28,17 @@ class _Idle:
 
 
 class IdleModels:
-    """Those that are not registered. One that changes from one step to the next becomes state."""
+    """The models that have not been called.
+
+    Those that are not registered. One that changes from one step to the next becomes state.
+    """
 
     def __init__(
         self, models: ModelRegistry, read: Callable[[nn.Module], list[OpenRecord]]
     ) -> None:
         self._models = models
         self._read = read
-        self._idle: dict[int, _Idle] = {}
+        self._idle: dict[int, _IdleModel] = {}
         self._turn = 0
         self._has_started = False
 
@@ -67,21 +70,21 @@ class IdleModels:
         return found
 
     def _shared_names(self, root: nn.Module) -> set[tuple[str | None, str]]:
-        """Of its tensors that are a registered model's, and change with that."""
+        """The names of its tensors that are a registered model's too, and change with that."""
         return {
             (own.module, name)
             for own in module_tensors(root)
             for name, tensor in (*own.parameters.items(), *own.buffers.items())
-            if self._models.census.is_in_a_model(tensor)
+            if self._models.module_index.is_in_a_model(tensor)
         }
 
-    def _due(self) -> list[tuple[_Idle, nn.Module]]:
+    def _due(self) -> list[tuple[_IdleModel, nn.Module]]:
         roots = {id(root): root for root in self._models.unregistered()}
         known, self._idle = self._idle, {}
         for key, root in roots.items():
             idle = known.get(key)
             is_known = idle is not None and idle.root() is root
-            self._idle[key] = known[key] if is_known else _Idle(weakref.ref(root), _size(root))
+            self._idle[key] = known[key] if is_known else _IdleModel(weakref.ref(root), _size(root))
         waiting = [(idle, roots[key]) for key, idle in self._idle.items() if idle.size]
         if not waiting:
             return []

@@ -13,6 +13,8 @@ from .state_reader import Parameter, StateReader
 
 
 class PlainFinal(NamedTuple):
+    """The final state of tensors that no module holds."""
+
     label: str  # the optimizer's
     state: list[OpenRecord]
 
@@ -27,8 +29,9 @@ class _Held:
 
 
 class PlainWeights:
-    """A tensor has no finalizer, so they are read as their optimizer is freed, or as the run ends.
+    """The weights that an optimizer trains and no module holds.
 
+    A tensor has no finalizer, so they are read as their optimizer is freed, or as the run ends.
     `guard` calls a function with its arguments where nothing may be raised.
     """
 

@@ -15,9 +15,9 @@ from torch.nn.parallel import DistributedDataParallel
 from tracetui.trace.vocabulary import with_ordinal
 
 from ..torch_compat import eager as private
-from .census import Census
-from .census import Model as Model
-from .census import ModulePlace as ModulePlace
+from .module_index import Model as Model
+from .module_index import ModuleIndex
+from .module_index import ModulePlace as ModulePlace
 
 _PIPELINING = "torch.distributed.pipelining"
 # By class name, the attribute that holds what a trainer's module wraps. Adapters supply them.
@@ -151,12 +151,15 @@ def _names_with_weights(root: nn.Module | None) -> set[str]:
 
 
 class ModelRegistry:
-    """Holds modules weakly and by identity: some define `__eq__`, and none may be kept alive."""
+    """The run's models, and each module's place in one.
+
+    Holds modules weakly and by identity: some define `__eq__`, and none may be kept alive.
+    """
 
     def __init__(self) -> None:
         self.known: list[Model] = []
         self._places: dict[int, tuple[weakref.ref[nn.Module], ModulePlace]] = {}
-        self.census = Census()
+        self.module_index = ModuleIndex()
         self._wrappers = weakref.WeakValueDictionary[int, nn.Module]()  # by the inner module's id
         self.module_names: set[str] = set()
         self.merged: list[Model] = []  # ran alone, then proved parts of another
@@ -212,7 +215,7 @@ class ModelRegistry:
         return model
 
     def _unwrap(self, module: nn.Module) -> nn.Module:
-        """Also notes a wrapper that has buffers of its own."""
+        # Also notes a wrapper that has buffers of its own.
         inner = unwrapped(module)
         if inner is not module and private.own_buffers(module):
             self._wrappers[id(inner)] = module
@@ -224,7 +227,7 @@ class ModelRegistry:
         return wrapper if wrapper is not None and unwrapped(wrapper) is root else None
 
     def _is_stage(self, module: nn.Module) -> bool:
-        return any(unwrapped(stage) is module for stage in list(self.census.stages.values()))
+        return any(unwrapped(stage) is module for stage in list(self.module_index.stages.values()))
 
     def _name_stage(self, stage: nn.Module) -> str:
         if (traced := _traced_class(stage)) is not None:
@@ -238,7 +241,7 @@ class ModelRegistry:
         return class_name(whole)
 
     def _merge_parts(self, root: nn.Module) -> None:
-        """A part may run while the model is built, as a parametrization does."""
+        # A part may run while the model is built, as a parametrization does.
         inside = {id(module) for _, module in named_modules(root)}
         parts = [model for model in self.known if model.started and id(model.root()) in inside]
         self.merged += parts
@@ -252,7 +255,7 @@ class ModelRegistry:
         return [root for root in self._roots(recount=recount) if self.get(root) is None]
 
     def _roots(self, *, recount: bool) -> list[nn.Module]:
-        inner = map(self._unwrap, self.census.roots(recount=recount))
+        inner = map(self._unwrap, self.module_index.roots(recount=recount))
         return list({id(root): root for root in inner}.values())
 
     def _index(self, model: Model) -> None:
@@ -264,7 +267,7 @@ class ModelRegistry:
 
     def _remember(self, module: nn.Module, place: ModulePlace) -> None:
         self.module_names.add(place.name)
-        self.census.place(module, place)
+        self.module_index.place(module, place)
         key, forget = id(module), self._places.pop
         self._places[key] = weakref.ref(module, lambda _: forget(key, None)), place
 

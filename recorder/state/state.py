@@ -55,7 +55,10 @@ class _Tracked:
 
 
 class StateTracker:
-    """Each `start_` method begins to track an object, and returns its starting state."""
+    """The models, optimizers and scalers whose state each step records.
+
+    Each `start_` method begins to track an object, and returns its starting state.
+    """
 
     def __init__(self, models: ModelRegistry, slots: SlotReader) -> None:
         self.reader = StateReader(slots)
@@ -72,14 +75,14 @@ class StateTracker:
         self._label_counts: Counter[str] = Counter()
         self._labels: dict[int, tuple[weakref.ref[object], str]] = {}  # by id, as some have no hash
         self._after_snapshot: Callable[[], list[OpenRecord]] = list
-        self._has_passed_over = False
+        self._has_skipped = False
         self._walked: dict[int, list[ModuleTensors]] | None = None
 
     def use_sharding(self, stand_ins: StandIns, place: PlaceOf) -> None:
         self.reader.stand_ins, self.reader.place = stand_ins, place
 
     def follow_snapshots_with(self, records: Callable[[], list[OpenRecord]]) -> None:
-        """For what belongs to a step and has no place among its other records."""
+        """Put these records after each snapshot: they have no other place in their step."""
         self._after_snapshot = records
 
     def label(self, subject: object, name: str | None = None) -> str:
@@ -101,7 +104,7 @@ class StateTracker:
         return [] if tracked is None else self._read_start(tracked)
 
     def start_optimizer(self, updater: Updater) -> list[OpenRecord]:
-        """Returns nothing if it is tracked already."""
+        """Track an optimizer and its models. Returns nothing if it is tracked already."""
         if self._find(updater.optimizer):
             return []
         records: list[OpenRecord] = []
@@ -128,7 +131,7 @@ class StateTracker:
     def start_values(
         self, subject: object, values_of: Callable[[Any], Mapping[str, object]]
     ) -> list[OpenRecord]:
-        """For any other object with state, such as a scaler. Nothing if it is tracked already."""
+        """Track another object with state, such as a scaler. Nothing if it is tracked already."""
         if self._find(subject):
             return []
         read = partial(self.reader.values, self.label(subject))
@@ -156,9 +159,9 @@ class StateTracker:
         """Whether the last state of something that was freed is waiting for a snapshot."""
         return any(each.last_state or each.failure for each in self._tracked)
 
-    def pass_over(self) -> list[OpenRecord]:
-        """In place of a snapshot. What is freed is still read, as this step may be the last."""
-        self._has_passed_over = True
+    def skip_snapshot(self) -> list[OpenRecord]:
+        """Skip a snapshot. What is freed is still read, as this step may be the last."""
+        self._has_skipped = True
         if any(each.on_collected is None and each.subject() is not None for each in self._tracked):
             self.expect_snapshot()  # no update that the recorder knows has done it
         self.models_may_change()
@@ -175,8 +178,8 @@ class StateTracker:
             for record in starting_state:
                 record.model = model.name
             # After unread steps, it is no longer the state that this step began with.
-            records += [] if self._has_passed_over else starting_state
-        self._has_passed_over = False
+            records += [] if self._has_skipped else starting_state
+        self._has_skipped = False
         with batched(), self._walking_once():
             for tracked in self._tracked:
                 if tracked.failure is not None:
@@ -290,7 +293,7 @@ class StateTracker:
 
     @contextlib.contextmanager
     def _walking_once(self) -> Iterator[None]:
-        """No code of the user's runs inside, so a model and its optimizer share one walk."""
+        # No code of the user's runs inside, so a model and its optimizer share one walk.
         self._walked = {}
         try:
             yield

@@ -11,8 +11,8 @@ from tracetui.trace.records import Kind, Level, Phase, Placement, Role
 from tracetui.trace.vocabulary import SlotName, tie_text
 
 from ..buffer.records import OpenRecord, OpenSlot, text_slot
+from ..tensors.in_flight import extent
 from ..tensors.pieces import Piece
-from ..tensors.provenance import extent
 from ..tensors.reader import SlotReader
 from ..torch_compat import eager as private
 from .flat_parameters import are_in_use, flat_shard, own_parameters
@@ -92,6 +92,8 @@ WeightOf = Callable[[torch.Tensor], Piece | None]
 
 
 class StateReader:
+    """Reads weights, buffers and optimizer state into records, each at its place in the whole."""
+
     def __init__(self, slots: SlotReader) -> None:
         self.stand_ins: StandIns = list
         self.place: PlaceOf = lambda tensor, parameter: None
@@ -113,7 +115,7 @@ class StateReader:
         return parameter
 
     def shape(self, parameter: torch.Tensor) -> tuple[int, ...]:
-        """Of the whole parameter, however little of it this rank keeps."""
+        """The shape of the whole parameter, however little of it this rank keeps."""
         weight = self.weight(parameter)
         return weight.placement.whole if isinstance(weight, Piece) else tuple(weight.shape)
 

@@ -26,7 +26,7 @@ Tensors = list[tuple[str, str | None, str, torch.Tensor]]  # each with its model
 def cut_weights(
     reader: StateReader, model: str, modules: list[ModuleTensors], state: list[OpenRecord]
 ) -> Tensors:
-    """Those whose digests in `state` depend on their places."""
+    """The weights whose digests in `state` depend on their places."""
     if not (reader.has_seen_piece or flat_parameters.are_in_use()):
         return []
     sites = (slot.site for record in state for slot in record.outputs)
@@ -50,7 +50,7 @@ def cut_weights(
 
 
 def master_weights(updater: Updater) -> Tensors:
-    """Of 16-bit weights. Others equal their masters."""
+    """The masters of 16-bit weights. Other weights equal their masters."""
     inner = updater.inner_optimizers()
     if not inner or all(each.element_size() > 2 for each in updater.parameters()):
         return []

@@ -8,12 +8,12 @@ import torch.distributed as dist
 
 from tracetui.trace.selections import format_ranks
 
-spelled = functools.lru_cache(maxsize=1024)(format_ranks)
+group_text = functools.lru_cache(maxsize=1024)(format_ranks)
 _members: "weakref.WeakKeyDictionary[Any, tuple[int, ...]]" = weakref.WeakKeyDictionary()
 
 
 def members(group: Any) -> tuple[int, ...]:
-    """In the order of the group's own ranks. Empty if torch.distributed did not make it."""
+    """A group's global ranks, in its own order. Empty if torch.distributed did not make it."""
     if group not in _members:
         try:
             ranks = dist.get_process_group_ranks(group)
@@ -24,6 +24,6 @@ def members(group: Any) -> tuple[int, ...]:
 
 
 @functools.lru_cache(maxsize=1024)
-def spelled_grid(rank: int, row: tuple[int, ...], column: tuple[int, ...]) -> str:
+def grid_text(rank: int, row: tuple[int, ...], column: tuple[int, ...]) -> str:
     """All the ranks of a two-dimensional mesh, from the row and the column of one of them."""
     return format_ranks(across + down - rank for across in row for down in column)

@@ -14,7 +14,10 @@ from ..torch_compat import eager as private
 
 @dataclass(frozen=True, eq=False)
 class Piece:
-    """It may stand wherever state or a gradient is read. The ranks' digests then add up."""
+    """One rank's part of a tensor, with its place in the whole.
+
+    It may stand wherever state or a gradient is read. The ranks' digests then add up.
+    """
 
     tensor: torch.Tensor  # a view of the library's memory
     placement: Placement

@@ -11,12 +11,12 @@ from tracetui.trace.vocabulary import SlotName
 from ..buffer.records import OpenSlot, Payload
 from ..buffer.step_buffer import StepBuffer
 from ..torch_compat import eager as private
+from .in_flight import InFlight
 from .leaves import leaves
 from .pieces import Piece
 from .provenance import Boundaries, Writers
 from .sketch.sketcher import Sketcher, sketch_filled_in
 from .slots import describe, is_dense, measure, read_dense, read_tensor, read_value
-from .unfinished import Unfinished
 
 _TENSOR = Role.TENSOR  # an enum's member is slow to look up
 _CONSTANTS = frozenset({type(None), bool, int, float})
@@ -36,7 +36,7 @@ class SlotReader:
     ) -> None:
         self.writers = Writers(buffer)
         self.boundaries = Boundaries()
-        self.in_flight = Unfinished()
+        self.in_flight = InFlight()
         self.follows_ops = False
         # Gives the id of the slot that wrote a dense tensor, or 0, while ops are not followed.
         self.find_writer: Callable[[Tensor], int] | None = None
@@ -170,7 +170,7 @@ class SlotReader:
 
     @contextlib.contextmanager
     def forgetting_writers(self) -> Iterator[None]:
-        """For the starting state, which stands for the ops that built it."""
+        """Forget the writers of what is read inside: a starting state replaces those ops."""
         self._forgetting = True
         try:
             yield

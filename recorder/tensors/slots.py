@@ -57,7 +57,7 @@ def _site(
     strides: tuple[int, ...] = (),
     placement: Placement | None = None,
 ) -> Slot:
-    """Takes what the tensor gives as it is, so that a known site costs one lookup."""
+    # Takes what the tensor gives as it is, so that a known site costs one lookup.
     dtype = str(dtype).removeprefix("torch.")
     return Slot(name, role, dtype, tuple(shape), str(device), strides, placement=placement)
 
@@ -145,7 +145,7 @@ def _parts(tensor: torch.Tensor) -> dict[str, torch.Tensor]:
 def read_dense(
     name: str, tensor: torch.Tensor, role: Role, placement: Placement | None = None, /
 ) -> OpenSlot:
-    """With a placement, the digest is taken where the shard lies in the whole tensor."""
+    """A dense tensor's slot. With a placement, it is digested where it lies in the whole."""
     on_host = tensor.is_cpu
     if not on_host and (tensor.is_meta or _is_capturing_graph(tensor)):
         return describe(name, tensor)

@@ -7,7 +7,7 @@ import torch
 
 from tracetui.trace.vocabulary import CollectiveName as Name
 
-from .eager import DispatchMode, beyond_dynamo, hide_from_dynamo
+from .eager import DispatchMode, hidden_from_dynamo, hide_from_dynamo
 from .features import find
 
 _C: Any = torch._C
@@ -157,13 +157,13 @@ class _NoCopies(DispatchMode):  # type: ignore[misc]
     def _should_skip_dynamo(cls) -> bool:
         return False  # that would import Dynamo
 
-    @beyond_dynamo
+    @hidden_from_dynamo
     def __torch_dispatch__(self, op: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         return args[0] if op is torch.ops.aten.zeros_like.default else op(*args, **kwargs or {})
 
 
 def bucket_parameters(reducer: Any) -> list[list[torch.Tensor]]:
-    """The only call that lists them also makes zeros of every bucket's size, if it is let."""
+    # The only call that lists them also makes zeros of every bucket's size, if it is let.
     with _C.DisableTorchFunction(), _NoCopies():
         return [bucket.parameters() for bucket in reducer._get_zeros_like_grad_buckets()]
 
@@ -189,7 +189,7 @@ def fsdp_mesh(fsdp_group: Any) -> Any:
 
 
 def reduces_gradients(fsdp_group: Any) -> bool:
-    """False while gradient synchronisation is off."""
+    """Whether the group reduces, which it does not while gradient synchronisation is off."""
     return bool(fsdp_group.reduce_grads)
 
 

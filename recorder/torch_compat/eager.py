@@ -1,4 +1,4 @@
-"""The private names of autograd, the dispatcher, Dynamo, modules, tensors and loaders.
+"""The private names of autograd, the dispatcher, Dynamo, modules and tensors.
 
 Each has a fallback, or is used only by a part that `features` turns off where it is missing.
 tests/recorder/test_private.py pins them.
@@ -13,7 +13,6 @@ from typing import Any, ParamSpec, TypeVar
 
 import torch
 
-from ..interruptions import ignoring_failure
 from .features import HIDING_FROM_DYNAMO, NODE_NUMBERS, OWN_OPS, VERSIONS, find
 
 P = ParamSpec("P")
@@ -28,7 +27,6 @@ def _nothing(*_: object) -> None:
 
 
 DispatchMode: Any = find("torch.utils._python_dispatch.TorchDispatchMode", object)
-LoaderIterator: Any = find("torch.utils.data.dataloader._BaseDataLoaderIter")
 ENGINE_ENTRY = "_engine_run_backward"  # in torch.autograd; both backward() and grad() call it
 COMPILED_MODULE = "OptimizedModule"  # the name of the class that torch.compile(module) returns
 # Tensor classes that turn an op into ops on plain tensors, if a dispatch mode declines it.
@@ -105,7 +103,7 @@ def hide_from_dynamo(code: CodeType, *, callees_too: bool) -> None:
         _frames.skip_code(code)
 
 
-def beyond_dynamo(function: Callable[P, R]) -> Callable[P, R]:
+def hidden_from_dynamo(function: Callable[P, R]) -> Callable[P, R]:
     """Hide a function and all that it calls, also where a frame cannot hide its callees."""
 
     @wraps(function)
@@ -251,10 +249,6 @@ def local_shards(value: Any) -> list[torch.Tensor] | None:
     return [shard.tensor for shard in vars(value)["_local_shards"]]
 
 
-def loader_has_workers(iterator: Any) -> bool:
-    return bool(getattr(iterator, "_num_workers", 0))
-
-
 def scaler_state(scaler: Any) -> tuple[object, object]:
     """The scale and its growth count as tensors, though the scaler makes them on first use."""
     if scaler._scale is not None:
@@ -305,13 +299,3 @@ def has_python_dispatch(tensor: torch.Tensor) -> bool:
     if _dispatch_keys is None:  # then any subclass may have it
         return type(tensor) not in (torch.Tensor, torch.nn.Parameter)
     return bool(_dispatch_keys(tensor).has(_C.DispatchKey.Python))
-
-
-def loader_is_spent(iterator: Any) -> bool:
-    """Whether the next fetch should end the epoch. A dataset without a length cannot say."""
-    sampler = getattr(iterator, "_index_sampler", None)
-    batches = getattr(sampler, "sampler", sampler)
-    if type(sampler).__module__.startswith("torch.") and hasattr(batches, "__len__"):
-        with ignoring_failure():
-            return bool(iterator._num_yielded >= len(sampler))  # type: ignore[arg-type]
-    return False

@@ -31,7 +31,7 @@ def find(path: str, otherwise: Any = None) -> Any:
 class Feature:
     """A part of the recorder that turns off, alone, where PyTorch lacks one of its names."""
 
-    loss: str  # what a run goes without, as its caveat says it
+    consequence: str  # what a run goes without, as its caveat says it
     names: tuple[str, ...]  # `owner.new|old` where releases differ, and either will do
     kind: CaveatKind = CaveatKind.UNREAD  # which keeps a trace from being called identical
     # A run misses it only from this level on, once this module is imported, or with other ranks.

@@ -23,7 +23,7 @@ class Flattened(NamedTuple):
 
 
 def flat_parameter(wrapper: Any) -> torch.Tensor | None:
-    """None if the wrapper's children have all the weights."""
+    """A wrapper's flat parameter. None if its children have all the weights."""
     flat: torch.Tensor | None = getattr(vars(wrapper).get("_handle"), "flat_param", None)
     return flat
 
@@ -62,12 +62,12 @@ def first_in_shard(wrapper: Any) -> int:
 
 
 def replicating_group(wrapper: Any) -> Any:
-    """None unless the sharding is hybrid."""
+    """The group that holds copies of this rank's shard. None unless the sharding is hybrid."""
     return vars(wrapper).get("_inter_node_pg")
 
 
 def own_shard(flat: Any) -> torch.Tensor:
-    """While its module runs, the flat parameter itself is gathered or in a lower precision."""
+    # While its module runs, the flat parameter itself is gathered or in a lower precision.
     shard: torch.Tensor = getattr(flat, "_local_shard", flat)
     is_at_rest = flat.shape == shard.shape and flat.dtype == shard.dtype
     return (flat if is_at_rest else shard).data

@@ -50,7 +50,10 @@ INDUCTOR_OPTIONS = (
 
 
 def option_getters() -> dict[str, Callable[[], object]]:
-    """Empty until something is compiled. A getter raises where the release lacks its option."""
+    """A getter for each option in the fingerprint.
+
+    Empty until something is compiled. A getter raises where the release lacks its option.
+    """
     if COMPILER not in sys.modules:
         return {}
     config = sys.modules.get(INDUCTOR_CONFIG)
@@ -127,7 +130,7 @@ def is_triton_function(value: object) -> bool:
 
 
 def triton_source(kernel: Any) -> str:
-    """Empty where it cannot be had. One that came from a compile worker has only its text."""
+    """A kernel's source, or empty. One that came from a compile worker has only its text."""
     try:
         return getattr(kernel, "src", None) or textwrap.dedent(inspect.getsource(kernel.fn))
     except (OSError, TypeError):

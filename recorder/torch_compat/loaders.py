@@ -8,11 +8,17 @@ import gc
 import multiprocessing
 from typing import Any, NamedTuple
 
+from ..interruptions import ignoring_failure
+from .features import find
+
+LoaderIterator: Any = find("torch.utils.data.dataloader._BaseDataLoaderIter")
 NEXT_INDEX, RESET = "_next_index", "_reset"
 WITH_WORKERS = "torch.utils.data.dataloader", "_MultiProcessingDataLoaderIter"
 
 
 class Workers(NamedTuple):
+    """A loader's worker processes: how many, their seed, and whether they outlast an epoch."""
+
     number: int
     seed: int | None  # worker n seeds its global generators from this plus n
     persist: bool
@@ -22,6 +28,20 @@ def workers_of(iterator: object) -> Workers:
     own = vars(iterator)
     persist = bool(own.get("_persistent_workers"))
     return Workers(own.get("_num_workers", 0), own.get("_base_seed"), persist)
+
+
+def has_workers(iterator: Any) -> bool:
+    return bool(getattr(iterator, "_num_workers", 0))
+
+
+def is_spent(iterator: Any) -> bool:
+    """Whether the next fetch should end the epoch. A dataset without a length cannot say."""
+    sampler = getattr(iterator, "_index_sampler", None)
+    batches = getattr(sampler, "sampler", sampler)
+    if type(sampler).__module__.startswith("torch.") and hasattr(batches, "__len__"):
+        with ignoring_failure():
+            return bool(iterator._num_yielded >= len(sampler))  # type: ignore[arg-type]
+    return False
 
 
 def dataset_of(iterator: object) -> object:
@@ -34,7 +54,7 @@ def task_being_sent(iterator: object) -> int:
 
 
 def task_received(iterator: object) -> int | None:
-    """That of the batch that was just returned. None if batches come in any order."""
+    """The number of the task whose batch was just returned. None if batches come in any order."""
     own = vars(iterator)
     if not own.get("_num_workers"):
         return 0

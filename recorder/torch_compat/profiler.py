@@ -44,7 +44,7 @@ def own_range() -> AbstractContextManager[None]:
 
 
 def trial_range() -> AbstractContextManager[None]:
-    """These kernels only time a launch, so they belong to no op."""
+    """Tell a profiler that these kernels only time a launch, and so belong to no op."""
     return named_range("tracetui_autotuning")
 
 
@@ -74,7 +74,7 @@ def start(*, on_device: bool) -> None:
 
 
 def stop() -> Callable[[str], None]:
-    """Returns what saves the chrome trace to a path."""
+    """Stop the profiler. Returns a function that saves the chrome trace to a path."""
     save: Callable[[str], None] = _autograd._disable_profiler().save
     return save
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import nn
 
-from recorder.output import sink as keeping
+from recorder.output import keeper
 from recorder.tensors.digest import deferred
 from tests.training import CLOSE_LEVELS, LEVELS, flip, mlp, steps_in, summary_of, train
 from tracetui.comparison.result import Status
@@ -37,7 +37,7 @@ def test_tensors_are_kept_inside_the_window_only(compared):
 
 
 def test_the_cap_on_kept_tensors_is_stated(compared, monkeypatch):
-    monkeypatch.setattr(keeping, "MOST_BYTES", 100)
+    monkeypatch.setattr(keeper, "MOST_BYTES", 100)
     summary = compared(flipping, record={"keep": "*"})
     assert summary.first.difference is None
     assert any("past the cap" in note for note in summary.notes)

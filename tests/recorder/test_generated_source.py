@@ -1,6 +1,7 @@
 """What the source that Inductor generates says of a kernel's reads and writes."""
 
-from recorder.probes.compiled.kernel_source import BufferContent, GeneratedModule, cpp_access
+from recorder.probes.compiled.generated_module import BufferContent, GeneratedModule
+from recorder.probes.compiled.kernel_source import cpp_access
 
 
 def test_a_cpp_kernel_reads_only_what_it_loads_before_it_stores():

@@ -18,6 +18,7 @@ import recorder
 from recorder import lifecycle
 from recorder.tensors import reader
 from recorder.torch_compat import eager as private
+from recorder.torch_compat import loaders
 from tests.training import LEVELS, mlp, steps_in, summary_of, train
 from tracetui.job.traces import open_trace
 from tracetui.trace.errors import TraceExists
@@ -34,7 +35,7 @@ def python(code, cwd):
 def hooked_names():
     return (
         nn.Module.__call__,
-        private.LoaderIterator.__next__,
+        loaders.LoaderIterator.__next__,
         getattr(torch.autograd, private.ENGINE_ENTRY),
         torch.amp.GradScaler.step,
         len(sys.modules["torch.optim.optimizer"]._global_optimizer_pre_hooks),

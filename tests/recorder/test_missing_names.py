@@ -57,7 +57,7 @@ def check(directory, name, scenario):
     for rank in open_trace(path).ranks.values():
         assert rank.ending.kind is EndKind.FINISHED, (name, rank.ending)
         caveats = {(each.kind, each.text.partition(": torch ")[0]) for each in rank.caveats}
-        assert caveats >= {(each.kind, each.loss) for each in lost}, name
+        assert caveats >= {(each.kind, each.consequence) for each in lost}, name
     is_blind = any(each.kind is CaveatKind.UNREAD for each in lost)
     for other in path, directory / "intact.trace":
         summary = summary_of(path, other)

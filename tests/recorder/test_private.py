@@ -5,6 +5,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from recorder.torch_compat import eager as private
+from recorder.torch_compat import loaders
 
 
 def test_autograd_numbers_its_nodes_and_names_the_running_one():
@@ -56,9 +57,9 @@ def test_a_module_gives_its_own_tensors():
 
 def test_a_loader_says_when_its_epoch_is_over():
     iterator = iter(DataLoader([1, 2]))
-    assert isinstance(iterator, private.LoaderIterator)
-    assert not private.loader_has_workers(iterator)
-    spent = [private.loader_is_spent(iterator) for _ in iterator]
+    assert isinstance(iterator, loaders.LoaderIterator)
+    assert not loaders.has_workers(iterator)
+    spent = [loaders.is_spent(iterator) for _ in iterator]
     assert spent == [False, True]
 
 

@@ -15,7 +15,7 @@ from ...core.session import guarded
 from ...core.updates import UpdateRecorder
 from ...fingerprint.machine import is_distributed
 from ...tensors.digest.deferred import batched
-from ...tensors.groups import members, spelled
+from ...tensors.groups import group_text, members
 from .optimizers import partition_of
 
 _ENGINE = "deepspeed.runtime.engine", "DeepSpeedEngine"
@@ -102,7 +102,7 @@ class EngineHooks(Listener):
         return loop.begin_reduce() if loop.on_training_thread() and is_distributed() else None
 
     def _wrap_scatter(self, original: Function) -> Function:
-        """ZeRO 3 pads what it sends with uninitialised memory, so it is recorded by parameter."""
+        # ZeRO 3 pads what it sends with uninitialised memory, so it is recorded by parameter.
 
         def scatter(zero: Any, parameters: Sequence[Any], /, *args: Any, **kwargs: Any) -> Any:
             if (records := self._read_local(parameters)) is None:
@@ -117,7 +117,7 @@ class EngineHooks(Listener):
     @guarded
     @batched()
     def _read_local(self, parameters: Sequence[Any]) -> dict[int, OpenRecord] | None:
-        """Before the reduce, which may overwrite them. By the parameter's id."""
+        """Read local gradients before the reduce overwrites them. Returns records by id."""
         session = self.session
         if not session.loop.on_training_thread():
             return None
@@ -129,7 +129,7 @@ class EngineHooks(Listener):
                 continue
             model, module, name = owner
             record = OpenRecord(Kind.REDUCTION, Phase.REDUCE, Level.STEP, name, model, module)
-            group = spelled(members(parameter.ds_process_group))
+            group = group_text(members(parameter.ds_process_group))
             record.inputs = [
                 text_slot(SlotName.GROUP, group),
                 *session.reader.read(SlotName.LOCAL_GRADIENT, parameter.grad, at_boundary=True),

@@ -15,31 +15,34 @@ from tracetui.trace.records import Placement
 from tracetui.trace.vocabulary import SlotName
 
 from ...state.updater import OptimizerGroup, Updater
-from ...tensors.groups import members, spelled
+from ...tensors.groups import group_text, members
 from ...tensors.pieces import Piece, flat_piece
 from ...torch_compat import eager as private
 from ..torch_optim import TorchUpdater
 
 
 def weight_of(parameter: Any) -> Piece | None:
-    """Under ZeRO 3 this rank's partition, and under ZeRO 1 and 2 its copy of the whole."""
+    """This rank's partition of a weight under ZeRO 3, or its copy of the whole under 1 and 2."""
     own = vars(parameter)
     if (partition := own.get("ds_tensor")) is not None:
         if partition.status.name != "AVAILABLE":  # it is on disk
             return partition_of(parameter, _unread(partition, partition.ds_numel))
         if partition.dtype != parameter.dtype:  # a frozen weight that is stored quantized
-            return _whole(partition, spelled((_own_rank(parameter.ds_process_group),)))
+            return _whole(partition, group_text((_own_rank(parameter.ds_process_group),)))
         return partition_of(parameter, partition)
     if (group := own.get("_dp_group")) is not None:
-        return _whole(parameter, spelled(members(group)))
+        return _whole(parameter, group_text(members(group)))
     return None
 
 
 def partition_of(parameter: Any, partition: torch.Tensor) -> Piece:
-    """ZeRO 3 cuts each parameter by itself, into equal runs. The last may end in padding."""
+    """One parameter's partition under ZeRO 3, with its place in the whole.
+
+    ZeRO 3 cuts each parameter by itself, into equal runs. The last may end in padding.
+    """
     group = parameter.ds_process_group
     at = -group.rank() * parameter.ds_tensor.ds_numel
-    return flat_piece(partition, at, parameter.ds_shape, spelled(members(group)))
+    return flat_piece(partition, at, parameter.ds_shape, group_text(members(group)))
 
 
 def _own_rank(group: Any) -> int:
@@ -90,7 +93,7 @@ class _MasterUpdater(Updater):
         """The share of the master's `at`th parameter in a tensor that is laid out like it."""
         shape, start = master.parameters[at].shape, master.starts[at]
         if master.ranks is not None:
-            return flat_piece(flat, start, shape, spelled(members(master.ranks)))
+            return flat_piece(flat, start, shape, group_text(members(master.ranks)))
         with private.unobserved():
             return flat.detach().reshape(-1)[start : start + shape.numel()].view(shape)
 
@@ -104,7 +107,7 @@ class _MasterUpdater(Updater):
 
     @cached_property
     def _groups(self) -> list[OptimizerGroup]:
-        """Read as the update begins: ZeRO then shows the inner optimizer one group at a time."""
+        # Read as the update begins: ZeRO then shows the inner optimizer one group at a time.
         own = dict(enumerate(TorchUpdater(self.optimizer.optimizer).groups()))
         held: dict[int, list[torch.Tensor]] = {number: [] for number in own}
         for master in self._masters():
@@ -199,7 +202,7 @@ class Zero3Updater(_MasterUpdater):
         return super()._state_of(master) or (backup.state.get(master.tensor, {}) if backup else {})
 
     def state(self) -> dict[torch.Tensor, dict[str, object]]:
-        """Small parameters stay gathered, and it is that copy which the next pass reads."""
+        # Small parameters stay gathered, and it is that copy which the next pass reads.
         found = super().state()
         parameter: Any
         for parameter, own in found.items():
@@ -208,7 +211,7 @@ class Zero3Updater(_MasterUpdater):
                 with private.unobserved():  # detached: the parameter is emptied when it is freed
                     copy = parameter.detach() if is_gathered else None
                 copy = _unread(parameter, *parameter.ds_shape) if copy is None else copy
-                group = spelled(members(parameter.ds_process_group))
+                group = group_text(members(parameter.ds_process_group))
                 own[SlotName.GATHERED_WEIGHT] = _whole(copy, group)
         return found
 

@@ -28,7 +28,7 @@ class _Stepped(NamedTuple):
     start: int | None = None  # under the distributed optimizer, its first element in the parameter
 
     def placed(self, value: T) -> T | Piece:
-        """A value of its state. One with an element for each of its own lies where it does."""
+        """A value of its state, as a `Piece` if it has one element for each of the tensor's."""
         shard = SHARDS.get(self.parameter)
         if shard is None or not isinstance(value, torch.Tensor) or value.shape != self.tensor.shape:
             return value
@@ -36,7 +36,10 @@ class _Stepped(NamedTuple):
 
 
 class MegatronUpdater(Updater):
-    """An update is one call of the outermost `step`, also one that an overflow cuts short."""
+    """A view of a Megatron optimizer.
+
+    An update is one call of the outermost `step`, also one that an overflow cuts short.
+    """
 
     has_inner_optimizer = True
 
@@ -72,7 +75,7 @@ class MegatronUpdater(Updater):
         return next((TorchUpdater(part.optimizer).defaults() for part in self._parts()), {})
 
     def parameter_ids(self) -> set[int]:
-        """With those that other ranks step, and this one gathers."""
+        """The ids of its parameters, with those that other ranks step and this one gathers."""
         buffers = (buffer for part in self._parts() for buffer in getattr(part, "buffers", ()))
         return super().parameter_ids() | {id(p) for each in buffers for p in each.param_index_map}
 
@@ -94,7 +97,7 @@ class MegatronUpdater(Updater):
 
 
 def _unchained(optimizer: Any) -> Iterator[Any]:
-    """A rank that has only frozen weights has no inner optimizer."""
+    # A rank that has only frozen weights has no inner optimizer.
     if hasattr(optimizer, "chained_optimizers"):
         for each in optimizer.chained_optimizers:
             yield from _unchained(each)

@@ -21,7 +21,7 @@ from ...core.instances import on_each_instance
 from ...core.session import Session, guarded
 from ...fingerprint.machine import is_distributed
 from ...state.by_identity import ByIdentity
-from ...tensors.groups import members, spelled_grid
+from ...tensors.groups import grid_text, members
 from ...tensors.pieces import Piece, flat_piece_of_shard
 from ...torch_compat import eager as private
 
@@ -58,7 +58,7 @@ class _Ranks(NamedTuple):
 
 @dataclass
 class Shard:
-    """One parameter of this rank's."""
+    """This rank's part of one parameter, and the ranks that hold the rest."""
 
     shape: tuple[int, ...]
     whole: tuple[int, ...]
@@ -70,18 +70,18 @@ class Shard:
     current: range | None = None
 
     def placement(self) -> Placement:
-        group = spelled_grid(self.rank, self.tensor_parallel, self.data_parallel)
+        group = grid_text(self.rank, self.tensor_parallel, self.data_parallel)
         return Placement(self.whole, self.offsets, group)
 
     def box(self, tensor: torch.Tensor) -> Piece:
-        """For a tensor of the parameter's shape."""
+        """The `Piece` for a tensor of the parameter's shape."""
         if tensor.shape != self.shape:
             with private.unobserved():
                 tensor = tensor.detach().reshape(self.shape)
         return Piece(tensor, self.placement())
 
     def run(self, elements: torch.Tensor, start: int) -> Piece:
-        """For a flat tensor that holds the box's elements from this one on."""
+        """The `Piece` for a flat tensor that holds the box's elements from `start` on."""
         return flat_piece_of_shard(elements, -start, self.shape, self.placement())
 
     def run_within(self, tensor: torch.Tensor, span: range) -> Piece:
@@ -147,7 +147,10 @@ class ShardFinder:
 
 
 def _note_model(root: nn.Module, ranks: _Ranks | None) -> None:
-    """`ranks` are those of tensor parallelism. Without them, the model's own layers say."""
+    """Add a model's parameters to `SHARDS`.
+
+    `ranks` are those of tensor parallelism. Without them, the model's own layers say.
+    """
     if ranks is None:
         dense = (each for each in root.modules() if not vars(each).get("is_expert"))
         if (layer := next(filter(_cuts_of, dense), None)) is None:
@@ -161,7 +164,10 @@ def _note_model(root: nn.Module, ranks: _Ranks | None) -> None:
 def _shards(
     module: nn.Module, ranks: _Ranks | None, parts: int
 ) -> Iterator[tuple[torch.Tensor, Shard]]:
-    """`ranks` is None in a module whose cuts are not known. Each of `parts` is cut by itself."""
+    """Each parameter in the module, with its shard.
+
+    `ranks` is None in a module whose cuts are not known. Each of `parts` is cut by itself.
+    """
     kinds, cuts = _class_names(module), _cuts_of(module)
     if ranks is not None and len(ranks.members) > 1 and not _FUSING.isdisjoint(kinds):
         ranks = None
@@ -207,5 +213,5 @@ def _cuts_of(module: nn.Module) -> dict[str, int]:
 
 
 def _group_of(layer: nn.Module) -> Any:
-    """The layers of Transformer Engine have it under a private name."""
+    # The layers of Transformer Engine have it under a private name.
     return vars(layer).get("_tp_group") or vars(layer).get("tp_group")

@@ -118,7 +118,7 @@ class CudaGraphCapture:
             self._captures[graph] = capture
 
     def _tensors(self, graph: Any) -> list[tuple[torch.Tensor, bool]]:
-        """Each with whether the graph allocated it."""
+        """The graph's living tensors, each with whether the graph allocated it."""
         capture = self._captures.get(graph, _CapturedGraph())
         alive = {view: tensor for view in capture.views if (tensor := view.tensor()) is not None}
         capture.views = dict.fromkeys(alive)

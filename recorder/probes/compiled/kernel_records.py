@@ -27,6 +27,8 @@ from ..ops.probe import OpCapture
 
 @dataclass(frozen=True)
 class KernelArgument:
+    """One argument of a kernel, and whether the kernel reads and writes it."""
+
     name: str
     value: object
     is_read: bool = True
@@ -71,7 +73,7 @@ class GraphOutputs:
         self._unreadable: weakref.WeakSet[object] = weakref.WeakSet()
 
     def add(self, outputs: list[tuple[torch.Tensor, OpenSlot]], *, is_opaque: bool) -> None:
-        """Where the graph's kernels were recorded, they remain the writers."""
+        # Where the graph's kernels were recorded, they remain the writers.
         reader = self._session.reader
         outputs = [(tensor, slot) for tensor, slot in outputs if is_dense(tensor)]
         for tensor, _ in outputs:
@@ -96,7 +98,7 @@ class GraphOutputs:
 
 
 def _identity(tensor: torch.Tensor) -> tuple[int, int, int]:
-    """An op that changes the tensor afterwards is not seen, but it changes the version."""
+    # An op that changes the tensor afterwards is not seen, but it changes the version.
     return private.version(tensor), int(tensor.storage_offset()), tensor.numel()
 
 
@@ -139,7 +141,7 @@ class KernelRecorder:
             loop.mute_ops(False)
 
     def profiled(self, record: OpenRecord | None) -> contextlib.AbstractContextManager[None]:
-        """The device kernels that are launched inside belong to this record."""
+        """A block whose device kernels belong to this record."""
         if self._ops is None or record is None:
             return contextlib.nullcontext()
         return self._ops.launches.around(record)
@@ -185,23 +187,23 @@ class KernelRecorder:
     ) -> Callable[[OpenRecord], None] | None:
         """Under --replay, run the kernel on copies. Returns what compares the real results."""
         replayer = self._ops.replayer if self._ops else None
-        if replayer is None or self.session.steps.untouched:
+        if replayer is None or self.session.steps.in_setup:
             return None
         tensors = {id(each.value): each for each in launch.arguments if each.tensors()}
         written = {id(each.value) for each in launch.arguments if each.is_written}
         named = [(tensors[id(each)].name if id(each) in tensors else "", each) for each in args]
         targets = frozenset(name for name, value in named if name and id(value) in written)
         facts = OpFacts(launch.name, written=targets)
-        rehearsal = None
+        first_run = None
         # Memory behind a descriptor would not be copied, and so would be written twice.
         if launch.is_pure and tensors.keys() <= set(map(id, args)):
-            rehearsal = replayer.run_on_copies(
+            first_run = replayer.run_on_copies(
                 None, lambda copies, _: kernel(*copies), facts, named, len(named)
             )
-        if rehearsal is None:
+        if first_run is None:
             replayer.skip(launch.name)
             return None
-        return lambda record: replayer.check(rehearsal, record, facts, named, None)
+        return lambda record: replayer.check(first_run, record, facts, named, None)
 
     def _read_inputs(self, launch: KernelCall, record: OpenRecord) -> None:
         reader = self.session.reader
@@ -217,7 +219,7 @@ class KernelRecorder:
                     record.inputs[-1].writer = reader.writers.last(tensor)
 
     def leave(self, scope: contextlib.ExitStack) -> None:
-        """Not `guarded`: the scope must close even if recording has stopped inside it."""
+        # Not `guarded`: the scope must close even if recording has stopped inside it.
         try:
             scope.close()
         except Exception as error:

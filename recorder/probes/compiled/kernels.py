@@ -24,8 +24,9 @@ from ...torch_compat import inductor as private
 from ...torch_compat.eager import hide_from_dynamo
 from ...torch_compat.profiler import trial_range
 from . import extensions
+from .generated_module import BufferContent, CallLine, GeneratedModule
 from .kernel_records import KernelArgument, KernelCall, KernelRecorder
-from .kernel_source import BufferContent, CallLine, GeneratedModule, PointerAccess, triton_access
+from .kernel_source import PointerAccess, triton_access
 
 _OURS = digest.__name__  # the package of the recorder's own Triton kernels
 
@@ -61,7 +62,7 @@ class GeneratedKernels:
     def watching(
         self, graph: Any, code: GeneratedModule, inputs: Sequence[object]
     ) -> Iterator[None]:
-        """The generated module calls our wrappers of its C++ kernels, for this one run."""
+        """Have the generated module call our wrappers of its C++ kernels, for this one run."""
         ids = self._recorder.session.buffer.ids
         newest = ids[-1] if ids else None
         filename = f"{private.graph_key(graph)}.py"
@@ -165,7 +166,7 @@ def _argument(
 
 
 def _without_own_results(arguments: list[KernelArgument]) -> list[KernelArgument]:
-    """A fused kernel may fill the parts of a concatenation and then read the whole."""
+    # A fused kernel may fill the parts of a concatenation and then read the whole.
     results = (each.value for each in arguments if each.is_written and not each.is_read)
     filled = set(map(dense_storage, results)) - {None}
     return [

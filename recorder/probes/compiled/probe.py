@@ -2,9 +2,8 @@
 
 import contextlib
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from types import FrameType
 from typing import Any
 
 import torch
@@ -13,7 +12,6 @@ from tracetui.trace.metadata import CaveatKind
 from tracetui.trace.records import Level
 from tracetui.trace.vocabulary import RecordName, SlotName, numbered
 
-from ...adapters.torch_optim import live_updaters
 from ...buffer.records import OpenRecord, OpenSlot
 from ...buffer.step_buffer import StepBuffer
 from ...core.listeners import Listener
@@ -21,7 +19,6 @@ from ...core.patches import Function
 from ...core.session import Session, guarded
 from ...core.updates import UpdateRecorder
 from ...fingerprint.context import default_generators, generator_state
-from ...state.updater import Updater
 from ...tensors.slots import describe, read_value
 from ...torch_compat import inductor as private
 from ...torch_compat.eager import MODES_ALLOW_COMPILING, is_tracing, next_sequence_number
@@ -29,14 +26,14 @@ from ...torch_compat.features import GRAPHS
 from ..ops.mode_effects import RECOMPILED
 from ..ops.probe import OpCapture
 from .cuda_graphs import CudaGraphCapture
+from .generated_module import BufferContent, GeneratedModule
 from .kernel_records import KernelRecorder
-from .kernel_source import BufferContent, GeneratedModule
 from .kernels import CustomKernels, GeneratedKernels
+from .updates import CompiledUpdates
 
 INSIDE = "the inside of compiled graphs, whose kernels `--level kernel` records"
 CPP_WRAPPER = "the kernels of graphs compiled with `cpp_wrapper`"
 CUDA_GRAPHS = "the kernels of compiled graphs that run as CUDA graphs"
-UNCOUNTED = "any optimizer step inside compiled code: none was found, so end steps with run.step()"
 
 
 @dataclass
@@ -77,7 +74,7 @@ class CompiledCapture(Listener):
             session.listen(self)
 
     def before_write(self, step: int, part: StepBuffer) -> None:
-        """In torch 2.6 a dispatch mode fails Dynamo's guards, and stays on as it recompiles."""
+        # In torch 2.6 a dispatch mode fails Dynamo's guards, and stays on as it recompiles.
         before, self._graph_count = self._graph_count, private.compiled_graphs()
         if (
             self._graph_count > before
@@ -209,68 +206,3 @@ def _results(
             yield name, output, contents[at] is BufferContent.VALUE
     for at, value in running.mutated.items():
         yield numbered(SlotName.INPUT, at), value, True
-
-
-class CompiledUpdates:
-    """Finds the optimizer steps that were compiled, whose hooks Dynamo traces away.
-
-    A graph is an update if it changes parameters and is given their gradients.
-    """
-
-    def __init__(self, updates: UpdateRecorder) -> None:
-        self.session = updates.session
-        self._updates = updates
-        self._known: list[Callable[[], Updater | None]] = []
-        self._searched: set[str] = set()
-        self._saw_graph = False
-
-    @guarded
-    def graph_begins(self, graph: Any, inputs: Sequence[object], frame: FrameType) -> list[Updater]:
-        """Begins an update if the graph is one. Returns the optimizers that it steps."""
-        session = self.session
-        self._saw_graph = True
-        mutated = private.mutated_inputs(graph)
-        if not mutated or not session.loop.on_training_thread():
-            return []
-        session.loop.forget_failed_update()
-        given = set(map(id, inputs))
-        updated = {
-            id(each)
-            for each in (inputs[at] for at in mutated)
-            if isinstance(each, torch.Tensor) and each.is_leaf and each.grad is not None
-            if id(each.grad) in given
-        }
-        if not updated or session.loop.in_update:
-            return []
-        found = self._stepping(updated)
-        if not found and private.graph_key(graph) not in self._searched:
-            self._searched.add(private.graph_key(graph))
-            self._known = [each.weak() for each in live_updaters()]
-            found = self._stepping(updated)
-        for updater in found:
-            self._updates.begin(updater, frame)
-        return found
-
-    @guarded
-    def graph_ended(self, updaters: list[Updater], frame: FrameType) -> None:
-        self._updates.end(frame)
-        for updater in updaters[1:]:
-            self._updates.add_unread(updater)
-
-    def _stepping(self, updated: set[int]) -> list[Updater]:
-        """A step may be split into several graphs. The one with its first parameter counts."""
-        found: dict[int, Updater] = {}
-        for updater in filter(None, (reference() for reference in self._known)):
-            first = next((id(each) for each in updater.parameters() if each.grad is not None), 0)
-            if first in updated:
-                found.setdefault(first, updater)
-        return list(found.values())
-
-    def report_if_none_found(self) -> None:
-        session = self.session
-        ran_compiled = self._saw_graph or (session.loop.has_trained and private.compiled_graphs())
-        steps = session.steps
-        # Steps that were found by their changed weights need no note either.
-        has_steps = self._updates.count or steps.is_manual or steps.written or steps.held_ends
-        if ran_compiled and not has_steps:
-            session.sink.caveat(CaveatKind.UNSEEN, UNCOUNTED)

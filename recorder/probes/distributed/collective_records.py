@@ -22,77 +22,16 @@ from ...core.session import Session
 from ...fingerprint.machine import is_distributed
 from ...sources import source_line
 from ...state.state_reader import module_tensors, state_storages
-from ...tensors.groups import members, spelled
-from ...tensors.leaves import tensors_in
-from ...tensors.provenance import extent
+from ...tensors.groups import group_text, members
+from ...tensors.in_flight import extent
 from ...tensors.slots import describe, read_value
 from ...torch_compat import c10d as private
 from ...torch_compat.eager import current_node, is_fake, is_faking
+from .collective_calls import FROM_ROOT, TO_ROOT, CollectiveCall
 
-REDUCING = {CollectiveName.ALL_REDUCE, CollectiveName.REDUCE_SCATTER, CollectiveName.REDUCE}
-FROM_ROOT = {CollectiveName.BROADCAST, CollectiveName.SCATTER}
-TO_ROOT = {CollectiveName.REDUCE, CollectiveName.GATHER}
 # They pad each rank's pickle with whatever the memory held.
 _PADDING_CALLERS = frozenset({"all_gather_object", "gather_object", "scatter_object_list"})
 _CALLER_DEPTH = 10
-
-
-@dataclass
-class CollectiveCall:
-    """A collective's arguments, however it was called."""
-
-    name: str
-    group: Any
-    inputs: list[torch.Tensor] = field(default_factory=list)
-    outputs: list[torch.Tensor] = field(default_factory=list)
-    peer: int | None = None  # as a rank of the group
-    op: str | None = None
-
-
-def describe_method(
-    method: str, group: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> CollectiveCall:
-    name, sends, receives = private.METHODS[method]
-    # In every overload the outputs come first, then the inputs, then the root or the options.
-    keys = sorted(kwargs, key=lambda k: ("output" not in k, "input" not in k, "tensor" not in k))
-    values = [*args, *(kwargs[key] for key in keys if key not in ("tag", "timeout"))]
-    call = CollectiveCall(name, group)
-    call.inputs = [] if sends is None else list(tensors_in(values[sends : sends + 1]))
-    call.outputs = [] if receives is None else list(tensors_in(values[receives : receives + 1]))
-    rest = values[(sends or 0) + 1 :]
-    if name in FROM_ROOT | TO_ROOT | POINT_TO_POINT and method != "recv_anysource":
-        peer = getattr(rest[0], "rootRank", rest[0]) if rest else 0
-        call.peer = peer if isinstance(peer, int) else None
-    if name in REDUCING:
-        call.op = next(filter(None, map(_op_name, rest)), "sum")
-    return call
-
-
-def _op_name(value: Any) -> str | None:
-    op = getattr(value, "reduceOp", value)
-    name = getattr(getattr(op, "op", op), "name", None)
-    return name.lower() if isinstance(name, str) else None
-
-
-def describe_functional(name: str, given: dict[str, Any]) -> CollectiveCall:
-    """Its outputs are what the op returns."""
-    call = CollectiveCall(name, private.resolve_group(given["group_name"]))
-    if name != CollectiveName.RECV:
-        call.inputs = list(tensors_in(next(iter(given.values()))))
-    call.peer = given.get("src", given.get("dst"))
-    call.op = str(given["reduce_op"]).lower() if "reduce_op" in given else None
-    return call
-
-
-def describe_batch(given: dict[str, Any]) -> list[CollectiveCall]:
-    group = private.resolve_group(given["group_name"])
-    transfers = zip(given["op_list"], given["peer_list"], given["tensors"], strict=False)
-    return [
-        CollectiveCall(CollectiveName.SEND, group, [tensor], [], peer)
-        if "send" in kind
-        else CollectiveCall(CollectiveName.RECV, group, [], [tensor], peer)
-        for kind, peer, tensor in transfers
-    ]
 
 
 @dataclass(eq=False)
@@ -114,7 +53,7 @@ class PendingCollective:
         return all(each.is_cpu for each in self.outputs + self.scratch)
 
     def is_over(self) -> bool:
-        """Not every way to wait for a future is seen. On a device, one is done once enqueued."""
+        # Not every way to wait for a future is seen. On a device, one is done once enqueued.
         futures = [future for each in self.futures if (future := each()) is not None]
         return bool(futures) and self.is_on_host and all(each.done() for each in futures)
 
@@ -224,13 +163,13 @@ class CollectiveRecorder:
             record.model, record.module = call.model, call.module
 
     def _identify(self, name: str, ranks: tuple[int, ...], peer: int | None) -> list[OpenSlot]:
-        group = spelled(ranks)
+        group = group_text(ranks)
         key: object = group
         if name in POINT_TO_POINT:
             if peer is None:
                 self.session.loop.note_collective((name, group, 0))
                 return [text_slot(SlotName.GROUP, group)]
-            group, key = spelled((dist.get_rank(), peer)), (name, peer)
+            group, key = group_text((dist.get_rank(), peer)), (name, peer)
         number = self._counts[key]
         self._counts[key] += 1
         self.session.loop.note_collective((name, group, number))
@@ -238,7 +177,7 @@ class CollectiveRecorder:
         return slots if peer is None else [*slots, read_value(SlotName.PEER, peer)]
 
     def expect(self, pending: PendingCollective, outputs: list[torch.Tensor]) -> None:
-        """These will hold the results. Until then their slots are unread."""
+        """Note the tensors that will hold the results. Until then their slots are unread."""
         reader, record = self.session.reader, pending.record
         pending.outputs = outputs
         record.outputs = [

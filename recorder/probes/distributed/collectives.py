@@ -17,18 +17,12 @@ from tracetui.trace.vocabulary import POINT_TO_POINT, CollectiveName
 from ...core.patches import Function, followed_by
 from ...core.session import guarded
 from ...tensors.cuda import captures, streams
+from ...tensors.in_flight import extent
 from ...tensors.leaves import tensors_in
-from ...tensors.provenance import extent
 from ...torch_compat import c10d as private
 from ...torch_compat.eager import hide_from_dynamo
-from .collective_records import (
-    CollectiveCall,
-    CollectiveRecorder,
-    PendingCollective,
-    describe_batch,
-    describe_functional,
-    describe_method,
-)
+from .collective_calls import CollectiveCall, describe_batch, describe_functional, describe_method
+from .collective_records import CollectiveRecorder, PendingCollective
 
 Launched = list[PendingCollective]  # by one call
 
@@ -84,7 +78,7 @@ class CollectiveCapture:
         return [pending for pending in map(self._collectives.launch, calls) if pending is not None]
 
     def _run(self, launched: Launched, call: Callable[[], Any]) -> Any:
-        """The backend's own copies are not the script's ops."""
+        # The backend's own copies are not the script's ops.
         muted = self.session.loop.mute_ops(True)
         try:
             return call()
@@ -98,7 +92,7 @@ class CollectiveCapture:
     def _run_to_end(
         self, launched: Launched | None, call: Callable[[], Any], handle: Any = None
     ) -> Any:
-        """For a call that has waited by the time that it returns."""
+        """Run a call that has waited for its collectives by the time that it returns."""
         if not launched:
             return call()
         result = self._run(launched, call)
@@ -171,7 +165,7 @@ class CollectiveCapture:
 
     @guarded
     def _chained(self, futures: Any, derived: Any) -> None:
-        """The script may keep only the derived future, and wait for that."""
+        # The script may keep only the derived future, and wait for that.
         for future in futures if self._awaited else ():
             if id(future) in self._awaited:
                 self._derived.add(id(derived))
@@ -213,7 +207,7 @@ class CollectiveCapture:
             self._collectives.drop(pending)
 
     def _note_stream(self, pending: PendingCollective) -> None:
-        """On a device, a wait holds back the current stream alone. State is read on another."""
+        # On a device, a wait holds back the current stream alone. State is read on another.
         on_device = next((each for each in pending.outputs if each.is_cuda), None)
         if on_device is not None and not captures.is_open():
             stream = torch.cuda.current_stream(on_device.device)
@@ -266,7 +260,7 @@ class CollectiveCapture:
 
     @guarded
     def _writing_to(self, tensor: torch.Tensor) -> Launched:
-        """PyTorch finds the work to wait for by the tensor's storage."""
+        # PyTorch finds the work to wait for by the tensor's storage.
         storage = extent(tensor).storage
         if not storage or not self.session.loop.on_training_thread():
             return []

@@ -16,11 +16,11 @@ from ...core.session import Session, guarded
 from ...state import flat_parameters
 from ...state.state_reader import Parameter, gradient_of, main_gradient
 from ...tensors.digest.deferred import batched
-from ...tensors.provenance import extent
+from ...tensors.in_flight import extent
 from ...tensors.slots import is_dense
 from ...torch_compat import eager as private
 from ...torch_compat.c10d import accumulation_hooks
-from .collective_records import REDUCING, CollectiveCall
+from .collective_calls import REDUCING, CollectiveCall
 
 
 @dataclass
@@ -49,7 +49,7 @@ class GradientRecorder:
         self._elements = 0
 
     def begin(self) -> None:
-        """The hooks last one pass, so that they come after the script's own."""
+        # The hooks last one pass, so that they come after the script's own.
         state = self.session.state
         sharded = {id(original) for original in state.reader.originals().values()}
         held = state.held_parameters()
@@ -93,7 +93,7 @@ class GradientRecorder:
         self._record_local(parameter, tensor.grad, seen)
 
     def record_local(self, gradients: list[tuple[torch.Tensor, torch.Tensor]]) -> None:
-        """Parameters with their gradients, which a library has accumulated in its own memory."""
+        """Record parameters' gradients that a library has accumulated in its own memory."""
         if self.session.steps.is_loss_only:
             return
         held = self.session.state.held_parameters() if self._pass is None else self._pass.held
@@ -122,7 +122,10 @@ class GradientRecorder:
             self._storages.add(local.untyped_storage())
 
     def is_reduced_by(self, call: CollectiveCall) -> bool:
-        """Also reads the local gradients that this collective is about to overwrite."""
+        """Whether the collective reduces gradients.
+
+        Also reads the local gradients that this collective is about to overwrite.
+        """
         if call.name not in REDUCING:
             return False
         tensors = [each for each in call.inputs if is_dense(each)]
@@ -144,7 +147,7 @@ class GradientRecorder:
             self._read_accumulated(current, current.watched[key])
 
     def _read_ahead(self, current: _WatchedPass, tensors: list[torch.Tensor]) -> None:
-        """A hook of the script's reduces while backward is still running."""
+        # A hook of the script's reduces while backward is still running.
         self.read_early(id(getattr(private.current_node(), "variable", None)))
         for reduced in map(extent, tensors):
             waiting = current.unread_main_grads.get(reduced.storage, [])
@@ -182,7 +185,10 @@ class GradientRecorder:
             handle.remove()
 
     def record_reduced(self, tensors: list[torch.Tensor], group: str, *, in_place: bool) -> None:
-        """`in_place` says that no recorded op or collective wrote the results."""
+        """Record these parameters' gradients after a reduce.
+
+        `in_place` says that no recorded op or collective wrote the results.
+        """
         session, reader = self.session, self.session.reader
         if session.steps.is_loss_only:
             return

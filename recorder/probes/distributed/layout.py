@@ -14,7 +14,7 @@ from tracetui.trace.records import Placement
 
 from ...fingerprint.machine import is_distributed
 from ...output.sink import Sink
-from ...tensors.groups import spelled
+from ...tensors.groups import group_text
 from ...tensors.sketch.sketcher import Position
 from ...torch_compat import eager as private
 
@@ -24,7 +24,7 @@ Indices = NDArray[np.int64]
 
 def mesh_group(mesh: Any) -> str:
     with private.unobserved():
-        return spelled(tuple(mesh.mesh.flatten().tolist()))
+        return group_text(tuple(mesh.mesh.flatten().tolist()))
 
 
 class Placements:
@@ -38,7 +38,10 @@ class Placements:
         self._layouts: set[str] = set()
 
     def place(self, tensor: torch.Tensor, parameter: torch.Tensor | None) -> Placement | None:
-        """`parameter` is the tensor itself, or the one whose optimizer state it is."""
+        """Where the tensor lies among the ranks.
+
+        `parameter` is the tensor itself, or the one whose optimizer state it is.
+        """
         if private.is_dtensor(tensor):
             return self._place_shard(tensor)
         group = None if parameter is None else self._replicas(parameter)
@@ -47,7 +50,7 @@ class Placements:
         return Placement(tuple(tensor.shape), (0,) * tensor.dim(), group)
 
     def position(self, tensor: Any) -> Position | None:
-        """For a DTensor's sketch. None if the ranks' parts do not add up to it."""
+        """Where a DTensor's local part lies, for its sketch. None if the parts do not add up."""
         mesh = tensor.device_mesh
         if (coordinate := self._on_mesh(mesh)[1]) is None:
             return None

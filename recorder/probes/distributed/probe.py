@@ -17,8 +17,9 @@ from ...torch_compat import c10d as private
 from ...torch_compat.features import COLLECTIVES
 from .collective_records import CollectiveRecorder
 from .collectives import CollectiveCapture
-from .data_parallel import DdpCapture, FsdpCapture
-from .flat_sharding import FlatShardingCapture
+from .ddp import DdpCapture
+from .fsdp1 import Fsdp1Capture
+from .fsdp2 import Fsdp2Capture
 from .gradients import GradientRecorder
 from .layout import Placements
 
@@ -31,14 +32,14 @@ class DistributedCapture(Listener):
         self._collectives = CollectiveRecorder(session)
         self._gradients = GradientRecorder(session)
         self._ddp = DdpCapture(self._collectives, self._gradients)
-        self._fsdp = FsdpCapture(session, self._gradients)
-        self._fsdp1 = FlatShardingCapture(session, self._gradients)
+        self._fsdp2 = Fsdp2Capture(session, self._gradients)
+        self._fsdp1 = Fsdp1Capture(session, self._gradients)
 
     def install(self) -> None:
         if not torch.distributed.is_available():
             return
         session, patches, collectives = self._session, self._session.patches, self._collectives
-        gradients, ddp, fsdp = self._gradients, self._ddp, self._fsdp
+        gradients, ddp, fsdp = self._gradients, self._ddp, self._fsdp2
         collectives.reduces_gradients = lambda call: (
             fsdp.is_reducing or self._fsdp1.is_reducing or gradients.is_reduced_by(call)
         )
@@ -83,7 +84,7 @@ class DistributedCapture(Listener):
 
     def gradients_accumulated(self) -> None:
         self._ddp.record_reduces()
-        self._fsdp.record_reduces()
+        self._fsdp2.record_reduces()
         self._fsdp1.record_reduces()
 
     def before_write(self, step: int, part: StepBuffer) -> None:
@@ -91,7 +92,7 @@ class DistributedCapture(Listener):
         self._ddp.forget_freed()
 
     def _wrap_shape_inference(self, original: Function) -> Function:
-        """A pipeline stage learns its shapes by running on uninitialised memory."""
+        # A pipeline stage learns its shapes by running on uninitialised memory.
         loop = self._session.loop
 
         def infer_shapes(*args: object, **kwargs: object) -> object:
@@ -104,8 +105,9 @@ class DistributedCapture(Listener):
 
 
 def _in_stage_order(original: Function) -> Function:
-    """Schedules that split the backward pass go through a stage's weights in the order of a set.
+    """Sort a pipeline stage's weights.
 
+    Schedules that split the backward pass go through a stage's weights in the order of a set.
     That would make equal runs look different. Each weight's gradient is a sum of its own, so no
     bit depends on the order.
     """

@@ -1,7 +1,7 @@
-"""The dispatch mode, and the detours around it for the ops whose bits it would change.
+"""The dispatch mode, and the bypasses around it for the ops whose bits it would change.
 
 PyTorch puts the mode back when its handler or a backward pass returns, so a recording that stops
-there cannot remove it. It stays idle, with its detours, until it can leave: without them it would
+there cannot remove it. It stays idle, with its bypasses, until it can leave: without them it would
 change bits.
 """
 
@@ -84,8 +84,8 @@ class OpMode(private.DispatchMode):  # type: ignore[misc]
 
     def install(self) -> None:
         patches = self._session.patches
-        undo = private.override_composite(tuple(SENSITIVE_COMPOSITES), self._diverted)
-        patches.add("composite op detours", undo, keep_while=self._must_stay)
+        undo = private.override_composite(tuple(SENSITIVE_COMPOSITES), self._bypassing)
+        patches.add("composite op bypasses", undo, keep_while=self._must_stay)
         patches.add("dispatch mode", lambda: self.want(False), keep_while=self._must_stay)
 
     def want(self, is_wanted: bool) -> None:
@@ -108,7 +108,7 @@ class OpMode(private.DispatchMode):  # type: ignore[misc]
         def run_backward(*args: Any, **kwargs: Any) -> Any:
             if self._session.closed:
                 self._session.patches.retry()
-                private.place_mode(self, present=False)  # this graph has no detours
+                private.place_mode(self, present=False)  # this graph has no bypasses
             self._backward_passes += 1
             try:
                 return original(*args, **kwargs)
@@ -127,7 +127,7 @@ class OpMode(private.DispatchMode):  # type: ignore[misc]
     def _should_skip_dynamo(cls) -> bool:
         return not private.CAN_HIDE_CALLEES  # that imports Dynamo, so the handler hides itself
 
-    @private.beyond_dynamo
+    @private.hidden_from_dynamo
     def __torch_dispatch__(
         self, op: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
@@ -182,11 +182,11 @@ class OpMode(private.DispatchMode):  # type: ignore[misc]
             if len(self._writes) > MOST_WRITES:
                 self._writes.pop(next(iter(self._writes)), None)
 
-    def _diverted(self, name: str, op: Any, original: Function) -> Function:
+    def _bypassing(self, name: str, op: Any, original: Function) -> Function:
         """A composite op's kernel that runs its sensitive calls outside the mode, as one op."""
         is_sensitive = SENSITIVE_COMPOSITES[name]
 
-        @private.beyond_dynamo
+        @private.hidden_from_dynamo
         def composite(*args: Any, **kwargs: Any) -> Any:
             is_active = self in private.mode_stack() and not private.is_faking()
             if not (is_active and is_sensitive(*args, **kwargs)):
@@ -206,7 +206,7 @@ class OpMode(private.DispatchMode):  # type: ignore[misc]
 
         return composite
 
-    def divert_node(self, node: Any) -> list[Any]:
+    def bypass_in_node(self, node: Any) -> list[Any]:
         """Hook a backward node so that its formula sees no mode. Returns the hooks' handles."""
         kind = type(node).__name__
         if kind == VIEW_WRITE_NODE:

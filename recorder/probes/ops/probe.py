@@ -61,7 +61,7 @@ class OpCapture(Listener):
         if reader.follows_ops and not wanted:
             reader.writers.clear()
         reader.follows_ops = wanted
-        self.launches.follow(wanted and not steps.untouched)
+        self.launches.follow(wanted and not steps.in_setup)
 
     def before_write(self, step: int, part: StepBuffer) -> None:
         if self.replayer is not None:
@@ -97,7 +97,7 @@ class OpCapture(Listener):
         record, first_run = self._begin(facts, arguments), None
         # A replay would read the result of a copy that does not block.
         replays = replays and self.replayer is not None and not may_not_block(facts, arguments)
-        if self.replayer and replays and record is not None and not session.steps.untouched:
+        if self.replayer and replays and record is not None and not session.steps.in_setup:
             run = partial(self.mode.call_as_without_mode, op)
             first_run = self.replayer.run_on_copies(op, run, facts, arguments, len(args))
         return record, facts, arguments, first_run
@@ -125,7 +125,7 @@ class OpCapture(Listener):
         record.inputs.append(state)
         if given is not None:
             record.inputs.append(read_value(SlotName.GENERATOR_SEED, given.initial_seed()))
-        elif self.session.steps.untouched:
+        elif self.session.steps.in_setup:
             self._setup_draws.note(record, state)
 
     def _locate(self, name: str, arguments: Named) -> OpenRecord:
@@ -168,7 +168,7 @@ class OpCapture(Listener):
             record.outputs.append(read_value(numbered(SlotName.OUTPUT, 0), result))
         if self.replayer is not None and first_run is not None:
             self.replayer.check(first_run, record, facts, arguments, result)
-        elif self.replayer is not None and not (facts.reads_nothing or session.steps.untouched):
+        elif self.replayer is not None and not (facts.reads_nothing or session.steps.in_setup):
             self.replayer.skip(facts.name)
         session.steps.add(record)
 

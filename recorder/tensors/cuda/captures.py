@@ -18,13 +18,13 @@ _holding: list[int] = []  # the threads inside `held_off`. No lock, as finalizer
 
 
 def is_open() -> bool:
-    """CUDA itself tells only of the current stream, but also of captures that we did not see."""
+    # CUDA itself tells only of the current stream, but also of captures that we did not see.
     cuda: Any = torch.cuda
     return bool(capturing or (cuda.is_initialized() and cuda.is_current_stream_capturing()))
 
 
 def begin() -> None:
-    """Call this before the capture begins."""
+    """Note a capture that is about to begin, once no other thread is inside `held_off`."""
     thread, deadline = threading.get_ident(), time.monotonic() + MOST_SECONDS_HELD_OFF
     capturing.add(thread)
     while set(_holding) - {thread} and time.monotonic() < deadline:
@@ -37,7 +37,7 @@ def end() -> None:
 
 @contextlib.contextmanager
 def held_off() -> Iterator[None]:
-    """If no capture is open as the block starts, no other thread's begins inside it."""
+    """Keep other threads from beginning a capture inside, unless one is open already."""
     _holding.append(thread := threading.get_ident())
     try:
         yield

@@ -54,7 +54,7 @@ def note_training() -> None:
 
 
 def note_writer(stream: Stream) -> list[Stream]:
-    """It may write state from here on. Returns all that may."""
+    """Note that the stream may write state from here on. Returns all that may."""
     known = _writers(stream.device)
     if stream not in known:
         stream.wait_stream(known[-1])  # for what has been read there
@@ -99,7 +99,7 @@ def reading_state(*, may_be_current: bool = False) -> Iterator[None]:
 
 
 def wait_for_digests() -> None:
-    """Raises `DeviceLost`, where launching more could block for ever."""
+    """Wait for the digests. Raises `DeviceLost` where launching more could block for ever."""
     if _digesting and not captures.is_open() and still_busy(_digesting):
         raise stuck()
 

@@ -25,7 +25,7 @@ class DeviceLost(TraceError):
 
 
 def device_failure(error: Exception) -> DeviceLost | None:
-    """None unless the error says that a device is lost. After a kernel has failed, all calls do."""
+    """The error as a lost device, or None. After a kernel has failed, all calls raise one."""
     if isinstance(error, DeviceLost):
         return error
     text = str(error).strip().partition("\n")[0]
@@ -73,8 +73,8 @@ def _is_idle(stream: Stream) -> bool:
         raise device_failure(error) or error from None
 
 
-def sign_of_work_done(device: torch.device) -> Callable[[], bool]:
-    """What tells, with no wait, whether the current stream's work so far is done."""
+def work_done_query(device: torch.device) -> Callable[[], bool]:
+    """A function that tells, with no wait, whether the current stream's work so far is done."""
     if device.type != "cuda" or captures.is_open():  # a graph does it again at each replay
         return lambda: False
     event = torch.cuda.current_stream(device).record_event()

@@ -13,13 +13,13 @@ from .launch import DigestJob, launch
 from .pages import Fetch, Page, Stream, reserve, start_transfer, working_on
 
 
-class _Batch(threading.local):
+class _BatchedJobs(threading.local):
     def __init__(self) -> None:
         self.depth = 0
         self.jobs: dict[tuple[Page, Stream], list[DigestJob]] = {}
 
 
-_batch = _Batch()
+_batch = _BatchedJobs()
 _on_host = False
 
 

@@ -24,6 +24,8 @@ PAUSES = (0, 16, 256, 4096)
 
 
 class DigestJob(NamedTuple):
+    """A tensor to digest, its offset in the whole tensor, and the cell for the result."""
+
     tensor: torch.Tensor
     offset: int
     cell: int
@@ -109,7 +111,7 @@ def _note_failure(device: torch.device, error: Exception) -> None:
 
 
 def _run_kernels(page: Page, stream: Stream, jobs: list[DigestJob]) -> None:
-    """A lone tensor takes no torch op, as hiding one from the script would double the cost."""
+    # A lone tensor takes no torch op, as hiding one from the script would double the cost.
     device, cells = page.device, page.cells.data_ptr()
     rows: list[tuple[int, tuple[int, ...]]] = []
     copies: list[torch.Tensor] = []  # alive until they are launched
@@ -130,7 +132,7 @@ def _run_kernels(page: Page, stream: Stream, jobs: list[DigestJob]) -> None:
 
 
 def _run_together(page: Page, stream: Stream, rows: list[tuple[int, tuple[int, ...]]]) -> bool:
-    """False if there is no memory for the table. Launches one by one need none."""
+    """Launch once for all. False with no memory for its table; single launches need none."""
     flat: list[int] = []
     total = 0
     for tiles, arguments in rows:
@@ -150,7 +152,7 @@ def _run_together(page: Page, stream: Stream, rows: list[tuple[int, tuple[int, .
 def _run(
     name: str, device: torch.device, stream: Stream, tiles: int, arguments: tuple[int, ...]
 ) -> None:
-    """Launches the build itself. A call of the function would look for it among its builds."""
+    # Launches the build itself. A call of the function would look for it among its builds.
     built = _built.get((device, name))
     if built is None:
         with _lock:

@@ -84,7 +84,7 @@ class Page:
         return fetch
 
     def _copy_later(self, span: slice) -> Fetch:
-        """In a capture whose start was not seen. The writer's thread could fail the next one."""
+        # In a capture whose start was not seen. The writer's thread could fail the next one.
         started: list[Fetch] = []
         capturer = threading.get_ident()
         _postponed.append(lambda: started.append(self._copy(span)))
@@ -130,7 +130,7 @@ def put(values: torch.Tensor) -> Pending:
 
 
 def forget() -> None:
-    """As a recording starts: the streams of an earlier one may be gone."""
+    """Drop the pages as a recording starts: the streams of an earlier one may be gone."""
     _open_pages.clear()
     _postponed.clear()
     _on_streams.clear()
@@ -145,7 +145,7 @@ def save_for_capture() -> None:
 
 
 def start_postponed() -> bool:
-    """Returns whether all have started."""
+    """Start the copies that a capture has held up. Returns whether all have started."""
     while _postponed and not captures.is_open():
         _postponed.pop(0)()
     return not _postponed

@@ -12,14 +12,14 @@ Tiled = tuple[int, tuple[int, ...]]
 
 
 def contiguous(tensor: torch.Tensor, offset: int) -> Tiled:
-    """For `tracetui_digest`, which counts bytes."""
+    """The tiles and arguments of `tracetui_digest`, which counts bytes."""
     item, size = tensor.itemsize, tensor.nbytes
     first, wide = offset * item, int(item == 8)
     return _tiles(first, size, wide), (tensor.data_ptr(), size, first, wide)
 
 
 def strided(tensor: torch.Tensor, offset: int) -> Tiled | None:
-    """For `tracetui_digest_strided`, which counts loads. None if it has too many dimensions."""
+    """Those of `tracetui_digest_strided`, which counts loads. None with too many dimensions."""
     found = _strided(tensor.shape, tensor.stride(), tensor.itemsize, offset)
     return found and (found[0], (tensor.data_ptr(), *found[1]))
 

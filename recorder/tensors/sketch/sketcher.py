@@ -36,6 +36,8 @@ class Position(NamedTuple):
 
 
 class Sketcher:
+    """Sketches tensors, and remembers recent sketches by their digests."""
+
     def __init__(self) -> None:
         self.locate: Callable[[Tensor], Position | None] = lambda dtensor: None
         self.reads_results = False  # of an outermost call, which decide in inference
@@ -47,7 +49,7 @@ class Sketcher:
     def sketch(
         self, slot: OpenSlot, tensor: Tensor, dtensor: Tensor | None = None
     ) -> OpenSketch | None:
-        """Of the dense tensor that was read into this slot. It may be a DTensor's local part."""
+        """The sketch of the dense tensor in this slot, which may be a DTensor's local part."""
         site = slot.site
         where: Position | Placement | None = site.placement
         if dtensor is not None:
@@ -68,7 +70,7 @@ class Sketcher:
 
 
 def sketch_filled_in(sparse: Tensor) -> OpenSketch | None:
-    """Of the dense tensor that a sparse one stands for."""
+    """The sketch of the dense tensor that a sparse one stands for."""
     try:
         with private.unobserved():
             return _sketch(sparse.to_dense(), None)
@@ -80,7 +82,7 @@ def sketch_filled_in(sparse: Tensor) -> OpenSketch | None:
 def _sketch(
     tensor: Tensor, where: Position | Placement | None, weighs: bool = False
 ) -> OpenSketch | None:
-    """None for a dtype or a device that cannot give float64, and if memory is short."""
+    """The sketch. None for a dtype or a device without float64, and if memory is short."""
     device = tensor.device
     stream = torch.cuda.current_stream(device) if tensor.is_cuda else None
     whole = tuple(tensor.shape if where is None else where.whole) or (1,)

@@ -24,16 +24,16 @@ Boxes = Iterable[tuple[Tensor, Shape]]  # views, each with its offsets in the wh
 
 
 def sums_of(boxes: Boxes, whole: Shape, device: torch.device, stream: Stream) -> Tensor:
-    """Of the boxes together. They and `whole` have at least one dimension."""
-    folder = _folder(device, stream)
+    """The sums of the boxes together. They and `whole` have at least one dimension."""
+    fourier = _fourier(device, stream)
     found = [
-        _block_sums(block, offsets, whole, folder)
+        _block_sums(block, offsets, whole, fourier)
         for box in boxes
         for block, offsets in _blocks(*box, BLOCK)
     ]
     if len(found) == 1:
         return found[0]
-    stacked = torch.stack([*found, folder.table.new_zeros(SUMS)])
+    stacked = torch.stack([*found, fourier.table.new_zeros(SUMS)])
     sums = stacked.sum(0)
     sums[_LARGEST] = stacked[:, _LARGEST].amax()
     return sums
@@ -51,37 +51,37 @@ def _blocks(box: Tensor, offsets: Shape, most: int) -> Iterator[tuple[Tensor, Sh
         yield box, offsets
 
 
-def _block_sums(block: Tensor, offsets: Shape, whole: Shape, folder: "_Folder") -> Tensor:
+def _block_sums(block: Tensor, offsets: Shape, whole: Shape, fourier: "_Fourier") -> Tensor:
     width = block.shape[-1]
     matrix = block.reshape(-1, width)
     if block.is_cpu and block.numel() > HOST_SLAB:
-        slabs = [_slab_sums(each, folder) for each in torch.split(matrix, HOST_SLAB // width or 1)]
+        slabs = [_slab_sums(each, fourier) for each in torch.split(matrix, HOST_SLAB // width or 1)]
         by_column, by_row, *each_slab = zip(*slabs, strict=True)
         column_sums, row_sums = functools.reduce(torch.add, by_column), torch.cat(by_row)
         added, lows, highs, odd = map(torch.stack, each_slab)
         squares, least, greatest, nonfinite = added.sum(), lows.min(), highs.max(), odd.sum()
     else:
-        column_sums, row_sums, squares, least, greatest, nonfinite = _slab_sums(matrix, folder)
+        column_sums, row_sums, squares, least, greatest, nonfinite = _slab_sums(matrix, fourier)
     if block.is_floating_point():
-        columns = folder.run(column_sums, offsets[-1])
+        columns = fourier.run(column_sums, offsets[-1])
     else:
         bins = matrix.to(torch.int64).remainder(VALUE_BINS).reshape(-1)
         ones = row_sums.new_ones(1).expand(len(bins))
-        columns = folder.run(row_sums.new_zeros(VALUE_BINS).index_add_(0, bins, ones), 0)
-    rows = folder.box(row_sums, block.shape[:-1], offsets[:-1], whole[:-1])
+        columns = fourier.run(row_sums.new_zeros(VALUE_BINS).index_add_(0, bins, ones), 0)
+    rows = fourier.box(row_sums, block.shape[:-1], offsets[:-1], whole[:-1])
     scalars = row_sums.sum(), squares, torch.maximum(least.abs(), greatest), nonfinite
     return torch.cat([columns, rows, torch.stack(scalars)])
 
 
-def _slab_sums(slab: Tensor, folder: "_Folder") -> tuple[Tensor, ...]:
+def _slab_sums(slab: Tensor, fourier: "_Fourier") -> tuple[Tensor, ...]:
     """Its columns' sums, its rows', its squares', its two extremes, and how many are not finite."""
     with _as_doubles(slab) as matrix:
-        return _sums_of_doubles(matrix, folder)
+        return _sums_of_doubles(matrix, fourier)
 
 
 @contextlib.contextmanager
 def _as_doubles(slab: Tensor) -> Iterator[Tensor]:
-    """On the host it lends memory that was used before: fresh pages cost more than the sums."""
+    # On the host it lends memory that was used before: fresh pages cost more than the sums.
     if not slab.is_cpu or slab.numel() > HOST_SLAB:
         yield slab.double().contiguous()
         return
@@ -94,9 +94,9 @@ def _as_doubles(slab: Tensor) -> Iterator[Tensor]:
     _spare.append(memory)
 
 
-def _sums_of_doubles(matrix: Tensor, folder: "_Folder") -> tuple[Tensor, ...]:
+def _sums_of_doubles(matrix: Tensor, fourier: "_Fourier") -> tuple[Tensor, ...]:
     values = matrix.view(-1)
-    squares, nonfinite = values.dot(values), folder.zero
+    squares, nonfinite = values.dot(values), fourier.zero
     if not (values.is_cpu and math.isfinite(squares)):  # asking a device would wait for it
         nonfinite = values.numel() - values.isfinite().sum(dtype=torch.float64)
         values = values.nan_to_num(0.0, 0.0, 0.0)
@@ -104,7 +104,7 @@ def _sums_of_doubles(matrix: Tensor, folder: "_Folder") -> tuple[Tensor, ...]:
     return matrix.sum(0), matrix.sum(1), squares, *values.aminmax(), nonfinite
 
 
-class _Folder:
+class _Fourier:
     """Turns a margin into its Fourier sums, as pairs of real and imaginary parts."""
 
     def __init__(self, device: torch.device) -> None:
@@ -115,7 +115,7 @@ class _Folder:
         self.zero = self.table.new_zeros(())
 
     def run(self, sums: Tensor, start: int) -> Tensor:
-        """Of sums at consecutive indices."""
+        """The Fourier sums of a margin at consecutive indices."""
         count = sums.shape[0]
         if count <= TABLE_ROWS:
             folded = sums @ self.table[:count]
@@ -125,7 +125,7 @@ class _Folder:
         return _as_real((_as_complex(runs @ self.table) * self._phases(starts[:, None])).sum(0))
 
     def box(self, sums: Tensor, shape: Shape, offsets: Shape, whole: Shape) -> Tensor:
-        """Of sums that fill a box, each at its row-major index in the whole."""
+        """The Fourier sums of a margin that fills a box, by row-major indices in the whole."""
         strides = [math.prod(whole[dim + 1 :]) for dim in range(len(whole))]
         first = sum(offset * stride for offset, stride in zip(offsets, strides, strict=True))
         span = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
@@ -145,9 +145,9 @@ class _Folder:
 
 
 @functools.lru_cache(64)
-def _folder(device: torch.device, stream: Stream) -> _Folder:
-    """One for each stream, so that none reads a table before another has written it."""
-    return _Folder(device)
+def _fourier(device: torch.device, stream: Stream) -> _Fourier:
+    # One for each stream, so that none reads a table before another has written it.
+    return _Fourier(device)
 
 
 def _as_real(numbers: Tensor) -> Tensor:

@@ -12,13 +12,15 @@ from ...core.patches import enclosed_by
 from ...core.session import Session, guarded
 from ...fingerprint.machine import is_distributed
 from ...state import flat_parameters
-from ...tensors.groups import members, spelled_grid
+from ...tensors.groups import grid_text, members
 from ...torch_compat import fsdp1 as private
 from ...torch_compat.features import FSDP1
 from .gradients import GradientRecorder
 
 
-class FlatShardingCapture:
+class Fsdp1Capture:
+    """Registers FSDP1's flat parameters, and records their gradients around each reduce."""
+
     def __init__(self, session: Session, gradients: GradientRecorder) -> None:
         self.session = session
         self.is_reducing = False
@@ -62,7 +64,7 @@ class FlatShardingCapture:
         self.session.loop.end_reduce(phase)
 
     def record_reduces(self) -> None:
-        """Once the outermost backward pass has returned."""
+        """Record the reduced gradients, once the outermost backward pass has returned."""
         reduced, self._reduced = self._reduced, {}
         for group, parameters in reduced.items():
             self._gradients.record_reduced(list(parameters.values()), group, in_place=False)
@@ -71,4 +73,4 @@ class FlatShardingCapture:
 def _group_of(wrapper: Any) -> str:
     rank, replicating = dist.get_rank(), private.replicating_group(wrapper)
     replicas = (rank,) if replicating is None else members(replicating)
-    return spelled_grid(rank, members(wrapper.process_group), replicas)
+    return grid_text(rank, members(wrapper.process_group), replicas)

@@ -1,4 +1,4 @@
-"""DDP and FSDP2: when each reduces its gradients, and which copies of a parameter it keeps.
+"""DDP: when it reduces its gradients, and which ranks hold the same weights.
 
 DDP's reducer works in C++, in a hook on each parameter's node and in a callback after the graph.
 Nothing that it does there is recorded: its buckets are laid out differently after a resume, and
@@ -18,17 +18,16 @@ from tracetui.trace.records import Kind, Level, Phase
 from tracetui.trace.vocabulary import RecordName, SlotName
 
 from ...buffer.records import OpenRecord
-from ...core.patches import Function, enclosed_by, followed_by
-from ...core.session import Session, guarded
+from ...core.patches import Function, followed_by
+from ...core.session import guarded
 from ...fingerprint.machine import is_distributed
-from ...tensors.groups import members, spelled
+from ...tensors.groups import group_text, members
 from ...tensors.slots import hashed, read_value
 from ...torch_compat import c10d as private
 from ...torch_compat.eager import current_node
 from ...torch_compat.features import DDP
 from .collective_records import CollectiveRecorder
 from .gradients import GradientRecorder
-from .layout import mesh_group
 
 # Under these, the ranks' weights differ on purpose.
 _LOCAL_HOOKS = frozenset({"post_localSGD_hook", "noop_hook"})
@@ -73,14 +72,14 @@ class DdpCapture:
         patches.wrap(private.Reducer, private.REBUILD_BUCKETS, self._wrap_rebuild, native=True)
         patches.add("DDP's node hooks", self.unhook)
         if is_distributed():
-            self.session.models.census.on_older(DistributedDataParallel, self._register)
+            self.session.models.module_index.on_older(DistributedDataParallel, self._register)
 
     @guarded
     def _register(self, ddp: Any, _: object = None) -> None:
         ranks = members(ddp.process_group) if "reducer" in vars(ddp) else ()
         if ranks and is_distributed():
             positions = {id(each): at for at, each in enumerate(_parameters(ddp))}
-            self._replicas.append(_Replica(weakref.ref(ddp), spelled(ranks), positions))
+            self._replicas.append(_Replica(weakref.ref(ddp), group_text(ranks), positions))
 
     @property
     def is_in_use(self) -> bool:
@@ -145,7 +144,7 @@ class DdpCapture:
             replica.will_reduce = True
 
     def begin(self, roots: Any) -> None:
-        """For every pass, nested ones too: the reducer finishes in whichever comes last."""
+        """Hook a pass's roots. Nested passes too: the reducer finishes in whichever comes last."""
         self.forget_freed()
         if not any(each.will_reduce for each in self._replicas):
             return
@@ -158,7 +157,7 @@ class DdpCapture:
         private.after_graph(self._enter_reducer)
 
     def accumulated(self, parameter: torch.Tensor) -> None:
-        """The reducer's hook on the running node is next, and a hook added here comes after it."""
+        # The reducer's hook on the running node is next, and a hook added here comes after it.
         for replica in self._replicas:
             if id(parameter) in replica.positions:
                 replica.reached.add(id(parameter))
@@ -183,7 +182,7 @@ class DdpCapture:
             self._handles.pop().remove()
 
     def record_reduces(self) -> None:
-        """Once the outermost backward pass has returned."""
+        """Record the reduced gradients, once the outermost backward pass has returned."""
         for replica in self._replicas:
             ddp = replica.ddp()
             if ddp is None or not (replica.will_reduce and replica.reached):
@@ -203,7 +202,7 @@ class DdpCapture:
             replica.reduces += 1
 
     def _wrap_joined(self, name: str, original: Function) -> Function:
-        """The other ranks launch these from the reducer, where they are not counted."""
+        # The other ranks launch these from the reducer, where they are not counted.
 
         def match_collective(ddp: Any) -> Any:
             if name == private.JOINED_REDUCE:
@@ -215,8 +214,9 @@ class DdpCapture:
 
     @guarded
     def _count_joined_step(self, ddp: Any) -> None:
-        """Under `Join`, a rank with no batches left matches the collectives of the others' steps.
+        """Count an empty step.
 
+        Under `Join`, a rank with no batches left matches the collectives of the others' steps.
         Each counts as an empty step here, so that step n means the same on every rank.
         """
         session = self.session
@@ -231,66 +231,3 @@ class DdpCapture:
 def _parameters(ddp: Any) -> list[torch.Tensor]:
     named = ddp.module.named_parameters()
     return [each for name, each in named if name not in ddp.parameters_to_ignore]
-
-
-class FsdpCapture:
-    """Notes FSDP2's unsharded copies, and records each sharded gradient once it is ready."""
-
-    def __init__(self, session: Session, gradients: GradientRecorder) -> None:
-        self.session = session
-        self.is_reducing = False
-        self._gradients = gradients
-        self._parameters: weakref.WeakSet[Any] = weakref.WeakSet()
-        self._reduced: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()
-
-    def install(self) -> None:
-        wrap = self.session.patches.wrap_on_import
-        wrap(*private.FSDP_PARAMETER, "to_unsharded", followed_by(self._register))
-        reducing = enclosed_by(self._reduce_begins, self._reduce_ends)
-        wrap(*private.FSDP_GROUP, "post_backward", reducing)
-        wrap(*private.FSDP_GROUP, "finalize_backward", followed_by(self._finalized))
-
-    @guarded
-    def _register(self, parameter: Any, _: object) -> None:
-        self._parameters.add(parameter)
-
-    def unsharded_copies(self) -> list[tuple[torch.Tensor, torch.Tensor]]:
-        """Each with its sharded parameter."""
-        return [pair for each in self._parameters for pair in private.unsharded_copies(each)]
-
-    @guarded
-    def _reduce_begins(self, group: Any) -> Phase | None:
-        session = self.session
-        if not (session.loop.on_training_thread() and is_distributed()):
-            return None
-        try:
-            if not private.reduces_gradients(group):
-                return None
-            if private.completes_a_reduce(group):
-                self._reduced[group] = False
-        except AttributeError:
-            session.sink.caveat(CaveatKind.UNSEEN, "FSDP2's reduce, on this release of torch")
-            return None
-        self.is_reducing = True
-        return session.loop.begin_reduce()
-
-    def _reduce_ends(self, phase: Phase) -> None:
-        self.is_reducing = False
-        self.session.loop.end_reduce(phase)
-
-    @guarded
-    def _finalized(self, group: Any, _: object) -> None:
-        """By this point the current stream has waited for the reduce."""
-        if group in self._reduced:
-            self._reduced[group] = True
-            if not self.session.loop.backward_depth:  # a pipeline schedule reduces by itself
-                self.record_reduces()
-
-    def record_reduces(self) -> None:
-        by_ranks: dict[str, list[torch.Tensor]] = {}
-        for group in [each for each, is_ready in self._reduced.items() if is_ready]:
-            del self._reduced[group]
-            tensors = by_ranks.setdefault(mesh_group(private.fsdp_mesh(group)), [])
-            tensors += reversed(private.sharded_parameters(group))
-        for ranks, tensors in by_ranks.items():
-            self._gradients.record_reduced(tensors, ranks, in_place=False)

@@ -18,6 +18,8 @@ _next_number = itertools.count().__next__
 
 @dataclass(eq=False)
 class Model:
+    """An outermost module whose state the steps record, and its name in the trace."""
+
     root: "weakref.ref[nn.Module]"
     name: str
     started: bool = False  # its starting state is recorded
@@ -26,20 +28,24 @@ class Model:
 
 
 class ModulePlace(NamedTuple):
+    """The model that a module belongs to, and its name there."""
+
     model: Model
     name: str
     is_wrapper: bool  # it shares its name with the module that it wraps
 
 
 @dataclass(eq=False, slots=True)
-class Entry:
+class ModuleEntry:
     """What is known of one module. It outlasts the module, and holds none of its tensors."""
 
     module: Callable[[], nn.Module | None]  # a weak reference
     class_name: str
     number: int = field(default_factory=_next_number)
     place: ModulePlace | None = None  # in a model whose state the steps record
-    parent: "tuple[Entry, str] | None" = None  # with its name there, which a wrapper leaves empty
+    parent: "tuple[ModuleEntry, str] | None" = (
+        None  # with its name there, which a wrapper leaves empty
+    )
     built_in: int | None = None  # the step; None before the first
     built_at: str | None = None  # the line
     is_copy: bool = False  # or it was unpickled
@@ -49,27 +55,30 @@ class Entry:
     loaded: tuple[str | None, list[OpenRecord]] | None = None  # by which line, and its state then
 
 
-class Census:
-    """Holds modules weakly and by identity: some define `__eq__`, and none may be kept alive.
+class ModuleIndex:
+    """An entry for every module that a hook or a search has found.
 
+    Holds modules weakly and by identity: some define `__eq__`, and none may be kept alive.
     A finalizer may change it between any two lines, so its entries are copied before a loop.
     """
 
     def __init__(self) -> None:
-        self.entries: dict[int, Entry] = {}  # by the module's id
+        self.entries: dict[int, ModuleEntry] = {}  # by the module's id
         self.stages = weakref.WeakValueDictionary[int, nn.Module]()  # what pipeline stages run
         self.on_new: Callable[[nn.Module], None] = lambda module: None
         self._waiting: list[tuple[type, Callable[[Any], None]]] | None = []  # for `add_older`
-        self._roots: list[Entry] | None = None
-        self._holders: dict[int, Entry] | None = None  # of the models' tensors, by their ids
+        self._roots: list[ModuleEntry] | None = None
+        self._holders: dict[int, ModuleEntry] | None = None  # of the models' tensors, by their ids
 
-    def get(self, module: nn.Module) -> Entry | None:
+    def get(self, module: nn.Module) -> ModuleEntry | None:
         entry = self.entries.get(id(module))
         return entry if entry is not None and entry.module() is module else None
 
-    def add(self, module: nn.Module) -> Entry:
+    def add(self, module: nn.Module) -> ModuleEntry:
         if (entry := self.get(module)) is None:
-            entry = self.entries[id(module)] = Entry(weakref.ref(module), type(module).__name__)
+            entry = self.entries[id(module)] = ModuleEntry(
+                weakref.ref(module), type(module).__name__
+            )
             self._roots = None
             self.on_new(module)
         return entry
@@ -78,7 +87,7 @@ class Census:
         self.add(module).place, self._holders = place, None
 
     def is_in_a_model(self, tensor: object) -> bool:
-        """For what shares a model's tensors, as the module that it was traced from does."""
+        """Whether a model holds the tensor. Another module may share it, as after tracing."""
         if (holders := self._holders) is None:
             placed = ((entry, module) for entry, module in self.living() if entry.place)
             holders = self._holders = {id(t): e for e, module in placed for t in _own(module)}
@@ -86,8 +95,8 @@ class Census:
         holder = entry.module() if entry else None
         return holder is not None and any(each is tensor for each in _own(holder))
 
-    def remove(self, module: nn.Module) -> Entry | None:
-        """For its finalizer, before which the collector may have cleared the weak reference."""
+    def remove(self, module: nn.Module) -> ModuleEntry | None:
+        """Drop a module in its finalizer, when its weak reference may already be cleared."""
         entry = self.entries.pop(id(module), None)
         if entry is not None:
             self._roots = None
@@ -134,7 +143,7 @@ class Census:
         if isinstance(module := c10d.stage_module(stage), nn.Module):
             self.stages[id(module)] = module
 
-    def living(self) -> list[tuple[Entry, nn.Module]]:
+    def living(self) -> list[tuple[ModuleEntry, nn.Module]]:
         found = ((entry, entry.module()) for entry in self.entries.copy().values())
         return [(entry, module) for entry, module in found if module is not None]
 
