@@ -38,7 +38,7 @@ class GPT(nn.Module):
         return self.head(self.norm(self.blocks(hidden))).flatten(0, 1)
 
 
-def _training(
+def training(
     model: nn.Module, batch: Callable[[], torch.Tensor], labels: Callable[[], torch.Tensor]
 ) -> Step:
     optimizer = torch.optim.AdamW(model.parameters())
@@ -53,7 +53,7 @@ def _training(
 
 
 def gpt() -> Step:
-    return _training(
+    return training(
         GPT(),
         lambda: torch.randint(VOCABULARY, (BATCH, SEQUENCE)),
         lambda: torch.randint(VOCABULARY, (BATCH * SEQUENCE,)),
@@ -68,13 +68,13 @@ def cnn() -> Step:
         for few, many in ((3, 64), (64, 128), (128, 256))
     )
     model = nn.Sequential(*stages, nn.Flatten(), nn.Linear(256 * 4 * 4, 10))
-    return _training(model, lambda: torch.randn(16, 3, 32, 32), lambda: torch.randint(10, (16,)))
+    return training(model, lambda: torch.randn(16, 3, 32, 32), lambda: torch.randint(10, (16,)))
 
 
 def tiny() -> Step:
     """So small that dispatch is all of its time."""
     model = nn.Sequential(*(nn.Sequential(nn.Linear(16, 16), nn.Tanh()) for _ in range(4)))
-    return _training(model, lambda: torch.randn(4, 16), lambda: torch.randint(16, (4,)))
+    return training(model, lambda: torch.randn(4, 16), lambda: torch.randint(16, (4,)))
 
 
 def llama() -> Step:

@@ -126,9 +126,7 @@ class Steps:
 
     def add(self, record: OpenRecord) -> None:
         record.before_start = self.in_setup and record.kind is Kind.OP
-        if self._options.keep:
-            self._keep(record)
-        self.buffer.add(record)
+        self._append(record)
         if len(self.buffer.sites) < MOST_RECORDS:
             return
         if self.in_setup:

@@ -26,7 +26,8 @@ from .updater import Updater
 # It holds an object's tensors but not the object, so it still works while that is collected.
 ReadState = Callable[[Phase], list[OpenRecord]]
 
-_parameter = partial(tuple.__new__, Parameter)  # twice as fast as its own constructor
+# A step names each parameter five times. Its own constructor would add 1.4% to `step` level's cost.
+_parameter = partial(tuple.__new__, Parameter)
 
 
 @dataclass(eq=False)

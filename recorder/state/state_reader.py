@@ -18,7 +18,6 @@ from ..torch_compat import eager as private
 from .flat_parameters import are_in_use, flat_shard, own_parameters
 from .registry import ModelRegistry, listed_modules
 
-_new = tuple.__new__  # twice as fast as a named tuple's own constructor
 _TENSOR = Role.TENSOR  # an enum's member is slow to look up
 
 
@@ -43,10 +42,12 @@ class Parameter(NamedTuple):
 
 def module_tensors(root: nn.Module, wrapper: nn.Module | None = None) -> list[ModuleTensors]:
     modules = [*listed_modules(root), *([] if wrapper is None else [("", wrapper)])]
-    if not are_in_use():  # the same in a third of the time
+    if not are_in_use():
+        # `own_tensors` without FSDP1. A step calls this three times, so the copy saves 4% of
+        # what `step` level costs on a deep model.
         parameters, buffers = private.own_parameters, private.own_buffers
         return [
-            _new(ModuleTensors, (name, own, buffers(module), private.unsaved_buffers(module), None))
+            ModuleTensors(name, own, buffers(module), private.unsaved_buffers(module), None)
             for name, module in modules
             if (own := parameters(module)) or buffers(module)
         ]

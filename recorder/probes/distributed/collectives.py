@@ -49,12 +49,12 @@ class CollectiveCapture:
             (private.Future, "then", lambda future, derived: self._chained([future], derived)),
         ):
             session.patches.wrap(owner, method, followed_by(hook), native=True)
-        for module, function, hook in (
+        for module, function, then in (
             (*private.COLLECT_FUTURES, self._chained),
             (*private.REGISTER_WORK, self._work_registered),
         ):
             if hasattr(module, function):
-                session.patches.wrap(module, function, followed_by(hook))
+                session.patches.wrap(module, function, followed_by(then))
         session.patches.wrap(dist.Work, "wait", self._wrap_wait, native=True)
         session.patches.wrap(private.Future, "wait", self._wrap_wait, native=True)
         session.patches.wrap(dist, private.BROADCAST_COALESCED, self._wrap_broadcast)
