@@ -1,8 +1,10 @@
 """Which steps are read, and at which level: by the options, and by `tracetui level`."""
 
 from collections.abc import Callable
+from itertools import groupby, zip_longest
 from typing import NamedTuple
 
+from tracetui.job.level_requests import NamedSteps
 from tracetui.trace.records import Level
 from tracetui.trace.selections import Window, in_window
 
@@ -51,6 +53,23 @@ class Schedule:
     def reads_state(self, step: int) -> bool:
         """The state that named steps start from shows whether a difference is born in them."""
         return not self.is_loss_only(step) or self._is_named(step + 1)
+
+    def named(self) -> list[NamedSteps]:
+        """What is left of each `--steps`, of `record` and of the changes so far."""
+        windows = [self._given.steps or (), *(change.steps for change in self._changes)]
+        bounds = sorted({step for window in windows for step in window if step is not None})
+        found = []
+        parts = zip_longest(bounds, bounds[1:])
+        for level, group in groupby(parts, lambda part: self._named_level(part[0])):
+            if level is not None:
+                run = list(group)
+                found.append(NamedSteps(level, (run[0][0], run[-1][1])))
+        return found
+
+    def _named_level(self, step: int) -> Level | None:
+        if not self._is_named(step):
+            return None
+        return change.level if (change := self._change_at(step)) else self._given.level
 
     def _change_at(self, step: int) -> LevelChange | None:
         for change in self._changes:

@@ -81,6 +81,8 @@ class LevelRequests(Listener):
         ahead = schedule.latest + 2 + math.ceil(self._pace * proposal.lead)
         start = proposal.steps[0] if proposal.steps else ahead
         answer = Answer(sink.note_place()[0], self._session.steps.running, start)
+        if answer.rank == 0:
+            request.tell_named(schedule.named())
         answered = _Answered(proposal, answer, time.monotonic() + MOST_SECONDS_OPEN)
         with self._deciding:
             self._open = {**self._open, request: answered}

@@ -147,6 +147,35 @@ def test_named_steps_are_recorded_as_if_the_job_had_begun_so(recorded, quick_loo
     assert [step.records for step in a[1:]] == [step.records for step in b[1:]]
 
 
+def test_it_says_which_named_steps_a_later_change_replaces(recorded, quick_looks, call):
+    changes, said = ("kernel 6:9", "step 8:9", "kernel 20:", "step 7:"), []
+
+    def change():
+        for level, steps in map(str.split, changes):
+            said.append(call("level", "a.trace", level, "--steps", steps).out.splitlines()[1:])
+
+    steps = steps_in(recorded(in_step_2(change), "layer", steps="10:12"))
+    assert [step.number for step in steps if step.level > Level.STEP] == [6]
+    line = "This replaces {0} level {1}. To have that again: tracetui level a.trace {0} --steps {2}"
+    assert said == [
+        [],
+        [line.format("kernel", "in step 8", "8:9")],
+        [],
+        [
+            line.format("kernel", "in step 7", "7:8"),
+            line.format("layer", "in steps 10 to 11", "10:12"),
+            line.format("kernel", "from step 20 on", "20:"),
+        ],
+    ]
+
+
+def test_a_change_with_no_steps_says_that_every_skips_named_ones(recorded, quick_looks, call):
+    said = []
+    script = in_step_2(lambda: said.append(call("level", "a.trace", "layer").out))
+    recorded(script, "step", every=10, steps="1000000:1000002")
+    assert "This replaces step level in steps 1000000 to 1000001." in said[0]
+
+
 def test_a_step_that_may_have_begun_is_refused(recorded, quick_looks, call):
     errors = []
     script = in_step_2(lambda: errors.append(call("level", "a.trace", "layer", "--steps", "3:")))

@@ -2,12 +2,13 @@
 
 import time
 from argparse import Namespace
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from tracetui.job.files import split_attempt
 from tracetui.job.level_requests import (
     Answer,
+    NamedSteps,
     Proposal,
     Request,
     attempt_of,
@@ -17,6 +18,7 @@ from tracetui.job.level_requests import (
 from tracetui.job.traces import Trace, open_trace
 from tracetui.report import level as words
 from tracetui.trace.options import LEVELS
+from tracetui.trace.records import Level
 from tracetui.trace.selections import Window
 
 from .console import CommandError, Exit, StatusLine, emit
@@ -67,12 +69,28 @@ def run(options: Namespace) -> int:
     deadline = time.monotonic() + options.wait
     proposal = Proposal(attempt_of(file), level, steps, lead=look_seconds(trace.world_size) + 0.5)
     with StatusLine() as status:
-        while (start := _agree(trace, folder_of(path), proposal, deadline, status)) is None:
+        while (agreed := _agree(trace, folder_of(path), proposal, deadline, status)) is None:
             if steps is not None or time.monotonic() > deadline:
                 raise CommandError(words.overtaken(trace.path, steps))
             proposal = proposal._replace(lead=2 * proposal.lead)
-    emit(words.changed(trace, level, steps or (start, None), is_named=steps is not None) + "\n")
+    start, named = agreed
+    covered = steps or (start, None)
+    emit(words.changed(trace, level, covered, is_named=steps is not None) + "\n")
+    skips_steps = steps is None and bool(trace.first_rank.header.every)
+    for each in _replaced(named, level, covered, skips_steps=skips_steps):
+        emit(words.replaced(trace, each) + "\n")
     return Exit.OK
+
+
+def _replaced(
+    named: Sequence[NamedSteps], level: Level, steps: Window, *, skips_steps: bool
+) -> Iterator[NamedSteps]:
+    """The named steps of which the change records less than was asked for."""
+    for each in named:
+        start = max(each.steps[0], steps[0])
+        stop = min((end for end in (each.steps[1], steps[1]) if end is not None), default=None)
+        if (skips_steps or level < each.level) and (stop is None or start < stop):
+            yield NamedSteps(each.level, (start, stop))
 
 
 def _without_attempt(file: Path) -> Path:
@@ -88,8 +106,8 @@ def _running(path: str) -> Trace:
 
 def _agree(
     trace: Trace, folder: Path, proposal: Proposal, deadline: float, status: StatusLine
-) -> int | None:
-    """The step from which the change holds. None if a rank reached its step too soon."""
+) -> tuple[int, list[NamedSteps]] | None:
+    """The change's first step, and the steps named before. None if a rank got there too soon."""
     request = Request.propose(folder, proposal)
     try:
         answers = _await_answers(trace, request, proposal.steps, deadline, status)
@@ -99,7 +117,7 @@ def _agree(
         deadline = time.monotonic() + READING_SECONDS
         while request.answers() and time.monotonic() < deadline:
             time.sleep(POLL_SECONDS)
-        return start
+        return start, request.named()
     finally:
         request.withdraw()
         if request.accepted_start() is None or not request.answers():

@@ -10,6 +10,7 @@ import os
 import re
 import shutil
 import time
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -23,6 +24,7 @@ from .files import split_attempt
 LOOKS_PER_SECOND = 1000  # by all ranks together, at most
 STALE_SECONDS = 24 * 3600
 _PROPOSED, _ACCEPTED, _WITHDRAWN, _START = "proposed", "accepted", "withdrawn", "start"
+_NAMED = "named"
 _ANSWER = re.compile(r"rank-([0-9]+)-at-([0-9]+)-from-([0-9]+)")
 
 
@@ -37,6 +39,13 @@ class Answer(NamedTuple):
     rank: int
     step: int  # that it is in
     earliest: int  # from which it can apply the change
+
+
+class NamedSteps(NamedTuple):
+    """Steps for which a `--steps` has chosen the level."""
+
+    level: Level
+    steps: Window
 
 
 def look_seconds(world_size: int) -> float:
@@ -85,6 +94,17 @@ class Request:
         attempt, level, steps, lead = json.loads((self.folder / _PROPOSED).read_bytes())
         window = steps and (int(steps[0]), None if steps[1] is None else int(steps[1]))
         return Proposal(int(attempt), Level(level), window, float(lead))
+
+    def tell_named(self, named: Sequence[NamedSteps]) -> None:
+        """By rank 0, before it answers."""
+        (self.folder / _NAMED).write_text(json.dumps(named))
+
+    def named(self) -> list[NamedSteps]:
+        """What the job was asked for before this request."""
+        with suppress(OSError, ValueError):
+            told = json.loads((self.folder / _NAMED).read_bytes())
+            return [NamedSteps(Level(level), (start, stop)) for level, (start, stop) in told]
+        return []
 
     def answer(self, answer: Answer) -> None:
         self._file_of(answer).touch()

@@ -1,21 +1,28 @@
 """What `tracetui level` says."""
 
+import shlex
+
+from tracetui.job.level_requests import NamedSteps
 from tracetui.job.traces import Trace
 from tracetui.store.reading.reader import RankTrace
 from tracetui.trace.records import Level
-from tracetui.trace.selections import Window
+from tracetui.trace.selections import Window, format_window
 from tracetui.trace.text import clean
 
 from .words import after_step, ending_words, ranks_words, span_words
 
 
 def changed(trace: Trace, level: Level, steps: Window, *, is_named: bool) -> str:
-    start, stop = steps
-    when = f"from step {start} on" if stop is None else f"in {span_words(start, stop - 1)}"
     ranks = f", on all {trace.world_size:,} ranks" if trace.world_size > 1 else ""
     every = None if is_named else trace.first_rank.header.every
     which = f" It still reads one step in {every}; --steps has it read each." if every else ""
-    return f"{clean(trace.path)} is recorded at {level.label} level {when}{ranks}.{which}"
+    return f"{clean(trace.path)} is recorded at {level.label} level {_when(steps)}{ranks}.{which}"
+
+
+def replaced(trace: Trace, named: NamedSteps) -> str:
+    level, steps = named.level.label, named.steps
+    again = ["tracetui", "level", clean(trace.path), level, "--steps", format_window(steps)]
+    return f"This replaces {level} level {_when(steps)}. To have that again: {shlex.join(again)}"
 
 
 def has_ended(trace: Trace, rank: RankTrace) -> str:
@@ -45,6 +52,11 @@ def no_answer(trace: Trace, silent: list[int]) -> str:
         f"{trace.path}: {_who(trace, silent)} did not answer, and the level is unchanged; the job "
         "was killed or is stopped, or it does not share this folder"
     )
+
+
+def _when(steps: Window) -> str:
+    start, stop = steps
+    return f"from step {start} on" if stop is None else f"in {span_words(start, stop - 1)}"
 
 
 def _who(trace: Trace, ranks: list[int]) -> str:
