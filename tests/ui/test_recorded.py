@@ -1,7 +1,9 @@
 """The UI on runs recorded here with statistics, kept tensors and replay."""
 
 import itertools
+import re
 import warnings
+from pathlib import Path
 
 import pytest
 import torch
@@ -10,6 +12,7 @@ from torch import nn
 import recorder
 from tests.scripts import trainings
 from tests.training import flip, mlp, train
+from tracetui.cli import main
 
 
 class Sinc(nn.Module):
@@ -60,6 +63,30 @@ def test_a_kept_tensor_shows_the_flipped_bit_with_the_fix_in_view(use, kept, siz
         y = next(y for y, line in enumerate(user.lines) if f"B {b}" in line)
         assert f"A {a}" in user.lines[y - 1]
         assert user.lines[y + 1].index("^") == user.lines[y].index(b) + len(b) - 1 - 12
+
+
+def test_a_difference_after_unread_steps_is_not_called_the_origin(use, recorded):
+    def script(is_b):
+        model = mlp()
+        train(model, 5, lambda step: is_b and step == 2 and flip(model.fc2.weight))
+
+    paths = [recorded(lambda _, n=n: script(n == "b"), "step", n, every=4) for n in "ab"]
+
+    @use(*paths)
+    async def _(user):
+        assert user.summary.first.is_window
+        assert "← first seen" in user.cursor_line
+        assert "origin" not in user.screen
+        await user.press("left", "left")
+        assert user.reads("it may have begun earlier", "#pane")
+        await user.press("t")
+        assert "origin" not in user.screen
+
+    for form in "md", "html":
+        assert main([*map(str, paths), "--export", f"summary.{form}"]) == 1
+        shown = re.sub(r"(?s)<style.*?</style>|<[^>]*>", "", Path(f"summary.{form}").read_text())
+        assert "first seen" in shown
+        assert not re.search(r"\borigin\b", shown)
 
 
 def test_statistics_and_sizes_follow_the_cursor_downstream(use, kept):

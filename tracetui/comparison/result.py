@@ -23,6 +23,7 @@ class Status(str, Enum):
 
     EQUAL = "equal"
     ORIGIN = "origin"  # the origin, or a row that holds it
+    FIRST_SEEN = "first-seen"  # in its place, when it may lie in what --every left unread
     DOWNSTREAM = "downstream"
     RECEIVED = "received"  # on this rank, the difference came in through a collective
     HEALED = "healed"  # a step that differs inside and ends with equal state
@@ -38,6 +39,11 @@ class Status(str, Enum):
     NEAR = "near"
     WITHIN = "within"
     MEASURED = "measured"  # with no floor to judge it by
+
+    @property
+    def is_first(self) -> bool:
+        """Whether it marks the first difference, which is where a view opens."""
+        return self in (Status.ORIGIN, Status.FIRST_SEEN)
 
 
 @dataclass(frozen=True)

@@ -101,5 +101,4 @@ class Comparison:
         except DamagedStep as error:
             facts = (("damage", str(error)),)
             return Node(NodeKind.STEP, f"step {step}", Status.UNREADABLE, facts=facts)
-        is_downstream = status is Status.DOWNSTREAM
-        return diff_tree(diff, is_downstream=is_downstream, is_received=status is Status.RECEIVED)
+        return diff_tree(diff, status)

@@ -32,6 +32,7 @@ _LABELS = {
 _BOUNDARIES = (Kind.INPUT, Kind.OUTPUT, Kind.GRAD_INPUT, Kind.GRAD_OUTPUT)
 _MOST_SEVERE_FIRST = (
     Status.ORIGIN,
+    Status.FIRST_SEEN,
     Status.RECEIVED,
     Status.DOWNSTREAM,
     Status.BEYOND,
@@ -144,10 +145,11 @@ Leaf = tuple[str | None, str | None, Node]  # a row, after its model and its mod
 _Placed = tuple[tuple[str, ...], Leaf]  # after the path of layers down to it
 
 
-def diff_tree(diff: StepDiff, *, is_downstream: bool, is_received: bool = False) -> Node:
+def diff_tree(diff: StepDiff, step: Status) -> Node:
     """The tree of a compared step. If it starts from different state, no row is an origin."""
+    is_downstream = step is Status.DOWNSTREAM
     origins = {o.pair: o for o in (diff.first, diff.lasting) if o and not is_downstream}
-    status = partial(diff.status_of, is_downstream=is_downstream, is_received=is_received)
+    status = partial(diff.status_of, step=step)
 
     def rows_of(pair: Pair) -> tuple[Row, ...]:
         return origin_rows(diff, origins[pair]) if pair in origins else rows(pair)

@@ -191,10 +191,11 @@ class StepDiff:
         entries = (p for p in before if p.record.kind is Kind.INPUT)
         return next((p for p in entries if (p.record.model, p.record.module) == place), None)
 
-    def status_of(self, pair: Pair, *, is_downstream: bool, is_received: bool = False) -> Status:
-        """`is_downstream`: the step starts from different state, so it holds no origin."""
+    def status_of(self, pair: Pair, *, step: Status) -> Status:
+        """A `step` that is downstream starts from different state, so it holds no origin."""
+        is_downstream = step is Status.DOWNSTREAM
         if not is_downstream and any(o and o.pair is pair for o in (self.first, self.lasting)):
-            return Status.RECEIVED if is_received else Status.ORIGIN
+            return step if step in (Status.RECEIVED, Status.FIRST_SEEN) else Status.ORIGIN
         if pair in self.counted:
             return Status.DOWNSTREAM
         if pair in self.waived:

@@ -50,7 +50,7 @@ from .one_run import (
     unread_tensors,
 )
 from .result import ComparisonResult, Coverage, verdict_of
-from .unread_steps import steps_with_proof, unread_ending, with_window
+from .unread_steps import mark_first_seen, steps_with_proof, unread_ending, with_window
 
 THOROUGH_RANKS = 4
 # Beside a trace of format 1 these would be false: its run may have saved the same.
@@ -77,6 +77,8 @@ def compare_runs(
     is_resumed = bool(shared) and diffs[shared[0]].is_resumed
 
     first, lasting = (each and with_window(diffs, each) for each in _divergences(diffs))
+    if (last := lasting or first) and last.is_unplaced:
+        mark_first_seen(diffs, last)
     place = first.place if first else None
     problems = _problems(a, b, diffs, window, ignore, has_diverged=first is not None)
     older = tuple(_no_closing(diffs))

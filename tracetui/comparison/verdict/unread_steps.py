@@ -9,7 +9,7 @@ from tracetui.trace.records import YIELD_KINDS, Kind, Level, Phase
 from ..coverage.weights import is_weight
 from ..rank import RankDiff
 from ..ranks.origin_rank import Divergence
-from ..result import Remark, RemarkCode, StepSpan
+from ..result import Remark, RemarkCode, Status, StepSpan
 from ..shared_steps import NO_STATE
 from ..step.events import Event, events_of, is_end_state, is_starting_state, with_last_state
 from ..step.judgement import StepDiff
@@ -20,6 +20,15 @@ def with_window(diffs: Mapping[int, RankDiff], found: Divergence) -> Divergence:
         return found
     is_unplaced = not _is_in_given_data(diffs[found.rank].a, found)
     return replace(found, earliest_step=earliest, is_unplaced=is_unplaced)
+
+
+def mark_first_seen(diffs: Mapping[int, RankDiff], found: Divergence) -> None:
+    """No rank's step is known to hold the origin, or to have only received the difference."""
+    step = found.diff.number
+    for rank, diff in diffs.items():
+        own = diff.lasting_difference
+        if rank in found.origin_ranks or (own and own.step == step):
+            diff.relabel(step, Status.FIRST_SEEN)
 
 
 def _is_in_given_data(trace: RankTrace, found: Divergence) -> bool:

@@ -17,7 +17,7 @@ from ..views.timeline import Column, StepStatuses, hull, leading_rank, rank_grou
 from ..words import count, rank_ranges
 from .html import Child, joined, tag
 from .model import Block, Figure, Marker, Markup, Phrase, paragraph
-from .wording import MARKERS, legend
+from .wording import MARKERS, first_words, legend
 
 _COLUMNS = 200  # the most steps that a figure tells apart
 _WIDTH = 1000
@@ -105,7 +105,7 @@ class Frame:
         """The origin is drawn last, and wide enough to be seen."""
         runs = [list(run) for _, run in itertools.groupby(columns, lambda column: column.status)]
         parts: list[Child] = []
-        for run in sorted(runs, key=lambda run: run[0].status is Status.ORIGIN):
+        for run in sorted(runs, key=lambda run: bool(run[0].status and run[0].status.is_first)):
             if (status := run[0].status) is None:
                 continue
             start, stop = self.x(run[0].steps.start), self.x(run[-1].steps.stop)
@@ -136,7 +136,8 @@ def timelines(shown: ShownRank) -> list[Block]:
     if shown.comparison.summary.first and span.stop - span.start > _COLUMNS:
         before, after = _CLOSE_UP
         near = range(max(span.start, shown.step - before), min(span.stop, shown.step + after))
-        blocks += [paragraph(Phrase("Around the origin", Tone.STRONG)), *_timeline(shown, near)]
+        title = f"Around the {first_words(shown.comparison.summary)}"
+        blocks += [paragraph(Phrase(title, Tone.STRONG)), *_timeline(shown, near)]
     return blocks
 
 

@@ -171,7 +171,7 @@ summary { cursor: pointer; }
 .strong, span.bad { font-weight: 700; }
 .muted, .recorded, .unchecked, .measured, footer, th, dt { color: var(--muted); }
 .good, .equal, .within { color: var(--good); }
-.bad, .origin { color: var(--bad); }
+.bad, .origin, .first-seen { color: var(--bad); }
 .warning, .downstream, .received, .unreadable, .beyond, .near, .b { color: var(--warning); }
 .healed, .note, .waived { color: var(--teal); }
 .only-a, .only-b, .a { color: var(--blue); }
@@ -223,7 +223,7 @@ svg rect.hover { opacity: 0; }
 svg rect.hover:hover { opacity: .1; }
 svg text.inside { color: var(--text); font-weight: 700; }
 svg rect.origin + text, svg rect.healed + text, svg rect.only-a + text, svg rect.only-b + text,
-svg rect.unreadable + text { color: var(--page); }
+svg rect.first-seen + text, svg rect.unreadable + text { color: var(--page); }
 .legend span { margin-right: 1.2rem; white-space: nowrap; font-size: .88rem; }
 
 .tree .children { margin-left: .45rem; padding-left: .9rem; border-left: 1px solid var(--line); }

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from enum import Enum, auto
 
-from tracetui.comparison.result import Status, Verdict
+from tracetui.comparison.result import Verdict
 
 from ..comparison import Comparison
 from ..lines import Tone
@@ -77,8 +77,10 @@ def _blocks(
             yield sections.missing_size(finding)
         step = rank.tree if rank and detail is Detail.BUG_REPORT else None
         is_bitwise = finding is summary.first and not summary.equivalence
-        if step and step.status is Status.ORIGIN and is_bitwise:
-            yield Section("Path to the origin", [tree.path_to_origin(step)])
+        if step and step.status.is_first and is_bitwise:
+            yield Section(
+                f"Path to the {wording.first_words(summary)}", [tree.path_to_origin(step)]
+            )
     if summary.cause:
         yield sections.cause(summary.cause.without(prefix), wording.paths(summary))
     measured_steps = drawn.comparison.measured if drawn else None

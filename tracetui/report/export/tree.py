@@ -30,7 +30,7 @@ def unfolded(node: Node, summary: ComparisonSummary) -> Tree:
     def describe(own: Node, item: TreeItem) -> TreeItem:
         if own is not node and not any(row.differs for row in own.rows):
             return item
-        is_whole = own is node or own.status is Status.ORIGIN
+        is_whole = own is node or own.status.is_first
         facts = [(name, value) for name, value in own.facts if is_whole or name == "source"]
         rows = [row for row in own.rows if is_whole or row.differs]
         sides = wording.sides(own.rows, summary)
@@ -45,7 +45,7 @@ def foldable(node: Node, summary: ComparisonSummary) -> Tree:
     """Open down to the origin. Equal rows open to their values too, as far as there is room."""
     root = _prune(node, rows=1500, children=120)
     leaves = [each for each in root.nodes() if not each.children or each.kind is NodeKind.OP]
-    leaves.sort(key=lambda each: (each.status is not Status.ORIGIN, each.status is Status.EQUAL))
+    leaves.sort(key=lambda each: (not each.status.is_first, each.status is Status.EQUAL))
     detailed = {node, *leaves[:_MOST_TABLES]}
 
     def describe(own: Node, item: TreeItem) -> TreeItem:
@@ -58,7 +58,7 @@ def foldable(node: Node, summary: ComparisonSummary) -> Tree:
             item = replace(item, details=[FactList(own.facts), values, sizes])
         if own.status is not Status.EQUAL:
             item = replace(item, children=list(_fold_equal(item.children)))
-        is_origin = own.status is Status.ORIGIN
+        is_origin = own.status.is_first
         return replace(item, is_open=is_origin or own is node, is_highlighted=is_origin)
 
     return _tree(root, describe)
@@ -115,7 +115,7 @@ def _prune(node: Node, *, rows: int, children: int) -> _Branch:
             break
         branch.children = _chosen(branch.node.children, children)
         rows -= len(branch.children)
-        origin = next((c for c in branch.branches if c.node.status is Status.ORIGIN), None)
+        origin = next((c for c in branch.branches if c.node.status.is_first), None)
         for child in branch.branches:
             turn = 0 if not priority and child is origin else 1 + _priority(child.node)
             heapq.heappush(waiting, (turn, next(order), child))
@@ -123,7 +123,7 @@ def _prune(node: Node, *, rows: int, children: int) -> _Branch:
 
 
 def _priority(node: Node) -> int:
-    return {Status.ORIGIN: 0, Status.EQUAL: 2, Status.RECORDED: 2}.get(node.status, 1)
+    return 0 if node.status.is_first else 1 + (node.status in (Status.EQUAL, Status.RECORDED))
 
 
 def _chosen(nodes: Sequence[Node], most: int) -> list[_Branch | str]:

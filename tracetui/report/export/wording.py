@@ -44,6 +44,7 @@ MARKERS = {
     status: Marker(status.value, ascii, glyph, word)
     for status, ascii, glyph, word in (
         (Status.ORIGIN, "*", "●", "origin"),
+        (Status.FIRST_SEEN, "o", "○", "first seen"),
         (Status.DOWNSTREAM, "!", "≠", "downstream"),
         (Status.BEYOND, "!", "≠", "beyond rounding"),
         (Status.NEAR, "^", "△", "near the threshold"),
@@ -120,6 +121,11 @@ def relevant_settings(summary: ComparisonSummary) -> list[SettingRow]:
 def hosts_words(hosts: Sequence[str]) -> str:
     rest = f" and {len(hosts) - _HOSTS:,} more" if hosts[_HOSTS:] else ""
     return ", ".join(hosts[:_HOSTS]) + rest
+
+
+def first_words(summary: ComparisonSummary) -> str:
+    """What to call the place that a view opens on."""
+    return "first difference" if summary.first and summary.first.is_window else "origin"
 
 
 def findings(summary: ComparisonSummary) -> list[tuple[str, Finding]]:

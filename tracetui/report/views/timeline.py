@@ -14,8 +14,8 @@ from tracetui.trace.records import Record, Slot, Step
 from ..comparison import Comparison
 from ..summary import ComparisonSummary, RankRow
 
-DIFFERING: tuple[Status, ...] = (Status.ORIGIN, Status.RECEIVED, Status.DOWNSTREAM, Status.HEALED)
-DIFFERING += (Status.BEYOND, Status.NEAR)
+DIFFERING: tuple[Status, ...] = (Status.ORIGIN, Status.FIRST_SEEN, Status.RECEIVED)
+DIFFERING += (Status.DOWNSTREAM, Status.HEALED, Status.BEYOND, Status.NEAR)
 _UNCOMPARED = (Status.UNREADABLE, Status.ONLY_A, Status.ONLY_B, Status.UNCHECKED)
 _MOST_SEVERE_FIRST = tuple(dict.fromkeys([*DIFFERING, *_UNCOMPARED, *Status]))
 

@@ -8,6 +8,7 @@ from textual.binding import Binding, BindingType
 from textual.screen import Screen
 
 from tracetui.report.export import layout, text
+from tracetui.report.export.wording import first_words
 from tracetui.report.lines import Tone
 from tracetui.report.views.following import Update
 from tracetui.trace.errors import TraceError
@@ -114,7 +115,8 @@ class MainScreen(Screen[None]):
         self._tree.perform(carry_over)
         if has_just_diverged:
             self._jumps.to_origin()
-            self.footer.say("The runs have just diverged. The cursor is on the origin.", Tone.BAD)
+            place = first_words(update.comparison.summary)
+            self.footer.say(f"The runs have just diverged. The cursor is on the {place}.", Tone.BAD)
             self.app.bell()
 
     def on_step_chosen(self, chosen: StepChosen) -> None:
@@ -240,7 +242,7 @@ class MainScreen(Screen[None]):
         diverged = self._comparison.summary.first is not None
         offered = (
             ("] [", "divergence", diverged),
-            ("o", "origin", diverged),
+            ("o", first_words(self._comparison.summary), diverged),
             ("p", "plot", self._comparison.measured is not None),
             ("m", "layers", self._comparison.measured is not None),
             ("Enter", "open", not diverged),

@@ -22,7 +22,7 @@ _NAMES_IN_A_FOLD = 3
 _FEWEST_ALIKE = 3
 _ONE_SIDED = (Status.ONLY_A, Status.ONLY_B)
 _NEEDS_NO_WORD = {Status.ORIGIN, Status.DOWNSTREAM, Status.EQUAL, Status.RECORDED}
-_NEEDS_NO_WORD |= {Status.BEYOND, Status.WITHIN, Status.MEASURED}
+_NEEDS_NO_WORD |= {Status.FIRST_SEEN, Status.BEYOND, Status.WITHIN, Status.MEASURED}
 _NOUNS = {NodeKind.LAYER: "layers", NodeKind.OP: "ops"}
 _FAN_OUT = 100
 _STATUS_OF_ROLE = {
@@ -93,7 +93,7 @@ class TreeRow(ABC):
 
     @property
     def holds_origin(self) -> bool:
-        return self.status is Status.ORIGIN and not self.is_kernel
+        return self.status.is_first and not self.is_kernel
 
     @property
     def record(self) -> RecordNode | None:
@@ -192,7 +192,7 @@ def _rows_under(parent: TreeRow, node: Node) -> Iterator[TreeRow]:
 
 def _fold_key(node: Node) -> Hashable:
     """What neighbours must share to fold. Phases, kernels and origins never do."""
-    if node.kind in (NodeKind.PHASE, NodeKind.KERNEL) or node.status is Status.ORIGIN:
+    if node.kind in (NodeKind.PHASE, NodeKind.KERNEL) or node.status.is_first:
         return None
     if node.status is Status.EQUAL or node.status in _ONE_SIDED:
         return node.status

@@ -217,7 +217,8 @@ def _label_line(row: TreeRow, width: int) -> Line:
     label = Span(
         fit(without(prefix, row.label, ELLIPSIS), room), Tone.BAD if row.is_origin else tone
     )
-    remark, tone = ("← origin", Tone.BAD) if row.is_origin else (row.remark, Tone.MUTED)
+    pointer = f"← {STATUS_STYLES[row.status].word}"
+    remark, tone = (pointer, Tone.BAD) if row.is_origin else (row.remark, Tone.MUTED)
     remark = without(prefix, remark, ELLIPSIS)
     room -= cell_len(label.text) + 2
     if remark and room >= min(cell_len(remark), _SHORTEST_REMARK):

@@ -30,7 +30,7 @@ class StatusStyle(NamedTuple):
 
 
 _TONES = {
-    Status.ORIGIN: Tone.BAD,
+    **dict.fromkeys([Status.ORIGIN, Status.FIRST_SEEN], Tone.BAD),
     Status.EQUAL: Tone.GOOD,
     Status.WITHIN: Tone.GOOD,
     **dict.fromkeys([Status.RECORDED, Status.MEASURED, Status.UNCHECKED], Tone.MUTED),
