@@ -16,6 +16,7 @@ from tracetui.cli import main
 from tracetui.job.level_requests import Answer, Proposal, Request, folder_of
 from tracetui.job.paths import claim
 from tracetui.job.traces import open_trace
+from tracetui.report.comparison import Comparison
 from tracetui.trace.errors import TraceError
 from tracetui.trace.metadata import Header
 from tracetui.trace.records import Kind, Level
@@ -113,6 +114,8 @@ def test_two_ranks_change_at_one_step_and_keep_their_bits(call, program, python)
     assert summary_of("c.trace", "b.trace", steps=(0, 11)).verdict == "identical"
     summary = summary_of("c.trace", "d.trace")
     assert (summary.first.earliest_step, summary.first.step, summary.first.rank) == (6, 8, None)
+    both = Comparison(open_trace("c.trace"), open_trace("d.trace"))
+    assert {both.tree(8, rank).status for rank in both.ranks} == {"first-seen"}
     assert not folder_of(Path("a.trace")).exists()
     assert "finished after step" in call("level", "a.trace", "layer").err
 

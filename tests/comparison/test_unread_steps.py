@@ -101,7 +101,7 @@ def test_the_steps_of_the_window_are_not_shown_as_equal(recorded):
     paths = recorded(training(), every=5), recorded(flipping(12), name="b", every=5)
     stretches = Comparison(*map(open_trace, paths)).stretches(0)
     assert [(each.start, each.status) for each in stretches[:4]] == [
-        *((0, "equal"), (11, "unchecked"), (15, "origin"), (16, "unchecked"))
+        *((0, "equal"), (11, "unchecked"), (15, "first-seen"), (16, "unchecked"))
     ]
 
 

@@ -79,8 +79,11 @@ def test_a_difference_after_unread_steps_is_not_called_the_origin(use, recorded)
         assert "origin" not in user.screen
         await user.press("left", "left")
         assert user.reads("it may have begun earlier", "#pane")
-        await user.press("t")
-        assert "origin" not in user.screen
+        for view in "tm":
+            await user.press(view)
+            assert "first seen" in user.screen
+            assert "origin" not in user.screen
+            await user.press("escape")
 
     for form in "md", "html":
         assert main([*map(str, paths), "--export", f"summary.{form}"]) == 1

@@ -77,8 +77,8 @@ def run(options: Namespace) -> int:
     covered = steps or (start, None)
     emit(words.changed(trace, level, covered, is_named=steps is not None) + "\n")
     skips_steps = steps is None and bool(trace.first_rank.header.every)
-    for each in _replaced(named, level, covered, skips_steps=skips_steps):
-        emit(words.replaced(trace, each) + "\n")
+    for lost in _replaced(named, level, covered, skips_steps=skips_steps):
+        emit(words.replaced(trace, lost) + "\n")
     return Exit.OK
 
 

@@ -44,7 +44,7 @@ MARKERS = {
     status: Marker(status.value, ascii, glyph, word)
     for status, ascii, glyph, word in (
         (Status.ORIGIN, "*", "●", "origin"),
-        (Status.FIRST_SEEN, "o", "○", "first seen"),
+        (Status.FIRST_SEEN, "%", "◐", "first seen"),
         (Status.DOWNSTREAM, "!", "≠", "downstream"),
         (Status.BEYOND, "!", "≠", "beyond rounding"),
         (Status.NEAR, "^", "△", "near the threshold"),

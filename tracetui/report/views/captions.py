@@ -18,7 +18,7 @@ from .search import inputs_of
 
 STATUS_MEANINGS = {
     Status.ORIGIN: "where the bits part, or a row that holds it",
-    Status.FIRST_SEEN: "the first difference that was read; it may have begun earlier",
+    Status.FIRST_SEEN: "differs here, and it may have begun earlier",
     Status.DOWNSTREAM: "differs, after the origin",
     Status.RECEIVED: "came in through a collective",
     Status.HEALED: "differs inside, and ends with equal state",

@@ -171,7 +171,7 @@ class LayerMap(LayerGrid):
             line = [Span("differing: ", Tone.MUTED)]
             for letter, aspect in zip(_LETTERS, Aspect, strict=True):
                 line += [Span(letter, Tone.WARNING), Span(f" {aspect.name.lower()}  ")]
-            line += [status_words(Status.ORIGIN), Span("  ")]
+            line += [] if self._origin is None else [status_words(Status.ORIGIN), Span("  ")]
         return [*line, Span("= equal", Tone.MUTED)]
 
     def keys(self) -> list[tuple[str, str]]:

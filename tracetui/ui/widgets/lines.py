@@ -59,7 +59,7 @@ ELLIPSIS = "…"
 _BRAILLE = range(0x2801, 0x2900)
 ASCII: dict[int, int | str] = {
     **str.maketrans("●≠≈·▾▸›…─━│↑↓←→", "*!~.-+>*-=|^v<>"),  # noqa: RUF001
-    **str.maketrans("✓○△░▒▓", "+o^:+%"),
+    **str.maketrans("✓○◐△░▒▓", "+o%^:+%"),
     **str.maketrans("▲▁▂▃▄▅▆▇█", "^_.,:;+%#"),
     **{code: "'" if code & 0x09 else "-" if code & 0x36 else "." for code in _BRAILLE},
 }
