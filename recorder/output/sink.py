@@ -14,6 +14,7 @@ from tracetui.store.writing.writer import StepEnd, TraceWriter
 from tracetui.trace.errors import TraceError
 from tracetui.trace.metadata import (
     Caveat,
+    CaveatCode,
     CaveatKind,
     Ending,
     EndKind,
@@ -133,9 +134,11 @@ class Sink:
         launch = self.process.launch(options.launch, header.world_size)
         return self._options.claim(replace(header, launch=launch))
 
-    def caveat(self, kind: CaveatKind, text: str, *, quietly: bool = False) -> None:
+    def caveat(
+        self, kind: CaveatKind, text: str, code: CaveatCode | None = None, *, quietly: bool = False
+    ) -> None:
         """Note, once, something that limits what the trace can show."""
-        caveat = Caveat(kind, text)
+        caveat = Caveat(kind, text, code)
         if caveat in self._caveats:
             return
         if sum(each.kind is kind for each in self._caveats) < MOST_CAVEATS:

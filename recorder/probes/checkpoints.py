@@ -18,7 +18,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from tracetui.trace.metadata import CaveatKind
+from tracetui.trace.metadata import CaveatCode, CaveatKind
 from tracetui.trace.records import Kind, Level, Phase, Role
 from tracetui.trace.vocabulary import RecordName, SlotName
 
@@ -212,7 +212,7 @@ class CheckpointCapture:
         loop = self.session.loop
         if self._loaded >= MOST_LOADED:
             text = f"what a step loaded past its first {MOST_LOADED:,} tensors"
-            self.session.sink.caveat(CaveatKind.UNSEEN, text)
+            self.session.sink.caveat(CaveatKind.UNSEEN, text, CaveatCode.LOADS_CAPPED)
         return loop.on_training_thread() and not loop.is_suspended and self._loaded < MOST_LOADED
 
     def _add_loads(self, records: list[OpenRecord]) -> None:

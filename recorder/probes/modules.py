@@ -10,7 +10,7 @@ import torch
 from torch import nn
 from torch.utils.data import get_worker_info
 
-from tracetui.trace.metadata import CaveatKind
+from tracetui.trace.metadata import CaveatCode, CaveatKind
 from tracetui.trace.records import Kind, Level, Phase, Role
 from tracetui.trace.vocabulary import SlotName, numbered
 
@@ -143,7 +143,8 @@ class ModuleCapture:
         if parent and parent.is_wrapper and (parent.model, parent.module) == (model, place.name):
             return None
         if type(module).__name__ == private.COMPILED_MODULE:
-            self.session.sink.caveat(CaveatKind.UNSEEN, f"modules inside compiled code in {model}")
+            text = f"modules inside compiled code in {model}"
+            self.session.sink.caveat(CaveatKind.UNSEEN, text, CaveatCode.COMPILED)
             if self.session.reader.follows_ops and not private.MODES_ALLOW_COMPILING:
                 self.session.sink.caveat(CaveatKind.PERTURBED, RECOMPILED)
         return ModuleCall(model, place.name, kind, parent, is_wrapper=place.is_wrapper)

@@ -11,9 +11,11 @@ import torch
 import torch.distributed.checkpoint as dcp
 from torch import load, nn, save
 
+from recorder.probes import checkpoints
 from recorder.state import final
 from tests.training import evaluate, mlp, records_in, steps_in, train
 from tracetui.job.traces import open_trace
+from tracetui.trace.metadata import CaveatCode
 from tracetui.trace.records import Kind, Role
 from tracetui.trace.vocabulary import SlotName
 
@@ -140,6 +142,14 @@ def test_extra_state_that_draws_or_raises_changes_nothing(recorded):
     assert drawn[0] == drawn[1]
     assert "_extra_state" in [each.name for each in finals_in(path)]
     assert any("extra state of Drawing" in each.text for each in open_trace(path).ranks[0].caveats)
+
+
+def test_loads_past_the_cap_leave_a_caveat_with_its_code(recorded, monkeypatch, tmp_path):
+    monkeypatch.setattr(checkpoints, "MOST_LOADED", 2)
+    file = tmp_path / "sample.pt"
+    torch.save(torch.ones(2), file)
+    path = recorded(lambda _: ([torch.load(file) for _ in range(3)], train(steps=1)))
+    assert [each.code for each in open_trace(path).ranks[0].caveats] == [CaveatCode.LOADS_CAPPED]
 
 
 def test_many_freed_modules_take_bounded_memory(recorded, monkeypatch):

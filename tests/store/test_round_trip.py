@@ -12,9 +12,10 @@ from hypothesis import strategies as st
 
 from tests.store.building import FINISHED, HEADER, TENSOR, facts, op, put, rank_of, step, write
 from tests.store.crafting import chunks_of
+from tracetui.store.encoding.notes import decode_caveat
 from tracetui.store.writing.writer import StepEnd, TraceWriter
 from tracetui.trace import limits
-from tracetui.trace.metadata import Caveat, CaveatKind, Ending, EndKind, Header
+from tracetui.trace.metadata import Caveat, CaveatCode, CaveatKind, Ending, EndKind, Header
 from tracetui.trace.records import Kind, Launch, Level, Phase, Placement, Record, Role, Slot
 from tracetui.trace.text import clean
 
@@ -66,9 +67,22 @@ def test_any_steps_come_back_as_written(contents):
         assert rank.damage == []
 
 
+@pytest.mark.parametrize(
+    ("fields", "code"),
+    [
+        ({"text": "modules inside compiled code in GPT"}, CaveatCode.COMPILED),
+        ({"text": "kernels were not named: a step ended inside compiled code, or elsewhere"}, None),
+        ({"text": "of a later release", "code": "unheard-of"}, None),
+    ],
+)
+def test_a_caveat_of_another_release_has_a_code_only_if_one_fits(fields, code):
+    assert decode_caveat({"kind": "unseen", **fields}).code is code
+
+
 def test_the_notes_come_back_as_written(tmp_path):
     header = Header("job", Level.LAYER, 3, 8, 100, (5, None), ("blocks.*",), "node", 1.7e9, "0.1")
-    caveats = Caveat(CaveatKind.UNSEEN, "a graph"), Caveat(CaveatKind.PERTURBED, "an op")
+    coded = (Caveat(CaveatKind.UNSEEN, "a graph", code) for code in CaveatCode)
+    caveats = *coded, Caveat(CaveatKind.PERTURBED, "an op")
     many = {f"package.{number}": number for number in range(3000)}
     writer = TraceWriter(tmp_path / "a", header)
     writer.fingerprint({"threads": 1, "lr": 0.5, "tf32": True, "seed": None, **many})

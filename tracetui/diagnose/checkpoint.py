@@ -11,6 +11,7 @@ from itertools import islice, takewhile
 
 from tracetui.comparison.step.align import Values
 from tracetui.comparison.step.events import Value, is_starting_state
+from tracetui.trace.metadata import CaveatCode
 from tracetui.trace.records import Kind, Role
 from tracetui.trace.vocabulary import SlotName
 
@@ -89,7 +90,7 @@ def checkpoint_line(facts: Facts) -> str | None:
     values = [(each.line, each.value) for each in read if each.value is not None]
     if any(value.slot.role is Role.UNREAD for _, value in values):
         return None
-    if any("loaded past" in each.text for each in facts.restored.trace.caveats):
+    if any(each.code is CaveatCode.LOADS_CAPPED for each in facts.restored.trace.caveats):
         return None
     return next((line for line, value in values if bits_of(value) in _known_bits(facts)), None)
 

@@ -4,6 +4,7 @@ import re
 from enum import Enum
 
 from tracetui.comparison.verdict.result import ComparisonResult
+from tracetui.trace.metadata import CaveatCode
 from tracetui.trace.records import Kind, Phase
 from tracetui.trace.vocabulary import RecordName
 
@@ -64,5 +65,5 @@ def _structure(facts: Facts, side: int) -> tuple[bool, int]:
     history = facts.sides[side]
     records = [record for record, _ in history.records(facts.step)]
     is_compiled = any(each.name == RecordName.COMPILED_GRAPH for each in records)
-    is_compiled |= any("compiled code" in each.text for each in history.trace.caveats)
+    is_compiled |= any(each.code is CaveatCode.COMPILED for each in history.trace.caveats)
     return is_compiled, sum(each.kind is Kind.LOSS and not each.nested for each in records)

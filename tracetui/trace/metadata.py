@@ -70,10 +70,18 @@ class CaveatKind(str, Enum):
     PERTURBED = "perturbed"  # recording may have changed the run's bits
 
 
+class CaveatCode(str, Enum):
+    """The caveats that a comparison or a diagnosis must recognise."""
+
+    COMPILED = "compiled"  # modules or an update ran inside compiled code
+    LOADS_CAPPED = "loads-capped"  # a step loaded more tensors than are recorded
+
+
 @dataclass(frozen=True)
 class Caveat:
     kind: CaveatKind
     text: str
+    code: CaveatCode | None = None
 
 
 class EndKind(str, Enum):

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from tracetui.trace.metadata import CaveatKind
+from tracetui.trace.metadata import CaveatCode, CaveatKind
 
 from ...adapters.torch_optim import live_updaters
 from ...core.session import guarded
@@ -79,4 +79,4 @@ class CompiledUpdates:
         # Steps that were found by their changed weights need no note either.
         has_steps = self._updates.count or steps.is_manual or steps.written or steps.held_ends
         if ran_compiled and not has_steps:
-            session.sink.caveat(CaveatKind.UNSEEN, UNCOUNTED)
+            session.sink.caveat(CaveatKind.UNSEEN, UNCOUNTED, CaveatCode.COMPILED)

@@ -8,6 +8,7 @@ from functools import cached_property
 
 from tracetui.job.guarantees import uses_gpu
 from tracetui.job.traces import Trace
+from tracetui.trace.metadata import CaveatCode
 from tracetui.trace.records import Step
 
 from .reading import Module, Name, RankStep, Reading, StepReader, Table, is_float, join_shards
@@ -25,7 +26,6 @@ EPSILONS = {
     "bfloat16": 2.0**-7,
 }
 _FLOAT8_EPSILON = 2.0**-3
-_COMPILED = "modules inside compiled code"
 
 
 def epsilon(dtype: str) -> float:
@@ -106,7 +106,7 @@ class Run:
     @property
     def is_compiled(self) -> bool:
         ranks = self.trace.ranks.values()
-        return any(each.text.startswith(_COMPILED) for rank in ranks for each in rank.caveats)
+        return any(each.code is CaveatCode.COMPILED for rank in ranks for each in rank.caveats)
 
     @property
     def dtype(self) -> str:

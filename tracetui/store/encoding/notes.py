@@ -10,6 +10,7 @@ from tracetui.trace import limits
 from tracetui.trace.errors import HeaderMissing, Malformed, TraceError
 from tracetui.trace.metadata import (
     Caveat,
+    CaveatCode,
     CaveatKind,
     Ending,
     EndKind,
@@ -141,12 +142,21 @@ def decode_fingerprint(payload: Payload) -> Fingerprint:
     }
 
 
+# The first release wrote no code, and began its caveats about compiled code so.
+_FIRST_COMPILED = "modules inside compiled code", "any optimizer step inside compiled code"
+
+
 def encode_caveat(caveat: Caveat) -> Payload:
-    return {"kind": caveat.kind.value, "text": fit(caveat.text)}
+    code = {"code": caveat.code.value} if caveat.code else {}
+    return {"kind": caveat.kind.value, "text": fit(caveat.text), **code}
 
 
 def decode_caveat(payload: Payload) -> Caveat:
-    return Caveat(member(CaveatKind, field(payload, "kind", str)), text(payload.get("text")))
+    kind, words = member(CaveatKind, field(payload, "kind", str)), text(payload.get("text"))
+    if "code" not in payload and words.startswith(_FIRST_COMPILED):
+        return Caveat(kind, words, CaveatCode.COMPILED)
+    known = (each for each in CaveatCode if each.value == payload.get("code"))
+    return Caveat(kind, words, next(known, None))
 
 
 def encode_last_position(position: LastPosition) -> Payload:
