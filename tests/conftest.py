@@ -26,7 +26,10 @@ fork_client.main({address!r})
 
 
 def pytest_configure():
-    """`nohup` and `&` leave these ignored, which the processes that tests signal would inherit."""
+    # An OpenMP thread spins while it waits for one that has no core, as when every worker is busy.
+    # A thirtieth of the default makes such tests several times faster, and races still show.
+    os.environ.setdefault("GOMP_SPINCOUNT", "10000")
+    # `nohup` and `&` leave these ignored, which the processes that tests signal would inherit.
     for name, handler in ("SIGINT", signal.default_int_handler), ("SIGHUP", lambda *_: None):
         if hasattr(signal, name) and signal.getsignal(signal.Signals[name]) is signal.SIG_IGN:
             signal.signal(signal.Signals[name], handler)
@@ -52,9 +55,9 @@ def pytest_unconfigure():
     gc.unfreeze()  # or Triton's bindings report their objects as leaked
 
 
-@pytest.fixture(autouse=True, scope="module")
+@pytest.fixture(autouse=True)
 def small_heap():
-    """Each recording looks through the process's objects for models: hide the imported ones."""
+    """Each recording looks through the process's objects for models: hide the older ones."""
     gc.collect()
     gc.freeze()
 

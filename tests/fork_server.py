@@ -2,10 +2,12 @@
 
 A test that starts many training processes saves seconds on each. `fork_client.py` is the other
 end. What Python and torch read only as they load, such as PYTHONHASHSEED, stays the server's,
-and a fork is in no process group of its client's: tests of those things start a real `python`.
+a fork is in no process group of its client's, and it runs no C++ destructor of torch's as it exits:
+tests of those things start a real `python`.
 """
 
 import contextlib
+import ctypes
 import gc
 import json
 import os
@@ -76,6 +78,13 @@ def start_as_python_does(request):
     site.execsitecustomize()  # how `tracetui record` gets in
 
 
+def skip_library_destructors():
+    """Exit once Python has shut down: torch's C++ destructors are half of a short fork's cost."""
+    libc = ctypes.CDLL(None)
+    if hasattr(libc, "on_exit"):  # glibc, which passes the exit code to the latest handler first
+        libc.on_exit(libc._exit, None)
+
+
 def run(arguments):
     """Returns the script's globals."""
     first, *rest = arguments[1:] if arguments[0] == "-u" else arguments
@@ -93,7 +102,10 @@ if __name__ == "__main__":
     import torch._dynamo  # the first optimizer would
     import torch.distributed.run
 
+    import tracetui.report.comparison  # noqa: F401  (not `recorder`: how it gets in is under test)
+
     gc.freeze()  # or each fork's exit would walk, and so copy, all of torch
+    skip_library_destructors()
     del sys.path[0]
     request = serve(socket.socket(fileno=int(sys.argv[1])))
     start_as_python_does(request)

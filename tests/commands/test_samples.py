@@ -3,7 +3,6 @@
 import json
 import runpy
 import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -39,8 +38,9 @@ def test_a_pair_parts_where_its_fault_is(call, pair, name):
     assert (first["module"] or "").startswith(module)
 
 
-def test_every_fault_changes_the_weights_except_the_one_that_heals():
-    command = [sys.executable, "-c", RUN_EVERY_FAULT, SAMPLES / "train_gpt.py"]
+def test_every_fault_changes_the_weights_except_the_one_that_heals(python):
+    Path("every_fault.py").write_text(RUN_EVERY_FAULT)
+    command = [python, "every_fault.py", SAMPLES / "train_gpt.py"]
     lines = subprocess.check_output(command, text=True).splitlines()
     none, flipped, healed, *others = [line for line in lines if line.startswith("weights")]
     assert healed == none

@@ -39,9 +39,9 @@ def train(in_empty_folder):
     Path("train.py").write_text(TRAIN)
 
 
-def test_a_module_is_recorded_as_the_options_say(spawn):
+def test_a_module_is_recorded_as_the_options_say(spawn, python):
     options = ["--level", "kernel", "--first-step", 10, "--steps", "11:12", "--max-steps", 3]
-    outcome = spawn("record", "-o", "a", *options, "--", sys.executable, "-m", "train")
+    outcome = spawn("record", "-o", "a", *options, "--", python, "-m", "train")
     assert (outcome.code, outcome.out) == (0, "")
     assert "recorded 3 steps of 1 rank at kernel level" in outcome.err
     assert levels("a") == {10: Level.STEP, 11: Level.KERNEL, 12: Level.STEP}

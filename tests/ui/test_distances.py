@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch import nn
 
+from tests.diagnose.jobs import Layer
 from tests.training import mlp, train
 from tracetui.comparison.result import Status
 from tracetui.job.traces import open_trace
@@ -16,15 +17,6 @@ from tracetui.report.views.following import Update
 from tracetui.trace.metadata import Guarantee
 
 NAME = "<b>[red]gate"
-
-
-class Gate(nn.Module):
-    def __init__(self, formula):
-        super().__init__()
-        self.formula = formula
-
-    def forward(self, x):
-        return self.formula(x)
 
 
 FORMULAS = {
@@ -38,7 +30,7 @@ FORMULAS = {
 def comparison(recorded, once):
     def record(name, formula, **options):
         def script(run):
-            train(mlp(mid=nn.Linear(16, 16), **{NAME: Gate(FORMULAS[formula])}), steps=2)
+            train(mlp(mid=nn.Linear(16, 16), **{NAME: Layer(FORMULAS[formula])}), steps=2)
 
         return once(name, lambda: recorded(script, name=name, **options))
 
