@@ -12,7 +12,7 @@ import torch
 
 from tracetui.job import launchers
 from tracetui.job.secrets import mask_command
-from tracetui.trace.metadata import Launch
+from tracetui.trace.metadata import ProcessLaunch
 
 from ..fingerprint.machine import group_is_up
 
@@ -67,11 +67,11 @@ class Process:
         place = launchers.place(os.environ)
         return (0, 1) if self.is_child and place == self.first_place else place
 
-    def launch(self, job: launchers.JobContext, world_size: int) -> Launch:
+    def launch(self, job: launchers.JobContext, world_size: int) -> ProcessLaunch:
         # What multiprocessing starts Python with names its pipes, and it restores `sys.argv`.
         is_spawned = "--multiprocessing-fork" in sys.orig_argv or "-c" in sys.orig_argv[1:3]
         arguments = sys.argv if self.is_child and is_spawned else sys.orig_argv[1:]
-        return Launch(
+        return ProcessLaunch(
             job.id,
             mask_command([str(each) for each in arguments]),
             self.started,

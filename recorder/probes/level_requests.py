@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 from tracetui.job.level_requests import (
     Answer,
+    LevelRequest,
     Proposal,
-    Request,
     attempt_of,
     folder_of,
     look_seconds,
@@ -37,8 +37,8 @@ class LevelRequests(Listener):
         self._schedule = session.steps.schedule
         self._thread: threading.Thread | None = None
         self._is_over = threading.Event()
-        self._seen: set[Request] = set()
-        self._open: dict[Request, _Answered] = {}  # replaced whole, as two threads read it
+        self._seen: set[LevelRequest] = set()
+        self._open: dict[LevelRequest, _Answered] = {}  # replaced whole, as two threads read it
         self._deciding = threading.Lock()
         self._pace = 0.0  # steps a second
 
@@ -66,11 +66,11 @@ class LevelRequests(Listener):
             # Whatever fails here, the command reports that this rank gave no answer.
             with suppress(Exception):
                 seconds = look_seconds(self._session.sink.note_place()[1])
-                for request in Request.all_in(folder):
+                for request in LevelRequest.all_in(folder):
                     with suppress(Exception):
                         self._answer(request)
 
-    def _answer(self, request: Request) -> None:
+    def _answer(self, request: LevelRequest) -> None:
         if request in self._seen:
             return
         proposal, sink, schedule = request.proposal(), self._session.sink, self._schedule
@@ -99,7 +99,7 @@ class LevelRequests(Listener):
             if step >= answered.answer.earliest:
                 self._learn_decision(request, is_due=True)
 
-    def _learn_decision(self, request: Request, *, is_due: bool) -> None:
+    def _learn_decision(self, request: LevelRequest, *, is_due: bool) -> None:
         with self._deciding, suppress(OSError, ValueError):
             if request not in self._open or (not is_due and request.is_open()):
                 return

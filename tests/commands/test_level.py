@@ -13,7 +13,7 @@ import torch
 from tests.distributed.launching import LOOPBACK
 from tests.training import batches, mlp, records_in, steps_in, summary_of, update
 from tracetui.cli import main
-from tracetui.job.level_requests import Answer, Proposal, Request, folder_of
+from tracetui.job.level_requests import Answer, LevelRequest, Proposal, folder_of
 from tracetui.job.paths import claim
 from tracetui.job.traces import open_trace
 from tracetui.report.comparison import Comparison
@@ -191,7 +191,7 @@ def test_a_rank_that_reaches_the_step_undecided_withdraws_the_change(recorded, q
 
     def propose():
         proposal = Proposal(1, Level.LAYER, (5, None), 0)
-        requests.append(Request.propose(folder_of(Path("a.trace")), proposal))
+        requests.append(LevelRequest.propose(folder_of(Path("a.trace")), proposal))
         while not requests[0].answers():
             time.sleep(0.01)
 
@@ -204,7 +204,7 @@ def test_one_silent_rank_leaves_the_level_unchanged(call):
     folder = folder_of(Path("a.trace"))
     with ThreadPoolExecutor() as pool:
         outcome = pool.submit(call, "level", "a.trace", "layer", "--wait", 1)
-        while not (outcome.done() or (requests := Request.all_in(folder))):
+        while not (outcome.done() or (requests := LevelRequest.all_in(folder))):
             time.sleep(0.01)
         requests[0].answer(Answer(0, 3, 9))
         assert "rank 1 did not answer" in outcome.result().error

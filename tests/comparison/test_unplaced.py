@@ -6,7 +6,7 @@ import pytest
 import tracetui
 from tracetui.job.paths import claim
 from tracetui.store.writing.writer import StepEnd
-from tracetui.trace.metadata import Ending, EndKind, Header, Launch
+from tracetui.trace.metadata import Ending, EndKind, Header, ProcessLaunch
 from tracetui.trace.records import Kind, Level, Phase, Placement, Record, Role, Slot
 
 
@@ -19,7 +19,7 @@ def write(path, *, is_later, loss=1):
         Record(Kind.LOSS, Phase.FORWARD, Level.STEP, "loss", outputs=(number,)),
         Record(Kind.STATE, Phase.OPTIMIZER, Level.STEP, name, "Net", "fc", outputs=(weight,)),
     )
-    header = Header(str(path), Level.STEP, launch=Launch("1") if is_later else None)
+    header = Header(str(path), Level.STEP, launch=ProcessLaunch("1") if is_later else None)
     writer = claim(path, header, force=False)
     for step in range(3):
         digests = np.array([loss + step, 10 * step + 5 + is_later], np.uint64)

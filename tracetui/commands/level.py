@@ -8,9 +8,9 @@ from pathlib import Path
 from tracetui.job.files import split_attempt
 from tracetui.job.level_requests import (
     Answer,
+    LevelRequest,
     NamedSteps,
     Proposal,
-    Request,
     attempt_of,
     folder_of,
     look_seconds,
@@ -108,7 +108,7 @@ def _agree(
     trace: Trace, folder: Path, proposal: Proposal, deadline: float, status: StatusLine
 ) -> tuple[int, list[NamedSteps]] | None:
     """The change's first step, and the steps named before. None if a rank got there too soon."""
-    request = Request.propose(folder, proposal)
+    request = LevelRequest.propose(folder, proposal)
     try:
         answers = _await_answers(trace, request, proposal.steps, deadline, status)
         if not answers or not request.accept(start := max(each.earliest for each in answers)):
@@ -125,7 +125,7 @@ def _agree(
 
 
 def _await_answers(
-    trace: Trace, request: Request, steps: Window | None, deadline: float, status: StatusLine
+    trace: Trace, request: LevelRequest, steps: Window | None, deadline: float, status: StatusLine
 ) -> list[Answer]:
     """Every rank's, or none if the request was withdrawn."""
     polls = 0

@@ -14,7 +14,7 @@ from tracetui.trace.metadata import Guarantee
 from tracetui.trace.records import Level
 from tracetui.trace.selections import Window
 
-from .equivalence.request import Request
+from .equivalence.request import EquivalenceRequest
 from .replays import disagreed, steps_with_mismatches
 from .result import RankRole, Status, Stretch, Verdict, status_code, stretches_of
 from .shared_steps import held_by
@@ -70,7 +70,7 @@ def compare_traces(
     result = compare_runs(a, b, steps, ignore, guarantee, progress)
     if is_bitwise or result.verdict is Verdict.IDENTICAL:
         return result
-    return judge_rounding(result, Request(noise, maps, steps, ignore), progress)
+    return judge_rounding(result, EquivalenceRequest(noise, maps, steps, ignore), progress)
 
 
 def _in_steps_of(trace: Trace, other: Trace) -> Trace:

@@ -29,7 +29,7 @@ from .result import Evidence
 
 
 @dataclass(frozen=True)
-class Piece:
+class StatePair:
     """A tensor or number of the starting state, as the two runs have it."""
 
     name: str  # what its key ends in
@@ -101,7 +101,7 @@ def _reads_whole_files(facts: Facts) -> bool:
     return all(each.by == "torch.load" for each in loads(facts, facts.restored).read)
 
 
-def fate(facts: Facts, piece: Piece) -> Evidence | None:
+def fate(facts: Facts, piece: StatePair) -> Evidence | None:
     """None where the loads do not tell."""
     placement = piece.wanted.slot.placement
     if not facts.is_resumed or (placement and placement.whole != piece.wanted.slot.shape):
@@ -112,7 +112,7 @@ def fate(facts: Facts, piece: Piece) -> Evidence | None:
     return None
 
 
-def _lost_after_loading(facts: Facts, piece: Piece) -> Evidence | None:
+def _lost_after_loading(facts: Facts, piece: StatePair) -> Evidence | None:
     given = loads_of_shape(facts, piece.wanted.slot.shape).given
     is_optimizers = piece.is_optimizers
     arrived = [
@@ -147,7 +147,7 @@ def _lost_after_loading(facts: Facts, piece: Piece) -> Evidence | None:
     return Evidence("state-overwritten", loaded_at=load.line, line=line, is_gone=is_gone)
 
 
-def _cast(facts: Facts, piece: Piece) -> Evidence | None:
+def _cast(facts: Facts, piece: StatePair) -> Evidence | None:
     """Its key has another dtype in the file, or on the way from there into the model."""
     read, given = loads_of_shape(facts, piece.wanted.slot.shape)
     slot = piece.wanted.slot
@@ -168,7 +168,7 @@ def _cast(facts: Facts, piece: Piece) -> Evidence | None:
     return Evidence("state-cast", dtype=slot.dtype, to=dtype, line=entry.line, key=key)
 
 
-def _not_loaded(facts: Facts, piece: Piece) -> Evidence | None:
+def _not_loaded(facts: Facts, piece: StatePair) -> Evidence | None:
     read, given = loads_of_shape(facts, piece.wanted.slot.shape)
     left_out = (
         each
@@ -211,7 +211,7 @@ def _shared_ending(a: str, b: str) -> str:
     return ".".join(reversed([x for x, _ in takewhile(lambda pair: pair[0] == pair[1], both)]))
 
 
-def _not_in_file(facts: Facts, piece: Piece) -> Evidence | None:
+def _not_in_file(facts: Facts, piece: StatePair) -> Evidence | None:
     read = loads_of_shape(facts, piece.wanted.slot.shape).read
     for entry in read if piece.found is not None else ():
         is_its_own = entry.value is not None and bits_of(entry.value) not in _known_bits(facts)

@@ -8,9 +8,9 @@ from typing import NamedTuple
 from tracetui.store.encoding.chunks import open_source
 from tracetui.store.encoding.notes import read_header
 from tracetui.trace.errors import TraceError
-from tracetui.trace.metadata import Header, Launch
+from tracetui.trace.metadata import Header, ProcessLaunch
 
-MARKER_LAUNCH = Launch("replaced")  # of the empty attempt that --force adds to an old trace
+MARKER_LAUNCH = ProcessLaunch("replaced")  # of the empty attempt that --force adds to an old trace
 _ATTEMPT = re.compile(r"(.+)@([0-9]{1,9})", re.DOTALL)
 _RANK_FILE = re.compile(r"rank-([0-9]{5}|[1-9][0-9]{5,8})\.trace(?:@([2-9]|[1-9][0-9]{1,8}))?")
 

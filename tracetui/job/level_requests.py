@@ -65,20 +65,20 @@ def folder_of(trace: Path) -> Path:
 
 
 @dataclass(frozen=True, order=True)
-class Request:
+class LevelRequest:
     """One proposal's folder. They sort by age. Any method may raise OSError."""
 
     folder: Path
 
     @classmethod
-    def all_in(cls, folder: Path) -> "list[Request]":
+    def all_in(cls, folder: Path) -> "list[LevelRequest]":
         try:
             return sorted(cls(folder / name) for name in os.listdir(folder))
         except FileNotFoundError:
             return []
 
     @classmethod
-    def propose(cls, folder: Path, proposal: Proposal) -> "Request":
+    def propose(cls, folder: Path, proposal: Proposal) -> "LevelRequest":
         for each in cls.all_in(folder):  # of a command that was killed
             with suppress(OSError):
                 if each.folder.stat().st_mtime < time.time() - STALE_SECONDS:

@@ -6,7 +6,7 @@ from itertools import pairwise
 from typing import Protocol, TypeVar
 
 from tracetui.store.reading.reader import RankTrace
-from tracetui.trace.metadata import Ending, EndKind, Launch
+from tracetui.trace.metadata import Ending, EndKind, ProcessLaunch
 from tracetui.trace.records import Kind
 
 # The recorder's own failure, or a limit that the user set, is no reason for a restart.
@@ -23,7 +23,7 @@ class Recording(Protocol):
 R = TypeVar("R", bound=Recording)
 
 
-def launch_of(recording: Recording) -> Launch | None:
+def launch_of(recording: Recording) -> ProcessLaunch | None:
     return next(iter(recording.ranks.values())).header.launch
 
 
@@ -75,8 +75,8 @@ def ran_in_turn(trainings: Sequence[Recording]) -> bool:
     return all(a.opened < b.born for a, b in pairwise(launches))
 
 
-def _launch(recording: Recording) -> Launch:
-    return launch_of(recording) or Launch("")
+def _launch(recording: Recording) -> ProcessLaunch:
+    return launch_of(recording) or ProcessLaunch("")
 
 
 def _is_failure(ending: Ending | None) -> bool:
@@ -85,7 +85,7 @@ def _is_failure(ending: Ending | None) -> bool:
     return ending.kind in _FAILURES or (ending.kind is EndKind.FINISHED and bool(ending.detail))
 
 
-def _restarts(later: Launch, recording: Recording) -> bool:
+def _restarts(later: ProcessLaunch, recording: Recording) -> bool:
     """A restart runs the same program again, perhaps with a flag added, after a failure."""
     earlier = _launch(recording)
     if later.born < earlier.opened:

@@ -29,7 +29,7 @@ def checked_guarantee(name: str) -> Guarantee:
 
 
 @dataclass(frozen=True)
-class Launch:
+class ProcessLaunch:
     """Where a recording stands among those of one command: a further training, or a restart."""
 
     id: str  # of one start of the command, on one node
@@ -60,7 +60,7 @@ class Header:
     guarantee: Guarantee | None = None
     sketch: bool = False
     jitter: int | None = None  # the seed, if --jitter changed the run's bits
-    launch: Launch | None = None  # None in the first release's traces
+    launch: ProcessLaunch | None = None  # None in the first release's traces
     every: int | None = None  # with --every N, most steps hold only their batch and loss
 
 

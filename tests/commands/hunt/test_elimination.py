@@ -2,10 +2,10 @@
 
 import pytest
 
-from tracetui.commands.hunt.elimination import Elimination, Result, Trial
+from tracetui.commands.hunt.elimination import Elimination, PairTrial, Result
 from tracetui.trace.changes import Change, ChangeKind
 
-AGREED = Trial(Result.AGREED)
+AGREED = PairTrial(Result.AGREED)
 
 
 def changes(names):
@@ -22,9 +22,9 @@ def searched(faults, suspects="abcd", budget=20, lucky=(), failing="", last_reso
 
     def outcome(applied, is_long):
         if set(applied) & set(failing):
-            return Trial(Result.NOT_JUDGED)
+            return PairTrial(Result.NOT_JUDGED)
         steps = [at for name, at in faults.items() if name not in applied and (is_long or at < 10)]
-        return Trial(Result.DIFFERED, (min(steps),), changes(suspects)) if steps else AGREED
+        return PairTrial(Result.DIFFERED, (min(steps),), changes(suspects)) if steps else AGREED
 
     def run(applied, is_long):
         ran.append(applied)

@@ -20,7 +20,7 @@ class Result(Enum):
 
 
 @dataclass(frozen=True)
-class Trial:
+class PairTrial:
     """What came of one pair of runs."""
 
     result: Result
@@ -36,21 +36,21 @@ class OutOfBudget(Exception):
 class Elimination:
     """`run(changes, is_long)` runs a pair: for a few steps, or well past the difference."""
 
-    run: Callable[[Changes, bool], Trial]
+    run: Callable[[Changes, bool], PairTrial]
     budget: int  # in pairs
     # Further suspects for the latest pair's difference, at the cost of a pair. None if not run.
     look_closer: Callable[[], Changes | None] = lambda: None
     proven: Changes = ()
     kept: Changes = ()  # each moved the difference later
     suspects: list[Change] = field(default_factory=list)
-    trials: list[tuple[Changes, Trial]] = field(default_factory=list)
+    trials: list[tuple[Changes, PairTrial]] = field(default_factory=list)
     spent: int = 0
     is_by_luck: bool = False  # a pair agreed with nothing changed
     is_out_of_budget: bool = False
 
-    def search(self, start: Trial, last_resort: Changes = ()) -> None:
+    def search(self, start: PairTrial, last_resort: Changes = ()) -> None:
         try:
-            later: Trial | None = start
+            later: PairTrial | None = start
             while later is not None:
                 later = self._round(later)
             if last_resort and not self._is_over:
@@ -62,7 +62,7 @@ class Elimination:
     def _is_over(self) -> bool:
         return bool(self.proven) or self.is_by_luck
 
-    def _round(self, start: Trial) -> Trial | None:
+    def _round(self, start: PairTrial) -> PairTrial | None:
         """Tries the suspects of one difference. Returns the next difference, if it moved."""
         self.suspects += [each for each in start.suspects if each not in self.suspects]
         untried = [each for each in start.suspects if each not in self.kept]
@@ -79,16 +79,16 @@ class Elimination:
                 return self._go_on(together, trial)
         return None
 
-    def _go_on(self, changes: Sequence[Change], trial: Trial) -> Trial | None:
+    def _go_on(self, changes: Sequence[Change], trial: PairTrial) -> PairTrial | None:
         if self._is_over:
             return None
         self.kept += tuple(changes)
         closer = self.look_closer() if self.spent < self.budget else None
         self.spent += closer is not None
         suspects = dict.fromkeys([*(closer or ()), *trial.suspects])
-        return Trial(trial.result, trial.position, tuple(suspects))
+        return PairTrial(trial.result, trial.position, tuple(suspects))
 
-    def _attempt(self, changes: Changes) -> Trial:
+    def _attempt(self, changes: Changes) -> PairTrial:
         """Sets `proven` if these, or fewer of them, stand up to every check."""
         if (trial := self._run(changes, is_long=False)).result is not Result.AGREED:
             return trial
@@ -105,12 +105,12 @@ class Elimination:
         while needed and len(results := self.results_of(needed)) < AGREEING_PAIRS:
             if (trial := self._run(needed, is_long=True)).result is not Result.AGREED:
                 # A change was dropped by luck, and where the rest differ is not where these do.
-                return trial if needed == changes else Trial(Result.NOT_JUDGED)
+                return trial if needed == changes else PairTrial(Result.NOT_JUDGED)
         if needed and set(results) == {Result.AGREED}:
             self.proven = needed
-        return trial if self._is_over else Trial(Result.NOT_JUDGED)
+        return trial if self._is_over else PairTrial(Result.NOT_JUDGED)
 
-    def _run(self, changes: Changes, *, is_long: bool) -> Trial:
+    def _run(self, changes: Changes, *, is_long: bool) -> PairTrial:
         if self.spent >= self.budget:
             raise OutOfBudget
         self.spent += 1
@@ -135,5 +135,5 @@ def _subject(change: Change) -> object:
     return change.target
 
 
-def _is_later(trial: Trial, start: Trial) -> bool:
+def _is_later(trial: PairTrial, start: PairTrial) -> bool:
     return trial.result is Result.DIFFERED and trial.position > start.position

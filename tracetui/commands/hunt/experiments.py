@@ -8,7 +8,7 @@ from tracetui.report.words import count
 from tracetui.trace.changes import EXPERIMENT_KEY, Change, ChangeKind
 from tracetui.trace.records import Phase
 
-from .elimination import Changes, Elimination, Position, Result, Trial
+from .elimination import Changes, Elimination, PairTrial, Position, Result
 from .process import remark
 from .runs import CheckpointReused, PairRunner, RunFailed, RunPair
 from .suspects import MAY_BE_A_RACE, suspects
@@ -34,7 +34,7 @@ def try_suspects(
     found = Elimination(runner.run, budget, runner.look_closer)
     first = tuple(suspects(plain.comparison, closest))
     remark(f"testing {count(len(first), 'suspect')}, in at most {count(2 * budget, 'run')}")
-    start = Trial(Result.DIFFERED, _position(plain.summary), first)
+    start = PairTrial(Result.DIFFERED, _position(plain.summary), first)
     found.search(start, (Change(ChangeKind.DETERMINISTIC_MODE),) * mode_helps)
     if not found.proven:
         return None, [_why_no_proof(found)]
@@ -51,7 +51,7 @@ class _Experiments:
         # By the changes: the most steps in which a pair agreed, and its traces.
         self.longest: dict[frozenset[Change], tuple[int, tuple[str, str]]] = {}
 
-    def run(self, changes: Changes, is_long: bool) -> Trial:
+    def run(self, changes: Changes, is_long: bool) -> PairTrial:
         remark(f"experiment: {changes_words(changes)}")
         until = self._long if is_long else self._step + 1 + FEW_STEPS
         try:
@@ -64,7 +64,7 @@ class _Experiments:
         if pair.first is not None:
             remark(f"the runs differ at step {pair.first.step}")
             self._latest = changes, pair
-            return Trial(
+            return PairTrial(
                 Result.DIFFERED, _position(summary), tuple(suspects(pair.comparison, summary))
             )
         if summary.verdict is not Verdict.IDENTICAL:
@@ -74,7 +74,7 @@ class _Experiments:
         remark(f"the runs agree in {count(compared.steps, 'step')}")
         agreed, key = (compared.steps, (str(pair.a.path), str(pair.b.path))), frozenset(changes)
         self.longest[key] = max(agreed, self.longest.get(key, agreed))
-        return Trial(Result.AGREED)
+        return PairTrial(Result.AGREED)
 
     def look_closer(self) -> Changes | None:
         """Goes on to the latest pair's difference. Only the kernel level can name a racing op."""
@@ -99,9 +99,9 @@ class _Experiments:
         return tuple(suspects(pair.comparison, closer.summary))
 
 
-def _not_judged(why: str) -> Trial:
+def _not_judged(why: str) -> PairTrial:
     remark(f"not judged: {why}")
-    return Trial(Result.NOT_JUDGED)
+    return PairTrial(Result.NOT_JUDGED)
 
 
 def _position(summary: ComparisonSummary) -> Position:

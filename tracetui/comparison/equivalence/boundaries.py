@@ -14,10 +14,10 @@ from tracetui.trace.sketch import margin_norm
 from .distances import Sums, relative, simplest
 from .floors import SIDES, Floors
 from .modules import ModuleKeys
-from .reading import BACKWARD, Site
+from .reading import BACKWARD, BoundarySite
 from .recipes import Recipe, Source, Tensor, offsets_of, scaled
 from .result import NEAR, Measurement, Quantity, Terms
-from .runs import Run, epsilon, lowest
+from .runs import SketchedRun, epsilon, lowest
 
 Order = tuple[int, int]  # the pipeline's stage, and the position in its step
 CLOSE = 0.01  # tensors of other names that are this close are the same one
@@ -29,7 +29,7 @@ _LOSS_ALLOWANCE = 4.0
 _AT_THE_OUTPUT = Quantity.OUTPUT, Quantity.OUTPUT_GRADIENT
 
 
-class Match(NamedTuple):
+class RecipePair(NamedTuple):
     recipes: tuple[Recipe, Recipe]
     sums: tuple[Sums, Sums]
 
@@ -42,7 +42,7 @@ class Match(NamedTuple):
 class Placed:
     measurement: Measurement
     order: Order
-    site: Site
+    site: BoundarySite
     is_resized: bool  # one side's has more rows, and not by having more ranks
     elements: float  # in A
     extra_rows: float  # in B
@@ -75,7 +75,7 @@ class BoundaryGauge:
                 views = [best, *self._with_rows(best)] if is_result else [best]
                 yield max(map(self._placed, views), key=lambda each: each.measurement.ratio or 0)
 
-    def _with_rows(self, match: Match) -> list[Match]:
+    def _with_rows(self, match: RecipePair) -> list[RecipePair]:
         """In inference on the very same inputs, results of one shape have their rows in order."""
         forms = set()
         for recipe, run in zip(match.recipes, self._floors.sides, strict=True):
@@ -92,7 +92,7 @@ class BoundaryGauge:
             forms.add((digests, shapes[0], reading and reading.sketch.is_weighted))
         u, v = (each._replace(with_rows=True) for each in match.recipes)
         a, b = u.sums(self._floors.sides[0]), v.sums(self._floors.sides[1])
-        return [Match((u, v), (a, b))] if a and b and len(forms) == 1 else []
+        return [RecipePair((u, v), (a, b))] if a and b and len(forms) == 1 else []
 
     def _collect(self, side: int) -> dict[Hashable, dict[str, Tensor]]:
         found: dict[Hashable, dict[str, Tensor]] = defaultdict(lambda: defaultdict(list))
@@ -128,7 +128,9 @@ class BoundaryGauge:
         alike = (s for s in others if (s[:2], s.is_float) == (site[:2], site.is_float))
         return len(theirs) == 1 and sum(1 for _ in alike) == 1
 
-    def _matches(self, ours: Tensor, theirs: Tensor, factors: Sequence[float]) -> Iterator[Match]:
+    def _matches(
+        self, ours: Tensor, theirs: Tensor, factors: Sequence[float]
+    ) -> Iterator[RecipePair]:
         a, b = self._floors.sides
         site = ours[0].site
         is_reordered = site.module in self._keys.reordered and site.quantity in _AT_THE_OUTPUT
@@ -142,7 +144,7 @@ class BoundaryGauge:
                 recipes = Recipe(tuple(x), p, width), Recipe(tuple(y), q, width)
                 for u, v in scaled(*recipes, sizes, factors):
                     if (first := u.sums(a)) and (second := v.sums(b)):
-                        yield Match((u, v), (first, second))
+                        yield RecipePair((u, v), (first, second))
 
     def _choices(self, ours: Tensor, theirs: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
         """Ranks with equal bits are replicas, unless it takes them all to match the other side."""
@@ -193,7 +195,7 @@ class BoundaryGauge:
         stage = self._keys.stages[0, rank]
         return -stage if is_backward else stage, position
 
-    def _terms(self, match: Match) -> Terms | None:
+    def _terms(self, match: RecipePair) -> Terms | None:
         for side, (recipe, run) in enumerate(zip(match.recipes, self._floors.sides, strict=True)):
             whole = _elements(list(match.recipes[1 - side].sources), self._floors.sides[1 - side])
             one = recipe._replace(sources=recipe.sources[:1], offsets=recipe.offsets and (0,))
@@ -204,7 +206,7 @@ class BoundaryGauge:
                 return Terms(SIDES[side], relative(gap, None, *match.sums)[0])
         return None
 
-    def _placed(self, match: Match) -> Placed:
+    def _placed(self, match: RecipePair) -> Placed:
         (a, b), source = match.sums, match.recipes[0].sources[0]
         site, run = source.site, self._floors.sides[0]
         record: Record = run.ranks[source.rank].boundaries[site].record
@@ -269,11 +271,11 @@ class BoundaryGauge:
         )
 
 
-def _elements(tensor: Tensor, run: Run) -> float:
+def _elements(tensor: Tensor, run: SketchedRun) -> float:
     return sum(reading.elements for each in tensor if (reading := each.read(run)))
 
 
-def _distinct(tensor: Tensor, run: Run) -> Tensor:
+def _distinct(tensor: Tensor, run: SketchedRun) -> Tensor:
     found: dict[object, Source] = {}
     for source in tensor:
         if reading := source.read(run):

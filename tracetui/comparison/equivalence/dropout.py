@@ -3,9 +3,9 @@
 from tracetui.trace.records import Level
 
 from .modules import enclosing
-from .reading import BACKWARD, Draw
+from .reading import BACKWARD, ModuleDraw
 from .result import PARAMETER_QUANTITIES, Difference, Grade, Pattern, Quantity
-from .runs import Run
+from .runs import SketchedRun
 from .steps import MeasuredStep
 
 
@@ -32,7 +32,7 @@ def other_masks(step: MeasuredStep, found: Difference) -> list[str]:
     agreed -= {(m.model, m.module) for m in outputs if m.grade is not Grade.WITHIN}
     position = step.positions[id(first)][1]
 
-    def leads_there(draw: Draw) -> bool:
+    def leads_there(draw: ModuleDraw) -> bool:
         is_inside = (first.model or "", found.place.module or "") in enclosing(draw.module)
         is_earlier = draw.position <= position and agreed.isdisjoint(enclosing(draw.module))
         return is_earlier and (is_inside or found.place.module is None)
@@ -41,9 +41,9 @@ def other_masks(step: MeasuredStep, found: Difference) -> list[str]:
     return list(drawers) if any(map(leads_there, a)) else []
 
 
-def _draws_unseen(run: Run, number: int) -> bool:
+def _draws_unseen(run: SketchedRun, number: int) -> bool:
     """At step level, all that shows is a generator that moves from one step to another."""
-    other = Run(run.trace)
+    other = SketchedRun(run.trace)
     other.open([each for each in (number + 1, number - 1) if each in run.steps][:1])
     states = [next(iter(each.ranks.values())).first_rng for each in (run, other)]
     return None not in states and states[0] != states[1]

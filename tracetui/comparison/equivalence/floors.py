@@ -10,14 +10,14 @@ from tracetui.trace.errors import DamagedStep, TraceError
 from tracetui.trace.sketch import margin_norm
 
 from .distances import Sums
-from .reading import Reading
+from .reading import SketchedTensor
 from .result import Quantity
-from .runs import Run, epsilon, lowest
+from .runs import SketchedRun, epsilon, lowest
 
 SIDES = "A", "B"
 MOST_STEPS_TO_PLACE = 3
 # Reads a tensor from one side, or in the same way from a noise run of that side.
-Reader = Callable[[Run], Sums | None]
+Reader = Callable[[SketchedRun], Sums | None]
 # How far each tensor of a noise run is from a side's, relative to its norm. None if one lacks it.
 Gaps = dict[object, float | None]
 _LACKING = 50.0  # counts as much as a gap of a thousand times the other side's
@@ -25,14 +25,14 @@ _LACKING = 50.0  # counts as much as a gap of a thousand times the other side's
 
 @dataclass
 class Noise:
-    run: Run
+    run: SketchedRun
     side: int
     gain: float = 1.0  # of its distances, to stand for a lower precision than it has
     is_open: bool = False  # it holds the step that is being measured
 
 
 class Floors:
-    def __init__(self, sides: tuple[Run, Run], noise: Sequence[Trace]) -> None:
+    def __init__(self, sides: tuple[SketchedRun, SketchedRun], noise: Sequence[Trace]) -> None:
         self.sides = sides
         self.noise = [_placed(each, sides) for each in noise]
         self.precision = "float32"
@@ -73,14 +73,18 @@ class Floors:
         return math.hypot(epsilon(dtype) / 4 * sums.norm, self.drift * sums.magnitude)
 
 
-def _placed(noise: Trace, sides: tuple[Run, Run]) -> Noise:
+def _placed(noise: Trace, sides: tuple[SketchedRun, SketchedRun]) -> Noise:
     """With the side that it is closer to: from the other, a bug would pass for noise."""
     if noise.first_rank.header.jitter is None:
         raise TraceError(f"{noise.path} is no noise trace: record it with --jitter")
     options = [
-        Noise(Run(each), side) for each in with_models(noise.each_training) for side in (0, 1)
+        Noise(SketchedRun(each), side)
+        for each in with_models(noise.each_training)
+        for side in (0, 1)
     ]
-    gaps = [_gaps(Run(each.run.trace), Run(sides[each.side].trace)) for each in options]
+    gaps = [
+        _gaps(SketchedRun(each.run.trace), SketchedRun(sides[each.side].trace)) for each in options
+    ]
     possible = [(option, gap) for option, gap in zip(options, gaps, strict=True) if gap is not None]
     if not possible:
         raise TraceError(
@@ -99,7 +103,7 @@ def _placed(noise: Trace, sides: tuple[Run, Run]) -> Noise:
     return min(possible, key=lambda each: misfit(each[1]))[0]
 
 
-def _gaps(noise: Run, side: Run) -> Gaps | None:
+def _gaps(noise: SketchedRun, side: SketchedRun) -> Gaps | None:
     """None if it cannot be this side's noise."""
     steps = sorted(set(noise.steps) & set(side.steps))[:MOST_STEPS_TO_PLACE]
     if noise.trace.world_size != side.trace.world_size or not steps:
@@ -115,7 +119,7 @@ def _gaps(noise: Run, side: Run) -> Gaps | None:
             return None
         for rank in side.ranks.keys() & noise.ranks.keys():
             ours, theirs = side.ranks[rank], noise.ranks[rank]
-            pairs: dict[object, tuple[Reading | None, Reading | None]] = {
+            pairs: dict[object, tuple[SketchedTensor | None, SketchedTensor | None]] = {
                 (quantity, name): (side.get(quantity, rank, name), noise.get(quantity, rank, name))
                 for quantity in (Quantity.GRADIENT, Quantity.UPDATE)
                 for name in side.starts[rank]
@@ -128,7 +132,7 @@ def _gaps(noise: Run, side: Run) -> Gaps | None:
     return found
 
 
-def _gap(x: Reading | None, y: Reading | None) -> float | None:
+def _gap(x: SketchedTensor | None, y: SketchedTensor | None) -> float | None:
     if not (x and y and x.dtype == y.dtype):
         return None
     a, b = x.sketch, y.sketch
@@ -136,7 +140,7 @@ def _gap(x: Reading | None, y: Reading | None) -> float | None:
     return max(epsilon(x.dtype), min(1.0, gap / (a.norm or 1.0)))
 
 
-def _identity(run: Run) -> object:
+def _identity(run: SketchedRun) -> object:
     """What jitter leaves alone."""
     return {
         rank: (

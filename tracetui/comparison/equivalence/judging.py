@@ -17,7 +17,7 @@ from .own_updates import leave_to_updates, with_gradients_as_used
 from .pairing import Matching, units
 from .parts import elements, parts_of
 from .reading import Name
-from .request import Request
+from .request import EquivalenceRequest
 from .result import (
     NEAR,
     THRESHOLD,
@@ -26,12 +26,12 @@ from .result import (
     DoubtCode,
     Equivalence,
     Grade,
+    MeanLoss,
     Measurement,
     Quantity,
     Sensitivity,
-    StepLoss,
 )
-from .runs import Run
+from .runs import SketchedRun
 from .spans import Span, aligned
 from .steps import MeasuredStep, measure_step
 
@@ -43,16 +43,16 @@ LARGEST_FLOOR = 0.1  # of a typical gradient or output; above it, even a missing
 STEPS_SHOWN_AFTER = 10
 
 
-def judge(a: Trace, b: Trace, request: Request, progress: Progress) -> Equivalence:
+def judge(a: Trace, b: Trace, request: EquivalenceRequest, progress: Progress) -> Equivalence:
     lacking = [s for s, t in zip(SIDES, (a, b), strict=True) if not t.first_rank.header.sketch]
     if lacking:
         side = lacking[0] if len(lacking) == 1 else None
         return Equivalence(doubts=(Doubt(DoubtCode.NO_SKETCHES, side),), maps=tuple(request.maps))
-    return _Walk((Run(a), Run(b)), request).run(progress)
+    return _Walk((SketchedRun(a), SketchedRun(b)), request).run(progress)
 
 
 class _Walk:
-    def __init__(self, sides: tuple[Run, Run], request: Request) -> None:
+    def __init__(self, sides: tuple[SketchedRun, SketchedRun], request: EquivalenceRequest) -> None:
         self.sides, self.request, self.window = sides, request, request.window or (0, None)
         self.floors = Floors(sides, request.noise)
         self.waived: dict[tuple[str, str], None] = {}
@@ -60,7 +60,7 @@ class _Walk:
         self.started: set[object] = set()
         self.steps: list[int] = []
         self.measurements: list[Measurement] = []
-        self.losses: list[StepLoss] = []
+        self.losses: list[MeanLoss] = []
         self.doubts: dict[object, Doubt] = {}
         self.difference: Difference | None = None
         self.unconfirmed: list[Difference] = []  # of near cases, which a later step may bear out
@@ -126,7 +126,7 @@ class _Walk:
         step.waive(self._is_waived)
         self.steps.append(number)
         a, b = map(_loss, self.sides)
-        self.losses += [StepLoss(number, a, b)] if a is not None and b is not None else []
+        self.losses += [MeanLoss(number, a, b)] if a is not None and b is not None else []
         if self.settled_at is None:
             self._note_gaps(step)
             _leave_to_outputs(step)
@@ -229,13 +229,13 @@ def _passes(deciding: Sequence[Measurement], typical: float) -> bool:
     return all(max(e.ratio or 0, 1) * excess < NEAR for e in deciding if e.quantity in JUDGED)
 
 
-def _is_trained(run: Run, rank: int, name: Name) -> bool:
+def _is_trained(run: SketchedRun, rank: int, name: Name) -> bool:
     before, after = run.before[rank].get(name), run.ranks[rank].tables[Quantity.UPDATE].get(name)
     has_changed = bool(before and after and before.digest != after.digest)
     return has_changed or run.get(Quantity.GRADIENT, rank, name) is not None
 
 
-def _loss(run: Run) -> float | None:
+def _loss(run: SketchedRun) -> float | None:
     sums = [
         sum(each.sketch.total for each in boundary.calls.values())
         for step in run.ranks.values()

@@ -14,7 +14,7 @@ import numpy as np
 
 from tracetui.trace.sketch import FREQUENCIES, Margin, Sketch, margin_norm, phases
 
-from .reading import Name, Reading
+from .reading import Name, SketchedTensor
 from .runs import epsilon
 
 MOST_PIECES_PERMUTED = 4
@@ -29,7 +29,7 @@ class Part:
     name: Name
     stored: Name  # under which its records are: another name, if it is tied
     ranks: tuple[int, ...]
-    start: Reading
+    start: SketchedTensor
     gradient: Sketch | None  # its first
     order: tuple[int, int]  # in which the modules ran
 

@@ -28,7 +28,7 @@ from .result import (
     Pattern,
     Quantity,
 )
-from .runs import Run
+from .runs import SketchedRun
 from .steps import MeasuredStep
 
 JUDGED = Quantity.GRADIENT, Quantity.OUTPUT
@@ -51,7 +51,7 @@ def locate(step: MeasuredStep) -> Difference:
     return _with_rank(_located(step), step.gauge.floors.sides)
 
 
-def _with_rank(found: Difference, sides: tuple[Run, Run]) -> Difference:
+def _with_rank(found: Difference, sides: tuple[SketchedRun, SketchedRun]) -> Difference:
     """Where both runs have the same ranks, the one whose own tensor makes the difference."""
     (a, b), gaps = sides, {}
     if a.trace.world_size != b.trace.world_size:
@@ -68,7 +68,7 @@ def _with_rank(found: Difference, sides: tuple[Run, Run]) -> Difference:
     return replace(found, place=replace(found.place, rank=ranks[0])) if len(ranks) == 1 else found
 
 
-def _own_sketch(run: Run, rank: int, of: Measurement) -> Sketch | None:
+def _own_sketch(run: SketchedRun, rank: int, of: Measurement) -> Sketch | None:
     module = of.model or "", of.module or ""
     if of.quantity in PARAMETER_QUANTITIES:
         reading = run.get(of.quantity, rank, Name(*module, of.tensor))
@@ -211,7 +211,7 @@ def _floors_in_margins(each: Gauged) -> float:
     return replace(each.a, is_norm_exact=False).distance(each.b) / (each.floor or math.inf)
 
 
-def _holders_apart(gauged: Gauged, side: int, run: Run) -> set[tuple[int, ...]]:
+def _holders_apart(gauged: Gauged, side: int, run: SketchedRun) -> set[tuple[int, ...]]:
     """The ranks whose copies of a weight had gradients of their own, and still have them."""
     unit = [each for each in gauged.unit if len(each.layout) == len(gauged.unit[0].layout)]
     found = copies(unit, side, Quantity.GRADIENT, run)
@@ -267,7 +267,7 @@ def _common_scale(found: list[Measurement]) -> float | None:
     return simplest(typical, error / NEAR) if alike >= 0.75 * len(found) else None
 
 
-def _other_hyperparameters(sides: tuple[Run, Run]) -> Iterator[Hyperparameter]:
+def _other_hyperparameters(sides: tuple[SketchedRun, SketchedRun]) -> Iterator[Hyperparameter]:
     """Switches such as `foreach` and `fused` change only the rounding."""
     a, b = (next(iter(run.ranks.values())).hyperparameters for run in sides)
     for name in (each for each in a if each in b and a[each] != b[each]):
@@ -280,7 +280,7 @@ def _other_hyperparameters(sides: tuple[Run, Run]) -> Iterator[Hyperparameter]:
             )
 
 
-def _counts(scale: float | None, sides: tuple[Run, Run]) -> Iterator[Count]:
+def _counts(scale: float | None, sides: tuple[SketchedRun, SketchedRun]) -> Iterator[Count]:
     for name, run in zip(SIDES, sides, strict=True) if scale else ():
         passes = max(each.backward_passes for each in run.ranks.values())
         for of, number in ("ranks", run.trace.world_size), ("microbatches", passes):

@@ -6,7 +6,7 @@ from collections.abc import Hashable, Iterator, Sequence
 from .layouts import Part, is_complete
 from .pairing import Pairing
 from .reading import Module
-from .runs import Run
+from .runs import SketchedRun
 
 Weights = frozenset[object]
 _ROOT = "root"
@@ -24,7 +24,7 @@ def enclosing(module: Module) -> Iterator[Module]:
 class ModuleKeys:
     """A key for each module of each rank. Modules with equal keys do the same on paper."""
 
-    def __init__(self, sides: tuple[Run, Run], pairings: Sequence[Pairing]) -> None:
+    def __init__(self, sides: tuple[SketchedRun, SketchedRun], pairings: Sequence[Pairing]) -> None:
         self._held: dict[tuple[int, int], dict[Module, Weights]] = {}
         self.stages: dict[tuple[int, int], int] = {}  # the first rank with the same layers
         numbers = _numbered(pairings)

@@ -10,7 +10,7 @@ from statistics import median
 from .floors import Floors
 from .reading import BACKWARD
 from .result import Grade, Measurement, Quantity
-from .runs import Run
+from .runs import SketchedRun
 from .steps import MeasuredStep
 
 LARGEST_UPDATE_FLOOR = 1e-3  # above it, Adam could hide a gradient that was not clipped
@@ -69,11 +69,11 @@ def _agree(found: list[Measurement]) -> bool:
     return all(each.is_dismissed or each.grade in (Grade.WITHIN, Grade.UNJUDGED) for each in found)
 
 
-def _has_gradients(run: Run) -> bool:
+def _has_gradients(run: SketchedRun) -> bool:
     return run.has(Quantity.GRADIENT) or run.has(Quantity.LOCAL_GRADIENT)
 
 
-def _updates_by_hand(run: Run) -> bool:
+def _updates_by_hand(run: SketchedRun) -> bool:
     if not run.trains or any(step.has_optimizer for step in run.ranks.values()):
         return False
     return any(

@@ -14,9 +14,9 @@ from .floors import Floors, Reader
 from .layouts import Group, View
 from .pairing import Pairing
 from .parts import elements
-from .reading import Reading
+from .reading import SketchedTensor
 from .result import NEAR, Measurement, Quantity
-from .runs import Run, epsilon, lowest
+from .runs import SketchedRun, epsilon, lowest
 
 FLIP_SIZE = 6.0  # Adam turns a gradient's sign into twice a typical element's update
 FEWEST_ELEMENTS_TO_FLIP = 8
@@ -40,11 +40,11 @@ class Copy(NamedTuple):
     views: tuple[View, ...]
     ranks: tuple[int, ...]  # of each part
 
-    def readings(self, quantity: Quantity, run: Run) -> list[Reading | None]:
+    def readings(self, quantity: Quantity, run: SketchedRun) -> list[SketchedTensor | None]:
         placed = zip(self.group, self.ranks, strict=True)
         return [run.get(quantity, rank, part.stored) for part, rank in placed]
 
-    def sums(self, quantity: Quantity, run: Run) -> Sums:
+    def sums(self, quantity: Quantity, run: SketchedRun) -> Sums:
         """A gradient that is absent is zero."""
         sketches = [each.sketch if each else None for each in self.readings(quantity, run)]
         held = [each for each in sketches if each is not None]
@@ -53,7 +53,9 @@ class Copy(NamedTuple):
         return Sums.of(margins, *totals, sum(each.nonfinite for each in held))
 
 
-def copies(pairings: Sequence[Pairing], side: int, quantity: Quantity, run: Run) -> list[Copy]:
+def copies(
+    pairings: Sequence[Pairing], side: int, quantity: Quantity, run: SketchedRun
+) -> list[Copy]:
     """Those that differ in their bits. Where no rank has the quantity, there are none."""
     found: dict[object, Copy] = {}
     for pairing in pairings:
@@ -68,7 +70,7 @@ def copies(pairings: Sequence[Pairing], side: int, quantity: Quantity, run: Run)
     return list(found.values())
 
 
-def added(found: Sequence[Copy], quantity: Quantity, run: Run, factor: float = 1.0) -> Sums:
+def added(found: Sequence[Copy], quantity: Quantity, run: SketchedRun, factor: float = 1.0) -> Sums:
     """Their sum over the factor. Norms do not add up, so its own is only an estimate."""
     first, *rest = (each.sums(quantity, run) for each in found)
     margins = sum((each.margins for each in rest), first.margins)
@@ -247,7 +249,7 @@ def _dtype(unit: Sequence[Pairing]) -> str:
     return lowest(part.start.dtype for part in (*unit[0].a, *unit[0].b))
 
 
-def _weights(group: Group, run: Run) -> float:
+def _weights(group: Group, run: SketchedRun) -> float:
     """Their norm at the end of the step."""
     ends = (run.ranks[p.ranks[0]].tables[Quantity.UPDATE].get(p.stored, p.start) for p in group)
     return math.hypot(*(each.sketch.norm for each in ends))

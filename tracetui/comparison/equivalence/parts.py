@@ -10,13 +10,13 @@ import numpy as np
 from .layouts import Group, Part, is_constant
 from .reading import Module, Name, Table
 from .result import Quantity
-from .runs import Run
+from .runs import SketchedRun
 
 MOST_SIBLINGS, MOST_FUSED_SIBLINGS = 10, 4
 _LOOSE = 0.02  # of a squared norm: more than any cast changes it
 
 
-def parts_of(run: Run) -> list[Part]:
+def parts_of(run: SketchedRun) -> list[Part]:
     """Ranks share a part where they are sure to hold replicas of it."""
     holders: dict[Hashable, list[int]] = defaultdict(list)
     named: dict[Hashable, tuple[Name, Name]] = {}

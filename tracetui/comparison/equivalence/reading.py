@@ -43,7 +43,7 @@ class Name(NamedTuple):
         return not self.module and " " in self.tensor
 
 
-class Reading(NamedTuple):
+class SketchedTensor(NamedTuple):
     """A tensor, or the sum of several."""
 
     sketch: Sketch
@@ -53,13 +53,13 @@ class Reading(NamedTuple):
     group: str = ""  # the ranks that hold the rest of a placed shard
     position: int = 0  # of its record in the step
 
-    def plus(self, other: "Reading") -> "Reading":
+    def plus(self, other: "SketchedTensor") -> "SketchedTensor":
         sketch = replace(self.sketch + other.sketch, share=self.sketch.share)
         elements, digest = self.elements + other.elements, hash((self.digest, other.digest))
         return self._replace(sketch=sketch, elements=elements, digest=digest)
 
 
-class Site(NamedTuple):
+class BoundarySite(NamedTuple):
     """A tensor at a module's boundary, in any of its calls."""
 
     quantity: Quantity
@@ -72,10 +72,10 @@ class Site(NamedTuple):
 
 class Boundary(NamedTuple):
     record: Record
-    calls: dict[int, Reading]  # by the call's number within one outermost call
+    calls: dict[int, SketchedTensor]  # by the call's number within one outermost call
 
 
-class Draw(NamedTuple):
+class ModuleDraw(NamedTuple):
     """A module's own code drew random numbers."""
 
     module: Module
@@ -83,7 +83,7 @@ class Draw(NamedTuple):
     evidence: tuple[object, ...]  # equal on two sides only if they drew the same masks
 
 
-Table = dict[Name, Reading]
+Table = dict[Name, SketchedTensor]
 _BOUNDARIES = {
     Kind.BATCH: Quantity.DATA,
     Kind.INPUT: Quantity.INPUT,
@@ -111,12 +111,12 @@ class RankStep:
     """One rank's step. Under `Quantity.UPDATE` are the weights at its end."""
 
     tables: dict[Quantity, Table] = field(default_factory=lambda: defaultdict(dict))
-    boundaries: dict[Site, Boundary] = field(default_factory=dict)
+    boundaries: dict[BoundarySite, Boundary] = field(default_factory=dict)
     ties: dict[Name, str] = field(default_factory=dict)  # each one's first name
     unsketched: set[Name] = field(default_factory=set)
     called: dict[Module, int] = field(default_factory=dict)  # the position of its first call
     outermost: set[Module] = field(default_factory=set)
-    draws: list[Draw] = field(default_factory=list)
+    draws: list[ModuleDraw] = field(default_factory=list)
     backward_passes: int = 0
     has_scaler: bool = False
     has_optimizer: bool = False
@@ -164,14 +164,14 @@ class StepReader:
                 self.found.backward_passes += record.kind is Kind.LOSS and not record.nested
                 self._boundary(step, record, slots)
 
-    def _read(self, step: Step, at: int, slot: Slot) -> Reading | None:
+    def _read(self, step: Step, at: int, slot: Slot) -> SketchedTensor | None:
         if slot.role is not Role.TENSOR or (sketch := step.sketch(at)) is None:
             return None
         share, group = sketch.share or 1.0, slot.placement.group if slot.placement else ""
         if share != 1:
             sketch = replace(sketch.scaled(share), squares=sketch.squares * share)
         elements, digest = math.prod(slot.shape) * share, int(step.digests[at])
-        return Reading(sketch, slot.dtype, elements, digest, group, self._position)
+        return SketchedTensor(sketch, slot.dtype, elements, digest, group, self._position)
 
     def _state(self, step: Step, record: Record, slots: list[tuple[int, Slot]]) -> None:
         name = Name(record.model or "", record.module or "", record.name)
@@ -190,7 +190,7 @@ class StepReader:
             elif slot.role is not Role.VALUE:
                 self.found.unsketched.add(name)
 
-    def _sum(self, step: Step, slots: list[tuple[int, Slot]]) -> Reading | None:
+    def _sum(self, step: Step, slots: list[tuple[int, Slot]]) -> SketchedTensor | None:
         """None unless the slots are one tensor, placed pieces of one, or a sparse gradient."""
         tensors = [each for each in slots if each[1].role is not Role.VALUE]
         if [slot.name for _, slot in tensors] == _SPARSE_GRADIENT and not step.sketch(
@@ -200,7 +200,7 @@ class StepReader:
         readings = [found for each in tensors if (found := self._read(step, *each))]
         is_one = len(readings) == 1 or all(each.sketch.share for each in readings)
         is_whole = readings and len(readings) == len(tensors) and is_one
-        return reduce(Reading.plus, readings) if is_whole else None
+        return reduce(SketchedTensor.plus, readings) if is_whole else None
 
     def _gradient(self, step: Step, record: Record, slots: list[tuple[int, Slot]]) -> None:
         name, quantity = Name(record.model or "", record.module or "", record.name), record.kind
@@ -226,7 +226,7 @@ class StepReader:
             shapes = [slot.shape for _, slot in slots if slot.role is Role.TENSOR]
             drawer, kind = self._open[-1]
             evidence = self._rng, rng, kind, record.kind, *shapes[:1]
-            self.found.draws.append(Draw(drawer, self._position, evidence))
+            self.found.draws.append(ModuleDraw(drawer, self._position, evidence))
         self._rng = rng
         if is_outermost:
             self._has_gradients = bool(values.get(SlotName.GRAD_ENABLED, 1))
@@ -260,7 +260,7 @@ class StepReader:
                 if not slot.shape or (sketch.height, sketch.width) == self._tied_shapes.get(module):
                     continue
             width = sketch.width if floats else 0
-            site = Site(quantity, module, tensor, width, floats, has_gradients)
+            site = BoundarySite(quantity, module, tensor, width, floats, has_gradients)
             calls = self.found.boundaries.setdefault(site, Boundary(record, {})).calls
             if (earlier := calls.get(call)) and quantity in BACKWARD:
                 is_first_pass = self.found.backward_passes <= 1  # it is whole at its last share

@@ -10,22 +10,22 @@ from typing import NamedTuple
 from tracetui.trace.sketch import phases
 
 from .distances import Sums
-from .reading import BACKWARD, Reading, Site
+from .reading import BACKWARD, BoundarySite, SketchedTensor
 from .result import Quantity
-from .runs import Run
+from .runs import SketchedRun
 
 
 class Source(NamedTuple):
     rank: int
-    site: Site
+    site: BoundarySite
     calls: tuple[int, ...]
 
-    def read(self, run: Run) -> Reading | None:
+    def read(self, run: SketchedRun) -> SketchedTensor | None:
         boundary = run.ranks[self.rank].boundaries.get(self.site)
         found = (
             [boundary.calls[at] for at in self.calls if at in boundary.calls] if boundary else []
         )
-        return reduce(Reading.plus, found) if found else None
+        return reduce(SketchedTensor.plus, found) if found else None
 
 
 Tensor = list[Source]  # the same tensor on each rank that has it
@@ -41,7 +41,7 @@ class Recipe(NamedTuple):
     copies: float = 1.0  # how many times it holds each element; NaN if they are terms of a sum
     with_rows: bool = False  # both sides have them in one order
 
-    def sums(self, run: Run) -> Sums | None:
+    def sums(self, run: SketchedRun) -> Sums | None:
         readings = [each.read(run) for each in self.sources]
         placed = zip(readings, self.offsets or [0] * len(readings), strict=True)
         if not (found := [(each.sketch, offset) for each, offset in placed if each]):

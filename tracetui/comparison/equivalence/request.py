@@ -9,7 +9,7 @@ from tracetui.trace.selections import Window
 
 
 @dataclass(frozen=True)
-class Request:
+class EquivalenceRequest:
     noise: Sequence[Trace] = ()
     maps: Sequence[str] = ()
     window: Window | None = None

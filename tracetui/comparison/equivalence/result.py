@@ -195,7 +195,7 @@ class Sensitivity(NamedTuple):
     worst_name: str
 
 
-class StepLoss(NamedTuple):
+class MeanLoss(NamedTuple):
     """The sum of a step's losses on each rank, averaged over the ranks that have one."""
 
     step: int
@@ -210,7 +210,7 @@ class Equivalence:
     doubts: tuple[Doubt, ...] = ()
     sensitivity: tuple[Sensitivity, ...] = ()
     steps: tuple[int, ...] = ()  # that were measured
-    losses: tuple[StepLoss, ...] = ()
+    losses: tuple[MeanLoss, ...] = ()
     matched: int = 0  # A's parameters
     elements: int = 0  # of those
     noise: tuple[tuple[str, str], ...] = ()  # each noise trace's side and path

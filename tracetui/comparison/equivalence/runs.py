@@ -11,7 +11,16 @@ from tracetui.job.traces import Trace
 from tracetui.trace.metadata import CaveatCode
 from tracetui.trace.records import Step
 
-from .reading import Module, Name, RankStep, Reading, StepReader, Table, is_float, join_shards
+from .reading import (
+    Module,
+    Name,
+    RankStep,
+    SketchedTensor,
+    StepReader,
+    Table,
+    is_float,
+    join_shards,
+)
 from .result import Quantity
 
 TF32 = "tf32"
@@ -36,7 +45,7 @@ def lowest(dtypes: Iterable[str]) -> str:
     return max(dtypes, key=epsilon, default="float32")
 
 
-class Run:
+class SketchedRun:
     def __init__(self, trace: Trace) -> None:
         self.trace = trace
         self.ranks: dict[int, RankStep] = {}
@@ -85,7 +94,7 @@ class Run:
     def trains(self) -> bool:
         return self.has(Quantity.GRADIENT) or any(s.backward_passes for s in self.ranks.values())
 
-    def get(self, quantity: Quantity, rank: int, name: Name) -> Reading | None:
+    def get(self, quantity: Quantity, rank: int, name: Name) -> SketchedTensor | None:
         if quantity is Quantity.START:
             return self.starts[rank].get(name)
         if (step := self.ranks.get(rank)) is None:

@@ -7,16 +7,18 @@ from tracetui.trace.metadata import EndKind
 
 from .floors import SIDES
 from .result import Doubt, DoubtCode, Quantity
-from .runs import Run
+from .runs import SketchedRun
 
 Span = tuple[list[int], list[int]]
 
 
-def aligned(sides: tuple[Run, Run], stop: int | None) -> tuple[list[Span], list[Doubt]]:
+def aligned(
+    sides: tuple[SketchedRun, SketchedRun], stop: int | None
+) -> tuple[list[Span], list[Doubt]]:
     """Training goes step by step. Inference goes by the amount of data, as batches may differ."""
     a, b = sides
     spans: list[Span] = [([each], [each]) for each in sorted(set(a.steps) & set(b.steps))]
-    totals = [list(accumulate(_amounts(Run(each.trace)))) for each in sides]
+    totals = [list(accumulate(_amounts(SketchedRun(each.trace)))) for each in sides]
     is_rebatched = all(totals) and all(each[0] for each in totals) and totals[0][0] != totals[1][0]
     if is_rebatched:
         theirs = {total: at for at, total in enumerate(totals[1], 1)}
@@ -38,12 +40,12 @@ def aligned(sides: tuple[Run, Run], stop: int | None) -> tuple[list[Span], list[
     return spans, [Doubt(DoubtCode.STEPS_DIFFER, SIDES[s], spans[-1][0][-1]) for s in unmatched]
 
 
-def _was_stopped(run: Run) -> bool:
+def _was_stopped(run: SketchedRun) -> bool:
     ending = run.trace.first_rank.ending
     return ending is not None and ending.kind is EndKind.MAX_STEPS
 
 
-def _amounts(run: Run) -> list[float]:
+def _amounts(run: SketchedRun) -> list[float]:
     """The elements of the model's first input in each step. None of them if the run trains."""
     amounts = []
     for number in run.steps:

@@ -12,7 +12,7 @@ from .pairing import Pairing
 from .parameters import Gauged, ParameterGauge
 from .reading import BACKWARD, Module
 from .result import Grade, Measurement, Quantity
-from .runs import Run
+from .runs import SketchedRun
 
 # A real difference fades on its way out, but not by this much within one module or into the loss.
 FADING, FADING_INTO_LOSS = 30.0, 1e4
@@ -87,7 +87,7 @@ def measure_step(
     return MeasuredStep(number, measurements, gauge, paired, edges.factor, positions, unmatched)
 
 
-def _let_outputs_decide(forward: list[Placed], a: Run) -> list[str]:
+def _let_outputs_decide(forward: list[Placed], a: SketchedRun) -> list[str]:
     """Returns those that cannot. The result of A's last call must be among the others."""
     outermost = set().union(*(step.outermost for step in a.ranks.values()))
     sites = [

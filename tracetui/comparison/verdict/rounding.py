@@ -7,7 +7,7 @@ from tracetui.job.traces import Trace
 from tracetui.store.progress import Progress
 
 from ..equivalence.judging import judge
-from ..equivalence.request import Request
+from ..equivalence.request import EquivalenceRequest
 from ..equivalence.result import DoubtCode, Equivalence, Quantity
 from ..result import Omission, OmissionReason, Remark, RemarkCode, TensorCoverage, Verdict, span_of
 from .one_run import (
@@ -28,7 +28,7 @@ _OMISSIONS = {
 
 
 def judge_rounding(
-    bitwise: ComparisonResult, request: Request, progress: Progress
+    bitwise: ComparisonResult, request: EquivalenceRequest, progress: Progress
 ) -> ComparisonResult:
     """The bitwise result keeps only its steps, for browsing."""
     a, b = bitwise.a, bitwise.b

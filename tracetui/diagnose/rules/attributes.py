@@ -7,7 +7,7 @@ from tracetui.trace.records import Kind, Phase, Record, Role
 from tracetui.trace.vocabulary import RecordName
 
 from .. import generators
-from ..checkpoint import Piece, fate
+from ..checkpoint import StatePair, fate
 from ..facts import Facts, History, fact
 from ..loads import are_equal, number_of
 from ..ranking import Directness, Specificity, rule
@@ -138,6 +138,6 @@ def _evidence(facts: Facts, lost: list[_Lost], *use: Evidence) -> list[Evidence]
         ]
     first = lost[0]
     if len(lost) == 1 and facts.step == facts.restored.first:
-        end = fate(facts, Piece(first.name.rpartition(".")[2], first.wanted, first.found))
+        end = fate(facts, StatePair(first.name.rpartition(".")[2], first.wanted, first.found))
         found += [end] if end and end.code in ("state-never-saved", "state-not-loaded") else []
     return [*found, Evidence("attributes-not-restored", names=tuple(each.name for each in lost))]

@@ -11,7 +11,7 @@ from tracetui.trace.vocabulary import (
     state_type,
 )
 
-from ..checkpoint import Piece, fate
+from ..checkpoint import StatePair, fate
 from ..facts import Facts, fact
 from ..loads import are_equal, written_at
 from ..ranking import Directness, Specificity, rule
@@ -99,7 +99,7 @@ def _by_fate(
     return [(None, pairs)] if list(groups) == [None] else list(groups.values())
 
 
-def _piece(facts: Facts, part: StatePart, pair: Pair) -> Piece | None:
+def _piece(facts: Facts, part: StatePart, pair: Pair) -> StatePair | None:
     """Of an optimizer's state the largest tensor, whose bits say more than a count's."""
     values = (
         (facts.value_in(facts.original, both), facts.value_in(facts.restored, both))
@@ -111,11 +111,11 @@ def _piece(facts: Facts, part: StatePart, pair: Pair) -> Piece | None:
         return None
     wanted, found = max(lost, key=lambda both: len(both[0].slot.shape))
     if part is StatePart.OPTIMIZER:
-        return Piece(wanted.slot.name, wanted, found, "optimizer")
+        return StatePair(wanted.slot.name, wanted, found, "optimizer")
     holders = {StatePart.SCALER: "scaler", StatePart.UNOWNED: None}
     is_trained = not _trained(facts) or any(key[0] == pair.record.model for key in _trained(facts))
     holder = holders.get(part, "model" if is_trained else "ema")
-    return Piece(full_name(pair.record), wanted, found, holder)
+    return StatePair(full_name(pair.record), wanted, found, holder)
 
 
 @fact

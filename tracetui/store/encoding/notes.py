@@ -18,7 +18,7 @@ from tracetui.trace.metadata import (
     Guarantee,
     Header,
     LastPosition,
-    Launch,
+    ProcessLaunch,
     Replays,
     Setting,
     TensorKey,
@@ -97,7 +97,7 @@ def decode_header(payload: Payload) -> Header:
     return header
 
 
-def _decode_launch(payload: Payload | None) -> Launch | None:
+def _decode_launch(payload: Payload | None) -> ProcessLaunch | None:
     if payload is None:
         return None
     texts = {key: text(payload.get(key)) for key in ("id", "program", "rendezvous")}
@@ -105,7 +105,7 @@ def _decode_launch(payload: Payload | None) -> Launch | None:
     if not all(0 <= each < _YEAR_9999 for each in times.values()):
         raise Malformed("a time of the launch is out of range")
     found: dict[str, Any] = {**texts, **times, "restarts": field(payload, "restarts", int)}
-    return Launch(**found, is_child=field(payload, "is_child", bool))
+    return ProcessLaunch(**found, is_child=field(payload, "is_child", bool))
 
 
 def read_header(source: ChunkSource, name: str) -> Header:
