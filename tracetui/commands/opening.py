@@ -60,8 +60,9 @@ class Request:
             traces = [each for each in (comparison.result.a, comparison.result.b) if each]
             stop = self.steps[1] if self.steps else None
             training = training_words(traces, summary, stop)
-            if not training and summary.first is None and stop is None:
-                training = _may_train_again(growing, traces)
+            is_between = not training and summary.first is None and stop is None
+            if is_between and _may_train_again(growing, traces):
+                training = _MAY_TRAIN_AGAIN
             if not training:
                 yield Update(comparison)
                 return
@@ -72,7 +73,7 @@ class Request:
                 if summary.first is None:
                     last_equal_at = time.monotonic()
                 idle = [each.idle for each in growing]
-                stall = "" if training == _MAY_TRAIN_AGAIN else stall_words(traces, summary, idle)
+                stall = "" if is_between else stall_words(traces, summary, idle)
                 update = Update(comparison, f"{training} {stall}".rstrip())
                 may_change = any(each.is_worth_waiting_for(last_equal_at) for each in awaited)
                 if update != shown and not may_change:
@@ -112,11 +113,11 @@ class Request:
         )
 
 
-def _may_train_again(growing: Sequence["_GrowingTrace"], shown: Sequence[Trace]) -> str:
+def _may_train_again(growing: Sequence["_GrowingTrace"], shown: Sequence[Trace]) -> bool:
     """For when the trainings that are shown leave nothing to wait for."""
     if any(rank.ending is None for trace in shown for rank in trace.ranks.values()):
-        return ""  # one outlasts the other
-    return _MAY_TRAIN_AGAIN if any(each.is_open for each in growing) else ""
+        return False  # one outlasts the other
+    return any(each.is_open for each in growing)
 
 
 def _open(path: str, report: OnProgress, *, live: bool = False) -> Trace:
