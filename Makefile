@@ -35,7 +35,7 @@ test-gpu:
 lint: .venv/installed-test
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy
+	$(BIN)/mypy --num-workers $(WORKERS)
 	$(BIN)/lint-imports
 
 # Keyed on pip, so that an environment whose creation failed half-way is made again.
@@ -48,8 +48,9 @@ $(BIN)/pip:
 	$(INSTALL) --editable .
 	@touch $@
 
+# Compiling every module takes a minute, and the tests import few of them.
 .venv/installed-test: $(INPUTS) | $(BIN)/pip
-	$(INSTALL) --editable ".[test]"
+	$(INSTALL) --no-compile --editable ".[test]"
 	@touch .venv/installed $@
 
 # Apart from the other packages: Transformers and Accelerate would import them in every test.

@@ -15,6 +15,7 @@ HERE = Path(__file__).parent
 LONGEST = (
     *("test_deepspeed", "test_opinfo_sweep", "distributed", "test_megatron", "test_torchtitan"),
     *("test_trainers", "test_compiled", "test_distilgpt2", "test_tutorial", "test_install"),
+    *("test_ranks", "test_releases", "test_hangs", "test_terminal"),
 )
 FORKING_PYTHON = """\
 #!{python} -IS

@@ -95,8 +95,8 @@ def test_a_loop_that_never_ends_its_step_is_noted_too(start):
     wait_for(lambda: (place := live_rank(job.trace).last_position) and place.step == 2)
 
 
-def record(folder, body, *launcher):
-    command = [sys.executable, "-m", "tracetui", "record", "-o", "a.trace", "--", sys.executable]
+def record(folder, body, *launcher, python=sys.executable):
+    command = [sys.executable, "-m", "tracetui", "record", "-o", "a.trace", "--", python]
     return subprocess.Popen(
         [*command, *launcher, write_script(folder, body)],
         cwd=folder,
@@ -111,8 +111,9 @@ def stop(process):
     return process.communicate(timeout=PATIENCE)[1]
 
 
-def test_a_hang_in_the_first_step_under_tracetui_record(tmp_path):
-    process = record(tmp_path, "model = mlp(); model.act.register_forward_hook(hang); train(model)")
+def test_a_hang_in_the_first_step_under_tracetui_record(tmp_path, python):
+    body = "model = mlp(); model.act.register_forward_hook(hang); train(model)"
+    process = record(tmp_path, body, python=python)
     try:
         place = LastPosition(0, Phase.FORWARD, "act")
         wait_for(lambda: live_rank(tmp_path / "a.trace").last_position == place)

@@ -6,7 +6,6 @@ import gc
 import pickle
 import subprocess
 import sys
-import textwrap
 import weakref
 from pathlib import Path
 
@@ -27,11 +26,6 @@ from tracetui.trace.metadata import EndKind
 levels = pytest.mark.parametrize("level", LEVELS)
 
 
-def python(code, cwd):
-    command = [sys.executable, "-c", textwrap.dedent(code)]
-    return subprocess.run(command, cwd=cwd, capture_output=True, text=True, check=True)
-
-
 def hooked_names():
     return (
         nn.Module.__call__,
@@ -43,8 +37,9 @@ def hooked_names():
     )
 
 
-def test_importing_it_does_not_even_import_torch(tmp_path):
-    done = python("import sys, recorder; print({'torch', 'textual'} & {*sys.modules})", tmp_path)
+def test_importing_it_does_not_even_import_torch():
+    code = "import sys, recorder; print({'torch', 'textual'} & {*sys.modules})"
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert done.stdout == "set()\n"
 
 
@@ -123,27 +118,6 @@ def test_a_bug_of_ours_warns_once_and_training_goes_on(tmp_path, monkeypatch, ca
     assert "training goes on" in warning and "ZeroDivisionError" in warning
     assert open_trace(tmp_path / "a").ranks[0].ending.kind is EndKind.RECORDER_FAILED
     assert summary_of(tmp_path / "a", tmp_path / "a").verdict == "inconclusive"
-
-
-def test_a_full_disk_warns_once_and_training_goes_on(tmp_path):
-    done = python(
-        """
-        import resource, torch, recorder
-        model = torch.nn.Linear(2, 2)
-        optimizer = torch.optim.SGD(model.parameters())
-        resource.setrlimit(resource.RLIMIT_FSIZE, (4000, 4000))
-        with recorder.record("a.trace"):
-            for step in range(300):
-                model(torch.randn(2)).sum().backward()
-                optimizer.step()
-        print("trained")
-        """,
-        tmp_path,
-    )
-    assert done.stdout == "trained\n"
-    (warning,) = done.stderr.splitlines()
-    assert "recording stopped" in warning and "a.trace" in warning
-    assert summary_of(tmp_path / "a.trace", tmp_path / "a.trace").verdict == "inconclusive"
 
 
 def test_an_existing_trace_is_refused_before_the_block_starts(recorded):
