@@ -77,7 +77,7 @@ _EXPLANATIONS: dict[OriginKind | Seen, str] = {
     Seen.GRADIENT_CHANGED: (
         "The gradient of {name} was equal in backward, and differs at the optimizer."
     ),
-    Seen.STATE_CHANGED: "{name} was changed outside the optimizer's update.",
+    Seen.STATE_CHANGED: "{state_of}{name} was changed outside the optimizer's update.",
     Seen.STEP_OUTPUT: "The result of {name} differs.",
     Seen.STEP_GRADIENT: "The loss is equal, and the gradient of {name} differs.",
     Seen.STEP_STATE: "The gradients are equal, and {name} differs at the end of the step.",
