@@ -93,6 +93,37 @@ def test_recording_leaves_a_models_weights_alone(name, level, tmp_path):
     assert bool(ops_of(finished_trace(tmp_path / "a"))) == (level == "kernel")
 
 
+EVALUATED = {
+    "linear": lambda: nn.Linear(8, 24),
+    "gru": lambda: nn.GRU(8, 8),
+    "lstm": lambda: nn.LSTM(8, 8, proj_size=4),
+    "attention": lambda: nn.MultiheadAttention(8, 2, batch_first=True),
+    "encoder": lambda: nn.TransformerEncoderLayer(8, 2, 16, batch_first=True),
+}
+
+
+@pytest.mark.filterwarnings("ignore:LSTM with projections")
+@pytest.mark.parametrize("grad_mode", [torch.inference_mode, torch.no_grad])
+def test_an_eval_pass_on_a_strided_batch_keeps_its_bits(grad_mode, tmp_path):
+    """`matmul` picks its formula by whether a view of a weight requires a gradient."""
+    torch.manual_seed(0)
+    models = {name: build().eval() for name, build in EVALUATED.items()}
+    batches = [torch.randn(size, 8, 7).permute(2, 0, 1) for size in (1, 3)]
+
+    def evaluate():
+        with grad_mode():
+            for name, model in models.items():
+                for batch in batches:
+                    result = model(*[batch] * (3 if name == "attention" else 1))
+                    yield name, (result[0] if isinstance(result, tuple) else result).tolist()
+
+    expected = list(evaluate())
+    with recorder.record(tmp_path / "a", level="kernel"):
+        seen = list(evaluate())
+    assert [each[0] for each, own in zip(expected, seen, strict=True) if each != own] == []
+    assert any(each.kind is Kind.OP for each in open_trace(tmp_path / "a").ranks[0].read(0).records)
+
+
 class Around(nn.Module):
     """Trains through one function, keeping its results and gradients: the update rounds them."""
 

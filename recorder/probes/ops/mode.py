@@ -23,6 +23,7 @@ from .mode_effects import (
     SENSITIVE_NODES,
     SENSITIVE_WRITES,
     VIEW_WRITE_NODE,
+    VIEWS_INSIDE,
 )
 
 MOST_WRITES = 4096
@@ -41,9 +42,11 @@ _torch: Any = torch  # its type stubs leave out what is used here
 _KEYS = _torch.DispatchKey.__members__
 _AUTOCAST = tuple(name for name in _KEYS if name.startswith("Autocast"))
 
+_VIEWS = "ADInplaceOrView"
+
 # They have done their work on this op by the time that a mode sees it.
 _ALREADY_APPLIED = (
-    "ADInplaceOrView",
+    _VIEWS,
     "AutogradFunctionality",
     "AutogradNestedTensor",
     "AutogradOther",
@@ -155,6 +158,8 @@ class OpMode(private.DispatchMode):  # type: ignore[misc]
         ignored, so a complex `lstsq` is wrong, and without autocast a custom op runs in float32.
         """
         stay_off = _keys_off_inside(op)
+        if stay_off is not None and torch.is_inference_mode_enabled() and _leaves_views_on(op):
+            stay_off = stay_off - _key_set(_VIEWS)
         if stay_off is None:
             for each in args:
                 if type(each) not in _NO_TENSORS and isinstance(each, Tensor) and each.is_complex():
@@ -245,9 +250,18 @@ def _keys_off_inside(op: Any) -> Any:
         cast_already = [name for name in _AUTOCAST if op.has_kernel_for_dispatch_key(_KEYS[name])]
     except RuntimeError:  # known to TorchScript alone
         return None
-    if is_composite or op.namespace != "aten" or schema.name in AUTOCAST_INSIDE:
+    if is_composite or op.namespace != "aten" or schema.name in AUTOCAST_INSIDE | VIEWS_INSIDE:
         return _key_set(*_ALREADY_APPLIED, *cast_already)
     return None
+
+
+@cached_by_op
+def _leaves_views_on(op: Any) -> bool:
+    """Whether views that its kernel makes are tracked under inference_mode, where autograd is off.
+
+    Only a tracked view of a weight requires a gradient, and `matmul` picks its formula by that.
+    """
+    return not op.has_kernel_for_dispatch_key(_KEYS[_VIEWS])
 
 
 @functools.cache

@@ -103,3 +103,6 @@ AUTOCAST_INSIDE = frozenset(
     {"aten::linalg_pinv", "aten::linalg_polar", "aten::_trilinear"}
     | {"aten::affine_grid_generator", "aten::_transformer_encoder_layer_fwd"}
 )
+
+# Other kernels that give `matmul` a view of a weight, which must be tracked under inference_mode.
+VIEWS_INSIDE = frozenset({"aten::_native_multi_head_attention"})
