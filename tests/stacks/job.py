@@ -22,6 +22,8 @@ import recorder
 
 STEPS, FAULTY_STEP, FAULTY_RANK = 4, 2, 1
 SIDES = {"a": None, "b": None, "gradient": "gradient", "weight": "weight"}
+# Given in place of a level. The faulty step is among those that it leaves unread.
+SPARSE, SPARSE_OPTIONS = "every-3", {"level": "layer", "every": 3}
 
 
 class Fault:
@@ -89,7 +91,8 @@ def record_variant(directory, variant):
         for side in variant.sides:
             gc.collect()  # an earlier run's models are no part of this one
             path = directory / level / f"{side}.trace"
-            recording = recorder.record(path, level=level, run_id="test")
+            options = SPARSE_OPTIONS if level == SPARSE else {"level": level}
+            recording = recorder.record(path, run_id="test", **options)
             results[f"{level} {side}"] = run(variant, SIDES[side], recording)
     (directory / f"{dist.get_rank()}.json").write_text(json.dumps(results))
 

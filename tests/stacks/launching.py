@@ -10,7 +10,7 @@ import pytest
 
 import tracetui
 from tests.distributed.launching import LOOPBACK, ROOT
-from tests.stacks.job import FAULTY_RANK, FAULTY_STEP
+from tests.stacks.job import FAULTY_RANK, FAULTY_STEP, SPARSE
 
 STACKS = ROOT / ".venv" / "stacks"
 RELEASE = ROOT / "tests" / "golden" / "releases" / "f91bdb3" / "stacks"
@@ -77,6 +77,16 @@ class Recordings:
         assert summary["compared"]["steps"] == expected["steps"]
         assert summary["coverage"]["complete"], summary["coverage"]
         assert summary["coverage"]["elements"] == expected["elements"]
+
+    def check_unread_steps(self, variant):
+        """Under `--every`, a fault in an unread step is placed between two steps."""
+        self.check_bits_unchanged(variant, SPARSE)
+        self.check_identical(variant, SPARSE)
+        self.check_identical(variant, SPARSE, other=self.trace(variant))
+        for side in "gradient", "weight":
+            summary = tracetui.compare(*(self.trace(variant, SPARSE, each) for each in ("a", side)))
+            assert summary["verdict"] == "diverged", summary
+            assert summary["first"]["earliest_step"] <= FAULTY_STEP <= summary["first"]["step"]
 
     def against_release(self, variant, side="a"):
         """The summary of the first release's trace, which golden.py left, against this one."""

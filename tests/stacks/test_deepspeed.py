@@ -57,6 +57,11 @@ def test_an_equal_pair_is_identical_in_all_of_its_steps_and_weights(runs, varian
     runs.check_identical(variant, level)
 
 
+@pytest.mark.parametrize("variant", ["zero2", "zero3"])
+def test_every_third_step_is_enough_to_see_a_fault(runs, variant):
+    runs.check_unread_steps(variant)
+
+
 @pytest.mark.parametrize("side", ["gradient", "weight"])
 @pytest.mark.parametrize("variant, level", WITH_FAULTS)
 def test_a_fault_on_one_rank_is_named(runs, variant, level, side):

@@ -18,7 +18,7 @@ from torch.utils.checkpoint import checkpoint
 from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainerCallback, TrainingArguments
 
 import recorder
-from tests.stacks.job import FAULTY_STEP, SIDES, STEPS, Fault, Outcome, Variant
+from tests.stacks.job import FAULTY_STEP, SIDES, SPARSE, STEPS, Fault, Outcome, Variant
 from tests.stacks.odd_network import CLIPPING, adamw, loss_of, microbatch, network
 from tests.trainers.data import rows
 
@@ -317,7 +317,7 @@ def variant(train, *arguments, levels=("layer",), sides=tuple(SIDES), **options)
     return Variant(functools.partial(train, *arguments, **options), levels, sides)
 
 
-EVERY_LEVEL, NO_FAULT = ("step", "layer", "kernel"), ("a", "b")
+EVERY_LEVEL, NO_FAULT = ("step", "layer", "kernel", SPARSE), ("a", "b")
 SHUFFLED = {"round_robin_gradients": True, "overlap_comm": True, "parameter_alignment": True}
 SUB_GROUPS = {"sub_group_size": 9}
 GATHERED = {

@@ -12,7 +12,7 @@ from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecision, Sha
 from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 from torch.nn.parallel import DistributedDataParallel
 
-from tests.stacks.job import STEPS, Outcome, Variant
+from tests.stacks.job import SPARSE, STEPS, Outcome, Variant
 
 
 class Block(nn.Module):
@@ -92,7 +92,7 @@ def collected(fault):
     return outcome
 
 
-def variant(levels=("step", "layer", "kernel"), **settings):
+def variant(levels=("step", "layer", "kernel", SPARSE), **settings):
     return Variant(partial(train, **settings), levels)
 
 

@@ -8,7 +8,7 @@ from functools import partial
 import torch
 
 import recorder
-from tests.stacks.job import STEPS, Outcome, Variant
+from tests.stacks.job import SPARSE, STEPS, Outcome, Variant
 
 with warnings.catch_warnings(action="ignore"):  # of Apex and Transformer Engine
     from megatron.core import dist_checkpointing, parallel_state, tensor_parallel
@@ -219,9 +219,9 @@ EVERY_LEVEL = "step", "layer", "kernel"
 BF16, ONCE = torch.bfloat16, {"levels": ["step"], "sides": ["a"]}
 VARIANTS = {
     "data_parallel": Variant(train),
-    "distributed": Variant(partial(train, distributed=True), ["step", "layer"]),
+    "distributed": Variant(partial(train, distributed=True), ["step", "layer", SPARSE]),
     "overlapped": Variant(
-        partial(train, dtype=BF16, distributed=True, overlap=True), ["layer", "kernel"]
+        partial(train, dtype=BF16, distributed=True, overlap=True), ["layer", "kernel", SPARSE]
     ),
     "overflowing": Variant(partial(train, dtype=torch.float16, distributed=True), sides="ab"),
     "tensor_parallel": Variant(partial(train, tp=2), EVERY_LEVEL),
