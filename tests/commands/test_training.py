@@ -48,6 +48,7 @@ def test_a_module_is_recorded_as_the_options_say(spawn, python):
     assert open_trace("a").ranks[0].ending.kind is EndKind.MAX_STEPS
 
 
+@pytest.mark.slow
 def test_a_shell_script_that_starts_a_console_script_is_recorded(spawn):
     Path("fit").write_text(f"#!{sys.executable}\nimport recorder, train\ntrain.main()\n")
     Path("job.sh").write_text("#!/bin/sh\necho starting\n./fit\n")

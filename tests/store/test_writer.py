@@ -214,6 +214,7 @@ def test_a_stalled_disk_holds_the_caller_back(tmp_path, monkeypatch, then_fails)
     assert (len(errors), len(rank_of(writer.file).index)) == ((1, 0) if then_fails else (0, 60))
 
 
+@pytest.mark.slow
 def test_memory_is_flat_when_every_step_has_a_new_structure(tmp_path, monkeypatch):
     # Smaller bounds are reached in a few hundred steps instead of many thousands.
     monkeypatch.setattr(limits, "ROWS", 16)
