@@ -16,8 +16,8 @@ HERE = Path(__file__).parent
 LONGEST = (
     *("test_deepspeed", "test_opinfo_sweep", "test_megatron", "test_torchtitan", "test_compiled"),
     *("test_distilgpt2", "test_install", "distributed", "test_terminal", "test_hangs"),
-    *("test_tutorial", "test_ranks", "test_signals", "test_following", "test_releases"),
-    "test_trainers",
+    *("test_ranks", "test_signals", "test_releases", "test_following", "test_trainers"),
+    "test_tutorial",
 )
 FORKING_PYTHON = """\
 #!{python} -IS
@@ -29,10 +29,8 @@ fork_client.main({address!r})
 
 
 def pytest_configure():
-    # An OpenMP thread spins while it waits for one that has no core, as when every worker is busy.
-    # A thirtieth of the default makes such tests several times faster, and races still show.
-    os.environ.setdefault("GOMP_SPINCOUNT", "10000")
-    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # numpy's threads spin as they start
+    # numpy's threads spin as they start. OpenMP's must go on spinning, or races stop showing.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     # `nohup` and `&` leave these ignored, which the processes that tests signal would inherit.
     for name, handler in ("SIGINT", signal.default_int_handler), ("SIGHUP", lambda *_: None):
         if hasattr(signal, name) and signal.getsignal(signal.Signals[name]) is signal.SIG_IGN:

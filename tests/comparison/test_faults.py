@@ -219,9 +219,10 @@ def test_the_thread_count(compared, level):
 
 
 def test_a_racing_op_points_to_its_forward_line(compared):
-
-    summary = compared(lambda *_: looking_up(rows=40_000, steps=12), "kernel")
+    gradients = []
+    summary = compared(lambda *_: gradients.append(looking_up(rows=40_000, steps=12)), "kernel")
     if summary.verdict == "identical":
+        assert torch.equal(*gradients)
         pytest.skip("the two threads never overlapped on this machine")
     first = summary.first
     assert (first.phase, first.module, first.op) == ("backward", "lookup", "aten.index_put")

@@ -95,3 +95,4 @@ def looking_up(rows=2048, threads=2, steps=2, before_backward=lambda step: None)
         before_backward(step)
         loss.backward()
         optimizer.step()
+    return model.lookup.table.grad
