@@ -70,6 +70,7 @@ def test_another_environment_with_its_own_recorder_module_is_recorded(spawn, bar
     assert len(levels("a")) == 4
 
 
+@pytest.mark.slow
 def test_a_script_whose_first_use_of_torch_is_the_recorder_is_recorded(spawn):
     code = "import recorder; print(recorder.record.__name__); import train; train.main()"
     outcome = spawn("record", "-o", "a", "--", sys.executable, "-c", code)

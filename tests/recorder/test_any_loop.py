@@ -269,6 +269,7 @@ def saliency_maps(count):
         torch.ones(size, requires_grad=True).sum().backward()
 
 
+@pytest.mark.slow
 def test_gradients_of_inputs_do_not_search_the_dataset_at_every_pass(recorded, monkeypatch):
     visits, parts = [], variables._parts
     monkeypatch.setattr(variables, "_parts", lambda value: visits.append(id(value)) or parts(value))
@@ -281,6 +282,7 @@ def test_gradients_of_inputs_do_not_search_the_dataset_at_every_pass(recorded, m
     recorded(script, "step")
 
 
+@pytest.mark.slow
 def test_weights_behind_a_dataset_are_found_after_many_other_passes(compared):
     def script(is_b, _):
         saliency_maps(20)

@@ -280,6 +280,7 @@ def test_workspace_saved_for_the_backward_pass_is_not_read(recorded):
     assert [slot.role for slot in backward.outputs] == [Role.TENSOR]
 
 
+@pytest.mark.slow
 def test_recording_imports_no_compiler(tmp_path):
     code = f"""
 import sys, recorder

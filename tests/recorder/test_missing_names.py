@@ -25,9 +25,9 @@ def scenario_of(feature):
     return "compiled" if "_inductor" in feature.module else "plain"
 
 
-def names_in(scenario, *, every):
+def names_in(scenario):
     chosen = [each for each in features.FEATURES if scenario_of(each) == scenario]
-    return sorted({name for each in chosen for name in (each.names if every else each.names[:1])})
+    return sorted({name for each in chosen for name in each.names})
 
 
 def record_without(names, directory, scenario="plain", level="kernel"):
@@ -71,18 +71,10 @@ def test_this_release_has_every_name():
     assert [name for feature in features.FEATURES for name in feature.missing()] == []
 
 
-@pytest.mark.parametrize(
-    ("scenario", "every"),
-    [
-        ("plain", False),
-        *(
-            pytest.param(scenario, True, marks=pytest.mark.slow)
-            for scenario in ("plain", "ranks", "compiled")
-        ),
-    ],
-)
-def test_a_missing_name_costs_one_warning_and_only_its_feature(tmp_path, scenario, every):
-    names = names_in(scenario, every=every)
+@pytest.mark.slow
+@pytest.mark.parametrize("scenario", ["plain", "ranks", "compiled"])
+def test_a_missing_name_costs_one_warning_and_only_its_feature(tmp_path, scenario):
+    names = names_in(scenario)
     record_without(names, tmp_path, scenario)
     for name in names:
         check(tmp_path, name, scenario)

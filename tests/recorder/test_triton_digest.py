@@ -104,6 +104,7 @@ def card(tmp_path_factory, monkeypatch):
 
 
 @pytest.mark.parametrize("architecture", [pytest.param(80, marks=pytest.mark.slow), 90])
+@pytest.mark.slow
 def test_three_builds_serve_every_dtype_and_layout(card, architecture):
     card.architecture = architecture
     for dtype in layouts.ONE_OF_EACH_SIZE:

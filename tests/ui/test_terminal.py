@@ -154,6 +154,7 @@ def test_it_draws_itself_again_after_a_suspension_and_takes_a_burst_of_keys_in_o
 
 
 @pytest.mark.parametrize("size", [slow((80, 24)), (200, 50)])
+@pytest.mark.slow
 def test_a_move_and_a_page_stay_within_their_bytes(start, size):
     terminal = start(size=size)
     terminal.wait_for("← origin")
