@@ -50,7 +50,6 @@ def verdict(a, b, **options):
 
 @pytest.mark.parametrize("harm", [cut, flip])
 @pytest.mark.parametrize("stride", [13, pytest.param(1, marks=pytest.mark.slow)])
-@pytest.mark.slow
 def test_harm_at_every_byte(runs, harm, stride):
     a, equal, other = runs
     assert (verdict(a, equal, verify=True), verdict(a, other)) == ("identical", "diverged")
